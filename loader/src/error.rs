@@ -1,0 +1,34 @@
+use std::io;
+use std::path::PathBuf;
+
+/// The result of reading a model file.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a model file cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message documents its variant")]
+pub enum Error {
+    #[error("cannot read {}: {cause}", path.display())]
+    Io { path: PathBuf, cause: io::Error },
+    #[error("the file is empty; download it again")]
+    Empty,
+    #[error("the file is a Git LFS pointer, not the model; run `git lfs pull` where it was cloned")]
+    LfsPointer,
+    #[error("not a GGUF file: it starts with \"{}\"", start.escape_ascii())]
+    NotGguf { start: Vec<u8> },
+    #[error("GGUF version {0} is not supported; versions 2 and 3 are")]
+    Version(u32),
+    #[error("big-endian GGUF files are not supported; use the little-endian file")]
+    BigEndian,
+    #[error("the file is truncated inside its header; download it again")]
+    TruncatedHeader,
+    #[error("the file is truncated: it has {actual} of {expected} bytes; download it again")]
+    Truncated { expected: u64, actual: u64 },
+    #[error("the GGUF header is damaged: {0}")]
+    Malformed(String),
+    #[error("the file has no key {0:?}")]
+    MissingKey(String),
+    #[error("key {key:?} should be {expected}")]
+    KeyType { key: String, expected: &'static str },
+}

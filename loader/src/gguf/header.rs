@@ -1,0 +1,169 @@
+use std::collections::HashMap;
+use std::fmt;
+use std::io::{self, Read};
+
+use gguf_rs_lib::GGUFError;
+use gguf_rs_lib::format::{self as raw, GGUFTensorType};
+
+use super::Metadata;
+use crate::quant::Format;
+use crate::{Error, Result};
+
+/// A tensor type as the file numbers it, which may be one that no kernel reads.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct TensorType(pub u32);
+
+impl TensorType {
+    /// The format, if it is one that we decode.
+    pub fn format(self) -> Option<Format> {
+        Format::ALL.iter().copied().find(|format| format.tensor_type() == self)
+    }
+
+    /// Weights and bytes in a block, or `None` for a type too new to know.
+    fn block(self) -> Option<(u64, u64)> {
+        let known = GGUFTensorType::from_u32(self.0).ok()?;
+        Some((known.block_size() as u64, known.block_size_bytes()? as u64))
+    }
+}
+
+impl fmt::Display for TensorType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match GGUFTensorType::from_u32(self.0) {
+            Ok(known) => f.pad(known.name()),
+            Err(_) => f.pad(&format!("type {}", self.0)),
+        }
+    }
+}
+
+/// Where a tensor is and what shape it has.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Tensor {
+    /// As in the file: `blk.0.attn_q.weight`.
+    pub name: String,
+    /// Innermost first, so a matrix is `[columns, rows]`.
+    pub dims: Vec<u64>,
+    /// How its values are stored.
+    pub kind: TensorType,
+    /// From the start of the file.
+    pub offset: u64,
+    /// 0 for a type too new to know.
+    pub bytes: u64,
+}
+
+/// Everything before the tensor data: enough to build and plan a model.
+#[derive(Debug, Clone)]
+pub struct Header {
+    version: u32,
+    metadata: Metadata,
+    tensors: Vec<Tensor>,
+    by_name: HashMap<String, usize>,
+}
+
+impl Header {
+    /// Parses the start of a file. [`Error::TruncatedHeader`] means that `bytes` ends too soon.
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
+        let version = version(bytes)?;
+        let mut rest = &bytes[8..];
+        // gguf-rs-lib refuses version 2, which differs from 3 in this field alone.
+        let counts = raw::GGUFHeader::read_from(&mut b"GGUF\x03\0\0\0".chain(&mut rest))?;
+        counts.validate_comprehensive()?;
+        let metadata = raw::Metadata::read_from(&mut rest, counts.metadata_kv_count)?;
+        let alignment = metadata.tensor_alignment()? as u64;
+        let listed = (0..counts.tensor_count).map(|_| raw::TensorInfo::read_from(&mut rest));
+        let listed = listed.collect::<Result<Vec<_>, _>>()?;
+
+        let data_start = ((bytes.len() - rest.len()) as u64).next_multiple_of(alignment);
+        let tensors = listed.into_iter().map(|info| locate(info, data_start, alignment)).collect::<Result<Vec<_>>>()?;
+        let mut by_name = HashMap::with_capacity(tensors.len());
+        for (index, tensor) in tensors.iter().enumerate() {
+            if by_name.insert(tensor.name.clone(), index).is_some() {
+                return Err(Error::Malformed(format!("two tensors are named {:?}", tensor.name)));
+            }
+        }
+        refuse_overlap(&tensors)?;
+        Ok(Self { version, metadata: Metadata(metadata), tensors, by_name })
+    }
+
+    /// 2 or 3.
+    pub fn version(&self) -> u32 {
+        self.version
+    }
+
+    /// The keys and values.
+    pub fn metadata(&self) -> &Metadata {
+        &self.metadata
+    }
+
+    /// Every tensor, in the file's order.
+    pub fn tensors(&self) -> &[Tensor] {
+        &self.tensors
+    }
+
+    /// The tensor with this name.
+    pub fn tensor(&self, name: &str) -> Option<&Tensor> {
+        self.by_name.get(name).map(|&index| &self.tensors[index])
+    }
+
+    /// How long the file must be to hold every tensor.
+    pub fn data_end(&self) -> u64 {
+        self.tensors.iter().map(|tensor| tensor.offset + tensor.bytes).max().unwrap_or(0)
+    }
+}
+
+fn version(bytes: &[u8]) -> Result<u32> {
+    if bytes.is_empty() {
+        return Err(Error::Empty);
+    }
+    if bytes.starts_with(b"version https://git-lfs") {
+        return Err(Error::LfsPointer);
+    }
+    if !b"GGUF".starts_with(&bytes[..bytes.len().min(4)]) {
+        return Err(Error::NotGguf { start: bytes[..bytes.len().min(16)].to_vec() });
+    }
+    let field = bytes.get(4..).and_then(<[u8]>::first_chunk).ok_or(Error::TruncatedHeader)?;
+    match u32::from_le_bytes(*field) {
+        version @ (2 | 3) => Ok(version),
+        version if matches!(version.swap_bytes(), 1..=3) => Err(Error::BigEndian),
+        version => Err(Error::Version(version)),
+    }
+}
+
+fn locate(info: raw::TensorInfo, data_start: u64, alignment: u64) -> Result<Tensor> {
+    let damaged = |what: &str| Error::Malformed(format!("tensor {:?} {what}", info.name));
+    let kind = TensorType(info.tensor_type);
+    let (block_weights, block_bytes) = kind.block().unwrap_or((1, 0));
+    if !info.dimensions.first().unwrap_or(&1).is_multiple_of(block_weights) {
+        return Err(damaged(&format!("has rows that are not whole {kind} blocks")));
+    }
+    if !info.offset.is_multiple_of(alignment) {
+        return Err(damaged(&format!("is not aligned to {alignment} bytes")));
+    }
+    let extent = || {
+        let bytes = (info.checked_element_count()? / block_weights).checked_mul(block_bytes)?;
+        let offset = data_start.checked_add(info.offset)?;
+        offset.checked_add(bytes).map(|_| (offset, bytes))
+    };
+    let (offset, bytes) = extent().ok_or_else(|| damaged("is impossibly large"))?;
+    Ok(Tensor { name: info.name, dims: info.dimensions, kind, offset, bytes })
+}
+
+/// Overlapping tensors would let a small file claim any amount of memory.
+fn refuse_overlap(tensors: &[Tensor]) -> Result<()> {
+    let mut ordered: Vec<_> = tensors.iter().filter(|tensor| tensor.bytes > 0).collect();
+    ordered.sort_unstable_by_key(|tensor| tensor.offset);
+    match ordered.windows(2).find(|pair| pair[0].offset + pair[0].bytes > pair[1].offset) {
+        Some(pair) => Err(Error::Malformed(format!("tensors {:?} and {:?} overlap", pair[0].name, pair[1].name))),
+        None => Ok(()),
+    }
+}
+
+impl From<GGUFError> for Error {
+    fn from(error: GGUFError) -> Self {
+        match error {
+            GGUFError::UnexpectedEof => Self::TruncatedHeader,
+            GGUFError::Io(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => Self::TruncatedHeader,
+            other => Self::Malformed(other.to_string().escape_debug().to_string()),
+        }
+    }
+}

@@ -1,0 +1,9 @@
+//! The GGUF container, versions 2 and 3.
+
+mod file;
+mod header;
+mod metadata;
+
+pub use file::Gguf;
+pub use header::{Header, Tensor, TensorType};
+pub use metadata::{FromValue, Metadata, Value};

@@ -1,0 +1,113 @@
+//! The tensor formats that we compute with, and their plain decoders.
+
+mod float;
+mod q4_k;
+mod q5_0;
+mod q6_k;
+mod q8_0;
+
+use std::fmt;
+
+use half::f16;
+
+use crate::gguf::TensorType;
+
+struct Spec {
+    name: &'static str,
+    id: u32,
+    weights: usize,
+    bytes: usize,
+    decode: fn(&[u8], &mut [f32]),
+}
+
+macro_rules! formats {
+    ($($name:ident = $id:literal: $weights:literal weights in $bytes:literal bytes, $decode:path;)*) => {
+        /// How a tensor's values are stored: in blocks of a fixed size along each row.
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        #[allow(non_camel_case_types, reason = "these are the formats' published names")]
+        pub enum Format {
+            $(#[doc = concat!($weights, " weights in ", $bytes, " bytes.")] $name,)*
+        }
+
+        impl Format {
+            /// Every format.
+            pub const ALL: &[Self] = &[$(Self::$name),*];
+
+            const fn spec(self) -> Spec {
+                match self {
+                    $(Self::$name => Spec {
+                        name: stringify!($name),
+                        id: $id,
+                        weights: $weights,
+                        bytes: $bytes,
+                        decode: |bytes, values| each_block::<$bytes, $weights>(bytes, values, $decode),
+                    },)*
+                }
+            }
+        }
+    };
+}
+
+formats! {
+    F32 = 0: 1 weights in 4 bytes, float::decode_f32;
+    F16 = 1: 1 weights in 2 bytes, float::decode_f16;
+    Q5_0 = 6: 32 weights in 22 bytes, q5_0::decode;
+    Q8_0 = 8: 32 weights in 34 bytes, q8_0::decode;
+    Q4_K = 12: 256 weights in 144 bytes, q4_k::decode;
+    Q6_K = 14: 256 weights in 210 bytes, q6_k::decode;
+}
+
+impl Format {
+    /// The published name: `Q4_K`.
+    pub const fn name(self) -> &'static str {
+        self.spec().name
+    }
+
+    /// Its number in a GGUF file.
+    pub const fn tensor_type(self) -> TensorType {
+        TensorType(self.spec().id)
+    }
+
+    /// Weights in one block.
+    pub const fn block_weights(self) -> usize {
+        self.spec().weights
+    }
+
+    /// Bytes in one block.
+    pub const fn block_bytes(self) -> usize {
+        self.spec().bytes
+    }
+
+    /// Bytes that `weights` values take, for whole blocks.
+    pub const fn bytes_for(self, weights: usize) -> usize {
+        weights / self.block_weights() * self.block_bytes()
+    }
+
+    /// Expands whole blocks.
+    ///
+    /// # Panics
+    /// If `bytes` and `values` do not hold the same whole number of blocks.
+    pub fn decode(self, bytes: &[u8], values: &mut [f32]) {
+        (self.spec().decode)(bytes, values);
+    }
+}
+
+impl fmt::Display for Format {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+fn each_block<const BYTES: usize, const WEIGHTS: usize>(
+    bytes: &[u8],
+    values: &mut [f32],
+    decode: impl Fn(&[u8; BYTES], &mut [f32; WEIGHTS]),
+) {
+    let ((blocks, spare_bytes), (outputs, spare_values)) = (bytes.as_chunks(), values.as_chunks_mut());
+    assert!(blocks.len() == outputs.len() && spare_bytes.is_empty() && spare_values.is_empty(), "unequal blocks");
+    blocks.iter().zip(outputs).for_each(|(block, output)| decode(block, output));
+}
+
+fn half_at(block: &[u8], at: usize) -> f32 {
+    f16::from_le_bytes([block[at], block[at + 1]]).to_f32()
+}
