@@ -1,4 +1,7 @@
-//! The tensor formats that we compute with, and their plain decoders.
+//! The tensor formats that we compute with: their plain decoders, and the packed form that kernels read.
+//!
+//! Kernels take a row 64 weights at a time, a *span*. A row is packed in *units* of one span, or of one block where a
+//! block is longer. A unit has exactly the bytes of its blocks, reordered so that a span's fields are aligned words.
 
 mod float;
 mod q4_k;
@@ -18,10 +21,14 @@ struct Spec {
     weights: usize,
     bytes: usize,
     decode: fn(&[u8], &mut [f32]),
+    pack: fn(&[u8], &mut [u8]),
 }
 
+/// The weights that a kernel decodes at once.
+pub const SPAN: usize = 64;
+
 macro_rules! formats {
-    ($($name:ident = $id:literal: $weights:literal weights in $bytes:literal bytes, $decode:path;)*) => {
+    ($($name:ident = $id:literal: $weights:literal weights in $bytes:literal bytes, $decode:path, $pack:path;)*) => {
         /// How a tensor's values are stored: in blocks of a fixed size along each row.
         #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
         #[allow(non_camel_case_types, reason = "these are the formats' published names")]
@@ -41,6 +48,7 @@ macro_rules! formats {
                         weights: $weights,
                         bytes: $bytes,
                         decode: |bytes, values| each_block::<$bytes, $weights>(bytes, values, $decode),
+                        pack: $pack,
                     },)*
                 }
             }
@@ -49,12 +57,12 @@ macro_rules! formats {
 }
 
 formats! {
-    F32 = 0: 1 weights in 4 bytes, float::decode_f32;
-    F16 = 1: 1 weights in 2 bytes, float::decode_f16;
-    Q5_0 = 6: 32 weights in 22 bytes, q5_0::decode;
-    Q8_0 = 8: 32 weights in 34 bytes, q8_0::decode;
-    Q4_K = 12: 256 weights in 144 bytes, q4_k::decode;
-    Q6_K = 14: 256 weights in 210 bytes, q6_k::decode;
+    F32 = 0: 1 weights in 4 bytes, float::decode_f32, unchanged;
+    F16 = 1: 1 weights in 2 bytes, float::decode_f16, unchanged;
+    Q5_0 = 6: 32 weights in 22 bytes, q5_0::decode, q5_0::pack;
+    Q8_0 = 8: 32 weights in 34 bytes, q8_0::decode, q8_0::pack;
+    Q4_K = 12: 256 weights in 144 bytes, q4_k::decode, unchanged;
+    Q6_K = 14: 256 weights in 210 bytes, q6_k::decode, q6_k::pack;
 }
 
 impl Format {
@@ -90,6 +98,32 @@ impl Format {
     pub fn decode(self, bytes: &[u8], values: &mut [f32]) {
         (self.spec().decode)(bytes, values);
     }
+
+    /// Weights in one packed unit.
+    pub const fn unit_weights(self) -> usize {
+        self.block_weights().next_multiple_of(SPAN)
+    }
+
+    /// Bytes in one packed unit.
+    pub const fn unit_bytes(self) -> usize {
+        self.bytes_for(self.unit_weights())
+    }
+
+    /// Packs one unit from the file's `blocks`. Where a row ends inside the unit, the rest is zero weights.
+    ///
+    /// # Panics
+    /// If `unit` is not [`Self::unit_bytes`] long, or `blocks` is longer.
+    #[inline]
+    pub fn pack(self, blocks: &[u8], unit: &mut [u8]) {
+        assert!(unit.len() == self.unit_bytes() && blocks.len() <= unit.len(), "not one unit");
+        if blocks.len() == unit.len() {
+            return (self.spec().pack)(blocks, unit);
+        }
+        // In every format, a block of zero bytes is a block of zero weights.
+        let mut padded = blocks.to_vec();
+        padded.resize(unit.len(), 0);
+        (self.spec().pack)(&padded, unit);
+    }
 }
 
 impl fmt::Display for Format {
@@ -106,6 +140,10 @@ fn each_block<const BYTES: usize, const WEIGHTS: usize>(
     let ((blocks, spare_bytes), (outputs, spare_values)) = (bytes.as_chunks(), values.as_chunks_mut());
     assert!(blocks.len() == outputs.len() && spare_bytes.is_empty() && spare_values.is_empty(), "unequal blocks");
     blocks.iter().zip(outputs).for_each(|(block, output)| decode(block, output));
+}
+
+fn unchanged(blocks: &[u8], unit: &mut [u8]) {
+    unit.copy_from_slice(blocks);
 }
 
 fn half_at(block: &[u8], at: usize) -> f32 {

@@ -1,0 +1,35 @@
+/// The result of anything that the engine does.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why the engine could not do what was asked.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message documents its variant")]
+pub enum Error {
+    #[error(transparent)]
+    File(#[from] onecopy_loader::Error),
+    #[error("unsupported {0}")]
+    Unsupported(String),
+    #[error("the model is not valid: {0}")]
+    InvalidModel(String),
+    #[error("{0}")]
+    InvalidOption(String),
+    #[error("{0}")]
+    NoSuchDevice(String),
+    #[error("{device} refused {} MiB more memory; close other programs or use a shorter context", bytes.div_ceil(1 << 20))]
+    OutOfMemory { device: String, bytes: u64 },
+    #[error("{device} was lost: its driver reset it or it was unplugged; see the system's log, then try again")]
+    DeviceLost { device: String },
+    #[error("{device} failed: {cause}")]
+    Device { device: String, cause: String },
+    #[error("{needed} tokens do not fit a context of {context}; use a longer context or a shorter prompt")]
+    ContextFull { needed: usize, context: usize },
+    #[error("token {token} is outside the vocabulary of {vocabulary}")]
+    NoSuchToken { token: u32, vocabulary: usize },
+    #[error("the prompt has no tokens")]
+    EmptyPrompt,
+    #[error("the model computed logits that are not finite; its file is probably damaged")]
+    NonFiniteLogits,
+    #[error("cancelled")]
+    Cancelled,
+}

@@ -1,0 +1,10 @@
+//! Qwen2 and Qwen2.5: Llama's layers, with biases on the query, key and value, and half-split RoPE.
+
+use super::blocks;
+use crate::Result;
+use crate::program::{Builder, RopeLayout};
+
+pub fn build(model: &mut Builder<'_>) -> Result<()> {
+    let attention = blocks::attention_from_keys(model, RopeLayout::HalfSplit)?;
+    blocks::pre_norm_decoder(model, &attention)
+}
