@@ -1,1 +1,15 @@
-//! The WGSL kernels of onecopy.
+//! The WGSL kernels of onecopy, and the composer that specialises them.
+//!
+//! A [`Kernel`] is plain data: a file under `wgsl/kernels/` and every shape and offset that it is compiled for. This
+//! crate knows no GPU API, so naga can validate every variant without a device.
+
+mod attention;
+mod compose;
+mod decoder;
+mod kernel;
+mod projection;
+
+pub use attention::{Attention, Heads};
+pub use decoder::{Decoder, DecoderKind, TILE_ROWS};
+pub use kernel::{Binding, Embed, Float, Kernel, Prepare, SAMPLING_CHUNK};
+pub use projection::{Epilogue, MatVec, Matmul, Norm, Operand, PackedMatrix, Part, Projection, Tier};

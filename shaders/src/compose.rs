@@ -1,0 +1,64 @@
+//! Turns a kernel's file into WGSL.
+//!
+//! The files are WGSL with Jinja for three jobs only: includes, constants (`{{ columns }}`), and unrolling or choosing
+//! lines (`#for`, `#if`). Loops are unrolled here because naga passes no hint on, and an array that a loop indexes
+//! does not stay in registers.
+
+use std::sync::LazyLock;
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::{AutoEscape, Environment, UndefinedBehavior, Value};
+
+use crate::Decoder;
+
+macro_rules! files {
+    ($($path:literal),* $(,)?) => { &[$(($path, include_str!(concat!("../wgsl/", $path)))),*] };
+}
+
+const FILES: &[(&str, &str)] = files![
+    "common/cache.wgsl",
+    "common/decode.wgsl",
+    "common/finish_tile.wgsl",
+    "common/halves.wgsl",
+    "common/matmul_main.wgsl",
+    "common/projection.wgsl",
+    "common/round_block.wgsl",
+    "common/rounded.wgsl",
+    "common/sampling.wgsl",
+    "common/sequence.wgsl",
+    "common/step.wgsl",
+    "common/weights.wgsl",
+    "kernels/append.wgsl",
+    "kernels/attention.wgsl",
+    "kernels/embed.wgsl",
+    "kernels/matmul.wgsl",
+    "kernels/matmul_coop.wgsl",
+    "kernels/matmul_int8.wgsl",
+    "kernels/matvec.wgsl",
+    "kernels/merge.wgsl",
+    "kernels/pick.wgsl",
+    "kernels/prepare.wgsl",
+    "kernels/scan.wgsl",
+];
+
+static TEMPLATES: LazyLock<Environment<'static>> = LazyLock::new(|| {
+    let mut templates = Environment::new();
+    let syntax = SyntaxConfig::builder().line_statement_prefix("#").keep_trailing_newline(true).build();
+    templates.set_syntax(syntax.expect("the syntax is valid"));
+    templates.set_auto_escape_callback(|_| AutoEscape::None);
+    templates.set_undefined_behavior(UndefinedBehavior::Strict);
+    templates.set_loader(|path| Ok(file(path).map(str::to_owned)));
+    templates
+});
+
+fn file(path: &str) -> Option<&'static str> {
+    match path.strip_prefix("quant/") {
+        Some(name) => Decoder::named(name.strip_suffix(".wgsl")?).map(|decoder| decoder.source),
+        None => FILES.iter().find(|(known, _)| *known == path).map(|(_, source)| *source),
+    }
+}
+
+pub fn compose(kernel: &str, constants: Value) -> String {
+    let rendered = TEMPLATES.get_template(&format!("kernels/{kernel}.wgsl")).and_then(|file| file.render(constants));
+    rendered.unwrap_or_else(|error| panic!("the {kernel} kernel's file is faulty: {error:#}"))
+}

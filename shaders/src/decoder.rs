@@ -1,0 +1,91 @@
+use std::fmt;
+use std::hash::{Hash, Hasher};
+
+use serde::Serialize;
+
+/// Rows interleaved in one tile of weights.
+pub const TILE_ROWS: u32 = 32;
+
+/// What kernels need to know about the format in `wgsl/quant/<name>.wgsl`.
+#[derive(Serialize)]
+pub struct Decoder {
+    /// The format's name, in lower case.
+    pub name: &'static str,
+    /// What its values are before scaling.
+    pub kind: DecoderKind,
+    /// Spans of 64 weights in one packed unit.
+    pub unit_spans: u32,
+    /// Bytes in one packed unit.
+    pub unit_bytes: u32,
+    /// Weights that share a scale.
+    pub scale_weights: u32,
+    /// Whether a span has biases as well as scales.
+    pub biased: bool,
+    #[serde(skip)]
+    pub(crate) source: &'static str,
+}
+
+// A name identifies a decoder, and spares comparing or printing its source.
+impl PartialEq for Decoder {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name
+    }
+}
+
+impl Eq for Decoder {}
+
+impl Hash for Decoder {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.name.hash(state);
+    }
+}
+
+impl fmt::Debug for Decoder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name)
+    }
+}
+
+/// What a decoder yields.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DecoderKind {
+    /// The weights themselves.
+    Float,
+    /// Bytes from 0 to 127.
+    Unsigned,
+    /// Bytes from -128 to 127.
+    Signed,
+}
+
+macro_rules! decoders {
+    ($($name:literal, $kind:ident, $unit_spans:literal, $unit_bytes:literal, $scale_weights:literal, $biased:literal;)*) => {
+        &[$(Decoder {
+            name: $name,
+            kind: DecoderKind::$kind,
+            unit_spans: $unit_spans,
+            unit_bytes: $unit_bytes,
+            scale_weights: $scale_weights,
+            biased: $biased,
+            source: include_str!(concat!("../wgsl/quant/", $name, ".wgsl")),
+        }),*]
+    };
+}
+
+impl Decoder {
+    /// Every format that the kernels read.
+    pub const ALL: &[Self] = decoders! {
+        // name, kind, unit_spans, unit_bytes, scale_weights, biased
+        "f32",  Float,    1, 256, 32, false;
+        "f16",  Float,    1, 128, 32, false;
+        "q5_0", Unsigned, 1,  44, 32, true;
+        "q8_0", Signed,   1,  68, 32, false;
+        "q4_k", Unsigned, 4, 144, 32, true;
+        "q6_k", Unsigned, 4, 210, 16, true;
+    };
+
+    /// The decoder of this format, in any letter case.
+    pub fn named(name: &str) -> Option<&'static Self> {
+        Self::ALL.iter().find(|decoder| decoder.name.eq_ignore_ascii_case(name))
+    }
+}

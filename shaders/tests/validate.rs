@@ -1,0 +1,137 @@
+//! naga accepts every variant of every kernel, and each declares what its Rust description says. No GPU is needed.
+
+use naga::valid::{Capabilities, ValidationFlags, Validator};
+use naga::{AddressSpace, StorageAccess};
+use onecopy_shaders::*;
+
+/// Validates with the capabilities of a device that has no optional feature, unless the kernel is meant to need one.
+/// Returns the workgroup memory that it declares.
+fn check(kernel: Kernel) -> u32 {
+    let source = kernel.source();
+    let module = naga::front::wgsl::parse_str(&source);
+    let module = module.unwrap_or_else(|error| panic!("{kernel:?}\n{}", error.emit_to_string(&source)));
+    let mut capabilities = Capabilities::empty();
+    if matches!(kernel, Kernel::Matmul(Matmul { tier: Tier::Cooperative { .. }, .. })) {
+        capabilities |= Capabilities::COOPERATIVE_MATRIX | Capabilities::SHADER_FLOAT16 | Capabilities::SUBGROUP;
+    }
+    if let Err(error) = Validator::new(ValidationFlags::all(), capabilities).validate(&module) {
+        panic!("{kernel:?}\n{}", error.emit_to_string(&source));
+    }
+
+    let mut shared_bytes = 0;
+    for (_, variable) in module.global_variables.iter() {
+        let declared = match variable.space {
+            AddressSpace::WorkGroup => {
+                shared_bytes += module.types[variable.ty].inner.size(module.to_ctx());
+                continue;
+            }
+            AddressSpace::Uniform => Binding::Uniform,
+            AddressSpace::Storage { access } if access.contains(StorageAccess::STORE) => Binding::Write,
+            _ => Binding::Read,
+        };
+        let place = variable.binding.expect("a buffer has a binding");
+        let described = kernel.bind_groups()[place.group as usize][place.binding as usize];
+        assert_eq!(declared, described, "{:?} in {kernel:?}", variable.name);
+    }
+    shared_bytes
+}
+
+fn norms() -> [Option<Norm>; 2] {
+    [None, Some(Norm { gain_at: 0, epsilon: 1e-5.into() })]
+}
+
+fn matrix(format: &'static Decoder, bias_at: Option<u32>) -> PackedMatrix {
+    PackedMatrix { format, at: 128, row_units: 512 / 64 / format.unit_spans, bias_at }
+}
+
+/// Each epilogue, with `format` beside another.
+fn projections(format: &'static Decoder) -> [Projection; 3] {
+    let (own, other) = (matrix(format, None), matrix(Decoder::named("q6_k").unwrap(), Some(64)));
+    let part = |matrices, output_column| Part { matrices, rows: 70, output_column };
+    [
+        (Epilogue::Store, vec![part(vec![own], 0), part(vec![other], 70)]),
+        (Epilogue::Accumulate, vec![part(vec![own], 0)]),
+        (Epilogue::Silu, vec![part(vec![own, other], 0)]),
+    ]
+    .map(|(epilogue, parts)| Projection { columns: 512, parts, epilogue, output_width: 140 })
+}
+
+#[test]
+fn embed() {
+    for format in Decoder::ALL {
+        check(Kernel::Embed(Embed { table: matrix(format, None), columns: 512, first_row: 32, rows: 70 }));
+    }
+}
+
+#[test]
+fn matvec() {
+    for projection in Decoder::ALL.iter().flat_map(projections) {
+        for (norm, gather, tokens, lanes, rows_per_lane, slices, spans) in [
+            (norms()[0], false, 1, 32, 1, 8, 4),
+            (norms()[1], false, 2, 64, 2, 1, 2),
+            (norms()[1], true, 8, 16, 1, 4, 1),
+        ] {
+            let projection = projection.clone();
+            let matvec = MatVec { projection, norm, gather, tokens, lanes, rows_per_lane, slices, spans };
+            assert_eq!(matvec.shared_bytes(), check(Kernel::MatVec(matvec)));
+        }
+    }
+}
+
+#[test]
+fn matmul() {
+    for projection in Decoder::ALL.iter().flat_map(projections) {
+        for (tier, tokens) in [
+            (Tier::Portable { rows_per_lane: 2 }, 4),
+            (Tier::Int8 { rows_per_lane: 2 }, 4),
+            (Tier::Cooperative { side: 8, subgroup: 4 }, 16),
+            (Tier::Cooperative { side: 16, subgroup: 64 }, 64),
+        ] {
+            if projection.is_integer() || !matches!(tier, Tier::Int8 { .. }) {
+                let shared_bytes = check(Kernel::Matmul(Matmul { projection: projection.clone(), tier, tokens }));
+                assert!(shared_bytes <= Matmul::COOPERATIVE_SHARED_BYTES);
+            }
+        }
+    }
+}
+
+#[test]
+fn prepare() {
+    for operand in [Operand::F32, Operand::Int8, Operand::F16 { side: 8 }, Operand::F16 { side: 16 }] {
+        for norm in norms() {
+            check(Kernel::Prepare(Prepare { columns: 96, norm, operand }));
+        }
+    }
+}
+
+#[test]
+fn attention() {
+    for (head_size, rope_dimensions, queries, threads) in [(32, 32, 1, 64), (96, 48, 7, 128), (512, 128, 16, 128)] {
+        for (q8_0, half_split) in [(false, false), (false, true), (true, false), (true, true)] {
+            let (group, all_kv_heads, first_kv_head, kv_heads, context) = (7, 4, 2, 2, 256);
+            let heads = Heads {
+                head_size,
+                group,
+                all_kv_heads,
+                first_kv_head,
+                kv_heads,
+                context,
+                q8_0,
+                rope_dimensions,
+                half_split,
+            };
+            check(Kernel::Append(heads));
+            check(Kernel::Merge(heads));
+            for append in [false, true] {
+                let attention = Attention { heads, scale: 0.125.into(), append, queries, threads };
+                assert_eq!(attention.shared_bytes(), check(Kernel::Attention(attention)));
+            }
+        }
+    }
+}
+
+#[test]
+fn sampling() {
+    check(Kernel::Scan { vocabulary: 1000 });
+    check(Kernel::Pick { vocabulary: 1000 });
+}

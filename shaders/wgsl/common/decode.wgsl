@@ -1,0 +1,38 @@
+// How kernels call a decoder, whichever kind it is. `id` tells apart the rows that one lane works on.
+
+// Declares unit_ID, and head_ID for an integer format.
+#macro open_unit(id, matrix, row, unit)
+let unit_{{ id }} = locate({{ matrix.at }}u, {{ matrix.row_units }}u, {{ matrix.format.unit_bytes }}u, {{ row }}, {{ unit }});
+#if matrix.format.kind != "float"
+let head_{{ id }} = {{ matrix.format.name }}_head(unit_{{ id }});
+#endif
+#endmacro
+
+// Declares span_ID.
+#macro open_span(id, matrix, index)
+#if matrix.format.kind == "float"
+let span_{{ id }} = Span(array<vec4<u32>, 4>(), vec4(1.0), vec4(0.0));
+#else
+let span_{{ id }} = {{ matrix.format.name }}_span(unit_{{ id }}, head_{{ id }}, {{ index }});
+#endif
+#endmacro
+
+// Four of the span's values as floats, before their scale and bias.
+#macro quad(id, matrix, index)
+#if matrix.format.kind == "float"
+{{ matrix.format.name }}_quad(unit_{{ id }}, {{ index }}u)
+#elif matrix.format.kind == "signed"
+vec4<f32>(unpack4xI8(span_{{ id }}.bytes[{{ index // 4 }}][{{ index % 4 }}]))
+#else
+vec4<f32>(unpack4xU8(span_{{ id }}.bytes[{{ index // 4 }}][{{ index % 4 }}]))
+#endif
+#endmacro
+
+// Four of the span's weights.
+#macro weight_quad(id, matrix, index)
+#if matrix.format.biased
+fma({{ quad(id, matrix, index) }}, vec4(span_{{ id }}.scale[{{ index // 4 }}]), vec4(span_{{ id }}.bias[{{ index // 4 }}]))
+#else
+{{ quad(id, matrix, index) }} * span_{{ id }}.scale[{{ index // 4 }}]
+#endif
+#endmacro

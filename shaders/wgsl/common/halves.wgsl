@@ -1,0 +1,11 @@
+// Activations as halves, in square tiles that a cooperative matrix loads whole: [token tile][column tile][token][quad].
+// Each token is divided by a power of two so that it cannot overflow. The exponent is in a tile after the last column.
+
+const SIDE = {{ side }}u;
+const SIDE_QUADS = SIDE / 4u;
+const EXPONENT_QUAD = ROW_SPANS * 16u;
+
+fn half_quad_at(token: u32, quad: u32) -> u32 {
+    let tile = token / SIDE * (EXPONENT_QUAD / SIDE_QUADS + 1u) + quad / SIDE_QUADS;
+    return (tile * SIDE + token % SIDE) * SIDE_QUADS + quad % SIDE_QUADS;
+}

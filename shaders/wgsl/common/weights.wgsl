@@ -1,0 +1,68 @@
+// The weights of one dispatch, and the contract that every format's decoder keeps.
+//
+// Rows are interleaved in tiles of 32, so that each lane owns a row while the lanes' loads are contiguous. For each
+// unit of a tile come its 16-byte chunks ([chunk][row]), then its spare words ([word][row]), then its spare half ([row]).
+//
+// An integer format F defines
+//     fn F_head(unit: Unit) -> vec4<u32>                          what a unit's spans share
+//     fn F_span(unit: Unit, head: vec4<u32>, index: u32) -> Span
+// and a float format defines
+//     fn F_quad(unit: Unit, index: u32) -> vec4<f32>              weights 4 * index to 4 * index + 3
+
+@group(0) @binding(0) var<storage, read> weights: array<vec4<u32>>;
+
+const TILE_ROWS = 32u;
+
+// One row's share of a unit: where the tile's unit starts, and the row within the tile.
+struct Unit { at: u32, lane: u32 }
+
+// 64 weights, a byte each. Those of quarter q are `scale[q] * byte + bias[q]`.
+struct Span { bytes: array<vec4<u32>, 4>, scale: vec4<f32>, bias: vec4<f32> }
+
+fn locate(matrix_at: u32, row_units: u32, unit_bytes: u32, row: u32, unit: u32) -> Unit {
+    return Unit(matrix_at + (row / TILE_ROWS * row_units + unit) * (unit_bytes * TILE_ROWS / 16u), row % TILE_ROWS);
+}
+
+fn chunk(unit: Unit, index: u32) -> vec4<u32> {
+    return weights[unit.at + unit.lane + index * TILE_ROWS];
+}
+
+fn spare_word(unit: Unit, chunks: u32, index: u32) -> u32 {
+    return weights[unit.at + chunks * TILE_ROWS + index * (TILE_ROWS / 4u) + unit.lane / 4u][unit.lane % 4u];
+}
+
+fn spare_half(unit: Unit, chunks: u32) -> u32 {
+    return weights[unit.at + chunks * TILE_ROWS + unit.lane / 8u][unit.lane / 2u % 4u] >> (unit.lane % 2u * 16u);
+}
+
+// Gains and biases are f32 vectors in the same buffer.
+fn vector_quad(at: u32, index: u32) -> vec4<f32> {
+    return bitcast<vec4<f32>>(weights[at + index]);
+}
+
+fn vector_value(at: u32, index: u32) -> f32 {
+    return bitcast<f32>(weights[at + index / 4u][index % 4u]);
+}
+
+fn low_nibbles(words: vec4<u32>) -> vec4<u32> {
+    return words & vec4(0x0f0f0f0fu);
+}
+
+fn high_nibbles(words: vec4<u32>) -> vec4<u32> {
+    return (words >> vec4(4u)) & vec4(0x0f0f0f0fu);
+}
+
+// Selected rather than indexed, since some compilers move an indexed vector to memory.
+fn pick(words: vec4<u32>, index: u32) -> u32 {
+    let pair = select(words.xy, words.zw, index >= 2u);
+    return select(pair.x, pair.y, index % 2u == 1u);
+}
+
+// `sum + dot(a, b)` in four instructions, where `dot` and an addition take five.
+fn add_dot(sum: f32, a: vec4<f32>, b: vec4<f32>) -> f32 {
+    return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
+}
+
+#for decoder in decoders
+#include "quant/" ~ decoder ~ ".wgsl"
+#endfor

@@ -1,0 +1,197 @@
+// Causal attention with an online softmax, so that no score matrix exists.
+//
+// A workgroup takes QUERIES queries that share a key-value head (a token's heads, then the next token's), and walks
+// the cache a tile of THREADS positions at a time. For scores a lane owns a position; for values it owns four
+// dimensions of every few positions. Nothing depends on the size of a subgroup.
+// Grid: (query tiles, key-value heads, splits of the cache). Only a single token is split.
+
+#include "common/cache.wgsl"
+
+// [tokens, heads, HEAD_SIZE]
+@group(0) @binding(2) var<storage, read_write> output: array<vec4<f32>>;
+// [heads, splits, PARTIAL_QUADS]
+@group(0) @binding(3) var<storage, read_write> partials: array<vec4<f32>>;
+
+#set bundles = (queries + 3) // 4
+const THREADS = {{ threads }}u;
+const QUERIES = {{ queries }}u;
+// Four queries' scores make one vector.
+const BUNDLES = {{ bundles }}u;
+const POSITION_LANES = THREADS / HEAD_QUADS;
+const FOLD = 16u;
+const FOLDS = THREADS / FOLD;
+const MASKED = -1e38;
+
+var<workgroup> query_quads: array<vec4<f32>, QUERIES * HEAD_QUADS>;
+var<workgroup> shared_tile: array<vec4<f32>, BUNDLES * THREADS>;
+var<workgroup> folded: array<vec4<f32>, BUNDLES * FOLDS>;
+
+alias Bundles = array<vec4<f32>, BUNDLES>;
+
+// The largest and the sum of every lane's value, for each query.
+#for name, combine in [("largest", "max(a, b)"), ("total", "a + b")]
+fn {{ name }}(mine: Bundles, local: u32) -> Bundles {
+    #for b in range(bundles)
+    shared_tile[{{ b }}u * THREADS + local] = mine[{{ b }}];
+    #endfor
+    workgroupBarrier();
+    if local < BUNDLES * FOLDS {
+        let first = local / FOLDS * THREADS + local % FOLDS;
+        var a = shared_tile[first];
+        for (var i = 1u; i < FOLD; i++) {
+            let b = shared_tile[first + i * FOLDS];
+            a = {{ combine }};
+        }
+        folded[local] = a;
+    }
+    workgroupBarrier();
+    var all: Bundles;
+    #for bundle in range(bundles)
+    {
+        var a = folded[{{ bundle }}u * FOLDS];
+        for (var i = 1u; i < FOLDS; i++) {
+            let b = folded[{{ bundle }}u * FOLDS + i];
+            a = {{ combine }};
+        }
+        all[{{ bundle }}] = a;
+    }
+    #endfor
+    return all;
+}
+#endfor
+
+fn scores_at(head: u32, position: u32) -> Bundles {
+    var scores = Bundles();
+    // Four chunks a turn, so that their loads overlap.
+    #set unroll = 2 if heads.q8_0 else 4
+    for (var chunk = 0u; chunk < KEY_CHUNKS; chunk += {{ unroll }}u) {
+        #for c in range(unroll)
+        let key_{{ c }} = read_key(head, position, chunk + {{ c }}u);
+        #endfor
+        #for i in range(8)
+        #for q in range(queries)
+        {
+            let k = key_{{ i // (8 // unroll) }}[{{ i % (8 // unroll) }}];
+            let x = query_quads[{{ q }}u * HEAD_QUADS + chunk * CHUNK_QUADS + {{ i }}u];
+            #set score = "scores[%d][%d]" | format(q // 4, q % 4)
+            {{ score }} = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, {{ score }}))));
+        }
+        #endfor
+        #endfor
+    }
+    return scores;
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) local: u32) {
+    let head = group.y;
+    let first_query = group.x * QUERIES;
+    let last_query = min(first_query + QUERIES, sequence.tokens * GROUP) - 1u;
+    let start = group.z * sequence.split_size;
+    let end = min(start + sequence.split_size, sequence.position + last_query / GROUP + 1u);
+
+    #if append
+    // A lone token's key and value are stored by the split that reads them, which saves a dispatch.
+    if group.z == sequence.splits - 1u && local < HEAD_PIECES {
+        append(0u, head, local);
+    }
+    storageBarrier();
+    #endif
+    for (var i = local; i < QUERIES * HEAD_QUADS; i += THREADS) {
+        let query = min(first_query + i / HEAD_QUADS, last_query);
+        let token = query / GROUP;
+        let at = (sequence.first_row + token) * PROJECTED_QUADS + ((FIRST_KV_HEAD + head) * GROUP + query % GROUP) * HEAD_QUADS;
+        query_quads[i] = rotated(at, i % HEAD_QUADS, sequence.position + token) * {{ scale }};
+    }
+    workgroupBarrier();
+
+    let quad = local % HEAD_QUADS;
+    let position_lane = local / HEAD_QUADS;
+    var peaks: Bundles;
+    #for b in range(bundles)
+    peaks[{{ b }}] = vec4(MASKED);
+    let newest_{{ b }} = sequence.position + (first_query + {{ 4 * b }}u + vec4(0u, 1u, 2u, 3u)) / GROUP;
+    #endfor
+    var masses = Bundles();
+    var mixed = array<vec4<f32>, QUERIES>();
+
+    for (var tile = start; tile < end; tile += THREADS) {
+        let position = tile + local;
+        var scores = Bundles();
+        if position < end {
+            scores = scores_at(head, position);
+        }
+        #for b in range(bundles)
+        scores[{{ b }}] = select(vec4(MASKED), scores[{{ b }}], vec4(position) <= min(newest_{{ b }}, vec4(end - 1u)));
+        #endfor
+
+        let tile_peaks = largest(scores, local);
+        #for b in range(bundles)
+        {
+            let peak = max(peaks[{{ b }}], tile_peaks[{{ b }}]);
+            let fade = exp(peaks[{{ b }}] - peak);
+            let mass = exp(scores[{{ b }}] - peak);
+            peaks[{{ b }}] = peak;
+            masses[{{ b }}] = fma(masses[{{ b }}], fade, mass);
+            shared_tile[{{ b }}u * THREADS + local] = mass;
+            #for q in range(4 * b, [4 * b + 4, queries] | min)
+            mixed[{{ q }}] *= fade[{{ q % 4 }}];
+            #endfor
+        }
+        #endfor
+        workgroupBarrier();
+
+        // Positions past the end have no mass, but their stale values could be NaN, so the last is read instead.
+        #set unroll = 4
+        if position_lane < POSITION_LANES {
+            for (var i = position_lane; i < min(THREADS, end - tile); i += {{ unroll }}u * POSITION_LANES) {
+                #for u in range(unroll)
+                let value_{{ u }} = read_value(head, min(tile + i + {{ u }}u * POSITION_LANES, end - 1u), quad);
+                #endfor
+                #for u in range(unroll)
+                if THREADS % ({{ unroll }}u * POSITION_LANES) == 0u || i + {{ u }}u * POSITION_LANES < THREADS {
+                    #for b in range(bundles)
+                    let mass_{{ b }} = shared_tile[{{ b }}u * THREADS + i + {{ u }}u * POSITION_LANES];
+                    #endfor
+                    #for q in range(queries)
+                    mixed[{{ q }}] = fma(value_{{ u }}, vec4(mass_{{ q // 4 }}[{{ q % 4 }}]), mixed[{{ q }}]);
+                    #endfor
+                }
+                #endfor
+            }
+        }
+        workgroupBarrier();
+    }
+
+    let totals = total(masses, local);
+    // Adds up the position lanes, one query of each bundle at a time.
+    #for c in range([4, queries] | min)
+    #for q in range(c, queries, 4)
+    shared_tile[{{ q // 4 }}u * THREADS + local] = mixed[{{ q }}];
+    #endfor
+    workgroupBarrier();
+    #for q in range(c, queries, 4)
+    if local < HEAD_QUADS && first_query + {{ q }}u <= last_query {
+        write(first_query + {{ q }}u, head, group.z, local, {{ q // 4 }}u, peaks[{{ q // 4 }}][{{ c }}], totals[{{ q // 4 }}][{{ c }}]);
+    }
+    #endfor
+    workgroupBarrier();
+    #endfor
+}
+
+fn write(query: u32, kv_head: u32, split: u32, quad: u32, bundle: u32, peak: f32, mass: f32) {
+    var sum = vec4(0.0);
+    for (var lane = 0u; lane < POSITION_LANES; lane++) {
+        sum += shared_tile[bundle * THREADS + lane * HEAD_QUADS + quad];
+    }
+    let head = (FIRST_KV_HEAD + kv_head) * GROUP + query % GROUP;
+    if sequence.splits == 1u {
+        output[(sequence.first_row + query / GROUP) * OUTPUT_QUADS + head * HEAD_QUADS + quad] = sum / mass;
+        return;
+    }
+    let at = (head * sequence.splits + split) * PARTIAL_QUADS;
+    partials[at + quad] = sum;
+    if quad == 0u {
+        partials[at + HEAD_QUADS] = vec4(peak, mass, 0.0, 0.0);
+    }
+}

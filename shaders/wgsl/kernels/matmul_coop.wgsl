@@ -1,0 +1,110 @@
+// A projection of many tokens on cooperative matrices: f16 operands, f32 sums.
+//
+// Each of a workgroup's 128 lanes decodes one span of one row into workgroup memory; a gated part gives half of the
+// lanes to each matrix. Each subgroup then multiplies its share of those rows by TOKENS tokens, read straight from
+// the input. Shares are sized for the largest subgroup, so with smaller ones some subgroups only decode.
+// Grid: as in matmul.wgsl.
+
+enable f16;
+enable wgpu_cooperative_matrix;
+// Cooperative operations need control flow that is uniform in a subgroup, which naga cannot tell from any other.
+diagnostic(off, derivative_uniformity);
+
+#from "common/decode.wgsl" import open_unit, open_span, weight_quad
+#include "common/projection.wgsl"
+#include "common/halves.wgsl"
+
+@group(0) @binding(2) var<storage, read> input: array<vec4<f16>>;
+
+#set row_tiles, token_tiles = subgroup_rows // side, tokens // side
+const TOKENS = {{ tokens }}u;
+const THREADS = 128u;
+const LANES = {{ lanes }}u;
+const SUBGROUP_ROWS = {{ subgroup_rows }}u;
+// A span is 16 quads. Two more spread the rows over the banks, and keep them aligned to 16 bytes.
+const ROW_STRIDE = 18u;
+
+alias WeightTile = coop_mat{{ side }}x{{ side }}<f16, A>;
+alias InputTile = coop_mat{{ side }}x{{ side }}<f16, B>;
+alias SumTile = coop_mat{{ side }}x{{ side }}<f32, C>;
+
+var<workgroup> decoded: array<vec4<f16>, THREADS * ROW_STRIDE>;
+// [token of one tile][lane]
+var<workgroup> products: array<f32, SIDE * THREADS>;
+
+#for part in parts
+#set part_index = loop.index0
+fn part_{{ part_index }}(group: u32, first_token: u32, local: u32, subgroup: u32) {
+    let lane = local % LANES;
+    let row = min(group * LANES + lane, {{ part.rows - 1 }}u);
+    let first_row = subgroup * SUBGROUP_ROWS;
+    #for r in range(row_tiles)
+    #for t in range(token_tiles)
+    var sums_{{ r }}_{{ t }} = SumTile();
+    #endfor
+    #endfor
+
+    for (var span = 0u; span < ROW_SPANS; span++) {
+        #for stream in part.streams
+        if local / LANES == {{ stream.id }}u {
+            {{ open_unit(0, stream, "row", "span / %du" | format(stream.format.unit_spans)) }}
+            {{ open_span(0, stream, "span %% %du" | format(stream.format.unit_spans)) }}
+            #for i in range(16)
+            decoded[local * ROW_STRIDE + {{ i }}u] = vec4<f16>({{ weight_quad(0, stream, i) }});
+            #endfor
+        }
+        #endfor
+        workgroupBarrier();
+        if first_row < THREADS {
+            #for k in range(64 // side)
+            {
+                #for r in range(row_tiles)
+                let w_{{ r }} = coopLoadT<WeightTile>(&decoded[(first_row + {{ r }}u * SIDE) * ROW_STRIDE + {{ k }}u * SIDE_QUADS], ROW_STRIDE);
+                #endfor
+                #for t in range(token_tiles)
+                let x_{{ t }} = coopLoad<InputTile>(&input[half_quad_at(first_token + {{ t }}u * SIDE, span * 16u + {{ k }}u * SIDE_QUADS)], SIDE_QUADS);
+                #for r in range(row_tiles)
+                sums_{{ r }}_{{ t }} = coopMultiplyAdd(w_{{ r }}, x_{{ t }}, sums_{{ r }}_{{ t }});
+                #endfor
+                #endfor
+            }
+            #endfor
+        }
+        workgroupBarrier();
+    }
+
+    #for t in range(token_tiles)
+    if first_row < THREADS {
+        #for r in range(row_tiles)
+        coopStore(sums_{{ r }}_{{ t }}, &products[first_row + {{ r }}u * SIDE], THREADS);
+        #endfor
+    }
+    workgroupBarrier();
+    for (var i = local / LANES; i < SIDE; i += THREADS / LANES) {
+        let token = first_token + {{ t }}u * SIDE + i;
+        if token < this_step.tokens && group * LANES + lane == row {
+            let scale = exp2(f32(input[half_quad_at(token, EXPONENT_QUAD)].x));
+            finish_{{ part_index }}(token, row, array(
+                #for stream in part.streams
+                products[i * THREADS + {{ stream.id }}u * LANES + lane] * scale,
+                #endfor
+            ));
+        }
+    }
+    workgroupBarrier();
+    #endfor
+}
+#endfor
+
+@compute @workgroup_size(THREADS)
+fn main(
+    @builtin(workgroup_id) group: vec3<u32>,
+    @builtin(local_invocation_index) local: u32,
+    @builtin(subgroup_id) subgroup: u32,
+) {
+    #for part in parts
+    {{ "else" if not loop.first }} if group.y < {{ part.end_group }}u {
+        part_{{ loop.index0 }}(group.y - {{ part.first_group }}u, group.x * TOKENS, local, subgroup);
+    }
+    #endfor
+}

@@ -1,0 +1,144 @@
+// The second half of sampling, in one workgroup and with no sort.
+//
+// Top-k, top-p and min-p each keep the logits above some threshold. The chunks' summaries give a floor under all
+// three, only the few logits above it are gathered, and a radix search over those finds each threshold exactly.
+
+#include "common/sampling.wgsl"
+
+struct Candidate { logit: f32, token: u32 }
+
+@group(0) @binding(3) var<storage, read_write> candidates: array<Candidate>;
+@group(0) @binding(4) var<storage, read_write> picked: u32;
+
+const THREADS = 128u;
+// Masses are added as integers, so that the order of the lanes cannot change a result. This is the whole vocabulary's.
+const WHOLE_MASS = 2147483648.0;
+
+// [digit of the key][its value]
+var<workgroup> bins: array<atomic<u32>, 8u * 16u>;
+var<workgroup> gathered: atomic<u32>;
+var<workgroup> kept_mass: atomic<u32>;
+
+// Orders floats as unsigned integers. The two zeros are one.
+fn key_of(logit: f32) -> u32 {
+    let bits = select(bitcast<u32>(logit), 0u, logit == 0.0);
+    return bits ^ select(0x80000000u, 0xffffffffu, bits >= 0x80000000u);
+}
+
+fn mass_of(logit: f32, all: Chunk) -> u32 {
+    return u32(exp(logit - all.best) * (WHOLE_MASS / all.mass) + 0.5);
+}
+
+// The highest key such that the candidates at or above it weigh `goal`: by count, or by mass. 0 if they weigh less.
+fn threshold(count: u32, goal: u32, by_mass: bool, all: Chunk, local: u32) -> u32 {
+    workgroupBarrier();
+    atomicStore(&bins[local], 0u);
+    storageBarrier();
+    workgroupBarrier();
+    var prefix = 0u;
+    var missing = goal;
+    for (var digit = 0u; digit < 8u; digit++) {
+        let shift = 28u - 4u * digit;
+        for (var i = local; i < count; i += THREADS) {
+            let logit = candidates[i].logit;
+            let key = key_of(logit) >> shift;
+            if key >> 4u == prefix {
+                atomicAdd(&bins[digit * 16u + key % 16u], select(1u, mass_of(logit, all), by_mass));
+            }
+        }
+        workgroupBarrier();
+        var value = 15u;
+        for (; value > 0u; value--) {
+            let weight = atomicLoad(&bins[digit * 16u + value]);
+            if weight >= missing {
+                break;
+            }
+            missing -= weight;
+        }
+        prefix = prefix * 16u + value;
+    }
+    storageBarrier();
+    return prefix;
+}
+
+fn gather(floor: u32, local: u32) -> u32 {
+    if local == 0u {
+        atomicStore(&gathered, 0u);
+        atomicStore(&kept_mass, 0u);
+    }
+    workgroupBarrier();
+    for (var chunk = local; chunk < CHUNKS; chunk += THREADS) {
+        if key_of(chunks[chunk].best) >= floor {
+            for (var token = chunk * CHUNK; token < min((chunk + 1u) * CHUNK, VOCABULARY); token++) {
+                if key_of(logits[token]) >= floor {
+                    candidates[atomicAdd(&gathered, 1u)] = Candidate(logits[token], token);
+                }
+            }
+        }
+    }
+    storageBarrier();
+    workgroupBarrier();
+    return atomicLoad(&gathered);
+}
+
+fn draw(all: Chunk, local: u32) -> u32 {
+    let min_p_key = key_of(all.best + rules.log_min_p);
+    let has_top_k = rules.top_k < VOCABULARY;
+    let has_top_p = rules.top_p < 1.0;
+
+    // After top-k, top-p is a share of the k tokens' mass, so min-p cannot remove any of them yet.
+    var floor = select(min_p_key, 0u, has_top_k && has_top_p);
+    if rules.top_k <= CHUNKS && has_top_k {
+        // The k-th best chunk's best logit is at most the k-th best logit.
+        for (var chunk = local; chunk < CHUNKS; chunk += THREADS) {
+            candidates[chunk].logit = chunks[chunk].best;
+        }
+        floor = max(floor, threshold(CHUNKS, rules.top_k, false, all, local));
+    } else if has_top_p && !has_top_k {
+        // All the tokens less likely than this weigh under 1 - p together.
+        floor = max(floor, key_of(all.best + min(log(all.mass * (1.0 - rules.top_p) / f32(VOCABULARY)), 0.0)));
+    }
+    let count = gather(floor, local);
+
+    var cut = 0u;
+    if has_top_k {
+        cut = threshold(count, rules.top_k, false, all, local);
+    }
+    if has_top_p {
+        var whole = WHOLE_MASS;
+        if has_top_k {
+            for (var i = local; i < count; i += THREADS) {
+                atomicAdd(&kept_mass, select(0u, mass_of(candidates[i].logit, all), key_of(candidates[i].logit) >= cut));
+            }
+            workgroupBarrier();
+            whole = f32(atomicLoad(&kept_mass));
+        }
+        cut = max(cut, threshold(count, max(u32(whole * rules.top_p), 1u), true, all, local));
+    }
+    cut = max(cut, min_p_key);
+
+    var mine = Chunk(LOWEST, all.token, 0.0);
+    for (var i = local; i < count; i += THREADS) {
+        let candidate = candidates[i];
+        if key_of(candidate.logit) >= cut {
+            mine = join(mine, Chunk(perturbed(candidate.logit, candidate.token), candidate.token, 0.0));
+        }
+    }
+    return join_all(mine, local).token;
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(local_invocation_index) local: u32) {
+    var mine = Chunk(LOWEST, 0u, 0.0);
+    for (var chunk = local; chunk < CHUNKS; chunk += THREADS) {
+        mine = join(mine, chunks[chunk]);
+    }
+    let all = join_all(mine, local);
+    var token = all.token;
+    if rules.filters != 0u {
+        token = select(draw(all, local), NOT_FINITE, token == NOT_FINITE);
+    }
+    if local == 0u {
+        picked = token;
+    }
+}

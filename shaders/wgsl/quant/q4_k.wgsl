@@ -1,0 +1,19 @@
+// A unit is the file's block: a chunk with d, dmin and sixteen 6-bit scales and mins, then 2 chunks for each span.
+
+fn q4_k_head(unit: Unit) -> vec4<u32> {
+    return chunk(unit, 0u);
+}
+
+fn q4_k_span(unit: Unit, head: vec4<u32>, index: u32) -> Span {
+    // Four scales in x and four mins in y, a byte each.
+    let early = head.yz & vec2(0x3f3f3f3fu);
+    let late = (vec2(head.w, head.w >> 4u) & vec2(0x0f0f0f0fu)) | ((head.yz >> vec2(2u)) & vec2(0x30303030u));
+    let factors = select(early, late, index >= 2u) >> vec2(index % 2u * 16u);
+    let d = unpack2x16float(head.x);
+    let scale = vec2<f32>(unpack4xU8(factors.x).xy) * d.x;
+    let bias = vec2<f32>(unpack4xU8(factors.y).xy) * -d.y;
+
+    let a = chunk(unit, 1u + 2u * index);
+    let b = chunk(unit, 2u + 2u * index);
+    return Span(array(low_nibbles(a), low_nibbles(b), high_nibbles(a), high_nibbles(b)), scale.xxyy, bias.xxyy);
+}

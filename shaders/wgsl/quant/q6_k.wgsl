@@ -1,0 +1,20 @@
+// A unit is a chunk of sixteen signed scales; for each span, 2 chunks of nibbles and one of top bits; and the half d.
+
+fn q6_k_head(unit: Unit) -> vec4<u32> {
+    return chunk(unit, 0u);
+}
+
+fn q6_k_span(unit: Unit, head: vec4<u32>, index: u32) -> Span {
+    let a = chunk(unit, 1u + 3u * index);
+    let b = chunk(unit, 2u + 3u * index);
+    let tops = chunk(unit, 3u + 3u * index);
+    let top = vec4(0x30303030u);
+    let bytes = array(
+        low_nibbles(a) | ((tops << vec4(4u)) & top),
+        low_nibbles(b) | ((tops << vec4(2u)) & top),
+        high_nibbles(a) | (tops & top),
+        high_nibbles(b) | ((tops >> vec4(2u)) & top),
+    );
+    let scale = vec4<f32>(unpack4xI8(pick(head, index))) * unpack2x16float(spare_half(unit, 13u)).x;
+    return Span(bytes, scale, scale * -32.0);
+}
