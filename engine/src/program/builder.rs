@@ -158,8 +158,11 @@ impl StageBuilder<'_, '_> {
         if !heads.is_multiple_of(kv_heads) {
             return Err(Error::InvalidModel(format!("{heads} heads cannot share {kv_heads} key-value heads")));
         }
-        if rope.dimensions > head_size || !rope.dimensions.is_multiple_of(2) {
-            return Err(Error::InvalidModel(format!("RoPE covers {} of {head_size} dimensions", rope.dimensions)));
+        if rope.dimensions > head_size || !rope.dimensions.is_multiple_of(8) {
+            return Err(Error::Unsupported(format!(
+                "RoPE over {} of a head's {head_size} dimensions",
+                rope.dimensions
+            )));
         }
         let widths = [query, key, value].map(|part| self.width(part));
         assert_eq!(widths, [heads, kv_heads, kv_heads].map(|count| count * head_size));

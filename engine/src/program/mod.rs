@@ -126,6 +126,14 @@ pub struct StageBytes {
     pub scratch: Vec<u64>,
 }
 
+impl Program {
+    /// Whether the embedding is the output matrix too.
+    pub fn ties_embedding(&self) -> bool {
+        let last_matrix = |stage: &'_ Stage| stage.ops.iter().rev().find_map(Op::matrix).cloned();
+        self.stages.first().and_then(last_matrix) == self.stages.last().and_then(last_matrix)
+    }
+}
+
 impl Op {
     pub fn inputs(&self) -> Vec<Value> {
         match *self {

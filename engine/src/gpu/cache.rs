@@ -1,0 +1,49 @@
+//! One session's state on one GPU.
+
+use std::collections::BTreeMap;
+
+use onecopy_shaders::{Binding, Heads};
+
+use super::context::Context;
+use super::layout::cache_planes;
+use super::memory::{Allocation, Allocator};
+use super::pipelines::Pipelines;
+use crate::Result;
+
+pub struct Cache {
+    /// Where this session's tokens are in the current step.
+    pub(super) sequence: wgpu::Buffer,
+    /// The last token picked for it, which its next step can take without the host having seen it.
+    pub(super) picked: wgpu::Buffer,
+    /// By stage, then piece.
+    pub(super) pieces: BTreeMap<usize, Vec<(Allocation, wgpu::BindGroup)>>,
+}
+
+impl Cache {
+    pub(super) fn new<'a>(
+        context: &Context,
+        allocator: &Allocator,
+        pipelines: &mut Pipelines,
+        stages: impl Iterator<Item = (usize, &'a [Heads])>,
+    ) -> Result<Self> {
+        let sequence = small_buffer(context, "sequence", 32, wgpu::BufferUsages::UNIFORM)?;
+        let picked = small_buffer(context, "last picked", 4, wgpu::BufferUsages::COPY_SRC)?;
+        let mut piece = |heads: &Heads| {
+            let planes = cache_planes(heads);
+            let allocation = allocator.allocate(context, "cache", planes[planes.len() - 1].end)?;
+            let planes = planes.into_iter().map(|plane| allocation.range(plane));
+            let buffers = [sequence.as_entire_binding()].into_iter().chain(planes).collect();
+            let group = context.checked(0, || Ok(pipelines.bind(context, Binding::of_cache(heads), buffers)))?;
+            Ok((allocation, group))
+        };
+        let pieces = stages.map(|(stage, heads)| Ok((stage, heads.iter().map(&mut piece).collect::<Result<_>>()?)));
+        Ok(Self { pieces: pieces.collect::<Result<_>>()?, sequence, picked })
+    }
+}
+
+/// A buffer that can be copied to, from wgpu's own block.
+pub(super) fn small_buffer(context: &Context, label: &str, size: u64, usage: wgpu::BufferUsages) -> Result<wgpu::Buffer> {
+    let usage = usage | wgpu::BufferUsages::COPY_DST;
+    let descriptor = wgpu::BufferDescriptor { label: Some(label), size, usage, mapped_at_creation: false };
+    context.checked(size, || Ok(context.device.create_buffer(&descriptor)))
+}

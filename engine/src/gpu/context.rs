@@ -1,0 +1,146 @@
+//! An open device: submitting, waiting, and turning wgpu's failures into errors.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use ash::vk;
+
+use super::profile::Cooperative;
+use super::vulkan::Raw;
+use super::Profile;
+use crate::device::{DeviceInfo, Gpu};
+use crate::{Error, Result};
+
+/// Submissions take about 0.1 s, and drivers reset a GPU after 2. A software driver also compiles during one.
+const PATIENCE: Duration = Duration::from_secs(300);
+/// wgpu allocates our small buffers, and its own, in blocks of this size. Its default would be 128 MiB.
+pub const WGPU_BLOCK_BYTES: u64 = 4 << 20;
+
+pub struct Context {
+    pub device: wgpu::Device,
+    pub queue: wgpu::Queue,
+    pub info: DeviceInfo,
+    pub profile: Profile,
+    pub raw: Option<Raw>,
+    lost: Arc<AtomicBool>,
+    /// The last submission's number.
+    submitted: Mutex<u64>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Submission {
+    index: wgpu::SubmissionIndex,
+    pub number: u64,
+}
+
+impl Context {
+    pub fn open(gpu: &Gpu, profile: Profile) -> Result<Self> {
+        let mut features = gpu.adapter.features() & wgpu::Features::TIMESTAMP_QUERY;
+        if profile.cooperative.is_some() {
+            features |= Cooperative::FEATURES;
+        }
+        #[allow(unsafe_code, reason = "cooperative matrices are an experimental feature")]
+        // SAFETY: the token only acknowledges that the feature may have faults; the kernel that uses it is tested.
+        let experimental_features = unsafe { wgpu::ExperimentalFeatures::enabled() };
+        let descriptor = wgpu::DeviceDescriptor {
+            label: Some("onecopy"),
+            required_features: features,
+            required_limits: gpu.adapter.limits(),
+            experimental_features,
+            memory_hints: wgpu::MemoryHints::Manual {
+                suballocated_device_memory_block_size: WGPU_BLOCK_BYTES..WGPU_BLOCK_BYTES,
+            },
+            ..Default::default()
+        };
+        let (device, queue) = pollster::block_on(gpu.adapter.request_device(&descriptor))
+            .map_err(|error| Error::Device { device: gpu.info.name.clone(), cause: error.to_string() })?;
+        let lost = Arc::new(AtomicBool::new(false));
+        let flag = lost.clone();
+        device.set_device_lost_callback(move |_, _| flag.store(true, Ordering::Relaxed));
+        let raw = Raw::new(&device, &queue);
+        Ok(Self { device, queue, info: gpu.info.clone(), profile, raw, lost, submitted: Mutex::new(0) })
+    }
+
+    /// Runs `work`, and returns what wgpu would otherwise panic about. `bytes` is what it allocates, for the message.
+    pub fn checked<T>(&self, bytes: u64, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
+        let [invalid, internal, memory] = [Validation, Internal, OutOfMemory].map(|kind| self.device.push_error_scope(kind));
+        let result = work();
+        // Running out of memory comes first, since it makes later calls invalid.
+        let errors = [memory, internal, invalid].map(|scope| pollster::block_on(scope.pop()));
+        match errors.into_iter().flatten().next() {
+            Some(wgpu::Error::OutOfMemory { .. }) => Err(self.out_of_memory(bytes)),
+            Some(error) => Err(self.failure(error)),
+            None => result,
+        }
+    }
+
+    pub fn submit(&self, commands: wgpu::CommandBuffer) -> Result<Submission> {
+        let mut submitted = self.submitted.lock().unwrap_or_else(PoisonError::into_inner);
+        let number = *submitted + 1;
+        let submit = || self.queue.submit([commands]);
+        let index = match &self.raw {
+            Some(raw) => raw.signalling(number, submit),
+            None => submit(),
+        };
+        let index = index.ok_or_else(|| self.failure("it refused a submission"))?;
+        *submitted = number;
+        Ok(Submission { index, number })
+    }
+
+    /// Returns once the submission is done and the buffers that it was to map are mapped.
+    pub fn wait(&self, submission: &Submission) -> Result<()> {
+        // `poll` panics if the device is lost while it waits, so the waiting is done where loss is a return value.
+        if let Some(raw) = &self.raw {
+            raw.wait(submission.number, PATIENCE).map_err(|code| self.vulkan_error(code, 0))?;
+        }
+        let wait = wgpu::PollType::Wait { submission_index: Some(submission.index.clone()), timeout: Some(PATIENCE) };
+        match catch_unwind(AssertUnwindSafe(|| self.device.poll(wait))) {
+            Ok(Ok(_)) if !self.lost.load(Ordering::Relaxed) => Ok(()),
+            Ok(Err(error)) => Err(self.failure(error)),
+            _ => Err(self.lost()),
+        }
+    }
+
+    /// The error for `cause`, unless the device is lost, which makes everything fail.
+    pub fn failure(&self, cause: impl ToString) -> Error {
+        let says_lost = |raw: &Raw| raw.wait(0, Duration::ZERO) == Err(vk::Result::ERROR_DEVICE_LOST);
+        if self.lost.load(Ordering::Relaxed) || self.raw.as_ref().is_some_and(says_lost) {
+            return self.lost();
+        }
+        let cause = cause.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
+        Error::Device { device: self.info.name.clone(), cause }
+    }
+
+    pub fn vulkan_error(&self, code: vk::Result, bytes: u64) -> Error {
+        match code {
+            vk::Result::ERROR_DEVICE_LOST => self.lost(),
+            vk::Result::ERROR_OUT_OF_DEVICE_MEMORY
+            | vk::Result::ERROR_OUT_OF_HOST_MEMORY
+            | vk::Result::ERROR_MEMORY_MAP_FAILED => self.out_of_memory(bytes),
+            vk::Result::TIMEOUT => self.failure(format!("it has not answered for {} seconds", PATIENCE.as_secs())),
+            other => self.failure(other),
+        }
+    }
+
+    pub fn out_of_memory(&self, bytes: u64) -> Error {
+        Error::OutOfMemory { device: self.info.name.clone(), bytes }
+    }
+
+    fn lost(&self) -> Error {
+        self.lost.store(true, Ordering::Relaxed);
+        Error::DeviceLost { device: self.info.name.clone() }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        let last = *self.submitted.get_mut().unwrap_or_else(PoisonError::into_inner);
+        // A semaphore that the device may yet signal cannot be destroyed. On a lost device, none will be.
+        if let Some(raw) = self.raw.take_if(|raw| raw.wait(last, PATIENCE) == Err(vk::Result::TIMEOUT)) {
+            std::mem::forget(raw);
+        }
+    }
+}

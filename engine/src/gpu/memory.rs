@@ -1,0 +1,118 @@
+//! Which heap each large buffer goes on.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::context::Context;
+use super::vulkan::RawBuffer;
+use crate::device::{DeviceInfo, DeviceKind};
+use crate::{Error, Result};
+
+/// A device-local heap this small, beside a larger one, is a window for uploads or the display's own carve-out.
+const SMALL_HEAP: u64 = 512 << 20;
+
+/// The heaps that a model may use, in the order to fill them.
+pub fn usable_heaps(info: &DeviceInfo) -> Vec<usize> {
+    // A card reads the system's memory over its bus, more slowly than the CPU would.
+    let reachable = |&index: &usize| info.heaps[index].device_local || info.kind != DeviceKind::Discrete;
+    let mut heaps: Vec<_> = (0..info.heaps.len()).filter(reachable).collect();
+    let largest = heaps.iter().map(|&index| info.heaps[index].size).max().unwrap_or(0);
+    heaps.retain(|&index| info.heaps[index].size > SMALL_HEAP || info.heaps[index].size == largest);
+    heaps.sort_by_key(|&index| (info.heaps[index].dedicated == 0, !info.heaps[index].device_local));
+    heaps
+}
+
+pub fn storage_descriptor(label: &str, size: u64) -> wgpu::BufferDescriptor<'_> {
+    let usage = wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC | wgpu::BufferUsages::COPY_DST;
+    wgpu::BufferDescriptor { label: Some(label), size, usage, mapped_at_creation: false }
+}
+
+/// What this model has taken from one heap.
+struct Account {
+    heap: usize,
+    free: u64,
+    used: AtomicU64,
+}
+
+pub struct Allocator {
+    accounts: Vec<Arc<Account>>,
+}
+
+/// A storage buffer, which is not zeroed. Dropping it gives its heap the room back.
+pub struct Allocation {
+    backing: Backing,
+    account: Option<Arc<Account>>,
+}
+
+enum Backing {
+    Raw(RawBuffer),
+    Portable(wgpu::Buffer),
+}
+
+impl Allocator {
+    pub fn new(info: &DeviceInfo) -> Self {
+        let account = |heap: usize| Arc::new(Account { heap, free: info.heaps[heap].free, used: AtomicU64::new(0) });
+        Self { accounts: usable_heaps(info).into_iter().map(account).collect() }
+    }
+
+    pub fn allocate(&self, context: &Context, label: &str, size: u64) -> Result<Allocation> {
+        let Some(raw) = &context.raw else {
+            let buffer = context.checked(size, || Ok(context.device.create_buffer(&storage_descriptor(label, size))))?;
+            return Ok(Allocation { backing: Backing::Portable(buffer), account: None });
+        };
+        // Some drivers grant more than a heap has and lose the device later, so a grant proves nothing: the budget
+        // decides. A heap's last 3% is taken only when no other has room.
+        let with_room = |percent: u64| {
+            let fits = move |account: &&Arc<Account>| account.used.load(Ordering::Relaxed) + size <= account.free / 100 * percent;
+            self.accounts.iter().filter(fits)
+        };
+        for account in with_room(97).chain(with_room(100)) {
+            let shared = context.info.kind != DeviceKind::Discrete;
+            let allocated = || raw.allocate(label, size, account.heap, shared).map_err(|code| context.vulkan_error(code, size));
+            match context.checked(size, allocated) {
+                Ok(buffer) => {
+                    account.used.fetch_add(size, Ordering::Relaxed);
+                    return Ok(Allocation { backing: Backing::Raw(buffer), account: Some(account.clone()) });
+                }
+                Err(Error::OutOfMemory { .. }) => {}
+                Err(other) => return Err(other),
+            }
+        }
+        Err(context.out_of_memory(size))
+    }
+
+    /// On all heaps.
+    pub fn used(&self) -> u64 {
+        self.accounts.iter().map(|account| account.used.load(Ordering::Relaxed)).sum()
+    }
+}
+
+impl Allocation {
+    pub fn buffer(&self) -> &wgpu::Buffer {
+        match &self.backing {
+            Backing::Raw(raw) => &raw.buffer,
+            Backing::Portable(buffer) => buffer,
+        }
+    }
+
+    /// The buffer, if the host can write straight into it.
+    pub fn mappable(&mut self) -> Option<&mut RawBuffer> {
+        match &mut self.backing {
+            Backing::Raw(raw) if raw.mappable => Some(raw),
+            _ => None,
+        }
+    }
+
+    pub fn range(&self, bytes: std::ops::Range<u64>) -> wgpu::BindingResource<'_> {
+        let size = wgpu::BufferSize::new(bytes.end - bytes.start);
+        wgpu::BindingResource::Buffer(wgpu::BufferBinding { buffer: self.buffer(), offset: bytes.start, size })
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        if let Some(account) = &self.account {
+            account.used.fetch_sub(self.buffer().size(), Ordering::Relaxed);
+        }
+    }
+}

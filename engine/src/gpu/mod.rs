@@ -1,0 +1,40 @@
+//! The GPU executor.
+//!
+//! A stage goes through pure steps first: [`fuse`] joins its ops into jobs, [`layout`] cuts them to fit the device's
+//! bindings, and [`schedule`] lists the dispatches, with variants from [`choose`]. The rest owns wgpu objects.
+
+mod cache;
+mod choose;
+mod context;
+mod executor;
+mod frame;
+mod fuse;
+mod layout;
+mod memory;
+mod pace;
+mod pack;
+mod pipelines;
+mod profile;
+mod recorder;
+mod resident;
+mod schedule;
+mod uniforms;
+mod vulkan;
+mod weights;
+
+pub use cache::Cache;
+pub use context::Context;
+pub use executor::{Executor, Feed, Fetch, Ticket};
+pub use memory::usable_heaps;
+pub use profile::Profile;
+
+use crate::Result;
+use crate::program::{Capacity, Program, StageBytes};
+
+/// What a device holds whichever stages it has: one of wgpu's blocks each for small buffers, uploads and readback.
+pub const FIXED_BYTES: u64 = 3 * context::WGPU_BLOCK_BYTES;
+
+/// The memory that `stage` needs on a device. A tied embedding needs none of its own `with_output` beside it.
+pub fn stage_bytes(program: &Program, stage: usize, with_output: bool, capacity: Capacity, profile: &Profile) -> Result<StageBytes> {
+    Ok(layout::StageLayout::new(program, stage, with_output, capacity, profile)?.bytes())
+}

@@ -1,0 +1,69 @@
+//! What a device can do, as the plain data that layout and kernel choice depend on.
+
+use crate::device::{DeviceInfo, DeviceKind};
+
+/// Every Vulkan driver allocates this much at once, and offsets within it fit a kernel's 32 bits.
+const MAX_BUFFER: u64 = 1 << 30;
+/// Assumed where the driver does not say: enough for the largest cards.
+const MANY_COMPUTE_UNITS: u32 = 96;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Profile {
+    pub max_binding: u64,
+    pub max_buffer: u64,
+    /// Workgroup memory.
+    pub shared_bytes: u32,
+    pub compute_units: u32,
+    /// Lanes are a CPU's SIMD lanes: cheap when they all read one address, and no use for hiding latency.
+    pub software: bool,
+    /// Packed int8 dot products are one instruction.
+    pub fast_dot4: bool,
+    pub cooperative: Option<Cooperative>,
+    /// Keep naga's bounds checks, loop counters and zeroed workgroup memory. The kernels need none of them.
+    pub guarded: bool,
+}
+
+/// Square cooperative matrices of `f16` with `f32` sums.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Cooperative {
+    pub side: u32,
+    pub largest_subgroup: u32,
+}
+
+impl Cooperative {
+    pub const FEATURES: wgpu::Features = wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX
+        .union(wgpu::Features::SHADER_F16)
+        .union(wgpu::Features::SUBGROUP);
+
+    fn of(adapter: &wgpu::Adapter) -> Option<Self> {
+        use wgpu::CooperativeScalarType::{F16, F32};
+        let fits = adapter.limits().max_compute_workgroup_storage_size >= onecopy_shaders::Matmul::COOPERATIVE_SHARED_BYTES;
+        if !fits || !adapter.features().contains(Self::FEATURES) {
+            return None;
+        }
+        let shapes = adapter.cooperative_matrix_properties().into_iter();
+        let square = shapes.filter(|shape| {
+            let alike = shape.m_size == shape.n_size && shape.m_size == shape.k_size && matches!(shape.m_size, 8 | 16);
+            alike && shape.ab_type == F16 && shape.cr_type == F32 && !shape.saturating_accumulation
+        });
+        let side = square.map(|shape| shape.m_size).max()?;
+        Some(Self { side, largest_subgroup: adapter.get_info().subgroup_max_size })
+    }
+}
+
+impl Profile {
+    pub fn new(info: &DeviceInfo, adapter: &wgpu::Adapter) -> Self {
+        let limits = adapter.limits();
+        let max_buffer = limits.max_buffer_size.min(MAX_BUFFER);
+        Self {
+            max_binding: limits.max_storage_buffer_binding_size.min(max_buffer),
+            max_buffer,
+            shared_bytes: limits.max_compute_workgroup_storage_size,
+            compute_units: info.compute_units.filter(|&units| units > 0).unwrap_or(MANY_COMPUTE_UNITS),
+            software: info.kind == DeviceKind::Software,
+            fast_dot4: info.features.int8_dot,
+            cooperative: Cooperative::of(adapter),
+            guarded: false,
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! What the host tells the kernels at each step. Tests compare these layouts with the WGSL's.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::program::OUTPUT_ROWS;
+use crate::sample::Draw;
+
+/// `Step` in `common/step.wgsl`.
+#[derive(Debug, Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct StepUniform {
+    pub output_rows: [u32; OUTPUT_ROWS],
+    pub outputs: u32,
+    pub tokens: u32,
+    pub padding: [u32; 2],
+}
+
+/// `Sequence` in `common/sequence.wgsl`.
+#[derive(Debug, Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct SequenceUniform {
+    pub first_row: u32,
+    pub tokens: u32,
+    pub position: u32,
+    pub split_size: u32,
+    pub splits: u32,
+}
+
+/// `Sampler` in `common/sampling.wgsl`, up to the recent tokens that follow it.
+#[derive(Debug, Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct SamplerHeader {
+    pub temperature: f32,
+    pub top_k: u32,
+    pub top_p: f32,
+    pub log_min_p: f32,
+    pub seed: [u32; 2],
+    pub filters: u32,
+    pub repeat_penalty: f32,
+    pub presence_penalty: f32,
+    pub frequency_penalty: f32,
+    pub recent_count: u32,
+}
+
+impl SamplerHeader {
+    /// `unseen` counts recent tokens that only the device knows yet.
+    pub fn new(draw: &Draw<'_>, unseen: usize, vocabulary: usize) -> Self {
+        let rules = draw.rules;
+        Self {
+            temperature: rules.temperature,
+            top_k: rules.kept_by_top_k(vocabulary) as u32,
+            top_p: rules.top_p,
+            log_min_p: rules.log_min_p(),
+            seed: draw.noise,
+            filters: rules.filters(vocabulary).into(),
+            repeat_penalty: rules.repeat_penalty,
+            presence_penalty: rules.presence_penalty,
+            frequency_penalty: rules.frequency_penalty,
+            recent_count: (draw.recent.len() + unseen) as u32,
+        }
+    }
+}
