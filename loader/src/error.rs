@@ -31,4 +31,28 @@ pub enum Error {
     MissingKey(String),
     #[error("key {key:?} should be {expected}")]
     KeyType { key: String, expected: &'static str },
+    #[error("tokenizer model \"{0}\" is not supported; use a file with \"gpt2\" (BPE) or \"llama\" (SentencePiece)")]
+    UnsupportedTokenizer(String),
+    #[error("text splitter \"{name}\" (tokenizer.ggml.pre) is not supported; these are: {supported}")]
+    UnsupportedSplitter { name: String, supported: String },
+    #[error("the vocabulary is damaged: {0}; convert or download the model again")]
+    Vocabulary(String),
+    #[error("the chat template cannot be used: {0}; give another template, or a raw prompt")]
+    Template(String),
+    #[error("the chat template refuses this conversation: {0}")]
+    TemplateRefused(String),
+}
+
+/// Text from a file, made fit for an error message: one short line without control characters.
+pub(crate) fn printable(text: &str) -> String {
+    const MAX_CHARS: usize = 300;
+    let mut line = String::new();
+    for (count, character) in text.chars().enumerate() {
+        match character {
+            _ if count == MAX_CHARS => return line + "…",
+            '"' | '\'' | '\\' => line.push(character),
+            _ => line.extend(character.escape_debug()),
+        }
+    }
+    line
 }

@@ -3,5 +3,9 @@
 mod error;
 pub mod gguf;
 pub mod quant;
+mod template;
+mod tokenizer;
 
 pub use error::{Error, Result};
+pub use template::{ChatOptions, ChatTemplate, Message, Role};
+pub use tokenizer::{TokenId, Tokenizer, Utf8Stream};

@@ -65,7 +65,8 @@ impl FromValue<'_> for u32 {
 impl FromValue<'_> for f32 {
     const EXPECTED: &'static str = "a number";
     fn from_value(value: &Value) -> Option<Self> {
-        value.as_f64().map(|number| number as f32).or_else(|| u32::from_value(value).map(|number| number as f32))
+        let whole = || value.as_i64().map(|number| number as f32).or_else(|| Some(value.as_u64()? as f32));
+        value.as_f64().map(|number| number as f32).or_else(whole)
     }
 }
 

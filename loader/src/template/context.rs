@@ -1,0 +1,69 @@
+//! A conversation as a template's variables, and the work that rendering it may take.
+
+use minijinja::Value;
+use serde_json::Value as Json;
+
+use super::{ChatOptions, Message};
+
+/// One unit of fuel buys an instruction or 64 bytes.
+const BASE_FUEL: u64 = 1_000_000;
+const FUEL_PER_VALUE: u64 = 1000;
+const BYTES_PER_FUEL: u64 = 2;
+
+pub struct Context {
+    pub variables: Value,
+    pub fuel: u64,
+}
+
+impl Context {
+    /// Every string of the caller's goes through `prepare`.
+    pub fn new(messages: &[Message], options: &ChatOptions, prepare: &dyn Fn(&str) -> String) -> Self {
+        let mut builder = Builder { prepare, fuel: BASE_FUEL };
+        let mut variables = vec![("documents", Value::from(()))];
+        variables.extend(options.variables.iter().map(|(name, value)| (name.as_str(), builder.json(value))));
+        variables.extend([
+            ("messages", messages.iter().map(|message| builder.message(message)).collect()),
+            ("tools", Value::from((!options.tools.is_empty()).then(|| builder.list(&options.tools)))),
+            ("add_generation_prompt", Value::from(options.generation_prompt)),
+        ]);
+        Self { variables: Value::from_pairs(variables), fuel: builder.fuel }
+    }
+}
+
+struct Builder<'a> {
+    prepare: &'a dyn Fn(&str) -> String,
+    fuel: u64,
+}
+
+impl Builder<'_> {
+    fn message(&mut self, message: &Message) -> Value {
+        let mut fields = vec![("role", Value::from(message.role.name())), ("content", self.text(&message.content))];
+        // Templates ask whether these keys are present.
+        if !message.tool_calls.is_empty() {
+            fields.push(("tool_calls", self.list(&message.tool_calls)));
+        }
+        fields.extend(message.tool_call_id.as_ref().map(|id| ("tool_call_id", self.text(id))));
+        Value::from_pairs(fields)
+    }
+
+    fn text(&mut self, text: &str) -> Value {
+        let text = (self.prepare)(text);
+        self.fuel += FUEL_PER_VALUE + text.len() as u64 / BYTES_PER_FUEL;
+        Value::from(text)
+    }
+
+    fn list(&mut self, items: &[Json]) -> Value {
+        items.iter().map(|item| self.json(item)).collect()
+    }
+
+    fn json(&mut self, json: &Json) -> Value {
+        match json {
+            Json::Null => Value::from(()),
+            Json::Bool(truth) => Value::from(*truth),
+            Json::Number(number) => number.as_i128().map_or_else(|| Value::from(number.as_f64()), Value::from),
+            Json::String(text) => self.text(text),
+            Json::Array(items) => self.list(items),
+            Json::Object(map) => Value::from_pairs(map.iter().map(|(key, value)| (self.text(key), self.json(value)))),
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! What a chat template is given.
+
+use std::time::SystemTime;
+
+use serde_json::{Map, Value};
+
+/// Who a message is from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Role {
+    /// Instructions for the whole conversation.
+    System,
+    /// The person asking.
+    User,
+    /// The model.
+    Assistant,
+    /// The result of a tool that the model called.
+    Tool,
+}
+
+impl Role {
+    /// As templates spell it: `user`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::System => "system",
+            Self::User => "user",
+            Self::Assistant => "assistant",
+            Self::Tool => "tool",
+        }
+    }
+}
+
+/// One message of a conversation.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Message {
+    /// Who it is from.
+    pub role: Role,
+    /// Its text.
+    pub content: String,
+    /// The calls that an assistant made: `{"id": …, "type": "function", "function": {"name": …, "arguments": {…}}}`.
+    pub tool_calls: Vec<Value>,
+    /// The call that a tool's message answers.
+    pub tool_call_id: Option<String>,
+}
+
+impl Message {
+    /// A message of text alone.
+    pub fn new(role: Role, content: impl Into<String>) -> Self {
+        Self { role, content: content.into(), tool_calls: Vec::new(), tool_call_id: None }
+    }
+
+    /// Instructions for the whole conversation.
+    pub fn system(content: impl Into<String>) -> Self {
+        Self::new(Role::System, content)
+    }
+
+    /// What a person said.
+    pub fn user(content: impl Into<String>) -> Self {
+        Self::new(Role::User, content)
+    }
+
+    /// What the model said.
+    pub fn assistant(content: impl Into<String>) -> Self {
+        Self::new(Role::Assistant, content)
+    }
+}
+
+/// Everything besides the messages that shapes a prompt.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct ChatOptions {
+    /// End the prompt with the opening of the assistant's turn. On by default.
+    pub generation_prompt: bool,
+    /// The tools on offer: `{"type": "function", "function": {"name": …, "description": …, "parameters": {…}}}`.
+    pub tools: Vec<Value>,
+    /// Further variables that a template reads, such as `enable_thinking`.
+    pub variables: Map<String, Value>,
+    /// The time that a template prints, or `None` for now. A fixed one keeps a conversation's start unchanged.
+    pub time: Option<SystemTime>,
+}
+
+impl Default for ChatOptions {
+    fn default() -> Self {
+        Self { generation_prompt: true, tools: Vec::new(), variables: Map::new(), time: None }
+    }
+}

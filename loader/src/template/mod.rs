@@ -1,0 +1,106 @@
+//! Chat templates: the Jinja program in a model's file that turns a conversation into a prompt.
+
+mod context;
+mod json;
+mod message;
+mod python;
+mod shield;
+mod source;
+
+use std::fmt;
+use std::time::SystemTime;
+
+use minijinja::{Environment, ErrorKind};
+
+use crate::error::printable;
+use crate::gguf::Metadata;
+use crate::{Error, Result, TokenId, Tokenizer};
+use context::Context;
+pub use message::{ChatOptions, Message, Role};
+
+const NAME: &str = "template";
+const MAX_SOURCE_BYTES: usize = 256 << 10;
+
+/// A compiled chat template, which renders as Python's Jinja2 does under Hugging Face's settings.
+#[derive(Clone)]
+pub struct ChatTemplate {
+    environment: Environment<'static>,
+}
+
+impl ChatTemplate {
+    /// The file's own template, or `None` if it has none.
+    pub fn new(metadata: &Metadata, tokenizer: &Tokenizer) -> Result<Option<Self>> {
+        let source = metadata.get::<&str>("tokenizer.chat_template")?.filter(|source| !source.trim().is_empty());
+        source.map(|source| Self::from_source(source, tokenizer)).transpose()
+    }
+
+    /// Compiles Jinja source. The tokenizer supplies `bos_token` and `eos_token`.
+    pub fn from_source(source: &str, tokenizer: &Tokenizer) -> Result<Self> {
+        if source.len() > MAX_SOURCE_BYTES {
+            return Err(Error::Template(format!("it has {} bytes, and the limit is {MAX_SOURCE_BYTES}", source.len())));
+        }
+        let mut environment = python::environment().map_err(explain)?;
+        let [bos, eos] = tokenizer.bos_and_eos_spellings();
+        environment.add_global("bos_token", bos);
+        environment.add_global("eos_token", eos);
+        environment.add_template_owned(NAME, source::rewrite(source)).map_err(explain)?;
+        Ok(Self { environment })
+    }
+
+    /// The prompt for the assistant's next turn, as text. To tokenize it use [`Self::encode`], which alone can tell
+    /// the template's control tokens from a message's.
+    pub fn render(&self, messages: &[Message]) -> Result<String> {
+        self.render_with(messages, &ChatOptions::default())
+    }
+
+    /// As [`Self::render`], with tools or other options.
+    pub fn render_with(&self, messages: &[Message], options: &ChatOptions) -> Result<String> {
+        self.run(Context::new(messages, options, &str::to_owned), options)
+    }
+
+    /// The prompt for the assistant's next turn, as tokens.
+    ///
+    /// The template's control spellings become tokens and the messages' stay text. BOS is added if the file asks for
+    /// it and the template did not write it.
+    pub fn encode(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<Vec<TokenId>> {
+        self.encode_with(tokenizer, messages, &ChatOptions::default())
+    }
+
+    /// As [`Self::encode`], with tools or other options. Their strings stay text too.
+    pub fn encode_with(
+        &self,
+        tokenizer: &Tokenizer,
+        messages: &[Message],
+        options: &ChatOptions,
+    ) -> Result<Vec<TokenId>> {
+        let context = Context::new(messages, options, &|text| shield::shield(tokenizer.controls(), text));
+        Ok(tokenizer.encode_prompt(&self.run(context, options)?, shield::is_unbroken, shield::restore))
+    }
+
+    fn run(&self, context: Context, options: &ChatOptions) -> Result<String> {
+        let mut environment = self.environment.clone();
+        environment.set_fuel(Some(context.fuel));
+        python::set_time(&mut environment, options.time.unwrap_or_else(SystemTime::now));
+        environment.get_template(NAME).and_then(|template| template.render(context.variables)).map_err(explain)
+    }
+}
+
+impl fmt::Debug for ChatTemplate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ChatTemplate").finish_non_exhaustive()
+    }
+}
+
+fn explain(error: minijinja::Error) -> Error {
+    let causes = || std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
+    if let Some(python::Raised(message)) = causes().find_map(|cause| cause.downcast_ref()) {
+        return Error::TemplateRefused(printable(&shield::restore(message)));
+    }
+    if causes()
+        .filter_map(|cause| cause.downcast_ref())
+        .any(|cause: &minijinja::Error| cause.kind() == ErrorKind::OutOfFuel)
+    {
+        return Error::Template("it does far more work than a conversation of this size needs".to_owned());
+    }
+    Error::Template(printable(&error.to_string()))
+}

@@ -1,0 +1,110 @@
+//! The tokens with a role: the one that begins a sequence, and those that end generation.
+
+use super::TokenId;
+use super::vocabulary::{Kind, Vocabulary};
+use crate::Result;
+use crate::gguf::Metadata;
+
+/// Besides EOS. The last three separate files in code models.
+const END_KEYS: &[&str] = &["eot", "eom", "fim_pad", "fim_rep", "fim_sep"];
+
+/// These end generation, and are control tokens even where a fine-tune has typed them as text.
+const ENDS: &[&str] = &[
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|eot|>",
+    "<|end|>",
+    "<|return|>",
+    "<|call|>",
+    "<|calls|>",
+    "<|flush|>",
+    "<end_of_turn>",
+    "<end_of_utterance>",
+    "<turn|>",
+    "<|tool_response>",
+    "<｜end▁of▁sentence｜>",
+    "<|fim_pad|>",
+    "<|repo_name|>",
+    "<|file_sep|>",
+];
+
+/// These end generation only where the file types them as control: in Qwen and Gemma, `</s>` is an HTML tag.
+const ENDS_IF_CONTROL: &[&str] =
+    &["</s>", "<eos>", "<EOT>", "▁<EOT>", "[EOT]", "[EOS]", "<fim_pad>", "<fim-pad>", "<reponame>"];
+
+/// Control tokens whatever their type, which do not end generation.
+const OPENERS: &[&str] = &[
+    "<|im_start|>",
+    "<start_of_turn>",
+    "<|turn>",
+    "<|start_header_id|>",
+    "<|end_header_id|>",
+    "<|fim_prefix|>",
+    "<|fim_middle|>",
+    "<|fim_suffix|>",
+];
+
+#[derive(Debug)]
+pub struct Markers {
+    pub bos: Option<TokenId>,
+    pub eos: Option<TokenId>,
+    pub add_bos: bool,
+    /// Sorted.
+    pub ends: Vec<TokenId>,
+    is_phi3: bool,
+}
+
+impl Markers {
+    /// Finds the markers by key and by spelling, and makes control tokens of those that the file typed wrongly.
+    pub fn resolve(
+        metadata: &Metadata,
+        vocabulary: &mut Vocabulary,
+        is_sentencepiece: bool,
+        warnings: &mut Vec<String>,
+    ) -> Result<Self> {
+        let exists = |id: &TokenId| (*id as usize) < vocabulary.len();
+        let mut by_key = |role: &str| -> Result<Option<TokenId>> {
+            let key = format!("tokenizer.ggml.{role}_token_id");
+            let id = metadata.get(&key)?;
+            if let Some(id) = id.filter(|id| !exists(id)) {
+                warnings.push(format!("{key} is {id}, outside the vocabulary of {}; it is ignored", vocabulary.len()));
+            }
+            Ok(id.filter(exists))
+        };
+        // SentencePiece numbers them 1 and 2 unless told otherwise.
+        let bos = by_key("bos")?.or(is_sentencepiece.then_some(1).filter(exists));
+        let eos = by_key("eos")?.or(is_sentencepiece.then_some(2).filter(exists));
+        let mut ends = Vec::from_iter(eos);
+        for role in END_KEYS {
+            ends.extend(by_key(role)?);
+        }
+        let listed: Vec<TokenId> = metadata.get("tokenizer.ggml.eos_token_ids")?.unwrap_or_default();
+        ends.extend(listed.into_iter().filter(exists));
+
+        let find_all = |spellings: &[&str]| Vec::from_iter(spellings.iter().filter_map(|text| vocabulary.find(text)));
+        let is_bracketed = |&id: &TokenId| matches!(vocabulary.spelling(id).as_bytes(), [b'<', _, .., b'>']);
+        let mut controls = [find_all(ENDS), find_all(OPENERS)].concat();
+        controls.extend(ends.iter().copied().chain(bos).filter(is_bracketed));
+
+        // Where a turn has several messages, `<|end|>` closes one message and these close the turn.
+        let closes_turns = !find_all(&["<|return|>", "<|flush|>"]).is_empty();
+        let closes_message = vocabulary.find("<|end|>").filter(|_| closes_turns);
+        ends.extend(find_all(ENDS).into_iter().filter(|&id| Some(id) != closes_message));
+        ends.extend(find_all(ENDS_IF_CONTROL).into_iter().filter(|&id| vocabulary.kind(id) == Kind::Control));
+        ends.sort_unstable();
+        controls.into_iter().for_each(|id| vocabulary.make_control(id));
+
+        let name = metadata.get::<&str>("general.name")?.unwrap_or_default().to_ascii_lowercase();
+        Ok(Self { bos, eos, add_bos: false, ends, is_phi3: name.contains("phi-3") || name.contains("phi3") })
+    }
+
+    /// Phi-3's markers take the white space after them. No GGUF key records this, so the model's name stands for it.
+    pub fn swallows_space(&self, vocabulary: &Vocabulary, id: TokenId) -> bool {
+        self.is_phi3
+            && matches!(vocabulary.kind(id), Kind::Control | Kind::UserDefined)
+            && !matches!(vocabulary.spelling(id), "<unk>" | "<s>" | "<|endoftext|>")
+    }
+}

@@ -1,0 +1,198 @@
+//! Text to tokens and back.
+//!
+//! Text is cut at control tokens, then at user-defined tokens, and what lies between is merged by the file's model.
+
+mod bpe;
+mod literals;
+mod markers;
+mod merge;
+mod sentencepiece;
+mod splitter;
+mod utf8;
+mod vocabulary;
+
+use std::borrow::Cow;
+use std::fmt;
+
+use crate::error::printable;
+use crate::gguf::Metadata;
+use crate::{Error, Result};
+use bpe::Bpe;
+pub(crate) use literals::Literals;
+use markers::Markers;
+use merge::Merger;
+use sentencepiece::SentencePiece;
+pub use utf8::Utf8Stream;
+use vocabulary::{Kind, Packed, Vocabulary};
+
+/// A token's place in the vocabulary, and its row in the embedding.
+pub type TokenId = u32;
+
+/// A model's tokenizer: byte-level BPE or SentencePiece.
+pub struct Tokenizer {
+    vocabulary: Vocabulary,
+    pieces: Packed,
+    model: Model,
+    markers: Markers,
+    controls: Literals,
+    user_defined: Literals,
+    warnings: Vec<String>,
+}
+
+enum Model {
+    Bpe(Bpe),
+    SentencePiece(SentencePiece),
+}
+
+impl Tokenizer {
+    /// Builds the tokenizer that a file's `tokenizer.ggml.*` keys describe.
+    pub fn new(metadata: &Metadata) -> Result<Self> {
+        let is_sentencepiece = match metadata.require("tokenizer.ggml.model")? {
+            "gpt2" => false,
+            "llama" => true,
+            other => return Err(Error::UnsupportedTokenizer(printable(other))),
+        };
+        let mut warnings = Vec::new();
+        let mut vocabulary = Vocabulary::new(metadata)?;
+        let mut markers = Markers::resolve(metadata, &mut vocabulary, is_sentencepiece, &mut warnings)?;
+        let model = if is_sentencepiece {
+            Model::SentencePiece(SentencePiece::new(metadata, &vocabulary)?)
+        } else {
+            Model::Bpe(Bpe::new(metadata, &vocabulary, &mut warnings)?)
+        };
+        let usually_adds_bos = match &model {
+            Model::Bpe(bpe) => bpe.usually_adds_bos(),
+            Model::SentencePiece(_) => true,
+        };
+        markers.add_bos = metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(usually_adds_bos);
+        if markers.add_bos && markers.bos.is_none() {
+            warnings.push("the file asks for a BOS token but names none, so prompts start without one".to_owned());
+        }
+        Ok(Self {
+            pieces: pieces(&vocabulary, &model),
+            controls: Literals::new(&vocabulary, Kind::Control)?,
+            user_defined: Literals::new(&vocabulary, Kind::UserDefined)?,
+            vocabulary,
+            model,
+            markers,
+            warnings,
+        })
+    }
+
+    /// How many tokens the vocabulary has. The embedding may have more rows than this, or fewer.
+    #[allow(clippy::len_without_is_empty, reason = "an empty vocabulary is refused")]
+    pub fn len(&self) -> usize {
+        self.vocabulary.len()
+    }
+
+    /// What the file left out or got wrong without being unusable, one line each.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// Tokenizes untrusted text: no BOS is added, and the spelling of a control token is ordinary text.
+    pub fn encode_plain(&self, text: &str) -> Vec<TokenId> {
+        let mut tokens = Vec::new();
+        self.push_plain(text, &mut Merger::default(), &mut tokens);
+        tokens
+    }
+
+    /// Tokenizes a whole prompt: control spellings become their tokens, and BOS is added if wanted and absent.
+    pub fn encode(&self, text: &str) -> Vec<TokenId> {
+        self.encode_prompt(text, |_| true, Cow::Borrowed)
+    }
+
+    /// As [`Self::encode`], but a control spelling counts only if the text after it passes `is_token`, and the text
+    /// between control tokens goes through `restore`.
+    pub(crate) fn encode_prompt<'a>(
+        &self,
+        text: &'a str,
+        is_token: impl Fn(&str) -> bool,
+        restore: impl Fn(&'a str) -> Cow<'a, str>,
+    ) -> Vec<TokenId> {
+        let (mut tokens, mut merger) = (Vec::new(), Merger::default());
+        for (between, control) in self.controls.split(text, is_token) {
+            self.push_plain(&restore(between), &mut merger, &mut tokens);
+            tokens.extend(control);
+        }
+        if let Some(bos) = self.markers.bos.filter(|bos| self.markers.add_bos && tokens.first() != Some(bos)) {
+            tokens.insert(0, bos);
+        }
+        tokens
+    }
+
+    fn push_plain(&self, text: &str, merger: &mut Merger, tokens: &mut Vec<TokenId>) {
+        for (mut between, user_defined) in self.user_defined.split(text, |_| true) {
+            if tokens.last().is_some_and(|&previous| self.markers.swallows_space(&self.vocabulary, previous)) {
+                between = between.trim_start_matches([' ', '\t', '\n', '\x0b', '\x0c', '\r']);
+            }
+            match &self.model {
+                _ if between.is_empty() => {}
+                Model::Bpe(model) => model.encode(&self.vocabulary, between, merger, tokens),
+                Model::SentencePiece(model) => model.encode(&self.vocabulary, between, merger, tokens),
+            }
+            tokens.extend(user_defined);
+        }
+    }
+
+    /// The first character of `text` that this vocabulary cannot write, which encoding leaves out or turns into the
+    /// unknown token. SmolLM's, for one, lacks six ASCII control characters.
+    pub fn first_unwritable(&self, text: &str) -> Option<char> {
+        text.chars().find(|character| {
+            let mut buffer = [0; 4];
+            let character = character.encode_utf8(&mut buffer);
+            !match &self.model {
+                Model::Bpe(model) => model.can_write(character),
+                Model::SentencePiece(model) => model.can_write(&self.vocabulary, character),
+            }
+        })
+    }
+
+    /// The bytes that a generated token prints, which may be part of a character: see [`Utf8Stream`].
+    ///
+    /// Empty for control and unused tokens, and for ids outside the vocabulary.
+    pub fn piece(&self, id: TokenId) -> &[u8] {
+        self.pieces.get(id).unwrap_or_default()
+    }
+
+    /// Whether generation stops at this token.
+    pub fn is_end(&self, id: TokenId) -> bool {
+        self.markers.ends.binary_search(&id).is_ok()
+    }
+
+    /// The token that begins a sequence, whether or not the file asks for it to be added.
+    pub fn bos(&self) -> Option<TokenId> {
+        self.markers.bos
+    }
+
+    /// How BOS and EOS are spelled; empty for one that the file lacks.
+    pub(crate) fn bos_and_eos_spellings(&self) -> [&str; 2] {
+        [self.markers.bos, self.markers.eos].map(|id| id.map_or("", |id| self.vocabulary.spelling(id)))
+    }
+
+    pub(crate) fn controls(&self) -> &Literals {
+        &self.controls
+    }
+}
+
+impl fmt::Debug for Tokenizer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tokenizer").field("len", &self.len()).field("markers", &self.markers).finish_non_exhaustive()
+    }
+}
+
+fn pieces(vocabulary: &Vocabulary, model: &Model) -> Packed {
+    let (mut pieces, mut piece) = (Packed::default(), Vec::new());
+    for (_, spelling, kind) in vocabulary.iter() {
+        piece.clear();
+        match (kind, model) {
+            (Kind::Control | Kind::Unused, _) => {}
+            (Kind::UserDefined, _) => piece.extend(spelling.bytes()),
+            (Kind::Byte, _) => piece.extend(sentencepiece::spelled_byte(spelling)),
+            (Kind::Normal, Model::Bpe(_)) => bpe::unspell(spelling, &mut piece),
+            (Kind::Normal, Model::SentencePiece(_)) => sentencepiece::unspell(spelling, &mut piece),
+        }
+        pieces.push(&piece);
+    }
+    pieces
+}
