@@ -95,7 +95,7 @@ const SCHEMES: &[Scheme] = &[
     },
     Scheme { names: &["dbrx", "smaug-bpe"], cuts: &[LLAMA3], ..PLAIN },
     Scheme {
-        names: &["tekken", "pixtral"],
+        names: &["tekken"],
         cuts: &[Cut::Words(&[cased_word!(""), r"\p{N}", SYMBOLS_AND_SLASHES, LINE_ENDS])],
         whole_words: true,
         adds_bos: true,

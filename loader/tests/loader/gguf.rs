@@ -1,0 +1,165 @@
+use onecopy_loader::gguf::{Gguf, Header};
+use onecopy_loader::quant::Format;
+use onecopy_loader::{Error, Result};
+use serde_json::json;
+use tempfile::NamedTempFile;
+
+use crate::support::{Draft, message, metadata, string};
+
+const F32: u32 = 0;
+
+fn stored(bytes: &[u8]) -> NamedTempFile {
+    let file = NamedTempFile::new().unwrap();
+    std::fs::write(&file, bytes).unwrap();
+    file
+}
+
+fn open(bytes: &[u8]) -> Result<Gguf> {
+    Gguf::open(stored(bytes))
+}
+
+/// A file with a `[256, 2]` tensor of each format, filled with the format's number. Also the header's length.
+fn whole_file(formats: &[Format], version: u32, alignment: usize) -> (Vec<u8>, usize) {
+    let keys = json!({"general.alignment": alignment, "name": "café", "flag": true, "half": 0.5, "list": ["a", ""]});
+    let (mut draft, mut data) = (Draft::with_keys(&keys).raw_key("wide", 10, &7u64.to_le_bytes()), Vec::new());
+    for format in formats {
+        data.resize(data.len().next_multiple_of(alignment), 0xff);
+        draft = draft.tensor(format.name(), &[256, 2], format.tensor_type().0, data.len() as u64);
+        data.resize(data.len() + format.bytes_for(512), format.tensor_type().0 as u8);
+    }
+    let mut bytes = draft.bytes(version);
+    let header_len = bytes.len();
+    bytes.resize(header_len.next_multiple_of(alignment), 0xff);
+    ([bytes, data].concat(), header_len)
+}
+
+#[test]
+fn versions_2_and_3_are_read() {
+    for (version, alignment) in [(2, 32), (3, 32), (3, 256)] {
+        let file = stored(&whole_file(Format::ALL, version, alignment).0);
+        let gguf = Gguf::open(&file).unwrap();
+        let (header, keys) = (gguf.header(), gguf.header().metadata());
+        assert_eq!(header.version(), version);
+        assert_eq!(keys.require::<&str>("name").unwrap(), "café");
+        assert!(keys.require::<bool>("flag").unwrap());
+        assert_eq!(keys.require::<f32>("half").unwrap(), 0.5);
+        assert_eq!(keys.require::<u32>("wide").unwrap(), 7);
+        assert_eq!(keys.require::<Vec<&str>>("list").unwrap(), ["a", ""]);
+        for &format in Format::ALL {
+            let tensor = header.tensor(format.name()).unwrap();
+            assert_eq!((&tensor.dims[..], tensor.kind.format()), (&[256, 2][..], Some(format)));
+            let mut bytes = vec![0xaa; format.bytes_for(512)];
+            gguf.read(tensor, 0, &mut bytes).unwrap();
+            assert!(bytes.iter().all(|&byte| u32::from(byte) == tensor.kind.0), "{format}");
+            assert!(message(gguf.read(tensor, 1, &mut bytes)).contains("passes the end"));
+        }
+    }
+}
+
+#[test]
+fn a_second_reader_agrees() {
+    // Named one by one, since gguf-rs has the wrong size for some other formats.
+    let formats = [Format::F32, Format::F16, Format::Q5_0, Format::Q8_0, Format::Q4_K, Format::Q6_K];
+    for (version, alignment) in [(2, 32), (3, 64)] {
+        let file = stored(&whole_file(&formats, version, alignment).0);
+        let ours = Gguf::read_header(&file).unwrap();
+        let theirs = gguf_rs::get_gguf_container(file.path().to_str().unwrap()).unwrap().decode().unwrap();
+        assert!(theirs.metadata().keys().eq(ours.metadata().entries().iter().map(|entry| entry.0)));
+        assert_eq!(theirs.metadata()["name"], ours.metadata().require::<&str>("name").unwrap());
+        assert_eq!(theirs.tensors().len(), ours.tensors().len());
+        for (ours, other) in ours.tensors().iter().zip(theirs.tensors()) {
+            assert_eq!((&ours.name, ours.kind.0, ours.bytes), (&other.name, other.kind, other.size));
+            assert_eq!(ours.dims, other.shape[..other.n_dimensions as usize]);
+            assert_eq!(ours.offset, theirs.data_offset() + other.offset);
+        }
+    }
+}
+
+#[test]
+fn a_file_cut_at_any_length_is_called_truncated() {
+    let (bytes, header_len) = whole_file(&[Format::Q4_K, Format::Q5_0], 3, 32);
+    for len in 0..bytes.len() {
+        match open(&bytes[..len]) {
+            Err(Error::Empty) if len == 0 => {}
+            Err(Error::TruncatedHeader) if (1..header_len).contains(&len) => {}
+            Err(Error::Truncated { expected, actual }) if len >= header_len => {
+                assert_eq!((expected, actual), (bytes.len() as u64, len as u64));
+            }
+            other => panic!("at {len} bytes: {other:?}"),
+        }
+    }
+    assert_eq!(Gguf::read_header(stored(&bytes[..header_len])).unwrap().data_end(), bytes.len() as u64);
+}
+
+#[test]
+fn other_files_are_named_for_what_they_are() {
+    let versioned = |version| open(&Draft::default().bytes(version));
+    assert!(matches!(open(b"version https://git-lfs.github.com/spec/v1\n"), Err(Error::LfsPointer)));
+    assert!(message(open(b"\x1b[2J<html>")).contains(r#"not a GGUF file: it starts with "\x1b[2J<html>""#));
+    assert!(matches!(versioned(1), Err(Error::Version(1))));
+    assert!(matches!(versioned(4), Err(Error::Version(4))));
+    assert!(matches!(versioned(3u32.swap_bytes()), Err(Error::BigEndian)));
+
+    let folder = tempfile::tempdir().unwrap();
+    assert!(message(Gguf::open(&folder)).contains("it is a folder"));
+    let absent = folder.path().join("absent.gguf");
+    assert!(matches!(Gguf::open(&absent), Err(Error::Io { path, .. }) if path == absent));
+}
+
+#[test]
+fn damaged_headers_are_refused() {
+    let empty = Draft::default;
+    let array = |kind: u32, len: u64| [&kind.to_le_bytes()[..], &len.to_le_bytes()].concat();
+    let cases = [
+        (empty().tensor("\x1b", &[8], F32, 0).tensor("\x1b", &[8], F32, 32), "two tensors are named"),
+        (empty().tensor("a", &[16], F32, 0).tensor("b", &[8], F32, 32), "overlap"),
+        (empty().tensor("a", &[8], F32, 4), "not aligned"),
+        (empty().tensor("a", &[128, 2], Format::Q4_K.tensor_type().0, 0), "not whole Q4_K blocks"),
+        (empty().tensor("a", &[1 << 31, 1 << 31], F32, 0), "impossibly large"),
+        (empty().tensor("a", &[8], F32, u64::MAX - 31), "impossibly large"),
+        (empty().tensor("a", &[1 << 40, 1 << 40], F32, 0), "damaged"),
+        (empty().tensor("a", &[1; 5], F32, 0), "dimensions"),
+        (Draft::with_keys(&json!({"general.alignment": 0})), "alignment"),
+        (empty().raw_key("\x1b", 7, &[1]).raw_key("\x1b", 7, &[0]), "damaged"),
+        (empty().raw_key("type", 99, &string("")), "damaged"),
+        (empty().raw_key("long", 8, &u64::MAX.to_le_bytes()), "damaged"),
+        (empty().raw_key("many", 9, &array(0, 1 << 40)), "damaged"),
+        (empty().raw_key("deep", 9, &array(9, 1).repeat(100_000)), "depth"),
+    ];
+    for (draft, cause) in cases {
+        let result = Header::parse(&draft.bytes(3));
+        assert!(matches!(result, Err(Error::Malformed(_))), "{cause}: {result:?}");
+        let message = message(result);
+        assert!(message.contains(cause), "{cause}: {message}");
+    }
+}
+
+#[test]
+fn no_changed_byte_panics_or_puts_a_tensor_outside_the_file() {
+    let (bytes, header_len) = whole_file(&[Format::Q4_K, Format::Q5_0], 3, 32);
+    for (at, byte) in (0..header_len).flat_map(|at| [0, 1, 0x20, 0x80, 0xff].map(|byte| (at, byte))) {
+        let mut bytes = bytes.clone();
+        bytes[at] = byte;
+        if let Ok(gguf) = open(&bytes) {
+            assert!(gguf.header().tensors().iter().all(|tensor| tensor.offset + tensor.bytes <= bytes.len() as u64));
+        }
+    }
+}
+
+#[test]
+fn a_type_that_we_do_not_decode_keeps_its_name() {
+    let header =
+        Header::parse(&Draft::default().tensor("a", &[256], 16, 0).tensor("b", &[3], 999, 96).bytes(3)).unwrap();
+    let kinds = header.tensors().iter().map(|tensor| (tensor.kind.to_string(), tensor.kind.format()));
+    assert_eq!(Vec::from_iter(kinds), [("IQ2_XXS".to_owned(), None), ("type 999".to_owned(), None)]);
+}
+
+#[test]
+fn keys_are_read_only_as_what_they_are() {
+    let keys = metadata(&json!({"minus": -2, "words": ["a"]}));
+    assert_eq!(keys.get::<u32>("absent").unwrap(), None);
+    assert!(matches!(keys.require::<u32>("absent"), Err(Error::MissingKey(key)) if key == "absent"));
+    assert!(matches!(keys.get::<u32>("minus"), Err(Error::KeyType { key, .. }) if key == "minus"));
+    assert!(matches!(keys.get::<Vec<u32>>("words"), Err(Error::KeyType { .. })));
+    assert_eq!(keys.require::<f32>("minus").unwrap(), -2.0);
+}

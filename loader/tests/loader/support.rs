@@ -1,0 +1,157 @@
+//! Writes GGUF files byte by byte, and reads the recorded values.
+
+use std::path::{Path, PathBuf};
+
+use chrono::{Local, TimeZone};
+use onecopy_loader::gguf::{Header, Metadata};
+use onecopy_loader::{ChatOptions, Message, Role, TokenId, Tokenizer};
+use serde_json::{Value, json};
+
+pub fn string(text: &str) -> Vec<u8> {
+    [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat()
+}
+
+/// A JSON value's GGUF type and bytes.
+fn encode(value: &Value) -> (u32, Vec<u8>) {
+    match value {
+        Value::Bool(truth) => (7, vec![u8::from(*truth)]),
+        Value::String(text) => (8, string(text)),
+        Value::Number(number) => match number.as_i64() {
+            Some(whole @ 0..) => (4, (whole as u32).to_le_bytes().into()),
+            Some(whole) => (5, (whole as i32).to_le_bytes().into()),
+            None => (6, (number.as_f64().unwrap() as f32).to_le_bytes().into()),
+        },
+        Value::Array(items) => {
+            let kind = items.first().map_or(8, |item| encode(item).0);
+            let mut bytes = [&kind.to_le_bytes()[..], &(items.len() as u64).to_le_bytes()].concat();
+            bytes.extend(items.iter().flat_map(|item| encode(item).1));
+            (9, bytes)
+        }
+        other => panic!("GGUF has no {other}"),
+    }
+}
+
+/// The header of a GGUF file, which need not be valid.
+#[derive(Clone, Default)]
+pub struct Draft {
+    keys: Vec<Vec<u8>>,
+    tensors: Vec<Vec<u8>>,
+}
+
+impl Draft {
+    pub fn with_keys(keys: &Value) -> Self {
+        keys.as_object().unwrap().iter().fold(Self::default(), |draft, (key, value)| {
+            let (kind, bytes) = encode(value);
+            draft.raw_key(key, kind, &bytes)
+        })
+    }
+
+    pub fn raw_key(mut self, key: &str, kind: u32, bytes: &[u8]) -> Self {
+        self.keys.push([&string(key), &kind.to_le_bytes()[..], bytes].concat());
+        self
+    }
+
+    pub fn tensor(mut self, name: &str, dims: &[u64], kind: u32, offset: u64) -> Self {
+        let (rank, dims) = (dims.len() as u32, Vec::from_iter(dims.iter().flat_map(|dim| dim.to_le_bytes())));
+        self.tensors
+            .push([&string(name), &rank.to_le_bytes()[..], &dims, &kind.to_le_bytes(), &offset.to_le_bytes()].concat());
+        self
+    }
+
+    pub fn bytes(&self, version: u32) -> Vec<u8> {
+        let counts = [self.tensors.len(), self.keys.len()].map(|count| (count as u64).to_le_bytes());
+        [b"GGUF", &version.to_le_bytes()[..], &counts.concat(), &self.keys.concat(), &self.tensors.concat()].concat()
+    }
+}
+
+pub fn metadata(keys: &Value) -> Metadata {
+    Header::parse(&Draft::with_keys(keys).bytes(3)).unwrap().metadata().clone()
+}
+
+/// `keys` with those of `changes` set, or removed where they are null.
+pub fn changed(keys: &Value, changes: &Value) -> Value {
+    let mut keys = keys.as_object().unwrap().clone();
+    keys.extend(changes.as_object().unwrap().clone());
+    keys.retain(|_, value| !value.is_null());
+    keys.into()
+}
+
+pub fn data(name: &str) -> String {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data").join(name);
+    std::fs::read_to_string(&path).unwrap_or_else(|cause| panic!("{}: {cause}; see tests/record", path.display()))
+}
+
+pub fn lines(name: &str) -> Vec<Value> {
+    let lines: Vec<_> = data(name).lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert!(!lines.is_empty(), "{name} is empty");
+    lines
+}
+
+pub fn folder(variable: &str) -> PathBuf {
+    std::env::var_os(variable).unwrap_or_else(|| panic!("set {variable}: see docs/text.md")).into()
+}
+
+/// A small recorded vocabulary, `bpe` or `sentencepiece`, in which `<s>` is BOS and `</s>` is EOS.
+pub struct Small(pub Value);
+
+impl Small {
+    pub fn new(name: &str) -> Self {
+        Self(changed(&lines(&format!("{name}.jsonl"))[0]["keys"], &json!({"tokenizer.ggml.pre": "qwen2"})))
+    }
+
+    pub fn with(self, changes: Value) -> Self {
+        Self(changed(&self.0, &changes))
+    }
+
+    /// Appends tokens, each with its type's number.
+    pub fn plus(mut self, tokens: &[(&str, u32)]) -> Self {
+        for &(spelling, kind) in tokens {
+            for (key, value) in [("tokens", json!(spelling)), ("token_type", json!(kind)), ("scores", json!(0.0))] {
+                if let Some(Value::Array(values)) = self.0.get_mut(format!("tokenizer.ggml.{key}")) {
+                    values.push(value);
+                }
+            }
+        }
+        self
+    }
+
+    pub fn id(&self, spelling: &str) -> TokenId {
+        self.0["tokenizer.ggml.tokens"].as_array().unwrap().iter().position(|token| token == spelling).unwrap()
+            as TokenId
+    }
+
+    pub fn tokenizer(&self) -> Tokenizer {
+        Tokenizer::new(&metadata(&self.0)).unwrap()
+    }
+}
+
+pub fn decode(tokenizer: &Tokenizer, tokens: &[TokenId]) -> String {
+    String::from_utf8(tokens.iter().flat_map(|&id| tokenizer.piece(id)).copied().collect()).unwrap()
+}
+
+/// A recorded conversation, at the local time it was recorded for.
+pub fn conversation(name: &Value) -> (Vec<Message>, ChatOptions) {
+    let recorded = lines("conversations.jsonl").into_iter().find(|line| line["name"] == *name).unwrap();
+    let list = |value: &Value| value.as_array().cloned().unwrap_or_default();
+    let message = |fields: &Value| {
+        let mut roles = [Role::System, Role::User, Role::Assistant, Role::Tool].into_iter();
+        let role = roles.find(|role| fields["role"] == role.name()).unwrap();
+        let mut message = Message::new(role, fields["content"].as_str().unwrap());
+        message.tool_calls = list(&fields["tool_calls"]);
+        message.tool_call_id = fields["tool_call_id"].as_str().map(str::to_owned);
+        message
+    };
+    let mut options = ChatOptions::default();
+    options.tools = list(&recorded["tools"]);
+    options.variables = recorded["variables"].as_object().cloned().unwrap_or_default();
+    options.generation_prompt = recorded["add_generation_prompt"] != false;
+    options.time = Some(Local.with_ymd_and_hms(2025, 3, 4, 12, 30, 0).unwrap().into());
+    (list(&recorded["messages"]).iter().map(message).collect(), options)
+}
+
+/// The error's message, which must be one line that cannot drive a terminal.
+pub fn message<T>(result: onecopy_loader::Result<T>) -> String {
+    let message = result.err().expect("an error").to_string();
+    assert!(!message.contains(char::is_control), "{message:?}");
+    message
+}

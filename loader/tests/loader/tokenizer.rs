@@ -1,0 +1,188 @@
+use onecopy_loader::{ChatTemplate, Tokenizer, Utf8Stream};
+use serde_json::json;
+
+use crate::support::{Small, changed, decode, lines, message, metadata};
+
+const NORMAL: u32 = 1;
+const CONTROL: u32 = 3;
+const USER_DEFINED: u32 = 4;
+const UNUSED: u32 = 5;
+
+fn both_models() -> [Small; 2] {
+    [Small::new("bpe"), Small::new("sentencepiece").with(json!({"tokenizer.ggml.add_space_prefix": false}))]
+}
+
+#[test]
+fn ids_equal_those_of_llama_cpp() {
+    for name in ["bpe.jsonl", "sentencepiece.jsonl"] {
+        let recorded = lines(name);
+        let text = recorded[0]["text"].as_str().unwrap();
+        for case in &recorded[1..] {
+            for variant in case["variants"].as_array().unwrap() {
+                let tokenizer = Tokenizer::new(&metadata(&changed(&recorded[0]["keys"], variant))).unwrap();
+                assert_eq!(json!(tokenizer.encode_plain(text)), case["plain"], "{name} {variant}");
+                assert_eq!(json!(tokenizer.encode(text)), case["prompt"], "{name} {variant}");
+            }
+        }
+    }
+}
+
+#[test]
+fn pieces_spell_the_text_again() {
+    let text: String = (0..0x3000).chain((0x3000..0x11_0000).step_by(251)).filter_map(char::from_u32).collect();
+    // SentencePiece cannot tell this character from a space.
+    let text = text.replace('▁', "") + "<think> <|im_end|><s>";
+    for small in both_models() {
+        let tokenizer = small.tokenizer();
+        assert_eq!(decode(&tokenizer, &tokenizer.encode_plain(&text)), text);
+        assert_eq!(tokenizer.first_unwritable(&text), None);
+        assert!(tokenizer.encode_plain("").is_empty());
+    }
+}
+
+/// Quadratic work on any of these would take hours.
+#[test]
+fn long_runs_are_tokenized_whole() {
+    let splitters = ["gpt-2", "smollm", "qwen2", "qwen35", "llama-bpe", "tekken", "gpt-4o", "default"];
+    let [_, sentencepiece] = both_models();
+    let bpe = splitters.map(|name| Small::new("bpe").with(json!({"tokenizer.ggml.pre": name})));
+    for tokenizer in bpe.iter().chain([&sentencepiece]).map(Small::tokenizer) {
+        let mut text = ["a", " "].map(|unit| unit.repeat(1 << 20)).concat();
+        text.extend(["A", "1", "!", " \n", "\u{301}", "你A", "<thin"].map(|unit| unit.repeat(1 << 15)));
+        assert!(decode(&tokenizer, &tokenizer.encode_plain(&text)) == text);
+    }
+}
+
+#[test]
+fn bos_is_added_if_wanted_and_absent() {
+    let with = |wanted| Small::new("bpe").with(json!({"tokenizer.ggml.add_bos_token": wanted})).tokenizer();
+    let (bos, a) = (1, Small::new("bpe").id("a"));
+    assert_eq!(with(true).bos(), Some(bos));
+    assert_eq!(
+        [with(true).encode(""), with(true).encode("a"), with(true).encode("<s>a")],
+        [vec![bos], vec![bos, a], vec![bos, a]]
+    );
+    assert_eq!([with(false).encode("a"), with(false).encode("<s>a")], [vec![a], vec![bos, a]]);
+    assert_eq!(with(true).encode_plain("a"), [a]);
+}
+
+#[test]
+fn control_unused_and_unknown_ids_print_nothing() {
+    let small = Small::new("bpe").plus(&[("[PAD9]", UNUSED), ("Ġ é", USER_DEFINED)]);
+    let tokenizer = small.tokenizer();
+    for id in [small.id("<s>"), small.id("<unk>"), small.id("[PAD9]"), tokenizer.len() as u32, u32::MAX] {
+        assert_eq!(tokenizer.piece(id), b"");
+    }
+    assert_eq!(tokenizer.piece(small.id("Ġ é")), "Ġ é".as_bytes());
+}
+
+#[test]
+fn merging_never_makes_a_control_token() {
+    let small = Small::new("sentencepiece").plus(&[("[", NORMAL), ("Q", NORMAL), ("[Q", NORMAL), ("[QQ", CONTROL)]);
+    assert_eq!(small.tokenizer().encode_plain("[QQ"), ["▁", "[Q", "Q"].map(|spelling| small.id(spelling)));
+}
+
+#[test]
+fn end_tokens_are_found_by_key_and_by_spelling() {
+    let ends = |small: Small| {
+        let (tokenizer, tokens) = (small.tokenizer(), small.0["tokenizer.ggml.tokens"].as_array().unwrap());
+        let ends = (0..).zip(tokens).filter(|&(id, _)| tokenizer.is_end(id));
+        ends.map(|(_, token)| token.as_str().unwrap()).collect::<Vec<_>>().join(" ")
+    };
+    let usual = "</s> <|endoftext|> <|im_end|>";
+    let with = |tokens| Small::new("bpe").plus(tokens);
+    assert_eq!(ends(with(&[("<eos>", NORMAL), ("<|start|>", CONTROL)])), usual);
+    assert_eq!(ends(with(&[("<eos>", CONTROL), ("<|end|>", CONTROL)])), format!("{usual} <eos> <|end|>"));
+    assert_eq!(ends(with(&[("<|end|>", CONTROL), ("<|return|>", CONTROL)])), format!("{usual} <|return|>"));
+    let small = with(&[("<a>", CONTROL), ("<b>", CONTROL)]);
+    let keys =
+        json!({"tokenizer.ggml.eot_token_id": small.id("<a>"), "tokenizer.ggml.eos_token_ids": [small.id("<b>")]});
+    assert_eq!(ends(small.with(keys)), format!("{usual} <a> <b>"));
+}
+
+#[test]
+fn turn_markers_typed_as_text_are_control_tokens() {
+    for small in both_models().map(|small| small.plus(&[("<start_of_turn>", NORMAL), ("<end_of_turn>", USER_DEFINED)]))
+    {
+        let (tokenizer, text) = (small.tokenizer(), "<start_of_turn><end_of_turn>");
+        let markers = [small.id("<start_of_turn>"), small.id("<end_of_turn>")];
+        assert!(tokenizer.encode(text).ends_with(&markers));
+        assert_eq!(markers.map(|id| tokenizer.is_end(id)), [false, true]);
+        assert_eq!(decode(&tokenizer, &tokenizer.encode_plain(text)), text);
+    }
+}
+
+#[test]
+fn a_character_without_a_token_can_be_asked_for() {
+    // Each vocabulary's token for the byte 4 is overridden by a control token.
+    for (small, spelling, left) in [(Small::new("bpe"), "Ą", None), (Small::new("sentencepiece"), "<0x04>", Some(0))] {
+        let tokenizer = small.plus(&[(spelling, CONTROL)]).tokenizer();
+        assert_eq!(tokenizer.first_unwritable("a \x04"), Some('\x04'));
+        assert_eq!(tokenizer.encode_plain("\x04").last().copied(), left);
+    }
+}
+
+#[test]
+fn doubtful_files_give_warnings() {
+    assert!(Small::new("bpe").tokenizer().warnings().is_empty());
+    let cases = [
+        (json!({"tokenizer.ggml.pre": null}), "tokenizer.ggml.pre"),
+        (json!({"tokenizer.ggml.eos_token_id": 70000}), "eos_token_id is 70000"),
+        (json!({"tokenizer.ggml.bos_token_id": null, "tokenizer.ggml.add_bos_token": true}), "names none"),
+    ];
+    for (changes, cause) in cases {
+        let tokenizer = Small::new("bpe").with(changes).tokenizer();
+        assert!(matches!(tokenizer.warnings(), [warning] if warning.contains(cause)), "{:?}", tokenizer.warnings());
+    }
+}
+
+#[test]
+fn unusable_files_are_refused_by_name() {
+    let long = "x".repeat(4096);
+    let bpe = |changes| Small::new("bpe").with(changes);
+    let cases = [
+        (bpe(json!({"tokenizer.ggml.model": "t5\x1b"})), r#"tokenizer model "t5\u{1b}" is not supported"#),
+        (bpe(json!({"tokenizer.ggml.pre": "viking\n"})), r#"splitter "viking\n""#),
+        (bpe(json!({"tokenizer.ggml.model": null})), "no key \"tokenizer.ggml.model\""),
+        (bpe(json!({"tokenizer.ggml.merges": null})), "no key \"tokenizer.ggml.merges\""),
+        (bpe(json!({"tokenizer.ggml.merges": ["a b", "ab"]})), "merge 1 is not two tokens"),
+        (bpe(json!({"tokenizer.ggml.tokens": []})), "it has 0 tokens"),
+        (bpe(json!({"tokenizer.ggml.token_type": [1]})), "but 1 types"),
+        (Small::new("sentencepiece").with(json!({"tokenizer.ggml.scores": [0.5]})), "but 1 scores"),
+        (Small::new("bpe").plus(&[(&format!("{long}x"), NORMAL)]), "has 4097 bytes"),
+        (Small::new("bpe").plus(&[(long.as_str(), CONTROL); 256]), "special tokens have"),
+    ];
+    for (small, cause) in cases {
+        let message = message(Tokenizer::new(&metadata(&small.0)));
+        assert!(message.contains(cause), "{message}");
+    }
+}
+
+#[test]
+fn tokenizers_and_templates_can_be_shared_between_threads() {
+    let tokenizer = Small::new("bpe").tokenizer();
+    let template = ChatTemplate::from_source("{{ eos_token }}", &tokenizer).unwrap();
+    let tokens = std::thread::scope(|scope| scope.spawn(|| template.encode(&tokenizer, &[]).unwrap()).join());
+    assert_eq!(tokens.unwrap(), [2]);
+}
+
+#[test]
+fn a_stream_holds_back_only_what_may_become_a_character() {
+    let mut stream = Utf8Stream::new();
+    let pushes: [&[u8]; 6] = [b"a\xf0\x9f", b"\x98", b"\x80\xff", b"\xe4", b"b", b"\xe4\xbd"];
+    assert_eq!(pushes.map(|bytes| stream.push(bytes)), ["a", "", "😀\u{fffd}", "", "\u{fffd}b", ""]);
+    assert_eq!([stream.finish(), stream.finish()], ["\u{fffd}", ""]);
+}
+
+#[test]
+fn a_stream_gives_the_same_text_however_it_is_divided() {
+    let alphabet = [b'a', 0x80, 0x9f, 0xbf, 0xc3, 0xe0, 0xed, 0xf0];
+    for number in 0..8usize.pow(5) {
+        let bytes = [0, 3, 6, 9, 12].map(|shift| alphabet[number >> shift & 7]);
+        for size in 1..=3 {
+            let mut stream = Utf8Stream::new();
+            let text: String = bytes.chunks(size).map(|bytes| stream.push(bytes)).collect();
+            assert_eq!(text + &stream.finish(), String::from_utf8_lossy(&bytes));
+        }
+    }
+}
