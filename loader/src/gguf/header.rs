@@ -70,8 +70,8 @@ impl Header {
         counts.validate_comprehensive()?;
         let metadata = raw::Metadata::read_from(&mut rest, counts.metadata_kv_count)?;
         let alignment = metadata.tensor_alignment()? as u64;
-        let listed = (0..counts.tensor_count).map(|_| raw::TensorInfo::read_from(&mut rest));
-        let listed = listed.collect::<Result<Vec<_>, _>>()?;
+        let listed = (0..counts.tensor_count).map(|_| Listed::read(&mut rest));
+        let listed = listed.collect::<Result<Vec<_>>>()?;
 
         let data_start = ((bytes.len() - rest.len()) as u64).next_multiple_of(alignment);
         let tensors = listed.into_iter().map(|info| locate(info, data_start, alignment)).collect::<Result<Vec<_>>>()?;
@@ -129,23 +129,60 @@ fn version(bytes: &[u8]) -> Result<u32> {
     }
 }
 
-fn locate(info: raw::TensorInfo, data_start: u64, alignment: u64) -> Result<Tensor> {
+/// A tensor as the header lists it. gguf-rs-lib calls a file damaged if a type is newer than itself, so we read these.
+struct Listed {
+    name: String,
+    dims: Vec<u64>,
+    kind: TensorType,
+    /// From the start of the tensor data.
+    offset: u64,
+}
+
+impl Listed {
+    const MAX_NAME_BYTES: u64 = 64;
+    const MAX_DIMS: u32 = 4;
+
+    fn read(rest: &mut &[u8]) -> Result<Self> {
+        let name_len = u64::from_le_bytes(take(rest)?);
+        if !(1..=Self::MAX_NAME_BYTES).contains(&name_len) {
+            return Err(Error::Malformed(format!("a tensor's name has {name_len} bytes")));
+        }
+        let name = rest.split_off(..name_len as usize).ok_or(Error::TruncatedHeader)?;
+        let name = str::from_utf8(name).map_err(|_| Error::Malformed("a tensor's name is not UTF-8".to_owned()))?;
+        let rank = u32::from_le_bytes(take(rest)?);
+        if !(1..=Self::MAX_DIMS).contains(&rank) {
+            return Err(Error::Malformed(format!("tensor {name:?} has {rank} dimensions")));
+        }
+        let dims = (0..rank).map(|_| take(rest).map(u64::from_le_bytes)).collect::<Result<_>>()?;
+        let kind = TensorType(u32::from_le_bytes(take(rest)?));
+        Ok(Self { name: name.to_owned(), dims, kind, offset: u64::from_le_bytes(take(rest)?) })
+    }
+}
+
+fn take<const BYTES: usize>(rest: &mut &[u8]) -> Result<[u8; BYTES]> {
+    let (first, after) = rest.split_first_chunk().ok_or(Error::TruncatedHeader)?;
+    *rest = after;
+    Ok(*first)
+}
+
+fn locate(info: Listed, data_start: u64, alignment: u64) -> Result<Tensor> {
     let damaged = |what: &str| Error::Malformed(format!("tensor {:?} {what}", info.name));
-    let kind = TensorType(info.tensor_type);
+    let kind = info.kind;
     let (block_weights, block_bytes) = kind.block().unwrap_or((1, 0));
-    if !info.dimensions.first().unwrap_or(&1).is_multiple_of(block_weights) {
+    if !info.dims.first().unwrap_or(&1).is_multiple_of(block_weights) {
         return Err(damaged(&format!("has rows that are not whole {kind} blocks")));
     }
     if !info.offset.is_multiple_of(alignment) {
         return Err(damaged(&format!("is not aligned to {alignment} bytes")));
     }
     let extent = || {
-        let bytes = (info.checked_element_count()? / block_weights).checked_mul(block_bytes)?;
+        let weights = info.dims.iter().try_fold(1u64, |product, &dim| product.checked_mul(dim))?;
+        let bytes = (weights / block_weights).checked_mul(block_bytes)?;
         let offset = data_start.checked_add(info.offset)?;
         offset.checked_add(bytes).map(|_| (offset, bytes))
     };
     let (offset, bytes) = extent().ok_or_else(|| damaged("is impossibly large"))?;
-    Ok(Tensor { name: info.name, dims: info.dimensions, kind, offset, bytes })
+    Ok(Tensor { name: info.name, dims: info.dims, kind, offset, bytes })
 }
 
 /// Overlapping tensors would let a small file claim any amount of memory.

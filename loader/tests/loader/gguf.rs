@@ -117,14 +117,16 @@ fn damaged_headers_are_refused() {
         (empty().tensor("a", &[128, 2], Format::Q4_K.tensor_type().0, 0), "not whole Q4_K blocks"),
         (empty().tensor("a", &[1 << 31, 1 << 31], F32, 0), "impossibly large"),
         (empty().tensor("a", &[8], F32, u64::MAX - 31), "impossibly large"),
-        (empty().tensor("a", &[1 << 40, 1 << 40], F32, 0), "damaged"),
-        (empty().tensor("a", &[1; 5], F32, 0), "dimensions"),
+        (empty().tensor("a", &[1 << 40, 1 << 40], F32, 0), "impossibly large"),
+        (empty().tensor(&"a".repeat(65), &[8], F32, 0), "name has 65 bytes"),
+        (empty().tensor("a", &[1; 5], F32, 0), "5 dimensions"),
+        (empty().tensor("a", &[], F32, 0), "0 dimensions"),
         (Draft::with_keys(&json!({"general.alignment": 0})), "alignment"),
         (empty().raw_key("\x1b", 7, &[1]).raw_key("\x1b", 7, &[0]), "damaged"),
         (empty().raw_key("type", 99, &string("")), "damaged"),
         (empty().raw_key("long", 8, &u64::MAX.to_le_bytes()), "damaged"),
         (empty().raw_key("many", 9, &array(0, 1 << 40)), "damaged"),
-        (empty().raw_key("deep", 9, &array(9, 1).repeat(100_000)), "depth"),
+        (empty().raw_key("deep", 9, &array(9, 1).repeat(100_000)), "nesting"),
     ];
     for (draft, cause) in cases {
         let result = Header::parse(&draft.bytes(3));
