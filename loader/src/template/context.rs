@@ -3,22 +3,18 @@
 use minijinja::Value;
 use serde_json::Value as Json;
 
+use super::budget::Budget;
 use super::{ChatOptions, Message};
-
-/// One unit of fuel buys an instruction or 64 bytes.
-const BASE_FUEL: u64 = 1_000_000;
-const FUEL_PER_VALUE: u64 = 1000;
-const BYTES_PER_FUEL: u64 = 2;
 
 pub struct Context {
     pub variables: Value,
-    pub fuel: u64,
+    pub budget: Budget,
 }
 
 impl Context {
     /// Every string of the caller's goes through `prepare`.
     pub fn new(messages: &[Message], options: &ChatOptions, prepare: &dyn Fn(&str) -> String) -> Self {
-        let mut builder = Builder { prepare, fuel: BASE_FUEL };
+        let mut builder = Builder { prepare, budget: Budget::BASE };
         let mut variables = vec![("documents", Value::from(()))];
         variables.extend(options.variables.iter().map(|(name, value)| (name.as_str(), builder.json(value))));
         variables.extend([
@@ -26,13 +22,13 @@ impl Context {
             ("tools", Value::from((!options.tools.is_empty()).then(|| builder.list(&options.tools)))),
             ("add_generation_prompt", Value::from(options.generation_prompt)),
         ]);
-        Self { variables: Value::from_pairs(variables), fuel: builder.fuel }
+        Self { variables: Value::from_pairs(variables), budget: builder.budget }
     }
 }
 
 struct Builder<'a> {
     prepare: &'a dyn Fn(&str) -> String,
-    fuel: u64,
+    budget: Budget,
 }
 
 impl Builder<'_> {
@@ -48,7 +44,7 @@ impl Builder<'_> {
 
     fn text(&mut self, text: &str) -> Value {
         let text = (self.prepare)(text);
-        self.fuel += FUEL_PER_VALUE + text.len() as u64 / BYTES_PER_FUEL;
+        self.budget.allow(&text);
         Value::from(text)
     }
 

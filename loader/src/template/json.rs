@@ -5,8 +5,6 @@ use minijinja::{Error, ErrorKind, State, Value};
 
 use super::shield::MARKS;
 
-const MAX_DEPTH: usize = 128;
-
 pub fn tojson(state: &State, value: &Value, ensure_ascii: Option<Value>, options: Kwargs) -> Result<String, Error> {
     let is_set = |flag: Option<Value>| flag.is_some_and(|flag| flag.is_true());
     let indent = match options.get::<Option<Value>>("indent")? {
@@ -18,6 +16,7 @@ pub fn tojson(state: &State, value: &Value, ensure_ascii: Option<Value>, options
         Some(pair) => (pair.get_item_by_index(0)?.to_string(), pair.get_item_by_index(1)?.to_string()),
         None => (if indent.is_some() { "," } else { ", " }.to_owned(), ": ".to_owned()),
     };
+    state.consume_fuel((indent.as_ref().map_or(0, String::len) + comma.len() + colon.len()) as u64 / 8)?;
     let ensure_ascii = is_set(ensure_ascii) | is_set(options.get("ensure_ascii")?);
     let sort_keys = is_set(options.get("sort_keys")?);
     options.assert_all_used()?;
@@ -37,9 +36,7 @@ struct Style<'a, 'template, 'environment> {
 
 impl Style<'_, '_, '_> {
     fn write(&self, value: &Value, depth: usize, json: &mut String) -> Result<(), Error> {
-        let refuse = |why: String| Err(Error::new(ErrorKind::InvalidOperation, why));
         match value.kind() {
-            _ if depth > MAX_DEPTH => refuse(format!("tojson was given more than {MAX_DEPTH} levels")),
             ValueKind::None => self.push("null", json),
             ValueKind::Bool => self.push(if value.is_true() { "true" } else { "false" }, json),
             ValueKind::Number if value.is_integer() => self.push(&value.to_string(), json),
@@ -64,7 +61,7 @@ impl Style<'_, '_, '_> {
                     self.write(&value.get_item(&key)?, depth + 1, json)
                 })
             }
-            kind => refuse(format!("tojson cannot write a value that is {kind}")),
+            kind => Err(Error::new(ErrorKind::InvalidOperation, format!("tojson cannot write a value that is {kind}"))),
         }
     }
 

@@ -1,5 +1,6 @@
 //! Chat templates: the Jinja program in a model's file that turns a conversation into a prompt.
 
+mod budget;
 mod context;
 mod json;
 mod message;
@@ -19,7 +20,6 @@ use context::Context;
 pub use message::{ChatOptions, Message, Role};
 
 const NAME: &str = "template";
-const MAX_SOURCE_BYTES: usize = 256 << 10;
 
 /// A compiled chat template, which renders as Python's Jinja2 does under Hugging Face's settings.
 #[derive(Clone)]
@@ -36,14 +36,13 @@ impl ChatTemplate {
 
     /// Compiles Jinja source. The tokenizer supplies `bos_token` and `eos_token`.
     pub fn from_source(source: &str, tokenizer: &Tokenizer) -> Result<Self> {
-        if source.len() > MAX_SOURCE_BYTES {
-            return Err(Error::Template(format!("it has {} bytes, and the limit is {MAX_SOURCE_BYTES}", source.len())));
-        }
         let mut environment = python::environment().map_err(explain)?;
         let [bos, eos] = tokenizer.bos_and_eos_spellings();
         environment.add_global("bos_token", bos);
         environment.add_global("eos_token", eos);
-        environment.add_template_owned(NAME, source::rewrite(source)).map_err(explain)?;
+        environment.add_global(source::ONE, 1);
+        let source = source::prepare(source, environment.syntax())?;
+        environment.add_template_owned(NAME, source).map_err(explain)?;
         Ok(Self { environment })
     }
 
@@ -79,9 +78,8 @@ impl ChatTemplate {
 
     fn run(&self, context: Context, options: &ChatOptions) -> Result<String> {
         let mut environment = self.environment.clone();
-        environment.set_fuel(Some(context.fuel));
         python::set_time(&mut environment, options.time.unwrap_or_else(SystemTime::now));
-        environment.get_template(NAME).and_then(|template| template.render(context.variables)).map_err(explain)
+        context.budget.render(environment, NAME, context.variables).map_err(explain)
     }
 }
 

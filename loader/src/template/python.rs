@@ -18,14 +18,16 @@ pub fn environment() -> Result<Environment<'static>, Error> {
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_unknown_method_callback(method);
+    // Jinja2 has neither, and their results escape the budget.
     environment.remove_global("debug");
+    environment.remove_filter("chain");
     environment.add_function("raise_exception", |message: String| -> Result<Value, Error> {
         Err(Error::from(ErrorKind::InvalidOperation).with_source(Raised(message)))
     });
     environment.add_filter("tojson", super::json::tojson);
     environment.add_filter("trim", |state: &mut State, value: &Value, characters: Option<Value>| {
         let text = if value.as_str().is_some() { value.clone() } else { Value::from(state.format(value.clone())?) };
-        method(state, &text, "strip", characters.as_slice())
+        strip(state, text.as_str().unwrap_or_default(), "strip", characters.as_slice())
     });
     environment.add_test("iterable", is_collection);
     environment.add_test("sequence", is_collection);
@@ -55,12 +57,29 @@ pub fn is_space(character: char) -> bool {
 }
 
 fn method(state: &mut State, value: &Value, name: &str, arguments: &[Value]) -> Result<Value, Error> {
-    let (Some(text), "strip" | "lstrip" | "rstrip") = (value.as_str(), name) else {
-        return minijinja_contrib::pycompat::unknown_method_callback(state, value, name, arguments);
+    match (value.as_str(), name) {
+        (Some(text), "strip" | "lstrip" | "rstrip") => return strip(state, text, name, arguments),
+        (Some(text), "format") => pay_for_format(state, text, arguments)?,
+        _ => {}
+    }
+    minijinja_contrib::pycompat::unknown_method_callback(state, value, name, arguments)
+}
+
+/// Pays beforehand for the most that it could write: each field may print any argument, and any number may be a width.
+fn pay_for_format(state: &State, text: &str, arguments: &[Value]) -> Result<(), Error> {
+    let printed = super::budget::size(&Value::from(arguments), 1 << 28)? as u64;
+    let cost = |field: &str| {
+        let inside = field.split('}').next().unwrap_or_default();
+        let numbers = inside.split(|character: char| !character.is_ascii_digit()).filter(|digits| !digits.is_empty());
+        numbers.map(|digits| digits.parse().unwrap_or(u64::MAX)).fold(printed, u64::saturating_add) / 16
     };
+    text.split('{').skip(1).try_for_each(|field| state.consume_fuel(cost(field)))
+}
+
+fn strip(state: &State, text: &str, name: &str, arguments: &[Value]) -> Result<Value, Error> {
     let (characters,): (Option<&str>,) = minijinja::value::from_args(arguments)?;
     // Each character of the text may be sought among all of `characters`.
-    state.consume_fuel((text.len() as u64 / 64).saturating_mul(1 + characters.map_or(0, str::len) as u64 / 64))?;
+    state.consume_fuel(text.len().div_ceil(64) as u64 * (1 + characters.map_or(0, str::len) as u64 / 64))?;
     let is_stripped = |character| characters.map_or_else(|| is_space(character), |set| set.contains(character));
     Ok(Value::from(match name {
         "lstrip" => text.trim_start_matches(is_stripped),

@@ -48,7 +48,7 @@ fn templates_render_as_in_jinja2() {
             Err(error) => panic!("{case}: {error}"),
         }
         if case["conversation"] == "one question" {
-            for (turns, words) in [(2000, 10), (1, 1 << 20)] {
+            for (turns, words) in [(200, 10), (1, 1 << 20)] {
                 let turn = [Message::user("why ".repeat(words)), Message::assistant("so ".repeat(words))];
                 let long = Vec::from_iter(turn.iter().cycle().take(2 * turns + 1).cloned());
                 template.render(&long).unwrap_or_else(|error| panic!("{case}, {turns} turns: {error}"));

@@ -123,16 +123,40 @@ fn broken_and_hostile_templates_are_errors() {
         ("{% include 'other' %}".to_owned(), "include"),
         ("{{ strftime_now('%') }}".to_owned(), "unknown format"),
         ("{{ raise_exception('\x1b[2J' * 9999) }}".to_owned(), r"refuses this conversation: \u{1b}[2J"),
-        ("x".repeat(1 << 20), "the limit is"),
+        ("x".repeat(1 << 20), "more than 262144 bytes"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}".to_owned(), "recursion"),
         ("{{ 'x' * 99999999 }}".to_owned(), work),
         ("{{ ([1] * 99999999) | tojson }}".to_owned(), work),
         (repeat("{% for _ in range(99999) %}{% endfor %}"), work),
         (repeat("{% set ns.x = ns.x ~ ns.x %}"), work),
         (repeat(&"output ".repeat(999)), work),
+        (repeat(&"output ".repeat(3)), work),
+        (format!("{{{{ a{} }}}}", "+a".repeat(99999)), "in one tag"),
+        (format!("{{{{ {}a }}}}", "-".repeat(99999)), "in one tag"),
+        (format!("{{% if a %}}{}{{% endif %}}", "{% elif a %}".repeat(9999)), "elif tags"),
+        (repeat("{% set ns.x = [ns.x] %}"), "levels"),
+        (repeat("{% set ns.x = ns %}{{ ns }}"), "inside another"),
+        (repeat("{% set ns.x = namespace(x=ns.x) %}"), "inside another"),
+        (repeat("{% set x = ns.x %}{% macro f() %}{{ x }}{% endmacro %}{% set ns.x = f %}"), "inside another"),
+        (repeat("{% for _ in [ns.x] %}{% set ns.x = loop %}{% endfor %}"), "inside another"),
+        (repeat("{% set ns.x = (ns.x | list)[0:] %}{% for _ in range(9) %}{% endfor %}"), work),
+        ("{% set a = [a, a] %}".repeat(60) + "{{ a }}", work),
+        ("{% macro f(a) %}{{ f({1: a, 2: a, 3: a}) }}{% endmacro %}{{ f(1) }}".to_owned(), work),
+        ("{{ ([[1] * 99999999] * 99999999) ~ '' }}".to_owned(), work),
+        ("{{ '{:>999999999}'.format(1) }}".to_owned(), work),
+        ("{{ ('{0}' * 99999).format('x' * 99999) }}".to_owned(), work),
+        (format!("{{% set s = 'é' * 499999 %}}{}", repeat("{{ s[499990] }}{{ s[499991] }}{{ s[499992] }}")), work),
     ];
     for (source, cause) in cases {
         let message = message(render(&source, &[]));
         assert!(message.contains(cause) && message.len() < 1000, "{source:.200}: {message:.200}");
     }
+}
+
+#[test]
+fn a_template_at_every_nesting_limit_fits_a_threads_stack() {
+    let sum = format!("{{{{ {}n{}{} }}}}", "(".repeat(30), "+n".repeat(220), ")".repeat(30));
+    let chain = format!("{{% if no %}}{}{{% else %}}{sum}{{% endif %}}", "{% elif no %}".repeat(256));
+    let source = format!("{{% set n = 1 %}}{}{chain}{}", "{% if n %}".repeat(80), "{% endif %}".repeat(80));
+    assert_eq!(render(&source, &[]).unwrap(), "221");
 }

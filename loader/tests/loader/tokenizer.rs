@@ -40,16 +40,37 @@ fn pieces_spell_the_text_again() {
     }
 }
 
-/// Quadratic work on any of these would take hours.
+/// Quadratic work on any of these would take minutes.
 #[test]
 fn long_runs_are_tokenized_whole() {
     let splitters = ["gpt-2", "smollm", "qwen2", "qwen35", "llama-bpe", "tekken", "gpt-4o", "default"];
     let [_, sentencepiece] = both_models();
     let bpe = splitters.map(|name| Small::new("bpe").with(json!({"tokenizer.ggml.pre": name})));
+    let units = ["a", " ", "A", "1", "!", " \n", "\u{301}", "你A", "<thin"];
+    let text = units.map(|unit| unit.repeat((1 << 16) / unit.len())).concat();
     for tokenizer in bpe.iter().chain([&sentencepiece]).map(Small::tokenizer) {
-        let mut text = ["a", " "].map(|unit| unit.repeat(1 << 20)).concat();
-        text.extend(["A", "1", "!", " \n", "\u{301}", "你A", "<thin"].map(|unit| unit.repeat(1 << 15)));
         assert!(decode(&tokenizer, &tokenizer.encode_plain(&text)) == text);
+    }
+}
+
+/// A backtracking matcher gives up on such a run, and with it on the rest of the text.
+#[test]
+fn words_are_still_cut_after_a_megabyte_run() {
+    let (tokenizer, words) = (Small::new("bpe").tokenizer(), " it's 1234567 a1b22");
+    for run in ["a", " "].map(|unit| unit.repeat(1 << 20)) {
+        assert!(tokenizer.encode_plain(&(run + words)).ends_with(&tokenizer.encode_plain(words)));
+    }
+}
+
+/// As their published patterns say. llama.cpp knows only the cases of ASCII.
+#[test]
+fn cased_splitters_know_all_of_unicode() {
+    // Each merge spans two characters, so it applies only if they are in one word.
+    let small = || Small::new("bpe").plus(&[("©Ã", NORMAL)]).with(json!({"tokenizer.ggml.merges": ["© Ã", "e Ì"]}));
+    for name in ["tekken", "gpt-4o"] {
+        let tokenizer = small().with(json!({"tokenizer.ggml.pre": name})).tokenizer();
+        let merges_in = |text: &str| text.len() - tokenizer.encode_plain(text).len();
+        assert_eq!(["éé", "éÉ", "xe\u{301}"].map(merges_in), [1, 0, 1], "{name}");
     }
 }
 

@@ -20,23 +20,40 @@ DATA = Path(__file__).parent.parent / "data"
 Json = dict[str, Any]
 
 SYSTEM = {"role": "system", "content": " Be brief.\n"}
-USER = {"role": "user", "content": "\x1f Why is the sky \"blue\" & <b>caf\u00e9</b>?\n"}
+USER = {"role": "user", "content": '\x1f Why is the sky "blue" & <b>caf\u00e9</b>?\n'}
 ANSWER = {"role": "assistant", "content": "<think>\nHm.\n</think>\n\nScattering. "}
 AGAIN = {"role": "user", "content": "And at dusk? \U0001f307"}
 ARGUMENTS = {"city": "Z\u00fcrich", "days": 2, "exact": True, "at": [1.5, None], "more": {"b": 1, "a": "x"}}
-CALL = {"role": "assistant", "content": "", "tool_calls": [
-    {"id": "call12345", "type": "function", "function": {"name": "weather", "arguments": ARGUMENTS}}]}
-RESULT = {"role": "tool", "content": "{\"sky\": \"red\"}", "tool_call_id": "call12345"}
+CALL = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"id": "call12345", "type": "function", "function": {"name": "weather", "arguments": ARGUMENTS}}],
+}
+RESULT = {"role": "tool", "content": '{"sky": "red"}', "tool_call_id": "call12345"}
 TOOLS = [
-    {"type": "function", "function": {"name": "weather", "description": "It's <hot> & \"dry\" in \u00b0C", "parameters": {
-        "type": "object", "required": ["city"], "properties": {
-            "city": {"type": "string", "description": "Where"},
-            "unit": {"type": "string", "enum": ["C", "F"], "default": "C"},
-            "days": {"type": "integer", "minimum": -1, "default": 3, "nullable": True},
-            "at": {"type": "array", "items": {"type": "number", "multipleOf": 0.25}},
-            "exact": {"type": ["boolean", "null"]},
-            "more": {"type": "object", "properties": {"b": {"type": "integer"}}, "required": []}}}}},
-    {"type": "function", "function": {"name": "now", "description": "The time", "parameters": {"type": "object", "properties": {}}}},
+    {
+        "type": "function",
+        "function": {
+            "name": "weather",
+            "description": 'It\'s <hot> & "dry" in \u00b0C',
+            "parameters": {
+                "type": "object",
+                "required": ["city"],
+                "properties": {
+                    "city": {"type": "string", "description": "Where"},
+                    "unit": {"type": "string", "enum": ["C", "F"], "default": "C"},
+                    "days": {"type": "integer", "minimum": -1, "default": 3, "nullable": True},
+                    "at": {"type": "array", "items": {"type": "number", "multipleOf": 0.25}},
+                    "exact": {"type": ["boolean", "null"]},
+                    "more": {"type": "object", "properties": {"b": {"type": "integer"}}, "required": []},
+                },
+            },
+        },
+    },
+    {
+        "type": "function",
+        "function": {"name": "now", "description": "The time", "parameters": {"type": "object", "properties": {}}},
+    },
 ]
 CONVERSATIONS: dict[str, Json] = {
     "one question": {"messages": [USER]},
@@ -71,6 +88,10 @@ SNIPPETS = [
     "{% for k, v in {'b': 1, 'a': 2}.items() %}{{ k }}{{ v }}{{ loop.previtem is defined }}{% endfor %}{{ {}.get('x') }}",
     "{% set ns = namespace(all=[]) %}{% for m in messages %}{% set ns.all = ns.all + [m.role] %}{% endfor %}{{ ns.all }}",
     "{% macro down(n) %}{{ n }}{{ down(n - 1) if n }}{% endmacro %}{{ down(12) }}",
+    "{{ '-' * 3 }}{{ 2 * 3 ** 2 * -1 }}{{ [0] * 2 }}{{ 1.5*2 }}{{ range(*[1, 3]) | list }} * {{ '{} {:>3}{x}'.format(1, 'a', x=2) }}",
+    "{% for x in [[1, [2]], 3] recursive %}{{ '(' ~ loop(x) ~ ')' if x is iterable else x }}{% endfor %}{{ 1 < 2 < 3 }}",
+    "{% macro f(ns) %}{% set ns.a = [1, 2] %}{% endmacro %}{% set ns = namespace() %}{{ f(ns=ns) }}{{ ns.a }}",
+    "{{ '{% generation %}' }}{% raw %}{% generation %}{% endraw %}",
     "{% macro no() %}{{ raise_exception('No ' ~ messages[0].role) }}{% endmacro %}{{ no() }}",
 ]
 
@@ -102,10 +123,18 @@ def tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 def render(source: str, conversation: Json) -> dict[str, Any]:
-    jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[Generation, "jinja2.ext.loopcontrols"])
+    jinja = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, "jinja2.ext.loopcontrols"]
+    )
     jinja.filters["tojson"] = tojson
     jinja.globals.update(raise_exception=refuse, strftime_now=datetime(2025, 3, 4, 12, 30).strftime)
-    defaults = {"bos_token": "<s>", "eos_token": "</s>", "tools": None, "documents": None, "add_generation_prompt": True}
+    defaults = {
+        "bos_token": "<s>",
+        "eos_token": "</s>",
+        "tools": None,
+        "documents": None,
+        "add_generation_prompt": True,
+    }
     try:
         return {"prompt": jinja.from_string(source).render(defaults | conversation | conversation.get("variables", {}))}
     except Refused as refusal:
@@ -119,7 +148,10 @@ def write(name: str, lines: list[Json]) -> None:
 if __name__ == "__main__":
     write("conversations.jsonl", [{"name": name, **conversation} for name, conversation in CONVERSATIONS.items()])
     talk = "a call"
-    write("snippets.jsonl", [{"source": source, "conversation": talk, **render(source, CONVERSATIONS[talk])} for source in SNIPPETS])
+    write(
+        "snippets.jsonl",
+        [{"source": source, "conversation": talk, **render(source, CONVERSATIONS[talk])} for source in SNIPPETS],
+    )
     published = []
     for path in sorted(Path(sys.argv[1]).glob("*.jinja")):
         for name, conversation in CONVERSATIONS.items():

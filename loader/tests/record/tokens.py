@@ -14,15 +14,17 @@ import gguf
 
 DATA = Path(__file__).parent.parent / "data"
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, BYTE = 1, 2, 3, 4, 6
-TEXT = "".join([
-    "Hello world, it's  they'RE we'Ll I'd'VE 'sad 'tis o'Clock don't'm it'\u017f",
-    " 1 12 123 1234567 3.14 a1b22  333 \u00bd\u0663\u0664\u0665\u0666 1,000",
-    "  two   three\t\ttabs \n \n\n  x\r\n\r\n y \u00a0\u00a0z\u3000\u2028w\x0b\x0c\x85v\x1c\x1f",
-    " camelCaseHTTPServer XMLHttp ABC's a/b//\n/c ...\n\n!? $a+b<=c^~|d ((x))_y `z`",
-    " caf\u00e9 cafe\u0301 \u0301x \u0928\u092e\u0938\u094d\u0924\u0947 \u4f60\u597d\uff0c\u4e16\u754c",
-    " \u041f\u0440\u0438\u0432\u0435\u0442 \U0001f600\U0001f468\u200d\U0001f469 \ufeff\u2581a aaaaaaa whole",
-    "<|im_start|>user\n<think> a</think><|im_end|> \n<s>b<unk> <|im_end|<thinking>  ",
-])
+TEXT = "".join(
+    [
+        "Hello world, it's  they'RE we'Ll I'd'VE 'sad 'tis o'Clock don't'm it'\u017f",
+        " 1 12 123 1234567 3.14 a1b22  333 \u00bd\u0663\u0664\u0665\u0666 1,000",
+        "  two   three\t\ttabs \n \n\n  x\r\n\r\n y \u00a0\u00a0z\u3000\u2028w\x0b\x0c\x85v\x1c\x1f",
+        " camelCaseHTTPServer XMLHttp ABC's a/b//\n/c ...\n\n!? $a+b<=c^~|d ((x))_y `z`",
+        " caf\u00e9 cafe\u0301 \u0301x \u0928\u092e\u0938\u094d\u0924\u0947 \u4f60\u597d\uff0c\u4e16\u754c",
+        " \u041f\u0440\u0438\u0432\u0435\u0442 \U0001f600\U0001f468\u200d\U0001f469 \ufeff\u2581a aaaaaaa whole",
+        "<|im_start|>user\n<think> a</think><|im_end|> \n<s>b<unk> <|im_end|<thinking>  ",
+    ]
+)
 SPLITTERS = [
     "gpt-2 phi-2 mpt olmo jais trillion granite-docling exaone4 gigachat a.x-4.0 mellum jina-es jina-de",
     "smollm starcoder refact command-r codeshell exaone minerva-7b",
@@ -34,8 +36,17 @@ SPLITTERS = [
     "gpt-4o llama4 kanana2 minimax-m2",
     "default",
 ]
-SPECIAL = {"<unk>": UNKNOWN, "<s>": CONTROL, "</s>": CONTROL, "<|endoftext|>": CONTROL, "<|im_start|>": CONTROL,
-           "<|im_end|>": CONTROL, "<think>": USER_DEFINED, "</think>": USER_DEFINED, "<think": USER_DEFINED}
+SPECIAL = {
+    "<unk>": UNKNOWN,
+    "<s>": CONTROL,
+    "</s>": CONTROL,
+    "<|endoftext|>": CONTROL,
+    "<|im_start|>": CONTROL,
+    "<|im_end|>": CONTROL,
+    "<think>": USER_DEFINED,
+    "</think>": USER_DEFINED,
+    "<think": USER_DEFINED,
+}
 Keys = dict[str, Any]
 
 
@@ -55,7 +66,13 @@ def learn(symbols: list[str], longest: int) -> list[tuple[str, str]]:
 
 
 def vocabulary(model: str, typed: dict[str, int]) -> Keys:
-    keys = {"model": model, "tokens": list(typed), "token_type": list(typed.values()), "bos_token_id": 1, "eos_token_id": 2}
+    keys = {
+        "model": model,
+        "tokens": list(typed),
+        "token_type": list(typed.values()),
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    }
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
 
 
@@ -64,10 +81,13 @@ def bpe() -> Keys:
     hidden = [byte for byte in range(256) if byte not in visible]
     spell = [chr(byte if byte in visible else 0x100 + hidden.index(byte)) for byte in range(256)]
     symbols = [spell[byte] for byte in TEXT.encode()]
-    merges = list(dict.fromkeys([*learn(symbols, 5), *zip(symbols, symbols[1:])]))
+    letter_and_accent = ("e", spell[0xCC])
+    merges = list(dict.fromkeys([letter_and_accent, *learn(symbols, 5), *zip(symbols, symbols[1:])]))
     # No merge makes " whole", so only a splitter that looks words up finds it.
     normal = [*spell, *map("".join, merges), spell[0x20] + "whole"]
-    return vocabulary("gpt2", SPECIAL | dict.fromkeys(normal, NORMAL)) | {"tokenizer.ggml.merges": [*map(" ".join, merges)]}
+    return vocabulary("gpt2", SPECIAL | dict.fromkeys(normal, NORMAL)) | {
+        "tokenizer.ggml.merges": [*map(" ".join, merges)]
+    }
 
 
 def sentencepiece() -> Keys:
@@ -97,11 +117,12 @@ def tokenize(keys: Keys) -> dict[str, list[int]]:
 
 
 def record(name: str, keys: Keys, groups: list[list[Keys]]) -> None:
-    """Every variant of a group must give the same ids."""
-    cases = []
+    """The variants of a group must give the same ids, and no two groups may."""
+    cases: list[dict[str, Any]] = []
     for variants in groups:
         first, *others = [tokenize(keys | variant) for variant in variants]
         assert all(other == first for other in others), variants
+        assert all(case["prompt"] != first["prompt"] for case in cases), variants
         cases.append({"variants": variants, **first})
     lines = [json.dumps(line, separators=(",", ":")) for line in [{"text": TEXT, "keys": keys}, *cases]]
     (DATA / f"{name}.jsonl").write_text("\n".join(lines) + "\n")
