@@ -3,6 +3,7 @@
 //! Kernels take a row 64 weights at a time, a *span*. A row is packed in *units* of one span, or of one block where a
 //! block is longer. A unit has exactly the bytes of its blocks, reordered so that a span's fields are aligned words.
 
+mod encode;
 mod float;
 mod q4_k;
 mod q5_0;
