@@ -1,0 +1,33 @@
+//! `onecopy pull`: fetches a model without running it.
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+
+use anyhow::Result;
+use indicatif::HumanBytes;
+
+use crate::source;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A Hugging Face repository, as owner/repo or owner/repo:QUANT
+    model: OsString,
+    /// Print the model's family and size, and download no weights
+    #[arg(long)]
+    dry_run: bool,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let mut out = io::stdout();
+    if args.dry_run {
+        let header = source::header(&args.model)?;
+        let family = header.metadata().require::<&str>("general.architecture")?.escape_debug();
+        let bytes = header.data_end();
+        writeln!(out, "{family}, {} tensors, {bytes} bytes ({})", header.tensors().len(), HumanBytes(bytes))?;
+    } else {
+        // As bytes, so that a script gets the real path even when it is not UTF-8.
+        out.write_all(source::resolve(&args.model)?.as_os_str().as_encoded_bytes())?;
+        writeln!(out)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,171 @@
+//! One repository's files on disk.
+//!
+//! Downloads use the layout of the hub's own clients, so each tool finds what the others fetched: `blobs/<hash>`
+//! holds the bytes, `snapshots/<commit>/<name>` links to them, and `refs/main` names a commit.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use super::name::RepoId;
+use super::{Settings, progress};
+
+/// Raise this when a conversion would write different bytes.
+const CONVERTED_VERSION: &str = "v1";
+
+pub struct Cache {
+    root: PathBuf,
+    locks: PathBuf,
+    converted: PathBuf,
+    name: String,
+}
+
+impl Cache {
+    pub fn new(settings: &Settings, repo: &RepoId) -> Self {
+        let folder = format!("models--{}--{}", repo.owner, repo.name);
+        Self {
+            root: settings.hub_cache.join(&folder),
+            locks: settings.hub_cache.join(".locks").join(&folder),
+            converted: settings.home.join("onecopy").join(CONVERTED_VERSION).join(&folder),
+            name: repo.name.clone(),
+        }
+    }
+
+    /// The commits of the main branch that have files here: the current one, then the most recently fetched.
+    pub fn snapshots(&self) -> Vec<String> {
+        let refs = self.root.join("refs");
+        let commit_of = |name: &str| Some(fs::read_to_string(refs.join(name)).ok()?.trim().to_owned());
+        let main = commit_of("main");
+        let named: Vec<_> = files_under(&refs).keys().filter_map(|name| commit_of(name)).collect();
+        let mut found = Vec::new();
+        for entry in fs::read_dir(self.root.join("snapshots")).into_iter().flatten().flatten() {
+            let commit = entry.file_name().to_string_lossy().into_owned();
+            let is_main = main.as_ref() == Some(&commit);
+            if is_main || !named.contains(&commit) {
+                found.push((Reverse((is_main, entry.metadata().and_then(|about| about.modified()).ok())), commit));
+            }
+        }
+        found.sort();
+        found.into_iter().map(|(_, commit)| commit).collect()
+    }
+
+    /// The names and sizes of the files in a snapshot.
+    pub fn files(&self, commit: &str) -> BTreeMap<String, u64> {
+        files_under(&self.root.join("snapshots").join(commit))
+    }
+
+    /// Where a file of the repository goes. A name that could lead anywhere else, on any system, is refused.
+    pub fn file(&self, commit: &str, name: &str) -> Result<PathBuf> {
+        let mut path = self.root.join("snapshots").join(commit);
+        for part in name.split('/') {
+            // Windows drops the dots and spaces at the end of a name, and reads `\` and `:` as parts of a path.
+            let is_plain = !part.trim_end_matches(['.', ' ']).is_empty()
+                && !part.contains(|letter: char| letter.is_control() || letter == '\\' || letter == ':');
+            ensure!(is_plain, "the repository has a file with the unsafe name {name:?}; use another repository");
+            path.push(part);
+        }
+        Ok(path)
+    }
+
+    pub fn blob(&self, hash: &str) -> PathBuf {
+        self.root.join("blobs").join(hash)
+    }
+
+    /// The lock file that the hub's own clients take for this blob.
+    pub fn blob_lock(&self, hash: &str) -> PathBuf {
+        self.locks.join(format!("{hash}.lock"))
+    }
+
+    /// Makes a whole, checked blob appear under its name, and records `commit` as the main branch.
+    pub fn publish(&self, commit: &str, name: &str, hash: &str) -> Result<()> {
+        let (path, blob) = (self.file(commit, name)?, self.blob(hash));
+        let relative: PathBuf = name.split('/').map(|_| "..").chain(["..", "blobs", hash]).collect();
+        let link = || {
+            create_parent(&path)?;
+            let _ = fs::remove_file(&path);
+            // Windows without developer mode has no symbolic links, and FAT has no links at all. Neither gets a copy.
+            symlink(&relative, &path).or_else(|_| fs::hard_link(&blob, &path)).or_else(|_| fs::rename(&blob, &path))
+        };
+        link().map_err(cannot_write(&path))?;
+
+        let main = self.root.join("refs").join("main");
+        if fs::read(&main).is_ok_and(|current| current == commit.as_bytes()) {
+            return Ok(());
+        }
+        // Named after the blob, whose lock the caller holds.
+        let draft = blob.with_extension("ref.incomplete");
+        create_parent(&main)
+            .and_then(|()| fs::write(&draft, commit))
+            .and_then(|()| fs::rename(&draft, &main))
+            .map_err(cannot_write(&main))
+    }
+
+    /// Where the checkpoint goes once it is converted to `quant`.
+    pub fn converted(&self, quant: &str) -> PathBuf {
+        self.converted.join(format!("{}-{quant}.gguf", self.name))
+    }
+}
+
+/// Waits for the lock at `path`, which lasts until the result is dropped or the process ends, however it ends.
+pub fn lock(path: &Path, job: &str) -> Result<File> {
+    let open = || File::options().create(true).write(true).truncate(false).open(path);
+    let file = create_parent(path).and_then(|()| open()).map_err(cannot_write(path))?;
+    match file.try_lock() {
+        Ok(()) => Ok(()),
+        Err(TryLockError::WouldBlock) => {
+            progress::say(format_args!("Waiting for another process to finish {job}"));
+            file.lock()
+        }
+        Err(TryLockError::Error(error)) => Err(error),
+    }
+    .with_context(|| format!("cannot lock {}; set HF_HOME to a folder on a local disk", path.display()))?;
+    Ok(file)
+}
+
+pub fn cannot_write(path: &Path) -> impl Fn(io::Error) -> anyhow::Error {
+    move |error| {
+        let advice = match error.kind() {
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded | io::ErrorKind::FileTooLarge => {
+                "free some space and run this again, or set HF_HOME to a folder on another disk"
+            }
+            _ => "set HF_HOME to a folder that you can write to",
+        };
+        anyhow!("cannot write {}: {error}; {advice}", path.display())
+    }
+}
+
+pub fn create_parent(path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)
+}
+
+/// Sizes by `/`-separated name. Links to files are followed, and broken ones left out.
+fn files_under(folder: &Path) -> BTreeMap<String, u64> {
+    let mut files = BTreeMap::new();
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let Ok(name) = entry.file_name().into_string() else { continue };
+        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            files.extend(files_under(&entry.path()).into_iter().map(|(inner, size)| (format!("{name}/{inner}"), size)));
+        } else if let Some(size) = size_of_file(&entry.path()) {
+            files.insert(name, size);
+        }
+    }
+    files
+}
+
+pub fn size_of_file(path: &Path) -> Option<u64> {
+    path.metadata().ok().filter(fs::Metadata::is_file).map(|about| about.len())
+}
+
+#[cfg(unix)]
+fn symlink(target: &Path, link: &Path) -> io::Result<()> {
+    std::os::unix::fs::symlink(target, link)
+}
+
+#[cfg(windows)]
+fn symlink(target: &Path, link: &Path) -> io::Result<()> {
+    std::os::windows::fs::symlink_file(target, link)
+}

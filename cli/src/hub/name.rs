@@ -1,0 +1,58 @@
+//! `owner/repo[:QUANT]`.
+
+use std::fmt;
+
+use anyhow::{Result, bail};
+
+/// A repository's name, whose parts are safe in a path and in a URL.
+#[derive(Debug, Clone)]
+pub struct RepoId {
+    pub owner: String,
+    pub name: String,
+}
+
+impl fmt::Display for RepoId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.owner, self.name)
+    }
+}
+
+#[derive(Debug)]
+pub struct ModelName {
+    pub repo: RepoId,
+    pub quant: Option<String>,
+}
+
+impl ModelName {
+    /// `None` if `text` looks like a path, and an error if it is an address of something else.
+    pub fn parse(text: &str) -> Result<Option<Self>> {
+        let address = text.strip_prefix("https://").unwrap_or(text);
+        let on_hub = ["hf.co/", "huggingface.co/"].iter().find_map(|host| address.strip_prefix(host));
+        match on_hub.map(|rest| Self::bare(rest.trim_end_matches('/'))) {
+            Some(Some(name)) => Ok(Some(name)),
+            // With a host before it, even a repository whose name ends in .gguf is not taken for a file.
+            None if !text.contains("://") => {
+                Ok(Self::bare(text).filter(|name| !name.repo.name.to_ascii_lowercase().ends_with(".gguf")))
+            }
+            _ => bail!("{text:?} is not a Hugging Face repository; write it as owner/repo or owner/repo:QUANT"),
+        }
+    }
+
+    fn bare(text: &str) -> Option<Self> {
+        let (repo, quant) = text.split_once(':').map_or((text, None), |(repo, quant)| (repo, Some(quant)));
+        let (owner, name) = repo.split_once('/')?;
+        (is_valid(owner) && is_valid(name) && quant != Some("")).then(|| Self {
+            repo: RepoId { owner: owner.to_owned(), name: name.to_owned() },
+            quant: quant.map(str::to_owned),
+        })
+    }
+}
+
+/// The hub's rule. It forbids `--` because that separates the parts in the cache's folder names.
+fn is_valid(part: &str) -> bool {
+    (1..=96).contains(&part.len())
+        && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
+        && part.trim_matches(['.', '-']) == part
+        && !part.contains("--")
+        && !part.contains("..")
+}

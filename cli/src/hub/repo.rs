@@ -1,0 +1,193 @@
+//! A repository at one commit: its list of files, and their bytes from the cache or the hub.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{Read, Seek, SeekFrom};
+use std::ops::Range;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+use indicatif::ProgressBar;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use super::cache::{self, Cache, size_of_file};
+use super::client::{self, Client, retry};
+use super::download::{BlobId, Download, is_hex};
+use super::name::RepoId;
+use super::{Settings, progress};
+
+/// The most that is read into memory: the largest real `tokenizer.json` files are about 35 MiB.
+const MAX_SMALL_FILE: u64 = 128 << 20;
+const MAX_PAGE: u64 = 16 << 20;
+/// The hub lists 1,000 files a page, and allows 100,000 in a repository.
+const MAX_PAGES: usize = 200;
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
+
+pub struct Repo {
+    pub id: RepoId,
+    pub commit: String,
+    pub cache: Cache,
+    files: BTreeMap<String, Listed>,
+    /// `None` offline, where `files` is what the cache holds.
+    client: Option<Client>,
+}
+
+struct Listed {
+    size: u64,
+    id: Option<BlobId>,
+}
+
+impl Repo {
+    /// Lists the main branch.
+    pub fn open(settings: Settings, cache: Cache, id: RepoId) -> Result<Self> {
+        if settings.offline {
+            let commit = cache.snapshots().into_iter().next();
+            let commit = commit.with_context(|| format!("{id} is not in the cache; unset HF_HUB_OFFLINE to get it"))?;
+            progress::say(format_args!("HF_HUB_OFFLINE is set: using only the cached files of {id}"));
+            let files = cache.files(&commit).into_iter().map(|(name, size)| (name, Listed { size, id: None }));
+            return Ok(Self { id, commit, files: files.collect(), cache, client: None });
+        }
+
+        #[derive(Deserialize)]
+        struct Revision {
+            sha: String,
+        }
+        let client = Client::new(&settings, id.clone())?;
+        let api = format!("{}/api/models/{id}", client.endpoint);
+        let (Revision { sha: commit }, _) = page(&client, &format!("{api}/revision/main"))?;
+        ensure!(is_hex(&commit, 40), "the hub gives {commit:?} as the commit of {id}; check HF_ENDPOINT");
+        let files = list(&client, format!("{api}/tree/{commit}?recursive=true"))?;
+        Ok(Self { id, commit, cache, files, client: Some(client) })
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = &str> {
+        self.files.keys().map(String::as_str)
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.files.contains_key(name)
+    }
+
+    pub fn size(&self, name: &str) -> Result<u64> {
+        Ok(self.files.get(name).with_context(|| format!("it has no file {name:?}"))?.size)
+    }
+
+    /// The path of a file in the cache, after downloading it if it is not there.
+    pub fn fetch(&self, name: &str) -> Result<PathBuf> {
+        let size = self.size(name)?;
+        self.download(name, || progress::start(format_args!("Downloading {}/{name}", self.id), size))
+    }
+
+    /// The bytes of a small file, which is cached like any other.
+    pub fn read(&self, name: &str) -> Result<Vec<u8>> {
+        ensure!(self.size(name)? <= MAX_SMALL_FILE, "{name} is larger than {} MiB", MAX_SMALL_FILE >> 20);
+        let path = self.download(name, ProgressBar::hidden)?;
+        fs::read(&path).with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    /// Part of a file, without downloading the rest. It is not cached, and no hash can vouch for it.
+    pub fn read_range(&self, name: &str, range: Range<u64>) -> Result<Vec<u8>> {
+        ensure!(range.end <= self.size(name)?, "{name:?} is truncated");
+        let length = range.end - range.start;
+        if length == 0 {
+            return Ok(Vec::new());
+        }
+        if let Some(path) = self.cached(name)? {
+            let mut bytes = vec![0; length as usize];
+            File::open(&path)
+                .and_then(|mut file| file.seek(SeekFrom::Start(range.start)).and_then(|_| file.read_exact(&mut bytes)))
+                .with_context(|| format!("cannot read {}", path.display()))?;
+            return Ok(bytes);
+        }
+        let (client, url) = self.remote(name)?;
+        retry(|| {
+            let response = client.get(&url, Some(range.clone()))?;
+            // A server that ignores ranges sends the file from its start, and is cut off.
+            let skip = range.start.checked_sub(client::body_start(&response)?);
+            let skip = skip.context("the server sent the wrong part of the file; check HF_ENDPOINT")?;
+            let mut bytes = client::body(response, skip + length)?;
+            if (bytes.len() as u64) < skip + length {
+                return Err(client::transient(format!("{name:?} ended early")));
+            }
+            Ok(bytes.split_off(skip as usize))
+        })
+    }
+
+    fn cached(&self, name: &str) -> Result<Option<PathBuf>> {
+        let path = self.cache.file(&self.commit, name)?;
+        Ok((size_of_file(&path) == Some(self.size(name)?)).then_some(path))
+    }
+
+    fn remote(&self, name: &str) -> Result<(&Client, String)> {
+        let client = self.client.as_ref().with_context(|| format!("{name:?} has gone from the cache"))?;
+        let name = utf8_percent_encode(name, ESCAPED);
+        Ok((client, format!("{}/{}/resolve/{}/{name}", client.endpoint, self.id, self.commit)))
+    }
+
+    fn download(&self, name: &str, start_progress: impl FnOnce() -> ProgressBar) -> Result<PathBuf> {
+        if let Some(path) = self.cached(name)? {
+            return Ok(path);
+        }
+        let (client, url) = self.remote(name)?;
+        let Listed { size, id: Some(id) } = &self.files[name] else {
+            // A gated repository hides its hashes. Asking for the file gets the refusal that says so.
+            retry(|| client.get(&url, Some(0..1)))?;
+            bail!("the hub lists no valid hash for {name:?}, so it could not be checked; check HF_ENDPOINT");
+        };
+        let _lock = cache::lock(&self.cache.blob_lock(id.as_str()), &format!("downloading {name}"))?;
+        if self.cached(name)?.is_none() {
+            let download = Download { client, url: &url, id, size: *size };
+            let downloaded = download.to(&self.cache.blob(id.as_str()), start_progress);
+            downloaded.with_context(|| format!("cannot download {name}"))?;
+            self.cache.publish(&self.commit, name, id.as_str())?;
+        }
+        self.cache.file(&self.commit, name)
+    }
+}
+
+fn list(client: &Client, mut url: String) -> Result<BTreeMap<String, Listed>> {
+    #[derive(Deserialize)]
+    struct Entry {
+        r#type: String,
+        path: String,
+        #[serde(flatten)]
+        git: Object,
+        lfs: Option<Object>,
+    }
+    #[derive(Deserialize)]
+    struct Object {
+        #[serde(default)]
+        oid: String,
+        #[serde(default)]
+        size: u64,
+    }
+
+    let mut files = BTreeMap::new();
+    for _ in 0..MAX_PAGES {
+        let (entries, next): (Vec<Entry>, _) = page(client, &url)?;
+        for entry in entries.into_iter().filter(|entry| entry.r#type == "file") {
+            let Object { oid, size } = entry.lfs.unwrap_or(entry.git);
+            files.insert(entry.path, Listed { size, id: BlobId::parse(&oid) });
+        }
+        let Some(next) = next else { return Ok(files) };
+        url = next;
+    }
+    bail!("the repository's list of files is longer than {MAX_PAGES} pages; use another repository")
+}
+
+/// An answer of the API, and the address of the next page if there is one.
+fn page<T: DeserializeOwned>(client: &Client, url: &str) -> Result<(T, Option<String>)> {
+    retry(|| {
+        let response = client.get(url, None)?;
+        // Link: <address>; rel="next"
+        let links = response.headers().get_all("link").iter().filter_map(|value| value.to_str().ok());
+        let mut links = links.flat_map(|value| value.split('<')).filter_map(|link| link.split_once('>'));
+        let next = links.find(|(_, about)| about.replace('"', "").contains("rel=next"));
+        let next = next.map(|(address, _)| client::join(url, address));
+        let parsed = serde_json::from_slice(&client::body(response, MAX_PAGE)?).ok();
+        let parsed = parsed.context("the answer is not the hub's; check HF_ENDPOINT, or sign in to this network")?;
+        Ok((parsed, next))
+    })
+}

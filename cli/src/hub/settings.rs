@@ -1,0 +1,68 @@
+//! The environment variables that the hub's clients share.
+
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{env, fs, io};
+
+use anyhow::{Context, Result, ensure};
+
+pub struct Settings {
+    /// With no slash at the end.
+    pub endpoint: String,
+    pub home: PathBuf,
+    pub hub_cache: PathBuf,
+    pub offline: bool,
+}
+
+impl Settings {
+    pub fn from_env() -> Result<Self> {
+        let user_cache = || path("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
+        let home = path("HF_HOME").or_else(|| Some(user_cache()?.join("huggingface")));
+        let home = home.context("there is no home folder to keep models in; set HF_HOME")?;
+        let is_true = |value: String| ["1", "on", "yes", "true"].iter().any(|word| value.eq_ignore_ascii_case(word));
+        Ok(Self {
+            endpoint: text("HF_ENDPOINT").as_deref().unwrap_or("https://huggingface.co").trim_end_matches('/').into(),
+            hub_cache: path("HF_HUB_CACHE").unwrap_or_else(|| home.join("hub")),
+            offline: text("HF_HUB_OFFLINE").is_some_and(is_true),
+            home,
+        })
+    }
+
+    /// `HF_TOKEN`, or else the one that `hf auth login` saved.
+    pub fn token(&self) -> Result<Option<String>> {
+        let file = path("HF_TOKEN_PATH").unwrap_or_else(|| self.home.join("token"));
+        let token = match text("HF_TOKEN").map_or_else(|| fs::read_to_string(&file), Ok) {
+            Ok(token) => token.trim().to_owned(),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            Err(error) => return Err(error).with_context(|| format!("cannot read the token in {}", file.display())),
+        };
+        ensure!(
+            token.bytes().all(|byte| byte.is_ascii_graphic()),
+            "the Hugging Face token has characters that no token has; check HF_TOKEN and {}",
+            file.display()
+        );
+        Ok(Some(token).filter(|token| !token.is_empty()))
+    }
+}
+
+/// How long a server may stay silent.
+pub fn timeout() -> Result<Duration> {
+    let Some(value) = text("HF_HUB_DOWNLOAD_TIMEOUT") else { return Ok(Duration::from_secs(30)) };
+    let seconds = value.parse::<u32>().ok().filter(|&seconds| seconds > 0);
+    let seconds = seconds.with_context(|| format!("HF_HUB_DOWNLOAD_TIMEOUT is {value:?}; set it to whole seconds"))?;
+    Ok(Duration::from_secs(seconds.into()))
+}
+
+/// An empty variable counts as unset.
+pub fn text(name: &str) -> Option<String> {
+    Some(env::var_os(name)?.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+/// `~` is expanded as the Python client does, so that both find the same folder.
+fn path(name: &str) -> Option<PathBuf> {
+    let path = PathBuf::from(env::var_os(name).filter(|value| !value.is_empty())?);
+    Some(match (path.strip_prefix("~"), env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => path,
+    })
+}

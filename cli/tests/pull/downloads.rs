@@ -1,0 +1,231 @@
+//! Everything that can go wrong between the hub and the disk.
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Stdio};
+use std::sync::LazyLock;
+use std::thread::sleep;
+use std::time::Duration;
+
+use crate::hub::{Hub, REPO, Reply, fails, gguf, succeeds};
+
+static MODEL: LazyLock<Vec<u8>> = LazyLock::new(|| gguf("tiny", 25_000));
+
+fn hub() -> Hub {
+    Hub::new([("tiny-Q4_K_M.gguf", MODEL.clone())])
+}
+
+#[track_caller]
+fn assert_whole(path: &str) {
+    assert!(fs::read(path.trim_end()).unwrap() == *MODEL);
+}
+
+fn from(start: u64) -> String {
+    format!("bytes={start}-{}", MODEL.len() - 1)
+}
+
+/// Changes the next reply that carries the model, and no other.
+fn tamper_once(hub: &Hub, change: fn(&mut Reply)) {
+    let mut change = Some(change);
+    hub.tamper(move |request, reply| {
+        if let Some(change) = change.take_if(|_| request.storage) {
+            change(reply);
+        }
+    });
+}
+
+/// A process that has stored 30,000 bytes and waits for more.
+fn stalled_pull(hub: &Hub) -> Child {
+    tamper_once(hub, |reply| (reply.cut_at, reply.stall) = (Some(30_000), true));
+    let mut child = hub.pull(REPO).stderr(Stdio::null()).stdout(Stdio::null()).spawn().unwrap();
+    while !hub.stored(".incomplete").iter().any(|path| path.metadata().unwrap().len() == 30_000) {
+        assert!(child.try_wait().unwrap().is_none());
+        sleep(Duration::from_millis(10));
+    }
+    child
+}
+
+fn kill(mut child: Child) {
+    child.kill().unwrap();
+    child.wait().unwrap();
+}
+
+#[test]
+fn progress_is_one_plain_line_off_a_terminal() {
+    let stderr = hub().pull(REPO).output().unwrap().stderr;
+    assert_eq!(String::from_utf8(stderr).unwrap(), "Downloading acme/tiny/tiny-Q4_K_M.gguf (97.81 KiB)\n");
+}
+
+#[test]
+fn a_connection_that_keeps_breaking_is_resumed() {
+    let hub = hub();
+    hub.tamper(|request, reply| reply.cut_at = request.storage.then_some(20_000));
+    assert_whole(&succeeds(&mut hub.pull(REPO)));
+    assert_eq!(hub.ranges(), [String::new(), from(20_000), from(40_000), from(60_000), from(80_000), from(100_000)]);
+}
+
+#[test]
+fn a_stalled_server_times_out() {
+    let hub = hub();
+    tamper_once(&hub, |reply| (reply.cut_at, reply.stall) = (Some(500), true));
+    let output = hub.pull(REPO).env("HF_HUB_DOWNLOAD_TIMEOUT", "1").output().unwrap();
+    assert!(String::from_utf8(output.stderr).unwrap().contains("timed out"));
+    assert_whole(&String::from_utf8(output.stdout).unwrap());
+}
+
+#[test]
+fn a_killed_download_leaves_no_model_and_resumes() {
+    let hub = hub();
+    kill(stalled_pull(&hub));
+    assert!(hub.stored(".gguf").is_empty());
+    assert_whole(&succeeds(&mut hub.pull(REPO)));
+    assert_eq!(hub.ranges(), [String::new(), from(30_000)]);
+    assert!(hub.stored(".incomplete").is_empty());
+}
+
+#[test]
+fn a_damaged_part_is_downloaded_again() {
+    let hub = hub();
+    kill(stalled_pull(&hub));
+    fs::write(&hub.stored(".incomplete")[0], [0; 1000]).unwrap();
+    assert_whole(&succeeds(&mut hub.pull(REPO)));
+    assert_eq!(hub.ranges(), [String::new(), from(1000), String::new()]);
+}
+
+#[test]
+fn a_server_that_ignores_ranges_starts_again() {
+    let hub = hub();
+    kill(stalled_pull(&hub));
+    tamper_once(&hub, |reply| *reply = Reply::new(200, &[], MODEL.clone()));
+    assert_whole(&succeeds(&mut hub.pull(REPO)));
+    assert_eq!(hub.ranges().len(), 2);
+}
+
+#[test]
+fn deleting_a_damaged_model_gets_a_sound_one() {
+    let hub = hub();
+    let path = succeeds(&mut hub.pull(REPO));
+    fs::write(&path, vec![0; MODEL.len()]).unwrap();
+    fs::remove_file(&path).unwrap();
+    assert_whole(&succeeds(&mut hub.pull(REPO)));
+}
+
+#[test]
+fn wrong_bytes_never_become_a_model() {
+    let hub = hub();
+    tamper_once(&hub, |reply| reply.body[50_000] ^= 1);
+    fails(&mut hub.pull(REPO), "does not have the hash");
+    tamper_once(&hub, |reply| reply.body.push(0));
+    fails(&mut hub.pull(REPO), "does not have the size");
+    assert!(hub.stored(".gguf").is_empty() && hub.stored(".incomplete").is_empty());
+
+    hub.tamper(|request, reply| {
+        if request.storage {
+            *reply = Reply::new(200, &[], &MODEL[..1000]);
+        }
+    });
+    fails(&mut hub.pull(REPO), "only 1000 of");
+    assert!(hub.stored(".gguf").is_empty());
+}
+
+#[cfg(unix)]
+#[test]
+fn a_full_disk_loses_nothing() {
+    let hub = hub();
+    fails(&mut hub.pull_to_full_disk(REPO), "free some space");
+    assert!(hub.stored(".gguf").is_empty());
+    let kept = hub.stored(".incomplete")[0].metadata().unwrap().len();
+    assert_whole(&succeeds(&mut hub.pull(REPO)));
+    assert_eq!(hub.ranges(), [String::new(), from(kept)]);
+}
+
+#[test]
+fn other_processes_wait_and_one_takes_over() {
+    let hub = hub();
+    let first = stalled_pull(&hub);
+    let others = [(); 2].map(|()| {
+        let mut child = hub.pull(REPO).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let line = BufReader::new(child.stderr.as_mut().unwrap()).lines().next().unwrap().unwrap();
+        assert!(line.starts_with("Waiting for another process"), "{line}");
+        child
+    });
+    kill(first);
+    for child in others {
+        assert_whole(&String::from_utf8(child.wait_with_output().unwrap().stdout).unwrap());
+    }
+    assert_eq!(hub.ranges(), [String::new(), from(30_000)]);
+}
+
+#[test]
+fn the_token_goes_to_the_hub_alone() {
+    for (variable, expected) in [("", "Bearer from_file"), ("from_variable", "Bearer from_variable")] {
+        let hub = hub();
+        fs::write(hub.home.path().join("token"), "from_file\n").unwrap();
+        succeeds(hub.pull(REPO).env("HF_TOKEN", variable));
+        let requests = hub.requests();
+        assert!(requests.iter().any(|request| request.storage));
+        for request in requests {
+            assert_eq!(request.header("authorization"), (!request.storage).then_some(expected));
+        }
+    }
+    fails(hub().pull(REPO).env("HF_TOKEN", "a\r\nb: c"), "check HF_TOKEN");
+}
+
+#[test]
+fn refusals_say_what_to_do() {
+    let hub = hub();
+    let (gated, invalid) = (("X-Error-Code", "GatedRepo"), ("X-Error-Message", "Invalid credentials in Authorization"));
+    for (status, header, token, expected) in [
+        (401, None, "", "check the name, or set HF_TOKEN if it is private"),
+        (404, None, "secret", "acme/tiny was not found"),
+        (401, Some(gated), "", "is gated; accept its terms at http://127.0.0.1"),
+        (403, Some(gated), "secret", "your token has no access"),
+        (401, Some(invalid), "secret", "rejects your token"),
+        (403, None, "secret", "check that HF_TOKEN may read it"),
+        (429, Some(("RateLimit", "\"api\";r=0;t=240")), "", "wait 240 seconds"),
+        (429, Some(("Retry-After", "90")), "", "wait 90 seconds"),
+        (302, Some(("Location", "/again")), "", "redirects more than 10 times"),
+        (302, Some(("Location", "file:///nowhere")), "", "not a web address"),
+        (200, None, "", "the answer is not the hub's"),
+        (503, None, "", "answers 503 Service Unavailable; check the connection"),
+    ] {
+        hub.tamper(move |_, reply| *reply = Reply::new(status, header.as_slice(), "<html>"));
+        fails(hub.pull(REPO).env("HF_TOKEN", token), expected);
+    }
+}
+
+#[test]
+fn a_gated_repository_that_lists_its_files_is_still_called_gated() {
+    let hub = hub();
+    let hash = crate::hub::sha256(&MODEL);
+    hub.tamper(move |request, reply| match request.target.starts_with("/api") {
+        true => reply.body = String::from_utf8_lossy(&reply.body).replace(&hash, &"*".repeat(64)).into(),
+        false => *reply = Reply::new(401, &[("X-Error-Code", "GatedRepo")], ""),
+    });
+    fails(&mut hub.pull(REPO), "is gated");
+}
+
+#[test]
+fn a_short_rate_limit_is_waited_out() {
+    let hub = hub();
+    tamper_once(&hub, |reply| *reply = Reply::new(429, &[("Retry-After", "1")], ""));
+    assert_whole(&succeeds(&mut hub.pull(REPO)));
+    assert_eq!(hub.ranges().len(), 2);
+}
+
+#[test]
+fn proxies_are_used_unless_excepted() {
+    for (variable, no_proxy, is_used) in [
+        ("http_proxy", "", true),
+        ("ALL_PROXY", "", true),
+        ("HTTPS_PROXY", "", false),
+        ("HTTP_PROXY", "a, 127.0.0.1", false),
+    ] {
+        let (hub, proxy) = (hub(), hub());
+        assert_whole(&succeeds(hub.pull(REPO).env(variable, &proxy.url).env("NO_PROXY", no_proxy)));
+        assert_eq!((hub.requests().is_empty(), proxy.requests().is_empty()), (is_used, !is_used), "{variable}");
+    }
+    let hub = hub();
+    fails(hub.pull(REPO).env("HTTP_PROXY", "not a proxy"), "HTTP_PROXY is not a proxy address");
+    assert!(hub.requests().is_empty());
+}

@@ -1,0 +1,251 @@
+//! A hub with one repository, a second server that holds its large files, and a user with an empty cache.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::{self, BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+use std::sync::{Arc, Mutex};
+use std::thread;
+
+use onecopy_loader::gguf::{Metadata, Writer};
+use onecopy_loader::quant::Format;
+use serde_json::json;
+use sha2::{Digest, Sha256};
+use tempfile::TempDir;
+
+pub const REPO: &str = "acme/tiny";
+pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+const FILES_PER_PAGE: usize = 2;
+
+pub type Files = BTreeMap<String, Vec<u8>>;
+
+#[derive(Debug, Clone)]
+pub struct Request {
+    /// Whether it came to the server of large files.
+    pub storage: bool,
+    pub target: String,
+    pub headers: BTreeMap<String, String>,
+}
+
+impl Request {
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers.get(name).map(String::as_str)
+    }
+}
+
+#[derive(Default)]
+pub struct Reply {
+    pub status: u16,
+    pub headers: Vec<(&'static str, String)>,
+    pub body: Vec<u8>,
+    /// Sends only this much of the body.
+    pub cut_at: Option<usize>,
+    /// Then says nothing, instead of hanging up.
+    pub stall: bool,
+}
+
+impl Reply {
+    pub fn new(status: u16, headers: &[(&'static str, &str)], body: impl Into<Vec<u8>>) -> Self {
+        let headers = headers.iter().map(|&(name, value)| (name, value.to_owned())).collect();
+        Self { status, headers, body: body.into(), ..Self::default() }
+    }
+}
+
+type Tamper = Box<dyn FnMut(&Request, &mut Reply) + Send>;
+
+struct State {
+    files: Files,
+    storage: String,
+    requests: Mutex<Vec<Request>>,
+    tamper: Mutex<Tamper>,
+}
+
+pub struct Hub {
+    pub url: String,
+    pub home: TempDir,
+    state: Arc<State>,
+}
+
+impl Hub {
+    pub fn new(files: impl IntoIterator<Item = (impl Into<String>, Vec<u8>)>) -> Self {
+        let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+        let [url, storage] = listeners.each_ref().map(|listener| format!("http://{}", listener.local_addr().unwrap()));
+        let files = files.into_iter().map(|(name, bytes)| (name.into(), bytes)).collect();
+        let tamper = Mutex::new(Box::new(|_: &Request, _: &mut Reply| {}) as Tamper);
+        let state = Arc::new(State { files, storage, requests: Mutex::default(), tamper });
+        for (listener, storage) in listeners.into_iter().zip([false, true]) {
+            let state = state.clone();
+            thread::spawn(move || {
+                for stream in listener.incoming().flatten() {
+                    let state = state.clone();
+                    thread::spawn(move || state.serve(&stream, storage));
+                }
+            });
+        }
+        Self { url, home: tempfile::tempdir().unwrap(), state }
+    }
+
+    /// Lets `tamper` change every reply from now on.
+    pub fn tamper(&self, tamper: impl FnMut(&Request, &mut Reply) + Send + 'static) {
+        *self.state.tamper.lock().unwrap() = Box::new(tamper);
+    }
+
+    pub fn behave(&self) {
+        self.tamper(|_, _| {});
+    }
+
+    /// The requests since this was last called.
+    pub fn requests(&self) -> Vec<Request> {
+        std::mem::take(&mut self.state.requests.lock().unwrap())
+    }
+
+    /// The `Range` of each request for a large file since this was last called; empty for a whole file.
+    pub fn ranges(&self) -> Vec<String> {
+        let large = self.requests().into_iter().filter(|request| request.storage);
+        large.map(|request| request.header("range").unwrap_or_default().to_owned()).collect()
+    }
+
+    pub fn pull(&self, model: &str) -> Command {
+        let mut command = self.command(env!("CARGO_BIN_EXE_onecopy"));
+        command.args(["pull", model]);
+        command
+    }
+
+    /// As on a disk with a few kilobytes free.
+    #[cfg(unix)]
+    pub fn pull_to_full_disk(&self, model: &str) -> Command {
+        let mut command = self.command("/bin/sh");
+        command.args(["-c", r#"trap '' XFSZ; ulimit -f 8; exec "$0" pull "$1""#, env!("CARGO_BIN_EXE_onecopy"), model]);
+        command
+    }
+
+    fn command(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        // Windows sockets need SystemRoot.
+        command.env_clear().envs(std::env::var_os("SystemRoot").map(|root| ("SystemRoot", root)));
+        command.env("HF_ENDPOINT", &self.url).env("HF_HOME", self.home.path()).current_dir(self.home.path());
+        command
+    }
+
+    /// The repository's folder in the shared cache.
+    pub fn cache(&self) -> PathBuf {
+        self.home.path().join("hub/models--acme--tiny")
+    }
+
+    /// Every file of the user's whose name ends with `suffix`.
+    pub fn stored(&self, suffix: &str) -> Vec<PathBuf> {
+        fn under(path: &Path) -> Vec<PathBuf> {
+            let entries = fs::read_dir(path);
+            entries.map_or(vec![path.into()], |found| found.flatten().flat_map(|entry| under(&entry.path())).collect())
+        }
+        under(self.home.path()).into_iter().filter(|path| path.to_str().unwrap().ends_with(suffix)).collect()
+    }
+}
+
+impl State {
+    fn serve(&self, mut stream: &TcpStream, storage: bool) -> io::Result<()> {
+        let mut reader = BufReader::new(stream);
+        loop {
+            let mut lines = (&mut reader).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
+            let Some(first) = lines.next() else { return Ok(()) };
+            let header = |line: String| line.split_once(": ").map(|(name, value)| (name.to_lowercase(), value.into()));
+            let target = first.split(' ').nth(1).unwrap().to_owned();
+            let request = Request { storage, target, headers: lines.filter_map(header).collect() };
+            self.requests.lock().unwrap().push(request.clone());
+            if first.starts_with("CONNECT") {
+                // As a proxy, it answers for whichever server was wanted.
+                stream.write_all(b"HTTP/1.1 200 OK\r\n\r\n")?;
+                continue;
+            }
+
+            let mut reply = self.answer(&request).unwrap_or(Reply::new(404, &[], ""));
+            self.tamper.lock().unwrap()(&request, &mut reply);
+            let headers: String = reply.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
+            let (status, length) = (reply.status, reply.body.len());
+            let head = format!("HTTP/1.1 {status} -\r\nConnection: close\r\nContent-Length: {length}\r\n{headers}\r\n");
+            stream.write_all(&[head.as_bytes(), &reply.body[..reply.cut_at.unwrap_or(length).min(length)]].concat())?;
+            if reply.stall {
+                io::copy(&mut reader, &mut io::sink())?;
+            }
+            return Ok(());
+        }
+    }
+
+    fn answer(&self, request: &Request) -> Option<Reply> {
+        let target = request.target.as_str();
+        let tree = format!("/api/models/{REPO}/tree/{COMMIT}?recursive=true");
+        if target == format!("/api/models/{REPO}/revision/main") {
+            return Some(Reply::new(200, &[], json!({ "sha": COMMIT }).to_string()));
+        }
+        if let Some(cursor) = target.strip_prefix(&tree) {
+            let start = cursor.strip_prefix("&cursor=").map_or(0, |start| start.parse().unwrap());
+            let mut page = vec![json!({ "type": "directory", "oid": COMMIT, "size": 0, "path": "folder.gguf" })];
+            page.extend(self.files.iter().skip(start).take(FILES_PER_PAGE).map(|(name, bytes)| entry(name, bytes)));
+            let next =
+                format!("<http://{}{tree}&cursor={}>; rel=\"next\"", request.header("host")?, start + FILES_PER_PAGE);
+            let link = (start + FILES_PER_PAGE < self.files.len()).then_some(("Link", next.as_str()));
+            return Some(Reply::new(200, link.as_slice(), json!(page).to_string()));
+        }
+        // The hub sends large files to another host, and small ones to a relative address.
+        let decoded = |name| percent_encoding::percent_decode_str(name).decode_utf8_lossy();
+        if let Some(name) = target.strip_prefix(&format!("/{REPO}/resolve/{COMMIT}/")) {
+            let (status, host) = if is_large(name) { (302, self.storage.as_str()) } else { (307, "") };
+            return Some(Reply::new(status, &[("Location", &format!("{host}/content/{name}"))], ""));
+        }
+        let bytes = self.files.get(&*decoded(target.strip_prefix("/content/")?))?;
+        let Some(range) = request.header("range") else { return Some(Reply::new(200, &[], &bytes[..])) };
+        let (first, last) = range.strip_prefix("bytes=")?.split_once('-')?;
+        let part = bytes.get(first.parse().ok()?..=last.parse().ok()?)?;
+        Some(Reply::new(206, &[("Content-Range", &format!("bytes {first}-{last}/{}", bytes.len()))], part))
+    }
+}
+
+fn is_large(name: &str) -> bool {
+    name.ends_with(".gguf") || name.ends_with(".safetensors")
+}
+
+fn entry(name: &str, bytes: &[u8]) -> serde_json::Value {
+    let git = sha1::Sha1::digest([format!("blob {}\0", bytes.len()).as_bytes(), bytes].concat());
+    let mut entry = json!({ "type": "file", "oid": hex(&git), "size": bytes.len(), "path": name });
+    if is_large(name) {
+        (entry["oid"], entry["lfs"]) = (COMMIT.into(), json!({ "oid": sha256(bytes), "size": bytes.len() }));
+    }
+    entry
+}
+
+pub fn sha256(bytes: &[u8]) -> String {
+    hex(&Sha256::digest(bytes))
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// A GGUF file with `name` in its header and `weights` F32 values.
+pub fn gguf(name: &str, weights: u32) -> Vec<u8> {
+    let mut metadata = Metadata::default();
+    metadata.set("general.architecture", "llama").set("general.name", name);
+    let mut writer = Writer::new(Vec::new(), &metadata, [("weights", [weights.into()], Format::F32)]).unwrap();
+    writer.write_all(&(0..weights).flat_map(u32::to_le_bytes).collect::<Vec<_>>()).unwrap();
+    writer.finish().unwrap()
+}
+
+/// The one line of standard output.
+#[track_caller]
+pub fn succeeds(command: &mut Command) -> String {
+    let Output { status, stdout, stderr } = command.output().unwrap();
+    assert!(status.success(), "{}", String::from_utf8_lossy(&stderr));
+    String::from_utf8(stdout).unwrap().strip_suffix('\n').unwrap().to_owned()
+}
+
+/// Checks for exit status 1 and a last line that contains `expected`.
+#[track_caller]
+pub fn fails(command: &mut Command, expected: &str) {
+    let Output { status, stdout, stderr } = command.output().unwrap();
+    let stderr = String::from_utf8(stderr).unwrap();
+    assert_eq!((status.code(), &stdout[..]), (Some(1), &[][..]), "wanted {expected:?}, got {stderr}");
+    assert!(stderr.lines().last().unwrap().contains(expected), "wanted {expected:?}, got {stderr}");
+    assert!(!stderr.contains(|letter: char| letter.is_control() && letter != '\n'), "{stderr:?}");
+}

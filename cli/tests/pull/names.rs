@@ -1,0 +1,127 @@
+//! From an argument to one file of a repository.
+
+use std::fs;
+use std::path::Path;
+
+use crate::hub::{COMMIT, Hub, REPO, fails, gguf, sha256, succeeds};
+
+fn hub(names: &[&str]) -> Hub {
+    Hub::new(names.iter().map(|&name| (name, gguf(name, 8))))
+}
+
+#[test]
+fn an_existing_path_wins() {
+    let hub = hub(&["tiny-Q4_K_M.gguf"]);
+    fs::create_dir(hub.home.path().join("acme")).unwrap();
+    fs::write(hub.home.path().join(REPO), gguf("local", 8)).unwrap();
+    assert_eq!(succeeds(&mut hub.pull(REPO)), REPO);
+    assert!(hub.requests().is_empty());
+}
+
+#[test]
+fn a_missing_path_is_not_looked_for_on_the_hub() {
+    let hub = hub(&[]);
+    for path in ["tiny", "models/tiny.GGUF", "./acme/tiny", "../tiny", "/acme/tiny", "~/tiny", "a/b/c", r"C:\a/b", ""] {
+        fails(&mut hub.pull(path), "no such file");
+    }
+    for address in ["https://hub.invalid/acme/tiny", "hf.co/acme", "hf.co/acme/..", "hf.co/acme/tiny/blob/main/a.gguf"]
+    {
+        fails(&mut hub.pull(address), "is not a Hugging Face repository");
+    }
+    assert!(hub.requests().is_empty());
+}
+
+#[test]
+fn the_quant_is_chosen_and_then_found_with_no_request() {
+    let hub = hub(&["mmproj-F16.gguf", "mmproj-Q4_K_M.gguf", "tiny-Q4_K_M.gguf", "tiny.q8_0.gguf", "x y/#1-F16.gguf"]);
+    for (model, file) in
+        [("acme/tiny:Q8_0", "tiny.q8_0.gguf"), (REPO, "tiny-Q4_K_M.gguf"), ("acme/tiny:f16", "x y/#1-F16.gguf")]
+    {
+        let path = succeeds(&mut hub.pull(model));
+        assert_eq!(Path::new(&path), hub.cache().join("snapshots").join(COMMIT).join(file));
+        assert_eq!(fs::read(&path).unwrap(), gguf(file, 8));
+        assert_eq!(hub.ranges(), [""]);
+        for prefix in ["", "hf.co/", "huggingface.co/", "https://huggingface.co/"] {
+            assert_eq!(succeeds(&mut hub.pull(&format!("{prefix}{model}"))), path);
+        }
+        assert!(hub.requests().is_empty());
+    }
+    assert_eq!(fs::read_to_string(hub.cache().join("refs/main")).unwrap(), COMMIT);
+    assert!(hub.cache().join("blobs").join(sha256(&gguf("tiny.q8_0.gguf", 8))).is_file());
+}
+
+#[test]
+fn an_absent_ambiguous_or_sharded_quant_is_explained() {
+    let hub = hub(&["a-Q2_K.gguf", "b-Q2_K.gguf", "a-F16-00001-of-00002.gguf", "mmproj-F32.gguf", "odd.gguf"]);
+    fails(&mut hub.pull(REPO), "has no Q4_K_M file; write acme/tiny:QUANT with one of: F16, Q2_K, odd.gguf");
+    fails(&mut hub.pull("acme/tiny:q2_k"), "one of: a-Q2_K.gguf, b-Q2_K.gguf");
+    fails(&mut hub.pull("acme/tiny:F16"), "split into shards (\"a-F16-00001-of-00002.gguf\")");
+    assert!(hub.ranges().is_empty());
+    assert!(succeeds(&mut hub.pull("acme/tiny:b-Q2_K.gguf")).ends_with("b-Q2_K.gguf"));
+}
+
+#[test]
+fn what_the_server_says_cannot_leave_the_cache() {
+    for name in
+        ["../../../../Q4_K_M.gguf", "/Q4_K_M.gguf", r"..\a-Q4_K_M.gguf", "C:a-Q4_K_M.gguf", "\x1b[2J-Q4_K_M.gguf"]
+    {
+        let hub = hub(&[name]);
+        fails(&mut hub.pull(REPO), "unsafe name");
+        assert!(hub.stored(".gguf").is_empty());
+    }
+    let hash = sha256(&gguf("Q4_K_M.gguf", 8));
+    for (honest, expected) in [(COMMIT.to_owned(), "as the commit"), (hash, "no valid hash")] {
+        let hub = hub(&["Q4_K_M.gguf"]);
+        hub.tamper(move |request, reply| {
+            if request.target.starts_with("/api") {
+                reply.body = String::from_utf8_lossy(&reply.body).replace(&honest, "../../../out").into();
+            }
+        });
+        fails(&mut hub.pull(REPO), expected);
+        assert!(hub.stored("").is_empty());
+    }
+}
+
+#[test]
+fn what_another_tool_fetched_is_reused_unless_it_is_another_branch() {
+    let hub = hub(&["tiny-Q4_K_M.gguf"]);
+    let shared = hub.home.path().join("elsewhere");
+    let (repo, commit) = (shared.join("models--acme--tiny"), "f".repeat(40));
+    let file = repo.join("snapshots").join(&commit).join("tiny-Q4_K_M.gguf");
+    fs::create_dir_all(file.parent().unwrap()).unwrap();
+    fs::write(&file, gguf("theirs", 8)).unwrap();
+    assert_eq!(Path::new(&succeeds(hub.pull(REPO).env("HF_HUB_CACHE", &shared))), file);
+    assert!(hub.requests().is_empty());
+
+    fs::create_dir_all(repo.join("refs/pr")).unwrap();
+    fs::write(repo.join("refs/pr/1"), commit).unwrap();
+    assert!(succeeds(hub.pull(REPO).env("HF_HUB_CACHE", &shared)).contains(COMMIT));
+}
+
+#[test]
+fn offline_mode_makes_no_request() {
+    let hub = hub(&["tiny-Q4_K_M.gguf"]);
+    fails(hub.pull(REPO).env("HF_HUB_OFFLINE", "1"), "unset HF_HUB_OFFLINE");
+    assert!(hub.requests().is_empty());
+}
+
+#[test]
+fn a_header_is_read_without_the_weights() {
+    let file = gguf(&"long ".repeat(300_000), 1 << 20);
+    let expected = format!("llama, 1 tensors, {} bytes", file.len());
+    let hub = Hub::new([("tiny-Q4_K_M.gguf", file.clone())]);
+    assert!(succeeds(hub.pull(REPO).arg("--dry-run")).starts_with(&expected));
+    assert_eq!(hub.ranges(), ["bytes=0-1048575", "bytes=1048576-2097151"]);
+    assert!(hub.stored("").is_empty());
+
+    hub.tamper(move |request, reply| {
+        if request.storage {
+            (reply.status, reply.body) = (200, file.clone());
+        }
+    });
+    assert!(succeeds(hub.pull(REPO).arg("--dry-run")).starts_with(&expected), "from a server without ranges");
+    succeeds(&mut hub.pull(REPO));
+    hub.requests();
+    assert!(succeeds(hub.pull(REPO).arg("--dry-run")).starts_with(&expected));
+    assert!(hub.requests().is_empty());
+}
