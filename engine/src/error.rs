@@ -16,6 +16,8 @@ pub enum Error {
     InvalidOption(String),
     #[error("{0}")]
     NoSuchDevice(String),
+    #[error("cannot tell how much memory is free: {0}")]
+    UnknownMemory(String),
     #[error("{device} refused {} MiB more memory; close other programs or use a shorter context", bytes.div_ceil(1 << 20))]
     OutOfMemory { device: String, bytes: u64 },
     #[error("{device} was lost: its driver reset it or it was unplugged; see the system's log, then try again")]

@@ -1,4 +1,8 @@
+use std::fmt;
+
 use serde::Serialize;
+
+use super::{PciAddress, Uuid};
 
 /// What a GPU is, as plain data.
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -12,6 +16,57 @@ pub struct DeviceInfo {
     pub kind: DeviceKind,
     /// In Vulkan's order.
     pub heaps: Vec<Heap>,
+    /// Whether the driver says how much memory is in use. If not, a heap's `free` is its whole size.
+    pub reports_budget: bool,
+    /// Its maker's PCI id, or Khronos's for a maker without one.
+    pub vendor_id: u32,
+    /// The maker's id for the model.
+    pub device_id: u32,
+    /// The driver through which it is used.
+    pub driver: Driver,
+    /// The names of other drivers that offer the same card.
+    pub other_drivers: Vec<String>,
+    /// Its places in Vulkan's own list, one for each driver that offers it.
+    pub vulkan_indices: Vec<usize>,
+    /// Where it is on the bus, if the driver says.
+    pub pci_address: Option<PciAddress>,
+    /// Vulkan's id for it, which on NVIDIA's cards is also CUDA's.
+    pub uuid: Option<Uuid>,
+    /// ROCm's id for it: `GPU-` and 16 hexadecimal digits. Not every AMD card has one.
+    pub rocm_id: Option<String>,
+    /// AMD's compute units or NVIDIA's multiprocessors.
+    pub compute_units: Option<u32>,
+    /// What kernels can use to go faster.
+    pub features: Features,
+}
+
+impl DeviceInfo {
+    /// Whether it is a real GPU, and not a driver that imitates one on the CPU.
+    pub fn is_hardware(&self) -> bool {
+        self.kind != DeviceKind::Software
+    }
+
+    /// A device at index 0, with no ids and no fast features.
+    #[cfg(test)]
+    pub(crate) fn example(name: &str, kind: DeviceKind, heaps: Vec<Heap>) -> Self {
+        Self {
+            index: 0,
+            name: name.into(),
+            kind,
+            heaps,
+            reports_budget: true,
+            vendor_id: 0,
+            device_id: 0,
+            driver: Driver { name: "example".into(), version: "1".into(), translates: false, conformant: true },
+            other_drivers: Vec::new(),
+            vulkan_indices: vec![0],
+            pci_address: None,
+            uuid: None,
+            rocm_id: None,
+            compute_units: None,
+            features: Features::default(),
+        }
+    }
 }
 
 /// The kinds of device, best first.
@@ -29,6 +84,17 @@ pub enum DeviceKind {
     Software,
 }
 
+impl fmt::Display for DeviceKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Discrete => "discrete",
+            Self::Integrated => "integrated",
+            Self::Virtual => "virtual",
+            Self::Software => "software",
+        })
+    }
+}
+
 /// One of a device's memory heaps. Sizes are in bytes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
@@ -43,4 +109,77 @@ pub struct Heap {
     pub device_local: bool,
     /// Whether the host can write to it directly.
     pub mappable: bool,
+}
+
+/// A Vulkan driver.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Driver {
+    /// What people call it, such as `RADV`.
+    pub name: String,
+    /// In the driver's own words, such as `Mesa 25.0.5`.
+    pub version: String,
+    /// Whether it turns Vulkan into another API, as Dozen does into Direct3D 12.
+    pub translates: bool,
+    /// False if it says that it has not passed Vulkan's conformance tests.
+    pub conformant: bool,
+}
+
+/// The features that make kernels faster.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Features {
+    /// The sizes that a subgroup may have, if shaders can use subgroups.
+    pub subgroups: Option<SubgroupSizes>,
+    /// Whether shaders can compute in 16-bit floats.
+    pub f16: bool,
+    /// Whether the dot product of four packed signed bytes is accelerated. It works, slowly, everywhere.
+    pub int8_dot: bool,
+    /// The cooperative-matrix products that WGSL can use.
+    pub matrices: Vec<MatrixShape>,
+}
+
+/// The range from which the driver picks each pipeline's subgroup size.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+pub struct SubgroupSizes {
+    /// The fewest lanes.
+    pub min: u32,
+    /// The most lanes.
+    pub max: u32,
+}
+
+/// A cooperative product of an `m` × `k` matrix and a `k` × `n` one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct MatrixShape {
+    /// The result's rows.
+    pub m: u32,
+    /// The result's columns.
+    pub n: u32,
+    /// The length of each sum.
+    pub k: u32,
+    /// The type of both factors.
+    pub input: Float,
+    /// The type of the sums.
+    pub accumulator: Float,
+}
+
+/// The element types of a cooperative matrix.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Float {
+    /// Half precision.
+    F16,
+    /// Single precision.
+    F32,
+}
+
+impl fmt::Display for Float {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::F16 => "f16",
+            Self::F32 => "f32",
+        })
+    }
 }

@@ -1,8 +1,33 @@
-//! The machine's GPUs: what they are, and which to use.
+//! The machine's GPUs: what they are, which to use, and why one cannot be used.
+//!
+//! Only `vulkan`, `linux` and `windows` ask the machine anything. The rest are functions of their answers.
 
+mod choice;
+mod diagnosis;
+mod heaps;
+mod ids;
 mod info;
+#[cfg(not(windows))]
+mod linux;
+mod listing;
+mod visibility;
+mod vulkan;
+#[cfg(windows)]
+mod windows;
 
-pub use info::{DeviceInfo, DeviceKind, Heap};
+use serde::Serialize;
+
+pub use choice::{Choice, choose};
+pub use diagnosis::{Card, Diagnosis, Finding, Problem, Severity, diagnose};
+pub use ids::{PciAddress, Uuid};
+pub use info::{DeviceInfo, DeviceKind, Driver, Features, Float, Heap, MatrixShape, SubgroupSizes};
+#[cfg(not(windows))]
+use linux::System;
+pub use visibility::Visibility;
+#[cfg(windows)]
+use windows::System;
+
+use crate::Result;
 
 /// A Vulkan device that can be opened.
 #[derive(Debug, Clone)]
@@ -16,4 +41,36 @@ impl Gpu {
     pub fn info(&self) -> &DeviceInfo {
         &self.info
     }
+}
+
+/// Every Vulkan device, best first, with its free memory as of now. A card that two drivers offer is listed once.
+///
+/// No device is opened. Without a Vulkan loader or driver the list is empty, and [`diagnose`] says why.
+pub fn gpus() -> Vec<Gpu> {
+    let system = System::real();
+    let (adapters, reports): (Vec<_>, Vec<_>) = vulkan::adapters().into_iter().unzip();
+    listing::list(&reports, |address| system.card_facts(address))
+        .into_iter()
+        .map(|(report, info)| Gpu { info, adapter: adapters[report].clone() })
+        .collect()
+}
+
+/// The system's RAM as this process may use it, in bytes. A firmware carve-out is no part of it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct HostMemory {
+    /// All of it, or the limit of this process's control group if that is less.
+    pub total: u64,
+    /// What can be had without swapping, counting file cache that the system would give up.
+    pub available: u64,
+}
+
+/// The system's RAM as of now.
+pub fn host_memory() -> Result<HostMemory> {
+    System::real().host_memory()
+}
+
+/// The most RAM that this process has held at once, if the system says.
+pub fn peak_resident_bytes() -> Option<u64> {
+    System::real().peak_resident_bytes()
 }
