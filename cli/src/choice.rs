@@ -1,0 +1,27 @@
+//! `--device`, for every command that takes it.
+
+use onecopy::device::{self, Choice, Visibility};
+
+#[derive(Debug, clap::Args)]
+pub struct DeviceArgs {
+    /// Where to run, in order of preference: auto, gpu, cpu, or an index, PCI address, UUID or part of a name from
+    /// `onecopy devices`, with commas between them
+    #[arg(long, env = "ONECOPY_DEVICE", value_name = "LIST", default_value = "auto")]
+    device: String,
+}
+
+impl DeviceArgs {
+    /// Finds the devices, and tells the user of any that a variable hid.
+    pub fn choose(&self) -> anyhow::Result<Choice> {
+        let choice = device::choose(&self.device, &visibility())?;
+        for notice in &choice.notices {
+            eprintln!("warning: {notice}");
+        }
+        Ok(choice)
+    }
+}
+
+/// Which GPUs this process's environment hides.
+pub fn visibility() -> Visibility {
+    Visibility::from_variables(|name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()))
+}
