@@ -125,8 +125,8 @@ mod tests {
         let rtx = vec![heap(7957, &[1]), heap(8141, &[0, 6, 0xe]), heap(214, &[7])];
         #[rustfmt::skip]
         let cases = [
-            ("680M, 16 GiB carved out", Integrated, AMD, amd_with_window(16128, 15970), ram(16000), vec![16128, 0, 256]),
-            ("680M, 512 MiB carved out", Integrated, AMD, amd_with_window(256, 15721), ram(31442), vec![256, 0, 256]),
+            ("680M, 16 GiB", Integrated, AMD, amd_with_window(16128, 15970), ram(16000), vec![16128, 0, 256]),
+            ("680M, 512 MiB", Integrated, AMD, amd_with_window(256, 15721), ram(31442), vec![256, 0, 256]),
             ("780M, Windows, split", Integrated, AMD, amd_pair(2678, 5356), ram(15556), vec![0, 0]),
             ("Strix Halo, Windows, split", Integrated, AMD, amd_pair(38113, 76216), ram(65178), vec![0, 49151]),
             ("780M, AMDVLK", Integrated, amdvlk, amd_pair(31044, 2048), unknown, vec![0, 2048]),

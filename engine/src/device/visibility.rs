@@ -211,7 +211,8 @@ pub(super) mod tests {
         assert_eq!(
             visibility.notices(&workstation()),
             [
-                r#"CUDA_VISIBLE_DEVICES="0,\u{1b}[2J" hides NVIDIA GeForce RTX 4060 (counting NVIDIA cards in PCI order)"#,
+                "CUDA_VISIBLE_DEVICES=\"0,\\u{1b}[2J\" hides NVIDIA GeForce RTX 4060 \
+                 (counting NVIDIA cards in PCI order)",
                 "ROCM_VISIBLE_DEVICES does nothing; the name is ROCR_VISIBLE_DEVICES",
             ]
         );

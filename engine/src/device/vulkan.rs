@@ -30,14 +30,21 @@ pub fn has_loader() -> bool {
 
 /// The devices that wgpu can open, in Vulkan's order.
 pub fn adapters() -> Vec<(wgpu::Adapter, Report)> {
+    // SAFETY: the instance lives as long as the process, and is only queried.
+    let Some(hal) = (unsafe { INSTANCE.as_hal::<Vulkan>() }) else { return Vec::new() };
+    // Vulkan's own list, in which users count, also has the devices that wgpu leaves out.
+    // SAFETY: as above.
+    let Ok(order) = (unsafe { hal.shared_instance().raw_instance().enumerate_physical_devices() }) else {
+        return Vec::new();
+    };
     pollster::block_on(INSTANCE.enumerate_adapters(wgpu::Backends::VULKAN))
         .into_iter()
-        .filter_map(|adapter| report(&adapter).map(|report| (adapter, report)))
+        .filter_map(|adapter| report(&adapter, &order).map(|report| (adapter, report)))
         .collect()
 }
 
-/// `None` if the device has gone since it was listed.
-fn report(adapter: &wgpu::Adapter) -> Option<Report> {
+/// `None` if the device was plugged in after `order` was taken.
+fn report(adapter: &wgpu::Adapter, order: &[vk::PhysicalDevice]) -> Option<Report> {
     let info = adapter.get_info();
     // SAFETY: the handles are only queried, and only while the adapter lives.
     let hal = unsafe { adapter.as_hal::<Vulkan>() }?;
@@ -83,10 +90,8 @@ fn report(adapter: &wgpu::Adapter) -> Option<Report> {
         .saturating_mul(amd_chip.compute_units_per_shader_array);
     let unit_counts = [amd_active.active_compute_unit_count, amd_chip_units, nvidia.shader_sm_count];
 
-    // SAFETY: the instance is alive.
-    let everything = unsafe { instance.enumerate_physical_devices() }.ok()?;
     Some(Report {
-        vulkan_index: everything.iter().position(|&other| other == device)?,
+        vulkan_index: order.iter().position(|&other| other == device)?,
         kind: match info.device_type {
             wgpu::DeviceType::DiscreteGpu => DeviceKind::Discrete,
             wgpu::DeviceType::IntegratedGpu => DeviceKind::Integrated,

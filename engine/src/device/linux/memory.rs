@@ -109,9 +109,9 @@ mod tests {
     const V2: &str = "/proc/self/mountinfo = 30 24 0:26 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw
                       /proc/self/cgroup = 0::/pod/app";
     /// As Docker mounts it: the container's own group is the top of what it sees.
-    const V1: &str =
-        "/proc/self/mountinfo = 40 36 0:36 /docker/a\\134x2db /sys/fs/cgroup/memory ro - cgroup cgroup rw,memory
-                      /proc/self/cgroup = 5:cpu,cpuacct:/|4:memory:/docker/a\\x2db|0::/";
+    const V1: &str = r"
+        /proc/self/mountinfo = 40 36 0:36 /docker/a\134x2db /sys/fs/cgroup/memory ro - cgroup cgroup rw,memory
+        /proc/self/cgroup = 5:cpu,cpuacct:/|4:memory:/docker/a\x2db|0::/";
 
     #[test]
     fn the_tightest_limit_wins_and_file_cache_is_available() {
