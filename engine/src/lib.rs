@@ -1,5 +1,6 @@
 //! Run GGUF language models on any GPU through wgpu.
 
+mod cpu;
 pub mod device;
 mod error;
 mod load;

@@ -3,12 +3,11 @@ use std::collections::{BTreeMap, HashSet};
 use onecopy_loader::gguf::{FromValue, Header, Tensor};
 use onecopy_loader::quant::Format;
 
-use super::{Activation, Attention, Matrix, Op, Program, Role, Stage, Value, Vector, WIDTH_MULTIPLE};
+use super::{Activation, Attention, MAX_HEAD_SIZE, Matrix, Op, Program, Role, Stage, Value, Vector, WIDTH_MULTIPLE};
 use crate::{Error, Result};
 
 /// The most rows or columns in a matrix. The largest published vocabulary has 262,208 rows.
 const MAX_DIMENSION: usize = 1 << 22;
-const MAX_HEAD_SIZE: usize = 512;
 
 /// Builds a [`Program`] from a header, checking every weight's name and shape. Kernels rely on these checks.
 pub struct Builder<'a> {

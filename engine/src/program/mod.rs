@@ -10,6 +10,8 @@ pub use weights::{Matrix, Vector};
 
 /// Every width is a multiple of this, so that kernels need no ragged edge along a row.
 pub const WIDTH_MULTIPLE: usize = 32;
+/// The most dimensions in an attention head.
+pub const MAX_HEAD_SIZE: usize = 512;
 
 /// What a model computes.
 #[derive(Debug, Clone)]

@@ -1,0 +1,242 @@
+//! The cache. A stage's is `[context / 256, kv_heads]` pages, so what a session has not reached stays untouched.
+//!
+//! A page is one head's keys for 256 positions, then its values. Both are cut into *bands* 32 lanes wide, so that
+//! attention only ever adds up a band's lines, each times a number:
+//!
+//! | | A band | A line | A lane |
+//! |---|---|---|---|
+//! | Keys | 32 positions | A dimension | A position |
+//! | Values | 32 dimensions | A position | A dimension |
+//!
+//! A Q8_0 band has signed bytes for lines, and after them a half-float scale for every 32 dimensions of a position.
+
+use std::ops::Range;
+
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+
+use super::MAX_HEAD_SIZE;
+use crate::cpu::simd::{Floats, LANES, Simd, compiled_for};
+use crate::program::CacheType;
+
+/// The positions in a page.
+pub const PAGE: usize = 256;
+/// The lanes in a band.
+pub const BAND: usize = 2 * LANES;
+
+/// One factor for each line of a band, or one result for each lane of several bands.
+pub type Row = [f32; MAX_HEAD_SIZE];
+
+#[derive(Clone, Copy)]
+pub struct PageLayout {
+    pub cache_type: CacheType,
+    pub head_size: usize,
+}
+
+impl PageLayout {
+    pub fn bytes(self) -> usize {
+        2 * self.band_bytes(self.head_size) * (PAGE / BAND)
+    }
+
+    fn band_bytes(self, lines: usize) -> usize {
+        match self.cache_type {
+            CacheType::F16 => lines * BAND * 2,
+            CacheType::Q8_0 => lines * (BAND + 2),
+        }
+    }
+
+    /// Where the keys of positions `32 * index..` are.
+    fn key_band(self, index: usize) -> Range<usize> {
+        let bytes = self.band_bytes(self.head_size);
+        index * bytes..(index + 1) * bytes
+    }
+
+    /// Where the values' dimensions `32 * index..` are.
+    fn value_band(self, index: usize) -> Range<usize> {
+        let (start, bytes) = (self.bytes() / 2, self.band_bytes(PAGE));
+        start + index * bytes..start + (index + 1) * bytes
+    }
+
+    /// Stores a key and a value at `position` within `page`.
+    pub fn write(self, page: &mut [u8], position: usize, key: &[f32], value: &[f32]) {
+        let lane = position % BAND;
+        for (index, (key, value)) in key.as_chunks().0.iter().zip(value.as_chunks().0).enumerate() {
+            let [keys, values] = page
+                .get_disjoint_mut([self.key_band(position / BAND), self.value_band(index)])
+                .expect("keys and values lie apart in the page");
+            match self.cache_type {
+                CacheType::F16 => {
+                    write_lane(&mut keys.as_chunks_mut().0[index * BAND * BAND..], lane, to_halves(key));
+                    values.as_chunks_mut().0[position * BAND..][..BAND].copy_from_slice(&to_halves(value));
+                }
+                CacheType::Q8_0 => {
+                    let ((lines, scales), (bytes, scale)) = (keys.split_at_mut(self.head_size * BAND), to_bytes(key));
+                    write_lane(&mut lines[index * BAND * BAND..], lane, bytes);
+                    scales.as_chunks_mut().0[index * BAND + lane] = scale;
+                    let ((lines, scales), (bytes, scale)) = (values.split_at_mut(PAGE * BAND), to_bytes(value));
+                    lines.as_chunks_mut().0[position] = bytes;
+                    scales.as_chunks_mut().0[position] = scale;
+                }
+            }
+        }
+    }
+
+    /// Adds each query's products with the keys of band `index` to its `scores`.
+    #[inline(always)]
+    pub fn add_scores<S: Simd>(self, simd: S, page: &[u8], index: usize, queries: &[Row], scores: &mut [Row]) {
+        let (band, lines, at) = (&page[self.key_band(index)], 0..self.head_size, index * BAND);
+        match self.cache_type {
+            CacheType::F16 => add_lines(simd, Halves(band.as_chunks().0), lines, queries, scores, at),
+            CacheType::Q8_0 => {
+                let (bytes, scales) = band.split_at(self.head_size * BAND);
+                add_lines(simd, KeyBytes(bytes.as_chunks().0, &widen(simd, scales)), lines, queries, scores, at);
+            }
+        }
+    }
+
+    /// Adds the values at `positions`, each times its weight, to each row's `sums`.
+    #[inline(always)]
+    pub fn add_values<S: Simd>(self, simd: S, page: &[u8], positions: Range<usize>, weights: &[Row], sums: &mut [Row]) {
+        for index in 0..self.head_size / BAND {
+            let (band, lines, at) = (&page[self.value_band(index)], positions.clone(), index * BAND);
+            match self.cache_type {
+                CacheType::F16 => add_lines(simd, Halves(band.as_chunks().0), lines, weights, sums, at),
+                CacheType::Q8_0 => {
+                    let (bytes, scales) = band.split_at(PAGE * BAND);
+                    add_lines(simd, ValueBytes(bytes.as_chunks().0, &widen(simd, scales)), lines, weights, sums, at);
+                }
+            }
+        }
+    }
+}
+
+fn write_lane<T>(lines: &mut [T], lane: usize, values: [T; BAND]) {
+    for (line, value) in lines.chunks_exact_mut(BAND).zip(values) {
+        line[lane] = value;
+    }
+}
+
+/// Brings a number within a half float's range. What is not finite becomes NaN, which no softmax can hide.
+fn clamp(value: f32) -> f32 {
+    const LARGEST: f32 = f16::MAX.to_f32_const();
+    if value.is_finite() { value.clamp(-LARGEST, LARGEST) } else { f32::NAN }
+}
+
+fn to_halves(values: &[f32; BAND]) -> [[u8; 2]; BAND] {
+    let mut halves = [f16::ZERO; BAND];
+    halves.convert_from_f32_slice(&values.map(clamp));
+    halves.map(f16::to_le_bytes)
+}
+
+/// Signed bytes and their scale.
+fn to_bytes(values: &[f32; BAND]) -> ([u8; BAND], [u8; 2]) {
+    let values = values.map(clamp);
+    // Compared as integers, NaN is larger than any number, so it becomes the scale.
+    let largest = f32::from_bits(values.iter().fold(0, |largest, value| value.abs().to_bits().max(largest)));
+    let scale = f16::from_f32(largest / 127.0);
+    let inverse = scale.to_f32().recip();
+    (values.map(|value| ((value * inverse + 0.5f32.copysign(value)) as i8).cast_unsigned()), scale.to_le_bytes())
+}
+
+#[inline(always)]
+fn widen<S: Simd>(simd: S, halves: &[u8]) -> Row {
+    let mut floats = [0.0; _];
+    for (floats, halves) in floats.chunks_exact_mut(LANES).zip(halves.chunks_exact(2 * LANES)) {
+        Floats::load_halves(simd, halves).store(floats);
+    }
+    floats
+}
+
+trait Band: Copy {
+    /// The first or the second 16 lanes of a line.
+    fn load<S: Simd>(self, simd: S, line: usize, side: usize) -> Floats<S>;
+}
+
+#[derive(Clone, Copy)]
+struct Halves<'a>(&'a [[u8; 2 * BAND]]);
+
+/// Each lane has a scale for every 32 lines.
+#[derive(Clone, Copy)]
+struct KeyBytes<'a>(&'a [[u8; BAND]], &'a Row);
+
+/// Each line has a scale.
+#[derive(Clone, Copy)]
+struct ValueBytes<'a>(&'a [[u8; BAND]], &'a Row);
+
+impl Band for Halves<'_> {
+    #[inline(always)]
+    fn load<S: Simd>(self, simd: S, line: usize, side: usize) -> Floats<S> {
+        simd.prefetch(self.0[line].as_ptr().wrapping_add(PREFETCH));
+        Floats::load_halves(simd, &self.0[line][side * 2 * LANES..])
+    }
+}
+
+impl Band for KeyBytes<'_> {
+    #[inline(always)]
+    fn load<S: Simd>(self, simd: S, line: usize, side: usize) -> Floats<S> {
+        let scales = Floats::load(simd, &self.1.as_chunks::<BAND>().0[line / BAND][side * LANES..]);
+        Floats::load_signed_bytes(simd, &self.0[line][side * LANES..]) * scales
+    }
+}
+
+impl Band for ValueBytes<'_> {
+    #[inline(always)]
+    fn load<S: Simd>(self, simd: S, line: usize, side: usize) -> Floats<S> {
+        Floats::load_signed_bytes(simd, &self.0[line][side * LANES..]) * self.1[line]
+    }
+}
+
+const PREFETCH: usize = 2048;
+
+/// Adds `lines` of `band`, each times a row's factor for it, to that row's 32 `sums` from `at` on.
+#[inline(always)]
+fn add_lines<S: Simd>(simd: S, band: impl Band, lines: Range<usize>, factors: &[Row], sums: &mut [Row], at: usize) {
+    compiled_for!(simd, {
+        let mut row = 0;
+        while row < factors.len() {
+            let (factors, sums) = (&factors[row..], &mut sums[row..]);
+            row += match factors.len() {
+                4.. => add_lines_to_rows::<S, 4>(simd, band, lines.clone(), factors, sums, at),
+                2.. => add_lines_to_rows::<S, 2>(simd, band, lines.clone(), factors, sums, at),
+                _ => add_lines_to_rows::<S, 1>(simd, band, lines.clone(), factors, sums, at),
+            };
+        }
+    })
+}
+
+/// Does the first `R` rows, and returns `R`.
+#[inline(always)]
+fn add_lines_to_rows<S: Simd, const R: usize>(
+    simd: S,
+    band: impl Band,
+    lines: Range<usize>,
+    factors: &[Row],
+    sums: &mut [Row],
+    at: usize,
+) -> usize {
+    let (factors, sums) = (&factors[..R], &mut sums[..R]);
+    // Both sides of the band at once, if the registers hold them.
+    let sides = if S::ROOMY || R < 4 { 2 } else { 1 };
+    for pass in 0..2 / sides {
+        let mut running = [[Floats::splat(simd, 0.0); R]; 2];
+        for (side, running) in running[..sides].iter_mut().enumerate() {
+            for row in 0..R {
+                running[row] = Floats::load(simd, &sums[row][at + (pass + side) * LANES..]);
+            }
+        }
+        for line in lines.clone() {
+            for (side, running) in running[..sides].iter_mut().enumerate() {
+                let lanes = band.load(simd, line, pass + side);
+                for row in 0..R {
+                    running[row] = lanes.mul_add(Floats::splat(simd, factors[row][line]), running[row]);
+                }
+            }
+        }
+        for (side, running) in running[..sides].iter().enumerate() {
+            for row in 0..R {
+                running[row].store(&mut sums[row][at + (pass + side) * LANES..]);
+            }
+        }
+    }
+    R
+}

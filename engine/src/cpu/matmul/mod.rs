@@ -1,0 +1,62 @@
+//! `matrix · input + bias`. Each thread takes a strip of the matrix's rows for all tokens.
+//!
+//! Whatever the number of tokens, a result is made by the same operations in the same order.
+
+mod float;
+mod formats;
+mod input;
+mod quantized;
+#[cfg(test)]
+mod tests;
+mod tiles;
+
+use onecopy_loader::quant::Format;
+
+use self::formats::with_decoder;
+pub use self::input::{InputChunk, quantize, quantized_bytes};
+pub use self::tiles::Tiles;
+use super::simd::{Backend, Floats, LANES, Simd, dispatch};
+use super::strips::{Strip, for_each_strip};
+
+/// The tiles in a strip. They take turns on inputs that are in the first-level cache.
+const STRIP_TILES: usize = 4;
+
+/// How many bytes ahead of a single token's kernel the weights are fetched.
+const PREFETCH: usize = 4096;
+
+/// Whether [`matmul`] reads its `quantized` argument for such a matrix, rather than `input`.
+pub fn takes_quantized_input(format: Format) -> bool {
+    with_decoder!(format, D, float => false, quantized => true)
+}
+
+/// `input` is `[tokens, columns]`, `quantized` is what [`quantize`] made of it, and `output` is `[tokens, rows]`.
+pub fn matmul(
+    backend: Backend,
+    matrix: &Tiles,
+    bias: Option<&[f32]>,
+    input: &[f32],
+    quantized: &[InputChunk],
+    output: &mut [f32],
+) {
+    for_each_strip(output, matrix.rows, STRIP_TILES * LANES, |mut strip| {
+        with_decoder!(matrix.format, D,
+            float => dispatch!(backend, |simd| float::multiply::<_, D>(simd, matrix, input, &mut strip)),
+            quantized => dispatch!(backend, |simd| quantized::multiply::<_, D>(simd, matrix, quantized, &mut strip))
+        );
+        if let Some(bias) = bias {
+            let bias = &bias[strip.columns()];
+            for token in 0..strip.rows() {
+                strip.row(token).iter_mut().zip(bias).for_each(|(value, bias)| *value += bias);
+            }
+        }
+    });
+}
+
+/// Writes one token's results for one of the strip's tiles, less any lanes past the matrix's last row.
+#[inline(always)]
+fn store<S: Simd>(results: Floats<S>, strip: &mut Strip<'_>, token: usize, tile: usize) {
+    match &mut strip.row(token)[tile * LANES..] {
+        whole if whole.len() >= LANES => results.store(whole),
+        part => part.copy_from_slice(&results.to_array()[..part.len()]),
+    }
+}

@@ -1,0 +1,147 @@
+//! The kernels for quantized weights: byte dot products, scaled once a group.
+
+use super::formats::{BLOCK, Block, Quantized};
+use super::input::{CHUNK, InputBlock, InputChunk};
+use super::tiles::{Tiles, Unit};
+use super::{PREFETCH, STRIP_TILES, store};
+use crate::cpu::simd::{Floats, LANES, Simd, Words, compiled_for};
+use crate::cpu::strips::Strip;
+
+/// The tokens that share one decoding of the weights. A chunk of their inputs is 24 KiB.
+const PASS_TOKENS: usize = 64;
+
+#[inline(always)]
+pub fn multiply<S: Simd, D: Quantized>(simd: S, matrix: &Tiles, input: &[InputChunk], strip: &mut Strip<'_>) {
+    const { assert!(CHUNK.is_multiple_of(D::FORMAT.unit_weights())) };
+    match strip.rows() {
+        1 => compiled_for!(simd, one_token::<S, D>(simd, matrix, input.as_flattened(), strip)),
+        _ => compiled_for!(simd, many_tokens::<S, D>(simd, matrix, input, strip)),
+    }
+}
+
+/// Memory sets the pace, so the weights are read straight through and decoded in registers.
+#[inline(always)]
+fn one_token<S: Simd, D: Quantized>(simd: S, matrix: &Tiles, input: &[InputBlock], strip: &mut Strip<'_>) {
+    let (unit_bytes, unit_blocks) = const { (LANES * D::FORMAT.unit_bytes(), D::FORMAT.unit_weights() / BLOCK) };
+    for (index, tile) in matrix.holding(strip.columns()).enumerate() {
+        let mut total = [Floats::splat(simd, 0.0)];
+        for (bytes, inputs) in tile.chunks_exact(unit_bytes).zip(input.chunks_exact(unit_blocks)) {
+            let unit = Unit { simd, bytes };
+            unit.prefetch(PREFETCH);
+            for (block, input) in inputs.iter().enumerate() {
+                accumulate::<S, D, 1>(simd, &decode::<S, D>(unit, block), [input], &mut total);
+            }
+        }
+        store(total[0], strip, 0, index);
+    }
+}
+
+/// Arithmetic sets the pace, so a chunk of a tile is decoded once, and then meets a few tokens at a time.
+#[inline(always)]
+fn many_tokens<S: Simd, D: Quantized>(simd: S, matrix: &Tiles, input: &[InputChunk], strip: &mut Strip<'_>) {
+    let (unit_bytes, unit_blocks) = const { (LANES * D::FORMAT.unit_bytes(), D::FORMAT.unit_weights() / BLOCK) };
+    let chunk_bytes = const { LANES * D::FORMAT.bytes_for(CHUNK) };
+    let (tokens, zero) = (strip.rows(), Floats::splat(simd, 0.0));
+    let mut decoded = [Block { q: [Words::zero(simd); _], scales: [zero; 2], biases: [zero; 2] }; CHUNK / BLOCK];
+    for first in (0..tokens).step_by(PASS_TOKENS) {
+        let count = PASS_TOKENS.min(tokens - first);
+        let mut totals = [[zero; PASS_TOKENS]; STRIP_TILES];
+        for chunk in 0..matrix.columns.div_ceil(CHUNK) {
+            let inputs = &input[chunk * tokens + first..][..count];
+            for (tile, totals) in matrix.holding(strip.columns()).zip(&mut totals) {
+                let mut blocks = 0;
+                for bytes in tile[chunk * chunk_bytes..].chunks_exact(unit_bytes).take(decoded.len() / unit_blocks) {
+                    let unit = Unit { simd, bytes };
+                    unit.prefetch(chunk_bytes);
+                    for block in 0..unit_blocks {
+                        decoded[blocks + block] = decode::<S, D>(unit, block);
+                    }
+                    blocks += unit_blocks;
+                }
+                let (decoded, mut token) = (&decoded[..blocks], 0);
+                while token < count {
+                    let (inputs, totals) = (&inputs[token..], &mut totals[token..]);
+                    token += match inputs.len() {
+                        8.. if S::ROOMY => accumulate_chunk::<S, D, 8>(simd, decoded, inputs, totals),
+                        4.. => accumulate_chunk::<S, D, 4>(simd, decoded, inputs, totals),
+                        _ => accumulate_chunk::<S, D, 1>(simd, decoded, inputs, totals),
+                    };
+                }
+            }
+        }
+        for (tile, totals) in totals.iter().enumerate().take(strip.columns().len().div_ceil(LANES)) {
+            for (token, total) in totals[..count].iter().enumerate() {
+                store(*total, strip, first + token, tile);
+            }
+        }
+    }
+}
+
+/// A block as this instruction set's dot product takes it.
+#[inline(always)]
+fn decode<S: Simd, D: Quantized>(unit: Unit<'_, S>, index: usize) -> Block<S> {
+    let mut block = D::block(unit, index);
+    if D::BITS == 8 && S::SIGNED_BYTES {
+        for word in &mut block.q {
+            *word = *word ^ 0x8080_8080;
+        }
+        for (bias, scale) in block.biases.iter_mut().zip(&block.scales) {
+            *bias = *bias + *scale * 128.0;
+        }
+    }
+    block
+}
+
+/// Does the first `T` tokens, and returns `T`.
+#[inline(always)]
+fn accumulate_chunk<S: Simd, D: Quantized, const T: usize>(
+    simd: S,
+    weights: &[Block<S>],
+    inputs: &[InputChunk],
+    totals: &mut [Floats<S>],
+) -> usize {
+    let inputs: &[_; T] = inputs.first_chunk().expect("T tokens");
+    let totals: &mut [_; T] = totals.first_chunk_mut().expect("T tokens");
+    let mut running = *totals;
+    for (index, block) in (0..CHUNK / BLOCK).zip(weights) {
+        accumulate::<S, D, T>(simd, block, std::array::from_fn(|t| &inputs[t][index]), &mut running);
+    }
+    *totals = running;
+    T
+}
+
+/// Adds one block of weights times each token's block of inputs.
+#[inline(always)]
+fn accumulate<S: Simd, D: Quantized, const T: usize>(
+    simd: S,
+    weights: &Block<S>,
+    inputs: [&InputBlock; T],
+    totals: &mut [Floats<S>; T],
+) {
+    // The words whose products can be summed before widening: a 16-bit sum takes two products a word.
+    let (words, run) = const {
+        let (words, largest) = (D::GROUP / 4, if D::BITS == 8 { 128 } else { (1 << D::BITS) - 1 });
+        let fit = 1 << (i16::MAX as usize / (2 * 127 * largest)).ilog2();
+        (words, if S::NARROW_SUMS && fit < words { fit } else { words })
+    };
+    for group in 0..BLOCK / D::GROUP {
+        let mut dots = [Words::zero(simd); T];
+        for start in 0..words / run {
+            let mut sums = [Words::zero(simd); T];
+            for word in 0..run {
+                let word = group * words + start * run + word;
+                for t in 0..T {
+                    sums[t] = sums[t].add_dot(weights.q[word], inputs[t].q[word], D::BITS == 8);
+                }
+            }
+            for t in 0..T {
+                dots[t] = dots[t] + sums[t].widen();
+            }
+        }
+        for t in 0..T {
+            let sum = if D::GROUP == BLOCK { inputs[t].sum } else { inputs[t].half_sums[group] };
+            totals[t] = dots[t].to_floats().mul_add(weights.scales[group] * inputs[t].scale, totals[t]);
+            totals[t] = weights.biases[group].mul_add(Floats::splat(simd, sum), totals[t]);
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! How a matrix is held: in tiles of 16 rows, interleaved so that a SIMD lane owns a row.
+//!
+//! A tile is its rows' packed units in order. The field at byte `at` of the 16 units is one vector, at byte `16 * at`.
+
+use std::ops::Range;
+
+use onecopy_loader::quant::Format;
+use rayon::prelude::*;
+
+use super::formats::half_fields;
+use crate::Result;
+use crate::cpu::memory::Buffer;
+use crate::cpu::simd::{Floats, LANES, Simd, Words};
+use crate::program::Matrix;
+
+/// About how much of the file one thread reads at a time: it is rearranged while still in that core's cache.
+const PIECE_BYTES: usize = 256 << 10;
+
+pub struct Tiles {
+    pub format: Format,
+    pub rows: usize,
+    pub columns: usize,
+    tile_bytes: usize,
+    data: Buffer,
+}
+
+impl Tiles {
+    pub fn bytes(matrix: &Matrix) -> u64 {
+        matrix.rows.div_ceil(LANES) as u64 * tile_bytes(matrix.format, matrix.columns) as u64
+    }
+
+    /// Builds a matrix in parallel. `read` replaces a vector's contents with some rows as the file has them.
+    pub fn load(
+        format: Format,
+        [rows, columns]: [usize; 2],
+        read: impl Fn(Range<usize>, &mut Vec<u8>) -> Result<()> + Sync,
+    ) -> Result<Self> {
+        let (tile_bytes, row_bytes) = (tile_bytes(format, columns), format.bytes_for(columns));
+        let mut data = Buffer::with_large_pages(rows.div_ceil(LANES) as u64 * tile_bytes as u64)?;
+        let piece_tiles = PIECE_BYTES.div_ceil(tile_bytes);
+        let pieces = data.as_mut_slice().par_chunks_mut(piece_tiles * tile_bytes).enumerate();
+        pieces.try_for_each_init(Vec::new, |file, (index, piece)| -> Result<()> {
+            let first = index * piece_tiles * LANES;
+            read(first..rows.min(first + piece_tiles * LANES), file)?;
+            for (rows, tile) in file.chunks(LANES * row_bytes).zip(piece.chunks_exact_mut(tile_bytes)) {
+                interleave(format, rows, row_bytes, tile);
+            }
+            Ok(())
+        })?;
+        Ok(Self { format, rows, columns, tile_bytes, data })
+    }
+
+    /// The tiles that hold `rows`, which start at a tile's edge.
+    pub fn holding(&self, rows: Range<usize>) -> std::slice::ChunksExact<'_, u8> {
+        let bytes = rows.start / LANES * self.tile_bytes..rows.end.div_ceil(LANES) * self.tile_bytes;
+        self.data.as_slice()[bytes].chunks_exact(self.tile_bytes)
+    }
+}
+
+fn tile_bytes(format: Format, columns: usize) -> usize {
+    columns.div_ceil(format.unit_weights()) * format.unit_bytes() * LANES
+}
+
+/// Lanes past the last of `rows` stay zero.
+fn interleave(format: Format, rows: &[u8], row_bytes: usize, tile: &mut [u8]) {
+    let (unit_bytes, halves) = (format.unit_bytes(), half_fields(format));
+    let mut packed = vec![0; unit_bytes];
+    for (start, units) in (0..).step_by(unit_bytes).zip(tile.chunks_exact_mut(LANES * unit_bytes)) {
+        for (lane, row) in rows.chunks_exact(row_bytes).enumerate() {
+            format.pack(&row[start..row_bytes.min(start + unit_bytes)], &mut packed);
+            scatter::<4>(&packed, 0..halves.start, lane, units);
+            scatter::<2>(&packed, halves.clone(), lane, units);
+            scatter::<4>(&packed, halves.end..unit_bytes, lane, units);
+        }
+    }
+}
+
+/// Copies these `bytes` of one row's unit to its lane, in fields of `SIZE` bytes.
+fn scatter<const SIZE: usize>(unit: &[u8], bytes: Range<usize>, lane: usize, units: &mut [u8]) {
+    let vectors = units[LANES * bytes.start..].as_chunks_mut::<SIZE>().0.as_chunks_mut::<LANES>().0;
+    for (field, vector) in unit[bytes].as_chunks().0.iter().zip(vectors) {
+        vector[lane] = *field;
+    }
+}
+
+/// The same packed unit of a tile's 16 rows.
+#[derive(Clone, Copy)]
+pub struct Unit<'a, S> {
+    pub simd: S,
+    pub bytes: &'a [u8],
+}
+
+impl<S: Simd> Unit<'_, S> {
+    /// The four bytes from byte `at` of each row's unit.
+    #[inline(always)]
+    pub fn word(self, at: usize) -> Words<S> {
+        Words::load(self.simd, &self.bytes[LANES * at..])
+    }
+
+    /// The half float at byte `at` of each row's unit.
+    #[inline(always)]
+    pub fn half(self, at: usize) -> Floats<S> {
+        Floats::load_halves(self.simd, &self.bytes[LANES * at..])
+    }
+
+    /// The float at byte `at` of each row's unit.
+    #[inline(always)]
+    pub fn float(self, at: usize) -> Floats<S> {
+        Floats::load(self.simd, bytemuck::cast_slice(&self.bytes[LANES * at..][..4 * LANES]))
+    }
+
+    /// Asks for the memory that a kernel going straight through the tiles will need shortly.
+    #[inline(always)]
+    pub fn prefetch(self, distance: usize) {
+        for line in 0..self.bytes.len().div_ceil(64) {
+            self.simd.prefetch(self.bytes.as_ptr().wrapping_add(distance + 64 * line));
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! Runs any of a program's stages on the CPU.
+//!
+//! A token's result is the same, bit for bit, whatever the batch and the number of threads.
+
+mod attention;
+mod elementwise;
+mod footprint;
+mod matmul;
+mod memory;
+mod simd;
+mod stage;
+mod strips;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::num::NonZero;
+use std::ops::Range;
+
+use rayon::{ThreadPool, ThreadPoolBuilder};
+
+pub use self::footprint::stage_bytes;
+use self::memory::Buffer;
+use self::simd::Backend;
+use self::stage::{LoadedStage, Shared};
+use crate::load::WeightReader;
+use crate::program::{Capacity, Program, Role, Sequence};
+use crate::{Error, Result};
+
+/// The weights of some stages, and the threads and scratch memory that run them.
+pub struct Executor {
+    stages: BTreeMap<usize, LoadedStage>,
+    /// Of each stage that has a cache.
+    cache_bytes: Vec<(usize, u64)>,
+    shared: Shared,
+    /// An executor with only the input stage has nothing to share out.
+    pool: Option<ThreadPool>,
+}
+
+/// One session's keys and values, by stage.
+#[derive(Debug)]
+pub struct Cache(BTreeMap<usize, Buffer>);
+
+impl Executor {
+    /// Loads these of the program's `stages`. The default is a thread for each physical core.
+    pub fn load(
+        program: &Program,
+        stages: &[usize],
+        capacity: Capacity,
+        threads: Option<usize>,
+        reader: &WeightReader<'_>,
+    ) -> Result<Self> {
+        let computes = stages.iter().any(|&stage| program.stages[stage].role != Role::Input);
+        let pool = computes.then(|| start_threads(threads)).transpose()?;
+        let (mut scratch_bytes, mut cache_bytes) = (Vec::new(), Vec::new());
+        for &stage in stages {
+            let bytes = stage_bytes(program, stage, capacity);
+            scratch_bytes.resize(scratch_bytes.len().max(bytes.scratch.len()), 0);
+            scratch_bytes.iter_mut().zip(bytes.scratch).for_each(|(largest, bytes)| *largest = bytes.max(*largest));
+            cache_bytes.extend((bytes.cache > 0).then_some((stage, bytes.cache)));
+        }
+        let shared = Shared {
+            backend: Backend::fastest(),
+            file: reader.file.clone(),
+            cache_type: capacity.cache_type,
+            scratch: scratch_bytes.into_iter().map(Buffer::new).collect::<Result<_>>()?,
+        };
+        let load = |&index: &usize| Ok((index, LoadedStage::load(index, &program.stages[index], reader)?));
+        let stages = within(pool.as_ref(), || stages.iter().map(load).collect::<Result<_>>())?;
+        Ok(Self { stages, cache_bytes, shared, pool })
+    }
+
+    /// A cache for a new session. It takes RAM only as it fills.
+    pub fn new_cache(&self) -> Result<Cache> {
+        let buffers = self.cache_bytes.iter().map(|&(stage, bytes)| Ok((stage, Buffer::new(bytes)?)));
+        buffers.collect::<Result<_>>().map(Cache)
+    }
+
+    /// Runs `stages`, which it holds and which are not the output stage, on `residual`: `[tokens, width]`.
+    pub fn run(
+        &mut self,
+        stages: Range<usize>,
+        tokens: &[u32],
+        sequences: &mut [Sequence<'_, Cache>],
+        residual: &mut [f32],
+    ) -> Result<()> {
+        if tokens.is_empty() {
+            return Ok(());
+        }
+        within(self.pool.as_ref(), || {
+            stages.map(|index| &self.stages[&index]).try_for_each(|stage| {
+                stage.receive(&mut self.shared, residual);
+                stage.run(&mut self.shared, tokens, sequences, residual)
+            })
+        })
+    }
+
+    /// Runs the output stage, which it holds, on up to `OUTPUT_ROWS` rows. `logits` is `[rows, vocabulary]`.
+    pub fn logits(&mut self, residual: &[f32], logits: &mut [f32]) {
+        let output = self.stages.values().next_back().filter(|last| last.stage.role == Role::Output);
+        let output = output.expect("the output stage was loaded");
+        within(self.pool.as_ref(), || {
+            output.receive(&mut self.shared, residual);
+            output.run(&mut self.shared, &[], &mut [], logits).expect("only the input stage reads the file");
+        });
+    }
+}
+
+impl Cache {
+    fn of_stage(&mut self, stage: usize) -> &mut [u8] {
+        self.0.get_mut(&stage).expect("the cache was made by this executor").as_mut_slice()
+    }
+}
+
+fn start_threads(threads: Option<usize>) -> Result<ThreadPool> {
+    // A core's second thread shares its vector units and its path to memory, so it adds only waiting.
+    let cores = || std::thread::available_parallelism().map_or(1, NonZero::get).min(num_cpus::get_physical());
+    let threads = threads.unwrap_or_else(cores);
+    if threads == 0 {
+        return Err(Error::InvalidOption("the CPU needs at least one thread".into()));
+    }
+    let builder = ThreadPoolBuilder::new().num_threads(threads).thread_name(|index| format!("onecopy-cpu-{index}"));
+    builder.build().map_err(|error| Error::Device {
+        device: "the CPU".into(),
+        cause: format!("cannot start {threads} threads ({error}); ask for fewer"),
+    })
+}
+
+fn within<R: Send>(pool: Option<&ThreadPool>, work: impl FnOnce() -> R + Send) -> R {
+    match pool {
+        Some(pool) => pool.install(work),
+        None => work(),
+    }
+}
