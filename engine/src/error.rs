@@ -20,6 +20,8 @@ pub enum Error {
     UnknownMemory(String),
     #[error("{device} refused {} MiB more memory; close other programs or use a shorter context", bytes.div_ceil(1 << 20))]
     OutOfMemory { device: String, bytes: u64 },
+    #[error("{0}")]
+    DoesNotFit(String),
     #[error("{device} was lost: its driver reset it or it was unplugged; see the system's log, then try again")]
     DeviceLost { device: String },
     #[error("{device} failed: {cause}")]

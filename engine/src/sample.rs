@@ -117,13 +117,13 @@ pub struct Draw<'a> {
 }
 
 impl Draw<'_> {
-    pub fn pick(&self, logits: &mut [f32]) -> Result<u32> {
-        require_finite(logits)?;
+    /// The logits must be finite.
+    pub fn pick(&self, logits: &mut [f32]) -> u32 {
         self.penalise(logits);
         let cut = if self.rules.filters(logits.len()) { self.cut(logits) } else { f32::MIN };
         let kept = (0..).zip(logits.iter()).filter(|&(_, &logit)| logit >= cut);
         let scored = kept.map(|(token, &logit)| (token, self.perturbed(logit, token)));
-        Ok(scored.reduce(|best, next| if next.1 > best.1 { next } else { best }).expect("the best is always kept").0)
+        scored.reduce(|best, next| if next.1 > best.1 { next } else { best }).map_or(0, |(token, _)| token)
     }
 
     fn penalise(&self, logits: &mut [f32]) {

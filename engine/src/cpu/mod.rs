@@ -23,7 +23,7 @@ pub use self::footprint::stage_bytes;
 use self::memory::Buffer;
 use self::simd::Backend;
 use self::stage::{LoadedStage, Shared};
-use crate::load::WeightReader;
+use crate::reader::WeightReader;
 use crate::program::{Capacity, Program, Role, Sequence};
 use crate::{Error, Result};
 

@@ -10,7 +10,7 @@ use super::memory::Buffer;
 use super::simd::Backend;
 use super::{Cache, attention, elementwise};
 use crate::Result;
-use crate::load::WeightReader;
+use crate::reader::WeightReader;
 use crate::program::{CacheType, Matrix, Op, Sequence, Stage, Value};
 
 /// What an executor's stages share.

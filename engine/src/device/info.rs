@@ -46,6 +46,19 @@ impl DeviceInfo {
         self.kind != DeviceKind::Software
     }
 
+    /// The heaps that a model may use, in the order to fill them.
+    pub(crate) fn usable_heaps(&self) -> Vec<usize> {
+        /// A heap this small, beside a larger one, is a window for uploads or the display's own carve-out.
+        const SMALL: u64 = 512 << 20;
+        // A card reads the system's memory over its bus, more slowly than the CPU would.
+        let reachable = |&index: &usize| self.heaps[index].device_local || self.kind != DeviceKind::Discrete;
+        let mut heaps: Vec<_> = (0..self.heaps.len()).filter(reachable).collect();
+        let largest = heaps.iter().map(|&index| self.heaps[index].size).max().unwrap_or(0);
+        heaps.retain(|&index| self.heaps[index].size > SMALL || self.heaps[index].size == largest);
+        heaps.sort_by_key(|&index| (self.heaps[index].dedicated == 0, !self.heaps[index].device_local));
+        heaps
+    }
+
     /// A device at index 0, with no ids and no fast features.
     #[cfg(test)]
     pub(crate) fn example(name: &str, kind: DeviceKind, heaps: Vec<Heap>) -> Self {

@@ -6,7 +6,7 @@ use onecopy_shaders::{Binding, Heads};
 
 use super::context::Context;
 use super::layout::cache_planes;
-use super::memory::{Allocation, Allocator};
+use super::memory::Allocation;
 use super::pipelines::Pipelines;
 use crate::Result;
 
@@ -22,7 +22,6 @@ pub struct Cache {
 impl Cache {
     pub(super) fn new<'a>(
         context: &Context,
-        allocator: &Allocator,
         pipelines: &mut Pipelines,
         stages: impl Iterator<Item = (usize, &'a [Heads])>,
     ) -> Result<Self> {
@@ -30,7 +29,7 @@ impl Cache {
         let picked = small_buffer(context, "last picked", 4, wgpu::BufferUsages::COPY_SRC)?;
         let mut piece = |heads: &Heads| {
             let planes = cache_planes(heads);
-            let allocation = allocator.allocate(context, "cache", planes[planes.len() - 1].end)?;
+            let allocation = context.allocate("cache", planes[planes.len() - 1].end)?;
             let planes = planes.into_iter().map(|plane| allocation.range(plane));
             let buffers = [sequence.as_entire_binding()].into_iter().chain(planes).collect();
             let group = context.checked(0, || Ok(pipelines.bind(context, Binding::of_cache(heads), buffers)))?;

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use ash::vk;
 
+use super::memory::{Allocation, Allocator};
 use super::profile::Cooperative;
 use super::vulkan::Raw;
 use super::Profile;
@@ -24,6 +25,7 @@ pub struct Context {
     pub info: DeviceInfo,
     pub profile: Profile,
     pub raw: Option<Raw>,
+    pub allocator: Allocator,
     lost: Arc<AtomicBool>,
     /// The last submission's number.
     submitted: Mutex<u64>,
@@ -60,7 +62,8 @@ impl Context {
         let flag = lost.clone();
         device.set_device_lost_callback(move |_, _| flag.store(true, Ordering::Relaxed));
         let raw = Raw::new(&device, &queue);
-        Ok(Self { device, queue, info: gpu.info.clone(), profile, raw, lost, submitted: Mutex::new(0) })
+        let allocator = Allocator::new(&gpu.info);
+        Ok(Self { device, queue, info: gpu.info.clone(), profile, raw, allocator, lost, submitted: Mutex::new(0) })
     }
 
     /// Runs `work`, and returns what wgpu would otherwise panic about. `bytes` is what it allocates, for the message.
@@ -75,6 +78,11 @@ impl Context {
             Some(error) => Err(self.failure(error)),
             None => result,
         }
+    }
+
+    /// A storage buffer on the first heap that has room.
+    pub fn allocate(&self, label: &str, size: u64) -> Result<Allocation> {
+        self.allocator.allocate(self, label, size)
     }
 
     pub fn submit(&self, commands: wgpu::CommandBuffer) -> Result<Submission> {

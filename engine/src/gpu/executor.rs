@@ -9,14 +9,13 @@ use super::choose::Styles;
 use super::context::Context;
 use super::frame::Frame;
 use super::fuse::Slot;
-use super::memory::Allocator;
 use super::pipelines::Pipelines;
 use super::recorder::{Command, Dispatch, Recorder};
 use super::resident::Resident;
 use super::schedule::{self, Extent, Launch, Mode};
 use super::uniforms::{SamplerHeader, SequenceUniform, StepUniform};
 use crate::Result;
-use crate::load::WeightReader;
+use crate::reader::WeightReader;
 use crate::program::{Capacity, Program, Sequence};
 use crate::sample::Draw;
 
@@ -64,7 +63,6 @@ pub struct Executor {
     pub(super) styles: Styles,
     sections: HashMap<Section, Vec<Dispatch>>,
     spare_frames: Vec<Frame>,
-    allocator: Allocator,
     pub(super) capacity: Capacity,
     width: usize,
     vocabulary: usize,
@@ -75,16 +73,14 @@ pub struct Executor {
 impl Executor {
     /// Takes the memory for `stages`. [`Self::fill`] must follow.
     pub fn allocate(context: Arc<Context>, program: &Program, stages: &[usize], capacity: Capacity) -> Result<Self> {
-        let allocator = Allocator::new(&context.info);
         Ok(Self {
-            resident: Resident::allocate(&context, &allocator, program, stages, capacity)?,
+            resident: Resident::allocate(&context, program, stages, capacity)?,
             pipelines: Pipelines::default(),
             recorder: Recorder::new(),
             styles: Styles::by_rule(&context.profile),
             sections: HashMap::new(),
             // One step runs while the next is queued.
             spare_frames: vec![Frame::new(&context)?, Frame::new(&context)?],
-            allocator,
             capacity,
             width: program.width,
             vocabulary: program.vocabulary,
@@ -99,12 +95,12 @@ impl Executor {
 
     pub fn new_cache(&mut self) -> Result<Cache> {
         let stages = self.resident.stages.iter().map(|(&index, stage)| (index, stage.layout.cache_pieces()));
-        Cache::new(&self.context, &self.allocator, &mut self.pipelines, stages)
+        Cache::new(&self.context, &mut self.pipelines, stages)
     }
 
-    /// Of weights, scratch and every session's cache.
-    pub fn allocated_bytes(&self) -> u64 {
-        self.allocator.used()
+    /// The most that weights, scratch and caches have taken at once.
+    pub fn peak_bytes(&self) -> u64 {
+        self.context.allocator.peak()
     }
 
     /// How many of `tokens` a step at `position` may take without any one dispatch running too long.

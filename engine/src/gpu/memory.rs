@@ -8,20 +8,6 @@ use super::vulkan::RawBuffer;
 use crate::device::{DeviceInfo, DeviceKind};
 use crate::{Error, Result};
 
-/// A device-local heap this small, beside a larger one, is a window for uploads or the display's own carve-out.
-const SMALL_HEAP: u64 = 512 << 20;
-
-/// The heaps that a model may use, in the order to fill them.
-pub fn usable_heaps(info: &DeviceInfo) -> Vec<usize> {
-    // A card reads the system's memory over its bus, more slowly than the CPU would.
-    let reachable = |&index: &usize| info.heaps[index].device_local || info.kind != DeviceKind::Discrete;
-    let mut heaps: Vec<_> = (0..info.heaps.len()).filter(reachable).collect();
-    let largest = heaps.iter().map(|&index| info.heaps[index].size).max().unwrap_or(0);
-    heaps.retain(|&index| info.heaps[index].size > SMALL_HEAP || info.heaps[index].size == largest);
-    heaps.sort_by_key(|&index| (info.heaps[index].dedicated == 0, !info.heaps[index].device_local));
-    heaps
-}
-
 pub fn storage_descriptor(label: &str, size: u64) -> wgpu::BufferDescriptor<'_> {
     let usage = wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC | wgpu::BufferUsages::COPY_DST;
     wgpu::BufferDescriptor { label: Some(label), size, usage, mapped_at_creation: false }
@@ -36,6 +22,7 @@ struct Account {
 
 pub struct Allocator {
     accounts: Vec<Arc<Account>>,
+    peak: AtomicU64,
 }
 
 /// A storage buffer, which is not zeroed. Dropping it gives its heap the room back.
@@ -52,7 +39,7 @@ enum Backing {
 impl Allocator {
     pub fn new(info: &DeviceInfo) -> Self {
         let account = |heap: usize| Arc::new(Account { heap, free: info.heaps[heap].free, used: AtomicU64::new(0) });
-        Self { accounts: usable_heaps(info).into_iter().map(account).collect() }
+        Self { accounts: info.usable_heaps().into_iter().map(account).collect(), peak: AtomicU64::new(0) }
     }
 
     pub fn allocate(&self, context: &Context, label: &str, size: u64) -> Result<Allocation> {
@@ -72,6 +59,8 @@ impl Allocator {
             match context.checked(size, allocated) {
                 Ok(buffer) => {
                     account.used.fetch_add(size, Ordering::Relaxed);
+                    let used = self.accounts.iter().map(|account| account.used.load(Ordering::Relaxed)).sum();
+                    self.peak.fetch_max(used, Ordering::Relaxed);
                     return Ok(Allocation { backing: Backing::Raw(buffer), account: Some(account.clone()) });
                 }
                 Err(Error::OutOfMemory { .. }) => {}
@@ -81,9 +70,9 @@ impl Allocator {
         Err(context.out_of_memory(size))
     }
 
-    /// On all heaps.
-    pub fn used(&self) -> u64 {
-        self.accounts.iter().map(|account| account.used.load(Ordering::Relaxed)).sum()
+    /// The most that has been held at once, on all heaps.
+    pub fn peak(&self) -> u64 {
+        self.peak.load(Ordering::Relaxed)
     }
 }
 

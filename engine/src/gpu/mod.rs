@@ -25,7 +25,6 @@ mod weights;
 pub use cache::Cache;
 pub use context::Context;
 pub use executor::{Executor, Feed, Fetch, Ticket};
-pub use memory::usable_heaps;
 pub use profile::Profile;
 
 use crate::Result;
@@ -34,7 +33,7 @@ use crate::program::{Capacity, Program, StageBytes};
 /// What a device holds whichever stages it has: one of wgpu's blocks each for small buffers, uploads and readback.
 pub const FIXED_BYTES: u64 = 3 * context::WGPU_BLOCK_BYTES;
 
-/// The memory that `stage` needs on a device. A tied embedding needs none of its own `with_output` beside it.
-pub fn stage_bytes(program: &Program, stage: usize, with_output: bool, capacity: Capacity, profile: &Profile) -> Result<StageBytes> {
-    Ok(layout::StageLayout::new(program, stage, with_output, capacity, profile)?.bytes())
+/// The memory that `stage` needs on a device. A tied embedding is counted as if it were not.
+pub fn stage_bytes(program: &Program, stage: usize, capacity: Capacity, profile: &Profile) -> Result<StageBytes> {
+    Ok(layout::StageLayout::new(program, stage, false, capacity, profile)?.bytes())
 }

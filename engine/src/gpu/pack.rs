@@ -7,7 +7,7 @@ use onecopy_shaders::{Decoder, TILE_ROWS};
 use wgpu::WriteOnly;
 
 use crate::Result;
-use crate::load::WeightReader;
+use crate::reader::WeightReader;
 use crate::program::{Matrix, Rope, Vector};
 
 const TILE: usize = TILE_ROWS as usize;

@@ -6,14 +6,14 @@ use super::cache::small_buffer;
 use super::context::Context;
 use super::fuse::Slot;
 use super::layout::StageLayout;
-use super::memory::{Allocation, Allocator};
+use super::memory::Allocation;
 use super::pipelines::Pipelines;
 use super::recorder::Dispatch;
 use super::schedule::{Launch, Resource};
 use super::uniforms::{SamplerHeader, StepUniform};
 use super::weights::{StagingRing, Weights};
 use crate::Result;
-use crate::load::WeightReader;
+use crate::reader::WeightReader;
 use crate::program::{Capacity, Program};
 use crate::sample::MAX_PENALTY_WINDOW;
 
@@ -36,7 +36,6 @@ impl Resident {
     /// Takes all the memory and reads nothing, so that a refusal comes before the slow part.
     pub fn allocate(
         context: &Context,
-        allocator: &Allocator,
         program: &Program,
         stages: &[usize],
         capacity: Capacity,
@@ -46,11 +45,11 @@ impl Resident {
         let layouts = layouts.collect::<Result<Vec<_>>>()?;
         let scratch = Slot::ALL.iter().map(|&slot| {
             let size = layouts.iter().map(|layout| layout.scratch[slot as usize]).max().filter(|&size| size > 0);
-            size.map(|size| allocator.allocate(context, "scratch", size)).transpose()
+            size.map(|size| context.allocate("scratch", size)).transpose()
         });
         let scratch = scratch.collect::<Result<_>>()?;
         let stages = stages.iter().zip(layouts).map(|(&stage, layout)| {
-            Ok((stage, ResidentStage { weights: Weights::allocate(context, allocator, &layout.packs)?, layout }))
+            Ok((stage, ResidentStage { weights: Weights::allocate(context, &layout.packs)?, layout }))
         });
         use wgpu::BufferUsages as Usage;
         let sampler_bytes = (size_of::<SamplerHeader>() + 4 * MAX_PENALTY_WINDOW).next_multiple_of(16);

@@ -7,10 +7,10 @@ use rayon::prelude::*;
 use wgpu::WriteOnly;
 
 use super::context::{Context, Submission, WGPU_BLOCK_BYTES};
-use super::memory::{Allocation, Allocator};
+use super::memory::Allocation;
 use super::pack::{Item, Pack};
 use crate::Result;
-use crate::load::WeightReader;
+use crate::reader::WeightReader;
 
 /// The size of a staging buffer. Being larger than wgpu's blocks, each is really freed when the load ends.
 const STAGING_BYTES: u64 = 2 * WGPU_BLOCK_BYTES;
@@ -25,7 +25,7 @@ pub struct Weights {
 }
 
 impl Weights {
-    pub fn allocate(context: &Context, allocator: &Allocator, packs: &[Pack]) -> Result<Self> {
+    pub fn allocate(context: &Context, packs: &[Pack]) -> Result<Self> {
         let (mut sizes, mut places) = (Vec::<u64>::new(), Vec::new());
         for pack in packs {
             if sizes.last().is_none_or(|size| size + pack.bytes > context.profile.max_buffer) {
@@ -35,7 +35,7 @@ impl Weights {
             places.push((slab, sizes[slab]..sizes[slab] + pack.bytes));
             sizes[slab] += pack.bytes;
         }
-        let slabs = sizes.into_iter().map(|size| allocator.allocate(context, "weights", size)).collect::<Result<_>>()?;
+        let slabs = sizes.into_iter().map(|size| context.allocate("weights", size)).collect::<Result<_>>()?;
         Ok(Self { slabs, places })
     }
 

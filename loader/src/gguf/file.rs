@@ -1,3 +1,4 @@
+use std::fmt;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
@@ -9,11 +10,23 @@ use crate::{Error, Result};
 /// An open GGUF file whose tensors are all present.
 ///
 /// Tensor data is read by position and never mapped, so it counts towards nobody's resident memory.
-#[derive(Debug)]
 pub struct Gguf {
     path: PathBuf,
-    file: File,
+    data: Data,
     header: Header,
+}
+
+type Generate = dyn Fn(&Tensor, u64, &mut [u8]) + Send + Sync;
+
+enum Data {
+    File(File),
+    Generated(Box<Generate>),
+}
+
+impl fmt::Debug for Gguf {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Gguf").field("path", &self.path).finish_non_exhaustive()
+    }
 }
 
 impl Gguf {
@@ -25,6 +38,11 @@ impl Gguf {
             return Err(Error::Truncated { expected, actual });
         }
         Ok(gguf)
+    }
+
+    /// A model with no file: `generate` is given each read's tensor and start, and fills its bytes.
+    pub fn generated(header: Header, generate: impl Fn(&Tensor, u64, &mut [u8]) + Send + Sync + 'static) -> Self {
+        Self { path: PathBuf::new(), data: Data::Generated(Box::new(generate)), header }
     }
 
     /// Reads the header of a file whose tensor data may be missing.
@@ -44,10 +62,10 @@ impl Gguf {
         // SAFETY: the mapping is read-only and ends with this call; it assumes that nobody rewrites the file meanwhile.
         let mapped = unsafe { memmap2::Mmap::map(&file) }.map_err(failed)?;
         let header = Header::parse(&mapped)?;
-        Ok((Self { path: path.to_owned(), file, header }, mapped.len() as u64))
+        Ok((Self { path: path.to_owned(), data: Data::File(file), header }, mapped.len() as u64))
     }
 
-    /// The path it was opened by.
+    /// The path it was opened by; empty if it is generated.
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -63,12 +81,18 @@ impl Gguf {
         if start.saturating_add(into.len() as u64) > tensor.bytes {
             return Err(failed(io::Error::other(format!("a read passes the end of tensor {:?}", tensor.name))));
         }
-        read_exact_at(&self.file, into, tensor.offset + start).map_err(failed)
+        match &self.data {
+            Data::File(file) => read_exact_at(file, into, tensor.offset + start).map_err(failed)?,
+            Data::Generated(generate) => generate(tensor, start, into),
+        }
+        Ok(())
     }
 
     /// Tells the system that these bytes of `tensor` will not be read again, so that it can drop them from its cache.
     pub fn release(&self, tensor: &Tensor, bytes: Range<u64>) {
-        release(&self.file, tensor.offset + bytes.start..tensor.offset + bytes.end);
+        if let Data::File(file) = &self.data {
+            release(file, tensor.offset + bytes.start..tensor.offset + bytes.end);
+        }
     }
 }
 

@@ -9,6 +9,7 @@ mod q4_k;
 mod q5_0;
 mod q6_k;
 mod q8_0;
+mod random;
 
 use std::fmt;
 

@@ -1,0 +1,168 @@
+//! From a file to a [`Model`]: plan, allocate, and only then read.
+
+use std::ops::{ControlFlow, Range};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use onecopy_loader::gguf::{Gguf, Header};
+
+use super::runner::{Caches, Runner};
+use super::{Model, Shared};
+use crate::device::{HostMemory, host_memory};
+use crate::gpu::{self, Context, Profile};
+use crate::plan::{DeviceFootprint, Footprint, Machine, Plan, Request, Target};
+use crate::program::{Capacity, Op, Program, Role};
+use crate::reader::WeightReader;
+use crate::{Error, Options, Result, cpu, models};
+
+/// What loading has to tell.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub enum LoadEvent<'a> {
+    /// This plan is about to be allocated. Another follows each refusal.
+    Planned(&'a Plan),
+    /// A GPU granted less than its driver had promised, so the model is planned again within what it gave.
+    #[non_exhaustive]
+    Refused {
+        /// Its name.
+        device: &'a str,
+        /// The bytes that it gave before it refused.
+        granted: u64,
+    },
+    /// Bytes of weights read so far. This comes from several threads.
+    #[non_exhaustive]
+    Progress {
+        /// So far.
+        done: u64,
+        /// In all.
+        total: u64,
+    },
+}
+
+pub(super) type Events<'a> = dyn Fn(LoadEvent<'_>) -> ControlFlow<()> + Sync + 'a;
+
+/// Where a model would run, from its header alone. No device is opened and nothing is allocated.
+pub fn plan(header: &Header, options: &Options) -> Result<Plan> {
+    Planner::new(header, options)?.plan()
+}
+
+pub(crate) struct Planner<'a> {
+    program: Program,
+    options: &'a Options,
+    host: HostMemory,
+    pub machine: Machine,
+    pub profiles: Vec<Profile>,
+}
+
+impl<'a> Planner<'a> {
+    pub fn new(header: &Header, options: &'a Options) -> Result<Self> {
+        options.validate()?;
+        let (program, host) = (models::build(header)?, host_memory()?);
+        let machine = Machine::new(host, options.gpus.iter().map(|gpu| &gpu.info), options.headroom);
+        let profiles = options.gpus.iter().map(|gpu| Profile::new(&gpu.info, &gpu.adapter)).collect();
+        Ok(Self { program, options, host, machine, profiles })
+    }
+
+    fn plan(&self) -> Result<Plan> {
+        let Options { context, batch, cache_type, gpu_layers, spill, .. } = *self.options;
+        let request = Request { context, model_context: self.program.context, batch, cache_type, gpu_layers, spill };
+        crate::plan::plan(&|capacity| footprint(&self.program, capacity, &self.profiles), &self.machine, &request)
+    }
+
+    pub fn load(mut self, file: Gguf, events: &Events<'_>) -> Result<Model> {
+        let tell = |event| if events(event).is_break() { Err(Error::Cancelled) } else { Ok(()) };
+        let mut contexts = vec![None; self.profiles.len()];
+        let (plan, mut gpus) = loop {
+            let plan = self.plan()?;
+            if events(LoadEvent::Planned(&plan)).is_break() {
+                return Err(Error::Cancelled);
+            }
+            match self.allocate(&plan, &mut contexts) {
+                Ok(gpus) => break (plan, gpus),
+                Err((index, Error::OutOfMemory { .. })) => {
+                    // Opened anew for the next try, so that its count of what was granted starts again.
+                    let granted = contexts[index].take().map_or(0, |context: Arc<Context>| context.allocator.peak());
+                    // Less than the plan took, whatever failed, so the tries come to an end.
+                    self.machine.gpus[index].limit((granted as f64 * 0.97) as u64);
+                    tell(LoadEvent::Refused { device: &self.options.gpus[index].info.name, granted })?;
+                }
+                Err((_, error)) => return Err(error),
+            }
+        };
+
+        let matrix_bytes = |stage: usize| -> u64 {
+            self.program.stages[stage].ops.iter().filter_map(Op::matrix).map(|matrix| matrix.tensor.bytes).sum()
+        };
+        let token_bytes = (1..self.program.stages.len()).map(matrix_bytes).sum();
+        let loads_embedding = plan.placement.targets[0] != Target::Cpu && !self.program.ties_embedding();
+        let total = token_bytes + if loads_embedding { matrix_bytes(0) } else { 0 };
+        let read = AtomicU64::new(0);
+        let in_ram = plan.pools.last().map_or(0, |ram| ram.bytes.total());
+        let reader = WeightReader {
+            file: &Arc::new(file),
+            release: in_ram + total > self.host.available,
+            progress: &|bytes| {
+                let done = read.fetch_add(bytes, Ordering::Relaxed) + bytes;
+                events(LoadEvent::Progress { done, total }).is_continue()
+            },
+        };
+        for (executor, _) in gpus.iter_mut().flatten() {
+            executor.fill(&reader)?;
+        }
+        let on_cpu = plan.placement.stages_on(Target::Cpu);
+        let cpu = cpu::Executor::load(&self.program, &on_cpu, plan.capacity(), self.options.threads, &reader)?;
+
+        let (gpus, caches) = gpus.into_iter().map(Option::unzip).unzip();
+        let spare = Caches { gpus: caches, cpu: cpu.new_cache()? };
+        let runner = Mutex::new(Runner::new(&self.program, &plan.placement.targets, gpus, cpu, spare));
+        Ok(Model(Arc::new(Shared { plan, vocabulary: self.program.vocabulary, token_bytes, runner })))
+    }
+
+    /// Takes all that `plan` needs on each GPU, one session's cache included. An error comes with the GPU's index.
+    fn allocate(&self, plan: &Plan, contexts: &mut [Option<Arc<Context>>]) -> Result<Vec<Option<Allocated>>, (usize, Error)> {
+        let on = |index: usize, context: &mut Option<Arc<Context>>| {
+            let stages = plan.placement.stages_on(Target::Gpu(index));
+            if stages.is_empty() {
+                return Ok(None);
+            }
+            let context = match context {
+                Some(context) => context,
+                None => context.insert(Arc::new(Context::open(&self.options.gpus[index], self.profiles[index])?)),
+            };
+            let mut executor = gpu::Executor::allocate(context.clone(), &self.program, &stages, plan.capacity())?;
+            executor.new_cache().map(|cache| Some((executor, cache)))
+        };
+        contexts.iter_mut().enumerate().map(|(index, context)| on(index, context).map_err(|error| (index, error))).collect()
+    }
+}
+
+type Allocated = (gpu::Executor, gpu::Cache);
+
+pub(crate) fn footprint(program: &Program, capacity: Capacity, profiles: &[Profile]) -> Result<Footprint> {
+    let stages = 0..program.stages.len();
+    let on_gpu = |profile| {
+        let stages = stages.clone().map(|stage| gpu::stage_bytes(program, stage, capacity, profile));
+        Ok(DeviceFootprint { stages: stages.collect::<Result<_>>()?, fixed: gpu::FIXED_BYTES })
+    };
+    let mut layers: Vec<Range<usize>> = Vec::new();
+    for (index, stage) in program.stages.iter().enumerate() {
+        if let Role::Attention { layer } | Role::FeedForward { layer } = stage.role {
+            layers.resize(layer + 1, index..index);
+            layers[layer].end = index + 1;
+        }
+    }
+    let on_cpu = stages.clone().map(|stage| cpu::stage_bytes(program, stage, capacity)).collect();
+    Ok(Footprint {
+        layers,
+        tied: program.ties_embedding(),
+        gpus: profiles.iter().map(on_gpu).collect::<Result<_>>()?,
+        cpu: DeviceFootprint { stages: on_cpu, fixed: 0 },
+    })
+}
+
+impl Model {
+    /// Loads `file` as [`plan`] would place it. `events` can cancel the load by breaking.
+    pub fn load(file: Gguf, options: &Options, events: impl Fn(LoadEvent<'_>) -> ControlFlow<()> + Sync) -> Result<Self> {
+        Planner::new(file.header(), options)?.load(file, &events)
+    }
+}

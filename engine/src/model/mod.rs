@@ -1,0 +1,61 @@
+//! A loaded model, and the sessions that share it.
+
+mod generation;
+mod load;
+mod runner;
+mod session;
+
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+pub use generation::Generation;
+pub use load::{LoadEvent, plan};
+pub use session::Session;
+
+use self::runner::Runner;
+use crate::plan::Plan;
+
+/// A model's weights on their devices. Clones share them, and any number of [`Session`]s can use them.
+#[derive(Clone)]
+pub struct Model(Arc<Shared>);
+
+struct Shared {
+    plan: Plan,
+    vocabulary: usize,
+    token_bytes: u64,
+    /// Sessions take turns with the scratch memory.
+    runner: Mutex<Runner>,
+}
+
+impl Model {
+    /// Where it runs.
+    pub fn plan(&self) -> &Plan {
+        &self.0.plan
+    }
+
+    /// How many tokens it knows, and so how many logits each position has.
+    pub fn vocabulary(&self) -> usize {
+        self.0.vocabulary
+    }
+
+    /// The bytes of weights that decoding one token reads.
+    pub fn bytes_per_token(&self) -> u64 {
+        self.0.token_bytes
+    }
+
+    /// The most memory that its weights, scratch and caches have taken at once on all GPUs.
+    pub fn peak_gpu_bytes(&self) -> u64 {
+        self.runner().gpus().map(|gpu| gpu.peak_bytes()).sum()
+    }
+
+    /// A step leaves nothing half done that the next one relies on, so a panic in one does not poison the rest.
+    fn runner(&self) -> MutexGuard<'_, Runner> {
+        self.0.runner.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Model").field("plan", self.plan()).finish_non_exhaustive()
+    }
+}

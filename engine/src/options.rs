@@ -1,0 +1,63 @@
+use crate::device::Gpu;
+use crate::{CacheType, Error, Result};
+
+/// Far above any model's, and small enough that positions times heads fit a kernel's 32 bits.
+const MAX_CONTEXT: usize = 1 << 22;
+/// A step's tokens are a dimension of its grids.
+const MAX_BATCH: usize = 4096;
+const MAX_THREADS: usize = 1024;
+
+/// Where and how to load a model.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Options {
+    /// The GPUs to use, best first: see [`crate::device::choose`]. With none, the CPU does everything.
+    pub gpus: Vec<Gpu>,
+    /// Positions in each session. The default is 8,192 or the model's limit, or down to 4,096 if that keeps more of
+    /// the model on the GPU.
+    pub context: Option<usize>,
+    /// The most tokens in one step.
+    pub batch: usize,
+    /// How keys and values are stored.
+    pub cache_type: CacheType,
+    /// Put exactly this many layers on GPUs (all, if the model has fewer), and not as many as fit.
+    pub gpu_layers: Option<usize>,
+    /// Whether what does not fit on the GPUs may run on the CPU.
+    pub spill: bool,
+    /// The share of each pool of memory to leave free.
+    pub headroom: f64,
+    /// For the layers on the CPU. The default is one for each physical core.
+    pub threads: Option<usize>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            gpus: Vec::new(),
+            context: None,
+            batch: 512,
+            cache_type: CacheType::default(),
+            gpu_layers: None,
+            spill: true,
+            headroom: 0.03,
+            threads: None,
+        }
+    }
+}
+
+impl Options {
+    pub(crate) fn validate(&self) -> Result<()> {
+        let counts =
+            [("context", self.context, MAX_CONTEXT), ("batch", Some(self.batch), MAX_BATCH), ("thread count", self.threads, MAX_THREADS)];
+        for (name, count, most) in counts {
+            if let Some(count) = count.filter(|count| !(1..=most).contains(count)) {
+                return Err(Error::InvalidOption(format!("the {name} is {count}; it must be from 1 to {most}")));
+            }
+        }
+        if !(0.0..1.0).contains(&self.headroom) {
+            let percent = self.headroom * 100.0;
+            return Err(Error::InvalidOption(format!("the headroom is {percent}%; it must be at least 0% and under 100%")));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,60 @@
+//! A machine as pools of memory, each counted once.
+
+use super::Target;
+use crate::device::{DeviceInfo, DeviceKind, HostMemory};
+
+/// The program itself, its tokenizer and the driver's compiler.
+const PROCESS_BYTES: u64 = 128 << 20;
+
+/// What a plan may use, headroom already left out.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Machine {
+    /// The system's RAM, which the CPU and every GPU's shared memory draw on.
+    pub ram: u64,
+    /// Best first.
+    pub gpus: Vec<GpuMemory>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct GpuMemory {
+    pub name: String,
+    /// In the list of devices.
+    pub index: usize,
+    pub kind: DeviceKind,
+    /// A pool of its own, which is filled first: a card's memory, or a carve-out.
+    pub dedicated: u64,
+    /// How much of the system's RAM it could use, if that much were free.
+    pub shared: u64,
+}
+
+impl Machine {
+    pub fn new<'a>(host: HostMemory, gpus: impl Iterator<Item = &'a DeviceInfo>, headroom: f64) -> Self {
+        let share = |bytes: u64| (bytes as f64 * headroom) as u64;
+        let gpu = |info: &DeviceInfo| {
+            let heaps = info.usable_heaps().into_iter().map(|heap| info.heaps[heap]);
+            let (dedicated, free) = heaps.fold((0, 0), |(dedicated, free), heap| (dedicated + heap.dedicated, free + heap.free));
+            let shared = free - dedicated;
+            let (name, index, kind) = (info.name.clone(), info.index, info.kind);
+            GpuMemory { name, index, kind, dedicated: dedicated - share(dedicated), shared: shared - share(shared) }
+        };
+        Self { ram: host.available.saturating_sub(share(host.total) + PROCESS_BYTES), gpus: gpus.map(gpu).collect() }
+    }
+
+    /// Where the whole model should be.
+    pub fn preferred(&self) -> Target {
+        if self.gpus.is_empty() { Target::Cpu } else { Target::Gpu(0) }
+    }
+}
+
+impl GpuMemory {
+    /// All that it can hold while `ram` is free.
+    pub fn room(&self, ram: u64) -> u64 {
+        self.dedicated + self.shared.min(ram)
+    }
+
+    /// Lowers its room to `bytes`.
+    pub fn limit(&mut self, bytes: u64) {
+        self.dedicated = self.dedicated.min(bytes);
+        self.shared = self.shared.min(bytes - self.dedicated);
+    }
+}

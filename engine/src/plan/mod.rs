@@ -1,0 +1,105 @@
+//! Which device runs each stage. Everything here is a pure function of sizes.
+
+mod machine;
+mod place;
+mod report;
+#[cfg(test)]
+mod tests;
+
+pub use machine::{GpuMemory, Machine};
+pub use place::{DeviceFootprint, Footprint, Placement, Target};
+pub use report::{ContextChoice, DevicePlan, Overflow, Plan, Pool, Usage};
+
+use crate::program::{CacheType, Capacity};
+use crate::{Error, Result};
+
+/// With no context asked for, the first of these that keeps as much on the GPU as the last does.
+const CONTEXTS: [usize; 5] = [8192, 7168, 6144, 5120, 4096];
+
+#[derive(Debug, Clone, Copy)]
+pub struct Request {
+    pub context: Option<usize>,
+    /// The longest that the model was trained for.
+    pub model_context: usize,
+    pub batch: usize,
+    pub cache_type: CacheType,
+    pub gpu_layers: Option<usize>,
+    pub spill: bool,
+}
+
+impl Request {
+    fn capacity(&self, context: usize) -> Capacity {
+        Capacity { context, batch: self.batch.min(context), cache_type: self.cache_type }
+    }
+}
+
+/// Gives the model's footprint at any capacity.
+pub type Sizer<'a> = dyn Fn(Capacity) -> Result<Footprint> + 'a;
+
+pub fn plan(sizer: &Sizer<'_>, machine: &Machine, request: &Request) -> Result<Plan> {
+    let mut contexts = request.context.map_or(CONTEXTS.map(|context| context.min(request.model_context)).to_vec(), |asked| vec![asked]);
+    contexts.dedup();
+
+    let mut best: Option<(Capacity, Footprint, Placement)> = None;
+    let mut last = None;
+    for &context in &contexts {
+        let capacity = request.capacity(context);
+        let footprint = sizer(capacity)?;
+        match place::place(&footprint, machine, request.gpu_layers) {
+            Some(placement) if best.as_ref().is_none_or(|(_, _, best)| placement.merit > best.merit) => {
+                let whole = placement.is_whole_on(machine.preferred());
+                best = Some((capacity, footprint, placement));
+                if whole {
+                    break;
+                }
+            }
+            _ => last = Some((capacity, footprint)),
+        }
+    }
+    let Some((capacity, footprint, placement)) = best else {
+        let (capacity, footprint) = last.expect("a context was tried");
+        return Err(Error::DoesNotFit(report::refusal(&footprint, machine, capacity, request.gpu_layers)));
+    };
+
+    let context_choice = match request.context {
+        Some(_) => ContextChoice::Asked,
+        None if capacity.context < contexts[0] => ContextChoice::Shortened,
+        None if capacity.context < CONTEXTS[0] => ContextChoice::ModelLimit,
+        None => ContextChoice::Default,
+    };
+    let overflow = overflow(sizer, &footprint, machine, request, capacity)?;
+    if !request.spill && placement.computes_on(Target::Cpu) {
+        let why = match (&overflow, machine.gpus.first()) {
+            (Some(overflow), Some(gpu)) => format!("{} is {overflow}", gpu.name),
+            (None, Some(_)) => "fewer layers were asked for on the GPU than the model has".into(),
+            (_, None) => "there is no GPU to use".into(),
+        };
+        return Err(Error::DoesNotFit(format!("layers may not spill to the CPU, and {why}")));
+    }
+    Ok(Plan::new(&footprint, machine, placement, capacity, context_choice, request.model_context, overflow))
+}
+
+/// By how much the best GPU is too small for the whole model, if it is, and what would fit.
+fn overflow(sizer: &Sizer<'_>, footprint: &Footprint, machine: &Machine, request: &Request, capacity: Capacity) -> Result<Option<Overflow>> {
+    const STEP: usize = 256;
+    let Some(gpu) = machine.gpus.first() else { return Ok(None) };
+    let room = gpu.room(machine.ram);
+    let whole = |footprint: &Footprint| footprint.whole_on(Target::Gpu(0));
+    let needs = whole(footprint);
+    if needs.total() <= room {
+        return Ok(None);
+    }
+    let fits = |capacity| sizer(capacity).map(|footprint| whole(&footprint).total() <= room);
+    // The longest multiple of STEP that fits is in `steps`, or there is none.
+    let mut steps = 0..if needs.weights < room { capacity.context.div_ceil(STEP) } else { 1 };
+    while steps.len() > 1 {
+        let middle = steps.start.midpoint(steps.end);
+        steps = if fits(request.capacity(middle * STEP))? { middle..steps.end } else { steps.start..middle };
+    }
+    Ok(Some(Overflow {
+        missing_bytes: needs.total() - room,
+        context_that_fits: (steps.start > 0).then_some(steps.start * STEP),
+        q8_0_cache_fits: fits(Capacity { cache_type: CacheType::Q8_0, ..capacity })?,
+        weight_bytes_that_fit: room.saturating_sub(needs.cache + needs.scratch),
+    }))
+}

@@ -1,0 +1,222 @@
+//! A plan as plain data, for people and programs.
+
+use std::fmt;
+use std::ops::{Add, Range};
+
+use serde::Serialize;
+
+use super::{Footprint, Machine, Placement, Target};
+use crate::device::DeviceKind;
+use crate::program::{CacheType, Capacity};
+
+/// Where a model runs and what it takes, for one session.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Plan {
+    /// Positions in each session.
+    pub context: usize,
+    /// Why that many.
+    pub context_choice: ContextChoice,
+    /// The longest context that the model was trained for.
+    pub model_context: usize,
+    /// The most tokens in one step.
+    pub batch: usize,
+    /// How keys and values are stored.
+    pub cache_type: CacheType,
+    /// In the model.
+    pub layers: usize,
+    /// Those that have any part of the model: the GPUs, best first, then the CPU.
+    pub devices: Vec<DevicePlan>,
+    /// Each GPU's own memory, if it has any, then the system's RAM. No byte is in two.
+    pub pools: Vec<Pool>,
+    /// Present if the best GPU cannot hold the whole model.
+    pub overflow: Option<Overflow>,
+    #[serde(skip)]
+    pub(crate) placement: Placement,
+}
+
+/// Why a plan has its context.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ContextChoice {
+    /// The caller asked for it.
+    Asked,
+    /// It is the default.
+    Default,
+    /// The model was trained for less than the default.
+    ModelLimit,
+    /// It is less than the default, so that the model fits, or more of it fits on the GPU.
+    Shortened,
+}
+
+/// One device's part in a plan.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct DevicePlan {
+    /// The GPU's, or `CPU`.
+    pub name: String,
+    /// Its place in the list of devices; none for the CPU.
+    pub index: Option<usize>,
+    /// None for the CPU.
+    pub kind: Option<DeviceKind>,
+    /// The layers that it runs, which may be none.
+    pub layers: Range<usize>,
+    /// Whether it looks up the embedding. The CPU does so by reading rows from the file.
+    pub input: bool,
+    /// Whether it computes the logits.
+    pub output: bool,
+    /// What it allocates.
+    pub bytes: Usage,
+}
+
+/// Bytes of memory, by what they hold.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Usage {
+    /// The model's.
+    pub weights: u64,
+    /// One session's keys and values.
+    pub cache: u64,
+    /// A step's intermediate values.
+    pub scratch: u64,
+}
+
+/// Memory that one or more devices draw on.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Pool {
+    /// For people.
+    pub name: String,
+    /// What the plan puts there.
+    pub bytes: Usage,
+    /// What is then left, beside the headroom.
+    pub free: u64,
+}
+
+/// How far the best GPU is from holding the whole model, and what it would hold.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Overflow {
+    /// The memory that it lacks.
+    pub missing_bytes: u64,
+    /// The longest context at which it would lack none.
+    pub context_that_fits: Option<usize>,
+    /// Whether it would lack none with a `q8_0` cache.
+    pub q8_0_cache_fits: bool,
+    /// The most weights that it would hold at this context.
+    pub weight_bytes_that_fit: u64,
+}
+
+impl Usage {
+    /// All three.
+    pub fn total(self) -> u64 {
+        self.weights + self.cache + self.scratch
+    }
+
+    /// What of it lands in a pool of `room` bytes and what goes on to the next, in the order of allocation.
+    fn split(self, mut room: u64) -> (Self, Self) {
+        let [scratch, weights, cache] = [self.scratch, self.weights, self.cache].map(|bytes| {
+            let taken = bytes.min(room);
+            room -= taken;
+            taken
+        });
+        let rest = Self { weights: self.weights - weights, cache: self.cache - cache, scratch: self.scratch - scratch };
+        (Self { weights, cache, scratch }, rest)
+    }
+}
+
+impl Add for Usage {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { weights: self.weights + other.weights, cache: self.cache + other.cache, scratch: self.scratch + other.scratch }
+    }
+}
+
+/// Reads after "the GPU is".
+impl fmt::Display for Overflow {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} MiB short", self.missing_bytes.div_ceil(1 << 20))?;
+        let remedies = [
+            self.context_that_fits.map(|context| format!("a context of {context}")),
+            self.q8_0_cache_fits.then(|| "a q8_0 cache".to_owned()),
+            Some(self.weight_bytes_that_fit >> 20).filter(|&mib| mib > 0).map(|mib| format!("a file of up to {mib} MiB")),
+        ];
+        match remedies.into_iter().flatten().collect::<Vec<_>>().join(", or ") {
+            none if none.is_empty() => Ok(()),
+            remedies => write!(f, "; {remedies} would fit"),
+        }
+    }
+}
+
+impl Plan {
+    pub(super) fn new(
+        footprint: &Footprint,
+        machine: &Machine,
+        placement: Placement,
+        capacity: Capacity,
+        context_choice: ContextChoice,
+        model_context: usize,
+        overflow: Option<Overflow>,
+    ) -> Self {
+        let (mut devices, mut pools, mut in_ram) = (Vec::new(), Vec::new(), Usage::default());
+        let gpus = machine.gpus.iter().enumerate().map(|(index, gpu)| (Target::Gpu(index), Some(gpu)));
+        for (target, gpu) in gpus.chain([(Target::Cpu, None)]) {
+            let stages = placement.stages_on(target);
+            let bytes = footprint.usage(target, &stages);
+            let (own, shared) = bytes.split(gpu.map_or(0, |gpu| gpu.dedicated));
+            in_ram = in_ram + shared;
+            if let Some(gpu) = gpu.filter(|gpu| gpu.dedicated > 0) {
+                let name = if gpu.kind == DeviceKind::Integrated { format!("{} carve-out", gpu.name) } else { gpu.name.clone() };
+                pools.push(Pool { name, bytes: own, free: gpu.dedicated - own.total() });
+            }
+            if stages.is_empty() {
+                continue;
+            }
+            let has = |layer: &Range<usize>| placement.targets[layer.start] == target;
+            let first = footprint.layers.iter().position(has).unwrap_or(0);
+            devices.push(DevicePlan {
+                name: gpu.map_or("CPU".into(), |gpu| gpu.name.clone()),
+                index: gpu.map(|gpu| gpu.index),
+                kind: gpu.map(|gpu| gpu.kind),
+                layers: first..first + footprint.layers.iter().filter(|layer| has(layer)).count(),
+                input: stages[0] == 0,
+                output: stages.contains(&footprint.output_stage()),
+                bytes,
+            });
+        }
+        pools.push(Pool { name: "system RAM".into(), bytes: in_ram, free: machine.ram - in_ram.total() });
+        let Capacity { context, batch, cache_type } = capacity;
+        let layers = footprint.layers.len();
+        Self { context, context_choice, model_context, batch, cache_type, layers, devices, pools, overflow, placement }
+    }
+
+    pub(crate) fn capacity(&self) -> Capacity {
+        Capacity { context: self.context, batch: self.batch, cache_type: self.cache_type }
+    }
+}
+
+/// Why nothing fits.
+pub(super) fn refusal(footprint: &Footprint, machine: &Machine, capacity: Capacity, gpu_layers: Option<usize>) -> String {
+    let context = capacity.context;
+    if let Some(asked) = gpu_layers
+        && let Some(free) = super::place::place(footprint, machine, None)
+    {
+        let fit = footprint.layers.iter().filter(|layer| free.targets[layer.start] != Target::Cpu).count();
+        return format!(
+            "the model does not fit with {} layers on GPUs at a context of {context}; it does with {fit}",
+            asked.min(footprint.layers.len())
+        );
+    }
+    let needs = footprint.whole_on(Target::Cpu);
+    let dedicated: u64 = machine.gpus.iter().map(|gpu| gpu.dedicated).sum();
+    format!(
+        "the model does not fit: at a context of {context} it needs {} MiB ({} for its cache), and there are {} MiB \
+         of RAM and {} MiB of GPU memory to use; close other programs, or use a shorter context or a smaller file",
+        needs.total() >> 20,
+        needs.cache >> 20,
+        machine.ram >> 20,
+        dedicated >> 20
+    )
+}
