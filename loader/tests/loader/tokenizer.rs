@@ -66,11 +66,13 @@ fn words_are_still_cut_after_a_megabyte_run() {
 #[test]
 fn cased_splitters_know_all_of_unicode() {
     // Each merge spans two characters, so it applies only if they are in one word.
-    let small = || Small::new("bpe").plus(&[("©Ã", NORMAL)]).with(json!({"tokenizer.ggml.merges": ["© Ã", "e Ì"]}));
+    let small = || {
+        Small::new("bpe").plus(&[("łÃ", NORMAL), ("eÌ", NORMAL)]).with(json!({"tokenizer.ggml.merges": ["ł Ã", "e Ì"]}))
+    };
     for name in ["tekken", "gpt-4o"] {
         let tokenizer = small().with(json!({"tokenizer.ggml.pre": name})).tokenizer();
         let merges_in = |text: &str| text.len() - tokenizer.encode_plain(text).len();
-        assert_eq!(["éé", "éÉ", "xe\u{301}"].map(merges_in), [1, 0, 1], "{name}");
+        assert_eq!(["àà", "àÀ", "xe\u{301}"].map(merges_in), [1, 0, 1], "{name}");
     }
 }
 

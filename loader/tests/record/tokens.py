@@ -20,7 +20,7 @@ TEXT = "".join(
         " 1 12 123 1234567 3.14 a1b22  333 \u00bd\u0663\u0664\u0665\u0666 1,000",
         "  two   three\t\ttabs \n \n\n  x\r\n\r\n y \u00a0\u00a0z\u3000\u2028w\x0b\x0c\x85v\x1c\x1f",
         " camelCaseHTTPServer XMLHttp ABC's a/b//\n/c ...\n\n!? $a+b<=c^~|d ((x))_y `z`",
-        " caf\u00e9 cafe\u0301 \u0301x \u0928\u092e\u0938\u094d\u0924\u0947 \u4f60\u597d\uff0c\u4e16\u754c",
+        " caf\u00e9 !!\u0301 \u0301x \u0928\u092e\u0938\u094d\u0924\u0947 \u4f60\u597d\uff0c\u4e16\u754c",
         " \u041f\u0440\u0438\u0432\u0435\u0442 \U0001f600\U0001f468\u200d\U0001f469 \ufeff\u2581a aaaaaaa whole",
         "<|im_start|>user\n<think> a</think><|im_end|> \n<s>b<unk> <|im_end|<thinking>  ",
     ]
@@ -81,8 +81,9 @@ def bpe() -> Keys:
     hidden = [byte for byte in range(256) if byte not in visible]
     spell = [chr(byte if byte in visible else 0x100 + hidden.index(byte)) for byte in range(256)]
     symbols = [spell[byte] for byte in TEXT.encode()]
-    letter_and_accent = ("e", spell[0xCC])
-    merges = list(dict.fromkeys([letter_and_accent, *learn(symbols, 5), *zip(symbols, symbols[1:])]))
+    # This comes first to tell qwen35, which cuts there, from qwen2.
+    symbol_and_accent = ("!", spell[0xCC])
+    merges = list(dict.fromkeys([symbol_and_accent, *learn(symbols, 5), *zip(symbols, symbols[1:])]))
     # No merge makes " whole", so only a splitter that looks words up finds it.
     normal = [*spell, *map("".join, merges), spell[0x20] + "whole"]
     return vocabulary("gpt2", SPECIAL | dict.fromkeys(normal, NORMAL)) | {
