@@ -15,9 +15,14 @@ impl DeviceArgs {
     pub fn choose(&self) -> anyhow::Result<Choice> {
         let choice = device::choose(&self.device, &visibility())?;
         for notice in &choice.notices {
-            eprintln!("warning: {notice}");
+            crate::text::note(format_args!("warning: {notice}"));
         }
         Ok(choice)
+    }
+
+    /// Whether the user named the CPU as a place to run.
+    pub fn lists_cpu(&self) -> bool {
+        self.device.split(',').any(|entry| entry.trim().eq_ignore_ascii_case("cpu"))
     }
 }
 

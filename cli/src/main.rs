@@ -1,10 +1,14 @@
 //! The `onecopy` command.
 
+mod choice;
 mod commands;
 mod convert;
 mod hub;
+mod loading;
 mod source;
+mod text;
 
+use std::io;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -18,19 +22,61 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Answer a prompt, or chat
+    Run(commands::run::Args),
+    /// Measure how fast a device runs a model
+    Bench(commands::bench::Args),
+    /// Show where a model would run and the memory that it would take, without loading it
+    Plan(commands::plan::Args),
+    /// List the GPUs, with the ids that --device takes
+    Devices(commands::devices::Args),
+    /// Find out why a GPU is not used, and check its arithmetic
+    Doctor(commands::doctor::Args),
     /// Download a model and print the path of its GGUF file
     Pull(commands::pull::Args),
+    /// Show a model's metadata and tensors
+    Inspect(commands::inspect::Args),
+    /// Print the token ids of a text
+    Tokenize(commands::tokenize::Args),
+    /// Measure how well a model predicts a text
+    Perplexity(commands::perplexity::Args),
 }
 
 fn main() -> ExitCode {
+    quieten_mesa();
     let result = match Cli::parse().command {
+        Command::Run(args) => commands::run::run(args),
+        Command::Bench(args) => commands::bench::run(args),
+        Command::Plan(args) => commands::plan::run(args),
+        Command::Devices(args) => commands::devices::run(args),
+        Command::Doctor(args) => commands::doctor::run(args),
         Command::Pull(args) => commands::pull::run(args),
+        Command::Inspect(args) => commands::inspect::run(args),
+        Command::Tokenize(args) => commands::tokenize::run(args),
+        Command::Perplexity(args) => commands::perplexity::run(args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
+        // Only a bare I/O error is our own output's: a download's broken pipe comes with context.
+        Err(error) if error.chain().count() == 1 && is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {error:#}");
+            text::note(format_args!("error: {error:#}"));
             ExitCode::FAILURE
+        }
+    }
+}
+
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
+/// Mesa's device-select layer looks for a Wayland display, and prints errors where there is no login session.
+fn quieten_mesa() {
+    if cfg!(unix) && ["XDG_RUNTIME_DIR", "NODEVICE_SELECT"].iter().all(|name| std::env::var_os(name).is_none()) {
+        #[allow(unsafe_code, reason = "the layer has no other switch")]
+        // SAFETY: no other thread exists yet.
+        unsafe {
+            std::env::set_var("NODEVICE_SELECT", "1");
         }
     }
 }

@@ -30,7 +30,8 @@ mod sample;
 mod synthetic;
 
 pub use error::{Error, Result};
-pub use model::{Generation, LoadEvent, Model, Session, plan};
+pub use gpu::KernelTime;
+pub use model::{Generation, LoadEvent, Model, Session, plan, supports};
 pub use onecopy_loader::gguf::{Gguf, Header};
 pub use onecopy_loader::quant::Format;
 pub use onecopy_loader::{ChatTemplate, Message, Tokenizer, Utf8Stream};

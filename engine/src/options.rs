@@ -47,8 +47,11 @@ impl Default for Options {
 
 impl Options {
     pub(crate) fn validate(&self) -> Result<()> {
-        let counts =
-            [("context", self.context, MAX_CONTEXT), ("batch", Some(self.batch), MAX_BATCH), ("thread count", self.threads, MAX_THREADS)];
+        let counts = [
+            ("context", self.context, MAX_CONTEXT),
+            ("batch", Some(self.batch), MAX_BATCH),
+            ("thread count", self.threads, MAX_THREADS),
+        ];
         for (name, count, most) in counts {
             if let Some(count) = count.filter(|count| !(1..=most).contains(count)) {
                 return Err(Error::InvalidOption(format!("the {name} is {count}; it must be from 1 to {most}")));
@@ -56,7 +59,9 @@ impl Options {
         }
         if !(0.0..1.0).contains(&self.headroom) {
             let percent = self.headroom * 100.0;
-            return Err(Error::InvalidOption(format!("the headroom is {percent}%; it must be at least 0% and under 100%")));
+            return Err(Error::InvalidOption(format!(
+                "the headroom is {percent}%; it must be at least 0% and under 100%"
+            )));
         }
         Ok(())
     }

@@ -72,9 +72,11 @@ impl Sampling {
             ("the number of recent tokens", self.repeat_last_n as f32, 0.0..=MAX_PENALTY_WINDOW as f32),
         ];
         match ranges.into_iter().find(|(_, value, range)| !range.contains(value)) {
-            Some((name, value, range)) => {
-                Err(Error::InvalidOption(format!("{name} is {value}; it must be from {} to {}", range.start(), range.end())))
-            }
+            Some((name, value, range)) => Err(Error::InvalidOption(format!(
+                "{name} is {value}; it must be from {} to {}",
+                range.start(),
+                range.end()
+            ))),
             None => Ok(()),
         }
     }

@@ -53,12 +53,26 @@ impl Shape {
     };
 
     /// Llama 3.1 8B in Q4_K_M.
-    pub const LLAMA_8B: Self =
-        Self { layers: 32, width: 4096, hidden: 14_336, head_size: 128, rope_dimensions: 128, tied: false, ..Self::LLAMA_1B };
+    pub const LLAMA_8B: Self = Self {
+        layers: 32,
+        width: 4096,
+        hidden: 14_336,
+        head_size: 128,
+        rope_dimensions: 128,
+        tied: false,
+        ..Self::LLAMA_1B
+    };
 
     /// Qwen2.5 14B in Q4_K_M.
-    pub const QWEN_14B: Self =
-        Self { family: "qwen2", layers: 48, width: 5120, hidden: 13_824, heads: 40, vocabulary: 152_064, ..Self::LLAMA_8B };
+    pub const QWEN_14B: Self = Self {
+        family: "qwen2",
+        layers: 48,
+        width: 5120,
+        hidden: 13_824,
+        heads: 40,
+        vocabulary: 152_064,
+        ..Self::LLAMA_8B
+    };
 
     /// The model. Its weights are made as they are read, and are the same on every machine.
     pub fn build(&self) -> Result<Gguf> {
@@ -92,7 +106,8 @@ impl Shape {
     fn tensors(&self) -> Vec<(String, Vec<u64>, Format)> {
         let (queries, keys) = (self.heads * self.head_size, self.kv_heads * self.head_size);
         let mut tensors = Vec::new();
-        let mut add = |name: String, dims: &[u32], format| tensors.push((name, dims.iter().map(|&n| n.into()).collect(), format));
+        let mut add =
+            |name: String, dims: &[u32], format| tensors.push((name, dims.iter().map(|&n| n.into()).collect(), format));
         let pick = |richer: bool| if richer { self.richer_format } else { self.format };
         add("token_embd.weight".into(), &[self.width, self.vocabulary], pick(self.tied));
         for layer in 0..self.layers {
@@ -132,6 +147,9 @@ fn generate(tensor: &Tensor, start: u64, into: &mut [u8]) {
         _ => 1.0,
     };
     // FNV-1a, since the standard library's hash may change.
-    let seed = tensor.name.bytes().fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
+    let seed = tensor
+        .name
+        .bytes()
+        .fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
     format.fill_random(seed, start / format.block_bytes() as u64, spread, into);
 }

@@ -1,3 +1,5 @@
+use std::fmt;
+
 use minijinja::value::Serde;
 use minijinja::{Value, context};
 use serde::Serialize;
@@ -135,5 +137,24 @@ impl Kernel {
             }
         };
         compose(self.name(), constants)
+    }
+}
+
+/// Its name, and enough of its formats and shape to tell it from a model's other kernels.
+impl fmt::Display for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())?;
+        match self {
+            Self::Embed(embed) => write!(f, " {}", embed.table.format.name),
+            Self::MatVec(MatVec { projection, tokens: 1, .. }) | Self::Matmul(Matmul { projection, .. }) => {
+                write!(f, " {projection}")
+            }
+            Self::MatVec(MatVec { projection, tokens, .. }) => write!(f, " {projection}, {tokens} tokens"),
+            Self::Prepare(prepare) => {
+                write!(f, " {}{}", prepare.columns, if prepare.norm.is_some() { " with norm" } else { "" })
+            }
+            Self::Attention(attention) => f.write_str(if attention.append { ", one token" } else { ", tiled" }),
+            Self::Append(_) | Self::Merge(_) | Self::Scan { .. } | Self::Pick { .. } => Ok(()),
+        }
     }
 }

@@ -1,5 +1,7 @@
 //! The kernels that multiply by weights.
 
+use std::fmt;
+
 use minijinja::value::Serde;
 use minijinja::{Value, context};
 use serde::Serialize;
@@ -85,6 +87,13 @@ impl Projection {
         self.matrices().all(|matrix| matrix.format.kind != DecoderKind::Float)
     }
 
+    fn formats(&self) -> Vec<&'static str> {
+        let mut names: Vec<_> = self.matrices().map(|matrix| matrix.format.name).collect();
+        names.sort_unstable();
+        names.dedup();
+        names
+    }
+
     /// A *stream* is one row of one matrix, as a lane sees it: a lane has one for each of its rows and matrices.
     fn constants(&self, lanes: u32, rows_per_lane: u32) -> Value {
         let mut end_group = 0;
@@ -96,19 +105,24 @@ impl Projection {
                 streams.enumerate().map(|(id, (row, matrix))| context! { id, row, ..Value::from(Serde(matrix)) });
             context! { first_group, end_group, streams => streams.collect::<Value>(), ..Value::from(Serde(part)) }
         });
-        let mut decoders: Vec<_> = self.matrices().map(|matrix| matrix.format.name).collect();
-        decoders.sort_unstable();
-        decoders.dedup();
         context! {
             lanes,
             rows_per_lane,
-            decoders,
+            decoders => self.formats(),
             parts => parts.collect::<Value>(),
             columns => self.columns,
             output_width => self.output_width,
             epilogue => Value::from(Serde(self.epilogue)),
             biased => self.matrices().any(|matrix| matrix.format.biased),
         }
+    }
+}
+
+/// Its formats, then its rows by its columns: `q4_k+q6_k 3072×2048`.
+impl fmt::Display for Projection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rows = self.groups(1) * self.part_matrices();
+        write!(f, "{} {rows}×{}", self.formats().join("+"), self.columns)
     }
 }
 

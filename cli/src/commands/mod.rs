@@ -1,1 +1,9 @@
+pub mod bench;
+pub mod devices;
+pub mod doctor;
+pub mod inspect;
+pub mod perplexity;
+pub mod plan;
 pub mod pull;
+pub mod run;
+pub mod tokenize;

@@ -23,8 +23,8 @@ pub use self::footprint::stage_bytes;
 use self::memory::Buffer;
 use self::simd::Backend;
 use self::stage::{LoadedStage, Shared};
-use crate::reader::WeightReader;
 use crate::program::{Capacity, Program, Role, Sequence};
+use crate::reader::WeightReader;
 use crate::{Error, Result};
 
 /// The weights of some stages, and the threads and scratch memory that run them.

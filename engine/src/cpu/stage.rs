@@ -10,8 +10,8 @@ use super::memory::Buffer;
 use super::simd::Backend;
 use super::{Cache, attention, elementwise};
 use crate::Result;
-use crate::reader::WeightReader;
 use crate::program::{CacheType, Matrix, Op, Sequence, Stage, Value};
+use crate::reader::WeightReader;
 
 /// What an executor's stages share.
 pub struct Shared {

@@ -41,7 +41,12 @@ impl Cache {
 }
 
 /// A buffer that can be copied to, from wgpu's own block.
-pub(super) fn small_buffer(context: &Context, label: &str, size: u64, usage: wgpu::BufferUsages) -> Result<wgpu::Buffer> {
+pub(super) fn small_buffer(
+    context: &Context,
+    label: &str,
+    size: u64,
+    usage: wgpu::BufferUsages,
+) -> Result<wgpu::Buffer> {
     let usage = usage | wgpu::BufferUsages::COPY_DST;
     let descriptor = wgpu::BufferDescriptor { label: Some(label), size, usage, mapped_at_creation: false };
     context.checked(size, || Ok(context.device.create_buffer(&descriptor)))

@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use ash::vk;
 
+use super::Profile;
 use super::memory::{Allocation, Allocator};
 use super::profile::Cooperative;
 use super::vulkan::Raw;
-use super::Profile;
 use crate::device::{DeviceInfo, Gpu};
 use crate::{Error, Result};
 
@@ -69,7 +69,8 @@ impl Context {
     /// Runs `work`, and returns what wgpu would otherwise panic about. `bytes` is what it allocates, for the message.
     pub fn checked<T>(&self, bytes: u64, work: impl FnOnce() -> Result<T>) -> Result<T> {
         use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
-        let [invalid, internal, memory] = [Validation, Internal, OutOfMemory].map(|kind| self.device.push_error_scope(kind));
+        let [invalid, internal, memory] =
+            [Validation, Internal, OutOfMemory].map(|kind| self.device.push_error_scope(kind));
         let result = work();
         // Running out of memory comes first, since it makes later calls invalid.
         let errors = [memory, internal, invalid].map(|scope| pollster::block_on(scope.pop()));

@@ -13,10 +13,11 @@ use super::pipelines::Pipelines;
 use super::recorder::{Command, Dispatch, Recorder};
 use super::resident::Resident;
 use super::schedule::{self, Extent, Launch, Mode};
+use super::stopwatch::{KernelTime, Stopwatch};
 use super::uniforms::{SamplerHeader, SequenceUniform, StepUniform};
 use crate::Result;
-use crate::reader::WeightReader;
 use crate::program::{Capacity, Program, Sequence};
+use crate::reader::WeightReader;
 use crate::sample::Draw;
 
 /// What a step starts from.
@@ -103,6 +104,16 @@ impl Executor {
         self.context.allocator.peak()
     }
 
+    /// Times every kernel from now on.
+    pub fn start_timing(&mut self) -> Result<()> {
+        self.recorder.stopwatch = Some(Stopwatch::new(&self.context)?);
+        Ok(())
+    }
+
+    pub fn stop_timing(&mut self) -> impl Iterator<Item = KernelTime> + use<> {
+        self.recorder.stopwatch.take().into_iter().flat_map(Stopwatch::into_totals)
+    }
+
     /// How many of `tokens` a step at `position` may take without any one dispatch running too long.
     pub fn step_limit(&mut self, position: usize, mut tokens: usize) -> Result<usize> {
         /// Fewer would not make a dispatch shorter.
@@ -142,16 +153,27 @@ impl Executor {
         assert!((1..=self.capacity.batch).contains(&tokens) && outputs.iter().all(|&row| row < tokens));
         assert!(sequences.iter().all(|sequence| sequence.position + sequence.tokens <= self.capacity.context));
 
-        let body = stages.filter(|&stage| stage != self.output_stage).map(|stage| Section::Stage(stage, Mode::of(tokens)));
+        let body =
+            stages.filter(|&stage| stage != self.output_stage).map(|stage| Section::Stage(stage, Mode::of(tokens)));
         let output = (!outputs.is_empty()).then(|| Section::Stage(self.output_stage, Mode::of(outputs.len())));
-        let sections: Vec<_> = body.chain(output).chain(matches!(fetch, Fetch::Token(_)).then_some(Section::Sampling)).collect();
+        let sections: Vec<_> =
+            body.chain(output).chain(matches!(fetch, Fetch::Token(_)).then_some(Section::Sampling)).collect();
         self.prepare(&sections)?;
 
         let mut frame = self.take_frame()?;
         let context = &*self.context;
         let submission = context.checked(0, || {
             let mut encoder = context.device.create_command_encoder(&Default::default());
-            send_inputs(&self.resident, context, &mut frame, &mut encoder, (feed, fetch), sequences, outputs, self.vocabulary)?;
+            send_inputs(
+                &self.resident,
+                context,
+                &mut frame,
+                &mut encoder,
+                (feed, fetch),
+                sequences,
+                outputs,
+                self.vocabulary,
+            )?;
             let mut commands = Vec::new();
             for section in &sections {
                 let stage = if let Section::Stage(stage, _) = section { *stage } else { self.output_stage };
@@ -191,7 +213,9 @@ impl Executor {
         let launches = |section: &Section| match *section {
             Section::Stage(stage, mode) => {
                 let tasks = self.resident.stages[&stage].layout.tasks.iter();
-                tasks.flat_map(|task| schedule::launches(task, stage, mode, self.styles, &self.context.profile)).collect()
+                tasks
+                    .flat_map(|task| schedule::launches(task, stage, mode, self.styles, &self.context.profile))
+                    .collect()
             }
             Section::Sampling => schedule::sampling(self.vocabulary as u32),
         };
@@ -212,9 +236,14 @@ impl Executor {
 }
 
 /// The commands that run `dispatches` of `stage` on a step.
-pub(super) fn commands_for<'a>(dispatches: &'a [Dispatch], stage: usize, sequences: &'a [Sequence<'_, Cache>]) -> Vec<Command<'a>> {
+pub(super) fn commands_for<'a>(
+    dispatches: &'a [Dispatch],
+    stage: usize,
+    sequences: &'a [Sequence<'_, Cache>],
+) -> Vec<Command<'a>> {
     let whole = Extent { tokens: sequences.iter().map(|sequence| sequence.tokens).sum(), position: 0 };
-    let command = |dispatch: &'a Dispatch, cache, extent| Some(Command { dispatch, cache, work: dispatch.launch.work(extent)? });
+    let command =
+        |dispatch: &'a Dispatch, cache, extent| Some(Command { dispatch, cache, work: dispatch.launch.work(extent)? });
     let mut commands = Vec::with_capacity(dispatches.len());
     for run in dispatches.chunk_by(|a, b| a.launch.cache == b.launch.cache) {
         let Some(piece) = run[0].launch.cache else {
@@ -251,13 +280,19 @@ fn send_inputs(
         let (split_size, splits) = extent_of(sequence).splits();
         let first_row = step.tokens;
         step.tokens += sequence.tokens as u32;
-        let [tokens, position, split_size, splits] = [sequence.tokens, sequence.position, split_size, splits].map(|n| n as u32);
+        let [tokens, position, split_size, splits] =
+            [sequence.tokens, sequence.position, split_size, splits].map(|n| n as u32);
         SequenceUniform { first_row, tokens, position, split_size, splits }
     });
     let uniforms: Vec<_> = uniforms.collect();
 
     let mut writes = vec![(&resident.step, bytemuck::bytes_of(&step))];
-    writes.extend(sequences.iter().zip(&uniforms).map(|(sequence, uniform)| (&sequence.cache.sequence, bytemuck::bytes_of(uniform))));
+    writes.extend(
+        sequences
+            .iter()
+            .zip(&uniforms)
+            .map(|(sequence, uniform)| (&sequence.cache.sequence, bytemuck::bytes_of(uniform))),
+    );
     match feed {
         Feed::Tokens(tokens) => writes.push((&resident.tokens, bytemuck::cast_slice(tokens))),
         Feed::Residual(residual) => writes.push((resident.scratch(Slot::Residual), bytemuck::cast_slice(residual))),

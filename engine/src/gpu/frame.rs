@@ -31,11 +31,20 @@ pub struct Frame {
 
 impl Frame {
     pub fn new(context: &Context) -> Result<Self> {
-        Ok(Self { upload: upload_buffer(context, SMALLEST)?, readback: readback_buffer(context, SMALLEST)?, fetched: 0 })
+        Ok(Self {
+            upload: upload_buffer(context, SMALLEST)?,
+            readback: readback_buffer(context, SMALLEST)?,
+            fetched: 0,
+        })
     }
 
     /// Records a copy of each of `writes` to the start of its buffer. Once a step.
-    pub fn send(&mut self, context: &Context, encoder: &mut wgpu::CommandEncoder, writes: &[(&wgpu::Buffer, &[u8])]) -> Result<()> {
+    pub fn send(
+        &mut self,
+        context: &Context,
+        encoder: &mut wgpu::CommandEncoder,
+        writes: &[(&wgpu::Buffer, &[u8])],
+    ) -> Result<()> {
         let size = writes.iter().map(|(_, bytes)| bytes.len() as u64).sum();
         if self.upload.size() < size {
             self.upload = upload_buffer(context, size)?;
@@ -54,7 +63,13 @@ impl Frame {
     }
 
     /// Records a copy of the start of `from` for [`Self::receive`]. At most once a step.
-    pub fn fetch(&mut self, context: &Context, encoder: &mut wgpu::CommandEncoder, from: &wgpu::Buffer, size: u64) -> Result<()> {
+    pub fn fetch(
+        &mut self,
+        context: &Context,
+        encoder: &mut wgpu::CommandEncoder,
+        from: &wgpu::Buffer,
+        size: u64,
+    ) -> Result<()> {
         if self.readback.size() < size {
             self.readback = readback_buffer(context, size)?;
         }

@@ -32,10 +32,21 @@ pub struct Piece {
 #[derive(Debug, Clone)]
 pub enum Task {
     /// The table is laid out as a projection, and its packs are stage `owner`'s: the output stage's, if they are tied.
-    Embed { table: Matrix, owner: usize, pieces: Vec<Piece> },
-    Project { job: Project, pieces: Vec<Piece> },
+    Embed {
+        table: Matrix,
+        owner: usize,
+        pieces: Vec<Piece>,
+    },
+    Project {
+        job: Project,
+        pieces: Vec<Piece>,
+    },
     /// Each piece of the cache has some of the heads. `turns` is the pack with the RoPE table.
-    Attend { job: Attend, turns: usize, pieces: Vec<Heads> },
+    Attend {
+        job: Attend,
+        turns: usize,
+        pieces: Vec<Heads>,
+    },
 }
 
 #[derive(Debug, Clone)]
@@ -48,7 +59,13 @@ pub struct StageLayout {
 
 impl StageLayout {
     /// `with_output` says that the output stage is on the same device.
-    pub fn new(program: &Program, stage: usize, with_output: bool, capacity: Capacity, profile: &Profile) -> Result<Self> {
+    pub fn new(
+        program: &Program,
+        stage: usize,
+        with_output: bool,
+        capacity: Capacity,
+        profile: &Profile,
+    ) -> Result<Self> {
         let mut layout = Self { tasks: Vec::new(), packs: Vec::new(), scratch: Default::default() };
         let rows = capacity.batch.next_multiple_of(TOKEN_TILE);
         layout.reserve(Slot::Residual, rows * program.width * 4);
@@ -123,7 +140,8 @@ impl StageLayout {
         }
         self.reserve(job.output, rows * job.output_width() * 4);
         // Room for any tier, so that tuning cannot change the plan. `f32` needs no copy unless it is normed.
-        let operands = [Operand::Int8, Operand::F16 { side: 16 }].into_iter().chain(job.norm.as_ref().map(|_| Operand::F32));
+        let operands =
+            [Operand::Int8, Operand::F16 { side: 16 }].into_iter().chain(job.norm.as_ref().map(|_| Operand::F32));
         for operand in operands {
             self.reserve(Slot::Operand, rows * operand.row_bytes(job.columns() as u32) as usize);
         }
@@ -144,7 +162,9 @@ impl StageLayout {
             let per_tile: u64 = part.iter().map(|linear| tile_bytes(&linear.matrix) + bias_bytes(linear)).sum();
             if per_tile > room {
                 let name = &part[0].matrix.tensor.name;
-                return Err(Error::Unsupported(format!("tensor {name:?}: its rows are too long for this GPU's bindings")));
+                return Err(Error::Unsupported(format!(
+                    "tensor {name:?}: its rows are too long for this GPU's bindings"
+                )));
             }
             let (mut row, rows) = (0, part[0].matrix.rows);
             while row < rows {
@@ -171,9 +191,11 @@ impl StageLayout {
             epsilon: (*epsilon).into(),
         });
         // Biases together, then matrices together, so that neighbours of one format read as one matrix.
-        let linears = || strips.iter().flat_map(|strip| strip.linears.iter().map(|linear| (linear, strip.rows.clone())));
-        let biases: Vec<_> =
-            linears().map(|(linear, rows)| linear.bias.clone().map(|bias| pack.push(Item::Values(bias, rows)))).collect();
+        let linears =
+            || strips.iter().flat_map(|strip| strip.linears.iter().map(|linear| (linear, strip.rows.clone())));
+        let biases: Vec<_> = linears()
+            .map(|(linear, rows)| linear.bias.clone().map(|bias| pack.push(Item::Values(bias, rows))))
+            .collect();
         let mut matrices = linears().zip(biases).map(|((Linear { matrix, .. }, rows), bias_at)| PackedMatrix {
             format: decoder(matrix.format),
             at: pack.push(Item::Tiles(matrix.clone(), rows)),

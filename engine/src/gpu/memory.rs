@@ -44,18 +44,22 @@ impl Allocator {
 
     pub fn allocate(&self, context: &Context, label: &str, size: u64) -> Result<Allocation> {
         let Some(raw) = &context.raw else {
-            let buffer = context.checked(size, || Ok(context.device.create_buffer(&storage_descriptor(label, size))))?;
+            let buffer =
+                context.checked(size, || Ok(context.device.create_buffer(&storage_descriptor(label, size))))?;
             return Ok(Allocation { backing: Backing::Portable(buffer), account: None });
         };
         // Some drivers grant more than a heap has and lose the device later, so a grant proves nothing: the budget
         // decides. A heap's last 3% is taken only when no other has room.
         let with_room = |percent: u64| {
-            let fits = move |account: &&Arc<Account>| account.used.load(Ordering::Relaxed) + size <= account.free / 100 * percent;
+            let fits = move |account: &&Arc<Account>| {
+                account.used.load(Ordering::Relaxed) + size <= account.free / 100 * percent
+            };
             self.accounts.iter().filter(fits)
         };
         for account in with_room(97).chain(with_room(100)) {
             let shared = context.info.kind != DeviceKind::Discrete;
-            let allocated = || raw.allocate(label, size, account.heap, shared).map_err(|code| context.vulkan_error(code, size));
+            let allocated =
+                || raw.allocate(label, size, account.heap, shared).map_err(|code| context.vulkan_error(code, size));
             match context.checked(size, allocated) {
                 Ok(buffer) => {
                     account.used.fetch_add(size, Ordering::Relaxed);

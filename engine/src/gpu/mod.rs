@@ -18,6 +18,7 @@ mod profile;
 mod recorder;
 mod resident;
 mod schedule;
+mod stopwatch;
 mod uniforms;
 mod vulkan;
 mod weights;
@@ -26,6 +27,7 @@ pub use cache::Cache;
 pub use context::Context;
 pub use executor::{Executor, Feed, Fetch, Ticket};
 pub use profile::Profile;
+pub use stopwatch::KernelTime;
 
 use crate::Result;
 use crate::program::{Capacity, Program, StageBytes};

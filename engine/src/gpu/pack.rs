@@ -7,8 +7,8 @@ use onecopy_shaders::{Decoder, TILE_ROWS};
 use wgpu::WriteOnly;
 
 use crate::Result;
-use crate::reader::WeightReader;
 use crate::program::{Matrix, Rope, Vector};
+use crate::reader::WeightReader;
 
 const TILE: usize = TILE_ROWS as usize;
 /// Kernels load 16 bytes at a time.
@@ -83,7 +83,8 @@ impl Item {
             }
             Self::Turns(rope) => {
                 let turns = |radians: f64| ((radians / std::f64::consts::TAU).rem_euclid(1.0) * 2f64.powi(32)).round();
-                let turns: Vec<_> = rope.frequencies(reader.file)?.into_iter().map(|f| turns(f) as u64 as u32).collect();
+                let turns: Vec<_> =
+                    rope.frequencies(reader.file)?.into_iter().map(|f| turns(f) as u64 as u32).collect();
                 into.copy_from_slice(bytemuck::cast_slice(&turns));
             }
         }

@@ -32,9 +32,16 @@ impl Pipelines {
         &self.compiled[kernel]
     }
 
-    pub fn bind(&mut self, context: &Context, group: &'static [Binding], buffers: Vec<wgpu::BindingResource<'_>>) -> wgpu::BindGroup {
-        let entries: Vec<_> = (0..).zip(buffers).map(|(binding, resource)| wgpu::BindGroupEntry { binding, resource }).collect();
-        let descriptor = wgpu::BindGroupDescriptor { label: None, layout: self.layout(context, group), entries: &entries };
+    pub fn bind(
+        &mut self,
+        context: &Context,
+        group: &'static [Binding],
+        buffers: Vec<wgpu::BindingResource<'_>>,
+    ) -> wgpu::BindGroup {
+        let entries: Vec<_> =
+            (0..).zip(buffers).map(|(binding, resource)| wgpu::BindGroupEntry { binding, resource }).collect();
+        let descriptor =
+            wgpu::BindGroupDescriptor { label: None, layout: self.layout(context, group), entries: &entries };
         context.device.create_bind_group(&descriptor)
     }
 
@@ -63,14 +70,23 @@ impl Pipelines {
 fn compile(context: &Context, kernel: &Kernel, layouts: &[wgpu::BindGroupLayout]) -> Result<wgpu::ComputePipeline> {
     let (device, label) = (&context.device, Some(kernel.name()));
     let source = wgpu::ShaderSource::Wgsl(kernel.source().into());
-    let checks = if context.profile.guarded { wgpu::ShaderRuntimeChecks::checked() } else { wgpu::ShaderRuntimeChecks::unchecked() };
+    let checks = if context.profile.guarded {
+        wgpu::ShaderRuntimeChecks::checked()
+    } else {
+        wgpu::ShaderRuntimeChecks::unchecked()
+    };
     context.checked(0, || {
         #[allow(unsafe_code, reason = "naga's bounds checks and loop counters are dear in the inner loops")]
         // SAFETY: every shape and offset in a kernel comes from the layout that also sized its buffers, the executor
         // checks each step's positions, every loop is counted, and no divisor is zero.
-        let module = unsafe { device.create_shader_module_trusted(wgpu::ShaderModuleDescriptor { label, source }, checks) };
+        let module =
+            unsafe { device.create_shader_module_trusted(wgpu::ShaderModuleDescriptor { label, source }, checks) };
         let bind_group_layouts: &[_] = &layouts.iter().map(Some).collect::<Vec<_>>();
-        let layout = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor { label, bind_group_layouts, immediate_size: 0 });
+        let layout = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
+            label,
+            bind_group_layouts,
+            immediate_size: 0,
+        });
         Ok(device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
             label,
             layout: Some(&layout),

@@ -37,7 +37,8 @@ impl Cooperative {
 
     fn of(adapter: &wgpu::Adapter) -> Option<Self> {
         use wgpu::CooperativeScalarType::{F16, F32};
-        let fits = adapter.limits().max_compute_workgroup_storage_size >= onecopy_shaders::Matmul::COOPERATIVE_SHARED_BYTES;
+        let fits =
+            adapter.limits().max_compute_workgroup_storage_size >= onecopy_shaders::Matmul::COOPERATIVE_SHARED_BYTES;
         if !fits || !adapter.features().contains(Self::FEATURES) {
             return None;
         }

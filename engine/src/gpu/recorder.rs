@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use super::context::{Context, Submission};
 use super::pace::Pace;
 use super::schedule::{Launch, Work};
+use super::stopwatch::Stopwatch;
 use crate::Result;
 
 /// A launch with its pipeline and its buffers bound.
@@ -36,13 +37,14 @@ impl Command<'_> {
 
 pub struct Recorder {
     pub pace: Pace,
+    pub stopwatch: Option<Stopwatch>,
     /// Oldest first, each with its cost.
     in_flight: VecDeque<(Submission, u64)>,
 }
 
 impl Recorder {
     pub fn new() -> Self {
-        Self { pace: Pace::new(Instant::now()), in_flight: VecDeque::new() }
+        Self { pace: Pace::new(Instant::now()), stopwatch: None, in_flight: VecDeque::new() }
     }
 
     /// Submits what is in `encoder`, then `commands`, then what `finish` records. Returns the last submission's number.
@@ -53,24 +55,41 @@ impl Recorder {
         mut commands: &[Command<'_>],
         finish: impl FnOnce(&mut wgpu::CommandEncoder) -> Result<()>,
     ) -> Result<u64> {
-        let budget = self.pace.submission_budget();
+        let mut finish = Some(finish);
         loop {
-            let mut cost = 0;
-            let mut pass = encoder.begin_compute_pass(&Default::default());
-            while let [command, rest @ ..] = commands
-                && (cost == 0 || cost + command.work.cost <= budget)
-            {
-                command.record(&mut pass);
-                (cost, commands) = (cost + command.work.cost, rest);
+            let (now, later) = commands.split_at(self.fitting(commands));
+            match &mut self.stopwatch {
+                Some(stopwatch) => stopwatch.record(context, &mut encoder, now)?,
+                None => {
+                    let mut pass = encoder.begin_compute_pass(&Default::default());
+                    now.iter().for_each(|command| command.record(&mut pass));
+                }
             }
-            drop(pass);
-            if commands.is_empty() {
+            if let Some(finish) = finish.take_if(|_| later.is_empty()) {
                 finish(&mut encoder)?;
-                return self.send(context, encoder, cost);
             }
-            let full = std::mem::replace(&mut encoder, context.device.create_command_encoder(&Default::default()));
-            self.send(context, full, cost)?;
+            let number = self.send(context, encoder, now.iter().map(|command| command.work.cost).sum())?;
+            if let Some(mut stopwatch) = self.stopwatch.take() {
+                self.wait(context, number)?;
+                stopwatch.collect(context, now)?;
+                self.stopwatch = Some(stopwatch);
+            }
+            if later.is_empty() {
+                return Ok(number);
+            }
+            (commands, encoder) = (later, context.device.create_command_encoder(&Default::default()));
         }
+    }
+
+    /// How many of `commands` go in one submission. One that is over budget by itself goes all the same.
+    fn fitting(&self, commands: &[Command<'_>]) -> usize {
+        let (budget, mut cost) = (self.pace.submission_budget(), 0);
+        let fits = |command: &&Command<'_>| {
+            let is_first = cost == 0;
+            cost += command.work.cost;
+            is_first || cost <= budget
+        };
+        commands.iter().take(Stopwatch::MOST_COMMANDS).take_while(fits).count()
     }
 
     fn send(&mut self, context: &Context, encoder: wgpu::CommandEncoder, cost: u64) -> Result<u64> {

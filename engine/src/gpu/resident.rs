@@ -13,8 +13,8 @@ use super::schedule::{Launch, Resource};
 use super::uniforms::{SamplerHeader, StepUniform};
 use super::weights::{StagingRing, Weights};
 use crate::Result;
-use crate::reader::WeightReader;
 use crate::program::{Capacity, Program};
+use crate::reader::WeightReader;
 use crate::sample::MAX_PENALTY_WINDOW;
 
 pub struct ResidentStage {
@@ -34,14 +34,10 @@ pub struct Resident {
 
 impl Resident {
     /// Takes all the memory and reads nothing, so that a refusal comes before the slow part.
-    pub fn allocate(
-        context: &Context,
-        program: &Program,
-        stages: &[usize],
-        capacity: Capacity,
-    ) -> Result<Self> {
+    pub fn allocate(context: &Context, program: &Program, stages: &[usize], capacity: Capacity) -> Result<Self> {
         let with_output = stages.contains(&(program.stages.len() - 1));
-        let layouts = stages.iter().map(|&stage| StageLayout::new(program, stage, with_output, capacity, &context.profile));
+        let layouts =
+            stages.iter().map(|&stage| StageLayout::new(program, stage, with_output, capacity, &context.profile));
         let layouts = layouts.collect::<Result<Vec<_>>>()?;
         let scratch = Slot::ALL.iter().map(|&slot| {
             let size = layouts.iter().map(|layout| layout.scratch[slot as usize]).max().filter(|&size| size > 0);

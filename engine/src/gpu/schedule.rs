@@ -2,10 +2,10 @@
 
 use onecopy_shaders::{Embed, Heads, Kernel, Operand, Prepare, SAMPLING_CHUNK};
 
+use super::Profile;
 use super::choose::{self, Styles};
 use super::fuse::{Attend, Project, Slot};
 use super::layout::{MAX_SPLITS, Piece, Task};
-use super::Profile;
 use crate::program::OUTPUT_ROWS;
 
 /// Which kernels a step's tokens go through.
@@ -97,7 +97,8 @@ impl Launch {
             Kernel::Append(heads) => (!lone).then(|| light([heads.append_groups(), tokens, 1])),
             Kernel::Attention(attention) => (attention.append == lone).then(|| {
                 let Heads { group, kv_heads, head_size, context, .. } = attention.heads;
-                let (tiles, end) = ((tokens * group).div_ceil(attention.queries), (extent.position + extent.tokens) as u64);
+                let (tiles, end) =
+                    ((tokens * group).div_ceil(attention.queries), (extent.position + extent.tokens) as u64);
                 let numbers = 2 * end * u64::from(kv_heads * head_size);
                 Work {
                     grid: [tiles, kv_heads, extent.splits().1 as u32],
@@ -123,7 +124,11 @@ pub fn launches(task: &Task, stage: usize, mode: Mode, styles: Styles, profile: 
         }
         Task::Attend { job, turns, pieces } => {
             let turns = Resource::Pack { stage, pack: *turns };
-            pieces.iter().enumerate().flat_map(|(index, heads)| attend(job, turns, index, *heads, mode, profile)).collect()
+            pieces
+                .iter()
+                .enumerate()
+                .flat_map(|(index, heads)| attend(job, turns, index, *heads, mode, profile))
+                .collect()
         }
     }
 }
@@ -143,7 +148,11 @@ fn embed(piece: &Piece, stage: usize) -> Launch {
     let (columns, first_row) = (piece.projection.columns, part.output_column);
     Launch {
         kernel: Kernel::Embed(Embed { table: part.matrices[0], columns, first_row, rows: part.rows }),
-        resources: vec![Resource::Pack { stage, pack: piece.pack }, Resource::Tokens, Resource::Scratch(Slot::Residual)],
+        resources: vec![
+            Resource::Pack { stage, pack: piece.pack },
+            Resource::Tokens,
+            Resource::Scratch(Slot::Residual),
+        ],
         cache: None,
     }
 }

@@ -39,10 +39,12 @@ impl Raw {
                 return None;
             }
             let memory = shared.raw_instance().get_physical_device_memory_properties(physical);
-            let types = memory.memory_types_as_slice().iter().map(|kind| (kind.heap_index as usize, kind.property_flags));
+            let types =
+                memory.memory_types_as_slice().iter().map(|kind| (kind.heap_index as usize, kind.property_flags));
             let handle = hal.raw_device().clone();
             let mut kind = vk::SemaphoreTypeCreateInfo::default().semaphore_type(vk::SemaphoreType::TIMELINE);
-            let timeline = handle.create_semaphore(&vk::SemaphoreCreateInfo::default().push_next(&mut kind), None).ok()?;
+            let timeline =
+                handle.create_semaphore(&vk::SemaphoreCreateInfo::default().push_next(&mut kind), None).ok()?;
             Some(Self { device: device.clone(), queue: queue.clone(), handle, types: types.collect(), timeline })
         }
     }
@@ -63,12 +65,19 @@ impl Raw {
             });
             // A GPU reads cached host memory by snooping the CPU, which is slow.
             let best = allowed.min_by_key(|(_, (_, flags))| {
-                (flags.contains(visible) != shared, !flags.contains(Flags::DEVICE_LOCAL), flags.contains(Flags::HOST_CACHED))
+                (
+                    flags.contains(visible) != shared,
+                    !flags.contains(Flags::DEVICE_LOCAL),
+                    flags.contains(Flags::HOST_CACHED),
+                )
             });
             let bound = best.ok_or(vk::Result::ERROR_OUT_OF_DEVICE_MEMORY).and_then(|(index, (_, flags))| {
-                let request = vk::MemoryAllocateInfo::default().allocation_size(needs.size).memory_type_index(index as u32);
+                let request =
+                    vk::MemoryAllocateInfo::default().allocation_size(needs.size).memory_type_index(index as u32);
                 let memory = self.handle.allocate_memory(&request, None)?;
-                self.handle.bind_buffer_memory(buffer, memory, 0).inspect_err(|_| self.handle.free_memory(memory, None))?;
+                self.handle
+                    .bind_buffer_memory(buffer, memory, 0)
+                    .inspect_err(|_| self.handle.free_memory(memory, None))?;
                 Ok((memory, shared && flags.contains(visible)))
             });
             let (memory, mappable) = bound.inspect_err(|_| self.handle.destroy_buffer(buffer, None))?;
@@ -79,7 +88,11 @@ impl Raw {
     }
 
     /// Lends `write` all of a mappable buffer that no submission has used yet.
-    pub fn fill<T>(&self, raw: &mut RawBuffer, write: impl FnOnce(wgpu::WriteOnly<'_, [u8]>) -> T) -> Result<T, vk::Result> {
+    pub fn fill<T>(
+        &self,
+        raw: &mut RawBuffer,
+        write: impl FnOnce(wgpu::WriteOnly<'_, [u8]>) -> T,
+    ) -> Result<T, vk::Result> {
         assert!(raw.mappable);
         // SAFETY: the memory is host-visible and lives as long as `raw`, which is borrowed exclusively. It is coherent,
         // and the next submission makes the writes visible to the device.

@@ -41,6 +41,11 @@ pub enum LoadEvent<'a> {
 
 pub(super) type Events<'a> = dyn Fn(LoadEvent<'_>) -> ControlFlow<()> + Sync + 'a;
 
+/// Succeeds if the header's family, tensor types and shapes can be run, on a machine with the memory.
+pub fn supports(header: &Header) -> Result<()> {
+    models::build(header).map(drop)
+}
+
 /// Where a model would run, from its header alone. No device is opened and nothing is allocated.
 pub fn plan(header: &Header, options: &Options) -> Result<Plan> {
     Planner::new(header, options)?.plan()
@@ -119,7 +124,11 @@ impl<'a> Planner<'a> {
     }
 
     /// Takes all that `plan` needs on each GPU, one session's cache included. An error comes with the GPU's index.
-    fn allocate(&self, plan: &Plan, contexts: &mut [Option<Arc<Context>>]) -> Result<Vec<Option<Allocated>>, (usize, Error)> {
+    fn allocate(
+        &self,
+        plan: &Plan,
+        contexts: &mut [Option<Arc<Context>>],
+    ) -> Result<Vec<Option<Allocated>>, (usize, Error)> {
         let on = |index: usize, context: &mut Option<Arc<Context>>| {
             let stages = plan.placement.stages_on(Target::Gpu(index));
             if stages.is_empty() {
@@ -132,7 +141,11 @@ impl<'a> Planner<'a> {
             let mut executor = gpu::Executor::allocate(context.clone(), &self.program, &stages, plan.capacity())?;
             executor.new_cache().map(|cache| Some((executor, cache)))
         };
-        contexts.iter_mut().enumerate().map(|(index, context)| on(index, context).map_err(|error| (index, error))).collect()
+        contexts
+            .iter_mut()
+            .enumerate()
+            .map(|(index, context)| on(index, context).map_err(|error| (index, error)))
+            .collect()
     }
 }
 
@@ -162,7 +175,11 @@ pub(crate) fn footprint(program: &Program, capacity: Capacity, profiles: &[Profi
 
 impl Model {
     /// Loads `file` as [`plan`] would place it. `events` can cancel the load by breaking.
-    pub fn load(file: Gguf, options: &Options, events: impl Fn(LoadEvent<'_>) -> ControlFlow<()> + Sync) -> Result<Self> {
+    pub fn load(
+        file: Gguf,
+        options: &Options,
+        events: impl Fn(LoadEvent<'_>) -> ControlFlow<()> + Sync,
+    ) -> Result<Self> {
         Planner::new(file.header(), options)?.load(file, &events)
     }
 }

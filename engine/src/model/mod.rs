@@ -9,11 +9,12 @@ use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use generation::Generation;
-pub use load::{LoadEvent, plan};
+pub use load::{LoadEvent, plan, supports};
 pub use session::Session;
 
 use self::runner::Runner;
 use crate::plan::Plan;
+use crate::{KernelTime, Result};
 
 /// A model's weights on their devices. Clones share them, and any number of [`Session`]s can use them.
 #[derive(Clone)]
@@ -46,6 +47,15 @@ impl Model {
     /// The most memory that its weights, scratch and caches have taken at once on all GPUs.
     pub fn peak_gpu_bytes(&self) -> u64 {
         self.runner().gpus().map(|gpu| gpu.peak_bytes()).sum()
+    }
+
+    /// Runs `work`, and returns the time that each GPU kernel took in it, longest first. Steps are slower meanwhile.
+    pub fn profile(&self, work: impl FnOnce() -> Result<()>) -> Result<Vec<KernelTime>> {
+        let started = self.runner().gpus().try_for_each(|gpu| gpu.start_timing());
+        let worked = started.and_then(|()| work());
+        let mut times: Vec<_> = self.runner().gpus().flat_map(|gpu| gpu.stop_timing()).collect();
+        times.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
+        worked.map(|()| times)
     }
 
     /// A step leaves nothing half done that the next one relies on, so a panic in one does not poison the rest.

@@ -37,14 +37,29 @@ pub struct Runner {
 }
 
 impl Runner {
-    pub fn new(program: &Program, targets: &[Target], gpus: Vec<Option<gpu::Executor>>, cpu: cpu::Executor, spare: Caches) -> Self {
+    pub fn new(
+        program: &Program,
+        targets: &[Target],
+        gpus: Vec<Option<gpu::Executor>>,
+        cpu: cpu::Executor,
+        spare: Caches,
+    ) -> Self {
         let mut end = 0;
         let segments = targets.chunk_by(PartialEq::eq).map(|run| {
             end += run.len();
             (run[0], end - run.len()..end)
         });
         let (width, vocabulary) = (program.width, program.vocabulary);
-        Self { gpus, cpu, segments: segments.collect(), spare: Some(spare), residual: Vec::new(), logits: Vec::new(), width, vocabulary }
+        Self {
+            gpus,
+            cpu,
+            segments: segments.collect(),
+            spare: Some(spare),
+            residual: Vec::new(),
+            logits: Vec::new(),
+            width,
+            vocabulary,
+        }
     }
 
     pub fn gpus(&mut self) -> impl Iterator<Item = &mut gpu::Executor> {
@@ -132,7 +147,11 @@ impl Runner {
     }
 
     /// Runs all but the last segment, and returns what is left: a GPU's stages, or the CPU's output stage alone.
-    fn run_until_last(&mut self, tokens: &[u32], sequences: &mut [Sequence<'_, Caches>]) -> Result<(Target, Range<usize>)> {
+    fn run_until_last(
+        &mut self,
+        tokens: &[u32],
+        sequences: &mut [Sequence<'_, Caches>],
+    ) -> Result<(Target, Range<usize>)> {
         let (last, earlier) = self.segments.split_last().expect("there is an output stage");
         let output = last.1.end - 1;
         let cpu_body = (last.0 == Target::Cpu).then(|| (Target::Cpu, last.1.start..output));
@@ -167,6 +186,12 @@ fn on_cpu<'a>(sequences: &'a mut [Sequence<'_, Caches>]) -> Vec<Sequence<'a, cpu
     narrow(sequences, |caches| &mut caches.cpu)
 }
 
-fn narrow<'a, Cache>(sequences: &'a mut [Sequence<'_, Caches>], pick: impl Fn(&mut Caches) -> &mut Cache) -> Vec<Sequence<'a, Cache>> {
-    sequences.iter_mut().map(|all| Sequence { cache: pick(all.cache), position: all.position, tokens: all.tokens }).collect()
+fn narrow<'a, Cache>(
+    sequences: &'a mut [Sequence<'_, Caches>],
+    pick: impl Fn(&mut Caches) -> &mut Cache,
+) -> Vec<Sequence<'a, Cache>> {
+    sequences
+        .iter_mut()
+        .map(|all| Sequence { cache: pick(all.cache), position: all.position, tokens: all.tokens })
+        .collect()
 }

@@ -81,7 +81,11 @@ impl Session {
     }
 
     /// Cuts `tokens` into steps. `run` is given each, and whether it is the last.
-    pub(super) fn in_steps(&mut self, tokens: &[u32], mut run: impl FnMut(&mut Self, &[u32], bool) -> Result<()>) -> Result<()> {
+    pub(super) fn in_steps(
+        &mut self,
+        tokens: &[u32],
+        mut run: impl FnMut(&mut Self, &[u32], bool) -> Result<()>,
+    ) -> Result<()> {
         self.admit(tokens)?;
         let end = self.tokens.len() + tokens.len();
         for mut batch in tokens.chunks(self.model.plan().batch) {

@@ -32,7 +32,8 @@ impl Machine {
         let share = |bytes: u64| (bytes as f64 * headroom) as u64;
         let gpu = |info: &DeviceInfo| {
             let heaps = info.usable_heaps().into_iter().map(|heap| info.heaps[heap]);
-            let (dedicated, free) = heaps.fold((0, 0), |(dedicated, free), heap| (dedicated + heap.dedicated, free + heap.free));
+            let (dedicated, free) =
+                heaps.fold((0, 0), |(dedicated, free), heap| (dedicated + heap.dedicated, free + heap.free));
             let shared = free - dedicated;
             let (name, index, kind) = (info.name.clone(), info.index, info.kind);
             GpuMemory { name, index, kind, dedicated: dedicated - share(dedicated), shared: shared - share(shared) }

@@ -37,7 +37,9 @@ impl Request {
 pub type Sizer<'a> = dyn Fn(Capacity) -> Result<Footprint> + 'a;
 
 pub fn plan(sizer: &Sizer<'_>, machine: &Machine, request: &Request) -> Result<Plan> {
-    let mut contexts = request.context.map_or(CONTEXTS.map(|context| context.min(request.model_context)).to_vec(), |asked| vec![asked]);
+    let mut contexts = request
+        .context
+        .map_or(CONTEXTS.map(|context| context.min(request.model_context)).to_vec(), |asked| vec![asked]);
     contexts.dedup();
 
     let mut best: Option<(Capacity, Footprint, Placement)> = None;
@@ -80,7 +82,13 @@ pub fn plan(sizer: &Sizer<'_>, machine: &Machine, request: &Request) -> Result<P
 }
 
 /// By how much the best GPU is too small for the whole model, if it is, and what would fit.
-fn overflow(sizer: &Sizer<'_>, footprint: &Footprint, machine: &Machine, request: &Request, capacity: Capacity) -> Result<Option<Overflow>> {
+fn overflow(
+    sizer: &Sizer<'_>,
+    footprint: &Footprint,
+    machine: &Machine,
+    request: &Request,
+    capacity: Capacity,
+) -> Result<Option<Overflow>> {
     const STEP: usize = 256;
     let Some(gpu) = machine.gpus.first() else { return Ok(None) };
     let room = gpu.room(machine.ram);

@@ -69,7 +69,8 @@ struct Load {
 impl Load {
     fn with(mut self, device: &DeviceFootprint, stages: impl IntoIterator<Item = usize>) -> Self {
         for stage in stages.into_iter().map(|stage| &device.stages[stage]) {
-            (self.weights, self.cache, self.fixed) = (self.weights + stage.weights, self.cache + stage.cache, device.fixed);
+            (self.weights, self.cache, self.fixed) =
+                (self.weights + stage.weights, self.cache + stage.cache, device.fixed);
             self.scratch.resize(self.scratch.len().max(stage.scratch.len()), 0);
             self.scratch.iter_mut().zip(&stage.scratch).for_each(|(largest, &bytes)| *largest = bytes.max(*largest));
         }
@@ -114,7 +115,8 @@ pub fn place(footprint: &Footprint, machine: &Machine, gpu_layers: Option<usize>
     let gpus = if gpu_layers == Some(0) { 0 } else { machine.gpus.len() };
     let outputs = (0..gpus).map(Target::Gpu).chain([Target::Cpu]);
     // A GPU that shares RAM adds its scratch to it, so where RAM is what runs out, the CPU alone may still manage.
-    let tries = outputs.flat_map(|output| [true, false].map(|share_ram| deal(footprint, machine, gpu_layers, output, share_ram)));
+    let tries = outputs
+        .flat_map(|output| [true, false].map(|share_ram| deal(footprint, machine, gpu_layers, output, share_ram)));
     let mut best = tries.flatten().reduce(|best, next| if next.merit > best.merit { next } else { best })?;
 
     let first = best.targets[1];
@@ -127,7 +129,13 @@ pub fn place(footprint: &Footprint, machine: &Machine, gpu_layers: Option<usize>
     Some(best)
 }
 
-fn deal(footprint: &Footprint, machine: &Machine, gpu_layers: Option<usize>, output: Target, share_ram: bool) -> Option<Placement> {
+fn deal(
+    footprint: &Footprint,
+    machine: &Machine,
+    gpu_layers: Option<usize>,
+    output: Target,
+    share_ram: bool,
+) -> Option<Placement> {
     let output_stage = footprint.output_stage();
     let mut targets = vec![Target::Cpu; output_stage + 1];
     targets[output_stage] = output;

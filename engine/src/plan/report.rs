@@ -130,7 +130,11 @@ impl Add for Usage {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
-        Self { weights: self.weights + other.weights, cache: self.cache + other.cache, scratch: self.scratch + other.scratch }
+        Self {
+            weights: self.weights + other.weights,
+            cache: self.cache + other.cache,
+            scratch: self.scratch + other.scratch,
+        }
     }
 }
 
@@ -141,7 +145,9 @@ impl fmt::Display for Overflow {
         let remedies = [
             self.context_that_fits.map(|context| format!("a context of {context}")),
             self.q8_0_cache_fits.then(|| "a q8_0 cache".to_owned()),
-            Some(self.weight_bytes_that_fit >> 20).filter(|&mib| mib > 0).map(|mib| format!("a file of up to {mib} MiB")),
+            Some(self.weight_bytes_that_fit >> 20)
+                .filter(|&mib| mib > 0)
+                .map(|mib| format!("a file of up to {mib} MiB")),
         ];
         match remedies.into_iter().flatten().collect::<Vec<_>>().join(", or ") {
             none if none.is_empty() => Ok(()),
@@ -168,7 +174,11 @@ impl Plan {
             let (own, shared) = bytes.split(gpu.map_or(0, |gpu| gpu.dedicated));
             in_ram = in_ram + shared;
             if let Some(gpu) = gpu.filter(|gpu| gpu.dedicated > 0) {
-                let name = if gpu.kind == DeviceKind::Integrated { format!("{} carve-out", gpu.name) } else { gpu.name.clone() };
+                let name = if gpu.kind == DeviceKind::Integrated {
+                    format!("{} carve-out", gpu.name)
+                } else {
+                    gpu.name.clone()
+                };
                 pools.push(Pool { name, bytes: own, free: gpu.dedicated - own.total() });
             }
             if stages.is_empty() {
@@ -198,7 +208,12 @@ impl Plan {
 }
 
 /// Why nothing fits.
-pub(super) fn refusal(footprint: &Footprint, machine: &Machine, capacity: Capacity, gpu_layers: Option<usize>) -> String {
+pub(super) fn refusal(
+    footprint: &Footprint,
+    machine: &Machine,
+    capacity: Capacity,
+    gpu_layers: Option<usize>,
+) -> String {
     let context = capacity.context;
     if let Some(asked) = gpu_layers
         && let Some(free) = super::place::place(footprint, machine, None)

@@ -1,0 +1,142 @@
+//! `onecopy inspect`: what a model's header says.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::io::{self, Write};
+
+use anyhow::Result;
+use indicatif::HumanCount;
+use onecopy_loader::gguf::{Header, Value};
+use serde::Serialize;
+use serde_json::json;
+
+use crate::loading;
+use crate::text::{harmless, mib, print_json};
+
+/// Longer arrays are vocabularies, of which only the length is shown.
+const LONGEST_ARRAY: usize = 256;
+const LONGEST_LINE: usize = 100;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// A GGUF file, or a Hugging Face repository, of which only the header is fetched
+    model: OsString,
+    /// List every tensor
+    #[arg(long)]
+    tensors: bool,
+    /// Print one JSON object, with every tensor
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Report<'a> {
+    gguf_version: u32,
+    parameters: u64,
+    tensor_bytes: u64,
+    /// Why `run` would refuse it.
+    problem: Option<String>,
+    types: BTreeMap<String, TypeTotal>,
+    metadata: BTreeMap<&'a str, serde_json::Value>,
+    tensors: Vec<TensorRow<'a>>,
+}
+
+#[derive(Default, Serialize)]
+struct TypeTotal {
+    tensors: usize,
+    bytes: u64,
+}
+
+#[derive(Serialize)]
+struct TensorRow<'a> {
+    name: &'a str,
+    r#type: String,
+    /// Innermost first.
+    shape: &'a [u64],
+    bytes: u64,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let header = loading::header(&args.model)?;
+    let report = Report::new(&header);
+    if args.json { print_json(&report) } else { Ok(report.print(&mut io::stdout().lock(), args.tensors)?) }
+}
+
+impl<'a> Report<'a> {
+    fn new(header: &'a Header) -> Self {
+        let tensors = header.tensors().iter();
+        let row = |tensor: &'a onecopy_loader::gguf::Tensor| TensorRow {
+            name: &tensor.name,
+            r#type: tensor.kind.to_string(),
+            shape: &tensor.dims,
+            bytes: tensor.bytes,
+        };
+        let mut types = BTreeMap::<_, TypeTotal>::new();
+        for tensor in tensors.clone() {
+            let total = types.entry(tensor.kind.to_string()).or_default();
+            (total.tensors, total.bytes) = (total.tensors + 1, total.bytes + tensor.bytes);
+        }
+        let supported = onecopy::supports(header).and_then(|()| Ok(onecopy::Tokenizer::new(header.metadata())?));
+        Self {
+            gguf_version: header.version(),
+            parameters: tensors.clone().map(|tensor| tensor.dims.iter().product()).fold(0, u64::saturating_add),
+            tensor_bytes: types.values().map(|total| total.bytes).sum(),
+            problem: supported.err().map(|error| error.to_string()),
+            types,
+            metadata: header.metadata().entries().into_iter().map(|(key, value)| (key, to_json(value))).collect(),
+            tensors: tensors.map(row).collect(),
+        }
+    }
+
+    fn print(&self, out: &mut impl Write, with_tensors: bool) -> io::Result<()> {
+        let (parameters, size) = (HumanCount(self.parameters), mib(self.tensor_bytes));
+        writeln!(
+            out,
+            "GGUF version {}: {parameters} parameters in {} tensors, {size}",
+            self.gguf_version,
+            self.tensors.len()
+        )?;
+        if let Some(problem) = &self.problem {
+            writeln!(out, "It cannot be run: {}", harmless(problem))?;
+        }
+        writeln!(out, "\nTypes")?;
+        for (name, total) in &self.types {
+            writeln!(out, "  {name:<8} {:>5} tensors {:>12}", total.tensors, mib(total.bytes))?;
+        }
+        writeln!(out, "\nMetadata")?;
+        for (key, value) in &self.metadata {
+            let mut value =
+                value.get("length").map_or_else(|| value.to_string(), |length| format!("[{length} values]"));
+            if let Some((end, _)) = value.char_indices().nth(LONGEST_LINE) {
+                value = format!("{}… ({} bytes)", &value[..end], value.len());
+            }
+            writeln!(out, "  {:<44} {}", key.escape_debug().to_string(), harmless(&value))?;
+        }
+        if with_tensors {
+            writeln!(out, "\nTensors")?;
+            for tensor in &self.tensors {
+                writeln!(
+                    out,
+                    "  {:<36} {:<8} {:?}",
+                    tensor.name.escape_debug().to_string(),
+                    tensor.r#type,
+                    tensor.shape
+                )?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn to_json(value: &Value) -> serde_json::Value {
+    match value {
+        Value::String(text) => json!(text),
+        Value::Bool(truth) => json!(truth),
+        // Through its shortest decimal, so that 1e-5 does not become 9.999999747378752e-6.
+        Value::F32(number) => json!(number.to_string().parse::<f64>().ok()),
+        Value::F64(number) => json!(number),
+        Value::Array(array) if array.len() > LONGEST_ARRAY => json!({ "length": array.len() }),
+        Value::Array(array) => array.iter().map(to_json).collect(),
+        whole => whole.as_u64().map_or_else(|| json!(whole.as_i64()), |number| json!(number)),
+    }
+}

@@ -1,0 +1,96 @@
+//! `onecopy perplexity`: how well a model predicts a text, by `llama-perplexity`'s method.
+//!
+//! The text is cut into windows of one context. Each is read from nothing, and only its second half is scored.
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use indicatif::ProgressBar;
+use serde::Serialize;
+
+use crate::loading::{self, ModelArgs};
+use crate::text::{self, note, print_json};
+
+const DEFAULT_WINDOW: usize = 512;
+
+#[derive(Debug, clap::Args)]
+#[command(mut_arg("ctx", |ctx| ctx.help("The tokens in each window [default: 512]")))]
+pub struct Args {
+    /// A GGUF file, or a Hugging Face repository as owner/repo[:QUANT]
+    model: OsString,
+    /// The text
+    #[arg(short, long)]
+    file: PathBuf,
+    /// Score only the first N windows
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    chunks: Option<u32>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    placement: ModelArgs,
+}
+
+#[derive(Serialize)]
+struct Report {
+    perplexity: f64,
+    standard_error: f64,
+    scored_tokens: usize,
+    windows: usize,
+    window_tokens: usize,
+}
+
+pub fn run(mut args: Args) -> Result<()> {
+    let window = *args.placement.ctx.get_or_insert(DEFAULT_WINDOW);
+    let file = loading::open(&args.model)?;
+    let tokenizer = text::tokenizer(file.header())?;
+    let input = text::read_file(&args.file)?;
+    text::warn_if_unwritable(&tokenizer, &input);
+    // What an empty text encodes to is BOS, if the model wants one.
+    let bos = tokenizer.encode("");
+    let tokens = [bos.clone(), tokenizer.encode_plain(&input)].concat();
+    if window < 8 || tokens.len() < window {
+        bail!("the text has {} tokens and a window {window}; --ctx must be from 8 to the text's length", tokens.len());
+    }
+    let windows = (tokens.len() / window).min(args.chunks.map_or(usize::MAX, |chunks| chunks as usize));
+    let model = args.placement.load(file, window)?;
+    if let Some(&token) = tokens.iter().find(|&&token| token as usize >= model.vocabulary()) {
+        return Err(onecopy::Error::NoSuchToken { token, vocabulary: model.vocabulary() }.into());
+    }
+    note(format_args!("{windows} windows of {window} tokens, from the text's {}", tokens.len()));
+
+    let (mut session, mut losses) = (model.session()?, Vec::new());
+    let bar = ProgressBar::new(windows as u64);
+    for tokens in bar.wrap_iter(tokens.chunks_exact(window).take(windows)) {
+        let fed = [&bos, &tokens[bos.len()..window - 1]].concat();
+        let mut expected = tokens[window / 2 + 1..].iter();
+        session.rewind(0);
+        session
+            .logits_from(&fed, window / 2, |logits| losses.extend(expected.next().map(|&next| loss(logits, next))))?;
+    }
+    bar.finish_and_clear();
+
+    let count = losses.len() as f64;
+    let mean = losses.iter().sum::<f64>() / count;
+    let variance = losses.iter().map(|loss| (loss - mean).powi(2)).sum::<f64>() / (count - 1.0);
+    let (perplexity, standard_error) = (mean.exp(), mean.exp() * (variance / count).sqrt());
+    if args.json {
+        return print_json(&Report {
+            perplexity,
+            standard_error,
+            scored_tokens: losses.len(),
+            windows,
+            window_tokens: window,
+        });
+    }
+    Ok(writeln!(io::stdout(), "{perplexity:.4} ± {standard_error:.4}")?)
+}
+
+/// The negative log of the probability that `logits` give `token`.
+fn loss(logits: &[f32], token: u32) -> f64 {
+    let best = logits.iter().copied().fold(f32::MIN, f32::max);
+    let mass: f64 = logits.iter().map(|logit| f64::from((logit - best).exp())).sum();
+    mass.ln() - f64::from(logits[token as usize] - best)
+}

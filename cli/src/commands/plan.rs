@@ -1,0 +1,84 @@
+//! `onecopy plan`: where a model would run, from its header alone.
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+
+use anyhow::Result;
+use onecopy::{DevicePlan, Plan, Pool};
+use serde::Serialize;
+
+use crate::loading::{self, ModelArgs, context_reason, label};
+use crate::text::{mib, print_json};
+
+const BAR_CELLS: u64 = 50;
+const KINDS: [(char, &str); 4] = [('█', "weights"), ('▓', "cache"), ('▒', "scratch"), ('·', "free")];
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// A GGUF file, or a Hugging Face repository, of which only the header is fetched
+    model: OsString,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    placement: ModelArgs,
+}
+
+#[derive(Serialize)]
+struct Report<'a> {
+    /// Why the first device was chosen.
+    reason: &'a str,
+    #[serde(flatten)]
+    plan: &'a Plan,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let header = loading::header(&args.model)?;
+    let choice = args.placement.devices.choose()?;
+    let plan = onecopy::plan(&header, &args.placement.options(&choice))?;
+    if args.json {
+        return print_json(&Report { reason: &choice.reason, plan: &plan });
+    }
+    let mut out = io::stdout().lock();
+    let first = choice.gpus.first().map_or("the CPU", |gpu| &gpu.info().name);
+    writeln!(out, "First choice: {first}, because {}", choice.reason)?;
+    writeln!(out, "Context: {}{}", plan.context, context_reason(&plan))?;
+    writeln!(out, "\nWhat runs where")?;
+    for device in &plan.devices {
+        writeln!(out, "  {}: {}", label(device), parts(device))?;
+    }
+    writeln!(out, "\nMemory")?;
+    for pool in &plan.pools {
+        print_pool(&mut out, pool)?;
+    }
+    if let Some(overflow) = plan.overflow {
+        writeln!(out, "\nFor the whole model, {first} is {overflow}.")?;
+    }
+    Ok(())
+}
+
+fn parts(device: &DevicePlan) -> String {
+    let input = if device.index.is_some() { "the embedding" } else { "embedding rows from the file" };
+    let layers = match device.layers.len() {
+        0 => None,
+        1 => Some(format!("layer {}", device.layers.start)),
+        count => Some(format!("layers {} to {} ({count})", device.layers.start, device.layers.end - 1)),
+    };
+    let parts = [device.input.then(|| input.to_owned()), layers, device.output.then(|| "the output".to_owned())];
+    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+}
+
+fn print_pool(out: &mut impl Write, pool: &Pool) -> io::Result<()> {
+    let sizes = [pool.bytes.weights, pool.bytes.cache, pool.bytes.scratch, pool.free];
+    let total = sizes.iter().sum::<u64>().max(1);
+    let (mut bar, mut bytes, mut cells) = (String::new(), 0, 0);
+    for (size, (symbol, _)) in sizes.iter().zip(KINDS) {
+        bytes += size;
+        let end = (bytes * BAR_CELLS + total / 2) / total;
+        bar.extend((cells..end).map(|_| symbol));
+        cells = end;
+    }
+    let legend: Vec<_> =
+        sizes.iter().zip(KINDS).map(|(&size, (symbol, name))| format!("{symbol} {name} {}", mib(size))).collect();
+    writeln!(out, "  {}\n  [{bar}] {}\n   {}", pool.name, mib(total), legend.join("  "))
+}

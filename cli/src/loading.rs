@@ -1,0 +1,158 @@
+//! The flags of every command that loads or plans a model, and what the user is told meanwhile.
+
+use std::ffi::OsStr;
+use std::ops::ControlFlow;
+use std::sync::OnceLock;
+
+use anyhow::{Context, Result};
+use indicatif::{ProgressBar, ProgressStyle};
+use onecopy::device::{Choice, DeviceKind};
+use onecopy::{CacheType, ContextChoice, DevicePlan, Gguf, Header, LoadEvent, Model, Options, Plan};
+
+use crate::choice::DeviceArgs;
+use crate::source;
+use crate::text::{mib, note};
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Placement")]
+pub struct ModelArgs {
+    #[command(flatten)]
+    pub devices: DeviceArgs,
+    /// The context length [default: 8192, or down to 4096 if that keeps more on the GPU]
+    #[arg(short, long, visible_alias = "ctx-size", value_name = "N")]
+    pub ctx: Option<usize>,
+    /// The most tokens in one prefill step
+    #[arg(short, long, visible_alias = "batch-size", value_name = "N", default_value_t = Options::default().batch)]
+    batch: usize,
+    /// How keys and values are stored; q8_0 takes about half the memory
+    #[arg(long, value_name = "TYPE", default_value = "f16", ignore_case = true)]
+    cache_type: CacheTypeArg,
+    /// Put exactly N layers on GPUs [default: as many as fit]
+    #[arg(long, visible_aliases = ["n-gpu-layers", "ngl"], value_name = "N")]
+    gpu_layers: Option<usize>,
+    /// Fail rather than run any layer on the CPU
+    #[arg(long)]
+    no_spill: bool,
+    /// The share of each pool of memory to leave free
+    #[arg(long, value_name = "PERCENT", default_value_t = Options::default().headroom * 100.0)]
+    headroom: f64,
+    /// Threads for layers on the CPU [default: the physical cores]
+    #[arg(short, long, value_name = "N")]
+    threads: Option<usize>,
+}
+
+#[derive(Debug, Clone, Copy, clap::ValueEnum)]
+enum CacheTypeArg {
+    F16,
+    #[value(name = "q8_0")]
+    Q8_0,
+}
+
+impl ModelArgs {
+    pub fn options(&self, choice: &Choice) -> Options {
+        let mut options = Options::default();
+        options.gpus = choice.gpus.clone();
+        options.context = self.ctx;
+        options.batch = self.batch;
+        options.cache_type = match self.cache_type {
+            CacheTypeArg::F16 => CacheType::F16,
+            CacheTypeArg::Q8_0 => CacheType::Q8_0,
+        };
+        options.gpu_layers = self.gpu_layers;
+        options.spill = !self.no_spill || self.devices.lists_cpu();
+        options.headroom = self.headroom / 100.0;
+        options.threads = self.threads;
+        options
+    }
+
+    /// Chooses the devices and loads the model. A context shorter than `tokens` fails before anything is allocated.
+    pub fn load(&self, file: Gguf, tokens: usize) -> Result<Model> {
+        let choice = self.devices.choose()?;
+        load(file, &self.options(&choice), &choice.reason, tokens)
+    }
+}
+
+/// Finds the file that `model` names, downloading it if need be.
+pub fn open(model: &OsStr) -> Result<Gguf> {
+    let path = source::resolve(model)?;
+    Gguf::open(&path).with_context(|| format!("cannot load {path:?}"))
+}
+
+pub fn header(model: &OsStr) -> Result<Header> {
+    source::header(model).map_err(|error| match error.downcast::<onecopy_loader::Error>() {
+        Ok(cause) => anyhow::Error::new(cause).context(format!("cannot load {model:?}")),
+        Err(other) => other,
+    })
+}
+
+/// Loads with a progress bar, and says where the model goes and why.
+pub fn load(file: Gguf, options: &Options, reason: &str, tokens: usize) -> Result<Model> {
+    let style = ProgressStyle::with_template("loading {wide_bar} {bytes}/{total_bytes}")?;
+    let (bar, too_long) = (OnceLock::new(), OnceLock::new());
+    let loaded = Model::load(file, options, |event| {
+        match event {
+            LoadEvent::Planned(plan) if tokens > plan.context => {
+                too_long.get_or_init(|| plan.context);
+                return ControlFlow::Break(());
+            }
+            LoadEvent::Planned(plan) => {
+                note(summary(plan, reason));
+                if plan.context > plan.model_context {
+                    note(format_args!(
+                        "warning: the model was trained for a context of {} at most",
+                        plan.model_context
+                    ));
+                }
+            }
+            LoadEvent::Refused { device, granted, .. } => {
+                note(format_args!("warning: {device} refused memory after {}; planning again with less", mib(granted)));
+            }
+            LoadEvent::Progress { done, total, .. } => {
+                bar.get_or_init(|| ProgressBar::new(total).with_style(style.clone())).set_position(done);
+            }
+            _ => {}
+        }
+        ControlFlow::Continue(())
+    });
+    bar.get().inspect(|bar| bar.finish_and_clear());
+    if let Some(context) = too_long.get() {
+        anyhow::bail!("the prompt has {tokens} tokens and the context holds {context}; raise --ctx or shorten it");
+    }
+    Ok(loaded?)
+}
+
+/// The plan in one line.
+pub fn summary(plan: &Plan, reason: &str) -> String {
+    let working: Vec<_> = plan.devices.iter().filter(|device| !device.layers.is_empty() || device.output).collect();
+    let place = match working[..] {
+        [only] if only.index.is_none() && plan.overflow.is_some() => format!("all {} layers on the CPU", plan.layers),
+        [only] => format!("all {} layers on {}, because {reason}", plan.layers, label(only)),
+        _ => {
+            let share = |device: &&DevicePlan| match (device.layers.len(), device.output) {
+                (0, _) => format!("the output on {}", label(device)),
+                (layers, _) => format!("{layers} of {} layers on {}", plan.layers, label(device)),
+            };
+            working.iter().map(share).collect::<Vec<_>>().join(", ")
+        }
+    };
+    let total = plan.devices.iter().map(|device| device.bytes.total()).sum();
+    let overflow = plan.overflow.map(|overflow| format!("; the best GPU is {overflow}")).unwrap_or_default();
+    format!("{place}; {}, context {}{}{overflow}", mib(total), plan.context, context_reason(plan))
+}
+
+pub fn context_reason(plan: &Plan) -> &'static str {
+    match plan.context_choice {
+        ContextChoice::Default => " (the default)",
+        ContextChoice::ModelLimit => " (the model's limit)",
+        ContextChoice::Shortened => " (shortened from the default, so that more fits)",
+        _ => "",
+    }
+}
+
+pub fn label(device: &DevicePlan) -> String {
+    match device.kind {
+        None => "the CPU".into(),
+        Some(DeviceKind::Software) => format!("{} [software]", device.name),
+        Some(_) => device.name.clone(),
+    }
+}
