@@ -21,6 +21,7 @@ const FILES: &[(&str, &str)] = files![
     "common/finish_tile.wgsl",
     "common/halves.wgsl",
     "common/matmul_main.wgsl",
+    "common/pack_halves.wgsl",
     "common/projection.wgsl",
     "common/round_block.wgsl",
     "common/rounded.wgsl",

@@ -3,9 +3,6 @@ use std::hash::{Hash, Hasher};
 
 use serde::Serialize;
 
-/// Rows interleaved in one tile of weights.
-pub const TILE_ROWS: u32 = 32;
-
 /// What kernels need to know about the format in `wgsl/quant/<name>.wgsl`.
 #[derive(Serialize)]
 pub struct Decoder {
@@ -52,7 +49,7 @@ impl fmt::Debug for Decoder {
 pub enum DecoderKind {
     /// The weights themselves.
     Float,
-    /// Bytes from 0 to 127.
+    /// Bytes from 0 to 255, or to 127 for a kernel that needs them signed.
     Unsigned,
     /// Bytes from -128 to 127.
     Signed,

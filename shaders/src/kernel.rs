@@ -33,6 +33,8 @@ pub struct Embed {
     pub table: PackedMatrix,
     /// A row's length.
     pub columns: u32,
+    /// Rows interleaved in one tile.
+    pub tile_rows: u32,
     /// The token whose row is first.
     pub first_row: u32,
     /// How many there are.
@@ -127,7 +129,7 @@ impl Kernel {
                     Operand::F16 { side } => ("f16", side),
                 };
                 let decoders = Vec::<&str>::new();
-                context! { columns => *columns, norm => Value::from(Serde(norm)), operand, side, decoders }
+                context! { columns => *columns, norm => Value::from(Serde(norm)), operand, side, decoders, tile_rows => 8 }
             }
             Self::Matmul(matmul) => matmul.constants(),
             Self::Append(heads) | Self::Merge(heads) => context! { heads => Value::from(Serde(heads)) },
@@ -149,7 +151,7 @@ impl fmt::Display for Kernel {
             Self::MatVec(MatVec { projection, tokens: 1, .. }) | Self::Matmul(Matmul { projection, .. }) => {
                 write!(f, " {projection}")
             }
-            Self::MatVec(MatVec { projection, tokens, .. }) => write!(f, " {projection}, {tokens} tokens"),
+            Self::MatVec(MatVec { projection, tokens, .. }) => write!(f, " {projection}, up to {tokens} tokens"),
             Self::Prepare(prepare) => {
                 write!(f, " {}{}", prepare.columns, if prepare.norm.is_some() { " with norm" } else { "" })
             }

@@ -10,6 +10,6 @@ mod kernel;
 mod projection;
 
 pub use attention::{Attention, Heads};
-pub use decoder::{Decoder, DecoderKind, TILE_ROWS};
+pub use decoder::{Decoder, DecoderKind};
 pub use kernel::{Binding, Embed, Float, Kernel, Prepare, SAMPLING_CHUNK};
 pub use projection::{Epilogue, MatVec, Matmul, Norm, Operand, PackedMatrix, Part, Projection, Tier};

@@ -58,6 +58,8 @@ pub enum Epilogue {
 pub struct Projection {
     /// The input's width, a multiple of 32.
     pub columns: u32,
+    /// Rows interleaved in one tile of weights: 8, 16 or 32.
+    pub tile_rows: u32,
     /// At least one, each with as many matrices as the epilogue takes.
     pub parts: Vec<Part>,
     /// What becomes of each product.
@@ -111,6 +113,7 @@ impl Projection {
             decoders => self.formats(),
             parts => parts.collect::<Value>(),
             columns => self.columns,
+            tile_rows => self.tile_rows,
             output_width => self.output_width,
             epilogue => Value::from(Serde(self.epilogue)),
             biased => self.matrices().any(|matrix| matrix.format.biased),
@@ -135,7 +138,7 @@ pub struct MatVec {
     pub norm: Option<Norm>,
     /// Whether it reads the step's output rows, and not its first rows.
     pub gather: bool,
-    /// The most tokens that it takes, up to 8.
+    /// The most tokens that it takes: 1 or 8.
     pub tokens: u32,
     /// Lanes with different rows in a workgroup.
     pub lanes: u32,
@@ -157,8 +160,7 @@ impl MatVec {
     pub fn shared_bytes(&self) -> u32 {
         let (threads, spans) = (self.lanes * self.slices, self.slices * self.spans);
         let streams = self.rows_per_lane * self.projection.part_matrices();
-        self.tokens
-            * (spans * (17 * 16 + 16) + threads * streams * 4 + (4 * threads.min(4 * spans)).next_multiple_of(16))
+        self.tokens * (spans * 19 * 16 + threads * streams * 4)
     }
 
     pub(crate) fn constants(&self) -> Value {

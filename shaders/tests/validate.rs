@@ -53,13 +53,19 @@ fn projections(format: &'static Decoder) -> [Projection; 3] {
         (Epilogue::Accumulate, vec![part(vec![own], 0)]),
         (Epilogue::Silu, vec![part(vec![own, other], 0)]),
     ]
-    .map(|(epilogue, parts)| Projection { columns: 512, parts, epilogue, output_width: 140 })
+    .map(|(epilogue, parts)| Projection { columns: 512, tile_rows: 32, parts, epilogue, output_width: 140 })
 }
 
 #[test]
 fn embed() {
     for format in Decoder::ALL {
-        check(Kernel::Embed(Embed { table: matrix(format, None), columns: 512, first_row: 32, rows: 70 }));
+        check(Kernel::Embed(Embed {
+            table: matrix(format, None),
+            columns: 512,
+            tile_rows: 8,
+            first_row: 32,
+            rows: 70,
+        }));
     }
 }
 
@@ -68,7 +74,7 @@ fn matvec() {
     for projection in Decoder::ALL.iter().flat_map(projections) {
         for (norm, gather, tokens, lanes, rows_per_lane, slices, spans) in [
             (norms()[0], false, 1, 32, 1, 8, 4),
-            (norms()[1], false, 2, 64, 2, 1, 2),
+            (norms()[1], false, 1, 64, 2, 1, 2),
             (norms()[1], true, 8, 16, 1, 4, 1),
         ] {
             let projection = projection.clone();

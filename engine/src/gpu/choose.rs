@@ -65,7 +65,9 @@ pub fn matvec(piece: &Piece, gather: bool, tokens: u32, style: MatVecStyle, prof
         MatVecStyle::Whole => (knob("L", 128), 1, knob("S", 4)),
     };
     // The code is unrolled over tokens and spans, and 4 spans of floats would not fit in registers.
-    spans = if projection.is_integer() { (spans / tokens).max(1) } else { 1 };
+    if tokens > 1 || !projection.is_integer() {
+        spans = 1;
+    }
     let rows_per_lane = (knob("R", 1) / projection.part_matrices()).max(1);
     let mut kernel = MatVec { projection, norm: piece.norm, gather, tokens, lanes, rows_per_lane, slices: 1, spans };
     loop {

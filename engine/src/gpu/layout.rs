@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use onecopy_shaders::{Heads, Norm, Operand, PackedMatrix, Part, Projection, SAMPLING_CHUNK, TILE_ROWS};
+use onecopy_shaders::{Heads, Norm, Operand, PackedMatrix, Part, Projection, SAMPLING_CHUNK};
 
 use super::Profile;
 use super::fuse::{Attend, Job, Linear, Project, Slot, fuse};
@@ -149,7 +149,7 @@ impl StageLayout {
 
     /// Deals the job's rows out to as few packs as will hold them.
     fn cut(&mut self, job: &Project, profile: &Profile) -> Result<Vec<Piece>> {
-        let tile = TILE_ROWS as usize;
+        let tile = profile.tile_rows;
         let gain_bytes = job.norm.as_ref().map_or(0, |(gain, _)| 4 * gain.len as u64);
         let padding = (1 + 2 * job.parts.iter().flatten().count() as u64) * ALIGNMENT;
         let room = profile.max_binding.saturating_sub(gain_bytes + padding);
@@ -159,7 +159,7 @@ impl StageLayout {
         let mut column = 0;
         for part in &job.parts {
             let bias_bytes = |linear: &Linear| if linear.bias.is_some() { 4 * tile as u64 } else { 0 };
-            let per_tile: u64 = part.iter().map(|linear| tile_bytes(&linear.matrix) + bias_bytes(linear)).sum();
+            let per_tile: u64 = part.iter().map(|linear| tile_bytes(&linear.matrix, tile) + bias_bytes(linear)).sum();
             if per_tile > room {
                 let name = &part[0].matrix.tensor.name;
                 return Err(Error::Unsupported(format!(
@@ -170,7 +170,7 @@ impl StageLayout {
             while row < rows {
                 let tiles = ((bytes_left / per_tile) as usize).min(rows_left / tile).min((rows - row).div_ceil(tile));
                 if tiles == 0 {
-                    pieces.push(self.pack(job, &std::mem::take(&mut strips)));
+                    pieces.push(self.pack(job, tile, &std::mem::take(&mut strips)));
                     (bytes_left, rows_left) = (room, MAX_PIECE_ROWS);
                     continue;
                 }
@@ -180,11 +180,11 @@ impl StageLayout {
             }
             column += rows;
         }
-        pieces.push(self.pack(job, &strips));
+        pieces.push(self.pack(job, tile, &strips));
         Ok(pieces)
     }
 
-    fn pack(&mut self, job: &Project, strips: &[Strip<'_>]) -> Piece {
+    fn pack(&mut self, job: &Project, tile: usize, strips: &[Strip<'_>]) -> Piece {
         let mut pack = Pack::default();
         let norm = job.norm.as_ref().map(|(gain, epsilon)| Norm {
             gain_at: pack.push(Item::Values(gain.clone(), 0..gain.len)),
@@ -198,7 +198,7 @@ impl StageLayout {
             .collect();
         let mut matrices = linears().zip(biases).map(|((Linear { matrix, .. }, rows), bias_at)| PackedMatrix {
             format: decoder(matrix.format),
-            at: pack.push(Item::Tiles(matrix.clone(), rows)),
+            at: pack.push(Item::Tiles { matrix: matrix.clone(), rows, tile }),
             row_units: matrix.row_units() as u32,
             bias_at,
         });
@@ -207,13 +207,13 @@ impl StageLayout {
             let matrices = matrices.by_ref().take(strip.linears.len()).collect();
             let part = Part { matrices, rows: strip.rows.len() as u32, output_column: strip.column as u32 };
             match parts.last_mut() {
-                Some(last) if continues(last, &part) => last.rows += part.rows,
+                Some(last) if last.rows.is_multiple_of(tile as u32) && continues(last, &part) => last.rows += part.rows,
                 _ => parts.push(part),
             }
         }
         self.packs.push(pack);
         let (columns, output_width) = (job.columns() as u32, job.output_width() as u32);
-        let projection = Projection { columns, parts, epilogue: job.epilogue, output_width };
+        let projection = Projection { columns, tile_rows: tile as u32, parts, epilogue: job.epilogue, output_width };
         Piece { pack: self.packs.len() - 1, projection, norm }
     }
 }
@@ -225,14 +225,14 @@ struct Strip<'a> {
     column: usize,
 }
 
-/// Whether `next` is where more rows of `part` would be.
+/// Whether `next` is where more rows of `part`, which is whole tiles, would be.
 fn continues(part: &Part, next: &Part) -> bool {
     let further = |matrix: &PackedMatrix| PackedMatrix {
         at: matrix.at + part.rows * matrix.row_units * matrix.format.unit_bytes / 16,
         bias_at: matrix.bias_at.map(|at| at + part.rows / 4),
         ..*matrix
     };
-    part.rows.is_multiple_of(TILE_ROWS) && part.matrices.iter().map(further).eq(next.matrices.iter().copied())
+    part.matrices.iter().map(further).eq(next.matrices.iter().copied())
 }
 
 /// Where a piece's planes are within its buffer.

@@ -3,14 +3,13 @@
 use std::ops::Range;
 
 use onecopy_loader::quant::Format;
-use onecopy_shaders::{Decoder, TILE_ROWS};
+use onecopy_shaders::Decoder;
 use wgpu::WriteOnly;
 
 use crate::Result;
 use crate::program::{Matrix, Rope, Vector};
 use crate::reader::WeightReader;
 
-const TILE: usize = TILE_ROWS as usize;
 /// Kernels load 16 bytes at a time.
 const CHUNK: usize = 16;
 /// Each item starts on a cache line, and each pack where any device can bind it.
@@ -23,8 +22,8 @@ const PIECE_BYTES: u64 = 512 << 10;
 pub enum Item {
     /// Part of a vector, as `f32`.
     Values(Vector, Range<usize>),
-    /// Rows of a matrix, in interleaved tiles.
-    Tiles(Matrix, Range<usize>),
+    /// Rows of a matrix, interleaved `tile` at a time.
+    Tiles { matrix: Matrix, rows: Range<usize>, tile: usize },
     /// Each RoPE pair's angle for one position, in 2^-32 turns.
     Turns(Rope),
 }
@@ -51,24 +50,27 @@ pub fn decoder(format: Format) -> &'static Decoder {
 }
 
 /// Of one tile of `matrix`.
-pub fn tile_bytes(matrix: &Matrix) -> u64 {
-    (TILE * matrix.row_units() * matrix.format.unit_bytes()) as u64
+pub fn tile_bytes(matrix: &Matrix, tile: usize) -> u64 {
+    (tile * matrix.row_units() * matrix.format.unit_bytes()) as u64
 }
 
 impl Item {
     pub fn bytes(&self) -> u64 {
         match self {
             Self::Values(_, range) => 4 * range.len() as u64,
-            Self::Tiles(matrix, rows) => rows.len().div_ceil(TILE) as u64 * tile_bytes(matrix),
+            Self::Tiles { matrix, rows, tile } => rows.len().div_ceil(*tile) as u64 * tile_bytes(matrix, *tile),
             Self::Turns(rope) => 2 * rope.dimensions as u64,
         }
     }
 
     /// The same bytes, as consecutive items that are each quick to read.
     pub fn pieces(&self) -> Vec<Self> {
-        let Self::Tiles(matrix, rows) = self else { return vec![self.clone()] };
-        let step = TILE * (PIECE_BYTES / tile_bytes(matrix)).max(1) as usize;
-        rows.clone().step_by(step).map(|row| Self::Tiles(matrix.clone(), row..rows.end.min(row + step))).collect()
+        let Self::Tiles { matrix, rows, tile } = self else { return vec![self.clone()] };
+        let step = tile * (PIECE_BYTES / tile_bytes(matrix, *tile)).max(1) as usize;
+        rows.clone()
+            .step_by(step)
+            .map(|row| Self::Tiles { matrix: matrix.clone(), rows: row..rows.end.min(row + step), tile: *tile })
+            .collect()
     }
 
     /// Writes its [`Self::bytes`] in order, since `into` may be write-combined memory. `spare` is for the file's bytes.
@@ -77,9 +79,9 @@ impl Item {
             Self::Values(vector, range) => {
                 into.copy_from_slice(bytemuck::cast_slice(&vector.read(reader.file)?[range.clone()]));
             }
-            Self::Tiles(matrix, rows) => {
+            Self::Tiles { matrix, rows, tile } => {
                 reader.read_rows(matrix, rows.clone(), spare)?;
-                interleave(matrix, spare, into);
+                interleave(matrix, *tile, spare, into);
             }
             Self::Turns(rope) => {
                 let turns = |radians: f64| ((radians / std::f64::consts::TAU).rem_euclid(1.0) * 2f64.powi(32)).round();
@@ -93,30 +95,30 @@ impl Item {
 }
 
 /// Writes `rows` in the layout that `common/weights.wgsl` describes. A last tile is filled up with zeros.
-fn interleave(matrix: &Matrix, rows: &[u8], mut into: WriteOnly<'_, [u8]>) {
+fn interleave(matrix: &Matrix, tile: usize, rows: &[u8], mut into: WriteOnly<'_, [u8]>) {
     let (row_bytes, unit_bytes) = (matrix.row_bytes(), matrix.format.unit_bytes());
-    let mut units = vec![0; TILE * unit_bytes];
+    let mut units = vec![0; tile * unit_bytes];
     let mut interleaved = units.clone();
-    for tile in rows.chunks(TILE * row_bytes) {
-        units[tile.len() / row_bytes * unit_bytes..].fill(0);
+    for rows in rows.chunks(tile * row_bytes) {
+        units[rows.len() / row_bytes * unit_bytes..].fill(0);
         for start in (0..row_bytes).step_by(unit_bytes) {
-            for (row, unit) in tile.chunks_exact(row_bytes).zip(units.chunks_exact_mut(unit_bytes)) {
+            for (row, unit) in rows.chunks_exact(row_bytes).zip(units.chunks_exact_mut(unit_bytes)) {
                 matrix.format.pack(&row[start..row_bytes.min(start + unit_bytes)], unit);
             }
             let (words, half) = (unit_bytes / CHUNK * CHUNK, unit_bytes / 4 * 4);
-            transpose::<CHUNK>(&units, 0..words, &mut interleaved);
-            transpose::<4>(&units, words..half, &mut interleaved);
-            transpose::<2>(&units, half..unit_bytes, &mut interleaved);
+            transpose::<CHUNK>(&units, tile, 0..words, &mut interleaved);
+            transpose::<4>(&units, tile, words..half, &mut interleaved);
+            transpose::<2>(&units, tile, half..unit_bytes, &mut interleaved);
             into.split_off(..interleaved.len()).expect("sized by `tile_bytes`").copy_from_slice(&interleaved);
         }
     }
 }
 
 /// Moves the `N`-byte fields in `bytes` of each row's unit from `[row][field]` to `[field][row]`.
-fn transpose<const N: usize>(units: &[u8], bytes: Range<usize>, interleaved: &mut [u8]) {
-    let (planes, _) = interleaved[TILE * bytes.start..TILE * bytes.end].as_chunks_mut::<N>();
-    for (row, unit) in units.chunks_exact(units.len() / TILE).enumerate() {
-        for (field, plane) in unit[bytes.clone()].as_chunks::<N>().0.iter().zip(planes.chunks_exact_mut(TILE)) {
+fn transpose<const N: usize>(units: &[u8], tile: usize, bytes: Range<usize>, interleaved: &mut [u8]) {
+    let (planes, _) = interleaved[tile * bytes.start..tile * bytes.end].as_chunks_mut::<N>();
+    for (row, unit) in units.chunks_exact(units.len() / tile).enumerate() {
+        for (field, plane) in unit[bytes.clone()].as_chunks::<N>().0.iter().zip(planes.chunks_exact_mut(tile)) {
             plane[row] = *field;
         }
     }

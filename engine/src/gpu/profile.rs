@@ -14,6 +14,8 @@ pub struct Profile {
     /// Workgroup memory.
     pub shared_bytes: u32,
     pub compute_units: u32,
+    /// Rows interleaved in a tile of weights: a subgroup's worth, so that it reads one stretch of memory from end to end.
+    pub tile_rows: usize,
     /// Lanes are a CPU's SIMD lanes: cheap when they all read one address, and no use for hiding latency.
     pub software: bool,
     /// Packed int8 dot products are one instruction.
@@ -61,6 +63,7 @@ impl Profile {
             max_buffer,
             shared_bytes: limits.max_compute_workgroup_storage_size,
             compute_units: info.compute_units.filter(|&units| units > 0).unwrap_or(MANY_COMPUTE_UNITS),
+            tile_rows: info.features.subgroups.map_or(32, |sizes| sizes.max.next_power_of_two().clamp(8, 32) as usize),
             software: info.kind == DeviceKind::Software,
             fast_dot4: info.features.int8_dot,
             cooperative: Cooperative::of(adapter),

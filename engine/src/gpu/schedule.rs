@@ -1,6 +1,6 @@
 //! The dispatches that run a task, as plain data.
 
-use onecopy_shaders::{Embed, Heads, Kernel, Operand, Prepare, SAMPLING_CHUNK};
+use onecopy_shaders::{Embed, Heads, Kernel, Operand, Prepare, Projection, SAMPLING_CHUNK};
 
 use super::Profile;
 use super::choose::{self, Styles};
@@ -11,14 +11,21 @@ use crate::program::OUTPUT_ROWS;
 /// Which kernels a step's tokens go through.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Mode {
-    /// Mat-vec, for up to this many tokens.
-    Few(u32),
+    /// Mat-vec.
+    One,
+    /// Mat-vec for up to `OUTPUT_ROWS` tokens.
+    Few,
+    /// Matmul.
     Many,
 }
 
 impl Mode {
     pub fn of(tokens: usize) -> Self {
-        if tokens <= OUTPUT_ROWS { Self::Few(tokens.next_power_of_two() as u32) } else { Self::Many }
+        match tokens {
+            ..=1 => Self::One,
+            2..=OUTPUT_ROWS => Self::Few,
+            _ => Self::Many,
+        }
     }
 }
 
@@ -78,7 +85,7 @@ impl Launch {
         const ATTENTION: u64 = 4;
         let (tokens, lone) = (extent.tokens as u32, extent.tokens == 1);
         let light = |grid| Work { grid, cost: 0, bytes: 0 };
-        let weighted = |grid, projection: &onecopy_shaders::Projection, per_weight: u64| {
+        let weighted = |grid, projection: &Projection, per_weight: u64| {
             let each = projection.parts.iter().flat_map(|part| part.matrices.iter().map(|m| (u64::from(part.rows), m)));
             let bytes = each.clone().map(|(rows, m)| rows * u64::from(m.row_units * m.format.unit_bytes)).sum();
             let weights = each.map(|(rows, _)| rows).sum::<u64>() * u64::from(projection.columns);
@@ -88,7 +95,7 @@ impl Launch {
             Kernel::Embed(embed) => Some(light([embed.columns.div_ceil(64 * 64), tokens, 1])),
             Kernel::Prepare(_) => Some(light([tokens, 1, 1])),
             Kernel::MatVec(matvec) => {
-                Some(weighted([matvec.groups(), 1, 1], &matvec.projection, READ + u64::from(matvec.tokens)))
+                Some(weighted([matvec.groups(), 1, 1], &matvec.projection, READ + u64::from(matvec.tokens.min(tokens))))
             }
             Kernel::Matmul(matmul) => {
                 let tiles = tokens.div_ceil(matmul.tokens);
@@ -145,9 +152,15 @@ pub fn sampling(vocabulary: u32) -> Vec<Launch> {
 
 fn embed(piece: &Piece, stage: usize) -> Launch {
     let part = &piece.projection.parts[0];
-    let (columns, first_row) = (piece.projection.columns, part.output_column);
+    let Projection { columns, tile_rows, .. } = piece.projection;
     Launch {
-        kernel: Kernel::Embed(Embed { table: part.matrices[0], columns, first_row, rows: part.rows }),
+        kernel: Kernel::Embed(Embed {
+            table: part.matrices[0],
+            columns,
+            tile_rows,
+            first_row: part.output_column,
+            rows: part.rows,
+        }),
         resources: vec![
             Resource::Pack { stage, pack: piece.pack },
             Resource::Tokens,
@@ -172,7 +185,8 @@ fn project(
         let resources = vec![weights, Resource::Step, Resource::Scratch(input), Resource::Scratch(job.output)];
         Launch { kernel, resources, cache: None }
     };
-    if let Mode::Few(tokens) = mode {
+    if mode != Mode::Many {
+        let tokens = if mode == Mode::One { 1 } else { OUTPUT_ROWS as u32 };
         let kernel = choose::matvec(piece, job.output == Slot::Logits, tokens, styles.matvec, profile);
         return vec![multiply(Kernel::MatVec(kernel), job.input)];
     }
@@ -197,7 +211,7 @@ fn attend(job: &Attend, turns: Resource, piece: usize, heads: Heads, mode: Mode,
         launch(Kernel::Attention(kernel), &[turns, input, output, partials])
     };
     let mut launches = vec![attention(true), launch(Kernel::Merge(heads), &[partials, output])];
-    if mode != Mode::Few(1) {
+    if mode != Mode::One {
         launches.extend([launch(Kernel::Append(heads), &[turns, input]), attention(false)]);
     }
     launches

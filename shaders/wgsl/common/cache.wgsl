@@ -4,6 +4,7 @@
 // values  [head][position][quad]                                 a lane owns four dimensions
 // scales  [head][block of 32][position]                          q8_0 only: the key's and the value's, as halves
 
+#include "common/pack_halves.wgsl"
 #include "common/sequence.wgsl"
 
 // Each pair's angle for one position, in 2^-32 turns.
@@ -45,11 +46,6 @@ fn key_at(head: u32, position: u32, chunk: u32) -> u32 {
 
 fn value_at(head: u32, position: u32, quad: u32) -> u32 {
     return (head * CONTEXT + position) * HEAD_QUADS + quad;
-}
-
-// Packing a float that is too large for a half is undefined.
-fn pack_halves(x: vec2<f32>) -> u32 {
-    return pack2x16float(clamp(x, vec2(-65504.0), vec2(65504.0)));
 }
 
 #if heads.q8_0

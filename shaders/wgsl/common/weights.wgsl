@@ -1,17 +1,17 @@
 // The weights of one dispatch, and the contract that every format's decoder keeps.
 //
-// Rows are interleaved in tiles of 32, so that each lane owns a row while the lanes' loads are contiguous. For each
+// Rows are interleaved in tiles, so that each lane owns a row while the lanes' loads are contiguous. For each
 // unit of a tile come its 16-byte chunks ([chunk][row]), then its spare words ([word][row]), then its spare half ([row]).
 //
 // An integer format F defines
 //     fn F_head(unit: Unit) -> vec4<u32>                          what a unit's spans share
 //     fn F_span(unit: Unit, head: vec4<u32>, index: u32) -> Span
-// and a float format defines
+// whose bytes are all under 128, or signed, if the kernel sets `signed_bytes`. A float format defines
 //     fn F_quad(unit: Unit, index: u32) -> vec4<f32>              weights 4 * index to 4 * index + 3
 
 @group(0) @binding(0) var<storage, read> weights: array<vec4<u32>>;
 
-const TILE_ROWS = 32u;
+const TILE_ROWS = {{ tile_rows }}u;
 
 // One row's share of a unit: where the tile's unit starts, and the row within the tile.
 struct Unit { at: u32, lane: u32 }
@@ -61,6 +61,10 @@ fn pick(words: vec4<u32>, index: u32) -> u32 {
 // `sum + dot(a, b)` in four instructions, where `dot` and an addition take five.
 fn add_dot(sum: f32, a: vec4<f32>, b: vec4<f32>) -> f32 {
     return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
+}
+
+fn first_dot(a: vec4<f32>, b: vec4<f32>) -> f32 {
+    return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, a.x * b.x)));
 }
 
 #for decoder in decoders

@@ -2,6 +2,7 @@
 // The input has been rounded to bytes, with a scale for every 32. Grid: as in matmul.wgsl.
 
 #from "common/decode.wgsl" import open_unit, open_span
+#set signed_bytes = true
 #include "common/projection.wgsl"
 #include "common/rounded.wgsl"
 
@@ -12,7 +13,6 @@ const TOKENS = {{ tokens }}u;
 const LANES = {{ lanes }}u;
 const STREAMS = {{ parts[0].streams | length }}u;
 
-// Every format's bytes fit a signed byte.
 fn add_dot16(sum: i32, a: vec4<u32>, b: vec4<u32>) -> i32 {
     return dot4I8Packed(a.w, b.w) + (dot4I8Packed(a.z, b.z) + (dot4I8Packed(a.y, b.y) + (dot4I8Packed(a.x, b.x) + sum)));
 }

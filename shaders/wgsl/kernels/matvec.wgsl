@@ -18,27 +18,31 @@ const STREAMS = {{ parts[0].streams | length }}u;
 const THREADS = LANES * SLICES;
 const ROUND_SPANS = SLICES * SPANS;
 const ROUND_QUARTERS = ROUND_SPANS * 4u;
-const STAGERS = min(THREADS, ROUND_QUARTERS);
 // A span is 16 quads. One more keeps neighbouring slices in different banks.
 const SPAN_STRIDE = 17u;
 
 var<workgroup> staged: array<vec4<f32>, TOKENS * ROUND_SPANS * SPAN_STRIDE>;
 var<workgroup> quarter_sums: array<f32, TOKENS * ROUND_QUARTERS>;
 var<workgroup> products: array<f32, TOKENS * STREAMS * THREADS>;
-var<workgroup> squares: array<f32, TOKENS * STAGERS>;
+var<workgroup> squares: array<f32, TOKENS * ROUND_QUARTERS>;
 
-// Stages one token's input from `first_span` on, with zeros past its end. Returns this lane's share of its squares.
-fn stage(token: u32, first_span: u32, local: u32) -> f32 {
-    #if gather
-    let row = this_step.output_rows[token / 4u][token % 4u];
-    #else
-    let row = token;
-    #endif
-    var square = 0.0;
-    for (var quarter = local; quarter < ROUND_QUARTERS; quarter += THREADS) {
-        let first = first_span * 16u + quarter * 4u;
+fn token_count() -> u32 {
+    return {{ "1u" if tokens == 1 else "this_step.outputs" if gather else "this_step.tokens" }};
+}
+
+// Stages the input from `first_span` on, with zeros past its end, and adds to each token's squares.
+fn stage(first_span: u32, local: u32) {
+    for (var item = local; item < token_count() * ROUND_QUARTERS; item += THREADS) {
+        let token = {{ "0u" if tokens == 1 else "item / ROUND_QUARTERS" }};
+        #if gather
+        let row = this_step.output_rows[token / 4u][token % 4u];
+        #else
+        let row = token;
+        #endif
+        let first = first_span * 16u + (item - token * ROUND_QUARTERS) * 4u;
         var x = array<vec4<f32>, 4>();
-        if first < COLUMNS / 4u {
+        var square = select(squares[item], 0.0, first_span == 0u);
+        if COLUMNS % (64u * ROUND_SPANS) == 0u || first < COLUMNS / 4u {
             #for i in range(4)
             x[{{ i }}] = input[row * (COLUMNS / 4u) + first + {{ i }}u];
             #if norm
@@ -47,16 +51,17 @@ fn stage(token: u32, first_span: u32, local: u32) -> f32 {
             #endif
             #endfor
         }
-        let at = token * ROUND_SPANS * SPAN_STRIDE + quarter * 4u + quarter / 4u;
         #for i in range(4)
-        staged[at + {{ i }}u] = x[{{ i }}];
+        staged[item * 4u + item / 4u + {{ i }}u] = x[{{ i }}];
         #endfor
+        #if norm
+        squares[item] = square;
+        #endif
         #if biased
         let sum = x[0] + x[1] + x[2] + x[3];
-        quarter_sums[token * ROUND_QUARTERS + quarter] = sum.x + sum.y + sum.z + sum.w;
+        quarter_sums[item] = sum.x + sum.y + sum.z + sum.w;
         #endif
     }
-    return square;
 }
 
 fn product(token: u32, stream: u32, lane: u32) -> f32 {
@@ -70,8 +75,8 @@ fn product(token: u32, stream: u32, lane: u32) -> f32 {
 fn norm_scale(token: u32) -> f32 {
     #if norm
     var sum = 0.0;
-    for (var i = 0u; i < STAGERS; i++) {
-        sum += squares[token * STAGERS + i];
+    for (var i = 0u; i < ROUND_QUARTERS; i++) {
+        sum += squares[token * ROUND_QUARTERS + i];
     }
     return inverseSqrt(sum / f32(COLUMNS) + {{ norm.epsilon }});
     #else
@@ -89,12 +94,9 @@ fn part_{{ part_index }}(group: u32, local: u32) {
     let row_{{ stream.id }} = min(first_row + {{ stream.row }}u * LANES + lane, {{ part.rows - 1 }}u);
     #endfor
     var sums = array<array<f32, STREAMS>, TOKENS>();
-    var square = array<f32, TOKENS>();
 
     for (var round = 0u; round < (ROW_SPANS + ROUND_SPANS - 1u) / ROUND_SPANS; round++) {
-        #for t in range(tokens)
-        square[{{ t }}] += stage({{ t }}u, round * ROUND_SPANS, local);
-        #endfor
+        stage(round * ROUND_SPANS, local);
         workgroupBarrier();
 
         // Counted in runs of SPANS. Units past the row's end repeat its last one, against zeros.
@@ -115,33 +117,39 @@ fn part_{{ part_index }}(group: u32, local: u32) {
             #endfor
 
             #for j in range(spans)
+            #for half in range(2)
             {
                 let span = slice * SPANS + {{ j }}u;
-                var dots = array<array<f32, STREAMS>, TOKENS>();
-                #for i in range(16)
-                {
-                    #for stream in part.streams
-                    let w_{{ stream.id }} = {{ quad(stream.id ~ "_" ~ j, stream, i) }};
+                #for stream in part.streams
+                #for i in range(8)
+                let w_{{ stream.id }}_{{ i }} = {{ quad(stream.id ~ "_" ~ j, stream, 8 * half + i) }};
+                #endfor
+                #endfor
+                #for t in range(tokens)
+                if {{ "true" if t < 2 else "%du < token_count()" | format(t) }} {
+                    #for i in range(8)
+                    let x_{{ i }} = staged[({{ t }}u * ROUND_SPANS + span) * SPAN_STRIDE + {{ 8 * half + i }}u];
                     #endfor
-                    #for t in range(tokens)
-                    let x_{{ t }} = staged[({{ t }}u * ROUND_SPANS + span) * SPAN_STRIDE + {{ i }}u];
                     #for stream in part.streams
-                    #set dot = "dots[%d][%d]" | format(t, stream.id)
                     #set sum = "sums[%d][%d]" | format(t, stream.id)
                     #set factors = "span_%d_%d" | format(stream.id, j)
-                    {{ dot }} = add_dot({{ dot }}, w_{{ stream.id }}, x_{{ t }});
-                    #if (i + 1) * 4 % stream.format.scale_weights == 0
-                    {{ sum }} = fma({{ dot }}, {{ factors }}.scale[{{ i // 4 }}], {{ sum }});
-                    {{ dot }} = 0.0;
-                    #endif
-                    #if stream.format.biased and i % 4 == 3
-                    {{ sum }} = fma(quarter_sums[{{ t }}u * ROUND_QUARTERS + span * 4u + {{ i // 4 }}u], {{ factors }}.bias[{{ i // 4 }}], {{ sum }});
-                    #endif
+                    #for quads in range(8) | batch(stream.format.scale_weights // 4)
+                    {
+                        var dot = first_dot(w_{{ stream.id }}_{{ quads[0] }}, x_{{ quads[0] }});
+                        #for i in quads[1:]
+                        dot = add_dot(dot, w_{{ stream.id }}_{{ i }}, x_{{ i }});
+                        #endfor
+                        {{ sum }} = fma(dot, {{ factors }}.scale[{{ 2 * half + quads[0] // 4 }}], {{ sum }});
+                    }
+                    #endfor
+                    #for quarter in [2 * half, 2 * half + 1] if stream.format.biased
+                    {{ sum }} = fma(quarter_sums[{{ t }}u * ROUND_QUARTERS + span * 4u + {{ quarter }}u], {{ factors }}.bias[{{ quarter }}], {{ sum }});
                     #endfor
                     #endfor
                 }
                 #endfor
             }
+            #endfor
             #endfor
         }
         workgroupBarrier();
@@ -151,15 +159,10 @@ fn part_{{ part_index }}(group: u32, local: u32) {
     #for stream in part.streams
     products[({{ t }}u * STREAMS + {{ stream.id }}u) * THREADS + local] = sums[{{ t }}][{{ stream.id }}];
     #endfor
-    #if norm
-    if local < STAGERS {
-        squares[{{ t }}u * STAGERS + local] = square[{{ t }}];
-    }
-    #endif
     #endfor
     workgroupBarrier();
 
-    for (var token = slice; token < min(TOKENS, this_step.{{ "outputs" if gather else "tokens" }}); token += SLICES) {
+    for (var token = slice; token < token_count(); token += SLICES) {
         let scale = norm_scale(token);
         #for streams in part.streams | batch(part.matrices | length)
         if first_row + {{ loop.index0 }}u * LANES + lane < {{ part.rows }}u {

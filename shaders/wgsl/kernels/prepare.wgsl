@@ -9,6 +9,7 @@
 @group(0) @binding(2) var<storage, read_write> output: array<RoundedSpan>;
 #elif operand == "f16"
 #include "common/halves.wgsl"
+#include "common/pack_halves.wgsl"
 @group(0) @binding(2) var<storage, read_write> output: array<vec2<u32>>;
 #else
 @group(0) @binding(2) var<storage, read_write> output: array<vec4<f32>>;
@@ -97,10 +98,10 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     let exponent = row_exponent(token, local, scale);
     for (var i = local; i < ROW_SPANS * 16u; i += THREADS) {
         let x = normed(token, i, scale) * exp2(-exponent);
-        output[half_quad_at(token, i)] = vec2(pack2x16float(x.xy), pack2x16float(x.zw));
+        output[half_quad_at(token, i)] = vec2(pack_halves(x.xy), pack_halves(x.zw));
     }
     if local == 0u {
-        output[half_quad_at(token, EXPONENT_QUAD)] = vec2(pack2x16float(vec2(exponent)));
+        output[half_quad_at(token, EXPONENT_QUAD)] = vec2(pack_halves(vec2(exponent)));
     }
     #else
     for (var i = local; i < ROW_QUADS; i += THREADS) {
