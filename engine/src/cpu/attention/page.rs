@@ -16,7 +16,7 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use super::MAX_HEAD_SIZE;
-use crate::cpu::simd::{Floats, LANES, Simd, compiled_for};
+use crate::cpu::simd::{Floats, LANES, PREFETCH, Simd, compiled_for};
 use crate::program::CacheType;
 
 /// The positions in a page.
@@ -174,6 +174,7 @@ impl Band for Halves<'_> {
 impl Band for KeyBytes<'_> {
     #[inline(always)]
     fn load<S: Simd>(self, simd: S, line: usize, side: usize) -> Floats<S> {
+        simd.prefetch(self.0[line].as_ptr().wrapping_add(PREFETCH));
         let scales = Floats::load(simd, &self.1.as_chunks::<BAND>().0[line / BAND][side * LANES..]);
         Floats::load_signed_bytes(simd, &self.0[line][side * LANES..]) * scales
     }
@@ -182,11 +183,10 @@ impl Band for KeyBytes<'_> {
 impl Band for ValueBytes<'_> {
     #[inline(always)]
     fn load<S: Simd>(self, simd: S, line: usize, side: usize) -> Floats<S> {
+        simd.prefetch(self.0[line].as_ptr().wrapping_add(PREFETCH));
         Floats::load_signed_bytes(simd, &self.0[line][side * LANES..]) * self.1[line]
     }
 }
-
-const PREFETCH: usize = 2048;
 
 /// Adds `lines` of `band`, each times a row's factor for it, to that row's 32 `sums` from `at` on.
 #[inline(always)]

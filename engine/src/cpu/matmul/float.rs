@@ -1,9 +1,9 @@
 //! The kernel for weights that are floats.
 
 use super::formats::{BLOCK, Float};
+use super::store;
 use super::tiles::{Tiles, Unit};
-use super::{PREFETCH, store};
-use crate::cpu::simd::{Floats, LANES, Simd};
+use crate::cpu::simd::{Floats, LANES, PREFETCH, Simd};
 use crate::cpu::strips::Strip;
 
 #[inline(always)]
@@ -35,7 +35,7 @@ fn multiply_tokens<S: Simd, D: Float, const T: usize>(
         for (block, bytes) in (0..blocks).zip(tile.chunks_exact(const { LANES * D::FORMAT.bytes_for(BLOCK) })) {
             let unit = Unit { simd, bytes };
             if T == 1 {
-                unit.prefetch(PREFETCH);
+                unit.prefetch(0, 1, PREFETCH);
             }
             // Each block is summed apart, so that its chain of additions need not wait for the last one's.
             let mut sums = [zero; T];

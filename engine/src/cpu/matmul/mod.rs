@@ -21,9 +21,6 @@ use super::strips::{Strip, for_each_strip};
 /// The tiles in a strip. They take turns on inputs that are in the first-level cache.
 const STRIP_TILES: usize = 4;
 
-/// How many bytes ahead of a single token's kernel the weights are fetched.
-const PREFETCH: usize = 4096;
-
 /// Whether [`matmul`] reads its `quantized` argument for such a matrix, rather than `input`.
 pub fn takes_quantized_input(format: Format) -> bool {
     with_decoder!(format, D, float => false, quantized => true)

@@ -3,8 +3,8 @@
 use super::formats::{BLOCK, Block, Quantized};
 use super::input::{CHUNK, InputBlock, InputChunk};
 use super::tiles::{Tiles, Unit};
-use super::{PREFETCH, STRIP_TILES, store};
-use crate::cpu::simd::{Floats, LANES, Simd, Words, compiled_for};
+use super::{STRIP_TILES, store};
+use crate::cpu::simd::{Floats, LANES, PREFETCH, Simd, Words, compiled_for};
 use crate::cpu::strips::Strip;
 
 /// The tokens that share one decoding of the weights. A chunk of their inputs is 24 KiB.
@@ -27,9 +27,11 @@ fn one_token<S: Simd, D: Quantized>(simd: S, matrix: &Tiles, input: &[InputBlock
         let mut total = [Floats::splat(simd, 0.0)];
         for (bytes, inputs) in tile.chunks_exact(unit_bytes).zip(input.chunks_exact(unit_blocks)) {
             let unit = Unit { simd, bytes };
-            unit.prefetch(PREFETCH);
-            for (block, input) in inputs.iter().enumerate() {
-                accumulate::<S, D, 1>(simd, &decode::<S, D>(unit, block), [input], &mut total);
+            // Two blocks at a time, since they often share bytes, a nibble each.
+            for (pair, [even, odd]) in inputs.as_chunks().0.iter().enumerate() {
+                unit.prefetch(pair, unit_blocks / 2, PREFETCH);
+                accumulate::<S, D, 1>(simd, &decode::<S, D>(unit, 2 * pair), [even], &mut total);
+                accumulate::<S, D, 1>(simd, &decode::<S, D>(unit, 2 * pair + 1), [odd], &mut total);
             }
         }
         store(total[0], strip, 0, index);
@@ -52,8 +54,8 @@ fn many_tokens<S: Simd, D: Quantized>(simd: S, matrix: &Tiles, input: &[InputChu
                 let mut blocks = 0;
                 for bytes in tile[chunk * chunk_bytes..].chunks_exact(unit_bytes).take(decoded.len() / unit_blocks) {
                     let unit = Unit { simd, bytes };
-                    unit.prefetch(chunk_bytes);
                     for block in 0..unit_blocks {
+                        unit.prefetch(block, unit_blocks, chunk_bytes);
                         decoded[blocks + block] = decode::<S, D>(unit, block);
                     }
                     blocks += unit_blocks;

@@ -109,11 +109,13 @@ impl<S: Simd> Unit<'_, S> {
         Floats::load(self.simd, bytemuck::cast_slice(&self.bytes[LANES * at..][..4 * LANES]))
     }
 
-    /// Asks for the memory that a kernel going straight through the tiles will need shortly.
+    /// Asks for the memory `distance` bytes after the `part`th of this unit's `parts`. Asking for a whole unit at once
+    /// would fill the core's queue of misses, and stall it.
     #[inline(always)]
-    pub fn prefetch(self, distance: usize) {
-        for line in 0..self.bytes.len().div_ceil(64) {
-            self.simd.prefetch(self.bytes.as_ptr().wrapping_add(distance + 64 * line));
+    pub fn prefetch(self, part: usize, parts: usize, distance: usize) {
+        let bytes = self.bytes.len() / parts;
+        for line in 0..bytes.div_ceil(64) {
+            self.simd.prefetch(self.bytes.as_ptr().wrapping_add(distance + part * bytes + 64 * line));
         }
     }
 }

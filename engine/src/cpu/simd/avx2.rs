@@ -31,10 +31,12 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
 
     #[inline(always)]
     fn enable<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[inline(never)]
         #[target_feature(enable = "avx2,fma,f16c")]
         fn call<R>(kernel: impl FnOnce() -> R) -> R {
             kernel()
         }
+        #[inline(never)]
         #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
         fn call_with_vnni<R>(kernel: impl FnOnce() -> R) -> R {
             kernel()

@@ -31,6 +31,7 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     fn enable<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[inline(never)]
         #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
         fn call<R>(kernel: impl FnOnce() -> R) -> R {
             kernel()

@@ -29,6 +29,7 @@ impl<const DOT: bool> Simd for Neon<DOT> {
 
     #[inline(always)]
     fn enable<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[inline(never)]
         #[target_feature(enable = "neon,dotprod")]
         fn call_with_dot<R>(kernel: impl FnOnce() -> R) -> R {
             kernel()
