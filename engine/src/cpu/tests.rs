@@ -1,4 +1,6 @@
-//! What the kernels' tests share, and the tests of the small parts.
+//! What the kernels' tests share, and the tests of the executor and its small parts.
+
+use std::sync::Arc;
 
 use onecopy_loader::quant::Format;
 use rand::{RngExt, SeedableRng};
@@ -6,7 +8,8 @@ use rand_chacha::ChaCha8Rng;
 
 use super::footprint::{FIRST_VALUE, value_buffers};
 use super::*;
-use crate::program::{Activation, Op, Stage, Value};
+use crate::Shape;
+use crate::program::{Activation, CacheType, Op, Stage, Value};
 
 pub fn seeded() -> ChaCha8Rng {
     ChaCha8Rng::seed_from_u64(1)
@@ -96,4 +99,67 @@ fn memory_that_cannot_be_had_is_an_error() {
 #[test]
 fn no_threads_is_an_error() {
     assert!(matches!(start_threads(Some(0)), Err(Error::InvalidOption(_))));
+}
+
+/// Stage 0 is the input, 1 to 4 are two layers, and 5 is the output.
+fn load(stages: &[usize], threads: usize) -> (Program, Executor) {
+    let sizes = Shape { layers: 2, width: WIDTH as u32, hidden: 512, heads: 4, kv_heads: 2, ..Shape::LLAMA_1B };
+    let file = Arc::new(Shape { family: "qwen2", vocabulary: 75, ..sizes }.build().unwrap());
+    let program = crate::models::build(file.header()).unwrap();
+    let reader = WeightReader { file: &file, release: false, progress: &|_| true };
+    let executor = Executor::load(&program, stages, CAPACITY, Some(threads), &reader).unwrap();
+    (program, executor)
+}
+
+const WIDTH: usize = 256;
+const CAPACITY: Capacity = Capacity { context: 300, batch: 6, cache_type: CacheType::F16 };
+
+#[test]
+fn sessions_in_one_step_across_executors_match_each_alone() {
+    let (_, mut whole) = load(&[0, 1, 2, 3, 4, 5], 1);
+    let mut alone = |tokens: &[u32]| {
+        let (mut cache, mut residual) = (whole.new_cache().unwrap(), [0.0; WIDTH]);
+        let step = |(position, &token)| {
+            let sequences = &mut [Sequence { cache: &mut cache, position, tokens: 1 }];
+            whole.run(0..5, &[token], sequences, &mut residual).unwrap();
+            guarded(75, |logits| whole.logits(&residual, logits))
+        };
+        tokens.iter().enumerate().map(step).collect::<Vec<_>>()
+    };
+    let (first, second) = (alone(&[3, 74, 0, 9, 9, 41]), alone(&[8, 3, 60]));
+
+    let mut parts = [load(&[0, 1, 4], 3).1, load(&[2, 3, 5], 2).1];
+    let mut caches = parts.each_ref().map(|part| [part.new_cache().unwrap(), part.new_cache().unwrap()]);
+    let mut step = |tokens: &[u32], [a, b]: [Range<usize>; 2]| {
+        let mut residual = vec![f32::NAN; tokens.len() * WIDTH];
+        for (part, stages) in [(0, 0..2), (1, 2..4), (0, 4..5)] {
+            let sequences = caches[part].iter_mut().zip([&a, &b]);
+            let mut sequences: Vec<_> =
+                sequences.map(|(cache, at)| Sequence { cache, position: at.start, tokens: at.len() }).collect();
+            parts[part].run(stages, tokens, &mut sequences, &mut residual).unwrap();
+        }
+        guarded(tokens.len() * 75, |logits| parts[1].logits(&residual, logits))
+    };
+    let together = [step(&[3, 8, 3], [0..1, 0..2]), step(&[74, 0, 9, 9, 41, 60], [1..6, 2..3])].concat();
+    let expected = [&first[..1], &second[..2], &first[1..], &second[2..]].concat().concat();
+    assert!(expected.iter().all(|logit| logit.is_finite()) && first[3] != first[4]);
+    assert_eq!(bits(&together), bits(&expected));
+}
+
+#[test]
+fn the_input_stage_holds_nothing() {
+    let (program, executor) = load(&[0], 4);
+    let bytes = stage_bytes(&program, 0, CAPACITY);
+    assert_eq!((bytes.weights, bytes.cache, bytes.scratch.iter().sum()), (0, 0, 0u64));
+    assert!(executor.pool.is_none() && executor.new_cache().unwrap().0.is_empty());
+    assert!(executor.shared.scratch.iter().all(|buffer| buffer.as_slice::<u8>().is_empty()));
+}
+
+#[test]
+fn only_the_last_tile_and_the_last_page_are_padded() {
+    let (program, _) = load(&[], 1);
+    // A gain, and 75 rows of one Q6_K block, padded to 80.
+    assert_eq!(stage_bytes(&program, 5, CAPACITY).weights, 256 * 4 + 80 * 210);
+    // Two pages of 256 positions, for the keys and values of 2 heads of 64 half floats.
+    assert_eq!(stage_bytes(&program, 1, CAPACITY).cache, 512 * 2 * 2 * 64 * 2);
 }
