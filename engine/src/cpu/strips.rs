@@ -49,7 +49,7 @@ impl Strip<'_> {
     }
 }
 
-/// Calls `work` in parallel on each `columns` columns of `matrix`, which is `[rows, width]`. The last strip may have fewer.
+/// Calls `work` in parallel on each `columns` columns of `matrix`, which is `[rows, width]`, and on the rest.
 pub fn for_each_strip(matrix: &mut [f32], width: usize, columns: usize, work: impl Fn(Strip<'_>) + Sync) {
     let rows = matrix.len() / width;
     Strip { start: matrix.as_mut_ptr(), rows, width, columns: 0..width, matrix: PhantomData }.divide(columns, &work);

@@ -99,25 +99,24 @@ impl Step<'_> {
         let (sums, softmaxes) = workspace.split_at_mut(pages * heads * head_size);
         let softmaxes: &mut [Softmax] = bytemuck::cast_slice_mut(&mut softmaxes[..2 * pages * heads]);
         let results = sums.par_chunks_mut(self.group * head_size).zip(softmaxes.par_chunks_mut(self.group));
-        results.zip(cache.par_chunks(self.layout.bytes())).enumerate().for_each(
-            |(index, ((sums, softmaxes), page))| {
-                let (start, first_head) = (index / kv_heads * PAGE, index % kv_heads * self.group);
+        let tasks = results.zip(cache.par_chunks(self.layout.bytes())).enumerate();
+        tasks.for_each(|(index, ((sums, softmaxes), page))| {
+            let (start, first_head) = (index / kv_heads * PAGE, index % kv_heads * self.group);
+            dispatch!(backend, |simd| {
                 let mut rows = Rows::new();
                 for first in (0..self.group).step_by(ROWS) {
                     let count = ROWS.min(self.group - first);
-                    dispatch!(backend, |simd| {
-                        for row in 0..count {
-                            self.load_query(&mut rows.queries[row], 0, first_head + first + row);
-                        }
-                        rows.attend(simd, self.layout, page, &[PAGE.min(seen - start); ROWS][..count]);
-                    });
+                    for row in 0..count {
+                        self.load_query(&mut rows.queries[row], 0, first_head + first + row);
+                    }
+                    rows.attend(simd, self.layout, page, &[PAGE.min(seen - start); ROWS][..count]);
                     softmaxes[first..][..count].copy_from_slice(&rows.softmaxes[..count]);
                     for (sums, row) in sums[first * head_size..].chunks_exact_mut(head_size).zip(&rows.sums) {
                         sums.copy_from_slice(&row[..head_size]);
                     }
                 }
-            },
-        );
+            });
+        });
         let outputs = output.par_chunks_mut(head_size).enumerate();
         outputs.with_min_len(256usize.div_ceil(pages)).for_each(|(head, output)| {
             let mut merged = Softmax::start(output);
@@ -135,13 +134,13 @@ impl Step<'_> {
         let tokens = ROWS >> self.group.trailing_zeros().min(ROWS.ilog2());
         output.par_chunks_mut(tokens * heads * head_size).enumerate().for_each(|(index, output)| {
             for_each_strip(output, heads * head_size, self.group * head_size, |mut strip| {
-                let (mut rows, queries) = (Rows::new(), strip.rows() * self.group);
-                for first in (0..queries).step_by(ROWS) {
-                    let queries = first..queries.min(first + ROWS);
-                    dispatch!(backend, |simd| {
+                dispatch!(backend, |simd| {
+                    let (mut rows, queries) = (Rows::new(), strip.rows() * self.group);
+                    for first in (0..queries).step_by(ROWS) {
+                        let queries = first..queries.min(first + ROWS);
                         self.attend_queries(simd, cache, index * tokens, queries, &mut rows, &mut strip);
-                    });
-                }
+                    }
+                });
             });
         });
     }

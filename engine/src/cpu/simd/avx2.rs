@@ -70,7 +70,8 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn mul_add(a: F, b: F, c: F) -> F = |i| _mm256_fmadd_ps(a[i], b[i], c[i]);
         fn max(a: F, b: F) -> F = |i| _mm256_max_ps(a[i], b[i]);
         fn min(a: F, b: F) -> F = |i| _mm256_min_ps(a[i], b[i]);
-        fn low_bits_to_exponent(a: F) -> F = |i| _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(a[i])));
+        fn low_bits_to_exponent(a: F) -> F =
+            |i| _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(a[i])));
 
         fn splat_word(value: u32) -> W = |_i| _mm256_set1_epi32(value.cast_signed());
         fn load_words(bytes: &[u8; 64]) -> W = |i| _mm256_loadu_si256(bytes.as_ptr().add(32 * i).cast());

@@ -70,7 +70,8 @@ impl Simd for Avx512 {
         fn mul_add(a: F, b: F, c: F) -> F = |i| _mm512_fmadd_ps(a[i], b[i], c[i]);
         fn max(a: F, b: F) -> F = |i| _mm512_max_ps(a[i], b[i]);
         fn min(a: F, b: F) -> F = |i| _mm512_min_ps(a[i], b[i]);
-        fn low_bits_to_exponent(a: F) -> F = |i| _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(a[i])));
+        fn low_bits_to_exponent(a: F) -> F =
+            |i| _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(a[i])));
 
         fn splat_word(value: u32) -> W = |_i| _mm512_set1_epi32(value.cast_signed());
         fn load_words(bytes: &[u8; 64]) -> W = |_i| _mm512_loadu_si512(bytes.as_ptr().cast());

@@ -46,12 +46,13 @@ pub trait Simd: Copy + Send + Sync {
 
     /// Whether 16 vectors fit the registers with room to spare. Otherwise kernels keep about four.
     const ROOMY: bool;
-    /// Whether [`Self::dot`] keeps two 16-bit sums in a lane, which the caller must [`Self::widen`] before they overflow.
+    /// Whether [`Self::dot`] keeps two 16-bit sums in a lane, to pass to [`Self::widen`] before they overflow.
     const NARROW_SUMS: bool;
     /// Whether [`Self::dot`] takes weights of all 8 bits as signed.
     const SIGNED_BYTES: bool;
 
-    /// Calls `kernel` from a function that is compiled with these instructions.
+    /// Calls `kernel` from a function that is compiled with these instructions. That function is never inlined,
+    /// which keeps a kernel's large stack frame out of the thread pool's recursion.
     fn enable<R>(self, kernel: impl FnOnce() -> R) -> R;
     /// Starts to bring a cache line in. The address need not be valid.
     fn prefetch(self, _address: *const u8) {}

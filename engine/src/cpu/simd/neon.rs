@@ -30,12 +30,17 @@ impl<const DOT: bool> Simd for Neon<DOT> {
     #[inline(always)]
     fn enable<R>(self, kernel: impl FnOnce() -> R) -> R {
         #[inline(never)]
+        #[target_feature(enable = "neon")]
+        fn call<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        #[inline(never)]
         #[target_feature(enable = "neon,dotprod")]
         fn call_with_dot<R>(kernel: impl FnOnce() -> R) -> R {
             kernel()
         }
         // SAFETY: `detect` found these features.
-        if DOT { unsafe { call_with_dot(kernel) } } else { kernel() }
+        unsafe { if DOT { call_with_dot(kernel) } else { call(kernel) } }
     }
 
     #[inline(always)]
@@ -91,7 +96,11 @@ impl<const DOT: bool> Simd for Neon<DOT> {
 fn signed_dot(mut sums: uint32x4_t, a: int8x16_t, b: int8x16_t) -> uint32x4_t {
     // SAFETY: it touches only these registers, and this function requires the feature.
     unsafe {
-        asm!("sdot {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) sums, in(vreg) a, in(vreg) b, options(pure, nomem, nostack));
+        asm!(
+            "sdot {:v}.4s, {:v}.16b, {:v}.16b",
+            inout(vreg) sums, in(vreg) a, in(vreg) b,
+            options(pure, nomem, nostack),
+        );
     }
     sums
 }

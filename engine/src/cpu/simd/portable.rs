@@ -17,6 +17,7 @@ impl Simd for Portable {
     const NARROW_SUMS: bool = false;
     const SIGNED_BYTES: bool = false;
 
+    #[inline(never)]
     fn enable<R>(self, kernel: impl FnOnce() -> R) -> R {
         kernel()
     }
