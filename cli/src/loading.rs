@@ -2,12 +2,13 @@
 
 use std::ffi::OsStr;
 use std::ops::ControlFlow;
+use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
 use onecopy::device::{Choice, DeviceKind};
-use onecopy::{CacheType, ContextChoice, DevicePlan, Gguf, Header, LoadEvent, Model, Options, Plan};
+use onecopy::{CacheType, ContextChoice, DevicePlan, Gguf, Header, LoadEvent, MatmulStyle, Model, Options, Plan};
 
 use crate::choice::DeviceArgs;
 use crate::source;
@@ -39,6 +40,33 @@ pub struct ModelArgs {
     /// Threads for layers on the CPU [default: the physical cores]
     #[arg(short, long, value_name = "N")]
     threads: Option<usize>,
+    /// Check and time the kernels on a GPU's first use; off chooses them by rule
+    #[arg(
+        long,
+        env = "ONECOPY_TUNE",
+        value_name = "on|off",
+        default_value = "on",
+        hide_possible_values = true,
+        ignore_case = true
+    )]
+    tune: Switch,
+    /// The arithmetic of prefill on GPUs [default: the fastest]
+    #[arg(long, value_name = "STYLE")]
+    matmul: Option<MatmulArg>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Switch {
+    On,
+    Off,
+}
+
+#[derive(Debug, Clone, Copy, clap::ValueEnum)]
+enum MatmulArg {
+    Cooperative,
+    Int8,
+    Portable,
+    Narrow,
 }
 
 #[derive(Debug, Clone, Copy, clap::ValueEnum)]
@@ -62,6 +90,14 @@ impl ModelArgs {
         options.spill = !self.no_spill || self.devices.lists_cpu();
         options.headroom = self.headroom / 100.0;
         options.threads = self.threads;
+        options.tune = self.tune == Switch::On;
+        options.tuning_folder = cache_folder().map(|folder| folder.join("kernels"));
+        options.matmul = self.matmul.map(|style| match style {
+            MatmulArg::Cooperative => MatmulStyle::Cooperative,
+            MatmulArg::Int8 => MatmulStyle::Int8,
+            MatmulArg::Portable => MatmulStyle::Portable,
+            MatmulArg::Narrow => MatmulStyle::Narrow,
+        });
         options
     }
 
@@ -70,6 +106,16 @@ impl ModelArgs {
         let choice = self.devices.choose()?;
         load(file, &self.options(&choice), &choice.reason, tokens)
     }
+}
+
+/// `ONECOPY_CACHE`, or `onecopy` in the system's place for caches.
+fn cache_folder() -> Option<PathBuf> {
+    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let system = || {
+        variable(if cfg!(windows) { "LOCALAPPDATA" } else { "XDG_CACHE_HOME" })
+            .or_else(|| Some(std::env::home_dir()?.join(".cache")))
+    };
+    variable("ONECOPY_CACHE").or_else(|| Some(system()?.join("onecopy")))
 }
 
 /// Finds the file that `model` names, downloading it if need be.
@@ -88,7 +134,7 @@ pub fn header(model: &OsStr) -> Result<Header> {
 /// Loads with a progress bar, and says where the model goes and why.
 pub fn load(file: Gguf, options: &Options, reason: &str, tokens: usize) -> Result<Model> {
     let style = ProgressStyle::with_template("loading {wide_bar} {bytes}/{total_bytes}")?;
-    let (bar, too_long) = (OnceLock::new(), OnceLock::new());
+    let (bar, tuning_bar, too_long) = (OnceLock::new(), OnceLock::new(), OnceLock::new());
     let loaded = Model::load(file, options, |event| {
         match event {
             LoadEvent::Planned(plan) if tokens > plan.context => {
@@ -110,11 +156,28 @@ pub fn load(file: Gguf, options: &Options, reason: &str, tokens: usize) -> Resul
             LoadEvent::Progress { done, total, .. } => {
                 bar.get_or_init(|| ProgressBar::new(total).with_style(style.clone())).set_position(done);
             }
+            LoadEvent::Tuning { device, done, total, .. } => {
+                let start = || {
+                    bar.get().inspect(|bar| bar.finish_and_clear());
+                    note(format_args!("checking and timing kernels on {device}; this is remembered"));
+                    ProgressBar::new(total as u64)
+                };
+                tuning_bar.get_or_init(start).set_position(done as u64);
+            }
+            LoadEvent::KernelDropped { device, check, .. } => {
+                note(format_args!(
+                    "warning: {device} gives wrong results in {}, so that variant is not used",
+                    check.kernel
+                ));
+            }
+            LoadEvent::TuningNotSaved(cause) => note(format_args!(
+                "warning: cannot save the tuning ({cause}); set ONECOPY_CACHE to a folder that can be written"
+            )),
             _ => {}
         }
         ControlFlow::Continue(())
     });
-    bar.get().inspect(|bar| bar.finish_and_clear());
+    [bar.get(), tuning_bar.get()].into_iter().flatten().for_each(ProgressBar::finish_and_clear);
     if let Some(context) = too_long.get() {
         anyhow::bail!("the prompt has {tokens} tokens and the context holds {context}; raise --ctx or shorten it");
     }

@@ -18,6 +18,7 @@
 
 mod cpu;
 pub mod device;
+mod diagnose;
 mod error;
 mod gpu;
 mod model;
@@ -29,8 +30,9 @@ mod reader;
 mod sample;
 mod synthetic;
 
+pub use diagnose::{Coverage, check_kernels};
 pub use error::{Error, Result};
-pub use gpu::KernelTime;
+pub use gpu::{Ceilings, KernelCheck, KernelChoice, KernelTime, MatVecStyle, MatmulStyle, ceilings};
 pub use model::{Generation, LoadEvent, Model, Session, plan, supports};
 pub use onecopy_loader::gguf::{Gguf, Header};
 pub use onecopy_loader::quant::Format;

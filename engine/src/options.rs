@@ -1,5 +1,7 @@
+use std::path::PathBuf;
+
 use crate::device::Gpu;
-use crate::{CacheType, Error, Result};
+use crate::{CacheType, Error, MatmulStyle, Result};
 
 /// Far above any model's, and small enough that positions times heads fit a kernel's 32 bits.
 const MAX_CONTEXT: usize = 1 << 22;
@@ -28,6 +30,13 @@ pub struct Options {
     pub headroom: f64,
     /// For the layers on the CPU. The default is one for each physical core.
     pub threads: Option<usize>,
+    /// Whether to check each kernel on its first use on a GPU, and time its variants. Otherwise they are chosen by
+    /// rule from the device's features, and nothing is read from or written to `tuning_folder`.
+    pub tune: bool,
+    /// Where to remember the tuning and the compiled kernels. With none, every load tunes again.
+    pub tuning_folder: Option<PathBuf>,
+    /// The arithmetic of prefill on GPUs, in place of the fastest.
+    pub matmul: Option<MatmulStyle>,
 }
 
 impl Default for Options {
@@ -41,6 +50,9 @@ impl Default for Options {
             spill: true,
             headroom: 0.03,
             threads: None,
+            tune: true,
+            tuning_folder: None,
+            matmul: None,
         }
     }
 }

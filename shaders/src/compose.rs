@@ -39,6 +39,7 @@ const FILES: &[(&str, &str)] = files![
     "kernels/merge.wgsl",
     "kernels/pick.wgsl",
     "kernels/prepare.wgsl",
+    "kernels/probe.wgsl",
     "kernels/scan.wgsl",
 ];
 
@@ -57,6 +58,11 @@ fn file(path: &str) -> Option<&'static str> {
         Some(name) => Decoder::named(name.strip_suffix(".wgsl")?).map(|decoder| decoder.source),
         None => FILES.iter().find(|(known, _)| *known == path).map(|(_, source)| *source),
     }
+}
+
+/// The text of every file, for telling one version of the kernels from another.
+pub fn sources() -> Vec<&'static str> {
+    FILES.iter().map(|(_, source)| *source).chain(Decoder::ALL.iter().map(|decoder| decoder.source)).collect()
 }
 
 pub fn compose(kernel: &str, constants: Value) -> String {

@@ -5,7 +5,7 @@ use minijinja::{Value, context};
 use serde::Serialize;
 
 use crate::compose::compose;
-use crate::{Attention, Heads, MatVec, Matmul, Norm, Operand, PackedMatrix, Tier};
+use crate::{Attention, Heads, MatVec, Matmul, Norm, Operand, PackedMatrix, Probe, Tier};
 
 /// Logits that one workgroup of [`Kernel::Scan`] summarises.
 pub const SAMPLING_CHUNK: u32 = 256;
@@ -65,6 +65,7 @@ pub enum Kernel {
     Merge(Heads),
     Scan { vocabulary: u32 },
     Pick { vocabulary: u32 },
+    Probe(Probe),
 }
 
 /// How a kernel uses a buffer.
@@ -100,6 +101,7 @@ impl Kernel {
             Self::Merge(_) => "merge",
             Self::Scan { .. } => "scan",
             Self::Pick { .. } => "pick",
+            Self::Probe(_) => "probe",
         }
     }
 
@@ -114,6 +116,7 @@ impl Kernel {
             Self::Merge(heads) => vec![&[Read, Write], Binding::of_cache(heads)],
             Self::Scan { .. } => vec![&[Read, Write, Write]],
             Self::Pick { .. } => vec![&[Read, Write, Write, Write, Write]],
+            Self::Probe(_) => vec![&[Write, Write]],
         }
     }
 
@@ -132,6 +135,7 @@ impl Kernel {
                 context! { columns => *columns, norm => Value::from(Serde(norm)), operand, side, decoders, tile_rows => 8 }
             }
             Self::Matmul(matmul) => matmul.constants(),
+            Self::Probe(probe) => probe.constants(),
             Self::Append(heads) | Self::Merge(heads) => context! { heads => Value::from(Serde(heads)) },
             Self::Attention(attention) => Value::from(Serde(attention)),
             Self::Scan { vocabulary } | Self::Pick { vocabulary } => {
@@ -156,7 +160,7 @@ impl fmt::Display for Kernel {
                 write!(f, " {}{}", prepare.columns, if prepare.norm.is_some() { " with norm" } else { "" })
             }
             Self::Attention(attention) => f.write_str(if attention.append { ", one token" } else { ", tiled" }),
-            Self::Append(_) | Self::Merge(_) | Self::Scan { .. } | Self::Pick { .. } => Ok(()),
+            Self::Append(_) | Self::Merge(_) | Self::Scan { .. } | Self::Pick { .. } | Self::Probe(_) => Ok(()),
         }
     }
 }

@@ -7,9 +7,12 @@ mod attention;
 mod compose;
 mod decoder;
 mod kernel;
+mod probe;
 mod projection;
 
 pub use attention::{Attention, Heads};
+pub use compose::sources;
 pub use decoder::{Decoder, DecoderKind};
 pub use kernel::{Binding, Embed, Float, Kernel, Prepare, SAMPLING_CHUNK};
+pub use probe::{Probe, ProbeTask};
 pub use projection::{Epilogue, MatVec, Matmul, Norm, Operand, PackedMatrix, Part, Projection, Tier};

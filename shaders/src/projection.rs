@@ -142,8 +142,6 @@ pub struct MatVec {
     pub tokens: u32,
     /// Lanes with different rows in a workgroup.
     pub lanes: u32,
-    /// Rows of each matrix that one lane takes.
-    pub rows_per_lane: u32,
     /// Lanes that share a row.
     pub slices: u32,
     /// Spans that a lane takes in one round: a power of two.
@@ -153,20 +151,20 @@ pub struct MatVec {
 impl MatVec {
     /// Its workgroups.
     pub fn groups(&self) -> u32 {
-        self.projection.groups(self.lanes * self.rows_per_lane)
+        self.projection.groups(self.lanes)
     }
 
     /// The workgroup memory that it declares.
     pub fn shared_bytes(&self) -> u32 {
         let (threads, spans) = (self.lanes * self.slices, self.slices * self.spans);
-        let streams = self.rows_per_lane * self.projection.part_matrices();
+        let streams = self.projection.part_matrices();
         self.tokens * (spans * 19 * 16 + threads * streams * 4)
     }
 
     pub(crate) fn constants(&self) -> Value {
         let Self { gather, tokens, slices, spans, .. } = *self;
         let norm = Value::from(Serde(self.norm));
-        context! { gather, tokens, slices, spans, norm, ..self.projection.constants(self.lanes, self.rows_per_lane) }
+        context! { gather, tokens, slices, spans, norm, ..self.projection.constants(self.lanes, 1) }
     }
 }
 

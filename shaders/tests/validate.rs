@@ -72,13 +72,11 @@ fn embed() {
 #[test]
 fn matvec() {
     for projection in Decoder::ALL.iter().flat_map(projections) {
-        for (norm, gather, tokens, lanes, rows_per_lane, slices, spans) in [
-            (norms()[0], false, 1, 32, 1, 8, 4),
-            (norms()[1], false, 1, 64, 2, 1, 2),
-            (norms()[1], true, 8, 16, 1, 4, 1),
-        ] {
+        for (norm, gather, tokens, lanes, slices, spans) in
+            [(norms()[0], false, 1, 32, 8, 4), (norms()[1], false, 1, 64, 1, 2), (norms()[1], true, 8, 16, 4, 1)]
+        {
             let projection = projection.clone();
-            let matvec = MatVec { projection, norm, gather, tokens, lanes, rows_per_lane, slices, spans };
+            let matvec = MatVec { projection, norm, gather, tokens, lanes, slices, spans };
             assert_eq!(matvec.shared_bytes(), check(Kernel::MatVec(matvec)));
         }
     }
@@ -133,6 +131,13 @@ fn attention() {
                 assert_eq!(attention.shared_bytes(), check(Kernel::Attention(attention)));
             }
         }
+    }
+}
+
+#[test]
+fn probes() {
+    for task in [ProbeTask::Fill, ProbeTask::Read, ProbeTask::Multiply] {
+        check(Kernel::Probe(Probe { task, tile_rows: 32 }));
     }
 }
 

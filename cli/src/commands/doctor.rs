@@ -2,16 +2,24 @@
 
 use std::io::{self, Write};
 
-use onecopy::device::{self, DeviceInfo, Diagnosis, Severity};
+use onecopy::device::{self, DeviceInfo, Diagnosis, Gpu, Severity};
+use onecopy::{Coverage, KernelCheck};
 use serde::Serialize;
 
 use crate::choice;
+use crate::text::note;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
+    /// Check every variant of every kernel, and not only those that a Q4_K_M model uses
+    #[arg(long)]
+    thorough: bool,
+    /// Do not run the kernels
+    #[arg(long, conflicts_with = "thorough")]
+    no_kernels: bool,
 }
 
 #[derive(Serialize)]
@@ -27,11 +35,59 @@ struct DeviceReport<'a> {
     #[serde(flatten)]
     info: &'a DeviceInfo,
     hidden_by: Option<&'static str>,
+    /// None if they were not run.
+    kernels: Option<Kernels>,
+}
+
+#[derive(Serialize)]
+struct Kernels {
+    checks: Vec<KernelCheck>,
+    /// Why they could not be run.
+    failure: Option<String>,
+}
+
+impl Kernels {
+    fn check(gpu: &Gpu, coverage: Coverage) -> Self {
+        note(format_args!("checking kernels on {}", gpu.info().name));
+        match onecopy::check_kernels(gpu, coverage) {
+            Ok(checks) => Self { checks, failure: None },
+            Err(error) => Self { checks: Vec::new(), failure: Some(error.to_string()) },
+        }
+    }
+
+    fn wrong(&self) -> impl Iterator<Item = &KernelCheck> {
+        self.checks.iter().filter(|check| !check.passed())
+    }
+
+    fn has_fault(&self) -> bool {
+        self.failure.is_some() || self.wrong().next().is_some()
+    }
+
+    fn print(&self, out: &mut impl Write) -> io::Result<()> {
+        match &self.failure {
+            Some(failure) => writeln!(out, "    the kernels cannot run: {failure}")?,
+            None => writeln!(
+                out,
+                "    {} of {} kernels agree with the CPU",
+                self.checks.len() - self.wrong().count(),
+                self.checks.len()
+            )?,
+        }
+        for check in self.wrong() {
+            writeln!(out, "    wrong: {} (error {:.1e}, allowed {:.1e})", check.kernel, check.error, check.tolerance)?;
+        }
+        if self.has_fault() {
+            writeln!(out, "    Fix: update the driver; if that does not help, report this output")?;
+        }
+        Ok(())
+    }
 }
 
 impl Report<'_> {
     fn faults(&self) -> usize {
-        self.diagnosis.findings.iter().filter(|finding| finding.severity == Severity::Fault).count()
+        let wrong =
+            self.devices.iter().filter_map(|device| device.kernels.as_ref()).filter(|kernels| kernels.has_fault());
+        self.diagnosis.findings.iter().filter(|finding| finding.severity == Severity::Fault).count() + wrong.count()
     }
 }
 
@@ -39,9 +95,14 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let gpus = device::gpus();
     let infos: Vec<DeviceInfo> = gpus.iter().map(|gpu| gpu.info().clone()).collect();
     let visibility = choice::visibility();
+    let coverage = if args.thorough { Coverage::Everything } else { Coverage::Usual };
     let devices = gpus
         .iter()
-        .map(|gpu| DeviceReport { info: gpu.info(), hidden_by: visibility.hidden_by(&infos, gpu.info().index) })
+        .map(|gpu| {
+            let hidden_by = visibility.hidden_by(&infos, gpu.info().index);
+            let kernels = (hidden_by.is_none() && !args.no_kernels).then(|| Kernels::check(gpu, coverage));
+            DeviceReport { info: gpu.info(), hidden_by, kernels }
+        })
         .collect();
     let report = Report { devices, diagnosis: device::diagnose(&infos, &visibility) };
 
@@ -76,10 +137,11 @@ fn print(out: &mut impl Write, report: &Report) -> io::Result<()> {
     if report.devices.is_empty() {
         writeln!(out, "  no device")?;
     }
-    for DeviceReport { info, hidden_by } in &report.devices {
+    for DeviceReport { info, hidden_by, kernels } in &report.devices {
         let hidden = hidden_by.map(|variable| format!(", hidden by {variable}")).unwrap_or_default();
         let driver = &info.driver;
         writeln!(out, "  {} {}: {}, {}, {}{hidden}", info.index, info.name, info.kind, driver.name, driver.version)?;
+        kernels.iter().try_for_each(|kernels| kernels.print(out))?;
     }
 
     for finding in &report.diagnosis.findings {

@@ -1,33 +1,52 @@
 //! Which variant of each kernel to use.
 
 use onecopy_shaders::{Attention, Heads, MatVec, Matmul, Tier};
+use serde::{Deserialize, Serialize};
 
 use super::Profile;
 use super::layout::Piece;
 
-/// How mat-vec divides its work.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+/// How mat-vec, the kernel of decoding, divides its work.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum MatVecStyle {
-    /// Several lanes share a row, as many as it takes to give every compute unit work.
+    /// Several lanes share a row, in workgroups narrow enough to give every compute unit some.
     Sliced,
     /// The same, with twice the lanes on each row.
     Deep,
-    /// A lane has whole rows: the least overhead, where there are rows enough.
+    /// A lane has a whole row: the least overhead, where there are rows enough.
     Whole,
 }
 
-/// The arithmetic that prefill uses.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+/// The arithmetic of matmul, the kernel of prefill. A matrix that a style cannot take is done in `f32`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum MatmulStyle {
+    /// Cooperative matrices: both factors are rounded to `f16`, and sums are `f32`.
     Cooperative,
+    /// Packed dot products: activations are rounded to bytes, with a scale for every 32.
     Int8,
+    /// `f32`, in register tiles of 16 tokens.
     Portable,
+    /// `f32`, in tiles of 8 tokens, for devices with few registers.
+    Narrow,
 }
 
-/// The choices that depend on the device.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+/// The kernels in use on one GPU.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct KernelChoice {
+    /// Its name.
+    pub device: String,
+    /// For up to 8 tokens.
+    pub matvec: MatVecStyle,
+    /// For more.
+    pub matmul: MatmulStyle,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Styles {
     pub matvec: MatVecStyle,
     pub matmul: MatmulStyle,
@@ -36,21 +55,48 @@ pub struct Styles {
 impl Styles {
     /// The best choice that can be argued from the device's features alone.
     pub fn by_rule(profile: &Profile) -> Self {
-        if profile.software {
+        let (matvec, matmul) = match profile {
             // Its cooperative matrices and dot products are emulated.
-            return Self { matvec: MatVecStyle::Whole, matmul: MatmulStyle::Portable };
-        }
-        let matmul = match profile {
-            Profile { cooperative: Some(_), .. } => MatmulStyle::Cooperative,
-            Profile { fast_dot4: true, .. } => MatmulStyle::Int8,
-            _ => MatmulStyle::Portable,
+            Profile { software: true, .. } => (MatVecStyle::Whole, MatmulStyle::Narrow),
+            Profile { cooperative: Some(_), .. } => (MatVecStyle::Sliced, MatmulStyle::Cooperative),
+            Profile { fast_dot4: true, .. } => (MatVecStyle::Sliced, MatmulStyle::Int8),
+            _ => (MatVecStyle::Sliced, MatmulStyle::Portable),
         };
-        Self { matvec: MatVecStyle::Sliced, matmul }
+        Self { matvec, matmul }
+    }
+
+    pub fn is_supported(&self, profile: &Profile) -> bool {
+        self.matmul != MatmulStyle::Cooperative || profile.cooperative.is_some()
+    }
+
+    /// The rule's choice with each mat-vec style, and with each matmul style that the device can run. It comes first.
+    pub fn supported(profile: &Profile) -> [Vec<Self>; 2] {
+        use {MatVecStyle::*, MatmulStyle::*};
+        let rule = Self::by_rule(profile);
+        let matvecs = [Sliced, Deep, Whole].map(|matvec| Self { matvec, ..rule }).to_vec();
+        let matmuls = [Cooperative, Int8, Portable, Narrow].map(|matmul| Self { matmul, ..rule }).to_vec();
+        [matvecs, matmuls].map(|mut styles| {
+            styles.retain(|styles| styles.is_supported(profile));
+            styles.sort_by_key(|&styles| styles != rule);
+            styles
+        })
+    }
+
+    /// Those that could win. Emulated arithmetic cannot.
+    pub fn worth_timing(profile: &Profile) -> [Vec<Self>; 2] {
+        let [matvecs, mut matmuls] = Self::supported(profile);
+        matmuls.retain(|styles| match styles.matmul {
+            MatmulStyle::Cooperative => !profile.software,
+            MatmulStyle::Int8 => profile.fast_dot4 && !profile.software,
+            MatmulStyle::Portable | MatmulStyle::Narrow => true,
+        });
+        [matvecs, matmuls]
     }
 }
 
-pub fn knob(name: &str, default: u32) -> u32 {
-    std::env::var(name).map_or(default, |v| v.parse().unwrap())
+/// More workgroup memory than this would leave a compute unit with too few workgroups.
+fn shared_budget(profile: &Profile) -> u32 {
+    profile.shared_bytes.min(32 << 10)
 }
 
 pub fn matvec(piece: &Piece, gather: bool, tokens: u32, style: MatVecStyle, profile: &Profile) -> MatVec {
@@ -58,23 +104,21 @@ pub fn matvec(piece: &Piece, gather: bool, tokens: u32, style: MatVecStyle, prof
     let projection = piece.projection.clone();
     let row_spans = projection.columns.div_ceil(64);
     let fills = |lanes: &u32| projection.groups(*lanes) >= 2 * profile.compute_units;
-    let sliced_lanes = [64, 32].into_iter().find(fills).unwrap_or(16);
-    let (lanes, mut most_slices, mut spans) = match style {
-        MatVecStyle::Sliced => (sliced_lanes, THREADS / sliced_lanes, 4),
-        MatVecStyle::Deep => (16.max(sliced_lanes / 2), THREADS / 16.max(sliced_lanes / 2), 2),
-        MatVecStyle::Whole => (knob("L", 128), 1, knob("S", 4)),
+    let widest = [64, 32].into_iter().find(fills).unwrap_or(16);
+    let (lanes, threads, spans) = match style {
+        MatVecStyle::Sliced => (widest, THREADS, 4),
+        MatVecStyle::Deep => (16.max(widest / 2), THREADS, 2),
+        MatVecStyle::Whole => (128, 128, 4),
     };
-    // The code is unrolled over tokens and spans, and 4 spans of floats would not fit in registers.
-    if tokens > 1 || !projection.is_integer() {
-        spans = 1;
-    }
-    let rows_per_lane = (knob("R", 1) / projection.part_matrices()).max(1);
-    let mut kernel = MatVec { projection, norm: piece.norm, gather, tokens, lanes, rows_per_lane, slices: 1, spans };
+    // The code is unrolled over tokens and spans, and several spans of floats would not fit in registers.
+    let spans = if tokens == 1 && projection.is_integer() { spans } else { 1 };
+    let mut kernel = MatVec { projection, norm: piece.norm, gather, tokens, lanes, slices: 1, spans };
+    let mut most_slices = threads / lanes;
     loop {
         // As few slices as finish in the same number of rounds, so that none is idle.
         let runs = row_spans.div_ceil(spans);
         kernel.slices = runs.div_ceil(runs.div_ceil(most_slices));
-        if kernel.shared_bytes() <= profile.shared_bytes.min(32 << 10) || most_slices == 1 {
+        if kernel.shared_bytes() <= shared_budget(profile) || most_slices == 1 {
             return kernel;
         }
         most_slices /= 2;
@@ -83,8 +127,8 @@ pub fn matvec(piece: &Piece, gather: bool, tokens: u32, style: MatVecStyle, prof
 
 pub fn matmul(piece: &Piece, style: MatmulStyle, profile: &Profile) -> Matmul {
     let projection = piece.projection.clone();
-    // Two streams a lane halve the loads of the input for each multiply-add.
-    let rows_per_lane = (knob("MR", 2) / projection.part_matrices()).max(1);
+    // Two rows a lane halve the loads of the input for each multiply-add.
+    let rows_per_lane = 2 / projection.part_matrices();
     // Halves would lose the range or the precision of `f32` weights.
     let fits_halves = projection.matrices().all(|matrix| matrix.format.name != "f32");
     let (tier, tokens) = match (style, profile.cooperative) {
@@ -92,7 +136,8 @@ pub fn matmul(piece: &Piece, style: MatmulStyle, profile: &Profile) -> Matmul {
             (Tier::Cooperative { side: matrices.side, subgroup: matrices.largest_subgroup }, 4 * matrices.side)
         }
         (MatmulStyle::Int8, _) if projection.is_integer() => (Tier::Int8 { rows_per_lane }, 16),
-        _ => (Tier::Portable { rows_per_lane }, knob("MT", 16)),
+        (MatmulStyle::Narrow, _) => (Tier::Portable { rows_per_lane }, 8),
+        _ => (Tier::Portable { rows_per_lane }, 16),
     };
     Matmul { projection, tier, tokens }
 }
@@ -103,7 +148,7 @@ pub fn attention(heads: Heads, scale: f32, lone: bool, profile: &Profile) -> Att
     loop {
         let queries = if lone { heads.group.div_ceil(heads.group.div_ceil(most_queries)) } else { most_queries };
         let kernel = Attention { heads, scale: scale.into(), append: lone, queries, threads: 128 };
-        if kernel.shared_bytes() <= profile.shared_bytes.min(32 << 10) || most_queries == 1 {
+        if kernel.shared_bytes() <= shared_budget(profile) || most_queries == 1 {
             return kernel;
         }
         most_queries /= 2;

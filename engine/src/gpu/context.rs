@@ -39,7 +39,7 @@ pub struct Submission {
 
 impl Context {
     pub fn open(gpu: &Gpu, profile: Profile) -> Result<Self> {
-        let mut features = gpu.adapter.features() & wgpu::Features::TIMESTAMP_QUERY;
+        let mut features = gpu.adapter.features() & (wgpu::Features::TIMESTAMP_QUERY | wgpu::Features::PIPELINE_CACHE);
         if profile.cooperative.is_some() {
             features |= Cooperative::FEATURES;
         }

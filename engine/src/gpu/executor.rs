@@ -5,32 +5,20 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::cache::Cache;
-use super::choose::Styles;
+use super::choose::{KernelChoice, Styles};
 use super::context::Context;
 use super::frame::Frame;
 use super::fuse::Slot;
+use super::inputs::{Feed, Inputs};
 use super::pipelines::Pipelines;
-use super::recorder::{Command, Dispatch, Recorder};
+use super::recorder::{Dispatch, Recorder, commands_for};
 use super::resident::Resident;
 use super::schedule::{self, Extent, Launch, Mode};
 use super::stopwatch::{KernelTime, Stopwatch};
-use super::uniforms::{SamplerHeader, SequenceUniform, StepUniform};
 use crate::Result;
 use crate::program::{Capacity, Program, Sequence};
 use crate::reader::WeightReader;
 use crate::sample::Draw;
-
-/// What a step starts from.
-#[derive(Debug, Clone, Copy)]
-pub enum Feed<'a> {
-    Tokens(&'a [u32]),
-    /// The token last picked for the step's one sequence.
-    Picked,
-    /// `[tokens, width]`
-    Residual(&'a [f32]),
-    /// The residual stream that the last step left.
-    Kept,
-}
 
 /// What a step ends with. The last two run the output stage, which must be among the step's.
 #[derive(Debug, Clone, Copy)]
@@ -53,7 +41,7 @@ pub struct Ticket {
 /// A list of dispatches that is bound once and recorded at every step.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 enum Section {
-    Stage(usize, Mode),
+    Stage(usize, Mode, Styles),
     Sampling,
 }
 
@@ -66,8 +54,8 @@ pub struct Executor {
     spare_frames: Vec<Frame>,
     pub(super) capacity: Capacity,
     width: usize,
-    vocabulary: usize,
-    output_stage: usize,
+    pub(super) vocabulary: usize,
+    pub(super) output_stage: usize,
     pub(super) context: Arc<Context>,
 }
 
@@ -92,6 +80,10 @@ impl Executor {
 
     pub fn fill(&mut self, reader: &WeightReader<'_>) -> Result<()> {
         self.resident.fill(&self.context, reader)
+    }
+
+    pub fn kernel_choice(&self) -> KernelChoice {
+        KernelChoice { device: self.context.info.name.clone(), matvec: self.styles.matvec, matmul: self.styles.matmul }
     }
 
     pub fn new_cache(&mut self) -> Result<Cache> {
@@ -122,7 +114,7 @@ impl Executor {
             return Ok(tokens);
         }
         let body = self.resident.stages.keys().filter(|&&stage| stage != self.output_stage);
-        let sections: Vec<_> = body.map(|&stage| Section::Stage(stage, Mode::Many)).collect();
+        let sections: Vec<_> = body.map(|&stage| Section::Stage(stage, Mode::Many, self.styles)).collect();
         self.prepare(&sections)?;
         let too_long = |tokens| {
             let launches = sections.iter().flat_map(|section| &self.sections[section]).map(|dispatch| &dispatch.launch);
@@ -153,30 +145,28 @@ impl Executor {
         assert!((1..=self.capacity.batch).contains(&tokens) && outputs.iter().all(|&row| row < tokens));
         assert!(sequences.iter().all(|sequence| sequence.position + sequence.tokens <= self.capacity.context));
 
-        let body =
-            stages.filter(|&stage| stage != self.output_stage).map(|stage| Section::Stage(stage, Mode::of(tokens)));
-        let output = (!outputs.is_empty()).then(|| Section::Stage(self.output_stage, Mode::of(outputs.len())));
+        let body = stages
+            .filter(|&stage| stage != self.output_stage)
+            .map(|stage| Section::Stage(stage, Mode::of(tokens), self.styles));
+        let output =
+            (!outputs.is_empty()).then(|| Section::Stage(self.output_stage, Mode::of(outputs.len()), self.styles));
         let sections: Vec<_> =
             body.chain(output).chain(matches!(fetch, Fetch::Token(_)).then_some(Section::Sampling)).collect();
         self.prepare(&sections)?;
 
-        let mut frame = self.take_frame()?;
+        let mut inputs = Inputs::new(feed, sequences, outputs);
+        if let Fetch::Token(draw) = fetch {
+            inputs.add_draw(draw, self.vocabulary);
+        }
+        let mut frame = self.spare_frames.pop().map_or_else(|| Frame::new(&self.context), Ok)?;
         let context = &*self.context;
         let submission = context.checked(0, || {
             let mut encoder = context.device.create_command_encoder(&Default::default());
-            send_inputs(
-                &self.resident,
-                context,
-                &mut frame,
-                &mut encoder,
-                (feed, fetch),
-                sequences,
-                outputs,
-                self.vocabulary,
-            )?;
+            let writes = inputs.record(&self.resident, &mut encoder);
+            frame.send(context, &mut encoder, &writes)?;
             let mut commands = Vec::new();
             for section in &sections {
-                let stage = if let Section::Stage(stage, _) = section { *stage } else { self.output_stage };
+                let stage = if let Section::Stage(stage, ..) = section { *stage } else { self.output_stage };
                 commands.extend(commands_for(&self.sections[section], stage, sequences));
             }
             self.recorder.submit(context, encoder, &commands, |encoder| {
@@ -204,18 +194,12 @@ impl Executor {
         Ok(())
     }
 
-    fn take_frame(&mut self) -> Result<Frame> {
-        self.spare_frames.pop().map_or_else(|| Frame::new(&self.context), Ok)
-    }
-
     /// Compiles and binds those of `sections` that have not run before.
     fn prepare(&mut self, sections: &[Section]) -> Result<()> {
         let launches = |section: &Section| match *section {
-            Section::Stage(stage, mode) => {
+            Section::Stage(stage, mode, styles) => {
                 let tasks = self.resident.stages[&stage].layout.tasks.iter();
-                tasks
-                    .flat_map(|task| schedule::launches(task, stage, mode, self.styles, &self.context.profile))
-                    .collect()
+                tasks.flat_map(|task| schedule::launches(task, stage, mode, styles, &self.context.profile)).collect()
             }
             Section::Sampling => schedule::sampling(self.vocabulary as u32),
         };
@@ -227,88 +211,15 @@ impl Executor {
         let kernels = missing.iter().flat_map(|(_, launches)| launches).map(|launch| &launch.kernel);
         self.pipelines.compile(&self.context, kernels)?;
         for (section, launches) in missing {
-            let bind = |launch| self.resident.bind(&self.context, &mut self.pipelines, launch);
-            let dispatches = self.context.checked(0, || Ok(launches.into_iter().map(bind).collect()))?;
+            let dispatches = self.bind(launches)?;
             self.sections.insert(section, dispatches);
         }
         Ok(())
     }
-}
 
-/// The commands that run `dispatches` of `stage` on a step.
-pub(super) fn commands_for<'a>(
-    dispatches: &'a [Dispatch],
-    stage: usize,
-    sequences: &'a [Sequence<'_, Cache>],
-) -> Vec<Command<'a>> {
-    let whole = Extent { tokens: sequences.iter().map(|sequence| sequence.tokens).sum(), position: 0 };
-    let command =
-        |dispatch: &'a Dispatch, cache, extent| Some(Command { dispatch, cache, work: dispatch.launch.work(extent)? });
-    let mut commands = Vec::with_capacity(dispatches.len());
-    for run in dispatches.chunk_by(|a, b| a.launch.cache == b.launch.cache) {
-        let Some(piece) = run[0].launch.cache else {
-            commands.extend(run.iter().filter_map(|dispatch| command(dispatch, None, whole)));
-            continue;
-        };
-        // A sequence's dispatches stay together, since all sequences share the buffer of partial results.
-        for sequence in sequences {
-            let (_, cache) = &sequence.cache.pieces[&stage][piece];
-            commands.extend(run.iter().filter_map(|dispatch| command(dispatch, Some(cache), extent_of(sequence))));
-        }
+    /// Binds launches whose kernels have been compiled.
+    pub(super) fn bind(&mut self, launches: Vec<Launch>) -> Result<Vec<Dispatch>> {
+        let bind = |launch| self.resident.bind(&self.context, &mut self.pipelines, launch);
+        self.context.checked(0, || Ok(launches.into_iter().map(bind).collect()))
     }
-    commands
-}
-
-fn extent_of(sequence: &Sequence<'_, Cache>) -> Extent {
-    Extent { tokens: sequence.tokens, position: sequence.position }
-}
-
-#[allow(clippy::too_many_arguments)]
-fn send_inputs(
-    resident: &Resident,
-    context: &Context,
-    frame: &mut Frame,
-    encoder: &mut wgpu::CommandEncoder,
-    (feed, fetch): (Feed<'_>, Fetch<'_>),
-    sequences: &[Sequence<'_, Cache>],
-    outputs: &[usize],
-    vocabulary: usize,
-) -> Result<()> {
-    let mut step = StepUniform { outputs: outputs.len() as u32, ..Default::default() };
-    step.output_rows.iter_mut().zip(outputs).for_each(|(slot, &row)| *slot = row as u32);
-    let uniforms = sequences.iter().map(|sequence| {
-        let (split_size, splits) = extent_of(sequence).splits();
-        let first_row = step.tokens;
-        step.tokens += sequence.tokens as u32;
-        let [tokens, position, split_size, splits] =
-            [sequence.tokens, sequence.position, split_size, splits].map(|n| n as u32);
-        SequenceUniform { first_row, tokens, position, split_size, splits }
-    });
-    let uniforms: Vec<_> = uniforms.collect();
-
-    let mut writes = vec![(&resident.step, bytemuck::bytes_of(&step))];
-    writes.extend(
-        sequences
-            .iter()
-            .zip(&uniforms)
-            .map(|(sequence, uniform)| (&sequence.cache.sequence, bytemuck::bytes_of(uniform))),
-    );
-    match feed {
-        Feed::Tokens(tokens) => writes.push((&resident.tokens, bytemuck::cast_slice(tokens))),
-        Feed::Residual(residual) => writes.push((resident.scratch(Slot::Residual), bytemuck::cast_slice(residual))),
-        Feed::Picked => encoder.copy_buffer_to_buffer(&sequences[0].cache.picked, 0, &resident.tokens, 0, 4),
-        Feed::Kept => {}
-    }
-    let sampler;
-    if let Fetch::Token(draw) = fetch {
-        // The token being fed is the most recent of all, and the host has yet to see it.
-        let unseen = matches!(feed, Feed::Picked) && draw.rules.penalty_window() > 0;
-        let header = SamplerHeader::new(draw, unseen.into(), vocabulary);
-        sampler = [bytemuck::bytes_of(&header), bytemuck::cast_slice(draw.recent)].concat();
-        writes.push((&resident.sampler, &sampler));
-        if unseen {
-            encoder.copy_buffer_to_buffer(&sequences[0].cache.picked, 0, &resident.sampler, sampler.len() as u64, 4);
-        }
-    }
-    frame.send(context, encoder, &writes)
 }

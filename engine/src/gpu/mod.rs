@@ -4,11 +4,14 @@
 //! bindings, and [`schedule`] lists the dispatches, with variants from [`choose`]. The rest owns wgpu objects.
 
 mod cache;
+mod ceilings;
+mod check;
 mod choose;
 mod context;
 mod executor;
 mod frame;
 mod fuse;
+mod inputs;
 mod layout;
 mod memory;
 mod pace;
@@ -19,15 +22,21 @@ mod recorder;
 mod resident;
 mod schedule;
 mod stopwatch;
+mod tune;
 mod uniforms;
 mod vulkan;
 mod weights;
 
 pub use cache::Cache;
+pub use ceilings::{Ceilings, ceilings};
+pub use check::{KernelCheck, Workbench};
+pub use choose::{KernelChoice, MatVecStyle, MatmulStyle};
 pub use context::Context;
-pub use executor::{Executor, Feed, Fetch, Ticket};
+pub use executor::{Executor, Fetch, Ticket};
+pub use inputs::Feed;
 pub use profile::Profile;
 pub use stopwatch::KernelTime;
+pub use tune::{Progress, Store, Tuning};
 
 use crate::Result;
 use crate::program::{Capacity, Program, StageBytes};

@@ -12,9 +12,26 @@ use crate::Result;
 pub struct Pipelines {
     compiled: HashMap<Kernel, wgpu::ComputePipeline>,
     layouts: HashMap<&'static [Binding], wgpu::BindGroupLayout>,
+    /// The driver's own, where it is to be kept between runs.
+    cache: Option<wgpu::PipelineCache>,
 }
 
 impl Pipelines {
+    /// Has the driver collect what it compiles, starting from `data` that [`Self::compiled_data`] once gave.
+    pub fn keep_compiled(&mut self, context: &Context, data: Option<Vec<u8>>) {
+        if context.device.features().contains(wgpu::Features::PIPELINE_CACHE) {
+            let descriptor = wgpu::PipelineCacheDescriptor { label: None, data: data.as_deref(), fallback: true };
+            #[allow(unsafe_code, reason = "a driver trusts its cache")]
+            // SAFETY: the data is what this driver gave, and its checksum has been verified.
+            let create = || Ok(unsafe { context.device.create_pipeline_cache(&descriptor) });
+            self.cache = context.checked(0, create).ok();
+        }
+    }
+
+    pub fn compiled_data(&self) -> Option<Vec<u8>> {
+        self.cache.as_ref()?.get_data()
+    }
+
     /// Compiles, on all cores, those of `kernels` that are new.
     pub fn compile<'a>(&mut self, context: &Context, kernels: impl Iterator<Item = &'a Kernel>) -> Result<()> {
         let missing: HashSet<_> = kernels.filter(|kernel| !self.compiled.contains_key(kernel)).collect();
@@ -22,8 +39,11 @@ impl Pipelines {
             (kernel, kernel.bind_groups().into_iter().map(|group| self.layout(context, group).clone()).collect())
         };
         let missing: Vec<(_, Vec<_>)> = missing.into_iter().map(with_layouts).collect();
-        let compile = |(kernel, layouts): (&Kernel, Vec<_>)| Ok((kernel.clone(), compile(context, kernel, &layouts)?));
-        self.compiled.extend(missing.into_par_iter().map(compile).collect::<Result<Vec<_>>>()?);
+        let compile = |(kernel, layouts): (&Kernel, Vec<_>)| {
+            Ok((kernel.clone(), compile(context, kernel, &layouts, self.cache.as_ref())?))
+        };
+        let compiled = missing.into_par_iter().map(compile).collect::<Result<Vec<_>>>()?;
+        self.compiled.extend(compiled);
         Ok(())
     }
 
@@ -67,7 +87,12 @@ impl Pipelines {
     }
 }
 
-fn compile(context: &Context, kernel: &Kernel, layouts: &[wgpu::BindGroupLayout]) -> Result<wgpu::ComputePipeline> {
+fn compile(
+    context: &Context,
+    kernel: &Kernel,
+    layouts: &[wgpu::BindGroupLayout],
+    cache: Option<&wgpu::PipelineCache>,
+) -> Result<wgpu::ComputePipeline> {
     let (device, label) = (&context.device, Some(kernel.name()));
     let source = wgpu::ShaderSource::Wgsl(kernel.source().into());
     let checks = if context.profile.guarded {
@@ -96,7 +121,7 @@ fn compile(context: &Context, kernel: &Kernel, layouts: &[wgpu::BindGroupLayout]
                 constants: &[],
                 zero_initialize_workgroup_memory: context.profile.guarded,
             },
-            cache: None,
+            cache,
         }))
     })
 }

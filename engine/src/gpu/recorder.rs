@@ -3,11 +3,13 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use super::cache::Cache;
 use super::context::{Context, Submission};
 use super::pace::Pace;
-use super::schedule::{Launch, Work};
+use super::schedule::{Extent, Launch, Work};
 use super::stopwatch::Stopwatch;
 use crate::Result;
+use crate::program::Sequence;
 
 /// A launch with its pipeline and its buffers bound.
 pub struct Dispatch {
@@ -116,4 +118,28 @@ impl Recorder {
         }
         Ok(())
     }
+}
+
+/// The commands that run `dispatches` of `stage` on a step.
+pub fn commands_for<'a>(
+    dispatches: &'a [Dispatch],
+    stage: usize,
+    sequences: &'a [Sequence<'_, Cache>],
+) -> Vec<Command<'a>> {
+    let whole = Extent { tokens: sequences.iter().map(|sequence| sequence.tokens).sum(), position: 0 };
+    let command =
+        |dispatch: &'a Dispatch, cache, extent| Some(Command { dispatch, cache, work: dispatch.launch.work(extent)? });
+    let mut commands = Vec::with_capacity(dispatches.len());
+    for run in dispatches.chunk_by(|a, b| a.launch.cache == b.launch.cache) {
+        let Some(piece) = run[0].launch.cache else {
+            commands.extend(run.iter().filter_map(|dispatch| command(dispatch, None, whole)));
+            continue;
+        };
+        // A sequence's dispatches stay together, since all sequences share the buffer of partial results.
+        for sequence in sequences {
+            let (_, cache) = &sequence.cache.pieces[&stage][piece];
+            commands.extend(run.iter().filter_map(|dispatch| command(dispatch, Some(cache), Extent::of(sequence))));
+        }
+    }
+    commands
 }

@@ -6,10 +6,10 @@ use super::Profile;
 use super::choose::{self, Styles};
 use super::fuse::{Attend, Project, Slot};
 use super::layout::{MAX_SPLITS, Piece, Task};
-use crate::program::OUTPUT_ROWS;
+use crate::program::{OUTPUT_ROWS, Sequence};
 
 /// Which kernels a step's tokens go through.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Mode {
     /// Mat-vec.
     One,
@@ -57,6 +57,10 @@ pub struct Extent {
 }
 
 impl Extent {
+    pub fn of<Cache>(sequence: &Sequence<'_, Cache>) -> Self {
+        Self { tokens: sequence.tokens, position: sequence.position }
+    }
+
     /// The positions in each split of attention, and how many splits there are.
     pub fn splits(self) -> (usize, usize) {
         /// Up to here, one workgroup is done sooner than several and their merge.
@@ -115,7 +119,7 @@ impl Launch {
             }),
             Kernel::Merge(heads) => (extent.splits().1 > 1).then(|| light([heads.kv_heads * heads.group, 1, 1])),
             Kernel::Scan { vocabulary } => Some(light([vocabulary.div_ceil(SAMPLING_CHUNK), 1, 1])),
-            Kernel::Pick { .. } => Some(light([1, 1, 1])),
+            Kernel::Pick { .. } | Kernel::Probe(_) => Some(light([1, 1, 1])),
         }
     }
 }

@@ -8,8 +8,8 @@ use onecopy_loader::gguf::{Gguf, Header};
 
 use super::runner::{Caches, Runner};
 use super::{Model, Shared};
-use crate::device::{HostMemory, host_memory};
-use crate::gpu::{self, Context, Profile};
+use crate::device::{DeviceInfo, HostMemory, host_memory};
+use crate::gpu::{self, Context, KernelCheck, Profile, Progress, Store, Tuning};
 use crate::plan::{DeviceFootprint, Footprint, Machine, Plan, Request, Target};
 use crate::program::{Capacity, Op, Program, Role};
 use crate::reader::WeightReader;
@@ -37,6 +37,26 @@ pub enum LoadEvent<'a> {
         /// In all.
         total: u64,
     },
+    /// A GPU's kernels are being checked and timed, which is remembered for the next load.
+    #[non_exhaustive]
+    Tuning {
+        /// Its name.
+        device: &'a str,
+        /// Steps so far.
+        done: usize,
+        /// In all, at most.
+        total: usize,
+    },
+    /// A kernel gave wrong results on a GPU, so another variant is used.
+    #[non_exhaustive]
+    KernelDropped {
+        /// Its name.
+        device: &'a str,
+        /// Which kernel, and how wrong.
+        check: &'a KernelCheck,
+    },
+    /// The tuning could not be written, so the next load will tune again.
+    TuningNotSaved(&'a std::io::Error),
 }
 
 pub(super) type Events<'a> = dyn Fn(LoadEvent<'_>) -> ControlFlow<()> + Sync + 'a;
@@ -75,13 +95,10 @@ impl<'a> Planner<'a> {
     }
 
     pub fn load(mut self, file: Gguf, events: &Events<'_>) -> Result<Model> {
-        let tell = |event| if events(event).is_break() { Err(Error::Cancelled) } else { Ok(()) };
         let mut contexts = vec![None; self.profiles.len()];
         let (plan, mut gpus) = loop {
             let plan = self.plan()?;
-            if events(LoadEvent::Planned(&plan)).is_break() {
-                return Err(Error::Cancelled);
-            }
+            tell(events, LoadEvent::Planned(&plan))?;
             match self.allocate(&plan, &mut contexts) {
                 Ok(gpus) => break (plan, gpus),
                 Err((index, Error::OutOfMemory { .. })) => {
@@ -89,7 +106,7 @@ impl<'a> Planner<'a> {
                     let granted = contexts[index].take().map_or(0, |context: Arc<Context>| context.allocator.peak());
                     // Less than the plan took, whatever failed, so the tries come to an end.
                     self.machine.gpus[index].limit((granted as f64 * 0.97) as u64);
-                    tell(LoadEvent::Refused { device: &self.options.gpus[index].info.name, granted })?;
+                    tell(events, LoadEvent::Refused { device: &self.options.gpus[index].info.name, granted })?;
                 }
                 Err((_, error)) => return Err(error),
             }
@@ -111,8 +128,11 @@ impl<'a> Planner<'a> {
                 events(LoadEvent::Progress { done, total }).is_continue()
             },
         };
-        for (executor, _) in gpus.iter_mut().flatten() {
-            executor.fill(&reader)?;
+        for (allocated, gpu) in gpus.iter_mut().zip(&self.options.gpus) {
+            if let Some((executor, cache)) = allocated {
+                executor.fill(&reader)?;
+                self.choose_kernels(executor, cache, &gpu.info, reader.file, events)?;
+            }
         }
         let on_cpu = plan.placement.stages_on(Target::Cpu);
         let cpu = cpu::Executor::load(&self.program, &on_cpu, plan.capacity(), self.options.threads, &reader)?;
@@ -121,6 +141,27 @@ impl<'a> Planner<'a> {
         let spare = Caches { gpus: caches, cpu: cpu.new_cache()? };
         let runner = Mutex::new(Runner::new(&self.program, &plan.placement.targets, gpus, cpu, spare));
         Ok(Model(Arc::new(Shared { plan, vocabulary: self.program.vocabulary, token_bytes, runner })))
+    }
+
+    fn choose_kernels(
+        &self,
+        executor: &mut gpu::Executor,
+        cache: &mut gpu::Cache,
+        info: &DeviceInfo,
+        file: &Gguf,
+        events: &Events<'_>,
+    ) -> Result<()> {
+        let device = &info.name;
+        let pass_on = |progress: Progress<'_>| match progress {
+            Progress::Step { done, total } => tell(events, LoadEvent::Tuning { device, done, total }),
+            Progress::Dropped(check) => tell(events, LoadEvent::KernelDropped { device, check }),
+            Progress::NotSaved(cause) => tell(events, LoadEvent::TuningNotSaved(cause)),
+        };
+        let mut store = self.options.tune.then(|| Store::open(self.options.tuning_folder.as_deref(), info));
+        executor.choose_kernels(
+            self.options.matmul,
+            store.as_mut().map(|store| Tuning { file, cache, store, tell: &pass_on }),
+        )
     }
 
     /// Takes all that `plan` needs on each GPU, one session's cache included. An error comes with the GPU's index.
@@ -147,6 +188,10 @@ impl<'a> Planner<'a> {
             .map(|(index, context)| on(index, context).map_err(|error| (index, error)))
             .collect()
     }
+}
+
+fn tell(events: &Events<'_>, event: LoadEvent<'_>) -> Result<()> {
+    if events(event).is_break() { Err(Error::Cancelled) } else { Ok(()) }
 }
 
 type Allocated = (gpu::Executor, gpu::Cache);

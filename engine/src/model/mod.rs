@@ -14,7 +14,7 @@ pub use session::Session;
 
 use self::runner::Runner;
 use crate::plan::Plan;
-use crate::{KernelTime, Result};
+use crate::{KernelChoice, KernelTime, Result};
 
 /// A model's weights on their devices. Clones share them, and any number of [`Session`]s can use them.
 #[derive(Clone)]
@@ -47,6 +47,11 @@ impl Model {
     /// The most memory that its weights, scratch and caches have taken at once on all GPUs.
     pub fn peak_gpu_bytes(&self) -> u64 {
         self.runner().gpus().map(|gpu| gpu.peak_bytes()).sum()
+    }
+
+    /// The kernels in use on each GPU.
+    pub fn kernels(&self) -> Vec<KernelChoice> {
+        self.runner().gpus().map(|gpu| gpu.kernel_choice()).collect()
     }
 
     /// Runs `work`, and returns the time that each GPU kernel took in it, longest first. Steps are slower meanwhile.

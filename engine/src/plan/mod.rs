@@ -6,7 +6,7 @@ mod report;
 #[cfg(test)]
 mod tests;
 
-pub use machine::{GpuMemory, Machine};
+pub use machine::Machine;
 pub use place::{DeviceFootprint, Footprint, Placement, Target};
 pub use report::{ContextChoice, DevicePlan, Overflow, Plan, Pool, Usage};
 

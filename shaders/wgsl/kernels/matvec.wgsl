@@ -87,12 +87,9 @@ fn norm_scale(token: u32) -> f32 {
 #for part in parts
 #set part_index = loop.index0
 fn part_{{ part_index }}(group: u32, local: u32) {
-    let first_row = group * LANES * {{ rows_per_lane }}u;
     let lane = local % LANES;
     let slice = {{ "local / LANES" if slices > 1 else "0u" }};
-    #for stream in part.streams
-    let row_{{ stream.id }} = min(first_row + {{ stream.row }}u * LANES + lane, {{ part.rows - 1 }}u);
-    #endfor
+    let row = min(group * LANES + lane, {{ part.rows - 1 }}u);
     var sums = array<array<f32, STREAMS>, TOKENS>();
 
     for (var round = 0u; round < (ROW_SPANS + ROUND_SPANS - 1u) / ROUND_SPANS; round++) {
@@ -107,10 +104,10 @@ fn part_{{ part_index }}(group: u32, local: u32) {
             #set per_unit = stream.format.unit_spans
             #set id = stream.id ~ "_" ~ j
             #if spans < per_unit
-            {{ open_unit(id, stream, "row_" ~ stream.id, "run / %du" | format(per_unit // spans)) }}
+            {{ open_unit(id, stream, "row", "run / %du" | format(per_unit // spans)) }}
             {{ open_span(id, stream, "run %% %du * SPANS + %du" | format(per_unit // spans, j)) }}
             #else
-            {{ open_unit(id, stream, "row_" ~ stream.id, "min(run * %du + %du, %du)" | format(spans // per_unit, j // per_unit, stream.row_units - 1)) }}
+            {{ open_unit(id, stream, "row", "min(run * %du + %du, %du)" | format(spans // per_unit, j // per_unit, stream.row_units - 1)) }}
             {{ open_span(id, stream, (j % per_unit) ~ "u") }}
             #endif
             #endfor
@@ -162,17 +159,13 @@ fn part_{{ part_index }}(group: u32, local: u32) {
     #endfor
     workgroupBarrier();
 
-    for (var token = slice; token < token_count(); token += SLICES) {
+    for (var token = slice; token < token_count() && group * LANES + lane == row; token += SLICES) {
         let scale = norm_scale(token);
-        #for streams in part.streams | batch(part.matrices | length)
-        if first_row + {{ loop.index0 }}u * LANES + lane < {{ part.rows }}u {
-            finish_{{ part_index }}(token, row_{{ streams[0].id }}, array(
-                #for stream in streams
-                product(token, {{ stream.id }}u, lane) * scale,
-                #endfor
-            ));
-        }
-        #endfor
+        finish_{{ part_index }}(token, row, array(
+            #for stream in part.streams
+            product(token, {{ stream.id }}u, lane) * scale,
+            #endfor
+        ));
     }
 }
 #endfor

@@ -1,71 +1,143 @@
-//! `onecopy bench`.
-use crate::loading::{self, ModelArgs};
-use anyhow::Result;
+//! `onecopy bench`: how fast a device runs a model, and how near that is to the most it could.
+
+mod measure;
+mod report;
+mod table;
+
 use std::ffi::OsString;
-use std::time::Instant;
+use std::io::{self, Write};
+
+use anyhow::{Context, Result, bail};
+use onecopy::device::{self, Choice};
+use onecopy::{Format, Gguf, Options, Shape};
+
+use self::measure::Workload;
+use crate::choice::visibility;
+use crate::loading::{self, ModelArgs};
+use crate::text::{note, print_json};
+
+/// Largest first.
+const SHAPES: [(&str, Shape); 3] = [("14b", Shape::QWEN_14B), ("8b", Shape::LLAMA_8B), ("1b", Shape::LLAMA_1B)];
+/// The shapes' own formats.
+const MIX: &str = "Q4_K_M";
+
 #[derive(Debug, clap::Args)]
+#[command(mut_arg("ctx", |ctx| ctx.help("The context length [default: what the timings need]")))]
 pub struct Args {
-    model: OsString,
-    #[arg(short, default_value_t = 512)]
-    p: usize,
-    #[arg(short, default_value_t = 128)]
-    n: usize,
-    #[arg(short, default_value_t = 3)]
-    r: usize,
+    /// A GGUF file or a Hugging Face repository. With none, the weights are random and nothing is downloaded
+    model: Option<OsString>,
+    /// The size of the random model [default: the largest that fits the GPU]
+    #[arg(long, conflicts_with = "model", ignore_case = true, value_parser = SHAPES.map(|(name, _)| name))]
+    shape: Option<String>,
+    /// The random model's format: Q4_K_M, or one type for every matrix, such as Q8_0 or F16 [default: Q4_K_M]
+    #[arg(long, conflicts_with = "model", value_parser = parse_quant, default_value = MIX, hide_default_value = true)]
+    quant: Quant,
+    #[command(flatten)]
+    workload: Workload,
+    /// Time each GPU in turn, and show them side by side
+    #[arg(long)]
+    all_devices: bool,
+    /// Print one JSON object
     #[arg(long)]
     json: bool,
-    #[arg(long)]
-    bare: bool,
+    /// Print Markdown, for sharing
+    #[arg(long, conflicts_with = "json")]
+    markdown: bool,
     #[command(flatten)]
     placement: ModelArgs,
 }
+
+/// One format for every matrix, or none for the mix.
+#[derive(Debug, Clone, Copy)]
+struct Quant(Option<Format>);
+
+fn parse_quant(name: &str) -> Result<Quant, String> {
+    let choices = [(MIX, None)].into_iter().chain(Format::ALL.iter().map(|&format| (format.name(), Some(format))));
+    let found = choices.clone().find(|(known, _)| known.eq_ignore_ascii_case(name));
+    found
+        .map(|(_, format)| Quant(format))
+        .ok_or_else(|| format!("choose from {}", choices.map(|(name, _)| name).collect::<Vec<_>>().join(", ")))
+}
+
 pub fn run(args: Args) -> Result<()> {
-    let model = args.placement.load(loading::open(&args.model)?, args.p)?;
-    let mut session = model.session()?;
-    let mut time = |p: usize, n: usize| -> Result<f64> {
-        session.rewind(0);
-        let prompt: Vec<u32> = (0..p as u32).map(|i| (i * 7919 + 13) % model.vocabulary() as u32).collect();
-        let start = Instant::now();
-        for token in session.generate(&prompt, &onecopy::Sampling::greedy(), n)? {
-            token?;
-        }
-        Ok(start.elapsed().as_secs_f64())
+    args.workload.validate(args.placement.ctx)?;
+    let choices = if args.all_devices { each_device()? } else { vec![args.placement.devices.choose()?] };
+    let options = |choice: &Choice| {
+        let mut options = args.placement.options(choice);
+        options.context.get_or_insert(args.workload.context());
+        options
     };
-    let (mut a, mut b) = (0f64, 0f64);
-    if args.p > 0 {
-        time(args.p.min(16), 1)?;
-    }
-    if args.n > 0 {
-        time(1, 2)?;
-    }
-    for _ in 0..args.r {
-        if args.p > 0 {
-            a = a.max(args.p as f64 / time(args.p, 1)?);
+    let shape = match (&args.model, &args.shape) {
+        (Some(_), _) => None,
+        (None, Some(name)) => SHAPES.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)),
+        (None, None) => Some(largest_that_fits(args.quant, &choices.iter().map(options).collect::<Vec<_>>())),
+    };
+    let open = || match (shape, &args.model) {
+        (Some((name, shape)), _) => {
+            let quant = args.quant.0.map_or(MIX, Format::name);
+            anyhow::Ok((format!("{name} {quant}, random weights"), random_model(shape, args.quant)?))
         }
-        if args.n > 0 {
-            b = b.max(args.n as f64 / time(1, args.n)?);
+        (None, model) => {
+            let file = loading::open(model.as_deref().context("no model was named")?)?;
+            Ok((file.path().file_name().unwrap_or_default().to_string_lossy().into_owned(), file))
         }
-    }
-    if !args.bare && !args.json {
-        for (p, n) in [(args.p, 1), (1, args.n)] {
-            if p * n == 0 {
-                continue;
+    };
+
+    let (mut reports, mut failures) = (Vec::new(), 0);
+    for choice in &choices {
+        let (name, file) = open()?;
+        match measure::run(name, file, &options(choice), &choice.reason, &args.workload) {
+            Ok(report) => reports.push(report),
+            Err(error) if args.all_devices => {
+                note(format_args!("error: {}: {error:#}", choice.gpus[0].info().name));
+                failures += 1;
             }
-            for k in model.profile(|| {
-                time(p, n).unwrap();
-                Ok(())
-            })? {
-                eprintln!(
-                    "{:40} {:5} {:9.2} ms {:6.2} GB/s",
-                    k.kernel,
-                    k.dispatches,
-                    k.seconds * 1e3 / n as f64,
-                    k.bytes as f64 / k.seconds / 1e9
-                );
-            }
-            eprintln!();
+            Err(error) => return Err(error),
         }
     }
-    println!("{}", serde_json::json!({"prefill": {"tokens_per_second": a}, "decode": {"tokens_per_second": b}}));
+    match (args.json, args.all_devices) {
+        (true, true) => print_json(&serde_json::json!({ "runs": reports }))?,
+        (true, false) => print_json(&reports[0])?,
+        (false, _) if reports.is_empty() => {}
+        (false, _) => write!(io::stdout(), "{}", table::render(&reports, args.markdown))?,
+    }
+    if failures > 0 {
+        bail!("{failures} of {} devices failed", choices.len());
+    }
     Ok(())
+}
+
+/// Every visible hardware GPU, or, where there is none, every software device.
+fn each_device() -> Result<Vec<Choice>> {
+    let gpus = device::gpus();
+    let has_hardware = gpus.iter().any(|gpu| gpu.info().is_hardware());
+    let (visibility, infos) = (visibility(), gpus.iter().map(|gpu| gpu.info().clone()).collect::<Vec<_>>());
+    let wanted = infos
+        .iter()
+        .filter(|info| info.is_hardware() == has_hardware && visibility.hidden_by(&infos, info.index).is_none());
+    let choices =
+        wanted.map(|info| device::choose(&info.index.to_string(), &visibility)).collect::<Result<Vec<_>, _>>()?;
+    if choices.is_empty() {
+        bail!("there is no Vulkan device to time; `onecopy doctor` says why");
+    }
+    Ok(choices)
+}
+
+/// The largest shape that is wholly on the GPU under each of `options`. A CPU gets the smallest, to be done soon.
+fn largest_that_fits(quant: Quant, options: &[Options]) -> &'static (&'static str, Shape) {
+    let fits = |shape: &Shape, options: &Options| {
+        let plan = random_model(shape, quant).and_then(|file| onecopy::plan(file.header(), options));
+        options.gpus.first().is_some_and(|gpu| gpu.info().is_hardware())
+            && plan.is_ok_and(|plan| plan.overflow.is_none())
+    };
+    let [.., smallest] = &SHAPES;
+    SHAPES.iter().find(|(_, shape)| options.iter().all(|options| fits(shape, options))).unwrap_or(smallest)
+}
+
+fn random_model(shape: &Shape, quant: Quant) -> onecopy::Result<Gguf> {
+    let mut shape = shape.clone();
+    if let Quant(Some(format)) = quant {
+        (shape.format, shape.richer_format) = (format, format);
+    }
+    shape.build()
 }

@@ -1,0 +1,47 @@
+//! A random model on one device, loaded only to have its kernels checked.
+
+use std::sync::Arc;
+
+use onecopy_loader::gguf::Gguf;
+
+use super::{Group, KernelCheck};
+use crate::device::Gpu;
+use crate::gpu::choose::Styles;
+use crate::gpu::{Cache, Context, Executor, Profile};
+use crate::program::Capacity;
+use crate::reader::WeightReader;
+use crate::{Result, Shape, models};
+
+pub struct Workbench {
+    pub(in crate::gpu) executor: Executor,
+    pub(in crate::gpu) cache: Cache,
+    pub(in crate::gpu) file: Arc<Gguf>,
+}
+
+impl Workbench {
+    pub fn new(gpu: &Gpu, profile: Profile, shape: &Shape, capacity: Capacity) -> Result<Self> {
+        Self::on(Context::open(gpu, profile)?, shape, capacity)
+    }
+
+    pub(in crate::gpu) fn on(context: Context, shape: &Shape, capacity: Capacity) -> Result<Self> {
+        let file = Arc::new(shape.build()?);
+        let program = models::build(file.header())?;
+        let stages: Vec<_> = (0..program.stages.len()).collect();
+        let mut executor = Executor::allocate(Arc::new(context), &program, &stages, capacity)?;
+        executor.fill(&WeightReader { file: &file, release: false, progress: &|_| true })?;
+        Ok(Self { cache: executor.new_cache()?, executor, file })
+    }
+
+    /// Checks the kernels that the rule chooses, or `every` variant that the device supports.
+    pub fn check(&mut self, every: bool) -> Result<Vec<KernelCheck>> {
+        let [matvecs, matmuls] = Styles::supported(&self.executor.context.profile).map(|mut all| {
+            all.truncate(if every { all.len() } else { 1 });
+            all
+        });
+        let mut subjects = self.executor.subjects(Group::Fixed, self.executor.styles);
+        for (group, styles) in [(Group::MatVec, matvecs), (Group::Matmul, matmuls)] {
+            subjects.extend(styles.into_iter().flat_map(|styles| self.executor.subjects(group, styles)));
+        }
+        self.executor.check(&subjects, &self.file, &mut self.cache)
+    }
+}

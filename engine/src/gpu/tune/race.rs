@@ -1,0 +1,83 @@
+//! Times styles against each other on a model's own weights.
+
+use std::time::Instant;
+
+use crate::Result;
+use crate::gpu::cache::Cache;
+use crate::gpu::choose::Styles;
+use crate::gpu::executor::Executor;
+use crate::gpu::frame::Frame;
+use crate::gpu::inputs::{Feed, Inputs};
+use crate::gpu::layout::Task;
+use crate::gpu::recorder::commands_for;
+use crate::gpu::schedule::{self, Extent, Launch, Mode};
+use crate::program::Sequence;
+
+/// The first candidate stands unless another is this much faster, which is more than the noise.
+const MARGIN: f64 = 0.97;
+const ROUNDS: usize = 3;
+
+/// The fastest of `candidates` for a step of up to `tokens`.
+pub fn fastest(executor: &mut Executor, cache: &mut Cache, candidates: &[Styles], tokens: usize) -> Result<Styles> {
+    if candidates.len() == 1 {
+        return Ok(candidates[0]);
+    }
+    executor.styles = candidates[0];
+    let tokens = executor.step_limit(0, tokens)?;
+    let lists = courses(executor, candidates, tokens);
+    executor.pipelines.compile(&executor.context, lists.iter().flatten().map(|launch| &launch.kernel))?;
+    let lists = lists.into_iter().map(|list| executor.bind(list)).collect::<Result<Vec<_>>>()?;
+
+    let Executor { context, resident, recorder, .. } = executor;
+    let sequences = &[Sequence { cache, position: 0, tokens }];
+    let (inputs, mut frame) = (Inputs::new(Feed::Kept, sequences, &[0]), Frame::new(context)?);
+    let mut seconds = vec![f64::INFINITY; lists.len()];
+    // In turns, because a GPU's clock rises as it warms.
+    for (index, dispatches) in lists.iter().enumerate().cycle().take(ROUNDS * lists.len()) {
+        context.checked(0, || {
+            let mut encoder = context.device.create_command_encoder(&Default::default());
+            let writes = inputs.record(resident, &mut encoder);
+            frame.send(context, &mut encoder, &writes)?;
+            let started = Instant::now();
+            let submission = recorder.submit(context, encoder, &commands_for(dispatches, 0, sequences), |_| Ok(()))?;
+            recorder.wait(context, submission)?;
+            seconds[index] = seconds[index].min(started.elapsed().as_secs_f64());
+            Ok(())
+        })?;
+    }
+    Ok(candidates[winner(&seconds)])
+}
+
+/// For each candidate, the projections of as many stages as make a short submission. They all have different weights,
+/// so no cache holds them. The output stage, which would outweigh a layer or two, comes in only after all layers.
+fn courses(executor: &Executor, candidates: &[Styles], tokens: usize) -> Vec<Vec<Launch>> {
+    let (mode, mut budget) = (Mode::of(tokens), executor.recorder.pace.submission_budget() / 2);
+    let mut lists = vec![Vec::new(); candidates.len()];
+    for (&stage, resident) in &executor.resident.stages {
+        if budget == 0 && lists[0].len() >= 4 || stage == executor.output_stage && mode == Mode::Many {
+            break;
+        }
+        for task in resident.layout.tasks.iter().filter(|task| matches!(task, Task::Project { .. })) {
+            let launches = |styles| schedule::launches(task, stage, mode, styles, &executor.context.profile);
+            let work =
+                launches(candidates[0]).into_iter().filter_map(|launch| launch.work(Extent { tokens, position: 0 }));
+            budget = budget.saturating_sub(work.map(|work| work.cost).sum());
+            lists.iter_mut().zip(candidates).for_each(|(list, &styles)| list.extend(launches(styles)));
+        }
+    }
+    lists
+}
+
+fn winner(seconds: &[f64]) -> usize {
+    let fastest = (0..seconds.len()).min_by(|&a, &b| seconds[a].total_cmp(&seconds[b])).unwrap_or(0);
+    if seconds[fastest] < seconds[0] * MARGIN { fastest } else { 0 }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_rule_loses_only_by_a_margin() {
+        assert_eq!(super::winner(&[1.0, 0.99, 1.2]), 0);
+        assert_eq!(super::winner(&[1.0, 0.9, 0.8]), 2);
+    }
+}
