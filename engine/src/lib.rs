@@ -29,6 +29,8 @@ mod program;
 mod reader;
 mod sample;
 mod synthetic;
+#[cfg(test)]
+mod testing;
 
 pub use diagnose::{Coverage, check_kernels};
 pub use error::{Error, Result};

@@ -186,3 +186,84 @@ fn mix_bits(value: u32) -> u32 {
     let x = (x ^ x >> 15).wrapping_mul(0x846c_a68b);
     x ^ x >> 16
 }
+
+#[cfg(test)]
+pub mod tests {
+    use super::*;
+
+    pub fn random_rules(seed: u64) -> Sampling {
+        let mut random = ChaCha8Rng::seed_from_u64(seed);
+        let mut any = |choices: &[f32]| choices[random.next_u32() as usize % choices.len()];
+        Sampling {
+            temperature: any(&[0.0, 0.3, 1.0, 5.0]),
+            top_k: any(&[0.0, 1.0, 40.0, 157.0, 158.0, 3000.0, 1e6]) as usize,
+            top_p: any(&[1.0, 1.0, 0.0, 0.37, 0.95]),
+            min_p: any(&[0.0, 0.0, 0.05, 1.0]),
+            repeat_penalty: any(&[1.0, 1.5]),
+            presence_penalty: any(&[0.0, 0.5]),
+            frequency_penalty: any(&[0.0, -0.25]),
+            repeat_last_n: 64,
+            seed,
+        }
+    }
+
+    /// Draws many times, and compares the counts with probabilities worked out by hand.
+    pub fn assert_draws_follow_the_rules(vocabulary: usize, pick: &mut dyn FnMut(&[f32], &Draw<'_>) -> u32) {
+        const DRAWS: usize = 1500;
+        const TOKENS: [usize; 5] = [300, 7, 256, 255, 0];
+        // The other tokens share the last 0.02.
+        let mut logits = vec![(0.02 / (vocabulary - 5) as f32).ln(); vocabulary];
+        TOKENS.iter().zip([0.4_f32, 0.3, 0.15, 0.08, 0.05]).for_each(|(&token, chance)| logits[token] = chance.ln());
+        let all = Sampling { temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0, ..Sampling::default() };
+        let root = f64::sqrt;
+        // Unscaled weights of the five, then of all the others.
+        for (rules, recent, weights) in [
+            (all, &[][..], [0.4, 0.3, 0.15, 0.08, 0.05, 0.02]),
+            (Sampling { top_k: 3, ..all }, &[], [0.4, 0.3, 0.15, 0.0, 0.0, 0.0]),
+            (Sampling { top_p: 0.9, ..all }, &[], [0.4, 0.3, 0.15, 0.08, 0.0, 0.0]),
+            // 0.8 of the three's 0.85 is reached by two.
+            (Sampling { top_k: 3, top_p: 0.8, ..all }, &[], [0.4, 0.3, 0.0, 0.0, 0.0, 0.0]),
+            (Sampling { min_p: 0.3, temperature: 2.0, ..all }, &[], [root(0.4), root(0.3), root(0.15), 0.0, 0.0, 0.0]),
+            // Doubling a log squares its chance, and each ln 2 taken off halves it.
+            (
+                Sampling { repeat_penalty: 2.0, presence_penalty: -2_f32.ln(), frequency_penalty: 2_f32.ln(), ..all },
+                &[300, 7, 300],
+                [0.16 / 2.0, 0.09, 0.15, 0.08, 0.05, 0.02],
+            ),
+        ] {
+            let mut counts = [0.0; 6];
+            for position in 0..DRAWS {
+                let token = pick(&logits, &Draw { rules: &rules, recent, noise: rules.noise(position) });
+                counts[TOKENS.iter().position(|&known| known == token as usize).unwrap_or(5)] += 1.0;
+            }
+            let expected = weights.map(|weight| weight / weights.iter().sum::<f64>() * DRAWS as f64);
+            let terms = counts.iter().zip(expected).filter(|&(&count, expected)| count + expected > 0.0);
+            let chi_square: f64 = terms.map(|(count, expected)| (count - expected).powi(2) / expected).sum();
+            // Passed once in 10,000 with five degrees of freedom.
+            assert!(chi_square < 25.7, "{rules:?}: {counts:?} against {expected:?}");
+        }
+    }
+
+    #[test]
+    fn draws_follow_the_rules() {
+        assert_draws_follow_the_rules(333, &mut |logits, draw| draw.pick(&mut logits.to_vec()));
+    }
+
+    #[test]
+    fn greedy_takes_the_first_of_the_best() {
+        let draw = Draw { rules: &Sampling::greedy(), recent: &[], noise: [1, 2] };
+        assert_eq!(draw.pick(&mut [-1.0, 3.0, 2.0, 3.0]), 1);
+    }
+
+    #[test]
+    fn settings_out_of_range_are_named() {
+        for (rules, name) in [
+            (Sampling { temperature: f32::NAN, ..Sampling::default() }, "temperature"),
+            (Sampling { top_p: 1.5, ..Sampling::default() }, "top-p"),
+            (Sampling { repeat_penalty: 0.0, ..Sampling::default() }, "repeat penalty"),
+            (Sampling { repeat_last_n: 4097, ..Sampling::default() }, "recent tokens"),
+        ] {
+            assert!(rules.validate().unwrap_err().to_string().contains(name));
+        }
+    }
+}

@@ -96,6 +96,11 @@ impl Executor {
         self.context.allocator.peak()
     }
 
+    #[cfg(test)]
+    pub fn allocator_report(&self) -> Option<wgpu::AllocatorReport> {
+        self.context.device.generate_allocator_report()
+    }
+
     /// Times every kernel from now on.
     pub fn start_timing(&mut self) -> Result<()> {
         self.recorder.stopwatch = Some(Stopwatch::new(&self.context)?);

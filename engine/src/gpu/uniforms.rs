@@ -60,3 +60,40 @@ impl SamplerHeader {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::mem::offset_of;
+
+    use onecopy_shaders::Kernel;
+    use wgpu::naga;
+
+    use super::*;
+
+    /// Each member's name and offset.
+    fn members(source: &str, name: &str) -> Vec<(String, usize)> {
+        let module = naga::front::wgsl::parse_str(source).unwrap();
+        let (_, found) = module.types.iter().find(|(_, kind)| kind.name.as_deref() == Some(name)).unwrap();
+        let naga::TypeInner::Struct { members, .. } = &found.inner else { panic!("{name} is no struct") };
+        members.iter().map(|member| (member.name.clone().unwrap(), member.offset as usize)).collect()
+    }
+
+    fn declaration(name: &str) -> &'static str {
+        let file = onecopy_shaders::sources().into_iter().find_map(|file| Some(&file[file.find(&format!("struct {name} {{"))?..]));
+        file.unwrap().split_inclusive('}').next().unwrap()
+    }
+
+    macro_rules! offsets {
+        ($kind:ty: $($field:ident),*) => { vec![$((stringify!($field).to_owned(), offset_of!($kind, $field))),*] };
+    }
+
+    #[test]
+    fn rust_and_wgsl_lay_them_out_alike() {
+        assert_eq!(members(declaration("Step"), "Step"), offsets!(StepUniform: output_rows, outputs, tokens));
+        assert_eq!(members(declaration("Sequence"), "Sequence"), offsets!(SequenceUniform: first_row, tokens, position, split_size, splits));
+        let mut sampler = offsets!(SamplerHeader: temperature, top_k, top_p, log_min_p, seed, filters, repeat_penalty,
+            presence_penalty, frequency_penalty, recent_count);
+        sampler.push(("recent".into(), size_of::<SamplerHeader>()));
+        assert_eq!(members(&Kernel::Scan { vocabulary: 9 }.source(), "Sampler"), sampler);
+    }
+}

@@ -4,11 +4,15 @@ mod generation;
 mod load;
 mod runner;
 mod session;
+#[cfg(test)]
+mod tests;
 
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use generation::Generation;
+#[cfg(test)]
+pub(crate) use load::footprint;
 pub use load::{LoadEvent, plan, supports};
 pub use session::Session;
 

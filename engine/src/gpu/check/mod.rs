@@ -6,7 +6,7 @@ mod attention;
 mod projection;
 mod sampling;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 mod workbench;
 
 use std::collections::HashSet;

@@ -37,3 +37,60 @@ impl Trial<'_> {
         Ok(self.run(&inputs, sequences, &[(&from, logits)], (&to, 1))?[0])
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use onecopy_loader::quant::Format;
+
+    use super::super::tests::{CAPACITY, as_hardware, bench};
+    use super::*;
+    use crate::Shape;
+    use crate::gpu::frame::Frame;
+    use crate::gpu::schedule;
+    use crate::sample::tests::{assert_draws_follow_the_rules, random_rules};
+
+    fn with_sampler(vocabulary: u32, test: impl FnOnce(&mut dyn FnMut(&[f32], &Draw<'_>) -> u32)) {
+        let mut bench = bench(as_hardware(), &Shape { vocabulary, ..Shape::awkward(Format::Q8_0, Format::Q8_0) }, CAPACITY);
+        let (executor, launches) = (&mut bench.executor, schedule::sampling(vocabulary));
+        executor.pipelines.compile(&executor.context, launches.iter().map(|launch| &launch.kernel)).unwrap();
+        let (dispatches, frame) = (&executor.bind(launches).unwrap(), &mut Frame::new(&executor.context).unwrap());
+        let mut trial = Trial { executor, frame, dispatches, stage: 0, file: &bench.file };
+        test(&mut |logits, draw| trial.pick(&mut bench.cache, logits, draw).unwrap());
+    }
+
+    #[test]
+    fn draws_follow_the_rules() {
+        with_sampler(333, |pick| assert_draws_follow_the_rules(333, pick));
+    }
+
+    #[test]
+    fn it_picks_what_the_cpu_picks() {
+        // More chunks than a workgroup has lanes, and a last one that is not full.
+        with_sampler(40_001, |pick| {
+            for seed in 0..150 {
+                let rules = random_rules(seed);
+                // Every third has few distinct values, so that cuts fall on ties.
+                let shape = |x: f32| if seed % 3 == 0 { (x * 3.0).round() } else { x.powi(5) };
+                let logits: Vec<_> = noise(seed, 40_001).into_iter().map(shape).collect();
+                let mut likely: Vec<u32> = (0..40_001).collect();
+                likely.sort_by(|&a, &b| logits[b as usize].total_cmp(&logits[a as usize]));
+                let recent = [likely[0], likely[2], likely[0], likely[40_000]];
+                let draw = Draw { rules: &rules, recent: &recent, noise: rules.noise(7) };
+                assert_eq!(pick(&logits, &draw), draw.pick(&mut logits.clone()), "{rules:?}");
+            }
+        });
+    }
+
+    #[test]
+    fn a_logit_that_is_not_finite_is_reported() {
+        with_sampler(333, |pick| {
+            for (at, value) in [(0, f32::NAN), (332, f32::INFINITY), (256, f32::NEG_INFINITY)] {
+                for rules in [Sampling::greedy(), Sampling::default()] {
+                    let mut logits = noise(1, 333);
+                    logits[at] = value;
+                    assert_eq!(pick(&logits, &Draw { rules: &rules, recent: &[], noise: [1, 2] }), u32::MAX);
+                }
+            }
+        });
+    }
+}

@@ -1,1 +1,166 @@
+//! Every format, kernel and awkward shape against `f64` arithmetic, with sentinels after each output.
 
+use std::sync::Arc;
+
+use onecopy_loader::gguf::Gguf;
+use onecopy_loader::quant::Format;
+use onecopy_shaders::Decoder;
+
+use super::{Group, KernelCheck, Subject, Workbench};
+use crate::device::DeviceKind;
+use crate::gpu::choose::Styles;
+use crate::gpu::layout::Task;
+use crate::gpu::{Context, Profile};
+use crate::program::{CacheType, Capacity};
+use crate::{Shape, testing};
+
+pub const CAPACITY: Capacity = Capacity { context: 320, batch: 64, cache_type: CacheType::F16 };
+
+/// The test device, laid out and scheduled as a hardware GPU would be.
+pub fn as_hardware() -> Profile {
+    let gpu = testing::gpu();
+    Profile { software: false, tile_rows: 32, compute_units: 4, ..Profile::new(&gpu.info, &gpu.adapter) }
+}
+
+/// The kernels of a software device, which compile soonest.
+pub fn as_software() -> Profile {
+    Profile { software: true, tile_rows: 8, ..as_hardware() }
+}
+
+pub fn bench(profile: Profile, shape: &Shape, capacity: Capacity) -> Workbench {
+    Workbench::new(&testing::gpu(), profile, shape, capacity).unwrap()
+}
+
+fn run(bench: &mut Workbench, subjects: &[Subject]) -> Vec<KernelCheck> {
+    assert!(!subjects.is_empty());
+    bench.executor.check(subjects, &bench.file, &mut bench.cache).unwrap()
+}
+
+#[track_caller]
+fn assert_passed(checks: &[KernelCheck]) {
+    let wrong: Vec<_> = checks.iter().filter(|check| !check.passed()).collect();
+    assert!(!checks.is_empty() && wrong.is_empty(), "{wrong:#?}");
+}
+
+fn named(bench: &Workbench, name: &str) -> Vec<Subject> {
+    let mut subjects = bench.executor.subjects(Group::Fixed, bench.executor.styles);
+    subjects.retain(|subject| subject.launches[0].kernel.name() == name);
+    subjects
+}
+
+#[test]
+fn the_two_tables_of_formats_agree() {
+    assert_eq!(Decoder::ALL.len(), Format::ALL.len());
+    for format in Format::ALL {
+        let decoder = Decoder::named(format.name()).unwrap();
+        assert_eq!((decoder.unit_spans as usize * 64, decoder.unit_bytes as usize), (format.unit_weights(), format.unit_bytes()));
+    }
+}
+
+/// A software driver takes seconds to compile a kernel, so each format meets each variant in one projection, and the
+/// projections (with and without norm, bias, gate and addition) take turns. `doctor --thorough` runs them all.
+#[test]
+fn every_format_in_every_variant() {
+    for (turn, &format) in Format::ALL.iter().enumerate() {
+        let mut bench = bench(as_hardware(), &Shape { family: "qwen2", ..Shape::awkward(format, format) }, CAPACITY);
+        let [matvecs, matmuls] = Styles::supported(&bench.executor.context.profile);
+        let mut subjects = named(&bench, "embed");
+        for (index, styles) in matvecs.into_iter().enumerate() {
+            // Listed in pairs: one token, then a few.
+            let all = bench.executor.subjects(Group::MatVec, styles);
+            subjects.extend([2 * (turn + index), 2 * (turn + index + 2) + 1].map(|at| all[at % all.len()].clone()));
+        }
+        for (index, styles) in matmuls.into_iter().enumerate() {
+            let all = bench.executor.subjects(Group::Matmul, styles);
+            subjects.push(all[(turn + index) % all.len()].clone());
+        }
+        assert_passed(&run(&mut bench, &subjects));
+    }
+}
+
+#[test]
+fn mixed_formats_split_across_bindings_and_staged_as_on_a_card() {
+    let mut gpu = testing::gpu();
+    gpu.info.kind = DeviceKind::Discrete;
+    let profile = Profile { max_binding: 200 << 10, max_buffer: 300 << 10, cooperative: None, ..as_software() };
+    let shape = Shape { vocabulary: 1500, kv_heads: 2, tied: false, ..Shape::awkward(Format::Q4_K, Format::Q6_K) };
+    let mut bench = Workbench::new(&gpu, profile, &shape, Capacity { context: 1024, ..CAPACITY }).unwrap();
+    let pieces = |task: &Task| match task {
+        Task::Embed { pieces, .. } | Task::Project { pieces, .. } => pieces.len(),
+        Task::Attend { pieces, .. } => pieces.len(),
+    };
+    let tasks = bench.executor.resident.stages.values().flat_map(|stage| &stage.layout.tasks);
+    // The embedding; query, key and value; the cache; the attention's output; gate and up; down; the output.
+    assert_eq!(tasks.map(pieces).collect::<Vec<_>>(), [2, 1, 2, 1, 2, 1, 2]);
+    assert_passed(&bench.check(false).unwrap());
+}
+
+#[test]
+fn a_device_with_no_raw_access_default_limits_and_every_guard() {
+    let limits = wgpu::Limits::default();
+    let shared_bytes = limits.max_compute_workgroup_storage_size;
+    let profile = Profile { guarded: true, cooperative: None, fast_dot4: false, shared_bytes, tile_rows: 16, ..as_hardware() };
+    let mut context = Context::open(&testing::gpu(), profile).unwrap();
+    context.raw = None;
+    let mut bench = Workbench::on(context, &Shape::awkward(Format::Q8_0, Format::Q8_0), CAPACITY).unwrap();
+    let mut subjects = bench.executor.subjects(Group::Fixed, bench.executor.styles);
+    subjects.extend(bench.executor.subjects(Group::MatVec, bench.executor.styles).into_iter().take(2));
+    subjects.extend(bench.executor.subjects(Group::Matmul, bench.executor.styles).into_iter().skip(1).take(1));
+    assert_passed(&run(&mut bench, &subjects));
+}
+
+#[test]
+fn a_row_takes_several_rounds() {
+    // 37 blocks of 256: more than any style takes in one round, and a multiple of no number of slices.
+    let mut bench = bench(as_hardware(), &Shape { hidden: 37 * 256, ..Shape::awkward(Format::Q4_K, Format::Q4_K) }, CAPACITY);
+    let [matvecs, _] = Styles::supported(&bench.executor.context.profile);
+    let mut subjects: Vec<_> = matvecs[..2].iter().flat_map(|&styles| bench.executor.subjects(Group::MatVec, styles)).collect();
+    subjects.retain(|subject| subject.task == Some((2, 1)));
+    assert_passed(&run(&mut bench, &subjects));
+}
+
+#[test]
+fn attention_of_every_shape_over_a_cache_full_of_nan() {
+    use CacheType::{F16, Q8_0};
+    for (family, heads, kv_heads, head_size, rope_dimensions, cache_type) in [
+        ("llama", 2, 2, 32, 32, Q8_0),
+        ("qwen2", 14, 2, 64, 64, F16),
+        ("qwen2", 6, 2, 96, 48, Q8_0),
+        ("llama", 18, 1, 128, 64, F16),
+        ("qwen2", 2, 1, 512, 128, F16),
+    ] {
+        let shape = Shape { family, heads, kv_heads, head_size, rope_dimensions, ..Shape::awkward(Format::Q8_0, Format::Q8_0) };
+        let mut bench = bench(Profile { shared_bytes: 16 << 10, ..as_hardware() }, &shape, Capacity { cache_type, ..CAPACITY });
+        for (piece, _) in bench.cache.pieces.values().flatten() {
+            bench.executor.context.queue.write_buffer(piece.buffer(), 0, &vec![0xff; piece.buffer().size() as usize]);
+        }
+        let subjects = named(&bench, "attention");
+        assert_passed(&run(&mut bench, &subjects));
+    }
+}
+
+#[test]
+fn a_check_fails_when_the_weights_are_not_the_files() {
+    let shape = Shape::awkward(Format::Q8_0, Format::Q8_0);
+    let (mut bench, same) = (bench(as_software(), &shape, CAPACITY), shape.build().unwrap());
+    bench.file = Arc::new(Gguf::generated(same.header().clone(), move |tensor, start, into| {
+        same.read(tensor, start, into).unwrap();
+        // One weight of one row.
+        if start == 0 && tensor.dims.len() == 2 {
+            into[2] ^= 0x80;
+        }
+    }));
+    let mut subjects = named(&bench, "embed");
+    subjects.push(bench.executor.subjects(Group::MatVec, bench.executor.styles).remove(0));
+    assert!(run(&mut bench, &subjects).iter().all(|check| !check.passed()));
+}
+
+#[test]
+fn a_destroyed_device_is_an_error() {
+    let mut bench = bench(as_software(), &Shape::awkward(Format::Q8_0, Format::Q8_0), CAPACITY);
+    let subjects = named(&bench, "embed");
+    assert_passed(&run(&mut bench, &subjects));
+    bench.executor.context.device.destroy();
+    let error = bench.executor.check(&subjects, &bench.file, &mut bench.cache).unwrap_err();
+    assert!(matches!(error, crate::Error::DeviceLost { .. } | crate::Error::Device { .. }), "{error}");
+}

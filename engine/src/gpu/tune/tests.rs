@@ -1,0 +1,75 @@
+use std::cell::RefCell;
+use std::path::Path;
+use std::sync::Arc;
+
+use onecopy_loader::gguf::Gguf;
+use onecopy_loader::quant::Format;
+
+use super::{Progress, Store, Tuning};
+use crate::gpu::check::tests::{CAPACITY, as_software, bench};
+use crate::gpu::profile::Cooperative;
+use crate::gpu::{MatmulStyle, Profile, Workbench};
+use crate::{Result, Shape};
+
+fn small(profile: Profile) -> Workbench {
+    bench(profile, &Shape::awkward(Format::Q8_0, Format::Q8_0), CAPACITY)
+}
+
+/// Returns the kinds of event, each once.
+fn tune(bench: &mut Workbench, folder: &Path) -> Result<Vec<&'static str>> {
+    let events = RefCell::new(Vec::new());
+    let tell = |progress: Progress<'_>| {
+        events.borrow_mut().push(match progress {
+            Progress::Step { .. } => "step",
+            Progress::Dropped(_) => "dropped",
+            Progress::NotSaved(_) => "not saved",
+        });
+        Ok(())
+    };
+    let store = &mut Store::open(Some(folder), &bench.executor.context.info);
+    bench.executor.choose_kernels(None, Some(Tuning { file: &bench.file, cache: &mut bench.cache, store, tell: &tell }))?;
+    let mut events = events.into_inner();
+    events.sort_unstable();
+    events.dedup();
+    Ok(events)
+}
+
+#[test]
+fn tuning_is_remembered_and_its_files_cannot_do_harm() {
+    let folder = tempfile::tempdir().unwrap();
+    let (mut first, mut second) = (small(as_software()), small(as_software()));
+    assert_eq!(tune(&mut first, folder.path()).unwrap(), ["step"]);
+    assert!(tune(&mut second, folder.path()).unwrap().is_empty());
+    assert_eq!(first.executor.styles, second.executor.styles);
+
+    let files: Vec<_> = folder.path().read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
+    assert_eq!(files.len(), 2, "{files:?}");
+    for file in &files {
+        let bytes = std::fs::read(file).unwrap();
+        std::fs::write(file, &bytes[..bytes.len() - 3]).unwrap();
+    }
+    assert_eq!(Store::open(Some(folder.path()), &first.executor.context.info).pipelines(), None);
+    assert_eq!(tune(&mut first, folder.path()).unwrap(), ["step"]);
+    assert_eq!(tune(&mut first, &files[0].join("under a file")).unwrap(), ["not saved", "step"]);
+
+    let mut updated = first.executor.context.info.clone();
+    assert!(Store::open(Some(folder.path()), &updated).pipelines().is_some());
+    updated.driver.version.push('1');
+    assert_eq!(Store::open(Some(folder.path()), &updated).pipelines(), None);
+
+    // A device that claims matrices which it was not opened with, so that the rule's own choice fails.
+    let mut claims = small(Profile { cooperative: None, ..as_software() });
+    let profile = &mut Arc::get_mut(&mut claims.executor.context).unwrap().profile;
+    (profile.software, profile.cooperative) = (false, Some(Cooperative { side: 16, largest_subgroup: 64 }));
+    claims.executor.styles.matmul = MatmulStyle::Cooperative;
+    assert_eq!(tune(&mut claims, folder.path()).unwrap(), ["dropped", "step"]);
+    assert_ne!(claims.executor.styles.matmul, MatmulStyle::Cooperative);
+}
+
+#[test]
+fn a_device_with_no_right_variant_is_refused() {
+    let mut bench = small(as_software());
+    bench.file = Arc::new(Gguf::generated(bench.file.header().clone(), |_, _, into| into.fill(0x11)));
+    let error = tune(&mut bench, tempfile::tempdir().unwrap().path()).unwrap_err();
+    assert!(error.to_string().contains("computes wrong results (embed q8_0)"), "{error}");
+}

@@ -1,0 +1,200 @@
+//! Whole models, on the CPU, on a GPU, and split between them.
+
+use std::ops::ControlFlow;
+use std::sync::{LazyLock, Mutex};
+
+use onecopy_loader::quant::Format;
+
+use super::load::Planner;
+use crate::{Error, LoadEvent, Model, Options, Sampling, Shape, testing};
+
+/// In F16, where the CPU does not round its activations, so that the two executors agree closely.
+fn shape() -> Shape {
+    Shape { family: "qwen2", layers: 3, ..Shape::awkward(Format::F16, Format::F16) }
+}
+
+fn options(gpus: usize) -> Options {
+    let matmul = Some(crate::MatmulStyle::Narrow);
+    Options { gpus: vec![testing::gpu(); gpus], context: Some(320), batch: 64, tune: false, matmul, ..Options::default() }
+}
+
+fn load(options: &Options) -> Model {
+    Model::load(shape().build().unwrap(), options, |_| ControlFlow::Continue(())).unwrap()
+}
+
+static ON_CPU: LazyLock<Model> = LazyLock::new(|| load(&options(0)));
+static ON_GPU: LazyLock<Model> = LazyLock::new(|| load(&options(1)));
+
+fn prompt(len: usize) -> Vec<u32> {
+    (0..len as u32).map(|index| (index * index * 31 + 7) % 333).collect()
+}
+
+#[track_caller]
+fn assert_close(got: &[f32], expected: &[f32]) {
+    let distance: f32 = got.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
+    let error = (distance / expected.iter().map(|x| x * x).sum::<f32>()).sqrt();
+    assert!(got.len() == expected.len() && error < 2e-3, "error {error}");
+}
+
+fn all_logits(model: &Model, tokens: &[u32], at_once: usize) -> Vec<f32> {
+    let (mut session, mut all) = (model.session().unwrap(), Vec::new());
+    for step in tokens.chunks(at_once) {
+        session.logits_from(step, 0, |logits| all.extend_from_slice(logits)).unwrap();
+    }
+    all
+}
+
+#[test]
+fn prefill_equals_decoding_token_by_token() {
+    // Past the depth at which one token's attention is split.
+    let tokens = prompt(270);
+    let expected = all_logits(&ON_CPU, &tokens, 1);
+    for (model, at_once) in [(&ON_CPU, 270), (&ON_GPU, 1), (&ON_GPU, 5), (&ON_GPU, 270)] {
+        let got = all_logits(model, &tokens, at_once);
+        assert_eq!(got.len(), 270 * 333);
+        got.chunks(333).zip(expected.chunks(333)).for_each(|(got, expected)| assert_close(got, expected));
+    }
+}
+
+#[test]
+fn sessions_in_one_step_get_what_they_would_alone() {
+    for model in [&ON_CPU, &ON_GPU] {
+        let prompts = [prompt(280), prompt(30)[7..].to_vec(), prompt(9)[2..].to_vec()];
+        // The tokens that each leaves for the shared step: a few in all, then many.
+        for held in [[1, 1, 3], [1, 20, 1]] {
+            let mut sessions = [0; 3].map(|_| model.session().unwrap());
+            let feeds = sessions.iter_mut().zip(&prompts).zip(held).map(|((session, prompt), held)| {
+                let (before, now) = prompt.split_at(prompt.len() - held);
+                session.feed(before).unwrap();
+                (session, now)
+            });
+            for (got, prompt) in model.step(&mut feeds.collect::<Vec<_>>()).unwrap().iter().zip(&prompts) {
+                assert_close(got, &ON_CPU.session().unwrap().logits(prompt).unwrap());
+            }
+            assert!(sessions.iter().zip(&prompts).all(|(session, prompt)| session.tokens() == prompt));
+        }
+    }
+}
+
+fn generated(model: &Model, rules: &Sampling) -> Vec<u32> {
+    model.session().unwrap().generate(&prompt(70), rules, 24).unwrap().collect::<Result<_, _>>().unwrap()
+}
+
+#[test]
+fn a_gpu_that_runs_ahead_generates_what_the_cpu_does() {
+    let penalised = Sampling { repeat_penalty: 3.0, presence_penalty: 1.0, repeat_last_n: 3, ..Sampling::greedy() };
+    let all_rules = [Sampling::greedy(), penalised, Sampling { seed: 1, ..Sampling::default() }, Sampling { seed: 2, ..Sampling::default() }];
+    let expected = all_rules.map(|rules| generated(&ON_CPU, &rules));
+    assert_eq!(all_rules.map(|rules| generated(&ON_GPU, &rules)), expected);
+    assert!(expected[0] != expected[1] && expected[2] != expected[3]);
+
+    let logits = ON_CPU.session().unwrap().logits(&[prompt(70), expected[0][..23].to_vec()].concat()).unwrap();
+    assert!(logits.iter().all(|&logit| logit <= logits[expected[0][23] as usize]));
+}
+
+#[test]
+fn a_generation_that_is_dropped_can_be_continued() {
+    let (rules, mut session) = (Sampling::default(), ON_GPU.session().unwrap());
+    let mut tokens: Vec<_> = session.generate(&prompt(70), &rules, 100).unwrap().take(10).map(Result::unwrap).collect();
+    assert_eq!(session.tokens(), [&prompt(70), &tokens[..9]].concat());
+    tokens.extend(session.generate(&[tokens[9]], &rules, 14).unwrap().map(Result::unwrap));
+    assert_eq!(tokens, generated(&ON_CPU, &rules));
+}
+
+#[test]
+fn decoding_allocates_nothing() {
+    let model = load(&options(1));
+    let mut session = model.session().unwrap();
+    let mut generation = session.generate(&[1], &Sampling::default(), 40).unwrap();
+    assert_eq!(generation.by_ref().take(3).count(), 3);
+    let allocations = || {
+        let report = model.runner().gpus().next().unwrap().allocator_report().unwrap();
+        let mut places: Vec<_> = report.allocations.iter().map(|allocation| (allocation.offset, allocation.size)).collect();
+        places.sort_unstable();
+        (model.peak_gpu_bytes(), places)
+    };
+    let before = allocations();
+    while let Some(token) = generation.next() {
+        assert!(token.is_ok() && allocations() == before);
+    }
+}
+
+#[test]
+fn a_model_split_across_devices_says_the_same() {
+    let (file, options) = (shape().build().unwrap(), options(2));
+    let one_layer = crate::plan(file.header(), &Options { gpu_layers: Some(1), ..options.clone() }).unwrap().devices[0].bytes.total();
+    let mut planner = Planner::new(file.header(), &options).unwrap();
+    planner.machine.gpus.iter_mut().for_each(|gpu| gpu.limit(one_layer));
+    let model = planner.load(file, &|_| ControlFlow::Continue(())).unwrap();
+    assert_eq!(model.plan().devices.iter().map(|device| device.layers.clone()).collect::<Vec<_>>(), [2..3, 1..2, 0..1]);
+    assert_close(&all_logits(&model, &prompt(70), 70), &all_logits(&ON_CPU, &prompt(70), 70));
+    assert_eq!(generated(&model, &Sampling::default()), generated(&ON_CPU, &Sampling::default()));
+}
+
+#[test]
+fn the_plan_is_what_is_allocated() {
+    let model = load(&options(1));
+    assert_eq!(model.plan().devices[0].bytes.total(), model.peak_gpu_bytes() + crate::gpu::FIXED_BYTES);
+}
+
+#[test]
+fn a_refused_allocation_leads_to_a_smaller_plan() {
+    let shape = Shape { layers: 6, vocabulary: 333, hidden: 16_384, ..shape() };
+    let (file, mut options) = (shape.build().unwrap(), Options { batch: 8, ..options(1) });
+    let promised = Planner::new(file.header(), &options).unwrap().machine;
+    // 70 MiB is four layers' worth, and less what wgpu needs, three.
+    let heaps = &mut options.gpus[0].info.heaps;
+    heaps.iter_mut().for_each(|heap| (heap.free, heap.dedicated) = (0, 0));
+    let first = options.gpus[0].info.usable_heaps()[0];
+    options.gpus[0].info.heaps[first].free = 75 << 20;
+    let mut planner = Planner::new(file.header(), &options).unwrap();
+    planner.machine = promised;
+
+    let told = Mutex::new(Vec::new());
+    let model = planner.load(file, &|event| {
+        match event {
+            LoadEvent::Planned(plan) => told.lock().unwrap().push(plan.devices[0].layers.len()),
+            LoadEvent::Refused { .. } => told.lock().unwrap().push(0),
+            _ => {}
+        }
+        ControlFlow::Continue(())
+    });
+    assert!(model.unwrap().plan().overflow.is_some());
+    assert_eq!(told.into_inner().unwrap(), [6, 0, 3]);
+}
+
+#[test]
+fn misuse_is_an_error_and_changes_nothing() {
+    for model in [&ON_CPU, &ON_GPU] {
+        let mut session = model.session().unwrap();
+        assert!(matches!(session.feed(&[]), Err(Error::EmptyPrompt)));
+        assert!(matches!(session.logits(&[1, 333]), Err(Error::NoSuchToken { token: 333, vocabulary: 333 })));
+        assert!(matches!(session.feed(&prompt(321)), Err(Error::ContextFull { needed: 321, context: 320 })));
+        assert!(matches!(model.step(&mut [(&mut session, &prompt(65))]), Err(Error::InvalidOption(_))));
+        assert!(session.tokens().is_empty());
+
+        let results: Vec<_> = session.generate(&prompt(318), &Sampling::greedy(), 9).unwrap().collect();
+        assert!(matches!(results[..], [Ok(_), Ok(_), Ok(_), Err(Error::ContextFull { needed: 321, .. })]), "{results:?}");
+    }
+    assert!(ON_CPU.step(&mut [(&mut ON_GPU.session().unwrap(), &[1])]).is_err());
+}
+
+#[test]
+fn a_load_can_be_cancelled_and_counts_every_byte() {
+    let last = Mutex::new((0, 1));
+    let follow = |event: LoadEvent<'_>| {
+        if let LoadEvent::Progress { done, total } = event {
+            let mut last = last.lock().unwrap();
+            *last = (done.max(last.0), total);
+        }
+        ControlFlow::Continue(())
+    };
+    let untied = Shape { tied: false, ..shape() };
+    for gpus in [0, 1] {
+        Model::load(untied.build().unwrap(), &options(gpus), follow).unwrap();
+        let (done, total) = *last.lock().unwrap();
+        assert_eq!(done, total);
+        let cancel = |event: LoadEvent<'_>| if let LoadEvent::Progress { .. } = event { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
+        assert!(matches!(Model::load(untied.build().unwrap(), &options(gpus), cancel), Err(Error::Cancelled)));
+    }
+}
