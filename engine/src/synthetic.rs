@@ -25,7 +25,7 @@ pub struct Shape {
     pub head_size: u32,
     /// How many of them RoPE rotates.
     pub rope_dimensions: u32,
-    /// Tokens.
+    /// Tokens in its vocabulary.
     pub vocabulary: u32,
     /// Whether the embedding is the output matrix too.
     pub tied: bool,

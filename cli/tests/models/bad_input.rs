@@ -57,7 +57,8 @@ fn every_unknown_tensor_type_is_named() {
 fn prompts_and_settings_that_cannot_work() {
     let model = Draft::small().write("settings");
     // BOS, a space and 30 bytes.
-    let said = fails(&mut onecopy("run", &model, &[&"x".repeat(30), "--raw", "--ctx", "16"]), &["32 tokens", "holds 16"]);
+    let said =
+        fails(&mut onecopy("run", &model, &[&"x".repeat(30), "--raw", "--ctx", "16"]), &["32 tokens", "holds 16"]);
     assert_eq!(said.lines().count(), 1);
     fails(&mut onecopy("run", &model, &["x", "--raw", "--ctx", "8", "--temp", "0"]), &["cut short", "8 tokens"]);
     fails(onecopy("run", &model, &[]).write_stdin(""), &["prompt is empty"]);
@@ -66,8 +67,11 @@ fn prompts_and_settings_that_cannot_work() {
     fails(&mut onecopy("run", &model, &["x", "--ctx", "0"]), &["context is 0"]);
     fails(&mut onecopy("run", &model, &["x", "--batch", "99999"]), &["batch is 99999"]);
     fails(&mut onecopy("run", &model, &["x", "--device", "no such card"]), &["no such card"]);
-    fails(&mut onecopy("run", &model, &["x", "--device", &gpu(), "--gpu-layers", "1", "--no-spill"]), &["may not spill"]);
-    fails(&mut onecopy("bench", &model, &["-p", "100", "--ctx", "64"]), &["100 positions", "holds 64"]);
+    fails(
+        &mut onecopy("run", &model, &["x", "--device", &gpu(), "--gpu-layers", "1", "--no-spill"]),
+        &["may not spill"],
+    );
+    fails(&mut onecopy("bench", &model, &["-p", "100", "-n", "0", "--ctx", "64"]), &["100 positions", "holds 64"]);
     assert_eq!(onecopy("run", &model, &["--no-such-flag"]).output().unwrap().status.code(), Some(2));
 }
 

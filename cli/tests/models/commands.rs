@@ -18,7 +18,11 @@ fn run_applies_the_template_to_an_argument_or_to_standard_input() {
 fn a_seed_gives_one_answer_on_every_device() {
     let model = Draft::small().write("seeds");
     let answer = |seed, device: &str| {
-        stdout(&mut onecopy("run", &model, &["Hi", "-n", "40", "--ctx", "256", "--batch", "1", "--seed", seed, "--device", device]))
+        stdout(&mut onecopy(
+            "run",
+            &model,
+            &["Hi", "-n", "40", "--ctx", "256", "--batch", "1", "--seed", seed, "--device", device],
+        ))
     };
     // Random bytes are seldom UTF-8, and what is printed always is.
     assert!(answer("1", "cpu").contains('\u{fffd}'));
@@ -39,7 +43,8 @@ fn a_stop_string_ends_the_answer_before_it() {
 #[test]
 fn run_says_where_it_runs_and_how_long_it_took() {
     let model = Draft::small().write("verbose");
-    let mut command = onecopy("run", &model, &["abc", "--raw", "-n", "5", "--temp", "0", "--verbose", "--device", "auto"]);
+    let mut command =
+        onecopy("run", &model, &["xyz", "--raw", "-n", "5", "--temp", "0", "--verbose", "--device", "auto"]);
     let output = succeeds(command.env("GGML_VK_VISIBLE_DEVICES", "-1"));
     for line in ["all 2 layers on the CPU, because ", "load: ", "prefill: 5 tokens in ", "decode: 4 tokens in "] {
         assert!(text(&output.stderr).lines().any(|said| said.starts_with(line)), "{}", text(&output.stderr));
@@ -62,7 +67,10 @@ fn tokenize_prints_ids() {
     // BOS is 1, EOS 2, a space 259, and a byte its value plus 3.
     assert_eq!(stdout(&mut onecopy("tokenize", &model, &["A</s>"])), "1 259 68 2\n");
     assert_eq!(stdout(&mut onecopy("tokenize", &model, &["</s>", "--plain"])), "259 63 50 118 65\n");
-    assert_eq!(stdout(onecopy("tokenize", &model, &["--plain", "-f"]).arg(write("utf16.txt", b"\xff\xfeA\0"))), "259 68\n");
+    assert_eq!(
+        stdout(onecopy("tokenize", &model, &["--plain", "-f"]).arg(write("utf16.txt", b"\xff\xfeA\0"))),
+        "259 68\n"
+    );
 }
 
 #[test]
@@ -73,7 +81,10 @@ fn inspect_shows_the_header_and_nothing_that_commands_a_terminal() {
     let report = json(&mut onecopy("inspect", &model, &[]));
     // The embedding and a norm, then in each layer two norms, four attention matrices and three more.
     assert_eq!(report["parameters"], 260 * 256 + 256 + 2 * (2 * 256 + 768 * 256 + 3 * 512 * 256));
-    assert_eq!(report["tensors"][0], json!({"name": "token_embd.weight", "type": "F16", "shape": [256, 260], "bytes": 133_120}));
+    assert_eq!(
+        report["tensors"][0],
+        json!({"name": "token_embd.weight", "type": "F16", "shape": [256, 260], "bytes": 133_120})
+    );
     assert_eq!(report["metadata"]["tokenizer.ggml.tokens"], json!({"length": 260}));
     let printed = stdout(&mut onecopy("inspect", &model, &["--tensors"]));
     assert!(printed.contains("cannot be run") && printed.contains("blk.1.ffn_down.weight"), "{printed}");
@@ -85,10 +96,16 @@ fn plan_needs_only_the_header() {
     let model = write("header-only.gguf", &Draft::small().bytes()[..20_000]);
     let command = || onecopy("plan", &model, &["--ctx", "1024", "--device", &gpu(), "--gpu-layers", "1"]);
     let plan = json(&mut command());
-    assert_eq!([&plan["devices"][0]["layers"], &plan["devices"][1]["layers"]], [&json!({"start": 1, "end": 2}), &json!({"start": 0, "end": 1})]);
+    assert_eq!(
+        [&plan["devices"][0]["layers"], &plan["devices"][1]["layers"]],
+        [&json!({"start": 1, "end": 2}), &json!({"start": 0, "end": 1})]
+    );
     // Keys and values of 2 heads of 64: halves, or bytes with a half for every 32.
     assert_eq!(plan["devices"][0]["bytes"]["cache"], 1024 * 2 * 128 * 2);
-    assert_eq!(json(command().args(["--cache-type", "q8_0"]))["devices"][0]["bytes"]["cache"], 1024 * 2 * 128 * 34 / 32);
+    assert_eq!(
+        json(command().args(["--cache-type", "q8_0"]))["devices"][0]["bytes"]["cache"],
+        1024 * 2 * 128 * 34 / 32
+    );
     let printed = stdout(&mut command());
     assert!(printed.contains("layer 1, the output") && printed.contains("system RAM"), "{printed}");
 }
@@ -96,14 +113,16 @@ fn plan_needs_only_the_header() {
 #[test]
 fn bench_reports_what_it_was_asked_for() {
     let model = Draft::small().write("bench [a]`b`");
-    let command = || onecopy("bench", &model, &["-p", "20", "-n", "4", "-r", "2", "--depth", "9", "--matmul", "narrow"]);
+    let command =
+        || onecopy("bench", &model, &["-p", "20", "-n", "4", "-r", "2", "--depth", "9", "--matmul", "narrow"]);
     let report = json(command().args(["--device", &gpu(), "--profile"]));
     assert_eq!([&report["prefill"]["tokens"], &report["decode"]["tokens"], &report["depth"]], [20, 4, 9]);
     assert_eq!(report["decode"]["runs"].as_array().unwrap().len(), 2);
     assert_eq!(report["devices"][0]["matmul"], "narrow");
     assert!(report["ceilings"]["read_bytes_per_second"].as_f64().unwrap() > 0.0);
     // For each token: the embedding, five a layer, the output, and two to sample.
-    let dispatches = report["profile"]["decode"].as_array().unwrap().iter().map(|kernel| kernel["dispatches"].as_u64().unwrap());
+    let dispatches =
+        report["profile"]["decode"].as_array().unwrap().iter().map(|kernel| kernel["dispatches"].as_u64().unwrap());
     assert_eq!(dispatches.sum::<u64>(), 4 * (1 + 2 * 5 + 1 + 2));
 
     let bare = json(&mut onecopy("bench", &model, &["-p", "0", "-n", "2", "--bare"]));

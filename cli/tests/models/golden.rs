@@ -27,7 +27,8 @@ fn logits_equal_llama_cpps() {
         // The CPU rounds activations to bytes where the weights are quantized. Otherwise only the cache is rounded.
         let on_cpu = if name.contains("-f") { 2e-3 } else { 4e-2 };
         for (device, batch, tolerance) in [("cpu", "512", on_cpu), (&gpu, "1", 2e-3), (&gpu, "512", 2e-3)] {
-            let mut command = onecopy("run", &path, &[prompt, "--raw", "-n", "0", "--ctx", "256", "--matmul", "narrow"]);
+            let mut command =
+                onecopy("run", &path, &[prompt, "--raw", "-n", "0", "--ctx", "256", "--matmul", "narrow"]);
             succeeds(command.args(["--device", device, "--batch", batch, "--save-logits"]).arg(&saved));
             let bytes = std::fs::read(&saved).unwrap();
             let got: Vec<_> = bytes.as_chunks().0.iter().map(|&bytes| f64::from(f32::from_le_bytes(bytes))).collect();

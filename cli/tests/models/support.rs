@@ -19,7 +19,8 @@ impl Draft {
     /// Two layers of seeded random weights, and a SentencePiece vocabulary of bytes.
     pub fn new(family: &'static str, format: Format, richer_format: Format) -> Self {
         let mut shape = Shape::LLAMA_1B;
-        (shape.family, shape.format, shape.richer_format, shape.tied) = (family, format, richer_format, family == "llama");
+        (shape.family, shape.format, shape.richer_format, shape.tied) =
+            (family, format, richer_format, family == "llama");
         (shape.layers, shape.width, shape.hidden, shape.vocabulary) = (2, 256, 512, VOCABULARY as u32);
         (shape.heads, shape.kv_heads) = (4, 2);
         let model = shape.build().unwrap();
@@ -29,7 +30,8 @@ impl Draft {
             (tensor.name.clone(), tensor.dims.clone(), tensor.kind.format().unwrap(), bytes)
         };
         let bytes = (0..256).map(|byte| format!("<0x{byte:02X}>"));
-        let tokens: Vec<_> = ["<unk>", "<s>", "</s>"].map(String::from).into_iter().chain(bytes).chain(["▁".into()]).collect();
+        let tokens: Vec<_> =
+            ["<unk>", "<s>", "</s>"].map(String::from).into_iter().chain(bytes).chain(["▁".into()]).collect();
         let mut metadata = model.header().metadata().clone();
         metadata
             .set("tokenizer.ggml.model", "llama")
@@ -116,6 +118,9 @@ pub fn fails(command: &mut Command, words: &[&str]) -> String {
     let said = text(&output.stderr);
     let last = said.lines().last().unwrap_or_default();
     assert!(output.status.code() == Some(1) && last.starts_with("error: "), "{said}");
-    assert!(words.iter().all(|word| last.contains(word)) && !said.contains("panicked"), "{said} lacks one of {words:?}");
+    assert!(
+        words.iter().all(|word| last.contains(word)) && !said.contains("panicked"),
+        "{said} lacks one of {words:?}"
+    );
     said.to_owned()
 }

@@ -79,7 +79,9 @@ mod tests {
     }
 
     fn declaration(name: &str) -> &'static str {
-        let file = onecopy_shaders::sources().into_iter().find_map(|file| Some(&file[file.find(&format!("struct {name} {{"))?..]));
+        let file = onecopy_shaders::sources()
+            .into_iter()
+            .find_map(|file| Some(&file[file.find(&format!("struct {name} {{"))?..]));
         file.unwrap().split_inclusive('}').next().unwrap()
     }
 
@@ -90,7 +92,10 @@ mod tests {
     #[test]
     fn rust_and_wgsl_lay_them_out_alike() {
         assert_eq!(members(declaration("Step"), "Step"), offsets!(StepUniform: output_rows, outputs, tokens));
-        assert_eq!(members(declaration("Sequence"), "Sequence"), offsets!(SequenceUniform: first_row, tokens, position, split_size, splits));
+        assert_eq!(
+            members(declaration("Sequence"), "Sequence"),
+            offsets!(SequenceUniform: first_row, tokens, position, split_size, splits)
+        );
         let mut sampler = offsets!(SamplerHeader: temperature, top_k, top_p, log_min_p, seed, filters, repeat_penalty,
             presence_penalty, frequency_penalty, recent_count);
         sampler.push(("recent".into(), size_of::<SamplerHeader>()));

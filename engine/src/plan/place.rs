@@ -1,7 +1,7 @@
 //! Deals whole layers out to devices.
 //!
 //! The best GPU takes the last layers, the next GPU those before them, and the CPU the first, so that the residual
-//! stream crosses each boundary once and ends where the output stage usually is. The output stage is tried on every
+//! stream crosses each boundary once and ends on the best one. The output stage is tried on every
 //! device. The input stage reads one row a token, so it leaves the file only when that costs nothing else its place.
 
 use std::ops::Range;
@@ -38,7 +38,7 @@ pub struct DeviceFootprint {
 pub struct Placement {
     /// By stage.
     pub targets: Vec<Target>,
-    /// Larger is faster: the bytes that a token reads on all GPUs, then on each in order.
+    /// Larger is faster: the worth of the stages on all GPUs, then on each in order.
     pub merit: Vec<u64>,
 }
 
@@ -157,11 +157,10 @@ fn deal(
     if gpu_layers.is_some() && layers.next().is_some() || !fits(footprint, machine, &targets) {
         return None;
     }
-    // In the CPU's bytes, so that a stage counts the same wherever it is.
-    let read_on = |gpu| {
-        let stages = targets.iter().zip(&footprint.cpu.stages);
-        stages.filter(|&(&target, _)| target == Target::Gpu(gpu)).map(|(_, stage)| stage.weights).sum()
-    };
+    // A stage is worth the bytes that a token reads of it, as the CPU counts them, so that it is the same anywhere.
+    // The output stage is worth a quarter less, because a GPU does nothing for it in prefill.
+    let worth = |stage: usize| footprint.cpu.stages[stage].weights * if stage == output_stage { 3 } else { 4 };
+    let read_on = |gpu| (0..=output_stage).filter(|&stage| targets[stage] == Target::Gpu(gpu)).map(worth).sum();
     let each: Vec<u64> = (0..machine.gpus.len()).map(read_on).collect();
     Some(Placement { merit: [each.iter().sum()].into_iter().chain(each).collect(), targets })
 }

@@ -13,8 +13,14 @@ use crate::program::StageBytes;
 use crate::{Shape, models};
 
 const MIB: u64 = 1 << 20;
-const REQUEST: Request =
-    Request { context: None, model_context: 32_768, batch: 512, cache_type: CacheType::F16, gpu_layers: None, spill: true };
+const REQUEST: Request = Request {
+    context: None,
+    model_context: 32_768,
+    batch: 512,
+    cache_type: CacheType::F16,
+    gpu_layers: None,
+    spill: true,
+};
 const AT_4096: Request = Request { context: Some(4096), ..REQUEST };
 
 /// Each heap is its free MiB, how many of those are dedicated, and whether it is device-local.
@@ -65,19 +71,19 @@ fn the_14b_on_real_layouts() {
         ("680M, 16 GiB carve-out", vec![carve_out(15_300, 15_170)], 3000, vec![48], 0..1),
         ("680M, 4 GiB carve-out", vec![carve_out(3840, 13_939)], 12_000, vec![48], 5600..5750),
         ("680M, 256 MiB carve-out", vec![carve_out(243, 14_930)], 14_000, vec![48], 9330..9450),
-        ("780M, small shared heap", vec![carve_out(243, 7778)], 14_000, vec![39], 8900..9200),
+        ("780M, small shared heap", vec![carve_out(243, 7778)], 14_000, vec![43], 8900..9200),
         ("680M, RADV", vec![radv(5200, 10_400, 0)], 14_000, vec![48], 9330..9450),
         ("Strix Halo, RADV", vec![radv(42_863, 85_729, 85_729)], 2000, vec![48], 0..1),
         ("Iris Xe, ANV", vec![iris(10_600)], 14_000, vec![48], 9330..9450),
-        ("Iris Xe, Windows", vec![iris(8034)], 14_000, vec![41], 8900..9200),
+        ("Iris Xe, Windows", vec![iris(8034)], 14_000, vec![44], 8900..9200),
         ("7900 XTX", vec![card(23_900)], 1000, vec![48], 0..1),
-        ("RTX 4060", vec![card(7066)], 14_000, vec![35], 2100..2500),
-        ("RTX 4060 and Iris Xe", vec![card(7066), iris(8034)], 14_000, vec![35, 13], 2100..2500),
+        ("RTX 4060", vec![card(7066)], 14_000, vec![39], 2100..2500),
+        ("RTX 4060 and Iris Xe", vec![card(7066), iris(8034)], 14_000, vec![39, 9], 2100..2500),
         ("no GPU", vec![], 14_000, vec![], 8900..9100),
     ] {
         let plan = plan_on(&Shape::QWEN_14B, &gpus, free_ram, AT_4096).unwrap();
         let in_ram = plan.pools.last().unwrap().bytes.total() / MIB;
-        assert!(layers_on_gpus(&plan) == layers && ram.contains(&in_ram), "{name}: {plan:#?}");
+        assert!(layers_on_gpus(&plan) == layers && ram.contains(&in_ram), "{name}: {:?}", plan.devices);
         let by_pool: u64 = plan.pools.iter().map(|pool| pool.bytes.total()).sum();
         assert_eq!(by_pool, plan.devices.iter().map(|device| device.bytes.total()).sum::<u64>(), "{name}");
     }
@@ -105,7 +111,9 @@ fn an_embedding_is_held_once_or_left_in_the_file() {
 
 #[test]
 fn the_default_context_shrinks_only_to_keep_more_on_the_gpu() {
-    let chosen = |mib, request| plan_on(&Shape::QWEN_14B, &[card(mib)], 14_000, request).map(|plan| (plan.context, plan.context_choice));
+    let chosen = |mib, request| {
+        plan_on(&Shape::QWEN_14B, &[card(mib)], 14_000, request).map(|plan| (plan.context, plan.context_choice))
+    };
     assert_eq!(chosen(23_900, REQUEST).unwrap(), (8192, ContextChoice::Default));
     assert_eq!(chosen(23_900, Request { model_context: 2048, ..REQUEST }).unwrap(), (2048, ContextChoice::ModelLimit));
     // 97% of it is 9,506 MiB: 8,148 of weights, under 100 of scratch, and 192 of cache for every 1,024 positions.
@@ -130,12 +138,22 @@ fn what_is_said_to_fit_does() {
 }
 
 #[test]
+fn the_output_displaces_a_layer_or_two_but_not_its_own_size() {
+    let on_gpu = |mib| {
+        let plan = plan_on(&Shape::QWEN_14B, &[card(mib)], 14_000, AT_4096).unwrap();
+        (plan.devices[0].layers.len(), plan.devices[0].output)
+    };
+    // Every layer takes 8,381 MiB with its cache and the scratch, and the output 609 more.
+    assert_eq!([7066, 8650, 9150].map(on_gpu), [(39, false), (48, false), (47, true)]);
+}
+
+#[test]
 fn overrides_are_obeyed_or_refused() {
     let on_4060 = |request| plan_on(&Shape::QWEN_14B, &[card(7066)], 14_000, request);
     assert_eq!(layers_on_gpus(&on_4060(Request { gpu_layers: Some(10), ..AT_4096 }).unwrap()), [10]);
     assert!(layers_on_gpus(&on_4060(Request { gpu_layers: Some(0), ..AT_4096 }).unwrap()).is_empty());
     let error = on_4060(Request { gpu_layers: Some(99), ..AT_4096 }).unwrap_err().to_string();
-    assert!(error.contains("48 layers") && error.contains("it does with 35"), "{error}");
+    assert!(error.contains("48 layers") && error.contains("it does with 39"), "{error}");
     let error = on_4060(Request { spill: false, ..AT_4096 }).unwrap_err().to_string();
     assert!(error.contains("may not spill") && error.contains("MiB short"), "{error}");
 }

@@ -18,7 +18,8 @@ pub fn pack(blocks: &[u8], unit: &mut [u8]) {
     for (i, block) in blocks.chunks_exact(22).enumerate() {
         let bits = u32::from_le_bytes([block[2], block[3], block[4], block[5]]);
         // The product copies a nibble's bits 0 to 3 to bits 0, 8, 16 and 24.
-        let high = (0..8).fold(0, |high, quad| high | (((bits >> (4 * quad) & 15) * 0x0020_4081) & 0x0101_0101) << quad);
+        let high =
+            (0..8).fold(0, |high, quad| high | (((bits >> (4 * quad) & 15) * 0x0020_4081) & 0x0101_0101) << quad);
         unit[16 * i..][..16].copy_from_slice(&block[6..]);
         unit[32 + 4 * i..][..4].copy_from_slice(&u32::to_le_bytes(high));
         unit[40 + 2 * i..][..2].copy_from_slice(&block[..2]);

@@ -50,7 +50,8 @@ mod tests {
     use crate::sample::tests::{assert_draws_follow_the_rules, random_rules};
 
     fn with_sampler(vocabulary: u32, test: impl FnOnce(&mut dyn FnMut(&[f32], &Draw<'_>) -> u32)) {
-        let mut bench = bench(as_hardware(), &Shape { vocabulary, ..Shape::awkward(Format::Q8_0, Format::Q8_0) }, CAPACITY);
+        let mut bench =
+            bench(as_hardware(), &Shape { vocabulary, ..Shape::awkward(Format::Q8_0, Format::Q8_0) }, CAPACITY);
         let (executor, launches) = (&mut bench.executor, schedule::sampling(vocabulary));
         executor.pipelines.compile(&executor.context, launches.iter().map(|launch| &launch.kernel)).unwrap();
         let (dispatches, frame) = (&executor.bind(launches).unwrap(), &mut Frame::new(&executor.context).unwrap());

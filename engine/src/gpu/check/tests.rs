@@ -53,7 +53,10 @@ fn the_two_tables_of_formats_agree() {
     assert_eq!(Decoder::ALL.len(), Format::ALL.len());
     for format in Format::ALL {
         let decoder = Decoder::named(format.name()).unwrap();
-        assert_eq!((decoder.unit_spans as usize * 64, decoder.unit_bytes as usize), (format.unit_weights(), format.unit_bytes()));
+        assert_eq!(
+            (decoder.unit_spans as usize * 64, decoder.unit_bytes as usize),
+            (format.unit_weights(), format.unit_bytes())
+        );
     }
 }
 
@@ -99,7 +102,8 @@ fn mixed_formats_split_across_bindings_and_staged_as_on_a_card() {
 fn a_device_with_no_raw_access_default_limits_and_every_guard() {
     let limits = wgpu::Limits::default();
     let shared_bytes = limits.max_compute_workgroup_storage_size;
-    let profile = Profile { guarded: true, cooperative: None, fast_dot4: false, shared_bytes, tile_rows: 16, ..as_hardware() };
+    let profile =
+        Profile { guarded: true, cooperative: None, fast_dot4: false, shared_bytes, tile_rows: 16, ..as_hardware() };
     let mut context = Context::open(&testing::gpu(), profile).unwrap();
     context.raw = None;
     let mut bench = Workbench::on(context, &Shape::awkward(Format::Q8_0, Format::Q8_0), CAPACITY).unwrap();
@@ -112,9 +116,11 @@ fn a_device_with_no_raw_access_default_limits_and_every_guard() {
 #[test]
 fn a_row_takes_several_rounds() {
     // 37 blocks of 256: more than any style takes in one round, and a multiple of no number of slices.
-    let mut bench = bench(as_hardware(), &Shape { hidden: 37 * 256, ..Shape::awkward(Format::Q4_K, Format::Q4_K) }, CAPACITY);
+    let mut bench =
+        bench(as_hardware(), &Shape { hidden: 37 * 256, ..Shape::awkward(Format::Q4_K, Format::Q4_K) }, CAPACITY);
     let [matvecs, _] = Styles::supported(&bench.executor.context.profile);
-    let mut subjects: Vec<_> = matvecs[..2].iter().flat_map(|&styles| bench.executor.subjects(Group::MatVec, styles)).collect();
+    let mut subjects: Vec<_> =
+        matvecs[..2].iter().flat_map(|&styles| bench.executor.subjects(Group::MatVec, styles)).collect();
     subjects.retain(|subject| subject.task == Some((2, 1)));
     assert_passed(&run(&mut bench, &subjects));
 }
@@ -129,8 +135,10 @@ fn attention_of_every_shape_over_a_cache_full_of_nan() {
         ("llama", 18, 1, 128, 64, F16),
         ("qwen2", 2, 1, 512, 128, F16),
     ] {
-        let shape = Shape { family, heads, kv_heads, head_size, rope_dimensions, ..Shape::awkward(Format::Q8_0, Format::Q8_0) };
-        let mut bench = bench(Profile { shared_bytes: 16 << 10, ..as_hardware() }, &shape, Capacity { cache_type, ..CAPACITY });
+        let shape =
+            Shape { family, heads, kv_heads, head_size, rope_dimensions, ..Shape::awkward(Format::Q8_0, Format::Q8_0) };
+        let mut bench =
+            bench(Profile { shared_bytes: 16 << 10, ..as_hardware() }, &shape, Capacity { cache_type, ..CAPACITY });
         for (piece, _) in bench.cache.pieces.values().flatten() {
             bench.executor.context.queue.write_buffer(piece.buffer(), 0, &vec![0xff; piece.buffer().size() as usize]);
         }

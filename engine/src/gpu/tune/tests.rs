@@ -27,7 +27,9 @@ fn tune(bench: &mut Workbench, folder: &Path) -> Result<Vec<&'static str>> {
         Ok(())
     };
     let store = &mut Store::open(Some(folder), &bench.executor.context.info);
-    bench.executor.choose_kernels(None, Some(Tuning { file: &bench.file, cache: &mut bench.cache, store, tell: &tell }))?;
+    bench
+        .executor
+        .choose_kernels(None, Some(Tuning { file: &bench.file, cache: &mut bench.cache, store, tell: &tell }))?;
     let mut events = events.into_inner();
     events.sort_unstable();
     events.dedup();
