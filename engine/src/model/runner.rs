@@ -154,7 +154,7 @@ impl Runner {
     ) -> Result<(Target, Range<usize>)> {
         let (last, earlier) = self.segments.split_last().expect("there is an output stage");
         let output = last.1.end - 1;
-        let cpu_body = (last.0 == Target::Cpu).then(|| (Target::Cpu, last.1.start..output));
+        let cpu_body = (last.0 == Target::Cpu).then_some((Target::Cpu, last.1.start..output));
         for (target, stages) in earlier.iter().cloned().chain(cpu_body) {
             self.residual.resize(tokens.len() * self.width, 0.0);
             match target {

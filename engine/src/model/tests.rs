@@ -127,7 +127,7 @@ fn decoding_allocates_nothing() {
         (model.peak_gpu_bytes(), places)
     };
     let before = allocations();
-    while let Some(token) = generation.next() {
+    for token in generation {
         assert!(token.is_ok() && allocations() == before);
     }
 }

@@ -1,20 +1,29 @@
 // How kernels call a decoder, whichever kind it is. `id` tells apart the rows that one lane works on.
 
-// Declares unit_ID, and head_ID for an integer format.
-#macro open_unit(id, matrix, row, unit)
+// Starts the loads of span `index` of a row's `unit`.
+#macro load_span(id, matrix, row, unit, index)
 let unit_{{ id }} = locate({{ matrix.at }}u, {{ matrix.row_units }}u, {{ matrix.format.unit_bytes }}u, {{ row }}, {{ unit }});
 #if matrix.format.kind != "float"
+let index_{{ id }} = {{ index }};
 let head_{{ id }} = {{ matrix.format.name }}_head(unit_{{ id }});
+let stored_{{ id }} = {{ matrix.format.name }}_load(unit_{{ id }}, index_{{ id }});
 #endif
 #endmacro
 
-// Declares span_ID.
-#macro open_span(id, matrix, index)
+// Declares span_ID from those loads.
+#macro decode_span(id, matrix)
 #if matrix.format.kind == "float"
-let span_{{ id }} = Span(array<vec4<u32>, 4>(), vec4(1.0), vec4(0.0));
+let span_{{ id }} = Span(Stored(), vec4(1.0), vec4(0.0));
 #else
-let span_{{ id }} = {{ matrix.format.name }}_span(unit_{{ id }}, head_{{ id }}, {{ index }});
+let span_{{ id }} = {{ matrix.format.name }}_span(head_{{ id }}, stored_{{ id }}, index_{{ id }});
 #endif
+#endmacro
+
+// Both at once, for a `span` counted from the row's start.
+#macro open_span(id, matrix, row, span)
+#set per_unit = matrix.format.unit_spans
+{{ load_span(id, matrix, row, "%s / %du" | format(span, per_unit), "%s %% %du" | format(span, per_unit)) }}
+{{ decode_span(id, matrix) }}
 #endmacro
 
 // Four of the span's values as floats, before their scale and bias.

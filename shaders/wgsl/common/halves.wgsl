@@ -5,7 +5,10 @@ const SIDE = {{ side }}u;
 const SIDE_QUADS = SIDE / 4u;
 const EXPONENT_QUAD = ROW_SPANS * 16u;
 
+fn half_tile_at(token_tile: u32, column_tile: u32) -> u32 {
+    return (token_tile * (EXPONENT_QUAD / SIDE_QUADS + 1u) + column_tile) * (SIDE * SIDE_QUADS);
+}
+
 fn half_quad_at(token: u32, quad: u32) -> u32 {
-    let tile = token / SIDE * (EXPONENT_QUAD / SIDE_QUADS + 1u) + quad / SIDE_QUADS;
-    return (tile * SIDE + token % SIDE) * SIDE_QUADS + quad % SIDE_QUADS;
+    return half_tile_at(token / SIDE, quad / SIDE_QUADS) + token % SIDE * SIDE_QUADS + quad % SIDE_QUADS;
 }

@@ -3,10 +3,11 @@
 // Rows are interleaved in tiles, so that each lane owns a row while the lanes' loads are contiguous. For each
 // unit of a tile come its 16-byte chunks ([chunk][row]), then its spare words ([word][row]), then its spare half ([row]).
 //
-// An integer format F defines
-//     fn F_head(unit: Unit) -> vec4<u32>                          what a unit's spans share
-//     fn F_span(unit: Unit, head: vec4<u32>, index: u32) -> Span
-// whose bytes are all under 128, or signed, if the kernel sets `signed_bytes`. A float format defines
+// An integer format F defines its loads apart from its arithmetic, so that a kernel can start them early:
+//     fn F_head(unit: Unit) -> vec4<u32>                          loads what a unit's spans share
+//     fn F_load(unit: Unit, index: u32) -> Stored                 loads one span
+//     fn F_span(head: vec4<u32>, stored: Stored, index: u32) -> Span
+// The bytes must fit a signed byte if the kernel sets `signed_bytes`. A float format defines only
 //     fn F_quad(unit: Unit, index: u32) -> vec4<f32>              weights 4 * index to 4 * index + 3
 
 @group(0) @binding(0) var<storage, read> weights: array<vec4<u32>>;
@@ -15,6 +16,9 @@ const TILE_ROWS = {{ tile_rows }}u;
 
 // One row's share of a unit: where the tile's unit starts, and the row within the tile.
 struct Unit { at: u32, lane: u32 }
+
+// A span as it is stored. What a format does not use costs nothing.
+alias Stored = array<vec4<u32>, 4>;
 
 // 64 weights, a byte each. Those of quarter q are `scale[q] * byte + bias[q]`.
 struct Span { bytes: array<vec4<u32>, 4>, scale: vec4<f32>, bias: vec4<f32> }

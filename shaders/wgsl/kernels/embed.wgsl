@@ -1,14 +1,13 @@
 // Copies each token's row of a table into the residual stream. A lane decodes one span.
 // Grid: (spans / 64, tokens). A table that is split takes a dispatch for each piece, which skips the others' tokens.
 
-#from "common/decode.wgsl" import open_unit, open_span, weight_quad
+#from "common/decode.wgsl" import open_span, weight_quad
 #include "common/weights.wgsl"
 
 @group(0) @binding(1) var<storage, read> tokens: array<u32>;
 @group(0) @binding(2) var<storage, read_write> output: array<vec4<f32>>;
 
 const ROW_QUADS = {{ columns }}u / 4u;
-const UNIT_SPANS = {{ table.format.unit_spans }}u;
 
 @compute @workgroup_size(64)
 fn main(@builtin(global_invocation_id) id: vec3<u32>) {
@@ -17,8 +16,7 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     if row >= {{ rows }}u || first_quad >= ROW_QUADS {
         return;
     }
-    {{ open_unit(0, table, "row", "id.x / UNIT_SPANS") }}
-    {{ open_span(0, table, "id.x % UNIT_SPANS") }}
+    {{ open_span(0, table, "row", "id.x") }}
     #for i in range(16)
     if first_quad + {{ i }}u < ROW_QUADS {
         output[id.y * ROW_QUADS + first_quad + {{ i }}u] = {{ weight_quad(0, table, i) }};

@@ -4,7 +4,7 @@
 // reads the same input, which GPUs serve from a scalar cache or as a broadcast, so nothing is shared and nobody waits.
 // Grid: (token tiles, row groups of all parts): workgroups that run together read the same weights.
 
-#from "common/decode.wgsl" import open_unit, open_span, weight_quad
+#from "common/decode.wgsl" import open_span, weight_quad
 #include "common/projection.wgsl"
 
 // [tokens rounded up to a whole tile, COLUMNS]
@@ -25,8 +25,7 @@ fn part_{{ part_index }}(group: u32, first_token: u32, lane: u32) {
 
     for (var span = 0u; span < ROW_SPANS; span++) {
         #for stream in part.streams
-        {{ open_unit(stream.id, stream, "row_" ~ stream.id, "span / %du" | format(stream.format.unit_spans)) }}
-        {{ open_span(stream.id, stream, "span %% %du" | format(stream.format.unit_spans)) }}
+        {{ open_span(stream.id, stream, "row_" ~ stream.id, "span") }}
         #endfor
         let at = first_token * (COLUMNS / 4u) + span * 16u;
         #for quarter in range(4)

@@ -10,7 +10,7 @@ enable wgpu_cooperative_matrix;
 // Cooperative operations need control flow that is uniform in a subgroup, which naga cannot tell from any other.
 diagnostic(off, derivative_uniformity);
 
-#from "common/decode.wgsl" import open_unit, open_span, weight_quad
+#from "common/decode.wgsl" import open_span, weight_quad
 #include "common/projection.wgsl"
 #include "common/halves.wgsl"
 
@@ -47,8 +47,7 @@ fn part_{{ part_index }}(group: u32, first_token: u32, local: u32, subgroup: u32
     for (var span = 0u; span < ROW_SPANS; span++) {
         #for stream in part.streams
         if local / LANES == {{ stream.id }}u {
-            {{ open_unit(0, stream, "row", "span / %du" | format(stream.format.unit_spans)) }}
-            {{ open_span(0, stream, "span %% %du" | format(stream.format.unit_spans)) }}
+            {{ open_span(0, stream, "row", "span") }}
             #for i in range(16)
             decoded[local * ROW_STRIDE + {{ i }}u] = vec4<f16>({{ weight_quad(0, stream, i) }});
             #endfor
@@ -62,7 +61,7 @@ fn part_{{ part_index }}(group: u32, first_token: u32, local: u32, subgroup: u32
                 let w_{{ r }} = coopLoadT<WeightTile>(&decoded[(first_row + {{ r }}u * SIDE) * ROW_STRIDE + {{ k }}u * SIDE_QUADS], ROW_STRIDE);
                 #endfor
                 #for t in range(token_tiles)
-                let x_{{ t }} = coopLoad<InputTile>(&input[half_quad_at(first_token + {{ t }}u * SIDE, span * 16u + {{ k }}u * SIDE_QUADS)], SIDE_QUADS);
+                let x_{{ t }} = coopLoad<InputTile>(&input[half_tile_at(first_token / SIDE + {{ t }}u, span * (64u / SIDE) + {{ k }}u)], SIDE_QUADS);
                 #for r in range(row_tiles)
                 sums_{{ r }}_{{ t }} = coopMultiplyAdd(w_{{ r }}, x_{{ t }}, sums_{{ r }}_{{ t }});
                 #endfor

@@ -1,7 +1,7 @@
 // The register-tiled matmul with packed int8 dot products: four multiply-adds an instruction.
 // The input has been rounded to bytes, with a scale for every 32. Grid: as in matmul.wgsl.
 
-#from "common/decode.wgsl" import open_unit, open_span
+#from "common/decode.wgsl" import open_span
 #set signed_bytes = true
 #include "common/projection.wgsl"
 #include "common/rounded.wgsl"
@@ -28,8 +28,7 @@ fn part_{{ part_index }}(group: u32, first_token: u32, lane: u32) {
 
     for (var span = 0u; span < ROW_SPANS; span++) {
         #for stream in part.streams
-        {{ open_unit(stream.id, stream, "row_" ~ stream.id, "span / %du" | format(stream.format.unit_spans)) }}
-        {{ open_span(stream.id, stream, "span %% %du" | format(stream.format.unit_spans)) }}
+        {{ open_span(stream.id, stream, "row_" ~ stream.id, "span") }}
         #endfor
         #for t in range(tokens)
         {

@@ -5,7 +5,7 @@
 // loop is one conversion and one multiply-add a weight. Scales, biases and the norm's divisor apply to whole sums.
 // Grid: (row groups of all parts).
 
-#from "common/decode.wgsl" import open_unit, open_span, quad
+#from "common/decode.wgsl" import load_span, decode_span, quad
 #include "common/projection.wgsl"
 
 @group(0) @binding(2) var<storage, read> input: array<vec4<f32>>;
@@ -93,27 +93,30 @@ fn part_{{ part_index }}(group: u32, local: u32) {
     var sums = array<array<f32, STREAMS>, TOKENS>();
 
     for (var round = 0u; round < (ROW_SPANS + ROUND_SPANS - 1u) / ROUND_SPANS; round++) {
+        // Counted in runs of SPANS. Units past the row's end repeat its last one, against zeros.
+        let run = round * SLICES + slice;
+        // Asked for first, so that they can be on their way during the staging and the barrier.
+        #for j in range(spans)
+        #for stream in part.streams
+        #set per_unit = stream.format.unit_spans
+        #if spans < per_unit
+        #set unit = "run / %du" | format(per_unit // spans)
+        #set index = "run %% %du * SPANS + %du" | format(per_unit // spans, j)
+        #else
+        #set unit = "run * %du + %du" | format(spans // per_unit, j // per_unit)
+        #set index = (j % per_unit) ~ "u"
+        #endif
+        {{ load_span(stream.id ~ "_" ~ j, stream, "row", "min(%s, %du)" | format(unit, stream.row_units - 1), index) }}
+        #endfor
+        #endfor
         stage(round * ROUND_SPANS, local);
         workgroupBarrier();
 
-        // Counted in runs of SPANS. Units past the row's end repeat its last one, against zeros.
-        let run = round * SLICES + slice;
-        if run * SPANS < ROW_SPANS {
+        if ROW_SPANS % ROUND_SPANS == 0u || run * SPANS < ROW_SPANS {
             #for j in range(spans)
             #for stream in part.streams
-            #set per_unit = stream.format.unit_spans
-            #set id = stream.id ~ "_" ~ j
-            #if spans < per_unit
-            {{ open_unit(id, stream, "row", "run / %du" | format(per_unit // spans)) }}
-            {{ open_span(id, stream, "run %% %du * SPANS + %du" | format(per_unit // spans, j)) }}
-            #else
-            {{ open_unit(id, stream, "row", "min(run * %du + %du, %du)" | format(spans // per_unit, j // per_unit, stream.row_units - 1)) }}
-            {{ open_span(id, stream, (j % per_unit) ~ "u") }}
-            #endif
+            {{ decode_span(stream.id ~ "_" ~ j, stream) }}
             #endfor
-            #endfor
-
-            #for j in range(spans)
             #for half in range(2)
             {
                 let span = slice * SPANS + {{ j }}u;

@@ -4,7 +4,11 @@ fn q4_k_head(unit: Unit) -> vec4<u32> {
     return chunk(unit, 0u);
 }
 
-fn q4_k_span(unit: Unit, head: vec4<u32>, index: u32) -> Span {
+fn q4_k_load(unit: Unit, index: u32) -> Stored {
+    return Stored(chunk(unit, 1u + 2u * index), chunk(unit, 2u + 2u * index), vec4(0u), vec4(0u));
+}
+
+fn q4_k_span(head: vec4<u32>, stored: Stored, index: u32) -> Span {
     // Four scales in x and four mins in y, a byte each.
     let early = head.yz & vec2(0x3f3f3f3fu);
     let late = (vec2(head.w, head.w >> 4u) & vec2(0x0f0f0f0fu)) | ((head.yz >> vec2(2u)) & vec2(0x30303030u));
@@ -13,8 +17,8 @@ fn q4_k_span(unit: Unit, head: vec4<u32>, index: u32) -> Span {
     let scale = vec2<f32>(unpack4xU8(factors.x).xy);
     let bias = vec2<f32>(unpack4xU8(factors.y).xy) * -d.y;
 
-    let a = chunk(unit, 1u + 2u * index);
-    let b = chunk(unit, 2u + 2u * index);
+    let a = stored[0];
+    let b = stored[1];
     #if signed_bytes is defined
     return Span(array(low_nibbles(a), low_nibbles(b), high_nibbles(a), high_nibbles(b)), (scale * d.x).xxyy, bias.xxyy);
     #else

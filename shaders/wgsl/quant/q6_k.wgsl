@@ -4,10 +4,15 @@ fn q6_k_head(unit: Unit) -> vec4<u32> {
     return chunk(unit, 0u);
 }
 
-fn q6_k_span(unit: Unit, head: vec4<u32>, index: u32) -> Span {
-    let a = chunk(unit, 1u + 3u * index);
-    let b = chunk(unit, 2u + 3u * index);
-    let tops = chunk(unit, 3u + 3u * index);
+fn q6_k_load(unit: Unit, index: u32) -> Stored {
+    let first = 1u + 3u * index;
+    return Stored(chunk(unit, first), chunk(unit, first + 1u), chunk(unit, first + 2u), vec4(spare_half(unit, 13u)));
+}
+
+fn q6_k_span(head: vec4<u32>, stored: Stored, index: u32) -> Span {
+    let a = stored[0];
+    let b = stored[1];
+    let tops = stored[2];
     let top = vec4(0x30303030u);
     let bytes = array(
         low_nibbles(a) | ((tops << vec4(4u)) & top),
@@ -15,6 +20,6 @@ fn q6_k_span(unit: Unit, head: vec4<u32>, index: u32) -> Span {
         high_nibbles(a) | (tops & top),
         high_nibbles(b) | ((tops >> vec4(2u)) & top),
     );
-    let scale = vec4<f32>(unpack4xI8(pick(head, index))) * unpack2x16float(spare_half(unit, 13u)).x;
+    let scale = vec4<f32>(unpack4xI8(pick(head, index))) * unpack2x16float(stored[3].x).x;
     return Span(bytes, scale, scale * -32.0);
 }

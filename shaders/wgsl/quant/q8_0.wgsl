@@ -4,7 +4,10 @@ fn q8_0_head(unit: Unit) -> vec4<u32> {
     return vec4(spare_word(unit, 4u, 0u));
 }
 
-fn q8_0_span(unit: Unit, head: vec4<u32>, index: u32) -> Span {
-    let bytes = array(chunk(unit, 0u), chunk(unit, 1u), chunk(unit, 2u), chunk(unit, 3u));
-    return Span(bytes, unpack2x16float(head.x).xxyy, vec4(0.0));
+fn q8_0_load(unit: Unit, index: u32) -> Stored {
+    return Stored(chunk(unit, 0u), chunk(unit, 1u), chunk(unit, 2u), chunk(unit, 3u));
+}
+
+fn q8_0_span(head: vec4<u32>, stored: Stored, index: u32) -> Span {
+    return Span(stored, unpack2x16float(head.x).xxyy, vec4(0.0));
 }

@@ -9,6 +9,7 @@ use crate::text::{harmless, mib};
 const BAR_CELLS: f64 = 20.0;
 
 type Row = Vec<String>;
+type RateOf = fn(&Report) -> Option<&Rate>;
 
 pub fn render(reports: &[Report], markdown: bool) -> String {
     let first = &reports[0];
@@ -50,7 +51,7 @@ fn summary(reports: &[Report]) -> Vec<Row> {
         })
     });
 
-    let phases: [(&str, fn(&Report) -> Option<&Rate>); 2] = [
+    let phases: [(&str, RateOf); 2] = [
         ("Prefill", |report| Some(&report.prefill.as_ref()?.rate)),
         ("Decode", |report| Some(&report.decode.as_ref()?.rate)),
     ];

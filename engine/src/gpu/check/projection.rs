@@ -93,9 +93,9 @@ fn error_with(trial: &mut Trial<'_>, cache: &mut Cache, job: &Project, tokens: u
         let rows = some_rows(part[0].matrix.rows);
         let products = part.iter().map(|linear| products(trial.file, linear, &rows, &normed));
         let products = products.collect::<Result<Vec<_>>>()?;
-        for token in 0..tokens {
+        for (token, first_at) in (column..tokens * width).step_by(width).enumerate() {
             let pairs = rows.iter().enumerate().map(|(index, row)| {
-                let at = token * width + column + row;
+                let at = first_at + row;
                 let (got, first) = (f64::from(after[at]), products[0][index][token]);
                 match job.epilogue {
                     Epilogue::Store => (got, first),
