@@ -8,11 +8,14 @@ use std::sync::OnceLock;
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
 use onecopy::device::{Choice, DeviceKind};
-use onecopy::{CacheType, ContextChoice, DevicePlan, Gguf, Header, LoadEvent, MatmulStyle, Model, Options, Plan};
+use onecopy::{
+    CacheType, ContextChoice, DevicePlan, Gguf, Header, LoadEvent, MatmulStyle, Model, Options, Plan, Tokenizer,
+};
 
+use crate::arguments::OrDefault;
 use crate::choice::DeviceArgs;
 use crate::source;
-use crate::text::{mib, note};
+use crate::text::{self, mib, note};
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Placement")]
@@ -29,8 +32,8 @@ pub struct ModelArgs {
     #[arg(long, value_name = "TYPE", default_value = "f16", ignore_case = true)]
     cache_type: CacheTypeArg,
     /// Put exactly N layers on GPUs [default: as many as fit]
-    #[arg(long, visible_aliases = ["n-gpu-layers", "ngl"], value_name = "N")]
-    gpu_layers: Option<usize>,
+    #[arg(long, visible_aliases = ["n-gpu-layers", "ngl"], value_name = "N", allow_negative_numbers = true)]
+    gpu_layers: Option<OrDefault<usize>>,
     /// Fail rather than run any layer on the CPU
     #[arg(long)]
     no_spill: bool,
@@ -57,6 +60,7 @@ pub struct ModelArgs {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 enum Switch {
+    #[value(alias = "")]
     On,
     Off,
 }
@@ -86,7 +90,7 @@ impl ModelArgs {
             CacheTypeArg::F16 => CacheType::F16,
             CacheTypeArg::Q8_0 => CacheType::Q8_0,
         };
-        options.gpu_layers = self.gpu_layers;
+        options.gpu_layers = self.gpu_layers.and_then(|layers| layers.0);
         options.spill = !self.no_spill || self.devices.lists_cpu();
         options.headroom = self.headroom / 100.0;
         options.threads = self.threads;
@@ -124,11 +128,25 @@ pub fn open(model: &OsStr) -> Result<Gguf> {
     Gguf::open(&path).with_context(|| format!("cannot load {path:?}"))
 }
 
+/// The header alone, with a warning if a local file lacks some of the rest.
 pub fn header(model: &OsStr) -> Result<Header> {
-    source::header(model).map_err(|error| match error.downcast::<onecopy_loader::Error>() {
+    let header = source::header(model).map_err(|error| match error.downcast::<onecopy_loader::Error>() {
         Ok(cause) => anyhow::Error::new(cause).context(format!("cannot load {model:?}")),
         Err(other) => other,
-    })
+    })?;
+    if let Some(file) = std::fs::metadata(model).ok().filter(|file| file.len() < header.data_end()) {
+        note(format_args!("warning: the file is truncated: it has {} of {} bytes", file.len(), header.data_end()));
+    }
+    Ok(header)
+}
+
+/// The tokenizer of a model that can be run. Otherwise the error has everything that stands in the way.
+pub fn runnable(header: &Header) -> Result<Tokenizer> {
+    match (onecopy::supports(header), text::tokenizer(header)) {
+        (Ok(()), tokenizer) => tokenizer,
+        (Err(model), Ok(_)) => Err(model.into()),
+        (Err(model), Err(tokenizer)) => anyhow::bail!("{model}; {tokenizer}"),
+    }
 }
 
 /// Loads with a progress bar, and says where the model goes and why.
@@ -142,13 +160,8 @@ pub fn load(file: Gguf, options: &Options, reason: &str, tokens: usize) -> Resul
                 return ControlFlow::Break(());
             }
             LoadEvent::Planned(plan) => {
-                note(summary(plan, reason));
-                if plan.context > plan.model_context {
-                    note(format_args!(
-                        "warning: the model was trained for a context of {} at most",
-                        plan.model_context
-                    ));
-                }
+                note(summary(plan, options, reason));
+                warn_if_untrained(plan);
             }
             LoadEvent::Refused { device, granted, .. } => {
                 note(format_args!("warning: {device} refused memory after {}; planning again with less", mib(granted)));
@@ -165,10 +178,7 @@ pub fn load(file: Gguf, options: &Options, reason: &str, tokens: usize) -> Resul
                 tuning_bar.get_or_init(start).set_position(done as u64);
             }
             LoadEvent::KernelDropped { device, check, .. } => {
-                note(format_args!(
-                    "warning: {device} gives wrong results in {}, so that variant is not used",
-                    check.kernel
-                ));
+                note(format_args!("warning: {device} failed a check ({}), so that variant is not used", check.kernel));
             }
             LoadEvent::TuningNotSaved(cause) => note(format_args!(
                 "warning: cannot save the tuning ({cause}); set ONECOPY_CACHE to a folder that can be written"
@@ -181,15 +191,15 @@ pub fn load(file: Gguf, options: &Options, reason: &str, tokens: usize) -> Resul
     if let Some(context) = too_long.get() {
         anyhow::bail!("the prompt has {tokens} tokens and the context holds {context}; raise --ctx or shorten it");
     }
-    Ok(loaded?)
+    loaded.map_err(|error| explain(error, options, reason))
 }
 
 /// The plan in one line.
-pub fn summary(plan: &Plan, reason: &str) -> String {
+fn summary(plan: &Plan, options: &Options, reason: &str) -> String {
     let working: Vec<_> = plan.devices.iter().filter(|device| !device.layers.is_empty() || device.output).collect();
     let place = match working[..] {
-        [only] if only.index.is_none() && plan.overflow.is_some() => format!("all {} layers on the CPU", plan.layers),
-        [only] => format!("all {} layers on {}, because {reason}", plan.layers, label(only)),
+        [only] if only.index.is_none() && !options.gpus.is_empty() => "every layer on the CPU".to_owned(),
+        [only] => format!("every layer on {}, because {reason}", label(only)),
         _ => {
             let share = |device: &&DevicePlan| match (device.layers.len(), device.output) {
                 (0, _) => format!("the output on {}", label(device)),
@@ -199,8 +209,33 @@ pub fn summary(plan: &Plan, reason: &str) -> String {
         }
     };
     let total = plan.devices.iter().map(|device| device.bytes.total()).sum();
-    let overflow = plan.overflow.map(|overflow| format!("; the best GPU is {overflow}")).unwrap_or_default();
-    format!("{place}; {}, context {}{}{overflow}", mib(total), plan.context, context_reason(plan))
+    let limit = limit(plan, options).map(|limit| format!("; {limit}")).unwrap_or_default();
+    format!("{place}; {}, context {}{}{limit}", mib(total), plan.context, context_reason(plan))
+}
+
+/// Why the whole model is not on the best GPU, if there is one and it is not.
+pub fn limit(plan: &Plan, options: &Options) -> Option<String> {
+    let best = &options.gpus.first()?.info().name;
+    match options.gpu_layers {
+        Some(layers) if layers < plan.layers => Some(format!("--gpu-layers is {layers}")),
+        _ => plan.overflow.map(|overflow| format!("to hold it all, {best} is {overflow}")),
+    }
+}
+
+pub fn warn_if_untrained(plan: &Plan) {
+    if plan.context > plan.model_context {
+        note(format_args!("warning: the model was trained for a context of {} at most", plan.model_context));
+    }
+}
+
+/// Where a plan failed with no GPU to use, adds why there is none.
+pub fn explain(error: onecopy::Error, options: &Options, reason: &str) -> anyhow::Error {
+    match error {
+        onecopy::Error::DoesNotFit(_) | onecopy::Error::NoSuchDevice(_) if options.gpus.is_empty() => {
+            anyhow::anyhow!("{error} (only the CPU is in use, because {reason})")
+        }
+        other => other.into(),
+    }
 }
 
 pub fn context_reason(plan: &Plan) -> &'static str {

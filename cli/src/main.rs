@@ -1,5 +1,6 @@
 //! The `onecopy` command.
 
+mod arguments;
 mod choice;
 mod commands;
 mod convert;
@@ -44,7 +45,7 @@ enum Command {
 
 fn main() -> ExitCode {
     quieten_mesa();
-    let result = match Cli::parse().command {
+    let result = match Cli::parse_from(arguments::all()).command {
         Command::Run(args) => commands::run::run(args),
         Command::Bench(args) => commands::bench::run(args),
         Command::Plan(args) => commands::plan::run(args),
@@ -61,7 +62,7 @@ fn main() -> ExitCode {
         Err(error) if error.chain().count() == 1 && is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
             text::note(format_args!("error: {error:#}"));
-            ExitCode::FAILURE
+            ExitCode::from(if arguments::is_wrong_usage(&error) { 2 } else { 1 })
         }
     }
 }

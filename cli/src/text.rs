@@ -12,6 +12,9 @@ use onecopy::Tokenizer;
 const MAX_TEXT_BYTES: u64 = 64 << 20;
 
 pub fn read_file(path: &Path) -> Result<String> {
+    if path == Path::new("-") {
+        return read_stdin();
+    }
     File::open(path).map_err(Into::into).and_then(read).with_context(|| format!("cannot read {path:?}"))
 }
 

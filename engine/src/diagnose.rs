@@ -42,7 +42,7 @@ impl Shape {
 /// Runs the kernels on `gpu` with random weights, and compares each with `f64` arithmetic on the CPU.
 pub fn check_kernels(gpu: &Gpu, coverage: Coverage) -> Result<Vec<KernelCheck>> {
     let profile = Profile::new(&gpu.info, &gpu.adapter);
-    let capacity = |cache_type| Capacity { context: 320, batch: 64, cache_type };
+    let capacity = |cache_type| Capacity { context: 320, batch: 80, cache_type };
     let usual = Shape::awkward(Format::Q4_K, Format::Q6_K);
     let mut checks =
         gpu::Workbench::new(gpu, profile, &usual, capacity(CacheType::F16))?.check(coverage == Coverage::Everything)?;

@@ -10,7 +10,7 @@ pub enum Error {
     File(#[from] onecopy_loader::Error),
     #[error("unsupported {0}")]
     Unsupported(String),
-    #[error("the model is not valid: {0}")]
+    #[error("the model is not valid: {0}; download or convert it again")]
     InvalidModel(String),
     #[error("{0}")]
     InvalidOption(String),

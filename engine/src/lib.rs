@@ -32,6 +32,7 @@ mod synthetic;
 #[cfg(test)]
 mod testing;
 
+pub use cpu::CpuKernels;
 pub use diagnose::{Coverage, check_kernels};
 pub use error::{Error, Result};
 pub use gpu::{Ceilings, KernelCheck, KernelChoice, KernelTime, MatVecStyle, MatmulStyle, ceilings};

@@ -37,7 +37,7 @@ pub enum Error {
     UnsupportedSplitter { name: String, supported: String },
     #[error("the vocabulary is damaged: {0}; convert or download the model again")]
     Vocabulary(String),
-    #[error("the chat template cannot be used: {0}; give another template, or a raw prompt")]
+    #[error("the chat template cannot be used: {0}; use a raw prompt, or a file with another template")]
     Template(String),
     #[error("the chat template refuses this conversation: {0}")]
     TemplateRefused(String),

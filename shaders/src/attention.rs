@@ -54,6 +54,8 @@ pub struct Attention {
     pub scale: Float,
     /// Whether it also appends the sequence's token, of which there must be just one.
     pub append: bool,
+    /// Whether to declare the cache coherent, as Vulkan asks where lanes read what others have just appended.
+    pub coherent: bool,
     /// Queries in a workgroup, up to 16.
     pub queries: u32,
     /// Lanes in a workgroup, and so positions in a tile: 64 or 128, and at least a quarter of the head size.

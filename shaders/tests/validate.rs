@@ -14,6 +14,9 @@ fn check(kernel: Kernel) -> u32 {
     if matches!(kernel, Kernel::Matmul(Matmul { tier: Tier::Cooperative { .. }, .. })) {
         capabilities |= Capabilities::COOPERATIVE_MATRIX | Capabilities::SHADER_FLOAT16 | Capabilities::SUBGROUP;
     }
+    if matches!(kernel, Kernel::Attention(Attention { coherent: true, .. })) {
+        capabilities |= Capabilities::MEMORY_DECORATION_COHERENT;
+    }
     if let Err(error) = Validator::new(ValidationFlags::all(), capabilities).validate(&module) {
         panic!("{kernel:?}\n{}", error.emit_to_string(&source));
     }
@@ -127,7 +130,7 @@ fn attention() {
             check(Kernel::Append(heads));
             check(Kernel::Merge(heads));
             for append in [false, true] {
-                let attention = Attention { heads, scale: 0.125.into(), append, queries, threads };
+                let attention = Attention { heads, scale: 0.125.into(), append, coherent: append, queries, threads };
                 assert_eq!(attention.shared_bytes(), check(Kernel::Attention(attention)));
             }
         }

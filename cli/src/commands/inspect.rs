@@ -76,12 +76,11 @@ impl<'a> Report<'a> {
             let total = types.entry(tensor.kind.to_string()).or_default();
             (total.tensors, total.bytes) = (total.tensors + 1, total.bytes + tensor.bytes);
         }
-        let supported = onecopy::supports(header).and_then(|()| Ok(onecopy::Tokenizer::new(header.metadata())?));
         Self {
             gguf_version: header.version(),
             parameters: tensors.clone().map(|tensor| tensor.dims.iter().product()).fold(0, u64::saturating_add),
             tensor_bytes: types.values().map(|total| total.bytes).sum(),
-            problem: supported.err().map(|error| error.to_string()),
+            problem: loading::runnable(header).err().map(|error| error.to_string()),
             types,
             metadata: header.metadata().entries().into_iter().map(|(key, value)| (key, to_json(value))).collect(),
             tensors: tensors.map(row).collect(),

@@ -10,6 +10,7 @@ use anyhow::{Result, bail};
 use indicatif::ProgressBar;
 use serde::Serialize;
 
+use crate::arguments::wrong_usage;
 use crate::loading::{self, ModelArgs};
 use crate::text::{self, note, print_json};
 
@@ -44,22 +45,25 @@ struct Report {
 
 pub fn run(mut args: Args) -> Result<()> {
     let window = *args.placement.ctx.get_or_insert(DEFAULT_WINDOW);
+    if window < 8 {
+        return Err(wrong_usage(format!("--ctx is {window}; a window must have at least 8 tokens")));
+    }
     let file = loading::open(&args.model)?;
-    let tokenizer = text::tokenizer(file.header())?;
+    let tokenizer = loading::runnable(file.header())?;
     let input = text::read_file(&args.file)?;
     text::warn_if_unwritable(&tokenizer, &input);
     // What an empty text encodes to is BOS, if the model wants one.
     let bos = tokenizer.encode("");
     let tokens = [bos.clone(), tokenizer.encode_plain(&input)].concat();
-    if window < 8 || tokens.len() < window {
-        bail!("the text has {} tokens and a window {window}; --ctx must be from 8 to the text's length", tokens.len());
+    if tokens.len() < window {
+        bail!("the text has {} tokens, fewer than a window of {window}; lower --ctx", tokens.len());
     }
     let windows = (tokens.len() / window).min(args.chunks.map_or(usize::MAX, |chunks| chunks as usize));
     let model = args.placement.load(file, window)?;
     if let Some(&token) = tokens.iter().find(|&&token| token as usize >= model.vocabulary()) {
         return Err(onecopy::Error::NoSuchToken { token, vocabulary: model.vocabulary() }.into());
     }
-    note(format_args!("{windows} windows of {window} tokens, from the text's {}", tokens.len()));
+    note(format_args!("scoring {windows} × {window} of the text's {} tokens", tokens.len()));
 
     let (mut session, mut losses) = (model.session()?, Vec::new());
     let bar = ProgressBar::new(windows as u64);

@@ -34,8 +34,11 @@ struct Report<'a> {
 
 pub fn run(args: Args) -> Result<()> {
     let header = loading::header(&args.model)?;
+    loading::runnable(&header)?;
     let choice = args.placement.devices.choose()?;
-    let plan = onecopy::plan(&header, &args.placement.options(&choice))?;
+    let options = args.placement.options(&choice);
+    let plan = onecopy::plan(&header, &options).map_err(|error| loading::explain(error, &options, &choice.reason))?;
+    loading::warn_if_untrained(&plan);
     if args.json {
         return print_json(&Report { reason: &choice.reason, plan: &plan });
     }
@@ -51,8 +54,12 @@ pub fn run(args: Args) -> Result<()> {
     for pool in &plan.pools {
         print_pool(&mut out, pool)?;
     }
-    if let Some(overflow) = plan.overflow {
-        writeln!(out, "\nFor the whole model, {first} is {overflow}.")?;
+    for gpu in plan.devices.iter().filter(|device| device.index.is_some() && device.in_ram > 0) {
+        let (held, room) = (mib(gpu.in_ram), mib(gpu.room));
+        writeln!(out, "  {held} of that RAM is {}'s, with no second copy; it can use {room} in all", gpu.name)?;
+    }
+    if let Some(limit) = loading::limit(&plan, &options) {
+        writeln!(out, "\nNot everything is on the first choice: {limit}.")?;
     }
     Ok(())
 }

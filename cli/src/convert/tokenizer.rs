@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::bpe::TokenizerJson;
 use super::config::Config;
 use super::{read_json, read_optional_json, sentencepiece, unsupported};
-use crate::hub::{Repo, progress};
+use crate::hub::Repo;
 
 /// Numbered alike in GGUF and SentencePiece.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -67,7 +67,9 @@ impl Vocabulary {
     fn add(&mut self, Added { id, content, special }: Added) {
         let Some(token) = self.0.get_mut(id as usize) else {
             // Many checkpoints add a padding token that the model never sees.
-            return progress::say(format_args!("Leaving out the token {content:?}: the model has no row {id} for it"));
+            return crate::text::note(format_args!(
+                "Leaving out the token {content:?}: the model has no row {id} for it"
+            ));
         };
         // Checkpoints often fail to mark their turn markers as special.
         let is_control = special || content.starts_with("<|") && content.ends_with("|>");

@@ -11,8 +11,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
+use super::Settings;
 use super::name::RepoId;
-use super::{Settings, progress};
 
 /// Raise this when a conversion would write different bytes.
 const CONVERTED_VERSION: &str = "v1";
@@ -117,7 +117,7 @@ pub fn lock(path: &Path, job: &str) -> Result<File> {
     match file.try_lock() {
         Ok(()) => Ok(()),
         Err(TryLockError::WouldBlock) => {
-            progress::say(format_args!("Waiting for another process to finish {job}"));
+            crate::text::note(format_args!("Waiting for another process to finish {job}"));
             file.lock()
         }
         Err(TryLockError::Error(error)) => Err(error),

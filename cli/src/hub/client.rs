@@ -12,7 +12,7 @@ use ureq::{Agent, Body};
 
 use super::agent::Origin;
 use super::name::RepoId;
-use super::{Settings, progress, settings};
+use super::{Settings, settings};
 
 pub type Response = ureq::http::Response<Body>;
 
@@ -52,7 +52,7 @@ impl Retries {
         let Some(pause) = PAUSES.get(self.0) else {
             bail!("{cause}; check the connection and any proxy, then run this again: what has arrived is kept");
         };
-        progress::say(format_args!("Trying again: {cause}"));
+        crate::text::note(format_args!("Trying again: {cause}"));
         thread::sleep(*pause.max(wait));
         self.0 += 1;
         Ok(())

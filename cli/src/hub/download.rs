@@ -69,7 +69,7 @@ impl Download<'_> {
                 let what = if length == self.size { "hash" } else { "size" };
                 bail!("what arrived does not have the {what} that the hub lists, and was discarded; try again");
             }
-            bar.suspend(|| super::progress::say("Starting again: the part downloaded earlier is damaged"));
+            bar.suspend(|| crate::text::note("Starting again: the part downloaded earlier is damaged"));
         }
     }
 

@@ -45,7 +45,7 @@ impl Repo {
         if settings.offline {
             let commit = cache.snapshots().into_iter().next();
             let commit = commit.with_context(|| format!("{id} is not in the cache; unset HF_HUB_OFFLINE to get it"))?;
-            progress::say(format_args!("HF_HUB_OFFLINE is set: using only the cached files of {id}"));
+            crate::text::note(format_args!("HF_HUB_OFFLINE is set: using only the cached files of {id}"));
             let files = cache.files(&commit).into_iter().map(|(name, size)| (name, Listed { size, id: None }));
             return Ok(Self { id, commit, files: files.collect(), cache, client: None });
         }

@@ -2,7 +2,7 @@
 
 use onecopy::Format;
 
-use crate::support::{Draft, fails, gpu, onecopy, scratch, write};
+use crate::support::{Draft, ends_with_status, fails, gpu, onecopy, scratch, write};
 
 #[test]
 fn files_that_are_not_whole_models() {
@@ -43,14 +43,19 @@ fn what_is_unsupported_is_named_before_anything_is_planned() {
 }
 
 #[test]
-fn every_unknown_tensor_type_is_named() {
-    let mut bytes = Draft::new("llama", Format::Q4_K, Format::Q6_K).bytes();
+fn every_obstacle_is_named_at_once() {
+    let mut draft = Draft::new("llama", Format::Q4_K, Format::Q6_K);
+    draft.metadata.set("general.architecture", "mamba").set("tokenizer.ggml.model", "rwkv");
+    let mut bytes = draft.bytes();
     for (name, kind) in [("blk.0.attn_q.weight", 16), ("blk.1.ffn_up.weight", 200)] {
         let listed = bytes.windows(name.len()).position(|window| window == name.as_bytes()).unwrap();
         // After the name come the rank and two dimensions.
         bytes[listed + name.len() + 20] = kind;
     }
-    fails(&mut onecopy("run", &write("types.gguf", &bytes), &["hi"]), &["IQ2_XXS", "blk.0.attn_q.weight", "type 200"]);
+    fails(
+        &mut onecopy("run", &write("types.gguf", &bytes), &["hi"]),
+        &["mamba", "rwkv", "IQ2_XXS", "blk.0.attn_q.weight", "type 200"],
+    );
 }
 
 #[test]
@@ -60,18 +65,26 @@ fn prompts_and_settings_that_cannot_work() {
     let said =
         fails(&mut onecopy("run", &model, &[&"x".repeat(30), "--raw", "--ctx", "16"]), &["32 tokens", "holds 16"]);
     assert_eq!(said.lines().count(), 1);
-    fails(&mut onecopy("run", &model, &["x", "--raw", "--ctx", "8", "--temp", "0"]), &["cut short", "8 tokens"]);
+    fails(&mut onecopy("run", &model, &["x", "--raw", "--ctx", "8", "--temp", "0"]), &["cut short", "context of 8"]);
     fails(onecopy("run", &model, &[]).write_stdin(""), &["prompt is empty"]);
     fails(onecopy("run", &model, &[]).write_stdin(&b"caf\xe9"[..]), &["not UTF-8"]);
-    fails(&mut onecopy("run", &model, &["x", "--temp", "-1"]), &["temperature"]);
-    fails(&mut onecopy("run", &model, &["x", "--ctx", "0"]), &["context is 0"]);
-    fails(&mut onecopy("run", &model, &["x", "--batch", "99999"]), &["batch is 99999"]);
+    ends_with_status(2, &mut onecopy("run", &model, &["x", "--temp", "-1"]), &["temperature"]);
+    ends_with_status(2, &mut onecopy("run", &model, &["x", "--ctx", "0"]), &["context is 0"]);
+    ends_with_status(2, &mut onecopy("run", &model, &["x", "--batch", "99999"]), &["batch is 99999"]);
+    fails(
+        &mut onecopy("run", &model, &["x", "-ngl", "99", "-n", "-1"]),
+        &["no GPU to use", "because it was asked for"],
+    );
     fails(&mut onecopy("run", &model, &["x", "--device", "no such card"]), &["no such card"]);
     fails(
         &mut onecopy("run", &model, &["x", "--device", &gpu(), "--gpu-layers", "1", "--no-spill"]),
         &["may not spill"],
     );
-    fails(&mut onecopy("bench", &model, &["-p", "100", "-n", "0", "--ctx", "64"]), &["100 positions", "holds 64"]);
+    ends_with_status(
+        2,
+        &mut onecopy("bench", &model, &["-p", "100", "-n", "0", "--ctx", "64"]),
+        &["100 positions", "holds 64"],
+    );
     assert_eq!(onecopy("run", &model, &["--no-such-flag"]).output().unwrap().status.code(), Some(2));
 }
 

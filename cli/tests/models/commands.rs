@@ -46,7 +46,7 @@ fn run_says_where_it_runs_and_how_long_it_took() {
     let mut command =
         onecopy("run", &model, &["xyz", "--raw", "-n", "5", "--temp", "0", "--verbose", "--device", "auto"]);
     let output = succeeds(command.env("GGML_VK_VISIBLE_DEVICES", "-1"));
-    for line in ["all 2 layers on the CPU, because ", "load: ", "prefill: 5 tokens in ", "decode: 4 tokens in "] {
+    for line in ["every layer on the CPU, because ", "load: ", "prefill: 5 tokens in ", "decode: 4 tokens in "] {
         assert!(text(&output.stderr).lines().any(|said| said.starts_with(line)), "{}", text(&output.stderr));
     }
 }
@@ -107,7 +107,11 @@ fn plan_needs_only_the_header() {
         1024 * 2 * 128 * 34 / 32
     );
     let printed = stdout(&mut command());
-    assert!(printed.contains("layer 1, the output") && printed.contains("system RAM"), "{printed}");
+    assert!(
+        ["layer 1, the output", "system RAM", "--gpu-layers is 1"].iter().all(|part| printed.contains(part)),
+        "{printed}"
+    );
+    assert!(text(&succeeds(&mut command()).stderr).contains("truncated: it has 20000 of"));
 }
 
 #[test]

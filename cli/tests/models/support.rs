@@ -114,10 +114,15 @@ pub fn json(command: &mut Command) -> serde_json::Value {
 /// Requires exit status 1 and one last line of error with each of `words`. Returns all of standard error.
 #[track_caller]
 pub fn fails(command: &mut Command, words: &[&str]) -> String {
+    ends_with_status(1, command, words)
+}
+
+#[track_caller]
+pub fn ends_with_status(status: i32, command: &mut Command, words: &[&str]) -> String {
     let output = command.output().unwrap();
     let said = text(&output.stderr);
     let last = said.lines().last().unwrap_or_default();
-    assert!(output.status.code() == Some(1) && last.starts_with("error: "), "{said}");
+    assert!(output.status.code() == Some(status) && last.starts_with("error: "), "{said}");
     assert!(
         words.iter().all(|word| last.contains(word)) && !said.contains("panicked"),
         "{said} lacks one of {words:?}"

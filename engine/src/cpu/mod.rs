@@ -37,6 +37,16 @@ pub struct Executor {
     pool: Option<ThreadPool>,
 }
 
+/// How the CPU runs its part of a model.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
+#[non_exhaustive]
+pub struct CpuKernels {
+    /// The instruction set, such as `AVX2`.
+    pub instructions: &'static str,
+    /// How many share the work.
+    pub threads: usize,
+}
+
 /// One session's keys and values, by stage.
 #[derive(Debug)]
 pub struct Cache(BTreeMap<usize, Buffer>);
@@ -68,6 +78,14 @@ impl Executor {
         let load = |&index: &usize| Ok((index, LoadedStage::load(index, &program.stages[index], reader)?));
         let stages = within(pool.as_ref(), || stages.iter().map(load).collect::<Result<_>>())?;
         Ok(Self { stages, cache_bytes, shared, pool })
+    }
+
+    /// None if it holds only the input stage.
+    pub fn kernels(&self) -> Option<CpuKernels> {
+        Some(CpuKernels {
+            instructions: self.shared.backend.name(),
+            threads: self.pool.as_ref()?.current_num_threads(),
+        })
     }
 
     /// A cache for a new session. It takes RAM only as it fills.

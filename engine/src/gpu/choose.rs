@@ -147,10 +147,46 @@ pub fn attention(heads: Heads, scale: f32, lone: bool, profile: &Profile) -> Att
     let mut most_queries = if lone { 16 } else { 8 };
     loop {
         let queries = if lone { heads.group.div_ceil(heads.group.div_ceil(most_queries)) } else { most_queries };
-        let kernel = Attention { heads, scale: scale.into(), append: lone, queries, threads: 128 };
+        let kernel = Attention {
+            heads,
+            scale: scale.into(),
+            append: lone,
+            coherent: lone && profile.coherent,
+            queries,
+            threads: 128,
+        };
         if kernel.shared_bytes() <= shared_budget(profile) || most_queries == 1 {
             return kernel;
         }
         most_queries /= 2;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::gpu::layout::{StageLayout, Task};
+    use crate::program::{CacheType, Capacity};
+    use crate::{Shape, models};
+
+    /// A Radeon RX 7900 XTX has 96 compute units of two SIMDs, and runs compute in waves of 64.
+    #[test]
+    fn every_matrix_gives_each_simd_of_a_large_card_a_wave() {
+        let profile = Profile { compute_units: 96, shared_bytes: 64 << 10, ..Profile::example() };
+        let capacity = Capacity { context: 4096, batch: 512, cache_type: CacheType::F16 };
+        for shape in [Shape::LLAMA_1B, Shape::LLAMA_8B] {
+            let program = models::build(shape.build().unwrap().header()).unwrap();
+            let layouts =
+                (1..program.stages.len()).map(|stage| StageLayout::new(&program, stage, true, capacity, &profile));
+            let mut projections = 0;
+            for task in layouts.flat_map(|layout| layout.unwrap().tasks) {
+                let Task::Project { pieces, .. } = task else { continue };
+                let kernel = matvec(&pieces[0], false, 1, Styles::by_rule(&profile).matvec, &profile);
+                let waves = kernel.groups() * (kernel.lanes * kernel.slices / 64);
+                assert!(kernel.groups() >= 96 && waves >= 192, "{kernel:?}");
+                projections += 1;
+            }
+            assert_eq!(projections, 4 * shape.layers + 1);
+        }
     }
 }

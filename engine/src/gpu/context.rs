@@ -40,9 +40,8 @@ pub struct Submission {
 impl Context {
     pub fn open(gpu: &Gpu, profile: Profile) -> Result<Self> {
         let mut features = gpu.adapter.features() & (wgpu::Features::TIMESTAMP_QUERY | wgpu::Features::PIPELINE_CACHE);
-        if profile.cooperative.is_some() {
-            features |= Cooperative::FEATURES;
-        }
+        features.set(Cooperative::FEATURES, profile.cooperative.is_some());
+        features.set(wgpu::Features::MEMORY_DECORATION_COHERENT, profile.coherent);
         #[allow(unsafe_code, reason = "cooperative matrices are an experimental feature")]
         // SAFETY: the token only acknowledges that the feature may have faults; the kernel that uses it is tested.
         let experimental_features = unsafe { wgpu::ExperimentalFeatures::enabled() };

@@ -257,6 +257,13 @@ fn cut_cache(job: &Attend, capacity: Capacity, profile: &Profile) -> Result<Vec<
         rope_dimensions: attention.rope.dimensions as u32,
         half_split: attention.rope.layout == RopeLayout::HalfSplit,
     };
+    // Attention has a workgroup for every four or more of a key-value head's queries.
+    if capacity.batch * one.group as usize > 4 * 65_535 {
+        let (batch, group) = (capacity.batch, one.group);
+        return Err(Error::InvalidOption(format!(
+            "a batch of {batch} is too many for groups of {group} heads; use a smaller one"
+        )));
+    }
     let planes = cache_planes(&one);
     let most = (profile.max_binding / planes[0].end).min(profile.max_buffer / planes[planes.len() - 1].end);
     if most == 0 {

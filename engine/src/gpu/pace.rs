@@ -9,19 +9,21 @@ const DISPATCH: Duration = Duration::from_millis(250);
 /// Assumed until something has been timed, in cost a second: below the slowest integrated GPU.
 const FIRST_RATE: f64 = 20e9;
 /// One lucky timing may raise the rate only so far.
-const MOST_GROWTH: f64 = 8.0;
+const MOST_GROWTH: f64 = 4.0;
 
 #[derive(Debug)]
 pub struct Pace {
     rate: f64,
-    /// The last moment at which we knew exactly how far the device was, and the cost that it has finished since.
+    /// The last moment at which we knew how far the device was, and the cost that it has finished since.
     since: Instant,
     finished: u64,
+    /// The device was idle then. Otherwise we had just woken, perhaps long after it had moved on.
+    since_idle: bool,
 }
 
 impl Pace {
     pub fn new(now: Instant) -> Self {
-        Self { rate: FIRST_RATE, since: now, finished: 0 }
+        Self { rate: FIRST_RATE, since: now, finished: 0, since_idle: true }
     }
 
     /// The most cost for one submission.
@@ -35,20 +37,20 @@ impl Pace {
 
     /// The device was idle, and has just been given work.
     pub fn started(&mut self, now: Instant) {
-        (self.since, self.finished) = (now, 0);
+        (self.since, self.finished, self.since_idle) = (now, 0, true);
     }
 
     /// A submission is done. Unless we `waited` for it, it may have been done long ago, which says only that the
     /// device is at least this fast.
     pub fn finished(&mut self, cost: u64, waited: bool, now: Instant) {
         self.finished += cost;
-        if self.finished == 0 {
+        if self.finished == 0 || !waited && !self.since_idle {
             return;
         }
         let rate = (self.finished as f64 / (now - self.since).as_secs_f64()).min(self.rate * MOST_GROWTH);
         self.rate = if waited { rate } else { rate.max(self.rate) };
         if waited {
-            self.started(now);
+            (self.since, self.finished, self.since_idle) = (now, 0, false);
         }
     }
 }
@@ -63,7 +65,7 @@ mod tests {
             let mut now = Instant::now();
             let mut pace = Pace::new(now);
             let mut seconds = 0.0;
-            for _ in 0..6 {
+            for _ in 0..8 {
                 let cost = pace.submission_budget();
                 seconds = cost as f64 / true_rate;
                 now += Duration::from_secs_f64(seconds);
@@ -71,6 +73,16 @@ mod tests {
             }
             assert!((seconds - 0.1).abs() < 0.001, "{seconds} s at {true_rate}");
         }
+    }
+
+    #[test]
+    fn work_that_piled_up_during_a_stall_is_not_taken_for_speed() {
+        let start = Instant::now();
+        let mut pace = Pace::new(start);
+        let (budget, woken) = (pace.submission_budget(), start + Duration::from_secs(1));
+        pace.finished(budget, true, woken);
+        (1..9).for_each(|later| pace.finished(budget, false, woken + Duration::from_micros(later)));
+        assert!(pace.submission_budget() <= budget);
     }
 
     #[test]

@@ -21,6 +21,8 @@ pub struct Profile {
     /// Packed int8 dot products are one instruction.
     pub fast_dot4: bool,
     pub cooperative: Option<Cooperative>,
+    /// Buffers can be declared coherent. Elsewhere, WGSL's own barrier is all there is.
+    pub coherent: bool,
     /// Keep naga's bounds checks, loop counters and zeroed workgroup memory. The kernels need none of them.
     pub guarded: bool,
 }
@@ -55,6 +57,23 @@ impl Cooperative {
 }
 
 impl Profile {
+    /// A small integrated GPU.
+    #[cfg(test)]
+    pub fn example() -> Self {
+        Self {
+            max_binding: MAX_BUFFER,
+            max_buffer: MAX_BUFFER,
+            shared_bytes: 32 << 10,
+            compute_units: 12,
+            tile_rows: 32,
+            software: false,
+            fast_dot4: true,
+            cooperative: None,
+            coherent: true,
+            guarded: false,
+        }
+    }
+
     pub fn new(info: &DeviceInfo, adapter: &wgpu::Adapter) -> Self {
         let limits = adapter.limits();
         let max_buffer = limits.max_buffer_size.min(MAX_BUFFER);
@@ -67,6 +86,7 @@ impl Profile {
             software: info.kind == DeviceKind::Software,
             fast_dot4: info.features.int8_dot,
             cooperative: Cooperative::of(adapter),
+            coherent: adapter.features().contains(wgpu::Features::MEMORY_DECORATION_COHERENT),
             guarded: false,
         }
     }

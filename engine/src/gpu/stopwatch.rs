@@ -57,6 +57,9 @@ impl Stopwatch {
         encoder: &mut wgpu::CommandEncoder,
         commands: &[Command<'_>],
     ) -> Result<()> {
+        if commands.is_empty() {
+            return Ok(());
+        }
         for (index, command) in (0..).zip(commands) {
             let timestamp_writes = Some(wgpu::ComputePassTimestampWrites {
                 query_set: &self.queries,

@@ -28,14 +28,16 @@ pub struct RawBuffer {
 }
 
 impl Raw {
-    /// `None` on another back end, or before Vulkan 1.2, whose timeline semaphores wgpu always enables.
+    /// `None` on another back end, and where wgpu may not have enabled timeline semaphores: before Vulkan 1.2, and on
+    /// Arm's, Imagination's and VeriSilicon's drivers.
     pub fn new(device: &wgpu::Device, queue: &wgpu::Queue) -> Option<Self> {
         // SAFETY: the handles are only used while `device` lives, and nothing of wgpu's is destroyed.
         unsafe {
             let hal = device.as_hal::<Vulkan>()?;
             let (shared, physical) = (hal.shared_instance(), hal.raw_physical_device());
-            let version = shared.raw_instance().get_physical_device_properties(physical).api_version;
-            if version.min(shared.instance_api_version()) < vk::API_VERSION_1_2 {
+            let properties = shared.raw_instance().get_physical_device_properties(physical);
+            let is_old = properties.api_version.min(shared.instance_api_version()) < vk::API_VERSION_1_2;
+            if is_old || matches!(properties.vendor_id, 0x13b5 | 0x1010 | 0x1_0001 | 0x1_0002) {
                 return None;
             }
             let memory = shared.raw_instance().get_physical_device_memory_properties(physical);

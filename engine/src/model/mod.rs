@@ -18,7 +18,7 @@ pub use session::Session;
 
 use self::runner::Runner;
 use crate::plan::Plan;
-use crate::{KernelChoice, KernelTime, Result};
+use crate::{CpuKernels, KernelChoice, KernelTime, Result};
 
 /// A model's weights on their devices. Clones share them, and any number of [`Session`]s can use them.
 #[derive(Clone)]
@@ -56,6 +56,11 @@ impl Model {
     /// The kernels in use on each GPU.
     pub fn kernels(&self) -> Vec<KernelChoice> {
         self.runner().gpus().map(|gpu| gpu.kernel_choice()).collect()
+    }
+
+    /// How the CPU runs its layers, if it has any or the output.
+    pub fn cpu_kernels(&self) -> Option<CpuKernels> {
+        self.runner().cpu.kernels()
     }
 
     /// Runs `work`, and returns the time that each GPU kernel took in it, longest first. Steps are slower meanwhile.

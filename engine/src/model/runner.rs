@@ -24,7 +24,7 @@ pub enum Picking {
 pub struct Runner {
     /// By the plan's GPUs; none where one has no stage.
     gpus: Vec<Option<gpu::Executor>>,
-    cpu: cpu::Executor,
+    pub cpu: cpu::Executor,
     /// Runs of stages on one executor. The last has the output stage.
     segments: Vec<(Target, Range<usize>)>,
     /// Kept for the next session: the plan reserves room for one.

@@ -22,26 +22,36 @@ impl Model {
         Ok(Session { model: self.clone(), caches: Some(self.runner().new_caches()?), tokens: Vec::new() })
     }
 
-    /// Feeds several of its sessions in one pass over the weights, and returns the logits after each one's last token.
-    /// All their tokens together must fit the plan's batch.
+    /// Feeds several of its sessions together, and returns the logits after each one's last token. That is one pass
+    /// over the weights, unless the tokens are more than a batch or than the GPU can safely take at once.
     pub fn step(&self, feeds: &mut [(&mut Session, &[u32])]) -> Result<Vec<Vec<f32>>> {
-        let (mut tokens, mut rows) = (Vec::new(), Vec::new());
-        for (session, own) in &*feeds {
+        for (session, tokens) in &*feeds {
             if !Arc::ptr_eq(&session.model.0, &self.0) {
                 return Err(Error::InvalidOption("a session belongs to another model".into()));
             }
-            session.admit(own)?;
-            tokens.extend_from_slice(own);
-            rows.push(tokens.len() - 1);
+            session.admit(tokens)?;
         }
-        let batch = self.plan().batch;
-        if !(1..=batch).contains(&tokens.len()) {
-            return Err(Error::InvalidOption(format!("a step has {} tokens; it must have 1 to {batch}", tokens.len())));
-        }
-        let mut sequences: Vec<_> = feeds.iter_mut().map(|(session, own)| session.sequence(own.len())).collect();
+        let mut unfed: Vec<_> = feeds.iter_mut().map(|(session, tokens)| (&mut **session, *tokens)).collect();
         let mut all = Vec::new();
-        self.runner().logits(&tokens, &mut sequences, &rows, |logits| all.push(logits.to_vec()))?;
-        feeds.iter_mut().for_each(|(session, own)| session.tokens.extend_from_slice(own));
+        while !unfed.is_empty() {
+            let deepest = unfed.iter().map(|(session, _)| session.tokens.len()).max().unwrap_or(0);
+            let wanted = unfed.iter().map(|(_, tokens)| tokens.len()).sum::<usize>().min(self.plan().batch);
+            let limit = self.runner().step_limit(deepest, wanted)?;
+
+            let (mut tokens, mut rows, mut sequences) = (Vec::new(), Vec::new(), Vec::new());
+            for (session, own) in &mut unfed {
+                let count = own.len().min(limit - tokens.len());
+                tokens.extend_from_slice(&own[..count]);
+                rows.extend((count == own.len()).then(|| tokens.len() - 1));
+                sequences.extend((count > 0).then(|| session.sequence(count)));
+            }
+            let counts: Vec<_> = sequences.iter().map(|sequence| sequence.tokens).collect();
+            self.runner().logits(&tokens, &mut sequences, &rows, |logits| all.push(logits.to_vec()))?;
+            for ((session, own), count) in unfed.iter_mut().zip(counts) {
+                session.tokens.extend(own.split_off(..count).into_iter().flatten());
+            }
+            unfed.retain(|(_, own)| !own.is_empty());
+        }
         Ok(all)
     }
 }

@@ -67,8 +67,8 @@ fn prefill_equals_decoding_token_by_token() {
 fn sessions_in_one_step_get_what_they_would_alone() {
     for model in [&ON_CPU, &ON_GPU] {
         let prompts = [prompt(280), prompt(30)[7..].to_vec(), prompt(9)[2..].to_vec()];
-        // The tokens that each leaves for the shared step: a few in all, then many.
-        for held in [[1, 1, 3], [1, 20, 1]] {
+        // The tokens that each leaves for the shared step: a few in all, many, then more than a batch.
+        for held in [[1, 1, 3], [1, 20, 1], [120, 20, 1]] {
             let mut sessions = [0; 3].map(|_| model.session().unwrap());
             let feeds = sessions.iter_mut().zip(&prompts).zip(held).map(|((session, prompt), held)| {
                 let (before, now) = prompt.split_at(prompt.len() - held);
@@ -186,7 +186,7 @@ fn misuse_is_an_error_and_changes_nothing() {
         assert!(matches!(session.feed(&[]), Err(Error::EmptyPrompt)));
         assert!(matches!(session.logits(&[1, 333]), Err(Error::NoSuchToken { token: 333, vocabulary: 333 })));
         assert!(matches!(session.feed(&prompt(321)), Err(Error::ContextFull { needed: 321, context: 320 })));
-        assert!(matches!(model.step(&mut [(&mut session, &prompt(65))]), Err(Error::InvalidOption(_))));
+        assert!(matches!(model.step(&mut [(&mut session, &[])]), Err(Error::EmptyPrompt)));
         assert!(session.tokens().is_empty());
 
         let results: Vec<_> = session.generate(&prompt(318), &Sampling::greedy(), 9).unwrap().collect();

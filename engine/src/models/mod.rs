@@ -4,7 +4,10 @@ mod blocks;
 mod llama;
 mod qwen2;
 
+use std::collections::BTreeMap;
+
 use onecopy_loader::gguf::Header;
+use onecopy_loader::quant::Format;
 
 use crate::program::{Builder, Program};
 use crate::{Error, Result};
@@ -19,11 +22,29 @@ pub fn build(header: &Header) -> Result<Program> {
         return Err(Error::Unsupported(format!("model in {shards} shards; join them with `llama-gguf-split --merge`")));
     }
     let name: &str = header.metadata().require("general.architecture")?;
-    let Some((_, family)) = FAMILIES.iter().find(|(known, _)| *known == name) else {
-        let known: Vec<_> = FAMILIES.iter().map(|(known, _)| *known).collect();
-        return Err(Error::Unsupported(format!("model family {name:?}; the supported ones are {}", known.join(", "))));
+    let family = FAMILIES.iter().find(|(known, _)| *known == name).map(|(_, family)| family);
+    // All at once, so that nobody downloads a second file only to meet the next obstacle.
+    let obstacles: Vec<_> =
+        family.is_none().then(|| unknown_family(name)).into_iter().chain(unknown_formats(header)).collect();
+    let Some(family) = family.filter(|_| obstacles.is_empty()) else {
+        return Err(Error::Unsupported(obstacles.join("; unsupported ")));
     };
     let mut builder = Builder::new(header, name)?;
     family(&mut builder)?;
     builder.finish()
+}
+
+fn unknown_family(name: &str) -> String {
+    let known: Vec<_> = FAMILIES.iter().map(|(known, _)| *known).collect();
+    format!("model family {name:?}: the supported ones are {}", known.join(", "))
+}
+
+fn unknown_formats(header: &Header) -> Option<String> {
+    let mut examples = BTreeMap::new();
+    for tensor in header.tensors().iter().filter(|tensor| tensor.kind.format().is_none()) {
+        examples.entry(tensor.kind).or_insert(&tensor.name);
+    }
+    let found: Vec<_> = examples.iter().map(|(kind, name)| format!("{kind} (in {name:?})")).collect();
+    let known: Vec<_> = Format::ALL.iter().map(|format| format.name()).collect();
+    (!found.is_empty()).then(|| format!("tensor type {}: use a file made of {}", found.join(", "), known.join(", ")))
 }

@@ -37,18 +37,29 @@ impl Request {
 pub type Sizer<'a> = dyn Fn(Capacity) -> Result<Footprint> + 'a;
 
 pub fn plan(sizer: &Sizer<'_>, machine: &Machine, request: &Request) -> Result<Plan> {
+    if machine.gpus.is_empty() && request.gpu_layers.is_some_and(|layers| layers > 0) {
+        return Err(Error::NoSuchDevice("layers were asked for on a GPU, and there is no GPU to use".into()));
+    }
     let mut contexts = request
         .context
         .map_or(CONTEXTS.map(|context| context.min(request.model_context)).to_vec(), |asked| vec![asked]);
     contexts.dedup();
 
+    // A shorter context is worth more on GPUs, or on the better kind, but not a shift between two of a kind.
+    let kept = |placement: &Placement| {
+        let each = placement.merit[1..].iter().zip(&machine.gpus);
+        (
+            placement.merit[0],
+            each.filter(|(_, gpu)| gpu.kind == machine.gpus[0].kind).map(|(worth, _)| worth).sum::<u64>(),
+        )
+    };
     let mut best: Option<(Capacity, Footprint, Placement)> = None;
     let mut last = None;
     for &context in &contexts {
         let capacity = request.capacity(context);
         let footprint = sizer(capacity)?;
         match place::place(&footprint, machine, request.gpu_layers) {
-            Some(placement) if best.as_ref().is_none_or(|(_, _, best)| placement.merit > best.merit) => {
+            Some(placement) if best.as_ref().is_none_or(|(_, _, best)| kept(&placement) > kept(best)) => {
                 let whole = placement.is_whole_on(machine.preferred());
                 best = Some((capacity, footprint, placement));
                 if whole {
@@ -72,8 +83,8 @@ pub fn plan(sizer: &Sizer<'_>, machine: &Machine, request: &Request) -> Result<P
     let overflow = overflow(sizer, &footprint, machine, request, capacity)?;
     if !request.spill && placement.computes_on(Target::Cpu) {
         let why = match (&overflow, machine.gpus.first()) {
-            (Some(overflow), Some(gpu)) => format!("{} is {overflow}", gpu.name),
-            (None, Some(_)) => "fewer layers were asked for on the GPU than the model has".into(),
+            (Some(overflow), Some(gpu)) if request.gpu_layers.is_none() => format!("{} is {overflow}", gpu.name),
+            (_, Some(_)) => "fewer layers were asked for on the GPU than the model has".into(),
             (_, None) => "there is no GPU to use".into(),
         };
         return Err(Error::DoesNotFit(format!("layers may not spill to the CPU, and {why}")));
@@ -108,6 +119,12 @@ fn overflow(
         missing_bytes: needs.total() - room,
         context_that_fits: (steps.start > 0).then_some(steps.start * STEP),
         q8_0_cache_fits: fits(Capacity { cache_type: CacheType::Q8_0, ..capacity })?,
+        device_that_fits: (1..machine.gpus.len())
+            .find(|&other| {
+                machine.gpus[other].kind <= gpu.kind
+                    && footprint.whole_on(Target::Gpu(other)).total() <= machine.gpus[other].room(machine.ram)
+            })
+            .map(|other| machine.gpus[other].index),
         weight_bytes_that_fit: room.saturating_sub(needs.cache + needs.scratch),
     }))
 }

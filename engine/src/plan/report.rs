@@ -68,6 +68,10 @@ pub struct DevicePlan {
     pub output: bool,
     /// What it allocates.
     pub bytes: Usage,
+    /// The most that it could, beside the headroom.
+    pub room: u64,
+    /// How many of its bytes are in the system's RAM.
+    pub in_ram: u64,
 }
 
 /// Bytes of memory, by what they hold.
@@ -104,6 +108,8 @@ pub struct Overflow {
     pub context_that_fits: Option<usize>,
     /// Whether it would lack none with a `q8_0` cache.
     pub q8_0_cache_fits: bool,
+    /// The index of another GPU, of as good a kind, that would hold it all.
+    pub device_that_fits: Option<usize>,
     /// The most weights that it would hold at this context.
     pub weight_bytes_that_fit: u64,
 }
@@ -143,6 +149,7 @@ impl fmt::Display for Overflow {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} MiB short", self.missing_bytes.div_ceil(1 << 20))?;
         let remedies = [
+            self.device_that_fits.map(|index| format!("device {index} alone")),
             self.context_that_fits.map(|context| format!("a context of {context}")),
             self.q8_0_cache_fits.then(|| "a q8_0 cache".to_owned()),
             Some(self.weight_bytes_that_fit >> 20)
@@ -150,7 +157,7 @@ impl fmt::Display for Overflow {
                 .map(|mib| format!("a file of up to {mib} MiB")),
         ];
         match remedies.into_iter().flatten().collect::<Vec<_>>().join(", or ") {
-            none if none.is_empty() => Ok(()),
+            none if none.is_empty() => f.write_str("; it would take both a shorter context and a smaller file"),
             remedies => write!(f, "; {remedies} would fit"),
         }
     }
@@ -194,6 +201,8 @@ impl Plan {
                 input: stages[0] == 0,
                 output: stages.contains(&footprint.output_stage()),
                 bytes,
+                room: gpu.map_or(machine.ram, |gpu| gpu.room(machine.ram)),
+                in_ram: shared.total(),
             });
         }
         pools.push(Pool { name: "system RAM".into(), bytes: in_ram, free: machine.ram - in_ram.total() });
@@ -225,13 +234,15 @@ pub(super) fn refusal(
         );
     }
     let needs = footprint.whole_on(Target::Cpu);
-    let dedicated: u64 = machine.gpus.iter().map(|gpu| gpu.dedicated).sum();
+    let own = match machine.gpus.iter().map(|gpu| gpu.dedicated >> 20).sum::<u64>() {
+        0 => String::new(),
+        mib => format!(" and {mib} MiB of GPUs' own memory"),
+    };
     format!(
         "the model does not fit: at a context of {context} it needs {} MiB ({} for its cache), and there are {} MiB \
-         of RAM and {} MiB of GPU memory to use; close other programs, or use a shorter context or a smaller file",
+         of RAM{own} to use; close other programs, or use a shorter context, a q8_0 cache or a smaller file",
         needs.total() >> 20,
         needs.cache >> 20,
         machine.ram >> 20,
-        dedicated >> 20
     )
 }

@@ -41,17 +41,7 @@ fn card(mib: u64) -> DeviceInfo {
 
 fn plan_on(shape: &Shape, gpus: &[DeviceInfo], free_ram: u64, request: Request) -> Result<Plan> {
     let program = models::build(shape.build()?.header())?;
-    let profile = Profile {
-        max_binding: 1 << 30,
-        max_buffer: 1 << 30,
-        shared_bytes: 32 << 10,
-        compute_units: 12,
-        tile_rows: 32,
-        software: false,
-        fast_dot4: true,
-        cooperative: None,
-        guarded: false,
-    };
+    let profile = Profile::example();
     let machine = Machine::new(HostMemory { total: 16_000 * MIB, available: free_ram * MIB }, gpus.iter(), 0.03);
     plan(&|capacity| crate::model::footprint(&program, capacity, &vec![profile; gpus.len()]), &machine, &request)
 }
@@ -120,6 +110,13 @@ fn the_default_context_shrinks_only_to_keep_more_on_the_gpu() {
     assert_eq!(chosen(9800, REQUEST).unwrap(), (6144, ContextChoice::Shortened));
     assert_eq!(chosen(100, REQUEST).unwrap(), (8192, ContextChoice::Default));
     assert_eq!(chosen(9800, Request { context: Some(9000), ..REQUEST }).unwrap(), (9000, ContextChoice::Asked));
+}
+
+#[test]
+fn a_second_card_that_would_hold_it_all_is_named_and_costs_no_context() {
+    let plan =
+        plan_on(&Shape::QWEN_14B, &[card(7066), DeviceInfo { index: 1, ..card(23_900) }], 14_000, REQUEST).unwrap();
+    assert_eq!((plan.context, plan.overflow.unwrap().device_that_fits), (8192, Some(1)));
 }
 
 #[test]

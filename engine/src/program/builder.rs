@@ -1,4 +1,4 @@
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 
 use onecopy_loader::gguf::{FromValue, Header, Tensor};
 use onecopy_loader::quant::Format;
@@ -20,7 +20,6 @@ pub struct Builder<'a> {
 
 impl<'a> Builder<'a> {
     pub fn new(header: &'a Header, family: &'a str) -> Result<Self> {
-        refuse_unknown_formats(header)?;
         let mut builder = Self { header, family, width: 0, stages: Vec::new(), used: HashSet::new() };
         builder.width = builder.count("embedding_length")?;
         Ok(builder)
@@ -92,7 +91,7 @@ impl<'a> Builder<'a> {
     fn take(&mut self, name: &str) -> Result<(&'a Tensor, Format)> {
         let tensor = self.header.tensor(name).ok_or_else(|| Error::InvalidModel(format!("it has no {name:?}")))?;
         self.used.insert(&tensor.name);
-        Ok((tensor, tensor.kind.format().expect("every format was checked")))
+        Ok((tensor, tensor.kind.format().ok_or_else(|| Error::Unsupported(format!("tensor type {}", tensor.kind)))?))
     }
 
     /// Adds a stage. `build` returns its result, which must be the last value that it made.
@@ -198,18 +197,4 @@ impl StageBuilder<'_, '_> {
 
 fn wrong_shape(tensor: &Tensor, expected: &str) -> Error {
     Error::InvalidModel(format!("tensor {:?} has shape {:?}, not {expected}", tensor.name, tensor.dims))
-}
-
-/// Names every unknown type at once, so that nobody downloads a second file only to meet the next one.
-fn refuse_unknown_formats(header: &Header) -> Result<()> {
-    let mut examples = BTreeMap::new();
-    for tensor in header.tensors().iter().filter(|tensor| tensor.kind.format().is_none()) {
-        examples.entry(tensor.kind).or_insert(&tensor.name);
-    }
-    if examples.is_empty() {
-        return Ok(());
-    }
-    let found: Vec<_> = examples.iter().map(|(kind, name)| format!("{kind} (in {name:?})")).collect();
-    let known: Vec<_> = Format::ALL.iter().map(|format| format.name()).collect();
-    Err(Error::Unsupported(format!("tensor type {}; use a file made of {}", found.join(", "), known.join(", "))))
 }

@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use gguf_rs_lib::GGUFError;
 use gguf_rs_lib::format::{self as raw, GGUFTensorType};
 
-use super::Metadata;
+use super::{Metadata, Value};
 use crate::quant::Format;
 use crate::{Error, Result};
 
@@ -68,7 +68,7 @@ impl Header {
         // gguf-rs-lib refuses version 2, which differs from 3 in this field alone.
         let counts = raw::GGUFHeader::read_from(&mut b"GGUF\x03\0\0\0".chain(&mut rest))?;
         counts.validate_comprehensive()?;
-        let metadata = raw::Metadata::read_from(&mut rest, counts.metadata_kv_count)?;
+        let metadata = read_metadata(&mut rest, counts.metadata_kv_count)?;
         let alignment = metadata.tensor_alignment()? as u64;
         let listed = (0..counts.tensor_count).map(|_| Listed::read(&mut rest));
         let listed = listed.collect::<Result<Vec<_>>>()?;
@@ -129,6 +129,39 @@ fn version(bytes: &[u8]) -> Result<u32> {
     }
 }
 
+/// gguf-rs-lib parses each value. It would call a key such as `gpt-oss.block_count` damage, so we read the keys.
+fn read_metadata(rest: &mut &[u8], count: u64) -> Result<raw::Metadata> {
+    /// The largest vocabularies, with their types and merges, have about a million.
+    const MAX_VALUES: usize = 8 << 20;
+    fn values_in(value: &Value) -> usize {
+        if let Value::Array(array) = value { 1 + array.iter().map(values_in).sum::<usize>() } else { 1 }
+    }
+    let (mut metadata, mut values) = (raw::Metadata::new(), 0);
+    for _ in 0..count {
+        let key = take_name(rest, "key", raw::GGUF_MAX_METADATA_KEY_LENGTH as u64)?;
+        let kind = raw::GGUFValueType::from_u32(u32::from_le_bytes(take(rest)?))?;
+        let value = Value::read_from(rest, kind)?;
+        values += values_in(&value);
+        if values > MAX_VALUES {
+            return Err(Error::Malformed(format!("it has more than {MAX_VALUES} metadata values")));
+        }
+        if metadata.contains_key(key) {
+            return Err(Error::Malformed(format!("two keys are named {key:?}")));
+        }
+        metadata.insert(key.to_owned(), value);
+    }
+    Ok(metadata)
+}
+
+fn take_name<'a>(rest: &mut &'a [u8], of: &str, max_bytes: u64) -> Result<&'a str> {
+    let len = u64::from_le_bytes(take(rest)?);
+    if !(1..=max_bytes).contains(&len) {
+        return Err(Error::Malformed(format!("a {of}'s name has {len} bytes")));
+    }
+    let name = rest.split_off(..len as usize).ok_or(Error::TruncatedHeader)?;
+    str::from_utf8(name).map_err(|_| Error::Malformed(format!("a {of}'s name is not UTF-8")))
+}
+
 /// A tensor as the header lists it. gguf-rs-lib calls a file damaged if a type is newer than itself, so we read these.
 struct Listed {
     name: String,
@@ -143,12 +176,7 @@ impl Listed {
     const MAX_DIMS: u32 = 4;
 
     fn read(rest: &mut &[u8]) -> Result<Self> {
-        let name_len = u64::from_le_bytes(take(rest)?);
-        if !(1..=Self::MAX_NAME_BYTES).contains(&name_len) {
-            return Err(Error::Malformed(format!("a tensor's name has {name_len} bytes")));
-        }
-        let name = rest.split_off(..name_len as usize).ok_or(Error::TruncatedHeader)?;
-        let name = str::from_utf8(name).map_err(|_| Error::Malformed("a tensor's name is not UTF-8".to_owned()))?;
+        let name = take_name(rest, "tensor", Self::MAX_NAME_BYTES)?;
         let rank = u32::from_le_bytes(take(rest)?);
         if !(1..=Self::MAX_DIMS).contains(&rank) {
             return Err(Error::Malformed(format!("tensor {name:?} has {rank} dimensions")));

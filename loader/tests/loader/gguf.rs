@@ -107,6 +107,13 @@ fn other_files_are_named_for_what_they_are() {
 }
 
 #[test]
+fn a_key_may_have_hyphens_and_capitals() {
+    let header =
+        Header::parse(&Draft::with_keys(&json!({"gpt-oss.block_count": 24, "general.URL": "x"})).bytes(3)).unwrap();
+    assert_eq!(header.metadata().require::<u32>("gpt-oss.block_count").unwrap(), 24);
+}
+
+#[test]
 fn damaged_headers_are_refused() {
     let empty = Draft::default;
     let array = |kind: u32, len: u64| [&kind.to_le_bytes()[..], &len.to_le_bytes()].concat();
@@ -122,7 +129,7 @@ fn damaged_headers_are_refused() {
         (empty().tensor("a", &[1; 5], F32, 0), "5 dimensions"),
         (empty().tensor("a", &[], F32, 0), "0 dimensions"),
         (Draft::with_keys(&json!({"general.alignment": 0})), "alignment"),
-        (empty().raw_key("\x1b", 7, &[1]).raw_key("\x1b", 7, &[0]), "damaged"),
+        (empty().raw_key("\x1b", 7, &[1]).raw_key("\x1b", 7, &[0]), "two keys are named"),
         (empty().raw_key("type", 99, &string("")), "damaged"),
         (empty().raw_key("long", 8, &u64::MAX.to_le_bytes()), "damaged"),
         (empty().raw_key("many", 9, &array(0, 1 << 40)), "damaged"),

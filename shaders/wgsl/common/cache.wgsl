@@ -7,11 +7,12 @@
 #include "common/pack_halves.wgsl"
 #include "common/sequence.wgsl"
 
+#set coherence = "@coherent " if coherent is defined and coherent else ""
 // Each pair's angle for one position, in 2^-32 turns.
 @group(0) @binding(0) var<storage, read> turns: array<vec2<u32>>;
 // [tokens, queries | keys | values]
 @group(0) @binding(1) var<storage, read> projected: array<vec4<f32>>;
-@group(1) @binding(1) var<storage, read_write> keys: array<vec4<u32>>;
+{{ coherence }}@group(1) @binding(1) var<storage, read_write> keys: array<vec4<u32>>;
 
 const CONTEXT = {{ heads.context }}u;
 const KV_QUADS = {{ heads.all_kv_heads }}u * HEAD_QUADS;
@@ -51,8 +52,8 @@ fn value_at(head: u32, position: u32, quad: u32) -> u32 {
 #if heads.q8_0
 #include "common/round_block.wgsl"
 
-@group(1) @binding(2) var<storage, read_write> values: array<u32>;
-@group(1) @binding(3) var<storage, read_write> scales: array<u32>;
+{{ coherence }}@group(1) @binding(2) var<storage, read_write> values: array<u32>;
+{{ coherence }}@group(1) @binding(3) var<storage, read_write> scales: array<u32>;
 
 const KEY_CHUNKS = HEAD_SIZE / 16u;
 const CHUNK_QUADS = 4u;
@@ -89,7 +90,7 @@ fn read_value(head: u32, position: u32, quad: u32) -> vec4<f32> {
     return vec4<f32>(unpack4xI8(values[value_at(head, position, quad)])) * scale;
 }
 #else
-@group(1) @binding(2) var<storage, read_write> values: array<vec2<u32>>;
+{{ coherence }}@group(1) @binding(2) var<storage, read_write> values: array<vec2<u32>>;
 
 const KEY_CHUNKS = HEAD_SIZE / 8u;
 const CHUNK_QUADS = 2u;

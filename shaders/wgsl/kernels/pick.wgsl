@@ -5,8 +5,9 @@
 
 #include "common/sampling.wgsl"
 
-struct Candidate { logit: f32, token: u32 }
+struct Candidate { logit_bits: atomic<u32>, token: atomic<u32> }
 
+// Atomic, so that one lane's writes reach the others whichever cache each is behind.
 @group(0) @binding(3) var<storage, read_write> candidates: array<Candidate>;
 @group(0) @binding(4) var<storage, read_write> picked: u32;
 
@@ -18,6 +19,15 @@ const WHOLE_MASS = 2147483648.0;
 var<workgroup> bins: array<atomic<u32>, 8u * 16u>;
 var<workgroup> gathered: atomic<u32>;
 var<workgroup> kept_mass: atomic<u32>;
+
+fn candidate_logit(index: u32) -> f32 {
+    return bitcast<f32>(atomicLoad(&candidates[index].logit_bits));
+}
+
+fn set_candidate(index: u32, logit: f32, token: u32) {
+    atomicStore(&candidates[index].logit_bits, bitcast<u32>(logit));
+    atomicStore(&candidates[index].token, token);
+}
 
 // Orders floats as unsigned integers. The two zeros are one.
 fn key_of(logit: f32) -> u32 {
@@ -40,7 +50,7 @@ fn threshold(count: u32, goal: u32, by_mass: bool, all: Chunk, local: u32) -> u3
     for (var digit = 0u; digit < 8u; digit++) {
         let shift = 28u - 4u * digit;
         for (var i = local; i < count; i += THREADS) {
-            let logit = candidates[i].logit;
+            let logit = candidate_logit(i);
             let key = key_of(logit) >> shift;
             if key >> 4u == prefix {
                 atomicAdd(&bins[digit * 16u + key % 16u], select(1u, mass_of(logit, all), by_mass));
@@ -71,7 +81,7 @@ fn gather(floor: u32, local: u32) -> u32 {
         if key_of(chunks[chunk].best) >= floor {
             for (var token = chunk * CHUNK; token < min((chunk + 1u) * CHUNK, VOCABULARY); token++) {
                 if key_of(logits[token]) >= floor {
-                    candidates[atomicAdd(&gathered, 1u)] = Candidate(logits[token], token);
+                    set_candidate(atomicAdd(&gathered, 1u), logits[token], token);
                 }
             }
         }
@@ -91,7 +101,7 @@ fn draw(all: Chunk, local: u32) -> u32 {
     if rules.top_k <= CHUNKS && has_top_k {
         // The k-th best chunk's best logit is at most the k-th best logit.
         for (var chunk = local; chunk < CHUNKS; chunk += THREADS) {
-            candidates[chunk].logit = chunks[chunk].best;
+            set_candidate(chunk, chunks[chunk].best, 0u);
         }
         floor = max(floor, threshold(CHUNKS, rules.top_k, false, all, local));
     } else if has_top_p && !has_top_k {
@@ -108,7 +118,7 @@ fn draw(all: Chunk, local: u32) -> u32 {
         var whole = WHOLE_MASS;
         if has_top_k {
             for (var i = local; i < count; i += THREADS) {
-                atomicAdd(&kept_mass, select(0u, mass_of(candidates[i].logit, all), key_of(candidates[i].logit) >= cut));
+                atomicAdd(&kept_mass, select(0u, mass_of(candidate_logit(i), all), key_of(candidate_logit(i)) >= cut));
             }
             workgroupBarrier();
             whole = f32(atomicLoad(&kept_mass));
@@ -119,9 +129,10 @@ fn draw(all: Chunk, local: u32) -> u32 {
 
     var mine = Chunk(LOWEST, all.token, 0.0);
     for (var i = local; i < count; i += THREADS) {
-        let candidate = candidates[i];
-        if key_of(candidate.logit) >= cut {
-            mine = join(mine, Chunk(perturbed(candidate.logit, candidate.token), candidate.token, 0.0));
+        let logit = candidate_logit(i);
+        if key_of(logit) >= cut {
+            let token = atomicLoad(&candidates[i].token);
+            mine = join(mine, Chunk(perturbed(logit, token), token, 0.0));
         }
     }
     return join_all(mine, local).token;

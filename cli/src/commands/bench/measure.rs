@@ -7,6 +7,7 @@ use indicatif::ProgressBar;
 use onecopy::{Gguf, Model, Options, Sampling, Session, device};
 
 use super::report::{Decode, Device, Prefill, Profile, Rate, Report};
+use crate::arguments::wrong_usage;
 use crate::loading;
 
 /// Enough to go through prefill's kernels, and not decode's.
@@ -46,12 +47,13 @@ impl Workload {
 
     pub fn validate(&self, context: Option<usize>) -> Result<()> {
         if self.prompt == 0 && self.generate == 0 {
-            bail!("-p and -n are both 0, so there is nothing to time");
+            return Err(wrong_usage("-p and -n are both 0, so there is nothing to time"));
         }
         match context {
-            Some(context) if context < self.positions() => {
-                bail!("the timings need {} positions and the context holds {context}; raise --ctx", self.positions())
-            }
+            Some(context) if context < self.positions() => Err(wrong_usage(format!(
+                "the timings need {} positions and the context holds {context}; raise --ctx",
+                self.positions()
+            ))),
             _ => Ok(()),
         }
     }
@@ -85,6 +87,7 @@ pub fn run(name: String, file: Gguf, options: &Options, reason: &str, workload: 
     let profile = workload.profile.then(|| timer.profile(&model, phases)).transpose()?;
 
     let (plan, kernels, token_bytes) = (model.plan().clone(), model.kernels(), model.bytes_per_token());
+    let cpu = model.cpu_kernels();
     let (peak_device_bytes, peak_host_bytes) = (model.peak_gpu_bytes(), device::peak_resident_bytes());
     // The probe's memory must neither count as the model's nor compete with it.
     drop((timer, model));
@@ -102,6 +105,7 @@ pub fn run(name: String, file: Gguf, options: &Options, reason: &str, workload: 
         version: env!("CARGO_PKG_VERSION"),
         model: name,
         devices: devices.collect(),
+        cpu,
         context: plan.context,
         batch: plan.batch,
         cache_type: plan.cache_type,

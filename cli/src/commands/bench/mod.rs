@@ -12,7 +12,7 @@ use onecopy::device::{self, Choice};
 use onecopy::{Format, Gguf, Options, Shape};
 
 use self::measure::Workload;
-use crate::choice::visibility;
+use crate::choice::{DeviceArgs, visibility};
 use crate::loading::{self, ModelArgs};
 use crate::text::{note, print_json};
 
@@ -34,7 +34,7 @@ pub struct Args {
     quant: Quant,
     #[command(flatten)]
     workload: Workload,
-    /// Time each GPU in turn, and show them side by side
+    /// Time each device that --device selects in turn, and show them side by side
     #[arg(long)]
     all_devices: bool,
     /// Print one JSON object
@@ -61,7 +61,8 @@ fn parse_quant(name: &str) -> Result<Quant, String> {
 
 pub fn run(args: Args) -> Result<()> {
     args.workload.validate(args.placement.ctx)?;
-    let choices = if args.all_devices { each_device()? } else { vec![args.placement.devices.choose()?] };
+    let choices =
+        if args.all_devices { each_device(&args.placement.devices)? } else { vec![args.placement.devices.choose()?] };
     let options = |choice: &Choice| {
         let mut options = args.placement.options(choice);
         options.context.get_or_insert(args.workload.context());
@@ -89,7 +90,10 @@ pub fn run(args: Args) -> Result<()> {
         match measure::run(name, file, &options(choice), &choice.reason, &args.workload) {
             Ok(report) => reports.push(report),
             Err(error) if args.all_devices => {
-                note(format_args!("error: {}: {error:#}", choice.gpus[0].info().name));
+                note(format_args!(
+                    "error: {}: {error:#}",
+                    choice.gpus.first().map_or("the CPU", |gpu| &gpu.info().name)
+                ));
                 failures += 1;
             }
             Err(error) => return Err(error),
@@ -107,19 +111,13 @@ pub fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-/// Every visible hardware GPU, or, where there is none, every software device.
-fn each_device() -> Result<Vec<Choice>> {
-    let gpus = device::gpus();
-    let has_hardware = gpus.iter().any(|gpu| gpu.info().is_hardware());
-    let (visibility, infos) = (visibility(), gpus.iter().map(|gpu| gpu.info().clone()).collect::<Vec<_>>());
-    let wanted = infos
-        .iter()
-        .filter(|info| info.is_hardware() == has_hardware && visibility.hidden_by(&infos, info.index).is_none());
-    let choices =
-        wanted.map(|info| device::choose(&info.index.to_string(), &visibility)).collect::<Result<Vec<_>, _>>()?;
-    if choices.is_empty() {
-        bail!("there is no Vulkan device to time; `onecopy doctor` says why");
-    }
+/// Each GPU that `--device` selects, alone, and the CPU if it is listed.
+fn each_device(devices: &DeviceArgs) -> Result<Vec<Choice>> {
+    let all = devices.choose()?;
+    let cpu = (devices.lists_cpu() || all.gpus.is_empty()).then(|| "cpu".to_owned());
+    let entries = all.gpus.iter().map(|gpu| gpu.info().index.to_string()).chain(cpu);
+    let mut choices = entries.map(|entry| device::choose(&entry, &visibility())).collect::<Result<Vec<_>, _>>()?;
+    choices[0].reason = all.reason;
     Ok(choices)
 }
 

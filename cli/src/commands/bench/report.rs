@@ -1,7 +1,7 @@
 //! One run's results, as `--json` prints them.
 
 use onecopy::device::{DeviceInfo, DeviceKind};
-use onecopy::{CacheType, Ceilings, DevicePlan, KernelChoice, KernelTime, MatVecStyle, MatmulStyle};
+use onecopy::{CacheType, Ceilings, CpuKernels, DevicePlan, KernelChoice, KernelTime, MatVecStyle, MatmulStyle};
 use serde::Serialize;
 
 #[derive(Serialize)]
@@ -10,6 +10,8 @@ pub struct Report {
     pub model: String,
     /// Those that did the work.
     pub devices: Vec<Device>,
+    /// If the CPU is among them.
+    pub cpu: Option<CpuKernels>,
     pub context: usize,
     pub batch: usize,
     pub cache_type: CacheType,

@@ -51,6 +51,8 @@ fn summary(reports: &[Report]) -> Vec<Row> {
         })
     });
 
+    row("CPU kernels", &|report| report.cpu.map(|cpu| format!("{}, threads: {}", cpu.instructions, cpu.threads)));
+
     let phases: [(&str, RateOf); 2] = [
         ("Prefill", |report| Some(&report.prefill.as_ref()?.rate)),
         ("Decode", |report| Some(&report.decode.as_ref()?.rate)),

@@ -3,7 +3,7 @@
 use std::io::{self, IsTerminal, Write};
 use std::time::Instant;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result};
 use onecopy::{Error, Sampling, Session, Tokenizer, Utf8Stream};
 
 use super::stop::StopFilter;
@@ -39,15 +39,14 @@ impl Answerer<'_> {
         if !answer.is_empty() && !answer.ends_with('\n') {
             writeln!(io::stdout())?;
         }
-        match failure {
-            Some(Error::ContextFull { context, .. }) => {
-                bail!("the answer is cut short, because the context of {context} tokens is full; raise --ctx")
-            }
-            Some(error) => return Err(error.into()),
-            None if self.verbose => report(prompt.len() - shared, &times),
-            None => {}
+        if self.verbose {
+            report(prompt.len() - shared, &times);
         }
-        Ok(answer)
+        match failure {
+            Some(error @ Error::ContextFull { .. }) => Err(error).context("the answer is cut short"),
+            Some(error) => Err(error.into()),
+            None => Ok(answer),
+        }
     }
 }
 

@@ -13,6 +13,7 @@ use anyhow::{Context, Result, bail};
 use onecopy::{ChatTemplate, Message, Sampling, Session};
 
 use self::answer::Answerer;
+use crate::arguments::{OrDefault, wrong_usage};
 use crate::loading::{self, ModelArgs};
 use crate::text::{self, note};
 
@@ -20,7 +21,7 @@ use crate::text::{self, note};
 pub struct Args {
     /// A GGUF file, or a Hugging Face repository as owner/repo[:QUANT]
     model: OsString,
-    /// With none: chat on a terminal, or else read standard input
+    /// In quotes. With none: chat on a terminal, or else read standard input
     prompt: Option<String>,
     /// Continue the prompt as it is, with no chat template
     #[arg(long)]
@@ -30,7 +31,7 @@ pub struct Args {
     system: Option<String>,
     /// The most tokens to generate [default: until the model ends]
     #[arg(short = 'n', long = "n-predict", visible_alias = "max-tokens", value_name = "N")]
-    limit: Option<usize>,
+    limit: Option<OrDefault<usize>>,
     /// End before this text; may be given several times
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, value_parser = clap::builder::NonEmptyStringValueParser::new())]
     stop: Vec<String>,
@@ -75,7 +76,7 @@ struct SamplingArgs {
     repeat_last_n: usize,
     /// The same seed gives the same answer [default: random]
     #[arg(short, long, value_name = "S")]
-    seed: Option<u64>,
+    seed: Option<OrDefault<u64>>,
 }
 
 impl SamplingArgs {
@@ -89,7 +90,7 @@ impl SamplingArgs {
         rules.presence_penalty = self.presence_penalty;
         rules.frequency_penalty = self.frequency_penalty;
         rules.repeat_last_n = self.repeat_last_n;
-        rules.seed = self.seed.unwrap_or_else(|| RandomState::new().hash_one(()));
+        rules.seed = self.seed.and_then(|seed| seed.0).unwrap_or_else(|| RandomState::new().hash_one(()));
         rules.validate()?;
         Ok(rules)
     }
@@ -99,18 +100,23 @@ pub fn run(args: Args) -> Result<()> {
     let rules = args.sampling.rules()?;
     let chats = args.prompt.is_none() && io::stdin().is_terminal();
     if chats && (args.raw || args.save_logits.is_some()) {
-        bail!("--raw and --save-logits need a prompt");
+        return Err(wrong_usage("--raw and --save-logits need a prompt"));
     }
     let file = loading::open(&args.model)?;
-    let tokenizer = text::tokenizer(file.header())?;
+    let tokenizer = loading::runnable(file.header())?;
     let template = (!args.raw).then(|| {
         let template = ChatTemplate::new(file.header().metadata(), &tokenizer)?;
         template.context("the model has no chat template; use --raw to continue a prompt as it is")
     });
     let template = template.transpose()?;
     let mut messages: Vec<_> = args.system.iter().map(Message::system).collect();
-    let answerer =
-        Answerer { tokenizer: &tokenizer, rules, limit: args.limit, stops: &args.stop, verbose: args.verbose };
+    let answerer = Answerer {
+        tokenizer: &tokenizer,
+        rules,
+        limit: args.limit.and_then(|limit| limit.0),
+        stops: &args.stop,
+        verbose: args.verbose,
+    };
     let start = |tokens| {
         let started = Instant::now();
         let session = args.placement.load(file, tokens)?.session()?;
@@ -163,7 +169,13 @@ fn chat(
         }
         text::warn_if_unwritable(answerer.tokenizer, &line);
         messages.push(Message::user(line.trim_end_matches(['\r', '\n'])));
-        let answer = answerer.answer(session, &template.encode(answerer.tokenizer, &messages)?)?;
-        messages.push(Message::assistant(answer));
+        match answerer.answer(session, &template.encode(answerer.tokenizer, &messages)?) {
+            Ok(answer) => messages.push(Message::assistant(answer)),
+            Err(error) if matches!(error.downcast_ref(), Some(onecopy::Error::ContextFull { .. })) => {
+                note(format_args!("error: {error:#}\nThat message is left out of the conversation."));
+                messages.pop();
+            }
+            Err(error) => return Err(error),
+        }
     }
 }

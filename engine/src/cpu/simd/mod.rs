@@ -128,6 +128,22 @@ impl Backend {
         detected.into_iter().flatten()
     }
 
+    pub fn name(self) -> &'static str {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => "AVX-512",
+            #[cfg(target_arch = "x86_64")]
+            Self::AvxVnni(_) => "AVX-VNNI",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => "AVX2",
+            #[cfg(all(target_arch = "aarch64", target_endian = "little"))]
+            Self::NeonDot(_) => "NEON with dot product",
+            #[cfg(all(target_arch = "aarch64", target_endian = "little"))]
+            Self::Neon(_) => "NEON",
+            Self::Portable(_) => "portable",
+        }
+    }
+
     pub fn fastest() -> Self {
         Self::available().next().expect("the portable one runs everywhere")
     }

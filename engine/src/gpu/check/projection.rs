@@ -13,8 +13,7 @@ use crate::{Error, Result};
 
 /// All of a small matrix, and of a large one enough rows to meet every lane and piece.
 fn some_rows(rows: usize) -> Vec<usize> {
-    const SOME: usize = 256;
-    let step = if rows <= 2 * SOME { 1 } else { (rows / SOME) | 1 };
+    let step = if rows < 1024 { 1 } else { (rows / 128) | 1 };
     (0..rows - 1).step_by(step).chain([rows - 1]).collect()
 }
 
@@ -30,7 +29,7 @@ fn finite(values: Vec<f32>, tensor: &str) -> Result<Vec<f32>> {
     if values.iter().all(|value| value.is_finite()) {
         return Ok(values);
     }
-    Err(Error::InvalidModel(format!("tensor {tensor:?} has values that are not finite; the file is probably damaged")))
+    Err(Error::InvalidModel(format!("tensor {tensor:?} has values that are not finite")))
 }
 
 pub(super) fn check_embed(trial: &mut Trial<'_>, cache: &mut Cache, table: &Matrix) -> Result<KernelCheck> {
@@ -56,8 +55,8 @@ pub(super) fn check(trial: &mut Trial<'_>, cache: &mut Cache, job: &Project, mod
     let counts: &[usize] = match mode {
         Mode::One => &[1],
         Mode::Few => &[3, 8],
-        // More than one tile of most tiers, and not a whole number of any.
-        Mode::Many => &[37],
+        // More than one tile of every tier, and not a whole number of any.
+        Mode::Many => &[69],
     };
     let mut error = 0.0_f64;
     for &tokens in counts {

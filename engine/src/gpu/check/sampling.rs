@@ -12,13 +12,9 @@ pub(super) fn check(trial: &mut Trial<'_>, cache: &mut Cache) -> Result<KernelCh
     let unfiltered = Sampling { top_k: 0, top_p: 1.0, min_p: 0.0, ..Sampling::default() };
     let penalised = Sampling { repeat_penalty: 2.0, frequency_penalty: 0.5, ..Sampling::greedy() };
     let mut wrong = false;
-    for (seed, rules) in (0..).zip([
-        Sampling::greedy(),
-        penalised,
-        Sampling::default(),
-        unfiltered,
-        Sampling { top_p: 0.5, ..unfiltered },
-    ]) {
+    let all_rules =
+        [Sampling::greedy(), penalised, Sampling::default(), unfiltered, Sampling { top_p: 0.5, ..unfiltered }];
+    for (seed, rules) in (0..20).zip(all_rules.into_iter().cycle()) {
         // Cubed, so that a few stand out, as in a model's logits.
         let logits: Vec<_> = noise(seed, trial.executor.vocabulary).into_iter().map(|x| x.powi(3) * 2.0).collect();
         let best = Draw { rules: &Sampling::greedy(), recent: &[], noise: [0; 2] }.pick(&mut logits.clone());

@@ -14,7 +14,7 @@ use crate::gpu::{Context, Profile};
 use crate::program::{CacheType, Capacity};
 use crate::{Shape, testing};
 
-pub const CAPACITY: Capacity = Capacity { context: 320, batch: 64, cache_type: CacheType::F16 };
+pub const CAPACITY: Capacity = Capacity { context: 320, batch: 80, cache_type: CacheType::F16 };
 
 /// The test device, laid out and scheduled as a hardware GPU would be.
 pub fn as_hardware() -> Profile {
@@ -87,7 +87,7 @@ fn mixed_formats_split_across_bindings_and_staged_as_on_a_card() {
     gpu.info.kind = DeviceKind::Discrete;
     let profile = Profile { max_binding: 200 << 10, max_buffer: 300 << 10, cooperative: None, ..as_software() };
     let shape = Shape { vocabulary: 1500, kv_heads: 2, tied: false, ..Shape::awkward(Format::Q4_K, Format::Q6_K) };
-    let mut bench = Workbench::new(&gpu, profile, &shape, Capacity { context: 1024, ..CAPACITY }).unwrap();
+    let mut bench = Workbench::new(&gpu, profile, &shape, Capacity { context: 1024, batch: 64, ..CAPACITY }).unwrap();
     let pieces = |task: &Task| match task {
         Task::Embed { pieces, .. } | Task::Project { pieces, .. } => pieces.len(),
         Task::Attend { pieces, .. } => pieces.len(),
@@ -102,8 +102,15 @@ fn mixed_formats_split_across_bindings_and_staged_as_on_a_card() {
 fn a_device_with_no_raw_access_default_limits_and_every_guard() {
     let limits = wgpu::Limits::default();
     let shared_bytes = limits.max_compute_workgroup_storage_size;
-    let profile =
-        Profile { guarded: true, cooperative: None, fast_dot4: false, shared_bytes, tile_rows: 16, ..as_hardware() };
+    let profile = Profile {
+        guarded: true,
+        coherent: false,
+        cooperative: None,
+        fast_dot4: false,
+        shared_bytes,
+        tile_rows: 16,
+        ..as_hardware()
+    };
     let mut context = Context::open(&testing::gpu(), profile).unwrap();
     context.raw = None;
     let mut bench = Workbench::on(context, &Shape::awkward(Format::Q8_0, Format::Q8_0), CAPACITY).unwrap();

@@ -8,6 +8,7 @@ mod tests;
 use std::time::{Duration, Instant};
 
 use onecopy_loader::gguf::Gguf;
+use onecopy_shaders::Kernel;
 
 use self::race::fastest;
 pub use self::store::Store;
@@ -52,8 +53,9 @@ impl Executor {
         }
         let Some(mut tuning) = tuning else { return Ok(()) };
         self.pipelines.keep_compiled(&self.context, tuning.store.pipelines());
-        tuning.run(self, candidates)?;
-        tuning.store.save(|| self.pipelines.compiled_data()).or_else(|cause| (tuning.tell)(Progress::NotSaved(&cause)))
+        let tuned = tuning.run(self, candidates);
+        let saved = tuning.store.save(|| tuned.as_ref().ok().and_then(|()| self.pipelines.compiled_data()));
+        tuned.and(saved.or_else(|cause| (tuning.tell)(Progress::NotSaved(&cause))))
     }
 }
 
@@ -116,13 +118,26 @@ impl Tuning<'_> {
             return Ok(None);
         }
         (self.tell)(Progress::Step { done, total })?;
-        let checks = match executor.check(&subjects, self.file, self.cache) {
-            // A driver's compiler can refuse a kernel, too.
-            Err(Error::Device { cause, .. }) => {
-                return Ok(Some(KernelCheck { kernel: cause, error: 1.0, tolerance: 0.0 }));
-            }
-            checks => checks?,
+        // A compiler that fails can take the device with it. Then this load is over, but the next can go round.
+        let all = digest(&subjects.iter().map(Subject::kernels).collect::<Vec<_>>());
+        let uncompiled = KernelCheck {
+            kernel: format!("compiling {}", subjects[0].kernels().pop().map_or("", Kernel::name)),
+            error: 1.0,
+            tolerance: 0.0,
         };
+        if self.store.has_broken(all) {
+            return Ok(Some(uncompiled));
+        }
+        match executor.pipelines.compile(&executor.context, subjects.iter().flat_map(Subject::kernels)) {
+            Err(Error::Device { .. }) => return Ok(Some(uncompiled)),
+            Err(Error::DeviceLost { device }) if group != Group::Fixed => {
+                self.store.set_broken(all);
+                let cause = format!("it was lost while {}; run this again to use another variant", uncompiled.kernel);
+                return Err(Error::Device { device, cause });
+            }
+            compiled => compiled?,
+        }
+        let checks = executor.check(&subjects, self.file, self.cache)?;
         for (subject, _) in subjects.iter().zip(&checks).filter(|(_, check)| check.passed()) {
             self.store.set_passed(digest(&subject.kernels()));
         }

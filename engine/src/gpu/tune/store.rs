@@ -34,6 +34,8 @@ struct Record {
     styles: BTreeMap<String, Styles>,
     /// The digests of the kernels that have passed their check.
     passed: BTreeSet<String>,
+    /// Those of the kernels whose compiling lost the device.
+    broken: BTreeSet<String>,
 }
 
 pub struct Store {
@@ -48,7 +50,7 @@ impl Store {
         let device = format!("{}, {} {}", info.name, info.driver.name, info.driver.version);
         let subgroups = info.features.subgroups.map(|sizes| (sizes.min, sizes.max));
         let key = digest(&(&device, info.vendor_id, info.device_id, subgroups, onecopy_shaders::sources()));
-        let path = folder.map(|folder| folder.join(format!("{key:016x}")));
+        let path = folder.map(|folder| folder.join(name(key)));
         let stored = read(path.as_deref(), "json").and_then(|bytes| serde_json::from_slice::<Record>(&bytes).ok());
         let record = stored.filter(|record| record.version == VERSION && record.device == device);
         Self {
@@ -59,19 +61,27 @@ impl Store {
     }
 
     pub fn styles(&self, model: u64) -> Option<Styles> {
-        self.record.styles.get(&format!("{model:016x}")).copied()
+        self.record.styles.get(&name(model)).copied()
     }
 
     pub fn set_styles(&mut self, model: u64, styles: Styles) {
-        self.changed |= self.record.styles.insert(format!("{model:016x}"), styles) != Some(styles);
+        self.changed |= self.record.styles.insert(name(model), styles) != Some(styles);
     }
 
     pub fn has_passed(&self, kernels: u64) -> bool {
-        self.record.passed.contains(&format!("{kernels:016x}"))
+        self.record.passed.contains(&name(kernels))
     }
 
     pub fn set_passed(&mut self, kernels: u64) {
-        self.changed |= self.record.passed.insert(format!("{kernels:016x}"));
+        self.changed |= self.record.passed.insert(name(kernels));
+    }
+
+    pub fn has_broken(&self, kernels: u64) -> bool {
+        self.record.broken.contains(&name(kernels))
+    }
+
+    pub fn set_broken(&mut self, kernels: u64) {
+        self.changed |= self.record.broken.insert(name(kernels));
     }
 
     /// The driver's data, if it is exactly as it was saved: a driver may crash on anything else.
@@ -90,6 +100,10 @@ impl Store {
         }
         replace(path, "json", &serde_json::to_vec_pretty(&self.record)?)
     }
+}
+
+fn name(digest: u64) -> String {
+    format!("{digest:016x}")
 }
 
 fn pipelines_header(data: &[u8]) -> Vec<u8> {
