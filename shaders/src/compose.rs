@@ -18,11 +18,10 @@ macro_rules! files {
 const FILES: &[(&str, &str)] = files![
     "common/cache.wgsl",
     "common/decode.wgsl",
-    "common/finish_tile.wgsl",
     "common/halves.wgsl",
-    "common/matmul_main.wgsl",
     "common/pack_halves.wgsl",
     "common/projection.wgsl",
+    "common/register_tiles.wgsl",
     "common/round_block.wgsl",
     "common/rounded.wgsl",
     "common/sampling.wgsl",

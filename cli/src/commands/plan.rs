@@ -59,7 +59,7 @@ pub fn run(args: Args) -> Result<()> {
         writeln!(out, "  {held} of that RAM is {}'s, with no second copy; it can use {room} in all", gpu.name)?;
     }
     if let Some(limit) = loading::limit(&plan, &options) {
-        writeln!(out, "\nNot everything is on the first choice: {limit}.")?;
+        writeln!(out, "\nLimit: {limit}.")?;
     }
     Ok(())
 }

@@ -14,7 +14,7 @@ pub struct Profile {
     /// Workgroup memory.
     pub shared_bytes: u32,
     pub compute_units: u32,
-    /// Rows interleaved in a tile of weights: a subgroup's worth, so that it reads one stretch of memory from end to end.
+    /// Rows in a tile of weights: a subgroup's worth, so that it reads one stretch of memory from end to end.
     pub tile_rows: usize,
     /// Lanes are a CPU's SIMD lanes: cheap when they all read one address, and no use for hiding latency.
     pub software: bool,

@@ -1,7 +1,7 @@
 // The weights of one dispatch, and the contract that every format's decoder keeps.
 //
 // Rows are interleaved in tiles, so that each lane owns a row while the lanes' loads are contiguous. For each
-// unit of a tile come its 16-byte chunks ([chunk][row]), then its spare words ([word][row]), then its spare half ([row]).
+// unit of a tile come its 16-byte chunks ([chunk][row]), its spare words ([word][row]) and its spare half ([row]).
 //
 // An integer format F defines its loads apart from its arithmetic, so that a kernel can start them early:
 //     fn F_head(unit: Unit) -> vec4<u32>                          loads what a unit's spans share

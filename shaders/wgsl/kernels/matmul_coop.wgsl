@@ -3,7 +3,7 @@
 // Each of a workgroup's 128 lanes decodes one span of one row into workgroup memory; a gated part gives half of the
 // lanes to each matrix. Each subgroup then multiplies its share of those rows by TOKENS tokens, read straight from
 // the input. Shares are sized for the largest subgroup, so with smaller ones some subgroups only decode.
-// Grid: as in matmul.wgsl.
+// Grid: (token tiles, row groups of all parts).
 
 enable f16;
 enable wgpu_cooperative_matrix;

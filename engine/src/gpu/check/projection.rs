@@ -2,6 +2,7 @@
 
 use onecopy_loader::gguf::Gguf;
 use onecopy_shaders::{Epilogue, Kernel, Tier};
+use rayon::prelude::*;
 
 use super::{KernelCheck, Trial, noise, relative_error, trespass};
 use crate::gpu::cache::Cache;
@@ -128,10 +129,16 @@ fn products(file: &Gguf, linear: &Linear, rows: &[usize], tokens: &[Vec<f64>]) -
     let row = |&row: &usize| {
         let weights = decode_row(file, &linear.matrix, row)?;
         let bias = biases.as_ref().map_or(0.0, |biases| biases[row].into());
-        Ok(tokens
-            .iter()
-            .map(|token| token.iter().zip(&weights).map(|(x, &w)| x * f64::from(w)).sum::<f64>() + bias)
-            .collect())
+        Ok(tokens.iter().map(|token| dot(token, &weights) + bias).collect())
     };
-    rows.iter().map(row).collect()
+    rows.par_iter().map(row).collect()
+}
+
+/// In eight chains, so that it is quick enough to do at a first load. A row is a multiple of 32 long.
+fn dot(inputs: &[f64], weights: &[f32]) -> f64 {
+    let mut sums = [0.0; 8];
+    for (inputs, weights) in inputs.as_chunks::<8>().0.iter().zip(weights.as_chunks::<8>().0) {
+        sums = std::array::from_fn(|lane| sums[lane] + inputs[lane] * f64::from(weights[lane]));
+    }
+    sums.iter().sum()
 }

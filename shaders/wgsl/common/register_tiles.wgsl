@@ -1,0 +1,53 @@
+// A projection of many tokens in register tiles. The kernel that includes this defines `multiply_span`.
+//
+// A lane owns a few rows for TOKENS tokens, and decodes each weight once for all of them. Every lane of a workgroup
+// reads the same input, which GPUs serve from a scalar cache or as a broadcast, so nothing is shared and nobody waits.
+// Grid: (token tiles, row groups of all parts): workgroups that run together read the same weights.
+
+#from "common/decode.wgsl" import open_span
+#include "common/projection.wgsl"
+
+const TOKENS = {{ tokens }}u;
+const LANES = {{ lanes }}u;
+const STREAMS = {{ parts[0].streams | length }}u;
+
+#for part in parts
+#set part_index = loop.index0
+fn part_{{ part_index }}(group: u32, first_token: u32, lane: u32) {
+    let first_row = group * LANES * {{ rows_per_lane }}u;
+    #for stream in part.streams
+    let row_{{ stream.id }} = min(first_row + {{ stream.row }}u * LANES + lane, {{ part.rows - 1 }}u);
+    #endfor
+    var sums = array<array<f32, STREAMS>, TOKENS>();
+
+    for (var span = 0u; span < ROW_SPANS; span++) {
+        #for stream in part.streams
+        {{ open_span(stream.id, stream, "row_" ~ stream.id, "span") }}
+        #endfor
+        {{ multiply_span(part) }}
+    }
+
+    #for streams in part.streams | batch(part.matrices | length)
+    if first_row + {{ loop.index0 }}u * LANES + lane < {{ part.rows }}u {
+        #for t in range(tokens)
+        if first_token + {{ t }}u < this_step.tokens {
+            finish_{{ part_index }}(first_token + {{ t }}u, row_{{ streams[0].id }}, array(
+                #for stream in streams
+                sums[{{ t }}][{{ stream.id }}],
+                #endfor
+            ));
+        }
+        #endfor
+    }
+    #endfor
+}
+#endfor
+
+@compute @workgroup_size(LANES)
+fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) lane: u32) {
+    #for part in parts
+    {{ "else" if not loop.first }} if group.y < {{ part.end_group }}u {
+        part_{{ loop.index0 }}(group.y - {{ part.first_group }}u, group.x * TOKENS, lane);
+    }
+    #endfor
+}
