@@ -15,6 +15,7 @@ use onecopy::{
 use crate::arguments::OrDefault;
 use crate::choice::DeviceArgs;
 use crate::source;
+use crate::stores::Preset;
 use crate::text::{self, mib, note};
 
 #[derive(Debug, clap::Args)]
@@ -81,6 +82,11 @@ enum CacheTypeArg {
 }
 
 impl ModelArgs {
+    /// Takes the context that is stored with the model, unless `--ctx` was given.
+    pub fn adopt(&mut self, preset: &Preset) {
+        self.ctx = self.ctx.or(preset.context);
+    }
+
     pub fn options(&self, choice: &Choice) -> Options {
         let mut options = Options::default();
         options.gpus = choice.gpus.clone();
@@ -122,10 +128,10 @@ fn cache_folder() -> Option<PathBuf> {
     variable("ONECOPY_CACHE").or_else(|| Some(system()?.join("onecopy")))
 }
 
-/// Finds the file that `model` names, downloading it if need be.
-pub fn open(model: &OsStr) -> Result<Gguf> {
+/// Finds the file that `model` names, downloading it if need be, and the settings that are stored with it.
+pub fn open(model: &OsStr) -> Result<(Gguf, Preset)> {
     let path = source::resolve(model)?;
-    Gguf::open(&path).with_context(|| format!("cannot load {path:?}"))
+    Ok((Gguf::open(&path).with_context(|| format!("cannot load {path:?}"))?, Preset::default()))
 }
 
 /// The header alone, with a warning if a local file lacks some of the rest.

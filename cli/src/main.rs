@@ -7,6 +7,7 @@ mod convert;
 mod hub;
 mod loading;
 mod source;
+mod stores;
 mod text;
 
 use std::io;

@@ -48,7 +48,7 @@ pub fn run(mut args: Args) -> Result<()> {
     if window < 8 {
         return Err(wrong_usage(format!("--ctx is {window}; a window must have at least 8 tokens")));
     }
-    let file = loading::open(&args.model)?;
+    let (file, _) = loading::open(&args.model)?;
     let tokenizer = loading::runnable(file.header())?;
     let input = text::read_file(&args.file)?;
     text::warn_if_unwritable(&tokenizer, &input);

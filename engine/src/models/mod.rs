@@ -18,9 +18,6 @@ type Family = fn(&mut Builder<'_>) -> Result<()>;
 const FAMILIES: &[(&str, Family)] = &[("llama", llama::build), ("qwen2", qwen2::build)];
 
 pub fn build(header: &Header) -> Result<Program> {
-    if let Some(shards @ 2..) = header.metadata().get::<u32>("split.count")? {
-        return Err(Error::Unsupported(format!("model in {shards} shards; join them with `llama-gguf-split --merge`")));
-    }
     let name: &str = header.metadata().require("general.architecture")?;
     let family = FAMILIES.iter().find(|(known, _)| *known == name).map(|(_, family)| family);
     // All at once, so that nobody downloads a second file only to meet the next obstacle.

@@ -79,7 +79,7 @@ pub fn run(args: Args) -> Result<()> {
             anyhow::Ok((format!("{name} {quant}, random weights"), random_model(shape, args.quant)?))
         }
         (None, model) => {
-            let file = loading::open(model.as_deref().context("no model was named")?)?;
+            let (file, _) = loading::open(model.as_deref().context("no model was named")?)?;
             Ok((file.path().file_name().unwrap_or_default().to_string_lossy().into_owned(), file))
         }
     };

@@ -96,13 +96,14 @@ impl SamplingArgs {
     }
 }
 
-pub fn run(args: Args) -> Result<()> {
+pub fn run(mut args: Args) -> Result<()> {
     let rules = args.sampling.rules()?;
     let chats = args.prompt.is_none() && io::stdin().is_terminal();
     if chats && (args.raw || args.save_logits.is_some()) {
         return Err(wrong_usage("--raw and --save-logits need a prompt"));
     }
-    let file = loading::open(&args.model)?;
+    let (file, preset) = loading::open(&args.model)?;
+    args.placement.adopt(&preset);
     let tokenizer = loading::runnable(file.header())?;
     let template = (!args.raw).then(|| {
         let template = ChatTemplate::new(file.header().metadata(), &tokenizer)?;
