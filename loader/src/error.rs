@@ -27,6 +27,14 @@ pub enum Error {
     Truncated { expected: u64, actual: u64 },
     #[error("the GGUF header is damaged: {0}")]
     Malformed(String),
+    #[error("shard {first:?} is missing{}; download all {count} to one folder", and_others(*missing))]
+    MissingShards { first: String, missing: usize, count: usize },
+    #[error("it is shard {number} of {count}; name it NAME-{number:05}-of-{count:05}.gguf, and the others likewise")]
+    RenamedShard { number: usize, count: usize },
+    #[error("in shard {name:?}: {cause}")]
+    InShard { name: String, cause: Box<Error> },
+    #[error("the shards do not make one model: {0}; download them again")]
+    Shards(String),
     #[error("the file has no key {0:?}")]
     MissingKey(String),
     #[error("key {key:?} should be {expected}")]
@@ -41,6 +49,19 @@ pub enum Error {
     Template(String),
     #[error("the chat template refuses this conversation: {0}")]
     TemplateRefused(String),
+}
+
+impl Error {
+    pub(crate) fn in_shard(self, name: &str) -> Self {
+        match self {
+            Self::Io { .. } => self,
+            _ => Self::InShard { name: name.to_owned(), cause: Box::new(self) },
+        }
+    }
+}
+
+fn and_others(missing: usize) -> String {
+    if missing > 1 { format!(", and {} more", missing - 1) } else { String::new() }
 }
 
 /// Text from a file, made fit for an error message: one short line without control characters.

@@ -4,10 +4,11 @@ use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use super::{Header, Tensor};
+use super::shards::Split;
+use super::{Header, ShardName, Tensor};
 use crate::{Error, Result};
 
-/// An open GGUF file whose tensors are all present.
+/// An open model, in one GGUF file or in shards, whose tensors are all present.
 ///
 /// Tensor data is read by position and never mapped, so it counts towards nobody's resident memory.
 pub struct Gguf {
@@ -19,8 +20,17 @@ pub struct Gguf {
 type Generate = dyn Fn(&Tensor, u64, &mut [u8]) + Send + Sync;
 
 enum Data {
-    File(File),
+    /// By [`Tensor::shard`].
+    Files(Vec<Part>),
     Generated(Box<Generate>),
+}
+
+struct Part {
+    path: PathBuf,
+    file: File,
+    length: u64,
+    /// The length that would hold its tensors.
+    needs: u64,
 }
 
 impl fmt::Debug for Gguf {
@@ -30,14 +40,16 @@ impl fmt::Debug for Gguf {
 }
 
 impl Gguf {
-    /// Reads the header and checks that the file is whole.
+    /// Reads the header and checks that the file is whole. Given any shard, it opens them all: see [`ShardName`].
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let (gguf, actual) = Self::open_unchecked(path.as_ref())?;
-        let expected = gguf.header.data_end();
-        if actual < expected {
-            return Err(Error::Truncated { expected, actual });
-        }
-        Ok(gguf)
+        let (parts, header) = open_with_siblings(path.as_ref())?;
+        Self::whole(path.as_ref(), parts, header)
+    }
+
+    /// Opens a model from all of its files, whatever their names and order.
+    pub fn open_shards(paths: &[PathBuf]) -> Result<Self> {
+        let (parts, header) = open_together(paths, None)?;
+        Self::whole(&paths[0], parts, header)
     }
 
     /// A model with no file: `generate` is given each read's tensor and start, and fills its bytes.
@@ -45,24 +57,17 @@ impl Gguf {
         Self { path: PathBuf::new(), data: Data::Generated(Box::new(generate)), header }
     }
 
-    /// Reads the header of a file whose tensor data may be missing.
+    /// The header that [`Self::open`] would give, from files whose tensor data may be missing.
     pub fn read_header(path: impl AsRef<Path>) -> Result<Header> {
-        Ok(Self::open_unchecked(path.as_ref())?.0.header)
+        Ok(open_with_siblings(path.as_ref())?.1)
     }
 
-    fn open_unchecked(path: &Path) -> Result<(Self, u64)> {
-        let failed = |cause| Error::Io { path: path.to_owned(), cause };
-        // Asked before opening, since opening a named pipe waits for a writer.
-        let kind = path.metadata().map_err(failed)?.file_type();
-        if !kind.is_file() {
-            return Err(failed(io::Error::other(if kind.is_dir() { "it is a folder" } else { "it is not a file" })));
+    fn whole(path: &Path, parts: Vec<Part>, header: Header) -> Result<Self> {
+        if let Some(part) = parts.iter().find(|part| part.length < part.needs) {
+            let cause = Error::Truncated { expected: part.needs, actual: part.length };
+            return Err(if parts.len() > 1 { cause.in_shard(&file_name(&part.path)) } else { cause });
         }
-        let file = File::open(path).map_err(failed)?;
-        #[allow(unsafe_code, reason = "mapping is how the header is read without knowing its length")]
-        // SAFETY: the mapping is read-only and ends with this call; it assumes that nobody rewrites the file meanwhile.
-        let mapped = unsafe { memmap2::Mmap::map(&file) }.map_err(failed)?;
-        let header = Header::parse(&mapped)?;
-        Ok((Self { path: path.to_owned(), data: Data::File(file), header }, mapped.len() as u64))
+        Ok(Self { path: path.to_owned(), data: Data::Files(parts), header })
     }
 
     /// The path it was opened by; empty if it is generated.
@@ -75,14 +80,26 @@ impl Gguf {
         &self.header
     }
 
+    /// Closes the files, and keeps the header.
+    pub fn into_header(self) -> Header {
+        self.header
+    }
+
     /// Fills `into` with the bytes of `tensor` from `start` on. Any number of threads may read at once.
     pub fn read(&self, tensor: &Tensor, start: u64, into: &mut [u8]) -> Result<()> {
-        let failed = |cause| Error::Io { path: self.path.clone(), cause };
+        let refused = |why: &str| Error::Io {
+            path: self.path.clone(),
+            cause: io::Error::other(format!("{why} tensor {:?}", tensor.name)),
+        };
         if start.saturating_add(into.len() as u64) > tensor.bytes {
-            return Err(failed(io::Error::other(format!("a read passes the end of tensor {:?}", tensor.name))));
+            return Err(refused("a read passes the end of"));
         }
         match &self.data {
-            Data::File(file) => read_exact_at(file, into, tensor.offset + start).map_err(failed)?,
+            Data::Files(parts) => {
+                let Part { path, file, .. } = parts.get(tensor.shard).ok_or_else(|| refused("no shard of it has"))?;
+                let failed = |cause| Error::Io { path: path.clone(), cause };
+                read_exact_at(file, into, tensor.offset + start).map_err(failed)?;
+            }
             Data::Generated(generate) => generate(tensor, start, into),
         }
         Ok(())
@@ -90,10 +107,66 @@ impl Gguf {
 
     /// Tells the system that these bytes of `tensor` will not be read again, so that it can drop them from its cache.
     pub fn release(&self, tensor: &Tensor, bytes: Range<u64>) {
-        if let Data::File(file) = &self.data {
-            release(file, tensor.offset + bytes.start..tensor.offset + bytes.end);
+        if let Data::Files(parts) = &self.data
+            && let Some(part) = parts.get(tensor.shard)
+        {
+            release(&part.file, tensor.offset + bytes.start..tensor.offset + bytes.end);
         }
     }
+}
+
+fn open_one(path: &Path) -> Result<(Part, Header)> {
+    let failed = |cause| Error::Io { path: path.to_owned(), cause };
+    // Asked before opening, since opening a named pipe waits for a writer.
+    let kind = path.metadata().map_err(failed)?.file_type();
+    if !kind.is_file() {
+        return Err(failed(io::Error::other(if kind.is_dir() { "it is a folder" } else { "it is not a file" })));
+    }
+    let file = File::open(path).map_err(failed)?;
+    #[allow(unsafe_code, reason = "mapping is how the header is read without knowing its length")]
+    // SAFETY: the mapping is read-only and ends with this call; it assumes that nobody rewrites the file meanwhile.
+    let mapped = unsafe { memmap2::Mmap::map(&file) }.map_err(failed)?;
+    let header = Header::parse(&mapped)?;
+    Ok((Part { path: path.to_owned(), file, length: mapped.len() as u64, needs: header.data_end() }, header))
+}
+
+fn open_with_siblings(path: &Path) -> Result<(Vec<Part>, Header)> {
+    let (part, header) = open_one(path)?;
+    let Some(split @ Split { number, count, .. }) = Split::of(&header)? else { return Ok((vec![part], header)) };
+    // A link's own name comes first: in a cache, it leads to a file that is named by its hash.
+    let siblings = siblings(path).or_else(|| siblings(&path.canonicalize().ok()?));
+    let (name, paths) = siblings.ok_or(Error::RenamedShard { number, count })?;
+    split.check_name(&name)?;
+    let mut missing = paths.iter().filter(|path| matches!(path.try_exists(), Ok(false)));
+    if let Some(first) = missing.next() {
+        return Err(Error::MissingShards { first: file_name(first), missing: 1 + missing.count(), count });
+    }
+    open_together(&paths, Some((number - 1, (part, header))))
+}
+
+/// The shard's own name, and the paths of all its model's shards.
+fn siblings(path: &Path) -> Option<(String, Vec<PathBuf>)> {
+    let name = path.file_name()?.to_str()?;
+    Some((name.to_owned(), ShardName::parse(name)?.siblings().map(|name| path.with_file_name(name)).collect()))
+}
+
+/// `opened` is one of `paths` that need not be read again, with its place among them.
+fn open_together(paths: &[PathBuf], mut opened: Option<(usize, (Part, Header))>) -> Result<(Vec<Part>, Header)> {
+    let mut parts = Vec::new();
+    let header = Header::join(paths.iter().enumerate().map(|(place, path)| {
+        let name = file_name(path);
+        let (part, header) = match opened.take_if(|(at, _)| *at == place) {
+            Some((_, opened)) => opened,
+            None => open_one(path).map_err(|cause| if paths.len() > 1 { cause.in_shard(&name) } else { cause })?,
+        };
+        parts.push(part);
+        Ok::<_, Error>((name, header))
+    }))?;
+    Ok((parts, header))
+}
+
+fn file_name(path: &Path) -> String {
+    path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into_owned()
 }
 
 #[cfg(unix)]

@@ -45,7 +45,9 @@ pub struct Tensor {
     pub dims: Vec<u64>,
     /// How its values are stored.
     pub kind: TensorType,
-    /// From the start of the file.
+    /// Which of the model's files holds it: 0 unless the model is in shards.
+    pub shard: usize,
+    /// From the start of that file.
     pub offset: u64,
     /// 0 for a type too new to know.
     pub bytes: u64,
@@ -75,14 +77,13 @@ impl Header {
 
         let data_start = ((bytes.len() - rest.len()) as u64).next_multiple_of(alignment);
         let tensors = listed.into_iter().map(|info| locate(info, data_start, alignment)).collect::<Result<Vec<_>>>()?;
-        let mut by_name = HashMap::with_capacity(tensors.len());
-        for (index, tensor) in tensors.iter().enumerate() {
-            if by_name.insert(tensor.name.clone(), index).is_some() {
-                return Err(Error::Malformed(format!("two tensors are named {:?}", tensor.name)));
-            }
-        }
+        let by_name = index_by_name(&tensors)?;
         refuse_overlap(&tensors)?;
         Ok(Self { version, metadata: Metadata(metadata), tensors, by_name })
+    }
+
+    pub(super) fn with_tensors(self, tensors: Vec<Tensor>) -> Result<Self> {
+        Ok(Self { by_name: index_by_name(&tensors)?, tensors, ..self })
     }
 
     /// 2 or 3.
@@ -105,10 +106,25 @@ impl Header {
         self.by_name.get(name).map(|&index| &self.tensors[index])
     }
 
-    /// How long the file must be to hold every tensor.
+    /// How long the file must be to hold every tensor; for shards, the sum of their lengths.
     pub fn data_end(&self) -> u64 {
-        self.tensors.iter().map(|tensor| tensor.offset + tensor.bytes).max().unwrap_or(0)
+        let mut ends = HashMap::new();
+        for tensor in &self.tensors {
+            let end = ends.entry(tensor.shard).or_insert(0);
+            *end = (tensor.offset + tensor.bytes).max(*end);
+        }
+        ends.into_values().fold(0, u64::saturating_add)
     }
+}
+
+fn index_by_name(tensors: &[Tensor]) -> Result<HashMap<String, usize>> {
+    let mut by_name = HashMap::with_capacity(tensors.len());
+    for (index, tensor) in tensors.iter().enumerate() {
+        if by_name.insert(tensor.name.clone(), index).is_some() {
+            return Err(Error::Malformed(format!("two tensors are named {:?}", tensor.name)));
+        }
+    }
+    Ok(by_name)
 }
 
 fn version(bytes: &[u8]) -> Result<u32> {
@@ -210,7 +226,7 @@ fn locate(info: Listed, data_start: u64, alignment: u64) -> Result<Tensor> {
         offset.checked_add(bytes).map(|_| (offset, bytes))
     };
     let (offset, bytes) = extent().ok_or_else(|| damaged("is impossibly large"))?;
-    Ok(Tensor { name: info.name, dims: info.dims, kind, offset, bytes })
+    Ok(Tensor { name: info.name, dims: info.dims, kind, shard: 0, offset, bytes })
 }
 
 /// Overlapping tensors would let a small file claim any amount of memory.

@@ -3,9 +3,11 @@
 mod file;
 mod header;
 mod metadata;
+mod shards;
 mod write;
 
 pub use file::Gguf;
 pub use header::{Header, Tensor, TensorType};
 pub use metadata::{FromValue, Metadata, Value};
+pub use shards::ShardName;
 pub use write::{IntoValue, Writer};

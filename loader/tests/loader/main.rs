@@ -3,6 +3,7 @@
 mod gguf;
 mod published;
 mod quant;
+mod shards;
 mod support;
 mod template;
 mod tokenizer;
