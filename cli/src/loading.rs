@@ -1,6 +1,7 @@
 //! The flags of every command that loads or plans a model, and what the user is told meanwhile.
 
 use std::ffi::OsStr;
+use std::fmt::Display;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::sync::OnceLock;
@@ -15,7 +16,7 @@ use onecopy::{
 use crate::arguments::OrDefault;
 use crate::choice::DeviceArgs;
 use crate::source;
-use crate::stores::Preset;
+use crate::stores::{Preset, Preview};
 use crate::text::{self, mib, note};
 
 #[derive(Debug, clap::Args)]
@@ -84,7 +85,10 @@ enum CacheTypeArg {
 impl ModelArgs {
     /// Takes the context that is stored with the model, unless `--ctx` was given.
     pub fn adopt(&mut self, preset: &Preset) {
-        self.ctx = self.ctx.or(preset.context);
+        if let (None, Some(context)) = (self.ctx, preset.context) {
+            note(format_args!("a context of {context} is stored with the model; --ctx overrides it"));
+            self.ctx = Some(context);
+        }
     }
 
     pub fn options(&self, choice: &Choice) -> Options {
@@ -130,20 +134,25 @@ fn cache_folder() -> Option<PathBuf> {
 
 /// Finds the file that `model` names, downloading it if need be, and the settings that are stored with it.
 pub fn open(model: &OsStr) -> Result<(Gguf, Preset)> {
-    let path = source::resolve(model)?;
-    Ok((Gguf::open(&path).with_context(|| format!("cannot load {path:?}"))?, Preset::default()))
+    let (file, preset) = source::resolve(model)?.open().with_context(|| format!("cannot load {model:?}"))?;
+    warn_of(&preset.warnings);
+    Ok((file, preset))
 }
 
-/// The header alone, with a warning if a local file lacks some of the rest.
+/// As [`open`], but with the header alone, and only a warning if a local file lacks some of the rest.
+pub fn preview(model: &OsStr) -> Result<(Header, Preset)> {
+    let Preview { header, preset, damage } = source::preview(model)?;
+    warn_of(damage);
+    warn_of(&preset.warnings);
+    Ok((header, preset))
+}
+
 pub fn header(model: &OsStr) -> Result<Header> {
-    let header = source::header(model).map_err(|error| match error.downcast::<onecopy_loader::Error>() {
-        Ok(cause) => anyhow::Error::new(cause).context(format!("cannot load {model:?}")),
-        Err(other) => other,
-    })?;
-    if let Some(file) = std::fs::metadata(model).ok().filter(|file| file.len() < header.data_end()) {
-        note(format_args!("warning: the file is truncated: it has {} of {} bytes", file.len(), header.data_end()));
-    }
-    Ok(header)
+    Ok(preview(model)?.0)
+}
+
+pub fn warn_of(warnings: impl IntoIterator<Item: Display>) {
+    warnings.into_iter().for_each(|warning| note(format_args!("warning: {warning:#}")));
 }
 
 /// The tokenizer of a model that can be run. Otherwise the error has everything that stands in the way.

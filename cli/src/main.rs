@@ -34,6 +34,8 @@ enum Command {
     Devices(commands::devices::Args),
     /// Find out why a GPU is not used, and check its arithmetic
     Doctor(commands::doctor::Args),
+    /// List the models on this machine, and whether each fits it
+    List(commands::list::Args),
     /// Download a model and print the path of its GGUF file
     Pull(commands::pull::Args),
     /// Show a model's metadata and tensors
@@ -52,6 +54,7 @@ fn main() -> ExitCode {
         Command::Plan(args) => commands::plan::run(args),
         Command::Devices(args) => commands::devices::run(args),
         Command::Doctor(args) => commands::doctor::run(args),
+        Command::List(args) => commands::list::run(args),
         Command::Pull(args) => commands::pull::run(args),
         Command::Inspect(args) => commands::inspect::run(args),
         Command::Tokenize(args) => commands::tokenize::run(args),

@@ -10,6 +10,8 @@ mod downloads;
 mod hub;
 #[path = "pull/names.rs"]
 mod names;
+#[path = "pull/shards.rs"]
+mod shards;
 
 use std::process::Command;
 

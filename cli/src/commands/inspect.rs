@@ -8,9 +8,10 @@ use anyhow::Result;
 use indicatif::HumanCount;
 use onecopy_loader::gguf::{Header, Value};
 use serde::Serialize;
-use serde_json::json;
+use serde_json::{Map, json};
 
 use crate::loading;
+use crate::stores::Preset;
 use crate::text::{harmless, mib, print_json};
 
 /// Longer arrays are vocabularies, of which only the length is shown.
@@ -19,7 +20,7 @@ const LONGEST_LINE: usize = 100;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// A GGUF file, or a Hugging Face repository, of which only the header is fetched
+    /// A GGUF file, a name from `onecopy list`, or a Hugging Face repository, of which only the header is fetched
     model: OsString,
     /// List every tensor
     #[arg(long)]
@@ -36,6 +37,9 @@ struct Report<'a> {
     tensor_bytes: u64,
     /// Why `run` would refuse it.
     problem: Option<String>,
+    /// What its store keeps beside the file.
+    #[serde(skip_serializing_if = "Map::is_empty")]
+    settings: Map<String, serde_json::Value>,
     types: BTreeMap<String, TypeTotal>,
     metadata: BTreeMap<&'a str, serde_json::Value>,
     tensors: Vec<TensorRow<'a>>,
@@ -57,13 +61,13 @@ struct TensorRow<'a> {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let header = loading::header(&args.model)?;
-    let report = Report::new(&header);
+    let (header, preset) = loading::preview(&args.model)?;
+    let report = Report::new(&header, &preset);
     if args.json { print_json(&report) } else { Ok(report.print(&mut io::stdout().lock(), args.tensors)?) }
 }
 
 impl<'a> Report<'a> {
-    fn new(header: &'a Header) -> Self {
+    fn new(header: &'a Header, preset: &Preset) -> Self {
         let tensors = header.tensors().iter();
         let row = |tensor: &'a onecopy_loader::gguf::Tensor| TensorRow {
             name: &tensor.name,
@@ -81,6 +85,7 @@ impl<'a> Report<'a> {
             parameters: tensors.clone().map(|tensor| tensor.dims.iter().product()).fold(0, u64::saturating_add),
             tensor_bytes: types.values().map(|total| total.bytes).sum(),
             problem: loading::runnable(header).err().map(|error| error.to_string()),
+            settings: settings(preset),
             types,
             metadata: header.metadata().entries().into_iter().map(|(key, value)| (key, to_json(value))).collect(),
             tensors: tensors.map(row).collect(),
@@ -102,15 +107,12 @@ impl<'a> Report<'a> {
         for (name, total) in &self.types {
             writeln!(out, "  {name:<8} {:>5} tensors {:>12}", total.tensors, mib(total.bytes))?;
         }
-        writeln!(out, "\nMetadata")?;
-        for (key, value) in &self.metadata {
-            let mut value =
-                value.get("length").map_or_else(|| value.to_string(), |length| format!("[{length} values]"));
-            if let Some((end, _)) = value.char_indices().nth(LONGEST_LINE) {
-                value = format!("{}… ({} bytes)", &value[..end], value.len());
-            }
-            writeln!(out, "  {:<44} {}", key.escape_debug().to_string(), harmless(&value))?;
+        if !self.settings.is_empty() {
+            writeln!(out, "\nStored settings")?;
+            self.settings.iter().try_for_each(|(key, value)| print_entry(out, key, value))?;
         }
+        writeln!(out, "\nMetadata")?;
+        self.metadata.iter().try_for_each(|(key, value)| print_entry(out, key, value))?;
         if with_tensors {
             writeln!(out, "\nTensors")?;
             for tensor in &self.tensors {
@@ -125,6 +127,38 @@ impl<'a> Report<'a> {
         }
         Ok(())
     }
+}
+
+fn print_entry(out: &mut impl Write, key: &str, value: &serde_json::Value) -> io::Result<()> {
+    let mut value = value.get("length").map_or_else(|| value.to_string(), |length| format!("[{length} values]"));
+    if let Some((end, _)) = value.char_indices().nth(LONGEST_LINE) {
+        value = format!("{}… ({} bytes)", &value[..end], value.len());
+    }
+    writeln!(out, "  {:<44} {}", key.escape_debug().to_string(), harmless(&value))
+}
+
+/// Those that are set.
+fn settings(preset: &Preset) -> Map<String, serde_json::Value> {
+    let number = |number: Option<f32>| json!(number.map(|number| to_json(&Value::F32(number))));
+    let messages = preset.messages.iter().map(|turn| json!({ "role": turn.role.name(), "content": turn.content }));
+    let all = [
+        ("system", json!(preset.system)),
+        ("messages", messages.collect()),
+        ("stop", json!(preset.stops)),
+        ("temperature", number(preset.temperature)),
+        ("top_k", json!(preset.top_k)),
+        ("top_p", number(preset.top_p)),
+        ("min_p", number(preset.min_p)),
+        ("repeat_penalty", number(preset.repeat_penalty)),
+        ("presence_penalty", number(preset.presence_penalty)),
+        ("frequency_penalty", number(preset.frequency_penalty)),
+        ("repeat_last_n", json!(preset.repeat_last_n)),
+        ("seed", json!(preset.seed)),
+        ("context", json!(preset.context)),
+        ("max_tokens", json!(preset.limit)),
+    ];
+    let set = all.into_iter().filter(|(_, value)| !value.is_null() && *value != json!([]));
+    set.map(|(key, value)| (key.to_owned(), value)).collect()
 }
 
 fn to_json(value: &Value) -> serde_json::Value {

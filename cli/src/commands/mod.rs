@@ -2,6 +2,7 @@ pub mod bench;
 pub mod devices;
 pub mod doctor;
 pub mod inspect;
+pub mod list;
 pub mod perplexity;
 pub mod plan;
 pub mod pull;

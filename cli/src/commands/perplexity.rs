@@ -19,7 +19,7 @@ const DEFAULT_WINDOW: usize = 512;
 #[derive(Debug, clap::Args)]
 #[command(mut_arg("ctx", |ctx| ctx.help("The tokens in each window [default: 512]")))]
 pub struct Args {
-    /// A GGUF file, or a Hugging Face repository as owner/repo[:QUANT]
+    /// A GGUF file, a name from `onecopy list`, or a Hugging Face repository as owner/repo[:QUANT]
     model: OsString,
     /// The text
     #[arg(short, long)]

@@ -15,7 +15,7 @@ const KINDS: [(char, &str); 4] = [('█', "weights"), ('▓', "cache"), ('▒', 
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// A GGUF file, or a Hugging Face repository, of which only the header is fetched
+    /// A GGUF file, a name from `onecopy list`, or a Hugging Face repository, of which only the header is fetched
     model: OsString,
     /// Print one JSON object
     #[arg(long)]
@@ -32,9 +32,10 @@ struct Report<'a> {
     plan: &'a Plan,
 }
 
-pub fn run(args: Args) -> Result<()> {
-    let header = loading::header(&args.model)?;
+pub fn run(mut args: Args) -> Result<()> {
+    let (header, preset) = loading::preview(&args.model)?;
     loading::runnable(&header)?;
+    args.placement.adopt(&preset);
     let choice = args.placement.devices.choose()?;
     let options = args.placement.options(&choice);
     let plan = onecopy::plan(&header, &options).map_err(|error| loading::explain(error, &options, &choice.reason))?;

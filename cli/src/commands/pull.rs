@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use anyhow::Result;
 use indicatif::HumanBytes;
 
-use crate::source;
+use crate::{loading, source};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -20,13 +20,13 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let mut out = io::stdout();
     if args.dry_run {
-        let header = source::header(&args.model)?;
+        let header = loading::header(&args.model)?;
         let family = header.metadata().require::<&str>("general.architecture")?.escape_debug();
         let bytes = header.data_end();
         writeln!(out, "{family}, {} tensors, {bytes} bytes ({})", header.tensors().len(), HumanBytes(bytes))?;
     } else {
         // As bytes, so that a script gets the real path even when it is not UTF-8.
-        out.write_all(source::resolve(&args.model)?.as_os_str().as_encoded_bytes())?;
+        out.write_all(source::resolve(&args.model)?.path().as_os_str().as_encoded_bytes())?;
         writeln!(out)?;
     }
     Ok(())

@@ -10,7 +10,7 @@ use crate::{loading, text};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// A GGUF file, which may hold only a vocabulary, or a Hugging Face repository
+    /// A GGUF file, which may hold only a vocabulary, a name from `onecopy list`, or a Hugging Face repository
     model: OsString,
     /// With neither this nor --file, standard input is read
     text: Option<String>,

@@ -32,9 +32,11 @@ pub enum Precision {
 }
 
 impl Precision {
+    pub const ALL: [Self; 2] = [Self::Q8_0, Self::F16];
+
     pub fn from_quant(quant: Option<&str>) -> Option<Self> {
         let Some(quant) = quant else { return Some(Self::Q8_0) };
-        [Self::Q8_0, Self::F16].into_iter().find(|precision| precision.name().eq_ignore_ascii_case(quant))
+        Self::ALL.into_iter().find(|precision| precision.name().eq_ignore_ascii_case(quant))
     }
 
     pub fn name(self) -> &'static str {

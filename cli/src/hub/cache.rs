@@ -4,7 +4,7 @@
 //! holds the bytes, `snapshots/<commit>/<name>` links to them, and `refs/main` names a commit.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -30,9 +30,20 @@ impl Cache {
         Self {
             root: settings.hub_cache.join(&folder),
             locks: settings.hub_cache.join(".locks").join(&folder),
-            converted: settings.home.join("onecopy").join(CONVERTED_VERSION).join(&folder),
+            converted: converted_root(settings).join(&folder),
             name: repo.name.clone(),
         }
+    }
+
+    /// Every repository that has downloads or conversions here.
+    pub fn repos(settings: &Settings) -> BTreeSet<RepoId> {
+        let repo = |entry: fs::DirEntry| {
+            let folder = entry.file_name().into_string().ok()?;
+            let (owner, name) = folder.strip_prefix("models--")?.split_once("--")?;
+            RepoId::new(owner, name)
+        };
+        let roots = [settings.hub_cache.clone(), converted_root(settings)];
+        roots.into_iter().flat_map(fs::read_dir).flatten().flatten().filter_map(repo).collect()
     }
 
     /// The commits of the main branch that have files here: the current one, then the most recently fetched.
@@ -53,14 +64,18 @@ impl Cache {
         found.into_iter().map(|(_, commit)| commit).collect()
     }
 
+    pub fn snapshot(&self, commit: &str) -> PathBuf {
+        self.root.join("snapshots").join(commit)
+    }
+
     /// The names and sizes of the files in a snapshot.
     pub fn files(&self, commit: &str) -> BTreeMap<String, u64> {
-        files_under(&self.root.join("snapshots").join(commit))
+        files_under(&self.snapshot(commit))
     }
 
     /// Where a file of the repository goes. A name that could lead anywhere else, on any system, is refused.
     pub fn file(&self, commit: &str, name: &str) -> Result<PathBuf> {
-        let mut path = self.root.join("snapshots").join(commit);
+        let mut path = self.snapshot(commit);
         for part in name.split('/') {
             // Windows drops the dots and spaces at the end of a name, and reads `\` and `:` as parts of a path.
             let is_plain = !part.trim_end_matches(['.', ' ']).is_empty()
@@ -110,6 +125,10 @@ impl Cache {
     }
 }
 
+fn converted_root(settings: &Settings) -> PathBuf {
+    settings.home.join("onecopy").join(CONVERTED_VERSION)
+}
+
 /// Waits for the lock at `path`, which lasts until the result is dropped or the process ends, however it ends.
 pub fn lock(path: &Path, job: &str) -> Result<File> {
     let open = || File::options().create(true).write(true).truncate(false).open(path);
@@ -143,7 +162,7 @@ pub fn create_parent(path: &Path) -> io::Result<()> {
 }
 
 /// Sizes by `/`-separated name. Links to files are followed, and broken ones left out.
-fn files_under(folder: &Path) -> BTreeMap<String, u64> {
+pub fn files_under(folder: &Path) -> BTreeMap<String, u64> {
     let mut files = BTreeMap::new();
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
         let Ok(name) = entry.file_name().into_string() else { continue };

@@ -1,41 +1,80 @@
 //! Which of a repository's GGUF files a quant names.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail};
+use onecopy_loader::gguf::ShardName;
 
 use super::ModelName;
 
 const DEFAULT_QUANT: &str = "Q4_K_M";
 
-/// A GGUF file other than a vision projector or an importance matrix.
+/// A GGUF file other than a vision projector, an importance matrix or what macOS leaves beside a copied file.
 pub fn is_model(path: &str) -> bool {
     let name = file_name(path).to_ascii_lowercase();
-    name.ends_with(".gguf") && !name.contains("mmproj") && !(name.contains("imatrix") && quant(path).is_none())
+    let is_other = name.contains("mmproj") || name.starts_with("._");
+    name.ends_with(".gguf") && !is_other && !(name.contains("imatrix") && quant_in(&name).is_none())
 }
 
-/// The one file that has the quant, or the file name, that `name` asks for.
-pub fn choose<'a>(files: impl Iterator<Item = &'a str>, name: &ModelName) -> Result<&'a str> {
+/// One of the models in a repository.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Variant<'a> {
+    /// Its file, or those of its shards that are there, in order.
+    pub files: Vec<&'a str>,
+}
+
+impl<'a> Variant<'a> {
+    /// The first of its shards that is not there.
+    pub fn missing(&self) -> Option<String> {
+        let mut there = self.files.iter();
+        ShardName::parse(self.files[0])?.siblings().find(|name| there.next().is_none_or(|file| file != name))
+    }
+
+    /// What to write after `owner/repo:` to choose it from `all`.
+    pub fn label(&self, all: &[Self]) -> &'a str {
+        quant(self.files[0]).filter(|quant| matching(all, quant) == [self]).unwrap_or(self.files[0])
+    }
+}
+
+pub fn variants<'a>(files: impl Iterator<Item = &'a str>) -> Vec<Variant<'a>> {
+    let mut by_first = BTreeMap::<String, BTreeSet<&str>>::new();
+    for path in files.filter(|path| is_model(path)) {
+        let first = ShardName::parse(path).and_then(|shard| shard.siblings().next());
+        by_first.entry(first.unwrap_or_else(|| path.to_owned())).or_default().insert(path);
+    }
+    by_first.into_values().map(|files| Variant { files: Vec::from_iter(files) }).collect()
+}
+
+/// Every file of the one model that has the quant, or the file name, that `name` asks for.
+pub fn choose<'a>(files: impl Iterator<Item = &'a str>, name: &ModelName) -> Result<Vec<&'a str>> {
     let (repo, wanted) = (&name.repo, name.quant.as_deref().unwrap_or(DEFAULT_QUANT));
-    let models: Vec<_> = files.filter(|path| is_model(path)).collect();
-    let is_wanted = |path: &&str| {
-        quant(path).into_iter().chain([*path, file_name(path)]).any(|label| label.eq_ignore_ascii_case(wanted))
-    };
-    let (shards, whole): (Vec<_>, Vec<_>) = models.iter().copied().filter(is_wanted).partition(|path| is_shard(path));
-    match (&whole[..], shards.first()) {
-        ([file], _) => Ok(file),
-        ([], Some(shard)) => bail!(
-            "{wanted:?} of {repo} is split into shards ({shard:?}), which cannot be loaded yet; choose a smaller quant"
-        ),
-        ([], None) => {
-            let choices = listed(models.iter().map(|path| quant(path).unwrap_or(path)));
+    let all = variants(files);
+    match matching(&all, wanted)[..] {
+        [variant] => match variant.missing() {
+            Some(shard) => bail!("{repo} lacks the shard {shard:?}; choose another quant or repository"),
+            None => Ok(variant.files.clone()),
+        },
+        [] => {
+            let choices = listed(all.iter().map(|variant| quant(variant.files[0]).unwrap_or(variant.files[0])));
             bail!("{repo} has no {} file; write {repo}:QUANT with one of: {choices}", wanted.escape_debug())
         }
-        _ => {
-            let choices = listed(whole.into_iter());
+        ref several => {
+            let choices = listed(several.iter().map(|variant| variant.files[0]));
             bail!("{repo} has several {} files; write {repo}:FILE with one of: {choices}", wanted.escape_debug())
         }
     }
+}
+
+/// Those that `wanted` names best. Some publishers offer one quant both whole and in shards.
+fn matching<'v, 'a>(all: &'v [Variant<'a>], wanted: &str) -> Vec<&'v Variant<'a>> {
+    let is_wanted = |path: &&str| {
+        quant(path).into_iter().chain([*path, file_name(path)]).any(|label| label.eq_ignore_ascii_case(wanted))
+    };
+    let rank = |variant: &Variant<'_>| (variant.files.contains(&wanted), ShardName::parse(variant.files[0]).is_none());
+    let mut found: Vec<_> = all.iter().filter(|variant| variant.files.iter().any(is_wanted)).collect();
+    let best = found.iter().map(|variant| rank(variant)).max();
+    found.retain(|variant| Some(rank(variant)) == best);
+    found
 }
 
 fn listed<'a>(labels: impl Iterator<Item = &'a str>) -> String {
@@ -47,16 +86,13 @@ fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
-/// `name-00001-of-00003.gguf`.
-fn is_shard(path: &str) -> bool {
-    let is_number = |word: &str| word.len() == 5 && word.bytes().all(|byte| byte.is_ascii_digit());
-    let words: Vec<_> = path.rsplit(['-', '.']).take(4).collect();
-    matches!(words[..], [_, count, "of", index] if is_number(count) && is_number(index))
+/// The quant in the file's name, or else in its nearest folder's.
+fn quant(path: &str) -> Option<&str> {
+    path.rsplit('/').find_map(quant_in)
 }
 
-/// The last part of the file's name that reads as a quant: `Q4_K_M`, `iq4_xs`, `UD-Q4_K_XL`, `bf16`.
-fn quant(path: &str) -> Option<&str> {
-    let name = file_name(path);
+/// The last part of `name` that reads as a quant: `Q4_K_M`, `iq4_xs`, `UD-Q4_K_XL`, `bf16`.
+fn quant_in(name: &str) -> Option<&str> {
     let upper = name.to_ascii_uppercase();
     let starts_quant = |&at: &usize| {
         let number = ["Q", "IQ", "TQ", "F", "BF", "FP", "MXFP", "NVFP"].map(|kind| upper[at..].strip_prefix(kind));
@@ -81,6 +117,7 @@ mod tests {
             ("Q8_0/Q3-8B-BF16-00001-of-00002.gguf", Some("BF16")),
             ("模型_q4_0_4_8.gguf", Some("q4_0_4_8")),
             ("q5_k_s.gguf", Some("q5_k_s")),
+            ("tiny-Q6_K/tiny-00001-of-00002.gguf", Some("Q6_K")),
             ("Qwen2-Falcon.gguf", None),
         ] {
             assert_eq!(quant(path), expected, "{path}");

@@ -10,7 +10,7 @@ pub mod progress;
 mod repo;
 mod settings;
 
-pub use cache::{Cache, cannot_write, lock};
-pub use name::ModelName;
+pub use cache::{Cache, cannot_write, files_under, lock};
+pub use name::{ModelName, RepoId};
 pub use repo::Repo;
 pub use settings::Settings;

@@ -5,10 +5,16 @@ use std::fmt;
 use anyhow::{Result, bail};
 
 /// A repository's name, whose parts are safe in a path and in a URL.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RepoId {
     pub owner: String,
     pub name: String,
+}
+
+impl RepoId {
+    pub fn new(owner: &str, name: &str) -> Option<Self> {
+        (is_valid(owner) && is_valid(name)).then(|| Self { owner: owner.to_owned(), name: name.to_owned() })
+    }
 }
 
 impl fmt::Display for RepoId {
@@ -41,10 +47,9 @@ impl ModelName {
     fn bare(text: &str) -> Option<Self> {
         let (repo, quant) = text.split_once(':').map_or((text, None), |(repo, quant)| (repo, Some(quant)));
         let (owner, name) = repo.split_once('/')?;
-        (is_valid(owner) && is_valid(name) && quant != Some("")).then(|| Self {
-            repo: RepoId { owner: owner.to_owned(), name: name.to_owned() },
-            quant: quant.map(str::to_owned),
-        })
+        let repo = RepoId::new(owner, name).filter(|_| quant != Some(""))?;
+        // `latest` is how Ollama spells the default.
+        Some(Self { repo, quant: quant.filter(|quant| !quant.eq_ignore_ascii_case("latest")).map(str::to_owned) })
     }
 }
 

@@ -1,6 +1,8 @@
 //! What a store keeps beside a model's weights.
 
-use onecopy::{Message, Sampling};
+use onecopy::{Header, Message, Sampling};
+
+use super::describe::family;
 
 /// How a model's publisher wants it run. Flags override each part, and a plain file has none.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -24,6 +26,8 @@ pub struct Preset {
     pub limit: Option<usize>,
     /// What the store also has, and is not used: a line for each, for `--verbose`.
     pub unused: Vec<String>,
+    /// The same, where leaving it out may change the answers.
+    pub warnings: Vec<String>,
 }
 
 impl Preset {
@@ -39,5 +43,18 @@ impl Preset {
         rules.frequency_penalty = self.frequency_penalty.unwrap_or(rules.frequency_penalty);
         rules.repeat_last_n = self.repeat_last_n.unwrap_or(rules.repeat_last_n);
         rules
+    }
+
+    /// Shortens the context to what the model was trained for, as Ollama does.
+    pub(super) fn within_limits_of(mut self, header: &Header) -> Self {
+        let keys = header.metadata();
+        let trained = || keys.get::<u32>(&format!("{}.context_length", family(header)?)).ok()?;
+        if let (Some(stored), Some(trained @ 1..)) = (self.context, trained())
+            && stored > trained as usize
+        {
+            self.unused.push(format!("the stored context of {stored} is shortened to the model's {trained}"));
+            self.context = Some(trained as usize);
+        }
+        self
     }
 }

@@ -3,5 +3,8 @@
 mod bad_input;
 mod commands;
 mod golden;
+mod home;
+mod list;
+mod ollama;
 mod support;
 mod trained;

@@ -51,11 +51,11 @@ fn the_quant_is_chosen_and_then_found_with_no_request() {
 }
 
 #[test]
-fn an_absent_ambiguous_or_sharded_quant_is_explained() {
+fn an_absent_ambiguous_or_incomplete_quant_is_explained() {
     let hub = hub(&["a-Q2_K.gguf", "b-Q2_K.gguf", "a-F16-00001-of-00002.gguf", "mmproj-F32.gguf", "odd.gguf"]);
     fails(&mut hub.pull(REPO), "has no Q4_K_M file; write acme/tiny:QUANT with one of: F16, Q2_K, odd.gguf");
     fails(&mut hub.pull("acme/tiny:q2_k"), "one of: a-Q2_K.gguf, b-Q2_K.gguf");
-    fails(&mut hub.pull("acme/tiny:F16"), "split into shards (\"a-F16-00001-of-00002.gguf\")");
+    fails(&mut hub.pull("acme/tiny:F16"), "lacks the shard \"a-F16-00002-of-00002.gguf\"");
     assert!(hub.ranges().is_empty());
     assert!(succeeds(&mut hub.pull("acme/tiny:b-Q2_K.gguf")).ends_with("b-Q2_K.gguf"));
 }
@@ -96,6 +96,17 @@ fn what_another_tool_fetched_is_reused_unless_it_is_another_branch() {
     fs::create_dir_all(repo.join("refs/pr")).unwrap();
     fs::write(repo.join("refs/pr/1"), commit).unwrap();
     assert!(succeeds(hub.pull(REPO).env("HF_HUB_CACHE", &shared)).contains(COMMIT));
+}
+
+#[test]
+fn lm_studios_copy_is_reused_unless_an_address_is_given() {
+    let hub = hub(&["tiny-Q4_K_M.gguf"]);
+    let file = hub.home.path().join(".lmstudio/models/acme/tiny/tiny-Q4_K_M.gguf");
+    fs::create_dir_all(file.parent().unwrap()).unwrap();
+    fs::write(&file, gguf("theirs", 8)).unwrap();
+    assert_eq!(Path::new(&succeeds(&mut hub.pull("hf.co/acme/tiny:latest"))), file);
+    assert!(hub.requests().is_empty());
+    assert!(succeeds(&mut hub.pull("https://huggingface.co/acme/tiny")).contains(COMMIT));
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod table;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use onecopy::device::{self, Choice};
@@ -24,7 +25,7 @@ const MIX: &str = "Q4_K_M";
 #[derive(Debug, clap::Args)]
 #[command(mut_arg("ctx", |ctx| ctx.help("The context length [default: what the timings need]")))]
 pub struct Args {
-    /// A GGUF file or a Hugging Face repository. With none, the weights are random and nothing is downloaded
+    /// A GGUF file, a name from `onecopy list` or a Hugging Face repository. With none, the weights are random
     model: Option<OsString>,
     /// The size of the random model [default: the largest that fits the GPU]
     #[arg(long, conflicts_with = "model", ignore_case = true, value_parser = SHAPES.map(|(name, _)| name))]
@@ -79,8 +80,10 @@ pub fn run(args: Args) -> Result<()> {
             anyhow::Ok((format!("{name} {quant}, random weights"), random_model(shape, args.quant)?))
         }
         (None, model) => {
-            let (file, _) = loading::open(model.as_deref().context("no model was named")?)?;
-            Ok((file.path().file_name().unwrap_or_default().to_string_lossy().into_owned(), file))
+            let model = Path::new(model.as_deref().context("no model was named")?);
+            // A report may be shared, so it leaves out a file's folders.
+            let name = model.file_name().filter(|_| model.exists()).unwrap_or(model.as_os_str());
+            Ok((name.to_string_lossy().into_owned(), loading::open(model.as_os_str())?.0))
         }
     };
 

@@ -1,0 +1,61 @@
+//! A model whose files are on this machine.
+
+use std::path::{Path, PathBuf};
+
+use onecopy::{Gguf, Header};
+use onecopy_loader::{Error, Result};
+
+use super::Preset;
+
+#[derive(Debug)]
+pub struct LocalModel {
+    /// One file, which may be any of its shards; or all of the shards, where their names do not lead to each other.
+    pub(super) files: Vec<PathBuf>,
+    pub(super) preset: Preset,
+}
+
+/// A model as far as it is known without its weights.
+pub struct Preview {
+    pub header: Header,
+    pub preset: Preset,
+    /// Why it could not be opened: some of the weights are missing.
+    pub damage: Option<Error>,
+}
+
+impl Preview {
+    pub fn of(header: Header) -> Self {
+        Self { header, preset: Preset::default(), damage: None }
+    }
+}
+
+impl LocalModel {
+    pub fn at(path: impl Into<PathBuf>) -> Self {
+        Self { files: vec![path.into()], preset: Preset::default() }
+    }
+
+    /// Its file, or one of its shards.
+    pub fn path(&self) -> &Path {
+        &self.files[0]
+    }
+
+    pub fn open(&self) -> Result<(Gguf, Preset)> {
+        let file = match &self.files[..] {
+            [path] => Gguf::open(path)?,
+            shards => Gguf::open_shards(shards)?,
+        };
+        let preset = self.preset.clone().within_limits_of(file.header());
+        Ok((file, preset))
+    }
+
+    pub fn preview(&self) -> Result<Preview> {
+        match self.open() {
+            Ok((file, preset)) => Ok(Preview { header: file.into_header(), preset, damage: None }),
+            Err(damage) => match Gguf::read_header(self.path()) {
+                Ok(header) => {
+                    Ok(Preview { preset: self.preset.clone().within_limits_of(&header), header, damage: Some(damage) })
+                }
+                Err(_) => Err(damage),
+            },
+        }
+    }
+}

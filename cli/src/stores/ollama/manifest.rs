@@ -1,0 +1,139 @@
+//! From a manifest's layers to a model and its settings.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use onecopy::Message;
+use onecopy_loader::Role;
+use serde::Deserialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
+
+use super::parameters;
+use crate::stores::{LocalModel, Preset, read_small};
+
+const LAYER_PREFIX: &str = "application/vnd.ollama.image.";
+const REMEDY: &str = "pull or create it again with Ollama";
+
+/// A model's layers; or a list of manifests, one for each engine; or, in such a list, the digest of one.
+#[derive(Deserialize)]
+struct Manifest {
+    layers: Option<Vec<Layer>>,
+    manifests: Option<Vec<Manifest>>,
+    digest: Option<String>,
+    runner: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Layer {
+    media_type: String,
+    digest: String,
+}
+
+pub fn read(path: &Path, blobs: &Path) -> Result<LocalModel> {
+    let blobs = Blobs(blobs);
+    let layers = blobs.layers(json(path, "manifest")?)?;
+    let mut by_kind = BTreeMap::<_, Vec<_>>::new();
+    for Layer { media_type, digest } in &layers {
+        by_kind.entry(media_type.strip_prefix(LAYER_PREFIX).unwrap_or(media_type)).or_default().push(digest.as_str());
+    }
+
+    let (mut files, mut preset) = (Vec::new(), Preset::default());
+    for (kind, digests) in by_kind {
+        let blob = || blobs.path(digests[digests.len() - 1]);
+        match kind {
+            "model" => files = digests.iter().map(|digest| blobs.path(digest)).collect::<Result<_>>()?,
+            "system" => {
+                let text = String::from_utf8(bytes(&blob()?, "system prompt")?).ok();
+                preset.system = Some(text.context("its system prompt is not UTF-8")?).filter(|text| !text.is_empty());
+            }
+            "params" => parameters::apply(json(&blob()?, "parameters")?, &mut preset)?,
+            "messages" => add_messages(json(&blob()?, "messages")?, &mut preset)?,
+            "adapter" => {
+                return Err(unsupported("LoRA adapter layer; merge it into the weights, or run the base model"));
+            }
+            "tensor" => return Err(unsupported("safetensors layers; pull a GGUF tag of the model")),
+            "template" | "prompt" => preset.unused.push(
+                "Ollama's Go template is not used: the chat template is the GGUF file's, or else its family's".into(),
+            ),
+            "projector" => preset.unused.push("the vision projector is skipped: only text is read".into()),
+            "draft" => preset.unused.push("the draft model is skipped".into()),
+            "license" => {}
+            other => {
+                preset.warnings.push(format!("the model has a layer of the unknown type {other:?}; it is skipped"))
+            }
+        }
+    }
+    if files.is_empty() {
+        return Err(unsupported("model with no weights on this machine, such as one in Ollama's cloud"));
+    }
+    Ok(LocalModel { files, preset })
+}
+
+fn unsupported(what: &str) -> anyhow::Error {
+    onecopy::Error::Unsupported(what.into()).into()
+}
+
+struct Blobs<'a>(&'a Path);
+
+impl Blobs<'_> {
+    /// A blob that exists. Only a SHA-256 digest is taken, so the path cannot leave the folder.
+    fn path(&self, digest: &str) -> Result<PathBuf> {
+        let hex = digest.strip_prefix("sha256").and_then(|rest| rest.strip_prefix([':', '-']));
+        let hex = hex.filter(|hex| hex.len() == 64 && hex.bytes().all(|byte| byte.is_ascii_hexdigit()));
+        let hex =
+            hex.with_context(|| format!("its manifest has {:?} for a digest; {REMEDY}", format!("{digest:.80}")))?;
+        let path = self.0.join(format!("sha256-{hex}"));
+        ensure!(!matches!(path.try_exists(), Ok(false)), "its blob {} is missing; {REMEDY}", path.display());
+        Ok(path)
+    }
+
+    /// Of a list, usually only one manifest has been pulled. That for llama.cpp is preferred, and MLX's is no GGUF.
+    fn layers(&self, manifest: Manifest) -> Result<Vec<Layer>> {
+        let Some(mut listed) = manifest.manifests else { return Ok(manifest.layers.unwrap_or_default()) };
+        listed.retain(|child| child.digest.as_ref().is_none_or(|digest| self.path(digest).is_ok()));
+        let rank = |child: &Manifest| match child.runner.as_deref() {
+            Some("llamacpp") => 0,
+            Some("mlx") => 2,
+            _ => 1,
+        };
+        let child = match listed.into_iter().min_by_key(rank) {
+            Some(Manifest { layers: None, digest: Some(digest), .. }) => json(&self.path(&digest)?, "manifest")?,
+            Some(child) => child,
+            None => bail!("none of the manifests that it lists is in the store; {REMEDY}"),
+        };
+        Ok(child.layers.unwrap_or_default())
+    }
+}
+
+#[derive(Deserialize)]
+struct Turn {
+    role: String,
+    #[serde(default)]
+    content: String,
+    images: Option<Vec<IgnoredAny>>,
+    tool_calls: Option<Vec<IgnoredAny>>,
+}
+
+fn add_messages(turns: Vec<Turn>, preset: &mut Preset) -> Result<()> {
+    if turns.iter().flat_map(|turn| [&turn.images, &turn.tool_calls]).flatten().any(|extras| !extras.is_empty()) {
+        preset.warnings.push("the images and tool calls in the model's stored messages are left out".into());
+    }
+    for Turn { role, content, .. } in turns {
+        let roles = [Role::System, Role::User, Role::Assistant, Role::Tool];
+        let known = roles.into_iter().find(|known| known.name().eq_ignore_ascii_case(&role));
+        let known = known.with_context(|| format!("one of its messages has the role {role:?}; {REMEDY}"))?;
+        preset.messages.push(Message::new(known, content));
+    }
+    Ok(())
+}
+
+fn bytes(path: &Path, what: &str) -> Result<Vec<u8>> {
+    read_small(path).with_context(|| format!("cannot read its {what} in {}", path.display()))
+}
+
+fn json<T: DeserializeOwned>(path: &Path, what: &str) -> Result<T> {
+    serde_json::from_slice(&bytes(path, what)?)
+        .map_err(|error| anyhow!("cannot read its {what} in {}: {error}; {REMEDY}", path.display()))
+}
