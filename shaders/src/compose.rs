@@ -18,6 +18,7 @@ macro_rules! files {
 const FILES: &[(&str, &str)] = files![
     "common/cache.wgsl",
     "common/decode.wgsl",
+    "common/fields.wgsl",
     "common/halves.wgsl",
     "common/pack_halves.wgsl",
     "common/projection.wgsl",

@@ -49,7 +49,7 @@ impl fmt::Debug for Decoder {
 pub enum DecoderKind {
     /// The weights themselves.
     Float,
-    /// Bytes from 0 to 255, or to 127 for a kernel that needs them signed.
+    /// Bytes from 0 to 255, or from -128 to 127 for a kernel that needs them signed.
     Unsigned,
     /// Bytes from -128 to 127.
     Signed,
@@ -73,12 +73,22 @@ impl Decoder {
     /// Every format that the kernels read.
     pub const ALL: &[Self] = decoders! {
         // name, kind, unit_spans, unit_bytes, scale_weights, biased
-        "f32",  Float,    1, 256, 32, false;
-        "f16",  Float,    1, 128, 32, false;
-        "q5_0", Unsigned, 1,  44, 32, true;
-        "q8_0", Signed,   1,  68, 32, false;
-        "q4_k", Unsigned, 4, 144, 32, true;
-        "q6_k", Unsigned, 4, 210, 16, true;
+        "f32",    Float,    1, 256, 32, false;
+        "f16",    Float,    1, 128, 32, false;
+        "bf16",   Float,    1, 128, 32, false;
+        "q4_0",   Unsigned, 1,  36, 32, true;
+        "q4_1",   Unsigned, 1,  40, 32, true;
+        "q5_0",   Unsigned, 1,  44, 32, true;
+        "q5_1",   Unsigned, 1,  48, 32, true;
+        "q8_0",   Signed,   1,  68, 32, false;
+        "q2_k",   Unsigned, 4,  84, 16, true;
+        "q3_k",   Unsigned, 4, 110, 16, true;
+        "q4_k",   Unsigned, 4, 144, 32, true;
+        "q5_k",   Unsigned, 4, 176, 32, true;
+        "q6_k",   Unsigned, 4, 210, 16, true;
+        "iq4_nl", Unsigned, 1,  36, 32, true;
+        "iq4_xs", Unsigned, 4, 136, 32, true;
+        "mxfp4",  Unsigned, 1,  34, 32, true;
     };
 
     /// The decoder of this format, in any letter case.

@@ -104,6 +104,7 @@ fn interleave(matrix: &Matrix, tile: usize, rows: &[u8], mut into: WriteOnly<'_,
         for start in (0..row_bytes).step_by(unit_bytes) {
             for (row, unit) in rows.chunks_exact(row_bytes).zip(units.chunks_exact_mut(unit_bytes)) {
                 matrix.format.pack(&row[start..row_bytes.min(start + unit_bytes)], unit);
+                matrix.format.split_into_planes(unit);
             }
             let (words, half) = (unit_bytes / CHUNK * CHUNK, unit_bytes / 4 * 4);
             transpose::<CHUNK>(&units, tile, 0..words, &mut interleaved);

@@ -4,17 +4,22 @@
 //! block is longer. A unit has exactly the bytes of its blocks, reordered so that a span's fields are aligned words.
 
 mod encode;
+mod fields;
 mod float;
+mod q2_k;
+mod q3_k;
+mod q4_0;
 mod q4_k;
 mod q5_0;
+mod q5_k;
 mod q6_k;
 mod q8_0;
 mod random;
+mod table;
 
 use std::fmt;
 
-use half::f16;
-
+use self::fields::{scales_last, unchanged};
 use crate::gguf::TensorType;
 
 struct Spec {
@@ -61,10 +66,20 @@ macro_rules! formats {
 formats! {
     F32 = 0: 1 weights in 4 bytes, float::decode_f32, unchanged;
     F16 = 1: 1 weights in 2 bytes, float::decode_f16, unchanged;
-    Q5_0 = 6: 32 weights in 22 bytes, q5_0::decode, q5_0::pack;
-    Q8_0 = 8: 32 weights in 34 bytes, q8_0::decode, q8_0::pack;
+    BF16 = 30: 1 weights in 2 bytes, float::decode_bf16, unchanged;
+    Q4_0 = 2: 32 weights in 18 bytes, q4_0::decode, q4_0::pack::<18>;
+    Q4_1 = 3: 32 weights in 20 bytes, q4_0::decode_with_min, q4_0::pack::<20>;
+    Q5_0 = 6: 32 weights in 22 bytes, q5_0::decode, q5_0::pack::<22>;
+    Q5_1 = 7: 32 weights in 24 bytes, q5_0::decode_with_min, q5_0::pack::<24>;
+    Q8_0 = 8: 32 weights in 34 bytes, q8_0::decode, scales_last::<2, 32>;
+    Q2_K = 10: 256 weights in 84 bytes, q2_k::decode, q2_k::pack;
+    Q3_K = 11: 256 weights in 110 bytes, q3_k::decode, q3_k::pack;
     Q4_K = 12: 256 weights in 144 bytes, q4_k::decode, unchanged;
+    Q5_K = 13: 256 weights in 176 bytes, q5_k::decode, unchanged;
     Q6_K = 14: 256 weights in 210 bytes, q6_k::decode, q6_k::pack;
+    IQ4_NL = 20: 32 weights in 18 bytes, table::decode_iq4_nl, scales_last::<2, 16>;
+    IQ4_XS = 23: 256 weights in 136 bytes, table::decode_iq4_xs, scales_last::<8, 128>;
+    MXFP4 = 39: 32 weights in 17 bytes, table::decode_mxfp4, scales_last::<1, 16>;
 }
 
 impl Format {
@@ -142,12 +157,4 @@ fn each_block<const BYTES: usize, const WEIGHTS: usize>(
     let ((blocks, spare_bytes), (outputs, spare_values)) = (bytes.as_chunks(), values.as_chunks_mut());
     assert!(blocks.len() == outputs.len() && spare_bytes.is_empty() && spare_values.is_empty(), "unequal blocks");
     blocks.iter().zip(outputs).for_each(|(block, output)| decode(block, output));
-}
-
-fn unchanged(blocks: &[u8], unit: &mut [u8]) {
-    unit.copy_from_slice(blocks);
-}
-
-fn half_at(block: &[u8], at: usize) -> f32 {
-    f16::from_le_bytes([block[at], block[at + 1]]).to_f32()
 }

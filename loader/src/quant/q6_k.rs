@@ -2,8 +2,10 @@
 //!
 //! Each half of the block has 64 bytes of `low` (low nibbles, then high) and 32 of `high` (two bits at a time).
 
+use super::fields::{BYTES, half_at, put_chunks, sixteen, span_pairs};
+
 pub fn decode(block: &[u8; 210], values: &mut [f32; 256]) {
-    let d = super::half_at(block, 208);
+    let d = half_at(block, 208);
     for (i, value) in values.iter_mut().enumerate() {
         let (half, at) = (i / 128, i % 128);
         let low = block[half * 64 + at % 64] >> (at / 64 * 4) & 15;
@@ -16,20 +18,10 @@ pub fn decode(block: &[u8; 210], values: &mut [f32; 256]) {
 ///
 /// Byte `j` of `low` has weights `j` and `32 + j`; byte `j` of `high` has weights `j`, `16 + j`, `32 + j` and `48 + j`.
 pub fn pack(block: &[u8], unit: &mut [u8]) {
-    const BYTES: u128 = u128::MAX / 255;
-    let sixteen = |at: usize| u128::from_le_bytes(block[at..at + 16].try_into().expect("16 bytes"));
     unit[..16].copy_from_slice(&block[192..208]);
     unit[208..].copy_from_slice(&block[208..]);
     for (span, packed) in unit[16..208].chunks_exact_mut(48).enumerate() {
-        let (half, shift) = (span / 2, span % 2 * 4);
-        let low = |quarter: usize| sixteen(half * 64 + quarter * 16) >> shift & (BYTES * 0x0f);
-        let high = |quarter: usize| sixteen(128 + half * 32 + quarter * 16) >> shift;
-        let words = [low(0) | low(2) << 4, low(1) | low(3) << 4, {
-            let spread = |bits: u128| bits & (BYTES * 0x03) | (bits & (BYTES * 0x0c)) << 2;
-            spread(high(0)) | spread(high(1)) << 2
-        }];
-        for (bytes, word) in packed.chunks_exact_mut(16).zip(words) {
-            bytes.copy_from_slice(&word.to_le_bytes());
-        }
+        let low = |quarter: usize| sixteen(block, span / 2 * 64 + quarter * 16) >> (span % 2 * 4) & (BYTES * 0x0f);
+        put_chunks(packed, [low(0) | low(2) << 4, low(1) | low(3) << 4, span_pairs(&block[128..192], span)]);
     }
 }

@@ -1,6 +1,6 @@
 //! Random weights in any format, for benchmarks and checks that need no model.
 
-use half::f16;
+use half::{bf16, f16};
 
 use super::Format;
 
@@ -10,11 +10,19 @@ impl Format {
     pub fn fill_random(self, seed: u64, first: u64, spread: f32, bytes: &mut [u8]) {
         // Where a block's half-float scales are, and what each is for a spread of 1. Any bits are valid in the rest.
         let scales: &[(usize, f32)] = match self {
-            Self::F32 | Self::F16 => &[],
+            Self::F32 | Self::F16 | Self::BF16 | Self::MXFP4 => &[],
+            Self::Q4_0 => &[(0, 1.0 / 4.64)],
+            Self::Q4_1 => &[(0, 1.0 / 4.61), (2, -7.5 / 4.61)],
             Self::Q5_0 => &[(0, 1.0 / 9.2)],
+            Self::Q5_1 => &[(0, 1.0 / 9.23), (2, -15.5 / 9.23)],
             Self::Q8_0 => &[(0, 1.0 / 74.0)],
+            Self::Q2_K => &[(80, 1.0 / 13.9), (82, 1.5 / 13.9)],
+            Self::Q3_K => &[(108, 1.0 / 43.3)],
             Self::Q4_K => &[(0, 1.0 / 258.0), (2, 7.5 / 258.0)],
+            Self::Q5_K => &[(0, 1.0 / 527.0), (2, 15.5 / 527.0)],
             Self::Q6_K => &[(208, 1.0 / 1366.0)],
+            Self::IQ4_NL => &[(0, 1.0 / 67.4)],
+            Self::IQ4_XS => &[(0, 1.0 / 1246.0)],
         };
         let words = self.block_bytes().div_ceil(8) as u64;
         for (index, block) in (first..).zip(bytes.chunks_exact_mut(self.block_bytes())) {
@@ -23,18 +31,33 @@ impl Format {
             match self {
                 Self::F32 => block.copy_from_slice(&(uniform(word(0)) * spread * 1.732).to_le_bytes()),
                 Self::F16 => block.copy_from_slice(&f16::from_f32(uniform(word(0)) * spread * 1.732).to_le_bytes()),
+                Self::BF16 => block.copy_from_slice(&bf16::from_f32(uniform(word(0)) * spread * 1.732).to_le_bytes()),
                 _ => {
                     let (whole, rest) = block.as_chunks_mut::<8>();
                     (0..).zip(whole).for_each(|(at, bytes)| *bytes = word(at).to_le_bytes());
                     rest.copy_from_slice(&word(words - 1).to_le_bytes()[..rest.len()]);
                 }
             }
+            let chance = split_mix(!seed, index);
             for &(at, scale) in scales {
-                let varied = scale * spread * (1.0 + uniform(split_mix(!seed, index)) / 4.0);
+                let varied = scale * spread * (1.0 + uniform(chance) / 4.0);
                 block[at..at + 2].copy_from_slice(&f16::from_f32(varied).to_le_bytes());
+            }
+            match self {
+                // Their values lean to one side, which a scale of either sign evens out.
+                Self::Q4_0 | Self::IQ4_NL => block[1] ^= chance as u8 & 0x80,
+                Self::MXFP4 => block[0] = nearby_exponent(spread / 2.926, uniform(chance).abs()),
+                _ => {}
             }
         }
     }
+}
+
+/// The biased exponent of the power of two below `scale` or above it, such that the mean square is `scale`'s over
+/// `chance`s from 0 to 1.
+fn nearby_exponent(scale: f32, chance: f32) -> u8 {
+    let significand = f32::from_bits(scale.to_bits() & 0x007f_ffff | 1f32.to_bits());
+    ((scale.to_bits() >> 23) as u8).saturating_add(u8::from(3.0 * chance < significand * significand - 1.0))
 }
 
 /// The `index`th output of SplitMix64.

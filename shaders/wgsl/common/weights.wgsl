@@ -7,7 +7,7 @@
 //     fn F_head(unit: Unit) -> vec4<u32>                          loads what a unit's spans share
 //     fn F_load(unit: Unit, index: u32) -> Stored                 loads one span
 //     fn F_span(head: vec4<u32>, stored: Stored, index: u32) -> Span
-// The bytes must fit a signed byte if the kernel sets `signed_bytes`. A float format defines only
+// The bytes are read as signed if the kernel sets `signed_bytes`. A float format defines only
 //     fn F_quad(unit: Unit, index: u32) -> vec4<f32>              weights 4 * index to 4 * index + 3
 
 @group(0) @binding(0) var<storage, read> weights: array<vec4<u32>>;
@@ -35,8 +35,9 @@ fn spare_word(unit: Unit, chunks: u32, index: u32) -> u32 {
     return weights[unit.at + chunks * TILE_ROWS + index * (TILE_ROWS / 4u) + unit.lane / 4u][unit.lane % 4u];
 }
 
-fn spare_half(unit: Unit, chunks: u32) -> u32 {
-    return weights[unit.at + chunks * TILE_ROWS + unit.lane / 8u][unit.lane / 2u % 4u] >> (unit.lane % 2u * 16u);
+fn spare_half(unit: Unit, chunks: u32, words: u32) -> u32 {
+    let at = unit.at + chunks * TILE_ROWS + words * (TILE_ROWS / 4u);
+    return weights[at + unit.lane / 8u][unit.lane / 2u % 4u] >> (unit.lane % 2u * 16u);
 }
 
 // Gains and biases are f32 vectors in the same buffer.
@@ -48,20 +49,6 @@ fn vector_value(at: u32, index: u32) -> f32 {
     return bitcast<f32>(weights[at + index / 4u][index % 4u]);
 }
 
-fn low_nibbles(words: vec4<u32>) -> vec4<u32> {
-    return words & vec4(0x0f0f0f0fu);
-}
-
-fn high_nibbles(words: vec4<u32>) -> vec4<u32> {
-    return (words >> vec4(4u)) & vec4(0x0f0f0f0fu);
-}
-
-// Selected rather than indexed, since some compilers move an indexed vector to memory.
-fn pick(words: vec4<u32>, index: u32) -> u32 {
-    let pair = select(words.xy, words.zw, index >= 2u);
-    return select(pair.x, pair.y, index % 2u == 1u);
-}
-
 // `sum + dot(a, b)` in four instructions, where `dot` and an addition take five.
 fn add_dot(sum: f32, a: vec4<f32>, b: vec4<f32>) -> f32 {
     return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
@@ -71,6 +58,9 @@ fn first_dot(a: vec4<f32>, b: vec4<f32>) -> f32 {
     return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, a.x * b.x)));
 }
 
+#if decoders
+#include "common/fields.wgsl"
+#endif
 #for decoder in decoders
 #include "quant/" ~ decoder ~ ".wgsl"
 #endfor

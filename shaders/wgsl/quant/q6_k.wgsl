@@ -6,7 +6,7 @@ fn q6_k_head(unit: Unit) -> vec4<u32> {
 
 fn q6_k_load(unit: Unit, index: u32) -> Stored {
     let first = 1u + 3u * index;
-    return Stored(chunk(unit, first), chunk(unit, first + 1u), chunk(unit, first + 2u), vec4(spare_half(unit, 13u)));
+    return Stored(chunk(unit, first), chunk(unit, first + 1u), chunk(unit, first + 2u), vec4(spare_half(unit, 13u, 0u)));
 }
 
 fn q6_k_span(head: vec4<u32>, stored: Stored, index: u32) -> Span {

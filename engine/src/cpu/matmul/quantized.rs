@@ -1,6 +1,6 @@
 //! The kernels for quantized weights: byte dot products, scaled once a group.
 
-use super::formats::{BLOCK, Block, Quantized};
+use super::formats::{BLOCK, Block, Coding, Quantized};
 use super::input::{CHUNK, InputBlock, InputChunk};
 use super::tiles::{Tiles, Unit};
 use super::{STRIP_TILES, store};
@@ -30,8 +30,8 @@ fn one_token<S: Simd, D: Quantized>(simd: S, matrix: &Tiles, input: &[InputBlock
             // Two blocks at a time, since they often share bytes, a nibble each.
             for (pair, [even, odd]) in inputs.as_chunks().0.iter().enumerate() {
                 unit.prefetch(pair, unit_blocks / 2, PREFETCH);
-                accumulate::<S, D, 1>(simd, &decode::<S, D>(unit, 2 * pair), [even], &mut total);
-                accumulate::<S, D, 1>(simd, &decode::<S, D>(unit, 2 * pair + 1), [odd], &mut total);
+                accumulate::<S, D::Coding, 1>(simd, &D::block(unit, 2 * pair), [even], &mut total);
+                accumulate::<S, D::Coding, 1>(simd, &D::block(unit, 2 * pair + 1), [odd], &mut total);
             }
         }
         store(total[0], strip, 0, index);
@@ -54,21 +54,14 @@ fn many_tokens<S: Simd, D: Quantized>(simd: S, matrix: &Tiles, input: &[InputChu
                 let mut blocks = 0;
                 for bytes in tile[chunk * chunk_bytes..].chunks_exact(unit_bytes).take(decoded.len() / unit_blocks) {
                     let unit = Unit { simd, bytes };
-                    for block in 0..unit_blocks {
-                        unit.prefetch(block, unit_blocks, chunk_bytes);
-                        decoded[blocks + block] = decode::<S, D>(unit, block);
+                    for pair in 0..unit_blocks / 2 {
+                        unit.prefetch(pair, unit_blocks / 2, chunk_bytes);
+                        decoded[blocks + 2 * pair] = D::block(unit, 2 * pair);
+                        decoded[blocks + 2 * pair + 1] = D::block(unit, 2 * pair + 1);
                     }
                     blocks += unit_blocks;
                 }
-                let (decoded, mut token) = (&decoded[..blocks], 0);
-                while token < count {
-                    let (inputs, totals) = (&inputs[token..], &mut totals[token..]);
-                    token += match inputs.len() {
-                        8.. if S::ROOMY => accumulate_chunk::<S, D, 8>(simd, decoded, inputs, totals),
-                        4.. => accumulate_chunk::<S, D, 4>(simd, decoded, inputs, totals),
-                        _ => accumulate_chunk::<S, D, 1>(simd, decoded, inputs, totals),
-                    };
-                }
+                accumulate_tokens::<S, D::Coding>(simd, &decoded[..blocks], inputs, totals);
             }
         }
         for (tile, totals) in totals.iter().enumerate().take(strip.columns().len().div_ceil(LANES)) {
@@ -79,24 +72,30 @@ fn many_tokens<S: Simd, D: Quantized>(simd: S, matrix: &Tiles, input: &[InputChu
     }
 }
 
-/// A block as this instruction set's dot product takes it.
+/// Adds a decoded chunk times each token's inputs. It is a function of its own, so that formats share it.
 #[inline(always)]
-fn decode<S: Simd, D: Quantized>(unit: Unit<'_, S>, index: usize) -> Block<S> {
-    let mut block = D::block(unit, index);
-    if D::BITS == 8 && S::SIGNED_BYTES {
-        for word in &mut block.q {
-            *word = *word ^ 0x8080_8080;
+fn accumulate_tokens<S: Simd, C: Coding>(
+    simd: S,
+    weights: &[Block<S>],
+    inputs: &[InputChunk],
+    totals: &mut [Floats<S>],
+) {
+    compiled_for!(simd, {
+        let mut token = 0;
+        while token < inputs.len() {
+            let (inputs, totals) = (&inputs[token..], &mut totals[token..]);
+            token += match inputs.len() {
+                8.. if S::ROOMY => accumulate_chunk::<S, C, 8>(simd, weights, inputs, totals),
+                4.. => accumulate_chunk::<S, C, 4>(simd, weights, inputs, totals),
+                _ => accumulate_chunk::<S, C, 1>(simd, weights, inputs, totals),
+            };
         }
-        for (bias, scale) in block.biases.iter_mut().zip(&block.scales) {
-            *bias = *bias + *scale * 128.0;
-        }
-    }
-    block
+    });
 }
 
 /// Does the first `T` tokens, and returns `T`.
 #[inline(always)]
-fn accumulate_chunk<S: Simd, D: Quantized, const T: usize>(
+fn accumulate_chunk<S: Simd, C: Coding, const T: usize>(
     simd: S,
     weights: &[Block<S>],
     inputs: &[InputChunk],
@@ -106,7 +105,7 @@ fn accumulate_chunk<S: Simd, D: Quantized, const T: usize>(
     let totals: &mut [_; T] = totals.first_chunk_mut().expect("T tokens");
     let mut running = *totals;
     for (index, block) in (0..CHUNK / BLOCK).zip(weights) {
-        accumulate::<S, D, T>(simd, block, std::array::from_fn(|t| &inputs[t][index]), &mut running);
+        accumulate::<S, C, T>(simd, block, std::array::from_fn(|t| &inputs[t][index]), &mut running);
     }
     *totals = running;
     T
@@ -114,7 +113,7 @@ fn accumulate_chunk<S: Simd, D: Quantized, const T: usize>(
 
 /// Adds one block of weights times each token's block of inputs.
 #[inline(always)]
-fn accumulate<S: Simd, D: Quantized, const T: usize>(
+fn accumulate<S: Simd, C: Coding, const T: usize>(
     simd: S,
     weights: &Block<S>,
     inputs: [&InputBlock; T],
@@ -122,18 +121,18 @@ fn accumulate<S: Simd, D: Quantized, const T: usize>(
 ) {
     // The words whose products can be summed before widening: a 16-bit sum takes two products a word.
     let (words, run) = const {
-        let (words, largest) = (D::GROUP / 4, if D::BITS == 8 { 128 } else { (1 << D::BITS) - 1 });
+        let (words, largest) = (C::GROUP / 4, if C::BITS == 8 { 128 } else { (1 << C::BITS) - 1 });
         let fit = 1 << (i16::MAX as usize / (2 * 127 * largest)).ilog2();
         (words, if S::NARROW_SUMS && fit < words { fit } else { words })
     };
-    for group in 0..BLOCK / D::GROUP {
+    for group in 0..BLOCK / C::GROUP {
         let mut dots = [Words::zero(simd); T];
         for start in 0..words / run {
             let mut sums = [Words::zero(simd); T];
             for word in 0..run {
                 let word = group * words + start * run + word;
                 for t in 0..T {
-                    sums[t] = sums[t].add_dot(weights.q[word], inputs[t].q[word], D::BITS == 8);
+                    sums[t] = sums[t].add_dot(weights.q[word], inputs[t].q[word], C::BITS == 8);
                 }
             }
             for t in 0..T {
@@ -141,7 +140,7 @@ fn accumulate<S: Simd, D: Quantized, const T: usize>(
             }
         }
         for t in 0..T {
-            let sum = if D::GROUP == BLOCK { inputs[t].sum } else { inputs[t].half_sums[group] };
+            let sum = if C::GROUP == BLOCK { inputs[t].sum } else { inputs[t].half_sums[group] };
             totals[t] = dots[t].to_floats().mul_add(weights.scales[group] * inputs[t].scale, totals[t]);
             totals[t] = weights.biases[group].mul_add(Floats::splat(simd, sum), totals[t]);
         }

@@ -97,6 +97,12 @@ impl<S: Simd> Unit<'_, S> {
         Words::load(self.simd, &self.bytes[LANES * at..])
     }
 
+    /// The two bytes from byte `at` of each row's unit.
+    #[inline(always)]
+    pub fn short(self, at: usize) -> Words<S> {
+        Words::load_shorts(self.simd, &self.bytes[LANES * at..])
+    }
+
     /// The half float at byte `at` of each row's unit.
     #[inline(always)]
     pub fn half(self, at: usize) -> Floats<S> {

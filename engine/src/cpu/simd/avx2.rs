@@ -75,6 +75,9 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
 
         fn splat_word(value: u32) -> W = |_i| _mm256_set1_epi32(value.cast_signed());
         fn load_words(bytes: &[u8; 64]) -> W = |i| _mm256_loadu_si256(bytes.as_ptr().add(32 * i).cast());
+        fn load_shorts(bytes: &[u8; 32]) -> W =
+            |i| _mm256_cvtepu16_epi32(_mm_loadu_si128(bytes.as_ptr().add(16 * i).cast()));
+        fn bits_to_floats(a: W) -> F = |i| _mm256_castsi256_ps(a[i]);
         fn to_floats(a: W) -> F = |i| _mm256_cvtepi32_ps(a[i]);
         fn add_words(a: W, b: W) -> W = |i| _mm256_add_epi32(a[i], b[i]);
         fn and(a: W, b: W) -> W = |i| _mm256_and_si256(a[i], b[i]);
@@ -82,6 +85,8 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn xor(a: W, b: W) -> W = |i| _mm256_xor_si256(a[i], b[i]);
         fn shift_left(a: W, bits: u32) -> W = |i| _mm256_sllv_epi32(a[i], _mm256_set1_epi32(bits.cast_signed()));
         fn shift_right(a: W, bits: u32) -> W = |i| _mm256_srlv_epi32(a[i], _mm256_set1_epi32(bits.cast_signed()));
+        fn look_up(a: W, table: &[u8; 16]) -> W =
+            |i| _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), a[i]);
         fn dot(sums: W, weights: W, input: i32, full: bool) -> W = |i| {
             let (weights, input) = (weights[i], _mm256_set1_epi32(input));
             if VNNI {

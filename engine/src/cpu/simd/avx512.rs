@@ -75,6 +75,8 @@ impl Simd for Avx512 {
 
         fn splat_word(value: u32) -> W = |_i| _mm512_set1_epi32(value.cast_signed());
         fn load_words(bytes: &[u8; 64]) -> W = |_i| _mm512_loadu_si512(bytes.as_ptr().cast());
+        fn load_shorts(bytes: &[u8; 32]) -> W = |_i| _mm512_cvtepu16_epi32(_mm256_loadu_si256(bytes.as_ptr().cast()));
+        fn bits_to_floats(a: W) -> F = |i| _mm512_castsi512_ps(a[i]);
         fn to_floats(a: W) -> F = |i| _mm512_cvtepi32_ps(a[i]);
         fn add_words(a: W, b: W) -> W = |i| _mm512_add_epi32(a[i], b[i]);
         fn and(a: W, b: W) -> W = |i| _mm512_and_si512(a[i], b[i]);
@@ -82,6 +84,8 @@ impl Simd for Avx512 {
         fn xor(a: W, b: W) -> W = |i| _mm512_xor_si512(a[i], b[i]);
         fn shift_left(a: W, bits: u32) -> W = |i| _mm512_sllv_epi32(a[i], _mm512_set1_epi32(bits.cast_signed()));
         fn shift_right(a: W, bits: u32) -> W = |i| _mm512_srlv_epi32(a[i], _mm512_set1_epi32(bits.cast_signed()));
+        fn look_up(a: W, table: &[u8; 16]) -> W =
+            |i| _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), a[i]);
         fn dot(sums: W, weights: W, input: i32, _full: bool) -> W =
             |i| _mm512_dpbusd_epi32(sums[i], weights[i], _mm512_set1_epi32(input));
     }

@@ -77,6 +77,10 @@ pub trait Simd: Copy + Send + Sync {
 
     fn splat_word(self, value: u32) -> Self::W;
     fn load_words(self, bytes: &[u8; 4 * LANES]) -> Self::W;
+    /// Widens 16-bit numbers with zeros.
+    fn load_shorts(self, bytes: &[u8; 2 * LANES]) -> Self::W;
+    /// The floats that have these bits.
+    fn bits_to_floats(self, a: Self::W) -> Self::F;
     /// Of each lane as an `i32`.
     fn to_floats(self, a: Self::W) -> Self::F;
     fn add_words(self, a: Self::W, b: Self::W) -> Self::W;
@@ -85,6 +89,8 @@ pub trait Simd: Copy + Send + Sync {
     fn xor(self, a: Self::W, b: Self::W) -> Self::W;
     fn shift_left(self, a: Self::W, bits: u32) -> Self::W;
     fn shift_right(self, a: Self::W, bits: u32) -> Self::W;
+    /// Replaces each byte, which must be below 16, with that entry of `table`.
+    fn look_up(self, a: Self::W, table: &[u8; 16]) -> Self::W;
 
     /// Adds to each lane of `sums` its four bytes of `weights` times the four signed bytes of `input`, none of which is
     /// -128. Weights are below 128 unless they are `full`.

@@ -68,6 +68,8 @@ impl<const DOT: bool> Simd for Neon<DOT> {
 
         fn splat_word(value: u32) -> W = |_i| vdupq_n_u32(value);
         fn load_words(bytes: &[u8; 64]) -> W = |i| vreinterpretq_u32_u8(vld1q_u8(bytes.as_ptr().add(16 * i)));
+        fn load_shorts(bytes: &[u8; 32]) -> W = |i| vmovl_u16(vreinterpret_u16_u8(vld1_u8(bytes.as_ptr().add(8 * i))));
+        fn bits_to_floats(a: W) -> F = |i| vreinterpretq_f32_u32(a[i]);
         fn to_floats(a: W) -> F = |i| vcvtq_f32_s32(vreinterpretq_s32_u32(a[i]));
         fn add_words(a: W, b: W) -> W = |i| vaddq_u32(a[i], b[i]);
         fn and(a: W, b: W) -> W = |i| vandq_u32(a[i], b[i]);
@@ -75,6 +77,8 @@ impl<const DOT: bool> Simd for Neon<DOT> {
         fn xor(a: W, b: W) -> W = |i| veorq_u32(a[i], b[i]);
         fn shift_left(a: W, bits: u32) -> W = |i| vshlq_u32(a[i], vdupq_n_s32(bits.cast_signed()));
         fn shift_right(a: W, bits: u32) -> W = |i| vshlq_u32(a[i], vdupq_n_s32(-bits.cast_signed()));
+        fn look_up(a: W, table: &[u8; 16]) -> W =
+            |i| vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(table.as_ptr()), vreinterpretq_u8_u32(a[i])));
         fn dot(sums: W, weights: W, input: i32, _full: bool) -> W = |i| {
             let (weights, input) = (vreinterpretq_s8_u32(weights[i]), vreinterpretq_s8_s32(vdupq_n_s32(input)));
             if DOT {

@@ -30,6 +30,11 @@ impl Simd for Portable {
         std::array::from_fn(|i| f16::from_le_bytes(bytes.as_chunks().0[i]).to_f32_const())
     }
 
+    #[inline(never)]
+    fn look_up(self, a: W, table: &[u8; 16]) -> W {
+        a.map(|word| u32::from_le_bytes(word.to_le_bytes().map(|index| table[usize::from(index % 16)])))
+    }
+
     // Inlined, its 64 products a call would make this the largest and slowest-compiling code in the crate.
     #[inline(never)]
     fn dot(self, mut sums: W, weights: W, input: i32, _full: bool) -> W {
@@ -61,6 +66,8 @@ impl Simd for Portable {
 
         fn splat_word(value: u32) -> W = |_i| value;
         fn load_words(bytes: &[u8; 64]) -> W = |i| u32::from_le_bytes(bytes.as_chunks().0[i]);
+        fn load_shorts(bytes: &[u8; 32]) -> W = |i| u16::from_le_bytes(bytes.as_chunks().0[i]).into();
+        fn bits_to_floats(a: W) -> F = |i| f32::from_bits(a[i]);
         fn to_floats(a: W) -> F = |i| a[i].cast_signed() as f32;
         fn add_words(a: W, b: W) -> W = |i| a[i].wrapping_add(b[i]);
         fn and(a: W, b: W) -> W = |i| a[i] & b[i];

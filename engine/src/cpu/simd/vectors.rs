@@ -125,6 +125,23 @@ impl<S: Simd> Words<S> {
         Self(simd, simd.load_words(first(bytes)))
     }
 
+    #[inline(always)]
+    pub fn load_shorts(simd: S, bytes: &[u8]) -> Self {
+        Self(simd, simd.load_shorts(first(bytes)))
+    }
+
+    /// See [`Simd::look_up`].
+    #[inline(always)]
+    pub fn look_up(self, table: &[u8; 16]) -> Self {
+        Self(self.0, self.0.look_up(self.1, table))
+    }
+
+    /// The floats that have these bits.
+    #[inline(always)]
+    pub fn bits_to_floats(self) -> Floats<S> {
+        Floats(self.0, self.0.bits_to_floats(self.1))
+    }
+
     /// Of each lane as an `i32`.
     #[inline(always)]
     pub fn to_floats(self) -> Floats<S> {

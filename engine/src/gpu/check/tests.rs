@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use onecopy_loader::gguf::Gguf;
 use onecopy_loader::quant::Format;
-use onecopy_shaders::Decoder;
+use onecopy_shaders::{Decoder, DecoderKind};
 
 use super::{Group, KernelCheck, Subject, Workbench};
 use crate::device::DeviceKind;
-use crate::gpu::choose::Styles;
+use crate::gpu::choose::{MatmulStyle, Styles};
 use crate::gpu::layout::Task;
 use crate::gpu::{Context, Profile};
 use crate::program::{CacheType, Capacity};
@@ -60,14 +60,35 @@ fn the_two_tables_of_formats_agree() {
     }
 }
 
-/// A software driver takes seconds to compile a kernel, so each format meets each variant in one projection, and the
-/// projections (with and without norm, bias, gate and addition) take turns. `doctor --thorough` runs them all.
+/// A software driver takes seconds to compile a kernel, so each format meets each kernel that decodes it once, in the
+/// projection with the least code. `doctor --thorough` runs every format in every variant.
 #[test]
-fn every_format_in_every_variant() {
+fn every_format_in_every_kernel() {
     for (turn, &format) in Format::ALL.iter().enumerate() {
+        let mut bench = bench(as_hardware(), &Shape::awkward(format, format), CAPACITY);
+        let [matvecs, mut matmuls] = Styles::supported(&bench.executor.context.profile);
+        // Narrow is the same kernel with half the code, and floats have no int8 kernel.
+        let float = Decoder::named(format.name()).unwrap().kind == DecoderKind::Float;
+        matmuls
+            .retain(|styles| styles.matmul != MatmulStyle::Portable && !(float && styles.matmul == MatmulStyle::Int8));
+        let down = |group, styles| {
+            bench.executor.subjects(group, styles).into_iter().find(|subject| subject.task == Some((2, 1))).unwrap()
+        };
+        let mut subjects = named(&bench, "embed");
+        subjects.push(down(Group::MatVec, matvecs[turn % matvecs.len()]));
+        subjects.extend(matmuls.into_iter().map(|styles| down(Group::Matmul, styles)));
+        assert_passed(&run(&mut bench, &subjects));
+    }
+}
+
+/// Each kind of unit meets each variant in one projection, and the projections (with and without norm, bias, gate and
+/// addition) take turns.
+#[test]
+fn every_variant_with_floats_short_blocks_and_long_blocks() {
+    for (turn, format) in [Format::F16, Format::Q4_0, Format::Q4_K].into_iter().enumerate() {
         let mut bench = bench(as_hardware(), &Shape { family: "qwen2", ..Shape::awkward(format, format) }, CAPACITY);
         let [matvecs, matmuls] = Styles::supported(&bench.executor.context.profile);
-        let mut subjects = named(&bench, "embed");
+        let mut subjects = Vec::new();
         for (index, styles) in matvecs.into_iter().enumerate() {
             // Listed in pairs: one token, then a few.
             let all = bench.executor.subjects(Group::MatVec, styles);
