@@ -123,7 +123,7 @@ impl ModelArgs {
 }
 
 /// `ONECOPY_CACHE`, or `onecopy` in the system's place for caches.
-fn cache_folder() -> Option<PathBuf> {
+pub fn cache_folder() -> Option<PathBuf> {
     let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let system = || {
         variable(if cfg!(windows) { "LOCALAPPDATA" } else { "XDG_CACHE_HOME" })

@@ -25,7 +25,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Answer a prompt, or chat
-    Run(commands::run::Args),
+    Run(Box<commands::run::Args>),
     /// Measure how fast a device runs a model
     Bench(commands::bench::Args),
     /// Show where a model would run and the memory that it would take, without loading it
@@ -49,7 +49,7 @@ enum Command {
 fn main() -> ExitCode {
     quieten_mesa();
     let result = match Cli::parse_from(arguments::all()).command {
-        Command::Run(args) => commands::run::run(args),
+        Command::Run(args) => commands::run::run(*args),
         Command::Bench(args) => commands::bench::run(args),
         Command::Plan(args) => commands::plan::run(args),
         Command::Devices(args) => commands::devices::run(args),

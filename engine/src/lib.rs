@@ -39,7 +39,9 @@ pub use gpu::{Ceilings, KernelCheck, KernelChoice, KernelTime, MatVecStyle, Matm
 pub use model::{Generation, LoadEvent, Model, Session, plan, supports};
 pub use onecopy_loader::gguf::{Gguf, Header};
 pub use onecopy_loader::quant::Format;
-pub use onecopy_loader::{ChatTemplate, Message, Tokenizer, Utf8Stream};
+pub use onecopy_loader::{
+    ChatOptions, ChatTemplate, Message, Reply, ReplySplitter, Role, Thinking, Tokenizer, Utf8Stream,
+};
 pub use options::Options;
 pub use plan::{ContextChoice, DevicePlan, Overflow, Plan, Pool, Usage};
 pub use program::CacheType;

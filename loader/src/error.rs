@@ -39,13 +39,13 @@ pub enum Error {
     MissingKey(String),
     #[error("key {key:?} should be {expected}")]
     KeyType { key: String, expected: &'static str },
-    #[error("tokenizer model \"{0}\" is not supported; use a file with \"gpt2\" (BPE) or \"llama\" (SentencePiece)")]
+    #[error("tokenizer model \"{0}\" is not supported; these are: gpt2 (BPE), llama (SentencePiece), gemma4")]
     UnsupportedTokenizer(String),
     #[error("text splitter \"{name}\" (tokenizer.ggml.pre) is not supported; these are: {supported}")]
     UnsupportedSplitter { name: String, supported: String },
     #[error("the vocabulary is damaged: {0}; convert or download the model again")]
     Vocabulary(String),
-    #[error("the chat template cannot be used: {0}; use a raw prompt, or a file with another template")]
+    #[error("the chat template cannot be used: {0}; use a raw prompt, or another template")]
     Template(String),
     #[error("the chat template refuses this conversation: {0}")]
     TemplateRefused(String),

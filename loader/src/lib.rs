@@ -3,9 +3,11 @@
 mod error;
 pub mod gguf;
 pub mod quant;
+mod reply;
 mod template;
 mod tokenizer;
 
 pub use error::{Error, Result};
-pub use template::{ChatOptions, ChatTemplate, Message, Role};
+pub use reply::{Reply, ReplySplitter};
+pub use template::{ChatOptions, ChatTemplate, Message, Role, Thinking};
 pub use tokenizer::{TokenId, Tokenizer, Utf8Stream};

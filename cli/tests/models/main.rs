@@ -1,6 +1,7 @@
 //! The binary, end to end, on tiny models that the tests write.
 
 mod bad_input;
+mod chat;
 mod commands;
 mod golden;
 mod home;

@@ -40,7 +40,7 @@ fn stored_settings_act_as_flags_would_and_flags_override_them() {
     home.write("plain.gguf", &model);
     let parameters = json!({
         "temperature": 1.5, "top_k": 30, "top_p": 0.5, "min_p": 0.25, "repeat_penalty": 3, "presence_penalty": 0.5,
-        "frequency_penalty": 0.125, "repeat_last_n": 9, "seed": 7, "num_predict": 30, "num_ctx": 300,
+        "frequency_penalty": 0.125, "repeat_last_n": 9, "seed": 4, "num_predict": 30, "num_ctx": 300,
     });
     let messages = br#"[{"role":"user","content":"One?"},{"role":"assistant","content":"Two."}]"#;
     let parameters = parameters.to_string();
@@ -54,7 +54,7 @@ fn stored_settings_act_as_flags_would_and_flags_override_them() {
         stdout(home.onecopy(&["run", "plain.gguf", &prompt, "--raw"]).args(flags.split(' ')).args(last.split(' ')))
     };
     let stored = stdout(&mut home.onecopy(&["run", "tiny", "Hi"]));
-    assert_eq!(stored, plain("Be brief.", "--temp 1.5 --seed 7 -n 30"));
+    assert_eq!(stored, plain("Be brief.", "--temp 1.5 --seed 4 -n 30"));
     let overridden = "--temp 0.5 --seed 8 -n 12";
     let answer = stdout(home.onecopy(&["run", "tiny", "Hi", "--system", "Be long."]).args(overridden.split(' ')));
     assert_eq!(answer, plain("Be long.", overridden));

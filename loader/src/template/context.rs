@@ -4,7 +4,7 @@ use minijinja::Value;
 use serde_json::Value as Json;
 
 use super::budget::Budget;
-use super::{ChatOptions, Message};
+use super::{ChatOptions, Message, Thinking};
 
 pub struct Context {
     pub variables: Value,
@@ -16,6 +16,10 @@ impl Context {
     pub fn new(messages: &[Message], options: &ChatOptions, prepare: &dyn Fn(&str) -> String) -> Self {
         let mut builder = Builder { prepare, budget: Budget::BASE };
         let mut variables = vec![("documents", Value::from(()))];
+        if let Some(thinking) = options.thinking {
+            variables.push((Thinking::SWITCH, Value::from(thinking != Thinking::Off)));
+            variables.extend(thinking.effort().map(|effort| (Thinking::EFFORT, Value::from(effort))));
+        }
         variables.extend(options.variables.iter().map(|(name, value)| (name.as_str(), builder.json(value))));
         variables.extend([
             ("messages", messages.iter().map(|message| builder.message(message)).collect()),
@@ -35,6 +39,10 @@ impl Builder<'_> {
     fn message(&mut self, message: &Message) -> Value {
         let mut fields = vec![("role", Value::from(message.role.name())), ("content", self.text(&message.content))];
         // Templates ask whether these keys are present.
+        if !message.reasoning.is_empty() {
+            let reasoning = self.text(&message.reasoning);
+            fields.extend([("reasoning_content", reasoning.clone()), ("thinking", reasoning)]);
+        }
         if !message.tool_calls.is_empty() {
             fields.push(("tool_calls", self.list(&message.tool_calls)));
         }

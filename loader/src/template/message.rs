@@ -38,6 +38,8 @@ pub struct Message {
     pub role: Role,
     /// Its text.
     pub content: String,
+    /// What an assistant thought before it answered. Most templates leave it out of earlier turns.
+    pub reasoning: String,
     /// The calls that an assistant made: `{"id": …, "type": "function", "function": {"name": …, "arguments": {…}}}`.
     pub tool_calls: Vec<Value>,
     /// The call that a tool's message answers.
@@ -47,7 +49,7 @@ pub struct Message {
 impl Message {
     /// A message of text alone.
     pub fn new(role: Role, content: impl Into<String>) -> Self {
-        Self { role, content: content.into(), tool_calls: Vec::new(), tool_call_id: None }
+        Self { role, content: content.into(), reasoning: String::new(), tool_calls: Vec::new(), tool_call_id: None }
     }
 
     /// Instructions for the whole conversation.
@@ -66,6 +68,37 @@ impl Message {
     }
 }
 
+/// Whether a model reasons before it answers, and how hard.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Thinking {
+    /// It answers at once.
+    Off,
+    /// It reasons, with the template's usual effort.
+    On,
+    /// It reasons briefly.
+    Low,
+    /// It reasons at moderate length.
+    Medium,
+    /// It reasons at length.
+    High,
+}
+
+impl Thinking {
+    /// The variables that templates read it from.
+    pub(super) const SWITCH: &str = "enable_thinking";
+    pub(super) const EFFORT: &str = "reasoning_effort";
+
+    pub(super) fn effort(self) -> Option<&'static str> {
+        match self {
+            Self::Off | Self::On => None,
+            Self::Low => Some("low"),
+            Self::Medium => Some("medium"),
+            Self::High => Some("high"),
+        }
+    }
+}
+
 /// Everything besides the messages that shapes a prompt.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
@@ -74,7 +107,9 @@ pub struct ChatOptions {
     pub generation_prompt: bool,
     /// The tools on offer: `{"type": "function", "function": {"name": …, "description": …, "parameters": {…}}}`.
     pub tools: Vec<Value>,
-    /// Further variables that a template reads, such as `enable_thinking`.
+    /// `None` leaves it to the template. Not every template can obey: see [`super::ChatTemplate::obeys`].
+    pub thinking: Option<Thinking>,
+    /// Further variables that a template reads, such as `model_identity`.
     pub variables: Map<String, Value>,
     /// The time that a template prints, or `None` for now. A fixed one keeps a conversation's start unchanged.
     pub time: Option<SystemTime>,
@@ -82,6 +117,6 @@ pub struct ChatOptions {
 
 impl Default for ChatOptions {
     fn default() -> Self {
-        Self { generation_prompt: true, tools: Vec::new(), variables: Map::new(), time: None }
+        Self { generation_prompt: true, tools: Vec::new(), thinking: None, variables: Map::new(), time: None }
     }
 }

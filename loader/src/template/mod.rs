@@ -1,6 +1,7 @@
 //! Chat templates: the Jinja program in a model's file that turns a conversation into a prompt.
 
 mod budget;
+mod built_in;
 mod context;
 mod json;
 mod message;
@@ -17,7 +18,7 @@ use crate::error::printable;
 use crate::gguf::Metadata;
 use crate::{Error, Result, TokenId, Tokenizer};
 use context::Context;
-pub use message::{ChatOptions, Message, Role};
+pub use message::{ChatOptions, Message, Role, Thinking};
 
 const NAME: &str = "template";
 
@@ -25,6 +26,8 @@ const NAME: &str = "template";
 #[derive(Clone)]
 pub struct ChatTemplate {
     environment: Environment<'static>,
+    has_switch: bool,
+    has_effort: bool,
 }
 
 impl ChatTemplate {
@@ -32,6 +35,21 @@ impl ChatTemplate {
     pub fn new(metadata: &Metadata, tokenizer: &Tokenizer) -> Result<Option<Self>> {
         let source = metadata.get::<&str>("tokenizer.chat_template")?.filter(|source| !source.trim().is_empty());
         source.map(|source| Self::from_source(source, tokenizer)).transpose()
+    }
+
+    /// The names that [`Self::built_in`] takes.
+    pub fn built_in_names() -> impl Iterator<Item = &'static str> {
+        built_in::names()
+    }
+
+    /// The name of the built-in template that suits a file's vocabulary and family, for a file that has none.
+    pub fn built_in_name_for(metadata: &Metadata, tokenizer: &Tokenizer) -> Result<Option<&'static str>> {
+        built_in::choose(metadata, tokenizer)
+    }
+
+    /// The built-in template called `name`, or `None` if there is none. These refuse tools.
+    pub fn built_in(name: &str, tokenizer: &Tokenizer) -> Option<Self> {
+        Some(Self::from_source(&built_in::source(name)?, tokenizer).expect("the built-in templates compile"))
     }
 
     /// Compiles Jinja source. The tokenizer supplies `bos_token` and `eos_token`.
@@ -42,8 +60,18 @@ impl ChatTemplate {
         environment.add_global("eos_token", eos);
         environment.add_global(source::ONE, 1);
         let source = source::prepare(source, environment.syntax())?;
+        let [has_switch, has_effort] = [Thinking::SWITCH, Thinking::EFFORT].map(|name| source.contains(name));
         environment.add_template_owned(NAME, source).map_err(explain)?;
-        Ok(Self { environment })
+        Ok(Self { environment, has_switch, has_effort })
+    }
+
+    /// Whether it has the switch or the effort level that `thinking` needs. One with levels alone always reasons.
+    pub fn obeys(&self, thinking: Thinking) -> bool {
+        match thinking {
+            Thinking::Off => self.has_switch,
+            Thinking::On => self.has_switch || self.has_effort,
+            Thinking::Low | Thinking::Medium | Thinking::High => self.has_effort,
+        }
     }
 
     /// The prompt for the assistant's next turn, as text. To tokenize it use [`Self::encode`], which alone can tell

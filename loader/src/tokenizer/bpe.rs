@@ -33,18 +33,12 @@ pub struct Bpe {
     scheme: &'static Scheme,
     splitter: Splitter,
     byte_tokens: Box<[TokenId; 256]>,
-    merges: HashMap<(TokenId, TokenId), Join>,
+    merges: Merges,
 }
 
 impl Bpe {
     pub fn new(metadata: &Metadata, vocabulary: &Vocabulary, warnings: &mut Vec<String>) -> Result<Self> {
-        let name = metadata.get::<&str>("tokenizer.ggml.pre")?.filter(|name| !name.is_empty());
-        if name.is_none() {
-            let warning = "the file does not name its text splitter (tokenizer.ggml.pre), so a generic one is used \
-                           and answers may be worse; get a newer conversion of the model";
-            warnings.push(warning.to_owned());
-        }
-        let scheme = Scheme::named(name.unwrap_or("default"))?;
+        let scheme = Scheme::named(splitter_name(metadata, vocabulary, warnings)?)?;
         let byte_token = |spelled: char| vocabulary.find_text(spelled.encode_utf8(&mut [0; 4])).unwrap_or(NO_TOKEN);
         Ok(Self {
             scheme,
@@ -79,7 +73,39 @@ impl Bpe {
     }
 }
 
-fn merges(listed: &[&str], vocabulary: &Vocabulary) -> Result<HashMap<(TokenId, TokenId), Join>> {
+/// A family, a token that only its maker's vocabulary has, and that vocabulary's splitter.
+const USUAL_SPLITTERS: &[(&[&str], &str, &str)] = &[
+    (&["gpt-oss", "gptoss"], "<|channel|>", "gpt-4o"),
+    (&["qwen35", "qwen35moe"], "<|im_start|>", "qwen35"),
+    (&["qwen2", "qwen3", "qwen3moe"], "<|im_start|>", "qwen2"),
+    (&["llama"], "<|start_header_id|>", "llama-bpe"),
+    (&["llama"], "[TOOL_CALLS]", "tekken"),
+];
+
+/// Old files name no splitter, and Ollama writes `default` for each one that it does not recognise.
+fn splitter_name<'a>(metadata: &'a Metadata, vocabulary: &Vocabulary, warnings: &mut Vec<String>) -> Result<&'a str> {
+    let named = metadata.get::<&str>("tokenizer.ggml.pre")?.filter(|name| !name.is_empty());
+    if let Some(name) = named.filter(|&name| name != "default") {
+        return Ok(name);
+    }
+    let family = metadata.get("general.architecture")?.unwrap_or_default();
+    let usual = USUAL_SPLITTERS
+        .iter()
+        .find(|(families, marker, _)| families.contains(&family) && vocabulary.find(marker).is_some())
+        .map(|&(.., name)| name);
+    if named.is_none() {
+        let outcome = match usual {
+            Some(name) => format!("its family's is used, {name}"),
+            None => "a generic one is used and answers may be worse; get a newer conversion of the model".to_owned(),
+        };
+        warnings.push(format!("the file does not name its text splitter (tokenizer.ggml.pre), so {outcome}"));
+    }
+    Ok(usual.unwrap_or("default"))
+}
+
+pub type Merges = HashMap<(TokenId, TokenId), Join>;
+
+pub fn merges(listed: &[&str], vocabulary: &Vocabulary) -> Result<Merges> {
     let (mut merges, mut joined) = (HashMap::with_capacity(listed.len()), String::new());
     for (rank, merge) in (0..).zip(listed) {
         let damaged = || Error::Vocabulary(format!("merge {rank} is not two tokens with a space between"));

@@ -36,7 +36,7 @@ const ENDS_IF_CONTROL: &[&str] =
     &["</s>", "<eos>", "<EOT>", "▁<EOT>", "[EOT]", "[EOS]", "<fim_pad>", "<fim-pad>", "<reponame>"];
 
 /// Control tokens whatever their type, which do not end generation.
-const OPENERS: &[&str] = &[
+const MARKUP: &[&str] = &[
     "<|im_start|>",
     "<start_of_turn>",
     "<|turn>",
@@ -45,6 +45,31 @@ const OPENERS: &[&str] = &[
     "<|fim_prefix|>",
     "<|fim_middle|>",
     "<|fim_suffix|>",
+    "<|im_sep|>",
+    "<|system|>",
+    "<|user|>",
+    "<|assistant|>",
+    "<｜User｜>",
+    "<｜Assistant｜>",
+    "[INST]",
+    "[/INST]",
+    "[SYSTEM_PROMPT]",
+    "[/SYSTEM_PROMPT]",
+    // Ollama's Gemma 3 lists this past the end of the embedding.
+    "<image_soft_token>",
+    // Harmony.
+    "<|start|>",
+    "<|channel|>",
+    "<|constrain|>",
+    "<|message|>",
+    // Gemma 4. llama.cpp's converter types most of these as user-defined, so that they print.
+    "<|think|>",
+    "<|channel>",
+    "<channel|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    "<tool_response|>",
+    "<|\"|>",
 ];
 
 #[derive(Debug)]
@@ -86,22 +111,28 @@ impl Markers {
 
         let find_all = |spellings: &[&str]| Vec::from_iter(spellings.iter().filter_map(|text| vocabulary.find(text)));
         let is_bracketed = |&id: &TokenId| matches!(vocabulary.spelling(id).as_bytes(), [b'<', _, .., b'>']);
-        let mut controls = [find_all(ENDS), find_all(OPENERS)].concat();
+        let mut controls = [find_all(ENDS), find_all(MARKUP)].concat();
         controls.extend(ends.iter().copied().chain(bos).filter(is_bracketed));
 
         // Where a turn has several messages, `<|end|>` closes one message and these close the turn.
         let closes_turns = !find_all(&["<|return|>", "<|flush|>"]).is_empty();
         let closes_message = vocabulary.find("<|end|>").filter(|_| closes_turns);
-        ends.extend(find_all(ENDS).into_iter().filter(|&id| Some(id) != closes_message));
+        ends.extend(find_all(ENDS));
+        ends.retain(|&id| Some(id) != closes_message);
         ends.extend(find_all(ENDS_IF_CONTROL).into_iter().filter(|&id| vocabulary.kind(id) == Kind::Control));
         ends.sort_unstable();
-        controls.into_iter().for_each(|id| vocabulary.make_control(id));
+        controls.into_iter().for_each(|id| vocabulary.set_kind(id, Kind::Control));
 
         let name = metadata.get::<&str>("general.name")?.unwrap_or_default().to_ascii_lowercase();
-        Ok(Self { bos, eos, add_bos: false, ends, is_phi3: name.contains("phi-3") || name.contains("phi3") })
+        // Ollama's conversions have no name, and Phi-3.5's is "Phi 3.5".
+        let has_phi3_markers = is_sentencepiece
+            && metadata.get("general.architecture")? == Some("phi3")
+            && vocabulary.find("<|assistant|>").is_some();
+        let is_phi3 = has_phi3_markers || name.contains("phi-3") || name.contains("phi3");
+        Ok(Self { bos, eos, add_bos: false, ends, is_phi3 })
     }
 
-    /// Phi-3's markers take the white space after them. No GGUF key records this, so the model's name stands for it.
+    /// Phi-3's markers take the white space after them. No GGUF key records this.
     pub fn swallows_space(&self, vocabulary: &Vocabulary, id: TokenId) -> bool {
         self.is_phi3
             && matches!(vocabulary.kind(id), Kind::Control | Kind::UserDefined)

@@ -28,7 +28,7 @@ use vocabulary::{Kind, Packed, Vocabulary};
 /// A token's place in the vocabulary, and its row in the embedding.
 pub type TokenId = u32;
 
-/// A model's tokenizer: byte-level BPE or SentencePiece.
+/// A model's tokenizer: byte-level BPE, SentencePiece, or Gemma 4's mixture of the two.
 pub struct Tokenizer {
     vocabulary: Vocabulary,
     pieces: Packed,
@@ -49,14 +49,14 @@ impl Tokenizer {
     pub fn new(metadata: &Metadata) -> Result<Self> {
         let is_sentencepiece = match metadata.require("tokenizer.ggml.model")? {
             "gpt2" => false,
-            "llama" => true,
+            "llama" | "gemma4" => true,
             other => return Err(Error::UnsupportedTokenizer(printable(other))),
         };
         let mut warnings = Vec::new();
         let mut vocabulary = Vocabulary::new(metadata)?;
         let mut markers = Markers::resolve(metadata, &mut vocabulary, is_sentencepiece, &mut warnings)?;
         let model = if is_sentencepiece {
-            Model::SentencePiece(SentencePiece::new(metadata, &vocabulary)?)
+            Model::SentencePiece(SentencePiece::new(metadata, &mut vocabulary)?)
         } else {
             Model::Bpe(Bpe::new(metadata, &vocabulary, &mut warnings)?)
         };
@@ -64,7 +64,9 @@ impl Tokenizer {
             Model::Bpe(bpe) => bpe.usually_adds_bos(),
             Model::SentencePiece(_) => true,
         };
-        markers.add_bos = metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(usually_adds_bos);
+        // Gemma 4 needs BOS, and many of its files say otherwise because its template writes one.
+        markers.add_bos = metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(usually_adds_bos)
+            || sentencepiece::is_gemma4(metadata)?;
         if markers.add_bos && markers.bos.is_none() {
             warnings.push("the file asks for a BOS token but names none, so prompts start without one".to_owned());
         }
@@ -163,6 +165,21 @@ impl Tokenizer {
     /// The token that begins a sequence, whether or not the file asks for it to be added.
     pub fn bos(&self) -> Option<TokenId> {
         self.markers.bos
+    }
+
+    /// The control token that is spelled `spelling`.
+    pub fn control(&self, spelling: &str) -> Option<TokenId> {
+        self.vocabulary.find(spelling).filter(|&id| self.vocabulary.kind(id) == Kind::Control)
+    }
+
+    /// Whether any token, of whatever kind, is spelled `spelling`.
+    pub(crate) fn has(&self, spelling: &str) -> bool {
+        self.vocabulary.find(spelling).is_some()
+    }
+
+    /// Whether encoding puts a space before each stretch of text.
+    pub(crate) fn adds_space(&self) -> bool {
+        matches!(&self.model, Model::SentencePiece(model) if model.adds_space)
     }
 
     /// How BOS and EOS are spelled; empty for one that the file lacks.

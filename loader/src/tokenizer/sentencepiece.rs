@@ -1,6 +1,7 @@
-//! SentencePiece's BPE: text starts as characters, and the neighbours that make the best-scored token are joined.
+//! SentencePiece's BPE: text starts as characters, and neighbours are joined. A character with no token becomes bytes.
 
 use super::TokenId;
+use super::bpe::{Merges, merges};
 use super::merge::{Join, Merger, NO_TOKEN};
 use super::vocabulary::{Kind, Vocabulary, one_each};
 use crate::Result;
@@ -10,27 +11,50 @@ use crate::gguf::Metadata;
 const SPACE: &str = "▁";
 
 pub struct SentencePiece {
-    /// Each token's score as a rank.
-    ranks: Vec<u32>,
+    order: Order,
     byte_tokens: Box<[Option<TokenId>; 256]>,
     unknown: Option<TokenId>,
-    adds_space: bool,
+    pub adds_space: bool,
+}
+
+/// Which neighbours are joined first.
+enum Order {
+    /// Those that make the best-scored token. Each token's score is here as a rank.
+    Scores(Vec<u32>),
+    /// Gemma 4 lists its merges, and its scores mean nothing. A line is merged apart from the line ends around it.
+    Listed(Merges),
+}
+
+/// llama.cpp writes `gemma4` as the model, and Ollama as the splitter of a `llama` model.
+pub fn is_gemma4(metadata: &Metadata) -> Result<bool> {
+    Ok([metadata.get("tokenizer.ggml.model")?, metadata.get("tokenizer.ggml.pre")?].contains(&Some("gemma4")))
 }
 
 impl SentencePiece {
-    pub fn new(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<Self> {
-        let ranks = match metadata.get::<Vec<f32>>("tokenizer.ggml.scores")? {
-            Some(scores) => one_each(&scores, vocabulary.len(), "scores")?.iter().copied().map(rank).collect(),
-            None => vec![0; vocabulary.len()],
+    /// Also makes byte tokens of those that the file typed as text, as Ollama's converter does.
+    pub fn new(metadata: &Metadata, vocabulary: &mut Vocabulary) -> Result<Self> {
+        let byte_tokens = Box::new(std::array::from_fn(|byte| {
+            let id = vocabulary.find(&format!("<0x{byte:02X}>")).filter(|&id| vocabulary.kind(id) != Kind::Control)?;
+            vocabulary.set_kind(id, Kind::Byte);
+            Some(id)
+        }));
+        let is_gemma4 = is_gemma4(metadata)?;
+        let order = if is_gemma4 {
+            Order::Listed(merges(&metadata.require::<Vec<&str>>("tokenizer.ggml.merges")?, vocabulary)?)
+        } else {
+            Order::Scores(match metadata.get::<Vec<f32>>("tokenizer.ggml.scores")? {
+                Some(scores) => one_each(&scores, vocabulary.len(), "scores")?.iter().copied().map(rank).collect(),
+                None => vec![0; vocabulary.len()],
+            })
         };
         let unknown = metadata.get("tokenizer.ggml.unknown_token_id")?.or_else(|| vocabulary.find("<unk>"));
-        let byte_token =
-            |byte| vocabulary.find(&format!("<0x{byte:02X}>")).filter(|&id| vocabulary.kind(id) != Kind::Control);
+        // No Gemma adds a space, and Ollama's files do not say so.
+        let usually_adds_space = vocabulary.find("<start_of_turn>").is_none();
         Ok(Self {
-            ranks,
-            byte_tokens: Box::new(std::array::from_fn(byte_token)),
+            order,
+            byte_tokens,
             unknown: unknown.filter(|&id| (id as usize) < vocabulary.len()),
-            adds_space: metadata.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true),
+            adds_space: !is_gemma4 && metadata.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(usually_adds_space),
         })
     }
 
@@ -48,10 +72,30 @@ impl SentencePiece {
         if self.adds_space {
             spelled.insert_str(0, SPACE);
         }
+        if let Order::Scores(_) = self.order {
+            return self.merge(vocabulary, &spelled, merger, tokens);
+        }
+        let mut rest = spelled.as_str();
+        while !rest.is_empty() {
+            let is_line_ends = rest.starts_with('\n');
+            let run;
+            (run, rest) = rest.split_at(rest.find(|next| (next == '\n') != is_line_ends).unwrap_or(rest.len()));
+            match is_line_ends.then(|| vocabulary.find_text(run)).flatten() {
+                Some(id) => tokens.push(id),
+                None => self.merge(vocabulary, run, merger, tokens),
+            }
+        }
+    }
+
+    fn merge(&self, vocabulary: &Vocabulary, spelled: &str, merger: &mut Merger, tokens: &mut Vec<TokenId>) {
         let characters = spelled.split_inclusive(|_| true);
         let characters = characters.map(|text| (vocabulary.find_text(text).unwrap_or(NO_TOKEN), text.len()));
-        let join =
-            |_, _, span| vocabulary.find_text(&spelled[span]).map(|id| Join { rank: self.ranks[id as usize], id });
+        let join = |left, right, span| match &self.order {
+            Order::Scores(ranks) => {
+                vocabulary.find_text(&spelled[span]).map(|id| Join { rank: ranks[id as usize], id })
+            }
+            Order::Listed(merges) => merges.get(&(left, right)).copied(),
+        };
         for (id, span) in merger.merge(characters, join) {
             let text = &spelled[span];
             if id != NO_TOKEN {

@@ -81,8 +81,8 @@ impl Vocabulary {
         self.kinds[id as usize]
     }
 
-    pub fn make_control(&mut self, id: TokenId) {
-        self.kinds[id as usize] = Kind::Control;
+    pub fn set_kind(&mut self, id: TokenId, kind: Kind) {
+        self.kinds[id as usize] = kind;
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (TokenId, &str, Kind)> {

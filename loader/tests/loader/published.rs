@@ -3,7 +3,7 @@
 use std::fs;
 
 use onecopy_loader::gguf::Gguf;
-use onecopy_loader::{ChatTemplate, Error, Message, Tokenizer};
+use onecopy_loader::{ChatOptions, ChatTemplate, Error, Message, Thinking, Tokenizer};
 
 use crate::support::{Small, conversation, folder, lines};
 
@@ -52,6 +52,43 @@ fn templates_render_as_in_jinja2() {
                 let turn = [Message::user("why ".repeat(words)), Message::assistant("so ".repeat(words))];
                 let long = Vec::from_iter(turn.iter().cycle().take(2 * turns + 1).cloned());
                 template.render(&long).unwrap_or_else(|error| panic!("{case}, {turns} turns: {error}"));
+            }
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs the models' templates in ONECOPY_TEST_TEMPLATES"]
+fn built_in_templates_give_the_prompts_of_the_published_ones() {
+    let (folder, tokenizer) = (folder("ONECOPY_TEST_TEMPLATES"), Small::new("bpe").tokenizer());
+    let mut answer = Message::assistant("Scattering.");
+    answer.reasoning = "Hm.".into();
+    let talk = [Message::system("Be brief."), Message::user("Why?"), answer, Message::user("And at dusk?")];
+    // The range is where a conversation may start. Qwen2.5 has a system message of its own, and Gemma 2 takes none.
+    for (name, file, starts) in [
+        ("chatml", "Qwen-Qwen2.5-7B-Instruct", 0..1),
+        ("qwen3", "Qwen-Qwen3-0.6B", 0..2),
+        ("qwen35", "Qwen3.5-4B", 0..2),
+        ("gemma", "google-gemma-2-2b-it", 1..2),
+        ("gemma4", "google-gemma-4-31B-it", 0..2),
+        ("llama3", "meta-llama-Llama-3.2-3B-Instruct", 0..1),
+        ("mistral", "mistralai-Mistral-Nemo-Instruct-2407", 0..2),
+        ("harmony", "openai-gpt-oss-120b", 0..2),
+    ] {
+        let source = fs::read_to_string(folder.join(format!("{file}.jinja"))).unwrap();
+        let published = ChatTemplate::from_source(&source, &tokenizer).unwrap();
+        let built_in = ChatTemplate::built_in(name, &tokenizer).unwrap();
+        let mut options = ChatOptions::default();
+        options.time = Some(std::time::UNIX_EPOCH);
+        options.variables.insert("date_string".into(), "today".into());
+        for thinking in [None, Some(Thinking::Off), Some(Thinking::On), Some(Thinking::High)] {
+            options.thinking = thinking;
+            assert_eq!(thinking.map(|level| built_in.obeys(level)), thinking.map(|level| published.obeys(level)));
+            for messages in starts.clone().flat_map(|start| [&talk[start..2], &talk[start..]]) {
+                let expected = published.render_with(messages, &options).unwrap();
+                // Llama 3.0 has no dates, and shares the format.
+                let expected = expected.replace("Cutting Knowledge Date: December 2023\nToday Date: today\n\n", "");
+                assert_eq!(built_in.render_with(messages, &options).unwrap(), expected, "{name}, {thinking:?}");
             }
         }
     }

@@ -91,7 +91,7 @@ pub fn folder(variable: &str) -> PathBuf {
     std::env::var_os(variable).unwrap_or_else(|| panic!("set {variable}: see docs/text.md")).into()
 }
 
-/// A small recorded vocabulary, `bpe` or `sentencepiece`, in which `<s>` is BOS and `</s>` is EOS.
+/// A small recorded vocabulary, `bpe`, `sentencepiece` or `gemma4`, in which `<s>` is BOS and `</s>` is EOS.
 pub struct Small(pub Value);
 
 impl Small {

@@ -14,7 +14,7 @@ fn both_models() -> [Small; 2] {
 
 #[test]
 fn ids_equal_those_of_llama_cpp() {
-    for name in ["bpe.jsonl", "sentencepiece.jsonl"] {
+    for name in ["bpe.jsonl", "sentencepiece.jsonl", "gemma4.jsonl"] {
         let recorded = lines(name);
         let text = recorded[0]["text"].as_str().unwrap();
         for case in &recorded[1..] {
@@ -25,6 +25,57 @@ fn ids_equal_those_of_llama_cpp() {
             }
         }
     }
+}
+
+/// Each case is a vocabulary as llama.cpp writes it, and what another converter leaves out or writes otherwise.
+#[test]
+fn other_converters_files_give_the_same_ids() {
+    let bpe = |family: &str, marker, splitter: &str| {
+        let keys = json!({"general.architecture": family, "tokenizer.ggml.pre": splitter});
+        Small::new("bpe").plus(&[(marker, CONTROL)]).with(keys)
+    };
+    let gemma4 = Small::new("gemma4");
+    let types = gemma4.0["tokenizer.ggml.token_type"].as_array().unwrap();
+    let bytes_as_text = Vec::from_iter(types.iter().map(|kind| if kind == 6 { json!(NORMAL) } else { kind.clone() }));
+    let ollamas_gemma4 = json!({
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.pre": "gemma4",
+        "tokenizer.ggml.add_bos_token": false,
+        "tokenizer.ggml.token_type": bytes_as_text,
+    });
+    let gemma3 = Small::new("sentencepiece").plus(&[("<start_of_turn>", CONTROL)]);
+    let phi3 = Small::new("sentencepiece").plus(&[("<|assistant|>", USER_DEFINED)]);
+    let unrecognised = json!({"tokenizer.ggml.pre": "default"});
+    let cases = [
+        (gemma4, ollamas_gemma4),
+        (
+            gemma3.with(json!({"tokenizer.ggml.add_space_prefix": false})),
+            json!({"tokenizer.ggml.add_space_prefix": null}),
+        ),
+        (phi3.with(json!({"general.name": "Phi3"})), json!({"general.name": null, "general.architecture": "phi3"})),
+        (bpe("gptoss", "<|channel|>", "gpt-4o"), unrecognised.clone()),
+        (bpe("qwen35moe", "<|im_start|>", "qwen35"), unrecognised.clone()),
+        (bpe("llama", "[TOOL_CALLS]", "tekken"), unrecognised),
+        (bpe("qwen2", "<|im_start|>", "qwen2"), json!({"tokenizer.ggml.pre": null})),
+        (bpe("llama", "<|start_header_id|>", "llama-bpe"), json!({"tokenizer.ggml.pre": null})),
+    ];
+    let text = lines("bpe.jsonl")[0]["text"].as_str().unwrap().to_owned();
+    for (small, changes) in cases {
+        let (usual, other) = (small.tokenizer(), small.with(changes.clone()).tokenizer());
+        let tokens = usual.encode(&text);
+        assert!(other.encode(&text) == tokens && decode(&other, &tokens) == decode(&usual, &tokens), "{changes:.200}");
+    }
+}
+
+#[test]
+fn channel_markers_in_a_message_stay_text() {
+    let text = "<|channel>thought<channel|><|start|><|message|>";
+    let markers = ["<|channel>", "<channel|>", "<|start|>", "<|message|>"].map(|spelling| (spelling, USER_DEFINED));
+    let small = Small::new("gemma4").plus(&markers);
+    let (tokenizer, first) = (small.tokenizer(), small.id("<|channel>"));
+    assert!(tokenizer.encode_plain(text).iter().all(|&id| id < first));
+    assert_eq!(tokenizer.encode(text).iter().filter(|&&id| id >= first).count(), 4);
+    assert_eq!([tokenizer.control("<|channel>"), tokenizer.control("<think>")], [Some(first), None]);
 }
 
 #[test]
@@ -48,7 +99,7 @@ fn long_runs_are_tokenized_whole() {
     let bpe = splitters.map(|name| Small::new("bpe").with(json!({"tokenizer.ggml.pre": name})));
     let units = ["a", " ", "A", "1", "!", " \n", "\u{301}", "你A", "<thin"];
     let text = units.map(|unit| unit.repeat((1 << 16) / unit.len())).concat();
-    for tokenizer in bpe.iter().chain([&sentencepiece]).map(Small::tokenizer) {
+    for tokenizer in bpe.iter().chain([&sentencepiece, &Small::new("gemma4")]).map(Small::tokenizer) {
         assert!(decode(&tokenizer, &tokenizer.encode_plain(&text)) == text);
     }
 }
@@ -117,6 +168,9 @@ fn end_tokens_are_found_by_key_and_by_spelling() {
     assert_eq!(ends(with(&[("<eos>", NORMAL), ("<|start|>", CONTROL)])), usual);
     assert_eq!(ends(with(&[("<eos>", CONTROL), ("<|end|>", CONTROL)])), format!("{usual} <eos> <|end|>"));
     assert_eq!(ends(with(&[("<|end|>", CONTROL), ("<|return|>", CONTROL)])), format!("{usual} <|return|>"));
+    let harmony = with(&[("<|end|>", CONTROL), ("<|return|>", CONTROL), ("<|call|>", CONTROL)]);
+    let keys = json!({"tokenizer.ggml.eot_token_id": harmony.id("<|end|>")});
+    assert_eq!(ends(harmony.with(keys)), format!("{usual} <|return|> <|call|>"));
     let small = with(&[("<a>", CONTROL), ("<b>", CONTROL)]);
     let keys =
         json!({"tokenizer.ggml.eot_token_id": small.id("<a>"), "tokenizer.ggml.eos_token_ids": [small.id("<b>")]});

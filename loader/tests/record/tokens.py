@@ -101,6 +101,15 @@ def sentencepiece() -> Keys:
     return vocabulary("llama", typed) | {"tokenizer.ggml.scores": scores}
 
 
+def gemma4() -> Keys:
+    # No merge makes the longest run of line ends, and some merges reach across one.
+    symbols = list(TEXT.replace(" ", "\u2581"))
+    merges = [pair for pair in learn(symbols, 5) if max("".join(pair)) < "\u4000" and pair != ("\n", "\n")]
+    normal = [*(symbol for symbol in symbols if symbol < "\u4000"), *map("".join, merges), "\n\n"]
+    typed = SPECIAL | {f"<0x{byte:02X}>": BYTE for byte in range(256)} | dict.fromkeys(normal, NORMAL)
+    return vocabulary("gemma4", typed) | {"tokenizer.ggml.merges": [*map(" ".join, merges)]}
+
+
 def tokenize(keys: Keys) -> dict[str, list[int]]:
     with tempfile.TemporaryDirectory() as folder:
         model, text = Path(folder, "vocabulary.gguf"), Path(folder, "text")
@@ -135,3 +144,4 @@ if __name__ == "__main__":
     record("bpe", bpe(), splitters)
     no_extras = {"tokenizer.ggml.add_space_prefix": False, "tokenizer.ggml.add_bos_token": False}
     record("sentencepiece", sentencepiece(), [[{}], [no_extras], [{"general.name": "Phi-3 Mini"}]])
+    record("gemma4", gemma4(), [[{}, no_extras]])

@@ -1,70 +1,192 @@
-//! Streams one answer to standard output.
+//! Generates one reply, and shows it as it comes.
 
-use std::io::{self, IsTerminal, Write};
-use std::time::Instant;
+use std::fmt;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
-use onecopy::{Error, Sampling, Session, Tokenizer, Utf8Stream};
+use anyhow::Result;
+use onecopy::{Error, Reply, ReplySplitter, Session, Tokenizer, Utf8Stream};
 
+use super::interrupt::Interrupt;
+use super::screen::Screen;
+use super::settings::Settings;
 use super::stop::StopFilter;
-use crate::text::{harmless, note};
+use crate::text::note;
 
-pub struct Answerer<'a> {
-    pub tokenizer: &'a Tokenizer,
-    pub rules: Sampling,
-    pub limit: Option<usize>,
-    pub stops: &'a [String],
-    pub verbose: bool,
+pub struct Answer<'a> {
+    tokenizer: &'a Tokenizer,
+    settings: &'a Settings,
+    /// With none, everything is answer, and `characters` decodes it.
+    splitter: Option<ReplySplitter<'a>>,
+    characters: Utf8Stream,
+    stops: StopFilter<'a>,
+    /// The stop strings that spell a control token, which prints nothing for `stops` to see.
+    stop_tokens: Vec<u32>,
+    pub screen: Screen,
+    /// What has been generated.
+    pub tokens: Vec<u32>,
+    reply: Reply,
+    timings: Timings,
 }
 
-impl Answerer<'_> {
-    /// Prints and returns what follows `prompt`. What the session has of its start is not read again.
-    pub fn answer(&self, session: &mut Session, prompt: &[u32]) -> Result<String> {
-        let shared = session.tokens().iter().zip(&prompt[..prompt.len() - 1]).take_while(|(a, b)| a == b).count();
-        session.rewind(shared);
-        let (mut characters, mut stops) = (Utf8Stream::default(), StopFilter::new(self.stops));
-        let (mut answer, mut times, mut failure) = (String::new(), vec![Instant::now()], None);
-        for token in session.generate(&prompt[shared..], &self.rules, self.limit.unwrap_or(usize::MAX))? {
-            let Ok(token) = token.map_err(|error| failure = Some(error)) else { break };
-            times.push(Instant::now());
-            if self.tokenizer.is_end(token) {
-                break;
+pub enum Ending {
+    /// At an end token or a stop string.
+    Complete,
+    Limit,
+    Interrupted,
+    ContextFull(Error),
+}
+
+impl<'a> Answer<'a> {
+    /// The reply to a `prompt` that a chat template made.
+    pub fn new(tokenizer: &'a Tokenizer, settings: &'a Settings, prompt: &[u32]) -> Self {
+        Self { splitter: Some(ReplySplitter::new(tokenizer, prompt)), ..Self::raw(tokenizer, settings) }
+    }
+
+    pub fn raw(tokenizer: &'a Tokenizer, settings: &'a Settings) -> Self {
+        Self {
+            tokenizer,
+            settings,
+            splitter: None,
+            characters: Utf8Stream::new(),
+            stops: StopFilter::new(&settings.stops),
+            stop_tokens: settings.stops.iter().filter_map(|stop| tokenizer.control(stop)).collect(),
+            screen: Screen::default(),
+            tokens: Vec::new(),
+            reply: Reply::default(),
+            timings: Timings::default(),
+        }
+    }
+
+    /// Generates what follows `prompt` and the reply so far. What the session has of their start is not read again.
+    pub fn write(
+        &mut self,
+        session: &mut Session,
+        prompt: &[u32],
+        mut interrupt: Option<&mut Interrupt>,
+    ) -> Result<Ending> {
+        let all = [prompt, &self.tokens].concat();
+        let (_, before_last) = all.split_last().ok_or(Error::EmptyPrompt)?;
+        session.rewind(session.tokens().iter().zip(before_last).take_while(|(a, b)| a == b).count());
+        // A session may go back further than it was asked to.
+        let (kept, mut clock) = (session.tokens().len(), Instant::now());
+        self.timings.reused = kept;
+        if let Some(interrupt) = &mut interrupt {
+            interrupt.feed_most(session, &all)?;
+        }
+        let is_interrupted = || interrupt.as_ref().is_some_and(|interrupt| interrupt.is_pressed());
+        let fed = session.tokens().len();
+        if is_interrupted() {
+            self.timings.prefill.add(fed - kept, &mut clock);
+            return Ok(Ending::Interrupted);
+        }
+        let limit = self.settings.limit.unwrap_or(usize::MAX) - self.tokens.len();
+        for (index, token) in session.generate(&all[fed..], &self.settings.sampling, limit)?.enumerate() {
+            let token = match token {
+                Err(error @ Error::ContextFull { .. }) => return Ok(Ending::ContextFull(error)),
+                token => token?,
+            };
+            // The first token comes out of the prompt's own step.
+            match index {
+                0 => self.timings.prefill.add(all.len() - kept, &mut clock),
+                _ => self.timings.decode.add(1, &mut clock),
             }
-            show(&stops.push(&characters.push(self.tokenizer.piece(token))), &mut answer)?;
-            if stops.has_stopped() {
-                break;
+            if self.tokenizer.is_end(token) || self.stop_tokens.contains(&token) {
+                return Ok(Ending::Complete);
+            }
+            self.tokens.push(token);
+            let part = match &mut self.splitter {
+                Some(splitter) => splitter.push(token),
+                None => all_answer(self.characters.push(self.tokenizer.piece(token))),
+            };
+            self.show(part)?;
+            if self.stops.has_stopped() {
+                return Ok(Ending::Complete);
+            }
+            if is_interrupted() {
+                return Ok(Ending::Interrupted);
             }
         }
-        show(&(stops.push(&characters.finish()) + &stops.finish()), &mut answer)?;
-        if !answer.is_empty() && !answer.ends_with('\n') {
-            writeln!(io::stdout())?;
+        Ok(Ending::Limit)
+    }
+
+    /// Stop strings end the answer alone, so that one meant for it does not cut the reasoning short.
+    fn show(&mut self, mut part: Reply) -> Result<()> {
+        part.answer = self.stops.push(&part.answer);
+        if self.settings.shows_reasoning {
+            self.screen.reasoning(&part.reasoning);
         }
-        if self.verbose {
-            report(prompt.len() - shared, &times);
+        self.reply.push(&part);
+        Ok(self.screen.answer(&part.answer)?)
+    }
+
+    /// Shows what was held back, and ends the line. There is no `ending` after a failure.
+    pub fn finish(mut self, ending: Option<&Ending>) -> Result<(Reply, Timings)> {
+        let rest = self.splitter.take().map_or_else(|| all_answer(self.characters.finish()), ReplySplitter::finish);
+        self.show(rest)?;
+        let held = self.stops.finish();
+        self.screen.answer(&held)?;
+        self.reply.answer += &held;
+        self.screen.end_line()?;
+        if self.reply.answer.is_empty() && !self.reply.reasoning.is_empty() {
+            match ending {
+                Some(Ending::Limit) => note("warning: the reasoning took every token; raise -n to get an answer"),
+                Some(Ending::Complete) => note("warning: the model reasoned and gave no answer"),
+                _ => {}
+            }
         }
-        match failure {
-            Some(error @ Error::ContextFull { .. }) => Err(error).context("the answer is cut short"),
-            Some(error) => Err(error.into()),
-            None => Ok(answer),
+        if self.settings.verbose {
+            note(self.timings);
+        }
+        Ok((self.reply, self.timings))
+    }
+}
+
+fn all_answer(text: String) -> Reply {
+    let mut reply = Reply::default();
+    reply.answer = text;
+    reply
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Timings {
+    /// The tokens of the prompt that the session already had.
+    reused: usize,
+    prefill: Phase,
+    decode: Phase,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Phase {
+    tokens: usize,
+    time: Duration,
+}
+
+impl Phase {
+    /// Counts the time since `clock`, and moves it on.
+    fn add(&mut self, tokens: usize, clock: &mut Instant) {
+        let before = std::mem::replace(clock, Instant::now());
+        self.tokens += tokens;
+        self.time += *clock - before;
+    }
+}
+
+impl fmt::Display for Phase {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.tokens, self.time.as_secs_f64()) {
+            (0, _) => write!(f, "0 tokens"),
+            (tokens, seconds) => {
+                write!(f, "{tokens} tokens in {seconds:.2} s, {:.1} a second", tokens as f64 / seconds)
+            }
         }
     }
 }
 
-fn show(text: &str, answer: &mut String) -> io::Result<()> {
-    answer.push_str(text);
-    let mut out = io::stdout().lock();
-    if out.is_terminal() { write!(out, "{}", harmless(&text.replace('\r', ""))) } else { write!(out, "{text}") }?;
-    out.flush()
-}
-
-/// `times` has the start, then each token's arrival. The first token comes out of the prompt's own step.
-fn report(prompt: usize, times: &[Instant]) {
-    let line = |phase: &str, tokens: usize, from: &Instant, to: &Instant| {
-        let seconds = (*to - *from).as_secs_f64();
-        note(format_args!("{phase}: {tokens} tokens in {seconds:.2} s, {:.1} a second", tokens as f64 / seconds));
-    };
-    if let [start, first, rest @ ..] = times {
-        line("prefill", prompt, start, first);
-        rest.last().inspect(|last| line("decode", rest.len(), first, last));
+impl fmt::Display for Timings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "prefill: {}", self.prefill)?;
+        if self.reused > 0 {
+            write!(f, "; {} reused", self.reused)?;
+        }
+        write!(f, "\ndecode: {}", self.decode)
     }
 }

@@ -1,0 +1,165 @@
+//! The chat, on a pseudo-terminal.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::process::{Child, Command};
+
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::pty::openpty;
+
+use super::{TEMPLATE, parrot};
+use crate::support::scratch;
+
+/// Only a hung chat waits this long.
+const PATIENCE_MS: u16 = 60_000;
+/// The editor turns bracketed paste on when it starts to read, and off when it has a line.
+const READING: &str = "\x1b[?2004h";
+const HAS_LINE: &str = "\x1b[?2004l";
+
+struct Terminal {
+    child: Child,
+    master: File,
+    unread: Vec<u8>,
+}
+
+impl Terminal {
+    /// The history is kept beside the model.
+    fn open(model: &Path, args: &[&str]) -> Self {
+        let pty = openpty(None, None).unwrap();
+        let slave = || pty.slave.try_clone().unwrap();
+        // Ctrl-C becomes a signal only on a process's controlling terminal.
+        let mut command = Command::new("setsid");
+        command.args(["--ctty", env!("CARGO_BIN_EXE_onecopy"), "run"]).arg(model).args(["--device", "cpu"]).args(args);
+        command.env("TERM", "xterm").env_remove("NO_COLOR").env("ONECOPY_CACHE", model.with_extension("cache"));
+        let child = command.stdin(slave()).stdout(slave()).stderr(slave()).spawn().unwrap();
+        let mut terminal = Self { child, master: pty.master.into(), unread: Vec::new() };
+        terminal.until(READING);
+        terminal
+    }
+
+    /// What is printed before `text` next is.
+    fn until(&mut self, text: &str) -> String {
+        loop {
+            if let Some(at) = self.unread.windows(text.len()).position(|window| window == text.as_bytes()) {
+                let read: Vec<_> = self.unread.drain(..at + text.len()).take(at).collect();
+                return String::from_utf8(read).unwrap().replace('\r', "");
+            }
+            let ready = poll(&mut [PollFd::new(self.master.as_fd(), PollFlags::POLLIN)], PATIENCE_MS) == Ok(1);
+            let mut buffer = [0; 4096];
+            let count = if ready { self.master.read(&mut buffer).unwrap_or(0) } else { 0 };
+            assert!(count > 0, "no {text:?} after {:?}", String::from_utf8_lossy(&self.unread));
+            self.unread.extend(&buffer[..count]);
+        }
+    }
+
+    fn press(&mut self, keys: &str) {
+        self.master.write_all(keys.as_bytes()).unwrap();
+    }
+
+    /// Types `keys` and Enter, and returns what is printed before the next prompt.
+    fn say(&mut self, keys: &str) -> String {
+        self.press(&format!("{keys}\r"));
+        self.until(HAS_LINE);
+        self.until(READING).trim().to_owned()
+    }
+
+    #[track_caller]
+    fn expect(&mut self, keys: &str, words: &[&str]) {
+        let printed = self.say(keys);
+        assert!(words.iter().all(|word| printed.contains(word)), "{keys:?} gave {printed:.2000}");
+    }
+
+    fn leave(mut self, keys: &str) {
+        self.press(keys);
+        self.until(HAS_LINE);
+        assert!(self.child.wait().unwrap().success());
+    }
+}
+
+impl Drop for Terminal {
+    fn drop(&mut self) {
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+    }
+}
+
+#[test]
+fn a_conversation_reads_only_what_is_new() {
+    let mut chat = Terminal::open(&parrot("chat", TEMPLATE), &["--no-history"]);
+    assert_eq!(chat.say("one"), "\x1b[2mHmm.\x1b[0m\n\nYes.");
+    // BOS, `[u]one` and `>`.
+    chat.expect("/stats", &["1 turn\n", "prefill: 8 tokens"]);
+    // The reasoning is not in the history: `[a]`, `Yes.`, `[u]`, three lines and `>`.
+    chat.expect("\"\"\"a\r\rb\"\"\"", &["Yes."]);
+    chat.expect("/stats", &["2 turns", "prefill: 12 tokens", "7 reused"]);
+    chat.expect("\x1b[200~a\r\rb\x1b[201~", &["Yes."]);
+    chat.expect("/stats", &["3 turns", "prefill: 12 tokens", "18 reused"]);
+
+    chat.expect("/system Be brief.", &["is set"]);
+    chat.expect("/clear", &["cleared"]);
+    chat.expect("/system", &["Be brief."]);
+    chat.say("/think off");
+    // Left, and a letter put in.
+    assert_eq!(chat.say("ac\x1b[Db"), "Yes.");
+    chat.expect("/stats", &["1 turn\n", "prefill: 18 tokens", "2 reused"]);
+    chat.expect("/help", &["/clear", "/bye"]);
+    chat.expect("/what", &["no command /what"]);
+    chat.leave("/bye\r");
+}
+
+#[test]
+fn history_outlives_a_chat() {
+    let _ = std::fs::remove_dir_all(scratch("history.cache"));
+    let model = parrot("history", TEMPLATE);
+    let mut chat = Terminal::open(&model, &[]);
+    chat.say("/system kept");
+    chat.say(" /system not kept");
+    chat.leave("\x04");
+    let mut chat = Terminal::open(&model, &[]);
+    chat.say("\x1b[A");
+    assert_eq!(chat.say("/system"), "kept");
+}
+
+#[test]
+fn ctrl_c_stops_the_answer_and_not_the_chat() {
+    let mut chat = Terminal::open(&parrot("endless", &TEMPLATE.replace('>', "~")), &["--no-history"]);
+    // The terminal holds far less than the answer, which thus waits for us.
+    chat.press("go\r");
+    chat.until("lala");
+    chat.press("\x03");
+    chat.until("Stopped.");
+    chat.until(READING);
+    chat.press("half a line\x03");
+    chat.until(READING);
+    chat.expect("/stats", &["1 turn\n"]);
+    chat.leave("\x04");
+}
+
+#[test]
+fn old_turns_go_only_with_notice() {
+    let mut chat = Terminal::open(&parrot("full", TEMPLATE), &["--no-history", "--ctx", "64", "--no-think"]);
+    // A turn has 17 tokens.
+    for _ in 0..3 {
+        assert_eq!(chat.say("0123456789"), "Yes.");
+    }
+    chat.expect(&"x".repeat(70), &["needs 75 tokens", "holds 64", "left out"]);
+    chat.expect("/stats", &["3 turns"]);
+    chat.expect("0123456789", &["context of 64 tokens is full: dropping the oldest 2 turns, keeping 1 turn.", "Yes."]);
+    chat.expect("/stats", &["2 turns"]);
+}
+
+#[test]
+fn an_answer_that_fills_the_context_goes_on_while_old_turns_can_make_way() {
+    let mut chat = Terminal::open(
+        &parrot("overlong", &TEMPLATE.replace('>', "~")),
+        &["--no-history", "--ctx", "32", "--no-think"],
+    );
+    chat.say("a");
+    chat.say("/think on");
+    let printed = chat.say("b");
+    let lines = Vec::from_iter(printed.lines().map(|line| (line.len() / 1000, &line[..20])));
+    // With the first turn the prompt has 14 tokens, and without it 6. The last token of an answer takes no room.
+    let (word, dropping, cut) = ("lalalalalalalalalala", "The context of 32 to", "This turn alone fill");
+    assert_eq!(lines, [(19, word), (0, dropping), (8, word), (0, cut)]);
+}
