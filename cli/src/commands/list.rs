@@ -1,7 +1,6 @@
 //! `onecopy list`: the models on this machine, and whether each fits it.
 
 use std::io::{self, Write};
-use std::num::NonZero;
 
 use anyhow::Result;
 use rayon::prelude::*;
@@ -11,8 +10,6 @@ use crate::loading::{self, ModelArgs};
 use crate::stores::{self, Description, Fit, Store, Stores};
 use crate::text::{harmless, mib, note, print_json};
 
-/// Each holds a vocabulary, and the memory that they take is missing from what the plans see.
-const MAX_THREADS: usize = 4;
 const HEADINGS: Row = ["NAME", "STORE", "SIZE", "FAMILY", "QUANT", "FITS"];
 /// Of a family, which is text from a file.
 const LONGEST_CELL: usize = 24;
@@ -32,11 +29,9 @@ pub fn run(args: Args) -> Result<()> {
     let options = args.placement.options(&args.placement.devices.choose()?);
     let stores = Stores::from_env();
     loading::warn_of(stores.ollama.problems());
-    let threads = std::thread::available_parallelism().map_or(1, NonZero::get).min(MAX_THREADS);
     let entries = stores.entries();
-    let described = || entries.par_iter().map(|entry| stores::describe(entry, &options)).collect();
     let described: onecopy::Result<Vec<_>> =
-        rayon::ThreadPoolBuilder::new().num_threads(threads).build()?.install(described);
+        entries.par_iter().map(|entry| stores::describe(entry, &options)).collect();
     let models: Vec<_> = described?.into_iter().flatten().collect();
 
     let folders = stores.folders().into_iter().map(|(store, path)| (store, path.to_string_lossy()));

@@ -57,7 +57,7 @@ pub fn describe(entry: &Entry, options: &Options) -> onecopy::Result<Option<Desc
         fit,
     };
     let preview = match &entry.model {
-        Ok(model) => model.preview(),
+        Ok(model) => model.outline(),
         Err(error) if matches!(error.downcast_ref(), Some(Error::Unsupported(_))) => {
             return Ok(Some(undescribed(Fit::Unsupported { reason: format!("{error:#}") })));
         }
@@ -104,7 +104,10 @@ fn fit(header: &Header, stored_context: Option<usize>, asked: &Options) -> oneco
         Err(error @ Error::Unsupported(_)) => return Ok(Fit::Unsupported { reason: error.to_string() }),
         Err(error) => return Ok(Fit::Damaged { reason: error.to_string() }),
     };
-    Ok(Tokenizer::new(header.metadata()).map_or_else(|error| Fit::Unsupported { reason: error.to_string() }, |_| fit))
+    Ok(match Tokenizer::supports(header.metadata()) {
+        Ok(()) => fit,
+        Err(error) => Fit::Unsupported { reason: error.to_string() },
+    })
 }
 
 fn placed(plan: &Plan) -> Fit {

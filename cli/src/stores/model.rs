@@ -39,12 +39,15 @@ impl LocalModel {
     }
 
     pub fn open(&self) -> Result<(Gguf, Preset)> {
-        let file = match &self.files[..] {
-            [path] => Gguf::open(path)?,
-            shards => Gguf::open_shards(shards)?,
-        };
+        let file = Gguf::open_files(&self.files)?;
         let preset = self.preset.clone().within_limits_of(file.header());
         Ok((file, preset))
+    }
+
+    /// As [`Self::preview`], but quick, because the header may lack its vocabulary.
+    pub(super) fn outline(&self) -> Result<Preview> {
+        let Ok(header) = Gguf::read_outline(&self.files) else { return self.preview() };
+        Ok(Preview { preset: self.preset.clone().within_limits_of(&header), header, damage: None })
     }
 
     pub fn preview(&self) -> Result<Preview> {

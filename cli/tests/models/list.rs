@@ -63,6 +63,9 @@ fn a_model_that_would_not_run_says_why_and_spoils_nothing() {
     home.create("d/fine", &[("model", &model)]);
     home.write(&format!(".ollama/models/{LIBRARY}/e/manifest"), "<html>");
     home.create("f/tokenizer", &[("model", &with("tokenizer.ggml.model", "rwkv"))]);
+    let mut splitter = Draft::small();
+    splitter.metadata.set("tokenizer.ggml.model", "gpt2").set("tokenizer.ggml.pre", "novel");
+    home.create("g/splitter", &[("model", &splitter.bytes())]);
     home.write(".lmstudio/models/them/empty/empty.gguf", "");
     let expected = [
         ("acme/tiny:Q8_0", "damaged", "00001-of-00002.gguf\" is missing"),
@@ -72,6 +75,7 @@ fn a_model_that_would_not_run_says_why_and_spoils_nothing() {
         ("d:fine", "cpu", ""),
         ("e:manifest", "damaged", "its manifest"),
         ("f:tokenizer", "unsupported", "rwkv"),
+        ("g:splitter", "unsupported", "novel"),
         ("them/empty:empty.gguf", "damaged", "empty"),
     ];
     let (models, table) = (listed(&home, &[], &["name", "fit", "reason"]), stdout(&mut home.onecopy(&["list"])));
@@ -80,8 +84,8 @@ fn a_model_that_would_not_run_says_why_and_spoils_nothing() {
         assert_eq!([&model[0], &model[1]], [name, fit]);
         assert!(model[2].as_str().unwrap_or_default().contains(cause) && table.contains(cause), "{model}");
     }
-    // Headings, eight rows, a gap and seven reasons.
-    assert!(table.lines().count() == 17 && !table.contains('\x1b'), "{table}");
+    // Headings, nine rows, a gap and eight reasons.
+    assert!(table.lines().count() == 19 && !table.contains('\x1b'), "{table}");
 }
 
 #[test]

@@ -4,6 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use super::header::Keys;
 use super::shards::Split;
 use super::{Header, ShardName, Tensor};
 use crate::{Error, Result};
@@ -42,14 +43,13 @@ impl fmt::Debug for Gguf {
 impl Gguf {
     /// Reads the header and checks that the file is whole. Given any shard, it opens them all: see [`ShardName`].
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let (parts, header) = open_with_siblings(path.as_ref())?;
-        Self::whole(path.as_ref(), parts, header)
+        Self::open_files(&[path.as_ref().to_owned()])
     }
 
-    /// Opens a model from all of its files, whatever their names and order.
-    pub fn open_shards(paths: &[PathBuf]) -> Result<Self> {
-        let (parts, header) = open_together(paths, None)?;
-        Self::whole(&paths[0], parts, header)
+    /// Opens a model from one path, as [`Self::open`] does, or from all its shards, whatever their names and order.
+    pub fn open_files(paths: &[PathBuf]) -> Result<Self> {
+        let (parts, header) = open_whole(paths, Keys::All)?;
+        Ok(Self { path: paths[0].clone(), data: Data::Files(parts), header })
     }
 
     /// A model with no file: `generate` is given each read's tensor and start, and fills its bytes.
@@ -59,15 +59,13 @@ impl Gguf {
 
     /// The header that [`Self::open`] would give, from files whose tensor data may be missing.
     pub fn read_header(path: impl AsRef<Path>) -> Result<Header> {
-        Ok(open_with_siblings(path.as_ref())?.1)
+        Ok(open_with_siblings(path.as_ref(), Keys::All)?.1)
     }
 
-    fn whole(path: &Path, parts: Vec<Part>, header: Header) -> Result<Self> {
-        if let Some(part) = parts.iter().find(|part| part.length < part.needs) {
-            let cause = Error::Truncated { expected: part.needs, actual: part.length };
-            return Err(if parts.len() > 1 { cause.in_shard(&file_name(&part.path)) } else { cause });
-        }
-        Ok(Self { path: path.to_owned(), data: Data::Files(parts), header })
+    /// The header that [`Self::open_files`] would give, less the vocabulary. It is enough to plan with, and many times
+    /// quicker to read.
+    pub fn read_outline(paths: &[PathBuf]) -> Result<Header> {
+        Ok(open_whole(paths, Keys::Outline)?.1)
     }
 
     /// The path it was opened by; empty if it is generated.
@@ -115,7 +113,19 @@ impl Gguf {
     }
 }
 
-fn open_one(path: &Path) -> Result<(Part, Header)> {
+fn open_whole(paths: &[PathBuf], keys: Keys) -> Result<(Vec<Part>, Header)> {
+    let (parts, header) = match paths {
+        [path] => open_with_siblings(path, keys)?,
+        _ => open_together(paths, keys, None)?,
+    };
+    if let Some(part) = parts.iter().find(|part| part.length < part.needs) {
+        let cause = Error::Truncated { expected: part.needs, actual: part.length };
+        return Err(if parts.len() > 1 { cause.in_shard(&file_name(&part.path)) } else { cause });
+    }
+    Ok((parts, header))
+}
+
+fn open_one(path: &Path, keys: Keys) -> Result<(Part, Header)> {
     let failed = |cause| Error::Io { path: path.to_owned(), cause };
     // Asked before opening, since opening a named pipe waits for a writer.
     let kind = path.metadata().map_err(failed)?.file_type();
@@ -126,12 +136,12 @@ fn open_one(path: &Path) -> Result<(Part, Header)> {
     #[allow(unsafe_code, reason = "mapping is how the header is read without knowing its length")]
     // SAFETY: the mapping is read-only and ends with this call; it assumes that nobody rewrites the file meanwhile.
     let mapped = unsafe { memmap2::Mmap::map(&file) }.map_err(failed)?;
-    let header = Header::parse(&mapped)?;
+    let header = Header::parse_keys(&mapped, keys)?;
     Ok((Part { path: path.to_owned(), file, length: mapped.len() as u64, needs: header.data_end() }, header))
 }
 
-fn open_with_siblings(path: &Path) -> Result<(Vec<Part>, Header)> {
-    let (part, header) = open_one(path)?;
+fn open_with_siblings(path: &Path, keys: Keys) -> Result<(Vec<Part>, Header)> {
+    let (part, header) = open_one(path, keys)?;
     let Some(split @ Split { number, count, .. }) = Split::of(&header)? else { return Ok((vec![part], header)) };
     // A link's own name comes first: in a cache, it leads to a file that is named by its hash.
     let siblings = siblings(path).or_else(|| siblings(&path.canonicalize().ok()?));
@@ -141,7 +151,7 @@ fn open_with_siblings(path: &Path) -> Result<(Vec<Part>, Header)> {
     if let Some(first) = missing.next() {
         return Err(Error::MissingShards { first: file_name(first), missing: 1 + missing.count(), count });
     }
-    open_together(&paths, Some((number - 1, (part, header))))
+    open_together(&paths, keys, Some((number - 1, (part, header))))
 }
 
 /// The shard's own name, and the paths of all its model's shards.
@@ -151,13 +161,17 @@ fn siblings(path: &Path) -> Option<(String, Vec<PathBuf>)> {
 }
 
 /// `opened` is one of `paths` that need not be read again, with its place among them.
-fn open_together(paths: &[PathBuf], mut opened: Option<(usize, (Part, Header))>) -> Result<(Vec<Part>, Header)> {
+fn open_together(
+    paths: &[PathBuf],
+    keys: Keys,
+    mut opened: Option<(usize, (Part, Header))>,
+) -> Result<(Vec<Part>, Header)> {
     let mut parts = Vec::new();
     let header = Header::join(paths.iter().enumerate().map(|(place, path)| {
         let name = file_name(path);
         let (part, header) = match opened.take_if(|(at, _)| *at == place) {
             Some((_, opened)) => opened,
-            None => open_one(path).map_err(|cause| if paths.len() > 1 { cause.in_shard(&name) } else { cause })?,
+            None => open_one(path, keys).map_err(|cause| cause.in_shard(&name))?,
         };
         parts.push(part);
         Ok::<_, Error>((name, header))

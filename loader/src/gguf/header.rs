@@ -9,6 +9,9 @@ use super::{Metadata, Value};
 use crate::quant::Format;
 use crate::{Error, Result};
 
+/// The largest vocabularies, with their types and merges, have about a million.
+const MAX_VALUES: usize = 8 << 20;
+
 /// A tensor type as the file numbers it, which may be one that no kernel reads.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct TensorType(pub u32);
@@ -62,15 +65,27 @@ pub struct Header {
     by_name: HashMap<String, usize>,
 }
 
+/// Which keys to read.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Keys {
+    All,
+    /// All but the tokenizer's arrays, which take nearly all the time.
+    Outline,
+}
+
 impl Header {
     /// Parses the start of a file. [`Error::TruncatedHeader`] means that `bytes` ends too soon.
     pub fn parse(bytes: &[u8]) -> Result<Self> {
+        Self::parse_keys(bytes, Keys::All)
+    }
+
+    pub(super) fn parse_keys(bytes: &[u8], keys: Keys) -> Result<Self> {
         let version = version(bytes)?;
         let mut rest = &bytes[8..];
         // gguf-rs-lib refuses version 2, which differs from 3 in this field alone.
         let counts = raw::GGUFHeader::read_from(&mut b"GGUF\x03\0\0\0".chain(&mut rest))?;
         counts.validate_comprehensive()?;
-        let metadata = read_metadata(&mut rest, counts.metadata_kv_count)?;
+        let metadata = read_metadata(&mut rest, counts.metadata_kv_count, keys)?;
         let alignment = metadata.tensor_alignment()? as u64;
         let listed = (0..counts.tensor_count).map(|_| Listed::read(&mut rest));
         let listed = listed.collect::<Result<Vec<_>>>()?;
@@ -146,9 +161,7 @@ fn version(bytes: &[u8]) -> Result<u32> {
 }
 
 /// gguf-rs-lib parses each value. It would call a key such as `gpt-oss.block_count` damage, so we read the keys.
-fn read_metadata(rest: &mut &[u8], count: u64) -> Result<raw::Metadata> {
-    /// The largest vocabularies, with their types and merges, have about a million.
-    const MAX_VALUES: usize = 8 << 20;
+fn read_metadata(rest: &mut &[u8], count: u64, keys: Keys) -> Result<raw::Metadata> {
     fn values_in(value: &Value) -> usize {
         if let Value::Array(array) = value { 1 + array.iter().map(values_in).sum::<usize>() } else { 1 }
     }
@@ -156,6 +169,14 @@ fn read_metadata(rest: &mut &[u8], count: u64) -> Result<raw::Metadata> {
     for _ in 0..count {
         let key = take_name(rest, "key", raw::GGUF_MAX_METADATA_KEY_LENGTH as u64)?;
         let kind = raw::GGUFValueType::from_u32(u32::from_le_bytes(take(rest)?))?;
+        if keys == Keys::Outline
+            && kind == raw::GGUFValueType::Array
+            && key.starts_with("tokenizer.")
+            && let Some((after, skipped)) = past_array(rest, MAX_VALUES - values)
+        {
+            (*rest, values) = (after, values + skipped);
+            continue;
+        }
         let value = Value::read_from(rest, kind)?;
         values += values_in(&value);
         if values > MAX_VALUES {
@@ -167,6 +188,25 @@ fn read_metadata(rest: &mut &[u8], count: u64) -> Result<raw::Metadata> {
         metadata.insert(key.to_owned(), value);
     }
     Ok(metadata)
+}
+
+/// What follows a whole array of at most `most` strings or 32-bit numbers, and how many it has.
+fn past_array(mut rest: &[u8], most: usize) -> Option<(&[u8], usize)> {
+    use raw::GGUFValueType::{F32, I32, String, U32};
+    let length = |rest: &mut &[u8]| usize::try_from(u64::from_le_bytes(take(rest).ok()?)).ok();
+    let kind = raw::GGUFValueType::from_u32(u32::from_le_bytes(take(&mut rest).ok()?)).ok()?;
+    let count = length(&mut rest).filter(|&count| count <= most)?;
+    match kind {
+        F32 | I32 | U32 => rest = rest.get(count * 4..)?,
+        String => {
+            for _ in 0..count {
+                let bytes = length(&mut rest)?;
+                rest = rest.get(bytes..)?;
+            }
+        }
+        _ => return None,
+    }
+    Some((rest, count))
 }
 
 fn take_name<'a>(rest: &mut &'a [u8], of: &str, max_bytes: u64) -> Result<&'a str> {

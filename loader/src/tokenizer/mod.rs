@@ -47,11 +47,7 @@ enum Model {
 impl Tokenizer {
     /// Builds the tokenizer that a file's `tokenizer.ggml.*` keys describe.
     pub fn new(metadata: &Metadata) -> Result<Self> {
-        let is_sentencepiece = match metadata.require("tokenizer.ggml.model")? {
-            "gpt2" => false,
-            "llama" | "gemma4" => true,
-            other => return Err(Error::UnsupportedTokenizer(printable(other))),
-        };
+        let is_sentencepiece = is_sentencepiece(metadata)?;
         let mut warnings = Vec::new();
         let mut vocabulary = Vocabulary::new(metadata)?;
         let mut markers = Markers::resolve(metadata, &mut vocabulary, is_sentencepiece, &mut warnings)?;
@@ -79,6 +75,15 @@ impl Tokenizer {
             markers,
             warnings,
         })
+    }
+
+    /// Succeeds if the file's kind of tokenizer and its splitter are known. The vocabulary is not looked at.
+    pub fn supports(metadata: &Metadata) -> Result<()> {
+        let is_bpe = !is_sentencepiece(metadata)?;
+        match metadata.get::<&str>("tokenizer.ggml.pre")? {
+            Some(name) if is_bpe && !name.is_empty() => splitter::Scheme::named(name).map(drop),
+            _ => Ok(()),
+        }
     }
 
     /// How many tokens the vocabulary has. The embedding may have more rows than this, or fewer.
@@ -196,6 +201,14 @@ impl fmt::Debug for Tokenizer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Tokenizer").field("len", &self.len()).field("markers", &self.markers).finish_non_exhaustive()
     }
+}
+
+fn is_sentencepiece(metadata: &Metadata) -> Result<bool> {
+    Ok(match metadata.require("tokenizer.ggml.model")? {
+        "gpt2" => false,
+        "llama" | "gemma4" => true,
+        other => return Err(Error::UnsupportedTokenizer(printable(other))),
+    })
 }
 
 fn pieces(vocabulary: &Vocabulary, model: &Model) -> Packed {

@@ -57,6 +57,24 @@ fn versions_2_and_3_are_read() {
 }
 
 #[test]
+fn an_outline_lacks_only_the_vocabulary() {
+    let keys = json!({
+        "tokenizer.ggml.tokens": ["a", "", "café"], "tokenizer.ggml.scores": [0.5, 1.5, 2.5],
+        "tokenizer.ggml.token_type": [1, 1, 1], "tokenizer.ggml.model": "llama", "llama.heads": [4, 2],
+    });
+    let mut bytes = Draft::with_keys(&keys).tensor("a", &[8], F32, 0).bytes(3);
+    bytes.resize(bytes.len().next_multiple_of(32) + 32, 0);
+    let outline = |bytes: &[u8]| Gguf::read_outline(&[stored(bytes).path().into()]);
+    let header = outline(&bytes).unwrap();
+    assert_eq!(header.tensors(), open(&bytes).unwrap().header().tensors());
+    let kept = header.metadata().entries().into_iter().map(|(key, _)| key);
+    assert_eq!(Vec::from_iter(kept), ["llama.heads", "tokenizer.ggml.model"]);
+    for len in 0..bytes.len() {
+        assert_eq!(message(outline(&bytes[..len])), message(open(&bytes[..len])));
+    }
+}
+
+#[test]
 fn a_second_reader_agrees() {
     // Named one by one, since gguf-rs has the wrong size for some other formats.
     let formats = [Format::F32, Format::F16, Format::Q5_0, Format::Q8_0, Format::Q4_K, Format::Q6_K];

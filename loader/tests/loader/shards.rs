@@ -67,7 +67,7 @@ fn renamed_shards_open_only_together() {
     let [x, y, z] = ["x", "y", "z"].map(|name| folder.path().join(name));
     paths.iter().zip([&x, &y, &z]).for_each(|(from, to)| fs::rename(from, to).unwrap());
     assert!(message(Gguf::open(&y)).contains("it is shard 2 of 3; name it NAME-00002-of-00003.gguf"));
-    let open = |paths: &[&PathBuf]| Gguf::open_shards(&Vec::from_iter(paths.iter().copied().cloned()));
+    let open = |paths: &[&PathBuf]| Gguf::open_files(&Vec::from_iter(paths.iter().copied().cloned()));
     assert_whole(&open(&[&z, &x, &y]).unwrap());
     assert!(message(open(&[&x, &y])).contains("\"x\" is one of 3 shards, not of 2"));
     assert!(message(open(&[&x, &y, &y])).contains("are both shard 2"));
