@@ -1,80 +1,102 @@
 //! The pieces that families share.
 
-use crate::program::{Activation, Attention, Builder, Role, Rope, RopeLayout, StageBuilder, Value};
-use crate::{Error, Result};
+use crate::Result;
+use crate::program::{Activation, Attention, Builder, Experts, Keys, Role, StageBuilder, Value};
 
-pub fn norm_epsilon(model: &Builder<'_>) -> Result<f32> {
-    model.positive("attention.layer_norm_rms_epsilon", None)
-}
-
-/// The heads and RoPE that the file's keys describe.
-pub fn attention_from_keys(model: &mut Builder<'_>, layout: RopeLayout) -> Result<Attention> {
-    let heads = model.count("attention.head_count")?;
-    let head_size = model.count_or("attention.key_length", model.width() / heads)?;
-    let stretch = match model.key("rope.scaling.type")? {
-        Some("none") => 1.0,
-        // Files from before `rope.scaling` have `rope.scale_linear`, and a factor of 0 means none.
-        None | Some("linear") => match model.key("rope.scaling.factor")?.or(model.key("rope.scale_linear")?) {
-            None | Some(0.0) => 1.0,
-            factor => model.positive("rope.scaling.factor", factor)?,
-        },
-        Some(other) => return Err(Error::Unsupported(format!("RoPE scaling {other:?}"))),
-    };
-    let dimensions = model.count_or("rope.dimension_count", head_size)?;
-    let rope = Rope {
-        layout,
-        dimensions,
-        base: model.positive("rope.freq_base", Some(10_000.0))?,
-        stretch,
-        factors: model.optional_vector("rope_freqs.weight", dimensions / 2)?,
-    };
-    let kv_heads = model.count_or("attention.head_count_kv", heads)?;
-    Ok(Attention { heads, kv_heads, head_size, scale: (head_size as f32).sqrt().recip(), rope })
-}
-
-pub fn input(model: &mut Builder<'_>) -> Result<()> {
-    model.stage(Role::Input, |stage| stage.embed("token_embd"))
+pub fn input(model: &mut Builder<'_>, scale: f32) -> Result<()> {
+    model.stage(Role::Input, |stage| stage.embed("token_embd", scale)).map(drop)
 }
 
 /// Without an `output` tensor, the embedding is the output matrix too.
 pub fn output(model: &mut Builder<'_>, epsilon: f32) -> Result<()> {
     let matrix = if model.has("output.weight") { "output" } else { "token_embd" };
-    model.stage(Role::Output, |stage| {
+    let cap = model.optional_positive("final_logit_softcapping")?;
+    let built = model.stage(Role::Output, |stage| {
         let x = stage.rms_norm(Value::RESIDUAL, "output_norm", epsilon)?;
-        stage.linear(x, matrix, None)
+        let logits = stage.linear(x, matrix, None)?;
+        Ok(cap.map_or(logits, |cap| stage.softcap(logits, cap)))
+    });
+    built.map(drop)
+}
+
+/// A stage that adds `branch` of the normed residual stream to that stream. Returns its index.
+pub fn residual(
+    model: &mut Builder<'_>,
+    role: Role,
+    (norm, epsilon): (&str, f32),
+    branch: impl FnOnce(&mut StageBuilder<'_, '_>, Value) -> Result<Value>,
+) -> Result<usize> {
+    model.stage(role, |stage| {
+        let x = stage.rms_norm(Value::RESIDUAL, norm, epsilon)?;
+        let x = branch(stage, x)?;
+        Ok(stage.add(Value::RESIDUAL, x))
     })
 }
 
-pub fn self_attention(stage: &mut StageBuilder<'_, '_>, x: Value, attention: &Attention) -> Result<Value> {
-    let query = stage.linear(x, "attn_q", Some(attention.heads * attention.head_size))?;
-    let key = stage.linear(x, "attn_k", Some(attention.kv_heads * attention.head_size))?;
-    let value = stage.linear(x, "attn_v", Some(attention.kv_heads * attention.head_size))?;
-    let mixed = stage.attention([query, key, value], attention)?;
+/// `attention` with this layer's norms of each head's query and key.
+pub fn with_head_norms(stage: &mut StageBuilder<'_, '_>, attention: &Attention, epsilon: f32) -> Result<Attention> {
+    let mut norm = |name| stage.norm_weights(name, attention.head_size, epsilon).map(Some);
+    Ok(Attention { query_norm: norm("attn_q_norm")?, key_norm: norm("attn_k_norm")?, ..attention.clone() })
+}
+
+/// The file may hold the query, key and value matrices as one.
+pub fn self_attention(stage: &mut StageBuilder<'_, '_>, x: Value, attention: Attention) -> Result<Value> {
+    let rows = [attention.heads, attention.kv_heads, attention.kv_heads].map(|heads| heads * attention.head_size);
+    let fused = stage.has("attn_qkv");
+    let mut weights = |name, rows| stage.weights(name, stage.width(x), Some(rows), 1);
+    let linears = if fused {
+        weights("attn_qkv", rows.iter().sum())?.split(rows)
+    } else {
+        [weights("attn_q", rows[0])?, weights("attn_k", rows[1])?, weights("attn_v", rows[2])?]
+    };
+    let [query, key, value] = linears.map(|linear| stage.matmul(x, linear));
+    let mixed = stage.attention(query, Keys::Own { key, value }, None, attention)?;
     stage.linear(mixed, "attn_output", Some(stage.width(x)))
 }
 
-/// Its inner width is the tensors' own: some writers leave a stale `feed_forward_length`.
-pub fn gated_feed_forward(stage: &mut StageBuilder<'_, '_>, x: Value, activation: Activation) -> Result<Value> {
-    let gate = stage.linear(x, "ffn_gate", None)?;
-    let up = stage.linear(x, "ffn_up", Some(stage.width(gate)))?;
+/// Its inner width is the tensors' own: some writers leave a stale `feed_forward_length`. `suffix` ends their names.
+pub fn feed_forward(stage: &mut StageBuilder<'_, '_>, x: Value, suffix: &str, activation: Activation) -> Result<Value> {
+    let gate = stage.linear(x, &format!("ffn_gate{suffix}"), None)?;
+    let up = stage.linear(x, &format!("ffn_up{suffix}"), Some(stage.width(gate)))?;
     let hidden = stage.gated_activation(gate, up, activation);
-    stage.linear(hidden, "ffn_down", Some(stage.width(x)))
+    stage.linear(hidden, &format!("ffn_down{suffix}"), Some(stage.width(x)))
 }
 
-/// The whole of a model whose layers are attention and SwiGLU, each after an RMS norm and added to the residual stream.
-pub fn pre_norm_decoder(model: &mut Builder<'_>, attention: &Attention) -> Result<()> {
-    let epsilon = norm_epsilon(model)?;
-    input(model)?;
-    for layer in 0..model.count("block_count")? {
-        model.stage(Role::Attention { layer }, |stage| {
-            let x = stage.rms_norm(Value::RESIDUAL, "attn_norm", epsilon)?;
-            let x = self_attention(stage, x, attention)?;
-            Ok(stage.add(Value::RESIDUAL, x))
+/// The experts' mixture for `x`, chosen by what the router makes of `routed`.
+pub fn experts(stage: &mut StageBuilder<'_, '_>, x: Value, routed: Value, activation: Activation) -> Result<Value> {
+    let (count, used) = (stage.model.count("expert_count")?, stage.model.count("expert_used_count")?);
+    let width = stage.width(x);
+    let scores = stage.linear(routed, "ffn_gate_inp", Some(count))?;
+    let [gate, up] = if stage.has("ffn_gate_up_exps") {
+        stage.halves("ffn_gate_up_exps", width, count)?
+    } else {
+        let gate = stage.weights("ffn_gate_exps", width, None, count)?;
+        let hidden = gate.matrix.rows / count;
+        [gate, stage.weights("ffn_up_exps", width, Some(hidden), count)?]
+    };
+    let down = stage.weights("ffn_down_exps", gate.matrix.rows / count, Some(width), count)?;
+    let scales = stage.optional_vector("ffn_down_exps.scale", &[count])?;
+    stage.experts(x, scores, Experts { count, used, gate, up, down, activation, scales })
+}
+
+/// The whole of a model whose layers are attention and SwiGLU, dense or in experts, each after an RMS norm.
+pub fn pre_norm_decoder(
+    model: &mut Builder<'_>,
+    epsilon: f32,
+    attention: impl Fn(&mut StageBuilder<'_, '_>) -> Result<Attention>,
+) -> Result<()> {
+    input(model, 1.0)?;
+    for layer in 0..model.layers()? {
+        residual(model, Role::Attention { layer }, ("attn_norm", epsilon), |stage, x| {
+            let attention = attention(stage)?;
+            self_attention(stage, x, attention)
         })?;
-        model.stage(Role::FeedForward { layer }, |stage| {
-            let x = stage.rms_norm(Value::RESIDUAL, "ffn_norm", epsilon)?;
-            let x = gated_feed_forward(stage, x, Activation::Silu)?;
-            Ok(stage.add(Value::RESIDUAL, x))
+        residual(model, Role::FeedForward { layer }, ("ffn_norm", epsilon), |stage, x| {
+            if stage.has("ffn_gate_inp") {
+                experts(stage, x, x, Activation::Silu)
+            } else {
+                feed_forward(stage, x, "", Activation::Silu)
+            }
         })?;
     }
     output(model, epsilon)

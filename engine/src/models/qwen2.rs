@@ -1,10 +1,10 @@
 //! Qwen2 and Qwen2.5: Llama's layers, with biases on the query, key and value, and half-split RoPE.
 
-use super::blocks;
+use super::{blocks, keys};
 use crate::Result;
 use crate::program::{Builder, RopeLayout};
 
 pub fn build(model: &mut Builder<'_>) -> Result<()> {
-    let attention = blocks::attention_from_keys(model, RopeLayout::HalfSplit)?;
-    blocks::pre_norm_decoder(model, &attention)
+    let attention = keys::attention(model, RopeLayout::HalfSplit)?;
+    blocks::pre_norm_decoder(model, keys::norm_epsilon(model)?, |_| Ok(attention.clone()))
 }

@@ -1,19 +1,25 @@
+use std::f64::consts::TAU;
+
 use onecopy_loader::gguf::Gguf;
 
 use super::Vector;
 use crate::{Error, Result};
 
-/// Rotary position embedding: pair `i` of a head, `(a, b)`, becomes `(a cos - b sin, a sin + b cos)`.
+/// Rotary position embedding: pair `i` of a head, `(a, b)`, becomes `(a cos - b sin, a sin + b cos) * magnitude`.
 #[derive(Debug, Clone)]
 pub struct Rope {
     pub layout: RopeLayout,
     /// How many of a head's first dimensions rotate; the rest pass through.
     pub dimensions: usize,
     pub base: f32,
-    /// Divides every frequency: linear scaling.
+    /// Divides every frequency, or with `yarn` only the slow ones.
     pub stretch: f32,
+    pub yarn: Option<Yarn>,
+    pub magnitude: f32,
     /// Divide each pair's frequency.
     pub factors: Option<Vector>,
+    /// Take the place of `factors` in a session whose context is longer than this.
+    pub long_factors: Option<(usize, Vector)>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -24,18 +30,45 @@ pub enum RopeLayout {
     HalfSplit,
 }
 
+/// A pair that turns `fast` times or more in the `original` context is not stretched, one that turns `slow` times or
+/// fewer is stretched fully, and those between are blended.
+#[derive(Debug, Clone, Copy)]
+pub struct Yarn {
+    pub original: usize,
+    pub fast: f32,
+    pub slow: f32,
+}
+
 impl Rope {
-    /// Each pair's angle for one position, in radians.
-    pub fn frequencies(&self, file: &Gguf) -> Result<Vec<f64>> {
+    /// With nothing scaled.
+    pub fn plain(layout: RopeLayout, dimensions: usize, base: f32) -> Self {
+        Self { layout, dimensions, base, stretch: 1.0, yarn: None, magnitude: 1.0, factors: None, long_factors: None }
+    }
+
+    /// Each pair's angle for one position, in radians, in sessions of `context` positions.
+    pub fn frequencies(&self, file: &Gguf, context: usize) -> Result<Vec<f64>> {
         let pairs = self.dimensions / 2;
-        let factors = self.factors.as_ref().map_or_else(|| Ok(vec![1.0; pairs]), |factors| factors.read(file))?;
+        let long = self.long_factors.as_ref().filter(|(original, _)| context > *original).map(|(_, factors)| factors);
+        let factors = long.or(self.factors.as_ref()).map_or_else(|| Ok(vec![1.0; pairs]), |factors| factors.read(file))?;
         let frequency = |(pair, factor): (usize, f32)| {
-            f64::from(self.base).powf(-(pair as f64) / pairs as f64) / f64::from(factor) / f64::from(self.stretch)
+            let natural = f64::from(self.base).powf(-(pair as f64) / pairs as f64) / f64::from(factor);
+            let stretched = self.stretched_share(pair);
+            natural * (1.0 - stretched + stretched / f64::from(self.stretch))
         };
         let frequencies: Vec<_> = factors.into_iter().enumerate().map(frequency).collect();
         if !frequencies.iter().all(|frequency| frequency.is_finite()) {
             return Err(Error::InvalidModel("its RoPE frequencies are not finite".into()));
         }
         Ok(frequencies)
+    }
+
+    fn stretched_share(&self, pair: usize) -> f64 {
+        let Some(Yarn { original, fast, slow }) = self.yarn else { return 1.0 };
+        let pair_that_turns = |turns: f32| {
+            (self.dimensions / 2) as f64 * (original as f64 / (TAU * f64::from(turns))).log(self.base.into())
+        };
+        let first = pair_that_turns(fast).floor().max(0.0);
+        let last = pair_that_turns(slow).ceil().min(self.dimensions as f64 - 1.0);
+        ((pair as f64 - first) / (last - first).max(1e-3)).clamp(0.0, 1.0)
     }
 }

@@ -5,11 +5,40 @@ use onecopy_loader::quant::Format;
 
 use crate::Result;
 
+/// Some of a tensor's rows: `run` from `first` on, and again every `stride`. Files fuse matrices in all these ways.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Selection {
+    pub first: usize,
+    pub run: usize,
+    pub stride: usize,
+}
+
+impl Selection {
+    pub fn all(rows: usize) -> Self {
+        Self { first: 0, run: rows, stride: rows }
+    }
+
+    /// How many it takes of a tensor's `rows`.
+    fn count(self, rows: usize) -> usize {
+        assert!(self.first + self.run <= self.stride && rows.is_multiple_of(self.stride));
+        rows / self.stride * self.run
+    }
+
+    /// Where these of its rows are in the tensor.
+    fn runs(self, rows: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        (rows.start / self.run..rows.end.div_ceil(self.run)).map(move |index| {
+            let (before, at) = (index * self.run, self.first + index * self.stride);
+            at + rows.start.saturating_sub(before)..at + self.run.min(rows.end - before)
+        })
+    }
+}
+
 /// A weight matrix in the file, with its shape checked.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Matrix {
     pub tensor: Tensor,
     pub format: Format,
+    pub selection: Selection,
     pub rows: usize,
     pub columns: usize,
 }
@@ -20,6 +49,11 @@ impl Matrix {
         self.format.bytes_for(self.columns)
     }
 
+    /// In the file.
+    pub fn bytes(&self) -> u64 {
+        self.offset_of(self.rows)
+    }
+
     /// Packed units in one row.
     pub fn row_units(&self) -> usize {
         self.columns.div_ceil(self.format.unit_weights())
@@ -28,12 +62,19 @@ impl Matrix {
     /// Replaces the contents of `into` with these rows as the file has them.
     pub fn read_rows(&self, file: &Gguf, rows: Range<usize>, into: &mut Vec<u8>) -> Result<()> {
         into.resize(rows.len() * self.row_bytes(), 0);
-        Ok(file.read(&self.tensor, self.offset_of(rows.start), into)?)
+        let mut rest = &mut into[..];
+        for run in self.selection.runs(rows) {
+            let bytes = rest.split_off_mut(..run.len() * self.row_bytes()).expect("the runs add up to the rows");
+            file.read(&self.tensor, self.offset_of(run.start), bytes)?;
+        }
+        Ok(())
     }
 
     /// Lets the system drop these rows from its file cache.
     pub fn release_rows(&self, file: &Gguf, rows: Range<usize>) {
-        file.release(&self.tensor, self.offset_of(rows.start)..self.offset_of(rows.end));
+        if let Some(all) = self.selection.runs(rows).reduce(|first, last| first.start..last.end) {
+            file.release(&self.tensor, self.offset_of(all.start)..self.offset_of(all.end));
+        }
     }
 
     fn offset_of(&self, row: usize) -> u64 {
@@ -42,19 +83,90 @@ impl Matrix {
 }
 
 /// A gain, a bias or a table of factors in the file. Executors hold it as `f32`.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Vector {
     pub tensor: Tensor,
     pub format: Format,
+    pub selection: Selection,
     pub len: usize,
+    /// Multiplies the file's values.
+    pub scale: f32,
 }
 
 impl Vector {
     pub fn read(&self, file: &Gguf) -> Result<Vec<f32>> {
-        let mut bytes = vec![0; self.format.bytes_for(self.len)];
+        let mut values = vec![0.0; self.len / self.selection.run * self.selection.stride];
+        let mut bytes = vec![0; self.format.bytes_for(values.len())];
         file.read(&self.tensor, 0, &mut bytes)?;
-        let mut values = vec![0.0; self.len];
         self.format.decode(&bytes, &mut values);
-        Ok(values)
+        Ok(self.selection.runs(0..self.len).flatten().map(|at| values[at] * self.scale).collect())
+    }
+}
+
+/// `matrix · x + bias`
+#[derive(Debug, Clone)]
+pub struct Linear {
+    pub matrix: Matrix,
+    pub bias: Option<Vector>,
+}
+
+impl Linear {
+    /// Some of the rows of a whole tensor.
+    pub fn select(&self, selection: Selection) -> Self {
+        assert_eq!(self.matrix.selection, Selection::all(self.matrix.rows));
+        let rows = selection.count(self.matrix.rows);
+        Self {
+            matrix: Matrix { selection, rows, ..self.matrix.clone() },
+            bias: self.bias.clone().map(|bias| Vector { selection, len: rows, ..bias }),
+        }
+    }
+
+    /// The matrices of a tensor whose rows are `runs[0]` of the first, `runs[1]` of the second, and so on in turn.
+    pub fn split<const N: usize>(&self, runs: [usize; N]) -> [Self; N] {
+        let stride = runs.iter().sum();
+        std::array::from_fn(|part| self.select(Selection { first: runs[..part].iter().sum(), run: runs[part], stride }))
+    }
+}
+
+/// `x / sqrt(mean(x²) + epsilon) * gain`
+#[derive(Debug, Clone)]
+pub struct Norm {
+    pub gain: Vector,
+    pub epsilon: f32,
+}
+
+/// A row for each token of the vocabulary.
+#[derive(Debug, Clone)]
+pub struct Table {
+    pub matrix: Matrix,
+    /// Multiplies the file's values.
+    pub scale: f32,
+}
+
+impl Table {
+    /// Fills `into`, which is `[tokens, columns]`, from the file.
+    pub fn look_up(&self, file: &Gguf, tokens: &[u32], into: &mut [f32]) -> Result<()> {
+        let mut bytes = Vec::new();
+        for (&token, row) in tokens.iter().zip(into.chunks_exact_mut(self.matrix.columns)) {
+            self.matrix.read_rows(file, token as usize..token as usize + 1, &mut bytes)?;
+            self.matrix.format.decode(&bytes, row);
+            row.iter_mut().for_each(|value| *value *= self.scale);
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_selection_maps_any_range_of_its_rows() {
+        let second_of_each_five = Selection { first: 2, run: 3, stride: 5 };
+        let all = [2, 3, 4, 7, 8, 9, 12, 13, 14];
+        assert_eq!(second_of_each_five.count(15), all.len());
+        for (start, end) in (0..9).flat_map(|start| (start + 1..=9).map(move |end| (start, end))) {
+            assert_eq!(second_of_each_five.runs(start..end).flatten().collect::<Vec<_>>(), all[start..end]);
+        }
     }
 }

@@ -1,0 +1,35 @@
+//! Gemma 3: a norm before and after each branch, and five layers with a sliding window to each global one.
+//! Conversion has added the 1 to each norm's gain.
+
+use super::{blocks, keys};
+use crate::Result;
+use crate::program::{Activation, Attention, Builder, Role, Rope, RopeLayout};
+
+/// The 27B alone scales its scores by its width over its heads. No key says so.
+const LAYERS_OF_27B: usize = 62;
+
+pub fn build(model: &mut Builder<'_>) -> Result<()> {
+    let (mut global, epsilon) = (keys::attention(model, RopeLayout::HalfSplit)?, keys::norm_epsilon(model)?);
+    if model.layers()? == LAYERS_OF_27B {
+        global.scale = (global.heads as f32 / model.width() as f32).sqrt();
+    }
+    let window = model.optional_count("attention.sliding_window")?;
+    let base = model.positive("rope.freq_base_swa", Some(10_000.0))?;
+    let local = Attention { window, rope: Rope::plain(global.rope.layout, global.rope.dimensions, base), ..global.clone() };
+    let sliding = keys::sliding_layers(model, 6)?;
+
+    blocks::input(model, (model.width() as f32).sqrt())?;
+    for (layer, &slides) in sliding.iter().enumerate().take(model.layers()?) {
+        blocks::residual(model, Role::Attention { layer }, ("attn_norm", epsilon), |stage, x| {
+            let attention = if slides && window.is_some() { &local } else { &global };
+            let attention = blocks::with_head_norms(stage, attention, epsilon)?;
+            let x = blocks::self_attention(stage, x, attention)?;
+            stage.rms_norm(x, "post_attention_norm", epsilon)
+        })?;
+        blocks::residual(model, Role::FeedForward { layer }, ("ffn_norm", epsilon), |stage, x| {
+            let x = blocks::feed_forward(stage, x, "", Activation::Gelu)?;
+            stage.rms_norm(x, "post_ffw_norm", epsilon)
+        })?;
+    }
+    blocks::output(model, epsilon)
+}

@@ -1,0 +1,76 @@
+//! What the file's keys say about attention, in the way that most families share.
+
+use crate::program::{Attention, Builder, Rope, RopeLayout, Yarn};
+use crate::{Error, Result};
+
+pub fn norm_epsilon(model: &Builder<'_>) -> Result<f32> {
+    model.positive("attention.layer_norm_rms_epsilon", None)
+}
+
+/// Each layer's key-value heads. A recurrent layer may have 0.
+pub fn kv_heads(model: &Builder<'_>) -> Result<Vec<u32>> {
+    let given = model.by_layer("attention.head_count_kv")?;
+    given.map_or_else(|| Ok(vec![model.count("attention.head_count")? as u32; model.layers()?]), Ok)
+}
+
+/// Attention over the whole context, with the most key-value heads that any layer has.
+pub fn attention(model: &mut Builder<'_>, layout: RopeLayout) -> Result<Attention> {
+    if model.key("attention.causal")? == Some(false) {
+        return Err(model.variant("attention that is not causal"));
+    }
+    if model.optional_positive("attn_logit_softcapping")?.is_some() {
+        return Err(model.variant("a cap on attention scores"));
+    }
+    let heads = model.count("attention.head_count")?;
+    let head_size = model.count_or("attention.key_length", model.width() / heads)?;
+    Ok(Attention {
+        heads,
+        kv_heads: model.size("attention.head_count_kv", kv_heads(model)?.into_iter().max().unwrap_or(0))?,
+        head_size,
+        scale: (head_size as f32).sqrt().recip(),
+        query_norm: None,
+        key_norm: None,
+        value_norm: None,
+        rope: rope(model, layout, head_size)?,
+        window: None,
+        sinks: None,
+    })
+}
+
+fn rope(model: &mut Builder<'_>, layout: RopeLayout, head_size: usize) -> Result<Rope> {
+    let dimensions = model.count_or("rope.dimension_count", head_size)?;
+    let mut rope = Rope::plain(layout, dimensions, model.positive("rope.freq_base", Some(10_000.0))?);
+    // Files from before `rope.scaling` have `rope.scale_linear`.
+    let factor = model.optional_positive("rope.scaling.factor")?.or(model.optional_positive("rope.scale_linear")?);
+    let original = model.optional_count("rope.scaling.original_context_length")?;
+    let original = original.unwrap_or(model.positive::<u32>("context_length", None)? as usize);
+    match (model.key("rope.scaling.type")?, factor) {
+        (Some("none"), _) | (None | Some("linear" | "yarn" | "longrope"), None) => {}
+        (None | Some("linear"), Some(factor)) => rope.stretch = factor,
+        (Some("yarn"), Some(factor)) => {
+            if model.optional_positive("rope.scaling.yarn_log_multiplier")?.is_some() {
+                return Err(model.variant("YaRN with a multiplier of its own"));
+            }
+            let fast = model.positive("rope.scaling.yarn_beta_fast", Some(32.0))?;
+            let slow = model.positive("rope.scaling.yarn_beta_slow", Some(1.0))?;
+            rope.yarn = Some(Yarn { original, fast, slow });
+            (rope.stretch, rope.magnitude) = (factor, 1.0 + 0.1 * factor.ln().max(0.0));
+        }
+        (Some(other), _) => return Err(Error::Unsupported(format!("RoPE scaling {other:?}"))),
+    }
+    rope.magnitude *= model.positive("rope.scaling.attn_factor", Some(1.0))?;
+    let mut factors = |name: &str| model.optional_vector(&format!("{name}.weight"), &[dimensions / 2]);
+    rope.factors = factors("rope_freqs")?.or(factors("rope_factors_short")?);
+    rope.long_factors = factors("rope_factors_long")?.map(|factors| (original, factors));
+    Ok(rope)
+}
+
+/// Whether each layer has a sliding window. Unless the file says otherwise, all but the last of every `period` do.
+pub fn sliding_layers(model: &Builder<'_>, period: usize) -> Result<Vec<bool>> {
+    const KEY: &str = "attention.sliding_window_pattern";
+    let period = match model.key::<u32>(KEY) {
+        Ok(given) => given.map_or(Ok(period), |period| model.size(KEY, period))?,
+        Err(_) => return Ok(model.by_layer(KEY)?.unwrap_or_default()),
+    };
+    Ok((1..=model.layers()?).map(|number| number % period != 0).collect())
+}

@@ -1,0 +1,82 @@
+//! Qwen3.5, dense or with experts: three layers of Gated DeltaNet to each one of gated attention.
+
+use super::{blocks, keys};
+use crate::program::{Activation, Attention, Builder, DeltaNet, Keys, Role, RopeLayout, StageBuilder, TAPS, Value};
+use crate::{Error, Result};
+
+pub fn build(model: &mut Builder<'_>) -> Result<()> {
+    // For text, the three sections of its RoPE all have the token's position, which makes it the ordinary one.
+    let (attention, epsilon) = (keys::attention(model, RopeLayout::HalfSplit)?, keys::norm_epsilon(model)?);
+    let interval = model.count_or("full_attention_interval", 4)?;
+    // The last blocks may be for drafting several tokens at once.
+    let (blocks, drafts) = (model.layers()?, model.optional_count("nextn_predict_layers")?.unwrap_or(0));
+    if drafts >= blocks {
+        return Err(Error::InvalidModel(format!("{drafts} of its {blocks} layers are for drafting")));
+    }
+    let layer_of = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse().ok();
+    model.skip(|name| layer_of(name).is_some_and(|layer| (blocks - drafts..blocks).contains(&layer)));
+
+    blocks::input(model, 1.0)?;
+    for layer in 0..blocks - drafts {
+        blocks::residual(model, Role::Attention { layer }, ("attn_norm", epsilon), |stage, x| {
+            if (layer + 1).is_multiple_of(interval) {
+                gated_attention(stage, x, &attention, epsilon)
+            } else {
+                delta_net(stage, x, epsilon)
+            }
+        })?;
+        blocks::residual(model, Role::FeedForward { layer }, ("post_attention_norm", epsilon), feed_forward)?;
+    }
+    blocks::output(model, epsilon)
+}
+
+fn gated_attention(stage: &mut StageBuilder<'_, '_>, x: Value, attention: &Attention, epsilon: f32) -> Result<Value> {
+    let Attention { heads, kv_heads, head_size, .. } = *attention;
+    // Each head's query is followed by its gate.
+    let both = stage.weights("attn_q", stage.width(x), Some(2 * heads * head_size), 1)?;
+    let [query, gate] = both.split([head_size; 2]).map(|linear| stage.matmul(x, linear));
+    let key = stage.linear(x, "attn_k", Some(kv_heads * head_size))?;
+    let value = stage.linear(x, "attn_v", Some(kv_heads * head_size))?;
+    let attention = blocks::with_head_norms(stage, attention, epsilon)?;
+    let mixed = stage.attention(query, Keys::Own { key, value }, Some(gate), attention)?;
+    stage.linear(mixed, "attn_output", Some(stage.width(x)))
+}
+
+fn delta_net(stage: &mut StageBuilder<'_, '_>, x: Value, epsilon: f32) -> Result<Value> {
+    let model = &stage.model;
+    let (key_heads, value_heads) = (model.count("ssm.group_count")?, model.count("ssm.time_step_rank")?);
+    let size = model.count("ssm.state_size")?;
+    if model.count("ssm.conv_kernel")? != TAPS || model.count("ssm.inner_size")? != value_heads * size {
+        return Err(model.variant(format_args!("a convolution not of {TAPS} taps, or keys and values of two sizes")));
+    }
+    let channels = (2 * key_heads + value_heads) * size;
+    let inputs = [
+        stage.linear(x, "attn_qkv", Some(channels))?,
+        stage.linear(x, "attn_gate", Some(value_heads * size))?,
+        stage.linear(x, "ssm_alpha", Some(value_heads))?,
+        stage.linear(x, "ssm_beta", Some(value_heads))?,
+    ];
+    let net = DeltaNet {
+        key_heads,
+        value_heads,
+        size,
+        tiled: true,
+        taps: stage.vector("ssm_conv1d.weight", &[TAPS, channels])?,
+        decay: stage.vector("ssm_a", &[value_heads])?,
+        alpha_bias: stage.vector("ssm_dt.bias", &[value_heads])?,
+        norm: stage.norm_weights("ssm_norm", size, epsilon)?,
+    };
+    let mixed = stage.delta_net(inputs, net)?;
+    stage.linear(mixed, "ssm_out", Some(stage.width(x)))
+}
+
+fn feed_forward(stage: &mut StageBuilder<'_, '_>, x: Value) -> Result<Value> {
+    if !stage.has("ffn_gate_inp") {
+        return blocks::feed_forward(stage, x, "", Activation::Silu);
+    }
+    let mixture = blocks::experts(stage, x, x, Activation::Silu)?;
+    let gate = stage.linear(x, "ffn_gate_inp_shexp", Some(1))?;
+    let shared = blocks::feed_forward(stage, x, "_shexp", Activation::Silu)?;
+    let shared = stage.gated_activation(gate, shared, Activation::Sigmoid);
+    Ok(stage.add(mixture, shared))
+}

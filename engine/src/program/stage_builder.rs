@@ -1,0 +1,179 @@
+use super::{
+    Activation, Attention, Builder, DeltaNet, Experts, Keys, Linear, MAX_DELTA_SIZE, MAX_EXPERTS, MAX_HEAD_SIZE,
+    MAX_USED_EXPERTS, Norm, Op, Role, Stage, Table, Value, Vector, WIDTH_MULTIPLE,
+};
+use crate::{Error, Result};
+
+/// Appends ops to one stage. Tensor names are relative to the stage's layer, and without `.weight` unless said.
+pub struct StageBuilder<'b, 'a> {
+    pub model: &'b mut Builder<'a>,
+    pub(super) stage: Stage,
+}
+
+/// Weights.
+impl StageBuilder<'_, '_> {
+    pub fn has(&self, name: &str) -> bool {
+        self.model.has(&self.full_name(&format!("{name}.weight")))
+    }
+
+    /// Lets the file have this tensor, which is not needed.
+    pub fn skip(&mut self, name: &str) {
+        self.model.skip_one(&self.full_name(&format!("{name}.weight")));
+    }
+
+    /// `name` is whole here, as in `ssm_dt.bias`.
+    pub fn vector(&mut self, name: &str, dims: &[usize]) -> Result<Vector> {
+        self.model.vector(&self.full_name(name), dims)
+    }
+
+    /// `name` is whole here.
+    pub fn optional_vector(&mut self, name: &str, dims: &[usize]) -> Result<Option<Vector>> {
+        self.model.optional_vector(&self.full_name(name), dims)
+    }
+
+    pub fn norm_weights(&mut self, name: &str, len: usize, epsilon: f32) -> Result<Norm> {
+        Ok(Norm { gain: self.vector(&format!("{name}.weight"), &[len])?, epsilon })
+    }
+
+    /// A stack of `count` matrices, and their biases if the file has any. With no `rows` given, the tensor decides.
+    pub fn weights(&mut self, name: &str, columns: usize, rows: Option<usize>, count: usize) -> Result<Linear> {
+        let matrix = self.model.matrix(&self.full_name(&format!("{name}.weight")), columns, rows, count)?;
+        let bias = self.optional_vector(&format!("{name}.bias"), &[matrix.rows / count, count])?;
+        Ok(Linear { matrix, bias })
+    }
+
+    /// A gate and an up matrix that the file holds as one, or a stack of `count` such pairs.
+    pub fn halves(&mut self, name: &str, columns: usize, count: usize) -> Result<[Linear; 2]> {
+        let both = self.weights(name, columns, None, count)?;
+        let rows = both.matrix.rows / count;
+        if !rows.is_multiple_of(2) {
+            return Err(Error::InvalidModel(format!("tensor {:?} has an odd number of rows", both.matrix.tensor.name)));
+        }
+        Ok(both.split([rows / 2; 2]))
+    }
+
+    fn full_name(&self, name: &str) -> String {
+        match self.stage.role {
+            Role::Attention { layer } | Role::FeedForward { layer } => format!("blk.{layer}.{name}"),
+            Role::Input | Role::Output => name.to_owned(),
+        }
+    }
+}
+
+/// Ops.
+impl StageBuilder<'_, '_> {
+    pub fn embed(&mut self, name: &str, scale: f32) -> Result<Value> {
+        let width = self.model.width();
+        let matrix = self.model.matrix(&format!("{name}.weight"), width, None, 1)?;
+        Ok(self.push(Op::Embed { table: Table { matrix, scale } }, width))
+    }
+
+    pub fn lookup(&mut self, table: usize, start: usize, width: usize) -> Value {
+        assert!(start + width <= self.model.tables[table].matrix.columns);
+        self.push(Op::Lookup { table, start }, width)
+    }
+
+    pub fn rms_norm(&mut self, input: Value, name: &str, epsilon: f32) -> Result<Value> {
+        let norm = self.norm_weights(name, self.width(input), epsilon)?;
+        Ok(self.norm(input, norm))
+    }
+
+    pub fn norm(&mut self, input: Value, norm: Norm) -> Value {
+        assert_eq!(self.width(input), norm.gain.len);
+        self.push(Op::RmsNorm { input, norm }, self.width(input))
+    }
+
+    /// A matrix, and its bias if the file has one. With no `rows` given, the tensor's shape decides.
+    pub fn linear(&mut self, input: Value, name: &str, rows: Option<usize>) -> Result<Value> {
+        let linear = self.weights(name, self.width(input), rows, 1)?;
+        Ok(self.matmul(input, linear))
+    }
+
+    pub fn matmul(&mut self, input: Value, linear: Linear) -> Value {
+        assert_eq!(self.width(input), linear.matrix.columns);
+        let rows = linear.matrix.rows;
+        self.push(Op::Matmul { input, linear }, rows)
+    }
+
+    pub fn attention(&mut self, query: Value, keys: Keys, gate: Option<Value>, attention: Attention) -> Result<Value> {
+        let Attention { heads, kv_heads, head_size, ref rope, window, .. } = attention;
+        if !head_size.is_multiple_of(WIDTH_MULTIPLE) || head_size > MAX_HEAD_SIZE {
+            let limits = format!("it must be a multiple of {WIDTH_MULTIPLE}, up to {MAX_HEAD_SIZE}");
+            return Err(Error::Unsupported(format!("head size {head_size}: {limits}")));
+        }
+        if !heads.is_multiple_of(kv_heads) {
+            return Err(Error::InvalidModel(format!("{heads} heads cannot share {kv_heads} key-value heads")));
+        }
+        if rope.dimensions > head_size || !rope.dimensions.is_multiple_of(8) {
+            return Err(Error::Unsupported(format!(
+                "RoPE over {} of a head's {head_size} dimensions",
+                rope.dimensions
+            )));
+        }
+        match keys {
+            Keys::Own { key, value } => assert_eq!([key, value].map(|part| self.width(part)), [kv_heads * head_size; 2]),
+            Keys::Shared { stage } => match self.model.stages[stage].attention() {
+                Some((owner, Keys::Own { .. }))
+                    if (owner.kv_heads, owner.head_size, owner.window) == (kv_heads, head_size, window) => {}
+                _ => return Err(Error::InvalidModel("layers that share a cache have different heads".into())),
+            },
+        }
+        assert!([query].iter().chain(&gate).all(|&part| self.width(part) == heads * head_size));
+        Ok(self.push(Op::Attention { query, keys, gate, attention: attention.into() }, heads * head_size))
+    }
+
+    pub fn delta_net(&mut self, inputs: [Value; 4], net: DeltaNet) -> Result<Value> {
+        let DeltaNet { key_heads, value_heads, size, .. } = net;
+        if !size.is_multiple_of(WIDTH_MULTIPLE) || size > MAX_DELTA_SIZE {
+            let limits = format!("it must be a multiple of {WIDTH_MULTIPLE}, up to {MAX_DELTA_SIZE}");
+            return Err(Error::Unsupported(format!("DeltaNet head size {size}: {limits}")));
+        }
+        if !value_heads.is_multiple_of(key_heads) {
+            return Err(Error::InvalidModel(format!("{value_heads} value heads cannot share {key_heads} key heads")));
+        }
+        assert_eq!(inputs.map(|part| self.width(part)), [net.channels(), value_heads * size, value_heads, value_heads]);
+        let [mixed, gate, alpha, beta] = inputs;
+        Ok(self.push(Op::DeltaNet { mixed, gate, alpha, beta, net: net.into() }, value_heads * size))
+    }
+
+    pub fn experts(&mut self, input: Value, scores: Value, experts: Experts) -> Result<Value> {
+        let Experts { count, used, ref gate, ref up, ref down, .. } = experts;
+        if count > MAX_EXPERTS || used > MAX_USED_EXPERTS.min(count) {
+            let limits = format!("the most is {MAX_USED_EXPERTS} of {MAX_EXPERTS}");
+            return Err(Error::Unsupported(format!("use of {used} experts of {count}: {limits}")));
+        }
+        let (width, hidden) = (self.width(input), experts.hidden());
+        let shapes = [gate, up, down].map(|linear| (linear.matrix.rows / count, linear.matrix.columns));
+        assert_eq!((shapes, self.width(scores)), ([(hidden, width), (hidden, width), (width, hidden)], count));
+        Ok(self.push(Op::Experts { input, scores, experts: experts.into() }, width))
+    }
+
+    pub fn gated_activation(&mut self, gate: Value, up: Value, activation: Activation) -> Value {
+        assert!([1, self.width(up)].contains(&self.width(gate)));
+        self.push(Op::GatedActivation { gate, up, activation }, self.width(up))
+    }
+
+    pub fn add(&mut self, left: Value, right: Value) -> Value {
+        assert_eq!(self.width(left), self.width(right));
+        self.push(Op::Add { left, right }, self.width(left))
+    }
+
+    pub fn scale(&mut self, input: Value, factor: Vector) -> Value {
+        assert_eq!(factor.len, 1);
+        self.push(Op::Scale { input, factor }, self.width(input))
+    }
+
+    pub fn softcap(&mut self, input: Value, cap: f32) -> Value {
+        self.push(Op::Softcap { input, cap }, self.width(input))
+    }
+
+    pub fn width(&self, value: Value) -> usize {
+        self.stage.widths[value.0]
+    }
+
+    fn push(&mut self, op: Op, width: usize) -> Value {
+        self.stage.ops.push(op);
+        self.stage.widths.push(width);
+        self.stage.result()
+    }
+}

@@ -1,0 +1,50 @@
+//! What executors are told about a step and its sizes, and what they answer about memory.
+
+/// How cached keys and values are stored.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Default, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum CacheType {
+    /// Half floats.
+    #[default]
+    F16,
+    /// A signed byte each, and a half-float scale for every 32: 53% of the size.
+    Q8_0,
+}
+
+/// The sizes that an executor reserves memory for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Capacity {
+    /// Positions in one session's cache.
+    pub context: usize,
+    /// Tokens in one step.
+    pub batch: usize,
+    pub cache_type: CacheType,
+}
+
+/// The most rows of logits that one pass over the output stage computes.
+pub const OUTPUT_ROWS: usize = 8;
+
+/// One session's consecutive tokens within a step. A step's rows are its sequences' tokens, in order.
+#[derive(Debug)]
+pub struct Sequence<'a, Cache> {
+    pub cache: &'a mut Cache,
+    /// Of the first token. The cache holds the earlier positions; what it holds from here on is stale.
+    pub position: usize,
+    pub tokens: usize,
+    /// Recurrent state has banks 0 and 1. A step reads this one (as zeros at position 0) and writes the other, so a
+    /// step that fails or turns out unwanted has changed nothing.
+    pub bank: usize,
+}
+
+/// The memory that one stage needs on one executor.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct StageBytes {
+    pub weights: u64,
+    /// For one session.
+    pub cache: u64,
+    /// What one checkpoint copies of that to the system's RAM: a ring, or a bank of recurrent state.
+    pub checkpoint: u64,
+    /// Of each scratch buffer. An executor's stages share them, so each is as large as its largest use.
+    pub scratch: Vec<u64>,
+}
