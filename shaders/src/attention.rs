@@ -1,8 +1,15 @@
 //! The kernels that use the cache.
 
+use minijinja::value::Serde;
+use minijinja::{Value, context};
 use serde::Serialize;
 
-use crate::Float;
+use crate::{Float, Norm};
+
+/// The most workgroups that share one head's attention for one token.
+pub const MAX_SPLITS: u32 = 64;
+/// Up to this many positions, one workgroup is done sooner than several and their merge.
+const UNSPLIT: u32 = 256;
 
 /// The heads that one piece of a cache holds, and how they are stored.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
@@ -17,21 +24,65 @@ pub struct Heads {
     pub first_kv_head: u32,
     /// In this piece.
     pub kv_heads: u32,
-    /// Positions that it has room for, a multiple of 32.
-    pub context: u32,
+    /// How many it has room for, a multiple of 32.
+    pub positions: u32,
+    /// The positions that a token sees, if not all. The cache is then a ring.
+    pub window: Option<u32>,
     /// Bytes with scales, and not halves.
     pub q8_0: bool,
+    /// What the kernels read.
+    pub inputs: HeadInputs,
+}
+
+/// Where attention's inputs are in a token's row, and what is done to each head. Columns are multiples of 4.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
+pub struct HeadInputs {
+    /// Of the row.
+    pub width: u32,
+    /// The first query's column.
+    pub query: u32,
+    /// The first key's; none if another layer fills the cache.
+    pub key: Option<u32>,
+    /// The first value's, where there is a key.
+    pub value: Option<u32>,
+    /// The first gate's, whose sigmoid multiplies the result.
+    pub gate: Option<u32>,
+    /// Before RoPE.
+    pub query_norm: Option<Norm>,
+    /// Before RoPE.
+    pub key_norm: Option<Norm>,
+    /// The epsilon of a norm with no gain.
+    pub value_norm: Option<Float>,
     /// How many of a head's dimensions rotate, a multiple of 8.
     pub rope_dimensions: u32,
+    /// Multiplies those dimensions.
+    pub rope_magnitude: Float,
     /// Whether a pair is `i` and `i + rope_dimensions / 2`, and not neighbours.
     pub half_split: bool,
+    /// Each head's score that has no value, within the dispatch's weights.
+    pub sinks_at: Option<u32>,
 }
 
 impl Heads {
     /// The bytes of the keys, the values and (for `q8_0`) the scales, which are bound in that order.
     pub fn plane_bytes(&self) -> Vec<u64> {
-        let numbers = u64::from(self.kv_heads) * u64::from(self.context) * u64::from(self.head_size);
+        let numbers = u64::from(self.kv_heads) * u64::from(self.positions) * u64::from(self.head_size);
         if self.q8_0 { vec![numbers, numbers, numbers / 8] } else { vec![2 * numbers, 2 * numbers] }
+    }
+
+    /// The positions that a step's tokens see between them.
+    pub fn seen(&self, position: u32, tokens: u32) -> u32 {
+        self.window.map_or(position, |window| position.min(window - 1)) + tokens
+    }
+
+    /// The workgroups that share those positions. `splits` in `common/heads.wgsl` is its twin.
+    pub fn splits(&self, position: u32, tokens: u32) -> u32 {
+        let seen = self.seen(position, tokens);
+        if tokens > 1 || seen <= UNSPLIT { 1 } else { seen.div_ceil(seen.div_ceil(MAX_SPLITS).next_multiple_of(128)) }
+    }
+
+    pub(crate) fn constants(&self) -> Value {
+        context! { heads => Value::from(Serde(self)), unsplit => UNSPLIT, max_splits => MAX_SPLITS }
     }
 
     /// The workgroups that append one token.
@@ -46,14 +97,14 @@ impl Heads {
 }
 
 /// Attention over one piece of a cache.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Attention {
     /// The piece.
     pub heads: Heads,
     /// Multiplies each query-key product.
     pub scale: Float,
-    /// Whether it also appends the sequence's token, of which there must be just one.
-    pub append: bool,
+    /// Whether the sequence has just one token, which it then appends too.
+    pub lone: bool,
     /// Whether to declare the cache coherent, as Vulkan asks where lanes read what others have just appended.
     pub coherent: bool,
     /// Queries in a workgroup, up to 16.

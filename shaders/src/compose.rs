@@ -16,22 +16,29 @@ macro_rules! files {
 }
 
 const FILES: &[(&str, &str)] = files![
+    "common/activations.wgsl",
     "common/cache.wgsl",
     "common/decode.wgsl",
     "common/fields.wgsl",
     "common/halves.wgsl",
+    "common/head_output.wgsl",
+    "common/heads.wgsl",
     "common/pack_halves.wgsl",
     "common/projection.wgsl",
     "common/register_tiles.wgsl",
+    "common/rope.wgsl",
     "common/round_block.wgsl",
     "common/rounded.wgsl",
     "common/sampling.wgsl",
     "common/sequence.wgsl",
     "common/step.wgsl",
+    "common/vectors.wgsl",
     "common/weights.wgsl",
     "kernels/append.wgsl",
     "kernels/attention.wgsl",
+    "kernels/delta_net.wgsl",
     "kernels/embed.wgsl",
+    "kernels/group.wgsl",
     "kernels/matmul.wgsl",
     "kernels/matmul_coop.wgsl",
     "kernels/matmul_int8.wgsl",
@@ -40,6 +47,8 @@ const FILES: &[(&str, &str)] = files![
     "kernels/pick.wgsl",
     "kernels/prepare.wgsl",
     "kernels/probe.wgsl",
+    "kernels/route.wgsl",
+    "kernels/rowwise.wgsl",
     "kernels/scan.wgsl",
 ];
 

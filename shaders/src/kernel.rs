@@ -5,7 +5,7 @@ use minijinja::{Value, context};
 use serde::Serialize;
 
 use crate::compose::compose;
-use crate::{Attention, Heads, MatVec, Matmul, Norm, Operand, PackedMatrix, Probe, Tier};
+use crate::{Attention, DeltaNet, Grouping, Heads, MatVec, Matmul, Norm, Operand, PackedMatrix, Probe, Route, Rowwise, Tier};
 
 /// Logits that one workgroup of [`Kernel::Scan`] summarises.
 pub const SAMPLING_CHUNK: u32 = 256;
@@ -17,6 +17,12 @@ pub struct Float(u32);
 impl From<f32> for Float {
     fn from(value: f32) -> Self {
         Self(value.to_bits())
+    }
+}
+
+impl From<Float> for f32 {
+    fn from(value: Float) -> Self {
+        Self::from_bits(value.0)
     }
 }
 
@@ -39,6 +45,8 @@ pub struct Embed {
     pub first_row: u32,
     /// How many there are.
     pub rows: u32,
+    /// Multiplies every value.
+    pub scale: Float,
 }
 
 /// The making of a matmul's input.
@@ -50,6 +58,8 @@ pub struct Prepare {
     pub norm: Option<Norm>,
     /// The form to write.
     pub operand: Operand,
+    /// For experts, whose rows it gathers: how many consecutive choices read one row.
+    pub choices_per_input: Option<u32>,
 }
 
 /// A shader with everything that it is specialised for. Each one's file gives its grid and its buffers.
@@ -63,6 +73,10 @@ pub enum Kernel {
     Append(Heads),
     Attention(Attention),
     Merge(Heads),
+    DeltaNet(DeltaNet),
+    Route(Route),
+    Group(Grouping),
+    Rowwise(Rowwise),
     Scan { vocabulary: u32 },
     Pick { vocabulary: u32 },
     Probe(Probe),
@@ -81,8 +95,8 @@ pub enum Binding {
 
 impl Binding {
     /// Bind group 1 of a kernel that uses a cache: the sequence, then the cache's planes.
-    pub fn of_cache(heads: &Heads) -> &'static [Self] {
-        &[Self::Uniform, Self::Write, Self::Write, Self::Write][..1 + heads.plane_bytes().len()]
+    pub fn of_cache(planes: usize) -> &'static [Self] {
+        &[Self::Uniform, Self::Write, Self::Write, Self::Write][..1 + planes]
     }
 }
 
@@ -99,6 +113,10 @@ impl Kernel {
             Self::Append(_) => "append",
             Self::Attention(_) => "attention",
             Self::Merge(_) => "merge",
+            Self::DeltaNet(_) => "delta_net",
+            Self::Route(_) => "route",
+            Self::Group(_) => "group",
+            Self::Rowwise(_) => "rowwise",
             Self::Scan { .. } => "scan",
             Self::Pick { .. } => "pick",
             Self::Probe(_) => "probe",
@@ -108,12 +126,20 @@ impl Kernel {
     /// The bindings of each of its bind groups. The second group, where there is one, belongs to a session.
     pub fn bind_groups(&self) -> Vec<&'static [Binding]> {
         use Binding::{Read, Uniform, Write};
+        let cache = |heads: &Heads| Binding::of_cache(heads.plane_bytes().len());
         match self {
-            Self::Embed(_) | Self::Prepare(_) => vec![&[Read, Read, Write]],
-            Self::MatVec(_) | Self::Matmul(_) => vec![&[Read, Uniform, Read, Write]],
-            Self::Append(heads) => vec![&[Read, Read], Binding::of_cache(heads)],
-            Self::Attention(attention) => vec![&[Read, Read, Write, Write], Binding::of_cache(&attention.heads)],
-            Self::Merge(heads) => vec![&[Read, Write], Binding::of_cache(heads)],
+            Self::Prepare(Prepare { choices_per_input: Some(_), .. }) => vec![&[Read, Read, Write, Read]],
+            Self::Embed(_) | Self::Prepare(_) | Self::Route(_) => vec![&[Read, Read, Write]],
+            Self::MatVec(MatVec { projection, .. }) | Self::Matmul(Matmul { projection, .. }) => {
+                vec![&[Read, Uniform, Read, Write, Read][..4 + usize::from(projection.experts.is_some())]]
+            }
+            Self::Append(heads) => vec![&[Read, Read], cache(heads)],
+            Self::Attention(Attention { heads, .. }) | Self::Merge(heads) => {
+                vec![&[Read, Read, Write, Write], cache(heads)]
+            }
+            Self::DeltaNet(_) => vec![&[Read, Read, Write], Binding::of_cache(1)],
+            Self::Group(_) => vec![&[Read, Uniform, Write]],
+            Self::Rowwise(rowwise) => vec![&[Read, Write, Read, Read, Read, Read, Read, Read][..1 + rowwise.buffers as usize]],
             Self::Scan { .. } => vec![&[Read, Write, Write]],
             Self::Pick { .. } => vec![&[Read, Write, Write, Write, Write]],
             Self::Probe(_) => vec![&[Write, Write]],
@@ -125,19 +151,26 @@ impl Kernel {
         let constants = match self {
             Self::Embed(embed) => context! { decoders => vec![embed.table.format.name], ..Value::from(Serde(embed)) },
             Self::MatVec(matvec) => matvec.constants(),
-            Self::Prepare(Prepare { columns, norm, operand }) => {
+            Self::Prepare(Prepare { columns, norm, operand, choices_per_input }) => {
                 let (operand, side) = match *operand {
                     Operand::F32 => ("f32", 0),
                     Operand::Int8 => ("int8", 0),
                     Operand::F16 { side } => ("f16", side),
                 };
-                let decoders = Vec::<&str>::new();
-                context! { columns => *columns, norm => Value::from(Serde(norm)), operand, side, decoders, tile_rows => 8 }
+                let (norm, choices_per_input) = (Value::from(Serde(norm)), *choices_per_input);
+                context! { columns => *columns, norm, operand, side, choices_per_input }
             }
             Self::Matmul(matmul) => matmul.constants(),
             Self::Probe(probe) => probe.constants(),
-            Self::Append(heads) | Self::Merge(heads) => context! { heads => Value::from(Serde(heads)) },
-            Self::Attention(attention) => Value::from(Serde(attention)),
+            Self::Append(heads) | Self::Merge(heads) => heads.constants(),
+            Self::Attention(Attention { heads, scale, lone, coherent, queries, threads }) => {
+                let (scale, lone, coherent) = (Value::from(Serde(scale)), *lone, *coherent);
+                context! { scale, lone, coherent, queries => *queries, threads => *threads, ..heads.constants() }
+            }
+            Self::DeltaNet(net) => Value::from(Serde(net)),
+            Self::Route(route) => Value::from(Serde(route)),
+            Self::Group(grouping) => Value::from(Serde(grouping)),
+            Self::Rowwise(rowwise) => Value::from(Serde(rowwise)),
             Self::Scan { vocabulary } | Self::Pick { vocabulary } => {
                 context! { vocabulary => *vocabulary, chunk => SAMPLING_CHUNK }
             }
@@ -159,8 +192,9 @@ impl fmt::Display for Kernel {
             Self::Prepare(prepare) => {
                 write!(f, " {}{}", prepare.columns, if prepare.norm.is_some() { " with norm" } else { "" })
             }
-            Self::Attention(attention) => f.write_str(if attention.append { ", one token" } else { ", tiled" }),
-            Self::Append(_) | Self::Merge(_) | Self::Scan { .. } | Self::Pick { .. } | Self::Probe(_) => Ok(()),
+            Self::Attention(attention) => f.write_str(if attention.lone { ", one token" } else { ", tiled" }),
+            Self::Rowwise(rowwise) => write!(f, " {}, {} terms", rowwise.width, rowwise.terms.len()),
+            _ => Ok(()),
         }
     }
 }

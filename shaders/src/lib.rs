@@ -6,13 +6,19 @@
 mod attention;
 mod compose;
 mod decoder;
+mod delta_net;
+mod experts;
 mod kernel;
 mod probe;
 mod projection;
+mod rowwise;
 
-pub use attention::{Attention, Heads};
+pub use attention::{Attention, HeadInputs, Heads, MAX_SPLITS};
 pub use compose::sources;
 pub use decoder::{Decoder, DecoderKind};
+pub use delta_net::DeltaNet;
+pub use experts::{ExpertStack, Grouping, Route};
 pub use kernel::{Binding, Embed, Float, Kernel, Prepare, SAMPLING_CHUNK};
 pub use probe::{Probe, ProbeTask};
 pub use projection::{Epilogue, MatVec, Matmul, Norm, Operand, PackedMatrix, Part, Projection, Tier};
+pub use rowwise::{Activation, Columns, Rowwise, Term};

@@ -6,7 +6,7 @@ use minijinja::value::Serde;
 use minijinja::{Value, context};
 use serde::Serialize;
 
-use crate::{Decoder, DecoderKind, Float};
+use crate::{Activation, Decoder, DecoderKind, ExpertStack, Float};
 
 /// A matrix within a dispatch's weights. Offsets count 16-byte chunks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
@@ -35,7 +35,7 @@ pub struct Norm {
 pub struct Part {
     /// One matrix, or a gate and an up matrix.
     pub matrices: Vec<PackedMatrix>,
-    /// In each matrix.
+    /// In each matrix, or in each expert's.
     pub rows: u32,
     /// Where its first row goes in a token's output.
     pub output_column: u32,
@@ -43,14 +43,16 @@ pub struct Part {
 
 /// What becomes of a row's product.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "lowercase", tag = "kind", content = "by")]
 pub enum Epilogue {
     /// It is the output.
     Store,
     /// It is added to the output.
     Accumulate,
-    /// The output is `silu(gate) * up`.
-    Silu,
+    /// The gate's and the up matrix's are combined.
+    Gated(Activation),
+    /// The output is `cap * tanh(product / cap)`.
+    Softcap(Float),
 }
 
 /// Matrices that read one input and write one output.
@@ -66,6 +68,8 @@ pub struct Projection {
     pub epilogue: Epilogue,
     /// The output's width.
     pub output_width: u32,
+    /// If its one part is a stack of experts.
+    pub experts: Option<ExpertStack>,
 }
 
 impl Projection {
@@ -115,6 +119,7 @@ impl Projection {
             columns => self.columns,
             tile_rows => self.tile_rows,
             output_width => self.output_width,
+            experts => Value::from(Serde(self.experts)),
             epilogue => Value::from(Serde(self.epilogue)),
             biased => self.matrices().any(|matrix| matrix.format.biased),
         }
@@ -125,7 +130,8 @@ impl Projection {
 impl fmt::Display for Projection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let rows = self.groups(1) * self.part_matrices();
-        write!(f, "{} {rows}×{}", self.formats().join("+"), self.columns)
+        let experts = self.experts.map(|stack| format!(" of {} experts", stack.count)).unwrap_or_default();
+        write!(f, "{} {rows}×{}{experts}", self.formats().join("+"), self.columns)
     }
 }
 

@@ -54,9 +54,9 @@ fn projections(format: &'static Decoder) -> [Projection; 3] {
     [
         (Epilogue::Store, vec![part(vec![own], 0), part(vec![other], 70)]),
         (Epilogue::Accumulate, vec![part(vec![own], 0)]),
-        (Epilogue::Silu, vec![part(vec![own, other], 0)]),
+        (Epilogue::Gated(Activation::Silu), vec![part(vec![own, other], 0)]),
     ]
-    .map(|(epilogue, parts)| Projection { columns: 512, tile_rows: 32, parts, epilogue, output_width: 140 })
+    .map(|(epilogue, parts)| Projection { columns: 512, tile_rows: 32, parts, epilogue, output_width: 140, experts: None })
 }
 
 #[test]
@@ -68,6 +68,7 @@ fn embed() {
             tile_rows: 8,
             first_row: 32,
             rows: 70,
+            scale: 2.0.into(),
         }));
     }
 }
@@ -105,36 +106,100 @@ fn matmul() {
 #[test]
 fn prepare() {
     for operand in [Operand::F32, Operand::Int8, Operand::F16 { side: 8 }, Operand::F16 { side: 16 }] {
-        for norm in norms() {
-            check(Kernel::Prepare(Prepare { columns: 96, norm, operand }));
+        for (norm, choices_per_input) in norms().into_iter().flat_map(|norm| [(norm, None), (norm, Some(3))]) {
+            check(Kernel::Prepare(Prepare { columns: 96, norm, operand, choices_per_input }));
         }
     }
 }
 
 #[test]
+fn experts_and_every_epilogue() {
+    use Activation::*;
+    let gated = [Gelu, Sigmoid, ClampedSilu].map(|activation| (Epilogue::Gated(activation), 2));
+    for (epilogue, matrices) in gated.into_iter().chain([(Epilogue::Softcap(30.0.into()), 1)]) {
+        let matrices = vec![matrix(Decoder::named("q4_k").unwrap(), Some(64)); matrices];
+        let parts = vec![Part { matrices, rows: 96, output_column: 0 }];
+        let experts = Some(ExpertStack { first: 4, count: 6, choices_per_input: 3 });
+        let projection = Projection { columns: 512, tile_rows: 32, parts, epilogue, output_width: 96, experts };
+        for tier in [Tier::Portable { rows_per_lane: 1 }, Tier::Int8 { rows_per_lane: 1 }, Tier::Cooperative { side: 16, subgroup: 64 }] {
+            check(Kernel::Matmul(Matmul { projection: projection.clone(), tier, tokens: 16 }));
+        }
+        check(Kernel::MatVec(MatVec { projection, norm: norms()[1], gather: false, tokens: 1, lanes: 32, slices: 2, spans: 4 }));
+    }
+    for scales_at in [None, Some(0)] {
+        check(Kernel::Route(Route { experts: 1024, used: 10, scores: Columns { width: 1028, column: 4 }, scales_at }));
+    }
+    check(Kernel::Group(Grouping { experts: 1024, used: 10, tile: 16 }));
+}
+
+#[test]
 fn attention() {
     for (head_size, rope_dimensions, queries, threads) in [(32, 32, 1, 64), (96, 48, 7, 128), (512, 128, 16, 128)] {
-        for (q8_0, half_split) in [(false, false), (false, true), (true, false), (true, true)] {
-            let (group, all_kv_heads, first_kv_head, kv_heads, context) = (7, 4, 2, 2, 256);
-            let heads = Heads {
-                head_size,
-                group,
-                all_kv_heads,
-                first_kv_head,
-                kv_heads,
-                context,
-                q8_0,
+        // Whether it has every option, and whether it fills its own cache.
+        for (q8_0, half_split, rich, own) in [(false, false, true, true), (false, true, true, false), (true, false, false, true), (true, true, true, true)] {
+            let norm = norms()[usize::from(rich)];
+            let inputs = HeadInputs {
+                width: 64 * head_size,
+                query: 0,
+                key: own.then_some(28 * head_size),
+                value: own.then_some(32 * head_size),
+                gate: rich.then_some(36 * head_size),
+                query_norm: norm,
+                key_norm: norm,
+                value_norm: norm.map(|norm| norm.epsilon),
                 rope_dimensions,
+                rope_magnitude: 1.25.into(),
                 half_split,
+                sinks_at: rich.then_some(64),
             };
-            check(Kernel::Append(heads));
+            let (group, all_kv_heads, first_kv_head, kv_heads, positions, window) = (7, 4, 2, 2, 256, rich.then_some(13));
+            let heads = Heads { head_size, group, all_kv_heads, first_kv_head, kv_heads, positions, window, q8_0, inputs };
+            own.then(|| check(Kernel::Append(heads)));
             check(Kernel::Merge(heads));
-            for append in [false, true] {
-                let attention = Attention { heads, scale: 0.125.into(), append, coherent: append, queries, threads };
+            for lone in [false, true] {
+                let attention = Attention { heads, scale: 0.125.into(), lone, coherent: lone, queries, threads };
                 assert_eq!(attention.shared_bytes(), check(Kernel::Attention(attention)));
             }
         }
     }
+}
+
+#[test]
+fn delta_net() {
+    for (size, tiled, chunk) in [(32, false, 8), (128, true, 4)] {
+        let net = DeltaNet {
+            key_heads: 2,
+            value_heads: 6,
+            size,
+            tiled,
+            width: 16 * size + 16,
+            mixed: 0,
+            gate: 10 * size,
+            alpha: 16 * size,
+            beta: 16 * size + 8,
+            taps_at: 64,
+            decay_at: 32,
+            alpha_bias_at: 48,
+            norm: norms()[1].unwrap(),
+            chunk,
+        };
+        assert!(net.shared_bytes() == check(Kernel::DeltaNet(net)) && net.shared_bytes() <= 16 << 10);
+    }
+}
+
+#[test]
+fn rowwise() {
+    let at = Columns { width: 96, column: 0 };
+    let terms = vec![
+        Term::Row { buffer: 0, at },
+        Term::Number { buffer: 1, at },
+        Term::Mixture { buffer: 2, choices: 6, used: 3 },
+        Term::Norm { of: 2, norm: norms()[1].unwrap() },
+        Term::Gated { gate: 1, up: 3, activation: Activation::Sigmoid },
+        Term::Sum { left: 0, right: 4 },
+        Term::Scaled { of: 5, factor_at: 32 },
+    ];
+    check(Kernel::Rowwise(Rowwise { width: 96, buffers: Rowwise::MAX_BUFFERS as u32, terms }));
 }
 
 #[test]

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use onecopy_shaders::{Binding, Heads};
+use onecopy_shaders::Binding;
 
 use super::context::Context;
-use super::layout::cache_planes;
+use super::layout::CachePiece;
 use super::memory::Allocation;
 use super::pipelines::Pipelines;
 use crate::Result;
@@ -16,26 +16,32 @@ pub struct Cache {
     /// The last token picked for it, which its next step can take without the host having seen it.
     pub(super) picked: wgpu::Buffer,
     /// By stage, then piece.
-    pub(super) pieces: BTreeMap<usize, Vec<(Allocation, wgpu::BindGroup)>>,
+    pub(super) pieces: BTreeMap<usize, Vec<HeldPiece>>,
+}
+
+pub(super) struct HeldPiece {
+    pub layout: CachePiece,
+    pub allocation: Allocation,
+    pub group: wgpu::BindGroup,
 }
 
 impl Cache {
     pub(super) fn new<'a>(
         context: &Context,
         pipelines: &mut Pipelines,
-        stages: impl Iterator<Item = (usize, &'a [Heads])>,
+        stages: impl Iterator<Item = (usize, &'a [CachePiece])>,
     ) -> Result<Self> {
         let sequence = small_buffer(context, "sequence", 32, wgpu::BufferUsages::UNIFORM)?;
         let picked = small_buffer(context, "last picked", 4, wgpu::BufferUsages::COPY_SRC)?;
-        let mut piece = |heads: &Heads| {
-            let planes = cache_planes(heads);
-            let allocation = context.allocate("cache", planes[planes.len() - 1].end)?;
-            let planes = planes.into_iter().map(|plane| allocation.range(plane));
+        let mut piece = |layout: &CachePiece| {
+            let allocation = context.allocate("cache", layout.bytes())?;
+            let planes = layout.planes.iter().map(|plane| allocation.range(plane.clone()));
             let buffers = [sequence.as_entire_binding()].into_iter().chain(planes).collect();
-            let group = context.checked(0, || Ok(pipelines.bind(context, Binding::of_cache(heads), buffers)))?;
-            Ok((allocation, group))
+            let bindings = Binding::of_cache(layout.planes.len());
+            let group = context.checked(0, || Ok(pipelines.bind(context, bindings, buffers)))?;
+            Ok(HeldPiece { layout: layout.clone(), allocation, group })
         };
-        let pieces = stages.map(|(stage, heads)| Ok((stage, heads.iter().map(&mut piece).collect::<Result<_>>()?)));
+        let pieces = stages.map(|(stage, pieces)| Ok((stage, pieces.iter().map(&mut piece).collect::<Result<_>>()?)));
         Ok(Self { pieces: pieces.collect::<Result<_>>()?, sequence, picked })
     }
 }

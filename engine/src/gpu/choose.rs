@@ -4,6 +4,7 @@ use onecopy_shaders::{Attention, Heads, MatVec, Matmul, Tier};
 use serde::{Deserialize, Serialize};
 
 use super::Profile;
+use super::job::{Project, Slot};
 use super::layout::Piece;
 
 /// How mat-vec, the kernel of decoding, divides its work.
@@ -32,6 +33,17 @@ pub enum MatmulStyle {
     Portable,
     /// `f32`, in tiles of 8 tokens, for devices with few registers.
     Narrow,
+}
+
+impl MatmulStyle {
+    /// The tokens in a tile of an expert's matmul. An expert gets few, so this is no more than pays for decoding it.
+    pub(super) fn expert_tile(self) -> u32 {
+        match self {
+            Self::Cooperative => 32,
+            Self::Int8 | Self::Portable => 16,
+            Self::Narrow => 8,
+        }
+    }
 }
 
 /// The kernels in use on one GPU.
@@ -99,11 +111,11 @@ fn shared_budget(profile: &Profile) -> u32 {
     profile.shared_bytes.min(32 << 10)
 }
 
-pub fn matvec(piece: &Piece, gather: bool, tokens: u32, style: MatVecStyle, profile: &Profile) -> MatVec {
+pub fn matvec(job: &Project, piece: &Piece, tokens: u32, style: MatVecStyle, profile: &Profile) -> MatVec {
     const THREADS: u32 = 256;
-    let projection = piece.projection.clone();
+    let (projection, gather) = (piece.projection.clone(), job.output == Slot::Logits);
     let row_spans = projection.columns.div_ceil(64);
-    let fills = |lanes: &u32| projection.groups(*lanes) >= 2 * profile.compute_units;
+    let fills = |lanes: &u32| projection.groups(*lanes) * job.rows_per_token() as u32 >= 2 * profile.compute_units;
     let widest = [64, 32].into_iter().find(fills).unwrap_or(16);
     let (lanes, threads, spans) = match style {
         MatVecStyle::Sliced => (widest, THREADS, 4),
@@ -133,7 +145,8 @@ pub fn matmul(piece: &Piece, style: MatmulStyle, profile: &Profile) -> Matmul {
     let fits_halves = projection.matrices().all(|matrix| matrix.format.name != "f32");
     let (tier, tokens) = match (style, profile.cooperative) {
         (MatmulStyle::Cooperative, Some(matrices)) if fits_halves => {
-            (Tier::Cooperative { side: matrices.side, subgroup: matrices.largest_subgroup }, 4 * matrices.side)
+            let tokens = if projection.experts.is_some() { style.expert_tile() } else { 4 * matrices.side };
+            (Tier::Cooperative { side: matrices.side, subgroup: matrices.largest_subgroup }, tokens)
         }
         (MatmulStyle::Int8, _) if projection.is_integer() => (Tier::Int8 { rows_per_lane }, 16),
         (MatmulStyle::Narrow, _) => (Tier::Portable { rows_per_lane }, 8),
@@ -150,8 +163,8 @@ pub fn attention(heads: Heads, scale: f32, lone: bool, profile: &Profile) -> Att
         let kernel = Attention {
             heads,
             scale: scale.into(),
-            append: lone,
-            coherent: lone && profile.coherent,
+            lone,
+            coherent: lone && heads.inputs.key.is_some() && profile.coherent,
             queries,
             threads: 128,
         };
@@ -180,8 +193,8 @@ mod tests {
                 (1..program.stages.len()).map(|stage| StageLayout::new(&program, stage, true, capacity, &profile));
             let mut projections = 0;
             for task in layouts.flat_map(|layout| layout.unwrap().tasks) {
-                let Task::Project { pieces, .. } = task else { continue };
-                let kernel = matvec(&pieces[0], false, 1, Styles::by_rule(&profile).matvec, &profile);
+                let Task::Project { job, pieces } = task else { continue };
+                let kernel = matvec(&job, &pieces[0], 1, Styles::by_rule(&profile).matvec, &profile);
                 let waves = kernel.groups() * (kernel.lanes * kernel.slices / 64);
                 assert!(kernel.groups() >= 96 && waves >= 192, "{kernel:?}");
                 projections += 1;

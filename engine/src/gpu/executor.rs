@@ -8,13 +8,14 @@ use super::cache::Cache;
 use super::choose::{KernelChoice, Styles};
 use super::context::Context;
 use super::frame::Frame;
-use super::fuse::Slot;
 use super::inputs::{Feed, Inputs};
+use super::job::Slot;
 use super::pipelines::Pipelines;
 use super::recorder::{Dispatch, Recorder, commands_for};
 use super::resident::Resident;
-use super::schedule::{self, Extent, Launch, Mode};
+use super::schedule::{self, Launch, Mode};
 use super::stopwatch::{KernelTime, Stopwatch};
+use super::work::Extent;
 use crate::Result;
 use crate::program::{Capacity, Program, Sequence};
 use crate::reader::WeightReader;
@@ -87,7 +88,7 @@ impl Executor {
     }
 
     pub fn new_cache(&mut self) -> Result<Cache> {
-        let stages = self.resident.stages.iter().map(|(&index, stage)| (index, stage.layout.cache_pieces()));
+        let stages = self.resident.stages.iter().map(|(&index, stage)| (index, &stage.layout.cache[..]));
         Cache::new(&self.context, &mut self.pipelines, stages)
     }
 
@@ -169,11 +170,8 @@ impl Executor {
             let mut encoder = context.device.create_command_encoder(&Default::default());
             let writes = inputs.record(&self.resident, &mut encoder);
             frame.send(context, &mut encoder, &writes)?;
-            let mut commands = Vec::new();
-            for section in &sections {
-                let stage = if let Section::Stage(stage, ..) = section { *stage } else { self.output_stage };
-                commands.extend(commands_for(&self.sections[section], stage, sequences));
-            }
+            let commands = sections.iter().flat_map(|section| commands_for(&self.sections[section], sequences));
+            let commands: Vec<_> = commands.collect();
             self.recorder.submit(context, encoder, &commands, |encoder| {
                 let (from, numbers) = match fetch {
                     Fetch::Nothing => return Ok(()),
@@ -185,7 +183,7 @@ impl Executor {
                         (&self.resident.picked, 1)
                     }
                 };
-                frame.fetch(context, encoder, from, 4 * numbers as u64)
+                frame.fetch(context, encoder, from, 0..4 * numbers as u64)
             })
         })?;
         Ok(Ticket { frame, submission })

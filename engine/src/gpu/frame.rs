@@ -2,6 +2,8 @@
 //!
 //! `Queue::write_buffer` would make a new staging buffer for every call.
 
+use std::ops::Range;
+
 use super::context::Context;
 use crate::Result;
 
@@ -45,6 +47,17 @@ impl Frame {
         encoder: &mut wgpu::CommandEncoder,
         writes: &[(&wgpu::Buffer, &[u8])],
     ) -> Result<()> {
+        self.send_at(context, encoder, 0, writes)
+    }
+
+    /// The same, to `offset` in each.
+    pub fn send_at(
+        &mut self,
+        context: &Context,
+        encoder: &mut wgpu::CommandEncoder,
+        offset: u64,
+        writes: &[(&wgpu::Buffer, &[u8])],
+    ) -> Result<()> {
         let size = writes.iter().map(|(_, bytes)| bytes.len() as u64).sum();
         if self.upload.size() < size {
             self.upload = upload_buffer(context, size)?;
@@ -53,7 +66,7 @@ impl Frame {
         let mut at = 0;
         for (to, bytes) in writes {
             mapped.slice(at..at + bytes.len()).copy_from_slice(bytes);
-            encoder.copy_buffer_to_buffer(&self.upload, at as u64, to, 0, bytes.len() as u64);
+            encoder.copy_buffer_to_buffer(&self.upload, at as u64, to, offset, bytes.len() as u64);
             at += bytes.len();
         }
         drop(mapped);
@@ -62,18 +75,19 @@ impl Frame {
         Ok(())
     }
 
-    /// Records a copy of the start of `from` for [`Self::receive`]. At most once a step.
+    /// Records a copy of these `bytes` of `from` for [`Self::receive`]. At most once a step.
     pub fn fetch(
         &mut self,
         context: &Context,
         encoder: &mut wgpu::CommandEncoder,
         from: &wgpu::Buffer,
-        size: u64,
+        bytes: Range<u64>,
     ) -> Result<()> {
+        let size = bytes.end - bytes.start;
         if self.readback.size() < size {
             self.readback = readback_buffer(context, size)?;
         }
-        encoder.copy_buffer_to_buffer(from, 0, &self.readback, 0, size);
+        encoder.copy_buffer_to_buffer(from, bytes.start, &self.readback, 0, size);
         encoder.map_buffer_on_submit(&self.readback, wgpu::MapMode::Read, ..size, |_| ());
         self.fetched = size;
         Ok(())

@@ -3,9 +3,8 @@
 use bytemuck::{bytes_of, cast_slice};
 
 use super::cache::Cache;
-use super::fuse::Slot;
+use super::job::Slot;
 use super::resident::Resident;
-use super::schedule::Extent;
 use super::uniforms::{SamplerHeader, SequenceUniform, StepUniform};
 use crate::program::Sequence;
 use crate::sample::Draw;
@@ -16,8 +15,8 @@ pub enum Feed<'a> {
     Tokens(&'a [u32]),
     /// The token last picked for the step's one sequence.
     Picked,
-    /// `[tokens, width]`
-    Residual(&'a [f32]),
+    /// The residual stream and the tokens' rows of each of the program's tables, all `[tokens, width]`.
+    Residual(&'a [f32], &'a [&'a [f32]]),
     /// The scratch that the last step left.
     Kept,
 }
@@ -39,11 +38,9 @@ impl<'a> Inputs<'a> {
         let mut step = StepUniform { outputs: outputs.len() as u32, ..Default::default() };
         step.output_rows.iter_mut().zip(outputs).for_each(|(slot, &row)| *slot = row as u32);
         let uniform = |sequence: &Sequence<'_, Cache>| {
-            let (split_size, splits) = Extent::of(sequence).splits();
-            let [tokens, position, split_size, splits] =
-                [sequence.tokens, sequence.position, split_size, splits].map(|n| n as u32);
+            let [tokens, position, bank] = [sequence.tokens, sequence.position, sequence.bank].map(|n| n as u32);
             step.tokens += tokens;
-            SequenceUniform { first_row: step.tokens - tokens, tokens, position, split_size, splits }
+            SequenceUniform { first_row: step.tokens - tokens, tokens, position, bank }
         };
         let uniforms = sequences.iter().map(uniform).collect();
         Self { feed, sequences, step, uniforms, sampler: Vec::new(), penalises_picked: false }
@@ -67,7 +64,11 @@ impl<'a> Inputs<'a> {
         let picked = &self.sequences[0].cache.picked;
         match self.feed {
             Feed::Tokens(tokens) => writes.push((&resident.tokens, cast_slice(tokens))),
-            Feed::Residual(residual) => writes.push((resident.scratch(Slot::Residual), cast_slice(residual))),
+            Feed::Residual(residual, tables) => {
+                writes.push((resident.scratch(Slot::Residual), cast_slice(residual)));
+                let wanted = |(table, rows): (usize, &&'b [f32])| Some((resident.reserved(Slot::Table(table))?, cast_slice(rows)));
+                writes.extend(tables.iter().enumerate().filter_map(wanted));
+            }
             Feed::Picked => encoder.copy_buffer_to_buffer(picked, 0, &resident.tokens, 0, 4),
             Feed::Kept => {}
         }

@@ -7,7 +7,7 @@ use onecopy_shaders::Decoder;
 use wgpu::WriteOnly;
 
 use crate::Result;
-use crate::program::{Matrix, Rope, Vector};
+use crate::program::{Matrix, Norm, Rope, Vector};
 use crate::reader::WeightReader;
 
 /// Kernels load 16 bytes at a time.
@@ -25,7 +25,7 @@ pub enum Item {
     /// Rows of a matrix, interleaved `tile` at a time.
     Tiles { matrix: Matrix, rows: Range<usize>, tile: usize },
     /// Each RoPE pair's angle for one position, in 2^-32 turns.
-    Turns(Rope),
+    Turns { rope: Box<Rope>, context: usize },
 }
 
 #[derive(Debug, Clone, Default)]
@@ -43,6 +43,14 @@ impl Pack {
         self.items.push((at, item));
         (at / CHUNK as u64) as u32
     }
+
+    pub fn push_vector(&mut self, vector: &Vector) -> u32 {
+        self.push(Item::Values(vector.clone(), 0..vector.len))
+    }
+
+    pub fn push_norm(&mut self, norm: &Norm) -> onecopy_shaders::Norm {
+        onecopy_shaders::Norm { gain_at: self.push_vector(&norm.gain), epsilon: norm.epsilon.into() }
+    }
 }
 
 pub fn decoder(format: Format) -> &'static Decoder {
@@ -59,7 +67,7 @@ impl Item {
         match self {
             Self::Values(_, range) => 4 * range.len() as u64,
             Self::Tiles { matrix, rows, tile } => rows.len().div_ceil(*tile) as u64 * tile_bytes(matrix, *tile),
-            Self::Turns(rope) => 2 * rope.dimensions as u64,
+            Self::Turns { rope, .. } => 2 * rope.dimensions as u64,
         }
     }
 
@@ -83,10 +91,10 @@ impl Item {
                 reader.read_rows(matrix, rows.clone(), spare)?;
                 interleave(matrix, *tile, spare, into);
             }
-            Self::Turns(rope) => {
+            Self::Turns { rope, context } => {
                 let turns = |radians: f64| ((radians / std::f64::consts::TAU).rem_euclid(1.0) * 2f64.powi(32)).round();
                 let turns: Vec<_> =
-                    rope.frequencies(reader.file)?.into_iter().map(|f| turns(f) as u64 as u32).collect();
+                    rope.frequencies(reader.file, *context)?.into_iter().map(|f| turns(f) as u64 as u32).collect();
                 into.copy_from_slice(bytemuck::cast_slice(&turns));
             }
         }

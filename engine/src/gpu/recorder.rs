@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 use super::cache::Cache;
 use super::context::{Context, Submission};
 use super::pace::Pace;
-use super::schedule::{Extent, Launch, Work};
+use super::schedule::{CacheAt, Launch};
 use super::stopwatch::Stopwatch;
+use super::work::{Extent, Work};
 use crate::Result;
 use crate::program::Sequence;
 
@@ -120,10 +121,9 @@ impl Recorder {
     }
 }
 
-/// The commands that run `dispatches` of `stage` on a step.
+/// The commands that run `dispatches` on a step.
 pub fn commands_for<'a>(
     dispatches: &'a [Dispatch],
-    stage: usize,
     sequences: &'a [Sequence<'_, Cache>],
 ) -> Vec<Command<'a>> {
     let whole = Extent { tokens: sequences.iter().map(|sequence| sequence.tokens).sum(), position: 0 };
@@ -131,13 +131,13 @@ pub fn commands_for<'a>(
         |dispatch: &'a Dispatch, cache, extent| Some(Command { dispatch, cache, work: dispatch.launch.work(extent)? });
     let mut commands = Vec::with_capacity(dispatches.len());
     for run in dispatches.chunk_by(|a, b| a.launch.cache == b.launch.cache) {
-        let Some(piece) = run[0].launch.cache else {
+        let Some(CacheAt { stage, piece }) = run[0].launch.cache else {
             commands.extend(run.iter().filter_map(|dispatch| command(dispatch, None, whole)));
             continue;
         };
         // A sequence's dispatches stay together, since all sequences share the buffer of partial results.
         for sequence in sequences {
-            let (_, cache) = &sequence.cache.pieces[&stage][piece];
+            let cache = &sequence.cache.pieces[&stage][piece].group;
             commands.extend(run.iter().filter_map(|dispatch| command(dispatch, Some(cache), Extent::of(sequence))));
         }
     }

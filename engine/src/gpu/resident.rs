@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::cache::small_buffer;
 use super::context::Context;
-use super::fuse::Slot;
+use super::job::Slot;
 use super::layout::StageLayout;
 use super::memory::Allocation;
 use super::pipelines::Pipelines;
@@ -24,7 +24,7 @@ pub struct ResidentStage {
 
 pub struct Resident {
     pub stages: BTreeMap<usize, ResidentStage>,
-    /// By [`Slot`], where any stage needs it.
+    /// By [`Slot::index`], where any stage needs it.
     scratch: Vec<Option<Allocation>>,
     pub step: wgpu::Buffer,
     pub tokens: wgpu::Buffer,
@@ -39,8 +39,9 @@ impl Resident {
         let layouts =
             stages.iter().map(|&stage| StageLayout::new(program, stage, with_output, capacity, &context.profile));
         let layouts = layouts.collect::<Result<Vec<_>>>()?;
-        let scratch = Slot::ALL.iter().map(|&slot| {
-            let size = layouts.iter().map(|layout| layout.scratch[slot as usize]).max().filter(|&size| size > 0);
+        let slots = layouts.iter().map(|layout| layout.scratch.len()).max().unwrap_or(0);
+        let scratch = (0..slots).map(|slot| {
+            let size = layouts.iter().filter_map(|layout| layout.scratch.get(slot).copied()).max().filter(|&size| size > 0);
             size.map(|size| context.allocate("scratch", size)).transpose()
         });
         let scratch = scratch.collect::<Result<_>>()?;
@@ -68,7 +69,12 @@ impl Resident {
     }
 
     pub fn scratch(&self, slot: Slot) -> &wgpu::Buffer {
-        self.scratch[slot as usize].as_ref().expect("the layout reserved every slot that it uses").buffer()
+        self.reserved(slot).expect("the layout reserved every slot that it uses")
+    }
+
+    /// None if no stage here uses it.
+    pub fn reserved(&self, slot: Slot) -> Option<&wgpu::Buffer> {
+        self.scratch.get(slot.index())?.as_ref().map(Allocation::buffer)
     }
 
     /// Binds a launch whose kernel has been compiled.

@@ -1,12 +1,12 @@
 //! The dispatches that run a task, as plain data.
 
-use onecopy_shaders::{Embed, Heads, Kernel, Operand, Prepare, Projection, SAMPLING_CHUNK};
+use onecopy_shaders::{Embed, Grouping, Heads, Kernel, Operand, Prepare, Projection};
 
 use super::Profile;
 use super::choose::{self, Styles};
-use super::fuse::{Attend, Project, Slot};
-use super::layout::{MAX_SPLITS, Piece, Task};
-use crate::program::{OUTPUT_ROWS, Sequence};
+use super::job::{Attend, KeySource, Project, Routing, Slot};
+use super::layout::{Piece, Task};
+use crate::program::OUTPUT_ROWS;
 
 /// Which kernels a step's tokens go through.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -40,108 +40,65 @@ pub enum Resource {
     Picked,
 }
 
+/// A piece of a session's cache.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct CacheAt {
+    pub stage: usize,
+    pub piece: usize,
+}
+
 /// One dispatch. With a `cache` piece it is repeated for each sequence that it applies to.
 #[derive(Debug, Clone)]
 pub struct Launch {
     pub kernel: Kernel,
     pub resources: Vec<Resource>,
-    pub cache: Option<usize>,
-}
-
-/// The tokens that a dispatch works on: the whole step's, or one sequence's.
-#[derive(Debug, Clone, Copy)]
-pub struct Extent {
-    pub tokens: usize,
-    /// Of the first.
-    pub position: usize,
-}
-
-impl Extent {
-    pub fn of<Cache>(sequence: &Sequence<'_, Cache>) -> Self {
-        Self { tokens: sequence.tokens, position: sequence.position }
-    }
-
-    /// The positions in each split of attention, and how many splits there are.
-    pub fn splits(self) -> (usize, usize) {
-        /// Up to here, one workgroup is done sooner than several and their merge.
-        const UNSPLIT: usize = 256;
-        let end = self.position + self.tokens;
-        let size = if self.tokens > 1 || end <= UNSPLIT { end } else { end.div_ceil(MAX_SPLITS) }.next_multiple_of(128);
-        (size, end.div_ceil(size))
-    }
-}
-
-/// A grid, and what it costs.
-#[derive(Debug, Clone, Copy)]
-pub struct Work {
-    pub grid: [u32; 3],
-    /// In a matmul's multiply-adds, or what takes about as long.
-    pub cost: u64,
-    /// Of weights or cache.
-    pub bytes: u64,
+    pub cache: Option<CacheAt>,
+    /// If it works on tokens' choices of experts.
+    pub grouping: Option<Grouping>,
 }
 
 impl Launch {
-    /// `None` if the launch does not apply to `extent`.
-    pub fn work(&self, extent: Extent) -> Option<Work> {
-        /// A weight costs at least its trip from memory, and attention runs well below a matmul's rate.
-        const READ: u64 = 8;
-        const ATTENTION: u64 = 4;
-        let (tokens, lone) = (extent.tokens as u32, extent.tokens == 1);
-        let light = |grid| Work { grid, cost: 0, bytes: 0 };
-        let weighted = |grid, projection: &Projection, per_weight: u64| {
-            let each = projection.parts.iter().flat_map(|part| part.matrices.iter().map(|m| (u64::from(part.rows), m)));
-            let bytes = each.clone().map(|(rows, m)| rows * u64::from(m.row_units * m.format.unit_bytes)).sum();
-            let weights = each.map(|(rows, _)| rows).sum::<u64>() * u64::from(projection.columns);
-            Work { grid, cost: weights * per_weight, bytes }
-        };
-        match &self.kernel {
-            Kernel::Embed(embed) => Some(light([embed.columns.div_ceil(64 * 64), tokens, 1])),
-            Kernel::Prepare(_) => Some(light([tokens, 1, 1])),
-            Kernel::MatVec(matvec) => {
-                Some(weighted([matvec.groups(), 1, 1], &matvec.projection, READ + u64::from(matvec.tokens.min(tokens))))
-            }
-            Kernel::Matmul(matmul) => {
-                let tiles = tokens.div_ceil(matmul.tokens);
-                Some(weighted([tiles, matmul.groups(), 1], &matmul.projection, READ + u64::from(tiles * matmul.tokens)))
-            }
-            Kernel::Append(heads) => (!lone).then(|| light([heads.append_groups(), tokens, 1])),
-            Kernel::Attention(attention) => (attention.append == lone).then(|| {
-                let Heads { group, kv_heads, head_size, context, .. } = attention.heads;
-                let (tiles, end) =
-                    ((tokens * group).div_ceil(attention.queries), (extent.position + extent.tokens) as u64);
-                let numbers = 2 * end * u64::from(kv_heads * head_size);
-                Work {
-                    grid: [tiles, kv_heads, extent.splits().1 as u32],
-                    cost: numbers * (2 * READ + ATTENTION * u64::from(tiles * attention.queries)),
-                    bytes: attention.heads.plane_bytes().iter().sum::<u64>() / u64::from(context) * end,
-                }
-            }),
-            Kernel::Merge(heads) => (extent.splits().1 > 1).then(|| light([heads.kv_heads * heads.group, 1, 1])),
-            Kernel::Scan { vocabulary } => Some(light([vocabulary.div_ceil(SAMPLING_CHUNK), 1, 1])),
-            Kernel::Pick { .. } | Kernel::Probe(_) => Some(light([1, 1, 1])),
-        }
+    fn new(kernel: Kernel, resources: impl IntoIterator<Item = Resource>) -> Self {
+        Self { kernel, resources: resources.into_iter().collect(), cache: None, grouping: None }
+    }
+
+    /// With a pack, and then scratch buffers.
+    fn on(kernel: Kernel, stage: usize, pack: usize, slots: &[Slot]) -> Self {
+        Self::new(kernel, [Resource::Pack { stage, pack }].into_iter().chain(slots.iter().copied().map(Resource::Scratch)))
     }
 }
 
 /// The launches for one task of `stage`.
 pub fn launches(task: &Task, stage: usize, mode: Mode, styles: Styles, profile: &Profile) -> Vec<Launch> {
-    match task {
-        Task::Embed { owner, pieces, .. } => pieces.iter().map(|piece| embed(piece, *owner)).collect(),
-        Task::Project { job, pieces } => {
+    match *task {
+        Task::Embed { ref table, owner, ref pieces } => pieces.iter().map(|piece| embed(piece, table.scale, owner)).collect(),
+        Task::Project { ref job, ref pieces } => {
             let mut prepared = None;
             let each = pieces.iter().map(|piece| project(job, piece, stage, mode, styles, profile, &mut prepared));
             each.flatten().collect()
         }
-        Task::Attend { job, turns, pieces } => {
-            let turns = Resource::Pack { stage, pack: *turns };
-            pieces
-                .iter()
-                .enumerate()
-                .flat_map(|(index, heads)| attend(job, turns, index, *heads, mode, profile))
-                .collect()
+        Task::Attend { ref job, pack, ref pieces } => {
+            let each = pieces.iter().enumerate();
+            each.flat_map(|(piece, heads)| attend(job, CacheAt { stage, piece }, pack, *heads, mode, profile)).collect()
+        }
+        Task::Recur { ref job, pack, kernel } => {
+            let launch = Launch::on(Kernel::DeltaNet(kernel), stage, pack, &[job.mixed.slot, job.output]);
+            vec![Launch { cache: Some(CacheAt { stage, piece: 0 }), ..launch }]
+        }
+        Task::Route { ref job, pack, kernel } => {
+            let route = Launch::on(Kernel::Route(kernel), stage, pack, &[job.scores.slot, Slot::Choices]);
+            [route].into_iter().chain((mode == Mode::Many).then(|| group(job.routing, styles))).collect()
+        }
+        Task::Formula { ref job, pack, ref kernel } => {
+            vec![Launch::on(Kernel::Rowwise(kernel.clone()), stage, pack, &job.slots())]
         }
     }
+}
+
+/// Sorts the choices for the matmuls of `styles`.
+pub fn group(routing: Routing, styles: Styles) -> Launch {
+    let resources = [Resource::Scratch(Slot::Choices), Resource::Step, Resource::Scratch(Slot::Groups)];
+    Launch::new(Kernel::Group(routing.grouping(styles.matmul.expert_tile())), resources)
 }
 
 /// Picks a token from the first row of the logits.
@@ -149,29 +106,19 @@ pub fn sampling(vocabulary: u32) -> Vec<Launch> {
     let shared = [Resource::Sampler, Resource::Scratch(Slot::Logits), Resource::Scratch(Slot::Chunks)];
     let own = [Resource::Scratch(Slot::Candidates), Resource::Picked];
     vec![
-        Launch { kernel: Kernel::Scan { vocabulary }, resources: shared.to_vec(), cache: None },
-        Launch { kernel: Kernel::Pick { vocabulary }, resources: [&shared[..], &own].concat(), cache: None },
+        Launch::new(Kernel::Scan { vocabulary }, shared),
+        Launch::new(Kernel::Pick { vocabulary }, shared.into_iter().chain(own)),
     ]
 }
 
-fn embed(piece: &Piece, stage: usize) -> Launch {
+fn embed(piece: &Piece, scale: f32, stage: usize) -> Launch {
     let part = &piece.projection.parts[0];
     let Projection { columns, tile_rows, .. } = piece.projection;
-    Launch {
-        kernel: Kernel::Embed(Embed {
-            table: part.matrices[0],
-            columns,
-            tile_rows,
-            first_row: part.output_column,
-            rows: part.rows,
-        }),
-        resources: vec![
-            Resource::Pack { stage, pack: piece.pack },
-            Resource::Tokens,
-            Resource::Scratch(Slot::Residual),
-        ],
-        cache: None,
-    }
+    let (table, first_row, rows) = (part.matrices[0], part.output_column, part.rows);
+    Launch::new(
+        Kernel::Embed(Embed { table, columns, tile_rows, first_row, rows, scale: scale.into() }),
+        [Resource::Pack { stage, pack: piece.pack }, Resource::Tokens, Resource::Scratch(Slot::Residual)],
+    )
 }
 
 /// `prepared` is the form in which an earlier piece has left the input, if any has.
@@ -184,39 +131,48 @@ fn project(
     profile: &Profile,
     prepared: &mut Option<Operand>,
 ) -> Vec<Launch> {
-    let weights = Resource::Pack { stage, pack: piece.pack };
+    let grouping = job.routed.map(|routed| routed.routing.grouping(styles.matmul.expert_tile()));
+    let routes = grouping.map(|_| if mode == Mode::Many { Slot::Groups } else { Slot::Choices });
     let multiply = |kernel, input| {
-        let resources = vec![weights, Resource::Step, Resource::Scratch(input), Resource::Scratch(job.output)];
-        Launch { kernel, resources, cache: None }
+        let slots = [input, job.output].into_iter().chain(routes).map(Resource::Scratch);
+        let resources = [Resource::Pack { stage, pack: piece.pack }, Resource::Step].into_iter().chain(slots);
+        Launch { grouping, ..Launch::new(kernel, resources) }
     };
     if mode != Mode::Many {
-        let tokens = if mode == Mode::One { 1 } else { OUTPUT_ROWS as u32 };
-        let kernel = choose::matvec(piece, job.output == Slot::Logits, tokens, styles.matvec, profile);
+        // A few tokens seldom share an expert, so each choice has workgroups of its own.
+        let tokens = if mode == Mode::One || grouping.is_some() { 1 } else { OUTPUT_ROWS as u32 };
+        let kernel = choose::matvec(job, piece, tokens, styles.matvec, profile);
         return vec![multiply(Kernel::MatVec(kernel), job.input)];
     }
     let kernel = choose::matmul(piece, styles.matmul, profile);
     let operand = kernel.operand();
-    if operand == Operand::F32 && piece.norm.is_none() {
+    if operand == Operand::F32 && piece.norm.is_none() && grouping.is_none() {
         return vec![multiply(Kernel::Matmul(kernel), job.input)];
     }
-    let prepare = (prepared.replace(operand) != Some(operand)).then(|| Launch {
-        kernel: Kernel::Prepare(Prepare { columns: piece.projection.columns, norm: piece.norm, operand }),
-        resources: vec![weights, Resource::Scratch(job.input), Resource::Scratch(Slot::Operand)],
-        cache: None,
+    let prepare = (prepared.replace(operand) != Some(operand)).then(|| {
+        let choices_per_input = piece.projection.experts.map(|stack| stack.choices_per_input);
+        let kernel = Prepare { columns: piece.projection.columns, norm: piece.norm, operand, choices_per_input };
+        let slots: Vec<_> = [job.input, Slot::Operand].into_iter().chain(routes).collect();
+        Launch { grouping, ..Launch::on(Kernel::Prepare(kernel), stage, piece.pack, &slots) }
     });
     prepare.into_iter().chain([multiply(Kernel::Matmul(kernel), Slot::Operand)]).collect()
 }
 
-fn attend(job: &Attend, turns: Resource, piece: usize, heads: Heads, mode: Mode, profile: &Profile) -> Vec<Launch> {
-    let [input, output, partials] = [job.input, job.output, Slot::Partials].map(Resource::Scratch);
-    let launch = |kernel, resources: &[Resource]| Launch { kernel, resources: resources.to_vec(), cache: Some(piece) };
-    let attention = |lone| {
-        let kernel = choose::attention(heads, job.attention.scale, lone, profile);
-        launch(Kernel::Attention(kernel), &[turns, input, output, partials])
+/// `own` is the piece as this stage would hold it.
+fn attend(job: &Attend, own: CacheAt, pack: usize, heads: Heads, mode: Mode, profile: &Profile) -> Vec<Launch> {
+    let cache = match job.keys {
+        KeySource::Columns { .. } => own,
+        KeySource::CacheOf { stage } => CacheAt { stage, ..own },
     };
-    let mut launches = vec![attention(true), launch(Kernel::Merge(heads), &[partials, output])];
+    let slots = [job.query.slot, job.output, Slot::Partials];
+    let launch = |kernel, slots: &[Slot]| Launch { cache: Some(cache), ..Launch::on(kernel, own.stage, pack, slots) };
+    let attention = |lone| launch(Kernel::Attention(choose::attention(heads, job.attention.scale, lone, profile)), &slots);
+    let mut launches = vec![attention(true)];
+    // A short window is never split.
+    launches.extend((heads.splits(heads.positions - 1, 1) > 1).then(|| launch(Kernel::Merge(heads), &slots)));
     if mode != Mode::One {
-        launches.extend([launch(Kernel::Append(heads), &[turns, input]), attention(false)]);
+        launches.extend((cache == own).then(|| launch(Kernel::Append(heads), &slots[..1])));
+        launches.push(attention(false));
     }
     launches
 }

@@ -71,7 +71,7 @@ impl Stopwatch {
             );
         }
         encoder.resolve_query_set(&self.queries, 0..2 * commands.len() as u32, &self.resolved, 0);
-        self.frame.fetch(context, encoder, &self.resolved, 16 * commands.len() as u64)
+        self.frame.fetch(context, encoder, &self.resolved, 0..16 * commands.len() as u64)
     }
 
     /// Adds up the times of `commands`, once the submission that recorded them is done.

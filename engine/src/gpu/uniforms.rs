@@ -22,8 +22,7 @@ pub struct SequenceUniform {
     pub first_row: u32,
     pub tokens: u32,
     pub position: u32,
-    pub split_size: u32,
-    pub splits: u32,
+    pub bank: u32,
 }
 
 /// `Sampler` in `common/sampling.wgsl`, up to the recent tokens that follow it.
@@ -94,7 +93,7 @@ mod tests {
         assert_eq!(members(declaration("Step"), "Step"), offsets!(StepUniform: output_rows, outputs, tokens));
         assert_eq!(
             members(declaration("Sequence"), "Sequence"),
-            offsets!(SequenceUniform: first_row, tokens, position, split_size, splits)
+            offsets!(SequenceUniform: first_row, tokens, position, bank)
         );
         let mut sampler = offsets!(SamplerHeader: temperature, top_k, top_p, log_min_p, seed, filters, repeat_penalty,
             presence_penalty, frequency_penalty, recent_count);

@@ -2,8 +2,13 @@
 
 use super::Session;
 use super::runner::Picking;
+use crate::program::OUTPUT_ROWS;
 use crate::sample::Draw;
 use crate::{Result, Sampling};
+
+/// How far before a prompt's end its checkpoint is. A chat template may rewrite the opening of the last answer, which is
+/// a few tokens, and this many take just one more pass of the decoding kernels.
+const REWRITTEN: usize = OUTPUT_ROWS;
 
 /// The tokens that a model writes. It ends after its limit or an error, and does not know end tokens: stop at one.
 ///
@@ -33,16 +38,17 @@ impl Generation<'_> {
         let model = self.session.model.clone();
         let picking = match self.ahead.take() {
             Some(picking) => {
-                self.session.tokens.extend_from_slice(&self.unfed);
+                self.session.commit(&self.unfed);
                 picking
             }
             None => self.read_unfed()?,
         };
-        let (known, mut runner) = (&self.session.tokens, model.runner());
+        let (known, mut runner) = (self.session.tokens(), model.runner());
         if self.remaining > 0 && known.len() < model.plan().context {
             let recent = last(known, self.rules.penalty_window().saturating_sub(1)).to_vec();
             let draw = Draw { rules: &self.rules, recent: &recent, noise: self.rules.noise(known.len() + 1) };
-            self.ahead = runner.pick_ahead(self.session.sequence(1), &draw)?;
+            let sequence = self.session.begin(&mut runner, 1)?;
+            self.ahead = runner.pick_ahead(sequence, &draw)?;
         }
         let token = runner.finish(picking)?;
         self.unfed = vec![token];
@@ -50,21 +56,33 @@ impl Generation<'_> {
     }
 
     fn read_unfed(&mut self) -> Result<Picking> {
-        let model = self.session.model.clone();
+        if self.unfed.len() > 1 {
+            self.mark_prompt()?;
+        }
         let window = self.rules.penalty_window();
-        let recent = [last(&self.session.tokens, window), last(&self.unfed, window)].concat();
-        let noise = self.rules.noise(self.session.tokens.len() + self.unfed.len());
+        let recent = [last(self.session.tokens(), window), last(&self.unfed, window)].concat();
+        let noise = self.rules.noise(self.session.tokens().len() + self.unfed.len());
         let draw = Draw { rules: &self.rules, recent: last(&recent, window), noise };
         let mut picking = None;
-        self.session.in_steps(&self.unfed, |session, step, is_last| {
-            let sequence = session.sequence(step.len());
+        self.session.in_steps(&self.unfed, |runner, sequence, step, is_last| {
             if !is_last {
-                return model.runner().logits(step, &mut [sequence], &[], |_| ());
+                return runner.logits(step, &mut [sequence], &[], |_| ());
             }
-            picking = Some(model.runner().pick(step, sequence, &draw)?);
+            picking = Some(runner.pick(step, sequence, &draw)?);
             Ok(())
         })?;
         Ok(picking.expect("there was a last step"))
+    }
+
+    fn mark_prompt(&mut self) -> Result<()> {
+        let kept = self.unfed.len().saturating_sub(REWRITTEN);
+        let len = self.session.tokens().len() + kept;
+        // Recurrent state exists only between steps.
+        if self.session.model.0.reach.recurrent && kept > 0 {
+            self.session.feed(self.unfed.drain(..kept).as_slice())?;
+        }
+        self.session.checkpoints.want(len);
+        Ok(())
     }
 }
 

@@ -6,12 +6,13 @@ use std::sync::{Arc, Mutex};
 
 use onecopy_loader::gguf::{Gguf, Header};
 
+use super::checkpoints::Reach;
 use super::runner::{Caches, Runner};
 use super::{Model, Shared};
 use crate::device::{DeviceInfo, HostMemory, host_memory};
 use crate::gpu::{self, Context, KernelCheck, Profile, Progress, Store, Tuning};
 use crate::plan::{DeviceFootprint, Footprint, Machine, Plan, Request, Target};
-use crate::program::{Capacity, Op, Program, Role};
+use crate::program::{Capacity, Matrix, Op, Program, Role};
 use crate::reader::WeightReader;
 use crate::{Error, Options, Result, cpu, models};
 
@@ -112,12 +113,11 @@ impl<'a> Planner<'a> {
             }
         };
 
-        let matrix_bytes = |stage: usize| -> u64 {
-            self.program.stages[stage].ops.iter().filter_map(Op::matrix).map(|matrix| matrix.tensor.bytes).sum()
-        };
-        let token_bytes = (1..self.program.stages.len()).map(matrix_bytes).sum();
+        let stages = &self.program.stages;
+        let matrix_bytes = |stage: usize| -> u64 { stages[stage].matrices().map(Matrix::bytes).sum() };
+        let token_bytes = stages.iter().flat_map(|stage| &stage.ops).map(Op::token_bytes).sum();
         let loads_embedding = plan.placement.targets[0] != Target::Cpu && !self.program.ties_embedding();
-        let total = token_bytes + if loads_embedding { matrix_bytes(0) } else { 0 };
+        let total = (usize::from(!loads_embedding)..stages.len()).map(matrix_bytes).sum();
         let read = AtomicU64::new(0);
         let in_ram = plan.pools.last().map_or(0, |ram| ram.bytes.total());
         let reader = WeightReader {
@@ -140,7 +140,8 @@ impl<'a> Planner<'a> {
         let (gpus, caches) = gpus.into_iter().map(Option::unzip).unzip();
         let spare = Caches { gpus: caches, cpu: cpu.new_cache()? };
         let runner = Mutex::new(Runner::new(&self.program, &plan.placement.targets, gpus, cpu, spare));
-        Ok(Model(Arc::new(Shared { plan, vocabulary: self.program.vocabulary, token_bytes, runner })))
+        let reach = Reach::new(&self.program, plan.capacity());
+        Ok(Model(Arc::new(Shared { plan, vocabulary: self.program.vocabulary, token_bytes, reach, runner })))
     }
 
     fn choose_kernels(

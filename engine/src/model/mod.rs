@@ -1,5 +1,6 @@
 //! A loaded model, and the sessions that share it.
 
+mod checkpoints;
 mod generation;
 mod load;
 mod runner;
@@ -16,6 +17,7 @@ pub(crate) use load::footprint;
 pub use load::{LoadEvent, plan, supports};
 pub use session::Session;
 
+use self::checkpoints::Reach;
 use self::runner::Runner;
 use crate::plan::Plan;
 use crate::{CpuKernels, KernelChoice, KernelTime, Result};
@@ -28,6 +30,7 @@ struct Shared {
     plan: Plan,
     vocabulary: usize,
     token_bytes: u64,
+    reach: Reach,
     /// Sessions take turns with the scratch memory.
     runner: Mutex<Runner>,
 }

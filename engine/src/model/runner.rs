@@ -14,6 +14,12 @@ pub struct Caches {
     pub cpu: cpu::Cache,
 }
 
+/// A copy of what cannot be rewound in [`Caches`].
+pub struct Snapshots {
+    gpus: Vec<gpu::Snapshot>,
+    cpu: cpu::Snapshot,
+}
+
 /// A token that has been asked for.
 pub enum Picking {
     Done(u32),
@@ -74,6 +80,17 @@ impl Runner {
         Ok(Caches { gpus: gpus.collect::<Result<_>>()?, cpu: self.cpu.new_cache()? })
     }
 
+    pub fn save(&mut self, caches: &Caches, bank: usize) -> Result<Snapshots> {
+        let gpus = self.gpus().zip(caches.gpus.iter().flatten()).map(|(gpu, cache)| gpu.save(cache, bank));
+        Ok(Snapshots { gpus: gpus.collect::<Result<_>>()?, cpu: self.cpu.save(&caches.cpu, bank)? })
+    }
+
+    pub fn restore(&mut self, caches: &mut Caches, bank: usize, saved: &Snapshots) -> Result<()> {
+        self.cpu.restore(&mut caches.cpu, bank, &saved.cpu);
+        let mut gpus = self.gpus().zip(caches.gpus.iter_mut().flatten()).zip(&saved.gpus);
+        gpus.try_for_each(|((gpu, cache), saved)| gpu.restore(cache, bank, saved))
+    }
+
     /// How many of `tokens` one step at `position` should take.
     pub fn step_limit(&mut self, position: usize, tokens: usize) -> Result<usize> {
         let limit = self.gpus().try_fold(tokens, |tokens, gpu| gpu.step_limit(position, tokens))?;
@@ -90,17 +107,19 @@ impl Runner {
         mut each: impl FnMut(&mut [f32]),
     ) -> Result<()> {
         let (target, mut stages) = self.run_until_last(tokens, sequences)?;
-        let mut feed = if stages.start == 0 { Feed::Tokens(tokens) } else { Feed::Residual(&self.residual) };
+        let mut is_fed = false;
         // With no rows there is still one pass, for the stages before the output.
         for rows in rows.chunks(OUTPUT_ROWS).chain(rows.is_empty().then_some(rows)) {
             self.logits.resize(rows.len() * self.vocabulary, 0.0);
             match target {
                 Target::Gpu(index) => {
                     let gpu = on(&mut self.gpus, index);
+                    let tables = self.cpu.tables(tokens.len());
+                    let feed = if is_fed { Feed::Kept } else { feed(&stages, tokens, &self.residual, &tables) };
                     let fetch = if rows.is_empty() { Fetch::Nothing } else { Fetch::Logits(rows) };
                     let ticket = gpu.submit(stages.clone(), feed, &on_gpu(sequences, index), fetch)?;
                     gpu.finish(ticket, &mut self.logits)?;
-                    (feed, stages.start) = (Feed::Kept, stages.end - 1);
+                    (is_fed, stages.start) = (true, stages.end - 1);
                 }
                 Target::Cpu if rows.is_empty() => {}
                 Target::Cpu => {
@@ -123,7 +142,8 @@ impl Runner {
             return Ok(Picking::Done(token));
         };
         let (_, stages) = self.run_until_last(tokens, sequences)?;
-        let feed = if stages.start == 0 { Feed::Tokens(tokens) } else { Feed::Residual(&self.residual) };
+        let tables = self.cpu.tables(tokens.len());
+let feed = feed(&stages, tokens, &self.residual, &tables);
         let ticket = on(&mut self.gpus, index).submit(stages, feed, &on_gpu(sequences, index), Fetch::Token(draw))?;
         Ok(Picking::Running(index, ticket))
     }
@@ -163,7 +183,8 @@ impl Runner {
                     self.cpu.run(stages, tokens, &mut sequences, &mut self.residual)?;
                 }
                 Target::Gpu(index) => {
-                    let feed = if stages.start == 0 { Feed::Tokens(tokens) } else { Feed::Residual(&self.residual) };
+                    let tables = self.cpu.tables(tokens.len());
+let feed = feed(&stages, tokens, &self.residual, &tables);
                     let gpu = on(&mut self.gpus, index);
                     let ticket = gpu.submit(stages, feed, &on_gpu(sequences, index), Fetch::Residual)?;
                     gpu.finish(ticket, &mut self.residual)?;
@@ -172,6 +193,10 @@ impl Runner {
         }
         Ok(if last.0 == Target::Cpu { (Target::Cpu, output..output + 1) } else { last.clone() })
     }
+}
+
+fn feed<'a>(stages: &Range<usize>, tokens: &'a [u32], residual: &'a [f32], tables: &'a [&'a [f32]]) -> Feed<'a> {
+    if stages.start == 0 { Feed::Tokens(tokens) } else { Feed::Residual(residual, tables) }
 }
 
 fn on(gpus: &mut [Option<gpu::Executor>], index: usize) -> &mut gpu::Executor {
@@ -192,6 +217,6 @@ fn narrow<'a, Cache>(
 ) -> Vec<Sequence<'a, Cache>> {
     sequences
         .iter_mut()
-        .map(|all| Sequence { cache: pick(all.cache), position: all.position, tokens: all.tokens })
+        .map(|all| Sequence { cache: pick(all.cache), position: all.position, tokens: all.tokens, bank: all.bank })
         .collect()
 }

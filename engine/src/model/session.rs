@@ -4,7 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::Model;
-use super::runner::Caches;
+use super::checkpoints::Checkpoints;
+use super::runner::{Caches, Runner, Snapshots};
 use crate::program::Sequence;
 use crate::{Error, Result};
 
@@ -13,13 +14,17 @@ pub struct Session {
     pub(super) model: Model,
     /// Taken only on drop.
     caches: Option<Caches>,
-    pub(super) tokens: Vec<u32>,
+    tokens: Vec<u32>,
+    /// The bank that has the recurrent state after `tokens`.
+    bank: usize,
+    pub(super) checkpoints: Checkpoints<Snapshots>,
 }
 
 impl Model {
     /// A new, empty session. The plan has room for one; each further one allocates another cache.
     pub fn session(&self) -> Result<Session> {
-        Ok(Session { model: self.clone(), caches: Some(self.runner().new_caches()?), tokens: Vec::new() })
+        let (caches, checkpoints) = (Some(self.runner().new_caches()?), Checkpoints::new(self.0.reach));
+        Ok(Session { model: self.clone(), caches, tokens: Vec::new(), bank: 0, checkpoints })
     }
 
     /// Feeds several of its sessions together, and returns the logits after each one's last token. That is one pass
@@ -36,19 +41,20 @@ impl Model {
         while !unfed.is_empty() {
             let deepest = unfed.iter().map(|(session, _)| session.tokens.len()).max().unwrap_or(0);
             let wanted = unfed.iter().map(|(_, tokens)| tokens.len()).sum::<usize>().min(self.plan().batch);
-            let limit = self.runner().step_limit(deepest, wanted)?;
+            let mut runner = self.runner();
+            let limit = runner.step_limit(deepest, wanted)?;
 
             let (mut tokens, mut rows, mut sequences) = (Vec::new(), Vec::new(), Vec::new());
             for (session, own) in &mut unfed {
                 let count = own.len().min(limit - tokens.len());
                 tokens.extend_from_slice(&own[..count]);
                 rows.extend((count == own.len()).then(|| tokens.len() - 1));
-                sequences.extend((count > 0).then(|| session.sequence(count)));
+                sequences.extend((count > 0).then(|| session.begin(&mut runner, count)).transpose()?);
             }
             let counts: Vec<_> = sequences.iter().map(|sequence| sequence.tokens).collect();
-            self.runner().logits(&tokens, &mut sequences, &rows, |logits| all.push(logits.to_vec()))?;
+            runner.logits(&tokens, &mut sequences, &rows, |logits| all.push(logits.to_vec()))?;
             for ((session, own), count) in unfed.iter_mut().zip(counts) {
-                session.tokens.extend(own.split_off(..count).into_iter().flatten());
+                session.commit(own.split_off(..count).unwrap_or_default());
             }
             unfed.retain(|(_, own)| !own.is_empty());
         }
@@ -62,9 +68,33 @@ impl Session {
         &self.tokens
     }
 
-    /// Forgets all but its first `len` tokens.
-    pub fn rewind(&mut self, len: usize) {
-        self.tokens.truncate(len);
+    /// Forgets all but its first `len` tokens. Those after [`Self::rewind_point`] are read again.
+    pub fn rewind(&mut self, len: usize) -> Result<()> {
+        let (had, point) = (self.tokens.len(), self.rewind_point(len));
+        let again = self.tokens[point..len.min(had)].to_vec();
+        self.tokens.truncate(point);
+        if let Some(saved) = self.checkpoints.go_back(had, point) {
+            let restored = self.model.runner().restore(self.caches.as_mut().expect("not dropped"), self.bank, saved);
+            if restored.is_err() {
+                // Its state is now partly of one time and partly of another.
+                return self.rewind(0).and(restored);
+            }
+        }
+        if again.is_empty() { Ok(()) } else { self.feed(&again) }
+    }
+
+    /// The longest length, up to `len`, that it can be rewound to without reading anything again.
+    ///
+    /// That is `len` for most models. Recurrent state, and a sliding window that has moved on by more than a batch, go
+    /// back only to a [checkpoint](Self::checkpoint).
+    pub fn rewind_point(&self, len: usize) -> usize {
+        self.checkpoints.nearest(self.tokens.len(), len)
+    }
+
+    /// Makes its present length one that it can be rewound to. It keeps the last three that needed a copy of its state.
+    /// [`Self::generate`] does this near the end of each prompt.
+    pub fn checkpoint(&mut self) {
+        self.checkpoints.want(self.tokens.len());
     }
 
     /// Reads `tokens`, and computes no logits.
@@ -83,10 +113,9 @@ impl Session {
     /// meanwhile, so `each` must not use it.
     pub fn logits_from(&mut self, tokens: &[u32], first: usize, mut each: impl FnMut(&[f32])) -> Result<()> {
         let first = self.tokens.len().saturating_add(first);
-        self.in_steps(tokens, |session, step, _| {
-            let rows: Vec<_> = (first.saturating_sub(session.tokens.len())..step.len()).collect();
-            let model = session.model.clone();
-            model.runner().logits(step, &mut [session.sequence(step.len())], &rows, |logits| each(logits))
+        self.in_steps(tokens, |runner, sequence, step, _| {
+            let rows: Vec<_> = (first.saturating_sub(sequence.position)..step.len()).collect();
+            runner.logits(step, &mut [sequence], &rows, |logits| each(logits))
         })
     }
 
@@ -94,16 +123,18 @@ impl Session {
     pub(super) fn in_steps(
         &mut self,
         tokens: &[u32],
-        mut run: impl FnMut(&mut Self, &[u32], bool) -> Result<()>,
+        mut run: impl FnMut(&mut Runner, Sequence<'_, Caches>, &[u32], bool) -> Result<()>,
     ) -> Result<()> {
         self.admit(tokens)?;
-        let end = self.tokens.len() + tokens.len();
-        for mut batch in tokens.chunks(self.model.plan().batch) {
+        let (model, end) = (self.model.clone(), self.tokens.len() + tokens.len());
+        for mut batch in tokens.chunks(model.plan().batch) {
             while !batch.is_empty() {
-                let limit = self.model.runner().step_limit(self.tokens.len(), batch.len())?;
-                let (step, rest) = batch.split_at(limit);
-                run(self, step, self.tokens.len() + step.len() == end)?;
-                self.tokens.extend_from_slice(step);
+                let mut runner = model.runner();
+                let (step, rest) = batch.split_at(runner.step_limit(self.tokens.len(), batch.len())?);
+                let sequence = self.begin(&mut runner, step.len())?;
+                let is_last = sequence.position + step.len() == end;
+                run(&mut runner, sequence, step, is_last)?;
+                self.commit(step);
                 batch = rest;
             }
         }
@@ -126,9 +157,16 @@ impl Session {
         }
     }
 
-    /// Its next `tokens` positions.
-    pub(super) fn sequence(&mut self, tokens: usize) -> Sequence<'_, Caches> {
-        Sequence { cache: self.caches.as_mut().expect("not dropped"), position: self.tokens.len(), tokens }
+    /// Its next `tokens` positions, for a step that counts for nothing until [`Self::commit`].
+    pub(super) fn begin(&mut self, runner: &mut Runner, tokens: usize) -> Result<Sequence<'_, Caches>> {
+        let (cache, position, bank) = (self.caches.as_mut().expect("not dropped"), self.tokens.len(), self.bank);
+        self.checkpoints.before_step(position, tokens, || runner.save(cache, bank))?;
+        Ok(Sequence { cache, position, tokens, bank })
+    }
+
+    pub(super) fn commit(&mut self, tokens: &[u32]) {
+        self.tokens.extend_from_slice(tokens);
+        self.bank = 1 - self.bank;
     }
 }
 

@@ -3,7 +3,7 @@ use std::collections::HashSet;
 use onecopy_loader::gguf::{FromValue, Header, Tensor};
 use onecopy_loader::quant::Format;
 
-use super::{Matrix, Program, Role, Selection, Stage, StageBuilder, Table, Value, Vector, WIDTH_MULTIPLE};
+use super::{MAX_TABLES, Matrix, Program, Role, Selection, Stage, StageBuilder, Table, Value, Vector, WIDTH_MULTIPLE};
 use crate::{Error, Result};
 
 /// The most rows or columns in a matrix, and the largest size that a key may give. The largest published vocabulary has
@@ -11,7 +11,6 @@ use crate::{Error, Result};
 const MAX_DIMENSION: usize = 1 << 22;
 /// Published models reach 126.
 const MAX_LAYERS: usize = 4096;
-const MAX_TABLES: usize = 2;
 
 /// Builds a [`Program`] from a header, checking every weight's name and shape. Kernels rely on these checks.
 pub struct Builder<'a> {

@@ -20,6 +20,11 @@ pub use weights::{Linear, Matrix, Norm, Selection, Table, Vector};
 /// Every row of a matrix is a multiple of this long, so that kernels need no ragged edge along a row.
 pub const WIDTH_MULTIPLE: usize = 32;
 
+/// The most tables that a program leaves in the file.
+pub const MAX_TABLES: usize = 2;
+/// The most checkpoints that a session keeps.
+pub const CHECKPOINTS: usize = 3;
+
 /// What a model computes.
 #[derive(Debug, Clone)]
 pub struct Program {

@@ -1,52 +1,28 @@
-// One session's keys and values, and the RoPE that keys and queries get.
+// One session's keys and values. With a sliding window they are a ring, which later positions write over.
 //
 // keys    [head][position / 32][16-byte chunk][position % 32]    a lane owns a position, as it owns a row of weights
 // values  [head][position][quad]                                 a lane owns four dimensions
 // scales  [head][block of 32][position]                          q8_0 only: the key's and the value's, as halves
 
+#include "common/heads.wgsl"
 #include "common/pack_halves.wgsl"
-#include "common/sequence.wgsl"
+#include "common/rope.wgsl"
 
 #set coherence = "@coherent " if coherent is defined and coherent else ""
-// Each pair's angle for one position, in 2^-32 turns.
-@group(0) @binding(0) var<storage, read> turns: array<vec2<u32>>;
-// [tokens, queries | keys | values]
-@group(0) @binding(1) var<storage, read> projected: array<vec4<f32>>;
 {{ coherence }}@group(1) @binding(1) var<storage, read_write> keys: array<vec4<u32>>;
 
-const CONTEXT = {{ heads.context }}u;
-const KV_QUADS = {{ heads.all_kv_heads }}u * HEAD_QUADS;
-const PROJECTED_QUADS = OUTPUT_QUADS + 2u * KV_QUADS;
-const ROTATED_QUADS = {{ heads.rope_dimensions }}u / 4u;
+const POSITIONS = {{ heads.positions }}u;
 
-// The product wraps at a whole turn, so the angle is exact at any position and inside the range where sin is accurate.
-fn angles(position: u32, pair_of_pairs: u32) -> vec2<f32> {
-    return vec2<f32>(bitcast<vec2<i32>>(turns[pair_of_pairs] * position)) * (6.283185307179586 / 4294967296.0);
-}
-
-// One quad of the head that starts at `head_at`, rotated.
-fn rotated(head_at: u32, quad: u32, position: u32) -> vec4<f32> {
-    let x = projected[head_at + quad];
-    if quad >= ROTATED_QUADS {
-        return x;
-    }
-    #if heads.half_split
-    let pairs = quad % (ROTATED_QUADS / 2u);
-    let angle = vec4(angles(position, 2u * pairs), angles(position, 2u * pairs + 1u));
-    let other = projected[head_at + (quad + ROTATED_QUADS / 2u) % ROTATED_QUADS];
-    return x * cos(angle) + select(other, -other, quad == pairs) * sin(angle);
-    #else
-    let angle = angles(position, quad);
-    return x * cos(angle).xxyy + vec4(-x.y, x.x, -x.w, x.z) * sin(angle).xxyy;
-    #endif
+fn wrapped(position: u32) -> u32 {
+    return position{{ " % POSITIONS" if heads.window }};
 }
 
 fn key_at(head: u32, position: u32, chunk: u32) -> u32 {
-    return ((head * (CONTEXT / 32u) + position / 32u) * KEY_CHUNKS + chunk) * 32u + position % 32u;
+    return ((head * (POSITIONS / 32u) + wrapped(position) / 32u) * KEY_CHUNKS + chunk) * 32u + position % 32u;
 }
 
 fn value_at(head: u32, position: u32, quad: u32) -> u32 {
-    return (head * CONTEXT + position) * HEAD_QUADS + quad;
+    return (head * POSITIONS + wrapped(position)) * HEAD_QUADS + quad;
 }
 
 #if heads.q8_0
@@ -61,7 +37,7 @@ const CHUNK_QUADS = 4u;
 const PIECE_QUADS = 8u;
 
 fn scale_at(head: u32, position: u32, block: u32) -> u32 {
-    return (head * (HEAD_SIZE / 32u) + block) * CONTEXT + position;
+    return (head * (HEAD_SIZE / 32u) + block) * POSITIONS + wrapped(position);
 }
 
 fn write_piece(head: u32, position: u32, piece: u32, key: array<vec4<f32>, 8>, value: array<vec4<f32>, 8>) {
@@ -122,15 +98,31 @@ fn read_value(head: u32, position: u32, quad: u32) -> vec4<f32> {
 
 const HEAD_PIECES = HEAD_QUADS / PIECE_QUADS;
 
-// Rotates one piece of a token's key, and stores it with the same piece of its value.
+#if heads.inputs.key is not none
+fn norm_scale(at: u32, epsilon: f32) -> f32 {
+    var squares = vec4(0.0);
+    for (var quad = 0u; quad < HEAD_QUADS; quad += 8u) {
+        #for i in range(8)
+        let x_{{ i }} = projected[at + quad + {{ i }}u];
+        squares = fma(x_{{ i }}, x_{{ i }}, squares);
+        #endfor
+    }
+    return inverseSqrt(dot(squares, vec4(1.0)) / f32(HEAD_SIZE) + epsilon);
+}
+
+// Norms and rotates one piece of a token's key, and stores it with the same piece of its value.
 fn append(token: u32, head: u32, piece: u32) {
     let position = sequence.position + token;
-    let at = (sequence.first_row + token) * PROJECTED_QUADS + OUTPUT_QUADS + (FIRST_KV_HEAD + head) * HEAD_QUADS;
+    let from_key = head_at(token, {{ heads.inputs.key }}u, FIRST_KV_HEAD + head);
+    let from_value = head_at(token, {{ heads.inputs.value }}u, FIRST_KV_HEAD + head);
+    let key_scale = {{ "norm_scale(from_key, %s)" | format(heads.inputs.key_norm.epsilon) if heads.inputs.key_norm else "1.0" }};
+    let value_scale = {{ "norm_scale(from_value, %s)" | format(heads.inputs.value_norm) if heads.inputs.value_norm else "1.0" }};
     var key: array<vec4<f32>, PIECE_QUADS>;
     var value: array<vec4<f32>, PIECE_QUADS>;
     #for i in range(8 if heads.q8_0 else 2)
-    key[{{ i }}] = rotated(at, piece * PIECE_QUADS + {{ i }}u, position);
-    value[{{ i }}] = projected[at + KV_QUADS + piece * PIECE_QUADS + {{ i }}u];
+    key[{{ i }}] = rotated_key(from_key, piece * PIECE_QUADS + {{ i }}u, position) * key_scale;
+    value[{{ i }}] = projected[from_value + piece * PIECE_QUADS + {{ i }}u] * value_scale;
     #endfor
     write_piece(head, position, piece, key, value);
 }
+#endif

@@ -1,18 +1,46 @@
 // What mat-vec and matmul share. A projection is one or more parts that read the same input and write side by side in
 // one output. A part is a matrix, or a gate and an up matrix. Each workgroup belongs to one part.
+//
+// With experts, a part's matrices are a stack of some of them, and the output has a row for each of a token's choices.
 
 #include "common/weights.wgsl"
+#include "common/activations.wgsl"
 #include "common/step.wgsl"
 
 @group(0) @binding(3) var<storage, read_write> output: array<f32>;
 
 const COLUMNS = {{ columns }}u;
 const ROW_SPANS = (COLUMNS + 63u) / 64u;
+const NO_ROW = 0xffffffffu;
 
-// The exponent is limited because some GPUs divide by infinity badly.
-fn silu(x: f32) -> f32 {
-    return x / (1.0 + exp(min(-x, 80.0)));
+#if experts
+// What `route` wrote for mat-vec, or `group` for matmul. Either way, x is the expert.
+@group(0) @binding(4) var<storage, read> routes: array<vec2<u32>>;
+// Where this workgroup's expert starts in the stack.
+var<private> expert_row: u32;
+
+// False if there is no expert, or another dispatch holds it.
+fn open_expert(route: u32) -> bool {
+    let index = routes[route].x - {{ experts.first }}u;
+    expert_row = index * {{ parts[0].rows }}u;
+    return index < {{ experts.count }}u;
 }
+
+fn output_row(input_row: u32) -> u32 {
+    return routes[input_row].y;
+}
+#else
+const expert_row = 0u;
+
+fn open_expert(route: u32) -> bool {
+    return true;
+}
+
+// For a row of a matmul's input, which may be only padding.
+fn output_row(input_row: u32) -> u32 {
+    return select(NO_ROW, input_row, input_row < this_step.tokens);
+}
+#endif
 
 #for part in parts
 // Takes one row's product with each of the part's matrices.
@@ -20,16 +48,18 @@ fn finish_{{ loop.index0 }}(token: u32, row: u32, products: array<f32, {{ part.m
     #for matrix in part.matrices
     var value_{{ loop.index0 }} = products[{{ loop.index0 }}];
     #if matrix.bias_at is not none
-    value_{{ loop.index0 }} += vector_value({{ matrix.bias_at }}u, row);
+    value_{{ loop.index0 }} += vector_value({{ matrix.bias_at }}u, expert_row + row);
     #endif
     #endfor
     let at = token * {{ output_width }}u + {{ part.output_column }}u + row;
-    #if epilogue == "store"
+    #if epilogue.kind == "store"
     output[at] = value_0;
-    #elif epilogue == "accumulate"
+    #elif epilogue.kind == "accumulate"
     output[at] += value_0;
+    #elif epilogue.kind == "softcap"
+    output[at] = softcap(value_0, {{ epilogue.by }});
     #else
-    output[at] = {{ epilogue }}(value_0) * value_1;
+    output[at] = gated_{{ epilogue.by }}(vec4(value_0), vec4(value_1)).x;
     #endif
 }
 #endfor

@@ -22,7 +22,7 @@ fn part_{{ part_index }}(group: u32, first_token: u32, lane: u32) {
 
     for (var span = 0u; span < ROW_SPANS; span++) {
         #for stream in part.streams
-        {{ open_span(stream.id, stream, "row_" ~ stream.id, "span") }}
+        {{ open_span(stream.id, stream, "expert_row + row_" ~ stream.id, "span") }}
         #endfor
         {{ multiply_span(part) }}
     }
@@ -30,8 +30,9 @@ fn part_{{ part_index }}(group: u32, first_token: u32, lane: u32) {
     #for streams in part.streams | batch(part.matrices | length)
     if first_row + {{ loop.index0 }}u * LANES + lane < {{ part.rows }}u {
         #for t in range(tokens)
-        if first_token + {{ t }}u < this_step.tokens {
-            finish_{{ part_index }}(first_token + {{ t }}u, row_{{ streams[0].id }}, array(
+        let token_{{ t }} = output_row(first_token + {{ t }}u);
+        if token_{{ t }} != NO_ROW {
+            finish_{{ part_index }}(token_{{ t }}, row_{{ streams[0].id }}, array(
                 #for stream in streams
                 sums[{{ t }}][{{ stream.id }}],
                 #endfor
@@ -45,6 +46,9 @@ fn part_{{ part_index }}(group: u32, first_token: u32, lane: u32) {
 
 @compute @workgroup_size(LANES)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) lane: u32) {
+    if !open_expert(group.x * TOKENS) {
+        return;
+    }
     #for part in parts
     {{ "else" if not loop.first }} if group.y < {{ part.end_group }}u {
         part_{{ loop.index0 }}(group.y - {{ part.first_group }}u, group.x * TOKENS, lane);

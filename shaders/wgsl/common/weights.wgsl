@@ -10,7 +10,7 @@
 // The bytes are read as signed if the kernel sets `signed_bytes`. A float format defines only
 //     fn F_quad(unit: Unit, index: u32) -> vec4<f32>              weights 4 * index to 4 * index + 3
 
-@group(0) @binding(0) var<storage, read> weights: array<vec4<u32>>;
+#include "common/vectors.wgsl"
 
 const TILE_ROWS = {{ tile_rows }}u;
 
@@ -40,27 +40,7 @@ fn spare_half(unit: Unit, chunks: u32, words: u32) -> u32 {
     return weights[at + unit.lane / 8u][unit.lane / 2u % 4u] >> (unit.lane % 2u * 16u);
 }
 
-// Gains and biases are f32 vectors in the same buffer.
-fn vector_quad(at: u32, index: u32) -> vec4<f32> {
-    return bitcast<vec4<f32>>(weights[at + index]);
-}
-
-fn vector_value(at: u32, index: u32) -> f32 {
-    return bitcast<f32>(weights[at + index / 4u][index % 4u]);
-}
-
-// `sum + dot(a, b)` in four instructions, where `dot` and an addition take five.
-fn add_dot(sum: f32, a: vec4<f32>, b: vec4<f32>) -> f32 {
-    return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
-}
-
-fn first_dot(a: vec4<f32>, b: vec4<f32>) -> f32 {
-    return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, a.x * b.x)));
-}
-
-#if decoders
 #include "common/fields.wgsl"
-#endif
 #for decoder in decoders
 #include "quant/" ~ decoder ~ ".wgsl"
 #endfor

@@ -6,11 +6,7 @@
 // Grid: (query tiles, key-value heads, splits of the cache). Only a single token is split.
 
 #include "common/cache.wgsl"
-
-// [tokens, heads, HEAD_SIZE]
-@group(0) @binding(2) var<storage, read_write> output: array<vec4<f32>>;
-// [heads, splits, PARTIAL_QUADS]
-@group(0) @binding(3) var<storage, read_write> partials: array<vec4<f32>>;
+#include "common/head_output.wgsl"
 
 #set bundles = (queries + 3) // 4
 const THREADS = {{ threads }}u;
@@ -82,28 +78,46 @@ fn scores_at(head: u32, position: u32) -> Bundles {
     return scores;
 }
 
+fn query_at(head: u32, query: u32) -> u32 {
+    return head_at(query / GROUP, {{ heads.inputs.query }}u, (FIRST_KV_HEAD + head) * GROUP + query % GROUP);
+}
+
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) local: u32) {
     let head = group.y;
     let first_query = group.x * QUERIES;
     let last_query = min(first_query + QUERIES, sequence.tokens * GROUP) - 1u;
-    let start = group.z * sequence.split_size;
-    let end = min(start + sequence.split_size, sequence.position + last_query / GROUP + 1u);
+    let split = splits();
+    let start = oldest(sequence.position + first_query / GROUP) + group.z * split.size;
+    let end = min(start + split.size, sequence.position + last_query / GROUP + 1u);
 
-    #if append
+    #if lone and heads.inputs.key is not none
     // A lone token's key and value are stored by the split that reads them, which saves a dispatch.
-    if group.z == sequence.splits - 1u && local < HEAD_PIECES {
+    if group.z == split.count - 1u && local < HEAD_PIECES {
         append(0u, head, local);
     }
     storageBarrier();
     #endif
     for (var i = local; i < QUERIES * HEAD_QUADS; i += THREADS) {
         let query = min(first_query + i / HEAD_QUADS, last_query);
-        let token = query / GROUP;
-        let at = (sequence.first_row + token) * PROJECTED_QUADS + ((FIRST_KV_HEAD + head) * GROUP + query % GROUP) * HEAD_QUADS;
-        query_quads[i] = rotated(at, i % HEAD_QUADS, sequence.position + token) * {{ scale }};
+        query_quads[i] = rotated_query(query_at(head, query), i % HEAD_QUADS, sequence.position + query / GROUP) * {{ scale }};
     }
+    #if heads.inputs.query_norm
+    // The norm's divisor applies to whole scores.
+    var squares = Bundles();
+    if local < HEAD_QUADS {
+        #for q in range(queries)
+        let x_{{ q }} = projected[query_at(head, min(first_query + {{ q }}u, last_query)) + local];
+        squares[{{ q // 4 }}][{{ q % 4 }}] = dot(x_{{ q }}, x_{{ q }});
+        #endfor
+    }
+    squares = total(squares, local);
+    #for b in range(bundles)
+    let norm_{{ b }} = inverseSqrt(squares[{{ b }}] / f32(HEAD_SIZE) + {{ heads.inputs.query_norm.epsilon }});
+    #endfor
+    #else
     workgroupBarrier();
+    #endif
 
     let quad = local % HEAD_QUADS;
     let position_lane = local / HEAD_QUADS;
@@ -122,7 +136,13 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
             scores = scores_at(head, position);
         }
         #for b in range(bundles)
-        scores[{{ b }}] = select(vec4(MASKED), scores[{{ b }}], vec4(position) <= min(newest_{{ b }}, vec4(end - 1u)));
+        {
+            var seen = vec4(position) <= min(newest_{{ b }}, vec4(end - 1u));
+            #if heads.window and not lone
+            seen &= vec4(position + {{ heads.window }}u) > newest_{{ b }};
+            #endif
+            scores[{{ b }}] = select(vec4(MASKED), scores[{{ b }}]{{ " * norm_%d" | format(b) if heads.inputs.query_norm }}, seen);
+        }
         #endfor
 
         let tile_peaks = largest(scores, local);
@@ -172,24 +192,24 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     workgroupBarrier();
     #for q in range(c, queries, 4)
     if local < HEAD_QUADS && first_query + {{ q }}u <= last_query {
-        write(first_query + {{ q }}u, head, group.z, local, {{ q // 4 }}u, peaks[{{ q // 4 }}][{{ c }}], totals[{{ q // 4 }}][{{ c }}]);
+        write(first_query + {{ q }}u, head, group.z, split.count, local, {{ q // 4 }}u, peaks[{{ q // 4 }}][{{ c }}], totals[{{ q // 4 }}][{{ c }}]);
     }
     #endfor
     workgroupBarrier();
     #endfor
 }
 
-fn write(query: u32, kv_head: u32, split: u32, quad: u32, bundle: u32, peak: f32, mass: f32) {
+fn write(query: u32, kv_head: u32, split: u32, count: u32, quad: u32, bundle: u32, peak: f32, mass: f32) {
     var sum = vec4(0.0);
     for (var lane = 0u; lane < POSITION_LANES; lane++) {
         sum += shared_tile[bundle * THREADS + lane * HEAD_QUADS + quad];
     }
     let head = (FIRST_KV_HEAD + kv_head) * GROUP + query % GROUP;
-    if sequence.splits == 1u {
-        output[(sequence.first_row + query / GROUP) * OUTPUT_QUADS + head * HEAD_QUADS + quad] = sum / mass;
+    if count == 1u {
+        write_head(query / GROUP, head, quad, sum, peak, mass);
         return;
     }
-    let at = (head * sequence.splits + split) * PARTIAL_QUADS;
+    let at = (head * count + split) * PARTIAL_QUADS;
     partials[at + quad] = sum;
     if quad == 0u {
         partials[at + HEAD_QUADS] = vec4(peak, mass, 0.0, 0.0);

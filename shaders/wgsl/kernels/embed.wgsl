@@ -19,7 +19,7 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     {{ open_span(0, table, "row", "id.x") }}
     #for i in range(16)
     if first_quad + {{ i }}u < ROW_QUADS {
-        output[id.y * ROW_QUADS + first_quad + {{ i }}u] = {{ weight_quad(0, table, i) }};
+        output[id.y * ROW_QUADS + first_quad + {{ i }}u] = ({{ weight_quad(0, table, i) }}) * {{ scale }};
     }
     #endfor
 }

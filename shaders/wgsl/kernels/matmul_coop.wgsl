@@ -47,7 +47,7 @@ fn part_{{ part_index }}(group: u32, first_token: u32, local: u32, subgroup: u32
     for (var span = 0u; span < ROW_SPANS; span++) {
         #for stream in part.streams
         if local / LANES == {{ stream.id }}u {
-            {{ open_span(0, stream, "row", "span") }}
+            {{ open_span(0, stream, "expert_row + row", "span") }}
             #for i in range(16)
             decoded[local * ROW_STRIDE + {{ i }}u] = vec4<f16>({{ weight_quad(0, stream, i) }});
             #endfor
@@ -81,9 +81,9 @@ fn part_{{ part_index }}(group: u32, first_token: u32, local: u32, subgroup: u32
     workgroupBarrier();
     for (var i = local / LANES; i < SIDE; i += THREADS / LANES) {
         let token = first_token + {{ t }}u * SIDE + i;
-        if token < this_step.tokens && group * LANES + lane == row {
+        if output_row(token) != NO_ROW && group * LANES + lane == row {
             let scale = exp2(f32(input[half_quad_at(token, EXPONENT_QUAD)].x));
-            finish_{{ part_index }}(token, row, array(
+            finish_{{ part_index }}(output_row(token), row, array(
                 #for stream in part.streams
                 products[i * THREADS + {{ stream.id }}u * LANES + lane] * scale,
                 #endfor
@@ -101,6 +101,9 @@ fn main(
     @builtin(local_invocation_index) local: u32,
     @builtin(subgroup_id) subgroup: u32,
 ) {
+    if !open_expert(group.x * TOKENS) {
+        return;
+    }
     #for part in parts
     {{ "else" if not loop.first }} if group.y < {{ part.end_group }}u {
         part_{{ loop.index0 }}(group.y - {{ part.first_group }}u, group.x * TOKENS, local, subgroup);

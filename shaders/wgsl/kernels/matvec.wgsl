@@ -3,7 +3,7 @@
 // A workgroup is LANES rows wide and SLICES deep: each slice takes its own SPANS spans of the row in every round. The
 // round's input is staged in workgroup memory, times the norm's gain and with a sum for every 16 values, so the inner
 // loop is one conversion and one multiply-add a weight. Scales, biases and the norm's divisor apply to whole sums.
-// Grid: (row groups of all parts).
+// Grid: (row groups of all parts, the choices of experts if there are any).
 
 #from "common/decode.wgsl" import load_span, decode_span, quad
 #include "common/projection.wgsl"
@@ -26,6 +26,10 @@ var<workgroup> quarter_sums: array<f32, TOKENS * ROUND_QUARTERS>;
 var<workgroup> products: array<f32, TOKENS * STREAMS * THREADS>;
 var<workgroup> squares: array<f32, TOKENS * ROUND_QUARTERS>;
 
+#if experts
+var<private> choice: u32;
+#endif
+
 fn token_count() -> u32 {
     return {{ "1u" if tokens == 1 else "this_step.outputs" if gather else "this_step.tokens" }};
 }
@@ -36,6 +40,8 @@ fn stage(first_span: u32, local: u32) {
         let token = {{ "0u" if tokens == 1 else "item / ROUND_QUARTERS" }};
         #if gather
         let row = this_step.output_rows[token / 4u][token % 4u];
+        #elif experts
+        let row = choice / {{ experts.choices_per_input }}u;
         #else
         let row = token;
         #endif
@@ -106,7 +112,7 @@ fn part_{{ part_index }}(group: u32, local: u32) {
         #set unit = "run * %du + %du" | format(spans // per_unit, j // per_unit)
         #set index = (j % per_unit) ~ "u"
         #endif
-        {{ load_span(stream.id ~ "_" ~ j, stream, "row", "min(%s, %du)" | format(unit, stream.row_units - 1), index) }}
+        {{ load_span(stream.id ~ "_" ~ j, stream, "expert_row + row", "min(%s, %du)" | format(unit, stream.row_units - 1), index) }}
         #endfor
         #endfor
         stage(round * ROUND_SPANS, local);
@@ -164,7 +170,7 @@ fn part_{{ part_index }}(group: u32, local: u32) {
 
     for (var token = slice; token < token_count() && group * LANES + lane == row; token += SLICES) {
         let scale = norm_scale(token);
-        finish_{{ part_index }}(token, row, array(
+        finish_{{ part_index }}({{ "choice" if experts else "token" }}, row, array(
             #for stream in part.streams
             product(token, {{ stream.id }}u, lane) * scale,
             #endfor
@@ -175,6 +181,12 @@ fn part_{{ part_index }}(group: u32, local: u32) {
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) local: u32) {
+    #if experts
+    choice = group.y;
+    if !open_expert(choice) {
+        return;
+    }
+    #endif
     #for part in parts
     {{ "else" if not loop.first }} if group.x < {{ part.end_group }}u {
         part_{{ loop.index0 }}(group.x - {{ part.first_group }}u, local);

@@ -1,7 +1,7 @@
 // Makes a matmul's input from a row of activations: the RMS norm, then the form that the matmul's tier reads.
-// Grid: (tokens).
+// Grid: (rows of the output): the tokens, or for experts what `group` made of their choices.
 
-#include "common/weights.wgsl"
+#include "common/vectors.wgsl"
 
 @group(0) @binding(1) var<storage, read> input: array<vec4<f32>>;
 #if operand == "int8"
@@ -13,6 +13,9 @@
 @group(0) @binding(2) var<storage, read_write> output: array<vec2<u32>>;
 #else
 @group(0) @binding(2) var<storage, read_write> output: array<vec4<f32>>;
+#endif
+#if choices_per_input
+@group(0) @binding(3) var<storage, read> groups: array<vec2<u32>>;
 #endif
 
 const THREADS = 64u;
@@ -88,24 +91,32 @@ fn row_exponent(token: u32, local: u32, scale: f32) -> f32 {
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) local: u32) {
-    let token = group.x;
+    let row = group.x;
+    #if choices_per_input
+    if groups[row].y == 0xffffffffu {
+        return;
+    }
+    let token = groups[row].y / {{ choices_per_input }}u;
+    #else
+    let token = row;
+    #endif
     let scale = norm_scale(token, local);
     #if operand == "int8"
     for (var span = local; span < ROW_SPANS; span += THREADS) {
-        output[token * ROW_SPANS + span] = rounded_span(token, span, scale);
+        output[row * ROW_SPANS + span] = rounded_span(token, span, scale);
     }
     #elif operand == "f16"
     let exponent = row_exponent(token, local, scale);
     for (var i = local; i < ROW_SPANS * 16u; i += THREADS) {
         let x = normed(token, i, scale) * exp2(-exponent);
-        output[half_quad_at(token, i)] = vec2(pack_halves(x.xy), pack_halves(x.zw));
+        output[half_quad_at(row, i)] = vec2(pack_halves(x.xy), pack_halves(x.zw));
     }
     if local == 0u {
-        output[half_quad_at(token, EXPONENT_QUAD)] = vec2(pack_halves(vec2(exponent)));
+        output[half_quad_at(row, EXPONENT_QUAD)] = vec2(pack_halves(vec2(exponent)));
     }
     #else
     for (var i = local; i < ROW_QUADS; i += THREADS) {
-        output[token * ROW_QUADS + i] = normed(token, i, scale);
+        output[row * ROW_QUADS + i] = normed(token, i, scale);
     }
     #endif
 }

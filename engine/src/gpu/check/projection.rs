@@ -1,20 +1,23 @@
 //! The kernels that read weights.
 
+use std::collections::BTreeSet;
+
 use onecopy_loader::gguf::Gguf;
 use onecopy_shaders::{Epilogue, Kernel, Tier};
 use rayon::prelude::*;
 
-use super::{KernelCheck, Trial, noise, relative_error, trespass};
+use super::KernelCheck;
+use super::trial::{ExactNorm, Trial, finite, gated, noise, read, relative_error, row_error, sentinels, trespass, widen};
+use crate::Result;
 use crate::gpu::cache::Cache;
-use crate::gpu::fuse::{Linear, Project, Slot};
 use crate::gpu::inputs::{Feed, Inputs};
+use crate::gpu::job::{Project, Routing, Slot};
 use crate::gpu::schedule::Mode;
-use crate::program::{Matrix, Sequence};
-use crate::{Error, Result};
+use crate::program::{Linear, Matrix, Sequence, Table};
 
-/// All of a small matrix, and of a large one enough rows to meet every lane and piece.
-fn some_rows(rows: usize) -> Vec<usize> {
-    let step = if rows < 1024 { 1 } else { (rows / 128) | 1 };
+/// All of a small matrix, and of a large one about `enough` rows to meet every lane and piece.
+fn some_rows(rows: usize, enough: usize) -> Vec<usize> {
+    let step = if rows < 8 * enough { 1 } else { (rows / enough) | 1 };
     (0..rows - 1).step_by(step).chain([rows - 1]).collect()
 }
 
@@ -25,28 +28,19 @@ fn decode_row(file: &Gguf, matrix: &Matrix, row: usize) -> Result<Vec<f32>> {
     finite(values, &matrix.tensor.name)
 }
 
-/// A damaged file must not be taken for a faulty kernel.
-fn finite(values: Vec<f32>, tensor: &str) -> Result<Vec<f32>> {
-    if values.iter().all(|value| value.is_finite()) {
-        return Ok(values);
-    }
-    Err(Error::InvalidModel(format!("tensor {tensor:?} has values that are not finite")))
-}
-
-pub(super) fn check_embed(trial: &mut Trial<'_>, cache: &mut Cache, table: &Matrix) -> Result<KernelCheck> {
-    let (output, width) = (trial.scratch(Slot::Residual), table.columns);
+pub(super) fn check_embed(trial: &mut Trial<'_>, cache: &mut Cache, table: &Table) -> Result<KernelCheck> {
+    let (output, width) = (trial.scratch(Slot::Residual), table.matrix.columns);
     let mut error = 0.0_f64;
-    for rows in some_rows(table.rows).chunks(trial.executor.capacity.batch.min(63)) {
+    for rows in some_rows(table.matrix.rows, 128).chunks(trial.executor.capacity.batch.min(63)) {
         let tokens: Vec<_> = rows.iter().map(|&row| row as u32).collect();
-        let sequences = &[Sequence { cache, position: 0, tokens: tokens.len() }];
-        let before = noise(1, (rows.len() + 1) * width);
+        let sequences = &[Sequence { cache, position: 0, tokens: tokens.len(), bank: 0 }];
+        let before = sentinels(&output, rows.len() * width);
         let inputs = Inputs::new(Feed::Tokens(&tokens), sequences, &[]);
         let after = trial.run(&inputs, sequences, &[(&output, &before)], (&output, before.len()))?;
         error = error.max(trespass(&before, &after, rows.len() * width));
         for (&row, got) in rows.iter().zip(after.chunks(width)) {
-            let pairs =
-                got.iter().zip(decode_row(trial.file, table, row)?).map(|(&got, exact)| (got.into(), exact.into()));
-            error = error.max(relative_error(pairs, 1e-9));
+            let exact = widen(&decode_row(trial.file, &table.matrix, row)?);
+            error = error.max(row_error(got, exact.into_iter().map(|value| value * f64::from(table.scale)).collect()));
         }
     }
     Ok(trial.verdict(error, 1e-5))
@@ -54,6 +48,8 @@ pub(super) fn check_embed(trial: &mut Trial<'_>, cache: &mut Cache, table: &Matr
 
 pub(super) fn check(trial: &mut Trial<'_>, cache: &mut Cache, job: &Project, mode: Mode) -> Result<KernelCheck> {
     let counts: &[usize] = match mode {
+        // Experts take one token or a few with the same kernel.
+        Mode::One if job.routed.is_some() => &[1, 3],
         Mode::One => &[1],
         Mode::Few => &[3, 8],
         // More than one tile of every tier, and not a whole number of any.
@@ -73,63 +69,75 @@ pub(super) fn check(trial: &mut Trial<'_>, cache: &mut Cache, job: &Project, mod
 }
 
 fn error_with(trial: &mut Trial<'_>, cache: &mut Cache, job: &Project, tokens: usize) -> Result<f64> {
-    let (columns, width) = (job.columns(), job.output_width());
-    let mut input = noise(2, tokens * columns);
+    let (columns, width, count) = (job.columns(), job.output_width(), tokens * job.rows_per_token());
+    // For each row of the output, the row of the input and the expert. The output stage reads the rows that it is told.
+    let sources: Vec<_> = match job.routed {
+        Some(routed) => (0..count).map(|row| (row / routed.choices_per_input, expert_for(row, routed.routing))).collect(),
+        None if job.output == Slot::Logits => (0..tokens).rev().map(|row| (row, 0)).collect(),
+        None => (0..tokens).map(|row| (row, 0)).collect(),
+    };
+    let outputs: Vec<_> = sources.iter().filter(|_| job.output == Slot::Logits).map(|&(row, _)| row).collect();
+    let mut input = noise(2, count / job.routed.map_or(1, |routed| routed.choices_per_input) * columns);
     // Real activations pass the range of a half float.
     input.chunks_mut(columns).skip(1).step_by(2).flatten().for_each(|value| *value *= 1e6);
-    // The output stage reads whichever rows it is told to.
-    let rows: Vec<_> = if job.output == Slot::Logits { (0..tokens).rev().collect() } else { (0..tokens).collect() };
-    let outputs = if job.output == Slot::Logits { &rows[..] } else { &[] };
 
+    let sequences = &[Sequence { cache, position: 0, tokens, bank: 0 }];
+    if job.routed.is_some() {
+        let choices: Vec<_> = sources.iter().flat_map(|&(_, expert)| [f32::from_bits(expert as u32), 1.0]).collect();
+        trial.run_prelude(sequences, Slot::Choices, &choices)?;
+    }
     let (from, to) = (trial.scratch(job.input), trial.scratch(job.output));
-    let before = noise(3, ((tokens + 1) * width).min(to.size() as usize / 4));
-    let sequences = &[Sequence { cache, position: 0, tokens }];
-    let inputs = Inputs::new(Feed::Kept, sequences, outputs);
+    let before = sentinels(&to, count * width);
+    let inputs = Inputs::new(Feed::Kept, sequences, &outputs);
     let after: Vec<f32> = trial.run(&inputs, sequences, &[(&from, &input), (&to, &before)], (&to, before.len()))?;
 
-    let normed = normed(trial.file, job, rows.iter().map(|row| &input[row * columns..][..columns]))?;
-    let (mut error, mut column) = (trespass(&before, &after, tokens * width), 0);
-    for part in &job.parts {
-        let rows = some_rows(part[0].matrix.rows);
-        let products = part.iter().map(|linear| products(trial.file, linear, &rows, &normed));
-        let products = products.collect::<Result<Vec<_>>>()?;
-        for (token, first_at) in (column..tokens * width).step_by(width).enumerate() {
-            let pairs = rows.iter().enumerate().map(|(index, row)| {
-                let at = first_at + row;
-                let (got, first) = (f64::from(after[at]), products[0][index][token]);
-                match job.epilogue {
-                    Epilogue::Store => (got, first),
-                    Epilogue::Accumulate => (got - f64::from(before[at]), first),
-                    Epilogue::Silu => (got, first / (1.0 + (-first).exp()) * products[1][index][token]),
+    let mut normed: Vec<_> = input.chunks(columns).map(widen).collect();
+    if let Some(norm) = &job.norm {
+        let norm = ExactNorm::read(trial.file, norm)?;
+        normed.iter_mut().for_each(|row| norm.apply(row));
+    }
+    // `[row of the output]`: what it has, and what it should.
+    let mut pairs = vec![Vec::new(); count];
+    for (part, column) in job.parts.iter().zip(job.output_columns()) {
+        let each = job.part_width(part);
+        let rows = some_rows(each, if job.routed.is_some() { 48 } else { 128 });
+        for expert in sources.iter().map(|&(_, expert)| expert).collect::<BTreeSet<_>>() {
+            let own: Vec<_> = (0..count).filter(|&row| sources[row].1 == expert).collect();
+            let inputs: Vec<_> = own.iter().map(|&row| &normed[sources[row].0][..]).collect();
+            let products = part.iter().map(|linear| products(trial.file, linear, expert * each, &rows, &inputs));
+            let products = products.collect::<Result<Vec<_>>>()?;
+            for (index, row) in rows.iter().enumerate() {
+                for (input, &output) in own.iter().enumerate() {
+                    let at = output * width + column + row;
+                    let (got, first) = (f64::from(after[at]), products[0][index][input]);
+                    pairs[output].push(match job.epilogue {
+                        Epilogue::Store => (got, first),
+                        Epilogue::Accumulate => (got - f64::from(before[at]), first),
+                        Epilogue::Gated(activation) => (got, gated(activation, first, products[1][index][input])),
+                        Epilogue::Softcap(cap) => (got, f64::from(f32::from(cap)) * (first / f64::from(f32::from(cap))).tanh()),
+                    });
                 }
-            });
-            // What is added to a number of size 1 is rounded to that size.
-            error = error.max(relative_error(pairs, if job.epilogue == Epilogue::Accumulate { 0.1 } else { 1e-9 }));
-        }
-        column += part[0].matrix.rows;
-    }
-    Ok(error)
-}
-
-fn normed<'a>(file: &Gguf, job: &Project, tokens: impl Iterator<Item = &'a [f32]>) -> Result<Vec<Vec<f64>>> {
-    let mut tokens: Vec<Vec<f64>> = tokens.map(|token| token.iter().map(|&x| x.into()).collect()).collect();
-    if let Some((gain, epsilon)) = &job.norm {
-        let gains = finite(gain.read(file)?, &gain.tensor.name)?;
-        for token in &mut tokens {
-            let size = (token.iter().map(|x| x * x).sum::<f64>() / token.len() as f64 + f64::from(*epsilon)).sqrt();
-            token.iter_mut().zip(&gains).for_each(|(x, &gain)| *x *= f64::from(gain) / size);
+            }
         }
     }
-    Ok(tokens)
+    // What is added to a number of size 1 is rounded to that size.
+    let floor = if job.epilogue == Epilogue::Accumulate { 0.1 } else { 1e-9 };
+    let errors = pairs.into_iter().map(|pairs| relative_error(pairs.into_iter(), floor));
+    Ok(errors.fold(trespass(&before, &after, count * width), f64::max))
 }
 
-/// `[row][token]`
-fn products(file: &Gguf, linear: &Linear, rows: &[usize], tokens: &[Vec<f64>]) -> Result<Vec<Vec<f64>>> {
-    let biases = linear.bias.as_ref().map(|bias| finite(bias.read(file)?, &bias.tensor.name)).transpose()?;
+/// One of eight experts from the first to the last, of which some get several tiles of choices and some few.
+fn expert_for(choice: usize, routing: Routing) -> usize {
+    [7, 0, 3, 7, 5, 1, 7, 2, 7, 4, 0, 7, 6][choice % 13] * (routing.experts - 1) / 7
+}
+
+/// `[row][input]`, for `rows` counted from `first`.
+fn products(file: &Gguf, linear: &Linear, first: usize, rows: &[usize], inputs: &[&[f64]]) -> Result<Vec<Vec<f64>>> {
+    let biases = linear.bias.as_ref().map(|bias| read(file, bias)).transpose()?;
     let row = |&row: &usize| {
-        let weights = decode_row(file, &linear.matrix, row)?;
-        let bias = biases.as_ref().map_or(0.0, |biases| biases[row].into());
-        Ok(tokens.iter().map(|token| dot(token, &weights) + bias).collect())
+        let weights = decode_row(file, &linear.matrix, first + row)?;
+        let bias = biases.as_ref().map_or(0.0, |biases| biases[first + row]);
+        Ok(inputs.iter().map(|input| dot(input, &weights) + bias).collect())
     };
     rows.par_iter().map(row).collect()
 }

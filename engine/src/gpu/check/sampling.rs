@@ -1,8 +1,9 @@
 //! The sampling kernels, which must pick what the CPU picks from the same logits and noise.
 
-use super::{KernelCheck, Trial, noise};
+use super::KernelCheck;
+use super::trial::{Trial, noise};
 use crate::gpu::cache::Cache;
-use crate::gpu::fuse::Slot;
+use crate::gpu::job::Slot;
 use crate::gpu::inputs::{Feed, Inputs};
 use crate::program::Sequence;
 use crate::sample::Draw;
@@ -26,7 +27,7 @@ pub(super) fn check(trial: &mut Trial<'_>, cache: &mut Cache) -> Result<KernelCh
 
 impl Trial<'_> {
     pub(super) fn pick(&mut self, cache: &mut Cache, logits: &[f32], draw: &Draw<'_>) -> Result<u32> {
-        let sequences = &[Sequence { cache, position: 0, tokens: 1 }];
+        let sequences = &[Sequence { cache, position: 0, tokens: 1, bank: 0 }];
         let mut inputs = Inputs::new(Feed::Kept, sequences, &[]);
         inputs.add_draw(draw, logits.len());
         let (from, to) = (self.scratch(Slot::Logits), self.executor.resident.picked.clone());
@@ -51,7 +52,7 @@ mod tests {
         let (executor, launches) = (&mut bench.executor, schedule::sampling(vocabulary));
         executor.pipelines.compile(&executor.context, launches.iter().map(|launch| &launch.kernel)).unwrap();
         let (dispatches, frame) = (&executor.bind(launches).unwrap(), &mut Frame::new(&executor.context).unwrap());
-        let mut trial = Trial { executor, frame, dispatches, stage: 0, file: &bench.file };
+        let mut trial = Trial { executor, frame, dispatches, prelude: &[], file: &bench.file };
         test(&mut |logits, draw| trial.pick(&mut bench.cache, logits, draw).unwrap());
     }
 

@@ -42,6 +42,12 @@ fn assert_passed(checks: &[KernelCheck]) {
     assert!(!checks.is_empty() && wrong.is_empty(), "{wrong:#?}");
 }
 
+fn poison_cache(bench: &Workbench) {
+    for buffer in bench.cache.pieces.values().flatten().map(|piece| piece.allocation.buffer()) {
+        bench.executor.context.queue.write_buffer(buffer, 0, &vec![0xff; buffer.size() as usize]);
+    }
+}
+
 fn named(bench: &Workbench, name: &str) -> Vec<Subject> {
     let mut subjects = bench.executor.subjects(Group::Fixed, bench.executor.styles);
     subjects.retain(|subject| subject.launches[0].kernel.name() == name);
@@ -112,6 +118,7 @@ fn mixed_formats_split_across_bindings_and_staged_as_on_a_card() {
     let pieces = |task: &Task| match task {
         Task::Embed { pieces, .. } | Task::Project { pieces, .. } => pieces.len(),
         Task::Attend { pieces, .. } => pieces.len(),
+        _ => 1,
     };
     let tasks = bench.executor.resident.stages.values().flat_map(|stage| &stage.layout.tasks);
     // The embedding; query, key and value; the cache; the attention's output; gate and up; down; the output.
@@ -167,12 +174,50 @@ fn attention_of_every_shape_over_a_cache_full_of_nan() {
             Shape { family, heads, kv_heads, head_size, rope_dimensions, ..Shape::awkward(Format::Q8_0, Format::Q8_0) };
         let mut bench =
             bench(Profile { shared_bytes: 16 << 10, ..as_hardware() }, &shape, Capacity { cache_type, ..CAPACITY });
-        for (piece, _) in bench.cache.pieces.values().flatten() {
-            bench.executor.context.queue.write_buffer(piece.buffer(), 0, &vec![0xff; piece.buffer().size() as usize]);
-        }
+        poison_cache(&bench);
         let subjects = named(&bench, "attention");
         assert_passed(&run(&mut bench, &subjects));
     }
+}
+
+/// Windows, shared caches, norms of heads, sinks, gates, recurrence, routing and formulas.
+#[test]
+fn what_each_family_adds_over_a_cache_full_of_nan() {
+    for (kind, cache_type) in [
+        ("gemma4-e", CacheType::F16),
+        ("gemma4-moe", CacheType::Q8_0),
+        ("qwen35moe", CacheType::F16),
+        ("gpt-oss", CacheType::F16),
+    ] {
+        let profile = Profile { shared_bytes: 16 << 10, ..as_hardware() };
+        let mut bench = bench(profile, &Shape::small(kind), Capacity { cache_type, ..CAPACITY });
+        poison_cache(&bench);
+        let mut subjects = bench.executor.subjects(Group::Fixed, bench.executor.styles);
+        subjects.retain(|subject| subject.task.is_some());
+        assert_passed(&run(&mut bench, &subjects));
+    }
+}
+
+#[test]
+fn experts_in_every_variant_and_split_across_bindings() {
+    let routed = |subject: &Subject| subject.launches[0].grouping.is_some();
+    let mut whole = bench(as_hardware(), &Shape::small("gpt-oss"), CAPACITY);
+    let [matvecs, matmuls] = Styles::supported(&whole.executor.context.profile);
+    let mut subjects = Vec::new();
+    for (group, all) in [(Group::MatVec, matvecs), (Group::Matmul, matmuls)] {
+        for (turn, styles) in all.into_iter().enumerate() {
+            subjects.extend(whole.executor.subjects(group, styles).into_iter().filter(routed).nth(turn % 2));
+        }
+    }
+    assert_passed(&run(&mut whole, &subjects));
+
+    let shape = Shape { format: Format::F32, richer_format: Format::F32, ..Shape::small("qwen3moe") };
+    let profile = Profile { max_binding: 600 << 10, cooperative: None, ..as_software() };
+    let mut split = bench(profile, &shape, Capacity { batch: 20, ..CAPACITY });
+    let first_routed = |group| split.executor.subjects(group, split.executor.styles).into_iter().find(routed).unwrap();
+    let subjects = [Group::MatVec, Group::Matmul].map(first_routed);
+    assert!(subjects[0].launches.len() > 1);
+    assert_passed(&run(&mut split, &subjects));
 }
 
 #[test]

@@ -10,7 +10,8 @@ use crate::gpu::frame::Frame;
 use crate::gpu::inputs::{Feed, Inputs};
 use crate::gpu::layout::Task;
 use crate::gpu::recorder::commands_for;
-use crate::gpu::schedule::{self, Extent, Launch, Mode};
+use crate::gpu::schedule::{self, Launch, Mode};
+use crate::gpu::work::Extent;
 use crate::program::Sequence;
 
 /// The first candidate stands unless another is this much faster, which is more than the noise.
@@ -29,7 +30,7 @@ pub fn fastest(executor: &mut Executor, cache: &mut Cache, candidates: &[Styles]
     let lists = lists.into_iter().map(|list| executor.bind(list)).collect::<Result<Vec<_>>>()?;
 
     let Executor { context, resident, recorder, .. } = executor;
-    let sequences = &[Sequence { cache, position: 0, tokens }];
+    let sequences = &[Sequence { cache, position: 0, tokens, bank: 0 }];
     let (inputs, mut frame) = (Inputs::new(Feed::Kept, sequences, &[0]), Frame::new(context)?);
     let mut seconds = vec![f64::INFINITY; lists.len()];
     // In turns, because a GPU's clock rises as it warms.
@@ -39,7 +40,7 @@ pub fn fastest(executor: &mut Executor, cache: &mut Cache, candidates: &[Styles]
             let writes = inputs.record(resident, &mut encoder);
             frame.send(context, &mut encoder, &writes)?;
             let started = Instant::now();
-            let submission = recorder.submit(context, encoder, &commands_for(dispatches, 0, sequences), |_| Ok(()))?;
+            let submission = recorder.submit(context, encoder, &commands_for(dispatches, sequences), |_| Ok(()))?;
             recorder.wait(context, submission)?;
             seconds[index] = seconds[index].min(started.elapsed().as_secs_f64());
             Ok(())
@@ -57,7 +58,8 @@ fn courses(executor: &Executor, candidates: &[Styles], tokens: usize) -> Vec<Vec
         if budget == 0 && lists[0].len() >= 4 || stage == executor.output_stage && mode == Mode::Many {
             break;
         }
-        for task in resident.layout.tasks.iter().filter(|task| matches!(task, Task::Project { .. })) {
+        // Experts must be routed to, even if by rubbish.
+        for task in resident.layout.tasks.iter().filter(|task| matches!(task, Task::Project { .. } | Task::Route { .. })) {
             let launches = |styles| schedule::launches(task, stage, mode, styles, &executor.context.profile);
             let work =
                 launches(candidates[0]).into_iter().filter_map(|launch| launch.work(Extent { tokens, position: 0 }));

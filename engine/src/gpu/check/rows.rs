@@ -1,0 +1,85 @@
+//! The kernels that have a workgroup for each token: routing and formulas.
+
+use super::KernelCheck;
+use super::trial::{
+    ExactNorm, Trial, gated, noise, read, relative_error, row_error, sentinels, trespass, widen,
+};
+use crate::Result;
+use crate::gpu::cache::Cache;
+use crate::gpu::inputs::{Feed, Inputs};
+use crate::gpu::job::{Formula, Route, Slot, Term};
+use crate::program::Sequence;
+
+const TOKENS: usize = 5;
+
+pub(super) fn check_route(trial: &mut Trial<'_>, cache: &mut Cache, job: &Route) -> Result<KernelCheck> {
+    let (tokens, experts, used) = (TOKENS.min(trial.executor.capacity.batch), job.routing.experts, job.routing.used);
+    let mut input = noise(6, tokens * job.scores.width);
+    // The second token's scores have many ties.
+    input.iter_mut().skip(job.scores.width).take(job.scores.width).for_each(|score| *score = score.round() + 0.5);
+    let sequences = &[Sequence { cache, position: 0, tokens, bank: 0 }];
+    let (choices, mut error) = trial.transform(sequences, (job.scores.slot, &input), (Slot::Choices, 2 * tokens * used))?;
+    let scales = job.scales.as_ref().map_or_else(|| Ok(vec![1.0; experts]), |scales| read(trial.file, scales))?;
+    for (row, choices) in input.chunks(job.scores.width).zip(choices.chunks(2 * used)) {
+        let scores = widen(&row[job.scores.column..][..experts]);
+        let mut best: Vec<_> = (0..experts).collect();
+        best.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
+        let total: f64 = best[..used].iter().map(|&expert| scores[expert].exp()).sum();
+        let weights = choices.chunks(2).zip(best).map(|(choice, expert)| {
+            let got = if choice[0].to_bits() as usize == expert { choice[1].into() } else { f64::NAN };
+            (got, scores[expert].exp() / total * scales[expert])
+        });
+        error = error.max(relative_error(weights, 1e-9));
+    }
+    Ok(trial.verdict(error, 1e-4))
+}
+
+pub(super) fn check_formula(trial: &mut Trial<'_>, cache: &mut Cache, job: &Formula) -> Result<KernelCheck> {
+    let (tokens, width, slots) = (TOKENS.min(trial.executor.capacity.batch), job.width, job.slots());
+    let buffers: Vec<_> = slots.iter().map(|&slot| trial.scratch(slot)).collect();
+    let mut contents = vec![sentinels(&buffers[0], tokens * width)];
+    for (index, &slot) in slots.iter().enumerate().skip(1) {
+        let row = |term: &Term| match *term {
+            Term::Row(place) | Term::Number(place) if place.slot == slot => place.width,
+            Term::Mixture { used, .. } if slot == Slot::Choices => 2 * used,
+            Term::Mixture { slot: own, used } if own == slot => used * width,
+            _ => 0,
+        };
+        contents.push(noise(10 + index as u64, tokens * job.terms.iter().map(row).max().unwrap_or(0)));
+    }
+    let sequences = &[Sequence { cache, position: 0, tokens, bank: 0 }];
+    let writes: Vec<_> = buffers.iter().zip(contents.iter().map(Vec::as_slice)).collect();
+    let after = trial.run(&Inputs::new(Feed::Kept, sequences, &[]), sequences, &writes, (&buffers[0], contents[0].len()))?;
+
+    let content = |slot| &contents[slots.iter().position(|&known| known == slot).expect("it lists its slots")];
+    let mut error = trespass(&contents[0], &after, tokens * width);
+    for (token, got) in after.chunks(width).take(tokens).enumerate() {
+        let mut rows: Vec<Vec<f64>> = Vec::new();
+        for term in &job.terms {
+            let both = |a: usize, b: usize| rows[a].iter().copied().zip(rows[b].iter().copied());
+            let row = match *term {
+                Term::Row(place) => widen(&content(place.slot)[token * place.width + place.column..][..width]),
+                Term::Number(place) => vec![content(place.slot)[token * place.width + place.column].into(); width],
+                Term::Mixture { slot, used } => {
+                    let weighted = |column, choice| content(Slot::Choices)[2 * choice + 1] * content(slot)[choice * width + column];
+                    let sum = |column| (token * used..).take(used).map(|choice| f64::from(weighted(column, choice))).sum();
+                    (0..width).map(sum).collect()
+                }
+                Term::Norm(of, ref norm) => {
+                    let mut row = rows[of].clone();
+                    ExactNorm::read(trial.file, norm)?.apply(&mut row);
+                    row
+                }
+                Term::Sum(left, right) => both(left, right).map(|(left, right)| left + right).collect(),
+                Term::Gated { gate, up, activation } => both(gate, up).map(|(gate, up)| gated(activation, gate, up)).collect(),
+                Term::Scaled(of, ref factor) => {
+                    let factor = read(trial.file, factor)?[0];
+                    rows[of].iter().map(|value| value * factor).collect()
+                }
+            };
+            rows.push(row);
+        }
+        error = error.max(row_error(got, rows.pop().unwrap_or_default()));
+    }
+    Ok(trial.verdict(error, 1e-4))
+}

@@ -1,0 +1,166 @@
+//! Running dispatches on inputs of our choosing, and measuring their error.
+
+use onecopy_loader::gguf::Gguf;
+use onecopy_loader::quant::Format;
+use onecopy_shaders::Activation;
+
+use super::KernelCheck;
+use crate::gpu::cache::Cache;
+use crate::gpu::executor::Executor;
+use crate::gpu::frame::Frame;
+use crate::gpu::inputs::{Feed, Inputs};
+use crate::gpu::job::Slot;
+use crate::gpu::recorder::{Dispatch, commands_for};
+use crate::program::{Norm, Sequence, Vector};
+use crate::{Error, Result};
+
+pub struct Trial<'a> {
+    pub executor: &'a mut Executor,
+    pub frame: &'a mut Frame,
+    pub dispatches: &'a [Dispatch],
+    /// Those whose results they need.
+    pub prelude: &'a [Dispatch],
+    pub file: &'a Gguf,
+}
+
+impl Trial<'_> {
+    /// Sets the start of each of `buffers`, runs, and returns the first `count` numbers of `result`.
+    pub fn run<T: bytemuck::Pod>(
+        &mut self,
+        inputs: &Inputs<'_>,
+        sequences: &[Sequence<'_, Cache>],
+        buffers: &[(&wgpu::Buffer, &[f32])],
+        (result, count): (&wgpu::Buffer, usize),
+    ) -> Result<Vec<T>> {
+        let Executor { context, resident, recorder, .. } = &mut *self.executor;
+        let mut values = vec![T::zeroed(); count];
+        context.checked(0, || {
+            let mut encoder = context.device.create_command_encoder(&Default::default());
+            let mut writes = inputs.record(resident, &mut encoder);
+            writes.extend(buffers.iter().map(|&(buffer, values)| (buffer, bytemuck::cast_slice(values))));
+            self.frame.send(context, &mut encoder, &writes)?;
+            let commands = commands_for(self.dispatches, sequences);
+            let fetch = |encoder: &mut _| self.frame.fetch(context, encoder, result, 0..size_of_val(&values[..]) as u64);
+            let submission = recorder.submit(context, encoder, &commands, fetch)?;
+            recorder.wait(context, submission)?;
+            self.frame.receive(context, bytemuck::cast_slice_mut(&mut values))
+        })?;
+        Ok(values)
+    }
+
+    /// Runs the prelude alone, after setting the start of `slot`.
+    pub fn run_prelude(&mut self, sequences: &[Sequence<'_, Cache>], slot: Slot, values: &[f32]) -> Result<()> {
+        let buffer = self.scratch(slot);
+        let (executor, frame) = (&mut *self.executor, &mut *self.frame);
+        let mut prelude = Trial { executor, frame, dispatches: self.prelude, prelude: &[], file: self.file };
+        let inputs = Inputs::new(Feed::Kept, sequences, &[]);
+        prelude.run::<u32>(&inputs, sequences, &[(&buffer, values)], (&buffer, 1)).map(drop)
+    }
+
+    /// Runs on `values` in `from`, and returns `count` numbers from `to`, and 1 if it wrote past them.
+    pub fn transform(
+        &mut self,
+        sequences: &[Sequence<'_, Cache>],
+        (from, values): (Slot, &[f32]),
+        (to, count): (Slot, usize),
+    ) -> Result<(Vec<f32>, f64)> {
+        let (from, to) = (self.scratch(from), self.scratch(to));
+        let before = sentinels(&to, count);
+        let inputs = Inputs::new(Feed::Kept, sequences, &[]);
+        let mut after = self.run(&inputs, sequences, &[(&from, values), (&to, &before)], (&to, before.len()))?;
+        let trespass = trespass(&before, &after, count);
+        after.truncate(count);
+        Ok((after, trespass))
+    }
+
+    pub fn scratch(&self, slot: Slot) -> wgpu::Buffer {
+        self.executor.resident.scratch(slot).clone()
+    }
+
+    /// Named after its last kernel.
+    pub fn verdict(&self, error: f64, tolerance: f64) -> KernelCheck {
+        let kernel = self.dispatches.last().map(|dispatch| dispatch.launch.kernel.to_string()).unwrap_or_default();
+        KernelCheck { kernel, error, tolerance }
+    }
+}
+
+/// Numbers of size 1, the same every time.
+pub fn noise(seed: u64, count: usize) -> Vec<f32> {
+    let mut values = vec![0.0; count];
+    Format::F32.fill_random(seed, 0, 1.0, bytemuck::cast_slice_mut(&mut values));
+    values
+}
+
+/// Noise for the `written` numbers of `buffer` and as many after them, if it has the room.
+pub fn sentinels(buffer: &wgpu::Buffer, written: usize) -> Vec<f32> {
+    noise(3, (written + written.min(16 << 10)).min(buffer.size() as usize / 4))
+}
+
+/// 1 if anything after the first `written` numbers has changed.
+pub fn trespass(before: &[f32], after: &[f32], written: usize) -> f64 {
+    f64::from(before[written..] != after[written..])
+}
+
+/// The distance between each `(got, exact)`, relative to the size of the exact ones plus `floor`.
+pub fn relative_error(pairs: impl Iterator<Item = (f64, f64)>, floor: f64) -> f64 {
+    let (distance, size) = pairs
+        .fold((0.0, 0.0), |(distance, size), (got, exact)| (distance + (got - exact).powi(2), size + exact * exact));
+    let error = f64::sqrt(distance) / (f64::sqrt(size) + floor);
+    if error.is_finite() { error } else { 1.0 }
+}
+
+pub fn row_error(got: &[f32], exact: Vec<f64>) -> f64 {
+    relative_error(widen(got).into_iter().zip(exact), 1e-9)
+}
+
+pub fn widen(values: &[f32]) -> Vec<f64> {
+    values.iter().map(|&value| value.into()).collect()
+}
+
+/// A damaged file must not be taken for a faulty kernel.
+pub fn finite(values: Vec<f32>, tensor: &str) -> Result<Vec<f32>> {
+    if values.iter().all(|value| value.is_finite()) {
+        return Ok(values);
+    }
+    Err(Error::InvalidModel(format!("tensor {tensor:?} has values that are not finite")))
+}
+
+pub fn read(file: &Gguf, vector: &Vector) -> Result<Vec<f64>> {
+    Ok(widen(&finite(vector.read(file)?, &vector.tensor.name)?))
+}
+
+/// An RMS norm in `f64`. It has no gain if `gains` is empty.
+pub struct ExactNorm {
+    pub gains: Vec<f64>,
+    pub epsilon: f32,
+}
+
+impl ExactNorm {
+    pub fn read(file: &Gguf, norm: &Norm) -> Result<Self> {
+        Ok(Self { gains: read(file, &norm.gain)?, epsilon: norm.epsilon })
+    }
+
+    pub fn apply(&self, row: &mut [f64]) {
+        let size = (dot(row, row) / row.len() as f64 + f64::from(self.epsilon)).sqrt();
+        row.iter_mut().enumerate().for_each(|(at, x)| *x *= self.gains.get(at).unwrap_or(&1.0) / size);
+    }
+}
+
+pub fn dot(left: &[f64], right: &[f64]) -> f64 {
+    left.iter().zip(right).map(|(left, right)| left * right).sum()
+}
+
+pub fn sigmoid(x: f64) -> f64 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+pub fn gated(activation: Activation, gate: f64, up: f64) -> f64 {
+    match activation {
+        Activation::Silu => gate * sigmoid(gate) * up,
+        Activation::Gelu => {
+            gate / 2.0 * (1.0 + (std::f64::consts::FRAC_2_PI.sqrt() * (gate + 0.044715 * gate.powi(3))).tanh()) * up
+        }
+        Activation::Sigmoid => sigmoid(gate) * up,
+        Activation::ClampedSilu => gate.min(7.0) * sigmoid(1.702 * gate.min(7.0)) * (up.clamp(-7.0, 7.0) + 1.0),
+    }
+}

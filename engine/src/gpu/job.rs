@@ -1,0 +1,211 @@
+//! The few jobs that kernels do, and the scratch buffers that they pass values in.
+
+use onecopy_shaders::{Activation, Columns, Epilogue, Grouping};
+
+use crate::program::{self, Attention, DeltaNet, Linear, Norm, Table, Vector};
+
+/// A scratch buffer. wgpu orders any two dispatches that write one buffer, so these cannot be ranges of an arena.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Slot {
+    Residual,
+    Logits,
+    /// A matmul's input, in the form that its tier reads.
+    Operand,
+    /// What each split of attention leaves for the merge.
+    Partials,
+    /// The sampling kernels' summaries and short list.
+    Chunks,
+    Candidates,
+    /// Each token's experts and their weights, and the same sorted by expert.
+    Choices,
+    Groups,
+    /// The step's rows of one of the program's tables.
+    Table(usize),
+    /// A stage's jobs take these in turn.
+    Value(usize),
+}
+
+impl Slot {
+    /// Its place in a list of sizes.
+    pub fn index(self) -> usize {
+        match self {
+            Self::Residual => 0,
+            Self::Logits => 1,
+            Self::Operand => 2,
+            Self::Partials => 3,
+            Self::Chunks => 4,
+            Self::Candidates => 5,
+            Self::Choices => 6,
+            Self::Groups => 7,
+            Self::Table(table) => 8 + table,
+            Self::Value(value) => 8 + program::MAX_TABLES + value,
+        }
+    }
+}
+
+/// Where a value is: from `column` on, in rows of `width`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Place {
+    pub slot: Slot,
+    pub width: usize,
+    pub column: usize,
+}
+
+impl Place {
+    pub fn whole(slot: Slot, width: usize) -> Self {
+        Self { slot, width, column: 0 }
+    }
+
+    pub fn columns(self) -> Columns {
+        Columns { width: self.width as u32, column: self.column as u32 }
+    }
+}
+
+#[derive(Debug, Clone)]
+pub enum Job {
+    Embed(Table),
+    Project(Project),
+    Attend(Attend),
+    Recur(Recur),
+    Route(Route),
+    Formula(Formula),
+}
+
+/// Matmuls of one input, with the norm before them and the activation or addition after.
+#[derive(Debug, Clone)]
+pub struct Project {
+    pub input: Slot,
+    pub norm: Option<Norm>,
+    /// Written side by side. Each is one matrix, or a gate and an up matrix.
+    pub parts: Vec<Vec<Linear>>,
+    pub epilogue: Epilogue,
+    pub output: Slot,
+    /// With experts there is one part, and the output has a row for each of a token's choices.
+    pub routed: Option<Routed>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Routed {
+    pub routing: Routing,
+    /// All of a token's choices read its one row of the input, or each has a row.
+    pub choices_per_input: usize,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Routing {
+    pub experts: usize,
+    pub used: usize,
+}
+
+impl Routing {
+    pub fn grouping(self, tile: u32) -> Grouping {
+        Grouping { experts: self.experts as u32, used: self.used as u32, tile }
+    }
+}
+
+impl Project {
+    pub fn columns(&self) -> usize {
+        self.parts[0][0].matrix.columns
+    }
+
+    /// The columns of the output that `part` writes.
+    pub fn part_width(&self, part: &[Linear]) -> usize {
+        part[0].matrix.rows / self.routed.map_or(1, |routed| routed.routing.experts)
+    }
+
+    /// Each part's first column, then the output's width. Kernels read four columns at a time, so parts are padded.
+    pub fn output_columns(&self) -> Vec<usize> {
+        let multiple = if self.parts.len() > 1 { 4 } else { 1 };
+        let ends = self.parts.iter().scan(0, |end, part| {
+            *end += self.part_width(part).next_multiple_of(multiple);
+            Some(*end)
+        });
+        [0].into_iter().chain(ends).collect()
+    }
+
+    pub fn output_width(&self) -> usize {
+        self.output_columns()[self.parts.len()]
+    }
+
+    /// The rows of the output for each token.
+    pub fn rows_per_token(&self) -> usize {
+        self.routed.map_or(1, |routed| routed.routing.used)
+    }
+}
+
+/// Attention, whose inputs are all in `query`'s buffer.
+#[derive(Debug, Clone)]
+pub struct Attend {
+    pub query: Place,
+    pub keys: KeySource,
+    /// Its column.
+    pub gate: Option<usize>,
+    pub attention: Attention,
+    pub output: Slot,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum KeySource {
+    Columns { key: usize, value: usize },
+    CacheOf { stage: usize },
+}
+
+/// DeltaNet, whose inputs are all in `mixed`'s buffer, at these columns.
+#[derive(Debug, Clone)]
+pub struct Recur {
+    pub mixed: Place,
+    pub gate: usize,
+    pub alpha: usize,
+    pub beta: usize,
+    pub net: DeltaNet,
+    pub output: Slot,
+}
+
+/// Fills [`Slot::Choices`].
+#[derive(Debug, Clone)]
+pub struct Route {
+    pub scores: Place,
+    pub routing: Routing,
+    pub scales: Option<Vector>,
+}
+
+/// Ops that treat each token's row apart. Each term refers to earlier ones, and the last is the result.
+#[derive(Debug, Clone)]
+pub struct Formula {
+    pub terms: Vec<Term>,
+    pub width: usize,
+    pub output: Slot,
+}
+
+#[derive(Debug, Clone)]
+pub enum Term {
+    Row(Place),
+    /// A value of width 1.
+    Number(Place),
+    /// The weighted sum of the rows that experts wrote for each token's choices.
+    Mixture { slot: Slot, used: usize },
+    Norm(usize, Norm),
+    Sum(usize, usize),
+    Gated { gate: usize, up: usize, activation: Activation },
+    Scaled(usize, Vector),
+}
+
+impl Formula {
+    /// The buffers that it uses, the output first.
+    pub fn slots(&self) -> Vec<Slot> {
+        let mut slots = vec![self.output];
+        for term in &self.terms {
+            let read = match *term {
+                Term::Row(place) | Term::Number(place) => vec![place.slot],
+                Term::Mixture { slot, .. } => vec![slot, Slot::Choices],
+                _ => vec![],
+            };
+            for slot in read {
+                if !slots.contains(&slot) {
+                    slots.push(slot);
+                }
+            }
+        }
+        slots
+    }
+}

@@ -1,0 +1,153 @@
+//! How far back a session can go, and the copies of its state that let it go further. This is only the bookkeeping.
+//!
+//! A full cache can be cut anywhere. A sliding window's ring has room for a step more than the window, so it can go back
+//! that far from the furthest that it was ever written. Recurrent state cannot go back at all.
+
+use std::ops::RangeInclusive;
+
+use crate::program::{CHECKPOINTS, Capacity, Op, Program};
+
+/// What limits a model's rewinding.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Reach {
+    /// The positions in the smallest ring.
+    ring: Option<usize>,
+    /// How far a ring that has wrapped can go back.
+    slack: usize,
+    pub recurrent: bool,
+}
+
+impl Reach {
+    pub fn new(program: &Program, capacity: Capacity) -> Self {
+        let ring = program.stages.iter().filter_map(|stage| stage.attention()?.0.ring(capacity)).min();
+        let recurrent = program.stages.iter().flat_map(|stage| &stage.ops).any(|op| matches!(op, Op::DeltaNet { .. }));
+        Self { ring, slack: capacity.batch + 1, recurrent }
+    }
+
+    /// The shortest length that the rings still serve once positions up to `end` have been written.
+    fn floor_after(self, end: usize) -> usize {
+        if self.ring.is_some_and(|ring| end > ring) { end - self.slack } else { 0 }
+    }
+}
+
+pub struct Checkpoints<Saved> {
+    reach: Reach,
+    /// The shortest length that the rings serve.
+    floor: usize,
+    /// A length to keep within reach. Nothing is copied until a step would put it out of reach.
+    wanted: Option<usize>,
+    /// Oldest first, each with the lengths that it serves.
+    saved: Vec<(RangeInclusive<usize>, Saved)>,
+}
+
+impl<Saved> Checkpoints<Saved> {
+    pub fn new(reach: Reach) -> Self {
+        Self { reach, floor: 0, wanted: None, saved: Vec::new() }
+    }
+
+    /// With recurrent state, `len` must be the session's length. Otherwise it may lie within the next step.
+    pub fn want(&mut self, len: usize) {
+        self.wanted = Some(len).filter(|&len| len > 0 && !self.saved.iter().any(|(serves, _)| serves.contains(&len)));
+    }
+
+    /// To be called before a step of `tokens` on a session of `len`. It calls `save` if this is the last chance.
+    pub fn before_step<E>(&mut self, len: usize, tokens: usize, save: impl FnOnce() -> Result<Saved, E>) -> Result<(), E> {
+        let floor = self.floor.max(self.reach.floor_after(len + tokens));
+        if self.wanted.is_some_and(|wanted| wanted <= len && (self.reach.recurrent || wanted < floor)) {
+            if self.saved.len() == CHECKPOINTS {
+                self.saved.remove(0);
+            }
+            self.saved.push((self.live(len), save()?));
+            self.wanted = None;
+        }
+        self.floor = floor;
+        Ok(())
+    }
+
+    /// The longest length up to `target` that a session of `len` can go back to.
+    pub fn nearest(&self, len: usize, target: usize) -> usize {
+        let all = self.saved.iter().map(|(serves, _)| serves.clone()).chain([self.live(len)]);
+        all.filter(|serves| *serves.start() <= target).map(|serves| target.min(*serves.end())).max().unwrap_or(0)
+    }
+
+    /// Goes back from `len` to a `target` that [`Self::nearest`] gave, and returns what must be restored, if anything.
+    pub fn go_back(&mut self, len: usize, target: usize) -> Option<&Saved> {
+        let is_live = self.live(len).contains(&target);
+        self.wanted = self.wanted.filter(|&wanted| wanted <= target && is_live);
+        self.saved.retain_mut(|(serves, _)| {
+            *serves = *serves.start()..=target.min(*serves.end());
+            target > 0 && !serves.is_empty()
+        });
+        if target == 0 {
+            self.floor = 0;
+        }
+        let (serves, saved) = self.saved.iter().find(|(serves, _)| !is_live && serves.contains(&target))?;
+        self.floor = *serves.start();
+        Some(saved)
+    }
+
+    /// The lengths that the session's own state serves.
+    fn live(&self, len: usize) -> RangeInclusive<usize> {
+        (if self.reach.recurrent { len } else { self.floor })..=len
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    const WINDOW: usize = 5;
+    const BATCH: usize = 4;
+
+    /// A ring and a recurrent state that show what they were given.
+    #[derive(Clone, Default)]
+    struct State {
+        ring: [u32; WINDOW + BATCH],
+        recurrent: Vec<u32>,
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn a_session_goes_back_only_to_where_its_state_is_whole(
+            recurrent: bool,
+            acts in prop::collection::vec((0..8, 1..=BATCH, 0..24_usize), 0..80),
+        ) {
+            let mut past = Checkpoints::new(Reach { ring: Some(WINDOW + BATCH), slack: BATCH + 1, recurrent });
+            let (mut tokens, mut state, mut next, mut last_wanted) = (Vec::new(), State::default(), 0, 0);
+            for (act, count, back) in acts {
+                let len = tokens.len();
+                if act == 0 {
+                    past.want(len);
+                    last_wanted = len;
+                } else if act == 1 {
+                    let target = past.nearest(len, len.saturating_sub(back));
+                    prop_assert!(target <= len.saturating_sub(back));
+                    state = past.go_back(len, target).cloned().unwrap_or(state);
+                    state.recurrent.truncate(if target == 0 { 0 } else { usize::MAX });
+                    tokens.truncate(target);
+                    last_wanted = if target < last_wanted { 0 } else { last_wanted };
+                } else {
+                    past.before_step(len, count, || Ok::<_, ()>(state.clone())).unwrap();
+                    let step: Vec<u32> = (next..).take(count).collect();
+                    next += count as u32;
+                    (len..).zip(&step).for_each(|(position, &token)| state.ring[position % (WINDOW + BATCH)] = token);
+                    // Otherwise the step ran, and was not wanted.
+                    if act != 2 {
+                        tokens.extend(&step);
+                        state.recurrent.extend(&step);
+                    }
+                }
+                let mut window = tokens.iter().enumerate().rev().take(WINDOW - 1);
+                prop_assert!(window.all(|(position, &token)| state.ring[position % (WINDOW + BATCH)] == token));
+                prop_assert!(!recurrent || state.recurrent == tokens);
+                prop_assert_eq!(past.nearest(tokens.len(), last_wanted), last_wanted);
+                prop_assert!(past.saved.len() <= CHECKPOINTS);
+            }
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! The kernels that send tokens to experts. A *choice* is one of a token's experts: number `token * used + rank`.
+
+use serde::Serialize;
+
+use crate::Columns;
+
+/// The choosing of each token's experts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
+pub struct Route {
+    /// In the layer, up to 1,024.
+    pub experts: u32,
+    /// By each token, up to 64.
+    pub used: u32,
+    /// One for each expert.
+    pub scores: Columns,
+    /// A factor of each expert's weight, within the dispatch's weights.
+    pub scales_at: Option<u32>,
+}
+
+/// The sorting of a step's choices by expert.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
+pub struct Grouping {
+    /// In the layer.
+    pub experts: u32,
+    /// By each token.
+    pub used: u32,
+    /// Each expert's rows are padded to a multiple of this.
+    pub tile: u32,
+}
+
+impl Grouping {
+    /// The most rows that `tokens` can come to, padding included.
+    pub fn rows(&self, tokens: u32) -> u32 {
+        let choices = tokens * self.used;
+        (choices + choices.min(self.experts) * (self.tile - 1)) / self.tile * self.tile
+    }
+}
+
+/// The experts that one dispatch holds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
+pub struct ExpertStack {
+    /// The first one's index in the layer.
+    pub first: u32,
+    /// How many.
+    pub count: u32,
+    /// How many consecutive choices read one row of the input: all of a token's, or each its own.
+    pub choices_per_input: u32,
+}

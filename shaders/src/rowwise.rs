@@ -1,0 +1,58 @@
+//! The kernel for what no projection can take in: norms after a branch, sums of branches, and gates.
+
+use serde::Serialize;
+
+use crate::Norm;
+
+/// How a gate and an up value combine. `common/activations.wgsl` has each formula.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[allow(missing_docs, reason = "the formulas say it")]
+pub enum Activation {
+    Silu,
+    Gelu,
+    Sigmoid,
+    ClampedSilu,
+}
+
+/// Where a value is within a buffer's rows.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
+pub struct Columns {
+    /// Of a whole row.
+    pub width: u32,
+    /// The value's first.
+    pub column: u32,
+}
+
+/// A formula over each token's row.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize)]
+pub struct Rowwise {
+    /// Of the result, a multiple of 4.
+    pub width: u32,
+    /// How many it uses, up to [`Self::MAX_BUFFERS`]. The first is the output.
+    pub buffers: u32,
+    /// Each refers only to earlier ones. The last is the result.
+    pub terms: Vec<Term>,
+}
+
+impl Rowwise {
+    /// With the weights, what a device with wgpu's default limits binds.
+    pub const MAX_BUFFERS: usize = 7;
+}
+
+/// A row of numbers for each token.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "lowercase", tag = "kind")]
+#[allow(missing_docs, reason = "a field is a term's index, a buffer's, or an offset in the weights")]
+pub enum Term {
+    /// Read from a buffer, at multiples of 4.
+    Row { buffer: u32, at: Columns },
+    /// One number from a buffer, all along the row.
+    Number { buffer: u32, at: Columns },
+    /// The `used` rows that experts wrote for the token, weighted as `choices` says.
+    Mixture { buffer: u32, choices: u32, used: u32 },
+    Norm { of: u32, norm: Norm },
+    Sum { left: u32, right: u32 },
+    Gated { gate: u32, up: u32, activation: Activation },
+    Scaled { of: u32, factor_at: u32 },
+}

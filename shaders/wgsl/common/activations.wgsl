@@ -1,0 +1,28 @@
+// The exponent is limited because some GPUs divide by infinity badly.
+fn sigmoid(x: vec4<f32>) -> vec4<f32> {
+    return 1.0 / (1.0 + exp(min(-x, vec4(80.0))));
+}
+
+fn gated_sigmoid(gate: vec4<f32>, up: vec4<f32>) -> vec4<f32> {
+    return sigmoid(gate) * up;
+}
+
+fn gated_silu(gate: vec4<f32>, up: vec4<f32>) -> vec4<f32> {
+    return gate * sigmoid(gate) * up;
+}
+
+// The tanh form, since (1 + tanh x) / 2 is sigmoid(2x).
+fn gated_gelu(gate: vec4<f32>, up: vec4<f32>) -> vec4<f32> {
+    return gate * sigmoid(gate * (1.5957691216 + 0.0713548163 * gate * gate)) * up;
+}
+
+fn gated_clamped_silu(gate: vec4<f32>, up: vec4<f32>) -> vec4<f32> {
+    let limited = min(gate, vec4(7.0));
+    return limited * sigmoid(1.702 * limited) * (clamp(up, vec4(-7.0), vec4(7.0)) + 1.0);
+}
+
+// What is not finite stays so, for sampling to notice.
+fn softcap(x: f32, cap: f32) -> f32 {
+    let finite = (bitcast<u32>(x) & 0x7f800000u) != 0x7f800000u;
+    return select(x, cap * (2.0 * sigmoid(vec4(2.0 / cap * x)).x - 1.0), finite);
+}

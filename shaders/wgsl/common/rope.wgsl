@@ -1,0 +1,33 @@
+// RoPE. The weights start with each pair's angle for one position, in 2^-32 turns.
+
+const ROTATED_QUADS = {{ heads.inputs.rope_dimensions }}u / 4u;
+
+// The product wraps at a whole turn, so the angle is exact at any position and inside the range where sin is accurate.
+fn angles(position: u32, four_pairs: u32) -> vec4<f32> {
+    return vec4<f32>(bitcast<vec4<i32>>(weights[four_pairs] * position)) * (6.283185307179586 / 4294967296.0);
+}
+
+#for name, norm in [("query", heads.inputs.query_norm), ("key", heads.inputs.key_norm)]
+fn {{ name }}_quad(at: u32, quad: u32) -> vec4<f32> {
+    return projected[at + quad]{{ " * vector_quad(%du, quad)" | format(norm.gain_at) if norm }};
+}
+
+// One quad of the head that starts at `at`, with its norm's gain but not yet its divisor, rotated.
+fn rotated_{{ name }}(at: u32, quad: u32, position: u32) -> vec4<f32> {
+    let x = {{ name }}_quad(at, quad);
+    if quad >= ROTATED_QUADS {
+        return x;
+    }
+    #if heads.inputs.half_split
+    let pairs = quad % (ROTATED_QUADS / 2u);
+    let angle = angles(position, pairs);
+    let other = {{ name }}_quad(at, (quad + ROTATED_QUADS / 2u) % ROTATED_QUADS);
+    let turned = x * cos(angle) + select(other, -other, quad == pairs) * sin(angle);
+    #else
+    let four = angles(position, quad / 2u);
+    let angle = select(four.xy, four.zw, quad % 2u == 1u);
+    let turned = x * cos(angle).xxyy + vec4(-x.y, x.x, -x.w, x.z) * sin(angle).xxyy;
+    #endif
+    return turned * {{ heads.inputs.rope_magnitude }};
+}
+#endfor

@@ -1,0 +1,171 @@
+// Gated DeltaNet, whole: the convolution, the norms, the recurrence and the gate, for any number of tokens.
+//
+// A workgroup holds one value head's state in registers from its first token to its last: a lane has four value
+// dimensions of ROWS key dimensions. All that does not depend on the state is done for CHUNK tokens at once.
+// Grid: (value heads).
+
+#include "common/vectors.wgsl"
+#include "common/activations.wgsl"
+#include "common/sequence.wgsl"
+
+@group(0) @binding(1) var<storage, read> projected: array<vec4<f32>>;
+// [tokens, value heads, SIZE]
+@group(0) @binding(2) var<storage, read_write> output: array<vec4<f32>>;
+// Two banks, each the convolution's last three inputs and then [value head][key dimension][value dimension].
+@group(1) @binding(1) var<storage, read_write> state: array<vec4<f32>>;
+
+#set rows = size // 8
+const SIZE = {{ size }}u;
+const QUADS = SIZE / 4u;
+const ROWS = {{ rows }}u;
+const SLICES = SIZE / ROWS;
+const THREADS = SLICES * QUADS;
+const CHUNK = {{ chunk }}u;
+const KEY_HEADS = {{ key_heads }}u;
+const VALUE_HEADS = {{ value_heads }}u;
+const CHANNEL_QUADS = (2u * KEY_HEADS + VALUE_HEADS) * QUADS;
+const BANK_QUADS = 3u * CHANNEL_QUADS + VALUE_HEADS * SIZE * QUADS;
+const PROJECTED_QUADS = {{ width }}u / 4u;
+
+// [token][query, key, value][quad]. A token's result takes the place of its value.
+var<workgroup> mixed: array<vec4<f32>, CHUNK * 3u * QUADS>;
+// [token][the query's scale, the key's, the decay, beta]
+var<workgroup> factors: array<f32, CHUNK * 4u>;
+// Each lane's share of the state's product with the key, and with the query.
+var<workgroup> recalled: array<vec4<f32>, THREADS>;
+var<workgroup> answered: array<vec4<f32>, THREADS>;
+
+// The channels of a head's query (part 0), key (1) or value (2).
+fn channel(head: u32, part: u32, quad: u32) -> u32 {
+    let key_head = {{ "head % KEY_HEADS" if tiled else "head / (VALUE_HEADS / KEY_HEADS)" }};
+    return (part * KEY_HEADS + select(key_head, head, part == 2u)) * QUADS + quad;
+}
+
+// The convolution's input, with `time` 3 at the step's first token.
+fn input(time: u32, channels: u32) -> vec4<f32> {
+    if time >= 3u {
+        return projected[(sequence.first_row + time - 3u) * PROJECTED_QUADS + {{ mixed }}u / 4u + channels];
+    }
+    return select(state[sequence.bank * BANK_QUADS + time * CHANNEL_QUADS + channels], vec4(0.0), sequence.position == 0u);
+}
+
+fn convolved(token: u32, channels: u32) -> vec4<f32> {
+    #for i in range(4)
+    let x_{{ i }} = input(token + {{ i }}u, channels);
+    #endfor
+    let sums = vec4(
+        #for i in range(4)
+        dot(vector_quad({{ taps_at }}u, channels * 4u + {{ i }}u), vec4(x_0[{{ i }}], x_1[{{ i }}], x_2[{{ i }}], x_3[{{ i }}])),
+        #endfor
+    );
+    return sums * sigmoid(sums);
+}
+
+fn square(token: u32, part: u32) -> f32 {
+    var sums = vec4(0.0);
+    for (var quad = 0u; quad < QUADS; quad++) {
+        let x = mixed[(token * 3u + part) * QUADS + quad];
+        sums = fma(x, x, sums);
+    }
+    return dot(sums, vec4(1.0));
+}
+
+fn head_number(token: u32, column: u32, head: u32) -> f32 {
+    let at = (sequence.first_row + token) * (PROJECTED_QUADS * 4u) + column + head;
+    return projected[at / 4u][at % 4u];
+}
+
+// A GPU's log is poor near 1.
+fn softplus(x: f32) -> f32 {
+    let small = exp(-abs(x));
+    return max(x, 0.0) + select(log(1.0 + small), small * (1.0 - small * (0.5 - small / 3.0)), small < 0.015625);
+}
+
+fn factor(first: u32, token: u32, head: u32, which: u32) -> f32 {
+    if which < 2u {
+        return inverseSqrt((square(token, which) + {{ norm.epsilon }}) * select(1.0, f32(SIZE), which == 0u));
+    }
+    if which == 2u {
+        let alpha = head_number(first + token, {{ alpha }}u, head) + vector_value({{ alpha_bias_at }}u, head);
+        return exp(vector_value({{ decay_at }}u, head) * softplus(alpha));
+    }
+    return sigmoid(vec4(head_number(first + token, {{ beta }}u, head))).x;
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) local: u32) {
+    let head = group.x;
+    let quad = local % QUADS;
+    let slice = local / QUADS;
+    let own = 3u * CHANNEL_QUADS + (head * SIZE + slice * ROWS) * QUADS + quad;
+    #for r in range(rows)
+    var s_{{ r }} = select(state[sequence.bank * BANK_QUADS + own + {{ r }}u * QUADS], vec4(0.0), sequence.position == 0u);
+    #endfor
+
+    for (var first = 0u; first < sequence.tokens; first += CHUNK) {
+        let count = min(CHUNK, sequence.tokens - first);
+        for (var line = slice; line < count * 3u; line += SLICES) {
+            mixed[line * QUADS + quad] = convolved(first + line / 3u, channel(head, line % 3u, quad));
+        }
+        workgroupBarrier();
+        if local < count * 4u {
+            factors[local] = factor(first, local / 4u, head, local % 4u);
+        }
+        workgroupBarrier();
+
+        for (var token = 0u; token < count; token++) {
+            let at = token * 3u * QUADS;
+            var recall = vec4(0.0);
+            #for j in range(rows // 4)
+            let k_{{ j }} = mixed[at + QUADS + slice * (ROWS / 4u) + {{ j }}u];
+            #for i in range(4)
+            recall = fma(s_{{ 4 * j + i }}, vec4(k_{{ j }}[{{ i }}]), recall);
+            #endfor
+            #endfor
+            recalled[local] = recall;
+            workgroupBarrier();
+
+            let key_scale = factors[token * 4u + 1u];
+            let decay = factors[token * 4u + 2u];
+            let known = ({% for i in range(8) %}{{ " + " if i }}recalled[{{ i }}u * QUADS + quad]{% endfor %}) * (decay * key_scale);
+            let change = (mixed[at + 2u * QUADS + quad] - known) * (factors[token * 4u + 3u] * key_scale);
+            var answer = vec4(0.0);
+            #for j in range(rows // 4)
+            let q_{{ j }} = mixed[at + slice * (ROWS / 4u) + {{ j }}u];
+            #for i in range(4)
+            s_{{ 4 * j + i }} = fma(s_{{ 4 * j + i }}, vec4(decay), change * k_{{ j }}[{{ i }}]);
+            answer = fma(s_{{ 4 * j + i }}, vec4(q_{{ j }}[{{ i }}]), answer);
+            #endfor
+            #endfor
+            answered[local] = answer;
+            workgroupBarrier();
+
+            if slice == 0u {
+                let whole = {% for i in range(8) %}{{ " + " if i }}answered[{{ i }}u * QUADS + quad]{% endfor %};
+                mixed[at + 2u * QUADS + quad] = whole * factors[token * 4u];
+            }
+        }
+        workgroupBarrier();
+
+        for (var token = slice; token < count; token += SLICES) {
+            let row = sequence.first_row + first + token;
+            let gain = vector_quad({{ norm.gain_at }}u, quad) * inverseSqrt(square(token, 2u) / f32(SIZE) + {{ norm.epsilon }});
+            let gate = projected[row * PROJECTED_QUADS + {{ gate }}u / 4u + head * QUADS + quad];
+            output[(row * VALUE_HEADS + head) * QUADS + quad] = gated_silu(gate, mixed[(token * 3u + 2u) * QUADS + quad] * gain);
+        }
+        workgroupBarrier();
+    }
+
+    let bank = (1u - sequence.bank) * BANK_QUADS;
+    #for r in range(rows)
+    state[bank + own + {{ r }}u * QUADS] = s_{{ r }};
+    #endfor
+    // Of the heads that share a query and a key, the first keeps their channels.
+    let is_first = {{ "head < KEY_HEADS" if tiled else "head % (VALUE_HEADS / KEY_HEADS) == 0u" }};
+    if slice == 2u || (slice < 2u && is_first) {
+        let channels = channel(head, slice, quad);
+        #for time in range(3)
+        state[bank + {{ time }}u * CHANNEL_QUADS + channels] = input(sequence.tokens + {{ time }}u, channels);
+        #endfor
+    }
+}

@@ -1,0 +1,87 @@
+// A formula of norms, sums and gates over each token's row. Each term is a function of earlier ones, and the last is
+// the output, which may be an input too. A norm takes a pass of its own over the row. Grid: (tokens).
+
+#include "common/vectors.wgsl"
+#include "common/activations.wgsl"
+
+@group(0) @binding(1) var<storage, read_write> buffer_0: array<vec4<f32>>;
+#for buffer in range(1, buffers)
+@group(0) @binding({{ buffer + 1 }}) var<storage, read> buffer_{{ buffer }}: array<vec4<f32>>;
+#endfor
+
+const QUADS = {{ width }}u / 4u;
+const FOLD = 16u;
+const THREADS = clamp((QUADS + 63u) / 64u * 64u, 64u, 256u);
+
+var<workgroup> squares: array<f32, THREADS>;
+var<workgroup> folded: array<f32, FOLD>;
+
+fn total(mine: f32, local: u32) -> f32 {
+    squares[local] = mine;
+    workgroupBarrier();
+    if local < FOLD {
+        var sum = 0.0;
+        for (var i = local; i < THREADS; i += FOLD) {
+            sum += squares[i];
+        }
+        folded[local] = sum;
+    }
+    workgroupBarrier();
+    var sum = 0.0;
+    for (var i = 0u; i < FOLD; i++) {
+        sum += folded[i];
+    }
+    return sum;
+}
+
+#for term in terms
+#if term.kind == "norm"
+var<private> scale_{{ loop.index0 }}: f32;
+#endif
+fn term_{{ loop.index0 }}(token: u32, quad: u32) -> vec4<f32> {
+    #if term.kind == "row"
+    return buffer_{{ term.buffer }}[(token * {{ term.at.width }}u + {{ term.at.column }}u) / 4u + quad];
+    #elif term.kind == "number"
+    let at = token * {{ term.at.width }}u + {{ term.at.column }}u;
+    return vec4(buffer_{{ term.buffer }}[at / 4u][at % 4u]);
+    #elif term.kind == "mixture"
+    var sum = vec4(0.0);
+    #for rank in range(term.used)
+    {
+        let choice = token * {{ term.used }}u + {{ rank }}u;
+        let weight = buffer_{{ term.choices }}[choice / 2u][choice % 2u * 2u + 1u];
+        sum = fma(buffer_{{ term.buffer }}[choice * QUADS + quad], vec4(weight), sum);
+    }
+    #endfor
+    return sum;
+    #elif term.kind == "norm"
+    return term_{{ term.of }}(token, quad) * scale_{{ loop.index0 }} * vector_quad({{ term.norm.gain_at }}u, quad);
+    #elif term.kind == "sum"
+    return term_{{ term.left }}(token, quad) + term_{{ term.right }}(token, quad);
+    #elif term.kind == "gated"
+    return gated_{{ term.activation }}(term_{{ term.gate }}(token, quad), term_{{ term.up }}(token, quad));
+    #else
+    return term_{{ term.of }}(token, quad) * vector_value({{ term.factor_at }}u, 0u);
+    #endif
+}
+#endfor
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) local: u32) {
+    let token = group.x;
+    #for term in terms
+    #if term.kind == "norm"
+    {
+        var square = 0.0;
+        for (var quad = local; quad < QUADS; quad += THREADS) {
+            let x = term_{{ term.of }}(token, quad);
+            square = add_dot(square, x, x);
+        }
+        scale_{{ loop.index0 }} = inverseSqrt(total(square, local) / f32(QUADS * 4u) + {{ term.norm.epsilon }});
+    }
+    #endif
+    #endfor
+    for (var quad = local; quad < QUADS; quad += THREADS) {
+        buffer_0[token * QUADS + quad] = term_{{ (terms | length) - 1 }}(token, quad);
+    }
+}
