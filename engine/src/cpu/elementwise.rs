@@ -1,50 +1,156 @@
 //! The ops that treat each token's row, or each element, apart.
 
+use onecopy_loader::gguf::Gguf;
 use rayon::prelude::*;
 
 use super::simd::{Backend, Floats, LANES, Simd, dispatch};
-use crate::program::Activation;
+use crate::Result;
+use crate::program::{Activation, Norm};
 
 /// The fewest elements worth handing to another thread.
-const TASK: usize = 16 << 10;
+pub const TASK: usize = 16 << 10;
 
-pub fn rms_norm(backend: Backend, input: &[f32], gain: &[f32], epsilon: f32, output: &mut [f32]) {
-    let width = gain.len();
+pub struct LoadedNorm {
+    pub gain: Vec<f32>,
+    pub epsilon: f32,
+}
+
+impl LoadedNorm {
+    pub fn load(norm: &Norm, file: &Gguf) -> Result<Self> {
+        Ok(Self { gain: norm.gain.read(file)?, epsilon: norm.epsilon })
+    }
+
+    #[inline(always)]
+    pub fn apply(&self, row: &mut [f32]) {
+        let scale = inverse_rms(row, self.epsilon);
+        for (value, gain) in row.iter_mut().zip(&self.gain) {
+            *value = *value * scale * gain;
+        }
+    }
+}
+
+/// In `f64` it cannot overflow, which would turn a huge row into zeros.
+#[inline(always)]
+pub fn sum_of_squares(row: &[f32]) -> f64 {
+    let (mut squares, (vectors, rest)) = ([0.0; LANES], row.as_chunks::<LANES>());
+    for values in vectors {
+        for (square, &value) in squares.iter_mut().zip(values) {
+            *square += f64::from(value) * f64::from(value);
+        }
+    }
+    squares.iter().sum::<f64>() + rest.iter().map(|&value| f64::from(value) * f64::from(value)).sum::<f64>()
+}
+
+#[inline(always)]
+pub fn inverse_rms(row: &[f32], epsilon: f32) -> f32 {
+    (sum_of_squares(row) / row.len() as f64 + f64::from(epsilon)).sqrt().recip() as f32
+}
+
+#[inline(always)]
+pub fn multiply(values: &mut [f32], factor: f32) {
+    for value in values {
+        *value *= factor;
+    }
+}
+
+pub fn rms_norm(backend: Backend, input: &[f32], norm: &LoadedNorm, output: &mut [f32]) {
+    let width = norm.gain.len();
     let rows = output.par_chunks_mut(width).zip(input.par_chunks(width)).with_min_len(TASK.div_ceil(width));
     rows.for_each(|(output, input)| {
-        dispatch!(backend, |_simd| {
-            // In f64 no sum of squares overflows, which would turn a huge row into zeros.
-            let mut squares = [0.0; LANES];
-            for values in input.as_chunks::<LANES>().0 {
-                for (square, &value) in squares.iter_mut().zip(values) {
-                    *square += f64::from(value) * f64::from(value);
-                }
-            }
-            let scale = (squares.iter().sum::<f64>() / width as f64 + f64::from(epsilon)).sqrt().recip() as f32;
-            for ((output, value), gain) in output.iter_mut().zip(input).zip(gain) {
-                *output = value * scale * gain;
+        output.copy_from_slice(input);
+        dispatch!(backend, |_simd| norm.apply(output))
+    });
+}
+
+/// `gate` has as many numbers as `up`, or one for each of its rows.
+pub fn gated_activation(backend: Backend, activation: Activation, gate: &[f32], up: &[f32], output: &mut [f32]) {
+    if gate.len() == up.len() {
+        let tasks = (output.par_chunks_mut(TASK), gate.par_chunks(TASK), up.par_chunks(TASK)).into_par_iter();
+        return tasks.for_each(|(output, gate, up)| {
+            output.copy_from_slice(up);
+            gate_in_place(backend, activation, gate, output);
+        });
+    }
+    let width = up.len() / gate.len();
+    let rows = (output.par_chunks_mut(width), gate, up.par_chunks(width)).into_par_iter();
+    rows.with_min_len(TASK.div_ceil(width)).for_each(|(output, &gate, up)| {
+        dispatch!(backend, |simd| {
+            for (output, up) in output.chunks_mut(LANES).zip(up.chunks(LANES)) {
+                store_some(activate(simd, activation, Floats::splat(simd, gate), load_some(simd, up)), output);
             }
         })
     });
 }
 
-pub fn gated_activation(backend: Backend, activation: Activation, gate: &[f32], up: &[f32], output: &mut [f32]) {
-    (output.par_chunks_mut(TASK), gate.par_chunks(TASK), up.par_chunks(TASK)).into_par_iter().for_each(
-        |(output, gate, up)| {
-            let inputs = gate.chunks_exact(LANES).zip(up.chunks_exact(LANES));
-            dispatch!(backend, |simd| {
-                for (output, (gate, up)) in output.chunks_exact_mut(LANES).zip(inputs) {
-                    (activate(activation, Floats::load(simd, gate)) * Floats::load(simd, up)).store(output);
-                }
-            })
-        },
-    );
+/// Replaces each up value with its gated activation, on this thread.
+pub fn gate_in_place(backend: Backend, activation: Activation, gate: &[f32], up: &mut [f32]) {
+    dispatch!(backend, |simd| {
+        for (up, gate) in up.chunks_mut(LANES).zip(gate.chunks(LANES)) {
+            store_some(activate(simd, activation, load_some(simd, gate), load_some(simd, up)), up);
+        }
+    })
 }
 
 #[inline(always)]
-fn activate<S: Simd>(activation: Activation, x: Floats<S>) -> Floats<S> {
+fn activate<S: Simd>(simd: S, activation: Activation, gate: Floats<S>, up: Floats<S>) -> Floats<S> {
+    /// 2 √(2/π)
+    const GELU: f32 = std::f32::consts::FRAC_2_SQRT_PI * std::f32::consts::SQRT_2;
+    const LIMIT: f32 = 7.0;
     match activation {
-        Activation::Silu => x / ((x * -1.0).exp() + 1.0),
+        Activation::Silu => times_sigmoid(gate, gate) * up,
+        Activation::Gelu => times_sigmoid(gate, gate * (gate * gate * (GELU * 0.044715) + GELU)) * up,
+        Activation::Sigmoid => times_sigmoid(up, gate) + nan_unless_finite(gate),
+        Activation::ClampedSilu => {
+            let (highest, lowest) = (Floats::splat(simd, LIMIT), Floats::splat(simd, -LIMIT));
+            let limited = highest.min(gate);
+            times_sigmoid(limited, limited * 1.702) * (lowest.max(highest.min(up)) + 1.0)
+                + (nan_unless_finite(gate) + nan_unless_finite(up))
+        }
+    }
+}
+
+/// `value σ(x)`. Where the exponential overflows, that is 0.
+#[inline(always)]
+pub fn times_sigmoid<S: Simd>(value: Floats<S>, x: Floats<S>) -> Floats<S> {
+    value / ((x * -1.0).exp() + 1.0)
+}
+
+/// Otherwise 0. Adding it keeps a bounded function from hiding an infinity.
+#[inline(always)]
+fn nan_unless_finite<S: Simd>(x: Floats<S>) -> Floats<S> {
+    x * 0.0
+}
+
+pub fn softcap(backend: Backend, input: &[f32], cap: f32, output: &mut [f32]) {
+    output.par_chunks_mut(TASK).zip(input.par_chunks(TASK)).for_each(|(output, input)| {
+        dispatch!(backend, |simd| {
+            for (output, input) in output.chunks_mut(LANES).zip(input.chunks(LANES)) {
+                // tanh y = 2 σ(2y) − 1
+                let x = load_some(simd, input);
+                let tanh = times_sigmoid(Floats::splat(simd, 2.0), x * (2.0 / cap)) - 1.0;
+                store_some(tanh * cap + nan_unless_finite(x), output);
+            }
+        })
+    });
+}
+
+/// Up to 16 values, and then zeros.
+#[inline(always)]
+fn load_some<S: Simd>(simd: S, values: &[f32]) -> Floats<S> {
+    if values.len() >= LANES {
+        return Floats::load(simd, values);
+    }
+    let mut padded = [0.0; LANES];
+    padded[..values.len()].copy_from_slice(values);
+    Floats::load(simd, &padded)
+}
+
+/// As many lanes as fit.
+#[inline(always)]
+fn store_some<S: Simd>(values: Floats<S>, into: &mut [f32]) {
+    match into {
+        whole if whole.len() >= LANES => values.store(whole),
+        part => part.copy_from_slice(&values.to_array()[..part.len()]),
     }
 }
 
@@ -56,6 +162,14 @@ pub fn add(left: &[f32], right: &[f32], output: &mut [f32]) {
             }
         },
     );
+}
+
+pub fn scale(input: &[f32], factor: f32, output: &mut [f32]) {
+    output.par_chunks_mut(TASK).zip(input.par_chunks(TASK)).for_each(|(output, input)| {
+        for (output, input) in output.iter_mut().zip(input) {
+            *output = input * factor;
+        }
+    });
 }
 
 pub fn copy(input: &[f32], output: &mut [f32]) {

@@ -1,15 +1,18 @@
 //! What a stage needs in memory. The planner's estimate and the executor's allocations both come from here.
 
-use super::attention::{cache_bytes, workspace_bytes};
 use super::matmul::{Tiles, quantized_bytes, takes_quantized_input};
-use crate::program::{Capacity, Matrix, OUTPUT_ROWS, Op, Program, Role, Stage, StageBytes, Value, Vector};
+use super::tables::Tables;
+use super::{attention, experts};
+use crate::program::{Capacity, Keys, OUTPUT_ROWS, Op, Program, Role, Stage, StageBytes, Value, Vector};
 
 /// The scratch buffer of a matmul's 8-bit input.
 pub const QUANTIZED: usize = 0;
-/// The scratch buffer that attention works in.
+/// The scratch buffer that attention, DeltaNet and experts work in.
 pub const WORKSPACE: usize = 1;
+/// The scratch buffer of the step's rows of the program's tables.
+pub const TABLES: usize = 2;
 /// The first scratch buffer that holds values.
-pub const FIRST_VALUE: usize = 2;
+pub const FIRST_VALUE: usize = 3;
 
 /// The memory that `program`'s stage number `stage` takes on the CPU.
 pub fn stage_bytes(program: &Program, stage: usize, capacity: Capacity) -> StageBytes {
@@ -26,26 +29,53 @@ pub fn stage_bytes(program: &Program, stage: usize, capacity: Capacity) -> Stage
         }
     }
     for op in &stage.ops {
-        let (matrix, vector) = held_weights(op);
-        bytes.weights +=
-            matrix.map_or(0, Tiles::bytes) + vector.map_or(0, |vector| vector.len * size_of::<f32>()) as u64;
-        if let Some(matrix) = matrix.filter(|matrix| takes_quantized_input(matrix.format)) {
-            scratch(QUANTIZED, tokens.saturating_mul(quantized_bytes(matrix.columns) as u64));
+        if stage.role != Role::Input {
+            bytes.weights += op.matrices().into_iter().map(Tiles::bytes).sum::<u64>();
+            bytes.weights += vectors(op).into_iter().map(|vector| (vector.len * size_of::<f32>()) as u64).sum::<u64>();
         }
-        if let Op::Attention { attention, .. } = op {
-            scratch(WORKSPACE, workspace_bytes(attention, capacity));
-            bytes.cache = cache_bytes(attention, capacity);
+        match op {
+            Op::Embed { .. } => scratch(TABLES, Tables::scratch_bytes(&program.tables, capacity.batch)),
+            Op::Matmul { linear, .. } if takes_quantized_input(linear.matrix.format) => {
+                scratch(QUANTIZED, tokens.saturating_mul(quantized_bytes(linear.matrix.columns) as u64));
+            }
+            Op::Attention { attention, keys, .. } => {
+                scratch(WORKSPACE, attention::workspace_bytes(attention, capacity));
+                if let Keys::Own { .. } = keys {
+                    bytes.cache = attention::cache_bytes(attention, capacity);
+                    bytes.checkpoint = if attention.ring(capacity).is_some() { bytes.cache } else { 0 };
+                }
+            }
+            Op::DeltaNet { net, .. } => {
+                scratch(WORKSPACE, tokens.saturating_mul((net.channels() * size_of::<f32>()) as u64));
+                bytes.checkpoint = (net.state_len() * size_of::<f32>()) as u64;
+                bytes.cache = 2 * bytes.checkpoint;
+            }
+            Op::Experts { experts, .. } => {
+                scratch(WORKSPACE, experts::Sizes::of(experts).workspace_bytes(capacity.batch))
+            }
+            _ => {}
         }
     }
     bytes
 }
 
-/// The weights that the executor keeps for `op`. An embedding stays in the file.
-pub fn held_weights(op: &Op) -> (Option<&Matrix>, Option<&Vector>) {
+/// Those that the executor keeps for `op`.
+fn vectors(op: &Op) -> Vec<&Vector> {
     match op {
-        Op::Matmul { matrix, bias, .. } => (Some(matrix), bias.as_ref()),
-        Op::RmsNorm { gain, .. } => (None, Some(gain)),
-        Op::Embed { .. } | Op::Attention { .. } | Op::GatedActivation { .. } | Op::Add { .. } => (None, None),
+        Op::RmsNorm { norm, .. } => vec![&norm.gain],
+        Op::Matmul { linear, .. } => linear.bias.iter().collect(),
+        Op::Attention { attention, .. } => {
+            let norms = attention.query_norm.iter().chain(&attention.key_norm);
+            norms.map(|norm| &norm.gain).chain(&attention.sinks).collect()
+        }
+        Op::DeltaNet { net, .. } => vec![&net.taps, &net.decay, &net.alpha_bias, &net.norm.gain],
+        Op::Experts { experts, .. } => {
+            [&experts.gate.bias, &experts.up.bias, &experts.down.bias, &experts.scales].into_iter().flatten().collect()
+        }
+        Op::Scale { factor, .. } => vec![factor],
+        Op::Embed { .. } | Op::Lookup { .. } | Op::GatedActivation { .. } | Op::Add { .. } | Op::Softcap { .. } => {
+            vec![]
+        }
     }
 }
 

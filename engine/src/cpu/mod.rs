@@ -3,13 +3,18 @@
 //! A token's result is the same, bit for bit, whatever the batch and the number of threads.
 
 mod attention;
+mod cache;
+mod delta;
 mod elementwise;
+mod experts;
 mod footprint;
+mod linear;
 mod matmul;
 mod memory;
 mod simd;
 mod stage;
 mod strips;
+mod tables;
 #[cfg(test)]
 mod tests;
 
@@ -19,10 +24,14 @@ use std::ops::Range;
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
+use self::cache::CacheLayout;
+pub use self::cache::{Cache, Snapshot};
+use self::footprint::TABLES;
 pub use self::footprint::stage_bytes;
 use self::memory::Buffer;
 use self::simd::Backend;
 use self::stage::{LoadedStage, Shared};
+use self::tables::Tables;
 use crate::program::{Capacity, Program, Role, Sequence};
 use crate::reader::WeightReader;
 use crate::{Error, Result};
@@ -30,8 +39,7 @@ use crate::{Error, Result};
 /// The weights of some stages, and the threads and scratch memory that run them.
 pub struct Executor {
     stages: BTreeMap<usize, LoadedStage>,
-    /// Of each stage that has a cache.
-    cache_bytes: Vec<(usize, u64)>,
+    caches: CacheLayout,
     shared: Shared,
     /// An executor with only the input stage has nothing to share out.
     pool: Option<ThreadPool>,
@@ -47,10 +55,6 @@ pub struct CpuKernels {
     pub threads: usize,
 }
 
-/// One session's keys and values, by stage.
-#[derive(Debug)]
-pub struct Cache(BTreeMap<usize, Buffer>);
-
 impl Executor {
     /// Loads these of the program's `stages`. The default is a thread for each physical core.
     pub fn load(
@@ -62,22 +66,22 @@ impl Executor {
     ) -> Result<Self> {
         let computes = stages.iter().any(|&stage| program.stages[stage].role != Role::Input);
         let pool = computes.then(|| start_threads(threads)).transpose()?;
-        let (mut scratch_bytes, mut cache_bytes) = (Vec::new(), Vec::new());
+        let (mut scratch_bytes, mut caches) = (Vec::new(), CacheLayout::default());
         for &stage in stages {
             let bytes = stage_bytes(program, stage, capacity);
             scratch_bytes.resize(scratch_bytes.len().max(bytes.scratch.len()), 0);
-            scratch_bytes.iter_mut().zip(bytes.scratch).for_each(|(largest, bytes)| *largest = bytes.max(*largest));
-            cache_bytes.extend((bytes.cache > 0).then_some((stage, bytes.cache)));
+            scratch_bytes.iter_mut().zip(&bytes.scratch).for_each(|(largest, &bytes)| *largest = bytes.max(*largest));
+            caches.add(stage, bytes);
         }
         let shared = Shared {
             backend: Backend::fastest(),
             file: reader.file.clone(),
-            cache_type: capacity.cache_type,
+            tables: Tables { tables: program.tables.clone(), batch: capacity.batch },
             scratch: scratch_bytes.into_iter().map(Buffer::new).collect::<Result<_>>()?,
         };
-        let load = |&index: &usize| Ok((index, LoadedStage::load(index, &program.stages[index], reader)?));
+        let load = |&index: &usize| Ok((index, LoadedStage::load(index, &program.stages[index], capacity, reader)?));
         let stages = within(pool.as_ref(), || stages.iter().map(load).collect::<Result<_>>())?;
-        Ok(Self { stages, cache_bytes, shared, pool })
+        Ok(Self { stages, caches, shared, pool })
     }
 
     /// None if it holds only the input stage.
@@ -90,8 +94,23 @@ impl Executor {
 
     /// A cache for a new session. It takes RAM only as it fills.
     pub fn new_cache(&self) -> Result<Cache> {
-        let buffers = self.cache_bytes.iter().map(|&(stage, bytes)| Ok((stage, Buffer::new(bytes)?)));
-        buffers.collect::<Result<_>>().map(Cache)
+        self.caches.new_cache()
+    }
+
+    /// Copies what cannot be rewound: every ring, and this `bank` of every recurrent state.
+    pub fn save(&self, cache: &Cache, bank: usize) -> Result<Snapshot> {
+        self.caches.save(cache, bank)
+    }
+
+    /// Puts back what [`Self::save`] copied. `bank` need not be the one that it came from.
+    pub fn restore(&self, cache: &mut Cache, bank: usize, snapshot: &Snapshot) {
+        self.caches.restore(cache, bank, snapshot);
+    }
+
+    /// The last step's `[tokens, columns]` of each of the program's tables, which its input stage looked up.
+    pub fn tables(&self, tokens: usize) -> Vec<&[f32]> {
+        let Shared { tables, scratch, .. } = &self.shared;
+        (0..tables.tables.len()).map(|table| &scratch[TABLES].as_slice()[tables.place(table, tokens)]).collect()
     }
 
     /// Runs `stages`, which it holds and which are not the output stage, on `residual`: `[tokens, width]`.
@@ -121,12 +140,6 @@ impl Executor {
             output.receive(&mut self.shared, residual);
             output.run(&mut self.shared, &[], &mut [], logits).expect("only the input stage reads the file");
         });
-    }
-}
-
-impl Cache {
-    fn of_stage(&mut self, stage: usize) -> &mut [u8] {
-        self.0.get_mut(&stage).expect("the cache was made by this executor").as_mut_slice()
     }
 }
 

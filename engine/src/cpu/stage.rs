@@ -1,23 +1,29 @@
 //! One stage, loaded and run op by op.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use onecopy_loader::gguf::Gguf;
 
-use super::footprint::{FIRST_VALUE, QUANTIZED, WORKSPACE, held_weights, value_buffers};
-use super::matmul::{self, Tiles};
+use super::attention::{self, LoadedAttention};
+use super::delta::{self, LoadedNet};
+use super::elementwise::{self, LoadedNorm};
+use super::experts::LoadedExperts;
+use super::footprint::{FIRST_VALUE, QUANTIZED, TABLES, WORKSPACE, value_buffers};
+use super::linear::LoadedLinear;
 use super::memory::Buffer;
 use super::simd::Backend;
-use super::{Cache, attention, elementwise};
+use super::tables::Tables;
+use super::{Cache, matmul};
 use crate::Result;
-use crate::program::{CacheType, Matrix, Op, Sequence, Stage, Value};
+use crate::program::{Capacity, Keys, Op, Sequence, Stage, Value};
 use crate::reader::WeightReader;
 
 /// What an executor's stages share.
 pub struct Shared {
     pub backend: Backend,
     pub file: Arc<Gguf>,
-    pub cache_type: CacheType,
+    pub tables: Tables,
     pub scratch: Vec<Buffer>,
 }
 
@@ -31,32 +37,39 @@ pub struct LoadedStage {
     buffers: Vec<Option<usize>>,
 }
 
-/// What one op holds, where it has such a thing.
-struct Weights {
-    matrix: Option<Tiles>,
-    vector: Option<Vec<f32>>,
-    frequencies: Vec<f64>,
+/// What one op holds. An embedding stays in the file.
+enum Weights {
+    None,
+    Factor(f32),
+    Norm(LoadedNorm),
+    Linear(LoadedLinear),
+    Attention(Box<LoadedAttention>),
+    DeltaNet(Box<LoadedNet>),
+    Experts(Box<LoadedExperts>),
+}
+
+impl Weights {
+    fn load(op: &Op, capacity: Capacity, reader: &WeightReader<'_>) -> Result<Self> {
+        let file = reader.file;
+        Ok(match op {
+            Op::Scale { factor, .. } => Self::Factor(factor.read(file)?[0]),
+            Op::RmsNorm { norm, .. } => Self::Norm(LoadedNorm::load(norm, file)?),
+            Op::Matmul { linear, .. } => Self::Linear(LoadedLinear::load(linear, reader)?),
+            Op::Attention { attention, .. } => {
+                Self::Attention(LoadedAttention::load(attention, capacity, file)?.into())
+            }
+            Op::DeltaNet { net, .. } => Self::DeltaNet(LoadedNet::load(net, file)?.into()),
+            Op::Experts { experts, .. } => Self::Experts(LoadedExperts::load(experts, reader)?.into()),
+            Op::Embed { .. } | Op::Lookup { .. } | Op::GatedActivation { .. } | Op::Add { .. } | Op::Softcap { .. } => {
+                Self::None
+            }
+        })
+    }
 }
 
 impl LoadedStage {
-    pub fn load(index: usize, stage: &Stage, reader: &WeightReader<'_>) -> Result<Self> {
-        let load = |op| {
-            let (matrix, vector) = held_weights(op);
-            let tiles = |matrix: &Matrix| {
-                Tiles::load(matrix.format, [matrix.rows, matrix.columns], |rows, into| {
-                    reader.read_rows(matrix, rows, into)
-                })
-            };
-            Ok(Weights {
-                matrix: matrix.map(tiles).transpose()?,
-                vector: vector.map(|vector| vector.read(reader.file)).transpose()?,
-                frequencies: match op {
-                    Op::Attention { attention, .. } => attention.rope.frequencies(reader.file)?,
-                    _ => Vec::new(),
-                },
-            })
-        };
-        let weights = stage.ops.iter().map(load).collect::<Result<_>>()?;
+    pub fn load(index: usize, stage: &Stage, capacity: Capacity, reader: &WeightReader<'_>) -> Result<Self> {
+        let weights = stage.ops.iter().map(|op| Weights::load(op, capacity, reader)).collect::<Result<_>>()?;
         Ok(Self { index, stage: stage.clone(), weights, buffers: value_buffers(stage) })
     }
 
@@ -74,88 +87,100 @@ impl LoadedStage {
         sequences: &mut [Sequence<'_, Cache>],
         result: &mut [f32],
     ) -> Result<()> {
-        let Shared { backend, ref file, cache_type, ref mut scratch } = *shared;
+        let Shared { backend, ref file, ref tables, ref mut scratch } = *shared;
         let widths = &self.stage.widths;
         let rows = result.len() / widths[self.stage.result().0];
         // The value that the 8-bit buffer holds: neighbouring matmuls often share an input.
         let mut quantized_value = None;
         for ((value, op), weights) in self.stage.definitions().zip(&self.weights) {
-            let (output, [quantized, workspace], values) = split(scratch, self.buffers[value.0]);
+            let (output, [quantized, workspace, table_rows], values) = split(scratch, self.buffers[value.0]);
             let output = output.map_or(&mut *result, |buffer| &mut buffer.as_mut_slice()[..rows * widths[value.0]]);
-            let read = |value: Value| {
+            let span = |value: Value, rows: &Range<usize>| rows.start * widths[value.0]..rows.end * widths[value.0];
+            let read_rows = |value: Value, rows: &Range<usize>| {
                 let buffer = values(self.buffers[value.0].expect("a value that is read has a buffer"));
-                &buffer.as_slice::<f32>()[..rows * widths[value.0]]
+                &buffer.as_slice::<f32>()[span(value, rows)]
             };
-            match *op {
-                Op::Embed { ref table } => embed(file, table, tokens, output)?,
-                Op::RmsNorm { input, epsilon, .. } => {
-                    let gain = weights.vector.as_ref().expect("loaded with the op");
-                    elementwise::rms_norm(backend, read(input), gain, epsilon, output);
+            let read = |value: Value| read_rows(value, &(0..rows));
+            match (op, weights) {
+                (Op::Embed { table }, _) => {
+                    table.look_up(file, tokens, output)?;
+                    tables.look_up(file, tokens, table_rows.as_mut_slice())?;
                 }
-                Op::Matmul { input, .. } => {
-                    let matrix = weights.matrix.as_ref().expect("loaded with the op");
+                (&Op::Lookup { table, start }, _) => {
+                    tables.copy_columns(table, start..start + widths[value.0], table_rows.as_slice(), output);
+                }
+                (&Op::RmsNorm { input, .. }, Weights::Norm(norm)) => {
+                    elementwise::rms_norm(backend, read(input), norm, output);
+                }
+                (&Op::Matmul { input, .. }, Weights::Linear(LoadedLinear { matrix, bias })) => {
                     if matmul::takes_quantized_input(matrix.format) && quantized_value.replace(input) != Some(input) {
                         matmul::quantize(backend, read(input), matrix.columns, quantized.as_mut_slice());
                     }
-                    matmul::matmul(
-                        backend,
-                        matrix,
-                        weights.vector.as_deref(),
-                        read(input),
-                        quantized.as_slice(),
-                        output,
-                    );
+                    matmul::matmul(backend, matrix, bias.as_deref(), read(input), quantized.as_slice(), output);
                 }
-                Op::Attention { query, key, value: values, ref attention } => {
-                    let mut first = 0;
-                    for sequence in sequences.iter_mut().filter(|sequence| sequence.tokens > 0) {
-                        let own = |value: Value| first * widths[value.0]..(first + sequence.tokens) * widths[value.0];
-                        let tokens = attention::Tokens {
-                            attention,
-                            frequencies: &weights.frequencies,
-                            cache_type,
-                            position: sequence.position,
-                            query: &read(query)[own(query)],
-                            key: &read(key)[own(key)],
-                            value: &read(values)[own(values)],
+                (&Op::Attention { query, keys, gate, .. }, Weights::Attention(attention)) => {
+                    for (sequence, own) in with_rows(sequences) {
+                        let (owner, appended) = match keys {
+                            Keys::Own { key, value } => {
+                                (self.index, Some([key, value].map(|part| read_rows(part, &own))))
+                            }
+                            Keys::Shared { stage } => (stage, None),
                         };
-                        let (output, cache) = (&mut output[own(value)], sequence.cache.of_stage(self.index));
-                        attention::attend(backend, &tokens, cache, workspace.as_mut_slice(), output);
-                        first += sequence.tokens;
+                        let (query, gate) = (read_rows(query, &own), gate.map(|gate| read_rows(gate, &own)));
+                        let tokens = attention::Tokens { position: sequence.position, query, appended, gate };
+                        let (cache, output) = (sequence.cache.of_stage(owner), &mut output[span(value, &own)]);
+                        attention.run(backend, tokens, cache.as_mut_slice(), workspace.as_mut_slice(), output);
                     }
                 }
-                Op::GatedActivation { gate, up, activation } => {
+                (&Op::DeltaNet { mixed, gate, alpha, beta, .. }, Weights::DeltaNet(net)) => {
+                    for (sequence, own) in with_rows(sequences) {
+                        let [mixed, gate, alpha, beta] = [mixed, gate, alpha, beta].map(|part| read_rows(part, &own));
+                        let (position, bank) = (sequence.position, sequence.bank);
+                        let tokens = delta::Tokens { position, bank, mixed, gate, alpha, beta };
+                        let (banks, output) = (sequence.cache.of_stage(self.index), &mut output[span(value, &own)]);
+                        net.run(backend, tokens, banks.as_mut_slice(), workspace.as_mut_slice(), output);
+                    }
+                }
+                (&Op::Experts { input, scores, .. }, Weights::Experts(experts)) => {
+                    experts.run(backend, read(input), read(scores), workspace.as_mut_slice(), output);
+                }
+                (&Op::GatedActivation { gate, up, activation }, _) => {
                     elementwise::gated_activation(backend, activation, read(gate), read(up), output);
                 }
-                Op::Add { left, right } => elementwise::add(read(left), read(right), output),
+                (&Op::Add { left, right }, _) => elementwise::add(read(left), read(right), output),
+                (&Op::Scale { input, .. }, &Weights::Factor(factor)) => elementwise::scale(read(input), factor, output),
+                (&Op::Softcap { input, cap }, _) => elementwise::softcap(backend, read(input), cap, output),
+                _ => unreachable!("an op is loaded with its own kind of weights"),
             }
         }
         Ok(())
     }
 }
 
-/// Lends the `output` buffer and the two working buffers to write, and looks the others up to read.
+/// Each sequence that has tokens, with its rows of the step.
+fn with_rows<'s, 'c>(
+    sequences: &'s mut [Sequence<'c, Cache>],
+) -> impl Iterator<Item = (&'s mut Sequence<'c, Cache>, Range<usize>)> {
+    let mut end = 0;
+    sequences.iter_mut().filter(|sequence| sequence.tokens > 0).map(move |sequence| {
+        let rows = end..end + sequence.tokens;
+        end = rows.end;
+        (sequence, rows)
+    })
+}
+
+/// Lends the `output` buffer and the working buffers to write, and looks the others up to read.
 fn split<'a>(
     scratch: &'a mut [Buffer],
     output: Option<usize>,
-) -> (Option<&'a mut Buffer>, [&'a mut Buffer; 2], impl Fn(usize) -> &'a Buffer) {
+) -> (Option<&'a mut Buffer>, [&'a mut Buffer; FIRST_VALUE], impl Fn(usize) -> &'a Buffer) {
     let (working, values) = scratch.split_at_mut(FIRST_VALUE);
     let at = output.map_or(values.len(), |output| output - FIRST_VALUE);
     let (before, rest) = values.split_at_mut(at);
     let (output, after) = rest.split_at_mut(rest.len().min(1));
     let (before, after) = (&*before, &*after);
-    let working = working.get_disjoint_mut([QUANTIZED, WORKSPACE]).expect("they come before the values");
+    let working = working.get_disjoint_mut([QUANTIZED, WORKSPACE, TABLES]).expect("they come before the values");
     let read =
         move |buffer: usize| before.get(buffer - FIRST_VALUE).unwrap_or_else(|| &after[buffer - FIRST_VALUE - at - 1]);
     (output.first_mut(), working, read)
-}
-
-/// Reads each token's row from the file, so that the table takes no memory.
-fn embed(file: &Gguf, table: &Matrix, tokens: &[u32], output: &mut [f32]) -> Result<()> {
-    let mut bytes = Vec::new();
-    for (&token, output) in tokens.iter().zip(output.chunks_exact_mut(table.columns)) {
-        table.read_rows(file, token as usize..token as usize + 1, &mut bytes)?;
-        table.format.decode(&bytes, output);
-    }
-    Ok(())
 }

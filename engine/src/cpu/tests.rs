@@ -52,14 +52,14 @@ fn assert_close(have: f32, want: f64, backend: Backend) {
 #[test]
 fn rms_norm_matches_f64_arithmetic() {
     let random = &mut seeded();
-    let gain = floats(random, 96);
+    let norm = elementwise::LoadedNorm { gain: floats(random, 96), epsilon: 1e-5 };
     let rows = [1.0, 1e-3, 0.0, 1e30].repeat(100);
     let input: Vec<_> = rows.iter().flat_map(|size| floats(random, 96).into_iter().map(move |x| x * size)).collect();
     for backend in Backend::available() {
-        let output = guarded(input.len(), |output| elementwise::rms_norm(backend, &input, &gain, 1e-5, output));
+        let output = guarded(input.len(), |output| elementwise::rms_norm(backend, &input, &norm, output));
         for (output, input) in output.chunks(96).zip(input.chunks(96)) {
             let rms = (input.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>() / 96.0 + 1e-5).sqrt();
-            for ((&have, &x), &gain) in output.iter().zip(input).zip(&gain) {
+            for ((&have, &x), &gain) in output.iter().zip(input).zip(&norm.gain) {
                 assert_close(have, f64::from(x) / rms * f64::from(gain), backend);
             }
         }
@@ -120,7 +120,7 @@ fn sessions_in_one_step_across_executors_match_each_alone() {
     let mut alone = |tokens: &[u32]| {
         let (mut cache, mut residual) = (whole.new_cache().unwrap(), [0.0; WIDTH]);
         let step = |(position, &token)| {
-            let sequences = &mut [Sequence { cache: &mut cache, position, tokens: 1 }];
+            let sequences = &mut [Sequence { cache: &mut cache, position, tokens: 1, bank: 0 }];
             whole.run(0..5, &[token], sequences, &mut residual).unwrap();
             guarded(75, |logits| whole.logits(&residual, logits))
         };
@@ -134,8 +134,9 @@ fn sessions_in_one_step_across_executors_match_each_alone() {
         let mut residual = vec![f32::NAN; tokens.len() * WIDTH];
         for (part, stages) in [(0, 0..2), (1, 2..4), (0, 4..5)] {
             let sequences = caches[part].iter_mut().zip([&a, &b]);
-            let mut sequences: Vec<_> =
-                sequences.map(|(cache, at)| Sequence { cache, position: at.start, tokens: at.len() }).collect();
+            let mut sequences: Vec<_> = sequences
+                .map(|(cache, at)| Sequence { cache, position: at.start, tokens: at.len(), bank: 0 })
+                .collect();
             parts[part].run(stages, tokens, &mut sequences, &mut residual).unwrap();
         }
         guarded(tokens.len() * 75, |logits| parts[1].logits(&residual, logits))
@@ -151,7 +152,7 @@ fn the_input_stage_holds_nothing() {
     let (program, executor) = load(&[0], 4);
     let bytes = stage_bytes(&program, 0, CAPACITY);
     assert_eq!((bytes.weights, bytes.cache, bytes.scratch.iter().sum()), (0, 0, 0u64));
-    assert!(executor.pool.is_none() && executor.new_cache().unwrap().0.is_empty());
+    assert!(executor.pool.is_none());
     assert!(executor.shared.scratch.iter().all(|buffer| buffer.as_slice::<u8>().is_empty()));
 }
 

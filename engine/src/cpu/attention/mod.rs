@@ -10,106 +10,190 @@ mod tests;
 
 use std::ops::Range;
 
+use onecopy_loader::gguf::Gguf;
 use rayon::prelude::*;
 
 use self::page::{BAND, PAGE, PageLayout, Row};
 use self::rope::{Turn, fill_turns, rotate};
+use super::elementwise::{LoadedNorm, TASK, gate_in_place, inverse_rms, multiply};
 use super::simd::{Backend, Floats, LANES, Simd, dispatch};
 use super::strips::{Strip, for_each_strip};
-use crate::program::{Attention, CacheType, Capacity, MAX_HEAD_SIZE};
+use crate::Result;
+use crate::program::{Activation, Attention, Capacity, MAX_HEAD_SIZE, Norm};
 
 /// The queries that go over a page together.
 const ROWS: usize = 8;
 
+/// Of each key-value head in one session's cache.
+fn cache_pages(attention: &Attention, capacity: Capacity) -> usize {
+    attention.ring(capacity).unwrap_or(capacity.context).div_ceil(PAGE)
+}
+
 /// What one session's cache takes.
 pub fn cache_bytes(attention: &Attention, capacity: Capacity) -> u64 {
     let layout = PageLayout { cache_type: capacity.cache_type, head_size: attention.head_size };
-    (capacity.context.div_ceil(PAGE) as u64).saturating_mul((attention.kv_heads * layout.bytes()) as u64)
+    (cache_pages(attention, capacity) as u64).saturating_mul((attention.kv_heads * layout.bytes()) as u64)
 }
 
-/// What [`attend`] needs for a step's turns, and for one token's result from each page.
+/// What [`LoadedAttention::run`] needs for a step's turns, and for one token's result from each page.
 pub fn workspace_bytes(attention: &Attention, capacity: Capacity) -> u64 {
     let turns = (capacity.batch as u64).saturating_mul((attention.rope.dimensions / 2 * size_of::<Turn>()) as u64);
     let page = attention.heads * (attention.head_size * size_of::<f32>() + size_of::<Softmax>());
-    turns.saturating_add((capacity.context.div_ceil(PAGE) as u64).saturating_mul(page as u64))
+    // A window may start and end in the same page of a ring.
+    let pages = cache_pages(attention, capacity) + usize::from(attention.ring(capacity).is_some());
+    turns.saturating_add((pages as u64).saturating_mul(page as u64))
+}
+
+pub struct LoadedAttention {
+    attention: Attention,
+    layout: PageLayout,
+    /// Of each key-value head in a cache.
+    pages: usize,
+    frequencies: Vec<f64>,
+    query_norm: Option<LoadedNorm>,
+    key_norm: Option<LoadedNorm>,
+    sinks: Option<Vec<f32>>,
 }
 
 /// One session's consecutive tokens at one attention op.
+#[derive(Clone, Copy)]
 pub struct Tokens<'a> {
-    pub attention: &'a Attention,
-    pub frequencies: &'a [f64],
-    pub cache_type: CacheType,
     /// Of the first token.
     pub position: usize,
-    /// `[tokens, heads, head_size]`
+    /// `[tokens, heads, head_size]`, as is `gate`.
     pub query: &'a [f32],
-    /// `[tokens, kv_heads, head_size]`, as is `value`.
-    pub key: &'a [f32],
-    pub value: &'a [f32],
+    pub gate: Option<&'a [f32]>,
+    /// Their keys and their values, each `[tokens, kv_heads, head_size]`, unless the cache already has them.
+    pub appended: Option<[&'a [f32]; 2]>,
 }
 
-/// Appends the tokens to `cache` and attends over it. `output` has the query's shape.
-pub fn attend(backend: Backend, tokens: &Tokens<'_>, cache: &mut [u8], workspace: &mut [f32], output: &mut [f32]) {
-    let Attention { heads, kv_heads, head_size, .. } = *tokens.attention;
-    let count = output.len() / (heads * head_size);
-    let (turns, workspace) = workspace.split_at_mut(2 * count * tokens.frequencies.len());
-    let turns = turns.as_chunks_mut().0;
-    fill_turns(tokens.frequencies, tokens.position, turns);
-    let layout = PageLayout { cache_type: tokens.cache_type, head_size };
-    let step = Step { tokens, count, turns, layout, group: heads / kv_heads };
-    step.append(cache);
-    match count {
-        1 => step.attend_by_page(backend, cache, workspace, output),
-        _ => step.attend_by_token(backend, cache, output),
+impl LoadedAttention {
+    pub fn load(attention: &Attention, capacity: Capacity, file: &Gguf) -> Result<Self> {
+        let norm = |norm: &Option<Norm>| norm.as_ref().map(|norm| LoadedNorm::load(norm, file)).transpose();
+        Ok(Self {
+            attention: attention.clone(),
+            layout: PageLayout { cache_type: capacity.cache_type, head_size: attention.head_size },
+            pages: cache_pages(attention, capacity),
+            frequencies: attention.rope.frequencies(file, capacity.context)?,
+            query_norm: norm(&attention.query_norm)?,
+            key_norm: norm(&attention.key_norm)?,
+            sinks: attention.sinks.as_ref().map(|sinks| sinks.read(file)).transpose()?,
+        })
+    }
+
+    /// Appends the tokens to `cache` and attends over it. `output` has the query's shape.
+    pub fn run(
+        &self,
+        backend: Backend,
+        tokens: Tokens<'_>,
+        cache: &mut [u8],
+        workspace: &mut [f32],
+        output: &mut [f32],
+    ) {
+        let Attention { heads, kv_heads, head_size, ref rope, .. } = self.attention;
+        let count = output.len() / (heads * head_size);
+        let (turns, workspace) = workspace.split_at_mut(2 * count * self.frequencies.len());
+        let turns = turns.as_chunks_mut().0;
+        fill_turns(&self.frequencies, rope.magnitude, tokens.position, turns);
+        let step = Step { op: self, tokens, turns, group: heads / kv_heads };
+        if let Some(appended) = tokens.appended {
+            let (end, slots) = (tokens.position + count, self.pages * PAGE);
+            let wrap = end.min((tokens.position + 1).next_multiple_of(slots));
+            for positions in [tokens.position..wrap, wrap..end].into_iter().filter(|run| !run.is_empty()) {
+                step.append(backend, positions, appended, cache);
+            }
+        }
+        match count {
+            1 => step.attend_by_page(backend, cache, workspace, output),
+            _ => step.attend_by_token(backend, cache, output),
+        }
+        if let Some(gate) = tokens.gate {
+            let tasks = output.par_chunks_mut(TASK).zip(gate.par_chunks(TASK));
+            tasks.for_each(|(output, gate)| gate_in_place(backend, Activation::Sigmoid, gate, output));
+        }
+    }
+
+    /// The one that holds the positions from `index * PAGE` on.
+    #[inline(always)]
+    fn page<'c>(&self, cache: &'c [u8], index: usize, kv_head: usize) -> &'c [u8] {
+        let bytes = self.layout.bytes();
+        &cache[(index % self.pages * self.attention.kv_heads + kv_head) * bytes..][..bytes]
+    }
+
+    /// A head's softmax over no positions. A sink counts as one whose value is zero.
+    #[inline(always)]
+    fn start(&self, head: usize, sums: &mut [f32]) -> Softmax {
+        sums.fill(0.0);
+        // Times 0 is NaN if it is not finite, which the softmax could hide.
+        self.sinks
+            .as_ref()
+            .map_or(Softmax::EMPTY, |sinks| Softmax { highest: sinks[head], total: 1.0 + sinks[head] * 0.0 })
     }
 }
 
 struct Step<'a> {
-    tokens: &'a Tokens<'a>,
-    count: usize,
+    op: &'a LoadedAttention,
+    tokens: Tokens<'a>,
     turns: &'a [Turn],
-    layout: PageLayout,
     /// The query heads that share a key-value head.
     group: usize,
 }
 
 impl Step<'_> {
-    fn append(&self, cache: &mut [u8]) {
-        let Tokens { attention, position, key, value, .. } = *self.tokens;
-        let Attention { kv_heads, head_size, .. } = *attention;
-        let end = position + self.count;
-        let pages = cache.par_chunks_mut(self.layout.bytes()).enumerate();
-        let touched = pages.take(end.div_ceil(PAGE) * kv_heads).skip(position / PAGE * kv_heads);
-        touched.with_min_len(64usize.div_ceil(self.count)).for_each(|(index, page)| {
-            let (start, head) = (index / kv_heads * PAGE, index % kv_heads);
-            let rotated = &mut [0.0; MAX_HEAD_SIZE][..head_size];
-            for at in position.max(start)..end.min(start + PAGE) {
-                let offset = ((at - position) * kv_heads + head) * head_size;
-                self.rotate_into(rotated, &key[offset..], at - position);
-                self.layout.write(page, at - start, rotated, &value[offset..][..head_size]);
-            }
+    /// `positions` do not wrap around the cache.
+    fn append(&self, backend: Backend, positions: Range<usize>, [keys, values]: [&[f32]; 2], cache: &mut [u8]) {
+        let LoadedAttention { attention: Attention { kv_heads, head_size, value_norm, .. }, layout, pages, .. } =
+            *self.op;
+        let touched = pages_of(&positions);
+        let cache = &mut cache[touched.start % pages * kv_heads * layout.bytes()..];
+        let tasks = cache.par_chunks_mut(layout.bytes()).take(touched.len() * kv_heads).enumerate();
+        tasks.with_min_len(64usize.div_ceil(positions.len())).for_each(|(index, page)| {
+            let (number, head) = (touched.start + index / kv_heads, index % kv_heads);
+            dispatch!(backend, |_simd| {
+                let (key, value) = (&mut [0.0; MAX_HEAD_SIZE][..head_size], &mut [0.0; MAX_HEAD_SIZE][..head_size]);
+                for at in within(&positions, number) {
+                    let token = number * PAGE + at - self.tokens.position;
+                    let offset = (token * kv_heads + head) * head_size;
+                    self.prepare(key, &keys[offset..], self.op.key_norm.as_ref(), token);
+                    value.copy_from_slice(&values[offset..][..head_size]);
+                    if let Some(epsilon) = value_norm {
+                        let scale = inverse_rms(value, epsilon);
+                        multiply(value, scale);
+                    }
+                    layout.write(page, at, key, value);
+                }
+            })
         });
+    }
+
+    /// The positions that the step's token number `token` sees.
+    #[inline(always)]
+    fn seen(&self, token: usize) -> Range<usize> {
+        let end = self.tokens.position + token + 1;
+        self.op.attention.window.map_or(0, |window| end.saturating_sub(window))..end
     }
 
     /// One token has too few heads to occupy every thread, so its pages are shared out too.
     fn attend_by_page(&self, backend: Backend, cache: &[u8], workspace: &mut [f32], output: &mut [f32]) {
-        let Attention { heads, kv_heads, head_size, .. } = *self.tokens.attention;
-        let (seen, pages) = (self.tokens.position + 1, (self.tokens.position + 1).div_ceil(PAGE));
+        let Attention { heads, kv_heads, head_size, .. } = self.op.attention;
+        let seen = self.seen(0);
+        let (first_page, pages) = (pages_of(&seen).start, pages_of(&seen).len());
         // `[pages, heads, head_size]` and `[pages, heads]`.
         let (sums, softmaxes) = workspace.split_at_mut(pages * heads * head_size);
         let softmaxes: &mut [Softmax] = bytemuck::cast_slice_mut(&mut softmaxes[..2 * pages * heads]);
-        let results = sums.par_chunks_mut(self.group * head_size).zip(softmaxes.par_chunks_mut(self.group));
-        let tasks = results.zip(cache.par_chunks(self.layout.bytes())).enumerate();
-        tasks.for_each(|(index, ((sums, softmaxes), page))| {
-            let (start, first_head) = (index / kv_heads * PAGE, index % kv_heads * self.group);
+        let tasks = sums.par_chunks_mut(self.group * head_size).zip(softmaxes.par_chunks_mut(self.group));
+        tasks.enumerate().for_each(|(index, (sums, softmaxes))| {
+            let (number, kv_head) = (first_page + index / kv_heads, index % kv_heads);
+            let page = self.op.page(cache, number, kv_head);
+            let spans: [_; ROWS] = std::array::from_fn(|_| within(&seen, number));
             dispatch!(backend, |simd| {
                 let mut rows = Rows::new();
                 for first in (0..self.group).step_by(ROWS) {
                     let count = ROWS.min(self.group - first);
                     for row in 0..count {
-                        self.load_query(&mut rows.queries[row], 0, first_head + first + row);
+                        self.load_query(&mut rows.queries[row], 0, kv_head * self.group + first + row);
                     }
-                    rows.attend(simd, self.layout, page, &[PAGE.min(seen - start); ROWS][..count]);
+                    rows.attend(simd, self.op.layout, page, &spans[..count]);
                     softmaxes[first..][..count].copy_from_slice(&rows.softmaxes[..count]);
                     for (sums, row) in sums[first * head_size..].chunks_exact_mut(head_size).zip(&rows.sums) {
                         sums.copy_from_slice(&row[..head_size]);
@@ -119,7 +203,7 @@ impl Step<'_> {
         });
         let outputs = output.par_chunks_mut(head_size).enumerate();
         outputs.with_min_len(256usize.div_ceil(pages)).for_each(|(head, output)| {
-            let mut merged = Softmax::start(output);
+            let mut merged = self.op.start(head, output);
             for at in (head..pages * heads).step_by(heads) {
                 merged.merge(output, softmaxes[at], &sums[at * head_size..]);
             }
@@ -129,7 +213,7 @@ impl Step<'_> {
 
     /// Each task is one key-value head for a few tokens.
     fn attend_by_token(&self, backend: Backend, cache: &[u8], output: &mut [f32]) {
-        let Attention { heads, head_size, .. } = *self.tokens.attention;
+        let Attention { heads, head_size, .. } = self.op.attention;
         // The fewest tokens whose queries fill whole sets of rows.
         let tokens = ROWS >> self.group.trailing_zeros().min(ROWS.ilog2());
         output.par_chunks_mut(tokens * heads * head_size).enumerate().for_each(|(index, output)| {
@@ -156,20 +240,19 @@ impl Step<'_> {
         rows: &mut Rows,
         strip: &mut Strip<'_>,
     ) {
-        let Attention { kv_heads, head_size, .. } = *self.tokens.attention;
-        let first_head = strip.columns().start / head_size;
-        let (mut seen, mut merged) = ([0; ROWS], [Softmax::EMPTY; ROWS]);
+        let first_head = strip.columns().start / self.op.layout.head_size;
+        let (mut seen, mut merged) = ([const { 0..0 }; ROWS], [Softmax::EMPTY; ROWS]);
         for (row, query) in queries.clone().enumerate() {
-            let token = first_token + query / self.group;
-            self.load_query(&mut rows.queries[row], token, first_head + query % self.group);
-            seen[row] = self.tokens.position + token + 1;
-            merged[row] = Softmax::start(self.output(strip, query));
+            let (token, head) = (first_token + query / self.group, first_head + query % self.group);
+            self.load_query(&mut rows.queries[row], token, head);
+            seen[row] = self.seen(token);
+            merged[row] = self.op.start(head, self.output(strip, query));
         }
-        let pages = cache.chunks_exact(self.layout.bytes()).skip(first_head / self.group).step_by(kv_heads);
-        for (start, page) in (0..seen[queries.len() - 1]).step_by(PAGE).zip(pages) {
-            let lengths = seen.map(|seen| seen.saturating_sub(start).min(PAGE));
-            rows.attend(simd, self.layout, page, &lengths[..queries.len()]);
-            for (row, query) in queries.clone().enumerate().filter(|&(row, _)| lengths[row] > 0) {
+        for number in pages_of(&(seen[0].start..seen[queries.len() - 1].end)) {
+            let spans = seen.each_ref().map(|seen| within(seen, number));
+            let page = self.op.page(cache, number, first_head / self.group);
+            rows.attend(simd, self.op.layout, page, &spans[..queries.len()]);
+            for (row, query) in queries.clone().enumerate().filter(|&(row, _)| !spans[row].is_empty()) {
                 merged[row].merge(self.output(strip, query), rows.softmaxes[row], &rows.sums[row]);
             }
         }
@@ -180,25 +263,42 @@ impl Step<'_> {
 
     #[inline(always)]
     fn output<'s>(&self, strip: &'s mut Strip<'_>, query: usize) -> &'s mut [f32] {
-        let head_size = self.layout.head_size;
+        let head_size = self.op.layout.head_size;
         &mut strip.row(query / self.group)[query % self.group * head_size..][..head_size]
     }
 
     #[inline(always)]
     fn load_query(&self, into: &mut Row, token: usize, head: usize) {
-        let Attention { heads, head_size, scale, .. } = *self.tokens.attention;
-        self.rotate_into(&mut into[..head_size], &self.tokens.query[(token * heads + head) * head_size..], token);
-        for value in &mut into[..head_size] {
-            *value *= scale;
-        }
+        let Attention { heads, head_size, scale, .. } = self.op.attention;
+        let (into, query) = (&mut into[..head_size], &self.tokens.query[(token * heads + head) * head_size..]);
+        self.prepare(into, query, self.op.query_norm.as_ref(), token);
+        multiply(into, scale);
     }
 
+    /// Copies a query or a key, normed and rotated.
     #[inline(always)]
-    fn rotate_into(&self, into: &mut [f32], head: &[f32], token: usize) {
-        let pairs = self.tokens.frequencies.len();
+    fn prepare(&self, into: &mut [f32], head: &[f32], norm: Option<&LoadedNorm>, token: usize) {
+        let pairs = self.op.frequencies.len();
         into.copy_from_slice(&head[..into.len()]);
-        rotate(&self.tokens.attention.rope, &self.turns[token * pairs..][..pairs], into);
+        if let Some(norm) = norm {
+            norm.apply(into);
+        }
+        rotate(&self.op.attention.rope, &self.turns[token * pairs..][..pairs], into);
     }
+}
+
+/// The pages that `positions` touch, numbered as if the cache were no ring.
+#[inline(always)]
+fn pages_of(positions: &Range<usize>) -> Range<usize> {
+    positions.start / PAGE..positions.end.div_ceil(PAGE)
+}
+
+/// Those of `positions` that are in page `number`, counted from its start.
+#[inline(always)]
+fn within(positions: &Range<usize>, number: usize) -> Range<usize> {
+    let [start, end] =
+        [positions.start, positions.end].map(|position| position.saturating_sub(number * PAGE).min(PAGE));
+    start..end
 }
 
 /// A few queries, and their results from one page.
@@ -219,28 +319,38 @@ impl Rows {
         Self { queries: zeros, weights: zeros, sums: zeros, softmaxes: [Softmax::EMPTY; ROWS] }
     }
 
-    /// Each query attends over as many of the page's positions as `lengths` says. They are in rising order.
+    /// Each query attends over its span of the page's positions. Neither end of a span is before the last one's.
     #[inline(always)]
-    fn attend<S: Simd>(&mut self, simd: S, layout: PageLayout, page: &[u8], lengths: &[usize]) {
-        let count = lengths.len();
+    fn attend<S: Simd>(&mut self, simd: S, layout: PageLayout, page: &[u8], spans: &[Range<usize>]) {
+        let count = spans.len();
         let (weights, sums) = (&mut self.weights[..count], &mut self.sums[..count]);
-        let (shared, bands) = (lengths[0], lengths[count - 1].div_ceil(BAND));
+        let (first, last) = (&spans[0], &spans[count - 1]);
+        let bands = first.start / BAND..last.end.div_ceil(BAND);
         for row in 0..count {
-            weights[row][..bands * BAND].fill(0.0);
+            weights[row][bands.start * BAND..bands.end * BAND].fill(0.0);
             sums[row][..layout.head_size].fill(0.0);
         }
-        for band in 0..bands {
+        for band in bands {
             layout.add_scores(simd, page, band, &self.queries[..count], weights);
         }
-        for row in 0..count {
-            // The last band's other lanes scored later or stale keys.
-            let scores = &mut weights[row][..lengths[row].next_multiple_of(LANES)];
-            scores[lengths[row]..].fill(f32::NEG_INFINITY);
-            self.softmaxes[row] = Softmax::weigh(simd, scores);
+        for (row, span) in spans.iter().enumerate() {
+            // The other lanes of the first and last vectors scored keys that this query does not see, or stale ones.
+            let whole = span.start / LANES * LANES..span.end.next_multiple_of(LANES);
+            weights[row][whole.start..span.start].fill(f32::NEG_INFINITY);
+            weights[row][span.end..whole.end].fill(f32::NEG_INFINITY);
+            self.softmaxes[row] = Softmax::weigh(simd, &mut weights[row][whole]);
         }
-        layout.add_values(simd, page, 0..shared, weights, sums);
-        for row in (0..count).filter(|&row| lengths[row] > shared) {
-            layout.add_values(simd, page, shared..lengths[row], &weights[row..=row], &mut sums[row..=row]);
+        // Each row adds its values in order: those before what all rows see, those, and the rest.
+        let shared = last.start..first.end.max(last.start);
+        for (row, span) in spans.iter().enumerate() {
+            let before = span.start..span.end.min(shared.start);
+            if !before.is_empty() {
+                layout.add_values(simd, page, before, &weights[row..=row], &mut sums[row..=row]);
+            }
+        }
+        layout.add_values(simd, page, shared.clone(), weights, sums);
+        for (row, span) in spans.iter().enumerate().filter(|(_, span)| span.end > shared.end) {
+            layout.add_values(simd, page, shared.end..span.end, &weights[row..=row], &mut sums[row..=row]);
         }
     }
 }
@@ -272,13 +382,6 @@ impl Softmax {
             total = total + weights;
         }
         Self { highest, total: reduce(total.to_array(), |a, b| a + b) }
-    }
-
-    /// Over no positions.
-    #[inline(always)]
-    fn start(sums: &mut [f32]) -> Self {
-        sums.fill(0.0);
-        Self::EMPTY
     }
 
     /// Takes in further positions. Each softmax comes with its sums of weighted values.

@@ -1,4 +1,5 @@
 //! The cache. A stage's is `[context / 256, kv_heads]` pages, so what a session has not reached stays untouched.
+//! A sliding window's has fewer, and position `p` is at `p` modulo their positions.
 //!
 //! A page is one head's keys for 256 positions, then its values. Both are cut into *bands* 32 lanes wide, so that
 //! attention only ever adds up a band's lines, each times a number:
@@ -15,9 +16,8 @@ use std::ops::Range;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use super::MAX_HEAD_SIZE;
 use crate::cpu::simd::{Floats, LANES, PREFETCH, Simd, compiled_for};
-use crate::program::CacheType;
+use crate::program::{CacheType, MAX_HEAD_SIZE};
 
 /// The positions in a page.
 pub const PAGE: usize = 256;

@@ -2,15 +2,15 @@ use rayon::prelude::*;
 
 use crate::program::{Rope, RopeLayout};
 
-/// The cosine and sine of one pair's angle at one position.
+/// The cosine and sine of one pair's angle at one position, times the magnitude.
 pub type Turn = [f32; 2];
 
 /// Fills `turns`, which is `[tokens, pairs]`, for the tokens from `position` on.
-pub fn fill_turns(frequencies: &[f64], position: usize, turns: &mut [Turn]) {
+pub fn fill_turns(frequencies: &[f64], magnitude: f32, position: usize, turns: &mut [Turn]) {
     turns.par_chunks_mut(frequencies.len()).enumerate().with_min_len(16).for_each(|(token, turns)| {
         for (turn, frequency) in turns.iter_mut().zip(frequencies) {
             let (sin, cos) = ((position + token) as f64 * frequency).sin_cos();
-            *turn = [cos as f32, sin as f32];
+            *turn = [cos, sin].map(|part| (part * f64::from(magnitude)) as f32);
         }
     });
 }

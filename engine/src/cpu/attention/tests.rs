@@ -1,6 +1,6 @@
 use super::*;
 use crate::cpu::tests::{bits, floats, guarded, seeded};
-use crate::program::{Rope, RopeLayout};
+use crate::program::{CacheType, Rope, RopeLayout};
 
 const CACHE_TYPES: [CacheType; 2] = [CacheType::F16, CacheType::Q8_0];
 
@@ -16,10 +16,21 @@ struct Case {
 impl Case {
     fn new([heads, kv_heads, head_size]: [usize; 3], layout: RopeLayout, dimensions: usize, tokens: usize) -> Self {
         let random = &mut seeded();
-        let rope = Rope { layout, dimensions, base: 100.0, stretch: 1.0, factors: None };
+        let rope = Rope::plain(layout, dimensions, 100.0);
         Self {
             // Sharp enough that a few positions take most of the weight, so that a misplaced one shows.
-            attention: Attention { heads, kv_heads, head_size, scale: 8.0 / (head_size as f32).sqrt(), rope },
+            attention: Attention {
+                heads,
+                kv_heads,
+                head_size,
+                scale: 8.0 / (head_size as f32).sqrt(),
+                rope,
+                query_norm: None,
+                key_norm: None,
+                value_norm: None,
+                window: None,
+                sinks: None,
+            },
             frequencies: (0..dimensions / 2).map(|pair| 100f64.powf(-2.0 * pair as f64 / dimensions as f64)).collect(),
             tokens,
             query: floats(random, tokens * heads * head_size),
@@ -33,13 +44,21 @@ impl Case {
         let capacity = Capacity { context: self.tokens, batch, cache_type };
         let mut cache = vec![0xff; cache_bytes(&self.attention, capacity) as usize];
         let mut workspace = vec![f32::NAN; workspace_bytes(&self.attention, capacity) as usize / 4];
+        let attention = LoadedAttention {
+            attention: self.attention.clone(),
+            layout: PageLayout { cache_type, head_size: self.attention.head_size },
+            pages: cache_pages(&self.attention, capacity),
+            frequencies: self.frequencies.clone(),
+            query_norm: None,
+            key_norm: None,
+            sinks: None,
+        };
         let step = |position: usize| {
             let end = self.tokens.min(position + batch);
             let [query, key, value] = [&self.query, &self.key, &self.value]
                 .map(|all| &all[position * (all.len() / self.tokens)..end * (all.len() / self.tokens)]);
-            let (attention, frequencies) = (&self.attention, &self.frequencies[..]);
-            let tokens = Tokens { attention, frequencies, cache_type, position, query, key, value };
-            guarded(query.len(), |output| attend(backend, &tokens, &mut cache, &mut workspace, output))
+            let tokens = Tokens { position, query, gate: None, appended: Some([key, value]) };
+            guarded(query.len(), |output| attention.run(backend, tokens, &mut cache, &mut workspace, output))
         };
         (0..self.tokens).step_by(batch).flat_map(step).collect()
     }

@@ -10,6 +10,8 @@ mod quantized;
 mod tests;
 mod tiles;
 
+use std::ops::Range;
+
 use onecopy_loader::quant::Format;
 
 use self::formats::with_decoder;
@@ -35,7 +37,23 @@ pub fn matmul(
     quantized: &[InputChunk],
     output: &mut [f32],
 ) {
-    for_each_strip(output, matrix.rows, STRIP_TILES * LANES, |mut strip| {
+    matmul_rows(backend, matrix, 0..matrix.rows, bias, input, quantized, output);
+}
+
+/// [`matmul`] with only these `rows` of the matrix and the bias. They start at a tile's edge.
+pub fn matmul_rows(
+    backend: Backend,
+    matrix: &Tiles,
+    rows: Range<usize>,
+    bias: Option<&[f32]>,
+    input: &[f32],
+    quantized: &[InputChunk],
+    output: &mut [f32],
+) {
+    // A router has too few rows to give every thread a whole strip.
+    let tiles = if matrix.rows <= 256 { 1 } else { STRIP_TILES };
+    for_each_strip(output, rows.len(), tiles * LANES, |strip| {
+        let mut strip = strip.shifted(rows.start);
         with_decoder!(matrix.format, D,
             float => dispatch!(backend, |simd| float::multiply::<_, D>(simd, matrix, input, &mut strip)),
             quantized => dispatch!(backend, |simd| quantized::multiply::<_, D>(simd, matrix, quantized, &mut strip))

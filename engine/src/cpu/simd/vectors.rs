@@ -91,6 +91,12 @@ impl<S: Simd> Floats<S> {
         Self(self.0, self.0.max(self.1, other.1))
     }
 
+    /// NaN where `other` is.
+    #[inline(always)]
+    pub fn min(self, other: Self) -> Self {
+        Self(self.0, self.0.min(self.1, other.1))
+    }
+
     /// Within 3 parts in 10⁷. It is 0 below about -87.7, infinite above about 88.4, and keeps NaN.
     #[inline(always)]
     pub fn exp(self) -> Self {
