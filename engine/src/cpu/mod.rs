@@ -6,7 +6,11 @@ mod attention;
 mod cache;
 mod delta;
 mod elementwise;
+#[cfg(test)]
+mod exact;
 mod experts;
+#[cfg(test)]
+mod fixture;
 mod footprint;
 mod linear;
 mod matmul;

@@ -6,10 +6,11 @@ use onecopy_loader::quant::Format;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
+use super::fixture::{Fixture, widened};
 use super::footprint::{FIRST_VALUE, value_buffers};
 use super::*;
 use crate::Shape;
-use crate::program::{Activation, CacheType, Op, Stage, Value};
+use crate::program::{Activation, Attention, CacheType, Keys, Op, Rope, RopeLayout, Stage, Table, Value};
 
 pub fn seeded() -> ChaCha8Rng {
     ChaCha8Rng::seed_from_u64(1)
@@ -66,18 +67,56 @@ fn rms_norm_matches_f64_arithmetic() {
     }
 }
 
+const NOT_FINITE: [f32; 3] = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY];
+const ACTIVATIONS: [Activation; 4] = [Activation::Silu, Activation::Gelu, Activation::Sigmoid, Activation::ClampedSilu];
+
+/// Far past where an exponential overflows, and not a whole number of vectors.
+fn wide_range() -> Vec<f32> {
+    (-10_000..10_001).map(|step| step as f32 / 97.0).chain([1e30, -1e30]).collect()
+}
+
 #[test]
-fn silu_matches_f64_arithmetic() {
-    let mut gate: Vec<_> = (-10_000..10_000).map(|step| step as f32 / 97.0).collect();
-    gate[..5].copy_from_slice(&[f32::NAN, f32::INFINITY, f32::NEG_INFINITY, 1e30, -1e30]);
-    let up = floats(&mut seeded(), gate.len());
-    for backend in Backend::available() {
-        let output =
-            guarded(gate.len(), |output| elementwise::gated_activation(backend, Activation::Silu, &gate, &up, output));
-        assert!(!output[..3].iter().any(|value| value.is_finite()), "{backend:?}");
-        for ((&have, &x), &up) in output.iter().zip(&gate).zip(&up).skip(3) {
-            assert_close(have, f64::from(x) / (1.0 + f64::from(-x).exp()) * f64::from(up), backend);
+fn activations_match_f64_arithmetic() {
+    let gates = wide_range();
+    for (activation, width) in ACTIVATIONS.into_iter().flat_map(|activation| [(activation, 1), (activation, 19)]) {
+        let gate: Vec<_> = gates.iter().rev().step_by(width).copied().collect();
+        let up: Vec<_> = floats(&mut seeded(), gate.len() * width).iter().map(|x| x * 10.0).collect();
+        for backend in Backend::available() {
+            let output =
+                guarded(up.len(), |output| elementwise::gated_activation(backend, activation, &gate, &up, output));
+            for (at, (&have, &up)) in output.iter().zip(&up).enumerate() {
+                let want = exact::activate(activation, gate[at / width].into(), up.into());
+                let close = (f64::from(have) - want).abs() <= 2e-6 * want.abs() + 1e-7;
+                assert!(close, "{backend:?} {activation:?} of {}, {up}: {have}, not {want}", gate[at / width]);
+            }
         }
+    }
+}
+
+#[test]
+fn softcap_matches_f64_arithmetic() {
+    let input = wide_range();
+    for (backend, cap) in Backend::available().flat_map(|backend| [(backend, 30.0), (backend, 0.5)]) {
+        let output = guarded(input.len(), |output| elementwise::softcap(backend, &input, cap, output));
+        for (x, have) in widened(&input).into_iter().zip(widened(&output)) {
+            let cap = f64::from(cap);
+            assert!((have - cap * (x / cap).tanh()).abs() < 4e-7 * cap, "{backend:?}, {x}: {have}");
+        }
+    }
+}
+
+#[test]
+fn no_bounded_function_hides_what_is_not_finite() {
+    for backend in Backend::available() {
+        let mut outputs = guarded(3, |output| elementwise::softcap(backend, &NOT_FINITE, 30.0, output));
+        for activation in ACTIVATIONS {
+            for [gate, up] in [[NOT_FINITE, [1.0; 3]], [[1.0; 3], NOT_FINITE]] {
+                outputs.extend(guarded(3, |output| {
+                    elementwise::gated_activation(backend, activation, &gate, &up, output)
+                }));
+            }
+        }
+        assert!(!outputs.iter().any(|value| value.is_finite()), "{backend:?} {outputs:?}");
     }
 }
 
@@ -163,4 +202,101 @@ fn only_the_last_tile_and_the_last_page_are_padded() {
     assert_eq!(stage_bytes(&program, 5, CAPACITY).weights, 256 * 4 + 80 * 210);
     // Two pages of 256 positions, for the keys and values of 2 heads of 64 half floats.
     assert_eq!(stage_bytes(&program, 1, CAPACITY).cache, 512 * 2 * 2 * 64 * 2);
+}
+
+/// An input stage with two tables, then stages with: lookups, a ring, that ring shared, and a DeltaNet.
+fn stateful_program(fixture: &mut Fixture) -> Program {
+    const WIDTH: usize = 32;
+    let [embedding, first, second] = [WIDTH, 2 * WIDTH, 3 * WIDTH]
+        .map(|columns| Table { matrix: fixture.matrix(Format::Q8_0, [9, columns]), scale: 4.0 });
+    let (x, role) = (Value::RESIDUAL, Role::Attention { layer: 0 });
+    let lookups = vec![
+        Op::Lookup { table: 1, start: WIDTH },
+        Op::Scale { input: Value(1), factor: fixture.vector(1, [2.0, 3.0]) },
+        Op::Add { left: x, right: Value(2) },
+    ];
+    let attention = Attention {
+        heads: 1,
+        kv_heads: 1,
+        head_size: WIDTH,
+        scale: 0.1,
+        query_norm: None,
+        key_norm: None,
+        value_norm: None,
+        rope: Rope::plain(RopeLayout::Adjacent, WIDTH, 100.0),
+        window: Some(3),
+        sinks: None,
+    };
+    let attend = |keys| {
+        let op = Op::Attention { query: x, keys, gate: None, attention: attention.clone().into() };
+        Stage { role, ops: vec![op], widths: vec![WIDTH; 2] }
+    };
+    let net = fixture.delta_net([1, 1, WIDTH], true).into();
+    let mut delta = Vec::from(
+        [3 * WIDTH, 1].map(|rows| Op::Matmul { input: x, linear: fixture.linear(Format::Q8_0, [rows, WIDTH], true) }),
+    );
+    delta.push(Op::DeltaNet { mixed: Value(1), gate: x, alpha: Value(2), beta: Value(2), net });
+    let stages = vec![
+        Stage { role: Role::Input, ops: vec![Op::Embed { table: embedding }], widths: vec![WIDTH; 2] },
+        Stage { role, ops: lookups, widths: vec![WIDTH; 4] },
+        attend(Keys::Own { key: x, value: x }),
+        attend(Keys::Shared { stage: 2 }),
+        Stage { role, ops: delta, widths: vec![WIDTH, 3 * WIDTH, 1, WIDTH] },
+    ];
+    Program { stages, tables: vec![first, second], width: WIDTH, vocabulary: 9, context: CAPACITY.context }
+}
+
+#[test]
+fn the_input_stage_looks_up_every_table() {
+    let mut fixture = Fixture::new();
+    let program = stateful_program(&mut fixture);
+    let mut executor = Executor::load(&program, &[0, 1], CAPACITY, Some(1), &fixture.reader()).unwrap();
+    let tokens = [8, 0, 3, 8];
+    let residual = guarded(4 * 32, |residual| executor.run(0..2, &tokens, &mut [], residual).unwrap());
+
+    let rows = |table: &Table| {
+        let (all, columns) = (fixture.weights(&table.matrix), table.matrix.columns);
+        tokens
+            .iter()
+            .flat_map(|&token| &all[token as usize * columns..][..columns])
+            .map(|x| x * 4.0)
+            .collect::<Vec<_>>()
+    };
+    let tables: Vec<_> = program.tables.iter().map(rows).collect();
+    assert_eq!(executor.tables(4).into_iter().map(widened).collect::<Vec<_>>(), tables);
+    let (Op::Embed { table }, Op::Scale { factor, .. }) = (&program.stages[0].ops[0], &program.stages[1].ops[1]) else {
+        unreachable!()
+    };
+    let (looked_up, factor) = (tables[1].chunks(96).flat_map(|row| &row[32..64]), fixture.values(factor)[0]);
+    let expected: Vec<_> = rows(table).iter().zip(looked_up).map(|(x, y)| x + y * factor).collect();
+    assert!(exact::relative_error(&residual, &expected) < 1e-6);
+}
+
+#[test]
+fn a_snapshot_brings_back_rings_and_states_into_either_bank() {
+    let mut fixture = Fixture::new();
+    let program = stateful_program(&mut fixture);
+    let sizes =
+        [2, 3, 4].map(|stage| stage_bytes(&program, stage, CAPACITY)).map(|bytes| (bytes.cache, bytes.checkpoint));
+    let (ring, bank) = (256 * 2 * 32 * 2, (3 * 96 + 32 * 32) * 4);
+    assert_eq!(sizes, [(ring, ring), (0, 0), (2 * bank, bank)]);
+
+    let mut executor = Executor::load(&program, &[0, 1, 2, 3, 4], CAPACITY, Some(2), &fixture.reader()).unwrap();
+    let step = |executor: &mut Executor, cache: &mut Cache, position, bank, tokens: [u32; 6]| {
+        let sequences = &mut [Sequence { cache, position, tokens: 6, bank }];
+        guarded(6 * 32, |residual| executor.run(0..5, &tokens, sequences, residual).unwrap())
+    };
+    let mut cache = executor.new_cache().unwrap();
+    step(&mut executor, &mut cache, 0, 0, [1, 2, 3, 4, 5, 6]);
+    let snapshot = executor.save(&cache, 1).unwrap();
+    let expected = step(&mut executor, &mut cache, 6, 1, [7, 8, 0, 1, 2, 3]);
+    assert!(expected.iter().all(|value| value.is_finite()));
+    for bank in [0, 1] {
+        // All the way around the ring.
+        for index in 2..50 {
+            step(&mut executor, &mut cache, 6 * index, index % 2, [0; 6]);
+        }
+        executor.restore(&mut cache, bank, &snapshot);
+        assert_eq!(bits(&step(&mut executor, &mut cache, 6, bank, [7, 8, 0, 1, 2, 3])), bits(&expected));
+    }
 }

@@ -1,128 +1,192 @@
 use super::*;
-use crate::cpu::tests::{bits, floats, guarded, seeded};
+use crate::cpu::exact::{self, dot, sigmoid};
+use crate::cpu::fixture::{Fixture, widened};
+use crate::cpu::tests::{bits, guarded};
 use crate::program::{CacheType, Rope, RopeLayout};
 
 const CACHE_TYPES: [CacheType; 2] = [CacheType::F16, CacheType::Q8_0];
+const BASE: f64 = 100.0;
 
 struct Case {
+    fixture: Fixture,
     attention: Attention,
-    frequencies: Vec<f64>,
     tokens: usize,
     query: Vec<f32>,
     key: Vec<f32>,
     value: Vec<f32>,
+    gate: Option<Vec<f32>>,
+}
+
+/// A cache and a workspace that start full of NaN.
+struct Session<'a> {
+    case: &'a Case,
+    backend: Backend,
+    attention: LoadedAttention,
+    cache: Vec<u8>,
+    workspace: Vec<f32>,
+}
+
+impl Session<'_> {
+    fn step(&mut self, positions: Range<usize>, appends: bool) -> Vec<f32> {
+        let Self { case, backend, ref attention, ref mut cache, ref mut workspace } = *self;
+        let own = |all: &[f32]| {
+            all[positions.start * all.len() / case.tokens..positions.end * all.len() / case.tokens].to_vec()
+        };
+        let ([query, key, value], gate) =
+            ([&case.query, &case.key, &case.value].map(|all| own(all)), case.gate.as_deref().map(own));
+        let appended = appends.then_some([&key[..], &value[..]]);
+        let tokens = Tokens { position: positions.start, query: &query, gate: gate.as_deref(), appended };
+        guarded(query.len(), |output| attention.run(backend, tokens, cache, workspace, output))
+    }
 }
 
 impl Case {
     fn new([heads, kv_heads, head_size]: [usize; 3], layout: RopeLayout, dimensions: usize, tokens: usize) -> Self {
-        let random = &mut seeded();
-        let rope = Rope::plain(layout, dimensions, 100.0);
-        Self {
+        let mut fixture = Fixture::new();
+        let attention = Attention {
+            heads,
+            kv_heads,
+            head_size,
             // Sharp enough that a few positions take most of the weight, so that a misplaced one shows.
-            attention: Attention {
-                heads,
-                kv_heads,
-                head_size,
-                scale: 8.0 / (head_size as f32).sqrt(),
-                rope,
-                query_norm: None,
-                key_norm: None,
-                value_norm: None,
-                window: None,
-                sinks: None,
-            },
-            frequencies: (0..dimensions / 2).map(|pair| 100f64.powf(-2.0 * pair as f64 / dimensions as f64)).collect(),
-            tokens,
-            query: floats(random, tokens * heads * head_size),
-            key: floats(random, tokens * kv_heads * head_size),
-            value: floats(random, tokens * kv_heads * head_size),
+            scale: 8.0 / (head_size as f32).sqrt(),
+            query_norm: None,
+            key_norm: None,
+            value_norm: None,
+            rope: Rope::plain(layout, dimensions, BASE as f32),
+            window: None,
+            sinks: None,
+        };
+        let [query, key, value] = [heads, kv_heads, kv_heads].map(|heads| fixture.floats(tokens * heads * head_size));
+        Self { fixture, attention, tokens, query, key, value, gate: None }
+    }
+
+    fn with_window(mut self, window: usize) -> Self {
+        self.attention.window = Some(window);
+        self
+    }
+
+    /// Norms, a magnitude, sinks and a gate.
+    fn with_extras(mut self) -> Self {
+        let Self { fixture, attention, .. } = &mut self;
+        attention.query_norm = Some(fixture.norm(attention.head_size));
+        attention.key_norm = Some(fixture.norm(attention.head_size));
+        (attention.value_norm, attention.rope.magnitude) = (Some(0.3), 0.8);
+        attention.sinks = Some(fixture.vector(attention.heads, [0.0, 6.0]));
+        self.gate = Some(self.fixture.floats(self.query.len()));
+        self
+    }
+
+    fn session(&self, backend: Backend, cache_type: CacheType, batch: usize) -> Session<'_> {
+        let capacity = Capacity { context: self.tokens, batch, cache_type };
+        Session {
+            case: self,
+            backend,
+            attention: LoadedAttention::load(&self.attention, capacity, &self.fixture.file).unwrap(),
+            cache: vec![0xff; cache_bytes(&self.attention, capacity) as usize],
+            workspace: vec![f32::NAN; workspace_bytes(&self.attention, capacity) as usize / 4],
         }
     }
 
-    /// Runs every token, `batch` at a time, on a cache and a workspace that start full of NaN.
+    /// Runs every token, `batch` at a time.
     fn run(&self, backend: Backend, cache_type: CacheType, batch: usize) -> Vec<f32> {
-        let capacity = Capacity { context: self.tokens, batch, cache_type };
-        let mut cache = vec![0xff; cache_bytes(&self.attention, capacity) as usize];
-        let mut workspace = vec![f32::NAN; workspace_bytes(&self.attention, capacity) as usize / 4];
-        let attention = LoadedAttention {
-            attention: self.attention.clone(),
-            layout: PageLayout { cache_type, head_size: self.attention.head_size },
-            pages: cache_pages(&self.attention, capacity),
-            frequencies: self.frequencies.clone(),
-            query_norm: None,
-            key_norm: None,
-            sinks: None,
-        };
-        let step = |position: usize| {
-            let end = self.tokens.min(position + batch);
-            let [query, key, value] = [&self.query, &self.key, &self.value]
-                .map(|all| &all[position * (all.len() / self.tokens)..end * (all.len() / self.tokens)]);
-            let tokens = Tokens { position, query, gate: None, appended: Some([key, value]) };
-            guarded(query.len(), |output| attention.run(backend, tokens, &mut cache, &mut workspace, output))
-        };
-        (0..self.tokens).step_by(batch).flat_map(step).collect()
+        let mut session = self.session(backend, cache_type, batch);
+        (0..self.tokens).step_by(batch).flat_map(|at| session.step(at..self.tokens.min(at + batch), true)).collect()
     }
 
-    /// Each head of `values`, rotated by its token's position.
-    fn rotated(&self, values: &[f32]) -> Vec<Vec<f64>> {
-        let heads = values.len() / self.tokens / self.attention.head_size;
-        let rotate = |(index, head): (usize, &[f32])| {
-            let mut head: Vec<f64> = head.iter().map(|&value| value.into()).collect();
-            for (pair, frequency) in self.frequencies.iter().enumerate() {
-                let (a, b) = match self.attention.rope.layout {
+    /// Each head of `values`, normed, and rotated by its token's position.
+    fn prepared(&self, values: &[f32], norm: &Option<Norm>) -> Vec<Vec<f64>> {
+        let Attention { head_size, ref rope, .. } = self.attention;
+        let (heads, pairs) = (values.len() / self.tokens / head_size, rope.dimensions / 2);
+        let norm = norm.as_ref().map(|norm| (self.fixture.values(&norm.gain), norm.epsilon));
+        let prepare = |(index, head): (usize, &[f64])| {
+            let mut head = norm.as_ref().map_or(head.to_vec(), |(gain, epsilon)| exact::rms_norm(head, gain, *epsilon));
+            for pair in 0..pairs {
+                let (a, b) = match rope.layout {
                     RopeLayout::Adjacent => (2 * pair, 2 * pair + 1),
-                    RopeLayout::HalfSplit => (pair, pair + self.frequencies.len()),
+                    RopeLayout::HalfSplit => (pair, pair + pairs),
                 };
-                let (sin, cos) = ((index / heads) as f64 * frequency).sin_cos();
-                (head[a], head[b]) = (head[a] * cos - head[b] * sin, head[a] * sin + head[b] * cos);
+                let (sin, cos) = ((index / heads) as f64 * BASE.powf(-(pair as f64) / pairs as f64)).sin_cos();
+                let turned = [head[a] * cos - head[b] * sin, head[a] * sin + head[b] * cos];
+                [head[a], head[b]] = turned.map(|part| part * f64::from(rope.magnitude));
             }
             head
         };
-        values.chunks(self.attention.head_size).enumerate().map(rotate).collect()
+        widened(values).chunks(head_size).enumerate().map(prepare).collect()
     }
 
     fn exact(&self) -> Vec<f64> {
-        let Attention { heads, kv_heads, head_size, scale, .. } = self.attention;
-        let keys = self.rotated(&self.key);
+        let Attention { heads, kv_heads, head_size, scale, window, value_norm, .. } = self.attention;
+        let keys = self.prepared(&self.key, &self.attention.key_norm);
+        let normed = |head: &[f64]| {
+            value_norm.map_or(head.to_vec(), |epsilon| exact::rms_norm(head, &[1.0; MAX_HEAD_SIZE], epsilon))
+        };
+        let values: Vec<_> = widened(&self.value).chunks(head_size).map(normed).collect();
+        let sinks = self.attention.sinks.as_ref().map(|sinks| self.fixture.values(sinks));
         let mut output = Vec::new();
-        for (index, query) in self.rotated(&self.query).iter().enumerate() {
-            let seen = (0..=index / heads).map(|position| position * kv_heads + index % heads / (heads / kv_heads));
-            let score = |at: usize| query.iter().zip(&keys[at]).map(|(q, k)| q * k).sum::<f64>() * f64::from(scale);
-            let weights: Vec<_> = seen.map(|at| (at, score(at).exp())).collect();
-            let total: f64 = weights.iter().map(|(_, weight)| weight).sum();
+        for (index, query) in self.prepared(&self.query, &self.attention.query_norm).iter().enumerate() {
+            let (token, head) = (index / heads, index % heads);
+            let seen = (0..=token).rev().take(window.unwrap_or(usize::MAX));
+            let seen = seen.map(|position| position * kv_heads + head / (heads / kv_heads));
+            let weights: Vec<_> = seen.map(|at| (at, (dot(query, &keys[at]) * f64::from(scale)).exp())).collect();
+            let sink = sinks.as_ref().map_or(0.0, |sinks| sinks[head].exp());
+            let total = weights.iter().map(|(_, weight)| weight).sum::<f64>() + sink;
             output.extend((0..head_size).map(|dimension| {
-                let term = |&(at, weight): &(usize, f64)| weight * f64::from(self.value[at * head_size + dimension]);
-                weights.iter().map(term).sum::<f64>() / total
+                let gate = self.gate.as_ref().map_or(1.0, |gate| sigmoid(gate[index * head_size + dimension].into()));
+                weights.iter().map(|&(at, weight)| weight * values[at][dimension]).sum::<f64>() / total * gate
             }));
         }
         output
+    }
+
+    fn check(&self) {
+        let exact = self.exact();
+        for (cache_type, tolerance) in CACHE_TYPES.into_iter().zip([2e-3, 3e-2]) {
+            for backend in Backend::available() {
+                let name = format!("{backend:?} {cache_type:?} {:?}", self.attention);
+                let whole = self.run(backend, cache_type, self.tokens);
+                for (at, (&have, want)) in whole.iter().zip(&exact).enumerate() {
+                    assert!((f64::from(have) - want).abs() <= tolerance, "{name}, {at}: {have}, not {want}");
+                }
+                for batch in [1, 11] {
+                    assert!(bits(&self.run(backend, cache_type, batch)) == bits(&whole), "{name} by {batch}");
+                }
+            }
+        }
     }
 }
 
 #[test]
 fn matches_f64_arithmetic_however_it_is_batched() {
-    let cases = [
-        Case::new([2, 2, 32], RopeLayout::Adjacent, 32, 2 * PAGE + 9),
-        Case::new([6, 2, 64], RopeLayout::HalfSplit, 64, PAGE + 3),
-        Case::new([7, 1, 96], RopeLayout::HalfSplit, 20, 70),
-        Case::new([8, 2, 128], RopeLayout::Adjacent, 2, 35),
-        Case::new([22, 2, 32], RopeLayout::Adjacent, 24, 34),
-        Case::new([2, 1, MAX_HEAD_SIZE], RopeLayout::HalfSplit, 128, 33),
-    ];
-    for case in cases {
-        let exact = case.exact();
-        for (cache_type, tolerance) in CACHE_TYPES.into_iter().zip([2e-3, 3e-2]) {
-            for backend in Backend::available() {
-                let name = format!("{backend:?} {cache_type:?} {:?}", case.attention);
-                let whole = case.run(backend, cache_type, case.tokens);
-                for (at, (&have, want)) in whole.iter().zip(&exact).enumerate() {
-                    assert!((f64::from(have) - want).abs() <= tolerance, "{name}, {at}: {have}, not {want}");
-                }
-                for batch in [1, 11] {
-                    assert!(bits(&case.run(backend, cache_type, batch)) == bits(&whole), "{name} by {batch}");
-                }
-            }
-        }
+    Case::new([2, 2, 32], RopeLayout::Adjacent, 32, 2 * PAGE + 9).check();
+    Case::new([6, 2, 64], RopeLayout::HalfSplit, 64, PAGE + 3).check();
+    Case::new([7, 1, 96], RopeLayout::HalfSplit, 20, 70).with_extras().check();
+    Case::new([8, 2, 128], RopeLayout::Adjacent, 2, 35).check();
+    Case::new([22, 2, 32], RopeLayout::Adjacent, 24, 34).with_extras().check();
+    Case::new([2, 1, MAX_HEAD_SIZE], RopeLayout::HalfSplit, 128, 33).with_extras().check();
+}
+
+/// All the tokens in one step need no ring, and smaller steps do. With 11, a window of 245 fills its ring exactly.
+#[test]
+fn a_window_matches_f64_arithmetic_in_a_ring_or_not() {
+    for (window, tokens) in [(1, PAGE + 20), (5, PAGE + 20), (40, 2 * PAGE + 50), (245, 2 * PAGE + 9), (300, 3 * PAGE)]
+    {
+        Case::new([1, 1, 32], RopeLayout::Adjacent, 32, tokens).with_window(window).check();
+    }
+    Case::new([6, 2, 32], RopeLayout::HalfSplit, 16, PAGE + 40).with_window(19).with_extras().check();
+}
+
+#[test]
+fn a_ring_can_be_rewound_by_a_step_and_one_and_read_by_another_stage() {
+    let (batch, backend) = (11, Backend::fastest());
+    let case = Case::new([2, 2, 32], RopeLayout::Adjacent, 32, 50 * batch).with_window(PAGE - batch);
+    let (whole, mut session) = (case.run(backend, CacheType::F16, batch), case.session(backend, CacheType::F16, batch));
+    assert_eq!(session.attention.pages, 1);
+    let expected = |positions: Range<usize>| bits(&whole[positions.start * 64..positions.end * 64]);
+    for end in (batch..=case.tokens).step_by(batch) {
+        session.step(end - batch..end, true);
+        assert!(bits(&session.step(end - batch..end, false)) == expected(end - batch..end), "read at {end}");
+        let again = end.saturating_sub(batch + 1)..end - 1;
+        assert!(bits(&session.step(again.clone(), true)) == expected(again), "rewound from {end}");
     }
 }
 
