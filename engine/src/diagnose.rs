@@ -17,28 +17,6 @@ pub enum Coverage {
     Everything,
 }
 
-impl Shape {
-    /// Small, and not a whole number of any kernel's tiles.
-    pub(crate) fn awkward(format: Format, richer_format: Format) -> Self {
-        let long_blocks = format.block_weights().max(richer_format.block_weights()) > 32;
-        let (width, hidden, heads, head_size) = if long_blocks { (256, 768, 4, 64) } else { (160, 352, 3, 96) };
-        let (kv_heads, rope_dimensions) = (1, head_size);
-        Self {
-            layers: 1,
-            width,
-            hidden,
-            heads,
-            kv_heads,
-            head_size,
-            rope_dimensions,
-            vocabulary: 333,
-            format,
-            richer_format,
-            ..Self::LLAMA_1B
-        }
-    }
-}
-
 /// Runs the kernels on `gpu` with random weights, and compares each with `f64` arithmetic on the CPU.
 pub fn check_kernels(gpu: &Gpu, coverage: Coverage) -> Result<Vec<KernelCheck>> {
     let profile = Profile::new(&gpu.info, &gpu.adapter);

@@ -1,4 +1,4 @@
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, Read, Write};
 
 use gguf_rs_lib::format::{self as raw, GGUFValueType};
@@ -63,7 +63,13 @@ impl<W: Write> Writer<W> {
 
         let mut header = Vec::new();
         raw::GGUFHeader::new(count, metadata.0.len() as u64).write_to(&mut header).map_err(invalid)?;
-        metadata.0.write_to(&mut header).map_err(invalid)?;
+        // One by one, since `raw::Metadata` refuses to write a key with a hyphen, as all of gpt-oss's have.
+        for (key, value) in metadata.0.iter().collect::<BTreeMap<_, _>>() {
+            header.extend((key.len() as u64).to_le_bytes());
+            header.extend(key.as_bytes());
+            header.extend((value.value_type() as u32).to_le_bytes());
+            value.write_to(&mut header).map_err(invalid)?;
+        }
         header.append(&mut listing);
         header.resize(header.len().next_multiple_of(alignment as usize), 0);
         out.write_all(&header)?;

@@ -1,0 +1,86 @@
+//! A shape's metadata, as its family's files spell it.
+
+use onecopy_loader::gguf::{IntoValue, Metadata};
+
+use super::Shape;
+use crate::program::TAPS;
+
+struct Keys {
+    family: &'static str,
+    metadata: Metadata,
+}
+
+impl Keys {
+    fn set(&mut self, key: &str, value: impl IntoValue) -> &mut Self {
+        self.metadata.set(format!("{}.{key}", self.family), value);
+        self
+    }
+
+    /// A head's size, and how much of it rotates.
+    fn head(&mut self, suffix: &str, size: u32, rotated: u32) -> &mut Self {
+        self.set(&format!("attention.key_length{suffix}"), size)
+            .set(&format!("attention.value_length{suffix}"), size)
+            .set(&format!("rope.dimension_count{suffix}"), rotated)
+    }
+}
+
+pub fn metadata(shape: &Shape) -> Metadata {
+    let mut keys = Keys { family: shape.family, metadata: Metadata::default() };
+    keys.set("block_count", shape.layers)
+        .set("context_length", 131_072_u32)
+        .set("embedding_length", shape.width)
+        .set("feed_forward_length", shape.hidden)
+        .set("attention.head_count", shape.heads);
+    if shape.family == "gemma4" {
+        gemma4(&mut keys, shape);
+    } else {
+        keys.set("attention.head_count_kv", shape.kv_heads).head("", shape.head_size, shape.rope_dimensions);
+    }
+    keys.metadata.set("general.architecture", shape.family);
+    keys.set("rope.freq_base", 10_000_f32).set("attention.layer_norm_rms_epsilon", 1e-5_f32);
+    if shape.experts > 0 {
+        keys.set("expert_count", shape.experts)
+            .set("expert_used_count", shape.used_experts)
+            .set("expert_feed_forward_length", shape.expert_hidden);
+    }
+    match shape.family {
+        "phi3" => {
+            keys.set("rope.scaling.original_context_length", 4096_u32).set("rope.scaling.attn_factor", 1.19_f32);
+        }
+        "gemma3" => sliding_and_stretched(&mut keys, shape, "linear", 8.0),
+        "gpt-oss" => sliding_and_stretched(&mut keys, shape, "yarn", 32.0),
+        "qwen35" | "qwen35moe" => qwen35(&mut keys, shape),
+        _ => {}
+    }
+    keys.metadata
+}
+
+fn sliding_and_stretched(keys: &mut Keys, shape: &Shape, scaling: &str, factor: f32) {
+    keys.set("attention.sliding_window", shape.window)
+        .set("attention.sliding_window_pattern", shape.period)
+        .set("rope.scaling.type", scaling)
+        .set("rope.scaling.factor", factor)
+        .set("rope.scaling.original_context_length", 4096_u32);
+}
+
+fn gemma4(keys: &mut Keys, shape: &Shape) {
+    let (kv_heads, sliding): (Vec<_>, Vec<_>) =
+        (0..shape.layers).map(|layer| (shape.kv_heads_of(layer), !shape.is_global(layer))).unzip();
+    keys.set("attention.head_count_kv", kv_heads)
+        .head("", 2 * shape.head_size, 2 * shape.rope_dimensions)
+        .head("_swa", shape.head_size, shape.rope_dimensions)
+        .set("attention.sliding_window", shape.window)
+        .set("attention.sliding_window_pattern", sliding)
+        .set("attention.shared_kv_layers", shape.shared_layers)
+        .set("embedding_length_per_layer_input", shape.layer_input)
+        .set("final_logit_softcapping", 30_f32);
+}
+
+fn qwen35(keys: &mut Keys, shape: &Shape) {
+    keys.set("full_attention_interval", shape.period)
+        .set("ssm.conv_kernel", TAPS as u32)
+        .set("ssm.state_size", shape.delta_size)
+        .set("ssm.group_count", shape.delta_key_heads)
+        .set("ssm.time_step_rank", shape.delta_value_heads)
+        .set("ssm.inner_size", shape.delta_value_heads * shape.delta_size);
+}

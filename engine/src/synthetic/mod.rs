@@ -1,0 +1,184 @@
+//! Models with random weights, which need no file: real sizes for timing, and small ones for checking kernels.
+
+mod keys;
+mod small;
+mod tensors;
+
+use std::collections::HashMap;
+
+use onecopy_loader::gguf::{Gguf, Header, Writer};
+use onecopy_loader::quant::Format;
+
+#[cfg(test)]
+pub(crate) use small::KINDS;
+
+use crate::{Error, Result};
+
+/// The dimensions of a model with random weights.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Shape {
+    /// `llama`, `qwen2`, `qwen3`, `qwen3moe`, `phi3`, `gemma3`, `gemma4`, `qwen35`, `qwen35moe` or `gpt-oss`.
+    pub family: &'static str,
+    /// Its transformer blocks.
+    pub layers: u32,
+    /// Of the residual stream.
+    pub width: u32,
+    /// Of the feed-forward network's hidden layer, or of the shared expert's.
+    pub hidden: u32,
+    /// Query heads.
+    pub heads: u32,
+    /// Key-value heads.
+    pub kv_heads: u32,
+    /// Dimensions in a head. Gemma 4's global layers have twice as many.
+    pub head_size: u32,
+    /// How many of them RoPE rotates.
+    pub rope_dimensions: u32,
+    /// Tokens in its vocabulary.
+    pub vocabulary: u32,
+    /// Whether the embedding is the output matrix too.
+    pub tied: bool,
+    /// Of most matrices.
+    pub format: Format,
+    /// Of the output matrix and half of the value and down matrices, as in llama.cpp's `_M` mixes.
+    pub richer_format: Format,
+    /// In each layer; 0 in a dense model.
+    pub experts: u32,
+    /// How many of them a token uses.
+    pub used_experts: u32,
+    /// Of one expert's hidden layer.
+    pub expert_hidden: u32,
+    /// The last of every so many layers attends to the whole context. The others have a window, or are DeltaNet.
+    pub period: u32,
+    /// The positions that a sliding layer sees.
+    pub window: u32,
+    /// DeltaNet's query and key heads.
+    pub delta_key_heads: u32,
+    /// DeltaNet's value heads.
+    pub delta_value_heads: u32,
+    /// Dimensions in each of those.
+    pub delta_size: u32,
+    /// Of each layer's own input, in Gemma 4's E kind; otherwise 0.
+    pub layer_input: u32,
+    /// How many of Gemma 4's last layers read an earlier layer's cache.
+    pub shared_layers: u32,
+}
+
+impl Shape {
+    /// Llama 3.2 1B in Q4_K_M.
+    pub const LLAMA_1B: Self = Self {
+        family: "llama",
+        layers: 16,
+        width: 2048,
+        hidden: 8192,
+        heads: 32,
+        kv_heads: 8,
+        head_size: 64,
+        rope_dimensions: 64,
+        vocabulary: 128_256,
+        tied: true,
+        format: Format::Q4_K,
+        richer_format: Format::Q6_K,
+        experts: 0,
+        used_experts: 0,
+        expert_hidden: 0,
+        period: 1,
+        window: 0,
+        delta_key_heads: 0,
+        delta_value_heads: 0,
+        delta_size: 0,
+        layer_input: 0,
+        shared_layers: 0,
+    };
+
+    /// Llama 3.1 8B in Q4_K_M.
+    pub const LLAMA_8B: Self = Self {
+        layers: 32,
+        width: 4096,
+        hidden: 14_336,
+        head_size: 128,
+        rope_dimensions: 128,
+        tied: false,
+        ..Self::LLAMA_1B
+    };
+
+    /// Qwen2.5 14B in Q4_K_M.
+    pub const QWEN_14B: Self = Self {
+        family: "qwen2",
+        layers: 48,
+        width: 5120,
+        hidden: 13_824,
+        heads: 40,
+        vocabulary: 152_064,
+        ..Self::LLAMA_8B
+    };
+
+    /// Qwen3.5 35B-A3B in Q4_K_M: a mixture of which a token reads 3 billion weights.
+    pub const QWEN_35B_A3B: Self = Self {
+        family: "qwen35moe",
+        layers: 40,
+        width: 2048,
+        hidden: 512,
+        heads: 16,
+        kv_heads: 2,
+        head_size: 256,
+        rope_dimensions: 64,
+        vocabulary: 248_320,
+        experts: 256,
+        used_experts: 8,
+        expert_hidden: 512,
+        period: 4,
+        delta_key_heads: 16,
+        delta_value_heads: 32,
+        delta_size: 128,
+        ..Self::LLAMA_8B
+    };
+
+    /// The model. Its weights are made as they are read, and are the same on every machine.
+    pub fn build(&self) -> Result<Gguf> {
+        let (mut bytes, tensors) = (Vec::new(), tensors::list(self));
+        let entries: Vec<_> = tensors.iter().map(|each| (each.name.clone(), each.dims.clone(), each.format)).collect();
+        Writer::new(&mut bytes, &keys::metadata(self), entries)
+            .map_err(|error| Error::InvalidOption(format!("no model has this shape: {error}")))?;
+        let by_name: HashMap<_, _> = tensors.into_iter().map(|each| (each.name.clone(), each)).collect();
+        Ok(Gguf::generated(Header::parse(&bytes)?, move |tensor, start, into| by_name[&tensor.name].fill(start, into)))
+    }
+
+    fn is_global(&self, layer: u32) -> bool {
+        (layer + 1).is_multiple_of(self.period)
+    }
+
+    /// Outside the E kind, Gemma 4's global layers have half the key heads, and their keys serve as their values.
+    fn keys_are_values(&self, layer: u32) -> bool {
+        self.family == "gemma4" && self.layer_input == 0 && self.is_global(layer)
+    }
+
+    fn kv_heads_of(&self, layer: u32) -> u32 {
+        if self.keys_are_values(layer) { self.kv_heads.div_ceil(2) } else { self.kv_heads }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::models;
+    use crate::program::Op;
+
+    #[test]
+    fn every_kind_is_a_model_of_its_family() {
+        for kind in KINDS {
+            let program = models::build(Shape::small(kind).build().unwrap().header()).unwrap();
+            let has_experts =
+                program.stages.iter().flat_map(|stage| &stage.ops).any(|op| matches!(op, Op::Experts { .. }));
+            assert_eq!(has_experts, kind.ends_with("moe") || *kind == "gpt-oss", "{kind}");
+        }
+    }
+
+    /// llama.cpp reports 34.66 billion weights for the published file.
+    #[test]
+    fn the_35b_has_the_published_size() {
+        let file = Shape::QWEN_35B_A3B.build().unwrap();
+        let weights: u64 = file.header().tensors().iter().map(|tensor| tensor.dims.iter().product::<u64>()).sum();
+        assert_eq!(weights / 10_000_000, 3466);
+    }
+}

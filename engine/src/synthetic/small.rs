@@ -1,0 +1,75 @@
+//! Small shapes, for checking kernels.
+
+use onecopy_loader::quant::Format;
+
+use super::Shape;
+
+/// Every family, and Gemma 4's two further kinds.
+#[cfg(test)]
+pub(crate) const KINDS: &[&str] = &[
+    "llama",
+    "qwen2",
+    "qwen3",
+    "qwen3moe",
+    "phi3",
+    "gemma3",
+    "gemma4",
+    "gemma4-e",
+    "gemma4-moe",
+    "qwen35",
+    "qwen35moe",
+    "gpt-oss",
+];
+
+impl Shape {
+    /// Small, and not a whole number of any kernel's tiles.
+    pub(crate) fn awkward(format: Format, richer_format: Format) -> Self {
+        let long_blocks = format.block_weights().max(richer_format.block_weights()) > 32;
+        let (width, hidden, heads, head_size) = if long_blocks { (256, 768, 4, 64) } else { (160, 352, 3, 96) };
+        let (kv_heads, rope_dimensions) = (1, head_size);
+        Self {
+            layers: 1,
+            width,
+            hidden,
+            heads,
+            kv_heads,
+            head_size,
+            rope_dimensions,
+            vocabulary: 333,
+            format,
+            richer_format,
+            ..Self::LLAMA_1B
+        }
+    }
+
+    /// An awkward model of one of `KINDS` in Q8_0, with as few layers as show each kind of layer that it has.
+    #[cfg(test)]
+    pub(crate) fn small(kind: &str) -> Self {
+        let family = KINDS.iter().find(|known| **known == kind).expect("it is one of KINDS");
+        let plain = Self { family, ..Self::awkward(Format::Q8_0, Format::Q8_0) };
+        let mixture = |dense| Self { experts: 10, used_experts: 3, expert_hidden: 96, ..dense };
+        let sliding = Self { layers: 2, period: 2, window: 13, ..plain };
+        let gemma4 = Self { family: "gemma4", heads: 6, kv_heads: 2, ..sliding };
+        let qwen35 = Self {
+            layers: 2,
+            period: 2,
+            rope_dimensions: 24,
+            delta_key_heads: 2,
+            delta_value_heads: 6,
+            delta_size: 128,
+            ..plain
+        };
+        match kind {
+            "qwen3moe" => mixture(Self { tied: false, ..plain }),
+            "phi3" => Self { rope_dimensions: 72, ..plain },
+            "gemma3" => sliding,
+            "gemma4" => gemma4,
+            "gemma4-e" => Self { layers: 4, shared_layers: 2, layer_input: 96, ..gemma4 },
+            "gemma4-moe" => mixture(gemma4),
+            "qwen35" => qwen35,
+            "qwen35moe" => mixture(Self { tied: false, ..qwen35 }),
+            "gpt-oss" => mixture(Self { tied: false, ..sliding }),
+            _ => plain,
+        }
+    }
+}
