@@ -22,7 +22,7 @@ fn load(shape: &Shape, options: &Options) -> Model {
 }
 
 fn generate(session: &mut Session, prompt: &[u32], tokens: usize) -> onecopy::Result<()> {
-    session.rewind(0);
+    session.rewind(0).unwrap();
     session.generate(prompt, &Sampling::greedy(), tokens)?.try_for_each(|token| token.map(drop))
 }
 

@@ -5,7 +5,9 @@ use minijinja::{Value, context};
 use serde::Serialize;
 
 use crate::compose::compose;
-use crate::{Attention, DeltaNet, Grouping, Heads, MatVec, Matmul, Norm, Operand, PackedMatrix, Probe, Route, Rowwise, Tier};
+use crate::{
+    Attention, DeltaNet, Grouping, Heads, MatVec, Matmul, Norm, Operand, PackedMatrix, Probe, Route, Rowwise, Tier,
+};
 
 /// Logits that one workgroup of [`Kernel::Scan`] summarises.
 pub const SAMPLING_CHUNK: u32 = 256;
@@ -139,7 +141,9 @@ impl Kernel {
             }
             Self::DeltaNet(_) => vec![&[Read, Read, Write], Binding::of_cache(1)],
             Self::Group(_) => vec![&[Read, Uniform, Write]],
-            Self::Rowwise(rowwise) => vec![&[Read, Write, Read, Read, Read, Read, Read, Read][..1 + rowwise.buffers as usize]],
+            Self::Rowwise(rowwise) => {
+                vec![&[Read, Write, Read, Read, Read, Read, Read, Read][..1 + rowwise.buffers as usize]]
+            }
             Self::Scan { .. } => vec![&[Read, Write, Write]],
             Self::Pick { .. } => vec![&[Read, Write, Write, Write, Write]],
             Self::Probe(_) => vec![&[Write, Write]],

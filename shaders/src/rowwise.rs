@@ -46,13 +46,36 @@ impl Rowwise {
 #[allow(missing_docs, reason = "a field is a term's index, a buffer's, or an offset in the weights")]
 pub enum Term {
     /// Read from a buffer, at multiples of 4.
-    Row { buffer: u32, at: Columns },
+    Row {
+        buffer: u32,
+        at: Columns,
+    },
     /// One number from a buffer, all along the row.
-    Number { buffer: u32, at: Columns },
+    Number {
+        buffer: u32,
+        at: Columns,
+    },
     /// The `used` rows that experts wrote for the token, weighted as `choices` says.
-    Mixture { buffer: u32, choices: u32, used: u32 },
-    Norm { of: u32, norm: Norm },
-    Sum { left: u32, right: u32 },
-    Gated { gate: u32, up: u32, activation: Activation },
-    Scaled { of: u32, factor_at: u32 },
+    Mixture {
+        buffer: u32,
+        choices: u32,
+        used: u32,
+    },
+    Norm {
+        of: u32,
+        norm: Norm,
+    },
+    Sum {
+        left: u32,
+        right: u32,
+    },
+    Gated {
+        gate: u32,
+        up: u32,
+        activation: Activation,
+    },
+    Scaled {
+        of: u32,
+        factor_at: u32,
+    },
 }

@@ -56,7 +56,14 @@ fn projections(format: &'static Decoder) -> [Projection; 3] {
         (Epilogue::Accumulate, vec![part(vec![own], 0)]),
         (Epilogue::Gated(Activation::Silu), vec![part(vec![own, other], 0)]),
     ]
-    .map(|(epilogue, parts)| Projection { columns: 512, tile_rows: 32, parts, epilogue, output_width: 140, experts: None })
+    .map(|(epilogue, parts)| Projection {
+        columns: 512,
+        tile_rows: 32,
+        parts,
+        epilogue,
+        output_width: 140,
+        experts: None,
+    })
 }
 
 #[test]
@@ -121,10 +128,22 @@ fn experts_and_every_epilogue() {
         let parts = vec![Part { matrices, rows: 96, output_column: 0 }];
         let experts = Some(ExpertStack { first: 4, count: 6, choices_per_input: 3 });
         let projection = Projection { columns: 512, tile_rows: 32, parts, epilogue, output_width: 96, experts };
-        for tier in [Tier::Portable { rows_per_lane: 1 }, Tier::Int8 { rows_per_lane: 1 }, Tier::Cooperative { side: 16, subgroup: 64 }] {
+        for tier in [
+            Tier::Portable { rows_per_lane: 1 },
+            Tier::Int8 { rows_per_lane: 1 },
+            Tier::Cooperative { side: 16, subgroup: 64 },
+        ] {
             check(Kernel::Matmul(Matmul { projection: projection.clone(), tier, tokens: 16 }));
         }
-        check(Kernel::MatVec(MatVec { projection, norm: norms()[1], gather: false, tokens: 1, lanes: 32, slices: 2, spans: 4 }));
+        check(Kernel::MatVec(MatVec {
+            projection,
+            norm: norms()[1],
+            gather: false,
+            tokens: 1,
+            lanes: 32,
+            slices: 2,
+            spans: 4,
+        }));
     }
     for scales_at in [None, Some(0)] {
         check(Kernel::Route(Route { experts: 1024, used: 10, scores: Columns { width: 1028, column: 4 }, scales_at }));
@@ -136,7 +155,12 @@ fn experts_and_every_epilogue() {
 fn attention() {
     for (head_size, rope_dimensions, queries, threads) in [(32, 32, 1, 64), (96, 48, 7, 128), (512, 128, 16, 128)] {
         // Whether it has every option, and whether it fills its own cache.
-        for (q8_0, half_split, rich, own) in [(false, false, true, true), (false, true, true, false), (true, false, false, true), (true, true, true, true)] {
+        for (q8_0, half_split, rich, own) in [
+            (false, false, true, true),
+            (false, true, true, false),
+            (true, false, false, true),
+            (true, true, true, true),
+        ] {
             let norm = norms()[usize::from(rich)];
             let inputs = HeadInputs {
                 width: 64 * head_size,
@@ -152,8 +176,10 @@ fn attention() {
                 half_split,
                 sinks_at: rich.then_some(64),
             };
-            let (group, all_kv_heads, first_kv_head, kv_heads, positions, window) = (7, 4, 2, 2, 256, rich.then_some(13));
-            let heads = Heads { head_size, group, all_kv_heads, first_kv_head, kv_heads, positions, window, q8_0, inputs };
+            let (group, all_kv_heads, first_kv_head, kv_heads, positions, window) =
+                (7, 4, 2, 2, 256, rich.then_some(13));
+            let heads =
+                Heads { head_size, group, all_kv_heads, first_kv_head, kv_heads, positions, window, q8_0, inputs };
             own.then(|| check(Kernel::Append(heads)));
             check(Kernel::Merge(heads));
             for lone in [false, true] {

@@ -70,7 +70,7 @@ pub fn run(mut args: Args) -> Result<()> {
     for tokens in bar.wrap_iter(tokens.chunks_exact(window).take(windows)) {
         let fed = [&bos, &tokens[bos.len()..window - 1]].concat();
         let mut expected = tokens[window / 2 + 1..].iter();
-        session.rewind(0);
+        session.rewind(0)?;
         session
             .logits_from(&fed, window / 2, |logits| losses.extend(expected.next().map(|&next| loss(logits, next))))?;
     }

@@ -104,12 +104,14 @@ impl<'a> Fuser<'a> {
     fn gated_pair(&self, op: &Op) -> Option<(Value, Vec<Linear>, Activation)> {
         let &Op::GatedActivation { gate, up, activation } = op else { return None };
         let ((input, gate), (same, up)) = (self.matmul(gate)?, self.matmul(up)?);
-        (input == same && gate.matrix.rows == up.matrix.rows).then(|| (input, vec![gate.clone(), up.clone()], activation))
+        (input == same && gate.matrix.rows == up.matrix.rows)
+            .then(|| (input, vec![gate.clone(), up.clone()], activation))
     }
 
     /// Every matmul of `input` that is not half of a gated pair, in one job.
     fn side_by_side(&mut self, input: Value) -> Result<()> {
-        let is_gated = |value| self.stage.ops.iter().any(|op| op.inputs().contains(&value) && self.gated_pair(op).is_some());
+        let is_gated =
+            |value| self.stage.ops.iter().any(|op| op.inputs().contains(&value) && self.gated_pair(op).is_some());
         let (values, parts): (Vec<_>, Vec<_>) = (self.stage.definitions())
             .filter_map(|(value, _)| Some((value, self.matmul(value)?)))
             .filter(|&(value, (own_input, _))| own_input == input && !is_gated(value))

@@ -66,7 +66,9 @@ impl<'a> Inputs<'a> {
             Feed::Tokens(tokens) => writes.push((&resident.tokens, cast_slice(tokens))),
             Feed::Residual(residual, tables) => {
                 writes.push((resident.scratch(Slot::Residual), cast_slice(residual)));
-                let wanted = |(table, rows): (usize, &&'b [f32])| Some((resident.reserved(Slot::Table(table))?, cast_slice(rows)));
+                let wanted = |(table, rows): (usize, &&'b [f32])| {
+                    Some((resident.reserved(Slot::Table(table))?, cast_slice(rows)))
+                };
                 writes.extend(tables.iter().enumerate().filter_map(wanted));
             }
             Feed::Picked => encoder.copy_buffer_to_buffer(picked, 0, &resident.tokens, 0, 4),

@@ -183,10 +183,17 @@ pub enum Term {
     /// A value of width 1.
     Number(Place),
     /// The weighted sum of the rows that experts wrote for each token's choices.
-    Mixture { slot: Slot, used: usize },
+    Mixture {
+        slot: Slot,
+        used: usize,
+    },
     Norm(usize, Norm),
     Sum(usize, usize),
-    Gated { gate: usize, up: usize, activation: Activation },
+    Gated {
+        gate: usize,
+        up: usize,
+        activation: Activation,
+    },
     Scaled(usize, Vector),
 }
 

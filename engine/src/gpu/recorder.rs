@@ -122,10 +122,7 @@ impl Recorder {
 }
 
 /// The commands that run `dispatches` on a step.
-pub fn commands_for<'a>(
-    dispatches: &'a [Dispatch],
-    sequences: &'a [Sequence<'_, Cache>],
-) -> Vec<Command<'a>> {
+pub fn commands_for<'a>(dispatches: &'a [Dispatch], sequences: &'a [Sequence<'_, Cache>]) -> Vec<Command<'a>> {
     let whole = Extent { tokens: sequences.iter().map(|sequence| sequence.tokens).sum(), position: 0 };
     let command =
         |dispatch: &'a Dispatch, cache, extent| Some(Command { dispatch, cache, work: dispatch.launch.work(extent)? });

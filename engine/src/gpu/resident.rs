@@ -41,7 +41,8 @@ impl Resident {
         let layouts = layouts.collect::<Result<Vec<_>>>()?;
         let slots = layouts.iter().map(|layout| layout.scratch.len()).max().unwrap_or(0);
         let scratch = (0..slots).map(|slot| {
-            let size = layouts.iter().filter_map(|layout| layout.scratch.get(slot).copied()).max().filter(|&size| size > 0);
+            let size =
+                layouts.iter().filter_map(|layout| layout.scratch.get(slot).copied()).max().filter(|&size| size > 0);
             size.map(|size| context.allocate("scratch", size)).transpose()
         });
         let scratch = scratch.collect::<Result<_>>()?;

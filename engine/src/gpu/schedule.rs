@@ -64,14 +64,19 @@ impl Launch {
 
     /// With a pack, and then scratch buffers.
     fn on(kernel: Kernel, stage: usize, pack: usize, slots: &[Slot]) -> Self {
-        Self::new(kernel, [Resource::Pack { stage, pack }].into_iter().chain(slots.iter().copied().map(Resource::Scratch)))
+        Self::new(
+            kernel,
+            [Resource::Pack { stage, pack }].into_iter().chain(slots.iter().copied().map(Resource::Scratch)),
+        )
     }
 }
 
 /// The launches for one task of `stage`.
 pub fn launches(task: &Task, stage: usize, mode: Mode, styles: Styles, profile: &Profile) -> Vec<Launch> {
     match *task {
-        Task::Embed { ref table, owner, ref pieces } => pieces.iter().map(|piece| embed(piece, table.scale, owner)).collect(),
+        Task::Embed { ref table, owner, ref pieces } => {
+            pieces.iter().map(|piece| embed(piece, table.scale, owner)).collect()
+        }
         Task::Project { ref job, ref pieces } => {
             let mut prepared = None;
             let each = pieces.iter().map(|piece| project(job, piece, stage, mode, styles, profile, &mut prepared));
@@ -166,7 +171,8 @@ fn attend(job: &Attend, own: CacheAt, pack: usize, heads: Heads, mode: Mode, pro
     };
     let slots = [job.query.slot, job.output, Slot::Partials];
     let launch = |kernel, slots: &[Slot]| Launch { cache: Some(cache), ..Launch::on(kernel, own.stage, pack, slots) };
-    let attention = |lone| launch(Kernel::Attention(choose::attention(heads, job.attention.scale, lone, profile)), &slots);
+    let attention =
+        |lone| launch(Kernel::Attention(choose::attention(heads, job.attention.scale, lone, profile)), &slots);
     let mut launches = vec![attention(true)];
     // A short window is never split.
     launches.extend((heads.splits(heads.positions - 1, 1) > 1).then(|| launch(Kernel::Merge(heads), &slots)));

@@ -60,7 +60,10 @@ impl Launch {
                 let (tiles, seen) = ((tokens * group).div_ceil(attention.queries), heads.seen(position, tokens).into());
                 Some(Work {
                     grid: [tiles, kv_heads, heads.splits(position, tokens)],
-                    cost: 2 * seen * u64::from(kv_heads * head_size) * (2 * READ + ATTENTION * u64::from(tiles * attention.queries)),
+                    cost: 2
+                        * seen
+                        * u64::from(kv_heads * head_size)
+                        * (2 * READ + ATTENTION * u64::from(tiles * attention.queries)),
                     bytes: (heads.plane_bytes().iter().sum::<u64>() / u64::from(positions)).saturating_mul(seen),
                 })
             }
@@ -68,7 +71,11 @@ impl Launch {
             Kernel::Append(_) | Kernel::Attention(_) | Kernel::Merge(_) => None,
             Kernel::DeltaNet(net) => {
                 let numbers = u64::from(net.value_heads * net.size * net.size);
-                Some(Work { grid: [net.value_heads, 1, 1], cost: numbers * RECURRENCE * u64::from(tokens), bytes: 8 * numbers })
+                Some(Work {
+                    grid: [net.value_heads, 1, 1],
+                    cost: numbers * RECURRENCE * u64::from(tokens),
+                    bytes: 8 * numbers,
+                })
             }
             Kernel::Scan { vocabulary } => light([vocabulary.div_ceil(SAMPLING_CHUNK), 1, 1]),
             Kernel::Group(_) | Kernel::Pick { .. } | Kernel::Probe(_) => light([1, 1, 1]),

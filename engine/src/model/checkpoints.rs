@@ -51,7 +51,12 @@ impl<Saved> Checkpoints<Saved> {
     }
 
     /// To be called before a step of `tokens` on a session of `len`. It calls `save` if this is the last chance.
-    pub fn before_step<E>(&mut self, len: usize, tokens: usize, save: impl FnOnce() -> Result<Saved, E>) -> Result<(), E> {
+    pub fn before_step<E>(
+        &mut self,
+        len: usize,
+        tokens: usize,
+        save: impl FnOnce() -> Result<Saved, E>,
+    ) -> Result<(), E> {
         let floor = self.floor.max(self.reach.floor_after(len + tokens));
         if self.wanted.is_some_and(|wanted| wanted <= len && (self.reach.recurrent || wanted < floor)) {
             if self.saved.len() == CHECKPOINTS {
@@ -118,7 +123,7 @@ mod tests {
             acts in prop::collection::vec((0..8, 1..=BATCH, 0..24_usize), 0..80),
         ) {
             let mut past = Checkpoints::new(Reach { ring: Some(WINDOW + BATCH), slack: BATCH + 1, recurrent });
-            let (mut tokens, mut state, mut next, mut last_wanted) = (Vec::new(), State::default(), 0, 0);
+            let (mut tokens, mut state, mut next, mut last_wanted) = (Vec::<u32>::new(), State::default(), 0, 0);
             for (act, count, back) in acts {
                 let len = tokens.len();
                 if act == 0 {

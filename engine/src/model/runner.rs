@@ -143,7 +143,7 @@ impl Runner {
         };
         let (_, stages) = self.run_until_last(tokens, sequences)?;
         let tables = self.cpu.tables(tokens.len());
-let feed = feed(&stages, tokens, &self.residual, &tables);
+        let feed = feed(&stages, tokens, &self.residual, &tables);
         let ticket = on(&mut self.gpus, index).submit(stages, feed, &on_gpu(sequences, index), Fetch::Token(draw))?;
         Ok(Picking::Running(index, ticket))
     }
@@ -184,7 +184,7 @@ let feed = feed(&stages, tokens, &self.residual, &tables);
                 }
                 Target::Gpu(index) => {
                     let tables = self.cpu.tables(tokens.len());
-let feed = feed(&stages, tokens, &self.residual, &tables);
+                    let feed = feed(&stages, tokens, &self.residual, &tables);
                     let gpu = on(&mut self.gpus, index);
                     let ticket = gpu.submit(stages, feed, &on_gpu(sequences, index), Fetch::Residual)?;
                     gpu.finish(ticket, &mut self.residual)?;

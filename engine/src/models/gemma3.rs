@@ -15,7 +15,8 @@ pub fn build(model: &mut Builder<'_>) -> Result<()> {
     }
     let window = model.optional_count("attention.sliding_window")?;
     let base = model.positive("rope.freq_base_swa", Some(10_000.0))?;
-    let local = Attention { window, rope: Rope::plain(global.rope.layout, global.rope.dimensions, base), ..global.clone() };
+    let local =
+        Attention { window, rope: Rope::plain(global.rope.layout, global.rope.dimensions, base), ..global.clone() };
     let sliding = keys::sliding_layers(model, 6)?;
 
     blocks::input(model, (model.width() as f32).sqrt())?;

@@ -22,7 +22,18 @@ use crate::{Error, Result};
 type Family = fn(&mut Builder<'_>) -> Result<()>;
 
 /// By the file's `general.architecture`.
-const FAMILIES: &[(&str, Family)] = &[("gemma3", gemma3::build), ("gemma4", gemma4::build), ("gpt-oss", gpt_oss::build), ("llama", llama::build), ("phi3", phi3::build), ("qwen2", qwen2::build), ("qwen3", qwen3::build), ("qwen3moe", qwen3::build), ("qwen35", qwen35::build), ("qwen35moe", qwen35::build)];
+const FAMILIES: &[(&str, Family)] = &[
+    ("gemma3", gemma3::build),
+    ("gemma4", gemma4::build),
+    ("gpt-oss", gpt_oss::build),
+    ("llama", llama::build),
+    ("phi3", phi3::build),
+    ("qwen2", qwen2::build),
+    ("qwen3", qwen3::build),
+    ("qwen3moe", qwen3::build),
+    ("qwen35", qwen35::build),
+    ("qwen35moe", qwen35::build),
+];
 
 pub fn build(header: &Header) -> Result<Program> {
     let name: &str = header.metadata().require("general.architecture")?;

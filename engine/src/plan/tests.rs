@@ -158,7 +158,7 @@ fn overrides_are_obeyed_or_refused() {
 prop_compose! {
     /// Stages of very unequal sizes, which a greedy planner finds hardest.
     fn any_footprint(gpus: usize)(sizes in prop::collection::vec((1..60_u64, 0..20_u64, 0..30_u64), 2..9), tied: bool, fixed in 0..10_u64) -> Footprint {
-        let stage = |&(weights, cache, scratch): &(u64, u64, u64)| StageBytes { weights, cache, scratch: vec![scratch] };
+        let stage = |&(weights, cache, scratch): &(u64, u64, u64)| StageBytes { checkpoint: 0, weights, cache, scratch: vec![scratch] };
         let stages = |input| [StageBytes { weights: input, ..StageBytes::default() }].into_iter().chain(sizes.iter().map(stage)).collect();
         Footprint {
             layers: (1..sizes.len()).map(|stage| stage..stage + 1).collect(),

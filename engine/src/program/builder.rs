@@ -190,8 +190,9 @@ impl<'a> Builder<'a> {
             return Err(self.variant(format_args!("tensor {:?}", spare.name)));
         }
         let ends = [self.stages.first(), self.stages.last()].into_iter().flatten().filter_map(Stage::last_matrix);
-        let mut rows = ends.chain(self.tables.iter().map(|table| &table.matrix)).map(|matrix| matrix.rows);
-        let vocabulary = rows.next().filter(|&first| rows.all(|rows| rows == first));
+        let rows: Vec<_> =
+            ends.chain(self.tables.iter().map(|table| &table.matrix)).map(|matrix| matrix.rows).collect();
+        let vocabulary = rows.first().copied().filter(|first| rows.iter().all(|rows| rows == first));
         let vocabulary = vocabulary
             .ok_or_else(|| Error::InvalidModel("its embedding and its output have different vocabularies".into()))?;
         let context = self.positive::<u32>("context_length", None)? as usize;

@@ -53,8 +53,12 @@ pub struct Stage {
 pub enum Role {
     Input,
     /// Mixes tokens, by attention or by recurrence.
-    Attention { layer: usize },
-    FeedForward { layer: usize },
+    Attention {
+        layer: usize,
+    },
+    FeedForward {
+        layer: usize,
+    },
     Output,
 }
 

@@ -15,25 +15,64 @@ pub const TAPS: usize = 4;
 #[derive(Debug, Clone)]
 pub enum Op {
     /// Each token's row. It is the whole of the input stage.
-    Embed { table: Table },
+    Embed {
+        table: Table,
+    },
     /// The columns from `start` on of each token's row in one of the program's `tables`.
-    Lookup { table: usize, start: usize },
-    RmsNorm { input: Value, norm: Norm },
-    Matmul { input: Value, linear: Linear },
+    Lookup {
+        table: usize,
+        start: usize,
+    },
+    RmsNorm {
+        input: Value,
+        norm: Norm,
+    },
+    Matmul {
+        input: Value,
+        linear: Linear,
+    },
     /// Causal attention, times `sigmoid(gate)`.
-    Attention { query: Value, keys: Keys, gate: Option<Value>, attention: Box<Attention> },
+    Attention {
+        query: Value,
+        keys: Keys,
+        gate: Option<Value>,
+        attention: Box<Attention>,
+    },
     /// `mixed` is each token's queries, keys and values. `alpha` and `beta` have a number for each value head.
-    DeltaNet { mixed: Value, gate: Value, alpha: Value, beta: Value, net: Box<DeltaNet> },
+    DeltaNet {
+        mixed: Value,
+        gate: Value,
+        alpha: Value,
+        beta: Value,
+        net: Box<DeltaNet>,
+    },
     /// `scores` has a number for each expert.
-    Experts { input: Value, scores: Value, experts: Box<Experts> },
+    Experts {
+        input: Value,
+        scores: Value,
+        experts: Box<Experts>,
+    },
     /// A `gate` of width 1 serves the whole row.
-    GatedActivation { gate: Value, up: Value, activation: Activation },
+    GatedActivation {
+        gate: Value,
+        up: Value,
+        activation: Activation,
+    },
     /// `left + right`
-    Add { left: Value, right: Value },
+    Add {
+        left: Value,
+        right: Value,
+    },
     /// `input * factor[0]`
-    Scale { input: Value, factor: Vector },
+    Scale {
+        input: Value,
+        factor: Vector,
+    },
     /// `cap * tanh(input / cap)`
-    Softcap { input: Value, cap: f32 },
+    Softcap {
+        input: Value,
+        cap: f32,
+    },
 }
 
 /// How a gate `g` and an up value `u` combine.

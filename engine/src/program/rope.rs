@@ -49,7 +49,8 @@ impl Rope {
     pub fn frequencies(&self, file: &Gguf, context: usize) -> Result<Vec<f64>> {
         let pairs = self.dimensions / 2;
         let long = self.long_factors.as_ref().filter(|(original, _)| context > *original).map(|(_, factors)| factors);
-        let factors = long.or(self.factors.as_ref()).map_or_else(|| Ok(vec![1.0; pairs]), |factors| factors.read(file))?;
+        let factors =
+            long.or(self.factors.as_ref()).map_or_else(|| Ok(vec![1.0; pairs]), |factors| factors.read(file))?;
         let frequency = |(pair, factor): (usize, f32)| {
             let natural = f64::from(self.base).powf(-(pair as f64) / pairs as f64) / f64::from(factor);
             let stretched = self.stretched_share(pair);

@@ -111,7 +111,9 @@ impl StageBuilder<'_, '_> {
             )));
         }
         match keys {
-            Keys::Own { key, value } => assert_eq!([key, value].map(|part| self.width(part)), [kv_heads * head_size; 2]),
+            Keys::Own { key, value } => {
+                assert_eq!([key, value].map(|part| self.width(part)), [kv_heads * head_size; 2])
+            }
             Keys::Shared { stage } => match self.model.stages[stage].attention() {
                 Some((owner, Keys::Own { .. }))
                     if (owner.kv_heads, owner.head_size, owner.window) == (kv_heads, head_size, window) => {}

@@ -134,14 +134,14 @@ impl Timer {
 
     /// The seconds from handing over a prompt until `generate` tokens have come back.
     fn time(&mut self, prompt: usize, generate: usize) -> onecopy::Result<f64> {
-        self.session.rewind(self.depth);
+        self.session.rewind(self.depth)?;
         let (prompt, started) = (self.tokens(prompt), Instant::now());
         self.session.generate(&prompt, &Sampling::greedy(), generate)?.try_for_each(|token| token.map(drop))?;
         Ok(started.elapsed().as_secs_f64())
     }
 
     fn deepen(&mut self, depth: usize) -> Result<()> {
-        self.session.rewind(0);
+        self.session.rewind(0)?;
         if depth > 0 {
             self.session.feed(&self.tokens(depth))?;
         }
@@ -165,7 +165,7 @@ impl Timer {
         const MOST_DIFFERENCE: f32 = 0.3;
         let prompt = self.tokens(12.min(context));
         let at_once = self.session.logits(&prompt)?;
-        self.session.rewind(0);
+        self.session.rewind(0)?;
         let mut one_by_one = Vec::new();
         for token in &prompt {
             one_by_one = self.session.logits(&[*token])?;

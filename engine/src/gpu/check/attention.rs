@@ -31,7 +31,8 @@ pub(super) fn check(trial: &mut Trial<'_>, cache: &mut Cache, job: &Attend, owne
         let input = (job.query.slot, own.of(position, tokens));
         let (output, trespass) = trial.transform(sequences, input, (job.output, tokens * width))?;
         for token in (0..tokens).rev().step_by(13) {
-            error = error.max(trespass).max(row_error(&output[token * width..][..width], exact.output(position + token)));
+            error =
+                error.max(trespass).max(row_error(&output[token * width..][..width], exact.output(position + token)));
         }
         position += tokens;
     }
@@ -117,7 +118,8 @@ impl<'a> Exact<'a> {
         let mut output = vec![0.0; heads * head_size];
         for (head, mixed) in output.chunks_mut(head_size).enumerate() {
             let (query, shared) = (&self.queries[position][head], head / (heads / kv_heads));
-            let mut scores: Vec<_> = seen.clone().map(|at| dot(query, &self.keys[at][shared]) * f64::from(scale)).collect();
+            let mut scores: Vec<_> =
+                seen.clone().map(|at| dot(query, &self.keys[at][shared]) * f64::from(scale)).collect();
             self.scores = (self.scores.0 + dot(&scores, &scores), self.scores.1 + scores.len() as f64);
             scores.extend(self.sinks.as_ref().map(|sinks| sinks[head]));
             let peak = scores.iter().copied().fold(f64::MIN, f64::max);

@@ -7,7 +7,9 @@ use onecopy_shaders::{Epilogue, Kernel, Tier};
 use rayon::prelude::*;
 
 use super::KernelCheck;
-use super::trial::{ExactNorm, Trial, finite, gated, noise, read, relative_error, row_error, sentinels, trespass, widen};
+use super::trial::{
+    ExactNorm, Trial, finite, gated, noise, read, relative_error, row_error, sentinels, trespass, widen,
+};
 use crate::Result;
 use crate::gpu::cache::Cache;
 use crate::gpu::inputs::{Feed, Inputs};
@@ -72,7 +74,9 @@ fn error_with(trial: &mut Trial<'_>, cache: &mut Cache, job: &Project, tokens: u
     let (columns, width, count) = (job.columns(), job.output_width(), tokens * job.rows_per_token());
     // For each row of the output, the row of the input and the expert. The output stage reads the rows that it is told.
     let sources: Vec<_> = match job.routed {
-        Some(routed) => (0..count).map(|row| (row / routed.choices_per_input, expert_for(row, routed.routing))).collect(),
+        Some(routed) => {
+            (0..count).map(|row| (row / routed.choices_per_input, expert_for(row, routed.routing))).collect()
+        }
         None if job.output == Slot::Logits => (0..tokens).rev().map(|row| (row, 0)).collect(),
         None => (0..tokens).map(|row| (row, 0)).collect(),
     };
@@ -114,7 +118,9 @@ fn error_with(trial: &mut Trial<'_>, cache: &mut Cache, job: &Project, tokens: u
                         Epilogue::Store => (got, first),
                         Epilogue::Accumulate => (got - f64::from(before[at]), first),
                         Epilogue::Gated(activation) => (got, gated(activation, first, products[1][index][input])),
-                        Epilogue::Softcap(cap) => (got, f64::from(f32::from(cap)) * (first / f64::from(f32::from(cap))).tanh()),
+                        Epilogue::Softcap(cap) => {
+                            (got, f64::from(f32::from(cap)) * (first / f64::from(f32::from(cap))).tanh())
+                        }
                     });
                 }
             }

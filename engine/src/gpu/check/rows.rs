@@ -1,9 +1,7 @@
 //! The kernels that have a workgroup for each token: routing and formulas.
 
 use super::KernelCheck;
-use super::trial::{
-    ExactNorm, Trial, gated, noise, read, relative_error, row_error, sentinels, trespass, widen,
-};
+use super::trial::{ExactNorm, Trial, gated, noise, read, relative_error, row_error, sentinels, trespass, widen};
 use crate::Result;
 use crate::gpu::cache::Cache;
 use crate::gpu::inputs::{Feed, Inputs};
@@ -18,7 +16,8 @@ pub(super) fn check_route(trial: &mut Trial<'_>, cache: &mut Cache, job: &Route)
     // The second token's scores have many ties.
     input.iter_mut().skip(job.scores.width).take(job.scores.width).for_each(|score| *score = score.round() + 0.5);
     let sequences = &[Sequence { cache, position: 0, tokens, bank: 0 }];
-    let (choices, mut error) = trial.transform(sequences, (job.scores.slot, &input), (Slot::Choices, 2 * tokens * used))?;
+    let (choices, mut error) =
+        trial.transform(sequences, (job.scores.slot, &input), (Slot::Choices, 2 * tokens * used))?;
     let scales = job.scales.as_ref().map_or_else(|| Ok(vec![1.0; experts]), |scales| read(trial.file, scales))?;
     for (row, choices) in input.chunks(job.scores.width).zip(choices.chunks(2 * used)) {
         let scores = widen(&row[job.scores.column..][..experts]);
@@ -49,7 +48,8 @@ pub(super) fn check_formula(trial: &mut Trial<'_>, cache: &mut Cache, job: &Form
     }
     let sequences = &[Sequence { cache, position: 0, tokens, bank: 0 }];
     let writes: Vec<_> = buffers.iter().zip(contents.iter().map(Vec::as_slice)).collect();
-    let after = trial.run(&Inputs::new(Feed::Kept, sequences, &[]), sequences, &writes, (&buffers[0], contents[0].len()))?;
+    let after =
+        trial.run(&Inputs::new(Feed::Kept, sequences, &[]), sequences, &writes, (&buffers[0], contents[0].len()))?;
 
     let content = |slot| &contents[slots.iter().position(|&known| known == slot).expect("it lists its slots")];
     let mut error = trespass(&contents[0], &after, tokens * width);
@@ -61,8 +61,11 @@ pub(super) fn check_formula(trial: &mut Trial<'_>, cache: &mut Cache, job: &Form
                 Term::Row(place) => widen(&content(place.slot)[token * place.width + place.column..][..width]),
                 Term::Number(place) => vec![content(place.slot)[token * place.width + place.column].into(); width],
                 Term::Mixture { slot, used } => {
-                    let weighted = |column, choice| content(Slot::Choices)[2 * choice + 1] * content(slot)[choice * width + column];
-                    let sum = |column| (token * used..).take(used).map(|choice| f64::from(weighted(column, choice))).sum();
+                    let weighted = |column, choice| {
+                        content(Slot::Choices)[2 * choice + 1] * content(slot)[choice * width + column]
+                    };
+                    let sum =
+                        |column| (token * used..).take(used).map(|choice| f64::from(weighted(column, choice))).sum();
                     (0..width).map(sum).collect()
                 }
                 Term::Norm(of, ref norm) => {
@@ -71,7 +74,9 @@ pub(super) fn check_formula(trial: &mut Trial<'_>, cache: &mut Cache, job: &Form
                     row
                 }
                 Term::Sum(left, right) => both(left, right).map(|(left, right)| left + right).collect(),
-                Term::Gated { gate, up, activation } => both(gate, up).map(|(gate, up)| gated(activation, gate, up)).collect(),
+                Term::Gated { gate, up, activation } => {
+                    both(gate, up).map(|(gate, up)| gated(activation, gate, up)).collect()
+                }
                 Term::Scaled(of, ref factor) => {
                     let factor = read(trial.file, factor)?[0];
                     rows[of].iter().map(|value| value * factor).collect()

@@ -3,8 +3,8 @@
 use super::KernelCheck;
 use super::trial::{Trial, noise};
 use crate::gpu::cache::Cache;
-use crate::gpu::job::Slot;
 use crate::gpu::inputs::{Feed, Inputs};
+use crate::gpu::job::Slot;
 use crate::program::Sequence;
 use crate::sample::Draw;
 use crate::{Result, Sampling};

@@ -40,7 +40,8 @@ impl Trial<'_> {
             writes.extend(buffers.iter().map(|&(buffer, values)| (buffer, bytemuck::cast_slice(values))));
             self.frame.send(context, &mut encoder, &writes)?;
             let commands = commands_for(self.dispatches, sequences);
-            let fetch = |encoder: &mut _| self.frame.fetch(context, encoder, result, 0..size_of_val(&values[..]) as u64);
+            let fetch =
+                |encoder: &mut _| self.frame.fetch(context, encoder, result, 0..size_of_val(&values[..]) as u64);
             let submission = recorder.submit(context, encoder, &commands, fetch)?;
             recorder.wait(context, submission)?;
             self.frame.receive(context, bytemuck::cast_slice_mut(&mut values))

@@ -9,7 +9,7 @@ mod state;
 use onecopy_shaders::{self as kernels, Epilogue, Heads};
 
 pub use self::projection::Piece;
-pub use self::state::{CachePiece, Keeping};
+pub use self::state::CachePiece;
 use super::Profile;
 use super::fuse::fuse;
 use super::job::{Attend, Formula, Job, Project, Recur, Route, Slot};
@@ -26,13 +26,36 @@ const MAX_GRID: usize = 65_535;
 #[derive(Debug, Clone)]
 pub enum Task {
     /// The table is laid out as a projection, and its packs are stage `owner`'s: the output stage's, if they are tied.
-    Embed { table: Table, owner: usize, pieces: Vec<Piece> },
-    Project { job: Project, pieces: Vec<Piece> },
+    Embed {
+        table: Table,
+        owner: usize,
+        pieces: Vec<Piece>,
+    },
+    Project {
+        job: Project,
+        pieces: Vec<Piece>,
+    },
     /// Each piece of the cache has some of the heads.
-    Attend { job: Attend, pack: usize, pieces: Vec<Heads> },
-    Recur { job: Recur, pack: usize, kernel: kernels::DeltaNet },
-    Route { job: Route, pack: usize, kernel: kernels::Route },
-    Formula { job: Formula, pack: usize, kernel: kernels::Rowwise },
+    Attend {
+        job: Attend,
+        pack: usize,
+        pieces: Vec<Heads>,
+    },
+    Recur {
+        job: Recur,
+        pack: usize,
+        kernel: kernels::DeltaNet,
+    },
+    Route {
+        job: Route,
+        pack: usize,
+        kernel: kernels::Route,
+    },
+    Formula {
+        job: Formula,
+        pack: usize,
+        kernel: kernels::Rowwise,
+    },
 }
 
 #[derive(Debug, Clone, Default)]
@@ -131,6 +154,9 @@ impl Drafter<'_> {
     }
 
     fn batch_too_large(&self, for_what: std::fmt::Arguments<'_>) -> Error {
-        Error::InvalidOption(format!("a batch of {} is too many for {for_what}; use a smaller one", self.capacity.batch))
+        Error::InvalidOption(format!(
+            "a batch of {} is too many for {for_what}; use a smaller one",
+            self.capacity.batch
+        ))
     }
 }

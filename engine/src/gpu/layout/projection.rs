@@ -87,7 +87,8 @@ impl Drafter<'_> {
             }
             let (mut row, rows) = (0, part[0].matrix.rows);
             while row < rows {
-                let blocks = ((bytes_left / per_block) as usize).min(rows_left / block).min((rows - row).div_ceil(block));
+                let blocks =
+                    ((bytes_left / per_block) as usize).min(rows_left / block).min((rows - row).div_ceil(block));
                 // A few rows of floats would hold quantized ones to the floats' slower kernels.
                 if blocks == 0 || strips.last().is_some_and(|last| has_floats(last.linears) != has_floats(part)) {
                     pieces.push(self.pack(job, &std::mem::take(&mut strips)));
@@ -96,7 +97,8 @@ impl Drafter<'_> {
                 }
                 let end = rows.min(row + blocks * block);
                 strips.push(Strip { linears: part, rows: row..end, column });
-                (row, bytes_left, rows_left) = (end, bytes_left - blocks as u64 * per_block, rows_left - blocks * block);
+                (row, bytes_left, rows_left) =
+                    (end, bytes_left - blocks as u64 * per_block, rows_left - blocks * block);
             }
         }
         pieces.push(self.pack(job, &strips));

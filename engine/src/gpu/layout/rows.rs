@@ -37,8 +37,12 @@ impl Drafter<'_> {
             }
             Term::Norm(of, ref norm) => kernels::Term::Norm { of: of as u32, norm: pack.push_norm(norm) },
             Term::Sum(left, right) => kernels::Term::Sum { left: left as u32, right: right as u32 },
-            Term::Gated { gate, up, activation } => kernels::Term::Gated { gate: gate as u32, up: up as u32, activation },
-            Term::Scaled(of, ref factor) => kernels::Term::Scaled { of: of as u32, factor_at: pack.push_vector(factor) },
+            Term::Gated { gate, up, activation } => {
+                kernels::Term::Gated { gate: gate as u32, up: up as u32, activation }
+            }
+            Term::Scaled(of, ref factor) => {
+                kernels::Term::Scaled { of: of as u32, factor_at: pack.push_vector(factor) }
+            }
         };
         let terms = job.terms.iter().map(term).collect();
         let kernel = kernels::Rowwise { width: job.width as u32, buffers: slots.len() as u32, terms };

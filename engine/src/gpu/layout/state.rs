@@ -81,7 +81,8 @@ impl Drafter<'_> {
             )));
         }
         let step = most.min(one.all_kv_heads.into()) as u32;
-        let piece = |first_kv_head| Heads { first_kv_head, kv_heads: step.min(one.all_kv_heads - first_kv_head), ..one };
+        let piece =
+            |first_kv_head| Heads { first_kv_head, kv_heads: step.min(one.all_kv_heads - first_kv_head), ..one };
         let pieces: Vec<_> = (0..one.all_kv_heads).step_by(step as usize).map(piece).collect();
         if let KeySource::Columns { .. } = job.keys {
             self.layout.cache = pieces.iter().map(|heads| CachePiece::new(heads.plane_bytes(), keeping)).collect();

@@ -59,7 +59,9 @@ fn courses(executor: &Executor, candidates: &[Styles], tokens: usize) -> Vec<Vec
             break;
         }
         // Experts must be routed to, even if by rubbish.
-        for task in resident.layout.tasks.iter().filter(|task| matches!(task, Task::Project { .. } | Task::Route { .. })) {
+        for task in
+            resident.layout.tasks.iter().filter(|task| matches!(task, Task::Project { .. } | Task::Route { .. }))
+        {
             let launches = |styles| schedule::launches(task, stage, mode, styles, &executor.context.profile);
             let work =
                 launches(candidates[0]).into_iter().filter_map(|launch| launch.work(Extent { tokens, position: 0 }));
