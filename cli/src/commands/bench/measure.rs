@@ -145,6 +145,7 @@ impl Timer {
         if depth > 0 {
             self.session.feed(&self.tokens(depth))?;
         }
+        self.session.checkpoint();
         self.depth = depth;
         Ok(())
     }

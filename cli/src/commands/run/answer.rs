@@ -66,9 +66,9 @@ impl<'a> Answer<'a> {
     ) -> Result<Ending> {
         let all = [prompt, &self.tokens].concat();
         let (_, before_last) = all.split_last().ok_or(Error::EmptyPrompt)?;
-        session.rewind(session.tokens().iter().zip(before_last).take_while(|(a, b)| a == b).count());
-        // A session may go back further than it was asked to.
-        let (kept, mut clock) = (session.tokens().len(), Instant::now());
+        let shared = session.tokens().iter().zip(before_last).take_while(|(a, b)| a == b).count();
+        let (kept, mut clock) = (session.rewind_point(shared), Instant::now());
+        session.rewind(kept)?;
         self.timings.reused = kept;
         if let Some(interrupt) = &mut interrupt {
             interrupt.feed_most(session, &all)?;
