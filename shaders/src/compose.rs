@@ -24,6 +24,7 @@ const FILES: &[(&str, &str)] = files![
     "common/head_output.wgsl",
     "common/heads.wgsl",
     "common/pack_halves.wgsl",
+    "common/planes.wgsl",
     "common/projection.wgsl",
     "common/register_tiles.wgsl",
     "common/rope.wgsl",

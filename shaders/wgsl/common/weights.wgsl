@@ -41,6 +41,7 @@ fn spare_half(unit: Unit, chunks: u32, words: u32) -> u32 {
 }
 
 #include "common/fields.wgsl"
+#include "common/planes.wgsl"
 #for decoder in decoders
 #include "quant/" ~ decoder ~ ".wgsl"
 #endfor

@@ -8,15 +8,15 @@ fn mxfp4_load(unit: Unit, index: u32) -> Stored {
     return Stored(chunk(unit, 0u), chunk(unit, 1u), vec4(0u), vec4(0u));
 }
 
-// Twice each value, plus 19: a circuit like `iq4_bytes`, whose 11 gates are the fewest found for any such offset.
+// Twice each value, plus 19. These 11 gates are the fewest that a search found, for any offset that fits 5 bits.
 fn mxfp4_bytes(code: vec4<u32>) -> array<vec4<u32>, 2> {
     let same = ~(code.x ^ code.z);
     let a = code.y | same;
     let bit0 = code.z | same;
-    let bit1 = code.y ^ code.z ^ blend(bit0, a, code.w);
+    let bit1 = code.y ^ code.z ^ choose(bit0, a, code.w);
     let bit2 = code.x ^ a ^ ((code.w & same) | bit1);
     let bit4 = ~(code.z & code.w);
-    let bit3 = blend(blend(bit2, code.y, bit4), code.z & ~code.w, code.w);
+    let bit3 = choose(choose(bit2, code.y, bit4), code.z & ~code.w, code.w);
     return five_bits(planes_to_nibbles(vec4(bit0, bit1, bit2, bit3)), bit4);
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use onecopy_loader::gguf::Gguf;
 use onecopy_loader::quant::Format;
-use onecopy_shaders::{Decoder, DecoderKind};
+use onecopy_shaders::{Decoder, DecoderKind, Kernel, Matmul, Tier};
 
 use super::{Group, KernelCheck, Subject, Workbench};
 use crate::device::DeviceKind;
@@ -67,13 +67,13 @@ fn the_two_tables_of_formats_agree() {
 }
 
 /// A software driver takes seconds to compile a kernel, so each format meets each kernel that decodes it once, in the
-/// projection with the least code. `doctor --thorough` runs every format in every variant.
+/// projection and the tile with the least code. `doctor --thorough` runs every format in every variant.
 #[test]
 fn every_format_in_every_kernel() {
     for (turn, &format) in Format::ALL.iter().enumerate() {
         let mut bench = bench(as_hardware(), &Shape::awkward(format, format), CAPACITY);
         let [matvecs, mut matmuls] = Styles::supported(&bench.executor.context.profile);
-        // Narrow is the same kernel with half the code, and floats have no int8 kernel.
+        // Portable differs from narrow only in its tile, and floats have no int8 kernel.
         let float = Decoder::named(format.name()).unwrap().kind == DecoderKind::Float;
         matmuls
             .retain(|styles| styles.matmul != MatmulStyle::Portable && !(float && styles.matmul == MatmulStyle::Int8));
@@ -83,15 +83,23 @@ fn every_format_in_every_kernel() {
         let mut subjects = named(&bench, "embed");
         subjects.push(down(Group::MatVec, matvecs[turn % matvecs.len()]));
         subjects.extend(matmuls.into_iter().map(|styles| down(Group::Matmul, styles)));
+        for launch in subjects.iter_mut().flat_map(|subject| &mut subject.launches) {
+            match &mut launch.kernel {
+                Kernel::MatVec(matvec) => matvec.spans = 1,
+                Kernel::Matmul(Matmul { tier: Tier::Cooperative { side, .. }, tokens, .. }) => *tokens = *side,
+                Kernel::Matmul(matmul) => matmul.tokens = 1,
+                _ => {}
+            }
+        }
         assert_passed(&run(&mut bench, &subjects));
     }
 }
 
-/// Each kind of unit meets each variant in one projection, and the projections (with and without norm, bias, gate and
-/// addition) take turns.
+/// Floats and long blocks meet each variant in one projection, and the projections (with and without norm, bias, gate
+/// and addition) take turns.
 #[test]
-fn every_variant_with_floats_short_blocks_and_long_blocks() {
-    for (turn, format) in [Format::F16, Format::Q4_0, Format::Q4_K].into_iter().enumerate() {
+fn every_variant_at_full_size() {
+    for (turn, format) in [Format::F16, Format::Q4_K].into_iter().enumerate() {
         let mut bench = bench(as_hardware(), &Shape { family: "qwen2", ..Shape::awkward(format, format) }, CAPACITY);
         let [matvecs, matmuls] = Styles::supported(&bench.executor.context.profile);
         let mut subjects = Vec::new();
