@@ -33,10 +33,16 @@ pub struct ModelArgs {
     /// How keys and values are stored; q8_0 takes about half the memory
     #[arg(long, value_name = "TYPE", default_value = "f16", ignore_case = true)]
     cache_type: CacheTypeArg,
-    /// Put exactly N layers on GPUs [default: as many as fit]
+    /// Put exactly N whole layers on GPUs [default: as many as fit]
     #[arg(long, visible_aliases = ["n-gpu-layers", "ngl"], value_name = "N", allow_negative_numbers = true)]
     gpu_layers: Option<OrDefault<usize>>,
-    /// Fail rather than run any layer on the CPU
+    /// Keep the experts of the first N layers on the CPU [default: only those that do not fit]
+    #[arg(long, value_name = "N")]
+    n_cpu_moe: Option<usize>,
+    /// Keep all experts on the CPU
+    #[arg(long, conflicts_with = "n_cpu_moe")]
+    cpu_moe: bool,
+    /// Fail rather than run any layer or expert on the CPU
     #[arg(long)]
     no_spill: bool,
     /// The share of each pool of memory to leave free
@@ -101,6 +107,7 @@ impl ModelArgs {
             CacheTypeArg::Q8_0 => CacheType::Q8_0,
         };
         options.gpu_layers = self.gpu_layers.and_then(|layers| layers.0);
+        options.cpu_expert_layers = if self.cpu_moe { usize::MAX } else { self.n_cpu_moe.unwrap_or(0) };
         options.spill = !self.no_spill || self.devices.lists_cpu();
         options.headroom = self.headroom / 100.0;
         options.threads = self.threads;
@@ -211,28 +218,51 @@ pub fn load(file: Gguf, options: &Options, reason: &str, tokens: usize) -> Resul
 
 /// The plan in one line.
 fn summary(plan: &Plan, options: &Options, reason: &str) -> String {
-    let working: Vec<_> = plan.devices.iter().filter(|device| !device.layers.is_empty() || device.output).collect();
+    let working: Vec<_> = plan.devices.iter().filter(|device| device.computes()).collect();
     let place = match working[..] {
         [only] if only.index.is_none() && !options.gpus.is_empty() => "every layer on the CPU".to_owned(),
         [only] => format!("every layer on {}, because {reason}", label(only)),
         _ => {
-            let share = |device: &&DevicePlan| match (device.layers.len(), device.output) {
-                (0, _) => format!("the output on {}", label(device)),
-                (layers, _) => format!("{layers} of {} layers on {}", plan.layers, label(device)),
-            };
+            let share = |device: &&DevicePlan| format!("{} on {}", share(plan, device), label(device));
             working.iter().map(share).collect::<Vec<_>>().join(", ")
         }
     };
     let total = plan.devices.iter().map(|device| device.bytes.total()).sum();
+    let checkpoints = match plan.pools.iter().map(|pool| pool.checkpoints).sum() {
+        0 => String::new(),
+        bytes => format!(" and up to {} for checkpoints", mib(bytes)),
+    };
     let limit = limit(plan, options).map(|limit| format!("; {limit}")).unwrap_or_default();
-    format!("{place}; {}, context {}{}{limit}", mib(total), plan.context, context_reason(plan))
+    format!("{place}; {}{checkpoints}, context {}{}{limit}", mib(total), plan.context, context_reason(plan))
+}
+
+/// How much of the model one of several devices computes.
+pub fn share(plan: &Plan, device: &DevicePlan) -> String {
+    let (all, layers, experts) = (plan.layers, device.layers.len(), device.experts.len());
+    match (layers, experts) {
+        (0, 0) => "the output".into(),
+        _ if !experts_are_apart(plan) => format!("{layers} of {all} layers"),
+        (_, 0) => format!("the attention of {layers} of {all} layers"),
+        (0, _) => format!("the experts of {experts} of {all} layers"),
+        _ => format!("the attention of {layers} of {all} layers and the experts of {experts}"),
+    }
+}
+
+/// Whether any layer's experts are on another device than its attention.
+pub fn experts_are_apart(plan: &Plan) -> bool {
+    plan.devices.iter().any(|device| device.experts.clone().any(|layer| !device.layers.contains(&layer)))
 }
 
 /// Why the whole model is not on the best GPU, if there is one and it is not.
 pub fn limit(plan: &Plan, options: &Options) -> Option<String> {
     let best = &options.gpus.first()?.info().name;
+    let cpu = plan.devices.iter().find(|device| device.index.is_none());
+    let (pinned, on_cpu) = (options.cpu_expert_layers, cpu.map_or(0, |cpu| cpu.experts.end));
     match options.gpu_layers {
         Some(layers) if layers < plan.layers => Some(format!("--gpu-layers is {layers}")),
+        _ if (1..=pinned).contains(&on_cpu) => {
+            Some(if pinned == usize::MAX { "--cpu-moe is set".into() } else { format!("--n-cpu-moe is {pinned}") })
+        }
         _ => plan.overflow.map(|overflow| format!("to hold it all, {best} is {overflow}")),
     }
 }

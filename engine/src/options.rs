@@ -22,9 +22,12 @@ pub struct Options {
     pub batch: usize,
     /// How keys and values are stored.
     pub cache_type: CacheType,
-    /// Put exactly this many layers on GPUs (all, if the model has fewer), and not as many as fit.
+    /// Put exactly this many layers on GPUs (all, if the model has fewer), and not as many as fit. They go whole,
+    /// with their experts.
     pub gpu_layers: Option<usize>,
-    /// Whether what does not fit on the GPUs may run on the CPU.
+    /// Keep the experts of this many of the first layers on the CPU, whatever else is asked and whatever would fit.
+    pub cpu_expert_layers: usize,
+    /// Whether layers or experts that do not fit on the GPUs may run on the CPU.
     pub spill: bool,
     /// The share of each pool of memory to leave free.
     pub headroom: f64,
@@ -47,6 +50,7 @@ impl Default for Options {
             batch: 512,
             cache_type: CacheType::default(),
             gpu_layers: None,
+            cpu_expert_layers: 0,
             spill: true,
             headroom: 0.03,
             threads: None,

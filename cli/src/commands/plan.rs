@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::ops::Range;
 
 use anyhow::Result;
 use onecopy::{DevicePlan, Plan, Pool};
@@ -11,7 +12,8 @@ use crate::loading::{self, ModelArgs, context_reason, label};
 use crate::text::{mib, print_json};
 
 const BAR_CELLS: u64 = 50;
-const KINDS: [(char, &str); 4] = [('█', "weights"), ('▓', "cache"), ('▒', "scratch"), ('·', "free")];
+const CHECKPOINTS: (char, &str) = ('░', "checkpoints");
+const KINDS: [(char, &str); 5] = [('█', "weights"), ('▓', "cache"), ('▒', "scratch"), CHECKPOINTS, ('·', "free")];
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -49,7 +51,7 @@ pub fn run(mut args: Args) -> Result<()> {
     writeln!(out, "Context: {}{}", plan.context, context_reason(&plan))?;
     writeln!(out, "\nWhat runs where")?;
     for device in &plan.devices {
-        writeln!(out, "  {}: {}", label(device), parts(device))?;
+        writeln!(out, "  {}: {}", label(device), parts(&plan, device))?;
     }
     writeln!(out, "\nMemory")?;
     for pool in &plan.pools {
@@ -65,19 +67,25 @@ pub fn run(mut args: Args) -> Result<()> {
     Ok(())
 }
 
-fn parts(device: &DevicePlan) -> String {
+fn parts(plan: &Plan, device: &DevicePlan) -> String {
     let input = if device.index.is_some() { "the embedding" } else { "embedding rows from the file" };
-    let layers = match device.layers.len() {
+    let span = |part: &str, layers: &Range<usize>| match layers.len() {
         0 => None,
-        1 => Some(format!("layer {}", device.layers.start)),
-        count => Some(format!("layers {} to {} ({count})", device.layers.start, device.layers.end - 1)),
+        1 => Some(format!("{part}layer {}", layers.start)),
+        count => Some(format!("{part}layers {} to {} ({count})", layers.start, layers.end - 1)),
     };
-    let parts = [device.input.then(|| input.to_owned()), layers, device.output.then(|| "the output".to_owned())];
+    let (layers, experts) = if loading::experts_are_apart(plan) {
+        (span("the attention of ", &device.layers), span("the experts of ", &device.experts))
+    } else {
+        (span("", &device.layers), (!device.experts.is_empty()).then(|| "their experts".to_owned()))
+    };
+    let parts =
+        [device.input.then(|| input.to_owned()), layers, experts, device.output.then(|| "the output".to_owned())];
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
 fn print_pool(out: &mut impl Write, pool: &Pool) -> io::Result<()> {
-    let sizes = [pool.bytes.weights, pool.bytes.cache, pool.bytes.scratch, pool.free];
+    let sizes = [pool.bytes.weights, pool.bytes.cache, pool.bytes.scratch, pool.checkpoints, pool.free];
     let total = sizes.iter().sum::<u64>().max(1);
     let (mut bar, mut bytes, mut cells) = (String::new(), 0, 0);
     for (size, (symbol, _)) in sizes.iter().zip(KINDS) {
@@ -86,7 +94,7 @@ fn print_pool(out: &mut impl Write, pool: &Pool) -> io::Result<()> {
         bar.extend((cells..end).map(|_| symbol));
         cells = end;
     }
-    let legend: Vec<_> =
-        sizes.iter().zip(KINDS).map(|(&size, (symbol, name))| format!("{symbol} {name} {}", mib(size))).collect();
+    let shown = sizes.iter().zip(KINDS).filter(|&(&size, kind)| size > 0 || kind != CHECKPOINTS);
+    let legend: Vec<_> = shown.map(|(&size, (symbol, name))| format!("{symbol} {name} {}", mib(size))).collect();
     writeln!(out, "  {}\n  [{bar}] {}\n   {}", pool.name, mib(total), legend.join("  "))
 }

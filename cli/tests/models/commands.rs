@@ -1,5 +1,6 @@
 use std::process::{Command, Stdio};
 
+use onecopy::Format;
 use serde_json::json;
 
 use crate::support::{Draft, gpu, json, onecopy, stdout, succeeds, text, write};
@@ -112,6 +113,25 @@ fn plan_needs_only_the_header() {
         "{printed}"
     );
     assert!(text(&succeeds(&mut command()).stderr).contains("truncated: it has 20000 of"));
+}
+
+#[test]
+fn plan_says_where_the_experts_are() {
+    let model = Draft::new("qwen3moe", Format::F16, Format::F16).write("mixture");
+    let command = |flags: &[&str]| onecopy("plan", &model, &[&["--device", &gpu()], flags].concat());
+    let plan = json(&mut command(&["--n-cpu-moe", "1"]));
+    assert_eq!(
+        [&plan["devices"][0]["experts"], &plan["devices"][1]["experts"]],
+        [&json!({"start": 1, "end": 2}), &json!({"start": 0, "end": 1})]
+    );
+    for (flags, says) in [
+        (&[][..], ["layers 0 to 1 (2), their experts, the output", "system RAM"]),
+        (&["--n-cpu-moe", "1"], ["the attention of layers 0 to 1 (2), the experts of layer 1,", "--n-cpu-moe is 1"]),
+        (&["--cpu-moe"], ["from the file, the experts of layers 0 to 1 (2)", "--cpu-moe is set"]),
+    ] {
+        let printed = stdout(&mut command(flags));
+        assert!(says.iter().all(|part| printed.contains(part)), "{printed}");
+    }
 }
 
 #[test]

@@ -21,6 +21,9 @@ impl Draft {
         let mut shape = Shape::LLAMA_1B;
         (shape.family, shape.format, shape.richer_format, shape.tied) =
             (family, format, richer_format, family == "llama");
+        if family.ends_with("moe") {
+            (shape.experts, shape.used_experts, shape.expert_hidden) = (4, 2, 256);
+        }
         (shape.layers, shape.width, shape.hidden, shape.vocabulary) = (2, 256, 512, VOCABULARY as u32);
         (shape.heads, shape.kv_heads) = (4, 2);
         let model = shape.build().unwrap();

@@ -1,18 +1,19 @@
 //! From a file to a [`Model`]: plan, allocate, and only then read.
 
-use std::ops::{ControlFlow, Range};
+use std::ops::ControlFlow;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use onecopy_loader::gguf::{Gguf, Header};
 
 use super::checkpoints::Reach;
+use super::footprint::footprint;
 use super::runner::{Caches, Runner};
 use super::{Model, Shared};
 use crate::device::{DeviceInfo, HostMemory, host_memory};
 use crate::gpu::{self, Context, KernelCheck, Profile, Progress, Store, Tuning};
-use crate::plan::{DeviceFootprint, Footprint, Machine, Plan, Request, Target};
-use crate::program::{Capacity, Matrix, Op, Program, Role};
+use crate::plan::{Machine, Plan, Request, Target};
+use crate::program::{Matrix, Op, Program};
 use crate::reader::WeightReader;
 use crate::{Error, Options, Result, cpu, models};
 
@@ -90,8 +91,16 @@ impl<'a> Planner<'a> {
     }
 
     fn plan(&self) -> Result<Plan> {
-        let Options { context, batch, cache_type, gpu_layers, spill, .. } = *self.options;
-        let request = Request { context, model_context: self.program.context, batch, cache_type, gpu_layers, spill };
+        let Options { context, batch, cache_type, gpu_layers, cpu_expert_layers, spill, .. } = *self.options;
+        let request = Request {
+            context,
+            model_context: self.program.context,
+            batch,
+            cache_type,
+            gpu_layers,
+            cpu_expert_layers,
+            spill,
+        };
         crate::plan::plan(&|capacity| footprint(&self.program, capacity, &self.profiles), &self.machine, &request)
     }
 
@@ -196,28 +205,6 @@ fn tell(events: &Events<'_>, event: LoadEvent<'_>) -> Result<()> {
 }
 
 type Allocated = (gpu::Executor, gpu::Cache);
-
-pub(crate) fn footprint(program: &Program, capacity: Capacity, profiles: &[Profile]) -> Result<Footprint> {
-    let stages = 0..program.stages.len();
-    let on_gpu = |profile| {
-        let stages = stages.clone().map(|stage| gpu::stage_bytes(program, stage, capacity, profile));
-        Ok(DeviceFootprint { stages: stages.collect::<Result<_>>()?, fixed: gpu::FIXED_BYTES })
-    };
-    let mut layers: Vec<Range<usize>> = Vec::new();
-    for (index, stage) in program.stages.iter().enumerate() {
-        if let Role::Attention { layer } | Role::FeedForward { layer } = stage.role {
-            layers.resize(layer + 1, index..index);
-            layers[layer].end = index + 1;
-        }
-    }
-    let on_cpu = stages.clone().map(|stage| cpu::stage_bytes(program, stage, capacity)).collect();
-    Ok(Footprint {
-        layers,
-        tied: program.ties_embedding(),
-        gpus: profiles.iter().map(on_gpu).collect::<Result<_>>()?,
-        cpu: DeviceFootprint { stages: on_cpu, fixed: 0 },
-    })
-}
 
 impl Model {
     /// Loads `file` as [`plan`] would place it. `events` can cancel the load by breaking.

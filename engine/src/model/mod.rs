@@ -1,8 +1,11 @@
 //! A loaded model, and the sessions that share it.
 
 mod checkpoints;
+mod footprint;
 mod generation;
 mod load;
+#[cfg(test)]
+mod placement_tests;
 mod runner;
 mod session;
 #[cfg(test)]
@@ -13,7 +16,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use generation::Generation;
 #[cfg(test)]
-pub(crate) use load::footprint;
+pub(crate) use footprint::footprint;
 pub use load::{LoadEvent, plan, supports};
 pub use session::Session;
 

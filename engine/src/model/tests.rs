@@ -13,7 +13,7 @@ fn shape() -> Shape {
     Shape { family: "qwen2", layers: 3, ..Shape::awkward(Format::F16, Format::F16) }
 }
 
-fn options(gpus: usize) -> Options {
+pub(super) fn options(gpus: usize) -> Options {
     let matmul = Some(crate::MatmulStyle::Narrow);
     Options {
         gpus: vec![testing::gpu(); gpus],
@@ -32,12 +32,12 @@ fn load(options: &Options) -> Model {
 static ON_CPU: LazyLock<Model> = LazyLock::new(|| load(&options(0)));
 static ON_GPU: LazyLock<Model> = LazyLock::new(|| load(&options(1)));
 
-fn prompt(len: usize) -> Vec<u32> {
+pub(super) fn prompt(len: usize) -> Vec<u32> {
     (0..len as u32).map(|index| (index * index * 31 + 7) % 333).collect()
 }
 
 #[track_caller]
-fn assert_close(got: &[f32], expected: &[f32]) {
+pub(super) fn assert_close(got: &[f32], expected: &[f32]) {
     let distance: f32 = got.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
     let error = (distance / expected.iter().map(|x| x * x).sum::<f32>()).sqrt();
     assert!(got.len() == expected.len() && error < 2e-3, "error {error}");

@@ -1,13 +1,16 @@
 //! Which device runs each stage. Everything here is a pure function of sizes.
 
+mod footprint;
 mod machine;
 mod place;
+mod refusal;
 mod report;
 #[cfg(test)]
 mod tests;
 
+pub use footprint::{DeviceFootprint, Footprint, Layer};
 pub use machine::Machine;
-pub use place::{DeviceFootprint, Footprint, Placement, Target};
+pub use place::{Placement, Target};
 pub use report::{ContextChoice, DevicePlan, Overflow, Plan, Pool, Usage};
 
 use crate::program::{CacheType, Capacity};
@@ -24,6 +27,7 @@ pub struct Request {
     pub batch: usize,
     pub cache_type: CacheType,
     pub gpu_layers: Option<usize>,
+    pub cpu_expert_layers: usize,
     pub spill: bool,
 }
 
@@ -58,7 +62,8 @@ pub fn plan(sizer: &Sizer<'_>, machine: &Machine, request: &Request) -> Result<P
     for &context in &contexts {
         let capacity = request.capacity(context);
         let footprint = sizer(capacity)?;
-        match place::place(&footprint, machine, request.gpu_layers) {
+        refusal::check_gpu_layers(&footprint, request)?;
+        match place::place(&footprint, machine, request) {
             Some(placement) if best.as_ref().is_none_or(|(_, _, best)| kept(&placement) > kept(best)) => {
                 let whole = placement.is_whole_on(machine.preferred());
                 best = Some((capacity, footprint, placement));
@@ -71,7 +76,7 @@ pub fn plan(sizer: &Sizer<'_>, machine: &Machine, request: &Request) -> Result<P
     }
     let Some((capacity, footprint, placement)) = best else {
         let (capacity, footprint) = last.expect("a context was tried");
-        return Err(Error::DoesNotFit(report::refusal(&footprint, machine, capacity, request.gpu_layers)));
+        return Err(refusal::does_not_fit(&footprint, machine, capacity.context, request));
     };
 
     let context_choice = match request.context {
@@ -82,12 +87,7 @@ pub fn plan(sizer: &Sizer<'_>, machine: &Machine, request: &Request) -> Result<P
     };
     let overflow = overflow(sizer, &footprint, machine, request, capacity)?;
     if !request.spill && placement.computes_on(Target::Cpu) {
-        let why = match (&overflow, machine.gpus.first()) {
-            (Some(overflow), Some(gpu)) if request.gpu_layers.is_none() => format!("{} is {overflow}", gpu.name),
-            (_, Some(_)) => "fewer layers were asked for on the GPU than the model has".into(),
-            (_, None) => "there is no GPU to use".into(),
-        };
-        return Err(Error::DoesNotFit(format!("layers may not spill to the CPU, and {why}")));
+        return Err(refusal::spills(&footprint, machine, request, overflow));
     }
     Ok(Plan::new(&footprint, machine, placement, capacity, context_choice, request.model_context, overflow))
 }
@@ -102,13 +102,17 @@ fn overflow(
 ) -> Result<Option<Overflow>> {
     const STEP: usize = 256;
     let Some(gpu) = machine.gpus.first() else { return Ok(None) };
-    let room = gpu.room(machine.ram);
-    let whole = |footprint: &Footprint| footprint.whole_on(Target::Gpu(0));
-    let needs = whole(footprint);
-    if needs.total() <= room {
+    let room_on = |footprint: &Footprint, index: usize| {
+        let checkpoints = footprint.checkpoint_bytes(std::iter::repeat(Target::Gpu(index)));
+        machine.gpus[index].room(machine.ram.saturating_sub(checkpoints))
+    };
+    let holds =
+        |footprint: &Footprint, index| footprint.whole_on(Target::Gpu(index)).total() <= room_on(footprint, index);
+    if holds(footprint, 0) {
         return Ok(None);
     }
-    let fits = |capacity| sizer(capacity).map(|footprint| whole(&footprint).total() <= room);
+    let (needs, room) = (footprint.whole_on(Target::Gpu(0)), room_on(footprint, 0));
+    let fits = |capacity| sizer(capacity).map(|footprint| holds(&footprint, 0));
     // The longest multiple of STEP that fits is in `steps`, or there is none.
     let mut steps = 0..if needs.weights < room { capacity.context.div_ceil(STEP) } else { 1 };
     while steps.len() > 1 {
@@ -120,10 +124,7 @@ fn overflow(
         context_that_fits: (steps.start > 0).then_some(steps.start * STEP),
         q8_0_cache_fits: fits(Capacity { cache_type: CacheType::Q8_0, ..capacity })?,
         device_that_fits: (1..machine.gpus.len())
-            .find(|&other| {
-                machine.gpus[other].kind <= gpu.kind
-                    && footprint.whole_on(Target::Gpu(other)).total() <= machine.gpus[other].room(machine.ram)
-            })
+            .find(|&other| machine.gpus[other].kind <= gpu.kind && holds(footprint, other))
             .map(|other| machine.gpus[other].index),
         weight_bytes_that_fit: room.saturating_sub(needs.cache + needs.scratch),
     }))

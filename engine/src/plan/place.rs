@@ -1,37 +1,19 @@
-//! Deals whole layers out to devices.
+//! Deals layers out to devices.
 //!
 //! The best GPU takes the last layers, the next GPU those before them, and the CPU the first, so that the residual
 //! stream crosses each boundary once and ends on the best one. The output stage is tried on every
 //! device. The input stage reads one row a token, so it leaves the file only when that costs nothing else its place.
+//!
+//! A token reads few of a layer's experts, so they gain the least from a GPU's memory, and are dealt after all else.
 
-use std::ops::Range;
-
-use super::{Machine, Usage};
-use crate::program::StageBytes;
+use super::footprint::Load;
+use super::{Footprint, Machine, Request};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Target {
     /// Among the machine's.
     Gpu(usize),
     Cpu,
-}
-
-/// What a model needs on each device, from the code that allocates it.
-#[derive(Debug, Clone)]
-pub struct Footprint {
-    /// Each layer's stages. The input stage is before them and the output stage after.
-    pub layers: Vec<Range<usize>>,
-    /// The input stage needs no weights of its own beside the output stage.
-    pub tied: bool,
-    pub gpus: Vec<DeviceFootprint>,
-    pub cpu: DeviceFootprint,
-}
-
-#[derive(Debug, Clone)]
-pub struct DeviceFootprint {
-    pub stages: Vec<StageBytes>,
-    /// Scratch that it needs if it has any stage.
-    pub fixed: u64,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -57,70 +39,26 @@ impl Placement {
     }
 }
 
-/// The running total of some stages on one device.
-#[derive(Debug, Clone, Default)]
-struct Load {
-    weights: u64,
-    cache: u64,
-    scratch: Vec<u64>,
-    fixed: u64,
+/// Stages that go to one device together.
+struct Piece {
+    stages: Vec<usize>,
+    /// It is a layer's experts and nothing else.
+    experts: bool,
 }
 
-impl Load {
-    fn with(mut self, device: &DeviceFootprint, stages: impl IntoIterator<Item = usize>) -> Self {
-        for stage in stages.into_iter().map(|stage| &device.stages[stage]) {
-            (self.weights, self.cache, self.fixed) =
-                (self.weights + stage.weights, self.cache + stage.cache, device.fixed);
-            self.scratch.resize(self.scratch.len().max(stage.scratch.len()), 0);
-            self.scratch.iter_mut().zip(&stage.scratch).for_each(|(largest, &bytes)| *largest = bytes.max(*largest));
-        }
-        self
-    }
-
-    fn usage(&self) -> Usage {
-        Usage { weights: self.weights, cache: self.cache, scratch: self.scratch.iter().sum::<u64>() + self.fixed }
-    }
-}
-
-impl Footprint {
-    pub fn output_stage(&self) -> usize {
-        self.cpu.stages.len() - 1
-    }
-
-    pub fn usage(&self, target: Target, stages: &[usize]) -> Usage {
-        let device = self.on(target);
-        let mut usage = Load::default().with(device, stages.iter().copied()).usage();
-        if self.tied && stages.first() == Some(&0) && stages.last() == Some(&self.output_stage()) {
-            usage.weights -= device.stages[0].weights;
-        }
-        usage
-    }
-
-    /// Of every stage but the input, which can stay in the file.
-    pub fn whole_on(&self, target: Target) -> Usage {
-        Load::default().with(self.on(target), 1..=self.output_stage()).usage()
-    }
-
-    fn on(&self, target: Target) -> &DeviceFootprint {
-        match target {
-            Target::Gpu(gpu) => &self.gpus[gpu],
-            Target::Cpu => &self.cpu,
-        }
-    }
-}
-
-/// The fastest placement that fits, with exactly `gpu_layers` on GPUs if that is given.
-pub fn place(footprint: &Footprint, machine: &Machine, gpu_layers: Option<usize>) -> Option<Placement> {
-    let gpu_layers = gpu_layers.map(|layers| layers.min(footprint.layers.len()));
-    let gpus = if gpu_layers == Some(0) { 0 } else { machine.gpus.len() };
+/// The fastest placement that fits and is as `request` asks.
+pub fn place(footprint: &Footprint, machine: &Machine, request: &Request) -> Option<Placement> {
+    let (pieces, all_or_none) = (pieces(footprint, request), request.gpu_layers.is_some());
+    let gpus = if request.gpu_layers == Some(0) { 0 } else { machine.gpus.len() };
     let outputs = (0..gpus).map(Target::Gpu).chain([Target::Cpu]);
     // A GPU that shares RAM adds its scratch to it, so where RAM is what runs out, the CPU alone may still manage.
-    let tries = outputs
-        .flat_map(|output| [true, false].map(|share_ram| deal(footprint, machine, gpu_layers, output, share_ram)));
+    let tries = outputs.flat_map(|output| {
+        [true, false].map(|share_ram| deal(footprint, machine, &pieces, all_or_none, output, share_ram))
+    });
     let mut best = tries.flatten().reduce(|best, next| if next.merit > best.merit { next } else { best })?;
 
     let first = best.targets[1];
-    if first != Target::Cpu && best.is_whole_on(first) {
+    if first != Target::Cpu && best.is_whole_on(first) && !footprint.input_on_cpu {
         let targets = vec![first; best.targets.len()];
         if fits(footprint, machine, &targets) {
             best.targets = targets;
@@ -129,37 +67,58 @@ pub fn place(footprint: &Footprint, machine: &Machine, gpu_layers: Option<usize>
     Some(best)
 }
 
+/// What may go on GPUs, in the order in which they take it. Layers that were asked for by number stay whole.
+fn pieces(footprint: &Footprint, request: &Request) -> Vec<Piece> {
+    let layers = &footprint.layers;
+    let first = request.gpu_layers.map_or(0, |count| layers.len().saturating_sub(count));
+    let keeps_experts = |layer| request.gpu_layers.is_some() && layer >= request.cpu_expert_layers;
+    let stages_of = |layer: usize| {
+        layers[layer].stages.clone().filter(move |&stage| keeps_experts(layer) || layers[layer].experts != Some(stage))
+    };
+    let runs = footprint.runs().into_iter().take_while(|run| run.start >= first);
+    let mut pieces: Vec<_> =
+        runs.map(|run| Piece { stages: run.flat_map(stages_of).collect(), experts: false }).collect();
+    if request.gpu_layers.is_none() {
+        let experts = layers.iter().skip(request.cpu_expert_layers).rev().filter_map(|layer| layer.experts);
+        pieces.extend(experts.map(|stage| Piece { stages: vec![stage], experts: true }));
+    }
+    pieces
+}
+
 fn deal(
     footprint: &Footprint,
     machine: &Machine,
-    gpu_layers: Option<usize>,
+    pieces: &[Piece],
+    all_or_none: bool,
     output: Target,
     share_ram: bool,
 ) -> Option<Placement> {
     let output_stage = footprint.output_stage();
     let mut targets = vec![Target::Cpu; output_stage + 1];
     targets[output_stage] = output;
-    let mut layers = footprint.layers.iter().rev().take(gpu_layers.unwrap_or(usize::MAX)).peekable();
+    let mut pieces = pieces.iter().peekable();
     let mut ram = if share_ram { machine.ram } else { 0 };
     for (index, (gpu, device)) in machine.gpus.iter().zip(&footprint.gpus).enumerate() {
         let mut load = Load::default().with(device, (output == Target::Gpu(index)).then_some(output_stage));
-        while let Some(&stages) = layers.peek() {
-            let larger = load.clone().with(device, stages.clone());
+        // Experts never take the output's place.
+        let output_is_placed = matches!(output, Target::Gpu(other) if other <= index);
+        while let Some(piece) = pieces.peek().filter(|piece| !piece.experts || output_is_placed) {
+            let larger = load.clone().with(device, piece.stages.iter().copied());
             if larger.usage().total() > gpu.room(ram) {
                 break;
             }
-            targets[stages.clone()].fill(Target::Gpu(index));
+            piece.stages.iter().for_each(|&stage| targets[stage] = Target::Gpu(index));
             load = larger;
-            layers.next();
+            pieces.next();
         }
         ram = ram.saturating_sub(load.usage().total().saturating_sub(gpu.dedicated));
     }
-    if gpu_layers.is_some() && layers.next().is_some() || !fits(footprint, machine, &targets) {
+    if all_or_none && pieces.next().is_some() || !fits(footprint, machine, &targets) {
         return None;
     }
-    // A stage is worth the bytes that a token reads of it, as the CPU counts them, so that it is the same anywhere.
-    // The output stage is worth a quarter less, because a GPU does nothing for it in prefill.
-    let worth = |stage: usize| footprint.cpu.stages[stage].weights * if stage == output_stage { 3 } else { 4 };
+    // A stage is worth the bytes that a token reads of it. The output stage is worth a quarter less, because a GPU
+    // does nothing for it in prefill.
+    let worth = |stage: usize| footprint.token_bytes[stage] * if stage == output_stage { 3 } else { 4 };
     let read_on = |gpu| (0..=output_stage).filter(|&stage| targets[stage] == Target::Gpu(gpu)).map(worth).sum();
     let each: Vec<u64> = (0..machine.gpus.len()).map(read_on).collect();
     Some(Placement { merit: [each.iter().sum()].into_iter().chain(each).collect(), targets })
@@ -170,7 +129,7 @@ fn fits(footprint: &Footprint, machine: &Machine, targets: &[Target]) -> bool {
         let stages: Vec<_> = (0..targets.len()).filter(|&stage| targets[stage] == target).collect();
         footprint.usage(target, &stages).total()
     };
-    let mut ram = total(Target::Cpu);
+    let mut ram = total(Target::Cpu) + footprint.checkpoint_bytes(targets.iter().copied());
     for (index, gpu) in machine.gpus.iter().enumerate() {
         let shared = total(Target::Gpu(index)).saturating_sub(gpu.dedicated);
         if shared > gpu.shared {

@@ -5,7 +5,7 @@ use std::ops::{Add, Range};
 
 use serde::Serialize;
 
-use super::{Footprint, Machine, Placement, Target};
+use super::{Footprint, Layer, Machine, Placement, Target};
 use crate::device::DeviceKind;
 use crate::program::{CacheType, Capacity};
 
@@ -60,8 +60,10 @@ pub struct DevicePlan {
     pub index: Option<usize>,
     /// None for the CPU.
     pub kind: Option<DeviceKind>,
-    /// The layers that it runs, which may be none.
+    /// The layers that it runs, which may be none. Their experts may be elsewhere.
     pub layers: Range<usize>,
+    /// The layers whose experts it runs, with the rest of their feed-forward networks. None in a dense model.
+    pub experts: Range<usize>,
     /// Whether it looks up the embedding. The CPU does so by reading rows from the file.
     pub input: bool,
     /// Whether it computes the logits.
@@ -80,7 +82,7 @@ pub struct DevicePlan {
 pub struct Usage {
     /// The model's.
     pub weights: u64,
-    /// One session's keys and values.
+    /// One session's keys, values and recurrent state.
     pub cache: u64,
     /// A step's intermediate values.
     pub scratch: u64,
@@ -94,6 +96,9 @@ pub struct Pool {
     pub name: String,
     /// What the plan puts there.
     pub bytes: Usage,
+    /// The most that one session's checkpoints add to that: its copies of sliding windows and recurrent state. They
+    /// are in the system's RAM, and are allocated as they are taken.
+    pub checkpoints: u64,
     /// What is then left, beside the headroom.
     pub free: u64,
 }
@@ -112,6 +117,13 @@ pub struct Overflow {
     pub device_that_fits: Option<usize>,
     /// The most weights that it would hold at this context.
     pub weight_bytes_that_fit: u64,
+}
+
+impl DevicePlan {
+    /// Whether it does more than look up the embedding.
+    pub fn computes(&self) -> bool {
+        self.output || !self.layers.is_empty() || !self.experts.is_empty()
+    }
 }
 
 impl Usage {
@@ -174,6 +186,8 @@ impl Plan {
         overflow: Option<Overflow>,
     ) -> Self {
         let (mut devices, mut pools, mut in_ram) = (Vec::new(), Vec::new(), Usage::default());
+        let checkpoints = footprint.checkpoint_bytes(placement.targets.iter().copied());
+        let ram = machine.ram - checkpoints;
         let gpus = machine.gpus.iter().enumerate().map(|(index, gpu)| (Target::Gpu(index), Some(gpu)));
         for (target, gpu) in gpus.chain([(Target::Cpu, None)]) {
             let stages = placement.stages_on(target);
@@ -186,26 +200,30 @@ impl Plan {
                 } else {
                     gpu.name.clone()
                 };
-                pools.push(Pool { name, bytes: own, free: gpu.dedicated - own.total() });
+                pools.push(Pool { name, bytes: own, checkpoints: 0, free: gpu.dedicated - own.total() });
             }
             if stages.is_empty() {
                 continue;
             }
-            let has = |layer: &Range<usize>| placement.targets[layer.start] == target;
-            let first = footprint.layers.iter().position(has).unwrap_or(0);
+            let layers_with = |stage: fn(&Layer) -> Option<usize>| {
+                let has = |layer: &Layer| stage(layer).is_some_and(|stage| placement.targets[stage] == target);
+                let ends = footprint.layers.iter().position(has).zip(footprint.layers.iter().rposition(has));
+                ends.map_or(0..0, |(first, last)| first..last + 1)
+            };
             devices.push(DevicePlan {
                 name: gpu.map_or("CPU".into(), |gpu| gpu.name.clone()),
                 index: gpu.map(|gpu| gpu.index),
                 kind: gpu.map(|gpu| gpu.kind),
-                layers: first..first + footprint.layers.iter().filter(|layer| has(layer)).count(),
+                layers: layers_with(|layer| Some(layer.stages.start)),
+                experts: layers_with(|layer| layer.experts),
                 input: stages[0] == 0,
                 output: stages.contains(&footprint.output_stage()),
                 bytes,
-                room: gpu.map_or(machine.ram, |gpu| gpu.room(machine.ram)),
+                room: gpu.map_or(ram, |gpu| gpu.room(ram)),
                 in_ram: shared.total(),
             });
         }
-        pools.push(Pool { name: "system RAM".into(), bytes: in_ram, free: machine.ram - in_ram.total() });
+        pools.push(Pool { name: "system RAM".into(), bytes: in_ram, checkpoints, free: ram - in_ram.total() });
         let Capacity { context, batch, cache_type } = capacity;
         let layers = footprint.layers.len();
         Self { context, context_choice, model_context, batch, cache_type, layers, devices, pools, overflow, placement }
@@ -214,35 +232,4 @@ impl Plan {
     pub(crate) fn capacity(&self) -> Capacity {
         Capacity { context: self.context, batch: self.batch, cache_type: self.cache_type }
     }
-}
-
-/// Why nothing fits.
-pub(super) fn refusal(
-    footprint: &Footprint,
-    machine: &Machine,
-    capacity: Capacity,
-    gpu_layers: Option<usize>,
-) -> String {
-    let context = capacity.context;
-    if let Some(asked) = gpu_layers
-        && let Some(free) = super::place::place(footprint, machine, None)
-    {
-        let fit = footprint.layers.iter().filter(|layer| free.targets[layer.start] != Target::Cpu).count();
-        return format!(
-            "the model does not fit with {} layers on GPUs at a context of {context}; it does with {fit}",
-            asked.min(footprint.layers.len())
-        );
-    }
-    let needs = footprint.whole_on(Target::Cpu);
-    let own = match machine.gpus.iter().map(|gpu| gpu.dedicated >> 20).sum::<u64>() {
-        0 => String::new(),
-        mib => format!(" and {mib} MiB of GPUs' own memory"),
-    };
-    format!(
-        "the model does not fit: at a context of {context} it needs {} MiB ({} for its cache), and there are {} MiB \
-         of RAM{own} to use; close other programs, or use a shorter context, a q8_0 cache or a smaller file",
-        needs.total() >> 20,
-        needs.cache >> 20,
-        machine.ram >> 20,
-    )
 }

@@ -9,7 +9,7 @@ use super::*;
 use crate::device::DeviceKind::{self, Discrete, Integrated};
 use crate::device::{DeviceInfo, Heap, HostMemory};
 use crate::gpu::Profile;
-use crate::program::StageBytes;
+use crate::program::{CHECKPOINTS, StageBytes};
 use crate::{Shape, models};
 
 const MIB: u64 = 1 << 20;
@@ -19,6 +19,7 @@ const REQUEST: Request = Request {
     batch: 512,
     cache_type: CacheType::F16,
     gpu_layers: None,
+    cpu_expert_layers: 0,
     spill: true,
 };
 const AT_4096: Request = Request { context: Some(4096), ..REQUEST };
@@ -155,15 +156,123 @@ fn overrides_are_obeyed_or_refused() {
     assert!(error.contains("may not spill") && error.contains("MiB short"), "{error}");
 }
 
+/// Qwen3.5 35B-A3B in Q4_K_M: about 19,000 MiB of experts, 700 of attention and 400 of output.
+#[test]
+fn a_mixture_gives_up_its_experts_first() {
+    let parts = |gpus: &[DeviceInfo]| {
+        let plan = plan_on(&Shape::QWEN_35B_A3B, gpus, 30_000, AT_4096).unwrap();
+        let working = plan.devices.into_iter().filter(DevicePlan::computes);
+        working.map(|device| (device.layers, device.experts, device.output)).collect::<Vec<_>>()
+    };
+    assert_eq!(parts(&[card(23_900)]), [(0..40, 0..40, true)]);
+    assert_eq!(parts(&[card(7066)]), [(0..40, 29..40, true), (0..0, 0..29, false)]);
+    assert_eq!(
+        parts(&[card(7066), gpu(Integrated, &[(8034, 0, true)])]),
+        [(0..40, 29..40, true), (0..0, 13..29, false), (0..0, 0..13, false)]
+    );
+    assert_eq!(parts(&[card(1700)]), [(0..40, 0..0, true), (0..0, 0..40, false)]);
+    let [(on_gpu, none, _), (on_cpu, experts, _)] = &parts(&[card(700)])[..] else { panic!("not two devices") };
+    assert!(!on_cpu.is_empty() && on_cpu.end == on_gpu.start && none.is_empty() && *experts == (0..40));
+}
+
+#[test]
+fn a_mixtures_overrides_are_obeyed_or_refused() {
+    let on = |mib, ram, request| {
+        let plan = plan_on(&Shape::QWEN_35B_A3B, &[card(mib)], ram, request).map_err(|error| error.to_string())?;
+        Ok::<_, String>((plan.devices[0].layers.clone(), plan.devices[0].experts.clone()))
+    };
+    let asking = |gpu_layers, cpu_expert_layers| Request { gpu_layers, cpu_expert_layers, ..AT_4096 };
+    assert_eq!(on(7066, 30_000, asking(Some(10), 0)), Ok((30..40, 30..40)));
+    assert_eq!(on(7066, 30_000, asking(Some(99), 35)), Ok((0..40, 35..40)));
+    assert_eq!(on(23_900, 30_000, asking(None, 5)), Ok((0..40, 5..40)));
+    assert_eq!(on(23_900, 30_000, asking(None, usize::MAX)), Ok((0..40, 0..0)));
+    for (mib, ram, request, says) in [
+        (7066, 30_000, asking(Some(99), 0), ["with 40 layers on GPUs", "experts of 29 layers"]),
+        (23_900, 8000, asking(None, 99), ["with the experts of 40 layers on the CPU at", "experts of 0 layers"]),
+        (7066, 30_000, Request { spill: false, ..AT_4096 }, ["experts may not spill", "MiB short"]),
+        (23_900, 30_000, Request { spill: false, ..asking(None, 1) }, ["may not spill", "experts were asked for"]),
+    ] {
+        let error = on(mib, ram, request).unwrap_err();
+        assert!(says.iter().all(|part| error.contains(part)), "{error}");
+    }
+}
+
+#[test]
+fn checkpoints_are_counted_in_ram_wherever_the_layers_are() {
+    // 30 DeltaNet layers, each with 32 states of 128 by 128 and three earlier inputs of 8,192 channels, in f32.
+    let expected = CHECKPOINTS as u64 * 30 * (32 * 128 * 128 + 3 * 8192) * 4;
+    for gpus in [&[][..], &[card(700)], &[card(23_900)]] {
+        let plan = plan_on(&Shape::QWEN_35B_A3B, gpus, 30_000, AT_4096).unwrap();
+        let (ram, others) = plan.pools.split_last().unwrap();
+        assert!(ram.checkpoints == expected && others.iter().all(|pool| pool.checkpoints == 0), "{:?}", plan.pools);
+        // Less the headroom and the program's own.
+        assert_eq!(ram.bytes.total() + ram.checkpoints + ram.free, (30_000 - 480 - 128) * MIB);
+    }
+    let error = plan_on(&Shape::QWEN_35B_A3B, &[card(23_900)], 480 + 128 + 180, AT_4096).unwrap_err().to_string();
+    assert!(error.contains("188 MiB of RAM for checkpoints"), "{error}");
+}
+
+/// Like Gemma 4 E2B, whose layers 15 to 34 read the caches of layers 13 and 14.
+fn sharing() -> Shape {
+    let sizes = Shape { layers: 35, width: 1536, hidden: 6144, heads: 8, kv_heads: 1, ..Shape::LLAMA_1B };
+    Shape { family: "gemma4", period: 5, window: 512, layer_input: 256, shared_layers: 20, ..sizes }
+}
+
+#[test]
+fn layers_that_share_caches_stay_together() {
+    let on_gpu = |mib, gpu_layers| {
+        let plan = plan_on(&sharing(), &[card(mib)], 14_000, Request { gpu_layers, ..AT_4096 })?;
+        Ok::<usize, Error>(layers_on_gpus(&plan).iter().sum())
+    };
+    let mut counts: Vec<_> = (1..=20).map(|step| on_gpu(step * 60, None).unwrap()).collect();
+    counts.dedup();
+    assert!(counts[0] == 0 && counts.len() > 3 && counts[1..].iter().all(|&count| count >= 22), "{counts:?}");
+    assert_eq!([0, 22, 23].map(|asked| on_gpu(8000, Some(asked)).unwrap()), [0, 22, 23]);
+    for asked in [1, 21] {
+        let error = on_gpu(8000, Some(asked)).unwrap_err().to_string();
+        assert!(error.contains("layers 13 to 34 share") && error.contains("ask for 0 or 22"), "{error}");
+    }
+}
+
+#[test]
+fn tables_stay_in_the_file_and_the_embedding_is_still_held_once() {
+    let file = sharing().build().unwrap();
+    let held = file.header().tensors().iter().filter(|tensor| !tensor.name.starts_with("per_layer_token_embd"));
+    let plan = plan_on(&sharing(), &[card(8000)], 14_000, AT_4096).unwrap();
+    let [gpu, cpu] = &plan.devices[..] else { panic!("{:?}", plan.devices) };
+    assert!(cpu.input && !cpu.computes() && cpu.bytes.weights == 0 && plan.overflow.is_none());
+    assert!(gpu.bytes.weights.abs_diff(held.map(|tensor| tensor.bytes).sum()) < MIB, "{gpu:?}");
+}
+
 prop_compose! {
-    /// Stages of very unequal sizes, which a greedy planner finds hardest.
-    fn any_footprint(gpus: usize)(sizes in prop::collection::vec((1..60_u64, 0..20_u64, 0..30_u64), 2..9), tied: bool, fixed in 0..10_u64) -> Footprint {
-        let stage = |&(weights, cache, scratch): &(u64, u64, u64)| StageBytes { checkpoint: 0, weights, cache, scratch: vec![scratch] };
-        let stages = |input| [StageBytes { weights: input, ..StageBytes::default() }].into_iter().chain(sizes.iter().map(stage)).collect();
+    /// Of very unequal sizes, which a greedy planner finds hardest. With it, what a token reads.
+    fn any_stage()(weights in 1..60_u64, cache in 0..20_u64, scratch in 0..30_u64, checkpoint in 0..3_u64, share in 1..9_u64) -> (StageBytes, u64) {
+        (StageBytes { weights, cache, checkpoint, scratch: vec![scratch] }, weights.div_ceil(share))
+    }
+}
+
+prop_compose! {
+    /// Each layer is two stages. It may have experts, and may read the cache of a layer up to three before it.
+    fn any_footprint(gpus: usize)(
+        layers in prop::collection::vec((any_stage(), any_stage(), any::<bool>(), 0..12_usize), 1..6),
+        output in any_stage(),
+        (tied, input_on_cpu, mixture) in any::<(bool, bool, bool)>(),
+        fixed in 0..10_u64,
+    ) -> Footprint {
+        let sizes = layers.iter().flat_map(|(first, second, ..)| [first, second]).chain([&output]);
+        let (sizes, token_bytes): (Vec<_>, Vec<_>) = sizes.cloned().unzip();
+        let stages = |input| [StageBytes { weights: input, ..StageBytes::default() }].into_iter().chain(sizes.clone()).collect();
+        let layers = layers.iter().enumerate().map(|(index, &(_, _, experts, reach))| Layer {
+            stages: 2 * index + 1..2 * index + 3,
+            experts: (mixture && experts).then_some(2 * index + 2),
+            cache_owner: index.saturating_sub(reach.saturating_sub(8)),
+        });
         Footprint {
-            layers: (1..sizes.len()).map(|stage| stage..stage + 1).collect(),
+            layers: layers.collect(),
+            token_bytes: [0].into_iter().chain(token_bytes).collect(),
             tied,
-            gpus: vec![DeviceFootprint { stages: stages(sizes[sizes.len() - 1].0), fixed }; gpus],
+            input_on_cpu,
+            gpus: vec![DeviceFootprint { stages: stages(output.0.weights), fixed }; gpus],
             cpu: DeviceFootprint { stages: stages(0), fixed: 0 },
         }
     }
@@ -185,11 +294,12 @@ proptest! {
 
     #[test]
     fn each_stage_is_placed_once_and_no_pool_is_exceeded(footprint in any_footprint(3), machine in any_machine()) {
-        let Some(placement) = place(&footprint, &machine, None) else {
-            prop_assert!(footprint.whole_on(Target::Cpu).total() > machine.ram);
+        let checkpoints = CHECKPOINTS as u64 * footprint.cpu.stages.iter().map(|stage| stage.checkpoint).sum::<u64>();
+        let Some(placement) = place(&footprint, &machine, &REQUEST) else {
+            prop_assert!(footprint.whole_on(Target::Cpu).total() + checkpoints > machine.ram);
             return Ok(());
         };
-        let (mut placed, mut ram) = (Vec::new(), 0);
+        let (mut placed, mut ram) = (Vec::new(), checkpoints);
         for (target, gpu) in machine.gpus.iter().enumerate().map(|(index, gpu)| (Target::Gpu(index), Some(gpu))).chain([(Target::Cpu, None)]) {
             let stages = placement.stages_on(target);
             let device = gpu.map_or(&footprint.cpu, |gpu| &footprint.gpus[gpu.index]);
@@ -214,7 +324,39 @@ proptest! {
             3 => &mut larger.gpus[2].shared,
             _ => &mut larger.ram,
         } += more;
-        let offloaded = |machine| place(&footprint, machine, None).map(|placement| placement.merit[0]);
+        let offloaded = |machine| place(&footprint, machine, &REQUEST).map(|placement| placement.merit[0]);
         prop_assert!(offloaded(&larger) >= offloaded(&machine));
+    }
+
+    #[test]
+    fn what_belongs_together_is_and_what_was_asked_is_done(
+        footprint in any_footprint(3),
+        machine in any_machine(),
+        gpu_layers in prop::option::of(0..7_usize),
+        cpu_expert_layers in 0..4_usize,
+    ) {
+        let request = Request { gpu_layers, cpu_expert_layers, ..REQUEST };
+        let placement = refusal::check_gpu_layers(&footprint, &request).ok().and_then(|()| place(&footprint, &machine, &request));
+        let Some(Placement { targets, .. }) = placement else { return Ok(()) };
+        prop_assert!(!footprint.input_on_cpu || targets[0] == Target::Cpu);
+        for (index, layer) in footprint.layers.iter().enumerate() {
+            let (attention, rest) = (targets[layer.stages.start], targets[layer.stages.end - 1]);
+            prop_assert_eq!(attention, targets[footprint.layers[layer.cache_owner].stages.start]);
+            prop_assert!(gpu_layers.is_none_or(|asked| (attention != Target::Cpu) == (index + asked >= footprint.layers.len())));
+            if layer.experts.is_some() && index < cpu_expert_layers {
+                prop_assert_eq!(rest, Target::Cpu);
+            } else if layer.experts.is_none() || gpu_layers.is_some() {
+                prop_assert_eq!(rest, attention);
+            }
+        }
+    }
+
+    #[test]
+    fn no_experts_are_on_a_better_device_than_anything_else(footprint in any_footprint(3), machine in any_machine()) {
+        let Some(placement) = place(&footprint, &machine, &REQUEST) else { return Ok(()) };
+        let rank = |&stage: &usize| match placement.targets[stage] { Target::Gpu(index) => index, Target::Cpu => 3 };
+        let (experts, others): (Vec<_>, Vec<_>) =
+            (1..=footprint.output_stage()).partition(|&stage| footprint.layers.iter().any(|layer| layer.experts == Some(stage)));
+        prop_assert!(experts.iter().map(rank).all(|experts| others.iter().map(rank).all(|other| other <= experts)));
     }
 }

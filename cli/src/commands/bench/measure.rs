@@ -91,7 +91,7 @@ pub fn run(name: String, file: Gguf, options: &Options, reason: &str, workload: 
     let (peak_device_bytes, peak_host_bytes) = (model.peak_gpu_bytes(), device::peak_resident_bytes());
     // The probe's memory must neither count as the model's nor compete with it.
     drop((timer, model));
-    let working: Vec<_> = plan.devices.iter().filter(|device| device.output || !device.layers.is_empty()).collect();
+    let working: Vec<_> = plan.devices.iter().filter(|device| device.computes()).collect();
     let gpu_of = |index| options.gpus.iter().find(|gpu| Some(gpu.info().index) == index);
     let only_gpu = if let [only] = working[..] { gpu_of(only.index) } else { None };
     let ceilings = only_gpu.filter(|_| !workload.bare).map(onecopy::ceilings).transpose()?;
@@ -99,7 +99,7 @@ pub fn run(name: String, file: Gguf, options: &Options, reason: &str, workload: 
     let mut kernels = kernels.into_iter();
     let devices = working.iter().map(|device| {
         let info = gpu_of(device.index).map(device::Gpu::info);
-        Device::new(device, info, info.and_then(|_| kernels.next()))
+        Device::new(device, loading::share(&plan, device), info, info.and_then(|_| kernels.next()))
     });
     Ok(Report {
         version: env!("CARGO_PKG_VERSION"),

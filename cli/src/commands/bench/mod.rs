@@ -18,7 +18,8 @@ use crate::loading::{self, ModelArgs};
 use crate::text::{note, print_json};
 
 /// Largest first.
-const SHAPES: [(&str, Shape); 3] = [("14b", Shape::QWEN_14B), ("8b", Shape::LLAMA_8B), ("1b", Shape::LLAMA_1B)];
+const SHAPES: [(&str, Shape); 4] =
+    [("35b-a3b", Shape::QWEN_35B_A3B), ("14b", Shape::QWEN_14B), ("8b", Shape::LLAMA_8B), ("1b", Shape::LLAMA_1B)];
 /// The shapes' own formats.
 const MIX: &str = "Q4_K_M";
 
@@ -27,7 +28,7 @@ const MIX: &str = "Q4_K_M";
 pub struct Args {
     /// A GGUF file, a name from `onecopy list` or a Hugging Face repository. With none, the weights are random
     model: Option<OsString>,
-    /// The size of the random model [default: the largest that fits the GPU]
+    /// The size of the random model [default: the largest dense one that fits the GPU]
     #[arg(long, conflicts_with = "model", ignore_case = true, value_parser = SHAPES.map(|(name, _)| name))]
     shape: Option<String>,
     /// The random model's format: Q4_K_M, or one type for every matrix, such as Q8_0 or F16 [default: Q4_K_M]
@@ -124,7 +125,8 @@ fn each_device(devices: &DeviceArgs) -> Result<Vec<Choice>> {
     Ok(choices)
 }
 
-/// The largest shape that is wholly on the GPU under each of `options`. A CPU gets the smallest, to be done soon.
+/// The largest dense shape that is wholly on the GPU under each of `options`: a mixture reads less than the 8B does.
+/// A CPU gets the smallest, to be done soon.
 fn largest_that_fits(quant: Quant, options: &[Options]) -> &'static (&'static str, Shape) {
     let fits = |shape: &Shape, options: &Options| {
         let plan = random_model(shape, quant).and_then(|file| onecopy::plan(file.header(), options));
@@ -132,7 +134,8 @@ fn largest_that_fits(quant: Quant, options: &[Options]) -> &'static (&'static st
             && plan.is_ok_and(|plan| plan.overflow.is_none())
     };
     let [.., smallest] = &SHAPES;
-    SHAPES.iter().find(|(_, shape)| options.iter().all(|options| fits(shape, options))).unwrap_or(smallest)
+    let mut dense = SHAPES.iter().filter(|(_, shape)| shape.experts == 0);
+    dense.find(|(_, shape)| options.iter().all(|options| fits(shape, options))).unwrap_or(smallest)
 }
 
 fn random_model(shape: &Shape, quant: Quant) -> onecopy::Result<Gguf> {

@@ -34,15 +34,21 @@ pub struct Device {
     pub kind: Option<DeviceKind>,
     pub driver: Option<String>,
     pub layers: usize,
+    /// The layers whose experts it runs.
+    pub expert_layers: usize,
+    /// Both in words.
+    #[serde(skip)]
+    pub share: String,
     pub matvec: Option<MatVecStyle>,
     pub matmul: Option<MatmulStyle>,
 }
 
 impl Device {
-    pub fn new(plan: &DevicePlan, info: Option<&DeviceInfo>, kernels: Option<KernelChoice>) -> Self {
+    pub fn new(plan: &DevicePlan, share: String, info: Option<&DeviceInfo>, kernels: Option<KernelChoice>) -> Self {
         let (matvec, matmul) = kernels.map(|kernels| (kernels.matvec, kernels.matmul)).unzip();
         let driver = info.map(|info| format!("{} {}", info.driver.name, info.driver.version));
-        Self { name: plan.name.clone(), kind: plan.kind, driver, layers: plan.layers.len(), matvec, matmul }
+        let (layers, expert_layers) = (plan.layers.len(), plan.experts.len());
+        Self { name: plan.name.clone(), kind: plan.kind, driver, layers, expert_layers, share, matvec, matmul }
     }
 }
 

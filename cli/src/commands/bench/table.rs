@@ -40,7 +40,7 @@ fn summary(reports: &[Report]) -> Vec<Row> {
     };
     row("Device", &|report| {
         let layers = |device: &Device| {
-            if report.devices.len() > 1 { format!(", {} layers", device.layers) } else { String::new() }
+            if report.devices.len() > 1 { format!(", {}", device.share) } else { String::new() }
         };
         joined(report, |device| Some(name(device) + &layers(device)))
     });

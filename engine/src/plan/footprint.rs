@@ -1,0 +1,112 @@
+//! What a model needs on each device, and which of its stages belong together.
+
+use std::ops::Range;
+
+use super::{Target, Usage};
+use crate::program::{CHECKPOINTS, StageBytes};
+
+/// The sizes come from the code that allocates.
+#[derive(Debug, Clone)]
+pub struct Footprint {
+    /// The input stage is before them and the output stage after.
+    pub layers: Vec<Layer>,
+    /// What one token reads of each stage's matrices.
+    pub token_bytes: Vec<u64>,
+    /// The input stage needs no weights of its own beside the output stage.
+    pub tied: bool,
+    /// The input stage reads tables that stay in the file, which only the CPU can do.
+    pub input_on_cpu: bool,
+    pub gpus: Vec<DeviceFootprint>,
+    pub cpu: DeviceFootprint,
+}
+
+#[derive(Debug, Clone)]
+pub struct Layer {
+    /// The first is its attention.
+    pub stages: Range<usize>,
+    /// The one of them that has experts.
+    pub experts: Option<usize>,
+    /// The layer whose cache it reads: itself, or an earlier one.
+    pub cache_owner: usize,
+}
+
+#[derive(Debug, Clone)]
+pub struct DeviceFootprint {
+    pub stages: Vec<StageBytes>,
+    /// Scratch that it needs if it has any stage.
+    pub fixed: u64,
+}
+
+/// The running total of some stages on one device.
+#[derive(Debug, Clone, Default)]
+pub struct Load {
+    weights: u64,
+    cache: u64,
+    scratch: Vec<u64>,
+    fixed: u64,
+}
+
+impl Load {
+    pub fn with(mut self, device: &DeviceFootprint, stages: impl IntoIterator<Item = usize>) -> Self {
+        for stage in stages.into_iter().map(|stage| &device.stages[stage]) {
+            (self.weights, self.cache, self.fixed) =
+                (self.weights + stage.weights, self.cache + stage.cache, device.fixed);
+            self.scratch.resize(self.scratch.len().max(stage.scratch.len()), 0);
+            self.scratch.iter_mut().zip(&stage.scratch).for_each(|(largest, &bytes)| *largest = bytes.max(*largest));
+        }
+        self
+    }
+
+    pub fn usage(&self) -> Usage {
+        Usage { weights: self.weights, cache: self.cache, scratch: self.scratch.iter().sum::<u64>() + self.fixed }
+    }
+}
+
+impl Footprint {
+    pub fn output_stage(&self) -> usize {
+        self.cpu.stages.len() - 1
+    }
+
+    pub fn usage(&self, target: Target, stages: &[usize]) -> Usage {
+        let device = self.on(target);
+        let mut usage = Load::default().with(device, stages.iter().copied()).usage();
+        if self.tied && stages.first() == Some(&0) && stages.last() == Some(&self.output_stage()) {
+            usage.weights -= device.stages[0].weights;
+        }
+        usage
+    }
+
+    /// Of every stage but the input, which can stay in the file.
+    pub fn whole_on(&self, target: Target) -> Usage {
+        Load::default().with(self.on(target), 1..=self.output_stage()).usage()
+    }
+
+    /// The RAM that one session's checkpoints can take, with each stage on its target.
+    pub fn checkpoint_bytes(&self, targets: impl IntoIterator<Item = Target>) -> u64 {
+        let each = (0..=self.output_stage()).zip(targets).map(|(stage, on)| self.on(on).stages[stage].checkpoint);
+        CHECKPOINTS as u64 * each.sum::<u64>()
+    }
+
+    pub fn has_experts(&self) -> bool {
+        self.layers.iter().any(|layer| layer.experts.is_some())
+    }
+
+    /// The shortest runs of layers that read no cache outside themselves, last first. Most are one layer.
+    pub fn runs(&self) -> Vec<Range<usize>> {
+        let (mut runs, mut run) = (Vec::new(), self.layers.len()..self.layers.len());
+        for (index, layer) in self.layers.iter().enumerate().rev() {
+            run.start = run.start.min(layer.cache_owner);
+            if run.start == index {
+                runs.push(std::mem::replace(&mut run, index..index));
+            }
+        }
+        runs
+    }
+
+    fn on(&self, target: Target) -> &DeviceFootprint {
+        match target {
+            Target::Gpu(gpu) => &self.gpus[gpu],
+            Target::Cpu => &self.cpu,
+        }
+    }
+}
