@@ -25,12 +25,12 @@ fn files_that_are_not_whole_models() {
 fn what_is_unsupported_is_named_before_anything_is_planned() {
     type Change = fn(&mut Draft);
     let cases: [(Change, &[&str]); 9] = [
-        (|draft| _ = draft.metadata.set("general.architecture", "mamba"), &["family", "mamba", "llama, qwen2"]),
-        (|draft| _ = draft.metadata.set("llama.expert_count", 8_u32), &["8 experts"]),
-        (|draft| _ = draft.metadata.set("llama.rope.scaling.type", "yarn"), &["yarn"]),
+        (|draft| _ = draft.metadata.set("general.architecture", "mamba"), &["family", "mamba", "llama, phi3"]),
+        (|draft| _ = draft.metadata.set("llama.expert_count", 8_u32), &["expert_used_count"]),
+        (|draft| _ = draft.metadata.set("llama.rope.scaling.type", "dynamic"), &["dynamic"]),
         (|draft| _ = draft.metadata.set("llama.attention.head_count", 0_u32), &["head_count is 0"]),
-        (|draft| _ = draft.metadata.set("llama.attention.head_count", u32::MAX), &["attn_q.weight", "shape"]),
-        (|draft| _ = draft.metadata.set("llama.block_count", u32::MAX), &["blk.2.attn_norm.weight"]),
+        (|draft| _ = draft.metadata.set("llama.attention.head_count", u32::MAX), &["head_count is 4294967295"]),
+        (|draft| _ = draft.metadata.set("llama.block_count", u32::MAX), &["block_count is 4294967295"]),
         (|draft| _ = draft.metadata.set("llama.block_count", 1_u32), &["variant", "blk.1."]),
         (|draft| draft.tensors[1].1 = vec![512, 128], &["attn_q.weight", "[512, 128]"]),
         (|draft| _ = draft.metadata.set("tokenizer.ggml.model", "gpt2").set("tokenizer.ggml.pre", "novel"), &["novel"]),

@@ -16,7 +16,7 @@ pub struct Draft {
 }
 
 impl Draft {
-    /// Two layers of seeded random weights, and a SentencePiece vocabulary of bytes.
+    /// Two layers of seeded random weights.
     pub fn new(family: &'static str, format: Format, richer_format: Format) -> Self {
         let mut shape = Shape::LLAMA_1B;
         (shape.family, shape.format, shape.richer_format, shape.tied) =
@@ -24,8 +24,14 @@ impl Draft {
         if family.ends_with("moe") {
             (shape.experts, shape.used_experts, shape.expert_hidden) = (4, 2, 256);
         }
-        (shape.layers, shape.width, shape.hidden, shape.vocabulary) = (2, 256, 512, VOCABULARY as u32);
-        (shape.heads, shape.kv_heads) = (4, 2);
+        (shape.layers, shape.width, shape.hidden, shape.heads, shape.kv_heads) = (2, 256, 512, 4, 2);
+        Self::of(&shape)
+    }
+
+    /// Seeded random weights, with a SentencePiece vocabulary of bytes in place of the shape's.
+    pub fn of(shape: &Shape) -> Self {
+        let mut shape = shape.clone();
+        shape.vocabulary = VOCABULARY as u32;
         let model = shape.build().unwrap();
         let tensor = |tensor: &onecopy_loader::gguf::Tensor| {
             let mut bytes = vec![0; tensor.bytes as usize];

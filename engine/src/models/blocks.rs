@@ -1,7 +1,8 @@
 //! The pieces that families share.
 
+use super::keys;
 use crate::Result;
-use crate::program::{Activation, Attention, Builder, Experts, Keys, Role, StageBuilder, Value};
+use crate::program::{Activation, Attention, Builder, Experts, Fusion, Keys, Role, StageBuilder, Value};
 
 pub fn input(model: &mut Builder<'_>, scale: f32) -> Result<()> {
     model.stage(Role::Input, |stage| stage.embed("token_embd", scale)).map(drop)
@@ -68,7 +69,9 @@ pub fn experts(stage: &mut StageBuilder<'_, '_>, x: Value, routed: Value, activa
     let width = stage.width(x);
     let scores = stage.linear(routed, "ffn_gate_inp", Some(count))?;
     let [gate, up] = if stage.has("ffn_gate_up_exps") {
-        stage.halves("ffn_gate_up_exps", width, count)?
+        stage.halves("ffn_gate_up_exps", width, count, Fusion::Stacked)?
+    } else if stage.has("ffn_pairs_exps") {
+        stage.halves("ffn_pairs_exps", width, count, Fusion::Alternating)?
     } else {
         let gate = stage.weights("ffn_gate_exps", width, None, count)?;
         let hidden = gate.matrix.rows / count;
@@ -85,6 +88,10 @@ pub fn pre_norm_decoder(
     epsilon: f32,
     attention: impl Fn(&mut StageBuilder<'_, '_>) -> Result<Attention>,
 ) -> Result<()> {
+    if keys::window(model)?.is_some() {
+        return Err(model.variant("a sliding window, and nothing says in which layers"));
+    }
+    let has_experts = model.optional_count("expert_count")?.is_some();
     input(model, 1.0)?;
     for layer in 0..model.layers()? {
         residual(model, Role::Attention { layer }, ("attn_norm", epsilon), |stage, x| {
@@ -92,7 +99,7 @@ pub fn pre_norm_decoder(
             self_attention(stage, x, attention)
         })?;
         residual(model, Role::FeedForward { layer }, ("ffn_norm", epsilon), |stage, x| {
-            if stage.has("ffn_gate_inp") {
+            if has_experts {
                 experts(stage, x, x, Activation::Silu)
             } else {
                 feed_forward(stage, x, "", Activation::Silu)

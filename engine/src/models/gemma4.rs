@@ -11,7 +11,10 @@ use crate::{Error, Result};
 pub fn build(model: &mut Builder<'_>) -> Result<()> {
     let (layers, epsilon) = (model.layers()?, keys::norm_epsilon(model)?);
     let global = Attention { scale: 1.0, value_norm: Some(epsilon), ..keys::attention(model, RopeLayout::HalfSplit)? };
-    let head_size = model.count("attention.key_length_swa")?;
+    if global.rope.factors.is_none() {
+        return Err(Error::InvalidModel("it has no \"rope_freqs.weight\" to say how much of a head rotates".into()));
+    }
+    let head_size = keys::head_size(model, "_swa")?;
     let dimensions = model.count_or("rope.dimension_count_swa", head_size)?;
     let rope = Rope::plain(RopeLayout::HalfSplit, dimensions, model.positive("rope.freq_base_swa", Some(10_000.0))?);
     let local = Attention { head_size, rope, window: Some(model.count("attention.sliding_window")?), ..global.clone() };
@@ -57,8 +60,6 @@ fn self_attention(
     let query = stage.linear(x, "attn_q", Some(heads * head_size))?;
     attention.query_norm = Some(stage.norm_weights("attn_q_norm", head_size, epsilon)?);
     let keys = if let Some(owner) = shared {
-        // Some checkpoints keep these, and never use them.
-        ["attn_k", "attn_v", "attn_k_norm"].into_iter().for_each(|name| stage.skip(name));
         Keys::Shared { stage: owner }
     } else {
         attention.key_norm = Some(stage.norm_weights("attn_k_norm", head_size, epsilon)?);

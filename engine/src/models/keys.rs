@@ -13,16 +13,26 @@ pub fn kv_heads(model: &Builder<'_>) -> Result<Vec<u32>> {
     given.map_or_else(|| Ok(vec![model.count("attention.head_count")? as u32; model.layers()?]), Ok)
 }
 
+/// `suffix` ends the keys' names.
+pub fn head_size(model: &Builder<'_>, suffix: &str) -> Result<usize> {
+    let share = model.width() / model.count("attention.head_count")?;
+    let size = model.count_or(&format!("attention.key_length{suffix}"), share)?;
+    if model.count_or(&format!("attention.value_length{suffix}"), size)? != size {
+        return Err(model.variant("keys and values of two sizes"));
+    }
+    Ok(size)
+}
+
+/// A window that is no shorter than the context hides nothing.
+pub fn window(model: &Builder<'_>) -> Result<Option<usize>> {
+    let context = model.positive::<u32>("context_length", None)? as usize;
+    Ok(model.optional_count("attention.sliding_window")?.filter(|&window| window < context))
+}
+
 /// Attention over the whole context, with the most key-value heads that any layer has.
 pub fn attention(model: &mut Builder<'_>, layout: RopeLayout) -> Result<Attention> {
-    if model.key("attention.causal")? == Some(false) {
-        return Err(model.variant("attention that is not causal"));
-    }
-    if model.optional_positive("attn_logit_softcapping")?.is_some() {
-        return Err(model.variant("a cap on attention scores"));
-    }
     let heads = model.count("attention.head_count")?;
-    let head_size = model.count_or("attention.key_length", model.width() / heads)?;
+    let head_size = head_size(model, "")?;
     Ok(Attention {
         heads,
         kv_heads: model.size("attention.head_count_kv", kv_heads(model)?.into_iter().max().unwrap_or(0))?,
@@ -48,9 +58,6 @@ fn rope(model: &mut Builder<'_>, layout: RopeLayout, head_size: usize) -> Result
         (Some("none"), _) | (None | Some("linear" | "yarn" | "longrope"), None) => {}
         (None | Some("linear"), Some(factor)) => rope.stretch = factor,
         (Some("yarn"), Some(factor)) => {
-            if model.optional_positive("rope.scaling.yarn_log_multiplier")?.is_some() {
-                return Err(model.variant("YaRN with a multiplier of its own"));
-            }
             let fast = model.positive("rope.scaling.yarn_beta_fast", Some(32.0))?;
             let slow = model.positive("rope.scaling.yarn_beta_slow", Some(1.0))?;
             rope.yarn = Some(Yarn { original, fast, slow });
@@ -58,6 +65,7 @@ fn rope(model: &mut Builder<'_>, layout: RopeLayout, head_size: usize) -> Result
         }
         (Some(other), _) => return Err(Error::Unsupported(format!("RoPE scaling {other:?}"))),
     }
+    // Not `yarn_attn_factor`, which converters copy from a setting that the references ignore.
     rope.magnitude *= model.positive("rope.scaling.attn_factor", Some(1.0))?;
     let mut factors = |name: &str| model.optional_vector(&format!("{name}.weight"), &[dimensions / 2]);
     rope.factors = factors("rope_freqs")?.or(factors("rope_factors_short")?);

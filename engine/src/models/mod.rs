@@ -1,6 +1,7 @@
 //! The model families: each is a function from a GGUF header to a [`Program`].
 
 mod blocks;
+mod dialect;
 mod gemma3;
 mod gemma4;
 mod gpt_oss;
@@ -10,13 +11,16 @@ mod phi3;
 mod qwen2;
 mod qwen3;
 mod qwen35;
+#[cfg(test)]
+mod tests;
+mod variants;
 
 use std::collections::BTreeMap;
 
 use onecopy_loader::gguf::Header;
 use onecopy_loader::quant::Format;
 
-use crate::program::{Builder, Program};
+use crate::program::{Builder, Contents, Program};
 use crate::{Error, Result};
 
 type Family = fn(&mut Builder<'_>) -> Result<()>;
@@ -36,15 +40,17 @@ const FAMILIES: &[(&str, Family)] = &[
 ];
 
 pub fn build(header: &Header) -> Result<Program> {
-    let name: &str = header.metadata().require("general.architecture")?;
+    let file = dialect::translate(header)?;
+    let name = if file.family == "gptoss" { "gpt-oss" } else { file.family };
     let family = FAMILIES.iter().find(|(known, _)| *known == name).map(|(_, family)| family);
     // All at once, so that nobody downloads a second file only to meet the next obstacle.
     let obstacles: Vec<_> =
-        family.is_none().then(|| unknown_family(name)).into_iter().chain(unknown_formats(header)).collect();
+        family.is_none().then(|| unknown_family(name)).into_iter().chain(unknown_formats(&file)).collect();
     let Some(family) = family.filter(|_| obstacles.is_empty()) else {
         return Err(Error::Unsupported(obstacles.join("; unsupported ")));
     };
-    let mut builder = Builder::new(header, name)?;
+    variants::refuse(&file)?;
+    let mut builder = Builder::new(&file)?;
     family(&mut builder)?;
     builder.finish()
 }
@@ -54,9 +60,9 @@ fn unknown_family(name: &str) -> String {
     format!("model family {name:?}: the supported ones are {}", known.join(", "))
 }
 
-fn unknown_formats(header: &Header) -> Option<String> {
+fn unknown_formats(file: &Contents<'_>) -> Option<String> {
     let mut examples = BTreeMap::new();
-    for tensor in header.tensors().iter().filter(|tensor| tensor.kind.format().is_none()) {
+    for tensor in file.tensors.values().filter(|tensor| tensor.kind.format().is_none()) {
         examples.entry(tensor.kind).or_insert(&tensor.name);
     }
     let found: Vec<_> = examples.iter().map(|(kind, name)| format!("{kind} (in {name:?})")).collect();

@@ -1,28 +1,22 @@
 //! Qwen3.5, dense or with experts: three layers of Gated DeltaNet to each one of gated attention.
 
 use super::{blocks, keys};
+use crate::Result;
 use crate::program::{Activation, Attention, Builder, DeltaNet, Keys, Role, RopeLayout, StageBuilder, TAPS, Value};
-use crate::{Error, Result};
 
 pub fn build(model: &mut Builder<'_>) -> Result<()> {
     // For text, the three sections of its RoPE all have the token's position, which makes it the ordinary one.
     let (attention, epsilon) = (keys::attention(model, RopeLayout::HalfSplit)?, keys::norm_epsilon(model)?);
-    let interval = model.count_or("full_attention_interval", 4)?;
-    // The last blocks may be for drafting several tokens at once.
-    let (blocks, drafts) = (model.layers()?, model.optional_count("nextn_predict_layers")?.unwrap_or(0));
-    if drafts >= blocks {
-        return Err(Error::InvalidModel(format!("{drafts} of its {blocks} layers are for drafting")));
-    }
-    let layer_of = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse().ok();
-    model.skip(|name| layer_of(name).is_some_and(|layer| (blocks - drafts..blocks).contains(&layer)));
-
     blocks::input(model, 1.0)?;
-    for layer in 0..blocks - drafts {
+    for layer in 0..model.layers()? {
         blocks::residual(model, Role::Attention { layer }, ("attn_norm", epsilon), |stage, x| {
-            if (layer + 1).is_multiple_of(interval) {
+            // Writers have three ways to say which layer is which, and the tensors cannot be misread.
+            if stage.has("attn_q") {
                 gated_attention(stage, x, &attention, epsilon)
-            } else {
+            } else if stage.has("ssm_conv1d") {
                 delta_net(stage, x, epsilon)
+            } else {
+                Err(stage.model.variant(format_args!("neither attention nor DeltaNet in layer {layer}")))
             }
         })?;
         blocks::residual(model, Role::FeedForward { layer }, ("post_attention_norm", epsilon), feed_forward)?;
@@ -60,7 +54,7 @@ fn delta_net(stage: &mut StageBuilder<'_, '_>, x: Value, epsilon: f32) -> Result
         key_heads,
         value_heads,
         size,
-        tiled: true,
+        tiled: stage.model.key("ssm.v_head_reordered")?.unwrap_or(true),
         taps: stage.vector("ssm_conv1d.weight", &[TAPS, channels])?,
         decay: stage.vector("ssm_a", &[value_heads])?,
         alpha_bias: stage.vector("ssm_dt.bias", &[value_heads])?,

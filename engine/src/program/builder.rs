@@ -1,9 +1,11 @@
 use std::collections::HashSet;
 
-use onecopy_loader::gguf::{FromValue, Header, Tensor};
+use onecopy_loader::gguf::{FromValue, Tensor};
 use onecopy_loader::quant::Format;
 
-use super::{MAX_TABLES, Matrix, Program, Role, Selection, Stage, StageBuilder, Table, Value, Vector, WIDTH_MULTIPLE};
+use super::{
+    Contents, MAX_TABLES, Matrix, Program, Role, Selection, Stage, StageBuilder, Table, Value, Vector, WIDTH_MULTIPLE,
+};
 use crate::{Error, Result};
 
 /// The most rows or columns in a matrix, and the largest size that a key may give. The largest published vocabulary has
@@ -14,8 +16,7 @@ const MAX_LAYERS: usize = 4096;
 
 /// Builds a [`Program`] from a header, checking every weight's name and shape. Kernels rely on these checks.
 pub struct Builder<'a> {
-    header: &'a Header,
-    family: &'a str,
+    file: &'a Contents<'a>,
     width: usize,
     pub(super) stages: Vec<Stage>,
     pub(super) tables: Vec<Table>,
@@ -23,9 +24,8 @@ pub struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(header: &'a Header, family: &'a str) -> Result<Self> {
-        let mut builder =
-            Self { header, family, width: 0, stages: Vec::new(), tables: Vec::new(), used: HashSet::new() };
+    pub fn new(file: &'a Contents<'a>) -> Result<Self> {
+        let mut builder = Self { file, width: 0, stages: Vec::new(), tables: Vec::new(), used: HashSet::new() };
         builder.width = builder.count("embedding_length")?;
         Ok(builder)
     }
@@ -44,7 +44,7 @@ impl<'a> Builder<'a> {
 
     /// The family's key `name`.
     pub fn key<T: FromValue<'a>>(&self, name: &str) -> Result<Option<T>> {
-        Ok(self.header.metadata().get(&self.key_name(name))?)
+        self.file.key(name)
     }
 
     /// A key that has one value, or one for each layer.
@@ -54,7 +54,7 @@ impl<'a> Builder<'a> {
             return Ok(self.key(name)?.map(|value| vec![value; layers]));
         };
         if values.len() < layers {
-            let (key, count) = (self.key_name(name), values.len());
+            let (key, count) = (self.file.key_name(name), values.len());
             return Err(Error::InvalidModel(format!("{key} has {count} values for {layers} layers")));
         }
         Ok(Some(values))
@@ -79,13 +79,13 @@ impl<'a> Builder<'a> {
     pub fn size(&self, name: &str, count: u32) -> Result<usize> {
         match count as usize {
             count @ 1..=MAX_DIMENSION => Ok(count),
-            _ => Err(Error::InvalidModel(format!("{} is {count}", self.key_name(name)))),
+            _ => Err(Error::InvalidModel(format!("{} is {count}", self.file.key_name(name)))),
         }
     }
 
     /// A finite number above zero, or `default` if the file has none.
     pub fn positive<T: FromValue<'a> + Into<f64> + Copy>(&self, name: &str, default: Option<T>) -> Result<T> {
-        let key = self.key_name(name);
+        let key = self.file.key_name(name);
         let value = self.key(name)?.or(default).ok_or_else(|| onecopy_loader::Error::MissingKey(key.clone()))?;
         match value.into() {
             number if number > 0.0 && number.is_finite() => Ok(value),
@@ -100,24 +100,11 @@ impl<'a> Builder<'a> {
 
     /// The refusal of a model that has `what`.
     pub fn variant(&self, what: impl std::fmt::Display) -> Error {
-        Error::Unsupported(format!("variant of {}: it has {what}", self.family))
-    }
-
-    fn key_name(&self, name: &str) -> String {
-        format!("{}.{name}", self.family)
+        self.file.variant(what)
     }
 
     pub fn has(&self, tensor: &str) -> bool {
-        self.header.tensor(tensor).is_some()
-    }
-
-    /// Lets the file have tensors that text does not need.
-    pub fn skip(&mut self, unneeded: impl Fn(&str) -> bool) {
-        self.used.extend(self.header.tensors().iter().map(|tensor| tensor.name.as_str()).filter(|name| unneeded(name)));
-    }
-
-    pub(super) fn skip_one(&mut self, name: &str) {
-        self.used.extend(self.header.tensor(name).map(|tensor| tensor.name.as_str()));
+        self.file.tensors.contains_key(tensor)
     }
 
     /// The matrices in tensor `name`, a stack of `count`, as one. With no `rows` given, the tensor's shape decides.
@@ -164,7 +151,7 @@ impl<'a> Builder<'a> {
     }
 
     fn take(&mut self, name: &str) -> Result<(&'a Tensor, Format)> {
-        let tensor = self.header.tensor(name).ok_or_else(|| Error::InvalidModel(format!("it has no {name:?}")))?;
+        let tensor = *self.file.tensors.get(name).ok_or_else(|| Error::InvalidModel(format!("it has no {name:?}")))?;
         self.used.insert(&tensor.name);
         Ok((tensor, tensor.kind.format().ok_or_else(|| Error::Unsupported(format!("tensor type {}", tensor.kind)))?))
     }
@@ -186,7 +173,7 @@ impl<'a> Builder<'a> {
 
     pub fn finish(self) -> Result<Program> {
         // A tensor that nothing reads means a variant of the family that would run, and run wrongly.
-        if let Some(spare) = self.header.tensors().iter().find(|tensor| !self.used.contains(tensor.name.as_str())) {
+        if let Some(spare) = self.file.tensors.values().find(|tensor| !self.used.contains(tensor.name.as_str())) {
             return Err(self.variant(format_args!("tensor {:?}", spare.name)));
         }
         let ends = [self.stages.first(), self.stages.last()].into_iter().flatten().filter_map(Stage::last_matrix);

@@ -1,6 +1,7 @@
 //! A model as plain data: stages of coarse ops over `[tokens, width]` values.
 
 mod builder;
+mod contents;
 mod op;
 mod rope;
 mod stage_builder;
@@ -8,12 +9,13 @@ mod step;
 mod weights;
 
 pub use builder::Builder;
+pub use contents::Contents;
 pub use op::{
     Activation, Attention, DeltaNet, Experts, Keys, MAX_DELTA_SIZE, MAX_EXPERTS, MAX_HEAD_SIZE, MAX_USED_EXPERTS, Op,
     TAPS,
 };
 pub use rope::{Rope, RopeLayout, Yarn};
-pub use stage_builder::StageBuilder;
+pub use stage_builder::{Fusion, StageBuilder};
 pub use step::{CacheType, Capacity, OUTPUT_ROWS, Sequence, StageBytes};
 pub use weights::{Linear, Matrix, Norm, Selection, Table, Vector};
 

@@ -10,15 +10,19 @@ pub struct StageBuilder<'b, 'a> {
     pub(super) stage: Stage,
 }
 
+/// How one tensor holds two matrices of one shape.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Fusion {
+    /// All of the first, then all of the second.
+    Stacked,
+    /// A row of each in turn.
+    Alternating,
+}
+
 /// Weights.
 impl StageBuilder<'_, '_> {
     pub fn has(&self, name: &str) -> bool {
         self.model.has(&self.full_name(&format!("{name}.weight")))
-    }
-
-    /// Lets the file have this tensor, which is not needed.
-    pub fn skip(&mut self, name: &str) {
-        self.model.skip_one(&self.full_name(&format!("{name}.weight")));
     }
 
     /// `name` is whole here, as in `ssm_dt.bias`.
@@ -43,13 +47,13 @@ impl StageBuilder<'_, '_> {
     }
 
     /// A gate and an up matrix that the file holds as one, or a stack of `count` such pairs.
-    pub fn halves(&mut self, name: &str, columns: usize, count: usize) -> Result<[Linear; 2]> {
+    pub fn halves(&mut self, name: &str, columns: usize, count: usize, fusion: Fusion) -> Result<[Linear; 2]> {
         let both = self.weights(name, columns, None, count)?;
         let rows = both.matrix.rows / count;
         if !rows.is_multiple_of(2) {
             return Err(Error::InvalidModel(format!("tensor {:?} has an odd number of rows", both.matrix.tensor.name)));
         }
-        Ok(both.split([rows / 2; 2]))
+        Ok(both.split([if fusion == Fusion::Stacked { rows / 2 } else { 1 }; 2]))
     }
 
     fn full_name(&self, name: &str) -> String {

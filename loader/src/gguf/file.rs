@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 
 use super::header::Keys;
 use super::shards::Split;
-use super::{Header, ShardName, Tensor};
+use super::{Header, ShardName, Tensor, TensorType};
+use crate::quant::Format;
 use crate::{Error, Result};
 
 /// An open model, in one GGUF file or in shards, whose tensors are all present.
@@ -84,6 +85,8 @@ impl Gguf {
     }
 
     /// Fills `into` with the bytes of `tensor` from `start` on. Any number of threads may read at once.
+    ///
+    /// MXFP4 in Ollama's first layout comes in the usual one, and so only in whole blocks.
     pub fn read(&self, tensor: &Tensor, start: u64, into: &mut [u8]) -> Result<()> {
         let refused = |why: &str| Error::Io {
             path: self.path.clone(),
@@ -92,6 +95,10 @@ impl Gguf {
         if start.saturating_add(into.len() as u64) > tensor.bytes {
             return Err(refused("a read passes the end of"));
         }
+        let (is_paired, block) = (tensor.kind == TensorType::PAIRED_MXFP4, Format::MXFP4.block_bytes());
+        if is_paired && !(start.is_multiple_of(block as u64) && into.len().is_multiple_of(block)) {
+            return Err(refused("a read cuts a block of"));
+        }
         match &self.data {
             Data::Files(parts) => {
                 let Part { path, file, .. } = parts.get(tensor.shard).ok_or_else(|| refused("no shard of it has"))?;
@@ -99,6 +106,9 @@ impl Gguf {
                 read_exact_at(file, into, tensor.offset + start).map_err(failed)?;
             }
             Data::Generated(generate) => generate(tensor, start, into),
+        }
+        if is_paired {
+            into.as_chunks_mut().0.iter_mut().for_each(unpair);
         }
         Ok(())
     }
@@ -111,6 +121,13 @@ impl Gguf {
             release(&part.file, tensor.offset + bytes.start..tensor.offset + bytes.end);
         }
     }
+}
+
+/// After the scale, byte `i` has weights `2i` and `2i + 1`, and is to have `i` and `i + 16`.
+fn unpair([_, weights @ ..]: &mut [u8; 17]) {
+    let paired = *weights;
+    let weight = |index: usize| paired[index / 2] >> (index % 2 * 4) & 15;
+    *weights = std::array::from_fn(|i| weight(i) | weight(i + 16) << 4);
 }
 
 fn open_whole(paths: &[PathBuf], keys: Keys) -> Result<(Vec<Part>, Header)> {

@@ -17,21 +17,28 @@ const MAX_VALUES: usize = 8 << 20;
 pub struct TensorType(pub u32);
 
 impl TensorType {
+    /// MXFP4 in Ollama's first gpt-oss files, with OpenAI's order of weights. No other GGUF file uses this number.
+    pub(super) const PAIRED_MXFP4: Self = Self(4);
+
     /// The format, if it is one that we decode.
     pub fn format(self) -> Option<Format> {
-        Format::ALL.iter().copied().find(|format| format.tensor_type() == self)
+        Format::ALL.iter().copied().find(|format| format.tensor_type() == self.as_read())
+    }
+
+    fn as_read(self) -> Self {
+        if self == Self::PAIRED_MXFP4 { Format::MXFP4.tensor_type() } else { self }
     }
 
     /// Weights and bytes in a block, or `None` for a type too new to know.
     fn block(self) -> Option<(u64, u64)> {
-        let known = GGUFTensorType::from_u32(self.0).ok()?;
+        let known = GGUFTensorType::from_u32(self.as_read().0).ok()?;
         Some((known.block_size() as u64, known.block_size_bytes()? as u64))
     }
 }
 
 impl fmt::Display for TensorType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match GGUFTensorType::from_u32(self.0) {
+        match GGUFTensorType::from_u32(self.as_read().0) {
             Ok(known) => f.pad(known.name()),
             Err(_) => f.pad(&format!("type {}", self.0)),
         }

@@ -1,0 +1,155 @@
+//! Tiny models of every family and kind. After a change here, run both recording scripts.
+
+use onecopy::Format::{self, F16, F32, MXFP4, Q5_0, Q8_0};
+use onecopy::Shape;
+use onecopy_loader::gguf::IntoValue;
+
+use crate::support::Draft;
+
+pub const ALL: &[&str] = &[
+    "llama-linear",
+    "llama-yarn",
+    "mixtral",
+    "qwen2",
+    "qwen3",
+    "qwen3-yarn",
+    "qwen3-betas",
+    "qwen3moe",
+    "phi3-short",
+    "phi3-long",
+    "phi3-window",
+    "gemma3",
+    "gemma3-1b",
+    "gemma3-27b",
+    "gemma4",
+    "gemma4-e",
+    "gemma4-moe",
+    "gemma4-2112-704",
+    "qwen35",
+    "qwen35-grouped",
+    "qwen35moe",
+    "gpt-oss",
+    "gpt-oss-2880",
+];
+
+const EPSILON: &str = "attention.layer_norm_rms_epsilon";
+
+pub fn draft(case: &str) -> Draft {
+    let shape = shape(case);
+    // So large that each norm shows whether it has it.
+    let draft = Draft::of(&shape).with(EPSILON, 0.02_f32).with("rope.freq_base", 50_000_f32);
+    let stretched = |draft: Draft, kind: &str| {
+        let draft = draft.with("rope.scaling.type", kind).with("rope.scaling.factor", 4_f32);
+        draft.with("rope.scaling.original_context_length", 512_u32)
+    };
+    match case {
+        "llama-linear" => stretched(draft, "linear"),
+        "llama-yarn" => stretched(draft, "yarn"),
+        // As in DeepSeek's distillation into Qwen3.
+        "qwen3-yarn" => stretched(draft, "yarn").with("rope.scaling.yarn_attn_factor", 0.878_f32),
+        "qwen3-betas" => stretched(draft, "yarn").with("rope.scaling.yarn_beta_fast", 8_f32),
+        "phi3-short" => phi3(draft, 4096),
+        "phi3-long" => phi3(draft, 32),
+        "phi3-window" => {
+            let draft = draft.without(|name| name.starts_with("rope_factors")).with("attention.sliding_window", 13_u32);
+            draft.with("rope.scaling.attn_factor", 1_f32)
+        }
+        "gemma3-1b" => draft.with("context_length", 32_768_u32).with("rope.scaling.factor", 1_f32),
+        // Ollama's files leave these two to be assumed.
+        "gemma3-27b" => draft.with(EPSILON, 1e-6_f32).with("rope.freq_base", 1e6_f32).scaled("attn_q_norm", 0.25),
+        "qwen35-grouped" => qwen35(draft, &shape).with("ssm.v_head_reordered", false),
+        "qwen35" | "qwen35moe" => qwen35(draft, &shape),
+        "gpt-oss-2880" => with_experts_in(draft, &shape, MXFP4),
+        _ if shape.family == "gemma4" => draft.with("rope.freq_base_swa", 2000_f32).scaled("output_norm", 10.0),
+        _ => draft,
+    }
+}
+
+fn shape(case: &str) -> Shape {
+    let mut shape = Shape::LLAMA_1B;
+    (shape.layers, shape.width, shape.hidden, shape.tied) = (2, 96, 160, true);
+    (shape.heads, shape.kv_heads, shape.head_size, shape.rope_dimensions) = (6, 2, 32, 32);
+    (shape.format, shape.richer_format, shape.window) = (F16, F16, 13);
+    if case.ends_with("moe") || ["mixtral", "gpt-oss"].contains(&case) {
+        (shape.experts, shape.used_experts, shape.expert_hidden) = (6, 2, 64);
+        shape.tied = case == "gemma4-moe";
+    }
+    let families = ["qwen35moe", "qwen35", "qwen3moe", "qwen3", "qwen2", "phi3", "gemma3", "gemma4", "gpt-oss"];
+    shape.family = families.into_iter().find(|family| case.starts_with(family)).unwrap_or("llama");
+    match shape.family {
+        "qwen2" | "phi3" => shape.width = shape.heads * shape.head_size,
+        "gemma3" => (shape.layers, shape.period) = (7, 6),
+        "gemma4" | "gpt-oss" => (shape.layers, shape.period) = (4, 2),
+        "qwen35" | "qwen35moe" => {
+            (shape.layers, shape.period, shape.head_size, shape.rope_dimensions) = (3, 3, 64, 16);
+            (shape.delta_key_heads, shape.delta_value_heads, shape.delta_size) = (2, 6, 32);
+        }
+        _ => {}
+    }
+    match case {
+        "mixtral" => shape.hidden = shape.expert_hidden,
+        "phi3-short" | "phi3-long" => shape.rope_dimensions = 24,
+        "gemma3-1b" => shape.layers = 26,
+        "gemma3-27b" => (shape.layers, shape.width, shape.hidden, shape.heads, shape.kv_heads) = (62, 64, 32, 32, 16),
+        // A third layer has two experts so nearly tied that the cache's rounding decides between them.
+        "gemma4-moe" => shape.layers = 2,
+        "gemma4-e" => (shape.layers, shape.shared_layers, shape.layer_input) = (6, 2, 32),
+        // Published widths that are no multiple of 256. Every expert is used, so rounding cannot change the choice.
+        "gemma4-2112-704" => {
+            (shape.layers, shape.width, shape.hidden, shape.format, shape.richer_format) = (2, 256, 2112, Q8_0, Q5_0);
+            (shape.experts, shape.used_experts, shape.expert_hidden) = (2, 2, 704);
+        }
+        "gpt-oss-2880" => {
+            (shape.layers, shape.width, shape.tied) = (2, 2880, false);
+            (shape.experts, shape.used_experts, shape.expert_hidden) = (2, 2, 96);
+        }
+        _ => {}
+    }
+    shape
+}
+
+/// The prompt is shorter than one `original` context and longer than the other.
+fn phi3(draft: Draft, original: u32) -> Draft {
+    let magnitude = 131_072_f64.log(original.into()).sqrt() as f32;
+    draft.with("rope.scaling.original_context_length", original).with("rope.scaling.attn_factor", magnitude)
+}
+
+fn qwen35(draft: Draft, shape: &Shape) -> Draft {
+    // The references use two other epsilons for the length of DeltaNet's queries and keys, which large taps hide.
+    let draft = draft.scaled("ssm_conv1d", 16.0).with("rope.dimension_sections", vec![3, 3, 2, 0]);
+    draft.with("expert_shared_feed_forward_length", shape.hidden)
+}
+
+fn with_experts_in(mut draft: Draft, shape: &Shape, format: Format) -> Draft {
+    let mut shape = shape.clone();
+    (shape.format, shape.richer_format) = (format, format);
+    let pairs = draft.tensors.iter_mut().zip(Draft::of(&shape).tensors);
+    pairs.filter(|(tensor, _)| tensor.0.ends_with("_exps.weight")).for_each(|(tensor, other)| *tensor = other);
+    draft
+}
+
+impl Draft {
+    pub fn family(&self) -> String {
+        self.metadata.require::<&str>("general.architecture").unwrap().to_owned()
+    }
+
+    /// Sets one of the family's keys.
+    pub fn with(mut self, key: &str, value: impl IntoValue) -> Self {
+        self.metadata.set(format!("{}.{key}", self.family()), value);
+        self
+    }
+
+    fn without(mut self, unwanted: impl Fn(&str) -> bool) -> Self {
+        self.tensors.retain(|tensor| !unwanted(&tensor.0));
+        self
+    }
+
+    /// Multiplies the `f32` tensors whose names have `part`.
+    fn scaled(mut self, part: &str, factor: f32) -> Self {
+        for (_, _, format, bytes) in self.tensors.iter_mut().filter(|tensor| tensor.0.contains(part)) {
+            assert_eq!(*format, F32);
+            bytes.as_chunks_mut().0.iter_mut().for_each(|x| *x = (f32::from_le_bytes(*x) * factor).to_le_bytes());
+        }
+        self
+    }
+}

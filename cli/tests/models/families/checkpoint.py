@@ -1,0 +1,224 @@
+"""Turns a GGUF file back into the configuration and the weights of a transformers model."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+import transformers
+
+Config = dict[str, Any]
+Weights = dict[str, np.ndarray]
+
+MODEL_TYPES = {
+    "qwen3moe": "qwen3_moe", "gemma3": "gemma3_text", "gemma4": "gemma4_text", "gpt-oss": "gpt_oss",
+    "qwen35": "qwen3_5_text", "qwen35moe": "qwen3_5_moe_text",
+}  # fmt: skip
+# Those in a layer are relative to it. A name is looked up whole, and then without `.weight` or `.bias`.
+NAMES = {
+    "token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head",
+    "per_layer_token_embd": "model.embed_tokens_per_layer", "per_layer_model_proj": "model.per_layer_model_projection",
+    "per_layer_proj_norm": "model.per_layer_projection_norm",
+    "attn_norm": "input_layernorm", "post_attention_norm": "post_attention_layernorm",
+    "ffn_norm": "post_attention_layernorm", "attn_q": "self_attn.q_proj", "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj", "attn_output": "self_attn.o_proj", "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm", "ffn_gate": "mlp.gate_proj", "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj", "ffn_gate_inp": "mlp.gate", "ffn_gate_up_exps.weight": "mlp.experts.gate_up_proj",
+    "ffn_down_exps.weight": "mlp.experts.down_proj",
+}  # fmt: skip
+GEMMA = {"ffn_norm": "pre_feedforward_layernorm", "post_ffw_norm": "post_feedforward_layernorm"}
+QWEN35 = {
+    "attn_qkv": "linear_attn.in_proj_qkv", "attn_gate": "linear_attn.in_proj_z", "ssm_alpha": "linear_attn.in_proj_a",
+    "ssm_beta": "linear_attn.in_proj_b", "ssm_conv1d": "linear_attn.conv1d", "ssm_dt.bias": "linear_attn.dt_bias",
+    "ssm_a": "linear_attn.A_log", "ssm_norm": "linear_attn.norm", "ssm_out": "linear_attn.out_proj",
+    "ffn_gate_shexp": "mlp.shared_expert.gate_proj", "ffn_up_shexp": "mlp.shared_expert.up_proj",
+    "ffn_down_shexp": "mlp.shared_expert.down_proj", "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+}  # fmt: skip
+OWN_NAMES = {
+    "phi3": {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
+    "gemma3": GEMMA,
+    "gemma4": GEMMA | {
+        "layer_output_scale.weight": "layer_scalar", "inp_gate": "per_layer_input_gate",
+        "proj": "per_layer_projection", "post_norm": "post_per_layer_input_norm", "ffn_gate_inp": "router.proj",
+        "ffn_gate_inp.scale": "router.scale", "ffn_down_exps.scale": "router.per_expert_scale",
+        "ffn_gate_up_exps.weight": "experts.gate_up_proj", "ffn_down_exps.weight": "experts.down_proj",
+        "pre_ffw_norm_2": "pre_feedforward_layernorm_2", "post_ffw_norm_1": "post_feedforward_layernorm_1",
+        "post_ffw_norm_2": "post_feedforward_layernorm_2",
+    },
+    "qwen35": QWEN35,
+    "qwen35moe": QWEN35,
+    "gpt-oss": {
+        "attn_sinks.weight": "self_attn.sinks", "ffn_gate_inp": "mlp.router",
+        "ffn_gate_up_exps.bias": "mlp.experts.gate_up_proj_bias", "ffn_down_exps.bias": "mlp.experts.down_proj_bias",
+    },
+}  # fmt: skip
+
+
+class File:
+    """A GGUF file. Its keys are without the family's prefix, and its tensors are `f32`, outermost side first."""
+
+    def __init__(self, path: Path) -> None:
+        reader = gguf.GGUFReader(path)
+        self.family: str = reader.fields["general.architecture"].contents()
+        own = {key: field for key, field in reader.fields.items() if key.startswith(f"{self.family}.")}
+        self.keys: Config = {key.partition(".")[2]: field.contents() for key, field in own.items()}
+        self.stored = {tensor.name: tensor for tensor in reader.tensors}
+        self.tensors: Weights = {
+            tensor.name: np.array(gguf.dequantize(tensor.data, tensor.tensor_type), np.float32)
+            for tensor in reader.tensors
+        }
+
+
+def layer_types(layers: int, period: int, other: str) -> list[str]:
+    return [other if (layer + 1) % period else "full_attention" for layer in range(layers)]
+
+
+def config_of(file: File) -> Config:
+    """In the spelling of the published checkpoints, which transformers and Ollama both read."""
+    family, keys, tensors = file.family, file.keys, file.tensors
+    layers, width, heads = keys["block_count"], keys["embedding_length"], keys["attention.head_count"]
+    head_size, base = keys["attention.key_length"], keys["rope.freq_base"]
+    original, window = keys.get("rope.scaling.original_context_length"), keys.get("attention.sliding_window")
+    count, used = keys.get("expert_count"), keys.get("expert_used_count")
+    config: Config = {
+        "model_type": MODEL_TYPES.get(family, family), "vocab_size": len(tensors["token_embd.weight"]),
+        "num_hidden_layers": layers, "hidden_size": width, "intermediate_size": keys["feed_forward_length"],
+        "num_attention_heads": heads, "num_key_value_heads": keys["attention.head_count_kv"], "head_dim": head_size,
+        "max_position_embeddings": keys["context_length"], "rms_norm_eps": keys["attention.layer_norm_rms_epsilon"],
+        "rope_theta": base, "tie_word_embeddings": "output.weight" not in tensors,
+        "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
+    }  # fmt: skip
+    if kind := keys.get("rope.scaling.type"):
+        config["rope_scaling"] = {"type": kind, "rope_type": kind, "factor": keys["rope.scaling.factor"]}
+    if kind == "yarn":
+        own = {"beta_fast": "rope.scaling.yarn_beta_fast", "attn_factor": "rope.scaling.yarn_attn_factor"}
+        config["rope_scaling"] |= {name: keys[key] for name, key in own.items() if key in keys}
+        config["rope_scaling"] |= {"original_max_position_embeddings": original}
+    if count:
+        config |= {"num_experts_per_tok": used}
+    if count and family in ("llama", "gpt-oss"):
+        config |= {"num_local_experts": count, "intermediate_size": keys["expert_feed_forward_length"]}
+    elif count:
+        config |= {"num_experts": count, "moe_intermediate_size": keys["expert_feed_forward_length"]}
+
+    if family == "llama" and count:
+        config |= {"model_type": "mixtral"}
+    elif family == "qwen3moe":
+        config |= {"norm_topk_prob": True}
+    elif family == "phi3":
+        config |= {"partial_rotary_factor": keys["rope.dimension_count"] / head_size, "sliding_window": window}
+        config |= {"original_max_position_embeddings": original}
+        if "rope_factors_long.weight" in tensors:
+            factors = {f"{kind}_factor": tensors[f"rope_factors_{kind}.weight"].tolist() for kind in ("short", "long")}
+            config["rope_scaling"] = {"type": "longrope"} | factors
+    elif family == "gemma3":
+        # The 27B's configuration has 168, which is its width over its heads.
+        config |= {"query_pre_attn_scalar": width // heads if layers == 62 else head_size}
+        config |= {"sliding_window": window, "sliding_window_pattern": keys.get("attention.sliding_window_pattern", 6)}
+    elif family == "gemma4":
+        sliding, kv_heads = keys["attention.sliding_window_pattern"], keys["attention.head_count_kv"]
+        rotated = float(np.mean(tensors["rope_freqs.weight"] == 1))
+        del config["rope_theta"]
+        config |= {
+            "layer_types": ["sliding_attention" if slides else "full_attention" for slides in sliding],
+            "sliding_window": window, "head_dim": keys["attention.key_length_swa"], "global_head_dim": head_size,
+            "num_key_value_heads": kv_heads[0], "num_global_key_value_heads": kv_heads[-1],
+            "attention_k_eq_v": f"blk.{sliding.index(False)}.attn_v.weight" not in tensors,
+            "num_kv_shared_layers": keys["attention.shared_kv_layers"],
+            "hidden_size_per_layer_input": keys["embedding_length_per_layer_input"],
+            "vocab_size_per_layer_input": config["vocab_size"], "enable_moe_block": bool(count), "top_k_experts": used,
+            "final_logit_softcapping": keys["final_logit_softcapping"],
+            "rope_parameters": {
+                "sliding_attention": {"rope_type": "default", "rope_theta": keys["rope.freq_base_swa"]},
+                "full_attention": {"rope_type": "proportional", "rope_theta": base, "partial_rotary_factor": rotated},
+            },
+        }  # fmt: skip
+    elif family.startswith("qwen35"):
+        del config["rope_theta"]
+        config |= {
+            "layer_types": layer_types(layers, keys["full_attention_interval"], "linear_attention"),
+            "full_attention_interval": keys["full_attention_interval"],
+            "linear_conv_kernel_dim": keys["ssm.conv_kernel"], "linear_key_head_dim": keys["ssm.state_size"],
+            "linear_value_head_dim": keys["ssm.state_size"], "linear_num_key_heads": keys["ssm.group_count"],
+            "linear_num_value_heads": keys["ssm.time_step_rank"],
+            "shared_expert_intermediate_size": keys["feed_forward_length"],
+            "rope_parameters": {
+                "rope_type": "default", "rope_theta": base, "mrope_interleaved": True,
+                "mrope_section": keys["rope.dimension_sections"][:3],
+                "partial_rotary_factor": keys["rope.dimension_count"] / head_size,
+            },
+        }  # fmt: skip
+    elif family == "gpt-oss":
+        config |= {"sliding_window": window, "experts_per_token": used, "initial_context_length": original}
+        # The published configuration has false. See docs/models.md.
+        config["rope_scaling"]["truncate"] = True
+    return config
+
+
+def alternate(gate: np.ndarray, up: np.ndarray) -> np.ndarray:
+    """Each expert's first gate row, its first up row, its second gate row, and so on."""
+    return np.stack([gate, up], 2).reshape(len(gate), -1, *gate.shape[2:])
+
+
+def in_groups(values: np.ndarray, keys: Config, axis: int = 0) -> np.ndarray:
+    """DeltaNet's value heads, from one for each key head in turn to all of one key head's together."""
+    if not keys.get("ssm.v_head_reordered", True):
+        return values
+    key_heads, values = keys["ssm.group_count"], np.moveaxis(values, axis, 0)
+    heads = values.reshape(keys["ssm.time_step_rank"] // key_heads, key_heads, -1)
+    return np.moveaxis(heads.swapaxes(0, 1).reshape(values.shape), 0, axis)
+
+
+def unconverted(file: File, name: str, values: np.ndarray) -> np.ndarray:
+    """Undoes what conversion did to the values of the tensor that has this `name` in its layer."""
+    family, keys = file.family, file.keys
+    if family == "llama" and name in ("attn_q.weight", "attn_k.weight"):
+        pairs = values.reshape(-1, keys["attention.key_length"] // 2, 2, values.shape[1])
+        return pairs.swapaxes(1, 2).reshape(values.shape)
+    if family == "gpt-oss" and name.endswith("_exps.weight"):
+        return values.swapaxes(1, 2)
+    if family in ("gemma3", "qwen35", "qwen35moe") and name.endswith("norm.weight") and name != "ssm_norm.weight":
+        return values - 1
+    if not family.startswith("qwen35"):
+        return values
+    if name in ("attn_qkv.weight", "ssm_conv1d.weight"):
+        start = len(values) - keys["ssm.inner_size"]
+        values = np.concatenate([values[:start], in_groups(values[start:], keys)])
+    elif name in ("attn_gate.weight", "ssm_alpha.weight", "ssm_beta.weight", "ssm_dt.bias", "ssm_a", "ssm_out.weight"):
+        values = in_groups(values, keys, axis=int(name == "ssm_out.weight"))
+    if name == "ssm_a":
+        return np.log(-values)
+    if name in ("ssm_conv1d.weight", "ffn_gate_inp_shexp.weight"):
+        return np.expand_dims(values, -2)
+    return values
+
+
+def weights_of(file: File) -> Weights:
+    tensors = {name: values for name, values in file.tensors.items() if not name.startswith("rope_")}
+    for name in [name for name in tensors if "ffn_gate_exps" in name]:
+        both = tensors.pop(name), tensors.pop(name.replace("gate", "up"))
+        fused = alternate(*both) if file.family == "gpt-oss" else np.concatenate(both, 1)
+        tensors[name.replace("gate", "gate_up")] = fused
+    names, weights = NAMES | OWN_NAMES.get(file.family, {}), {}
+    for whole, values in tensors.items():
+        name = re.sub(r"^blk\.\d+\.", "", whole)
+        layer = whole.removesuffix(name).replace("blk", "model.layers")
+        stem, _, end = name.rpartition(".")
+        weights[layer + (names.get(name) or f"{names[stem]}.{end}")] = unconverted(file, name, values)
+    return weights
+
+
+def model_of(file: File) -> transformers.PreTrainedModel:
+    config = transformers.AutoConfig.for_model(**config_of(file))
+    plain = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": torch.float32}
+    model = transformers.AutoModelForCausalLM.from_config(config, **plain)
+    weights = {name: torch.tensor(values.copy()) for name, values in weights_of(file).items()}
+    model.load_state_dict({"lm_head.weight": weights["model.embed_tokens.weight"]} | weights)
+    return model.eval()
+
+
+def last_logits(model: transformers.PreTrainedModel, tokens: list[int]) -> np.ndarray:
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0, -1].numpy()

@@ -1,0 +1,161 @@
+//! The families read files as llama.cpp writes them today. This respells what Ollama and older converters wrote, and
+//! leaves out the tensors that text does not need.
+
+use std::collections::btree_map::Entry;
+
+use onecopy_loader::gguf::Header;
+
+use crate::program::Contents;
+use crate::{Error, Result};
+
+/// How the names begin of the tensors for vision, audio, their projectors and drafting, which Ollama keeps in one file.
+const NOT_FOR_TEXT: &[&str] = &["v.", "a.", "mm.", "mtp.", "model.vision_tower."];
+
+/// Ollama's name for a number, and llama.cpp's.
+const KEYS: &[(&str, &str)] = &[
+    ("rope.global.freq_base", "rope.freq_base"),
+    ("rope.local.freq_base", "rope.freq_base_swa"),
+    ("rope.scaling.beta_fast", "rope.scaling.yarn_beta_fast"),
+    ("rope.scaling.beta_slow", "rope.scaling.yarn_beta_slow"),
+    ("rope.scaling.extrapolation_factor", "rope.scaling.yarn_ext_factor"),
+];
+
+pub fn translate(header: &Header) -> Result<Contents<'_>> {
+    let mut file = Contents::new(header)?;
+    file.tensors.retain(|name, _| !NOT_FOR_TEXT.iter().any(|start| name.starts_with(start)));
+    leave_out_draft_layers(&mut file)?;
+    match file.family {
+        "gemma3" => gemma3(&mut file)?,
+        "gemma4" => gemma4(&mut file)?,
+        "gpt-oss" | "gptoss" => gpt_oss(&mut file)?,
+        "llama" => llama(&mut file)?,
+        "phi3" => phi3(&mut file),
+        "qwen35" | "qwen35moe" => rename(&mut file, &[("ssm_dt", "ssm_dt.bias")]),
+        _ => {}
+    }
+    for (theirs, ours) in KEYS {
+        if let Some(value) = file.key(theirs)? {
+            assume(&mut file, ours, value)?;
+        }
+    }
+    Ok(file)
+}
+
+/// llama.cpp counts them as the last blocks.
+fn leave_out_draft_layers(file: &mut Contents<'_>) -> Result<()> {
+    let (Some(blocks), Some(drafts @ 1..)) = (file.key::<u32>("block_count")?, file.key("nextn_predict_layers")?)
+    else {
+        return Ok(());
+    };
+    if drafts >= blocks {
+        return Err(Error::InvalidModel(format!("{drafts} of its {blocks} layers are for drafting")));
+    }
+    file.set("block_count", blocks - drafts);
+    file.tensors.retain(|name, _| !in_layer(name).is_some_and(|(layer, _)| (blocks - drafts..blocks).contains(&layer)));
+    Ok(())
+}
+
+fn gemma3(file: &mut Contents<'_>) -> Result<()> {
+    const EPSILON: &str = "attention.layer_norm_rms_epsilon";
+    // Ollama writes no epsilon for the models with vision, and has its own name for the others' local base.
+    if file.key::<f32>(EPSILON)?.is_some() && file.key::<f32>("rope.local.freq_base")?.is_none() {
+        return Ok(());
+    }
+    assume(file, EPSILON, 1e-6)?;
+    assume(file, "rope.global.freq_base", 1e6)?;
+    let (layers, context) = (file.key::<u32>("block_count")?, file.key::<u32>("context_length")?);
+    // Google's models have a window. Others that are stored as Gemma 3 have none, and their keys are right.
+    if !file.key("attention.sliding_window")?.is_some_and(|window| window > 0 && Some(window) < context) {
+        return Ok(());
+    }
+    if layers == Some(26) {
+        // Its 1B has the cap of Gemma 2, and was trained with none.
+        file.set("final_logit_softcapping", 0_f32);
+    } else if matches!(layers, Some(34 | 48 | 62)) || context >= Some(131_072) {
+        // The 4B, 12B and 27B stretch their global layers, and no key says so.
+        assume(file, "rope.scaling.factor", 8.0)?;
+    }
+    Ok(())
+}
+
+fn gemma4(file: &mut Contents<'_>) -> Result<()> {
+    rename(file, &[("ffn_gate_inp.per_expert_scale", "ffn_down_exps.scale")]);
+    // Some checkpoints keep the key and value weights of the layers that read another's cache.
+    let count = |name| file.key::<u32>(name).map(Option::unwrap_or_default);
+    let first_sharing = count("block_count")?.saturating_sub(count("attention.shared_kv_layers")?);
+    let unused = |(layer, name): (u32, &str)| {
+        layer >= first_sharing && ["attn_k.weight", "attn_v.weight", "attn_k_norm.weight"].contains(&name)
+    };
+    file.tensors.retain(|name, _| !in_layer(name).is_some_and(unused));
+    Ok(())
+}
+
+fn gpt_oss(file: &mut Contents<'_>) -> Result<()> {
+    rename(
+        file,
+        &[
+            ("attn_out.weight", "attn_output.weight"),
+            ("attn_out.bias", "attn_output.bias"),
+            ("attn_sinks", "attn_sinks.weight"),
+            ("ffn_norm.weight", "post_attention_norm.weight"),
+        ],
+    );
+    if file.family == "gptoss" {
+        // In Ollama's first files, gate and up rows alternate as in OpenAI's. llama.cpp has no name for that.
+        rename(file, &[("ffn_gate_up_exps.weight", "ffn_pairs_exps.weight")]);
+        rename(file, &[("ffn_gate_up_exps.bias", "ffn_pairs_exps.bias")]);
+    }
+    if file.key::<&str>("rope.scaling.type")?.is_none() {
+        file.set("rope.scaling.type", "yarn");
+    }
+    // Ollama writes 0 where the checkpoint has this in transformers' spelling alone.
+    const ORIGINAL: &str = "rope.scaling.original_context_length";
+    if let (Some(0_u32), Some(context), Some(factor)) =
+        (file.key(ORIGINAL)?, file.key::<f32>("context_length")?, file.key::<f32>("rope.scaling.factor")?)
+    {
+        file.set(ORIGINAL, (context / factor) as u32);
+    }
+    Ok(())
+}
+
+fn llama(file: &mut Contents<'_>) -> Result<()> {
+    // Ollama says that width over heads rotates, even where a head has another size.
+    if let Some(head_size) = file.key::<u32>("attention.head_dim")? {
+        file.set("rope.dimension_count", head_size);
+    }
+    Ok(())
+}
+
+fn phi3(file: &mut Contents<'_>) {
+    // Ollama writes empty factors for a model with none, and says that whole heads rotate whatever the factors say.
+    file.tensors.retain(|name, tensor| !(name.starts_with("rope_factors_") && tensor.dims == [0]));
+    let pairs = file.tensors.get("rope_factors_short.weight").map(|factors| factors.dims[0]);
+    if let Some(dimensions) = pairs.and_then(|pairs| u32::try_from(pairs).ok()?.checked_mul(2)) {
+        file.set("rope.dimension_count", dimensions);
+    }
+}
+
+/// Sets a number that the file lacks.
+fn assume(file: &mut Contents<'_>, key: &str, value: f32) -> Result<()> {
+    let value = file.key(key)?.unwrap_or(value);
+    file.set(key, value);
+    Ok(())
+}
+
+/// In every layer. A tensor that is there under both names keeps the first, and is then refused as unknown.
+fn rename(file: &mut Contents<'_>, names: &[(&str, &str)]) {
+    for (name, tensor) in file.tensors.clone() {
+        let Some((layer, own)) = in_layer(&name) else { continue };
+        let Some((_, ours)) = names.iter().find(|(theirs, _)| *theirs == own) else { continue };
+        if let Entry::Vacant(entry) = file.tensors.entry(format!("blk.{layer}.{ours}")) {
+            entry.insert(tensor);
+            file.tensors.remove(&name);
+        }
+    }
+}
+
+/// A tensor's layer, and its name there.
+fn in_layer(name: &str) -> Option<(u32, &str)> {
+    let (layer, own) = name.strip_prefix("blk.")?.split_once('.')?;
+    Some((layer.parse().ok()?, own))
+}

@@ -1,0 +1,44 @@
+use std::collections::BTreeMap;
+
+use onecopy_loader::gguf::{FromValue, Header, IntoValue, Metadata, Tensor};
+
+use crate::{Error, Result};
+
+/// What a header says of its model. Unlike the header, it can be respelled.
+pub struct Contents<'a> {
+    /// The file's `general.architecture`, with which each key begins.
+    pub family: &'a str,
+    /// By the names that the family asks for. Each tensor keeps the file's name for it, which messages give.
+    pub tensors: BTreeMap<String, &'a Tensor>,
+    keys: Metadata,
+}
+
+impl<'a> Contents<'a> {
+    pub fn new(header: &'a Header) -> Result<Self> {
+        let family = header.metadata().require("general.architecture")?;
+        let mut keys = Metadata::default();
+        for (key, value) in header.metadata().entries().into_iter().filter(|(key, _)| key.starts_with(family)) {
+            keys.insert(key, value.clone());
+        }
+        let tensors = header.tensors().iter().map(|tensor| (tensor.name.clone(), tensor)).collect();
+        Ok(Self { family, tensors, keys })
+    }
+
+    /// The family's key `name`.
+    pub fn key<'k, T: FromValue<'k>>(&'k self, name: &str) -> Result<Option<T>> {
+        Ok(self.keys.get(&self.key_name(name))?)
+    }
+
+    pub fn set(&mut self, name: &str, value: impl IntoValue) {
+        self.keys.set(self.key_name(name), value);
+    }
+
+    pub fn key_name(&self, name: &str) -> String {
+        format!("{}.{name}", self.family)
+    }
+
+    /// The refusal of a model that has `what`.
+    pub fn variant(&self, what: impl std::fmt::Display) -> Error {
+        Error::Unsupported(format!("variant of {}: it has {what}", self.family))
+    }
+}
