@@ -123,6 +123,14 @@ fn llama(file: &mut Contents<'_>) -> Result<()> {
     if let Some(head_size) = file.key::<u32>("attention.head_dim")? {
         file.set("rope.dimension_count", head_size);
     }
+    // It gives Mixtral's up and down matrices each other's names, which shows in the length of their rows.
+    let width = file.key::<u32>("embedding_length")?.map(u64::from);
+    let reads_stream = |name: &str| file.tensors.get(name).map(|tensor| Some(tensor.dims[0]) == width);
+    if ["blk.0.ffn_up_exps.weight", "blk.0.ffn_down_exps.weight"].map(reads_stream) == [Some(false), Some(true)] {
+        for (theirs, ours) in [("up", "spare"), ("down", "up"), ("spare", "down")] {
+            rename(file, &[(&format!("ffn_{theirs}_exps.weight"), &format!("ffn_{ours}_exps.weight"))]);
+        }
+    }
     Ok(())
 }
 

@@ -34,6 +34,7 @@ QWEN35_EXTRAS = ["model.visual.blocks.0.attn.proj.weight", "mtp.fc.weight"]
 # Each model's architecture, and some of the tensors that its published checkpoint has beside those for text.
 CASES: dict[str, tuple[str, list[str]]] = {
     "llama-linear": ("LlamaForCausalLM", []),
+    "mixtral": ("MixtralForCausalLM", []),
     "qwen2": ("Qwen2ForCausalLM", []),
     "phi3-long": ("Phi3ForCausalLM", []),
     "phi3-window": ("Phi3ForCausalLM", []),
@@ -61,10 +62,22 @@ def with_openais_blocks(file: File, weights: Weights) -> Weights:
     return weights
 
 
+def with_mistrals_experts(weights: Weights) -> Weights:
+    """Mixtral's experts as they are published: each has a gate `w1`, a down matrix `w2` and an up matrix `w3`."""
+    weights = {name.replace("mlp.", "block_sparse_moe."): values for name, values in weights.items()}
+    for start in [name.removesuffix("down_proj") for name in weights if name.endswith("down_proj")]:
+        gate, up = np.split(weights.pop(f"{start}gate_up_proj"), 2, axis=1)
+        for number, stack in enumerate([gate, weights.pop(f"{start}down_proj"), up], 1):
+            weights |= {f"{start}{expert}.w{number}.weight": values for expert, values in enumerate(stack)}
+    return weights
+
+
 def write_checkpoint(file: File, architecture: str, extras: list[str], folder: Path) -> None:
     config, weights = checkpoint.config_of(file), checkpoint.weights_of(file)
     if file.family == "gpt-oss":
         weights = with_openais_blocks(file, weights)
+    if config["model_type"] == "mixtral":
+        weights = with_mistrals_experts(weights)
     if extras:
         config = {"text_config": config, "vision_config": {}}
         inside = "language_model.model." if file.family == "gemma3" else "model.language_model."
