@@ -116,6 +116,6 @@ pub struct Attention {
 impl Attention {
     /// The workgroup memory that it declares.
     pub fn shared_bytes(&self) -> u32 {
-        self.queries * self.heads.head_size * 4 + self.queries.div_ceil(4) * self.threads * 17
+        self.queries * self.heads.head_size * 4 + self.queries.div_ceil(4) * self.threads * 18
     }
 }

@@ -28,6 +28,7 @@ fn check(kernel: Kernel) -> u32 {
                 shared_bytes += module.types[variable.ty].inner.size(module.to_ctx());
                 continue;
             }
+            AddressSpace::Private => continue,
             AddressSpace::Uniform => Binding::Uniform,
             AddressSpace::Storage { access } if access.contains(StorageAccess::STORE) => Binding::Write,
             _ => Binding::Read,

@@ -14,7 +14,7 @@ use super::{DeviceKind, Features, Float, MatrixShape, PciAddress, SubgroupSizes,
 static INSTANCE: LazyLock<wgpu::Instance> = LazyLock::new(|| {
     // Without this flag wgpu hides WSL's driver and some releases of RADV.
     let mut flags = wgpu::InstanceFlags::ALLOW_UNDERLYING_NONCOMPLIANT_ADAPTER;
-    flags.set(wgpu::InstanceFlags::DEBUG | wgpu::InstanceFlags::VALIDATION, cfg!(debug_assertions));
+    flags.set(wgpu::InstanceFlags::VALIDATION, cfg!(debug_assertions));
     wgpu::Instance::new(wgpu::InstanceDescriptor {
         backends: wgpu::Backends::VULKAN,
         flags,
@@ -84,6 +84,14 @@ fn report(adapter: &wgpu::Adapter, order: &[vk::PhysicalDevice]) -> Option<Repor
         // SAFETY: the device is this instance's, both have Vulkan 1.1, and it supports each chained structure.
         unsafe { instance.get_physical_device_properties2(device, &mut chain) };
     }
+    // wgpu goes by the extension alone, which a driver may list with the feature off.
+    let mut matrices = vk::PhysicalDeviceCooperativeMatrixFeaturesKHR::default();
+    if version >= vk::API_VERSION_1_1 && has(khr::cooperative_matrix::NAME) {
+        let mut chain = vk::PhysicalDeviceFeatures2::default().push_next(&mut matrices);
+        // SAFETY: as above.
+        unsafe { instance.get_physical_device_features2(device, &mut chain) };
+    }
+    let int8_dot = dot.integer_dot_product4x8_bit_packed_signed_accelerated == vk::TRUE;
     // The chip's count includes units that were switched off at the factory, so it comes second.
     let amd_chip_units = (amd_chip.shader_engine_count)
         .saturating_mul(amd_chip.shader_arrays_per_engine_count)
@@ -106,7 +114,7 @@ fn report(adapter: &wgpu::Adapter, order: &[vk::PhysicalDevice]) -> Option<Repor
         uuid: Uuid::new(ids.device_uuid),
         luid: (ids.device_luid_valid == vk::TRUE).then_some(ids.device_luid),
         compute_units: unit_counts.into_iter().find(|&count| count > 0),
-        features: features(adapter, &info, dot.integer_dot_product4x8_bit_packed_signed_accelerated == vk::TRUE),
+        features: features(adapter, &info, int8_dot, matrices.cooperative_matrix == vk::TRUE),
         heaps: heaps(&hal, version),
         name: info.name,
         driver_name: info.driver,
@@ -114,7 +122,7 @@ fn report(adapter: &wgpu::Adapter, order: &[vk::PhysicalDevice]) -> Option<Repor
     })
 }
 
-fn features(adapter: &wgpu::Adapter, info: &wgpu::AdapterInfo, int8_dot: bool) -> Features {
+fn features(adapter: &wgpu::Adapter, info: &wgpu::AdapterInfo, int8_dot: bool, has_matrices: bool) -> Features {
     let float = |scalar| match scalar {
         wgpu::CooperativeScalarType::F16 => Some(Float::F16),
         wgpu::CooperativeScalarType::F32 => Some(Float::F32),
@@ -125,7 +133,7 @@ fn features(adapter: &wgpu::Adapter, info: &wgpu::AdapterInfo, int8_dot: bool) -
         Some(MatrixShape { m: product.m_size, n: product.n_size, k: product.k_size, input, accumulator })
     };
     let offered = adapter.features();
-    let matrices = match offered.contains(wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX) {
+    let matrices = match has_matrices && offered.contains(wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX) {
         true => adapter.cooperative_matrix_properties().into_iter().filter_map(shape).collect(),
         false => Vec::new(),
     };

@@ -55,8 +55,11 @@ impl Context {
             },
             ..Default::default()
         };
-        let (device, queue) = pollster::block_on(gpu.adapter.request_device(&descriptor))
-            .map_err(|error| Error::Device { device: gpu.info.name.clone(), cause: error.to_string() })?;
+        // wgpu panics if the driver refuses a feature that it had offered.
+        let opened = catch_unwind(AssertUnwindSafe(|| pollster::block_on(gpu.adapter.request_device(&descriptor))));
+        let failed = |cause| Error::Device { device: gpu.info.name.clone(), cause };
+        let opened = opened.map_err(|_| failed("its driver refused a feature that it offers; update it".into()))?;
+        let (device, queue) = opened.map_err(|error| failed(error.to_string()))?;
         let lost = Arc::new(AtomicBool::new(false));
         let flag = lost.clone();
         device.set_device_lost_callback(move |_, _| flag.store(true, Ordering::Relaxed));

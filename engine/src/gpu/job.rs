@@ -62,6 +62,7 @@ impl Place {
 }
 
 #[derive(Debug, Clone)]
+#[allow(clippy::large_enum_variant, reason = "a stage has a handful")]
 pub enum Job {
     Embed(Table),
     Project(Project),

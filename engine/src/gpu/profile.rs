@@ -85,7 +85,7 @@ impl Profile {
             tile_rows: info.features.subgroups.map_or(32, |sizes| sizes.max.next_power_of_two().clamp(8, 32) as usize),
             software: info.kind == DeviceKind::Software,
             fast_dot4: info.features.int8_dot,
-            cooperative: Cooperative::of(adapter),
+            cooperative: Cooperative::of(adapter).filter(|_| !info.features.matrices.is_empty()),
             coherent: adapter.features().contains(wgpu::Features::MEMORY_DECORATION_COHERENT),
             guarded: false,
         }

@@ -1,6 +1,8 @@
 //! A loaded model, and the sessions that share it.
 
 mod checkpoints;
+#[cfg(test)]
+mod family_tests;
 mod footprint;
 mod generation;
 mod load;
@@ -14,9 +16,9 @@ mod tests;
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-pub use generation::Generation;
 #[cfg(test)]
 pub(crate) use footprint::footprint;
+pub use generation::Generation;
 pub use load::{LoadEvent, plan, supports};
 pub use session::Session;
 

@@ -43,7 +43,7 @@ pub(super) fn assert_close(got: &[f32], expected: &[f32]) {
     assert!(got.len() == expected.len() && error < 2e-3, "error {error}");
 }
 
-fn all_logits(model: &Model, tokens: &[u32], at_once: usize) -> Vec<f32> {
+pub(super) fn all_logits(model: &Model, tokens: &[u32], at_once: usize) -> Vec<f32> {
     let (mut session, mut all) = (model.session().unwrap(), Vec::new());
     for step in tokens.chunks(at_once) {
         session.logits_from(step, 0, |logits| all.extend_from_slice(logits)).unwrap();

@@ -14,7 +14,7 @@ const QUERIES = {{ queries }}u;
 // Four queries' scores make one vector.
 const BUNDLES = {{ bundles }}u;
 const POSITION_LANES = THREADS / HEAD_QUADS;
-const FOLD = 16u;
+const FOLD = 8u;
 const FOLDS = THREADS / FOLD;
 const MASKED = -1e38;
 
@@ -164,9 +164,11 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         // Positions past the end have no mass, but their stale values could be NaN, so the last is read instead.
         #set unroll = 4
         if position_lane < POSITION_LANES {
-            for (var i = position_lane; i < min(THREADS, end - tile); i += {{ unroll }}u * POSITION_LANES) {
+            // Counted in positions, which keeps compilers from unrolling it further.
+            for (var at = tile + position_lane; at < min(tile + THREADS, end); at += {{ unroll }}u * POSITION_LANES) {
+                let i = at - tile;
                 #for u in range(unroll)
-                let value_{{ u }} = read_value(head, min(tile + i + {{ u }}u * POSITION_LANES, end - 1u), quad);
+                let value_{{ u }} = read_value(head, min(at + {{ u }}u * POSITION_LANES, end - 1u), quad);
                 #endfor
                 #for u in range(unroll)
                 if THREADS % ({{ unroll }}u * POSITION_LANES) == 0u || i + {{ u }}u * POSITION_LANES < THREADS {
@@ -185,18 +187,28 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
 
     let totals = total(masses, local);
     // Adds up the position lanes, one query of each bundle at a time.
-    #for c in range([4, queries] | min)
-    #for q in range(c, queries, 4)
-    shared_tile[{{ q // 4 }}u * THREADS + local] = mixed[{{ q }}];
-    #endfor
-    workgroupBarrier();
-    #for q in range(c, queries, 4)
-    if local < HEAD_QUADS && first_query + {{ q }}u <= last_query {
-        write(first_query + {{ q }}u, head, group.z, split.count, local, {{ q // 4 }}u, peaks[{{ q // 4 }}][{{ c }}], totals[{{ q // 4 }}][{{ c }}]);
+    for (var c = 0u; c < min(4u, QUERIES); c++) {
+        #for b in range(bundles)
+        var mine_{{ b }} = mixed[{{ 4 * b }}];
+        #for q in range(4 * b + 1, [4 * b + 4, queries] | min)
+        mine_{{ b }} = select(mine_{{ b }}, mixed[{{ q }}], c == {{ q % 4 }}u);
+        #endfor
+        shared_tile[{{ b }}u * THREADS + local] = mine_{{ b }};
+        #endfor
+        workgroupBarrier();
+        #for b in range(bundles)
+        if local < HEAD_QUADS && first_query + {{ 4 * b }}u + c <= last_query {
+            write(first_query + {{ 4 * b }}u + c, head, group.z, split.count, local, {{ b }}u, component(peaks[{{ b }}], c), component(totals[{{ b }}], c));
+        }
+        #endfor
+        workgroupBarrier();
     }
-    #endfor
-    workgroupBarrier();
-    #endfor
+}
+
+// Selected rather than indexed, since some compilers move an indexed vector to memory.
+fn component(values: vec4<f32>, index: u32) -> f32 {
+    let pair = select(values.xy, values.zw, index >= 2u);
+    return select(pair.x, pair.y, index % 2u == 1u);
 }
 
 fn write(query: u32, kv_head: u32, split: u32, count: u32, quad: u32, bundle: u32, peak: f32, mass: f32) {
