@@ -5,7 +5,6 @@ use onecopy_loader::quant::Format;
 use super::Shape;
 
 /// Every family, and Gemma 4's two further kinds.
-#[cfg(test)]
 pub(crate) const KINDS: &[&str] = &[
     "llama",
     "qwen2",
@@ -43,7 +42,6 @@ impl Shape {
     }
 
     /// An awkward model of one of `KINDS` in Q8_0, with as few layers as show each kind of layer that it has.
-    #[cfg(test)]
     pub(crate) fn small(kind: &str) -> Self {
         let family = KINDS.iter().find(|known| **known == kind).expect("it is one of KINDS");
         let plain = Self { family, ..Self::awkward(Format::Q8_0, Format::Q8_0) };
