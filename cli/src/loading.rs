@@ -228,9 +228,10 @@ fn summary(plan: &Plan, options: &Options, reason: &str) -> String {
         }
     };
     let total = plan.devices.iter().map(|device| device.bytes.total()).sum();
-    let checkpoints = match plan.pools.iter().map(|pool| pool.checkpoints).sum() {
+    let checkpoints = match plan.pools.iter().map(|pool| pool.checkpoints).sum::<u64>() {
+        _ if plan.checkpoints == Some(0) => " and no RAM left for checkpoints, so a chat may be read again".into(),
         0 => String::new(),
-        bytes => format!(" and up to {} for checkpoints", mib(bytes)),
+        bytes => format!(" and up to {} for checkpoints", mib(bytes.next_multiple_of(1 << 20))),
     };
     let limit = limit(plan, options).map(|limit| format!("; {limit}")).unwrap_or_default();
     format!("{place}; {}{checkpoints}, context {}{}{limit}", mib(total), plan.context, context_reason(plan))

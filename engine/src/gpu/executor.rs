@@ -54,7 +54,7 @@ pub struct Executor {
     sections: HashMap<Section, Vec<Dispatch>>,
     spare_frames: Vec<Frame>,
     pub(super) capacity: Capacity,
-    width: usize,
+    pub(super) width: usize,
     pub(super) vocabulary: usize,
     pub(super) output_stage: usize,
     pub(super) context: Arc<Context>,

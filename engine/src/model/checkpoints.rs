@@ -5,7 +5,7 @@
 
 use std::ops::RangeInclusive;
 
-use crate::program::{CHECKPOINTS, Capacity, Op, Program};
+use crate::program::{Capacity, Op, Program};
 
 /// What limits a model's rewinding.
 #[derive(Debug, Clone, Copy, Default)]
@@ -34,20 +34,25 @@ pub struct Checkpoints<Saved> {
     reach: Reach,
     /// The shortest length that the rings serve.
     floor: usize,
-    /// A length to keep within reach. Nothing is copied until a step would put it out of reach.
-    wanted: Option<usize>,
+    /// The most lengths to want, and the most copies to keep.
+    most: usize,
+    /// Lengths to keep within reach. Nothing is copied until a step would put one out of reach.
+    wanted: Vec<usize>,
     /// Oldest first, each with the lengths that it serves.
     saved: Vec<(RangeInclusive<usize>, Saved)>,
 }
 
 impl<Saved> Checkpoints<Saved> {
-    pub fn new(reach: Reach) -> Self {
-        Self { reach, floor: 0, wanted: None, saved: Vec::new() }
+    pub fn new(reach: Reach, most: usize) -> Self {
+        Self { reach, floor: 0, most, wanted: Vec::new(), saved: Vec::new() }
     }
 
     /// With recurrent state, `len` must be the session's length. Otherwise it may lie within the next step.
     pub fn want(&mut self, len: usize) {
-        self.wanted = Some(len).filter(|&len| len > 0 && !self.saved.iter().any(|(serves, _)| serves.contains(&len)));
+        if len > 0 && !self.wanted.contains(&len) && !self.saved.iter().any(|(serves, _)| serves.contains(&len)) {
+            self.wanted.push(len);
+            self.wanted.drain(..self.wanted.len().saturating_sub(self.most));
+        }
     }
 
     /// To be called before a step of `tokens` on a session of `len`. It calls `save` if this is the last chance.
@@ -58,12 +63,12 @@ impl<Saved> Checkpoints<Saved> {
         save: impl FnOnce() -> Result<Saved, E>,
     ) -> Result<(), E> {
         let floor = self.floor.max(self.reach.floor_after(len + tokens));
-        if self.wanted.is_some_and(|wanted| wanted <= len && (self.reach.recurrent || wanted < floor)) {
-            if self.saved.len() == CHECKPOINTS {
+        if self.wanted.iter().any(|&wanted| wanted <= len && (self.reach.recurrent || wanted < floor)) {
+            if self.saved.len() == self.most {
                 self.saved.remove(0);
             }
             self.saved.push((self.live(len), save()?));
-            self.wanted = None;
+            self.wanted.retain(|&wanted| wanted > len);
         }
         self.floor = floor;
         Ok(())
@@ -78,7 +83,7 @@ impl<Saved> Checkpoints<Saved> {
     /// Goes back from `len` to a `target` that [`Self::nearest`] gave, and returns what must be restored, if anything.
     pub fn go_back(&mut self, len: usize, target: usize) -> Option<&Saved> {
         let is_live = self.live(len).contains(&target);
-        self.wanted = self.wanted.filter(|&wanted| wanted <= target && is_live);
+        self.wanted.retain(|&wanted| wanted <= target && is_live);
         self.saved.retain_mut(|(serves, _)| {
             *serves = *serves.start()..=target.min(*serves.end());
             target > 0 && !serves.is_empty()
@@ -114,6 +119,19 @@ mod tests {
         recurrent: Vec<u32>,
     }
 
+    #[test]
+    fn one_copy_serves_every_length_that_was_wanted_and_none_is_made_early() {
+        for (most, expected) in [(3, (1, [6, 8])), (0, (0, [0, 0]))] {
+            let mut past =
+                Checkpoints::new(Reach { ring: Some(WINDOW + BATCH), slack: BATCH + 1, recurrent: false }, most);
+            for len in 0..30 {
+                [6, 8].contains(&len).then(|| past.want(len));
+                past.before_step(len, 1, || if len == 6 + BATCH + 1 { Ok(()) } else { Err(len) }).unwrap();
+            }
+            assert_eq!((past.saved.len(), [6, 8].map(|len| past.nearest(30, len))), expected);
+        }
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
@@ -122,7 +140,7 @@ mod tests {
             recurrent: bool,
             acts in prop::collection::vec((0..8, 1..=BATCH, 0..24_usize), 0..80),
         ) {
-            let mut past = Checkpoints::new(Reach { ring: Some(WINDOW + BATCH), slack: BATCH + 1, recurrent });
+            let mut past = Checkpoints::new(Reach { ring: Some(WINDOW + BATCH), slack: BATCH + 1, recurrent }, 3);
             let (mut tokens, mut state, mut next, mut last_wanted) = (Vec::<u32>::new(), State::default(), 0, 0);
             for (act, count, back) in acts {
                 let len = tokens.len();
@@ -151,7 +169,7 @@ mod tests {
                 prop_assert!(window.all(|(position, &token)| state.ring[position % (WINDOW + BATCH)] == token));
                 prop_assert!(!recurrent || state.recurrent == tokens);
                 prop_assert_eq!(past.nearest(tokens.len(), last_wanted), last_wanted);
-                prop_assert!(past.saved.len() <= CHECKPOINTS);
+                prop_assert!(past.saved.len() <= 3);
             }
         }
     }

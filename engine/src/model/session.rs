@@ -23,7 +23,8 @@ pub struct Session {
 impl Model {
     /// A new, empty session. The plan has room for one; each further one allocates another cache.
     pub fn session(&self) -> Result<Session> {
-        let (caches, checkpoints) = (Some(self.runner().new_caches()?), Checkpoints::new(self.0.reach));
+        let caches = Some(self.runner().new_caches()?);
+        let checkpoints = Checkpoints::new(self.0.reach, self.plan().checkpoints.unwrap_or(0));
         Ok(Session { model: self.clone(), caches, tokens: Vec::new(), bank: 0, checkpoints })
     }
 
@@ -91,7 +92,7 @@ impl Session {
         self.checkpoints.nearest(self.tokens.len(), len)
     }
 
-    /// Makes its present length one that it can be rewound to. It keeps the last three that needed a copy of its state.
+    /// Makes its present length one that it can be rewound to. It keeps the last few: see [`crate::Plan::checkpoints`].
     /// [`Self::generate`] does this near the end of each prompt.
     pub fn checkpoint(&mut self) {
         self.checkpoints.want(self.tokens.len());

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Target, Usage};
-use crate::program::{CHECKPOINTS, StageBytes};
+use crate::program::StageBytes;
 
 /// The sizes come from the code that allocates.
 #[derive(Debug, Clone)]
@@ -81,10 +81,9 @@ impl Footprint {
         Load::default().with(self.on(target), 1..=self.output_stage()).usage()
     }
 
-    /// The RAM that one session's checkpoints can take, with each stage on its target.
-    pub fn checkpoint_bytes(&self, targets: impl IntoIterator<Item = Target>) -> u64 {
-        let each = (0..=self.output_stage()).zip(targets).map(|(stage, on)| self.on(on).stages[stage].checkpoint);
-        CHECKPOINTS as u64 * each.sum::<u64>()
+    /// The RAM that one checkpoint takes, with each stage on its target.
+    pub fn checkpoint_bytes(&self, targets: &[Target]) -> u64 {
+        targets.iter().enumerate().map(|(stage, &target)| self.on(target).stages[stage].checkpoint).sum()
     }
 
     pub fn has_experts(&self) -> bool {

@@ -102,16 +102,13 @@ fn overflow(
 ) -> Result<Option<Overflow>> {
     const STEP: usize = 256;
     let Some(gpu) = machine.gpus.first() else { return Ok(None) };
-    let room_on = |footprint: &Footprint, index: usize| {
-        let checkpoints = footprint.checkpoint_bytes(std::iter::repeat(Target::Gpu(index)));
-        machine.gpus[index].room(machine.ram.saturating_sub(checkpoints))
+    let holds = |footprint: &Footprint, index: usize| {
+        footprint.whole_on(Target::Gpu(index)).total() <= machine.gpus[index].room(machine.ram)
     };
-    let holds =
-        |footprint: &Footprint, index| footprint.whole_on(Target::Gpu(index)).total() <= room_on(footprint, index);
     if holds(footprint, 0) {
         return Ok(None);
     }
-    let (needs, room) = (footprint.whole_on(Target::Gpu(0)), room_on(footprint, 0));
+    let (needs, room) = (footprint.whole_on(Target::Gpu(0)), gpu.room(machine.ram));
     let fits = |capacity| sizer(capacity).map(|footprint| holds(&footprint, 0));
     // The longest multiple of STEP that fits is in `steps`, or there is none.
     let mut steps = 0..if needs.weights < room { capacity.context.div_ceil(STEP) } else { 1 };

@@ -42,7 +42,7 @@ impl Placement {
 /// Stages that go to one device together.
 struct Piece {
     stages: Vec<usize>,
-    /// It is a layer's experts and nothing else.
+    /// It is just the stage that has a layer's experts.
     experts: bool,
 }
 
@@ -129,7 +129,7 @@ fn fits(footprint: &Footprint, machine: &Machine, targets: &[Target]) -> bool {
         let stages: Vec<_> = (0..targets.len()).filter(|&stage| targets[stage] == target).collect();
         footprint.usage(target, &stages).total()
     };
-    let mut ram = total(Target::Cpu) + footprint.checkpoint_bytes(targets.iter().copied());
+    let mut ram = total(Target::Cpu);
     for (index, gpu) in machine.gpus.iter().enumerate() {
         let shared = total(Target::Gpu(index)).saturating_sub(gpu.dedicated);
         if shared > gpu.shared {

@@ -43,16 +43,12 @@ pub fn does_not_fit(footprint: &Footprint, machine: &Machine, context: usize, re
         ));
     }
     let needs = footprint.whole_on(Target::Cpu);
-    let checkpoints = match footprint.checkpoint_bytes(std::iter::repeat(Target::Cpu)) >> 20 {
-        0 => String::new(),
-        mib => format!(" and {mib} MiB of RAM for checkpoints"),
-    };
     let own = match machine.gpus.iter().map(|gpu| gpu.dedicated >> 20).sum::<u64>() {
         0 => String::new(),
         mib => format!(" and {mib} MiB of GPUs' own memory"),
     };
     Error::DoesNotFit(format!(
-        "the model does not fit: at a context of {context} it needs {} MiB ({} for its cache){checkpoints}, and there \
+        "the model does not fit: at a context of {context} it needs {} MiB ({} for its cache), and there \
          are {} MiB of RAM{own} to use; close other programs, or use a shorter context, a q8_0 cache or a smaller file",
         needs.total() >> 20,
         needs.cache >> 20,

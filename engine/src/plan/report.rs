@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::{Footprint, Layer, Machine, Placement, Target};
 use crate::device::DeviceKind;
-use crate::program::{CacheType, Capacity};
+use crate::program::{CHECKPOINTS, CacheType, Capacity};
 
 /// Where a model runs and what it takes, for one session.
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -23,6 +23,9 @@ pub struct Plan {
     pub batch: usize,
     /// How keys and values are stored.
     pub cache_type: CacheType,
+    /// How many copies of its sliding windows and recurrent state a session may keep: three, or as many as there is RAM
+    /// left for. None if the model has no such state.
+    pub checkpoints: Option<usize>,
     /// In the model.
     pub layers: usize,
     /// Those that have any part of the model: the GPUs, best first, then the CPU.
@@ -186,8 +189,7 @@ impl Plan {
         overflow: Option<Overflow>,
     ) -> Self {
         let (mut devices, mut pools, mut in_ram) = (Vec::new(), Vec::new(), Usage::default());
-        let checkpoints = footprint.checkpoint_bytes(placement.targets.iter().copied());
-        let ram = machine.ram - checkpoints;
+        let ram = machine.ram;
         let gpus = machine.gpus.iter().enumerate().map(|(index, gpu)| (Target::Gpu(index), Some(gpu)));
         for (target, gpu) in gpus.chain([(Target::Cpu, None)]) {
             let stages = placement.stages_on(target);
@@ -223,10 +225,26 @@ impl Plan {
                 in_ram: shared.total(),
             });
         }
-        pools.push(Pool { name: "system RAM".into(), bytes: in_ram, checkpoints, free: ram - in_ram.total() });
+        // They only save time, so they get what is left.
+        let (each, left) = (footprint.checkpoint_bytes(&placement.targets), ram - in_ram.total());
+        let checkpoints = left.checked_div(each).map(|room| room.min(CHECKPOINTS as u64) as usize);
+        let taken = checkpoints.unwrap_or(0) as u64 * each;
+        pools.push(Pool { name: "system RAM".into(), bytes: in_ram, checkpoints: taken, free: left - taken });
         let Capacity { context, batch, cache_type } = capacity;
         let layers = footprint.layers.len();
-        Self { context, context_choice, model_context, batch, cache_type, layers, devices, pools, overflow, placement }
+        Self {
+            context,
+            context_choice,
+            model_context,
+            batch,
+            cache_type,
+            checkpoints,
+            layers,
+            devices,
+            pools,
+            overflow,
+            placement,
+        }
     }
 
     pub(crate) fn capacity(&self) -> Capacity {

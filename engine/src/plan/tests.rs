@@ -208,8 +208,8 @@ fn checkpoints_are_counted_in_ram_wherever_the_layers_are() {
         // Less the headroom and the program's own.
         assert_eq!(ram.bytes.total() + ram.checkpoints + ram.free, (30_000 - 480 - 128) * MIB);
     }
-    let error = plan_on(&Shape::QWEN_35B_A3B, &[card(23_900)], 480 + 128 + 180, AT_4096).unwrap_err().to_string();
-    assert!(error.contains("188 MiB of RAM for checkpoints"), "{error}");
+    let short = plan_on(&Shape::QWEN_35B_A3B, &[card(23_900)], 480 + 128 + 180, AT_4096).unwrap();
+    assert_eq!((short.checkpoints, short.pools[1].checkpoints), (Some(2), expected / 3 * 2));
 }
 
 /// Like Gemma 4 E2B, whose layers 15 to 34 read the caches of layers 13 and 14.
@@ -294,12 +294,11 @@ proptest! {
 
     #[test]
     fn each_stage_is_placed_once_and_no_pool_is_exceeded(footprint in any_footprint(3), machine in any_machine()) {
-        let checkpoints = CHECKPOINTS as u64 * footprint.cpu.stages.iter().map(|stage| stage.checkpoint).sum::<u64>();
         let Some(placement) = place(&footprint, &machine, &REQUEST) else {
-            prop_assert!(footprint.whole_on(Target::Cpu).total() + checkpoints > machine.ram);
+            prop_assert!(footprint.whole_on(Target::Cpu).total() > machine.ram);
             return Ok(());
         };
-        let (mut placed, mut ram) = (Vec::new(), checkpoints);
+        let (mut placed, mut ram) = (Vec::new(), 0);
         for (target, gpu) in machine.gpus.iter().enumerate().map(|(index, gpu)| (Target::Gpu(index), Some(gpu))).chain([(Target::Cpu, None)]) {
             let stages = placement.stages_on(target);
             let device = gpu.map_or(&footprint.cpu, |gpu| &footprint.gpus[gpu.index]);

@@ -19,6 +19,7 @@ use onecopy_shaders::Kernel;
 use serde::Serialize;
 
 use self::trial::Trial;
+pub(super) use self::trial::noise;
 pub use self::workbench::Workbench;
 use super::cache::Cache;
 use super::choose::Styles;

@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use crate::Result;
 use crate::gpu::cache::Cache;
+use crate::gpu::check::noise;
 use crate::gpu::choose::Styles;
 use crate::gpu::executor::Executor;
 use crate::gpu::frame::Frame;
@@ -29,9 +30,11 @@ pub fn fastest(executor: &mut Executor, cache: &mut Cache, candidates: &[Styles]
     executor.pipelines.compile(&executor.context, lists.iter().flatten().map(|launch| &launch.kernel))?;
     let lists = lists.into_iter().map(|list| executor.bind(list)).collect::<Result<Vec<_>>>()?;
 
+    // Rows that were all alike would all choose the same experts.
+    let residual = noise(7, tokens * executor.width);
     let Executor { context, resident, recorder, .. } = executor;
     let sequences = &[Sequence { cache, position: 0, tokens, bank: 0 }];
-    let (inputs, mut frame) = (Inputs::new(Feed::Kept, sequences, &[0]), Frame::new(context)?);
+    let (inputs, mut frame) = (Inputs::new(Feed::Residual(&residual, &[]), sequences, &[0]), Frame::new(context)?);
     let mut seconds = vec![f64::INFINITY; lists.len()];
     // In turns, because a GPU's clock rises as it warms.
     for (index, dispatches) in lists.iter().enumerate().cycle().take(ROUNDS * lists.len()) {
@@ -58,7 +61,6 @@ fn courses(executor: &Executor, candidates: &[Styles], tokens: usize) -> Vec<Vec
         if budget == 0 && lists[0].len() >= 4 || stage == executor.output_stage && mode == Mode::Many {
             break;
         }
-        // Experts must be routed to, even if by rubbish.
         for task in
             resident.layout.tasks.iter().filter(|task| matches!(task, Task::Project { .. } | Task::Route { .. }))
         {
