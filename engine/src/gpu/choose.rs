@@ -123,7 +123,9 @@ pub fn matvec(job: &Project, piece: &Piece, tokens: u32, style: MatVecStyle, pro
         MatVecStyle::Whole => (128, 128, 4),
     };
     // The code is unrolled over tokens and spans, and several spans of floats would not fit in registers.
-    let spans = if tokens == 1 && projection.is_integer() { spans } else { 1 };
+    // Nor does a whole short row: given one run and no slices, AMD's compiler decodes all of it first, and spills.
+    let is_one_run = row_spans <= spans && threads > lanes;
+    let spans = if tokens == 1 && projection.is_integer() && !is_one_run { spans } else { 1 };
     let mut kernel = MatVec { projection, norm: piece.norm, gather, tokens, lanes, slices: 1, spans };
     let mut most_slices = threads / lanes;
     loop {
@@ -181,6 +183,16 @@ mod tests {
     use crate::gpu::layout::{StageLayout, Task};
     use crate::program::{CacheType, Capacity};
     use crate::{Shape, models};
+
+    #[test]
+    fn a_short_row_is_sliced_by_spans() {
+        let program = models::build(Shape::awkward(crate::Format::Q4_K, crate::Format::Q4_K).build().unwrap().header());
+        let (capacity, profile) = (Capacity { context: 64, batch: 8, cache_type: CacheType::F16 }, Profile::example());
+        let layout = StageLayout::new(&program.unwrap(), 1, true, capacity, &profile).unwrap();
+        let Task::Project { job, pieces } = &layout.tasks[0] else { panic!("a layer starts with a projection") };
+        let kernel = matvec(job, &pieces[0], 1, MatVecStyle::Sliced, &profile);
+        assert_eq!((kernel.projection.columns, kernel.slices, kernel.spans), (256, 4, 1));
+    }
 
     /// A Radeon RX 7900 XTX has 96 compute units of two SIMDs, and runs compute in waves of 64.
     #[test]
