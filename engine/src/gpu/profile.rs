@@ -39,11 +39,11 @@ impl Cooperative {
         .union(wgpu::Features::SHADER_F16)
         .union(wgpu::Features::SUBGROUP);
 
-    fn of(adapter: &wgpu::Adapter) -> Option<Self> {
+    fn of(info: &DeviceInfo, adapter: &wgpu::Adapter) -> Option<Self> {
         use wgpu::CooperativeScalarType::{F16, F32};
         let fits =
             adapter.limits().max_compute_workgroup_storage_size >= onecopy_shaders::Matmul::COOPERATIVE_SHARED_BYTES;
-        if !fits || !adapter.features().contains(Self::FEATURES) {
+        if !fits || info.features.matrices.is_empty() || !adapter.features().contains(Self::FEATURES) {
             return None;
         }
         let shapes = adapter.cooperative_matrix_properties().into_iter();
@@ -52,7 +52,9 @@ impl Cooperative {
             alike && shape.ab_type == F16 && shape.cr_type == F32 && !shape.saturating_accumulation
         });
         let side = square.map(|shape| shape.m_size).max()?;
-        Some(Self { side, largest_subgroup: adapter.get_info().subgroup_max_size })
+        let largest_subgroup = adapter.get_info().subgroup_max_size;
+        // lavapipe emulates them with a lane for each column, and its compiler crashes if there are more lanes.
+        (info.kind != DeviceKind::Software || largest_subgroup == side).then_some(Self { side, largest_subgroup })
     }
 }
 
@@ -85,7 +87,7 @@ impl Profile {
             tile_rows: info.features.subgroups.map_or(32, |sizes| sizes.max.next_power_of_two().clamp(8, 32) as usize),
             software: info.kind == DeviceKind::Software,
             fast_dot4: info.features.int8_dot,
-            cooperative: Cooperative::of(adapter).filter(|_| !info.features.matrices.is_empty()),
+            cooperative: Cooperative::of(info, adapter),
             coherent: adapter.features().contains(wgpu::Features::MEMORY_DECORATION_COHERENT),
             guarded: false,
         }
