@@ -29,6 +29,9 @@ pub enum Error {
     #[error("the file is truncated: it has {actual} of {expected} bytes; download it again")]
     #[non_exhaustive]
     Truncated { expected: u64, actual: u64 },
+    #[error("{} changed while it was in use; load the model again once the file is whole", path.display())]
+    #[non_exhaustive]
+    Changed { path: PathBuf },
     #[error("the GGUF header is damaged: {0}")]
     Malformed(String),
     #[error("shard {first:?} is missing{}; download all {count} to one folder", and_others(*missing))]
@@ -70,7 +73,7 @@ impl Error {
 
     pub(crate) fn in_shard(self, name: &str) -> Self {
         match self {
-            Self::Io { .. } => self,
+            Self::Io { .. } | Self::Changed { .. } => self,
             _ => Self::InShard { name: name.to_owned(), cause: Box::new(self) },
         }
     }

@@ -6,13 +6,14 @@ use std::path::{Path, PathBuf};
 
 use super::header::Keys;
 use super::shards::Split;
-use super::{Header, ShardName, Tensor, TensorType};
+use super::{Header, ShardName, Stamp, Tensor, TensorType};
 use crate::quant::Format;
 use crate::{Error, Result};
 
 /// An open model, in one GGUF file or in shards, whose tensors are all present.
 ///
-/// Tensor data is read by position and never mapped, so it counts towards nobody's resident memory.
+/// It is read by position and never mapped, so it counts towards nobody's resident memory. Every read gives the bytes
+/// that the file had when it was opened, or else [`Error::Changed`].
 ///
 /// ```no_run
 /// # use onecopy_loader::gguf::Gguf;
@@ -41,9 +42,21 @@ enum Data {
 struct Part {
     path: PathBuf,
     file: File,
-    length: u64,
+    stamp: Stamp,
     /// The length that would hold its tensors.
     needs: u64,
+}
+
+impl Part {
+    /// The stamp is compared afterwards, since a writer changes it before the bytes.
+    fn read(&self, offset: u64, into: &mut [u8]) -> Result<()> {
+        let failed = |cause| Error::io(&self.path, cause);
+        let read = read_exact_at(&self.file, into, offset);
+        if !self.stamp.holds_for(&self.file.metadata().map_err(failed)?) {
+            return Err(Error::Changed { path: self.path.clone() });
+        }
+        read.map_err(failed)
+    }
 }
 
 impl fmt::Debug for Gguf {
@@ -99,6 +112,19 @@ impl Gguf {
         Ok(open_whole(paths, Keys::Outline)?.1)
     }
 
+    /// The present stamp of each file that [`Self::open_files`] could read. Nothing is opened.
+    #[doc(hidden)]
+    pub fn stamps(paths: &[PathBuf]) -> Result<Vec<Stamp>> {
+        let stamp = |path: &PathBuf| Ok(Stamp::of(&path.metadata().map_err(|cause| Error::io(path, cause))?));
+        let shards = match paths {
+            [path] => siblings_through_links(path).map(|(_, shards)| shards),
+            _ => None,
+        };
+        // A whole model may have the name of a shard, so only the given paths must exist.
+        let given = paths.iter().map(stamp).collect::<Result<Vec<_>>>()?;
+        Ok(shards.map_or(given, |shards| shards.iter().flat_map(stamp).collect()))
+    }
+
     /// The path it was opened by; empty if it has no file.
     pub fn path(&self) -> &Path {
         &self.path
@@ -128,9 +154,8 @@ impl Gguf {
         }
         match &self.data {
             Data::Files(parts) => {
-                let Part { path, file, .. } = parts.get(tensor.shard).ok_or_else(|| refused("no shard of it has"))?;
-                let failed = |cause| Error::io(path, cause);
-                read_exact_at(file, into, tensor.offset.saturating_add(start)).map_err(failed)?;
+                let part = parts.get(tensor.shard).ok_or_else(|| refused("no shard of it has"))?;
+                part.read(tensor.offset.saturating_add(start), into)?;
             }
             Data::Bytes(bytes) => {
                 let first = usize::try_from(tensor.offset.saturating_add(start)).ok();
@@ -168,8 +193,8 @@ fn open_whole(paths: &[PathBuf], keys: Keys) -> Result<(Vec<Part>, Header)> {
         [path] => open_with_siblings(path, keys)?,
         _ => open_together(paths, keys, None)?,
     };
-    if let Some(part) = parts.iter().find(|part| part.length < part.needs) {
-        let cause = Error::Truncated { expected: part.needs, actual: part.length };
+    if let Some(part) = parts.iter().find(|part| part.stamp.length < part.needs) {
+        let cause = Error::Truncated { expected: part.needs, actual: part.stamp.length };
         return Err(if parts.len() > 1 { cause.in_shard(&file_name(&part.path)) } else { cause });
     }
     Ok((parts, header))
@@ -183,25 +208,27 @@ fn open_one(path: &Path, keys: Keys) -> Result<(Part, Header)> {
         return Err(failed(io::Error::other(if kind.is_dir() { "it is a folder" } else { "it is not a file" })));
     }
     let file = File::open(path).map_err(failed)?;
-    #[allow(unsafe_code, reason = "mapping is how the header is read without knowing its length")]
-    // SAFETY: the mapping is read-only and ends with this call; it assumes that nobody rewrites the file meanwhile.
-    let mapped = unsafe { memmap2::Mmap::map(&file) }.map_err(failed)?;
-    let header = Header::parse_keys(&mapped, keys)?;
-    Ok((Part { path: path.to_owned(), file, length: mapped.len() as u64, needs: header.data_end() }, header))
+    let stamp = Stamp::of(&file.metadata().map_err(failed)?);
+    let part = Part { path: path.to_owned(), file, stamp, needs: 0 };
+    let header = Header::read_keys(stamp.length, keys, |offset, into| part.read(offset, into))?;
+    Ok((Part { needs: header.data_end(), ..part }, header))
 }
 
 fn open_with_siblings(path: &Path, keys: Keys) -> Result<(Vec<Part>, Header)> {
     let (part, header) = open_one(path, keys)?;
     let Some(split @ Split { number, count, .. }) = Split::of(&header)? else { return Ok((vec![part], header)) };
-    // A link's own name comes first: in a cache, it leads to a file that is named by its hash.
-    let siblings = siblings(path).or_else(|| siblings(&path.canonicalize().ok()?));
-    let (name, paths) = siblings.ok_or(Error::RenamedShard { number, count })?;
+    let (name, paths) = siblings_through_links(path).ok_or(Error::RenamedShard { number, count })?;
     split.check_name(&name)?;
     let mut missing = paths.iter().filter(|path| matches!(path.try_exists(), Ok(false)));
     if let Some(first) = missing.next() {
         return Err(Error::MissingShards { first: file_name(first), missing: 1 + missing.count(), count });
     }
     open_together(&paths, keys, Some((number - 1, (part, header))))
+}
+
+/// A link's own name comes first: in a cache, it leads to a file that is named by its hash.
+fn siblings_through_links(path: &Path) -> Option<(String, Vec<PathBuf>)> {
+    siblings(path).or_else(|| siblings(&path.canonicalize().ok()?))
 }
 
 /// The shard's own name, and the paths of all its model's shards.

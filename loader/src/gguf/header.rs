@@ -5,7 +5,7 @@ use gguf_rs_lib::format::{self as raw, GGUFTensorType};
 
 use super::Metadata;
 use super::metadata::is_vocabulary;
-use super::reader::{Allowance, MAX_ITEMS, Reader};
+use super::reader::{Allowance, MAX_BYTES, MAX_ITEMS, Reader};
 use crate::error::printable;
 use crate::quant::Format;
 use crate::{Error, Result};
@@ -92,7 +92,31 @@ impl Header {
         Self::parse_keys(bytes, Keys::All)
     }
 
-    pub(super) fn parse_keys(bytes: &[u8], keys: Keys) -> Result<Self> {
+    /// Parses the start of a file of `length` bytes, of which `read` fills a slice with those from an offset on.
+    #[doc(hidden)]
+    pub fn read<E: From<Error>>(length: u64, read: impl Fn(u64, &mut [u8]) -> Result<(), E>) -> Result<Self, E> {
+        Self::read_keys(length, Keys::All, read)
+    }
+
+    /// A header does not state its length, so twice as much is read each time until it parses.
+    pub(super) fn read_keys<E: From<Error>>(
+        length: u64,
+        keys: Keys,
+        read: impl Fn(u64, &mut [u8]) -> Result<(), E>,
+    ) -> Result<Self, E> {
+        let (mut bytes, most) = (Vec::new(), length.min(MAX_BYTES as u64) as usize);
+        loop {
+            let start = bytes.len();
+            bytes.resize((2 * start).max(1 << 20).min(most), 0);
+            read(start as u64, &mut bytes[start..])?;
+            match Self::parse_keys(&bytes, keys) {
+                Err(Error::TruncatedHeader) if bytes.len() < most => {}
+                parsed => return Ok(parsed?),
+            }
+        }
+    }
+
+    fn parse_keys(bytes: &[u8], keys: Keys) -> Result<Self> {
         let version = version(bytes)?;
         let mut reader = Reader::new(bytes);
         reader.bytes(8)?;

@@ -6,6 +6,7 @@ mod metadata;
 mod packed;
 mod reader;
 mod shards;
+mod stamp;
 mod value;
 mod write;
 
@@ -14,5 +15,6 @@ pub use header::{Header, Tensor, TensorType};
 pub use metadata::{FromValue, Metadata};
 pub(crate) use reader::MAX_ITEMS;
 pub use shards::ShardName;
+pub use stamp::Stamp;
 pub use value::{Array, Value};
 pub use write::{IntoValue, Writer};

@@ -5,7 +5,7 @@ use gguf_rs_lib::format::GGUFValueType as Kind;
 use crate::{Error, Result};
 
 /// A vocabulary of 262,144 tokens and twice as many merges takes about an eighth of this.
-const MAX_BYTES: usize = 128 << 20;
+pub const MAX_BYTES: usize = 128 << 20;
 pub const MAX_ITEMS: usize = 2 << 20;
 const MAX_NESTING: usize = 64;
 

@@ -13,7 +13,7 @@ use std::mem::take;
 
 use serde_json::Value;
 
-use crate::{ChatTemplate, Message, TokenId, Tokenizer, ToolCall, Utf8Stream};
+use crate::{ChatTemplate, Message, TokenId, Tokenizer, ToolCall, Unfinished, Utf8Stream};
 use calls::{CallReader, Part};
 use stops::StopFilter;
 
@@ -201,6 +201,18 @@ impl ReplySplitter {
             }
         }
         splitter
+    }
+
+    /// A splitter for the rest of a message, whose white space is kept from the first token on.
+    #[doc(hidden)]
+    pub fn continuing(tokenizer: &Tokenizer, begun: &Unfinished) -> Self {
+        let fresh = Self::new(tokenizer, &begun.prompt);
+        let state = match fresh.state {
+            _ if begun.answer.is_some() => State::Answer,
+            State::Reasoning => State::Reasoning,
+            _ => State::Tagged,
+        };
+        Self { markers: fresh.markers, state, ..Self::raw(tokenizer) }
     }
 
     /// Ends the answer before the first of `stops` to be completed. They are not looked for in reasoning or in a call.

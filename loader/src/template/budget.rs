@@ -18,6 +18,8 @@ const MAX_RECURSION: usize = 200;
 const ITEM_BYTES: usize = 8;
 const CHECK: &str = "__check";
 
+type Rewrite<'a> = dyn Fn(&str) -> Option<String> + 'a;
+
 #[derive(Clone, Copy)]
 pub struct Budget {
     /// One unit buys an instruction or 64 allocated bytes, and a microsecond.
@@ -35,7 +37,14 @@ impl Budget {
         self.bytes += 512 + 8 * text.len();
     }
 
-    pub fn render(self, mut environment: Environment, name: &str, variables: Value) -> Result<String, Error> {
+    /// `rewrite` may replace each text that the template's source has.
+    pub fn render(
+        self,
+        mut environment: Environment,
+        name: &str,
+        variables: Value,
+        rewrite: &Rewrite,
+    ) -> Result<String, Error> {
         let deadline = Instant::now() + Duration::from_micros(self.fuel);
         environment.set_fuel(Some(self.fuel));
         environment.set_recursion_limit(MAX_RECURSION);
@@ -46,7 +55,7 @@ impl Budget {
             },
         );
         let template = environment.get_template(name)?;
-        let instructions = with_checks(&machinery::get_compiled_template(&template).instructions);
+        let instructions = with_checks(&machinery::get_compiled_template(&template).instructions, rewrite);
         let (blocks, mut prompt) = (BTreeMap::new(), String::new());
         let mut output = machinery::make_string_output(&mut prompt);
         machinery::eval(&environment, &instructions, variables, &blocks, &mut output, AutoEscape::None)?;
@@ -94,13 +103,13 @@ fn spend(value: &Value, depth: usize, left: &mut usize) -> Result<(), Error> {
 }
 
 /// Each checked instruction becomes a jump to a copy with its check, after the end, so that no address changes.
-fn with_checks<'env>(original: &Instructions<'env>) -> Instructions<'env> {
+fn with_checks<'env>(original: &Instructions<'env>, rewrite: &Rewrite) -> Instructions<'env> {
     let line = |at| original.get_line(at).unwrap_or(0) as u16;
     let (mut program, mut detours) = (Instructions::new(original.name(), original.source()), Vec::new());
     let instructions: Vec<_> = (0..).map_while(|at| original.get(at).cloned()).collect();
     let first_detour = instructions.len() + 1;
     for (at, instruction) in (0..).zip(instructions) {
-        let Some(detour) = checked(&instruction) else {
+        let Some(detour) = checked(&instruction).or_else(|| rewritten(&instruction, rewrite)) else {
             program.add_with_line(instruction, line(at));
             continue;
         };
@@ -113,6 +122,15 @@ fn with_checks<'env>(original: &Instructions<'env>) -> Instructions<'env> {
         program.add_with_line(step, line);
     }
     program
+}
+
+fn rewritten<'env>(instruction: &Instruction<'env>, rewrite: &Rewrite) -> Option<Vec<Instruction<'env>>> {
+    use Instruction::{Emit, EmitRaw, LoadConst};
+    match instruction {
+        LoadConst(value) => Some(vec![LoadConst(rewrite(value.as_str()?)?.into())]),
+        EmitRaw(text) => Some(vec![LoadConst(rewrite(text)?.into()), Emit]),
+        _ => None,
+    }
 }
 
 fn checked<'env>(instruction: &Instruction<'env>) -> Option<Vec<Instruction<'env>>> {

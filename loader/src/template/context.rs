@@ -6,11 +6,21 @@ use minijinja::Value;
 use serde_json::{Map, Value as Json, json};
 
 use super::budget::Budget;
+use super::json::Digits;
 use super::{ChatOptions, ChatTemplate, Convention, Message, Role, Thinking, ToolCall, exchange};
 
 pub struct Context {
     pub variables: Value,
     pub budget: Budget,
+}
+
+/// Where one of the caller's strings comes from.
+#[derive(Clone, Copy)]
+pub enum Author {
+    /// The system, the user or the assistant, who may write tags such as `<think>` on purpose.
+    Speaker,
+    /// A tool's description, arguments or result, any of which may quote a stranger's page.
+    Tool,
 }
 
 impl Context {
@@ -19,7 +29,7 @@ impl Context {
         template: &ChatTemplate,
         messages: &[Message],
         options: &ChatOptions,
-        prepare: &dyn Fn(&str) -> String,
+        prepare: &dyn Fn(&str, Author) -> String,
     ) -> Self {
         let messages = match template.convention {
             Some(convention) => Cow::Owned(exchange::arrange(messages, convention)),
@@ -53,16 +63,16 @@ impl Context {
 }
 
 struct Builder<'a> {
-    prepare: &'a dyn Fn(&str) -> String,
+    prepare: &'a dyn Fn(&str, Author) -> String,
     budget: Budget,
 }
 
 impl Builder<'_> {
     fn message(&mut self, message: &Message) -> Value {
-        let mut fields = vec![("role", Value::from(message.role.name())), ("content", self.text(&message.content))];
+        let mut fields = vec![("role", Value::from(message.role.name())), ("content", self.content(message))];
         // Templates ask whether these keys are present.
         if !message.reasoning.is_empty() {
-            let reasoning = self.text(&message.reasoning);
+            let reasoning = self.written(&message.reasoning, Author::Speaker);
             fields.extend([("reasoning_content", reasoning.clone()), ("thinking", reasoning)]);
         }
         if !message.tool_calls.is_empty() {
@@ -80,7 +90,7 @@ impl Builder<'_> {
         let functions = Json::from_iter(tools.iter().map(|tool| tool["function"].clone()));
         let mut tools = (!tools.is_empty()).then(|| self.text(&spaced(&functions)));
         let message = |message: &Message| {
-            let mut content = self.text(&message.content);
+            let mut content = self.content(message);
             if !message.tool_calls.is_empty() {
                 let calls =
                     message.tool_calls.iter().map(|call| json!({"name": call.name, "arguments": call.arguments}));
@@ -103,8 +113,16 @@ impl Builder<'_> {
         Value::from_pairs(map.iter().map(|(key, value)| (self.text(key), self.json(value))))
     }
 
+    fn content(&mut self, message: &Message) -> Value {
+        self.written(&message.content, if message.role == Role::Tool { Author::Tool } else { Author::Speaker })
+    }
+
     fn text(&mut self, text: &str) -> Value {
-        let text = (self.prepare)(text);
+        self.written(text, Author::Tool)
+    }
+
+    fn written(&mut self, text: &str, author: Author) -> Value {
+        let text = (self.prepare)(text, author);
         self.budget.allow(&text);
         Value::from(text)
     }
@@ -117,7 +135,14 @@ impl Builder<'_> {
         match json {
             Json::Null => Value::from(()),
             Json::Bool(truth) => Value::from(*truth),
-            Json::Number(number) => number.as_i128().map_or_else(|| Value::from(number.as_f64()), Value::from),
+            Json::Number(number) => match (number.as_i128(), number.as_f64(), number.to_string()) {
+                (Some(whole), ..) => Value::from(whole),
+                (_, Some(fraction), digits) if digits.contains(['.', 'e', 'E']) => Value::from(fraction),
+                (.., digits) => {
+                    self.budget.allow(&digits);
+                    Value::from_object(Digits(digits))
+                }
+            },
             Json::String(text) => self.text(text),
             Json::Array(items) => self.list(items),
             Json::Object(map) => self.map(map),

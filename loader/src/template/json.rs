@@ -1,9 +1,26 @@
 //! The `tojson` filter as Hugging Face defines it: Python's `json.dumps`, which escapes no HTML and keeps key order.
 
-use minijinja::value::{Kwargs, ValueKind};
+use std::fmt;
+use std::sync::Arc;
+
+use minijinja::value::{Kwargs, Object, ObjectRepr, ValueKind};
 use minijinja::{Error, ErrorKind, State, Value};
 
 use super::shield::MARKS;
+
+/// A number that is too large for minijinja, as it was written. Python's integers have no limit.
+#[derive(Debug)]
+pub struct Digits(pub String);
+
+impl Object for Digits {
+    fn repr(self: &Arc<Self>) -> ObjectRepr {
+        ObjectRepr::Plain
+    }
+
+    fn render(self: &Arc<Self>, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
 
 pub fn tojson(state: &State, value: &Value, ensure_ascii: Option<Value>, options: Kwargs) -> Result<String, Error> {
     let is_set = |flag: Option<Value>| flag.is_some_and(|flag| flag.is_true());
@@ -40,6 +57,7 @@ impl Style<'_, '_, '_> {
             ValueKind::None => self.push("null", json),
             ValueKind::Bool => self.push(if value.is_true() { "true" } else { "false" }, json),
             ValueKind::Number if value.is_integer() => self.push(&value.to_string(), json),
+            ValueKind::Plain if value.downcast_object_ref::<Digits>().is_some() => self.push(&value.to_string(), json),
             ValueKind::Number => self.push(&float(f64::try_from(value.clone())?), json),
             ValueKind::String => self.string(value.as_str().unwrap_or_default(), json),
             ValueKind::Seq | ValueKind::Iterable => {

@@ -10,8 +10,11 @@ mod message;
 mod python;
 mod shield;
 mod source;
+mod unfinished;
 
+use std::borrow::Cow;
 use std::cell::Cell;
+use std::collections::HashSet;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::SystemTime;
@@ -21,9 +24,11 @@ use minijinja::{Environment, ErrorKind};
 use crate::error::printable;
 use crate::gguf::Metadata;
 use crate::{Error, Result, TokenId, Tokenizer};
-use context::Context;
+use context::{Author, Context};
 pub(crate) use convention::Convention;
 pub use message::{ChatOptions, Message, Role, Thinking, ToolCall};
+use shield::Trust;
+pub use unfinished::Unfinished;
 
 const NAME: &str = "template";
 
@@ -49,6 +54,8 @@ pub struct ChatTemplate {
     convention: Option<Convention>,
     /// Whether it reads a message's `tool_calls`. Phi-4 mini's does not.
     writes_calls: bool,
+    /// The names of fields that its source has, and the words that it compares with.
+    words: HashSet<String>,
 }
 
 impl ChatTemplate {
@@ -85,11 +92,11 @@ impl ChatTemplate {
         environment.add_global("eos_token", eos);
         environment.add_global(source::ONE, 1);
         environment.add_function(source::REFUSE_JUMP, source::refuse_jump);
-        let source = source::prepare(source, environment.syntax())?;
+        let (source, words) = source::prepare(source, environment.syntax())?;
         let [has_switch, has_effort] = [Thinking::SWITCH, Thinking::EFFORT].map(|name| source.contains(name));
         let (convention, writes_calls) = (Convention::of(&source), source.contains("tool_calls"));
         contained(|| environment.add_template_owned(NAME, source))?;
-        Ok(Self { environment, has_switch, has_effort, convention, writes_calls })
+        Ok(Self { environment, has_switch, has_effort, convention, writes_calls, words })
     }
 
     /// Whether it has the switch or the effort level that `thinking` needs. One with levels alone always reasons.
@@ -118,7 +125,7 @@ impl ChatTemplate {
 
     /// As [`Self::render`], with tools or other options.
     pub fn render_with(&self, messages: &[Message], options: &ChatOptions) -> Result<String> {
-        self.run(Context::new(self, messages, options, &str::to_owned), options)
+        self.run(Context::new(self, messages, options, &|text, _| text.to_owned()), options, None)
     }
 
     /// The prompt for the assistant's next turn, as tokens.
@@ -129,21 +136,57 @@ impl ChatTemplate {
         self.encode_with(tokenizer, messages, &ChatOptions::default())
     }
 
-    /// As [`Self::encode`], with tools or other options. Their strings stay text too.
+    /// As [`Self::encode`], with tools or other options. Their strings stay text too, and nothing that a tool
+    /// wrote or was sent becomes a user-defined tag such as `<tool_call>`.
     pub fn encode_with(
         &self,
         tokenizer: &Tokenizer,
         messages: &[Message],
         options: &ChatOptions,
     ) -> Result<Vec<TokenId>> {
-        let context = Context::new(self, messages, options, &|text| shield::shield(tokenizer.controls(), text));
-        Ok(tokenizer.encode_prompt(&self.run(context, options)?, shield::is_unbroken, shield::restore))
+        let (text, trust) = self.render_marked(tokenizer, messages, options)?;
+        Ok(tokenizer.encode_prompt(&text, &trust))
     }
 
-    fn run(&self, context: Context, options: &ChatOptions) -> Result<String> {
+    /// The prompt with the [marks](shield) that tell control tokens from text.
+    fn render_marked(
+        &self,
+        tokenizer: &Tokenizer,
+        messages: &[Message],
+        options: &ChatOptions,
+    ) -> Result<(String, Trust)> {
+        let controls = tokenizer.controls();
+        let render = |prepare: &dyn Fn(&str, Author) -> String| {
+            self.run(Context::new(self, messages, options, prepare), options, Some(tokenizer))
+        };
+        let text = render(&|text, author| match author {
+            Author::Speaker => shield::shield(&[controls], text),
+            Author::Tool => shield::shield(&[controls, tokenizer.tags()], text),
+        })?;
+        let assembled = shield::assembled(controls, &text);
+        if assembled.is_empty() {
+            return Ok((text, Trust::Sealed));
+        }
+        // The template's own are those that it assembles even when the caller's strings can give it no piece.
+        let inert = render(&|text, _| if self.words.contains(text) { text.to_owned() } else { shield::shatter(text) })?;
+        match shield::assembled(controls, &inert) {
+            own if own == assembled => Ok((text, Trust::SealedAndAssembled)),
+            own if own.is_empty() => Ok((text, Trust::Sealed)),
+            _ => Err(Error::TemplateRefused("it would join pieces of a message into a control token".into())),
+        }
+    }
+
+    /// With a tokenizer, the template's own control spellings are sealed.
+    fn run(&self, context: Context, options: &ChatOptions, tokenizer: Option<&Tokenizer>) -> Result<String> {
         let mut environment = self.environment.clone();
         python::set_time(&mut environment, options.time.unwrap_or_else(SystemTime::now));
-        contained(|| context.budget.render(environment, NAME, context.variables))
+        let seal = |text: &str| match shield::seal(tokenizer?.controls(), text) {
+            Cow::Owned(sealed) => Some(sealed),
+            Cow::Borrowed(_) => None,
+        };
+        let globals = self.environment.globals().filter_map(|(name, value)| Some((name, seal(value.as_str()?)?)));
+        globals.for_each(|(name, sealed)| environment.add_global(name.to_owned(), sealed));
+        contained(|| context.budget.render(environment, NAME, context.variables, &seal))
     }
 }
 

@@ -1,57 +1,101 @@
-//! Keeps the spellings of control tokens in a message from becoming tokens.
+//! Keeps the caller's text from becoming control tokens, whatever a template does with it.
 //!
-//! Before rendering, each one is broken by a mark after its first character. The rendered prompt is cut at the
-//! spellings that are still whole, which are the template's own, and the marks are taken out of what lies between.
+//! While the template runs, invisible marks travel with the text. A *seal* follows each control spelling that the
+//! template has whole, and a *break* follows the first character of each one in the caller's strings. A spelling with
+//! neither was put together from pieces. Phi's template does that with `'<|' + role + '|>'`, and so does one that cuts
+//! the middle out of a message: see [`super::ChatTemplate::encode_with`] for how the two are told apart.
 
 use std::borrow::Cow;
+use std::ops::RangeInclusive;
 
-use crate::tokenizer::Literals;
+use crate::TokenId;
+use crate::tokenizer::{Literals, Marks};
 
 /// Unicode sets these aside for a program's own use. Where a message has one anyway, it is escaped.
 const BREAK: char = '\u{fdd0}';
-const ESCAPE: char = '\u{fdd1}';
-pub const MARKS: [char; 2] = [BREAK, ESCAPE];
+const SEAL: char = '\u{fdd1}';
+const ESCAPE: char = '\u{fdd2}';
+/// Each mark, and what follows [`ESCAPE`] in its place.
+const ESCAPES: [(char, char); 3] = [(BREAK, '\u{fdd3}'), (SEAL, '\u{fdd4}'), (ESCAPE, '\u{fdd5}')];
+pub const MARKS: RangeInclusive<char> = BREAK..='\u{fdd5}';
 
-pub fn shield(controls: &Literals, text: &str) -> String {
-    // Each search resumes one character on, since spellings may overlap.
-    let after = |start: usize| text.ceil_char_boundary(start + 1);
-    let next = |&from: &usize| controls.find(&text[from..]).map(|start| after(from + start));
-    let mut breaks: Vec<_> = std::iter::successors(next(&0), next).collect();
-    // An unfinished spelling at the end, trimmed or not, could be completed by whatever the template puts next.
-    breaks.extend(
-        [text, text.trim_end_matches(super::python::is_space)]
-            .into_iter()
-            .flat_map(|text| controls.unfinished(text))
-            .map(after),
-    );
+/// Breaks every spelling of the tokens in `kept_as_text`.
+pub fn shield(kept_as_text: &[&Literals], text: &str) -> String {
+    let mut breaks = Vec::new();
+    for tokens in kept_as_text {
+        // Each search resumes one character on, since spellings may overlap.
+        let after = |start: usize| text.ceil_char_boundary(start + 1);
+        let next = |&from: &usize| tokens.find(&text[from..]).map(|start| after(from + start));
+        breaks.extend(std::iter::successors(next(&0), next));
+        // An unfinished spelling at the end, trimmed or not, could be completed by whatever the template puts next.
+        let endings = [text, text.trim_end_matches(super::python::is_space)];
+        breaks.extend(endings.into_iter().flat_map(|text| tokens.unfinished(text)).map(after));
+    }
     breaks.sort_unstable();
+    with_breaks(text, |end, _| breaks.binary_search(&end).is_ok())
+}
 
-    let mut shielded = String::with_capacity(text.len());
+/// Breaks `text` after every character but white space, so that no piece of it can be part of any spelling.
+pub fn shatter(text: &str) -> String {
+    with_breaks(text, |_, character| !super::python::is_space(character))
+}
+
+/// `breaks_after` is given each character's end, and the character.
+fn with_breaks(text: &str, breaks_after: impl Fn(usize, char) -> bool) -> String {
+    let mut marked = String::with_capacity(text.len());
     for (at, character) in text.char_indices() {
-        match character {
-            BREAK => shielded.extend([ESCAPE, '0']),
-            ESCAPE => shielded.extend([ESCAPE, '1']),
-            _ => shielded.push(character),
+        match ESCAPES.iter().find(|(mark, _)| *mark == character) {
+            Some(&(_, code)) => marked.extend([ESCAPE, code]),
+            None => marked.push(character),
         }
-        if breaks.binary_search(&(at + character.len_utf8())).is_ok() {
-            shielded.push(BREAK);
-        }
+        marked.extend(breaks_after(at + character.len_utf8(), character).then_some(BREAK));
     }
-    shielded
+    marked
 }
 
-/// Whether a spelling followed by `rest` is the template's. A spelling of one character has its mark after it.
-pub fn is_unbroken(rest: &str) -> bool {
-    !rest.starts_with(BREAK)
+/// Seals every control spelling in a text of the template's own.
+pub fn seal<'a>(controls: &Literals, text: &'a str) -> Cow<'a, str> {
+    let (mut sealed, mut copied) = (String::new(), 0);
+    for end in controls.ends(text) {
+        sealed.push_str(&text[std::mem::replace(&mut copied, end)..end]);
+        sealed.push(SEAL);
+    }
+    if copied == 0 { text.into() } else { (sealed + &text[copied..]).into() }
 }
 
-pub fn restore(shielded: &str) -> Cow<'_, str> {
-    if !shielded.contains(MARKS) {
-        return Cow::Borrowed(shielded);
+/// The control tokens whose spellings in `text` were put together from pieces. One of a single character has its break
+/// after it.
+pub fn assembled(controls: &Literals, text: &str) -> Vec<TokenId> {
+    controls.split(text, |rest| !rest.starts_with([SEAL, BREAK])).filter_map(|(_, token)| token).collect()
+}
+
+/// The spellings in a rendered prompt that are control tokens.
+#[derive(Debug, Clone, Copy)]
+pub enum Trust {
+    Sealed,
+    SealedAndAssembled,
+}
+
+impl Marks for Trust {
+    fn is_control(&self, rest: &str) -> bool {
+        match self {
+            Self::Sealed => rest.starts_with(SEAL),
+            Self::SealedAndAssembled => !rest.starts_with(BREAK),
+        }
     }
-    let mut characters = shielded.chars().filter(|&character| character != BREAK);
+
+    fn remove<'a>(&self, text: &'a str) -> Cow<'a, str> {
+        restore(text)
+    }
+}
+
+pub fn restore(marked: &str) -> Cow<'_, str> {
+    if !marked.contains([BREAK, SEAL, ESCAPE]) {
+        return Cow::Borrowed(marked);
+    }
+    let mut characters = marked.chars().filter(|&character| character != BREAK && character != SEAL);
     let next = || match characters.next()? {
-        ESCAPE => Some(if characters.next() == Some('0') { BREAK } else { ESCAPE }),
+        ESCAPE => characters.next().map(|next| ESCAPES.iter().find(|(_, code)| *code == next).map_or(next, |e| e.0)),
         other => Some(other),
     };
     Cow::Owned(std::iter::from_fn(next).collect())

@@ -1,5 +1,7 @@
 //! Checks a template's source, and rewrites it into what minijinja reads.
 
+use std::collections::HashSet;
+
 use minijinja::ErrorKind;
 use minijinja::machinery::{Token, tokenize};
 use minijinja::syntax::SyntaxConfig;
@@ -57,7 +59,8 @@ impl<'a> Blocks<'a> {
     }
 }
 
-pub fn prepare(source: &str, syntax: &SyntaxConfig) -> Result<String> {
+/// Also gives the words that the source has as strings or as the names of fields.
+pub fn prepare(source: &str, syntax: &SyntaxConfig) -> Result<(String, HashSet<String>)> {
     let refuse = |what: &str, limit: usize| Err(Error::Template(format!("it has more than {limit} {what}")));
     if source.len() > MAX_BYTES {
         return refuse("bytes", MAX_BYTES);
@@ -66,12 +69,17 @@ pub fn prepare(source: &str, syntax: &SyntaxConfig) -> Result<String> {
     let source = source.replace("\r\n", "\n").replace('\r', "\n");
     let (mut prepared, mut copied) = (String::new(), 0);
     let (mut previous, mut tag_tokens, mut elifs) = (Token::BlockEnd, 0, 0);
-    let mut blocks = Blocks::default();
+    let (mut blocks, mut words) = (Blocks::default(), HashSet::new());
     for token in tokenize(&source, false, syntax.clone()) {
         let (token, span) = token.map_err(super::explain)?;
         tag_tokens = if matches!(token, Token::BlockStart | Token::VariableStart) { 0 } else { tag_tokens + 1 };
         elifs += usize::from(matches!(token, Token::Ident("elif")));
         blocks.follow(&previous, &token);
+        if let (_, &Token::Str(word)) | (Token::Dot, &Token::Ident(word)) = (&previous, &token)
+            && word.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_')
+        {
+            words.insert(word.to_owned());
+        }
         let replacement = match (&previous, &token) {
             _ if tag_tokens > MAX_TAG_TOKENS => {
                 return refuse("names, values and operators in one tag", MAX_TAG_TOKENS);
@@ -93,5 +101,5 @@ pub fn prepare(source: &str, syntax: &SyntaxConfig) -> Result<String> {
         }
         previous = token;
     }
-    Ok(prepared + &source[copied..])
+    Ok((prepared + &source[copied..], words))
 }

@@ -1,6 +1,9 @@
 //! Byte-level BPE: each word starts as bytes, which are joined in the order of the file's merges.
 
+use std::borrow::Cow;
+
 use hashbrown::HashMap;
+use unicode_normalization::{UnicodeNormalization, is_nfc};
 
 use super::TokenId;
 use super::merge::{Join, Merger, NO_TOKEN};
@@ -31,6 +34,7 @@ const BYTE_OF_CHAR: [Option<u8>; 0x144] = {
 
 pub struct Bpe {
     scheme: &'static Scheme,
+    composes: bool,
     splitter: Splitter,
     byte_tokens: Box<[TokenId; 256]>,
     merges: Merges,
@@ -42,6 +46,7 @@ impl Bpe {
         let byte_token = |spelled: char| vocabulary.find_text(spelled.encode_utf8(&mut [0; 4])).unwrap_or(NO_TOKEN);
         Ok(Self {
             scheme,
+            composes: metadata.get("onecopy.tokenizer.nfc")?.unwrap_or(scheme.composes),
             splitter: Splitter::new(scheme),
             byte_tokens: Box::new(CHAR_OF_BYTE.map(byte_token)),
             merges: merges(&metadata.require::<Vec<&str>>("tokenizer.ggml.merges")?, vocabulary)?,
@@ -54,6 +59,15 @@ impl Bpe {
 
     pub fn can_write(&self, text: &str) -> bool {
         text.bytes().all(|byte| self.byte_tokens[usize::from(byte)] != NO_TOKEN)
+    }
+
+    /// The text that the splitter is to see.
+    pub fn normalize<'a>(&self, text: &'a str) -> Cow<'a, str> {
+        if self.composes && !is_nfc(text) { text.nfc().collect() } else { text.into() }
+    }
+
+    pub fn has_every_byte(&self) -> bool {
+        !self.byte_tokens.contains(&NO_TOKEN)
     }
 
     pub fn encode(&self, vocabulary: &Vocabulary, text: &str, merger: &mut Merger, tokens: &mut Vec<TokenId>) {

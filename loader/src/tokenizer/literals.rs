@@ -17,8 +17,8 @@ pub struct Literals {
 }
 
 impl Literals {
-    pub(super) fn check_size(vocabulary: &Vocabulary, kind: Kind) -> Result<()> {
-        let total: usize = of_kind(vocabulary, kind).map(|(spelling, _)| spelling.len()).sum();
+    pub(super) fn check_size(vocabulary: &Vocabulary, kinds: &[Kind]) -> Result<()> {
+        let total: usize = of_kinds(vocabulary, kinds).map(|(spelling, _)| spelling.len()).sum();
         if total > MAX_TOTAL_BYTES {
             let why = format!("its special tokens have {total} bytes, and the limit is {MAX_TOTAL_BYTES}");
             return Err(Error::Vocabulary(why));
@@ -26,10 +26,10 @@ impl Literals {
         Ok(())
     }
 
-    /// The tokens of `kind`, which have passed [`Self::check_size`].
-    pub(super) fn new(vocabulary: &Vocabulary, kind: Kind) -> Result<Self> {
+    /// The tokens of `kinds`, which have passed [`Self::check_size`].
+    pub(super) fn new(vocabulary: &Vocabulary, kinds: &[Kind]) -> Result<Self> {
         let mut tokens: Vec<(Box<str>, _)> =
-            of_kind(vocabulary, kind).map(|(spelling, id)| (spelling.into(), id)).collect();
+            of_kinds(vocabulary, kinds).map(|(spelling, id)| (spelling.into(), id)).collect();
         tokens.sort_unstable();
         let automaton = AhoCorasick::builder()
             .match_kind(MatchKind::LeftmostLongest)
@@ -43,7 +43,7 @@ impl Literals {
     /// Each token in `text` with the text before it, then the text that remains.
     ///
     /// A spelling is left as text unless `is_token` accepts what follows it.
-    pub(super) fn split<'a>(
+    pub fn split<'a>(
         &self,
         text: &'a str,
         is_token: impl Fn(&str) -> bool,
@@ -53,6 +53,11 @@ impl Literals {
         found
             .chain([(text.len()..text.len(), None)])
             .scan(0, move |start, (range, id)| Some((&text[std::mem::replace(start, range.end)..range.start], id)))
+    }
+
+    /// Where each spelling in `text` ends.
+    pub fn ends(&self, text: &str) -> impl Iterator<Item = usize> {
+        self.automaton.find_iter(text).map(|found| found.end())
     }
 
     /// Where the first spelling in `text` starts.
@@ -71,7 +76,7 @@ impl Literals {
     }
 }
 
-fn of_kind(vocabulary: &Vocabulary, kind: Kind) -> impl Iterator<Item = (&str, TokenId)> {
-    let chosen = vocabulary.iter().filter(move |&(_, spelling, its_kind)| its_kind == kind && !spelling.is_empty());
+fn of_kinds<'a>(vocabulary: &'a Vocabulary, kinds: &[Kind]) -> impl Iterator<Item = (&'a str, TokenId)> {
+    let chosen = vocabulary.iter().filter(move |(_, spelling, kind)| kinds.contains(kind) && !spelling.is_empty());
     chosen.map(|(id, spelling, _)| (spelling, id))
 }

@@ -154,7 +154,7 @@ impl Markers {
     /// Phi-3's markers take the white space after them. No GGUF key records this.
     pub fn swallows_space(&self, vocabulary: &Vocabulary, id: TokenId) -> bool {
         self.is_phi3
-            && matches!(vocabulary.kind(id), Kind::Control | Kind::UserDefined)
+            && matches!(vocabulary.kind(id), Kind::Control | Kind::UserDefined | Kind::Tag)
             && !matches!(vocabulary.spelling(id), "<unk>" | "<s>" | "<|endoftext|>")
     }
 }

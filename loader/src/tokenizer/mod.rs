@@ -3,6 +3,7 @@
 //! Text is cut at control tokens, then at user-defined tokens, and what lies between is merged by the file's model.
 
 mod bpe;
+mod doubles;
 mod literals;
 mod markers;
 mod merge;
@@ -50,7 +51,11 @@ struct Tables {
     model: Model,
     markers: Markers,
     controls: Literals,
+    /// Tags included.
     user_defined: Literals,
+    tags: Literals,
+    /// Takes the place of a character that would otherwise get no token.
+    stand_in: Option<char>,
     warnings: Vec<String>,
 }
 
@@ -59,15 +64,43 @@ enum Model {
     SentencePiece(SentencePiece),
 }
 
+impl Model {
+    fn can_write(&self, vocabulary: &Vocabulary, character: char) -> bool {
+        let mut buffer = [0; 4];
+        match self {
+            Self::Bpe(model) => model.can_write(character.encode_utf8(&mut buffer)),
+            Self::SentencePiece(model) => model.can_write(vocabulary, character.encode_utf8(&mut buffer)),
+        }
+    }
+
+    fn stand_in(&self, vocabulary: &Vocabulary, warnings: &mut Vec<String>) -> Option<char> {
+        let drops_nothing = match self {
+            Self::Bpe(model) => model.has_every_byte(),
+            Self::SentencePiece(model) => model.drops_nothing(),
+        };
+        if drops_nothing {
+            return None;
+        }
+        let found = [char::REPLACEMENT_CHARACTER, '?'].into_iter().find(|&sign| self.can_write(vocabulary, sign));
+        if found.is_none() {
+            warnings
+                .push("the vocabulary cannot even write \"?\", so the characters that it lacks are left out".into());
+        }
+        found
+    }
+}
+
+const USER_DEFINED: &[Kind] = &[Kind::UserDefined, Kind::Tag];
+
 impl Tokenizer {
     /// Builds the tokenizer that a file's `tokenizer.ggml.*` keys describe.
     pub fn new(metadata: &Metadata) -> Result<Self> {
         let is_sentencepiece = is_sentencepiece(metadata)?;
         let mut warnings = Vec::new();
-        let mut vocabulary = Vocabulary::new(metadata)?;
+        let mut vocabulary = Vocabulary::new(metadata, &mut warnings)?;
         let mut markers = Markers::resolve(metadata, &mut vocabulary, is_sentencepiece, &mut warnings)?;
         // Before the merges, which take most of the time.
-        [Kind::Control, Kind::UserDefined].into_iter().try_for_each(|kind| Literals::check_size(&vocabulary, kind))?;
+        [&[Kind::Control], USER_DEFINED].into_iter().try_for_each(|kinds| Literals::check_size(&vocabulary, kinds))?;
         let model = if is_sentencepiece {
             Model::SentencePiece(SentencePiece::new(metadata, &mut vocabulary)?)
         } else {
@@ -86,8 +119,10 @@ impl Tokenizer {
         }
         Ok(Self(Arc::new(Tables {
             pieces: pieces(&vocabulary, &model),
-            controls: Literals::new(&vocabulary, Kind::Control)?,
-            user_defined: Literals::new(&vocabulary, Kind::UserDefined)?,
+            controls: Literals::new(&vocabulary, &[Kind::Control])?,
+            user_defined: Literals::new(&vocabulary, USER_DEFINED)?,
+            tags: Literals::new(&vocabulary, &[Kind::Tag])?,
+            stand_in: model.stand_in(&vocabulary, &mut warnings),
             vocabulary,
             model,
             markers,
@@ -118,13 +153,13 @@ impl Tokenizer {
     /// Tokenizes untrusted text: no BOS is added, and the spelling of a control token is ordinary text.
     pub fn encode_plain(&self, text: &str) -> Vec<TokenId> {
         let mut tokens = Vec::new();
-        self.push_plain(text, &mut Merger::default(), &mut tokens);
+        self.push_plain(text, &Verbatim, &mut Merger::default(), &mut tokens);
         tokens
     }
 
     /// Tokenizes a whole prompt: control spellings become their tokens, and BOS is added if wanted and absent.
     pub fn encode(&self, text: &str) -> Vec<TokenId> {
-        self.encode_prompt(text, |_| true, Cow::Borrowed)
+        self.encode_prompt(text, &Verbatim)
     }
 
     /// Tokenizes untrusted text for an embedding model: as [`Self::encode_plain`], between the BOS and the EOS that the
@@ -135,17 +170,11 @@ impl Tokenizer {
         bos.into_iter().chain(self.encode_plain(text)).chain(eos).collect()
     }
 
-    /// As [`Self::encode`], but a control spelling counts only if the text after it passes `is_token`, and the text
-    /// between control tokens goes through `restore`.
-    pub(crate) fn encode_prompt<'a>(
-        &self,
-        text: &'a str,
-        is_token: impl Fn(&str) -> bool,
-        restore: impl Fn(&'a str) -> Cow<'a, str>,
-    ) -> Vec<TokenId> {
+    /// As [`Self::encode`], for a text with `marks` in it.
+    pub(crate) fn encode_prompt(&self, text: &str, marks: &impl Marks) -> Vec<TokenId> {
         let (mut tokens, mut merger) = (Vec::new(), Merger::default());
-        for (between, control) in self.0.controls.split(text, is_token) {
-            self.push_plain(&restore(between), &mut merger, &mut tokens);
+        for (between, control) in self.0.controls.split(text, |rest| marks.is_control(rest)) {
+            self.push_plain(between, marks, &mut merger, &mut tokens);
             tokens.extend(control);
         }
         if let Some(bos) = self.0.markers.bos.filter(|bos| self.0.markers.add_bos && tokens.first() != Some(bos)) {
@@ -154,31 +183,32 @@ impl Tokenizer {
         tokens
     }
 
-    fn push_plain(&self, text: &str, merger: &mut Merger, tokens: &mut Vec<TokenId>) {
-        for (mut between, user_defined) in self.0.user_defined.split(text, |_| true) {
-            if tokens.last().is_some_and(|&previous| self.0.markers.swallows_space(&self.0.vocabulary, previous)) {
+    fn push_plain(&self, text: &str, marks: &impl Marks, merger: &mut Merger, tokens: &mut Vec<TokenId>) {
+        let Tables { vocabulary, model, markers, .. } = &*self.0;
+        for (between, user_defined) in self.0.user_defined.split(text, |_| true) {
+            let between = marks.remove(between);
+            let mut between = &*between;
+            if tokens.last().is_some_and(|&previous| markers.swallows_space(vocabulary, previous)) {
                 between = between.trim_start_matches([' ', '\t', '\n', '\x0b', '\x0c', '\r']);
             }
-            match &self.0.model {
+            match model {
                 _ if between.is_empty() => {}
-                Model::Bpe(model) => model.encode(&self.0.vocabulary, between, merger, tokens),
-                Model::SentencePiece(model) => model.encode(&self.0.vocabulary, between, merger, tokens),
+                Model::Bpe(model) => model.encode(vocabulary, &self.writable(model.normalize(between)), merger, tokens),
+                Model::SentencePiece(model) => model.encode(vocabulary, &self.writable(between.into()), merger, tokens),
             }
             tokens.extend(user_defined);
         }
     }
 
-    /// The first character of `text` that this vocabulary cannot write, which encoding leaves out or turns into the
-    /// unknown token. SmolLM's, for one, lacks six ASCII control characters.
+    fn writable<'a>(&self, text: Cow<'a, str>) -> Cow<'a, str> {
+        let Some(stand_in) = self.0.stand_in.filter(|_| self.first_unwritable(&text).is_some()) else { return text };
+        text.chars().map(|own| if self.0.model.can_write(&self.0.vocabulary, own) { own } else { stand_in }).collect()
+    }
+
+    /// The first character of `text` that this vocabulary cannot write. SmolLM's, for one, lacks six ASCII control
+    /// characters. Encoding gives it SentencePiece's unknown token, or else replaces it with U+FFFD or `?`.
     pub fn first_unwritable(&self, text: &str) -> Option<char> {
-        text.chars().find(|character| {
-            let mut buffer = [0; 4];
-            let character = character.encode_utf8(&mut buffer);
-            !match &self.0.model {
-                Model::Bpe(model) => model.can_write(character),
-                Model::SentencePiece(model) => model.can_write(&self.0.vocabulary, character),
-            }
-        })
+        text.chars().find(|&character| !self.0.model.can_write(&self.0.vocabulary, character))
     }
 
     /// The bytes that a generated token prints, which may be part of a character: see [`Utf8Stream`].
@@ -226,6 +256,31 @@ impl Tokenizer {
     pub(crate) fn controls(&self) -> &Literals {
         &self.0.controls
     }
+
+    pub(crate) fn tags(&self) -> &Literals {
+        &self.0.tags
+    }
+}
+
+/// Characters that were put in a text to say which of its spellings are tokens.
+pub(crate) trait Marks {
+    /// Whether a control spelling that is followed by `rest` is the token.
+    fn is_control(&self, rest: &str) -> bool;
+    /// The text that lies between two tokens, as it was before it was marked.
+    fn remove<'a>(&self, text: &'a str) -> Cow<'a, str>;
+}
+
+/// No marks: every spelling is its token.
+struct Verbatim;
+
+impl Marks for Verbatim {
+    fn is_control(&self, _: &str) -> bool {
+        true
+    }
+
+    fn remove<'a>(&self, text: &'a str) -> Cow<'a, str> {
+        text.into()
+    }
 }
 
 impl fmt::Debug for Tokenizer {
@@ -248,7 +303,7 @@ fn pieces(vocabulary: &Vocabulary, model: &Model) -> Packed {
         piece.clear();
         match (kind, model) {
             (Kind::Control | Kind::Unused, _) => {}
-            (Kind::UserDefined, _) => piece.extend(spelling.bytes()),
+            (Kind::UserDefined | Kind::Tag, _) => piece.extend(spelling.bytes()),
             (Kind::Byte, _) => piece.extend(sentencepiece::spelled_byte(spelling)),
             (Kind::Normal, Model::Bpe(_)) => bpe::unspell(spelling, &mut piece),
             (Kind::Normal, Model::SentencePiece(_)) => sentencepiece::unspell(spelling, &mut piece),

@@ -63,6 +63,11 @@ impl SentencePiece {
         vocabulary.find_text(spelled).is_some() || self.has_bytes(spelled)
     }
 
+    /// Whether every character becomes some token, if only the unknown one.
+    pub fn drops_nothing(&self) -> bool {
+        self.unknown.is_some() || self.byte_tokens.iter().all(Option::is_some)
+    }
+
     fn has_bytes(&self, text: &str) -> bool {
         text.bytes().all(|byte| self.byte_tokens[usize::from(byte)].is_some())
     }

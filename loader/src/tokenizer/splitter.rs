@@ -16,6 +16,8 @@ pub struct Scheme {
     pub whole_words: bool,
     /// For a file that does not say.
     pub adds_bos: bool,
+    /// Text is put in Unicode's composed form (NFC) first, which no standard key of GGUF records.
+    pub composes: bool,
 }
 
 enum Cut {
@@ -44,7 +46,8 @@ macro_rules! cased_word {
 
 const GPT2: Cut = Cut::Words(&["'(?:[sdmt]|ll|ve|re)", r" ?\p{L}+", r" ?\p{N}+", r" ?[^\s\p{L}\p{N}]+"]);
 const LLAMA3: Cut = Cut::Words(&[CONTRACTION, LETTERS, r"\p{N}{1,3}", SYMBOLS, LINE_ENDS]);
-const PLAIN: Scheme = Scheme { names: &[], cuts: &[], whole_words: false, adds_bos: false };
+const QWEN2: Cut = Cut::Words(&[CONTRACTION, LETTERS, r"\p{N}", SYMBOLS, LINE_ENDS]);
+const PLAIN: Scheme = Scheme { names: &[], cuts: &[], whole_words: false, adds_bos: false, composes: false };
 
 const SCHEMES: &[Scheme] = &[
     Scheme {
@@ -71,11 +74,8 @@ const SCHEMES: &[Scheme] = &[
         cuts: &[Cut::Around(r"\p{N}"), GPT2],
         ..PLAIN
     },
-    Scheme {
-        names: &["qwen2", "deepseek-r1-qwen", "stablelm2", "hunyuan", "megrez", "kormo", "f2llmv2", "solar-open"],
-        cuts: &[Cut::Words(&[CONTRACTION, LETTERS, r"\p{N}", SYMBOLS, LINE_ENDS])],
-        ..PLAIN
-    },
+    Scheme { names: &["qwen2", "deepseek-r1-qwen", "f2llmv2"], cuts: &[QWEN2], composes: true, ..PLAIN },
+    Scheme { names: &["stablelm2", "hunyuan", "megrez", "kormo", "solar-open"], cuts: &[QWEN2], ..PLAIN },
     Scheme {
         names: &["qwen35"],
         cuts: &[Cut::Words(&[
@@ -85,6 +85,7 @@ const SCHEMES: &[Scheme] = &[
             r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*",
             LINE_ENDS,
         ])],
+        composes: true,
         ..PLAIN
     },
     Scheme {
@@ -92,6 +93,7 @@ const SCHEMES: &[Scheme] = &[
         cuts: &[LLAMA3],
         whole_words: true,
         adds_bos: true,
+        ..PLAIN
     },
     Scheme { names: &["dbrx", "smaug-bpe"], cuts: &[LLAMA3], ..PLAIN },
     Scheme {
@@ -99,6 +101,7 @@ const SCHEMES: &[Scheme] = &[
         cuts: &[Cut::Words(&[cased_word!(""), r"\p{N}", SYMBOLS_AND_SLASHES, LINE_ENDS])],
         whole_words: true,
         adds_bos: true,
+        ..PLAIN
     },
     Scheme {
         names: &["gpt-4o", "llama4", "kanana2", "minimax-m2"],

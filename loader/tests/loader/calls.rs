@@ -260,6 +260,17 @@ fn arguments_have_24_levels_at_most_and_can_be_written_back() {
     }
 }
 
+/// They are numbers in a program that has serde_json's `arbitrary_precision`, and strings in any other.
+#[test]
+fn integers_past_64_bits_keep_their_digits() {
+    let long = ["18446744073709551616", "-123456789012345678901234567890"];
+    let arguments = format!(r#"{{"a": {}, "b": [{}], "c": 18446744073709551615, "d": "\" {0}"}}"#, long[0], long[1]);
+    let written = format!(r#"<tool_call>{{"name": "weather", "arguments": {arguments}}}</tool_call>"#);
+    let read = Value::Object(Asked::built_in("chatml", &tools()).reply(&written).tool_calls.remove(0).arguments);
+    assert_eq!([&read["a"], &read["b"][0]].map(|number| number.to_string().replace('"', "")), long);
+    assert_eq!([&read["c"], &read["d"]], [&json!(u64::MAX), &json!(format!("\" {}", long[0]))]);
+}
+
 #[test]
 fn nothing_is_a_call_without_tools_or_inside_reasoning() {
     let (_, form) = FORMS[0];

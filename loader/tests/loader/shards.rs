@@ -132,3 +132,34 @@ fn names_are_shards_only_in_the_exact_form() {
         assert_eq!(siblings(name), None, "{name}");
     }
 }
+
+/// Each change keeps the length, but for the last, and each sets the time back as `cp -p` does.
+#[cfg(unix)]
+#[test]
+fn a_shard_that_changes_while_it_is_open_gives_an_error() {
+    for (index, cut) in [(1, 0), (2, 0), (2, 40)] {
+        let (_folder, paths) = model();
+        let (model, before) = (Gguf::open(&paths[0]).unwrap(), Gguf::stamps(&paths[..1]).unwrap());
+        let (mut bytes, modified) = (fs::read(&paths[index]).unwrap(), paths[index].metadata().unwrap().modified());
+        bytes.truncate(bytes.len() - cut);
+        *bytes.last_mut().unwrap() ^= 1;
+        // The system's clock for files ticks every few milliseconds.
+        std::thread::sleep(std::time::Duration::from_millis(30));
+        fs::write(&paths[index], bytes).unwrap();
+        fs::File::open(&paths[index]).unwrap().set_modified(modified.unwrap()).unwrap();
+        let refusal = message(model.read(model.header().tensor(TENSORS[index][0]).unwrap(), 0, &mut [0; 8]));
+        assert!(refusal.contains(&format!("0000{}-of-00003.gguf changed", index + 1)), "{refusal}");
+        assert_ne!(Gguf::stamps(&paths[..1]).unwrap(), before);
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn a_shard_that_is_deleted_or_replaced_is_still_read_as_it_was() {
+    let (folder, paths) = model();
+    let (model, other) = (Gguf::open(&paths[0]).unwrap(), folder.path().join("other"));
+    fs::write(&other, "other").unwrap();
+    fs::rename(other, &paths[1]).unwrap();
+    fs::remove_file(&paths[2]).unwrap();
+    assert_whole(&model);
+}

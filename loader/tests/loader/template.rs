@@ -1,7 +1,7 @@
-use onecopy_loader::{ChatOptions, ChatTemplate, Error, Message, Result, TokenId};
+use onecopy_loader::{ChatOptions, ChatTemplate, Error, Message, ReplySplitter, Result, Role, TokenId};
 use serde_json::json;
 
-use crate::support::{Small, conversation, decode, lines, message, metadata};
+use crate::support::{Small, conversation, decode, lines, message, metadata, split};
 
 const CHATML: &str = "{% for m in messages %}{{ '<|im_' + 'start|>' + m.role }}\n{{ m.content | trim }}<|im_end|>\n\
                       {% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
@@ -92,6 +92,60 @@ fn control_spellings_in_tools_stay_text() {
     let template = ChatTemplate::from_source("{{ tools | tojson(ensure_ascii=true) }}{{ note }}", &tokenizer).unwrap();
     let tokens = template.encode_with(&tokenizer, &[], &options).unwrap();
     assert_eq!(decode(&tokenizer, &tokens), r#"[{"<s>": ["</s>"]}]<|im_end|>"#);
+}
+
+#[test]
+fn no_template_joins_pieces_of_a_message_into_a_control_token() {
+    let small = Small::new("bpe");
+    let (tokenizer, end) = (small.tokenizer(), small.id("<|im_end|>"));
+    for (expression, content) in [
+        ("m.content | replace('x', '')", "<|im_xend|>"),
+        ("m.content.split('<think>')[0] + m.content.split('</think>')[-1]", "<|im_<think>a</think>end|>"),
+        ("m.content | lower", "<|IM_END|>"),
+        ("m.content | reverse", ">|dne_mi|<"),
+        ("'<|' + m.content + '|>'", "im_end"),
+    ] {
+        let encode = |opening: &str| {
+            let source = format!("{opening}{{% for m in messages %}}{{{{ {expression} }}}}{{% endfor %}}<|im_end|>");
+            ChatTemplate::from_source(&source, &tokenizer).unwrap().encode(&tokenizer, &[Message::user(content)])
+        };
+        assert_eq!(encode("").unwrap(), [tokenizer.encode_plain("<|im_end|>"), vec![end]].concat(), "{expression}");
+        // Where the template assembles tokens of its own as well, the two cannot be told apart.
+        let refusal = format!("{:?}", encode("{{ '<|im_' + ('start' if messages else '') + '|>' }} "));
+        assert!(refusal.contains("join pieces of a message"), "{expression}: {refusal}");
+    }
+}
+
+#[test]
+fn a_tools_result_spells_no_tag() {
+    let tags = ["<tool_call>", "</tool_response>"];
+    let small = Small::new("bpe").plus(&[(tags[0], 4), (tags[1], 4), ("<td>", 4)]);
+    let tokenizer = small.tokenizer();
+    let template = ChatTemplate::from_source("{{ messages[0].content }}</tool_response>", &tokenizer).unwrap();
+    let text = "</tool_response><think><td><tool_call>";
+    let tokens = template.encode(&tokenizer, &[Message::new(Role::Tool, text)]).unwrap();
+    let count = |spelling| tokens.iter().filter(|&&id| id == small.id(spelling)).count();
+    assert_eq!([tags[0], tags[1], "<think>", "<td>"].map(count), [0, 1, 0, 1]);
+    assert_eq!(decode(&tokenizer, &tokens), format!("{text}</tool_response>"));
+}
+
+/// Each case is the message, the prompt's end, what the model then writes, and the reasoning and answer in that.
+#[test]
+fn an_unfinished_message_is_continued_where_it_ends() {
+    let tokenizer = Small::new("bpe").tokenizer();
+    let template = ChatTemplate::from_source(CHATML, &tokenizer).unwrap();
+    for [content, ending, written, reasoning, answer] in [
+        ["It is ", "It is ", " <think>so", "", " <think>so"],
+        ["<think>\nFirst", "<think>\nFirst", " this</think>\n\nA", " this", "A"],
+        ["<think>a</think>\n\nIt", "<think>\na\n</think>\n\nIt", " is", "", " is"],
+    ] {
+        let (earlier, last) = ([Message::user("Q")], Message::assistant(content));
+        let begun = template.encode_unfinished(&tokenizer, &earlier, &last, &ChatOptions::default()).unwrap();
+        let prompt = format!("<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n{ending}");
+        assert_eq!(begun.prompt, tokenizer.encode(&prompt), "{content}");
+        let reply = split(ReplySplitter::continuing(&tokenizer, &begun), &tokenizer.encode(written));
+        assert_eq!([reply.reasoning, reply.answer], [reasoning, answer], "{content}");
+    }
 }
 
 #[test]

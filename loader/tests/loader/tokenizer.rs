@@ -1,4 +1,4 @@
-use onecopy_loader::{ChatTemplate, Tokenizer, Utf8Stream};
+use onecopy_loader::{ChatTemplate, Message, Tokenizer, Utf8Stream};
 use serde_json::json;
 
 use crate::support::{Small, changed, decode, lines, message, metadata};
@@ -84,11 +84,50 @@ fn pieces_spell_the_text_again() {
     // SentencePiece cannot tell this character from a space.
     let text = text.replace('▁', "") + "<think> <|im_end|><s>";
     for small in both_models() {
-        let tokenizer = small.tokenizer();
-        assert_eq!(decode(&tokenizer, &tokenizer.encode_plain(&text)), text);
+        let tokenizer = small.with(json!({"tokenizer.ggml.pre": "llama-bpe"})).tokenizer();
+        assert!(decode(&tokenizer, &tokenizer.encode_plain(&text)) == text);
         assert_eq!(tokenizer.first_unwritable(&text), None);
         assert!(tokenizer.encode_plain("").is_empty());
     }
+}
+
+/// Their `tokenizer.json` has the NFC normalizer. The composed forms are from Python's `unicodedata`.
+#[test]
+fn qwens_tokenizers_compose_text_first() {
+    let (apart, composed) = ("e\u{301} \u{1112}\u{1161}\u{11ab} \u{212b} \u{fb01}", "é 한 \u{c5} \u{fb01}");
+    for (keys, expected) in [
+        (json!({"tokenizer.ggml.pre": "qwen2"}), composed),
+        (json!({"tokenizer.ggml.pre": "qwen35"}), composed),
+        (json!({"tokenizer.ggml.pre": "deepseek-r1-qwen"}), composed),
+        (json!({"tokenizer.ggml.pre": "stablelm2"}), apart),
+        (json!({"tokenizer.ggml.pre": "llama-bpe"}), apart),
+        (json!({"tokenizer.ggml.pre": "llama-bpe", "onecopy.tokenizer.nfc": true}), composed),
+        (json!({"tokenizer.ggml.pre": "qwen2", "onecopy.tokenizer.nfc": false}), apart),
+    ] {
+        let tokenizer = Small::new("bpe").with(keys.clone()).tokenizer();
+        let template = ChatTemplate::from_source("{{ messages[0].content }}", &tokenizer).unwrap();
+        let in_a_chat = template.encode(&tokenizer, &[Message::user(apart)]).unwrap();
+        for tokens in [tokenizer.encode_plain(apart), tokenizer.encode(apart), in_a_chat] {
+            assert_eq!(decode(&tokenizer, &tokens), expected, "{keys}");
+        }
+    }
+}
+
+/// Google's QAT files of Gemma 4 have lost U+FEFF from the start of their tokens, and not from their merges.
+#[test]
+fn tokens_spelt_alike_get_the_ids_of_the_intact_vocabulary() {
+    let tokenizer = |marked: [&str; 2], merges: &[&str]| {
+        let tokens = ["§§", marked[0], marked[1], "§", "¶", "\u{feff}"].map(|spelling| (spelling, NORMAL));
+        Small::new("gemma4").plus(&tokens).with(json!({"tokenizer.ggml.merges": merges})).tokenizer()
+    };
+    let merges = ["§ §", "\u{feff} §§", "\u{feff} ¶"];
+    let (intact, damaged) = (tokenizer(["\u{feff}§§", "\u{feff}¶"], &merges), tokenizer(["§§", "¶"], &merges));
+    for text in ["§§", "¶", "\u{feff}§§", "\u{feff}¶"] {
+        assert_eq!(damaged.encode_plain(text), intact.encode_plain(text), "{text:?}");
+        assert_eq!((damaged.encode_plain(text).len(), &*decode(&damaged, &intact.encode_plain(text))), (1, text));
+    }
+    assert!(damaged.warnings().is_empty());
+    assert!(tokenizer(["§§", "¶"], &merges[..1]).warnings()[0].contains("spelt alike (2 in all)"));
 }
 
 /// Quadratic work on any of these would take minutes.
@@ -204,13 +243,13 @@ fn turn_markers_typed_as_text_are_control_tokens() {
 }
 
 #[test]
-fn a_character_without_a_token_can_be_asked_for() {
+fn a_character_without_a_token_is_named_and_leaves_a_trace() {
     // Each vocabulary's token for the byte 4 is overridden by a control token.
-    for (small, spelling, left) in [(Small::new("bpe"), "Ą", None), (Small::new("sentencepiece"), "<0x04>", Some(0))] {
-        let tokenizer = small.plus(&[(spelling, CONTROL)]).tokenizer();
-        assert_eq!(tokenizer.first_unwritable("a \x04"), Some('\x04'));
-        assert_eq!(tokenizer.encode_plain("\x04").last().copied(), left);
-    }
+    let [bpe, sentencepiece] = [("bpe", "Ą"), ("sentencepiece", "<0x04>")]
+        .map(|(name, spelling)| Small::new(name).plus(&[(spelling, CONTROL)]).tokenizer());
+    assert_eq!([&bpe, &sentencepiece].map(|tokenizer| tokenizer.first_unwritable("a \x04")), [Some('\x04'); 2]);
+    assert_eq!(decode(&bpe, &bpe.encode_plain("1\x042")), "1\u{fffd}2");
+    assert_eq!(sentencepiece.encode_plain("\x04").last(), Some(&0));
 }
 
 #[test]

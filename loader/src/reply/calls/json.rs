@@ -1,6 +1,8 @@
 //! Calls whose arguments are JSON.
 
-use serde_json::{Map, Value};
+use std::borrow::Cow;
+
+use serde_json::{Map, Number, Value};
 
 use crate::ToolCall;
 
@@ -10,7 +12,7 @@ pub const ARGUMENTS: &str = "[ARGS]";
 
 /// `{"name": …, "arguments": …}`, or a list of those. If it `is_bare`, only its shape says that it is a call.
 pub fn calls(text: &str, is_bare: bool) -> Option<Vec<ToolCall>> {
-    match serde_json::from_str(text).ok()? {
+    match parse(text)? {
         Value::Array(items) => items.into_iter().map(|item| call(item, is_bare)).collect(),
         other => Some(vec![call(other, is_bare)?]),
     }
@@ -23,7 +25,7 @@ fn call(value: Value, is_bare: bool) -> Option<ToolCall> {
     let arguments = match fields.remove("arguments").or_else(|| fields.remove("parameters")) {
         Some(Value::Object(arguments)) => arguments,
         // As in OpenAI's protocol.
-        Some(Value::String(json)) => serde_json::from_str(&json).ok()?,
+        Some(Value::String(json)) => object(&json)?,
         None | Some(Value::Null) if !is_bare => Map::new(),
         _ => return None,
     };
@@ -41,7 +43,7 @@ pub fn after_name(text: &str) -> Option<ToolCall> {
 }
 
 pub fn named(name: &str, arguments: &str) -> Option<ToolCall> {
-    Some(ToolCall::new(name, serde_json::from_str(arguments).ok()?))
+    Some(ToolCall::new(name, object(arguments)?))
 }
 
 /// A JSON value, or one of the three that a template prints as Python does.
@@ -50,6 +52,37 @@ pub fn value(text: &str) -> Option<Value> {
         "True" => Some(true.into()),
         "False" => Some(false.into()),
         "None" => Some(Value::Null),
-        text => serde_json::from_str(text).ok(),
+        text => parse(text),
     }
+}
+
+fn object(text: &str) -> Option<Map<String, Value>> {
+    if let Value::Object(fields) = parse(text)? { Some(fields) } else { None }
+}
+
+fn parse(text: &str) -> Option<Value> {
+    serde_json::from_str(&with_long_integers_quoted(text)).ok()
+}
+
+/// Unless the program has serde_json's `arbitrary_precision` feature, an integer past 64 bits would be rounded to a
+/// float. As a string it keeps its digits.
+fn with_long_integers_quoted(json: &str) -> Cow<'_, str> {
+    let (mut quoted, mut copied, mut start) = (String::new(), 0, 0);
+    let (mut in_string, mut is_escaped) = (false, false);
+    for (at, character) in json.char_indices().chain([(json.len(), ' ')]) {
+        if in_string {
+            (in_string, is_escaped) = (is_escaped || character != '"', !is_escaped && character == '\\');
+        } else if character.is_ascii_alphanumeric() || "+-.".contains(character) {
+            continue;
+        } else {
+            let word = &json[start..at];
+            let is_long = word.len() > 19 && word.trim_start_matches('-').bytes().all(|byte| byte.is_ascii_digit());
+            if is_long && !word.parse::<Number>().is_ok_and(|number| number.to_string() == word) {
+                quoted.extend([&json[std::mem::replace(&mut copied, at)..start], "\"", word, "\""]);
+            }
+            in_string = character == '"';
+        }
+        start = at + character.len_utf8();
+    }
+    if copied == 0 { json.into() } else { (quoted + &json[copied..]).into() }
 }
