@@ -20,7 +20,7 @@ pub struct Chat {
     pub messages: Vec<Message>,
     /// The tools and the level of reasoning.
     pub options: ChatOptions,
-    /// How tokens are chosen.
+    /// How tokens are chosen, which at first is [as the model's file says](Model::sampling).
     pub sampling: Sampling,
     /// The most tokens in a reply. The default is as many as the context holds.
     pub limit: usize,
@@ -63,12 +63,12 @@ impl Chat {
         Ok(Self {
             messages: Vec::new(),
             options,
-            sampling: Sampling::default(),
+            sampling: model.sampling(),
             limit: usize::MAX,
             stops: Vec::new(),
             model: model.clone(),
             template,
-            scheduler: Scheduler::new(model, 1)?,
+            scheduler: Scheduler::for_one_client(model)?,
             mask: None,
             writing: None,
             failure: None,

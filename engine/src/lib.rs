@@ -74,3 +74,10 @@ pub use sample::Sampling;
 pub use serde_json;
 /// The version of wgpu that a caller's device must come from.
 pub use wgpu;
+
+/// The manual's Rust examples are compiled with the doctests.
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/library.md")]
+#[doc = include_str!("../../docs/library-kernels.md")]
+struct Manual;

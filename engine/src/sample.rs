@@ -6,6 +6,7 @@
 
 use std::collections::HashMap;
 
+use onecopy_loader::gguf::Metadata;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
@@ -58,6 +59,40 @@ impl Sampling {
     /// Always the most likely token.
     pub fn greedy() -> Self {
         Self { temperature: 0.0, ..Self::default() }
+    }
+
+    /// As [`Model::sampling`](crate::Model::sampling), with a warning for each of the file's keys that is left out.
+    #[doc(hidden)]
+    pub fn of_file(metadata: &Metadata) -> (Self, Vec<String>) {
+        let (mut rules, mut warnings) = (Self::default(), Vec::new());
+        for (key, _) in metadata.settings() {
+            let Some(name) = key.strip_prefix("general.sampling.") else { continue };
+            match rules.with_key(name, metadata.get(key).ok().flatten()) {
+                Ok(changed) => rules = changed,
+                Err(cause) => warnings.push(format!("the file's {key:?} is ignored: {cause}")),
+            }
+        }
+        (rules, warnings)
+    }
+
+    /// Negative numbers mean what they do in llama.cpp.
+    fn with_key(mut self, name: &str, number: Option<f32>) -> Result<Self> {
+        let unusable = |why: &str| Err(Error::InvalidOption(why.into()));
+        match (name, number) {
+            ("temp", Some(number)) => self.temperature = if number < 0.0 { 0.0 } else { number },
+            ("top_k", Some(number)) => self.top_k = number as usize,
+            ("top_p", Some(number)) => self.top_p = number,
+            ("min_p", Some(number)) => self.min_p = number,
+            ("penalty_repeat", Some(number)) => self.repeat_penalty = number,
+            ("penalty_last_n", Some(..0.0)) => self.repeat_last_n = MAX_PENALTY_WINDOW,
+            ("penalty_last_n", Some(number)) => self.repeat_last_n = number as usize,
+            // These samplers are off, or the key matters only when they are on.
+            ("mirostat" | "xtc_probability", Some(0.0)) | ("mirostat_tau" | "mirostat_eta" | "xtc_threshold", _) => {}
+            ("sequence", _) => return unusable("the order of the samplers is fixed"),
+            (_, None) => return unusable("it is not a number"),
+            _ => return unusable("there is no such sampler"),
+        }
+        self.validate().map(|()| self)
     }
 
     /// Names the first setting that is out of range.
@@ -242,6 +277,19 @@ pub mod tests {
             // Passed once in 10,000 with five degrees of freedom.
             assert!(chi_square < 25.7, "{rules:?}: {counts:?} against {expected:?}");
         }
+    }
+
+    #[test]
+    fn a_files_keys_are_its_defaults_and_those_that_cannot_be_are_named() {
+        let mut keys = Metadata::default();
+        keys.set("general.sampling.temp", 0.6_f32).set("general.sampling.top_k", 20_i32);
+        keys.set("general.sampling.top_p", 7_f32).set("general.sampling.min_p", 0_f32);
+        keys.set("general.sampling.penalty_last_n", -1_i32).set("general.sampling.penalty_repeat", 1.5_f32);
+        keys.set("general.sampling.mirostat", 2_i32).set("general.sampling.xtc_probability", 0_f32);
+        let (rules, warnings) = Sampling::of_file(&keys);
+        let Sampling { temperature, top_k, top_p, min_p, repeat_last_n, repeat_penalty, .. } = rules;
+        assert_eq!((temperature, top_k, top_p, min_p, repeat_last_n, repeat_penalty), (0.6, 20, 0.95, 0.0, 4096, 1.5));
+        assert!(matches!(&warnings[..], [one, other] if one.contains("mirostat") && other.contains("top-p is 7")));
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use onecopy_loader::gguf::Writer;
+use onecopy_loader::gguf::{Metadata, Writer};
 
 use crate::Gguf;
 use crate::device::{Gpu, Visibility, choose, gpus};
@@ -23,6 +23,11 @@ pub const END: u32 = 2;
 
 /// The model as bytes, with a chat template and a vocabulary: three control tokens, the bytes, and then words.
 pub fn with_text(shape: &Shape) -> Gguf {
+    altered(shape, |_| (), |_, _| ())
+}
+
+/// The same, with changes to its keys, and to the bytes of each tensor by its name.
+pub fn altered(shape: &Shape, keys: impl Fn(&mut Metadata), data: impl Fn(&str, &mut [u8])) -> Gguf {
     let (model, count) = (shape.build().unwrap(), shape.vocabulary as usize);
     let (bytes, words) = ((0..256).map(|byte| format!("<0x{byte:02X}>")), (0..).map(|word| format!("▁w{word}")));
     let tokens = ["<unk>", "<s>", "</s>"].map(String::from).into_iter().chain(bytes).chain(["▁".into()]).chain(words);
@@ -35,12 +40,14 @@ pub fn with_text(shape: &Shape) -> Gguf {
         .set("tokenizer.ggml.bos_token_id", 1_u32)
         .set("tokenizer.ggml.eos_token_id", END)
         .set("tokenizer.chat_template", "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]");
+    keys(&mut metadata);
     let tensors = model.header().tensors();
     let listed = tensors.iter().map(|tensor| (tensor.name.clone(), tensor.dims.clone(), tensor.kind.format().unwrap()));
     let mut writer = Writer::new(Vec::new(), &metadata, listed).unwrap();
     for tensor in tensors {
         let mut bytes = vec![0; tensor.bytes as usize];
         model.read(tensor, 0, &mut bytes).unwrap();
+        data(&tensor.name, &mut bytes);
         writer.write_all(&bytes).unwrap();
     }
     Gguf::from_bytes(writer.finish().unwrap()).unwrap()

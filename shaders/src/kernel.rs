@@ -82,6 +82,7 @@ pub enum Kernel {
     Scan { vocabulary: u32 },
     Pick { vocabulary: u32 },
     Probe(Probe),
+    Halves,
 }
 
 /// How a kernel uses a buffer.
@@ -122,6 +123,7 @@ impl Kernel {
             Self::Scan { .. } => "scan",
             Self::Pick { .. } => "pick",
             Self::Probe(_) => "probe",
+            Self::Halves => "halves",
         }
     }
 
@@ -147,6 +149,7 @@ impl Kernel {
             Self::Scan { .. } => vec![&[Read, Write, Write]],
             Self::Pick { .. } => vec![&[Read, Write, Write, Write, Write]],
             Self::Probe(_) => vec![&[Write, Write]],
+            Self::Halves => vec![&[Write]],
         }
     }
 
@@ -166,6 +169,7 @@ impl Kernel {
             }
             Self::Matmul(matmul) => matmul.constants(),
             Self::Probe(probe) => probe.constants(),
+            Self::Halves => context! {},
             Self::Append(heads) | Self::Merge(heads) => heads.constants(),
             Self::Attention(Attention { heads, scale, lone, coherent, queries, threads }) => {
                 let (scale, lone, coherent) = (Value::from(Serde(scale)), *lone, *coherent);

@@ -258,6 +258,7 @@ fn rowwise() {
 
 #[test]
 fn probes() {
+    check(Kernel::Halves);
     for task in [ProbeTask::Fill, ProbeTask::Read, ProbeTask::Multiply] {
         check(Kernel::Probe(Probe { task, tile_rows: 32 }));
     }
@@ -267,4 +268,12 @@ fn probes() {
 fn sampling() {
     check(Kernel::Scan { vocabulary: 1000 });
     check(Kernel::Pick { vocabulary: 1000 });
+}
+
+/// The built-in function may flush a subnormal to zero.
+#[test]
+fn no_scale_is_unpacked_by_the_driver_alone() {
+    let uses = sources().into_iter().flat_map(str::lines).filter(|line| line.contains("pack2x16float"));
+    let others = ["(word | raised)", "(pair.x)", "(halves.x)"];
+    assert_eq!(Vec::from_iter(uses.filter(|line| !others.iter().any(|known| line.contains(known)))), [""; 0]);
 }

@@ -8,9 +8,13 @@ use super::memory::Buffer;
 use crate::Result;
 use crate::program::StageBytes;
 
-/// One session's keys, values and recurrent states, by stage.
+/// One session's keys, values and recurrent states.
 #[derive(Debug)]
-pub struct Cache(BTreeMap<usize, Buffer>);
+pub struct Cache {
+    stages: BTreeMap<usize, Buffer>,
+    /// Whether its keys are rotated by a model's factors for long texts.
+    pub is_long: bool,
+}
 
 /// A copy of every ring, and of one bank of every recurrent state, by stage.
 #[derive(Debug)]
@@ -24,7 +28,7 @@ pub struct CacheLayout {
 
 impl Cache {
     pub(super) fn of_stage(&mut self, stage: usize) -> &mut Buffer {
-        self.0.get_mut(&stage).expect("the cache was made by this executor")
+        self.stages.get_mut(&stage).expect("the cache was made by this executor")
     }
 }
 
@@ -39,7 +43,7 @@ impl CacheLayout {
 
     pub fn new_cache(&self) -> Result<Cache> {
         let buffers = self.stages.iter().map(|(&stage, bytes)| Ok((stage, Buffer::new(bytes.cache)?)));
-        buffers.collect::<Result<_>>().map(Cache)
+        Ok(Cache { stages: buffers.collect::<Result<_>>()?, is_long: false })
     }
 
     /// Writes only the system's pages that differ, so that those which neither has used take no RAM.
@@ -51,7 +55,7 @@ impl CacheLayout {
                 0 => bytes.cache as usize / self.context.div_ceil(PAGE) * len.div_ceil(PAGE),
                 _ => bytes.cache as usize,
             };
-            let (to, from) = (to.of_stage(stage).as_mut_slice::<u8>(), &from.0[&stage].as_slice::<u8>()[..used]);
+            let (to, from) = (to.of_stage(stage).as_mut_slice::<u8>(), &from.stages[&stage].as_slice::<u8>()[..used]);
             let pages = to[..used].chunks_mut(SYSTEM_PAGE).zip(from.chunks(SYSTEM_PAGE));
             pages.filter(|(to, from)| to != from).for_each(|(to, from)| to.copy_from_slice(from));
         }
@@ -60,7 +64,7 @@ impl CacheLayout {
     pub fn save(&self, cache: &Cache, bank: usize) -> Result<Snapshot> {
         let copy = |(&stage, bytes): (&usize, &StageBytes)| {
             let mut copy = Buffer::with_large_pages(bytes.checkpoint)?;
-            copy.as_mut_slice::<u8>().copy_from_slice(&cache.0[&stage].as_slice()[saved_part(bytes, bank)]);
+            copy.as_mut_slice::<u8>().copy_from_slice(&cache.stages[&stage].as_slice()[saved_part(bytes, bank)]);
             Ok((stage, copy))
         };
         self.stages.iter().filter(|(_, bytes)| bytes.checkpoint > 0).map(copy).collect::<Result<_>>().map(Snapshot)

@@ -129,7 +129,8 @@ impl LoadedStage {
                             Keys::Shared { stage } => (stage, None),
                         };
                         let (query, gate) = (read_rows(query, &own), gate.map(|gate| read_rows(gate, &own)));
-                        let tokens = attention::Tokens { position: sequence.position, query, appended, gate };
+                        let (position, is_long) = (sequence.position, sequence.cache.is_long);
+                        let tokens = attention::Tokens { position, is_long, query, appended, gate };
                         let (cache, output) = (sequence.cache.of_stage(owner), &mut output[span(value, &own)]);
                         attention.run(backend, tokens, cache.as_mut_slice(), workspace.as_mut_slice(), output);
                     }

@@ -16,7 +16,7 @@ pub struct DeviceInfo {
     pub kind: DeviceKind,
     /// In Vulkan's order.
     pub heaps: Vec<Heap>,
-    /// Whether the driver says how much memory is in use. If not, a heap's `free` is its whole size.
+    /// Whether the driver says how much memory is in use. If not, a heap's `free` counts no other program's use.
     pub reports_budget: bool,
     /// Its maker's PCI id, or Khronos's for a maker without one.
     pub vendor_id: u32,

@@ -31,6 +31,8 @@ pub struct Report {
 pub struct CardFacts {
     pub carve_out: CarveOut,
     pub rocm_id: Option<String>,
+    /// Whether this process lacks `CAP_PERFMON`, without which Linux may tell Intel's driver that no VRAM is in use.
+    pub is_unprivileged: bool,
 }
 
 /// The devices in order, each with the place in `reports` of the driver through which to use it.
@@ -59,14 +61,15 @@ pub fn list(reports: &[Report], facts: impl Fn(Option<PciAddress>) -> CardFacts)
 fn describe(index: usize, offers: &[&Report], facts: impl Fn(Option<PciAddress>) -> CardFacts) -> DeviceInfo {
     let best = offers[0];
     let pci_address = offers.iter().find_map(|offer| offer.address());
-    let CardFacts { carve_out, rocm_id } = facts(pci_address);
+    let CardFacts { carve_out, rocm_id, is_unprivileged } = facts(pci_address);
     let others = offers.iter().filter(|offer| offer.driver_id != best.driver_id);
     DeviceInfo {
         index,
         name: printable(&best.name),
         kind: best.kind,
         heaps: heaps::describe(&best.heaps, best.kind, best.driver_id, carve_out),
-        reports_budget: best.heaps.iter().all(|heap| heap.budget.is_some()),
+        reports_budget: best.heaps.iter().all(|heap| heap.budget.is_some())
+            && !(is_unprivileged && best.shows_no_use_of_intel_vram()),
         vendor_id: best.vendor_id,
         device_id: best.device_id,
         driver: Driver {
@@ -104,6 +107,13 @@ impl Report {
         }
         // Translating drivers derive the UUID from the model, so twins share it.
         (self.luid.is_some() && self.luid == other.luid) || (same_uuid && !self.translates() && !other.translates())
+    }
+
+    /// ANV's budget is nine tenths of what is free. Newer kernels tell every process what is used.
+    fn shows_no_use_of_intel_vram(&self) -> bool {
+        let shows_none = |heap: &RawHeap| heap.budget.is_some_and(|budget| budget.limit >= heap.size / 100 * 89);
+        (self.driver_id, self.kind) == (DriverId::INTEL_OPEN_SOURCE_MESA, DeviceKind::Discrete)
+            && self.heaps.iter().filter(|heap| heap.device_local).all(shows_none)
     }
 
     fn translates(&self) -> bool {
@@ -213,11 +223,26 @@ mod tests {
         let facts = |address: Option<PciAddress>| CardFacts {
             carve_out: CarveOut::Free(512),
             rocm_id: address.map(|address| format!("at {address}")),
+            is_unprivileged: false,
         };
         let [(_, info)] = &list(&[card(AMDVLK, 3, 3, 0), best], facts)[..] else { panic!("not one card") };
         assert_eq!((info.name.as_str(), info.driver.name.as_str()), ("Radeon [2J", "RADV"));
         assert_eq!((&info.other_drivers, &info.vulkan_indices), (&vec!["AMDVLK".to_string()], &vec![2, 0]));
         assert_eq!((info.rocm_id.as_deref(), info.heaps[0].dedicated), (Some("at 0000:03:00.0"), 512));
         assert!(!info.reports_budget);
+    }
+
+    #[test]
+    fn intels_use_of_vram_is_not_known_without_the_privilege() {
+        let is_known = |driver, kind, percent: u64, is_unprivileged| {
+            let mut report = Report { kind, ..card(driver, 3, 3, 0) };
+            report.heaps[0].size = 12 << 30;
+            report.heaps[0].budget = Some(heaps::Budget { limit: (12 << 30) / 100 * percent, used: 0 });
+            list(&[report], |_| CardFacts { is_unprivileged, ..CardFacts::default() })[0].1.reports_budget
+        };
+        let anv = DriverId::INTEL_OPEN_SOURCE_MESA;
+        assert!(!is_known(anv, Discrete, 90, true));
+        assert!(is_known(anv, Discrete, 90, false) && is_known(anv, Discrete, 60, true));
+        assert!(is_known(anv, Integrated, 90, true) && is_known(RADV, Discrete, 90, true));
     }
 }

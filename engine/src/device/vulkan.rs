@@ -103,6 +103,8 @@ fn report(adapter: &wgpu::Adapter, order: &[vk::PhysicalDevice]) -> Option<Repor
         // SAFETY: as above.
         unsafe { instance.get_physical_device_features2(device, &mut chain) };
     }
+    let has_matrices = matrices.cooperative_matrix == vk::TRUE
+        && !emulates_matrices(driver.driver_id, &dot, has(c"VK_EXT_shader_float8"));
     let int8_dot = dot.integer_dot_product4x8_bit_packed_signed_accelerated == vk::TRUE;
     // The chip's count includes units that were switched off at the factory, so it comes second.
     let amd_chip_units = (amd_chip.shader_engine_count)
@@ -121,12 +123,23 @@ fn report(adapter: &wgpu::Adapter, order: &[vk::PhysicalDevice]) -> Option<Repor
         uuid: Uuid::new(ids.device_uuid),
         luid: (ids.device_luid_valid == vk::TRUE).then_some(ids.device_luid),
         compute_units: unit_counts.into_iter().find(|&count| count > 0),
-        features: features(adapter, &info, int8_dot, matrices.cooperative_matrix == vk::TRUE),
+        features: features(adapter, &info, int8_dot, has_matrices),
         heaps: heaps(&hal),
         name: info.name,
         driver_name: info.driver,
         driver_version: info.driver_info,
     })
+}
+
+/// AMD's own drivers have offered matrices on chips without the hardware. That came with RDNA 3, as did dot products of
+/// mixed signs, and RDNA 4 has 8-bit floats too.
+fn emulates_matrices(
+    driver: vk::DriverId,
+    dot: &vk::PhysicalDeviceShaderIntegerDotProductProperties<'_>,
+    has_float8: bool,
+) -> bool {
+    let has_mixed_dot = dot.integer_dot_product4x8_bit_packed_mixed_signedness_accelerated == vk::TRUE;
+    matches!(driver, vk::DriverId::AMD_PROPRIETARY | vk::DriverId::AMD_OPEN_SOURCE) && !has_mixed_dot && !has_float8
 }
 
 fn version(hal: &wgpu::hal::vulkan::Adapter) -> u32 {
@@ -198,4 +211,29 @@ fn heaps(hal: &wgpu::hal::vulkan::Adapter) -> Vec<RawHeap> {
         budget: has_budget.then(|| Budget { limit: budgets.heap_budget[index], used: budgets.heap_usage[index] }),
     };
     memory.memory_heaps_as_slice().iter().enumerate().map(heap).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_amds_own_drivers_emulate_matrices_and_only_before_rdna_3() {
+        let emulates = |driver, has_mixed_dot, has_float8| {
+            let dot = vk::PhysicalDeviceShaderIntegerDotProductProperties::default();
+            emulates_matrices(
+                driver,
+                &dot.integer_dot_product4x8_bit_packed_mixed_signedness_accelerated(has_mixed_dot),
+                has_float8,
+            )
+        };
+        for amd in [vk::DriverId::AMD_PROPRIETARY, vk::DriverId::AMD_OPEN_SOURCE] {
+            assert!(emulates(amd, false, false) && !emulates(amd, true, false) && !emulates(amd, false, true));
+        }
+        assert!(
+            ![vk::DriverId::MESA_RADV, vk::DriverId::NVIDIA_PROPRIETARY]
+                .map(|other| emulates(other, false, false))
+                .contains(&true)
+        );
+    }
 }

@@ -46,7 +46,7 @@ impl System {
 
     pub fn card_facts(&self, _: Option<PciAddress>) -> CardFacts {
         let carve_out = self.host_memory().map_or(CarveOut::Unknown, |memory| CarveOut::Beyond(memory.total));
-        CardFacts { carve_out, rocm_id: None }
+        CardFacts { carve_out, ..CardFacts::default() }
     }
 
     /// The display controllers on the PCI bus, with a driver or not, or `None` if the bus cannot be seen.

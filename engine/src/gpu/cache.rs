@@ -8,6 +8,7 @@ use onecopy_shaders::Binding;
 use super::context::Context;
 use super::layout::CachePiece;
 use super::memory::{Allocation, small_buffer};
+use super::opened::Opened;
 use super::pipelines::Pipelines;
 use crate::Result;
 
@@ -18,6 +19,9 @@ pub struct Cache {
     pub(super) picked: wgpu::Buffer,
     /// By stage, then piece.
     pub(super) pieces: BTreeMap<usize, Vec<Arc<HeldPiece>>>,
+    /// Whether its keys are rotated by a model's factors for long texts.
+    pub is_long: bool,
+    _opened: Opened,
 }
 
 pub(super) struct HeldPiece {
@@ -43,6 +47,12 @@ impl Cache {
             Ok(Arc::new(HeldPiece { layout: layout.clone(), allocation, group }))
         };
         let pieces = stages.map(|(stage, pieces)| Ok((stage, pieces.iter().map(&mut piece).collect::<Result<_>>()?)));
-        Ok(Self { pieces: pieces.collect::<Result<_>>()?, sequence, picked })
+        Ok(Self {
+            pieces: pieces.collect::<Result<_>>()?,
+            sequence,
+            picked,
+            is_long: false,
+            _opened: context.opened.clone(),
+        })
     }
 }

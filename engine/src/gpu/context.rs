@@ -9,14 +9,13 @@ use ash::vk;
 
 use super::Profile;
 use super::memory::{Allocation, Allocator};
+use super::opened::Opened;
 use super::vulkan::Raw;
-use crate::device::{COOPERATIVE_FEATURES, DeviceInfo, Gpu};
+use crate::device::{DeviceInfo, Gpu};
 use crate::{Error, Result};
 
 /// Submissions take about 0.1 s, and drivers reset a GPU after 2. A software driver also compiles during one.
 const PATIENCE: Duration = Duration::from_secs(300);
-/// wgpu allocates our small buffers, and its own, in blocks of this size. Its default would be 128 MiB.
-pub const WGPU_BLOCK_BYTES: u64 = 4 << 20;
 
 pub struct Context {
     pub device: wgpu::Device,
@@ -28,6 +27,7 @@ pub struct Context {
     lost: Arc<AtomicBool>,
     /// The last submission's number.
     submitted: Mutex<u64>,
+    pub opened: Opened,
 }
 
 #[derive(Debug, Clone)]
@@ -39,7 +39,7 @@ pub struct Submission {
 impl Context {
     /// The caller's device is used through wgpu alone: its queue is not ours to add signals to, nor its callbacks to set.
     pub fn open(gpu: &Gpu, profile: Profile) -> Result<Self> {
-        let (device, queue) = gpu.adopted.clone().map_or_else(|| request_device(gpu, &profile), Ok)?;
+        let (device, queue, opened) = Opened::request(gpu, &profile)?;
         let (lost, mut raw) = (Arc::new(AtomicBool::new(false)), None);
         if gpu.adopted.is_none() {
             let flag = lost.clone();
@@ -47,7 +47,8 @@ impl Context {
             raw = Raw::new(&device, &queue);
         }
         let allocator = Allocator::new(&gpu.info, gpu.budget);
-        Ok(Self { device, queue, info: gpu.info.clone(), profile, raw, allocator, lost, submitted: Mutex::new(0) })
+        let (info, submitted) = (gpu.info.clone(), Mutex::new(0));
+        Ok(Self { device, queue, info, profile, raw, allocator, lost, submitted, opened })
     }
 
     /// Runs `work`, and returns what wgpu would otherwise panic about. `bytes` is what it allocates, for the message.
@@ -123,7 +124,7 @@ impl Context {
         Error::Device { device: self.info.name.clone(), cause }
     }
 
-    fn is_lost(&self) -> bool {
+    pub fn is_lost(&self) -> bool {
         let says_lost = |raw: &Raw| raw.wait(0, Duration::ZERO) == Err(vk::Result::ERROR_DEVICE_LOST);
         // Loss is the one cause of failure that no error scope is told of.
         let fails_without_cause = || {
@@ -148,34 +149,10 @@ impl Context {
         Error::OutOfMemory { device: self.info.name.clone(), bytes }
     }
 
-    fn lost(&self) -> Error {
+    pub fn lost(&self) -> Error {
         self.lost.store(true, Ordering::Relaxed);
         Error::DeviceLost { device: self.info.name.clone() }
     }
-}
-
-fn request_device(gpu: &Gpu, profile: &Profile) -> Result<(wgpu::Device, wgpu::Queue)> {
-    let mut features = gpu.adapter.features() & (wgpu::Features::TIMESTAMP_QUERY | wgpu::Features::PIPELINE_CACHE);
-    features.set(COOPERATIVE_FEATURES, profile.cooperative.is_some());
-    features.set(wgpu::Features::MEMORY_DECORATION_COHERENT, profile.coherent);
-    #[allow(unsafe_code, reason = "cooperative matrices are an experimental feature")]
-    // SAFETY: the token only acknowledges that the feature may have faults; the kernel that uses it is tested.
-    let experimental_features = unsafe { wgpu::ExperimentalFeatures::enabled() };
-    let descriptor = wgpu::DeviceDescriptor {
-        label: Some("onecopy"),
-        required_features: features,
-        required_limits: gpu.adapter.limits(),
-        experimental_features,
-        memory_hints: wgpu::MemoryHints::Manual {
-            suballocated_device_memory_block_size: WGPU_BLOCK_BYTES..WGPU_BLOCK_BYTES,
-        },
-        ..Default::default()
-    };
-    // wgpu panics if the driver refuses a feature that it had offered.
-    let opened = catch_unwind(AssertUnwindSafe(|| pollster::block_on(gpu.adapter.request_device(&descriptor))));
-    let failed = |cause| Error::Device { device: gpu.info.name.clone(), cause };
-    let opened = opened.map_err(|_| failed("its driver refused a feature that it offers; update it".into()))?;
-    opened.map_err(|error| failed(error.to_string()))
 }
 
 impl Drop for Context {

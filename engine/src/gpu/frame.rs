@@ -5,6 +5,7 @@
 use std::ops::Range;
 
 use super::context::Context;
+use super::opened::Opened;
 use super::recorder::Closing;
 use crate::Result;
 
@@ -30,6 +31,7 @@ pub struct Frame {
     readback: wgpu::Buffer,
     /// The bytes that this step reads back.
     fetched: u64,
+    _opened: Opened,
 }
 
 impl Frame {
@@ -38,6 +40,7 @@ impl Frame {
             upload: upload_buffer(context, SMALLEST)?,
             readback: readback_buffer(context, SMALLEST)?,
             fetched: 0,
+            _opened: context.opened.clone(),
         })
     }
 

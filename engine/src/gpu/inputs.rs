@@ -40,7 +40,13 @@ impl<'a> Inputs<'a> {
         let uniform = |sequence: &Sequence<'_, Cache>| {
             let [tokens, position, bank] = [sequence.tokens, sequence.position, sequence.bank].map(|n| n as u32);
             step.tokens += tokens;
-            SequenceUniform { first_row: step.tokens - tokens, tokens, position, bank }
+            SequenceUniform {
+                first_row: step.tokens - tokens,
+                tokens,
+                position,
+                bank,
+                is_long: sequence.cache.is_long.into(),
+            }
         };
         let uniforms = sequences.iter().map(uniform).collect();
         Self { feed, sequences, step, uniforms, sampler: Vec::new(), penalises_picked: false }

@@ -17,6 +17,7 @@ mod inputs;
 pub mod job;
 pub mod layout;
 pub mod memory;
+mod opened;
 mod pace;
 pub mod pack;
 pub mod pipelines;
@@ -44,13 +45,13 @@ pub use pace::SUBMISSION;
 pub use profile::Profile;
 pub use snapshot::{Snapshot, Transfer};
 pub use stopwatch::KernelTime;
-pub use tune::{Progress, Store, Tuning};
+pub use tune::{PATIENCE, Progress, Setback, Store, Tuning};
 
 use crate::Result;
 use crate::program::{Capacity, OUTPUT_ROWS, Program, StageBytes};
 
 /// What a device holds whichever stages it has: one of wgpu's blocks each for small buffers, uploads and readback.
-pub const FIXED_BYTES: u64 = 3 * context::WGPU_BLOCK_BYTES;
+pub const FIXED_BYTES: u64 = 3 * opened::WGPU_BLOCK_BYTES;
 
 /// The memory that `stage` needs on a device. A tied embedding is counted as if it were not.
 pub fn stage_bytes(program: &Program, stage: usize, capacity: Capacity, profile: &Profile) -> Result<StageBytes> {
@@ -61,5 +62,5 @@ pub fn stage_bytes(program: &Program, stage: usize, capacity: Capacity, profile:
 pub fn transfer_bytes(program: &Program, batch: usize) -> u64 {
     let looked_up: usize = program.tables.iter().map(|table| table.matrix.columns).sum();
     let step = batch * (2 * program.width + looked_up) + OUTPUT_ROWS * program.vocabulary;
-    6 * context::WGPU_BLOCK_BYTES + 2 * 4 * step as u64
+    6 * opened::WGPU_BLOCK_BYTES + 2 * 4 * step as u64
 }

@@ -42,8 +42,8 @@ pub enum Item {
     Values(Vector, Range<usize>),
     /// Rows of a matrix, interleaved `tile` at a time.
     Tiles { matrix: Matrix, rows: Range<usize>, tile: usize },
-    /// Each RoPE pair's angle for one position, in 2^-32 turns.
-    Turns { rope: Box<Rope>, context: usize },
+    /// Each RoPE pair's angle for one position, in 2^-32 turns: for a short text, then for a long one.
+    Turns(Box<Rope>),
 }
 
 #[derive(Debug, Clone, Default)]
@@ -85,7 +85,7 @@ impl Item {
         match self {
             Self::Values(_, range) => 4 * range.len() as u64,
             Self::Tiles { matrix, rows, tile } => rows.len().div_ceil(*tile) as u64 * tile_bytes(matrix, *tile),
-            Self::Turns { rope, .. } => 2 * rope.dimensions as u64,
+            Self::Turns(rope) => 4 * rope.dimensions as u64,
         }
     }
 
@@ -109,10 +109,11 @@ impl Item {
                 source.rows(matrix, rows.clone(), spare)?;
                 interleave(matrix, *tile, spare, into);
             }
-            Self::Turns { rope, context } => {
+            Self::Turns(rope) => {
                 let turns = |radians: f64| ((radians / std::f64::consts::TAU).rem_euclid(1.0) * 2f64.powi(32)).round();
-                let frequencies = rope.frequencies_from(|factors| source.values(factors), *context)?;
-                let turns: Vec<_> = frequencies.into_iter().map(|f| turns(f) as u64 as u32).collect();
+                let [short, long] =
+                    [false, true].map(|is_long| rope.frequencies_from(|own| source.values(own), is_long));
+                let turns: Vec<_> = short?.into_iter().chain(long?).map(|f| turns(f) as u64 as u32).collect();
                 into.copy_from_slice(bytemuck::cast_slice(&turns));
             }
         }

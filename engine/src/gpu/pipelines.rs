@@ -44,6 +44,10 @@ impl Pipelines {
             Ok((kernel.clone(), compile(context, kernel, &layouts, self.cache.as_ref())?))
         };
         let compiled = missing.into_par_iter().map(compile).collect::<Result<Vec<_>>>()?;
+        // wgpu takes a driver's refusal of a kernel for a loss of the device, and tells no error scope.
+        if !compiled.is_empty() && context.is_lost() {
+            return Err(context.lost());
+        }
         self.compiled.extend(compiled);
         Ok(())
     }

@@ -53,7 +53,7 @@ impl Resident {
         Ok(Self {
             stages: stages.collect::<Result<_>>()?,
             scratch,
-            step: small_buffer(context, "step", size_of::<StepUniform>() as u64, Usage::UNIFORM)?,
+            step: small_buffer(context, "step", size_of::<StepUniform>().next_multiple_of(16) as u64, Usage::UNIFORM)?,
             tokens: small_buffer(context, "tokens", 4 * capacity.batch as u64, Usage::STORAGE)?,
             sampler: small_buffer(context, "sampler", sampler_bytes as u64, Usage::STORAGE)?,
             picked: small_buffer(context, "picked", 4, Usage::STORAGE | Usage::COPY_SRC)?,

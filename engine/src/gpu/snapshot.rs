@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::task::Poll;
 
 use super::cache::Cache;
-use super::context::WGPU_BLOCK_BYTES;
 use super::executor::Executor;
 use super::frame::Frame;
+use super::opened::WGPU_BLOCK_BYTES;
 use super::recorder::{Batch, BatchNumber};
 use crate::{Error, Result};
 

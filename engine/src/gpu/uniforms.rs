@@ -12,7 +12,6 @@ pub struct StepUniform {
     pub output_rows: [u32; OUTPUT_ROWS],
     pub outputs: u32,
     pub tokens: u32,
-    pub padding: [u32; 2],
 }
 
 /// `Sequence` in `common/sequence.wgsl`.
@@ -23,6 +22,7 @@ pub struct SequenceUniform {
     pub tokens: u32,
     pub position: u32,
     pub bank: u32,
+    pub is_long: u32,
 }
 
 /// `Sampler` in `common/sampling.wgsl`, up to the recent tokens that follow it.
@@ -93,7 +93,7 @@ mod tests {
         assert_eq!(members(declaration("Step"), "Step"), offsets!(StepUniform: output_rows, outputs, tokens));
         assert_eq!(
             members(declaration("Sequence"), "Sequence"),
-            offsets!(SequenceUniform: first_row, tokens, position, bank)
+            offsets!(SequenceUniform: first_row, tokens, position, bank, is_long)
         );
         let mut sampler = offsets!(SamplerHeader: temperature, top_k, top_p, log_min_p, seed, filters, repeat_penalty,
             presence_penalty, frequency_penalty, recent_count);

@@ -6,8 +6,9 @@ use std::ops::Range;
 use rayon::prelude::*;
 use wgpu::WriteOnly;
 
-use super::context::{Context, Submission, WGPU_BLOCK_BYTES};
+use super::context::{Context, Submission};
 use super::memory::Allocation;
+use super::opened::WGPU_BLOCK_BYTES;
 use super::pack::{Item, Pack, Source};
 use crate::Result;
 

@@ -79,7 +79,7 @@ impl Launch {
                 })
             }
             Kernel::Scan { vocabulary } => light([vocabulary.div_ceil(SAMPLING_CHUNK), 1, 1]),
-            Kernel::Group(_) | Kernel::Pick { .. } | Kernel::Probe(_) => light([1, 1, 1]),
+            Kernel::Group(_) | Kernel::Pick { .. } | Kernel::Probe(_) | Kernel::Halves => light([1, 1, 1]),
         }
     }
 

@@ -140,7 +140,7 @@ impl Operation {
         let context = &*self.context;
         // Each batch has its own: a write to a shared one would reach all the calls of a submission.
         let [tokens, position] = [extent.tokens, extent.position].map(|number| number as u32);
-        let sequence = SequenceUniform { first_row: 0, tokens, position, bank: 0 };
+        let sequence = SequenceUniform { first_row: 0, tokens, position, bank: 0, is_long: 0 };
         let sequence = (!self.cache.is_empty()).then(|| uniform(context, bytes_of(&sequence))).transpose()?;
 
         let resource = |resource: &Resource| match (*resource, &self.scratch) {

@@ -9,9 +9,9 @@ use super::tests::{ON_CPU, generated, load, options, shape};
 use crate::device::Gpu;
 use crate::{Error, LoadEvent, Message, Model, Options, Sampling, testing};
 
-const BUDGET: u64 = 48 << 20;
+pub const BUDGET: u64 = 48 << 20;
 
-fn adopt(budget: u64) -> (wgpu::Device, Options) {
+pub fn adopt(budget: u64) -> (wgpu::Device, Options) {
     let adapter = testing::gpu().adapter;
     let (device, queue) = pollster::block_on(adapter.request_device(&Default::default())).unwrap();
     // wgpu frees some of its own buffers only after a first submission.

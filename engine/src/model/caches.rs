@@ -12,6 +12,14 @@ pub struct Caches {
     pub cpu: cpu::Cache,
 }
 
+impl Caches {
+    /// Has the next steps take RoPE's factors for a long text, or those for a short one.
+    pub fn set_long(&mut self, is_long: bool) {
+        self.cpu.is_long = is_long;
+        self.gpus.iter_mut().flatten().for_each(|cache| cache.is_long = is_long);
+    }
+}
+
 /// A copy of what cannot be rewound in [`Caches`].
 pub struct Snapshots {
     gpus: Vec<gpu::Snapshot>,

@@ -53,10 +53,12 @@ impl Draft {
         Ok(Self { prompt_len: prompt.len(), tokens: prompt, limit, rules, mark: None, ahead: None })
     }
 
-    /// `session` has some of the prompt's beginning, and not its last token.
-    pub fn start_on(&mut self, session: &Session) {
-        let had = session.tokens().len();
-        self.mark = (self.prompt_len > had + 1).then(|| had.max(self.prompt_len.saturating_sub(REWRITTEN)));
+    /// `session` has some of the prompt's beginning, and not its last token. The checkpoint is at a multiple of `block`,
+    /// where a later request can use it.
+    pub fn start_on(&mut self, session: &mut Session, block: usize) {
+        session.aim_at(self.prompt_len);
+        let (had, unchanging) = (session.cached(), self.prompt_len.saturating_sub(REWRITTEN));
+        self.mark = (self.prompt_len > had + 1).then(|| had.max(unchanging / block * block));
     }
 
     pub fn prompt(&self) -> &[u32] {
@@ -89,7 +91,7 @@ impl Draft {
 
     /// Whether more than one token is left for `session` to read.
     pub fn is_prefilling(&self, session: &Session) -> bool {
-        self.tokens.len() > session.tokens().len() + 1
+        self.tokens.len() > session.cached_for(self.tokens.len()) + 1
     }
 
     /// Writes the next token. A mask has no say in the `spared` ones.
@@ -115,7 +117,7 @@ impl Draft {
 
     /// What the next step may read. Recurrent state exists only between steps, so a step stops at its checkpoint.
     fn unfed(&mut self, session: &mut Session) -> &[u32] {
-        let (len, is_recurrent) = (session.tokens().len(), session.model.0.reach.recurrent);
+        let (len, is_recurrent) = (session.cached(), session.model.0.reach.recurrent);
         if let Some(mark) = self.mark.take_if(|mark| *mark == len || !is_recurrent) {
             session.checkpoints.want(mark);
         }
@@ -145,8 +147,9 @@ impl Round {
             session.commit(&draft.tokens[draft.tokens.len() - 1..]);
             return Ok(Self { step: Step::queued_ahead(pass), runs_ahead });
         }
-        let unread: Vec<_> = lanes.iter().map(|lane| lane.draft.tokens.len() - lane.session.tokens().len()).collect();
-        let feeds = lanes.iter_mut().map(|lane| (lane.session.tokens().len(), lane.draft.unfed(lane.session)));
+        lanes.iter_mut().for_each(|lane| lane.session.aim_at(lane.draft.tokens.len()));
+        let unread: Vec<_> = lanes.iter().map(|lane| lane.draft.tokens.len() - lane.session.cached()).collect();
+        let feeds = lanes.iter_mut().map(|lane| (lane.session.cached(), lane.draft.unfed(lane.session)));
         let cut = Cut::new(runner, &feeds.collect::<Vec<_>>(), most)?;
         let rows = cut.last_rows(|lane, count| count == unread[lane]);
         let is_picked = cut.counts.len() == 1 && rows.len() == 1 && picker != Picker::Host && runner.picks();
@@ -167,7 +170,7 @@ impl Round {
             Output::Token(token) => vec![Some(Choice::Token(token))],
             Output::Rows(all) => {
                 let mut rows = all.chunks_exact(runner.vocabulary).map(|logits| Choice::Logits(logits.to_vec()));
-                let is_read = |lane: &Lane<'_>| lane.session.tokens().len() == lane.draft.tokens.len();
+                let is_read = |lane: &Lane<'_>| lane.session.cached() == lane.draft.tokens.len();
                 lanes.iter().map(|lane| is_read(lane).then(|| rows.next()).flatten()).collect()
             }
         }))
@@ -178,7 +181,9 @@ impl Lane<'_> {
     /// Queues a pass on the token that is still being picked, if another is to follow that.
     fn run_ahead(&mut self, runner: &mut Runner) -> Poll<Result<()>> {
         let Self { session, draft } = self;
-        if draft.written().len() + 1 < draft.limit && draft.tokens.len() < session.model.plan().context {
+        let len = draft.tokens.len();
+        let is_served = len < session.model.plan().context && session.cached_for(len + 1) == len;
+        if draft.written().len() + 1 < draft.limit && is_served {
             let sequence = ready!(session.begin(runner, 1))?;
             let mut pass = runner.new_pass(Vec::new(), Goal::token(&draft.draw(1)));
             ready!(runner.launch(&mut pass, &mut [sequence]))?;

@@ -2,19 +2,23 @@
 
 use std::ops::ControlFlow;
 
+use onecopy_loader::gguf::Metadata;
 use onecopy_loader::quant::Format;
 
-use super::scheduler_tests::{assert_serves_as_alone, in_frames};
+use super::scheduler_tests::{alone, assert_serves_as_alone, finish, in_frames, request};
 use super::tests::{all_logits, assert_close, options, prompt};
 use crate::diagnostics::Shape;
-use crate::{Model, Options, Sampling, Session, testing};
+use crate::{CacheType, Error, MatmulStyle, Model, Options, Pooling, Sampling, Scheduler, Session, testing};
+
+fn in_halves(kind: &str) -> Shape {
+    Shape { format: Format::F16, richer_format: Format::F16, ..Shape::small(kind) }
+}
 
 /// On the CPU and on the GPU, with a ring of 29 positions where there is a window.
 fn load(kind: &str) -> [Model; 2] {
-    let shape = Shape { format: Format::F16, richer_format: Format::F16, ..Shape::small(kind) };
     [0, 1].map(|gpus| {
         let options = Options { batch: 16, ..options(gpus) };
-        Model::load(testing::with_text(&shape), &options, |_| ControlFlow::Continue(())).unwrap()
+        Model::load(testing::with_text(&in_halves(kind)), &options, |_| ControlFlow::Continue(())).unwrap()
     })
 }
 
@@ -93,4 +97,74 @@ fn qwen35_with_experts() {
 #[test]
 fn gpt_oss() {
     check("gpt-oss");
+}
+
+/// The references have one set of factors at every length, since their original contexts are very long and very short.
+#[test]
+fn phi3_is_prefilled_again_when_its_text_outgrows_the_short_factors() {
+    let load = |original: u32, gpus| {
+        let set = |keys: &mut Metadata| _ = keys.set("phi3.rope.scaling.original_context_length", original);
+        let file = testing::altered(&in_halves("phi3"), set, |_, _| ());
+        Model::load(file, &Options { batch: 16, ..options(gpus) }, |_| ControlFlow::Continue(())).unwrap()
+    };
+    let (short, long) = (load(4096, 0), load(1, 0));
+    let last = |model: &Model, tokens: &[u32]| model.session().unwrap().logits(tokens).unwrap();
+    assert!(last(&short, &prompt(40)).iter().zip(last(&long, &prompt(40))).any(|(a, b)| (a - b).abs() > 0.1));
+    let before = answer(&mut short.session().unwrap(), &prompt(36), 5);
+    let after = answer(&mut long.session().unwrap(), &[&prompt(36)[..], &before].concat(), 6);
+
+    for model in [load(40, 0), load(40, 1)] {
+        let mut session = model.session().unwrap();
+        session.feed(&prompt(38)).unwrap();
+        assert_continues(&mut session, &short);
+        let mut fork = session.fork().unwrap();
+        assert_continues(&mut session, &long);
+        assert_continues(&mut session.fork().unwrap(), &long);
+        assert_close(&model.logits(&mut [(&mut fork, &[7])]).unwrap()[0], &last(&long, fork.tokens()));
+        session.rewind(30).unwrap();
+        assert_continues(&mut session, &short);
+
+        let mut session = model.session().unwrap();
+        assert_eq!(answer(&mut session, &prompt(36), 11), [&before[..], &after].concat());
+        assert_eq!(session.tokens(), [&prompt(36)[..], &before, &after[..5]].concat());
+        let (mut scheduler, lens) = (Scheduler::new(&model, 2).unwrap(), [35, 39, 41, 20]);
+        lens.iter().for_each(|&len| _ = scheduler.submit(request(&model, &prompt(len), 9)).unwrap());
+        let written = Vec::from_iter(finish(&mut scheduler, in_frames).into_iter().map(|summary| summary.written));
+        assert_eq!(written, lens.map(|len| alone(&model, &prompt(len), 9)));
+        assert_close(
+            &model.embed(&prompt(41), Pooling::Mean).unwrap(),
+            &long.embed(&prompt(41), Pooling::Mean).unwrap(),
+        );
+    }
+}
+
+#[test]
+fn an_infinite_embedding_row_is_an_error_wherever_its_token_is() {
+    let cases = [
+        ("llama", CacheType::F16, MatmulStyle::Narrow),
+        ("llama", CacheType::Q8_0, MatmulStyle::Int8),
+        ("gemma4-moe", CacheType::F16, MatmulStyle::Narrow),
+        ("qwen35moe", CacheType::F16, MatmulStyle::Narrow),
+        ("gpt-oss", CacheType::F16, MatmulStyle::Narrow),
+    ];
+    for ((kind, cache_type, matmul), gpus) in cases.into_iter().flat_map(|case| [(case, 0), (case, 1)]) {
+        // The output matrix must not be the same tensor, or every logit of that token would give it away.
+        let shape = Shape { tied: false, ..in_halves(kind) };
+        let spoil = |name: &str, bytes: &mut [u8]| {
+            let row = bytes.chunks_mut(2 * shape.width as usize).nth(4).filter(|_| name == "token_embd.weight");
+            row.into_iter().flat_map(|row| row.as_chunks_mut().0).for_each(|half| *half = 0x7c00_u16.to_le_bytes());
+        };
+        let options = Options { batch: 16, cache_type, matmul: Some(matmul), ..options(gpus) };
+        let model =
+            Model::load(testing::altered(&shape, |_| (), spoil), &options, |_| ControlFlow::Continue(())).unwrap();
+        for (len, place) in [(3, 0), (3, 2), (20, 0), (20, 17)] {
+            let mut tokens = vec![5; len];
+            assert!(model.session().unwrap().logits(&tokens).is_ok(), "{kind} on {gpus} GPUs");
+            tokens[place] = 4;
+            let picked = model.session().unwrap().generate(&tokens, &Sampling::default(), 1).unwrap().next().unwrap();
+            for outcome in [model.session().unwrap().logits(&tokens).map(drop), picked.map(drop)] {
+                assert!(matches!(outcome, Err(Error::NonFiniteLogits)), "{kind} on {gpus} GPUs, at {place} of {len}");
+            }
+        }
+    }
 }

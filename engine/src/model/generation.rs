@@ -33,7 +33,7 @@ impl Session {
     pub fn generate(&mut self, prompt: &[u32], rules: &Sampling, limit: usize) -> Result<Generation<'_>> {
         self.model.admit(self.tokens().len(), prompt)?;
         let mut draft = Draft::new(&self.model, [self.tokens(), prompt].concat(), *rules, limit)?;
-        draft.start_on(self);
+        draft.start_on(self, 1);
         Ok(Generation { session: self, draft, masking: None, has_failed: false })
     }
 }

@@ -1,5 +1,6 @@
 //! From a file to a [`Model`]: plan, allocate, and only then read.
 
+use std::collections::HashSet;
 use std::ops::ControlFlow;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -12,8 +13,8 @@ use super::checkpoints::Reach;
 use super::planner::Planner;
 use super::runner::Runner;
 use super::{Model, Origin, Shared};
-use crate::device::{DeviceInfo, Gpu};
-use crate::gpu::{self, Context, KernelCheck, Progress, Store, Tuning};
+use crate::device::Gpu;
+use crate::gpu::{self, Context, KernelCheck, PATIENCE, Progress, Setback, Store, Tuning};
 use crate::plan::{Plan, Target};
 use crate::program::{Matrix, Op};
 use crate::reader::WeightReader;
@@ -23,7 +24,7 @@ use crate::{Error, Options, Result, cpu};
 #[derive(Debug, Clone, Copy)]
 #[non_exhaustive]
 pub enum LoadEvent<'a> {
-    /// This plan is about to be allocated. Another follows each refusal.
+    /// This plan is about to be allocated. Another follows each refusal, and each loss of a GPU to a kernel.
     Planned(&'a Plan),
     /// A GPU granted less than its driver had promised, so the model is planned again within what it gave.
     #[non_exhaustive]
@@ -51,7 +52,7 @@ pub enum LoadEvent<'a> {
         /// In all, at most.
         total: usize,
     },
-    /// A kernel gave wrong results on a GPU, so another variant is used.
+    /// A kernel gave wrong results on a GPU, or did not compile or finish, so another variant is used.
     #[non_exhaustive]
     KernelDropped {
         /// Its name.
@@ -69,49 +70,30 @@ pub enum LoadEvent<'a> {
 pub(super) type Events<'a> = dyn Fn(LoadEvent<'_>) -> ControlFlow<()> + Sync + 'a;
 
 impl Planner<'_> {
-    pub fn load(mut self, file: Gguf, events: &Events<'_>) -> Result<Model> {
-        let mut contexts = vec![None; self.profiles.len()];
-        let (plan, mut gpus) = loop {
-            let plan = self.plan()?;
-            tell(events, LoadEvent::Planned(&plan))?;
-            match self.allocate(&plan, &mut contexts) {
-                Ok(gpus) => break (plan, gpus),
-                Err((index, Error::OutOfMemory { .. })) => {
-                    // Opened anew for the next try, so that its count of what was granted starts again.
-                    let granted = contexts[index].take().map_or(0, |context: Arc<Context>| context.allocator.peak());
-                    // Less than the plan took, whatever failed, so the tries come to an end.
-                    self.machine.gpus[index].limit((granted as f64 * 0.97) as u64);
-                    tell(events, LoadEvent::Refused { device: &self.options.gpus[index].info.name, granted })?;
+    pub fn load(self, file: Gguf, events: &Events<'_>) -> Result<Model> {
+        let contexts = vec![None; self.profiles.len()];
+        self.load_on(contexts, file, events)
+    }
+
+    /// `contexts` has each GPU that is open already.
+    pub(super) fn load_on(
+        mut self,
+        mut contexts: Vec<Option<Arc<Context>>>,
+        file: Gguf,
+        events: &Events<'_>,
+    ) -> Result<Model> {
+        let (file, mut losses) = (Arc::new(file), HashSet::new());
+        let (plan, gpus, cpu) = loop {
+            match self.executors(&mut contexts, &file, events) {
+                Ok(executors) => break executors,
+                // The tuning avoids that variant now. It comes up again only if no other is left.
+                Err(Setback::Lost(check, loss)) if losses.insert((check.kernel.clone(), loss.to_string())) => {
+                    contexts.fill(None)
                 }
-                Err((_, error)) => return Err(error),
+                Err(Setback::Lost(_, error) | Setback::Failed(error)) => return Err(error),
             }
         };
-
-        let stages = &self.program.stages;
-        let matrix_bytes = |stage: usize| -> u64 { stages[stage].matrices().map(Matrix::bytes).sum() };
-        let token_bytes = stages.iter().flat_map(|stage| &stage.ops).map(Op::token_bytes).sum();
-        let loads_embedding = plan.placement.targets[0] != Target::Cpu && !self.program.ties_embedding();
-        let total = (usize::from(!loads_embedding)..stages.len()).map(matrix_bytes).sum();
-        let read = AtomicU64::new(0);
-        let in_ram = plan.pools.last().map_or(0, |ram| ram.bytes.total());
-        let file = Arc::new(file);
-        let reader = WeightReader {
-            file: &file,
-            release: in_ram + total > self.host.available,
-            progress: &|bytes| {
-                let done = read.fetch_add(bytes, Ordering::Relaxed) + bytes;
-                events(LoadEvent::Progress { done, total }).is_continue()
-            },
-        };
-        for (allocated, gpu) in gpus.iter_mut().zip(&self.options.gpus) {
-            if let Some((executor, cache)) = allocated {
-                executor.fill(&reader)?;
-                self.choose_kernels(executor, cache, &gpu.info, reader.file, events)?;
-            }
-        }
-        let on_cpu = plan.placement.stages_on(Target::Cpu);
-        let cpu = cpu::Executor::load(&self.program, &on_cpu, plan.capacity(), self.options.threads, &reader)?;
-
+        let token_bytes = self.program.stages.iter().flat_map(|stage| &stage.ops).map(Op::token_bytes).sum();
         let (gpus, caches) = gpus.into_iter().map(Option::unzip).unzip();
         let spare = Caches { gpus: caches, cpu: cpu.new_cache()? };
         let final_norm = cpu::LoadedNorm::load(self.program.final_norm(), &file)?;
@@ -127,6 +109,7 @@ impl Planner<'_> {
             pooling: self.program.pooling,
             token_bytes,
             reach: Reach::new(&self.program, plan.capacity()),
+            longest_short_text: self.program.longest_short_text(),
             gpus: used.filter_map(|((gpu, context), _)| Some((gpu.clone(), context?))).collect(),
             spare: Mutex::new(Some(spare)),
             runner: Mutex::new(runner),
@@ -139,25 +122,78 @@ impl Planner<'_> {
         Ok(model)
     }
 
+    /// Plans, allocates, reads the weights and chooses kernels.
+    fn executors(
+        &mut self,
+        contexts: &mut [Option<Arc<Context>>],
+        file: &Arc<Gguf>,
+        events: &Events<'_>,
+    ) -> Result<(Plan, Vec<Option<Allocated>>, cpu::Executor), Setback> {
+        let (plan, mut gpus) = loop {
+            let plan = self.plan()?;
+            tell(events, LoadEvent::Planned(&plan))?;
+            match self.allocate(&plan, contexts) {
+                Ok(gpus) => break (plan, gpus),
+                Err((index, Error::OutOfMemory { .. })) => {
+                    // Opened anew for the next try, so that its count of what was granted starts again.
+                    let granted = contexts[index].take().map_or(0, |context: Arc<Context>| context.allocator.peak());
+                    // Less than the plan took, whatever failed, so the tries come to an end.
+                    self.machine.gpus[index].limit((granted as f64 * 0.97) as u64);
+                    tell(events, LoadEvent::Refused { device: &self.options.gpus[index].info.name, granted })?;
+                }
+                Err((_, error)) => return Err(error.into()),
+            }
+        };
+
+        let stages = &self.program.stages;
+        let matrix_bytes = |stage: usize| -> u64 { stages[stage].matrices().map(Matrix::bytes).sum() };
+        let loads_embedding = plan.placement.targets[0] != Target::Cpu && !self.program.ties_embedding();
+        let total = (usize::from(!loads_embedding)..stages.len()).map(matrix_bytes).sum();
+        let read = AtomicU64::new(0);
+        let in_ram = plan.pools.last().map_or(0, |ram| ram.bytes.total());
+        let reader = WeightReader {
+            file,
+            release: in_ram + total > self.host.available,
+            progress: &|bytes| {
+                let done = read.fetch_add(bytes, Ordering::Relaxed) + bytes;
+                events(LoadEvent::Progress { done, total }).is_continue()
+            },
+        };
+        for (allocated, gpu) in gpus.iter_mut().zip(&self.options.gpus) {
+            if let Some((executor, cache)) = allocated {
+                executor.fill(&reader)?;
+                self.choose_kernels(executor, cache, gpu, reader.file, events)?;
+            }
+        }
+        let on_cpu = plan.placement.stages_on(Target::Cpu);
+        let cpu = cpu::Executor::load(&self.program, &on_cpu, plan.capacity(), self.options.threads, &reader)?;
+        Ok((plan, gpus, cpu))
+    }
+
     fn choose_kernels(
         &self,
         executor: &mut gpu::Executor,
         cache: &mut gpu::Cache,
-        info: &DeviceInfo,
+        gpu: &Gpu,
         file: &Gguf,
         events: &Events<'_>,
-    ) -> Result<()> {
-        let device = &info.name;
+    ) -> Result<(), Setback> {
+        let (info, device) = (&gpu.info, &gpu.info.name);
         let pass_on = |progress: Progress<'_>| match progress {
             Progress::Step { done, total } => tell(events, LoadEvent::Tuning { device, done, total }),
             Progress::Dropped(check) => tell(events, LoadEvent::KernelDropped { device, check }),
             Progress::NotSaved(cause) => tell(events, LoadEvent::TuningNotSaved(cause)),
         };
         let mut store = self.options.tune.then(|| Store::open(self.options.tuning_folder.as_deref(), info));
-        executor.choose_kernels(
-            self.options.matmul,
-            store.as_mut().map(|store| Tuning { file, cache, store, tell: &pass_on }),
-        )
+        let tuning = store.as_mut().map(|store| Tuning { file, cache, store, tell: &pass_on, patience: PATIENCE });
+        match executor.choose_kernels(self.options.matmul, tuning) {
+            // Only the caller can open its device again.
+            Err(Setback::Lost(check, loss)) if gpu.adopted.is_some() => {
+                pass_on(Progress::Dropped(&check))?;
+                Err(loss.into())
+            }
+            chosen => chosen,
+        }
     }
 
     /// Takes all that `plan` needs on each GPU, one session's cache included. An error comes with the GPU's index.

@@ -14,6 +14,8 @@ mod family_tests;
 mod footprint;
 mod generation;
 mod load;
+#[cfg(test)]
+mod loss_tests;
 mod pass;
 #[cfg(test)]
 mod placement_tests;
@@ -46,7 +48,7 @@ use self::runner::{Allowance, Runner};
 use crate::device::{Gpu, host_memory};
 use crate::diagnostics::{CpuKernels, KernelChoice, KernelTime};
 use crate::plan::Plan;
-use crate::{Gguf, Header, Pooling, Result, Tokenizer, gpu};
+use crate::{Gguf, Header, Pooling, Result, Sampling, Tokenizer, gpu};
 
 /// A model's weights on their devices. Clones share them, between threads too, and any number of [`Session`]s can use
 /// them. Its memory is freed when the last clone, session, chat and scheduler have been dropped.
@@ -64,6 +66,7 @@ struct Shared {
     pooling: Option<Pooling>,
     token_bytes: u64,
     reach: Reach,
+    longest_short_text: Option<usize>,
     /// Kept for the next session: the plan reserves room for one.
     spare: Mutex<Option<Caches>>,
     /// Sessions take turns with the scratch memory.
@@ -102,6 +105,12 @@ impl Model {
     #[cfg(feature = "constraints")]
     pub(crate) fn grammars(&self) -> &crate::constraint::Grammars {
         &self.0.grammars
+    }
+
+    /// The default rules, with those that its file sets in `general.sampling` in their place. A new [`Chat`](crate::Chat)
+    /// has them. A value that is out of range is left out.
+    pub fn sampling(&self) -> Sampling {
+        Sampling::of_file(self.header().metadata()).0
     }
 
     /// The pooling that its file asks for, if it is a model for [embeddings](Self::embed). Then it writes no text.

@@ -9,14 +9,14 @@ use crate::{
     Ending, Error, Event, EventKind, Model, Pooling, ReplySplitter, Request, RequestId, Sampling, Scheduler, Summary,
 };
 
-fn request(model: &Model, prompt: &[u32], limit: usize) -> Request {
+pub(super) fn request(model: &Model, prompt: &[u32], limit: usize) -> Request {
     let mut request = Request::new(prompt.to_vec(), ReplySplitter::raw(model.tokenizer().unwrap()));
     (request.sampling, request.limit) = (Sampling { seed: prompt.len() as u64, ..Sampling::default() }, limit);
     request
 }
 
 /// What a session writes for such a request.
-fn alone(model: &Model, prompt: &[u32], limit: usize) -> Vec<u32> {
+pub(super) fn alone(model: &Model, prompt: &[u32], limit: usize) -> Vec<u32> {
     let (rules, mut session) = (request(model, prompt, limit).sampling, model.session().unwrap());
     let all: Vec<_> = session.generate(prompt, &rules, limit).unwrap().map(Result::unwrap).collect();
     all.split_inclusive(|&token| token == END).next().unwrap().to_vec()
@@ -29,7 +29,7 @@ pub(super) fn in_frames(scheduler: &mut Scheduler) -> Vec<Event> {
 }
 
 /// The summaries, in the order that the requests were made. Nothing may fail.
-fn finish(scheduler: &mut Scheduler, mut advance: impl FnMut(&mut Scheduler) -> Vec<Event>) -> Vec<Summary> {
+pub(super) fn finish(scheduler: &mut Scheduler, mut advance: impl FnMut(&mut Scheduler) -> Vec<Event>) -> Vec<Summary> {
     let mut summaries = BTreeMap::<RequestId, _>::new();
     while !scheduler.is_idle() {
         for Event { id, kind } in advance(scheduler) {
@@ -61,7 +61,7 @@ pub(super) fn assert_serves_as_alone(
     let next = [&prompt(33)[..], &[4, 5, 6]].concat();
     scheduler.submit(request(model, &next, 3)).unwrap();
     let summary = finish(&mut scheduler, &mut advance).remove(0);
-    assert!((27..=33).contains(&summary.reused_tokens), "{summary:?}");
+    assert!((16..=32).contains(&summary.reused_tokens), "{summary:?}");
     assert_eq!(summary.written, alone(reference, &next, 3));
 }
 
@@ -126,8 +126,39 @@ fn each_conversation_keeps_its_session() {
         }
     }
     // A third takes the place of the one that has been silent the longest.
-    assert_eq!(turn(&chats[2]).reused_tokens, 4);
+    assert_eq!(turn(&chats[2]).reused_tokens, 0);
     assert_eq!(turn(&chats[1]).reused_tokens, chats[1].len() - 4);
+}
+
+#[test]
+fn only_who_knows_all_of_a_prompt_reuses_more_than_whole_blocks() {
+    let first = prompt(37);
+    let answer = alone(&ON_CPU, &first, 20);
+    let all = [&first[..], &answer].concat();
+    assert_eq!(all.len(), 57);
+    let reused = |salts: [Option<&str>; 2], second: Vec<u32>| {
+        let mut scheduler = Scheduler::new(&ON_CPU, 1).unwrap();
+        for ((prompt, limit), salt) in [(&first, 20), (&second, 1)].into_iter().zip(salts) {
+            let mut salted = request(&ON_CPU, prompt, limit);
+            salted.cache_salt = salt.map(Into::into);
+            scheduler.submit(salted).unwrap();
+        }
+        finish(&mut scheduler, Scheduler::step)[1].reused_tokens
+    };
+    let guess = |right: usize| [&all[..right], &[(all[right] + 1) % 333; 2]].concat();
+    let by_right_tokens = [15, 16, 31, 36, 37, 47, 48, 55, 56].map(|right| reused([None; 2], guess(right)));
+    assert_eq!(by_right_tokens, [0, 16, 16, 32, 37, 37, 48, 48, 56]);
+    assert_eq!([first.clone(), prompt(35)].map(|second| reused([None; 2], second)), [36, 32]);
+    let salts = [[Some("a"), Some("a")], [Some("a"), Some("b")], [Some("a"), None], [None, Some("")]];
+    assert_eq!(salts.map(|salts| reused(salts, all.clone())), [56, 0, 0, 0]);
+}
+
+#[test]
+fn a_text_that_was_embedded_is_reused_by_nobody() {
+    let mut scheduler = Scheduler::new(&ON_CPU, 1).unwrap();
+    scheduler.submit_embedding(prompt(40), Pooling::Mean).unwrap();
+    scheduler.submit(request(&ON_CPU, &prompt(50), 1)).unwrap();
+    assert_eq!(finish(&mut scheduler, Scheduler::step)[1].reused_tokens, 0);
 }
 
 #[test]

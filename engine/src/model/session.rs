@@ -31,7 +31,11 @@ pub struct Session {
     /// Taken only on drop.
     caches: Option<Caches>,
     tokens: Vec<u32>,
-    /// The bank that has the recurrent state after `tokens`.
+    /// How many of them the caches have: all, unless they are being prefilled again.
+    cached: usize,
+    /// Whether the caches were filled with RoPE's factors for a long text.
+    is_long: bool,
+    /// The bank that has the recurrent state after the cached tokens.
     bank: usize,
     pub(super) checkpoints: Checkpoints<Arc<Snapshots>>,
     /// What must be put back before the next step, and then what that step has to save first.
@@ -52,6 +56,8 @@ impl Model {
             model: self.clone(),
             caches: Some(spare.map_or_else(|| runner.new_caches(), Ok)?),
             tokens: Vec::new(),
+            cached: 0,
+            is_long: false,
             bank: 0,
             checkpoints: Checkpoints::new(self.0.reach, self.plan().checkpoints.unwrap_or(0)),
             restoring: None,
@@ -69,6 +75,7 @@ impl Model {
             }
             self.admit(session.tokens.len(), tokens)?;
         }
+        feeds.iter_mut().try_for_each(|(session, tokens)| session.prepare_for(tokens.len()))?;
         let (mut sessions, mut unfed): (Vec<_>, Vec<_>) =
             feeds.iter_mut().map(|(session, tokens)| (&mut **session, *tokens)).unzip();
         let mut all = Vec::new();
@@ -85,6 +92,10 @@ impl Model {
             unfed.iter_mut().zip(step.counts).for_each(|(own, count)| *own = &own[count..]);
         }
         Ok(all)
+    }
+
+    fn is_long(&self, len: usize) -> bool {
+        self.0.longest_short_text.is_some_and(|most| len > most)
     }
 
     /// Refuses what the executors must never see: `tokens` are to follow `len` others.
@@ -120,8 +131,8 @@ impl Session {
         let runner = &mut *model.runner();
         runner.block_on(|runner| self.restore(runner))?;
         let mut fork = model.session_with(runner)?;
-        let len = self.tokens.len();
-        runner.copy(self.caches(), len, fork.caches())?;
+        (fork.cached, fork.is_long) = (self.cached, self.is_long);
+        runner.copy(self.caches(), fork.cached, fork.caches())?;
         (fork.tokens, fork.bank, fork.checkpoints) = (self.tokens.clone(), self.bank, self.checkpoints.clone());
         Ok(fork)
     }
@@ -135,8 +146,13 @@ impl Session {
 
     /// Goes back to the rewind point for `len`, which takes no work until the next step.
     pub(crate) fn go_back(&mut self, len: usize) {
-        let (had, point) = (self.tokens.len(), self.rewind_point(len));
+        let point = self.rewind_point(len);
         self.tokens.truncate(point);
+        self.cut_caches(point);
+    }
+
+    fn cut_caches(&mut self, point: usize) {
+        let had = std::mem::replace(&mut self.cached, point);
         self.saving = Saving::default();
         let saved = self.checkpoints.go_back(had, point).cloned().map(Restoring::new);
         self.restoring = saved.or(self.restoring.take().filter(|_| point > 0));
@@ -147,13 +163,13 @@ impl Session {
     /// That is `len` for most models. Recurrent state, and a sliding window that has moved on by more than a batch, go
     /// back only to a [checkpoint](Self::checkpoint).
     pub fn rewind_point(&self, len: usize) -> usize {
-        self.checkpoints.nearest(self.tokens.len(), len)
+        self.checkpoints.nearest(self.cached, len)
     }
 
     /// Makes its present length one that it can be rewound to. It keeps the last few: see [`crate::Plan::checkpoints`].
     /// [`Self::generate`] does this near the end of each prompt.
     pub fn checkpoint(&mut self) {
-        self.checkpoints.want(self.tokens.len());
+        self.checkpoints.want(self.cached);
     }
 
     /// Reads `tokens`, and computes no logits.
@@ -176,19 +192,55 @@ impl Session {
         self.read(tokens, goal, |rows| rows.chunks_exact(vocabulary).for_each(&mut each))
     }
 
+    /// The tokens that the caches have.
+    pub(super) fn cached(&self) -> usize {
+        self.cached
+    }
+
+    /// How many of those serve a text of `len` tokens. Phi-3 rotates all of a text by other factors once it is long.
+    pub(super) fn cached_for(&self, len: usize) -> usize {
+        if self.is_long == self.model.is_long(len) { self.cached } else { 0 }
+    }
+
+    /// Empties the caches if they do not serve a text of `len` tokens.
+    pub(super) fn aim_at(&mut self, len: usize) {
+        if self.is_long != self.model.is_long(len) {
+            self.is_long = !self.is_long;
+            self.cut_caches(0);
+        }
+    }
+
+    /// Brings the caches up to its tokens, for a text that has `more`.
+    fn prepare_for(&mut self, more: usize) -> Result<()> {
+        self.aim_at(self.tokens.len() + more);
+        let uncached = self.tokens[self.cached..].to_vec();
+        self.prefill(&uncached, |_, _| Goal::Logits(Vec::new()), |_| ())
+    }
+
     /// Reads `tokens` step by step. `goal` is told how many of them came before a step, and how many are in it.
     pub(super) fn read(
+        &mut self,
+        tokens: &[u32],
+        goal: impl Fn(usize, usize) -> Goal,
+        each: impl FnMut(&[f32]),
+    ) -> Result<()> {
+        self.model.admit(self.tokens.len(), tokens)?;
+        self.prepare_for(tokens.len())?;
+        self.prefill(tokens, goal, each)
+    }
+
+    /// As [`Self::read`], for the `tokens` that follow the cached ones.
+    fn prefill(
         &mut self,
         tokens: &[u32],
         goal: impl Fn(usize, usize) -> Goal,
         mut each: impl FnMut(&[f32]),
     ) -> Result<()> {
         let (model, mut fed) = (self.model.clone(), 0);
-        model.admit(self.tokens.len(), tokens)?;
         while fed < tokens.len() {
             self.canceller.check()?;
             let runner = &mut *model.runner();
-            let cut = Cut::new(runner, &[(self.tokens.len(), &tokens[fed..])], usize::MAX)?;
+            let cut = Cut::new(runner, &[(self.cached, &tokens[fed..])], usize::MAX)?;
             let count = cut.counts[0];
             cut.toward(goal(fed, count), runner).run(runner, &mut [self], &mut each)?;
             fed += count;
@@ -199,14 +251,16 @@ impl Session {
     /// Its next `tokens` positions, for a step that counts for nothing until [`Self::commit`].
     pub(super) fn begin(&mut self, runner: &mut Runner, tokens: usize) -> Poll<Result<Sequence<'_, Caches>>> {
         ready!(self.restore(runner))?;
-        let (cache, position, bank) = (self.caches.as_mut().expect("not dropped"), self.tokens.len(), self.bank);
+        let (cache, position, bank) = (self.caches.as_mut().expect("not dropped"), self.cached, self.bank);
+        cache.set_long(self.is_long);
         let save = || runner.save(cache, bank, &mut self.saving).map_ok(Arc::new);
         ready!(self.checkpoints.before_step(position, tokens, save))?;
         Poll::Ready(Ok(Sequence { cache, position, tokens, bank }))
     }
 
     pub(super) fn commit(&mut self, tokens: &[u32]) {
-        self.tokens.extend_from_slice(tokens);
+        self.tokens.extend(tokens.iter().skip(self.tokens.len() - self.cached));
+        self.cached += tokens.len();
         self.bank = 1 - self.bank;
         self.saving = Saving::default();
     }

@@ -96,6 +96,11 @@ impl Program {
         }
     }
 
+    /// The most tokens that a text can have before RoPE takes its long factors, if it has any.
+    pub fn longest_short_text(&self) -> Option<usize> {
+        self.stages.iter().find_map(|stage| Some(stage.attention()?.0.rope.long_factors.as_ref()?.0))
+    }
+
     /// Whether the embedding is the output matrix too.
     pub fn ties_embedding(&self) -> bool {
         self.stages.first().and_then(Stage::last_matrix) == self.stages.last().and_then(Stage::last_matrix)

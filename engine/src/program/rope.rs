@@ -18,7 +18,7 @@ pub struct Rope {
     pub magnitude: f32,
     /// Divide each pair's frequency.
     pub factors: Option<Vector>,
-    /// Take the place of `factors` in a session whose context is longer than this.
+    /// Take the place of `factors` for all of a text that has more tokens than this.
     pub long_factors: Option<(usize, Vector)>,
 }
 
@@ -37,6 +37,8 @@ pub struct Yarn {
     pub original: usize,
     pub fast: f32,
     pub slow: f32,
+    /// Whether the blend is widened to whole pairs, as in YaRN's own code.
+    pub rounds: bool,
 }
 
 impl Rope {
@@ -45,15 +47,15 @@ impl Rope {
         Self { layout, dimensions, base, stretch: 1.0, yarn: None, magnitude: 1.0, factors: None, long_factors: None }
     }
 
-    /// Each pair's angle for one position, in radians, in sessions of `context` positions.
-    pub fn frequencies(&self, file: &Gguf, context: usize) -> Result<Vec<f64>> {
-        self.frequencies_from(|factors| factors.read(file), context)
+    /// Each pair's angle for one position, in radians. A text that `is_long` has the long factors.
+    pub fn frequencies(&self, file: &Gguf, is_long: bool) -> Result<Vec<f64>> {
+        self.frequencies_from(|factors| factors.read(file), is_long)
     }
 
     /// The same, with factors that `read` gives.
-    pub fn frequencies_from(&self, read: impl Fn(&Vector) -> Result<Vec<f32>>, context: usize) -> Result<Vec<f64>> {
+    pub fn frequencies_from(&self, read: impl Fn(&Vector) -> Result<Vec<f32>>, is_long: bool) -> Result<Vec<f64>> {
         let pairs = self.dimensions / 2;
-        let long = self.long_factors.as_ref().filter(|(original, _)| context > *original).map(|(_, factors)| factors);
+        let long = self.long_factors.as_ref().filter(|_| is_long).map(|(_, factors)| factors);
         let factors = long.or(self.factors.as_ref()).map_or_else(|| Ok(vec![1.0; pairs]), read)?;
         let frequency = |(pair, factor): (usize, f32)| {
             let natural = f64::from(self.base).powf(-(pair as f64) / pairs as f64) / f64::from(factor);
@@ -68,12 +70,13 @@ impl Rope {
     }
 
     fn stretched_share(&self, pair: usize) -> f64 {
-        let Some(Yarn { original, fast, slow }) = self.yarn else { return 1.0 };
+        let Some(Yarn { original, fast, slow, rounds }) = self.yarn else { return 1.0 };
         let pair_that_turns = |turns: f32| {
             (self.dimensions / 2) as f64 * (original as f64 / (TAU * f64::from(turns))).log(self.base.into())
         };
-        let first = pair_that_turns(fast).floor().max(0.0);
-        let last = pair_that_turns(slow).ceil().min(self.dimensions as f64 - 1.0);
+        let (first, last) = (pair_that_turns(fast), pair_that_turns(slow));
+        let (first, last) = if rounds { (first.floor(), last.ceil()) } else { (first, last) };
+        let (first, last) = (first.max(0.0), last.min(self.dimensions as f64 - 1.0));
         ((pair as f64 - first) / (last - first).max(1e-3)).clamp(0.0, 1.0)
     }
 }

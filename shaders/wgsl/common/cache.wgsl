@@ -4,8 +4,8 @@
 // values  [head][position][quad]                                 a lane owns four dimensions
 // scales  [head][block of 32][position]                          q8_0 only: the key's and the value's, as halves
 
+#include "common/exact_halves.wgsl"
 #include "common/heads.wgsl"
-#include "common/pack_halves.wgsl"
 #include "common/rope.wgsl"
 
 #set coherence = "@coherent " if coherent is defined and coherent else ""
@@ -53,7 +53,7 @@ fn write_piece(head: u32, position: u32, piece: u32, key: array<vec4<f32>, 8>, v
 
 fn read_key(head: u32, position: u32, chunk: u32) -> array<vec4<f32>, 4> {
     let bytes = keys[key_at(head, position, chunk)];
-    let scale = unpack2x16float(scales[scale_at(head, position, chunk / 2u)]).x;
+    let scale = unpack_halves(scales[scale_at(head, position, chunk / 2u)]).x;
     return array(
         #for i in range(4)
         vec4<f32>(unpack4xI8(bytes[{{ i }}])) * scale,
@@ -62,7 +62,7 @@ fn read_key(head: u32, position: u32, chunk: u32) -> array<vec4<f32>, 4> {
 }
 
 fn read_value(head: u32, position: u32, quad: u32) -> vec4<f32> {
-    let scale = unpack2x16float(scales[scale_at(head, position, quad / 8u)]).y;
+    let scale = unpack_halves(scales[scale_at(head, position, quad / 8u)]).y;
     return vec4<f32>(unpack4xI8(values[value_at(head, position, quad)])) * scale;
 }
 #else
@@ -76,6 +76,7 @@ fn pack_quad(x: vec4<f32>) -> vec2<u32> {
     return vec2(pack_halves(x.xy), pack_halves(x.zw));
 }
 
+// A key or value that a driver may flush is below 2^-14, which is less than the rounding of one of size 1.
 fn unpack_quad(halves: vec2<u32>) -> vec4<f32> {
     return vec4(unpack2x16float(halves.x), unpack2x16float(halves.y));
 }

@@ -45,6 +45,6 @@ fn k_factors(head: vec4<u32>, index: u32) -> vec4<f32> {
     let early = head.yz & vec2(0x3f3f3f3fu);
     let late = (vec2(head.w, head.w >> 4u) & vec2(0x0f0f0f0fu)) | ((head.yz >> vec2(2u)) & vec2(0x30303030u));
     let factors = select(early, late, index >= 2u) >> vec2(index % 2u * 16u);
-    let d = unpack2x16float(head.x);
+    let d = unpack_halves(head.x);
     return vec4(vec2<f32>(unpack4xU8(factors.x).xy) * d.x, vec2<f32>(unpack4xU8(factors.y).xy) * -d.y);
 }

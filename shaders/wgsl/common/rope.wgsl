@@ -1,10 +1,11 @@
-// RoPE. The weights start with each pair's angle for one position, in 2^-32 turns.
+// RoPE. The weights start with each pair's angle for one position, in 2^-32 turns: for a short text, then for a long one.
 
 const ROTATED_QUADS = {{ heads.inputs.rope_dimensions }}u / 4u;
 
 // The product wraps at a whole turn, so the angle is exact at any position and inside the range where sin is accurate.
 fn angles(position: u32, four_pairs: u32) -> vec4<f32> {
-    return vec4<f32>(bitcast<vec4<i32>>(weights[four_pairs] * position)) * (6.283185307179586 / 4294967296.0);
+    let turns = weights[sequence.is_long * (ROTATED_QUADS / 2u) + four_pairs];
+    return vec4<f32>(bitcast<vec4<i32>>(turns * position)) * (6.283185307179586 / 4294967296.0);
 }
 
 #for name, norm in [("query", heads.inputs.query_norm), ("key", heads.inputs.key_norm)]

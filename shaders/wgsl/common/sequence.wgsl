@@ -6,6 +6,8 @@ struct Sequence {
     position: u32,
     // The half of a recurrent state to read. The other is written.
     bank: u32,
+    // 1 if RoPE takes its factors for a long text.
+    is_long: u32,
 }
 
 @group(1) @binding(0) var<uniform> sequence: Sequence;

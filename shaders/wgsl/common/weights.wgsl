@@ -10,6 +10,7 @@
 // The bytes are read as signed if the kernel sets `signed_bytes`. A float format defines only
 //     fn F_quad(unit: Unit, index: u32) -> vec4<f32>              weights 4 * index to 4 * index + 3
 
+#include "common/exact_halves.wgsl"
 #include "common/vectors.wgsl"
 
 const TILE_ROWS = {{ tile_rows }}u;

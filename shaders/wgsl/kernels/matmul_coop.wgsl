@@ -10,6 +10,8 @@ enable wgpu_cooperative_matrix;
 // Cooperative operations need control flow that is uniform in a subgroup, which naga cannot tell from any other.
 diagnostic(off, derivative_uniformity);
 
+// Weights become halves again, so nothing is gained by unpacking them exactly.
+#set rounds_weights = true
 #from "common/decode.wgsl" import open_span, weight_quad
 #include "common/projection.wgsl"
 #include "common/halves.wgsl"

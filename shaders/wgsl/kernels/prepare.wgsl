@@ -9,7 +9,7 @@
 @group(0) @binding(2) var<storage, read_write> output: array<RoundedSpan>;
 #elif operand == "f16"
 #include "common/halves.wgsl"
-#include "common/pack_halves.wgsl"
+#include "common/exact_halves.wgsl"
 @group(0) @binding(2) var<storage, read_write> output: array<vec2<u32>>;
 #else
 @group(0) @binding(2) var<storage, read_write> output: array<vec4<f32>>;

@@ -9,5 +9,5 @@ fn iq4_nl_load(unit: Unit, index: u32) -> Stored {
 }
 
 fn iq4_nl_span(head: vec4<u32>, stored: Stored, index: u32) -> Span {
-    return iq4_span(stored, unpack2x16float(head.x));
+    return iq4_span(stored, unpack_halves(head.x));
 }

@@ -12,6 +12,6 @@ fn iq4_xs_span(head: vec4<u32>, stored: Stored, index: u32) -> Span {
     let groups = 2u * index + vec2(0u, 1u);
     let low = (head.yy >> (4u * groups)) & vec2(15u);
     let high = (head.xx >> (12u + 2u * groups)) & vec2(48u);
-    let d = unpack2x16float(head.x).x;
+    let d = unpack_halves(head.x).x;
     return iq4_span(stored, fma(vec2<f32>(low | high), vec2(d), vec2(d * -32.0)));
 }

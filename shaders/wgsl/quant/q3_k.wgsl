@@ -21,7 +21,7 @@ fn q3_k_span(head: vec4<u32>, stored: Stored, index: u32) -> Span {
     );
     let low = (select(head.x, head.y, index % 2u == 1u) >> (index / 2u * 4u)) & 0x0f0f0f0fu;
     let high = ((head.z >> (2u * index)) & 0x03030303u) << 4u;
-    let d = unpack2x16float(head.w).x;
+    let d = unpack_halves(head.w).x;
     let scale = fma(vec4<f32>(unpack4xU8(low | high)), vec4(d), vec4(d * -32.0));
     return Span(bytes, scale * vec4(1.0, 0.125, 1.0, 0.125), scale * -4.0);
 }

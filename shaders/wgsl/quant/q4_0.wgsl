@@ -9,6 +9,6 @@ fn q4_0_load(unit: Unit, index: u32) -> Stored {
 }
 
 fn q4_0_span(head: vec4<u32>, stored: Stored, index: u32) -> Span {
-    let scale = unpack2x16float(head.x);
+    let scale = unpack_halves(head.x);
     return nibble_span(stored[0], stored[1], scale, scale * -8.0);
 }

@@ -9,5 +9,5 @@ fn q4_1_load(unit: Unit, index: u32) -> Stored {
 }
 
 fn q4_1_span(head: vec4<u32>, stored: Stored, index: u32) -> Span {
-    return nibble_span(stored[0], stored[1], unpack2x16float(head.x), unpack2x16float(head.y));
+    return nibble_span(stored[0], stored[1], unpack_halves(head.x), unpack_halves(head.y));
 }

@@ -9,6 +9,6 @@ fn q5_0_load(unit: Unit, index: u32) -> Stored {
 }
 
 fn q5_0_span(head: vec4<u32>, stored: Stored, index: u32) -> Span {
-    let scale = unpack2x16float(head.z);
+    let scale = unpack_halves(head.z);
     return span_of_blocks(five_bits(stored[0], head.x), five_bits(stored[1], head.y), scale, scale * -16.0);
 }

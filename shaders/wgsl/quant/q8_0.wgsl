@@ -9,5 +9,5 @@ fn q8_0_load(unit: Unit, index: u32) -> Stored {
 }
 
 fn q8_0_span(head: vec4<u32>, stored: Stored, index: u32) -> Span {
-    return Span(array(stored[0], stored[1], stored[2], stored[3]), unpack2x16float(head.x).xxyy, vec4(0.0));
+    return Span(array(stored[0], stored[1], stored[2], stored[3]), unpack_halves(head.x).xxyy, vec4(0.0));
 }

@@ -152,8 +152,7 @@ def config_of(file: File) -> Config:
         }  # fmt: skip
     elif family == "gpt-oss":
         config |= {"sliding_window": window, "experts_per_token": used, "initial_context_length": original}
-        # The published configuration has false. See docs/models.md.
-        config["rope_scaling"]["truncate"] = True
+        config["rope_scaling"]["truncate"] = False
     return config
 
 

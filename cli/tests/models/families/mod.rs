@@ -9,8 +9,8 @@ use serde_json::Value;
 
 use crate::support::{onecopy, succeeds};
 
-/// llama.cpp ignores the key that sets each of these apart.
-const BEYOND_LLAMA_CPP: &[&str] = &["phi3-window", "qwen3-betas", "qwen35-grouped"];
+/// llama.cpp rounds gpt-oss's YaRN, and ignores the key that sets each of the others apart.
+const BEYOND_LLAMA_CPP: &[&str] = &["gpt-oss", "phi3-window", "qwen3-betas", "qwen35-grouped"];
 
 fn recorded() -> Value {
     serde_json::from_str(include_str!("logits.json")).unwrap()

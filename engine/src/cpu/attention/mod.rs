@@ -49,7 +49,8 @@ pub struct LoadedAttention {
     layout: PageLayout,
     /// Of each key-value head in a cache.
     pages: usize,
-    frequencies: Vec<f64>,
+    /// For a short text and for a long one.
+    frequencies: [Vec<f64>; 2],
     query_norm: Option<LoadedNorm>,
     key_norm: Option<LoadedNorm>,
     sinks: Option<Vec<f32>>,
@@ -60,6 +61,8 @@ pub struct LoadedAttention {
 pub struct Tokens<'a> {
     /// Of the first token.
     pub position: usize,
+    /// Whether RoPE takes its factors for a long text.
+    pub is_long: bool,
     /// `[tokens, heads, head_size]`, as is `gate`.
     pub query: &'a [f32],
     pub gate: Option<&'a [f32]>,
@@ -74,7 +77,7 @@ impl LoadedAttention {
             attention: attention.clone(),
             layout: PageLayout { cache_type: capacity.cache_type, head_size: attention.head_size },
             pages: cache_pages(attention, capacity),
-            frequencies: attention.rope.frequencies(file, capacity.context)?,
+            frequencies: [attention.rope.frequencies(file, false)?, attention.rope.frequencies(file, true)?],
             query_norm: norm(&attention.query_norm)?,
             key_norm: norm(&attention.key_norm)?,
             sinks: attention.sinks.as_ref().map(|sinks| sinks.read(file)).transpose()?,
@@ -92,9 +95,10 @@ impl LoadedAttention {
     ) {
         let Attention { heads, kv_heads, head_size, ref rope, .. } = self.attention;
         let count = output.len() / (heads * head_size);
-        let (turns, workspace) = workspace.split_at_mut(2 * count * self.frequencies.len());
+        let frequencies = &self.frequencies[usize::from(tokens.is_long)];
+        let (turns, workspace) = workspace.split_at_mut(2 * count * frequencies.len());
         let turns = turns.as_chunks_mut().0;
-        fill_turns(&self.frequencies, rope.magnitude, tokens.position, turns);
+        fill_turns(frequencies, rope.magnitude, tokens.position, turns);
         let step = Step { op: self, tokens, turns, group: heads / kv_heads };
         if let Some(appended) = tokens.appended {
             let (end, slots) = (tokens.position + count, self.pages * PAGE);
@@ -278,7 +282,7 @@ impl Step<'_> {
     /// Copies a query or a key, normed and rotated.
     #[inline(always)]
     fn prepare(&self, into: &mut [f32], head: &[f32], norm: Option<&LoadedNorm>, token: usize) {
-        let pairs = self.op.frequencies.len();
+        let pairs = self.op.attention.rope.dimensions / 2;
         into.copy_from_slice(&head[..into.len()]);
         if let Some(norm) = norm {
             norm.apply(into);

@@ -35,7 +35,8 @@ impl Session<'_> {
         let ([query, key, value], gate) =
             ([&case.query, &case.key, &case.value].map(|all| own(all)), case.gate.as_deref().map(own));
         let appended = appends.then_some([&key[..], &value[..]]);
-        let tokens = Tokens { position: positions.start, query: &query, gate: gate.as_deref(), appended };
+        let tokens =
+            Tokens { position: positions.start, is_long: false, query: &query, gate: gate.as_deref(), appended };
         guarded(query.len(), |output| attention.run(backend, tokens, cache, workspace, output))
     }
 }

@@ -57,7 +57,15 @@ impl System {
         u64::from_str_radix(self.read(path)?.trim().trim_start_matches("0x"), 16).ok()
     }
 
-    /// Only amdgpu has these files.
+    /// Whether this process is known to have neither `CAP_PERFMON` nor `CAP_SYS_ADMIN`, which includes it.
+    fn is_unprivileged(&self) -> bool {
+        let status = self.read("/proc/self/status").unwrap_or_default();
+        let effective =
+            status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
+        effective.is_some_and(|bits| bits & (1 << 38 | 1 << 21) == 0)
+    }
+
+    /// Only amdgpu has a card's files.
     pub fn card_facts(&self, address: Option<PciAddress>) -> CardFacts {
         let Some(address) = address else { return CardFacts::default() };
         let file = |name| format!("{PCI_DEVICES}/{address}/{name}");
@@ -65,6 +73,7 @@ impl System {
         CardFacts {
             carve_out: vram.map_or(CarveOut::Unknown, |(total, used)| CarveOut::Free(total.saturating_sub(used))),
             rocm_id: self.hexadecimal(&file("unique_id")).filter(|&id| id != 0).map(|id| format!("GPU-{id:016x}")),
+            is_unprivileged: self.is_unprivileged(),
         }
     }
 
@@ -170,8 +179,11 @@ pub mod tests {
              /sys/bus/pci/devices/0000:64:00.0/unique_id = 0b2c1a9f8d3e6f7a
              /sys/bus/pci/devices/0000:65:00.0/unique_id = 0000000000000000",
         );
-        let expected =
-            CardFacts { carve_out: CarveOut::Free(17_000_000_000), rocm_id: Some("GPU-0b2c1a9f8d3e6f7a".into()) };
+        let expected = CardFacts {
+            carve_out: CarveOut::Free(17_000_000_000),
+            rocm_id: Some("GPU-0b2c1a9f8d3e6f7a".into()),
+            is_unprivileged: false,
+        };
         assert_eq!(system.card_facts(PciAddress::parse("64:00.0")), expected);
         assert_eq!(system.card_facts(PciAddress::parse("65:00.0")), CardFacts::default());
     }

@@ -21,7 +21,7 @@ pub(super) fn check(trial: &mut Trial<'_>, cache: &mut Cache, job: &Attend, owne
     let capacity = trial.executor.capacity;
     let width = job.attention.heads * job.attention.head_size;
     let depth = STEPS.iter().sum::<usize>().min(capacity.context);
-    let mut exact = Exact::new(trial.file, capacity.context, depth, job, owner)?;
+    let mut exact = Exact::new(trial.file, cache.is_long, depth, job, owner)?;
 
     let (mut position, mut error) = (0, 0.0_f64);
     let mut steps = STEPS.into_iter();
@@ -61,9 +61,9 @@ impl<'a> Heads<'a> {
         Self { job, column, count, norm: None, turns: Vec::new() }
     }
 
-    fn rotated(self, file: &Gguf, context: usize, depth: usize, norm: &Option<Norm>) -> Result<Self> {
+    fn rotated(self, file: &Gguf, is_long: bool, depth: usize, norm: &Option<Norm>) -> Result<Self> {
         let norm = norm.as_ref().map(|norm| ExactNorm::read(file, norm)).transpose()?;
-        let frequencies = self.job.attention.rope.frequencies(file, context)?;
+        let frequencies = self.job.attention.rope.frequencies(file, is_long)?;
         let turns = |position| frequencies.iter().map(|frequency| (position as f64 * frequency).sin_cos()).collect();
         Ok(Self { norm, turns: (0..depth).map(turns).collect(), ..self })
     }
@@ -106,15 +106,15 @@ struct Exact<'a> {
 
 impl<'a> Exact<'a> {
     /// For the first `depth` positions.
-    fn new(file: &Gguf, context: usize, depth: usize, job: &'a Attend, owner: &'a Attend) -> Result<Self> {
+    fn new(file: &Gguf, is_long: bool, depth: usize, job: &'a Attend, owner: &'a Attend) -> Result<Self> {
         let (attention, Attention { kv_heads, key_norm, value_norm, .. }) = (&job.attention, &owner.attention);
         let KeySource::Columns { key, value } = owner.keys else { unreachable!("an owner has keys") };
         let queries = Heads::plain(job, job.query.column, attention.heads);
         let value_norm = value_norm.map(|epsilon| ExactNorm { gains: Vec::new(), epsilon });
         Ok(Self {
             attention,
-            queries: queries.rotated(file, context, depth, &attention.query_norm)?,
-            keys: Heads::plain(owner, key, *kv_heads).rotated(file, context, depth, key_norm)?,
+            queries: queries.rotated(file, is_long, depth, &attention.query_norm)?,
+            keys: Heads::plain(owner, key, *kv_heads).rotated(file, is_long, depth, key_norm)?,
             values: Heads { norm: value_norm, ..Heads::plain(owner, value, *kv_heads) },
             gates: job.gate.map(|column| Heads::plain(job, column, attention.heads)),
             sinks: attention.sinks.as_ref().map(|sinks| read(file, sinks)).transpose()?,
@@ -180,7 +180,7 @@ mod tests {
         let Job::Attend(job @ Attend { keys: KeySource::Columns { value, .. }, .. }) = &jobs[1] else {
             panic!("attention follows its projection")
         };
-        let mut exact = Exact::new(&file, 8192, STEPS.iter().sum(), job, job).unwrap();
+        let mut exact = Exact::new(&file, false, STEPS.iter().sum(), job, job).unwrap();
         // The first token sees only itself, so its results are its values.
         assert!(exact.outputs(&[0]) == [widen(&noise_from(SEED, *value, 65_535 * 32))]);
     }

@@ -3,6 +3,7 @@
 //! The first use of a device, `doctor` and the tests all come through here.
 
 mod attention;
+mod halves;
 mod projection;
 mod recurrence;
 mod rows;

@@ -43,6 +43,7 @@ impl Workbench {
         for (group, styles) in [(Group::MatVec, matvecs), (Group::Matmul, matmuls)] {
             subjects.extend(styles.into_iter().flat_map(|styles| self.executor.subjects(group, styles)));
         }
-        self.executor.check(&subjects, &self.file, &mut self.cache)
+        let checks = self.executor.check(&subjects, &self.file, &mut self.cache)?;
+        Ok([vec![self.executor.check_halves()?], checks].concat())
     }
 }

@@ -75,7 +75,7 @@ pub fn of(kernel: &Kernel, grid: [u32; 3], extent: Extent, outputs: u64) -> Reac
             let chunks = vocabulary.div_ceil(SAMPLING_CHUNK);
             plain(vec![0, floats(1, vocabulary), floats(3, chunks), floats(2, vocabulary), 4])
         }
-        Kernel::Probe(_) => unreachable!("no model uses it"),
+        Kernel::Probe(_) | Kernel::Halves => unreachable!("no model uses it"),
     }
 }
 
@@ -148,7 +148,7 @@ fn attention(heads: Heads, extent: Extent, splits: u64, bindings: usize) -> Reac
         Some(quads_within(Columns { width, column: column? }, end * each * head_size, tokens))
     });
     let buffers = [
-        vector(0, (rope_dimensions / 2).into()).max(sinks).max(gains),
+        vector(0, rope_dimensions.into()).max(sinks).max(gains),
         projected.max().unwrap(),
         floats(tokens, all_kv_heads * group * head_size),
         floats(splits * u64::from(end * group), head_size + 4),

@@ -62,7 +62,7 @@ impl Drafter<'_> {
             positions: ring.unwrap_or(capacity.context).next_multiple_of(32) as u32,
             window: attention.window.filter(|&window| window < capacity.context).map(|window| window as u32),
             q8_0: capacity.cache_type == CacheType::Q8_0,
-            inputs: head_inputs(&job, capacity.context, &mut pack),
+            inputs: head_inputs(&job, &mut pack),
         };
         // Attention has a workgroup for every four or more of a key-value head's queries, and merging one for each head.
         if capacity.batch * one.group as usize > 4 * MAX_GRID {
@@ -123,9 +123,9 @@ impl Drafter<'_> {
     }
 }
 
-fn head_inputs(job: &Attend, context: usize, pack: &mut Pack) -> HeadInputs {
+fn head_inputs(job: &Attend, pack: &mut Pack) -> HeadInputs {
     let (attention, rope) = (&job.attention, &job.attention.rope);
-    pack.push(Item::Turns { rope: rope.clone().into(), context });
+    pack.push(Item::Turns(rope.clone().into()));
     let (key, value) = match job.keys {
         KeySource::Columns { key, value } => (Some(key as u32), Some(value as u32)),
         KeySource::CacheOf { .. } => (None, None),

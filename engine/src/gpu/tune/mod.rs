@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use onecopy_loader::gguf::Gguf;
 use onecopy_shaders::Kernel;
 
-use self::race::fastest;
+use self::race::Race;
 pub use self::store::Store;
 use self::store::digest;
 use super::cache::Cache;
@@ -20,10 +20,13 @@ use super::executor::Executor;
 use super::schedule::Mode;
 use crate::{Error, Result};
 
-/// After this, no further candidate is compiled, unless none has been right. Timing takes about a second more.
-const PATIENCE: Duration = Duration::from_millis(3500);
+/// What [`Tuning::patience`] is in a load. Timing takes about a second more.
+pub const PATIENCE: Duration = Duration::from_millis(3500);
 /// Enough to fill a large GPU, and few enough to be quick on a small one.
 const TIMED_TOKENS: usize = 256;
+const ROUNDS: usize = 3;
+/// The groups that have variants.
+const GROUPS: [Group; 2] = [Group::MatVec, Group::Matmul];
 
 pub enum Progress<'a> {
     Step { done: usize, total: usize },
@@ -38,51 +41,86 @@ pub struct Tuning<'a> {
     pub cache: &'a mut Cache,
     pub store: &'a mut Store,
     pub tell: &'a dyn Fn(Progress<'_>) -> Result<()>,
+    /// After this, further candidates are left for the next load, unless none has been right.
+    pub patience: Duration,
+}
+
+/// Why tuning did not finish.
+#[derive(Debug)]
+pub enum Setback {
+    /// This variant lost the device or hung it. A load on a device that is opened anew goes on without it.
+    Lost(KernelCheck, Error),
+    Failed(Error),
+}
+
+impl From<Error> for Setback {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
 }
 
 impl Executor {
     /// Uses the `forced` matmul style, if there is one. With `tuning`, checks every kernel and times the other styles.
-    pub fn choose_kernels(&mut self, forced: Option<MatmulStyle>, tuning: Option<Tuning<'_>>) -> Result<()> {
+    pub fn choose_kernels(&mut self, forced: Option<MatmulStyle>, tuning: Option<Tuning<'_>>) -> Result<(), Setback> {
         let mut candidates = Styles::worth_timing(&self.context.profile);
         if let Some(matmul) = forced {
             self.styles.matmul = matmul;
             candidates[1] = vec![self.styles];
             if !self.styles.is_supported(&self.context.profile) {
-                return Err(Error::InvalidOption(format!("{} has no cooperative matrices", self.context.info.name)));
+                return Err(
+                    Error::InvalidOption(format!("{} has no cooperative matrices", self.context.info.name)).into()
+                );
             }
         }
         let Some(mut tuning) = tuning else { return Ok(()) };
         self.pipelines.keep_compiled(&self.context, tuning.store.pipelines());
         let tuned = tuning.run(self, candidates);
         let saved = tuning.store.save(|| tuned.as_ref().ok().and_then(|()| self.pipelines.compiled_data()));
-        tuned.and(saved.or_else(|cause| (tuning.tell)(Progress::NotSaved(&cause))))
+        if matches!(tuned, Err(Setback::Lost(..))) && !matches!(saved, Ok(true)) {
+            tuning.store.keep_in_memory();
+        }
+        let told = saved.map(drop).or_else(|cause| (tuning.tell)(Progress::NotSaved(&cause)));
+        tuned.and(told.map_err(Setback::Failed))
     }
 }
 
 impl Tuning<'_> {
     /// Sets the executor's styles. `candidates` are for mat-vec and for matmul, each with the rule's choice first.
-    fn run(&mut self, executor: &mut Executor, candidates: [Vec<Styles>; 2]) -> Result<()> {
-        const GROUPS: [Group; 2] = [Group::MatVec, Group::Matmul];
+    fn run(&mut self, executor: &mut Executor, mut candidates: [Vec<Styles>; 2]) -> Result<(), Setback> {
         let started = Instant::now();
-        let shapes = GROUPS.map(|group| executor.subjects(group, executor.styles));
-        let key = digest(&(shapes.iter().flatten().map(Subject::kernels).collect::<Vec<_>>(), &candidates));
-        let remembered = self.store.styles(key).filter(|styles| styles.is_supported(&executor.context.profile));
-
-        // The two groups take turns, so that each gets its share of the time.
-        let turns = (0..candidates.iter().map(Vec::len).max().unwrap_or(0)).flat_map(|turn| [(0, turn), (1, turn)]);
-        let turns: Vec<_> = turns.filter_map(|(group, turn)| Some((group, *candidates[group].get(turn)?))).collect();
-        let total = turns.len() + 2;
+        let total = candidates.iter().map(Vec::len).sum::<usize>() + 2;
         if let Some(wrong) = self.first_wrong(executor, Group::Fixed, executor.styles, 0, total)? {
-            return Err(unusable(executor, &wrong));
+            return Err(unusable(executor, &wrong).into());
         }
-        if let Some(styles) = remembered {
-            executor.styles = styles;
+        if !self.store.has_passed(digest(&Kernel::Halves)) {
+            let check = executor.check_halves()?;
+            check
+                .passed()
+                .then(|| self.store.set_passed(digest(&Kernel::Halves)))
+                .ok_or_else(|| unusable(executor, &check))?;
+        }
+        let shapes = GROUPS.map(|group| executor.subjects(group, executor.styles));
+        let shapes: Vec<_> = shapes.iter().flatten().map(Subject::kernels).collect();
+        if self.recall(executor, digest(&(&shapes, &candidates))) {
+            return Ok(());
+        }
+        // A choice that is made without the suspects has a key of its own, so it ends with the suspicion.
+        let suspects = self.take_suspects(&mut candidates)?;
+        let key = digest(&(&shapes, &candidates));
+        if self.recall(executor, key) {
             return Ok(());
         }
 
-        let (mut right, mut last_wrong) = ([Vec::new(), Vec::new()], None);
-        for (done, (group, styles)) in turns.into_iter().enumerate() {
-            if started.elapsed() > PATIENCE && !right[group].is_empty() {
+        // The two groups take turns, so that each gets its share of the time.
+        let turns = (0..total).flat_map(|turn| [(0, turn), (1, turn)]);
+        let turns = turns.filter_map(|(group, turn)| Some((group, *candidates[group].get(turn)?)));
+        let (mut right, mut last_wrong, mut is_final) = ([Vec::new(), Vec::new()], None, true);
+        for (done, (group, styles)) in turns.chain(suspects.iter().copied()).enumerate() {
+            let is_suspect = !candidates[group].contains(&styles);
+            let is_late =
+                started.elapsed() > self.patience && !self.unchecked(executor, GROUPS[group], styles).is_empty();
+            if (is_suspect || is_late) && !right[group].is_empty() {
+                is_final &= is_suspect;
                 continue;
             }
             match self.first_wrong(executor, GROUPS[group], styles, done + 1, total)? {
@@ -91,19 +129,46 @@ impl Tuning<'_> {
             }
         }
         if let Some(wrong) = last_wrong.filter(|_| right.iter().any(Vec::is_empty)) {
-            return Err(unusable(executor, &wrong));
+            return Err(unusable(executor, &wrong).into());
         }
         (self.tell)(Progress::Step { done: total - 1, total })?;
         let tokens = TIMED_TOKENS.min(executor.capacity.batch);
         right[1].truncate(if Mode::of(tokens) == Mode::Many { usize::MAX } else { 1 });
-        let matvec = fastest(executor, self.cache, &right[0], 1)?.matvec;
-        let styles = Styles { matvec, matmul: fastest(executor, self.cache, &right[1], tokens)?.matmul };
-        self.store.set_styles(key, styles);
-        executor.styles = styles;
+        let matvec = self.fastest(executor, Group::MatVec, &right[0], 1)?.matvec;
+        executor.styles = Styles { matvec, matmul: self.fastest(executor, Group::Matmul, &right[1], tokens)?.matmul };
+        if is_final {
+            self.store.set_styles(key, executor.styles);
+        }
         Ok(())
     }
 
-    /// Checks those of a group's kernels that have not passed on this device before.
+    /// Takes the styles that are stored under `key`, if there are any.
+    fn recall(&self, executor: &mut Executor, key: u64) -> bool {
+        let stored = self.store.styles(key).filter(|styles| styles.is_supported(&executor.context.profile));
+        stored.inspect(|&styles| executor.styles = styles).is_some()
+    }
+
+    /// Removes the suspects, and returns each with its group's index. They are a last resort, the oldest first.
+    fn take_suspects(&self, candidates: &mut [Vec<Styles>; 2]) -> Result<Vec<(usize, Styles)>> {
+        let since = |group: usize, styles| self.store.suspected_since(&variant(GROUPS[group], styles));
+        let mut suspects = Vec::new();
+        for (group, all) in candidates.iter_mut().enumerate() {
+            suspects.extend(all.extract_if(.., |styles| since(group, *styles).is_some()).map(|styles| (group, styles)));
+        }
+        suspects.sort_by_key(|&(group, styles)| since(group, styles));
+        for &(group, styles) in suspects.iter().filter(|(group, _)| !candidates[*group].is_empty()) {
+            (self.tell)(Progress::Dropped(&unfinished(GROUPS[group], styles)))?;
+        }
+        Ok(suspects)
+    }
+
+    /// Those of a group's kernels that have not passed on this device before.
+    fn unchecked(&self, executor: &Executor, group: Group, styles: Styles) -> Vec<Subject> {
+        let mut subjects = executor.subjects(group, styles);
+        subjects.retain(|subject| !self.store.has_passed(digest(&subject.kernels())));
+        subjects
+    }
+
     fn first_wrong(
         &mut self,
         executor: &mut Executor,
@@ -111,41 +176,103 @@ impl Tuning<'_> {
         styles: Styles,
         done: usize,
         total: usize,
-    ) -> Result<Option<KernelCheck>> {
-        let mut subjects = executor.subjects(group, styles);
-        subjects.retain(|subject| !self.store.has_passed(digest(&subject.kernels())));
+    ) -> Result<Option<KernelCheck>, Setback> {
+        let subjects = self.unchecked(executor, group, styles);
         if subjects.is_empty() {
             return Ok(None);
         }
         (self.tell)(Progress::Step { done, total })?;
-        // A compiler that fails can take the device with it. Then this load is over, but the next can go round.
         let all = digest(&subjects.iter().map(Subject::kernels).collect::<Vec<_>>());
-        let uncompiled = KernelCheck {
-            kernel: format!("compiling {}", subjects[0].kernels().pop().map_or("", Kernel::name)),
-            error: 1.0,
-            tolerance: 0.0,
+        let uncompiled = match group {
+            Group::Fixed => failed("compiling the kernels that have no variants".into()),
+            _ => failed(format!("compiling {}", variant(group, styles))),
         };
         if self.store.has_broken(all) {
             return Ok(Some(uncompiled));
         }
-        match executor.pipelines.compile(&executor.context, subjects.iter().flat_map(Subject::kernels)) {
-            Err(Error::Device { .. }) => return Ok(Some(uncompiled)),
-            Err(Error::DeviceLost { device }) if group != Group::Fixed => {
-                self.store.set_broken(all);
-                let cause = format!("it was lost while {}; run this again to use another variant", uncompiled.kernel);
-                return Err(Error::Device { device, cause });
+        let tried = self.under_suspicion(group, styles, |own| {
+            match executor.pipelines.compile(&executor.context, subjects.iter().flat_map(Subject::kernels)) {
+                Ok(()) => executor.check(&subjects, own.file, own.cache).map(Ok),
+                Err(refusal) => Ok(Err(refusal)),
             }
-            compiled => compiled?,
-        }
-        let checks = executor.check(&subjects, self.file, self.cache)?;
+        })?;
+        let checks = match tried {
+            Err(Error::Device { .. }) => return Ok(Some(uncompiled)),
+            // wgpu takes a driver's refusal of a kernel for a lost device. These kernels would be refused again.
+            Err(loss @ Error::DeviceLost { .. }) if group != Group::Fixed => {
+                self.store.set_broken(all);
+                return Err(Setback::Lost(uncompiled, loss));
+            }
+            checks => checks?,
+        };
         for (subject, _) in subjects.iter().zip(&checks).filter(|(_, check)| check.passed()) {
             self.store.set_passed(digest(&subject.kernels()));
         }
         Ok(checks.into_iter().find(|check| !check.passed()))
     }
+
+    fn fastest(
+        &mut self,
+        executor: &mut Executor,
+        group: Group,
+        right: &[Styles],
+        tokens: usize,
+    ) -> Result<Styles, Setback> {
+        if let [only] = right {
+            return Ok(*only);
+        }
+        let mut race = Race::new(executor, right, tokens)?;
+        for (index, &styles) in right.iter().enumerate() {
+            self.under_suspicion(group, styles, |own| race.run(executor, own.cache, index))?;
+        }
+        // In turns, because a GPU's clock rises as it warms.
+        for index in (0..right.len()).cycle().take((ROUNDS - 1) * right.len()) {
+            race.run(executor, self.cache, index)?;
+        }
+        Ok(right[race.winner()])
+    }
+
+    /// A variant is a suspect while it is tried. It stays one if the process dies, or the device fails.
+    fn under_suspicion<T>(
+        &mut self,
+        group: Group,
+        styles: Styles,
+        attempt: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T, Setback> {
+        if group == Group::Fixed {
+            return Ok(attempt(self)?);
+        }
+        let name = variant(group, styles);
+        self.store.suspect(&name);
+        match attempt(self) {
+            Err(loss @ (Error::DeviceLost { .. } | Error::Device { .. })) => {
+                Err(Setback::Lost(unfinished(group, styles), loss))
+            }
+            outcome => {
+                self.store.acquit(&name);
+                Ok(outcome?)
+            }
+        }
+    }
+}
+
+/// Such as `cooperative matmul`. The tuning file has these names.
+fn variant(group: Group, styles: Styles) -> String {
+    match group {
+        Group::MatVec => format!("{:?} mat-vec", styles.matvec).to_lowercase(),
+        _ => format!("{:?} matmul", styles.matmul).to_lowercase(),
+    }
+}
+
+fn failed(kernel: String) -> KernelCheck {
+    KernelCheck { kernel, error: 1.0, tolerance: 0.0 }
+}
+
+fn unfinished(group: Group, styles: Styles) -> KernelCheck {
+    failed(format!("{}, whose last try did not finish", variant(group, styles)))
 }
 
 fn unusable(executor: &Executor, wrong: &KernelCheck) -> Error {
-    let cause = format!("it computes wrong results ({}); update its driver, or use another device", wrong.kernel);
+    let cause = format!("it fails a check ({}); update its driver, or use another device", wrong.kernel);
     Error::Device { device: executor.context.info.name.clone(), cause }
 }

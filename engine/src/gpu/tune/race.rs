@@ -18,38 +18,54 @@ use crate::program::Sequence;
 
 /// The first candidate stands unless another is this much faster, which is more than the noise.
 const MARGIN: f64 = 0.97;
-const ROUNDS: usize = 3;
 
-/// The fastest of `candidates` for a step of up to `tokens`.
-pub fn fastest(executor: &mut Executor, cache: &mut Cache, candidates: &[Styles], tokens: usize) -> Result<Styles> {
-    if candidates.len() == 1 {
-        return Ok(candidates[0]);
+pub struct Race {
+    tokens: usize,
+    /// The launches of each candidate.
+    courses: Vec<Vec<Launch>>,
+    /// Each candidate's best time.
+    seconds: Vec<f64>,
+    residual: Vec<f32>,
+    frame: Frame,
+}
+
+impl Race {
+    /// For a step of up to `tokens`.
+    pub fn new(executor: &mut Executor, candidates: &[Styles], tokens: usize) -> Result<Self> {
+        executor.styles = candidates[0];
+        let tokens = executor.step_limit(0, tokens, None)?;
+        Ok(Self {
+            tokens,
+            courses: courses(executor, candidates, tokens),
+            seconds: vec![f64::INFINITY; candidates.len()],
+            // Rows that were all alike would all choose the same experts.
+            residual: noise(7, tokens * executor.width),
+            frame: Frame::new(&executor.context)?,
+        })
     }
-    executor.styles = candidates[0];
-    let tokens = executor.step_limit(0, tokens, None)?;
-    let lists = courses(executor, candidates, tokens);
-    executor.pipelines.compile(&executor.context, lists.iter().flatten().map(|launch| &launch.kernel))?;
-    let lists = lists.into_iter().map(|list| executor.bind(list)).collect::<Result<Vec<_>>>()?;
 
-    // Rows that were all alike would all choose the same experts.
-    let residual = noise(7, tokens * executor.width);
-    let Executor { context, resident, recorder, .. } = executor;
-    let sequences = &[Sequence { cache, position: 0, tokens, bank: 0 }];
-    let (inputs, mut frame) = (Inputs::new(Feed::Residual(&residual, &[]), sequences, &[0]), Frame::new(context)?);
-    let mut seconds = vec![f64::INFINITY; lists.len()];
-    // In turns, because a GPU's clock rises as it warms.
-    for (index, dispatches) in lists.iter().enumerate().cycle().take(ROUNDS * lists.len()) {
+    /// Times the candidate at `index` once.
+    pub fn run(&mut self, executor: &mut Executor, cache: &mut Cache, index: usize) -> Result<()> {
+        let (course, tokens) = (&self.courses[index], self.tokens);
+        executor.pipelines.compile(&executor.context, course.iter().map(|launch| &launch.kernel))?;
+        let dispatches = executor.bind(course.clone())?;
+        let Executor { context, resident, recorder, .. } = executor;
+        let sequences = &[Sequence { cache, position: 0, tokens, bank: 0 }];
+        let inputs = Inputs::new(Feed::Residual(&self.residual, &[]), sequences, &[0]);
         context.checked(0, || {
             let mut encoder = context.device.create_command_encoder(&Default::default());
             let writes = inputs.record(resident, &mut encoder);
-            frame.send(context, &mut encoder, &writes)?;
-            let (commands, started) = (commands_for(dispatches, tokens, sequences), Instant::now());
+            self.frame.send(context, &mut encoder, &writes)?;
+            let (commands, started) = (commands_for(&dispatches, tokens, sequences), Instant::now());
             recorder.run(context, Batch { opening: Some(encoder), commands, closing: None })?;
-            seconds[index] = seconds[index].min(started.elapsed().as_secs_f64());
+            self.seconds[index] = self.seconds[index].min(started.elapsed().as_secs_f64());
             Ok(())
-        })?;
+        })
     }
-    Ok(candidates[winner(&seconds)])
+
+    pub fn winner(&self) -> usize {
+        winner(&self.seconds)
+    }
 }
 
 /// For each candidate, the projections of as many stages as make a short submission. They all have different weights,

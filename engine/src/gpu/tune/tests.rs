@@ -1,12 +1,12 @@
 use std::cell::RefCell;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use onecopy_loader::gguf::Gguf;
 use onecopy_loader::quant::Format;
 
-use super::{Progress, Store, Tuning};
-use crate::Result;
+use super::{Progress, Setback, Store, Tuning};
 use crate::diagnostics::Shape;
 use crate::gpu::check::tests::{CAPACITY, as_software, bench};
 use crate::gpu::profile::Cooperative;
@@ -16,8 +16,12 @@ fn small(profile: Profile) -> Workbench {
     bench(profile, &Shape::awkward(Format::Q8_0, Format::Q8_0), CAPACITY)
 }
 
+fn tune(bench: &mut Workbench, folder: &Path) -> Result<Vec<&'static str>, Setback> {
+    tune_within(Duration::MAX, bench, folder)
+}
+
 /// Returns the kinds of event, each once.
-fn tune(bench: &mut Workbench, folder: &Path) -> Result<Vec<&'static str>> {
+fn tune_within(patience: Duration, bench: &mut Workbench, folder: &Path) -> Result<Vec<&'static str>, Setback> {
     let events = RefCell::new(Vec::new());
     let tell = |progress: Progress<'_>| {
         events.borrow_mut().push(match progress {
@@ -28,9 +32,10 @@ fn tune(bench: &mut Workbench, folder: &Path) -> Result<Vec<&'static str>> {
         Ok(())
     };
     let store = &mut Store::open(Some(folder), &bench.executor.context.info);
-    bench
-        .executor
-        .choose_kernels(None, Some(Tuning { file: &bench.file, cache: &mut bench.cache, store, tell: &tell }))?;
+    bench.executor.choose_kernels(
+        None,
+        Some(Tuning { file: &bench.file, cache: &mut bench.cache, store, tell: &tell, patience }),
+    )?;
     let mut events = events.into_inner();
     events.sort_unstable();
     events.dedup();
@@ -77,7 +82,7 @@ fn two_that_tune_at_once_keep_what_each_learnt() {
     let (mut first, mut second) = (open(), open());
     first.set_broken(1);
     second.set_passed(2);
-    [first, second].iter().for_each(|store| store.save(|| None).unwrap());
+    [first, second].iter().for_each(|store| assert!(store.save(|| None).unwrap()));
     assert!(open().has_broken(1) && open().has_passed(2));
 }
 
@@ -86,5 +91,39 @@ fn a_device_with_no_right_variant_is_refused() {
     let mut bench = small(as_software());
     bench.file = Arc::new(Gguf::generated(bench.file.header().clone(), |_, _, into| into.fill(0x11)));
     let error = tune(&mut bench, tempfile::tempdir().unwrap().path()).unwrap_err();
-    assert!(error.to_string().contains("computes wrong results (embed q8_0)"), "{error}");
+    assert!(format!("{error:?}").contains("fails a check (embed q8_0)"), "{error:?}");
+}
+
+#[test]
+fn a_tuning_that_ran_out_of_time_goes_on_at_the_next_load() {
+    let (folder, mut bench) = (tempfile::tempdir().unwrap(), small(as_software()));
+    let rule = bench.executor.styles;
+    let mut load = |patience| {
+        bench.executor.styles = rule;
+        tune_within(patience, &mut bench, folder.path()).unwrap()
+    };
+    assert_eq!([load(Duration::ZERO), load(Duration::MAX), load(Duration::ZERO)], [&["step"][..], &["step"], &[]]);
+}
+
+/// A process that dies in a try leaves its suspect behind. So, for a moment, does one that is still tuning.
+#[test]
+fn a_suspect_is_avoided_until_it_is_acquitted_or_no_other_is_left() {
+    let (folder, mut bench) = (tempfile::tempdir().unwrap(), small(as_software()));
+    let (rule, info) = (bench.executor.styles, bench.executor.context.info.clone());
+    let open = || Store::open(Some(folder.path()), &info);
+    let mut load = || {
+        bench.executor.styles = rule;
+        (tune(&mut bench, folder.path()).unwrap(), bench.executor.styles.matmul)
+    };
+    let mut other = open();
+    other.suspect("narrow matmul");
+    assert_eq!(load(), (vec!["dropped", "step"], MatmulStyle::Portable));
+    assert_eq!(load(), (vec!["dropped"], MatmulStyle::Portable));
+
+    other.suspect("portable matmul");
+    assert_eq!(load(), (vec!["step"], MatmulStyle::Narrow));
+    assert_eq!(["narrow matmul", "portable matmul"].map(|name| open().suspected_since(name).is_some()), [false, true]);
+
+    other.acquit("portable matmul");
+    assert_eq!([load().0, load().0], [&["step"][..], &[]]);
 }

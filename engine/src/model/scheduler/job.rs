@@ -24,6 +24,7 @@ pub enum Task {
 
 pub struct Writing {
     pub draft: Draft,
+    pub cache_salt: Option<String>,
     splitter: ReplySplitter,
     masking: Option<Masking<'static>>,
 }
@@ -38,9 +39,9 @@ pub enum Outcome {
 
 impl Task {
     pub fn write(model: &Model, request: Request) -> Result<Self> {
-        let Request { sampling, limit, mask, prompt, splitter } = request;
+        let Request { sampling, limit, mask, cache_salt, prompt, splitter } = request;
         let draft = Draft::new(model, prompt, sampling, limit)?;
-        Ok(Self::Write(Box::new(Writing { draft, splitter, masking: mask.map(Masking::new) })))
+        Ok(Self::Write(Box::new(Writing { draft, cache_salt, splitter, masking: mask.map(Masking::new) })))
     }
 
     pub fn embed(model: &Model, tokens: Vec<u32>, pooling: Pooling) -> Result<Self> {
@@ -71,25 +72,18 @@ impl Job {
         }
     }
 
-    /// The part of its prompt that a session may already have. An embedding needs every token's state.
-    pub fn reusable(&self) -> &[u32] {
-        match self.task {
-            Task::Write(_) => &self.prompt()[..self.prompt().len() - 1],
-            Task::Embed { .. } => &[],
-        }
-    }
-
     /// Its end, if it was asked for no token.
     pub fn skip(&self) -> Option<EventKind> {
         matches!(&self.task, Task::Write(writing) if writing.draft.is_at_limit()).then(|| self.finish(Ending::Limit))
     }
 
-    /// `session` has some of what is [reusable](Self::reusable).
-    pub fn start_on(&mut self, session: &Session) {
-        (self.reused, self.started) = (session.tokens().len(), Instant::now());
-        if let Task::Write(writing) = &mut self.task {
-            writing.draft.start_on(session);
+    /// `session` has some of its prompt's beginning, and none of an embedding's, which needs every token's state.
+    pub fn start_on(&mut self, session: &mut Session, block: usize) {
+        match &mut self.task {
+            Task::Write(writing) => writing.draft.start_on(session, block),
+            Task::Embed { tokens, .. } => session.aim_at(tokens.len()),
         }
+        (self.reused, self.started) = (session.cached(), Instant::now());
     }
 
     /// The events that follow from a round.
@@ -97,7 +91,7 @@ impl Job {
         match (&mut self.task, outcome) {
             (Task::Write(writing), Outcome::Choice(Some(choice))) => {
                 self.first_token.get_or_insert_with(Instant::now);
-                let Writing { draft, splitter, masking } = &mut **writing;
+                let Writing { draft, splitter, masking, .. } = &mut **writing;
                 let masking = masking.as_mut().filter(|_| splitter.is_answering());
                 let token = match draft.accept(choice, masking, splitter.reasoning_openers()) {
                     Ok(token) => token,

@@ -28,7 +28,8 @@ const MAX_SESSIONS: usize = 256;
 ///
 /// Requests that are writing decode in one batch. A long prompt is read in pieces, between which the others go on. Each
 /// request gets the session that already has the most of its prompt, so a conversation's next turn reads only what is
-/// new. Requests for which there is no session wait, in order.
+/// new. Unless a request continues all of an earlier prompt, it reuses only whole blocks of 16 tokens, so that it cannot
+/// guess another's token by token. Requests for which there is no session wait, in order.
 ///
 /// ```no_run
 /// # fn serve(model: &onecopy::Model) -> onecopy::Result<()> {
@@ -83,6 +84,13 @@ impl Scheduler {
             requests: 0,
             rounds: 0,
         })
+    }
+
+    /// With one session, from which every token can be reused.
+    pub(crate) fn for_one_client(model: &Model) -> Result<Self> {
+        let mut scheduler = Self::new(model, 1)?;
+        scheduler.slots[0].block = 1;
+        Ok(scheduler)
     }
 
     /// Queues `request`. What is wrong with it, such as a prompt longer than the context, is an error here.

@@ -14,6 +14,8 @@ pub struct Request {
     pub limit: usize,
     /// Sees the logits of the answer's tokens. Reasoning is left free.
     pub mask: Option<Box<dyn LogitMask>>,
+    /// It reuses only what requests with the same salt have left in a session.
+    pub cache_salt: Option<String>,
     pub(super) prompt: Vec<u32>,
     pub(super) splitter: ReplySplitter,
 }
@@ -21,7 +23,7 @@ pub struct Request {
 impl Request {
     /// `splitter` turns the tokens after `prompt` into text, and says where that ends.
     pub fn new(prompt: Vec<u32>, splitter: ReplySplitter) -> Self {
-        Self { sampling: Sampling::default(), limit: usize::MAX, mask: None, prompt, splitter }
+        Self { sampling: Sampling::default(), limit: usize::MAX, mask: None, cache_salt: None, prompt, splitter }
     }
 }
 

@@ -6,11 +6,19 @@ use super::job::{Job, Task};
 use crate::Session;
 use crate::model::draft::REWRITTEN;
 
+/// A part of another request's tokens is reused only in whole blocks of this many. If a client could tell from its count
+/// or its speed that one more token was the same, it could read that request by guessing a token at a time.
+const BLOCK: usize = 16;
+
 pub struct Slot {
     pub session: Session,
     pub job: Option<Job>,
     /// The length of the last prompt that it was given to continue.
     last_prompt: usize,
+    /// The salt of the request that gave it.
+    cache_salt: Option<String>,
+    /// [`BLOCK`], unless all requests come from one client.
+    pub block: usize,
     /// The number of the last round that it was in; 0 until its job has had one.
     pub last_round: u64,
 }
@@ -28,27 +36,44 @@ pub struct Fit {
 
 impl Slot {
     pub fn new(session: Session) -> Self {
-        Self { session, job: None, last_prompt: 0, last_round: 0 }
+        Self { session, job: None, last_prompt: 0, cache_salt: None, block: BLOCK, last_round: 0 }
     }
 
     /// `slot` is its index.
     pub fn fit(&self, slot: usize, job: &Job) -> Fit {
         let (had, shared) = (self.session.tokens(), self.shared_with(job));
         let kept = self.session.rewind_point(shared);
-        let is_next_turn = self.last_prompt == 0 || shared > 0 && shared + REWRITTEN / 2 >= self.last_prompt;
+        let unchanging = self.whole_blocks(self.last_prompt.saturating_sub(REWRITTEN / 2));
+        let is_next_turn = self.last_prompt == 0 || shared > 0 && shared >= unchanging;
         Fit { slot, kept, is_harmless: is_next_turn || kept >= had.len() - kept, last_round: self.last_round }
     }
 
     pub fn take(&mut self, mut job: Job) {
         self.session.go_back(self.shared_with(&job));
-        job.start_on(&self.session);
-        self.last_prompt = if matches!(job.task, Task::Write(_)) { job.prompt().len() } else { 0 };
+        job.start_on(&mut self.session, self.block);
+        (self.last_prompt, self.cache_salt) = match &job.task {
+            Task::Write(writing) => (job.prompt().len(), writing.cache_salt.clone()),
+            Task::Embed { .. } => (0, None),
+        };
         (self.job, self.last_round) = (Some(job), 0);
     }
 
-    /// How much of `job`'s prompt its session has.
+    /// How much of `job`'s prompt it may take from the session. Whatever a client can observe follows from this alone.
     fn shared_with(&self, job: &Job) -> usize {
-        self.session.tokens().iter().zip(job.reusable()).take_while(|(a, b)| a == b).count()
+        let is_open_to_it = matches!(&job.task, Task::Write(writing) if writing.cache_salt == self.cache_salt);
+        let had = if is_open_to_it && self.last_prompt > 0 { self.session.tokens() } else { &[] };
+        let same = had.iter().zip(job.prompt()).take_while(|(a, b)| a == b).count();
+        let shared = match same {
+            _ if same < self.last_prompt => self.whole_blocks(same),
+            _ if same < had.len() => self.whole_blocks(same).max(self.last_prompt),
+            all => all,
+        };
+        // Its last token is run for the logits.
+        shared.min(job.prompt().len() - 1)
+    }
+
+    fn whole_blocks(&self, tokens: usize) -> usize {
+        tokens / self.block * self.block
     }
 }
 

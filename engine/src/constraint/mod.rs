@@ -1,5 +1,9 @@
 //! Output that follows a JSON schema or a regular expression, through llguidance.
 
+mod limits;
+#[cfg(test)]
+mod tests;
+
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
@@ -12,6 +16,8 @@ use crate::{Error, LogitMask, Model, Result};
 
 /// Enough for any indentation. Without a bound, a model that has nothing to say writes white space for ever.
 const WHITE_SPACE: &str = r"[\x20\x0A\x0D\x09]{1,40}";
+/// Only what a schema really needs of it takes memory.
+const COMPILER_STACK: usize = limits::MAX_SUBSCHEMAS * (32 << 10);
 
 /// A [`LogitMask`] that allows only text of some form, and an end token only once that text is whole.
 ///
@@ -38,8 +44,10 @@ pub struct Constraint {
 pub struct Grammars(OnceLock<Result<ParserFactory>>);
 
 impl Constraint {
-    /// JSON that is valid under `schema`. A keyword that cannot be enforced is an error.
+    /// JSON that is valid under `schema`. A keyword that cannot be enforced is an error, and so is a schema that is past
+    /// the limits on its size and on the work of compiling it.
     pub fn json_schema(model: &Model, schema: &Value) -> Result<Self> {
+        limits::check(schema).map_err(|cause| refused("JSON schema", cause))?;
         let mut schema = if *schema == true { json!({}) } else { schema.clone() };
         let Some(keywords) = schema.as_object_mut() else {
             return Err(Error::InvalidOption("the JSON schema must be an object".into()));
@@ -55,12 +63,31 @@ impl Constraint {
 
     fn new(model: &Model, grammar: TopLevelGrammar, kind: &str) -> Result<Self> {
         let factory = model.grammars().0.get_or_init(|| factory(model)).as_ref().map_err(Clone::clone)?;
-        let refused = |cause| Error::InvalidOption(format!("the {kind} cannot be used: {}", one_line(cause)));
-        let mut matcher = Matcher::new(Ok(factory.create_parser(grammar).map_err(refused)?));
-        // One that nothing satisfies shows only now.
-        matcher.compute_mask_or_eos().map_err(refused)?;
-        Ok(Self { matcher, consumed: 0 })
+        let compile = || {
+            let mut matcher = Matcher::new(Ok(factory.create_parser(grammar).map_err(|cause| refused(kind, cause))?));
+            // One that nothing satisfies shows only now.
+            matcher.compute_mask_or_eos().map_err(|cause| refused(kind, cause))?;
+            Ok(Self { matcher, consumed: 0 })
+        };
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().name("grammar".into()).stack_size(COMPILER_STACK);
+            let compiling = thread.spawn_scoped(scope, compile).map_err(|cause| refused(kind, cause))?;
+            compiling.join().unwrap_or_else(|_| Err(refused(kind, "it makes the grammar's compiler fail")))
+        })
     }
+
+    /// The constraint for what follows `text`, or `None` if no allowed text begins so.
+    #[doc(hidden)]
+    pub fn after(&self, text: &str) -> Option<Self> {
+        let (mut rest, vocabulary) = (self.clone(), self.matcher.tok_env().ok()?);
+        let tokens = vocabulary.tok_trie().greedy_tokenize(text.as_bytes());
+        let is_whole = vocabulary.tok_trie().decode(&tokens) == text.as_bytes();
+        (is_whole && rest.matcher.try_consume_tokens(&tokens).ok()? == tokens.len()).then_some(rest)
+    }
+}
+
+fn refused(kind: &str, cause: impl fmt::Display) -> Error {
+    Error::InvalidOption(format!("the {kind} cannot be used: {}", one_line(cause)))
 }
 
 fn factory(model: &Model) -> Result<ParserFactory> {
@@ -81,7 +108,10 @@ fn factory(model: &Model) -> Result<ParserFactory> {
     });
     let built = built.unwrap_or_else(|_| Err("its tokens are too many or too long".into()));
     let mut factory = built.map_err(|cause| Error::Unsupported(format!("vocabulary for constraints: {cause}")))?;
-    factory.quiet().limits_mut().verbose_errors = false;
+    // These would end an answer in its middle. Our own limits bound the same work, and are checked before it starts.
+    let own = factory.quiet().limits_mut();
+    (own.max_items_in_row, own.step_max_items, own.step_lexer_fuel) = (1 << 24, 1 << 30, 1 << 32);
+    (own.max_lexer_states, own.verbose_errors) = (1 << 22, false);
     Ok(factory)
 }
 

@@ -1,0 +1,112 @@
+//! Large schemas. Each is followed to its end, or refused before it starts.
+
+use std::ops::ControlFlow;
+use std::sync::LazyLock;
+
+use serde_json::{Map, Value, json};
+
+use super::Constraint;
+use crate::diagnostics::Shape;
+use crate::testing::{self, END};
+use crate::{LogitMask, Model, Options};
+
+static MODEL: LazyLock<Model> = LazyLock::new(|| {
+    let (file, options) =
+        (testing::with_text(&Shape::small("llama")), Options { context: Some(64), ..Options::default() });
+    Model::load(file, &options, |_| ControlFlow::Continue(())).unwrap()
+});
+
+fn numbered(count: usize, each: impl Fn(usize) -> Value) -> Map<String, Value> {
+    (0..count).map(|number| (format!("n{number}"), each(number))).collect()
+}
+
+fn object(properties: impl Into<Value>) -> Value {
+    json!({"type": "object", "properties": properties.into(), "additionalProperties": false})
+}
+
+fn reference(number: usize) -> Value {
+    json!({"$ref": format!("#/$defs/n{number}"), "description": "A part"})
+}
+
+/// Each of `count` definitions is `link` of a reference to the next.
+fn chain(count: usize, link: impl Fn(Value) -> Value) -> Value {
+    let definition = |number| if number < count { link(reference(number + 1)) } else { json!({"type": "integer"}) };
+    json!({"$ref": "#/$defs/n0", "$defs": numbered(count + 1, definition)})
+}
+
+/// Whether each byte of `text` is allowed in its turn, and then the end.
+fn allows(mut constraint: Constraint, text: &str) -> bool {
+    let tokens = Vec::from_iter(text.bytes().map(|byte| 3 + u32::from(byte)).chain([END]));
+    (0..tokens.len()).all(|at| {
+        let mut logits = vec![0.0; MODEL.vocabulary()];
+        constraint.apply(&tokens[..at], &mut logits).unwrap();
+        logits[tokens[at] as usize] == 0.0
+    })
+}
+
+#[test]
+fn schemas_within_the_limits_are_followed_to_the_end() {
+    let integer = json!({"type": "integer"});
+    let related = |number: usize| {
+        let other = |step: usize| reference((number * step + 1) % 300);
+        object(
+            json!({"id": integer, "owner": {"anyOf": [other(1), {"type": "null"}]}, "items": {"type": "array", "items": other(7)}}),
+        )
+    };
+    let variant = |number: usize| {
+        let properties = json!({"wide": object(json!({"a": integer})), "kind": {"const": number}});
+        json!({"type": "object", "properties": properties, "required": ["wide", "kind"], "additionalProperties": false})
+    };
+    let part = |name: &str| json!({"type": "object", "properties": {name: {"enum": Vec::from_iter(0..50)}}});
+    let email =
+        r"^(?:[A-Za-z0-9_'+\-]+\.)*[A-Za-z0-9_'+\-]*[A-Za-z0-9_+-]@(?:[A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$";
+    for (schema, text) in [
+        (chain(4000, |next| object(json!({"x": next}))), r#"{"x":{"x":{}}}"#),
+        (chain(9000, |next| next), "7"),
+        (json!({"$ref": "#/$defs/n0", "$defs": numbered(300, related)}), r#"{"id":1,"owner":{"items":[{"id":2}]}}"#),
+        (object(json!({"a": object(numbered(1000, |_| integer.clone()))})), r#"{"a":{"n0":1,"n500":2,"n999":3}}"#),
+        (
+            json!({"type": "array", "items": {"anyOf": Vec::from_iter((0..1000).map(variant))}}),
+            r#"[{"wide":{"a":1},"kind":999}]"#,
+        ),
+        (json!({"type": "string", "enum": Vec::from_iter(numbered(10_000, |_| Value::Null).keys())}), r#""n9999""#),
+        (json!({"allOf": [part("a"), part("b")]}), r#"{"a":1,"b":49}"#),
+        (json!({"type": "string", "pattern": email}), r#""a.b@c.org""#),
+        (json!({"type": "string", "pattern": r"^[\p{L} ]{1,200}$"}), r#""é a""#),
+        (json!({"type": "string", "pattern": "^.{0,10000}$"}), r#""a""#),
+    ] {
+        let constraint = Constraint::json_schema(&MODEL, &schema).unwrap_or_else(|error| panic!("{text}: {error}"));
+        assert!(allows(constraint.clone(), text) && !allows(constraint, &format!("{text}]")), "{text}");
+    }
+}
+
+#[test]
+fn schemas_past_a_limit_are_refused_by_its_name() {
+    let any_of = |count: usize| json!({"anyOf": Vec::from_iter((0..count).map(|least| json!({"minLength": least})))});
+    let mut doubling = chain(40, |next| json!({"properties": {"a": next, "b": next}}));
+    doubling["allOf"] = json!([reference(0)]);
+    for (schema, limit) in [
+        (json!({"description": "x".repeat(1 << 20)}), "1048576 bytes"),
+        ((0..101).fold(json!({}), |inner, _| json!({"items": inner})), "100 levels"),
+        (chain(10_000, |next| next), "10000 subschemas"),
+        (object(numbered(1001, |_| json!({}))), "1000 properties"),
+        (any_of(1001), "1000 schemas in one anyOf"),
+        (json!({"allOf": vec![any_of(10); 8]}), "multiplied out"),
+        (doubling, "multiplied out"),
+        (json!({"patternProperties": numbered(800, |_| json!({}))}), "multiplied out"),
+        (json!({"properties": {"a": {"$ref": "#", "type": "object"}}}), "circle of references"),
+        (json!({"type": "string", "pattern": "^[ab]*a[ab]{40}$"}), "too complex"),
+    ] {
+        let refusal = Constraint::json_schema(&MODEL, &schema).unwrap_err().to_string();
+        assert!(refusal.contains(limit), "{limit}: {refusal}");
+    }
+}
+
+#[test]
+fn a_constraint_goes_on_from_a_text_that_it_allows() {
+    let fresh = Constraint::json_schema(&MODEL, &object(json!({"age": {"type": "integer"}}))).unwrap();
+    assert!(allows(fresh.after(r#"{"ag"#).unwrap(), r#"e": 3}"#) && allows(fresh.after("{}").unwrap(), ""));
+    assert!(
+        !allows(fresh.after("{").unwrap(), "{}") && fresh.after(r#"{"name"#).is_none() && fresh.after("{}{").is_none()
+    );
+}
