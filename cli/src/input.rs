@@ -3,8 +3,12 @@
 use std::fs::File;
 use std::io::{self, IsTerminal, Read};
 use std::path::Path;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+
+use crate::text::note;
 
 /// About fifteen million tokens, far past any context.
 const MAX_TEXT_BYTES: u64 = 64 << 20;
@@ -16,17 +20,18 @@ pub fn read_file(path: &Path) -> Result<String> {
     File::open(path).map_err(Into::into).and_then(read).with_context(|| format!("cannot read {path:?}"))
 }
 
+/// A pipe that nobody writes to or closes would look like a hang, so a long wait is announced.
 pub fn read_stdin() -> Result<String> {
-    read(io::stdin()).context("cannot read standard input")
-}
-
-/// Whether a pipe or a file on standard input has text that nobody has read. Only Unix tells without waiting.
-pub fn is_waiting_on_stdin() -> bool {
-    #[cfg(unix)]
-    let waiting = rustix::io::ioctl_fionread(io::stdin()).unwrap_or(0);
-    #[cfg(not(unix))]
-    let waiting = 0;
-    waiting > 0 && !io::stdin().is_terminal()
+    let (reading, done) = mpsc::channel::<()>();
+    let announce = move || {
+        if done.recv_timeout(Duration::from_secs(2)) == Err(RecvTimeoutError::Timeout) && !io::stdin().is_terminal() {
+            note("waiting for the end of standard input; if there is none to read, add </dev/null");
+        }
+    };
+    let _ = std::thread::Builder::new().spawn(announce);
+    let text = read(io::stdin()).context("cannot read standard input");
+    drop(reading);
+    text
 }
 
 fn read(source: impl Read) -> Result<String> {

@@ -4,6 +4,7 @@ mod arguments;
 mod choice;
 mod commands;
 mod convert;
+mod ctrl_c;
 mod draft;
 mod fetch;
 mod hub;

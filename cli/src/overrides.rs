@@ -19,7 +19,7 @@ macro_rules! help {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, clap::Args)]
-#[command(next_help_heading = "Sampling (an Ollama model brings its own defaults)")]
+#[command(next_help_heading = "Sampling (a model's file or Ollama's store may have other defaults)")]
 pub struct Overrides {
     /// The most tokens to generate, reasoning included [default: until the model ends]
     #[arg(short = 'n', long = "n-predict", visible_alias = "max-tokens", value_name = "N")]
@@ -77,9 +77,13 @@ impl Overrides {
         }
     }
 
-    /// The default rules with these in their place, and a new seed unless these fix one.
-    pub fn sampling(&self) -> onecopy::Result<Sampling> {
-        let mut rules = Sampling::default();
+    /// Names the first that is out of range.
+    pub fn check(&self) -> onecopy::Result<()> {
+        self.sampling(Sampling::default()).map(drop)
+    }
+
+    /// A model's `rules` with these in their place, and a new seed unless these fix one.
+    pub fn sampling(&self, mut rules: Sampling) -> onecopy::Result<Sampling> {
         rules.temperature = self.temperature.unwrap_or(rules.temperature);
         rules.top_k = self.top_k.unwrap_or(rules.top_k);
         rules.top_p = self.top_p.unwrap_or(rules.top_p);
@@ -105,7 +109,7 @@ impl Overrides {
         self.stops.as_deref().unwrap_or_default()
     }
 
-    /// Takes a parameter by Ollama's name for it. Its range is checked by [`Self::sampling`].
+    /// Takes a parameter by Ollama's name for it. Its range is checked by [`Self::check`].
     pub fn set(&mut self, name: &str, value: &Value) -> Result<(), Unusable> {
         let number = || value.as_f64().map(|number| Some(number as f32)).ok_or(Unusable::ShouldBe("a number"));
         match name {

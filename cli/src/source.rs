@@ -6,7 +6,6 @@ use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
-use onecopy_loader::Error;
 use onecopy_loader::gguf::Header;
 
 use crate::convert::Conversion;
@@ -16,9 +15,6 @@ use crate::registry::{Blob, Published};
 use crate::stores::ollama::Name;
 use crate::stores::{LocalModel, Preset, Preview, Stores};
 use crate::text::note;
-
-/// Real headers reach about 15 MiB, nearly all of it vocabulary.
-const MAX_REMOTE_HEADER: u64 = 128 << 20;
 
 /// The model that `model` names, downloaded and converted first if need be.
 pub fn resolve(model: &OsStr) -> Result<LocalModel> {
@@ -135,15 +131,9 @@ fn by_name(text: &str) -> Result<Option<Source>> {
     }
 }
 
-/// A header does not state its length, so twice as much is read each time until it parses.
+/// `read` gives the whole of a range, or fails.
 fn remote_header(file: &str, size: u64, read: impl Fn(Range<u64>) -> Result<Vec<u8>>) -> Result<(String, Header)> {
-    let (mut bytes, mut end) = (Vec::new(), 1 << 20);
-    loop {
-        bytes.append(&mut read(bytes.len() as u64..size.min(end))?);
-        match Header::parse(&bytes) {
-            Err(Error::TruncatedHeader) if end < size && end < MAX_REMOTE_HEADER => end *= 2,
-            Err(Error::TruncatedHeader) if end < size => bail!("{file:?} has a header of more than {} MiB", end >> 20),
-            parsed => return Ok((file.to_owned(), parsed.with_context(|| format!("cannot read {file:?}"))?)),
-        }
-    }
+    let fill =
+        |start: u64, into: &mut [u8]| read(start..start + into.len() as u64).map(|bytes| into.copy_from_slice(&bytes));
+    Ok((file.to_owned(), Header::read(size, fill).with_context(|| format!("cannot read {file:?}"))?))
 }

@@ -41,9 +41,9 @@ pub fn tokenizer(header: &onecopy::Header) -> Result<Tokenizer> {
     Ok(tokenizer)
 }
 
-pub fn warn_if_unwritable(tokenizer: &Tokenizer, text: &str) {
-    if let Some(character) = tokenizer.first_unwritable(text) {
-        note(format_args!("warning: the vocabulary has no token for {character:?}, so the model will not see it"));
+pub fn warn_if_unwritable(tokenizer: &Tokenizer, texts: impl IntoIterator<Item: AsRef<str>>) {
+    if let Some(character) = texts.into_iter().find_map(|text| tokenizer.first_unwritable(text.as_ref())) {
+        note(format_args!("warning: the vocabulary has no token for {character:?}, so the model sees a stand-in"));
     }
 }
 

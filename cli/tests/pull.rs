@@ -22,6 +22,8 @@ mod removal;
 mod served;
 #[path = "pull/shards.rs"]
 mod shards;
+#[path = "pull/stored.rs"]
+mod stored;
 #[path = "models/support.rs"]
 #[allow(dead_code, reason = "only its tiny model is used here")]
 mod support;

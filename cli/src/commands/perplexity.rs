@@ -53,7 +53,7 @@ pub fn run(mut args: Args) -> Result<()> {
     let (file, _) = loading::open(&args.model)?;
     let tokenizer = loading::runnable(file.header())?;
     let input = input::read_file(&args.file)?;
-    text::warn_if_unwritable(&tokenizer, &input);
+    text::warn_if_unwritable(&tokenizer, [&input]);
     // What an empty text encodes to is BOS, if the model wants one.
     let bos = tokenizer.encode("");
     let tokens = [bos.clone(), tokenizer.encode_plain(&input)].concat();

@@ -29,7 +29,7 @@ pub fn run(args: Args) -> Result<()> {
         (None, Some(path)) => input::read_file(&path)?,
         (None, None) => input::read_stdin()?,
     };
-    text::warn_if_unwritable(&tokenizer, &input);
+    text::warn_if_unwritable(&tokenizer, [&input]);
     let ids = if args.plain { tokenizer.encode_plain(&input) } else { tokenizer.encode(&input) };
     let mut out = io::BufWriter::new(io::stdout().lock());
     for (index, id) in ids.into_iter().enumerate() {

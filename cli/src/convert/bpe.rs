@@ -68,9 +68,13 @@ impl TokenizerJson {
 
     pub fn describe(self, vocabulary: &mut Vocabulary, metadata: &mut Metadata) -> Result<()> {
         let splitter = self.splitter()?;
-        // Qwen2 asks for NFC, which GGUF cannot express and no GGUF engine applies.
-        if let Some(step) = steps(&self.normalizer, "normalizers").iter().find(|step| step["type"] != "NFC") {
+        let normalizers = steps(&self.normalizer, "normalizers");
+        if let Some(step) = normalizers.iter().find(|step| step["type"] != "NFC") {
             return Err(unsupported(format_args!("a tokenizer with the normalizer {step}")));
+        }
+        // No standard key records NFC. A reader takes it to go with Qwen's splitter.
+        if normalizers.is_empty() == (splitter == "qwen2") {
+            metadata.set("onecopy.tokenizer.nfc", !normalizers.is_empty());
         }
         let model = self.model;
         let (None | Some("BPE"), Vocab::Ids(ids)) = (model.r#type.as_deref(), model.vocab) else {

@@ -1,7 +1,7 @@
 //! GET requests: redirects, credentials and retries.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io::{self, Read};
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -10,10 +10,12 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use ureq::{Agent, Body};
 
 use super::agent::Origin;
-use super::{Observer, variables};
+use super::{Endpoint, Observer, variables};
 
 pub type Response = ureq::http::Response<Body>;
 
+/// The header in which the hub gives the reason for a refusal.
+const MESSAGE: &str = "x-error-message";
 const MAX_REDIRECTS: usize = 10;
 /// The pause before each new try.
 const PAUSES: [Duration; 3] = [Duration::from_millis(250), Duration::from_secs(1), Duration::from_secs(3)];
@@ -73,22 +75,31 @@ pub trait Server {
 }
 
 pub struct Client {
-    /// With no slash at the end.
+    /// With no credentials, and no slash at the end.
     pub endpoint: String,
     pub observer: Observer,
     pub(super) server: Box<dyn Server>,
     home: Origin,
+    /// For `home` alone.
+    headers: BTreeMap<&'static str, String>,
+    /// What a server's message must not repeat.
+    secrets: Vec<String>,
     timeout: Duration,
     agents: RefCell<HashMap<Origin, Agent>>,
 }
 
 impl Client {
-    pub fn new(endpoint: &str, server: impl Server + 'static, observer: Observer) -> Result<Self> {
-        let home = Origin::of(endpoint);
+    /// The server's own header, such as a token, takes the place of the credentials in `endpoint`.
+    pub fn new(endpoint: Endpoint, server: impl Server + 'static, observer: Observer) -> Result<Self> {
+        let basic = endpoint.basic_authorization().map(|value| ("Authorization", value));
+        let headers = BTreeMap::from_iter(basic.into_iter().chain(server.header()));
+        let sent = headers.get("Authorization").and_then(|value| Some(value.split_once(' ')?.1.to_owned()));
         Ok(Self {
-            endpoint: endpoint.trim_end_matches('/').to_owned(),
+            secrets: sent.into_iter().chain(endpoint.secret()).collect(),
+            headers,
+            endpoint: endpoint.address,
             observer,
-            home: home.with_context(|| format!("{} is not an address; write it as https://HOST", server.variable()))?,
+            home: endpoint.origin,
             server: Box::new(server),
             timeout: variables::timeout()?,
             agents: <_>::default(),
@@ -142,13 +153,16 @@ impl Client {
             let host = &origin.host;
             ensure!(origin.secure || !self.home.secure, "{title} points to {host} without HTTPS; check {variable}");
             let mut request = self.agent(&origin)?.get(&url);
-            if let Some((name, value)) = self.server.header().filter(|_| origin == self.home) {
-                request = request.header(name, value);
+            for (name, value) in self.headers.iter().filter(|_| origin == self.home) {
+                request = request.header(*name, value);
             }
             if let Some(range) = &range {
                 request = request.header("Range", format!("bytes={}-{}", range.start, range.end - 1));
             }
-            let response = request.call().map_err(|error| unreachable(host, error))?;
+            let mut response = request.call().map_err(|error| unreachable(host, error))?;
+            if header(&response, MESSAGE).is_some_and(|said| self.secrets.iter().any(|secret| said.contains(secret))) {
+                response.headers_mut().remove(MESSAGE);
+            }
             look(&response);
             match (response.status().as_u16(), header(&response, "location")) {
                 (200 | 206, _) => return Ok(response),
@@ -190,7 +204,7 @@ impl Client {
 
 /// The server's own words for a refusal, in brackets, or nothing.
 pub fn said(response: &Response) -> String {
-    header(response, "x-error-message").map_or(String::new(), |message| format!(" ({message:?})"))
+    header(response, MESSAGE).map_or(String::new(), |message| format!(" ({message:?})"))
 }
 
 fn unreachable(host: &str, error: ureq::Error) -> anyhow::Error {

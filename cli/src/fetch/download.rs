@@ -65,7 +65,9 @@ pub struct Download<'a> {
 
 impl Download<'_> {
     /// Makes `blob` hold the file. The caller holds its lock. A terminal is told only of a file with a `title`.
-    pub fn to(&self, blob: &Path, title: Option<&str>) -> Result<()> {
+    ///
+    /// If bytes had to be written, `on_whole` is called between the last of them and the file's getting its name.
+    pub fn to(&self, blob: &Path, title: Option<&str>, on_whole: impl FnOnce() -> Result<()>) -> Result<()> {
         let observer = &self.client.observer;
         if size_of_file(blob) == Some(self.size) {
             let file = File::open(blob).with_context(|| format!("cannot read {}", blob.display()))?;
@@ -87,6 +89,7 @@ impl Download<'_> {
             file.sync_all().map_err(cannot_write(&path))?;
             drop(file);
             if length == self.size && hash.hex() == self.id.0 {
+                on_whole()?;
                 return fs::rename(&path, blob).map_err(cannot_write(blob));
             }
             fs::remove_file(&path).map_err(cannot_write(&path))?;

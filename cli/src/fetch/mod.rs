@@ -4,6 +4,7 @@ mod agent;
 pub mod client;
 pub mod disk;
 mod download;
+mod endpoint;
 mod progress;
 pub mod variables;
 
@@ -11,6 +12,7 @@ use std::fmt;
 
 pub use self::client::{Client, Server};
 pub use self::download::{BlobId, Download, is_hex, partial_of, sha256};
+pub use self::endpoint::Endpoint;
 use self::progress::Bar;
 pub use self::progress::{Observer, Progress};
 

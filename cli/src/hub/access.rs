@@ -4,12 +4,15 @@ use anyhow::{Result, anyhow};
 
 use super::{RepoId, Settings};
 use crate::fetch::client::{Response, header, said};
-use crate::fetch::{Client, Failure, Observer, Server};
+use crate::fetch::{Client, Endpoint, Failure, Observer, Server};
+
+const VARIABLE: &str = "HF_ENDPOINT";
 
 pub fn client(settings: &Settings, repo: RepoId, observer: Observer) -> Result<Client> {
     let set_token = if settings.withholds_token { "unset HF_HUB_DISABLE_IMPLICIT_TOKEN and set" } else { "set" };
-    let access = Access { endpoint: settings.endpoint.clone(), repo, token: settings.token()?, set_token };
-    Client::new(&settings.endpoint, access, observer)
+    let endpoint = Endpoint::parse(&settings.endpoint, VARIABLE)?;
+    let access = Access { endpoint: endpoint.address.clone(), repo, token: settings.token()?, set_token };
+    Client::new(endpoint, access, observer)
 }
 
 struct Access {
@@ -26,7 +29,7 @@ impl Server for Access {
     }
 
     fn variable(&self) -> &'static str {
-        "HF_ENDPOINT"
+        VARIABLE
     }
 
     fn header(&self) -> Option<(&'static str, String)> {

@@ -14,7 +14,7 @@ use super::Settings;
 use super::name::RepoId;
 use crate::fetch::disk::{self, cannot_write, create_parent, files_under};
 
-/// Raise this when a conversion would write different bytes.
+/// A new version must migrate the conversions of this one, or go on finding them.
 const CONVERTED_VERSION: &str = "v1";
 
 pub struct Cache {

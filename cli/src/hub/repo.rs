@@ -165,7 +165,8 @@ impl Repo {
         if self.cached(name)?.is_none() {
             self.cache.claim(&self.commit, name, id)?;
             let download = Download { client, url: &url, id, size: *size };
-            let downloaded = download.to(&self.cache.blob(id.as_str()), title);
+            let renew = || self.cache.write_receipt(&self.commit, name, id);
+            let downloaded = download.to(&self.cache.blob(id.as_str()), title, renew);
             downloaded.with_context(|| format!("cannot download {name}"))?;
             self.cache.publish(&self.commit, name, id.as_str())?;
         }

@@ -9,8 +9,8 @@ use crate::fetch::variables::text;
 
 #[derive(Clone)]
 pub struct Settings {
-    /// With no slash at the end.
-    pub endpoint: String,
+    /// It may have a password.
+    pub(super) endpoint: String,
     pub home: PathBuf,
     pub hub_cache: PathBuf,
     pub offline: bool,
@@ -23,7 +23,7 @@ impl Settings {
         let home = path("HF_HOME").or_else(|| Some(user_cache()?.join("huggingface")));
         let home = home.context("there is no home folder to keep models in; set HF_HOME")?;
         Ok(Self {
-            endpoint: text("HF_ENDPOINT").as_deref().unwrap_or("https://huggingface.co").trim_end_matches('/').into(),
+            endpoint: text("HF_ENDPOINT").unwrap_or("https://huggingface.co".into()),
             hub_cache: path("HF_HUB_CACHE")
                 .or_else(|| path("HUGGINGFACE_HUB_CACHE"))
                 .unwrap_or_else(|| home.join("hub")),

@@ -6,14 +6,14 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
-use onecopy_loader::gguf::ShardName;
+use onecopy_loader::gguf::{ShardName, Stamp};
 
 use super::Error;
 use crate::fetch::{is_hex, sha256};
 use crate::stores::{self, LocalModel, Named, Store};
 
 /// By a model's first file. Clients ask for the list every few seconds, and a header may have megabytes.
-static KNOWN: Mutex<BTreeMap<PathBuf, (Stamp, Facts)>> = Mutex::new(BTreeMap::new());
+static KNOWN: Mutex<BTreeMap<PathBuf, (Vec<Stamp>, Facts)>> = Mutex::new(BTreeMap::new());
 
 #[derive(Debug, Clone)]
 pub struct Entry {
@@ -40,25 +40,25 @@ impl Entry {
     }
 
     fn read(Named { name, store, model, manifest }: Named) -> Result<Self> {
-        let stamp = Stamp::of(model.path())?;
-        let Facts { size, family, parameter_count, quantization } = Facts::remembered(&model, stamp)?;
+        let written = Written::of(model.path())?;
+        let Facts { size, family, parameter_count, quantization } = Facts::remembered(&model)?;
         ensure!(family != "clip", onecopy::Error::Unsupported("vision projector in place of a model".into()));
         let (digest, modified) = match manifest {
-            Some(manifest) => (sha256(stores::read_small(&manifest)?), Stamp::of(&manifest)?.modified),
-            None => (file_digest(model.path(), stamp), stamp.modified),
+            Some(manifest) => (sha256(stores::read_small(&manifest)?), Written::of(&manifest)?.modified),
+            None => (file_digest(model.path(), written), written.modified),
         };
         let parameter_size = rounded(parameter_count);
         Ok(Self { name, store, size, modified, digest, family, parameter_count, parameter_size, quantization, model })
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
-struct Stamp {
+#[derive(Clone, Copy)]
+struct Written {
     length: u64,
     modified: SystemTime,
 }
 
-impl Stamp {
+impl Written {
     fn of(path: &Path) -> Result<Self> {
         let read = || path.metadata().and_then(|about| Ok(Self { length: about.len(), modified: about.modified()? }));
         read().with_context(|| format!("cannot read {}", path.display()))
@@ -74,9 +74,10 @@ struct Facts {
 }
 
 impl Facts {
-    fn remembered(model: &LocalModel, stamp: Stamp) -> Result<Self> {
+    fn remembered(model: &LocalModel) -> Result<Self> {
+        let stamps = model.stamps()?;
         let known = || KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((_, facts)) = known().get(model.path()).filter(|(then, _)| *then == stamp) {
+        if let Some((_, facts)) = known().get(model.path()).filter(|(then, _)| *then == stamps) {
             return Ok(facts.clone());
         }
         let preview = model.outline()?;
@@ -89,13 +90,13 @@ impl Facts {
             parameter_count: counts.fold(0, u64::saturating_add),
             quantization: stores::quant(header).unwrap_or_default(),
         };
-        known().insert(model.path().to_owned(), (stamp, facts.clone()));
+        known().insert(model.path().to_owned(), (stamps, facts.clone()));
         Ok(facts)
     }
 }
 
 /// The hub's cache names a file by its SHA-256. Any other would take too long to hash, so its size and time stand in.
-fn file_digest(path: &Path, Stamp { length, modified }: Stamp) -> String {
+fn file_digest(path: &Path, Written { length, modified }: Written) -> String {
     let name_of = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
     let (name, target) = (name_of(path), name_of(&path.read_link().unwrap_or_default()));
     if is_hex(&target, 64) && ShardName::parse(&name).is_none() {

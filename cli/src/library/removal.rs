@@ -55,7 +55,7 @@ fn from_hub(cache: &Cache, name: &ModelName) -> Result<Option<u64>> {
         let variants = choice::variants(present.keys().chain(ours.clone().map(|one| &one.name)).map(String::as_str));
         let files = choice::named(&variants, name).map_or(&[][..], |variant| &variant.files);
         for receipt in ours.filter(|receipt| files.contains(&receipt.name.as_str())) {
-            freed.push(cache.discard(receipt)?);
+            freed.extend(cache.discard(receipt)?);
         }
     }
     if let Some(precision) = Precision::from_quant(name.quant.as_deref()) {
@@ -63,7 +63,7 @@ fn from_hub(cache: &Cache, name: &ModelName) -> Result<Option<u64>> {
         let needs_it = |other: &Precision| Conversion::is_done_or_running(&cache.converted(other.name()));
         if !Precision::ALL.iter().map(needs_it).collect::<Result<Vec<_>>>()?.contains(&true) {
             for receipt in receipts.iter().filter(|receipt| !choice::is_model(&receipt.name)) {
-                freed.push(cache.discard(receipt)?);
+                freed.extend(cache.discard(receipt)?);
             }
         }
     }

@@ -7,15 +7,15 @@ use std::ffi::OsStr;
 use std::fmt::Display;
 use std::ops::ControlFlow;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
-use onecopy::{ChatTemplate, Gguf, Header, LoadEvent, Model, Options, Plan, Tokenizer};
+use onecopy::{ChatTemplate, Gguf, Header, LoadEvent, Model, Options, Plan, Sampling, Tokenizer};
 
 pub use self::flags::{ModelArgs, cache_folder};
 use self::wording::summary;
 pub use self::wording::{context_reason, experts_are_apart, label, limit, share};
+use crate::ctrl_c::{self, Catch};
 use crate::source;
 use crate::stores::{Preset, Preview};
 use crate::text::{self, mib, note};
@@ -52,6 +52,13 @@ pub fn runnable(header: &Header) -> Result<Tokenizer> {
     }
 }
 
+/// The rules that the file sets. A warning names each of its keys that is left out.
+pub fn sampling(header: &Header) -> Sampling {
+    let (rules, warnings) = Sampling::of_file(header.metadata());
+    warn_of(warnings);
+    rules
+}
+
 /// The file's own template, or else the built-in one of its family and that one's name.
 pub fn chat_template(header: &Header, tokenizer: &Tokenizer) -> Result<Option<(ChatTemplate, Option<&'static str>)>> {
     if let Some(template) = ChatTemplate::new(header.metadata(), tokenizer)? {
@@ -63,12 +70,22 @@ pub fn chat_template(header: &Header, tokenizer: &Tokenizer) -> Result<Option<(C
 
 /// Loads with a progress bar, and says where the model goes and why.
 pub fn load(file: Gguf, options: &Options, reason: &str, tokens: usize) -> Result<Model> {
-    load_unless(&AtomicBool::new(false), file, options, reason, tokens)
+    // A kernel that is being tried when the program ends is avoided for a day, so Ctrl-C waits for the end of the try.
+    let catch = OnceLock::new();
+    let is_pressed = || catch.get().and_then(Option::as_ref).is_some_and(Catch::is_pressed);
+    let is_cancelled = |event: &LoadEvent<'_>| {
+        if let LoadEvent::Tuning { .. } = event {
+            catch.get_or_init(|| Catch::new().ok());
+        }
+        is_pressed()
+    };
+    let loaded = load_unless(is_cancelled, file, options, reason, tokens);
+    if is_pressed() { ctrl_c::exit() } else { loaded }
 }
 
-/// As [`load`], but gives up soon after `cancelled` is set.
+/// As [`load`], but gives up at the first event for which `is_cancelled` holds.
 pub fn load_unless(
-    cancelled: &AtomicBool,
+    is_cancelled: impl Fn(&LoadEvent<'_>) -> bool + Sync,
     file: Gguf,
     options: &Options,
     reason: &str,
@@ -78,7 +95,7 @@ pub fn load_unless(
     let (bar, tuning_bar, too_long) = (OnceLock::new(), OnceLock::new(), OnceLock::new());
     let loaded = Model::load(file, options, |event| {
         match event {
-            _ if cancelled.load(Ordering::Relaxed) => return ControlFlow::Break(()),
+            _ if is_cancelled(&event) => return ControlFlow::Break(()),
             LoadEvent::Planned(plan) if tokens > plan.context => {
                 too_long.get_or_init(|| plan.context);
                 return ControlFlow::Break(());

@@ -1,9 +1,9 @@
-//! The registry's address, and what each of its refusals means. No credentials are ever sent to it.
+//! The registry's address, and what each of its refusals means. No token or key is ever sent to it.
 
 use anyhow::{Result, anyhow, ensure};
 
 use crate::fetch::client::Response;
-use crate::fetch::{Client, Failure, Observer, Server, variables};
+use crate::fetch::{Client, Endpoint, Failure, Observer, Server, variables};
 use crate::hub::Settings;
 use crate::stores::ollama::Name;
 
@@ -15,7 +15,7 @@ pub fn client(settings: &Settings, name: &Name, observer: Observer) -> Result<Cl
     let address = variables::text(VARIABLE).unwrap_or(DEFAULT_ADDRESS.into());
     ensure!(!settings.offline, "Ollama's registry is not asked for {name}, since HF_HUB_OFFLINE is set");
     ensure!(!address.eq_ignore_ascii_case("off"), "Ollama's registry is not asked for {name}, since {VARIABLE} is off");
-    Client::new(&address, Access(name.clone()), observer)
+    Client::new(Endpoint::parse(&address, VARIABLE)?, Access(name.clone()), observer)
 }
 
 struct Access(Name);

@@ -89,7 +89,7 @@ impl Published {
                 // Tags share blobs.
                 let _lock = disk::lock(&self.folder.lock_of(&blob.name()), &job, observer)?;
                 let download = Download { client, url: &self.remote.url(&blob.id), id: &blob.id, size: blob.size };
-                let downloaded = download.to(&self.folder.blob(&blob.name()), title);
+                let downloaded = download.to(&self.folder.blob(&blob.name()), title, || Ok(()));
                 downloaded.with_context(|| format!("cannot download {name}"))?;
             }
         }

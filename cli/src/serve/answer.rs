@@ -14,7 +14,7 @@ use super::failure::{Failure, Outcome};
 use super::keep_alive::KeepAlive;
 use super::loaded::Placement;
 use super::pool::{Lease, Wanted};
-use super::prompt::Prompt;
+use super::prompt::{Encoded, Prompt};
 use super::worker::{Task, Update, Updates, Worker};
 use super::{Server, blocking, schema};
 use crate::overrides::{self, Overrides};
@@ -63,7 +63,8 @@ impl Target {
     pub async fn admit(&self, server: &Server, ticket: Ticket) -> Outcome<(Admitted, Arc<Lease>)> {
         let (place, started) = (server.join_queue()?, Instant::now());
         let (entry, weights) = server.catalog.find_weights(&self.name).await?;
-        let wanted = Wanted { entry, weights, placement: self.placement, keep_alive: self.keep_alive };
+        let wanted =
+            Wanted { name: self.name.clone(), entry, weights, placement: self.placement, keep_alive: self.keep_alive };
         let lease = server.pool.lease(wanted).await?;
         Ok((Admitted { ticket, _place: place, load_time: started.elapsed() }, Arc::new(lease)))
     }
@@ -91,6 +92,7 @@ pub struct Question {
     pub prompt: Prompt,
     pub overrides: Overrides,
     pub form: Form,
+    pub cache_salt: Option<String>,
     pub streams: bool,
 }
 
@@ -121,7 +123,7 @@ impl Question {
     /// Nothing is sent before the first text, so that whatever fails until then has its own status.
     pub async fn answer<W: Wording>(self, server: &Server, ticket: Ticket, mut wording: W) -> Outcome<Response> {
         // A wrong option is refused before a model is loaded for it.
-        self.overrides.sampling()?;
+        self.overrides.check()?;
         let stops = self.overrides.stops();
         if stops.len() > MAX_STOPS || stops.iter().map(String::len).sum::<usize>() > MAX_STOP_BYTES {
             let limit = format!("stop may have {MAX_STOPS} strings, of {} KiB in all", MAX_STOP_BYTES >> 10);
@@ -163,16 +165,29 @@ impl Question {
         if loaded.model.pooling().is_some() {
             return Err(Failure::bad_request(format!("{name} makes embeddings, and does not support generation")));
         }
-        let (prompt, splitter) = self.prompt.encode(name, loaded)?;
+        let Encoded { prompt, splitter, begun } = self.prompt.encode(name, loaded)?;
         let overrides = self.overrides.over(&loaded.preset.overrides);
-        let mut request = Request::new(prompt.clone(), splitter.with_stops(overrides.stops()));
-        request.sampling = overrides.sampling()?;
+        // Stops are not sought in a call.
+        let stops = if matches!(self.form, Form::Call(_)) { &[] } else { overrides.stops() };
+        let mut request = Request::new(prompt.clone(), splitter.with_stops(stops));
+        (request.sampling, request.cache_salt) = (overrides.sampling(loaded.model.sampling())?, self.cache_salt);
         request.limit = overrides.limit().unwrap_or(usize::MAX);
-        if let Form::Json(schema) | Form::Call(schema) = self.form {
-            request.mask = Some(Box::new(Constraint::json_schema(&loaded.model, &schema::closed(schema))?));
-        }
+        let constraint = |schema| Constraint::json_schema(&loaded.model, &schema::closed(schema));
+        request.mask = match self.form {
+            Form::Free => None,
+            Form::Json(schema) => Some(Box::new(continuing(constraint(schema)?, &begun)?)),
+            Form::Call(schema) => Some(Box::new(constraint(schema)?)),
+        };
         Ok((prompt, Task::Generate(Box::new(request))))
     }
+}
+
+/// The JSON goes on from what the answer has `begun` with. After other words, such as "Here it is:", it starts afresh.
+fn continuing(fresh: Constraint, begun: &str) -> Outcome<Constraint> {
+    let from_bracket = begun.find(['{', '[']).map(|start| &begun[start..]);
+    let mut starts = [Some(begun.trim_start()), from_bracket].into_iter().flatten().filter(|json| !json.is_empty());
+    let misfit = || Failure::bad_request("the last message begins JSON that the format does not allow");
+    starts.find_map(|json| fresh.after(json)).or(from_bracket.is_none().then_some(fresh)).ok_or_else(misfit)
 }
 
 struct Answer {

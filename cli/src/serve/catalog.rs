@@ -3,9 +3,9 @@
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use anyhow::{Context, Result};
+use onecopy_loader::gguf::Stamp;
 
 use super::blocking;
 use super::failure::Outcome;
@@ -17,18 +17,15 @@ use crate::stores::{LocalModel, Store};
 /// A model's file as it is now, which many names may share.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Weights {
-    path: PathBuf,
-    length: u64,
-    modified: SystemTime,
+    pub path: PathBuf,
+    /// Of each shard.
+    stamps: Vec<Stamp>,
 }
 
 impl Weights {
     fn of(model: &LocalModel) -> Result<Self> {
-        let read = || {
-            let (path, about) = (model.path().canonicalize()?, model.path().metadata()?);
-            std::io::Result::Ok(Self { path, length: about.len(), modified: about.modified()? })
-        };
-        read().with_context(|| format!("cannot read {}", model.path().display()))
+        let path = model.path().canonicalize().with_context(|| format!("cannot read {}", model.path().display()))?;
+        Ok(Self { path, stamps: model.stamps()? })
     }
 }
 
@@ -121,6 +118,6 @@ fn split(argument: &OsStr) -> Result<(Option<&str>, &OsStr)> {
     Ok((Some(name), model))
 }
 
-fn tagged(name: &str) -> String {
+pub fn tagged(name: &str) -> String {
     if name.contains(':') { name.to_owned() } else { format!("{name}:latest") }
 }

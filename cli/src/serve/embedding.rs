@@ -77,6 +77,7 @@ impl Batch {
 
 fn encode(loaded: &Loaded, index: usize, text: &str, truncates: bool) -> Outcome<Vec<u32>> {
     let (tokenizer, context) = (&loaded.tokenizer, loaded.model.plan().context);
+    crate::text::warn_if_unwritable(tokenizer, [text]);
     let mut tokens = tokenizer.encode_for_embedding(text);
     match tokens.len() {
         0 => return Err(Failure::bad_request(format!("input {index} is empty"))),

@@ -75,7 +75,7 @@ impl IntoResponse for Failure {
 }
 
 fn status_of(error: &Error) -> StatusCode {
-    use onecopy_loader::Error::{TemplateRefused, UnsupportedSplitter, UnsupportedTokenizer};
+    use onecopy_loader::Error::{Changed, TemplateRefused, UnsupportedSplitter, UnsupportedTokenizer};
     match error {
         Error::InvalidOption(_)
         | Error::EmptyPrompt
@@ -85,9 +85,11 @@ fn status_of(error: &Error) -> StatusCode {
         | Error::Loader(TemplateRefused(_) | UnsupportedTokenizer(_) | UnsupportedSplitter { .. }) => {
             StatusCode::BAD_REQUEST
         }
-        Error::DeviceLost { .. } | Error::Device { .. } | Error::OutOfMemory { .. } | Error::Cancelled => {
-            StatusCode::SERVICE_UNAVAILABLE
-        }
+        Error::DeviceLost { .. }
+        | Error::Device { .. }
+        | Error::OutOfMemory { .. }
+        | Error::Cancelled
+        | Error::Loader(Changed { .. }) => StatusCode::SERVICE_UNAVAILABLE,
         _ => StatusCode::INTERNAL_SERVER_ERROR,
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, ensure};
 use onecopy::diagnostics::Shape;
@@ -46,6 +46,7 @@ impl Opened {
         let (file, preset) = entry.model.open()?;
         let tokenizer = loading::runnable(file.header())?;
         loading::warn_of(&preset.warnings);
+        loading::sampling(file.header());
         // Raw prompts and embeddings need no template, so a broken one fails only chats.
         let template = loading::chat_template(file.header(), &tokenizer).map_err(Failure::from).map(|found| {
             let (template, built_in) = found?;
@@ -94,7 +95,7 @@ impl Opened {
         let default_context = onecopy::plan(self.file.header(), &unasked).map_or(0, |plan| plan.context);
         let (options, reason) = self.options(args, self.asked)?;
         note(format_args!("loading {}", self.name));
-        let model = loading::load_unless(cancelled, self.file, &options, &reason, 0)?;
+        let model = loading::load_unless(|_| cancelled.load(Ordering::Relaxed), self.file, &options, &reason, 0)?;
         let worker = Worker::start(&model, work.parallel, work.metrics, work.on_fault)?;
         let Self { tokenizer, template, .. } = self;
         let has_gpu = !options.gpus.is_empty();

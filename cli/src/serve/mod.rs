@@ -4,6 +4,7 @@
 //! `answer` or `embedding` then leases its model from the `pool`, and hands tokens to that model's `worker` thread.
 
 mod address;
+mod allocator;
 mod answer;
 mod body;
 mod catalog;
@@ -12,6 +13,7 @@ mod embedding;
 mod failure;
 mod guard;
 mod keep_alive;
+mod line;
 mod loaded;
 mod messages;
 mod metrics;
@@ -112,6 +114,7 @@ impl Server {
 }
 
 pub fn run(args: Args) -> Result<()> {
+    allocator::limit();
     let listener = args.host.with_port(args.port).bind()?;
     let address = listener.local_addr()?;
     let (metrics, queue_length) = (Arc::<Metrics>::default(), args.pool.parallel() + usize::from(args.max_queue));

@@ -2,8 +2,10 @@
 //!
 //! Names that share a file share one copy of it.
 //!
-//! Loads take turns, in the order that they were asked for. Requests for a model that is loaded never wait for them.
+//! Loads take turns. Requests for a model that is loaded never wait for them, and nobody has the turn while it waits for
+//! a busy model to go.
 
+use std::collections::BTreeSet;
 use std::ops::Deref;
 use std::pin::pin;
 use std::sync::Arc;
@@ -16,13 +18,14 @@ use onecopy::Plan;
 use tokio::sync::{Mutex, watch};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::blocking;
-use super::catalog::Weights;
+use super::catalog::{Weights, tagged};
 use super::failure::{Failure, Outcome};
 use super::keep_alive::KeepAlive;
+use super::line::Line;
 use super::loaded::{Loaded, Opened, Placement, Shortage, Work, probe_gpus};
 use super::metrics::Metrics;
 use super::worker::{Fault, is_fault};
+use super::{allocator, blocking};
 use crate::fetch::variables;
 use crate::library::Entry;
 use crate::loading::ModelArgs;
@@ -61,6 +64,8 @@ impl PoolArgs {
 
 /// A model as a request wants it.
 pub struct Wanted {
+    /// As the request spelt it.
+    pub name: String,
     pub entry: Entry,
     pub weights: Weights,
     pub placement: Placement,
@@ -68,10 +73,19 @@ pub struct Wanted {
 }
 
 impl Wanted {
-    /// Whether `resident` is what this name used to lead to.
+    /// Whether `resident` is what this name or this file had before a change.
     fn outdates(&self, resident: &Resident) -> bool {
-        resident.entry.name == self.entry.name && resident.weights != self.weights
+        let is_same_model = resident.entry.name == self.entry.name || resident.weights.path == self.weights.path;
+        is_same_model && resident.weights != self.weights
     }
+
+    fn names(&self) -> [String; 2] {
+        [&self.name, &self.entry.name].map(|name| spelling(name))
+    }
+}
+
+fn spelling(name: &str) -> String {
+    tagged(name).to_lowercase()
 }
 
 pub struct Pool {
@@ -81,6 +95,7 @@ pub struct Pool {
     ollamas_context: Option<usize>,
     metrics: Arc<Metrics>,
     state: watch::Sender<State>,
+    line: Line,
     turn_to_load: Arc<Mutex<()>>,
     is_closing: AtomicBool,
     next_id: AtomicU64,
@@ -101,6 +116,8 @@ struct Resident {
     weights: Weights,
     /// Of the name that it was last asked for by.
     entry: Entry,
+    /// The [`spelling`] of each name that it was asked for by, which its file may not outlive.
+    names: BTreeSet<String>,
     plan: Plan,
     /// `None` while it is being unloaded.
     loaded: Option<Arc<Loaded>>,
@@ -194,8 +211,19 @@ impl Pool {
             variables::text("OLLAMA_CONTEXT_LENGTH").map(parse).transpose()?.filter(|&context| context > 0);
         let device = choice.gpus.first().map_or("the CPU", |gpu| &gpu.info().name);
         note(format_args!("models go on {device}, because {}", choice.reason));
-        let ((state, turn_to_load, is_closing, next_id), gpus) = (Default::default(), choice.gpus.len());
-        Ok(Arc::new(Self { args, placement, ollamas_context, metrics, state, turn_to_load, is_closing, next_id, gpus }))
+        let ((state, line, turn_to_load, is_closing, next_id), gpus) = (Default::default(), choice.gpus.len());
+        Ok(Arc::new(Self {
+            args,
+            placement,
+            ollamas_context,
+            metrics,
+            state,
+            line,
+            turn_to_load,
+            is_closing,
+            next_id,
+            gpus,
+        }))
     }
 
     pub fn start(self: &Arc<Self>) {
@@ -224,23 +252,40 @@ impl Pool {
     pub async fn lease(self: &Arc<Self>, mut wanted: Wanted) -> Outcome<Lease> {
         wanted.placement.usual_context =
             self.placement.ctx.or(wanted.entry.model.preset().context).or(self.ollamas_context);
-        let (mut changes, mut waiting) = (self.state.subscribe(), pin!(self.turn_to_load.clone().lock_owned()));
-        let turn = loop {
-            if let Some(lease) = self.lease_loaded(&wanted) {
-                return Ok(lease);
-            }
-            tokio::select! {
-                turn = &mut waiting => break turn,
-                _ = changes.changed() => {}
-            }
-        };
         if let Some(lease) = self.lease_loaded(&wanted) {
             return Ok(lease);
         }
-        let name = wanted.entry.name.clone();
+        let (place, name, mut checked) = (self.line.join(&wanted.weights.path), wanted.entry.name.clone(), None);
         let failed =
             |failure: Failure| Failure::new(failure.status, format!("cannot load {name}: {}", failure.message));
-        let opened = self.make_room(&wanted).await.map_err(failed)?;
+        let (turn, opened) = loop {
+            let mut changes = self.state.subscribe();
+            let mut waiting = pin!(async {
+                place.reach_front().await;
+                self.turn_to_load.clone().lock_owned().await
+            });
+            let mut turn = None;
+            let turn = loop {
+                match (self.lease_loaded(&wanted), turn.take()) {
+                    (Some(lease), _) => return Ok(lease),
+                    (None, Some(turn)) => break turn,
+                    (None, None) => tokio::select! {
+                        own = &mut waiting => turn = Some(own),
+                        _ = changes.changed() => {}
+                    },
+                }
+            };
+            let opened = match checked.take() {
+                Some(opened) => opened,
+                None => self.open(&wanted).await.map_err(failed)?,
+            };
+            let (opened, obstacle) = self.obstacle(&wanted, opened).await.map_err(failed)?;
+            let Some((id, weights)) = obstacle else { break (turn, opened) };
+            place.displace(&weights.path);
+            checked = Some(opened);
+            drop(turn);
+            self.evict(id).await;
+        };
         let pool = self.clone();
         blocking(move || {
             let _turn = turn;
@@ -261,6 +306,7 @@ impl Pool {
             let Some(resident) = state.residents.iter_mut().find(is_wanted) else { return false };
             (resident.leases, resident.entry) = (resident.leases + 1, wanted.entry.clone());
             resident.keep_alive = wanted.keep_alive.unwrap_or(resident.keep_alive);
+            resident.names.extend(wanted.names());
             found = resident.loaded.clone().zip(Some(resident.id));
             state.residents.iter_mut().for_each(|each| each.is_retired |= wanted.outdates(each));
             true
@@ -272,41 +318,41 @@ impl Pool {
         Lease { loaded, preset: entry.model.preset().clone(), _claim: Claim { pool: self.clone(), id } }
     }
 
-    /// Unloads models, idle and least recently used first, until the planner has no use for more memory. None goes for
-    /// a model that would not load anyway.
-    async fn make_room(self: &Arc<Self>, wanted: &Wanted) -> Outcome<Opened> {
+    /// Fails for a model that would not load even alone, so that no other goes for it.
+    async fn open(self: &Arc<Self>, wanted: &Wanted) -> Outcome<Opened> {
         let (pool, entry, placement) = (self.clone(), wanted.entry.clone(), wanted.placement);
         let plans: Vec<_> = self.state.borrow().residents.iter().map(|resident| resident.plan.clone()).collect();
-        let mut opened = blocking(move || {
+        blocking(move || {
             let opened = Opened::new(&entry, placement)?;
             opened.check(&pool.placement, &plans, pool.parallel())?;
             Ok(opened)
         })
-        .await?;
-        while let Some(id) = self.id_where(|each| each.weights == wanted.weights || wanted.outdates(each)) {
-            self.evict(id).await;
+        .await
+    }
+
+    /// The next model to go, with its id: another copy of the wanted one, and then, for as long as the planner has a use
+    /// for more memory, the idle and least recently used first.
+    async fn obstacle(self: &Arc<Self>, wanted: &Wanted, opened: Opened) -> Outcome<(Opened, Option<(u64, Weights)>)> {
+        let identity = |resident: &Resident| (resident.id, resident.weights.clone());
+        let is_copy = |each: &&Resident| each.weights == wanted.weights || wanted.outdates(each);
+        if let Some(copy) = self.state.borrow().residents.iter().find(is_copy).map(identity) {
+            return Ok((opened, Some(copy)));
         }
-        loop {
-            let (pool, count) = (self.clone(), self.state.borrow().residents.len());
-            let shortage = match count {
-                0 => None,
-                _ if count >= self.args.most_models() => Some(Shortage::AnyMemory),
-                _ => {
-                    let planned = blocking(move || Ok((opened.shortage(&pool.placement)?, opened))).await?;
-                    opened = planned.1;
-                    planned.0
-                }
-            };
-            let victim = shortage.and_then(|shortage| {
-                let state = self.state.borrow();
-                let helpful = state.residents.iter().filter(|each| each.uses_gpu() || shortage == Shortage::AnyMemory);
-                let first = helpful.min_by_key(|each| (!each.is_leaving(), each.leases > 0, each.last_used));
-                first.map(|resident| (resident.id, resident.entry.name.clone()))
-            });
-            let Some((id, name)) = victim else { return Ok(opened) };
-            note(format_args!("{name} makes room for {}", wanted.entry.name));
-            self.evict(id).await;
-        }
+        let (pool, count) = (self.clone(), self.state.borrow().residents.len());
+        let (shortage, opened) = match count {
+            0 => (None, opened),
+            _ if count >= self.args.most_models() => (Some(Shortage::AnyMemory), opened),
+            _ => blocking(move || Ok((opened.shortage(&pool.placement)?, opened))).await?,
+        };
+        let state = self.state.borrow();
+        let helps = |each: &&Resident| shortage.is_some_and(|lack| each.uses_gpu() || lack == Shortage::AnyMemory);
+        let victim = state
+            .residents
+            .iter()
+            .filter(helps)
+            .min_by_key(|each| (!each.is_leaving(), each.leases > 0, each.last_used));
+        victim.inspect(|victim| note(format_args!("{} makes room for {}", victim.entry.name, wanted.entry.name)));
+        Ok((opened, victim.map(identity)))
     }
 
     fn load(self: &Arc<Self>, opened: Opened, wanted: Wanted) -> Result<Lease> {
@@ -324,6 +370,7 @@ impl Pool {
         self.metrics.count(|totals| totals.loads += 1);
         let resident = Resident {
             id,
+            names: wanted.names().into(),
             weights: wanted.weights,
             entry: wanted.entry.clone(),
             plan: loaded.model.plan().clone(),
@@ -351,9 +398,16 @@ impl Pool {
         });
     }
 
+    /// The id of the loaded model that has these `weights`, or else of the one that `name` led to when it was asked for.
+    pub fn find(&self, name: &str, weights: Option<&Weights>) -> Option<u64> {
+        let (state, name) = (self.state.borrow(), spelling(name));
+        let same_file = state.residents.iter().find(|each| weights.is_some_and(|own| own.path == each.weights.path));
+        same_file.or_else(|| state.residents.iter().find(|each| each.names.contains(&name))).map(|each| each.id)
+    }
+
     /// Unloads a model at once if it is idle, and otherwise as soon as it is.
-    pub async fn release(&self, weights: &Weights) {
-        let (Some(id), mut is_idle) = (self.id_where(|each| each.weights == *weights), false) else { return };
+    pub async fn release(&self, id: u64) {
+        let mut is_idle = false;
         self.change(id, |resident| (resident.keep_alive, is_idle) = (KeepAlive::NOT_AT_ALL, resident.leases == 0));
         if is_idle {
             self.evict(id).await;
@@ -361,13 +415,7 @@ impl Pool {
     }
 
     /// Returns once the model's requests have ended and its memory is free.
-    pub async fn unload(&self, weights: &Weights) {
-        if let Some(id) = self.id_where(|each| each.weights == *weights) {
-            self.evict(id).await;
-        }
-    }
-
-    async fn evict(&self, id: u64) {
+    pub async fn evict(&self, id: u64) {
         self.change(id, |resident| resident.evictions += 1);
         let _eviction = Eviction(self, id);
         let _ = self.state.subscribe().wait_for(|state| state.residents.iter().all(|each| each.id != id)).await;
@@ -382,10 +430,6 @@ impl Pool {
             let _ = self.state.subscribe().wait_for(|state| state.residents.is_empty()).await;
         };
         let _ = timeout(CLOSING, closed).await;
-    }
-
-    fn id_where(&self, holds: impl Fn(&Resident) -> bool) -> Option<u64> {
-        self.state.borrow().residents.iter().find(|resident| holds(resident)).map(|resident| resident.id)
     }
 
     fn change(&self, id: u64, change: impl FnOnce(&mut Resident)) {
@@ -411,7 +455,11 @@ impl Pool {
                 true
             });
             let Some((id, name, loaded)) = due else { continue };
-            let _ = tokio::task::spawn_blocking(move || drop(loaded)).await;
+            let unload = move || {
+                drop(loaded);
+                allocator::release_unused();
+            };
+            let _ = tokio::task::spawn_blocking(unload).await;
             note(format_args!("unloaded {name}"));
             self.state.send_modify(|state| state.residents.retain(|resident| resident.id != id));
         }

@@ -1,9 +1,10 @@
 //! From what a client sent to the tokens that the model reads, and the splitter for what it writes.
 
-use onecopy::{ChatOptions, ChatTemplate, Message, ReplySplitter, Role, Thinking, Tokenizer};
+use onecopy::{ChatOptions, Message, ReplySplitter, Role, Tokenizer};
 
 use super::failure::{Failure, Outcome};
 use super::pool::Lease;
+use crate::text::warn_if_unwritable;
 
 pub enum Prompt {
     /// Control tokens' spellings in it become those tokens.
@@ -19,9 +20,26 @@ pub enum Prompt {
     },
 }
 
+pub struct Encoded {
+    pub prompt: Vec<u32>,
+    pub splitter: ReplySplitter,
+    /// What a last message that is being continued has of its answer.
+    pub begun: String,
+}
+
 impl Prompt {
-    pub fn encode(self, name: &str, loaded: &Lease) -> Outcome<(Vec<u32>, ReplySplitter)> {
+    fn texts(&self) -> Vec<&String> {
+        match self {
+            Self::Raw(text) => vec![text],
+            Self::Tokens(_) => Vec::new(),
+            Self::Chat(messages, _) => messages.iter().map(|message| &message.content).collect(),
+            Self::Turn { system, text, .. } => system.iter().chain([text]).collect(),
+        }
+    }
+
+    pub fn encode(self, name: &str, loaded: &Lease) -> Outcome<Encoded> {
         let (tokenizer, preset) = (&loaded.tokenizer, &loaded.preset);
+        warn_if_unwritable(tokenizer, self.texts());
         let template = || {
             let template = loaded.template.as_ref().map_err(Failure::clone)?.as_ref();
             template.ok_or_else(|| Failure::bad_request(format!("{name} has no chat template; send it a raw prompt")))
@@ -41,7 +59,7 @@ impl Prompt {
             });
             messages
         };
-        let raw = |tokens| Ok((tokens, ReplySplitter::raw(tokenizer)));
+        let raw = |prompt| Ok(Encoded { prompt, splitter: ReplySplitter::raw(tokenizer), begun: String::new() });
         match self {
             Self::Raw(text) => raw(tokenizer.encode(&text)),
             Self::Tokens(tokens) => raw(tokens),
@@ -53,27 +71,28 @@ impl Prompt {
                 let messages = with_stored(messages, if earlier.is_empty() { &preset.messages } else { &[] });
                 let tokens = template()?.encode_with(tokenizer, &messages, &options)?;
                 let splitter = ReplySplitter::new(tokenizer, &tokens);
-                Ok((after(earlier, tokens, tokenizer), splitter))
+                Ok(Encoded { prompt: after(earlier, tokens, tokenizer), splitter, begun: String::new() })
             }
             Self::Chat(messages, options) => {
-                let (template, messages) = (template()?, with_stored(messages, &preset.messages));
+                let (template, mut messages) = (template()?, with_stored(messages, &preset.messages));
                 if !options.tools.is_empty() && !template.takes_tools() {
                     // Clients look for these words, and then ask again without tools.
                     return Err(Failure::bad_request(format!("{name} does not support tools")));
                 }
-                let (tokens, splitter) = match messages.last() {
-                    Some(last)
-                        if last.role == Role::Assistant && last.tool_calls.is_empty() && !last.content.is_empty() =>
-                    {
-                        raw(unfinished(template, tokenizer, messages, &options)?)?
+                let unfinished = messages.pop_if(|last| last.role == Role::Assistant && last.tool_calls.is_empty());
+                let (splitter, prompt, begun) = match unfinished
+                    .filter(|last| last.content.len() + last.reasoning.len() > 0)
+                {
+                    Some(last) => {
+                        let begun = template.encode_unfinished(tokenizer, &messages, &last, &options)?;
+                        (ReplySplitter::continuing(tokenizer, &begun), begun.prompt, begun.answer.unwrap_or_default())
                     }
-                    _ => {
-                        let tokens = template.encode_with(tokenizer, &messages, &options)?;
-                        let splitter = ReplySplitter::new(tokenizer, &tokens);
-                        (tokens, splitter)
+                    None => {
+                        let prompt = template.encode_with(tokenizer, &messages, &options)?;
+                        (ReplySplitter::new(tokenizer, &prompt), prompt, String::new())
                     }
                 };
-                Ok((tokens, splitter.with_tools(template, &options.tools)))
+                Ok(Encoded { prompt, splitter: splitter.with_tools(template, &options.tools), begun })
             }
         }
     }
@@ -85,26 +104,4 @@ fn after(mut earlier: Vec<u32>, tokens: Vec<u32>, tokenizer: &Tokenizer) -> Vec<
     let repeated = if !earlier.is_empty() && tokens.starts_with(&added) { added.len() } else { 0 };
     earlier.extend(&tokens[repeated..]);
     earlier
-}
-
-/// A conversation up to the end of its last message's text, for the model to go on from.
-fn unfinished(
-    template: &ChatTemplate,
-    tokenizer: &Tokenizer,
-    mut messages: Vec<Message>,
-    options: &ChatOptions,
-) -> Outcome<Vec<u32>> {
-    let mut options = options.clone();
-    (options.generation_prompt, options.thinking) = (false, options.thinking.or(Some(Thinking::Off)));
-    let mut tokens = template.encode_with(tokenizer, &messages, &options)?;
-    // What closes a turn is what two turns with different texts end in alike.
-    let mut ending_in = |text: &str| {
-        messages.last_mut().into_iter().for_each(|last| last.content = text.into());
-        template.encode_with(tokenizer, &messages, &options)
-    };
-    let (one, other) = (ending_in("a")?, ending_in("b")?);
-    let ends = tokens.iter().rev().zip(one.iter().rev()).zip(other.iter().rev());
-    let closing = ends.take_while(|((own, one), other)| own == one && one == other).count();
-    tokens.truncate(tokens.len() - closing);
-    Ok(tokens)
 }

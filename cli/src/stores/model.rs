@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use onecopy::{Gguf, Header};
+use onecopy_loader::gguf::Stamp;
 use onecopy_loader::{Error, Result};
 
 use super::Preset;
@@ -42,6 +43,11 @@ impl LocalModel {
     #[cfg(feature = "serve")]
     pub fn preset(&self) -> &Preset {
         &self.preset
+    }
+
+    /// These differ after any change to any of its files.
+    pub fn stamps(&self) -> Result<Vec<Stamp>> {
+        Gguf::stamps(&self.files)
     }
 
     pub fn open(&self) -> Result<(Gguf, Preset)> {

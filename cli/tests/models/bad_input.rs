@@ -28,20 +28,6 @@ fn slips_on_the_command_line_are_caught_before_a_model_is_looked_for() {
     fails(&mut onecopy("run", &absent, &["hi", "--device", "no such card"]), &["no device matches"]);
 }
 
-#[cfg(unix)]
-#[test]
-fn piped_text_beside_a_prompt_is_not_dropped_in_silence() {
-    let model = Draft::small().write("piped.gguf");
-    let warns = |piped: &str| {
-        let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_onecopy"));
-        command.arg("run").arg(&model).args(["hi", "--raw", "-n", "0", "--device", "cpu"]);
-        let output =
-            command.stdin(std::fs::File::open(write("piped.txt", piped.as_bytes())).unwrap()).output().unwrap();
-        String::from_utf8(output.stderr).unwrap().contains("standard input is not read")
-    };
-    assert_eq!(["", "notes"].map(warns), [false, true]);
-}
-
 #[test]
 fn what_is_unsupported_is_named_before_anything_is_planned() {
     type Change = fn(&mut Draft);

@@ -16,6 +16,40 @@ fn run_applies_the_template_to_an_argument_or_to_standard_input() {
 }
 
 #[test]
+fn piped_text_and_a_file_come_before_the_prompt() {
+    let (model, file) = (Draft::small().write("joined"), write("joined.txt", b"\xef\xbb\xbfFile\r\n"));
+    let logits = |args: &[&str], piped: &str| {
+        let (mut command, saved) = (onecopy("run", &model, args), model.with_extension("bin"));
+        succeeds(command.args(["-n", "0", "--save-logits"]).arg(&saved).write_stdin(piped));
+        std::fs::read(saved).unwrap()
+    };
+    let file = file.to_str().unwrap();
+    for (args, piped, whole) in [
+        (&["Ask"][..], "Piped\n", &["Piped\n\nAsk"][..]),
+        (&["Ask", "-f", file], "Piped\n", &["Piped\n\nFile\n\nAsk"]),
+        (&["Ask", "-f", file], "", &["File\n\nAsk"]),
+        (&["Ask", "-f", "-"], "Piped", &["Piped\n\nAsk"]),
+        (&["Ask", "--raw"], "Piped\n", &["Piped\nAsk", "--raw"]),
+    ] {
+        assert!(logits(args, piped) == logits(whole, ""), "{whole:?}");
+    }
+}
+
+#[test]
+fn a_files_sampling_keys_are_defaults_below_the_flags() {
+    let mut draft = Draft::small();
+    let plain = draft.write("sampling-plain");
+    draft.metadata.set("general.sampling.top_k", 1_i32).set("general.sampling.mirostat", 2_i32);
+    let keyed = draft.write("sampling-keyed");
+    let answer =
+        |model, flags: &[&str]| succeeds(onecopy("run", model, &["Hi", "-n", "20", "--seed", "1"]).args(flags));
+    assert_eq!(answer(&keyed, &[]).stdout, answer(&plain, &["--temp", "0"]).stdout);
+    assert_eq!(answer(&keyed, &["--top-k", "40"]).stdout, answer(&plain, &[]).stdout);
+    assert_ne!(answer(&keyed, &[]).stdout, answer(&plain, &[]).stdout);
+    assert!(text(&answer(&keyed, &[]).stderr).contains("\"general.sampling.mirostat\" is ignored"));
+}
+
+#[test]
 fn a_seed_gives_one_answer_on_every_device() {
     let model = Draft::small().write("seeds");
     let answer = |seed, device: &str| {

@@ -298,3 +298,17 @@ fn an_interrupted_conversion_leaves_no_model() {
     assert!(fs::read(succeeds(&mut hub.pull(REPO))).unwrap() == whole);
     assert!(hub.stored(".incomplete").is_empty());
 }
+
+#[test]
+fn a_normalizer_that_the_splitter_does_not_imply_is_recorded() {
+    let nfc = |checkpoint: Checkpoint, normalizer: Value| {
+        let model = convert(&checkpoint.set("tokenizer.json", "normalizer", normalizer).hub(), REPO);
+        model.header().metadata().get::<bool>("onecopy.tokenizer.nfc").unwrap()
+    };
+    let both = |pattern| {
+        let checkpoint = || Checkpoint::llama().set("tokenizer.json", "pre_tokenizer", split(pattern));
+        [json!({"type": "NFC"}), Value::Null].map(|normalizer| nfc(checkpoint(), normalizer))
+    };
+    // The splitters of Llama 3 and of Qwen2.
+    assert_eq!([r"\p{N}{1,3}", r"\p{N}"].map(both), [[Some(true), None], [None, Some(false)]]);
+}

@@ -245,3 +245,31 @@ fn proxies_are_used_unless_excepted() {
     fails(hub.pull(REPO).env("HTTP_PROXY", "not a proxy"), "HTTP_PROXY is not a proxy address");
     assert!(hub.requests().is_empty());
 }
+
+#[test]
+fn a_mirrors_password_goes_to_the_mirror_and_nowhere_else() {
+    let hub = Hub::new([("tiny-Q4_K_M.gguf", MODEL.clone())]);
+    let pull = |name| {
+        let (mut command, address) = (hub.pull(name), hub.url.replace("://", "://Aladdin:open%20sesame@"));
+        command.env("HF_ENDPOINT", &address).env("ONECOPY_REGISTRY", &address).output().unwrap()
+    };
+    let basic = "Basic QWxhZGRpbjpvcGVuIHNlc2FtZQ==";
+    for (status, code, said) in
+        [(403, "", "open sesame is wrong"), (401, "GatedRepo", ""), (404, "", basic), (400, "", basic)]
+    {
+        hub.tamper(move |_, reply| {
+            *reply = Reply::new(status, &[("X-Error-Code", code), ("X-Error-Message", said)], "")
+        });
+        for told in [REPO, "tiny"].map(|name| String::from_utf8(pull(name).stderr).unwrap()) {
+            assert!(
+                told.contains("error: ") && !["sesame", "Aladdin", "QWxh"].iter().any(|part| told.contains(part)),
+                "{told}"
+            );
+        }
+    }
+    hub.behave();
+    assert!(pull(REPO).status.success());
+    for request in hub.requests() {
+        assert_eq!(request.header("authorization"), (!request.storage).then_some(basic), "{}", request.target);
+    }
+}

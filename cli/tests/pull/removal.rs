@@ -18,7 +18,7 @@ fn remove(hub: &Hub, name: &str) -> String {
 }
 
 /// Every file but locks, which are empty.
-fn left(hub: &Hub) -> Vec<PathBuf> {
+pub fn left(hub: &Hub) -> Vec<PathBuf> {
     let mut files = hub.stored("");
     files.retain(|path| path.symlink_metadata().unwrap().len() > 0);
     files.sort();
@@ -63,6 +63,25 @@ fn a_pull_under_way_is_left_alone_and_an_abandoned_one_can_go() {
         kill(pulling);
         assert!(remove(&hub, name).ends_with("freed 29.30 KiB"));
         assert_eq!(left(&hub), NOTHING);
+    }
+}
+
+/// Our part is gone if its hash was wrong, or if the user has cleared such files away.
+#[test]
+fn a_download_that_another_tool_finished_is_not_ours() {
+    for keeps_our_part in [true, false] {
+        let hub = Hub::new([("tiny-Q4_K_M.gguf", MODEL.clone())]);
+        kill(hub.stalled_pull(REPO));
+        hub.stored(".incomplete").iter().filter(|_| !keeps_our_part).for_each(|part| fs::remove_file(part).unwrap());
+        // The system's clock for files ticks every few milliseconds.
+        std::thread::sleep(std::time::Duration::from_millis(30));
+        let theirs = hub.write(&format!("hub/models--acme--tiny/blobs/{}", sha256(&MODEL)), &*MODEL);
+        let named = succeeds(&mut hub.pull(REPO));
+        if keeps_our_part {
+            assert!(remove(&hub, REPO).ends_with("freed 29.30 KiB"));
+        }
+        fails(&mut hub.onecopy(&["rm", REPO]), "by another program");
+        assert!(theirs.exists() && fs::read(named).unwrap() == *MODEL && hub.stored(".incomplete").is_empty());
     }
 }
 

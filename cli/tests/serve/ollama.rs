@@ -153,6 +153,25 @@ fn a_last_message_of_the_assistants_is_continued() {
 }
 
 #[test]
+fn a_last_message_is_continued_under_a_format_and_inside_its_reasoning() {
+    let server = Server::with(&[("tiny", &TINY), ("thinker", &saying(&[" two", "</think>", "Done"]))], &[]);
+    let after = |content: &str| json!({ "messages": [user("a")[0], { "role": "assistant", "content": content }] });
+    let thought = server.ask("/api/chat", merged(after("<think>One"), json!({ "model": "thinker" })))["message"].take();
+    assert_eq!([&thought["thinking"], &thought["content"]], [" two", "Done"]);
+
+    let format = json!({ "format": { "const": { "pet": "cat" } }, "options": { "num_predict": 400 } });
+    for (begun, json) in [(r#"{"pet": "c"#, r#"{"pet": "c"#), (r#"Here: {"p"#, r#"{"p"#), ("Here it is:", "")] {
+        let rest = server.ask("/api/chat", merged(after(begun), format.clone()))["message"]["content"].take();
+        assert_eq!(
+            serde_json::from_str(&[json, rest.as_str().unwrap()].concat()).ok(),
+            Some(json!({ "pet": "cat" })),
+            "{rest}"
+        );
+    }
+    server.post("/api/chat", merged(merged(usual(), after("[1")), format)).fails(400, "the format does not allow");
+}
+
+#[test]
 fn neighbouring_messages_of_the_system_or_the_user_are_joined() {
     let server = Server::tiny(&[]);
     let messages = ["system", "system", "user", "user"].map(|role| json!({ "role": role, "content": "a" }));

@@ -127,6 +127,26 @@ fn a_schema_or_a_required_call_is_obeyed_by_a_model_that_would_write_noise() {
 }
 
 #[test]
+fn a_call_is_whole_despite_a_stop_and_keeps_a_long_integers_digits() {
+    let arguments = r#"{"id":123456789012345678901234567890,"note":"STOP"}"#;
+    let call = format!(r#"{{"name":"save","arguments":{arguments}}}"#);
+    let server = Server::with(
+        &[("required", &saying(&[&call])), ("auto", &saying(&["<tool_call>", &call, "</tool_call>"]))],
+        &[],
+    );
+    let properties = json!({ "id": { "type": "integer" }, "note": { "type": "string" } });
+    let tools =
+        json!([{ "type": "function", "function": { "name": "save", "parameters": { "properties": properties } } }]);
+    for choice in ["required", "auto"] {
+        let asked = chat(json!({ "model": choice, "tool_choice": choice, "tools": tools, "stop": ["STOP"] }));
+        let message = server.post("/v1/chat/completions", asked).json()["choices"][0]["message"].take();
+        assert_eq!(message["tool_calls"][0]["function"]["arguments"], arguments, "{choice}: {message}");
+    }
+    let by_ollama = json!({ "model": "auto", "messages": user("a"), "tools": tools, "stream": false });
+    assert!(server.post("/api/chat", by_ollama).body.contains(arguments));
+}
+
+#[test]
 fn embeddings_come_as_numbers_or_base64() {
     let server = Server::tiny(&[]);
     let request = json!({ "model": "tiny", "input": ["a", "bc"] });

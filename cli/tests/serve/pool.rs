@@ -139,6 +139,57 @@ fn an_eviction_ends_when_its_client_leaves() {
 }
 
 #[test]
+fn a_reload_that_waits_holds_up_no_other_model() {
+    let server = Server::with(&[("endless", &repeating("a")), ("tiny", &TINY)], &[]);
+    let busy = server.begin("/api/generate", endless());
+    server.reaches("model_running", 1);
+    let reload = server.begin("/api/generate", json!({ "model": "endless", "options": { "num_ctx": 64 } }));
+    server.reaches("requests_in_progress", 2);
+    assert_eq!(server.ask("/api/generate", json!({ "prompt": "a" }))["eval_count"], 12);
+    drop(busy);
+    assert!(rest_of(reload).contains(r#""done_reason":"load""#));
+}
+
+/// Each change keeps the file's length and its time of modification.
+#[cfg(unix)]
+#[test]
+fn a_change_to_any_shard_gives_an_error_or_a_reload() {
+    let (home, parts) = (home_with(&[]), crate::home::shards(Draft::small()));
+    let paths = [0, 1].map(|at| home.write(&format!("m-0000{}-of-00002.gguf", at + 1), &parts[at]));
+    let looping = home.write("endless.gguf", repeating("a"));
+    let overwrite = |path: &std::path::Path| {
+        let (bytes, modified) = (std::fs::read(path).unwrap(), path.metadata().unwrap().modified().unwrap());
+        let mut file = std::fs::File::options().write(true).open(path).unwrap();
+        std::io::Write::write_all(&mut file, &bytes).and_then(|()| file.set_modified(modified)).unwrap();
+    };
+    let server = Server::at(home, &["tiny=m-00001-of-00002.gguf", "endless.gguf"]);
+    for (loads, changed) in [(1.0, None), (1.0, None), (2.0, Some(&paths[1])), (3.0, Some(&paths[0]))] {
+        changed.inspect(|path| overwrite(path));
+        server.ask("/api/generate", json!({ "prompt": "a" }));
+        assert_eq!((server.metric("model_loads"), server.loaded().len()), (loads, 1));
+    }
+
+    // The CPU reads each token's embedding from the file.
+    let answering = server.begin("/api/generate", endless());
+    server.reaches("model_running", 1);
+    overwrite(&looping);
+    assert!(rest_of(answering).contains("endless.gguf changed while it was in use"));
+}
+
+#[cfg(unix)]
+#[test]
+fn a_model_whose_file_is_gone_can_be_unloaded() {
+    let home = home_with(&[("stored", &saying(&["a"]))]);
+    home.write("tiny.gguf", &*TINY);
+    let server = Server::at(home, &["tiny.gguf"]);
+    assert_eq!(["tiny", "stored"].map(|name| load(&server, name, json!({ "keep_alive": -1 }))), ["load"; 2]);
+    std::fs::remove_file(server.home.path("tiny.gguf")).unwrap();
+    std::fs::remove_dir_all(server.home.path(".ollama")).unwrap();
+    assert_eq!(["TINY:latest", "stored"].map(|name| load(&server, name, json!({ "keep_alive": 0 }))), ["unload"; 2]);
+    assert!(server.loaded().is_empty());
+}
+
+#[test]
 fn what_is_on_the_gpu_is_reported() {
     let server = Server::tiny(&["--device", &gpu(), "--ctx", "64"]);
     let sizes = |layers: i32| {

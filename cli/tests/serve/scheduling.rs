@@ -42,7 +42,8 @@ fn a_second_turn_reads_only_what_is_new() {
 
     let messages = json!([user("Another conversation, in between.")[0], chat["message"], user("More")[0]]);
     let next = server.ask("/api/chat", json!({ "messages": messages }));
-    assert_eq!(count(&next, "prompt_eval_cached_count"), count(&chat, "prompt_eval_count") - 1);
+    // This template rewrites the last token of the first prompt, so only whole blocks of that are reused.
+    assert_eq!(count(&next, "prompt_eval_cached_count"), (count(&chat, "prompt_eval_count") - 1) / 16 * 16);
     let reused: u64 = [&chat, &second, &next].iter().map(|answer| count(answer, "prompt_eval_cached_count")).sum();
     assert_eq!(server.metric("prompt_tokens_reused_total"), reused as f64);
     assert_eq!(server.metric(r#"first_token_seconds_bucket{le="+Inf"}"#), 4.0);
@@ -104,4 +105,20 @@ mod signals {
             assert_eq!(server.process.wait().unwrap().code(), Some(1));
         }
     }
+}
+
+#[test]
+fn a_prompt_is_reused_in_blocks_and_only_under_its_salt() {
+    let server = Server::tiny(&["--parallel", "1"]);
+    let cached = |same: usize, salt: Value| {
+        let prompt = [vec![70; same], vec![same; 40 - same]].concat();
+        let answer = server.ask("/v1/completions", json!({ "prompt": prompt, "max_tokens": 1, "cache_salt": salt }));
+        answer["usage"]["prompt_tokens_details"]["cached_tokens"].clone()
+    };
+    let asked = [(30, json!(null)), (20, json!(null)), (21, json!("a")), (22, json!("a")), (22, json!("b"))];
+    assert_eq!(asked.map(|(same, salt)| cached(same, salt)), [0, 16, 0, 16, 0]);
+    let by_ollama = |salt| {
+        server.ask("/api/generate", json!({ "prompt": "a", "cache_salt": salt }))["prompt_eval_cached_count"] != 0
+    };
+    assert_eq!(["c", "c", "d"].map(by_ollama), [false, true, false]);
 }

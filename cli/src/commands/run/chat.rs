@@ -9,7 +9,7 @@ use super::editor::{Editor, Input};
 use super::interrupt::Interrupt;
 use super::settings::Settings;
 use super::template::parse_thinking;
-use crate::text::{self, note};
+use crate::text::note;
 
 const HELP: &str = r#"/clear         Start again, with the same system message
 /system TEXT   Set the system message; with no TEXT show it, and with "" remove it
@@ -36,7 +36,7 @@ pub struct Chat<'a> {
 
 impl<'a> Chat<'a> {
     pub fn new(conversation: Conversation<'a>, session: Session, plan: &Plan, settings: Settings) -> Result<Self> {
-        let interrupt = Interrupt::install(plan.batch)?;
+        let interrupt = Interrupt::new(plan.batch)?;
         Ok(Self { conversation, session, settings, interrupt, context: plan.context, used: 0, timings: None })
     }
 
@@ -89,7 +89,6 @@ impl<'a> Chat<'a> {
     /// the output ends the chat.
     fn answer(&mut self, question: String) -> Result<()> {
         self.interrupt.reset();
-        text::warn_if_unwritable(self.conversation.tokenizer, &question);
         self.conversation.ask(question);
         let mut prompt = match self.fitted_prompt() {
             Ok(prompt) => prompt,

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use anyhow::Result;
 use onecopy::{ChatOptions, ChatTemplate, Message, Reply, Role, Thinking, Tokenizer};
 
-use crate::text::note;
+use crate::text::{note, warn_if_unwritable};
 
 pub struct Conversation<'a> {
     pub tokenizer: &'a Tokenizer,
@@ -39,6 +39,7 @@ impl<'a> Conversation<'a> {
     }
 
     pub fn ask(&mut self, text: String) {
+        warn_if_unwritable(self.tokenizer, [&text, &self.system]);
         self.messages.push(Message::user(text));
     }
 

@@ -1,11 +1,11 @@
 //! Lets Ctrl-C stop an answer, or the reading of a long prompt, and not the program.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use onecopy::Session;
+
+use crate::ctrl_c::Catch;
 
 /// A prompt is read in pieces of about this long, with a look at the keyboard between them.
 const PIECE_SECONDS: f64 = 1.0;
@@ -13,26 +13,23 @@ const PIECE_SECONDS: f64 = 1.0;
 const MIN_PIECE: usize = 32;
 
 pub struct Interrupt {
-    pressed: Arc<AtomicBool>,
+    ctrl_c: Catch,
     piece: usize,
     /// More tokens would be no faster.
     batch: usize,
 }
 
 impl Interrupt {
-    pub fn install(batch: usize) -> Result<Self> {
-        let pressed = Arc::new(AtomicBool::new(false));
-        let flag = pressed.clone();
-        ctrlc::set_handler(move || flag.store(true, Ordering::Relaxed)).context("cannot catch Ctrl-C")?;
-        Ok(Self { pressed, piece: MIN_PIECE, batch })
+    pub fn new(batch: usize) -> Result<Self> {
+        Ok(Self { ctrl_c: Catch::new()?, piece: MIN_PIECE, batch })
     }
 
     pub fn reset(&self) {
-        self.pressed.store(false, Ordering::Relaxed);
+        self.ctrl_c.reset();
     }
 
     pub fn is_pressed(&self) -> bool {
-        self.pressed.load(Ordering::Relaxed)
+        self.ctrl_c.is_pressed()
     }
 
     /// Feeds the session all but the last piece of `prompt`, unless Ctrl-C comes first. That piece is never a few

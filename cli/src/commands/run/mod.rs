@@ -12,10 +12,11 @@ mod template;
 
 use std::ffi::OsString;
 use std::io::{self, IsTerminal};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
+use onecopy::Sampling;
 
 use self::answer::{Answer, Ending};
 use self::chat::Chat;
@@ -33,10 +34,10 @@ use crate::{draft, input};
 pub struct Args {
     /// A GGUF file, a model in Ollama's store as name[:tag], or a Hugging Face repository as owner/repo[:QUANT]
     model: OsString,
-    /// In quotes. With none: chat on a terminal, or else read standard input
+    /// In quotes. It follows any text that is piped in or is in --file. With none of these, a chat begins
     prompt: Option<String>,
-    /// Read the prompt from FILE
-    #[arg(short, long, conflicts_with = "prompt")]
+    /// Read the prompt from FILE, or the part that comes before PROMPT
+    #[arg(short, long)]
     file: Option<PathBuf>,
     /// Continue the prompt as it is, with no chat template
     #[arg(long, conflicts_with_all = ["system", "chat_template", "think", "no_think", "hide_thinking"])]
@@ -57,7 +58,7 @@ pub struct Args {
 
 pub fn run(mut args: Args) -> Result<()> {
     // A wrong flag is refused before anything is downloaded.
-    args.settings.resolve(&Preset::default())?;
+    args.settings.resolve(&Preset::default(), Sampling::default())?;
     args.prompt.iter().try_for_each(|prompt| args.template.refuse_a_level_as(prompt))?;
     args.placement.devices.check()?;
     let chats = args.prompt.is_none() && args.file.is_none() && io::stdin().is_terminal();
@@ -66,7 +67,7 @@ pub fn run(mut args: Args) -> Result<()> {
     }
     let (file, preset) = loading::open(&args.model)?;
     args.placement.adopt(&preset);
-    let settings = args.settings.resolve(&preset)?;
+    let settings = args.settings.resolve(&preset, loading::sampling(file.header()))?;
     let tokenizer = loading::runnable(file.header())?;
     if settings.verbose {
         preset.unused.iter().for_each(note);
@@ -92,9 +93,6 @@ pub fn run(mut args: Args) -> Result<()> {
     };
 
     let (_, mut session) = start(prompt.len())?;
-    if args.prompt.is_some() && input::is_waiting_on_stdin() {
-        note("warning: standard input is not read when a prompt is given; pipe both together");
-    }
     if let Some(path) = &args.save_logits {
         let bytes: Vec<_> = session.logits(&prompt)?.into_iter().flat_map(f32::to_le_bytes).collect();
         let partial = path.with_added_extension(format!("{}.partial", std::process::id()));
@@ -114,30 +112,36 @@ pub fn run(mut args: Args) -> Result<()> {
     }
 }
 
-/// A file gives the same prompt whichever system wrote it.
+/// What is piped in, then the file, then the argument. In a message an empty line parts them.
 fn read_prompt(args: &Args) -> Result<String> {
-    let text = match (&args.prompt, &args.file) {
-        (Some(prompt), _) => return Ok(prompt.clone()),
-        (None, Some(path)) => input::read_file(path)?,
-        (None, None) => input::read_stdin()?,
-    };
-    let mut text = text.replace("\r\n", "\n");
-    // Editors and `echo` add it, and it is no part of a message.
-    if !args.raw && text.ends_with('\n') {
-        text.pop();
+    let is_piped = !io::stdin().is_terminal() && args.file.as_deref() != Some(Path::new("-"));
+    let read = [is_piped.then(input::read_stdin), args.file.as_deref().map(input::read_file)];
+    let mut parts = Vec::new();
+    for text in read.into_iter().flatten() {
+        // A file gives the same prompt whichever system wrote it.
+        let mut text = text?.replace("\r\n", "\n");
+        // Editors and `echo` add it, and it is no part of a message.
+        if !args.raw && text.ends_with('\n') {
+            text.pop();
+        }
+        parts.push(text);
     }
-    Ok(text)
+    parts.extend(args.prompt.clone());
+    parts.retain(|part| !part.is_empty());
+    Ok(parts.join(if args.raw { "" } else { "\n\n" }))
 }
 
 fn encode(prompt: String, tokenizer: &onecopy::Tokenizer, conversation: Option<Conversation<'_>>) -> Result<Vec<u32>> {
-    text::warn_if_unwritable(tokenizer, &prompt);
     let tokens = match conversation {
         Some(_) if prompt.trim().is_empty() => Vec::new(),
         Some(mut conversation) => {
             conversation.ask(prompt);
             conversation.prompt()?
         }
-        None => tokenizer.encode(&prompt),
+        None => {
+            text::warn_if_unwritable(tokenizer, [&prompt]);
+            tokenizer.encode(&prompt)
+        }
     };
     if tokens.is_empty() {
         bail!("the prompt is empty; give one as an argument, with --file or on standard input");

@@ -72,10 +72,18 @@ async fn answer(server: &Server, posted: Posted, route: Route, prompt: Option<Pr
     let reason = match prompt {
         Some(prompt) => {
             let streams = fields.take("stream")?.unwrap_or(true);
-            return Question { target, prompt, overrides, form, streams }.answer(server, ticket, lines).await;
+            let cache_salt = fields.text("cache_salt")?;
+            return Question { target, prompt, overrides, form, cache_salt, streams }
+                .answer(server, ticket, lines)
+                .await;
         }
         None if target.keep_alive == Some(KeepAlive::NOT_AT_ALL) => {
-            server.pool.release(&server.catalog.find_weights(&target.name).await?.1).await;
+            // Its file may be gone or damaged by now.
+            let weights = server.catalog.find_weights(&target.name).await.map(|(_, weights)| weights);
+            match server.pool.find(&target.name, weights.as_ref().ok()) {
+                Some(id) => server.pool.release(id).await,
+                None => drop(weights?),
+            }
             "unload"
         }
         None => target.admit(server, ticket).await.map(|_| "load")?,

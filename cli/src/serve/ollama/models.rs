@@ -129,16 +129,17 @@ pub async fn delete(State(server): State<Arc<Server>>, mut posted: Posted) -> Ou
         let message = format!("{name} was named on the server's command line, so it is not deleted from here");
         return Err(Failure::new(StatusCode::FORBIDDEN, message));
     }
+    let loaded = server.pool.find(&name, weights.as_ref());
     // A refusal should unload nothing, but Windows cannot delete a file that is open.
     let remove = blocking(move || Ok(library::remove(&name).map(drop)?));
-    match weights {
-        Some(weights) if cfg!(windows) && entry.is_some_and(|entry| entry.store == Store::Cache) => {
-            server.pool.unload(&weights).await;
+    match loaded {
+        Some(id) if cfg!(windows) && entry.is_some_and(|entry| entry.store == Store::Cache) => {
+            server.pool.evict(id).await;
             remove.await
         }
-        Some(weights) => {
+        Some(id) => {
             remove.await?;
-            server.pool.unload(&weights).await;
+            server.pool.evict(id).await;
             Ok(())
         }
         None => remove.await,

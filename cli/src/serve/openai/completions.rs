@@ -76,9 +76,8 @@ async fn answer(server: &Server, posted: Posted, route: Route, prompt: Prompt, f
     let (target, overrides) = (target(&mut fields)?, overrides(&mut fields)?);
     let reports_usage = fields.or_default::<Fields>("stream_options")?.or_default("include_usage")?;
     let chunks = Chunks::new(route, target.name.clone(), reports_usage);
-    Question { target, prompt, overrides, form, streams: fields.or_default("stream")? }
-        .answer(server, ticket, chunks)
-        .await
+    let (cache_salt, streams) = (fields.text("cache_salt")?, fields.or_default("stream")?);
+    Question { target, prompt, overrides, form, cache_salt, streams }.answer(server, ticket, chunks).await
 }
 
 fn overrides(fields: &mut Fields) -> Outcome<Overrides> {

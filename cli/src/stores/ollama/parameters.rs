@@ -36,8 +36,8 @@ fn set(name: &str, value: &Value, preset: &mut Preset) -> Result<(), Unusable> {
             let mut changed = preset.overrides.clone();
             changed.set(name, value)?;
             // Ollama stores any number. One out of range is not an error, since no flag could then make the model run.
-            match changed.sampling() {
-                Ok(_) => preset.overrides = changed,
+            match changed.check() {
+                Ok(()) => preset.overrides = changed,
                 Err(error) => preset.warnings.push(format!("the model's stored {name} is not used: {error}")),
             }
         }

@@ -138,6 +138,17 @@ fn history_outlives_a_chat() {
 }
 
 #[test]
+fn the_history_of_the_first_release_is_read_whole() {
+    let (folder, saved) =
+        (scratch("first-history.cache"), "#V2\n/system C:\\\\temp café\n/system \"\"\"one\\ntwo\"\"\"\n");
+    std::fs::create_dir_all(&folder).and_then(|()| std::fs::write(folder.join("history"), saved)).unwrap();
+    let mut chat = Terminal::open(&parrot("first-history", TEMPLATE), &[]);
+    chat.say("\x10\x10");
+    assert_eq!(chat.say("/system"), r"C:\temp café");
+    assert!(std::fs::read_to_string(folder.join("history")).unwrap().starts_with(saved));
+}
+
+#[test]
 fn history_outlives_another_chat_a_full_disk_and_a_kill() {
     let _ = std::fs::remove_dir_all(scratch("shared-history.cache"));
     let (model, file) = (parrot("shared-history", TEMPLATE), scratch("shared-history.cache").join("history"));

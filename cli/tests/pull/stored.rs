@@ -1,0 +1,82 @@
+//! What the first release stored is still found, read whole and removed. Its names, texts and hashes were recorded by
+//! running that release against the same mock.
+
+use std::fs;
+
+use crate::checkpoint::Checkpoint;
+use crate::hub::{COMMIT, Hub, MODEL, REPO, assert_whole, fails, sha256, succeeds};
+use crate::registry::PARAMETERS;
+use crate::removal::left;
+
+const MODEL_HASH: &str = "6f22c03a16b58c532d62481ff9dd42f17a01385b1c0d74d3bb6566d9da94c121";
+const PARAMETERS_HASH: &str = "20b463e33d91439de0d03ec2556b2a47a0dd18cffb43e8411f7499ac9bd21c52";
+const MANIFEST: &str = r#"{"schemaVersion":2,"mediaType":"application/vnd.docker.distribution.manifest.v2+json","config":{"mediaType":"application/vnd.docker.container.image.v1+json","digest":"sha256:44136fa355b3678a1146ad16f7e8649e94fb4fc21fe77e8310c060f61caaff8a","size":2},"layers":[{"mediaType":"application/vnd.ollama.image.model","digest":"sha256:6f22c03a16b58c532d62481ff9dd42f17a01385b1c0d74d3bb6566d9da94c121","size":100160},{"mediaType":"application/vnd.ollama.image.params","digest":"sha256:20b463e33d91439de0d03ec2556b2a47a0dd18cffb43e8411f7499ac9bd21c52","size":15}]}"#;
+
+/// A hub that has nothing, so that only what is stored can be found.
+fn empty_hub() -> Hub {
+    Hub::new(None::<(String, _)>)
+}
+
+fn inspect(hub: &Hub, name: &str) -> serde_json::Value {
+    serde_json::from_str(&succeeds(&mut hub.onecopy(&["inspect", name, "--json"]))).unwrap()
+}
+
+/// The receipt is older than the file, as it was written when the download began.
+fn with_download() -> Hub {
+    let (hub, repo) = (empty_hub(), "hub/models--acme--tiny");
+    let receipt = hub.write(&format!("{repo}/.onecopy-v1/{COMMIT}/tiny-Q4_K_M.gguf.fetched"), MODEL_HASH);
+    fs::File::options().write(true).open(receipt).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    hub.write(&format!("{repo}/refs/main"), COMMIT);
+    let blob = hub.write(&format!("{repo}/blobs/{MODEL_HASH}"), &*MODEL);
+    let named = hub.write(&format!("{repo}/snapshots/{COMMIT}/tiny-Q4_K_M.gguf"), "");
+    fs::remove_file(&named).unwrap();
+    #[cfg(unix)]
+    std::os::unix::fs::symlink(format!("../../blobs/{MODEL_HASH}"), &named).unwrap();
+    if !cfg!(unix) {
+        fs::hard_link(blob, named).unwrap();
+    }
+    hub
+}
+
+#[test]
+fn a_download_with_a_receipt_of_version_1_is_ours() {
+    let hub = with_download();
+    assert_whole(&succeeds(hub.pull(REPO).env("HF_HUB_OFFLINE", "1")));
+    assert!(succeeds(&mut hub.onecopy(&["rm", REPO])).ends_with("freed 97.81 KiB") && left(&hub).is_empty());
+
+    // With our part still beside it, the file was finished by another tool.
+    let hub = with_download();
+    hub.write(&format!("hub/models--acme--tiny/blobs/{MODEL_HASH}.onecopy.incomplete"), &MODEL[..10]);
+    assert!(succeeds(&mut hub.onecopy(&["rm", REPO])).ends_with("freed 10 B"));
+    fails(&mut hub.onecopy(&["rm", REPO]), "by another program");
+    assert_whole(&succeeds(hub.pull(REPO).env("HF_HUB_OFFLINE", "1")));
+}
+
+#[test]
+fn a_registry_store_of_version_1_has_its_models_and_their_settings() {
+    let hub = empty_hub();
+    hub.write("onecopy/registry/v1/manifests/registry.ollama.ai/library/tiny/latest", MANIFEST);
+    hub.write(&format!("onecopy/registry/v1/blobs/sha256-{MODEL_HASH}"), &*MODEL);
+    hub.write(&format!("onecopy/registry/v1/blobs/sha256-{PARAMETERS_HASH}"), PARAMETERS);
+    assert_eq!(inspect(&hub, "tiny")["settings"]["context"], 300);
+    succeeds(&mut hub.onecopy(&["rm", "tiny"]));
+    assert!(left(&hub).is_empty());
+}
+
+/// The files are made anew, since they are weights, and their hashes show that they are the same.
+#[test]
+fn a_conversion_of_version_1_is_found() {
+    for (checkpoint, quant, hash) in [
+        (Checkpoint::llama(), "F16", "eb2aa188724d1cb2852fd5930ac13e0473482c63e73b0dfd3cb852624e1d906e"),
+        (Checkpoint::llama(), "Q8_0", "2b8960e3a27b0f444b1f93b63599e7d42ad66c8d18cba1e14e96f16f364eb701"),
+        (Checkpoint::qwen2(), "Q8_0", "f84486dcaa59dbbce824e1bce8847724a3fb9447220d67443d2b64845de37555"),
+    ] {
+        let (source, hub, name) = (checkpoint.hub(), empty_hub(), format!("{REPO}:{quant}"));
+        let bytes = fs::read(succeeds(&mut source.pull(&name))).unwrap();
+        assert_eq!(sha256(&bytes), hash);
+        hub.write(&format!("onecopy/v1/models--acme--tiny/tiny-{quant}.gguf"), bytes);
+        assert!(!inspect(&hub, &name)["tensors"].as_array().unwrap().is_empty());
+        succeeds(&mut hub.onecopy(&["rm", &name]));
+        assert!(left(&hub).is_empty());
+    }
+}
