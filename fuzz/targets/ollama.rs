@@ -76,7 +76,7 @@ fn run(bytes: &[u8]) {
     }
     let Some((files, preset)) = accepted(manifest::read(&path, store.path())).map(stores::parts) else { return };
     assert!(!files.is_empty() && files.iter().all(|file| file.parent() == Some(store.path()) && file.is_file()));
-    preset.overrides.sampling().expect("stored settings never keep a model from running");
+    preset.overrides.check().expect("stored settings never keep a model from running");
     assert!(preset.context != Some(0) && !preset.overrides.stops().contains(&String::new()), "{preset:?}");
     preset.unused.iter().chain(&preset.warnings).for_each(|line| assert_printable(line));
 }

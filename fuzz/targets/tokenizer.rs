@@ -10,6 +10,7 @@ use onecopy_fuzz::{Dice, accepted, assert_printable, mutate, recorded, sow, word
 use onecopy_loader::gguf::{Header, Metadata};
 use onecopy_loader::{ChatTemplate, TokenId, Tokenizer, Utf8Stream};
 use serde_json::{Value, from_value};
+use unicode_normalization::UnicodeNormalization;
 
 const TEXT_KEY: &str = "text";
 const TEXT: &str = "<s>Hello  world, it's 12345 café\r\n\n 你好😀<|endoftext|> aaaa</s>";
@@ -63,8 +64,13 @@ fn check_text(choice: usize, bytes: &[u8]) {
     let tokens = tokenizer.encode_plain(&text);
     assert!(tokens.iter().all(|&id| !tokenizer.piece(id).is_empty()), "plain text made a control token");
     let decoded = String::from_iter(tokens.iter().map(|&id| stream.push(tokenizer.piece(id)))) + &stream.finish();
-    // SentencePiece cannot tell a space from its stand-in.
-    assert_eq!(decoded, if choice < SPLITTERS.len() { text.to_string() } else { text.replace('▁', " ") });
+    match SPLITTERS.get(choice) {
+        // Text is composed between user-defined tokens, and never with them.
+        Some(&("qwen2" | "qwen35")) => assert!(decoded.nfc().eq(text.nfc()), "{decoded:?}"),
+        Some(_) => assert_eq!(decoded, text),
+        // SentencePiece cannot tell a space from its stand-in.
+        None => assert_eq!(decoded, text.replace('▁', " ")),
+    }
 }
 
 fn change(bytes: &[u8], dice: &mut Dice) -> Option<Vec<u8>> {
