@@ -20,6 +20,19 @@ pub fn read_file(path: &Path) -> Result<String> {
     File::open(path).map_err(Into::into).and_then(read).with_context(|| format!("cannot read {path:?}"))
 }
 
+/// Whether `path` is `-`, or on Unix any other name for what standard input reads, such as `/dev/stdin`.
+pub fn is_stdin(path: &Path) -> bool {
+    #[cfg(unix)]
+    {
+        use std::os::unix::fs::MetadataExt;
+        let identity = |path: &Path| path.metadata().ok().map(|about| (about.dev(), about.ino()));
+        if identity(path).is_some_and(|own| Some(own) == identity("/dev/stdin".as_ref())) {
+            return true;
+        }
+    }
+    path == Path::new("-")
+}
+
 /// A pipe that nobody writes to or closes would look like a hang, so a long wait is announced.
 pub fn read_stdin() -> Result<String> {
     let (reading, done) = mpsc::channel::<()>();

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use ureq::{Agent, Body};
 
 use super::agent::Origin;
-use super::{Endpoint, Observer, variables};
+use super::{Endpoint, Failure, Observer, variables};
 
 pub type Response = ureq::http::Response<Body>;
 
@@ -89,10 +89,10 @@ pub struct Client {
 }
 
 impl Client {
-    /// The server's own header, such as a token, takes the place of the credentials in `endpoint`.
+    /// Credentials in `endpoint` take the place of a token, as in the hub's own client.
     pub fn new(endpoint: Endpoint, server: impl Server + 'static, observer: Observer) -> Result<Self> {
         let basic = endpoint.basic_authorization().map(|value| ("Authorization", value));
-        let headers = BTreeMap::from_iter(basic.into_iter().chain(server.header()));
+        let headers = BTreeMap::from_iter(server.header().into_iter().chain(basic));
         let sent = headers.get("Authorization").and_then(|value| Some(value.split_once(' ')?.1.to_owned()));
         Ok(Self {
             secrets: sent.into_iter().chain(endpoint.secret()).collect(),
@@ -194,6 +194,10 @@ impl Client {
             },
             _ if *origin != self.home => {
                 anyhow!("{host}, where {} keeps its files, answers {status}; try again", server.title())
+            }
+            401 if self.headers.get("Authorization").is_some_and(|own| own.starts_with("Basic ")) => {
+                let advice = format!("check the name, and the user and password in {}", server.variable());
+                anyhow!(Failure::NotFound(format!("{host} answers {status}{said}; {advice}")))
             }
             _ => server
                 .refusal(host, response)

@@ -21,7 +21,7 @@ impl Endpoint {
             let (scheme, rest) = text.trim_end_matches('/').split_once("://")?;
             let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
             // A password with one of those characters would be taken for a host and a path.
-            if path.replace("/@", "").contains('@') {
+            if path.contains('@') {
                 return None;
             }
             let (credentials, host) =
@@ -30,7 +30,7 @@ impl Endpoint {
             let address = format!("{scheme}://{host}{path}");
             Some(Self { origin: Origin::of(&address)?, address, credentials: credentials.map(decode) })
         };
-        let advice = "write it as https://HOST, or as https://USER:PASSWORD@HOST with / ? and # percent-encoded";
+        let advice = "write it as https://HOST, or as https://USER:PASSWORD@HOST with any other @, and any / ? or # before it, percent-encoded";
         parse().with_context(|| format!("{variable} is not an address; {advice}"))
     }
 
@@ -58,12 +58,17 @@ mod tests {
             ("https://Aladdin:open%20sesame@hub.test/", "https://hub.test", Some("Basic QWxhZGRpbjpvcGVuIHNlc2FtZQ==")),
             ("http://a@b:c@d@hub.test:81/api", "http://hub.test:81/api", Some("Basic YUBiOmNAZA==")),
             ("http://token@hub.test", "http://hub.test", Some("Basic dG9rZW46")),
-            ("http://hub.test/@team", "http://hub.test/@team", None),
+            ("http://hub.test/%40team", "http://hub.test/%40team", None),
         ] {
             let endpoint = Endpoint::parse(text, "X").unwrap();
             assert_eq!((&*endpoint.address, endpoint.basic_authorization().as_deref()), (address, header));
         }
-        for text in ["https://me:12/secret@hub.test", "https://me:se#cret@hub.test", "me:secret@hub.test"] {
+        for text in [
+            "https://me:12/secret@hub.test",
+            "https://me:se#cret@hub.test",
+            "me:secret@hub.test",
+            "http://secret/@hub.test",
+        ] {
             assert!(!format!("{:#}", Endpoint::parse(text, "X").err().unwrap()).contains("cret"));
         }
     }

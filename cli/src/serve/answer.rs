@@ -16,7 +16,7 @@ use super::loaded::Placement;
 use super::pool::{Lease, Wanted};
 use super::prompt::{Encoded, Prompt};
 use super::worker::{Task, Update, Updates, Worker};
-use super::{Server, blocking, schema};
+use super::{Server, begun, blocking, schema};
 use crate::overrides::{self, Overrides};
 
 /// Their matcher takes far more memory than they do.
@@ -130,9 +130,8 @@ impl Question {
             return Err(Failure::bad_request(limit));
         }
         let (request, lease) = self.target.admit(server, ticket).await?;
-        let (streams, held) = (self.streams, matches!(self.form, Form::Call(_)).then(String::new));
-        let loaded = lease.clone();
-        let (request, (prompt, task)) = request.prepare(server, move || self.task(&loaded)).await?;
+        let (streams, loaded) = (self.streams, lease.clone());
+        let (request, (prompt, held, task)) = request.prepare(server, move || self.task(&loaded)).await?;
         let updates = Worker::submit(lease, task);
         let mut answer = Answer { request, prompt, updates, held, ended: None };
         let mut piece = answer.next().await?;
@@ -160,34 +159,31 @@ impl Question {
         }
     }
 
-    fn task(self, loaded: &Lease) -> Outcome<(Vec<u32>, Task)> {
+    /// With its prompt, and the start of [`Answer::held`].
+    fn task(self, loaded: &Lease) -> Outcome<(Vec<u32>, Option<String>, Task)> {
         let name = &self.target.name;
         if loaded.model.pooling().is_some() {
             return Err(Failure::bad_request(format!("{name} makes embeddings, and does not support generation")));
         }
         let Encoded { prompt, splitter, begun } = self.prompt.encode(name, loaded)?;
+        if prompt.len() > loaded.model.plan().context {
+            return Err(Failure::too_long("the prompt", prompt.len(), loaded.model.plan().context));
+        }
         let overrides = self.overrides.over(&loaded.preset.overrides);
         // Stops are not sought in a call.
         let stops = if matches!(self.form, Form::Call(_)) { &[] } else { overrides.stops() };
         let mut request = Request::new(prompt.clone(), splitter.with_stops(stops));
         (request.sampling, request.cache_salt) = (overrides.sampling(loaded.model.sampling())?, self.cache_salt);
         request.limit = overrides.limit().unwrap_or(usize::MAX);
-        let constraint = |schema| Constraint::json_schema(&loaded.model, &schema::closed(schema));
-        request.mask = match self.form {
-            Form::Free => None,
-            Form::Json(schema) => Some(Box::new(continuing(constraint(schema)?, &begun)?)),
-            Form::Call(schema) => Some(Box::new(constraint(schema)?)),
-        };
-        Ok((prompt, Task::Generate(Box::new(request))))
+        let mut held = matches!(self.form, Form::Call(_)).then(String::new);
+        if let Form::Json(schema) | Form::Call(schema) = self.form {
+            let fresh = Constraint::json_schema(&loaded.model, &schema::closed(schema))?;
+            let (constraint, json) = begun::continuing(fresh, &begun)?;
+            held.iter_mut().for_each(|call| call.push_str(json));
+            request.mask = Some(Box::new(constraint));
+        }
+        Ok((prompt, held, Task::Generate(Box::new(request))))
     }
-}
-
-/// The JSON goes on from what the answer has `begun` with. After other words, such as "Here it is:", it starts afresh.
-fn continuing(fresh: Constraint, begun: &str) -> Outcome<Constraint> {
-    let from_bracket = begun.find(['{', '[']).map(|start| &begun[start..]);
-    let mut starts = [Some(begun.trim_start()), from_bracket].into_iter().flatten().filter(|json| !json.is_empty());
-    let misfit = || Failure::bad_request("the last message begins JSON that the format does not allow");
-    starts.find_map(|json| fresh.after(json)).or(from_bracket.is_none().then_some(fresh)).ok_or_else(misfit)
 }
 
 struct Answer {

@@ -46,6 +46,7 @@ impl Opened {
         let (file, preset) = entry.model.open()?;
         let tokenizer = loading::runnable(file.header())?;
         loading::warn_of(&preset.warnings);
+        preset.unused.iter().for_each(|unused| note(format_args!("{}: {unused}", entry.name)));
         loading::sampling(file.header());
         // Raw prompts and embeddings need no template, so a broken one fails only chats.
         let template = loading::chat_template(file.header(), &tokenizer).map_err(Failure::from).map(|found| {

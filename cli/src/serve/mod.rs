@@ -6,6 +6,7 @@
 mod address;
 mod allocator;
 mod answer;
+mod begun;
 mod body;
 mod catalog;
 mod connections;

@@ -350,7 +350,7 @@ impl Pool {
             .residents
             .iter()
             .filter(helps)
-            .min_by_key(|each| (!each.is_leaving(), each.leases > 0, each.last_used));
+            .min_by_key(|each| (each.leases > 0, !each.is_leaving(), each.last_used));
         victim.inspect(|victim| note(format_args!("{} makes room for {}", victim.entry.name, wanted.entry.name)));
         Ok((opened, victim.map(identity)))
     }

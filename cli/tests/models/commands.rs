@@ -33,6 +33,12 @@ fn piped_text_and_a_file_come_before_the_prompt() {
     ] {
         assert!(logits(args, piped) == logits(whole, ""), "{whole:?}");
     }
+
+    // A file that is standard input too is read once.
+    let mut command = Command::new(env!("CARGO_BIN_EXE_onecopy"));
+    command.arg("run").arg(&model).args(["-f", file, "--raw", "-n", "1", "--verbose", "--device", "cpu"]);
+    let said = command.stdin(std::fs::File::open(file).unwrap()).output().unwrap().stderr;
+    assert!(!cfg!(unix) || text(&said).contains("prefill: 7 tokens"), "{}", text(&said));
 }
 
 #[test]

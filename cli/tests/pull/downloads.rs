@@ -251,7 +251,12 @@ fn a_mirrors_password_goes_to_the_mirror_and_nowhere_else() {
     let hub = Hub::new([("tiny-Q4_K_M.gguf", MODEL.clone())]);
     let pull = |name| {
         let (mut command, address) = (hub.pull(name), hub.url.replace("://", "://Aladdin:open%20sesame@"));
-        command.env("HF_ENDPOINT", &address).env("ONECOPY_REGISTRY", &address).output().unwrap()
+        command
+            .env("HF_ENDPOINT", &address)
+            .env("ONECOPY_REGISTRY", &address)
+            .env("HF_TOKEN", "hf_other")
+            .output()
+            .unwrap()
     };
     let basic = "Basic QWxhZGRpbjpvcGVuIHNlc2FtZQ==";
     for (status, code, said) in

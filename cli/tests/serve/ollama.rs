@@ -160,7 +160,7 @@ fn a_last_message_is_continued_under_a_format_and_inside_its_reasoning() {
     assert_eq!([&thought["thinking"], &thought["content"]], [" two", "Done"]);
 
     let format = json!({ "format": { "const": { "pet": "cat" } }, "options": { "num_predict": 400 } });
-    for (begun, json) in [(r#"{"pet": "c"#, r#"{"pet": "c"#), (r#"Here: {"p"#, r#"{"p"#), ("Here it is:", "")] {
+    for (begun, json) in [(r#"{"pet": "c"#, r#"{"pet": "c"#), (r#"Here: {"p"#, r#"{"p"#), ("As in [1]:", "")] {
         let rest = server.ask("/api/chat", merged(after(begun), format.clone()))["message"]["content"].take();
         assert_eq!(
             serde_json::from_str(&[json, rest.as_str().unwrap()].concat()).ok(),

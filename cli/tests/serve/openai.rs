@@ -142,6 +142,12 @@ fn a_call_is_whole_despite_a_stop_and_keeps_a_long_integers_digits() {
         let message = server.post("/v1/chat/completions", asked).json()["choices"][0]["message"].take();
         assert_eq!(message["tool_calls"][0]["function"]["arguments"], arguments, "{choice}: {message}");
     }
+    let begun = json!([user("a")[0], { "role": "assistant", "content": &call[..call.len() - 1] }]);
+    let asked = chat(
+        json!({ "model": "auto", "messages": begun, "tool_choice": "required", "tools": tools, "max_completion_tokens": 99 }),
+    );
+    let message = server.post(CHAT, asked).json()["choices"][0]["message"].take();
+    assert_eq!(message["tool_calls"][0]["function"]["arguments"], arguments, "{message}");
     let by_ollama = json!({ "model": "auto", "messages": user("a"), "tools": tools, "stream": false });
     assert!(server.post("/api/chat", by_ollama).body.contains(arguments));
 }

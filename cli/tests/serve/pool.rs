@@ -140,7 +140,9 @@ fn an_eviction_ends_when_its_client_leaves() {
 
 #[test]
 fn a_reload_that_waits_holds_up_no_other_model() {
-    let server = Server::with(&[("endless", &repeating("a")), ("tiny", &TINY)], &[]);
+    let models = [("endless", &repeating("a")[..]), ("idle", &saying(&["a"])), ("tiny", &TINY)];
+    let server = Server::with(&models, &["--max-loaded-models", "2"]);
+    load(&server, "idle", json!({}));
     let busy = server.begin("/api/generate", endless());
     server.reaches("model_running", 1);
     let reload = server.begin("/api/generate", json!({ "model": "endless", "options": { "num_ctx": 64 } }));

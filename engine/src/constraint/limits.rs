@@ -3,11 +3,11 @@
 //! llguidance multiplies out the alternatives of schemas that must hold together, and cannot be interrupted. So the same
 //! is done here first, without building anything, until the allowance is spent.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
-use llguidance::derivre::RegexBuilder;
-use llguidance::regex_to_lark;
 use serde_json::{Map, Value};
+
+use super::patterns;
 
 const MAX_BYTES: usize = 1 << 20;
 const MAX_NESTING: usize = 100;
@@ -17,8 +17,7 @@ pub const MAX_SUBSCHEMAS: usize = 10_000;
 const MAX_CHOICES: usize = 1000;
 /// One is about a subschema or a value of an `enum`, once alternatives are multiplied out.
 const MAX_WORK: usize = 100_000;
-/// Of all patterns' automata together.
-const MAX_STATES: usize = 50_000;
+const BYTES_A_PART: usize = 64;
 const MAX_PATTERN_BYTES: usize = 4096;
 
 const ANNOTATIONS: &str = "$anchor $comment $defs $id $schema contentEncoding contentMediaType default definitions \
@@ -34,9 +33,31 @@ pub fn check(schema: &Value) -> Verdict {
     let mut survey = Survey { root: schema, ..Survey::default() };
     survey.undefined.push(schema);
     while let Some(definition) = survey.undefined.pop() {
-        survey.expand(Conjunction { unread: vec![definition], ..Conjunction::default() })?;
+        survey.expand(Conjunction {
+            unread: vec![definition],
+            definition: Some(definition),
+            ..Conjunction::default()
+        })?;
     }
-    Ok(())
+    if has_circle(survey.aliases) {
+        Err("it has a circle of references that never reaches a value".into())
+    } else {
+        Ok(())
+    }
+}
+
+/// Takes away each schema that no other leads to. What then remains is on a circle, or behind one.
+fn has_circle(mut leads_to: HashMap<*const Value, Vec<*const Value>>) -> bool {
+    let mut arrivals = HashMap::<_, usize>::new();
+    leads_to.values().flatten().for_each(|&target| *arrivals.entry(target).or_default() += 1);
+    let mut free = Vec::from_iter(leads_to.keys().copied().filter(|schema| !arrivals.contains_key(schema)));
+    while let Some(schema) = free.pop() {
+        for target in leads_to.remove(&schema).unwrap_or_default() {
+            let left = arrivals.entry(target).and_modify(|count| *count -= 1).or_default();
+            free.extend((*left == 0).then_some(target));
+        }
+    }
+    !leads_to.is_empty()
 }
 
 fn within(count: usize, most: usize, what: &str) -> Verdict {
@@ -65,11 +86,13 @@ struct Conjunction<'a> {
     /// How many times all this is repeated, as for each value of an `enum` around it.
     copies: usize,
     depth: usize,
+    /// The definition that this is an alternative of, until a property or an item is entered.
+    definition: Option<&'a Value>,
 }
 
 impl Default for Conjunction<'_> {
     fn default() -> Self {
-        Self { unread: Vec::new(), plain: Vec::new(), choices: Vec::new(), copies: 1, depth: 0 }
+        Self { unread: Vec::new(), plain: Vec::new(), choices: Vec::new(), copies: 1, depth: 0, definition: None }
     }
 }
 
@@ -80,9 +103,10 @@ struct Survey<'a> {
     references: HashSet<&'a str>,
     undefined: Vec<&'a Value>,
     subschemas: HashSet<*const Value>,
-    patterns: HashSet<&'a str>,
+    /// For each definition, those that it refers to for the same value.
+    aliases: HashMap<*const Value, Vec<*const Value>>,
+    explored: HashSet<BTreeSet<&'a str>>,
     work: usize,
-    states: usize,
 }
 
 impl<'a> Survey<'a> {
@@ -101,18 +125,24 @@ impl<'a> Survey<'a> {
         }
         let Some((keyword, options)) = all.choices.pop() else { return self.expand_inside(&all) };
         within(options.len(), MAX_CHOICES, &format!("schemas in one {keyword}"))?;
+        // Until a string or an array ends, every option that it may be is followed.
+        let resolved = Vec::from_iter(
+            options.iter().map(|own| own["$ref"].as_str().and_then(|path| self.target(path)).unwrap_or(own)),
+        );
+        self.explore(resolved.iter().filter_map(|option| option["pattern"].as_str()), all.copies)?;
+        self.spend(resolved.iter().filter(|option| option.get("items").is_some()).count().pow(3), 1)?;
         let before = self.work;
         for option in options {
             self.spend(1 + all.plain.len() + all.choices.len(), all.copies)?;
             self.expand(Conjunction { unread: vec![option], ..all.clone() })?;
         }
         // Each pair of options is compared, to prove that no value fits both.
-        self.spend(if keyword == "oneOf" { (self.work - before).saturating_pow(2) / 2000 } else { 0 }, 1)
+        self.spend(if keyword == "oneOf" { (self.work - before).saturating_pow(2) / 20_000 } else { 0 }, 1)
     }
 
     /// Moves the keywords of `schema` into `all`.
     fn read(&mut self, schema: &'a Value, all: &mut Conjunction<'a>) -> Verdict {
-        self.spend(1, all.copies)?;
+        self.spend(1 + schema.as_object().map_or(0, Map::len) / 8, all.copies)?;
         let Some(own) = schema.as_object() else { return Ok(()) };
         self.subschemas.insert(schema);
         within(self.subschemas.len(), MAX_SUBSCHEMAS, "subschemas")?;
@@ -121,7 +151,10 @@ impl<'a> Survey<'a> {
         for (keyword, value) in rules(own) {
             match (keyword, value) {
                 ("$ref", Value::String(path)) => match self.target(path) {
-                    Some(target) if is_alone => self.undefined.extend(self.references.insert(path).then_some(target)),
+                    Some(target) if is_alone => {
+                        self.undefined.extend(self.references.insert(path).then_some(target));
+                        all.definition.inspect(|&from| self.aliases.entry(from).or_default().push(target));
+                    }
                     target => all.unread.extend(target),
                 },
                 ("allOf", Value::Array(members)) => all.unread.extend(members),
@@ -134,8 +167,10 @@ impl<'a> Survey<'a> {
                 ("type", Value::Array(types)) if (1..types.len().min(9)).any(|at| types[..at].contains(&types[at])) => {
                     return Err("it has a type twice in one list".into());
                 }
-                ("required", Value::Array(names)) => within(names.len(), MAX_CHOICES, "properties in one object")?,
-                ("pattern", Value::String(pattern)) => self.explore(pattern, all.copies)?,
+                ("required", Value::Array(names)) => {
+                    within(names.len(), MAX_CHOICES, "properties in one object")?;
+                    self.spend(parts(value) - names.len() + names.len() / 8, all.copies)?;
+                }
                 ("format" | "minimum" | "maximum" | "exclusiveMinimum" | "exclusiveMaximum", _) => self.spend(4, 1)?,
                 _ => {}
             }
@@ -159,9 +194,13 @@ impl<'a> Survey<'a> {
         let entries = |keyword| each(keyword).filter_map(Value::as_object).flatten();
         let names = BTreeSet::from_iter(entries("properties").map(|(name, _)| name));
         within(names.len(), MAX_CHOICES, "properties in one object")?;
-        let patterns = entries("patternProperties").count();
-        self.spend(20 * patterns * patterns, all.copies)?;
-        entries("patternProperties").try_for_each(|(pattern, _)| self.explore(pattern, all.copies))?;
+        // With a bound on their number, there is a sequence of the properties for each that may come first.
+        let is_counted = each("minProperties").chain(each("maxProperties")).next().is_some();
+        let long_names: usize = names.iter().map(|name| name.len() / BYTES_A_PART).sum();
+        self.spend(long_names + if is_counted { names.len().pow(2) } else { 0 }, all.copies)?;
+        self.spend(20 * entries("patternProperties").count().pow(2), all.copies)?;
+        self.explore(entries("patternProperties").map(|(pattern, _)| pattern.as_str()), all.copies)?;
+        self.explore(each("pattern").filter_map(Value::as_str), all.copies)?;
 
         let mut expand = |unread: Vec<&'a Value>| {
             self.spend(all.plain.len(), all.copies)?;
@@ -183,43 +222,38 @@ impl<'a> Survey<'a> {
             };
             expand(all.plain.iter().copied().flat_map(of).collect())?;
         }
-        let places = each("prefixItems").filter_map(Value::as_array).map(Vec::len).max().unwrap_or(0);
+        // Before draft 2020-12, a list in `items` had the first items, and `additionalItems` the rest.
+        let first = |own: &'a Keywords| {
+            own.get("items").and_then(Value::as_array).or(own.get("prefixItems").and_then(Value::as_array))
+        };
+        let later =
+            |own: &'a Keywords| own.get("items").filter(|items| !items.is_array()).or(own.get("additionalItems"));
+        let places = all.plain.iter().filter_map(|own| first(own)).map(Vec::len).max().unwrap_or(0);
         within(places, MAX_CHOICES, "prefixItems in one array")?;
         for place in 0..places {
-            let of = |own: &'a Keywords| own.get("prefixItems").and_then(|items| items.get(place)).or(own.get("items"));
-            expand(all.plain.iter().copied().filter_map(of).collect())?;
+            expand(
+                all.plain
+                    .iter()
+                    .filter_map(|own| first(own).and_then(|items| items.get(place)).or(later(own)))
+                    .collect(),
+            )?;
         }
-        let rest = ["additionalProperties", "items"].map(|keyword| Vec::from_iter(each(keyword)));
+        let rest =
+            [Vec::from_iter(each("additionalProperties")), all.plain.iter().filter_map(|own| later(own)).collect()];
         rest.into_iter().filter(|schemas| !schemas.is_empty()).try_for_each(expand)
     }
 
-    /// Builds the automaton of `pattern`, over ASCII and the pattern's own characters. llguidance builds it as the answer
-    /// goes, so one with too many states would fail only then.
-    fn explore(&mut self, pattern: &'a str, copies: usize) -> Verdict {
-        within(pattern.len(), MAX_PATTERN_BYTES, "bytes in one pattern")?;
-        self.spend(20, copies)?;
-        if !self.patterns.insert(pattern) {
-            return Ok(());
+    /// For patterns that one string is matched against at once.
+    fn explore(&mut self, together: impl Iterator<Item = &'a str>, copies: usize) -> Verdict {
+        let together = BTreeSet::from_iter(together);
+        let is_new = !together.is_empty() && self.explored.insert(together.clone());
+        for pattern in &together {
+            within(pattern.len(), MAX_PATTERN_BYTES, "bytes in one pattern")?;
+            self.spend(20 + pattern.len() / BYTES_A_PART, copies)?;
+            // Each of Unicode's classes is hundreds of ranges.
+            self.spend(100 * (1 + pattern.matches(r"\p").count() + pattern.matches(r"\P").count()), is_new.into())?;
         }
-        self.spend(200 * (1 + pattern.matches(r"\p").count() + pattern.matches(r"\P").count()), 1)?;
-        let mut builder = RegexBuilder::new();
-        let Ok(expression) = builder.mk_regex_for_serach(&regex_to_lark(pattern, "dw")) else { return Ok(()) };
-        let too_complex =
-            || format!("the pattern {pattern:.40?} is too complex: all may have {MAX_STATES} states together");
-        let mut regex = builder.into_regex_limited(expression, 100_000).map_err(|_| too_complex())?;
-        let alphabet =
-            Vec::from_iter(BTreeSet::from_iter(('\0'..='\x7f').chain(pattern.chars())).into_iter().map(String::from));
-        let (mut unvisited, mut seen, before) = (vec![regex.initial_state()], HashSet::new(), self.states);
-        while let Some(state) = unvisited.pop() {
-            let next = alphabet.iter().map(|character| regex.transition_bytes(state, character.as_bytes()));
-            unvisited.extend(next.filter(|next| !next.is_dead() && seen.insert(next.as_u32())));
-            // A state that is a long expression counts for several.
-            self.states = before + seen.len().max(regex.cost() as usize / 100);
-            if self.states > MAX_STATES {
-                return Err(too_complex());
-            }
-        }
-        Ok(())
+        if is_new { self.spend(patterns::explore(&together)?, 1) } else { Ok(()) }
     }
 }
 
@@ -233,8 +267,8 @@ fn rules(own: &Keywords) -> impl Iterator<Item = (&str, &Value)> {
 fn parts(value: &Value) -> usize {
     1 + match value {
         Value::Array(items) => items.iter().map(parts).sum(),
-        Value::Object(fields) => fields.values().map(parts).sum(),
-        Value::String(text) => text.len() / 64,
+        Value::Object(fields) => fields.iter().map(|(key, field)| key.len() / BYTES_A_PART + parts(field)).sum(),
+        Value::String(text) => text.len() / BYTES_A_PART,
         _ => 0,
     }
 }

@@ -1,6 +1,7 @@
 //! Output that follows a JSON schema or a regular expression, through llguidance.
 
 mod limits;
+mod patterns;
 #[cfg(test)]
 mod tests;
 
@@ -8,7 +9,7 @@ use std::fmt;
 use std::sync::{Arc, OnceLock};
 
 use llguidance::api::TopLevelGrammar;
-use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 use serde_json::{Value, json};
 
@@ -35,6 +36,8 @@ const COMPILER_STACK: usize = limits::MAX_SUBSCHEMAS * (32 << 10);
 /// ```
 pub struct Constraint {
     matcher: Matcher,
+    /// The matcher before any written token.
+    start: Arc<Matcher>,
     /// How many of the written tokens it has been told.
     consumed: usize,
 }
@@ -67,7 +70,7 @@ impl Constraint {
             let mut matcher = Matcher::new(Ok(factory.create_parser(grammar).map_err(|cause| refused(kind, cause))?));
             // One that nothing satisfies shows only now.
             matcher.compute_mask_or_eos().map_err(|cause| refused(kind, cause))?;
-            Ok(Self { matcher, consumed: 0 })
+            Ok(Self::starting_at(matcher))
         };
         std::thread::scope(|scope| {
             let thread = std::thread::Builder::new().name("grammar".into()).stack_size(COMPILER_STACK);
@@ -79,10 +82,25 @@ impl Constraint {
     /// The constraint for what follows `text`, or `None` if no allowed text begins so.
     #[doc(hidden)]
     pub fn after(&self, text: &str) -> Option<Self> {
-        let (mut rest, vocabulary) = (self.clone(), self.matcher.tok_env().ok()?);
+        let (mut matcher, vocabulary) = (self.start.deep_clone(), self.start.tok_env().ok()?);
         let tokens = vocabulary.tok_trie().greedy_tokenize(text.as_bytes());
         let is_whole = vocabulary.tok_trie().decode(&tokens) == text.as_bytes();
-        (is_whole && rest.matcher.try_consume_tokens(&tokens).ok()? == tokens.len()).then_some(rest)
+        (is_whole && matcher.try_consume_tokens(&tokens).ok()? == tokens.len()).then(|| Self::starting_at(matcher))
+    }
+
+    fn starting_at(matcher: Matcher) -> Self {
+        Self { start: Arc::new(matcher.deep_clone()), matcher, consumed: 0 }
+    }
+
+    fn allowed_after(&mut self, written: &[u32]) -> Result<SimpleVob> {
+        let failed = |cause| Error::Masked(one_line(cause));
+        let reused = || Error::Masked("the constraint has served another reply".into());
+        // Once the text is whole, only end tokens follow.
+        if !self.matcher.is_stopped() {
+            self.matcher.consume_tokens(written.get(self.consumed..).ok_or_else(reused)?).map_err(failed)?;
+        }
+        self.consumed = written.len();
+        self.matcher.compute_mask_or_eos().map_err(failed)
     }
 }
 
@@ -108,10 +126,11 @@ fn factory(model: &Model) -> Result<ParserFactory> {
     });
     let built = built.unwrap_or_else(|_| Err("its tokens are too many or too long".into()));
     let mut factory = built.map_err(|cause| Error::Unsupported(format!("vocabulary for constraints: {cause}")))?;
-    // These would end an answer in its middle. Our own limits bound the same work, and are checked before it starts.
+    // The defaults would end the answer to a wide schema in its middle. These are above what our own limits let through,
+    // and keep a schema that gets round those from holding up other requests for long.
     let own = factory.quiet().limits_mut();
-    (own.max_items_in_row, own.step_max_items, own.step_lexer_fuel) = (1 << 24, 1 << 30, 1 << 32);
-    (own.max_lexer_states, own.verbose_errors) = (1 << 22, false);
+    (own.max_items_in_row, own.step_max_items, own.step_lexer_fuel) = (100_000, 5_000_000, 4_000_000);
+    own.verbose_errors = false;
     Ok(factory)
 }
 
@@ -123,14 +142,14 @@ fn one_line(cause: impl fmt::Display) -> String {
 
 impl LogitMask for Constraint {
     fn apply(&mut self, written: &[u32], logits: &mut [f32]) -> Result<()> {
-        let failed = |cause| Error::Masked(one_line(cause));
-        let reused = || Error::Masked("the constraint has served another reply".into());
-        // Once the text is whole, only end tokens follow.
-        if !self.matcher.is_stopped() {
-            self.matcher.consume_tokens(written.get(self.consumed..).ok_or_else(reused)?).map_err(failed)?;
-        }
-        self.consumed = written.len();
-        let allowed = self.matcher.compute_mask_or_eos().map_err(failed)?;
+        let allowed = match self.allowed_after(written) {
+            // The lexer keeps every state that it has met, and a long text can fill it. A new one needs only those of the text.
+            Err(_) if self.matcher.is_error() => {
+                (self.matcher, self.consumed) = (self.start.deep_clone(), 0);
+                self.allowed_after(written)?
+            }
+            allowed => allowed?,
+        };
         for (token, logit) in logits.iter_mut().enumerate() {
             if token >= allowed.len() || !allowed.is_allowed(token as u32) {
                 *logit = f32::NEG_INFINITY;
@@ -142,7 +161,7 @@ impl LogitMask for Constraint {
 
 impl Clone for Constraint {
     fn clone(&self) -> Self {
-        Self { matcher: self.matcher.deep_clone(), consumed: self.consumed }
+        Self { matcher: self.matcher.deep_clone(), start: self.start.clone(), consumed: self.consumed }
     }
 }
 

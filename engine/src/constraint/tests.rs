@@ -3,6 +3,8 @@
 use std::ops::ControlFlow;
 use std::sync::LazyLock;
 
+use llguidance::Matcher;
+use llguidance::api::TopLevelGrammar;
 use serde_json::{Map, Value, json};
 
 use super::Constraint;
@@ -57,6 +59,11 @@ fn schemas_within_the_limits_are_followed_to_the_end() {
         let properties = json!({"wide": object(json!({"a": integer})), "kind": {"const": number}});
         json!({"type": "object", "properties": properties, "required": ["wide", "kind"], "additionalProperties": false})
     };
+    let country = json!({"type": "string", "enum": Vec::from_iter(numbered(250, |_| Value::Null).keys())});
+    let tagged = |number: usize| {
+        let properties = json!({"kind": {"const": number.to_string()}, "from": country, "to": country});
+        json!({"type": "object", "properties": properties, "required": ["kind"], "additionalProperties": false})
+    };
     let part = |name: &str| json!({"type": "object", "properties": {name: {"enum": Vec::from_iter(0..50)}}});
     let email =
         r"^(?:[A-Za-z0-9_'+\-]+\.)*[A-Za-z0-9_'+\-]*[A-Za-z0-9_+-]@(?:[A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$";
@@ -73,7 +80,9 @@ fn schemas_within_the_limits_are_followed_to_the_end() {
         (json!({"allOf": [part("a"), part("b")]}), r#"{"a":1,"b":49}"#),
         (json!({"type": "string", "pattern": email}), r#""a.b@c.org""#),
         (json!({"type": "string", "pattern": r"^[\p{L} ]{1,200}$"}), r#""é a""#),
-        (json!({"type": "string", "pattern": "^.{0,10000}$"}), r#""a""#),
+        (json!({"type": "string", "pattern": "^.{1,65535}$"}), r#""a""#),
+        (json!({"type": "string", "pattern": r"[a-z0-9.%+-]{1,64}@[a-z0-9.-]{1,253}\.[a-z]{2,63}"}), r#""a@b.org""#),
+        (json!({"oneOf": Vec::from_iter((0..30).map(tagged))}), r#"{"kind":"29","from":"n1","to":"n249"}"#),
     ] {
         let constraint = Constraint::json_schema(&MODEL, &schema).unwrap_or_else(|error| panic!("{text}: {error}"));
         assert!(allows(constraint.clone(), text) && !allows(constraint, &format!("{text}]")), "{text}");
@@ -92,13 +101,28 @@ fn schemas_past_a_limit_are_refused_by_its_name() {
         (object(numbered(1001, |_| json!({}))), "1000 properties"),
         (any_of(1001), "1000 schemas in one anyOf"),
         (json!({"allOf": vec![any_of(10); 8]}), "multiplied out"),
+        (
+            json!({"items": [{"allOf": doubling["allOf"], "$ref": "#/$defs/n0"}], "$defs": doubling["$defs"]}),
+            "multiplied out",
+        ),
         (doubling, "multiplied out"),
+        (json!({"properties": {"x".repeat(900_000): {}}, "allOf": [any_of(100)]}), "multiplied out"),
+        (json!({"properties": numbered(1000, |_| json!({})), "minProperties": 1}), "multiplied out"),
+        (json!({"anyOf": vec![json!({"items": {"$ref": "#"}}); 300]}), "multiplied out"),
+        (json!({"$defs": {"n0": numbered(50_000, |_| 0.into())}, "allOf": vec![reference(0); 3000]}), "multiplied out"),
+        (
+            json!({"$defs": {"n0": {"anyOf": [reference(1)]}, "n1": reference(0)}, "items": reference(0)}),
+            "never reaches",
+        ),
         (json!({"patternProperties": numbered(800, |_| json!({}))}), "multiplied out"),
         (json!({"properties": {"a": {"$ref": "#", "type": "object"}}}), "circle of references"),
-        (json!({"type": "string", "pattern": "^[ab]*a[ab]{40}$"}), "too complex"),
+        (
+            json!({"anyOf": Vec::from_iter(('a'..'u').map(|one| json!({"pattern": format!("{one}.{{4}}#$")})))}),
+            "too complex",
+        ),
     ] {
-        let refusal = Constraint::json_schema(&MODEL, &schema).unwrap_err().to_string();
-        assert!(refusal.contains(limit), "{limit}: {refusal}");
+        let outcome = format!("{:?}", Constraint::json_schema(&MODEL, &schema));
+        assert!(outcome.contains(limit), "{:.200}: {outcome}", schema.to_string());
     }
 }
 
@@ -109,4 +133,14 @@ fn a_constraint_goes_on_from_a_text_that_it_allows() {
     assert!(
         !allows(fresh.after("{").unwrap(), "{}") && fresh.after(r#"{"name"#).is_none() && fresh.after("{}{").is_none()
     );
+}
+
+/// Each letter leads to states that no earlier one has met, and the lexer is given room for only a few hundred.
+#[test]
+fn a_lexer_that_fills_up_does_not_end_the_answer() {
+    let mut factory = super::factory(&MODEL).unwrap();
+    factory.limits_mut().max_lexer_states = 500;
+    let parser = factory.create_parser(TopLevelGrammar::from_regex("[ab]*a[ab]{40}")).unwrap();
+    let text = String::from_iter((1..260_u32).map(|at| if (at * at / 7).count_ones() % 2 == 0 { 'a' } else { 'b' }));
+    assert!(allows(Constraint::starting_at(Matcher::new(Ok(parser))), &(text + &"a".repeat(41))));
 }

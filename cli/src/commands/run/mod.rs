@@ -12,7 +12,7 @@ mod template;
 
 use std::ffi::OsString;
 use std::io::{self, IsTerminal};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
@@ -114,7 +114,7 @@ pub fn run(mut args: Args) -> Result<()> {
 
 /// What is piped in, then the file, then the argument. In a message an empty line parts them.
 fn read_prompt(args: &Args) -> Result<String> {
-    let is_piped = !io::stdin().is_terminal() && args.file.as_deref() != Some(Path::new("-"));
+    let is_piped = !io::stdin().is_terminal() && !args.file.as_deref().is_some_and(input::is_stdin);
     let read = [is_piped.then(input::read_stdin), args.file.as_deref().map(input::read_file)];
     let mut parts = Vec::new();
     for text in read.into_iter().flatten() {
