@@ -130,7 +130,8 @@ fn factory(model: &Model) -> Result<ParserFactory> {
     // and keep a schema that gets round those from holding up other requests for long.
     let own = factory.quiet().limits_mut();
     (own.max_items_in_row, own.step_max_items, own.step_lexer_fuel) = (100_000, 5_000_000, 4_000_000);
-    own.verbose_errors = false;
+    // A union of 150 objects with patterns and formats needs more than the default to start.
+    (own.initial_lexer_fuel, own.verbose_errors) = (4_000_000, false);
     Ok(factory)
 }
 
