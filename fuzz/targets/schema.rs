@@ -17,10 +17,11 @@ const TOKENS: usize = 60;
 static WORDS: LazyLock<Vec<String>> = LazyLock::new(|| words_in(&["engine/src/constraint", "fuzz/targets/schema.rs"]));
 static MODEL: LazyLock<Model> = LazyLock::new(|| {
     let options = Options { context: Some(64), threads: Some(1), ..Options::default() };
-    Model::load(testing::with_text(&diagnostics::Shape::small("llama")), &options, |_| ControlFlow::Continue(())).unwrap()
+    Model::load(testing::with_text(&diagnostics::Shape::small("llama")), &options, |_| ControlFlow::Continue(()))
+        .unwrap()
 });
 
-fuzz_target!(init: sow("schema", seeds()), |bytes: &[u8]| _ = run(bytes));
+fuzz_target!(init: sow("schema", seeds()), |bytes: &[u8]| { run(bytes); });
 fuzz_mutator!(|buffer: &mut [u8], size: usize, most: usize, seed: u32| {
     mutate(buffer, size, most, seed, |bytes, dice| onecopy_fuzz::json::change(bytes, dice, &WORDS))
 });
@@ -48,7 +49,8 @@ fn run(bytes: &[u8]) -> Option<()> {
 fn seeds() -> impl Iterator<Item = Vec<u8>> {
     let node = json!({"$ref": "#/$defs/node"});
     let tagged = |tag: &str| json!({"type": "object", "properties": {"kind": {"const": tag}}, "required": ["kind"]});
-    let fields = json!({"next": {"anyOf": [node, {"type": "null"}]}, "all": {"type": "array", "items": node, "maxItems": 3}});
+    let fields =
+        json!({"next": {"anyOf": [node, {"type": "null"}]}, "all": {"type": "array", "items": node, "maxItems": 3}});
     let schemas: [Value; 7] = [
         json!({"$ref": "#/$defs/node", "$defs": {"node": {"type": "object", "properties": fields, "required": ["all"]}}}),
         json!({"oneOf": [tagged("a"), tagged("b")], "minProperties": 1, "additionalProperties": {"enum": [1, "x", [2]]}}),

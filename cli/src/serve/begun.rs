@@ -11,7 +11,7 @@ const MAX_OPENINGS: usize = 256;
 /// The constraint for what follows `message`, and the JSON that this has begun. After other words, such as "According
 /// to [1]:", the JSON starts afresh.
 pub fn continuing(fresh: Constraint, message: &str) -> Outcome<(Constraint, &str)> {
-    let opens: &[_] = if fresh.after("\"").is_some() { &['{', '[', '"'] } else { &['{', '['] };
+    let opens: &[_] = if message.contains('"') && fresh.after("\"").is_some() { &['{', '[', '"'] } else { &['{', '['] };
     let Some((json, is_certain)) = last_json(message.trim_start(), opens) else { return Ok((fresh, "")) };
     match fresh.after(json) {
         Some(rest) => Ok((rest, json)),

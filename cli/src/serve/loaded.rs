@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Result, ensure};
 use onecopy::diagnostics::Shape;
 use onecopy::plan::{ContextChoice, DevicePlan};
-use onecopy::{ChatTemplate, Error, Gguf, Header, Model, Options, Plan, Tokenizer};
+use onecopy::{ChatTemplate, Error, Gguf, Header, Model, Options, Plan, Sampling, Tokenizer};
 
 use super::failure::{Failure, Outcome};
 use super::metrics::Metrics;
@@ -47,7 +47,7 @@ impl Opened {
         let tokenizer = loading::runnable(file.header())?;
         loading::warn_of(&preset.warnings);
         preset.unused.iter().for_each(|unused| note(format_args!("{}: {unused}", entry.name)));
-        loading::sampling(file.header());
+        loading::warn_of(Sampling::of_file(file.header().metadata()).1);
         // Raw prompts and embeddings need no template, so a broken one fails only chats.
         let template = loading::chat_template(file.header(), &tokenizer).map_err(Failure::from).map(|found| {
             let (template, built_in) = found?;

@@ -171,6 +171,12 @@ impl<'a> Survey<'a> {
                     within(names.len(), MAX_CHOICES, "properties in one object")?;
                     self.spend(parts(value) - names.len() + names.len() / 8, all.copies)?;
                 }
+                // Its automaton has a state for each remainder.
+                ("multipleOf", Value::Number(step)) => {
+                    let scientific = format!("{:e}", step.as_f64().unwrap_or_default());
+                    let digits = scientific.chars().take_while(|&letter| letter != 'e').filter(char::is_ascii_digit);
+                    within(digits.count(), 5, "significant digits in a multipleOf")?;
+                }
                 ("format" | "minimum" | "maximum" | "exclusiveMinimum" | "exclusiveMaximum", _) => self.spend(4, 1)?,
                 _ => {}
             }

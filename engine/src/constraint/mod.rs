@@ -129,15 +129,15 @@ fn factory(model: &Model) -> Result<ParserFactory> {
     // The defaults would end the answer to a wide schema in its middle. These are above what our own limits let through,
     // and keep a schema that gets round those from holding up other requests for long.
     let own = factory.quiet().limits_mut();
-    (own.max_items_in_row, own.step_max_items, own.step_lexer_fuel) = (100_000, 5_000_000, 4_000_000);
-    // A union of 150 objects with patterns and formats needs more than the default to start.
-    (own.initial_lexer_fuel, own.verbose_errors) = (4_000_000, false);
+    (own.max_items_in_row, own.step_max_items, own.step_lexer_fuel) = (100_000, 5_000_000, 2_500_000);
+    // A union of 150 objects with patterns and formats needs more than the default to start. This takes up to 250 MB.
+    (own.initial_lexer_fuel, own.verbose_errors) = (2_500_000, false);
     Ok(factory)
 }
 
 fn one_line(cause: impl fmt::Display) -> String {
     const MOST_CHARACTERS: usize = 400;
-    let line = format!("{cause:#}").split_whitespace().collect::<Vec<_>>().join(" ");
+    let line = format!("{cause:#}").replace(char::is_control, " ").split_whitespace().collect::<Vec<_>>().join(" ");
     line.char_indices().nth(MOST_CHARACTERS).map_or_else(|| line.clone(), |(end, _)| format!("{}…", &line[..end]))
 }
 

@@ -77,6 +77,7 @@ fn schemas_within_the_limits_are_followed_to_the_end() {
             r#"[{"wide":{"a":1},"kind":999}]"#,
         ),
         (json!({"type": "string", "enum": Vec::from_iter(numbered(10_000, |_| Value::Null).keys())}), r#""n9999""#),
+        (json!({"type": "integer", "multipleOf": 1_000_000}), "3000000"),
         (json!({"allOf": [part("a"), part("b")]}), r#"{"a":1,"b":49}"#),
         (json!({"type": "string", "pattern": email}), r#""a.b@c.org""#),
         (json!({"type": "string", "pattern": r"^[\p{L} ]{1,200}$"}), r#""é a""#),
@@ -99,6 +100,7 @@ fn schemas_past_a_limit_are_refused_by_its_name() {
         ((0..101).fold(json!({}), |inner, _| json!({"items": inner})), "100 levels"),
         (chain(10_000, |next| next), "10000 subschemas"),
         (object(numbered(1001, |_| json!({}))), "1000 properties"),
+        (json!({"multipleOf": 16_777_215}), "5 significant digits"),
         (any_of(1001), "1000 schemas in one anyOf"),
         (json!({"allOf": vec![any_of(10); 8]}), "multiplied out"),
         (

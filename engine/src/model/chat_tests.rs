@@ -145,7 +145,7 @@ mod constraints {
     fn what_cannot_be_enforced_is_refused_by_name() {
         for (schema, words) in [
             (json!({"type": "array", "uniqueItems": true}), "uniqueItems"),
-            (json!({"type": "colour"}), "colour"),
+            (json!({"type": "col\x1bour"}), "col our"),
             (json!({"$ref": "https://example.com/schema.json"}), "example.com"),
             (json!({"type": "integer", "minimum": 3, "maximum": 2}), "minimum"),
             (json!([1]), "must be an object"),

@@ -94,10 +94,10 @@ impl Tuning<'_> {
         }
         if !self.store.has_passed(digest(&Kernel::Halves)) {
             let check = executor.check_halves()?;
-            check
-                .passed()
-                .then(|| self.store.set_passed(digest(&Kernel::Halves)))
-                .ok_or_else(|| unusable(executor, &check))?;
+            if !check.passed() {
+                return Err(unusable(executor, &check).into());
+            }
+            self.store.set_passed(digest(&Kernel::Halves));
         }
         let shapes = GROUPS.map(|group| executor.subjects(group, executor.styles));
         let shapes: Vec<_> = shapes.iter().flatten().map(Subject::kernels).collect();
