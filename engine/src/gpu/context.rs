@@ -128,7 +128,7 @@ impl Context {
         let says_lost = |raw: &Raw| raw.wait(0, Duration::ZERO) == Err(vk::Result::ERROR_DEVICE_LOST);
         // Loss is the one cause of failure that no error scope is told of.
         let fails_without_cause = || {
-            let usage = wgpu::BufferUsages::MAP_WRITE;
+            let usage = wgpu::BufferUsages::MAP_WRITE | wgpu::BufferUsages::COPY_SRC;
             let probe = wgpu::BufferDescriptor { label: None, size: 4, usage, mapped_at_creation: true };
             matches!(self.scoped(|| self.device.create_buffer(&probe).get_mapped_range_mut(..).is_err()), (true, None))
         };
