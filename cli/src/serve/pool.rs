@@ -6,7 +6,7 @@
 //! a busy model to go.
 
 use std::collections::BTreeSet;
-use std::ops::Deref;
+use std::ops::{ControlFlow, Deref};
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -15,13 +15,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::value_parser;
 use onecopy::Plan;
-use tokio::sync::{Mutex, watch};
+use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::catalog::{Weights, tagged};
 use super::failure::{Failure, Outcome};
 use super::keep_alive::KeepAlive;
-use super::line::Line;
+use super::line::{Line, Place};
 use super::loaded::{Loaded, Opened, Placement, Shortage, Work, probe_gpus};
 use super::metrics::Metrics;
 use super::worker::{Fault, is_fault};
@@ -259,21 +259,9 @@ impl Pool {
         let failed =
             |failure: Failure| Failure::new(failure.status, format!("cannot load {name}: {}", failure.message));
         let (turn, opened) = loop {
-            let mut changes = self.state.subscribe();
-            let mut waiting = pin!(async {
-                place.reach_front().await;
-                self.turn_to_load.clone().lock_owned().await
-            });
-            let mut turn = None;
-            let turn = loop {
-                match (self.lease_loaded(&wanted), turn.take()) {
-                    (Some(lease), _) => return Ok(lease),
-                    (None, Some(turn)) => break turn,
-                    (None, None) => tokio::select! {
-                        own = &mut waiting => turn = Some(own),
-                        _ = changes.changed() => {}
-                    },
-                }
+            let turn = match self.wait_in_line(&wanted, &place).await {
+                ControlFlow::Break(lease) => return Ok(lease),
+                ControlFlow::Continue(turn) => turn,
             };
             let opened = match checked.take() {
                 Some(opened) => opened,
@@ -293,6 +281,27 @@ impl Pool {
         })
         .await
         .map_err(failed)
+    }
+
+    /// Waits for the turn to load, unless another request loads the model first.
+    async fn wait_in_line(
+        self: &Arc<Self>,
+        wanted: &Wanted,
+        place: &Place<'_>,
+    ) -> ControlFlow<Lease, OwnedMutexGuard<()>> {
+        let loaded = || self.lease_loaded(wanted).map_or(ControlFlow::Continue(()), ControlFlow::Break);
+        let mut changes = self.state.subscribe();
+        let mut waiting = pin!(async {
+            place.reach_front().await;
+            self.turn_to_load.clone().lock_owned().await
+        });
+        loop {
+            loaded()?;
+            tokio::select! {
+                turn = &mut waiting => return loaded().map_continue(|()| turn),
+                _ = changes.changed() => {}
+            }
+        }
     }
 
     fn lease_loaded(self: &Arc<Self>, wanted: &Wanted) -> Option<Lease> {

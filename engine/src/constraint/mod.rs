@@ -130,7 +130,7 @@ fn factory(model: &Model) -> Result<ParserFactory> {
     // and keep a schema that gets round those from holding up other requests for long.
     let own = factory.quiet().limits_mut();
     (own.max_items_in_row, own.step_max_items, own.step_lexer_fuel) = (100_000, 5_000_000, 2_500_000);
-    // A union of 150 objects with patterns and formats needs more than the default to start. This takes up to 250 MB.
+    // A union of 150 objects with patterns and formats needs more than the default to start.
     (own.initial_lexer_fuel, own.verbose_errors) = (2_500_000, false);
     Ok(factory)
 }

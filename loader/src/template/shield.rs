@@ -3,7 +3,7 @@
 //! While the template runs, invisible marks travel with the text. A *seal* follows each control spelling that the
 //! template has whole, and a *break* follows the first character of each one in the caller's strings. A spelling with
 //! neither was put together from pieces. Phi's template does that with `'<|' + role + '|>'`, and so does one that cuts
-//! the middle out of a message: see [`super::ChatTemplate::encode_with`] for how the two are told apart.
+//! the middle out of a message: `ChatTemplate::render_marked` tells the two apart.
 
 use std::borrow::Cow;
 use std::ops::RangeInclusive;
