@@ -60,6 +60,8 @@ static TEMPLATES: LazyLock<Environment<'static>> = LazyLock::new(|| {
     templates.set_syntax(syntax.expect("the syntax is valid"));
     templates.set_auto_escape_callback(|_| AutoEscape::None);
     templates.set_undefined_behavior(UndefinedBehavior::Strict);
+    // A macro's text ends with a line break, which would cut the line that calls it in two.
+    templates.set_formatter(|out, _, value| Ok(out.write_str(value.to_string().trim_end_matches('\n'))?));
     templates.set_loader(|path| Ok(file(path).map(str::to_owned)));
     templates
 });

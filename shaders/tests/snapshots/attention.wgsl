@@ -1,0 +1,513 @@
+fn pack_halves(x: vec2<f32>) -> u32 {
+    let bits = bitcast<vec2<u32>>(x);
+    let size = bits & vec2(0x7fffffffu);
+    let smallest_normal = vec2(0x38800000u);
+    let normal = (min(size, vec2(0x477fe000u)) - vec2(0x38000000u - 0x1000u)) >> vec2(13u);
+    let subnormal = vec2<u32>(round(bitcast<vec2<f32>>(min(size, smallest_normal)) * 0x1p24f));
+    let finite = select(normal, subnormal, size < smallest_normal);
+    let halves = select(finite, vec2(0x7e00u), size >= vec2(0x7f800000u)) | ((bits >> vec2(16u)) & vec2(0x8000u));
+    return halves.x | (halves.y << 16u);
+}
+
+@group(0) @binding(0) var<storage, read> weights: array<vec4<u32>>;
+
+struct Sequence {
+    first_row: u32,
+    tokens: u32,
+    position: u32,
+    bank: u32,
+    is_long: u32,
+}
+
+@group(1) @binding(0) var<uniform> sequence: Sequence;
+@group(0) @binding(1) var<storage, read> projected: array<vec4<f32>>;
+const PROJECTED_QUADS = 6144u / 4u;
+const HEAD_SIZE = 128u;
+const HEAD_QUADS = HEAD_SIZE / 4u;
+const GROUP = 4u;
+const FIRST_KV_HEAD = 0u;
+
+fn head_at(token: u32, column: u32, head: u32) -> u32 {
+    return (sequence.first_row + token) * PROJECTED_QUADS + column / 4u + head * HEAD_QUADS;
+}
+
+fn oldest(position: u32) -> u32 {
+    return 0u;
+}
+
+struct Splits { size: u32, count: u32 }
+
+fn splits() -> Splits {
+    let seen = sequence.position + sequence.tokens - oldest(sequence.position);
+    let is_whole = sequence.tokens > 1u || seen <= 256u;
+    let size = (select((seen + 63u) / 64u, seen, is_whole) + 127u) / 128u * 128u;
+    return Splits(size, (seen + size - 1u) / size);
+}
+
+const ROTATED_QUADS = 128u / 4u;
+
+fn angles(position: u32, four_pairs: u32) -> vec4<f32> {
+    let turns = weights[sequence.is_long * (ROTATED_QUADS / 2u) + four_pairs];
+    return vec4<f32>(bitcast<vec4<i32>>(turns * position)) * (6.283185307179586 / 4294967296.0);
+}
+
+fn query_quad(at: u32, quad: u32) -> vec4<f32> {
+    return projected[at + quad];
+}
+
+fn rotated_query(at: u32, quad: u32, position: u32) -> vec4<f32> {
+    let x = query_quad(at, quad);
+    if quad >= ROTATED_QUADS {
+        return x;
+    }
+    let four = angles(position, quad / 2u);
+    let angle = select(four.xy, four.zw, quad % 2u == 1u);
+    let turned = x * cos(angle).xxyy + vec4(-x.y, x.x, -x.w, x.z) * sin(angle).xxyy;
+    return turned * 1e0f;
+}
+
+fn key_quad(at: u32, quad: u32) -> vec4<f32> {
+    return projected[at + quad];
+}
+
+fn rotated_key(at: u32, quad: u32, position: u32) -> vec4<f32> {
+    let x = key_quad(at, quad);
+    if quad >= ROTATED_QUADS {
+        return x;
+    }
+    let four = angles(position, quad / 2u);
+    let angle = select(four.xy, four.zw, quad % 2u == 1u);
+    let turned = x * cos(angle).xxyy + vec4(-x.y, x.x, -x.w, x.z) * sin(angle).xxyy;
+    return turned * 1e0f;
+}
+
+@coherent @group(1) @binding(1) var<storage, read_write> keys: array<vec4<u32>>;
+const POSITIONS = 4096u;
+
+fn wrapped(position: u32) -> u32 {
+    return position;
+}
+
+fn key_at(head: u32, position: u32, chunk: u32) -> u32 {
+    return ((head * (POSITIONS / 32u) + wrapped(position) / 32u) * KEY_CHUNKS + chunk) * 32u + position % 32u;
+}
+
+fn value_at(head: u32, position: u32, quad: u32) -> u32 {
+    return (head * POSITIONS + wrapped(position)) * HEAD_QUADS + quad;
+}
+
+@coherent @group(1) @binding(2) var<storage, read_write> values: array<vec2<u32>>;
+const KEY_CHUNKS = HEAD_SIZE / 8u;
+const CHUNK_QUADS = 2u;
+const PIECE_QUADS = 2u;
+
+fn pack_quad(x: vec4<f32>) -> vec2<u32> {
+    return vec2(pack_halves(x.xy), pack_halves(x.zw));
+}
+
+fn unpack_quad(halves: vec2<u32>) -> vec4<f32> {
+    return vec4(unpack2x16float(halves.x), unpack2x16float(halves.y));
+}
+
+fn write_piece(head: u32, position: u32, piece: u32, key: array<vec4<f32>, 2>, value: array<vec4<f32>, 2>) {
+    keys[key_at(head, position, piece)] = vec4(pack_quad(key[0]), pack_quad(key[1]));
+    values[value_at(head, position, 2u * piece)] = pack_quad(value[0]);
+    values[value_at(head, position, 2u * piece + 1u)] = pack_quad(value[1]);
+}
+
+fn read_key(head: u32, position: u32, chunk: u32) -> array<vec4<f32>, 2> {
+    let halves = keys[key_at(head, position, chunk)];
+    return array(unpack_quad(halves.xy), unpack_quad(halves.zw));
+}
+
+fn read_value(head: u32, position: u32, quad: u32) -> vec4<f32> {
+    return unpack_quad(values[value_at(head, position, quad)]);
+}
+
+const HEAD_PIECES = HEAD_QUADS / PIECE_QUADS;
+
+fn append(token: u32, head: u32, piece: u32) {
+    let position = sequence.position + token;
+    let from_key = head_at(token, 4096u, FIRST_KV_HEAD + head);
+    let from_value = head_at(token, 5120u, FIRST_KV_HEAD + head);
+    let key_scale = 1.0;
+    let value_scale = 1.0;
+    var key: array<vec4<f32>, PIECE_QUADS>;
+    var value: array<vec4<f32>, PIECE_QUADS>;
+    key[0] = rotated_key(from_key, piece * PIECE_QUADS + 0u, position) * key_scale;
+    value[0] = projected[from_value + piece * PIECE_QUADS + 0u] * value_scale;
+    key[1] = rotated_key(from_key, piece * PIECE_QUADS + 1u, position) * key_scale;
+    value[1] = projected[from_value + piece * PIECE_QUADS + 1u] * value_scale;
+    write_piece(head, position, piece, key, value);
+}
+
+@group(0) @binding(2) var<storage, read_write> output: array<vec4<f32>>;
+@group(0) @binding(3) var<storage, read_write> partials: array<vec4<f32>>;
+const OUTPUT_QUADS = 8u * GROUP * HEAD_QUADS;
+const PARTIAL_QUADS = HEAD_QUADS + 1u;
+
+fn write_head(token: u32, head: u32, quad: u32, sum: vec4<f32>, peak: f32, mass: f32) {
+    var result = sum / mass;
+    output[(sequence.first_row + token) * OUTPUT_QUADS + head * HEAD_QUADS + quad] = result;
+}
+
+const THREADS = 128u;
+const QUERIES = 4u;
+const BUNDLES = 1u;
+const POSITION_LANES = THREADS / HEAD_QUADS;
+const FOLD = 8u;
+const FOLDS = THREADS / FOLD;
+const MASKED = -1e38;
+var<workgroup> query_quads: array<vec4<f32>, QUERIES * HEAD_QUADS>;
+var<workgroup> shared_tile: array<vec4<f32>, BUNDLES * THREADS>;
+var<workgroup> folded: array<vec4<f32>, BUNDLES * FOLDS>;
+alias Bundles = array<vec4<f32>, BUNDLES>;
+
+fn largest(mine: Bundles, local: u32) -> Bundles {
+    shared_tile[0u * THREADS + local] = mine[0];
+    workgroupBarrier();
+    if local < BUNDLES * FOLDS {
+        let first = local / FOLDS * THREADS + local % FOLDS;
+        var a = shared_tile[first];
+        for (var i = 1u; i < FOLD; i++) {
+            let b = shared_tile[first + i * FOLDS];
+            a = max(a, b);
+        }
+        folded[local] = a;
+    }
+    workgroupBarrier();
+    var all: Bundles;
+    {
+        var a = folded[0u * FOLDS];
+        for (var i = 1u; i < FOLDS; i++) {
+            let b = folded[0u * FOLDS + i];
+            a = max(a, b);
+        }
+        all[0] = a;
+    }
+    return all;
+}
+
+fn total(mine: Bundles, local: u32) -> Bundles {
+    shared_tile[0u * THREADS + local] = mine[0];
+    workgroupBarrier();
+    if local < BUNDLES * FOLDS {
+        let first = local / FOLDS * THREADS + local % FOLDS;
+        var a = shared_tile[first];
+        for (var i = 1u; i < FOLD; i++) {
+            let b = shared_tile[first + i * FOLDS];
+            a = a + b;
+        }
+        folded[local] = a;
+    }
+    workgroupBarrier();
+    var all: Bundles;
+    {
+        var a = folded[0u * FOLDS];
+        for (var i = 1u; i < FOLDS; i++) {
+            let b = folded[0u * FOLDS + i];
+            a = a + b;
+        }
+        all[0] = a;
+    }
+    return all;
+}
+
+fn scores_at(head: u32, position: u32) -> Bundles {
+    var scores = Bundles();
+    for (var chunk = 0u; chunk < KEY_CHUNKS; chunk += 4u) {
+        let key_0 = read_key(head, position, chunk + 0u);
+        let key_1 = read_key(head, position, chunk + 1u);
+        let key_2 = read_key(head, position, chunk + 2u);
+        let key_3 = read_key(head, position, chunk + 3u);
+        {
+            let k = key_0[0];
+            let x = query_quads[0u * HEAD_QUADS + chunk * CHUNK_QUADS + 0u];
+            scores[0][0] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][0]))));
+        }
+        {
+            let k = key_0[0];
+            let x = query_quads[1u * HEAD_QUADS + chunk * CHUNK_QUADS + 0u];
+            scores[0][1] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][1]))));
+        }
+        {
+            let k = key_0[0];
+            let x = query_quads[2u * HEAD_QUADS + chunk * CHUNK_QUADS + 0u];
+            scores[0][2] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][2]))));
+        }
+        {
+            let k = key_0[0];
+            let x = query_quads[3u * HEAD_QUADS + chunk * CHUNK_QUADS + 0u];
+            scores[0][3] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][3]))));
+        }
+        {
+            let k = key_0[1];
+            let x = query_quads[0u * HEAD_QUADS + chunk * CHUNK_QUADS + 1u];
+            scores[0][0] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][0]))));
+        }
+        {
+            let k = key_0[1];
+            let x = query_quads[1u * HEAD_QUADS + chunk * CHUNK_QUADS + 1u];
+            scores[0][1] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][1]))));
+        }
+        {
+            let k = key_0[1];
+            let x = query_quads[2u * HEAD_QUADS + chunk * CHUNK_QUADS + 1u];
+            scores[0][2] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][2]))));
+        }
+        {
+            let k = key_0[1];
+            let x = query_quads[3u * HEAD_QUADS + chunk * CHUNK_QUADS + 1u];
+            scores[0][3] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][3]))));
+        }
+        {
+            let k = key_1[0];
+            let x = query_quads[0u * HEAD_QUADS + chunk * CHUNK_QUADS + 2u];
+            scores[0][0] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][0]))));
+        }
+        {
+            let k = key_1[0];
+            let x = query_quads[1u * HEAD_QUADS + chunk * CHUNK_QUADS + 2u];
+            scores[0][1] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][1]))));
+        }
+        {
+            let k = key_1[0];
+            let x = query_quads[2u * HEAD_QUADS + chunk * CHUNK_QUADS + 2u];
+            scores[0][2] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][2]))));
+        }
+        {
+            let k = key_1[0];
+            let x = query_quads[3u * HEAD_QUADS + chunk * CHUNK_QUADS + 2u];
+            scores[0][3] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][3]))));
+        }
+        {
+            let k = key_1[1];
+            let x = query_quads[0u * HEAD_QUADS + chunk * CHUNK_QUADS + 3u];
+            scores[0][0] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][0]))));
+        }
+        {
+            let k = key_1[1];
+            let x = query_quads[1u * HEAD_QUADS + chunk * CHUNK_QUADS + 3u];
+            scores[0][1] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][1]))));
+        }
+        {
+            let k = key_1[1];
+            let x = query_quads[2u * HEAD_QUADS + chunk * CHUNK_QUADS + 3u];
+            scores[0][2] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][2]))));
+        }
+        {
+            let k = key_1[1];
+            let x = query_quads[3u * HEAD_QUADS + chunk * CHUNK_QUADS + 3u];
+            scores[0][3] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][3]))));
+        }
+        {
+            let k = key_2[0];
+            let x = query_quads[0u * HEAD_QUADS + chunk * CHUNK_QUADS + 4u];
+            scores[0][0] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][0]))));
+        }
+        {
+            let k = key_2[0];
+            let x = query_quads[1u * HEAD_QUADS + chunk * CHUNK_QUADS + 4u];
+            scores[0][1] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][1]))));
+        }
+        {
+            let k = key_2[0];
+            let x = query_quads[2u * HEAD_QUADS + chunk * CHUNK_QUADS + 4u];
+            scores[0][2] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][2]))));
+        }
+        {
+            let k = key_2[0];
+            let x = query_quads[3u * HEAD_QUADS + chunk * CHUNK_QUADS + 4u];
+            scores[0][3] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][3]))));
+        }
+        {
+            let k = key_2[1];
+            let x = query_quads[0u * HEAD_QUADS + chunk * CHUNK_QUADS + 5u];
+            scores[0][0] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][0]))));
+        }
+        {
+            let k = key_2[1];
+            let x = query_quads[1u * HEAD_QUADS + chunk * CHUNK_QUADS + 5u];
+            scores[0][1] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][1]))));
+        }
+        {
+            let k = key_2[1];
+            let x = query_quads[2u * HEAD_QUADS + chunk * CHUNK_QUADS + 5u];
+            scores[0][2] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][2]))));
+        }
+        {
+            let k = key_2[1];
+            let x = query_quads[3u * HEAD_QUADS + chunk * CHUNK_QUADS + 5u];
+            scores[0][3] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][3]))));
+        }
+        {
+            let k = key_3[0];
+            let x = query_quads[0u * HEAD_QUADS + chunk * CHUNK_QUADS + 6u];
+            scores[0][0] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][0]))));
+        }
+        {
+            let k = key_3[0];
+            let x = query_quads[1u * HEAD_QUADS + chunk * CHUNK_QUADS + 6u];
+            scores[0][1] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][1]))));
+        }
+        {
+            let k = key_3[0];
+            let x = query_quads[2u * HEAD_QUADS + chunk * CHUNK_QUADS + 6u];
+            scores[0][2] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][2]))));
+        }
+        {
+            let k = key_3[0];
+            let x = query_quads[3u * HEAD_QUADS + chunk * CHUNK_QUADS + 6u];
+            scores[0][3] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][3]))));
+        }
+        {
+            let k = key_3[1];
+            let x = query_quads[0u * HEAD_QUADS + chunk * CHUNK_QUADS + 7u];
+            scores[0][0] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][0]))));
+        }
+        {
+            let k = key_3[1];
+            let x = query_quads[1u * HEAD_QUADS + chunk * CHUNK_QUADS + 7u];
+            scores[0][1] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][1]))));
+        }
+        {
+            let k = key_3[1];
+            let x = query_quads[2u * HEAD_QUADS + chunk * CHUNK_QUADS + 7u];
+            scores[0][2] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][2]))));
+        }
+        {
+            let k = key_3[1];
+            let x = query_quads[3u * HEAD_QUADS + chunk * CHUNK_QUADS + 7u];
+            scores[0][3] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][3]))));
+        }
+    }
+    return scores;
+}
+
+fn query_at(head: u32, query: u32) -> u32 {
+    return head_at(query / GROUP, 0u, (FIRST_KV_HEAD + head) * GROUP + query % GROUP);
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) local: u32) {
+    let head = group.y;
+    let first_query = group.x * QUERIES;
+    let last_query = min(first_query + QUERIES, sequence.tokens * GROUP) - 1u;
+    let split = splits();
+    let start = oldest(sequence.position + first_query / GROUP) + group.z * split.size;
+    let end = min(start + split.size, sequence.position + last_query / GROUP + 1u);
+    if group.z == split.count - 1u && local < HEAD_PIECES {
+        append(0u, head, local);
+    }
+    storageBarrier();
+    for (var i = local; i < QUERIES * HEAD_QUADS; i += THREADS) {
+        let query = min(first_query + i / HEAD_QUADS, last_query);
+        query_quads[i] = rotated_query(query_at(head, query), i % HEAD_QUADS, sequence.position + query / GROUP) * 8.8388346e-2f;
+    }
+    workgroupBarrier();
+    let quad = local % HEAD_QUADS;
+    let position_lane = local / HEAD_QUADS;
+    var peaks: Bundles;
+    peaks[0] = vec4(MASKED);
+    let newest_0 = sequence.position + (first_query + 0u + vec4(0u, 1u, 2u, 3u)) / GROUP;
+    var masses = Bundles();
+    var mixed = array<vec4<f32>, QUERIES>();
+    for (var tile = start; tile < end; tile += THREADS) {
+        let position = tile + local;
+        var scores = Bundles();
+        if position < end {
+            scores = scores_at(head, position);
+        }
+        {
+            var seen = vec4(position) <= min(newest_0, vec4(end - 1u));
+            scores[0] = select(vec4(MASKED), scores[0], seen);
+        }
+        let tile_peaks = largest(scores, local);
+        {
+            let peak = max(peaks[0], tile_peaks[0]);
+            let fade = exp(peaks[0] - peak);
+            let mass = exp(scores[0] - peak);
+            peaks[0] = peak;
+            masses[0] = fma(masses[0], fade, mass);
+            shared_tile[0u * THREADS + local] = mass;
+            mixed[0] *= fade[0];
+            mixed[1] *= fade[1];
+            mixed[2] *= fade[2];
+            mixed[3] *= fade[3];
+        }
+        workgroupBarrier();
+        if position_lane < POSITION_LANES {
+            for (var at = tile + position_lane; at < min(tile + THREADS, end); at += 4u * POSITION_LANES) {
+                let i = at - tile;
+                let value_0 = read_value(head, min(at + 0u * POSITION_LANES, end - 1u), quad);
+                let value_1 = read_value(head, min(at + 1u * POSITION_LANES, end - 1u), quad);
+                let value_2 = read_value(head, min(at + 2u * POSITION_LANES, end - 1u), quad);
+                let value_3 = read_value(head, min(at + 3u * POSITION_LANES, end - 1u), quad);
+                if THREADS % (4u * POSITION_LANES) == 0u || i + 0u * POSITION_LANES < THREADS {
+                    let mass_0 = shared_tile[0u * THREADS + i + 0u * POSITION_LANES];
+                    mixed[0] = fma(value_0, vec4(mass_0[0]), mixed[0]);
+                    mixed[1] = fma(value_0, vec4(mass_0[1]), mixed[1]);
+                    mixed[2] = fma(value_0, vec4(mass_0[2]), mixed[2]);
+                    mixed[3] = fma(value_0, vec4(mass_0[3]), mixed[3]);
+                }
+                if THREADS % (4u * POSITION_LANES) == 0u || i + 1u * POSITION_LANES < THREADS {
+                    let mass_0 = shared_tile[0u * THREADS + i + 1u * POSITION_LANES];
+                    mixed[0] = fma(value_1, vec4(mass_0[0]), mixed[0]);
+                    mixed[1] = fma(value_1, vec4(mass_0[1]), mixed[1]);
+                    mixed[2] = fma(value_1, vec4(mass_0[2]), mixed[2]);
+                    mixed[3] = fma(value_1, vec4(mass_0[3]), mixed[3]);
+                }
+                if THREADS % (4u * POSITION_LANES) == 0u || i + 2u * POSITION_LANES < THREADS {
+                    let mass_0 = shared_tile[0u * THREADS + i + 2u * POSITION_LANES];
+                    mixed[0] = fma(value_2, vec4(mass_0[0]), mixed[0]);
+                    mixed[1] = fma(value_2, vec4(mass_0[1]), mixed[1]);
+                    mixed[2] = fma(value_2, vec4(mass_0[2]), mixed[2]);
+                    mixed[3] = fma(value_2, vec4(mass_0[3]), mixed[3]);
+                }
+                if THREADS % (4u * POSITION_LANES) == 0u || i + 3u * POSITION_LANES < THREADS {
+                    let mass_0 = shared_tile[0u * THREADS + i + 3u * POSITION_LANES];
+                    mixed[0] = fma(value_3, vec4(mass_0[0]), mixed[0]);
+                    mixed[1] = fma(value_3, vec4(mass_0[1]), mixed[1]);
+                    mixed[2] = fma(value_3, vec4(mass_0[2]), mixed[2]);
+                    mixed[3] = fma(value_3, vec4(mass_0[3]), mixed[3]);
+                }
+            }
+        }
+        workgroupBarrier();
+    }
+    let totals = total(masses, local);
+    for (var c = 0u; c < min(4u, QUERIES); c++) {
+        var mine_0 = mixed[0];
+        mine_0 = select(mine_0, mixed[1], c == 1u);
+        mine_0 = select(mine_0, mixed[2], c == 2u);
+        mine_0 = select(mine_0, mixed[3], c == 3u);
+        shared_tile[0u * THREADS + local] = mine_0;
+        workgroupBarrier();
+        if local < HEAD_QUADS && first_query + 0u + c <= last_query {
+            write(first_query + 0u + c, head, group.z, split.count, local, 0u, component(peaks[0], c), component(totals[0], c));
+        }
+        workgroupBarrier();
+    }
+}
+
+fn component(values: vec4<f32>, index: u32) -> f32 {
+    let pair = select(values.xy, values.zw, index >= 2u);
+    return select(pair.x, pair.y, index % 2u == 1u);
+}
+
+fn write(query: u32, kv_head: u32, split: u32, count: u32, quad: u32, bundle: u32, peak: f32, mass: f32) {
+    var sum = vec4(0.0);
+    for (var lane = 0u; lane < POSITION_LANES; lane++) {
+        sum += shared_tile[bundle * THREADS + lane * HEAD_QUADS + quad];
+    }
+    let head = (FIRST_KV_HEAD + kv_head) * GROUP + query % GROUP;
+    if count == 1u {
+        write_head(query / GROUP, head, quad, sum, peak, mass);
+        return;
+    }
+    let at = (head * count + split) * PARTIAL_QUADS;
+    partials[at + quad] = sum;
+    if quad == 0u {
+        partials[at + HEAD_QUADS] = vec4(peak, mass, 0.0, 0.0);
+    }
+}
