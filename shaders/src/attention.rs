@@ -1,9 +1,10 @@
 //! The kernels that use the cache.
 
-use minijinja::value::Serde;
+use minijinja::value::merge_maps;
 use minijinja::{Value, context};
 use serde::Serialize;
 
+use crate::unroll::{value, vectors};
 use crate::{Float, Norm};
 
 /// The most workgroups that share one head's attention for one token.
@@ -82,7 +83,13 @@ impl Heads {
     }
 
     pub(crate) fn constants(&self) -> Value {
-        context! { heads => Value::from(Serde(self)), unsplit => UNSPLIT, max_splits => MAX_SPLITS }
+        context! {
+            unsplit => UNSPLIT,
+            max_splits => MAX_SPLITS,
+            last_split => MAX_SPLITS - 1,
+            piece_quads => if self.q8_0 { 8 } else { 2 },
+            ..merge_maps([value(self), value(self.inputs)])
+        }
     }
 
     /// The workgroups that append one token.
@@ -117,5 +124,24 @@ impl Attention {
     /// The workgroup memory that it declares.
     pub fn shared_bytes(&self) -> u32 {
         self.queries * self.heads.head_size * 4 + self.queries.div_ceil(4) * self.threads * 18
+    }
+
+    pub(crate) fn constants(&self) -> Value {
+        let Self { lone, coherent, queries, threads, .. } = *self;
+        // Each turn of the loop over a key takes 8 quads, of which a 16-byte chunk holds 4 as bytes or 2 as halves.
+        let chunk_quads = if self.heads.q8_0 { 4 } else { 2 };
+        let key_quads =
+            (0..8).map(|index| context! { index, chunk => index / chunk_quads, quad => index % chunk_quads });
+        context! {
+            lone,
+            coherent,
+            queries,
+            threads,
+            scale => value(self.scale),
+            bundles => vectors(queries),
+            key_chunks => 8 / chunk_quads,
+            key_quads => key_quads.collect::<Value>(),
+            ..self.heads.constants()
+        }
     }
 }

@@ -2,14 +2,14 @@
 //!
 //! The files are WGSL with Jinja for three jobs only: includes, constants (`{{ columns }}`), and unrolling or choosing
 //! lines (`#for`, `#if`). Loops are unrolled here because naga passes no hint on, and an array that a loop indexes
-//! does not stay in registers.
+//! does not stay in registers. Every index and name comes from Rust: see [`unroll`] and each kernel's `constants`.
 
 use std::sync::LazyLock;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, UndefinedBehavior, Value};
 
-use crate::Decoder;
+use crate::{Decoder, unroll};
 
 macro_rules! files {
     ($($path:literal),* $(,)?) => { &[$(($path, include_str!(concat!("../wgsl/", $path)))),*] };
@@ -18,6 +18,8 @@ macro_rules! files {
 const FILES: &[(&str, &str)] = files![
     "common/activations.wgsl",
     "common/cache.wgsl",
+    "common/cache_f16.wgsl",
+    "common/cache_q8_0.wgsl",
     "common/decode.wgsl",
     "common/exact_halves.wgsl",
     "common/fields.wgsl",
@@ -63,6 +65,11 @@ static TEMPLATES: LazyLock<Environment<'static>> = LazyLock::new(|| {
     // A macro's text ends with a line break, which would cut the line that calls it in two.
     templates.set_formatter(|out, _, value| Ok(out.write_str(value.to_string().trim_end_matches('\n'))?));
     templates.set_loader(|path| Ok(file(path).map(str::to_owned)));
+    // A kernel's constants may turn these on.
+    for switch in ["signed_bytes", "rounds_weights", "coherent"] {
+        templates.add_global(switch, false);
+    }
+    unroll::add_functions(&mut templates);
     templates
 });
 

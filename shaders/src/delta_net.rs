@@ -1,8 +1,10 @@
 //! The recurrent kernel.
 
+use minijinja::{Value, context};
 use serde::Serialize;
 
 use crate::Norm;
+use crate::unroll::value;
 
 /// One layer of Gated DeltaNet. Columns are within a token's row of the input, and offsets within the weights.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
@@ -41,5 +43,9 @@ impl DeltaNet {
     /// The workgroup memory that it declares.
     pub fn shared_bytes(&self) -> u32 {
         self.chunk * (12 * self.size + 16) + 64 * self.size
+    }
+
+    pub(crate) fn constants(&self) -> Value {
+        context! { rows => self.size / 8, ..value(self) }
     }
 }

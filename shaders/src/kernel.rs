@@ -1,10 +1,10 @@
 use std::fmt;
 
-use minijinja::value::Serde;
 use minijinja::{Value, context};
 use serde::Serialize;
 
 use crate::compose::compose;
+use crate::unroll::{SpanRead, value};
 use crate::{
     Attention, DeltaNet, Grouping, Heads, MatVec, Matmul, Norm, Operand, PackedMatrix, Probe, Route, Rowwise, Tier,
 };
@@ -51,6 +51,13 @@ pub struct Embed {
     pub scale: Float,
 }
 
+impl Embed {
+    fn constants(&self) -> Value {
+        let read = value(SpanRead::new(0, 0, self.table, "row", "id.x"));
+        context! { read, decoders => vec![self.table.format.name], ..value(self) }
+    }
+}
+
 /// The making of a matmul's input.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Prepare {
@@ -62,6 +69,20 @@ pub struct Prepare {
     pub operand: Operand,
     /// For experts, whose rows it gathers: how many consecutive choices read one row.
     pub choices_per_input: Option<u32>,
+}
+
+impl Prepare {
+    fn constants(&self) -> Value {
+        let Self { columns, choices_per_input, .. } = *self;
+        let (operand, side) = match self.operand {
+            Operand::F32 => ("f32", 0),
+            Operand::Int8 => ("int8", 0),
+            Operand::F16 { side } => ("f16", side),
+        };
+        // These are the quads in each of a span's two blocks of 32 values.
+        let blocks = value([0..8, 8..16].map(Vec::<u32>::from_iter));
+        context! { columns, operand, side, choices_per_input, blocks, norm => value(self.norm) }
+    }
 }
 
 /// A shader with everything that it is specialised for. Each one's file gives its grid and its buffers.
@@ -156,29 +177,18 @@ impl Kernel {
     /// Its WGSL, whose entry point is `main`.
     pub fn source(&self) -> String {
         let constants = match self {
-            Self::Embed(embed) => context! { decoders => vec![embed.table.format.name], ..Value::from(Serde(embed)) },
+            Self::Embed(embed) => embed.constants(),
             Self::MatVec(matvec) => matvec.constants(),
-            Self::Prepare(Prepare { columns, norm, operand, choices_per_input }) => {
-                let (operand, side) = match *operand {
-                    Operand::F32 => ("f32", 0),
-                    Operand::Int8 => ("int8", 0),
-                    Operand::F16 { side } => ("f16", side),
-                };
-                let (norm, choices_per_input) = (Value::from(Serde(norm)), *choices_per_input);
-                context! { columns => *columns, norm, operand, side, choices_per_input }
-            }
+            Self::Prepare(prepare) => prepare.constants(),
             Self::Matmul(matmul) => matmul.constants(),
             Self::Probe(probe) => probe.constants(),
             Self::Halves => context! {},
             Self::Append(heads) | Self::Merge(heads) => heads.constants(),
-            Self::Attention(Attention { heads, scale, lone, coherent, queries, threads }) => {
-                let (scale, lone, coherent) = (Value::from(Serde(scale)), *lone, *coherent);
-                context! { scale, lone, coherent, queries => *queries, threads => *threads, ..heads.constants() }
-            }
-            Self::DeltaNet(net) => Value::from(Serde(net)),
-            Self::Route(route) => Value::from(Serde(route)),
-            Self::Group(grouping) => Value::from(Serde(grouping)),
-            Self::Rowwise(rowwise) => Value::from(Serde(rowwise)),
+            Self::Attention(attention) => attention.constants(),
+            Self::DeltaNet(net) => net.constants(),
+            Self::Route(route) => value(route),
+            Self::Group(grouping) => value(grouping),
+            Self::Rowwise(rowwise) => rowwise.constants(),
             Self::Scan { vocabulary } | Self::Pick { vocabulary } => {
                 context! { vocabulary => *vocabulary, chunk => SAMPLING_CHUNK }
             }

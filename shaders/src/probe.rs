@@ -1,8 +1,9 @@
 //! The kernel that measures a device.
 
-use minijinja::value::Serde;
 use minijinja::{Value, context};
 use serde::Serialize;
+
+use crate::unroll::value;
 
 const THREADS: u32 = 256;
 /// Of 16 bytes, by each lane.
@@ -37,6 +38,6 @@ impl Probe {
     pub const GROUP_FLOPS: u64 = (THREADS * MULTIPLY_ADDS * 2) as u64;
 
     pub(crate) fn constants(&self) -> Value {
-        context! { threads => THREADS, loads => LOADS, multiply_adds => MULTIPLY_ADDS, ..Value::from(Serde(self)) }
+        context! { threads => THREADS, loads => LOADS, multiply_adds => MULTIPLY_ADDS, ..value(self) }
     }
 }

@@ -2,10 +2,11 @@
 
 use std::fmt;
 
-use minijinja::value::Serde;
+use minijinja::value::merge_maps;
 use minijinja::{Value, context};
 use serde::Serialize;
 
+use crate::unroll::{SpanRead, elements, value};
 use crate::{Activation, Decoder, DecoderKind, ExpertStack, Float};
 
 /// A matrix within a dispatch's weights. Offsets count 16-byte chunks.
@@ -100,30 +101,41 @@ impl Projection {
         names
     }
 
-    /// A *stream* is one row of one matrix, as a lane sees it: a lane has one for each of its rows and matrices.
-    fn constants(&self, lanes: u32, rows_per_lane: u32) -> Value {
+    /// What `common/projection.wgsl` takes. `unroll` adds the kernel's own constants to each part, given its streams.
+    pub(crate) fn constants(&self, lanes: u32, rows_per_lane: u32, unroll: impl Fn(&[Stream]) -> Value) -> Value {
         let mut end_group = 0;
-        let parts = self.parts.iter().map(|part| {
+        let parts = self.parts.iter().enumerate().map(|(index, part)| {
             let first_group = end_group;
             end_group += part.rows.div_ceil(lanes * rows_per_lane);
-            let streams = (0..rows_per_lane).flat_map(|row| part.matrices.iter().map(move |matrix| (row, matrix)));
+            let streams = (0..rows_per_lane).flat_map(|row| part.matrices.iter().map(move |&matrix| (row, matrix)));
             let streams =
-                streams.enumerate().map(|(id, (row, matrix))| context! { id, row, ..Value::from(Serde(matrix)) });
-            context! { first_group, end_group, streams => streams.collect::<Value>(), ..Value::from(Serde(part)) }
+                Vec::from_iter((0..).zip(streams).map(|(index, (row, matrix))| Stream { index, row, matrix }));
+            let rest = merge_maps([value(part), unroll(&streams)]);
+            context! { index, first_group, end_group, last_row => part.rows - 1, streams => value(&streams), ..rest }
         });
         context! {
             lanes,
             rows_per_lane,
+            streams => rows_per_lane * self.part_matrices(),
             decoders => self.formats(),
             parts => parts.collect::<Value>(),
             columns => self.columns,
             tile_rows => self.tile_rows,
             output_width => self.output_width,
-            experts => Value::from(Serde(self.experts)),
-            epilogue => Value::from(Serde(self.epilogue)),
+            experts => value(self.experts),
+            epilogue => value(self.epilogue),
             biased => self.matrices().any(|matrix| matrix.format.biased),
         }
     }
+}
+
+/// One row of one matrix, as a lane sees it. A lane has a stream, and so a sum, for each of its rows and matrices.
+#[derive(Serialize)]
+pub struct Stream {
+    pub index: u32,
+    /// Which of the lane's rows it is.
+    pub row: u32,
+    pub matrix: PackedMatrix,
 }
 
 /// Its formats, then its rows by its columns: `q4_k+q6_k 3072×2048`.
@@ -132,47 +144,6 @@ impl fmt::Display for Projection {
         let rows = self.groups(1) * self.part_matrices();
         let experts = self.experts.map(|stack| format!(" of {} experts", stack.count)).unwrap_or_default();
         write!(f, "{} {rows}×{}{experts}", self.formats().join("+"), self.columns)
-    }
-}
-
-/// A projection of a few tokens.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub struct MatVec {
-    /// What it computes.
-    pub projection: Projection,
-    /// Applied to the input first.
-    pub norm: Option<Norm>,
-    /// Whether it reads the step's output rows, and not its first rows.
-    pub gather: bool,
-    /// Tokens in a workgroup's tile: 1, 4 or 8.
-    pub tokens: u32,
-    /// Lanes with different rows in a workgroup.
-    pub lanes: u32,
-    /// Rows that each of them takes.
-    pub rows_per_lane: u32,
-    /// Lanes that share a row.
-    pub slices: u32,
-    /// Spans that a lane takes in one round: a power of two.
-    pub spans: u32,
-}
-
-impl MatVec {
-    /// Its workgroups.
-    pub fn groups(&self) -> u32 {
-        self.projection.groups(self.lanes * self.rows_per_lane)
-    }
-
-    /// The workgroup memory that it declares.
-    pub fn shared_bytes(&self) -> u32 {
-        let (threads, spans) = (self.lanes * self.slices, self.slices * self.spans);
-        let streams = self.rows_per_lane * self.projection.part_matrices();
-        self.tokens * (spans * 19 * 16 + threads * streams * 4)
-    }
-
-    pub(crate) fn constants(&self) -> Value {
-        let Self { gather, tokens, slices, spans, .. } = *self;
-        let norm = Value::from(Serde(self.norm));
-        context! { gather, tokens, slices, spans, norm, ..self.projection.constants(self.lanes, self.rows_per_lane) }
     }
 }
 
@@ -261,11 +232,51 @@ impl Matmul {
     }
 
     pub(crate) fn constants(&self) -> Value {
-        let (lanes, rows_per_lane) = self.rows();
-        let shared = context! { tokens => self.tokens, ..self.projection.constants(lanes, rows_per_lane) };
         match self.tier {
-            Tier::Cooperative { side, subgroup } => context! { side, subgroup_rows => subgroup.max(side), ..shared },
-            Tier::Portable { .. } | Tier::Int8 { .. } => shared,
+            Tier::Cooperative { side, subgroup } => self.cooperative_constants(side, subgroup.max(side)),
+            Tier::Portable { .. } => {
+                let quarters = (0..4).map(|at| context! { column => 16 * at, quads => elements(4 * at..4 * at + 4) });
+                context! { quarters => quarters.collect::<Value>(), ..self.register_tile_constants() }
+            }
+            Tier::Int8 { .. } => {
+                // Each half of a span has a scale of the input's, and two quarters: `a` and `b`.
+                let halves = (0..2).map(|index| context! { index, a => 2 * index, b => 2 * index + 1 });
+                context! { signed_bytes => true, halves => halves.collect::<Value>(), ..self.register_tile_constants() }
+            }
+        }
+    }
+
+    fn register_tile_constants(&self) -> Value {
+        let (lanes, rows_per_lane) = self.rows();
+        let read = |&Stream { index, matrix, .. }: &Stream| {
+            value(SpanRead::new(index, index, matrix, &format!("expert_row + row_{index}"), "span"))
+        };
+        let row = |streams: &[Stream]| {
+            let sums = |token| Vec::from_iter(streams.iter().map(|stream| format!("sums[{token}][{}]", stream.index)));
+            let sums = (0..self.tokens).map(|token| sums(token).join(", "));
+            context! { index => streams[0].row, stream => streams[0].index, sums => sums.collect::<Value>() }
+        };
+        let shared = self.projection.constants(lanes, rows_per_lane, |streams| {
+            let lane_rows = streams.chunk_by(|a, b| a.row == b.row).map(row).collect::<Value>();
+            context! { lane_rows, reads => streams.iter().map(read).collect::<Value>() }
+        });
+        context! { tokens => self.tokens, ..shared }
+    }
+
+    fn cooperative_constants(&self, side: u32, subgroup_rows: u32) -> Value {
+        let (lanes, rows_per_lane) = self.rows();
+        let read = |stream: &Stream| value(SpanRead::new(0, stream.index, stream.matrix, "expert_row + row", "span"));
+        let reads = |streams: &[Stream]| context! { reads => streams.iter().map(read).collect::<Value>() };
+        context! {
+            side,
+            subgroup_rows,
+            tokens => self.tokens,
+            row_tiles => subgroup_rows / side,
+            token_tiles => self.tokens / side,
+            span_tiles => 64 / side,
+            // The weights become halves again, so nothing is gained by unpacking them exactly.
+            rounds_weights => true,
+            ..self.projection.constants(lanes, rows_per_lane, reads)
         }
     }
 }

@@ -1,8 +1,10 @@
 //! The kernel for what no projection can take in: norms after a branch, sums of branches, and gates.
 
+use minijinja::{Value, context};
 use serde::Serialize;
 
 use crate::Norm;
+use crate::unroll::value;
 
 /// How a gate and an up value combine. `common/activations.wgsl` has each formula.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
@@ -25,7 +27,7 @@ pub struct Columns {
 }
 
 /// A formula over each token's row.
-#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Rowwise {
     /// Of the result, a multiple of 4.
     pub width: u32,
@@ -38,6 +40,13 @@ pub struct Rowwise {
 impl Rowwise {
     /// With the weights, what a device with wgpu's default limits binds.
     pub const MAX_BUFFERS: usize = 7;
+
+    pub(crate) fn constants(&self) -> Value {
+        let inputs = (1..self.buffers).map(|index| context! { index, binding => index + 1 });
+        let terms = self.terms.iter().enumerate().map(|(index, term)| context! { index, ..value(term) });
+        let (inputs, terms) = (inputs.collect::<Value>(), terms.collect::<Value>());
+        context! { inputs, terms, width => self.width, result => self.terms.len() - 1 }
+    }
 }
 
 /// A row of numbers for each token.

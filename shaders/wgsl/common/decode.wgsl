@@ -1,47 +1,38 @@
-// How kernels call a decoder, whichever kind it is. `id` tells apart the rows that one lane works on.
+// The macros through which kernels call a decoder, whichever kind it is. Each `read` is a `SpanRead` from Rust.
 
-// Starts the loads of span `index` of a row's `unit`.
-#macro load_span(id, matrix, row, unit, index)
-let unit_{{ id }} = locate({{ matrix.at }}u, {{ matrix.row_units }}u, {{ matrix.format.unit_bytes }}u, {{ row }}, {{ unit }});
-#if matrix.format.kind != "float"
-let index_{{ id }} = {{ index }};
-let head_{{ id }} = {{ matrix.format.name }}_head(unit_{{ id }});
-let stored_{{ id }} = {{ matrix.format.name }}_load(unit_{{ id }}, index_{{ id }});
+// Starts the loads of a span.
+#macro load_span(read)
+let unit_{{ read.id }} = locate({{ read.matrix.at }}u, {{ read.matrix.row_units }}u, {{ read.matrix.format.unit_bytes }}u, {{ read.row }}, {{ read.unit }});
+#if read.matrix.format.kind != "float"
+let index_{{ read.id }} = {{ read.index }};
+let head_{{ read.id }} = {{ read.matrix.format.name }}_head(unit_{{ read.id }});
+let stored_{{ read.id }} = {{ read.matrix.format.name }}_load(unit_{{ read.id }}, index_{{ read.id }});
 #endif
 #endmacro
 
 // Declares span_ID from those loads.
-#macro decode_span(id, matrix)
-#if matrix.format.kind == "float"
-let span_{{ id }} = Span(array<vec4<u32>, 4>(), vec4(1.0), vec4(0.0));
+#macro decode_span(read)
+#if read.matrix.format.kind == "float"
+let span_{{ read.id }} = Span(array<vec4<u32>, 4>(), vec4(1.0), vec4(0.0));
 #else
-let span_{{ id }} = {{ matrix.format.name }}_span(head_{{ id }}, stored_{{ id }}, index_{{ id }});
+let span_{{ read.id }} = {{ read.matrix.format.name }}_span(head_{{ read.id }}, stored_{{ read.id }}, index_{{ read.id }});
 #endif
 #endmacro
 
-// Both at once, for a `span` counted from the row's start.
-#macro open_span(id, matrix, row, span)
-#set per_unit = matrix.format.unit_spans
-{{ load_span(id, matrix, row, "%s / %du" | format(span, per_unit), "%s %% %du" | format(span, per_unit)) }}
-{{ decode_span(id, matrix) }}
-#endmacro
-
-// Four of the span's values as floats, before their scale and bias.
-#macro quad(id, matrix, index)
-#if matrix.format.kind == "float"
-{{ matrix.format.name }}_quad(unit_{{ id }}, {{ index }}u)
-#elif matrix.format.kind == "signed"
-vec4<f32>(unpack4xI8(span_{{ id }}.bytes[{{ index // 4 }}][{{ index % 4 }}]))
+// Gives one quad of the span as floats, before their scale and bias.
+#macro unscaled_quad(read, quad)
+#if read.matrix.format.kind == "float"
+{{ read.matrix.format.name }}_quad(unit_{{ read.id }}, {{ quad }}u)
 #else
-vec4<f32>(unpack4xU8(span_{{ id }}.bytes[{{ index // 4 }}][{{ index % 4 }}]))
+vec4<f32>({{ "unpack4xI8" if read.matrix.format.kind == "signed" else "unpack4xU8" }}(span_{{ read.id }}.bytes[{{ quad.vector }}][{{ quad.component }}]))
 #endif
 #endmacro
 
-// Four of the span's weights.
-#macro weight_quad(id, matrix, index)
-#if matrix.format.biased
-fma({{ quad(id, matrix, index) }}, vec4(span_{{ id }}.scale[{{ index // 4 }}]), vec4(span_{{ id }}.bias[{{ index // 4 }}]))
+// Gives one quad of the span's weights.
+#macro weight_quad(read, quad)
+#if read.matrix.format.biased
+fma({{ unscaled_quad(read, quad) }}, vec4(span_{{ read.id }}.scale[{{ quad.vector }}]), vec4(span_{{ read.id }}.bias[{{ quad.vector }}]))
 #else
-{{ quad(id, matrix, index) }} * span_{{ id }}.scale[{{ index // 4 }}]
+{{ unscaled_quad(read, quad) }} * span_{{ read.id }}.scale[{{ quad.vector }}]
 #endif
 #endmacro

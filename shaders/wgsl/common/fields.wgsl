@@ -16,7 +16,7 @@ fn pick(words: vec4<u32>, index: u32) -> u32 {
 
 // Two groups of 32: the first in the low nibbles of `a` and `b`, and the second in the high.
 fn nibble_span(a: vec4<u32>, b: vec4<u32>, scale: vec2<f32>, bias: vec2<f32>) -> Span {
-    #if signed_bytes is defined
+    #if signed_bytes
     return Span(array(low_nibbles(a), low_nibbles(b), high_nibbles(a), high_nibbles(b)), scale.xxyy, bias.xxyy);
     #else
     // The high nibbles stay where they are, 16 times too large, which saves a shift for every four weights.

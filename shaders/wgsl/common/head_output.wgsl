@@ -7,19 +7,19 @@
 // [heads, splits, PARTIAL_QUADS]
 @group(0) @binding(3) var<storage, read_write> partials: array<vec4<f32>>;
 
-const OUTPUT_QUADS = {{ heads.all_kv_heads }}u * GROUP * HEAD_QUADS;
+const OUTPUT_QUADS = {{ all_kv_heads }}u * GROUP * HEAD_QUADS;
 // What a split leaves for a head: its weighted values, then its largest score and its total weight.
 const PARTIAL_QUADS = HEAD_QUADS + 1u;
 
 // `sum` is of weighted values and `mass` of weights, each being exp(score - peak).
 fn write_head(token: u32, head: u32, quad: u32, sum: vec4<f32>, peak: f32, mass: f32) {
-    #if heads.inputs.sinks_at is not none
-    var result = sum / (mass + exp(min(vector_value({{ heads.inputs.sinks_at }}u, head) - peak, 80.0)));
+    #if sinks_at is not none
+    var result = sum / (mass + exp(min(vector_value({{ sinks_at }}u, head) - peak, 80.0)));
     #else
     var result = sum / mass;
     #endif
-    #if heads.inputs.gate is not none
-    result *= sigmoid(projected[head_at(token, {{ heads.inputs.gate }}u, head) + quad]);
+    #if gate is not none
+    result *= sigmoid(projected[head_at(token, {{ gate }}u, head) + quad]);
     #endif
     output[(sequence.first_row + token) * OUTPUT_QUADS + head * HEAD_QUADS + quad] = result;
 }

@@ -3,16 +3,16 @@
 #include "common/vectors.wgsl"
 #include "common/sequence.wgsl"
 
-// [tokens, PROJECTED_QUADS], with queries, keys, values and gates at the columns that `heads.inputs` gives.
+// [tokens, PROJECTED_QUADS], with queries, keys, values and gates at the columns that `HeadInputs` gives.
 @group(0) @binding(1) var<storage, read> projected: array<vec4<f32>>;
 
-const PROJECTED_QUADS = {{ heads.inputs.width }}u / 4u;
-const HEAD_SIZE = {{ heads.head_size }}u;
+const PROJECTED_QUADS = {{ width }}u / 4u;
+const HEAD_SIZE = {{ head_size }}u;
 const HEAD_QUADS = HEAD_SIZE / 4u;
 // Query heads for each key-value head.
-const GROUP = {{ heads.group }}u;
+const GROUP = {{ group }}u;
 // A cache that is split has some of the heads: this is its first.
-const FIRST_KV_HEAD = {{ heads.first_kv_head }}u;
+const FIRST_KV_HEAD = {{ first_kv_head }}u;
 
 fn head_at(token: u32, column: u32, head: u32) -> u32 {
     return (sequence.first_row + token) * PROJECTED_QUADS + column / 4u + head * HEAD_QUADS;
@@ -20,8 +20,8 @@ fn head_at(token: u32, column: u32, head: u32) -> u32 {
 
 // The first position that the token at `position` sees.
 fn oldest(position: u32) -> u32 {
-    #if heads.window
-    return max(position + 1u, {{ heads.window }}u) - {{ heads.window }}u;
+    #if window
+    return max(position + 1u, {{ window }}u) - {{ window }}u;
     #else
     return 0u;
     #endif
@@ -33,6 +33,6 @@ struct Splits { size: u32, count: u32 }
 fn splits() -> Splits {
     let seen = sequence.position + sequence.tokens - oldest(sequence.position);
     let is_whole = sequence.tokens > 1u || seen <= {{ unsplit }}u;
-    let size = (select((seen + {{ max_splits - 1 }}u) / {{ max_splits }}u, seen, is_whole) + 127u) / 128u * 128u;
+    let size = (select((seen + {{ last_split }}u) / {{ max_splits }}u, seen, is_whole) + 127u) / 128u * 128u;
     return Splits(size, (seen + size - 1u) / size);
 }

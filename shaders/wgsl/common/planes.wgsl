@@ -42,12 +42,12 @@ fn iq4_bytes(index: vec4<u32>) -> array<vec4<u32>, 2> {
     let bit2 = index.x ^ bit1 ^ bit5 ^ bit0;
     let bit3 = index.x ^ bit1 ^ d;
     // Flipping the top bit takes 128 away.
-    let bit7 = {{ "~" if signed_bytes is defined else "" }}index.w;
+    let bit7 = {{ "~" if signed_bytes }}index.w;
     let low = planes_to_nibbles(vec4(bit0, bit1, bit2, bit3));
     return join_nibbles(low, planes_to_nibbles(vec4(bit4, bit5, bit6, bit7)));
 }
 
 fn iq4_span(stored: Stored, scale: vec2<f32>) -> Span {
-    let bias = scale * {{ "1.0" if signed_bytes is defined else "-127.0" }};
+    let bias = scale * {{ "1.0" if signed_bytes else "-127.0" }};
     return span_of_blocks(iq4_bytes(stored[0]), iq4_bytes(stored[1]), scale, bias);
 }

@@ -44,7 +44,7 @@ fn output_row(input_row: u32) -> u32 {
 
 #for part in parts
 // Takes one row's product with each of the part's matrices.
-fn finish_{{ loop.index0 }}(token: u32, row: u32, products: array<f32, {{ part.matrices | length }}>) {
+fn finish_{{ part.index }}(token: u32, row: u32, products: array<f32, {{ part.matrices | length }}>) {
     #for matrix in part.matrices
     var value_{{ loop.index0 }} = products[{{ loop.index0 }}];
     #if matrix.bias_at is not none

@@ -4,39 +4,35 @@
 // reads the same input, which GPUs serve from a scalar cache or as a broadcast, so nothing is shared and nobody waits.
 // Grid: (token tiles, row groups of all parts): workgroups that run together read the same weights.
 
-#from "common/decode.wgsl" import open_span
+#from "common/decode.wgsl" import load_span, decode_span
 #include "common/projection.wgsl"
 
 const TOKENS = {{ tokens }}u;
 const LANES = {{ lanes }}u;
-const STREAMS = {{ parts[0].streams | length }}u;
+const STREAMS = {{ streams }}u;
 
 #for part in parts
-#set part_index = loop.index0
-fn part_{{ part_index }}(group: u32, first_token: u32, lane: u32) {
+fn part_{{ part.index }}(group: u32, first_token: u32, lane: u32) {
     let first_row = group * LANES * {{ rows_per_lane }}u;
     #for stream in part.streams
-    let row_{{ stream.id }} = min(first_row + {{ stream.row }}u * LANES + lane, {{ part.rows - 1 }}u);
+    let row_{{ stream.index }} = min(first_row + {{ stream.row }}u * LANES + lane, {{ part.last_row }}u);
     #endfor
     var sums = array<array<f32, STREAMS>, TOKENS>();
 
     for (var span = 0u; span < ROW_SPANS; span++) {
-        #for stream in part.streams
-        {{ open_span(stream.id, stream, "expert_row + row_" ~ stream.id, "span") }}
+        #for read in part.reads
+        {{ load_span(read) }}
+        {{ decode_span(read) }}
         #endfor
         {{ multiply_span(part) }}
     }
 
-    #for streams in part.streams | batch(part.matrices | length)
-    if first_row + {{ loop.index0 }}u * LANES + lane < {{ part.rows }}u {
+    #for row in part.lane_rows
+    if first_row + {{ row.index }}u * LANES + lane < {{ part.rows }}u {
         #for t in range(tokens)
         let token_{{ t }} = output_row(first_token + {{ t }}u);
         if token_{{ t }} != NO_ROW {
-            finish_{{ part_index }}(token_{{ t }}, row_{{ streams[0].id }}, array(
-                #for stream in streams
-                sums[{{ t }}][{{ stream.id }}],
-                #endfor
-            ));
+            finish_{{ part.index }}(token_{{ t }}, row_{{ row.stream }}, array({{ row.sums[t] }}));
         }
         #endfor
     }
@@ -51,7 +47,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     }
     #for part in parts
     {{ "else" if not loop.first }} if group.y < {{ part.end_group }}u {
-        part_{{ loop.index0 }}(group.y - {{ part.first_group }}u, group.x * TOKENS, lane);
+        part_{{ part.index }}(group.y - {{ part.first_group }}u, group.x * TOKENS, lane);
     }
     #endfor
 }

@@ -1,6 +1,6 @@
 // RoPE. The weights start with each pair's angle for one position, in 2^-32 turns: for a short text, then for a long one.
 
-const ROTATED_QUADS = {{ heads.inputs.rope_dimensions }}u / 4u;
+const ROTATED_QUADS = {{ rope_dimensions }}u / 4u;
 
 // The product wraps at a whole turn, so the angle is exact at any position and inside the range where sin is accurate.
 fn angles(position: u32, four_pairs: u32) -> vec4<f32> {
@@ -8,9 +8,9 @@ fn angles(position: u32, four_pairs: u32) -> vec4<f32> {
     return vec4<f32>(bitcast<vec4<i32>>(turns * position)) * (6.283185307179586 / 4294967296.0);
 }
 
-#for name, norm in [("query", heads.inputs.query_norm), ("key", heads.inputs.key_norm)]
+#for name, norm in [("query", query_norm), ("key", key_norm)]
 fn {{ name }}_quad(at: u32, quad: u32) -> vec4<f32> {
-    return projected[at + quad]{{ " * vector_quad(%du, quad)" | format(norm.gain_at) if norm }};
+    return projected[at + quad]{% if norm %} * vector_quad({{ norm.gain_at }}u, quad){% endif %};
 }
 
 // One quad of the head that starts at `at`, with its norm's gain but not yet its divisor, rotated.
@@ -19,7 +19,7 @@ fn rotated_{{ name }}(at: u32, quad: u32, position: u32) -> vec4<f32> {
     if quad >= ROTATED_QUADS {
         return x;
     }
-    #if heads.inputs.half_split
+    #if half_split
     let pairs = quad % (ROTATED_QUADS / 2u);
     let angle = angles(position, pairs);
     let other = {{ name }}_quad(at, (quad + ROTATED_QUADS / 2u) % ROTATED_QUADS);
@@ -29,6 +29,6 @@ fn rotated_{{ name }}(at: u32, quad: u32, position: u32) -> vec4<f32> {
     let angle = select(four.xy, four.zw, quad % 2u == 1u);
     let turned = x * cos(angle).xxyy + vec4(-x.y, x.x, -x.w, x.z) * sin(angle).xxyy;
     #endif
-    return turned * {{ heads.inputs.rope_magnitude }};
+    return turned * {{ rope_magnitude }};
 }
 #endfor

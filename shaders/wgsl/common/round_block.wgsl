@@ -12,10 +12,10 @@ fn round_block(x: array<vec4<f32>, 8>) -> RoundedBlock {
     let peak = max(max(max(peaks.x, peaks.y), max(peaks.z, peaks.w)), 1e-30);
     var block = RoundedBlock();
     block.scale = select(peak / 127.0, poison, (bitcast<u32>(poison) & 0x7fffffffu) >= 0x7f800000u);
-    #for i in range(8)
-    let whole_{{ i }} = round(x[{{ i }}] * (127.0 / peak));
-    block.bytes[{{ i // 4 }}][{{ i % 4 }}] = pack4xI8(vec4<i32>(whole_{{ i }}));
-    block.sums[{{ i // 4 }}] += dot(whole_{{ i }}, vec4(block.scale));
+    #for quad in elements(8)
+    let whole_{{ quad }} = round(x[{{ quad }}] * (127.0 / peak));
+    block.bytes[{{ quad.vector }}][{{ quad.component }}] = pack4xI8(vec4<i32>(whole_{{ quad }}));
+    block.sums[{{ quad.vector }}] += dot(whole_{{ quad }}, vec4(block.scale));
     #endfor
     return block;
 }

@@ -4,7 +4,7 @@
 
 @compute @workgroup_size(64)
 fn main(@builtin(global_invocation_id) id: vec3<u32>) {
-    if id.x < {{ heads.kv_heads }}u * HEAD_PIECES {
+    if id.x < {{ kv_heads }}u * HEAD_PIECES {
         append(id.y, id.x / HEAD_PIECES, id.x % HEAD_PIECES);
     }
 }

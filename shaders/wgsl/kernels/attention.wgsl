@@ -8,11 +8,10 @@
 #include "common/cache.wgsl"
 #include "common/head_output.wgsl"
 
-#set bundles = (queries + 3) // 4
 const THREADS = {{ threads }}u;
 const QUERIES = {{ queries }}u;
 // Four queries' scores make one vector.
-const BUNDLES = {{ bundles }}u;
+const BUNDLES = {{ bundles | length }}u;
 const POSITION_LANES = THREADS / HEAD_QUADS;
 const FOLD = 8u;
 const FOLDS = THREADS / FOLD;
@@ -27,7 +26,7 @@ alias Bundles = array<vec4<f32>, BUNDLES>;
 // The largest and the sum of every lane's value, for each query.
 #for name, combine in [("largest", "max(a, b)"), ("total", "a + b")]
 fn {{ name }}(mine: Bundles, local: u32) -> Bundles {
-    #for b in range(bundles)
+    #for b in bundles
     shared_tile[{{ b }}u * THREADS + local] = mine[{{ b }}];
     #endfor
     workgroupBarrier();
@@ -42,14 +41,14 @@ fn {{ name }}(mine: Bundles, local: u32) -> Bundles {
     }
     workgroupBarrier();
     var all: Bundles;
-    #for bundle in range(bundles)
+    #for b in bundles
     {
-        var a = folded[{{ bundle }}u * FOLDS];
+        var a = folded[{{ b }}u * FOLDS];
         for (var i = 1u; i < FOLDS; i++) {
-            let b = folded[{{ bundle }}u * FOLDS + i];
+            let b = folded[{{ b }}u * FOLDS + i];
             a = {{ combine }};
         }
-        all[{{ bundle }}] = a;
+        all[{{ b }}] = a;
     }
     #endfor
     return all;
@@ -58,28 +57,24 @@ fn {{ name }}(mine: Bundles, local: u32) -> Bundles {
 
 fn scores_at(head: u32, position: u32) -> Bundles {
     var scores = Bundles();
-    // Four chunks a turn, so that their loads overlap.
-    #set unroll = 2 if heads.q8_0 else 4
-    for (var chunk = 0u; chunk < KEY_CHUNKS; chunk += {{ unroll }}u) {
-        #for c in range(unroll)
+    // Each turn takes several chunks, so that their loads overlap.
+    for (var chunk = 0u; chunk < KEY_CHUNKS; chunk += {{ key_chunks }}u) {
+        #for c in range(key_chunks)
         let key_{{ c }} = read_key(head, position, chunk + {{ c }}u);
         #endfor
-        #for i in range(8)
-        #for q in range(queries)
+        #for k, q in pairs(key_quads, elements(queries))
         {
-            let k = key_{{ i // (8 // unroll) }}[{{ i % (8 // unroll) }}];
-            let x = query_quads[{{ q }}u * HEAD_QUADS + chunk * CHUNK_QUADS + {{ i }}u];
-            #set score = "scores[%d][%d]" | format(q // 4, q % 4)
-            {{ score }} = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, {{ score }}))));
+            let k = key_{{ k.chunk }}[{{ k.quad }}];
+            let x = query_quads[{{ q }}u * HEAD_QUADS + chunk * CHUNK_QUADS + {{ k.index }}u];
+            scores[{{ q.vector }}][{{ q.component }}] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[{{ q.vector }}][{{ q.component }}]))));
         }
-        #endfor
         #endfor
     }
     return scores;
 }
 
 fn query_at(head: u32, query: u32) -> u32 {
-    return head_at(query / GROUP, {{ heads.inputs.query }}u, (FIRST_KV_HEAD + head) * GROUP + query % GROUP);
+    return head_at(query / GROUP, {{ query }}u, (FIRST_KV_HEAD + head) * GROUP + query % GROUP);
 }
 
 @compute @workgroup_size(THREADS)
@@ -91,7 +86,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     let start = oldest(sequence.position + first_query / GROUP) + group.z * split.size;
     let end = min(start + split.size, sequence.position + last_query / GROUP + 1u);
 
-    #if lone and heads.inputs.key is not none
+    #if lone and key is not none
     // A lone token's key and value are stored by the split that reads them, which saves a dispatch.
     if group.z == split.count - 1u && local < HEAD_PIECES {
         append(0u, head, local);
@@ -102,18 +97,18 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         let query = min(first_query + i / HEAD_QUADS, last_query);
         query_quads[i] = rotated_query(query_at(head, query), i % HEAD_QUADS, sequence.position + query / GROUP) * {{ scale }};
     }
-    #if heads.inputs.query_norm
+    #if query_norm
     // The norm's divisor applies to whole scores.
     var squares = Bundles();
     if local < HEAD_QUADS {
-        #for q in range(queries)
+        #for q in elements(queries)
         let x_{{ q }} = projected[query_at(head, min(first_query + {{ q }}u, last_query)) + local];
-        squares[{{ q // 4 }}][{{ q % 4 }}] = dot(x_{{ q }}, x_{{ q }});
+        squares[{{ q.vector }}][{{ q.component }}] = dot(x_{{ q }}, x_{{ q }});
         #endfor
     }
     squares = total(squares, local);
-    #for b in range(bundles)
-    let norm_{{ b }} = inverseSqrt(squares[{{ b }}] / f32(HEAD_SIZE) + {{ heads.inputs.query_norm.epsilon }});
+    #for b in bundles
+    let norm_{{ b }} = inverseSqrt(squares[{{ b }}] / f32(HEAD_SIZE) + {{ query_norm.epsilon }});
     #endfor
     #else
     workgroupBarrier();
@@ -122,9 +117,9 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     let quad = local % HEAD_QUADS;
     let position_lane = local / HEAD_QUADS;
     var peaks: Bundles;
-    #for b in range(bundles)
+    #for b in bundles
     peaks[{{ b }}] = vec4(MASKED);
-    let newest_{{ b }} = sequence.position + (first_query + {{ 4 * b }}u + vec4(0u, 1u, 2u, 3u)) / GROUP;
+    let newest_{{ b }} = sequence.position + (first_query + {{ b.first }}u + vec4(0u, 1u, 2u, 3u)) / GROUP;
     #endfor
     var masses = Bundles();
     var mixed = array<vec4<f32>, QUERIES>();
@@ -135,18 +130,18 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         if position < end {
             scores = scores_at(head, position);
         }
-        #for b in range(bundles)
+        #for b in bundles
         {
             var seen = vec4(position) <= min(newest_{{ b }}, vec4(end - 1u));
-            #if heads.window and not lone
-            seen &= vec4(position + {{ heads.window }}u) > newest_{{ b }};
+            #if window and not lone
+            seen &= vec4(position + {{ window }}u) > newest_{{ b }};
             #endif
-            scores[{{ b }}] = select(vec4(MASKED), scores[{{ b }}]{{ " * norm_%d" | format(b) if heads.inputs.query_norm }}, seen);
+            scores[{{ b }}] = select(vec4(MASKED), scores[{{ b }}]{% if query_norm %} * norm_{{ b }}{% endif %}, seen);
         }
         #endfor
 
         let tile_peaks = largest(scores, local);
-        #for b in range(bundles)
+        #for b in bundles
         {
             let peak = max(peaks[{{ b }}], tile_peaks[{{ b }}]);
             let fade = exp(peaks[{{ b }}] - peak);
@@ -154,29 +149,29 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
             peaks[{{ b }}] = peak;
             masses[{{ b }}] = fma(masses[{{ b }}], fade, mass);
             shared_tile[{{ b }}u * THREADS + local] = mass;
-            #for q in range(4 * b, [4 * b + 4, queries] | min)
-            mixed[{{ q }}] *= fade[{{ q % 4 }}];
+            #for q in b.elements
+            mixed[{{ q }}] *= fade[{{ q.component }}];
             #endfor
         }
         #endfor
         workgroupBarrier();
 
         // Positions past the end have no mass, but their stale values could be NaN, so the last is read instead.
-        #set unroll = 4
         if position_lane < POSITION_LANES {
             // Counted in positions, which keeps compilers from unrolling it further.
-            for (var at = tile + position_lane; at < min(tile + THREADS, end); at += {{ unroll }}u * POSITION_LANES) {
+            for (var at = tile + position_lane; at < min(tile + THREADS, end); at += 4u * POSITION_LANES) {
                 let i = at - tile;
-                #for u in range(unroll)
-                let value_{{ u }} = read_value(head, min(at + {{ u }}u * POSITION_LANES, end - 1u), quad);
-                #endfor
-                #for u in range(unroll)
-                if THREADS % ({{ unroll }}u * POSITION_LANES) == 0u || i + {{ u }}u * POSITION_LANES < THREADS {
-                    #for b in range(bundles)
+                let value_0 = read_value(head, min(at + 0u * POSITION_LANES, end - 1u), quad);
+                let value_1 = read_value(head, min(at + 1u * POSITION_LANES, end - 1u), quad);
+                let value_2 = read_value(head, min(at + 2u * POSITION_LANES, end - 1u), quad);
+                let value_3 = read_value(head, min(at + 3u * POSITION_LANES, end - 1u), quad);
+                #for u in range(4)
+                if THREADS % (4u * POSITION_LANES) == 0u || i + {{ u }}u * POSITION_LANES < THREADS {
+                    #for b in bundles
                     let mass_{{ b }} = shared_tile[{{ b }}u * THREADS + i + {{ u }}u * POSITION_LANES];
                     #endfor
-                    #for q in range(queries)
-                    mixed[{{ q }}] = fma(value_{{ u }}, vec4(mass_{{ q // 4 }}[{{ q % 4 }}]), mixed[{{ q }}]);
+                    #for q in elements(queries)
+                    mixed[{{ q }}] = fma(value_{{ u }}, vec4(mass_{{ q.vector }}[{{ q.component }}]), mixed[{{ q }}]);
                     #endfor
                 }
                 #endfor
@@ -188,17 +183,17 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     let totals = total(masses, local);
     // Adds up the position lanes, one query of each bundle at a time.
     for (var c = 0u; c < min(4u, QUERIES); c++) {
-        #for b in range(bundles)
-        var mine_{{ b }} = mixed[{{ 4 * b }}];
-        #for q in range(4 * b + 1, [4 * b + 4, queries] | min)
-        mine_{{ b }} = select(mine_{{ b }}, mixed[{{ q }}], c == {{ q % 4 }}u);
+        #for b in bundles
+        var mine_{{ b }} = mixed[{{ b.first }}];
+        #for q in b.elements[1:]
+        mine_{{ b }} = select(mine_{{ b }}, mixed[{{ q }}], c == {{ q.component }}u);
         #endfor
         shared_tile[{{ b }}u * THREADS + local] = mine_{{ b }};
         #endfor
         workgroupBarrier();
-        #for b in range(bundles)
-        if local < HEAD_QUADS && first_query + {{ 4 * b }}u + c <= last_query {
-            write(first_query + {{ 4 * b }}u + c, head, group.z, split.count, local, {{ b }}u, component(peaks[{{ b }}], c), component(totals[{{ b }}], c));
+        #for b in bundles
+        if local < HEAD_QUADS && first_query + {{ b.first }}u + c <= last_query {
+            write(first_query + {{ b.first }}u + c, head, group.z, split.count, local, {{ b }}u, component(peaks[{{ b }}], c), component(totals[{{ b }}], c));
         }
         #endfor
         workgroupBarrier();

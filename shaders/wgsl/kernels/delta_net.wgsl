@@ -14,7 +14,6 @@
 // Two banks, each the convolution's last three inputs and then [value head][key dimension][value dimension].
 @group(1) @binding(1) var<storage, read_write> state: array<vec4<f32>>;
 
-#set rows = size // 8
 const SIZE = {{ size }}u;
 const QUADS = SIZE / 4u;
 const ROWS = {{ rows }}u;
@@ -50,9 +49,10 @@ fn input(time: u32, channels: u32) -> vec4<f32> {
 }
 
 fn convolved(token: u32, channels: u32) -> vec4<f32> {
-    #for i in range(4)
-    let x_{{ i }} = input(token + {{ i }}u, channels);
-    #endfor
+    let x_0 = input(token + 0u, channels);
+    let x_1 = input(token + 1u, channels);
+    let x_2 = input(token + 2u, channels);
+    let x_3 = input(token + 3u, channels);
     let sums = vec4(
         #for i in range(4)
         dot(vector_quad({{ taps_at }}u, channels * 4u + {{ i }}u), vec4(x_0[{{ i }}], x_1[{{ i }}], x_2[{{ i }}], x_3[{{ i }}])),
@@ -92,6 +92,11 @@ fn factor(first: u32, token: u32, head: u32, which: u32) -> f32 {
     return sigmoid(vec4(head_number(first + token, {{ beta }}u, head))).x;
 }
 
+// Adds up the eight slices' shares of a product, for this lane's quad.
+#macro sum_of_slices(shares)
+{% for i in range(8) %}{{ " + " if i }}{{ shares }}[{{ i }}u * QUADS + quad]{% endfor %}
+#endmacro
+
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) local: u32) {
     let head = group.x;
@@ -116,10 +121,10 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         for (var token = 0u; token < count; token++) {
             let at = token * 3u * QUADS;
             var recall = vec4(0.0);
-            #for j in range(rows // 4)
-            let k_{{ j }} = mixed[at + QUADS + slice * (ROWS / 4u) + {{ j }}u];
-            #for i in range(4)
-            recall = fma(s_{{ 4 * j + i }}, vec4(k_{{ j }}[{{ i }}]), recall);
+            #for four in vectors(rows)
+            let k_{{ four }} = mixed[at + QUADS + slice * (ROWS / 4u) + {{ four }}u];
+            #for row in four.elements
+            recall = fma(s_{{ row }}, vec4(k_{{ four }}[{{ row.component }}]), recall);
             #endfor
             #endfor
             recalled[local] = recall;
@@ -127,21 +132,21 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
 
             let key_scale = factors[token * 4u + 1u];
             let decay = factors[token * 4u + 2u];
-            let known = ({% for i in range(8) %}{{ " + " if i }}recalled[{{ i }}u * QUADS + quad]{% endfor %}) * (decay * key_scale);
+            let known = ({{ sum_of_slices("recalled") }}) * (decay * key_scale);
             let change = (mixed[at + 2u * QUADS + quad] - known) * (factors[token * 4u + 3u] * key_scale);
             var answer = vec4(0.0);
-            #for j in range(rows // 4)
-            let q_{{ j }} = mixed[at + slice * (ROWS / 4u) + {{ j }}u];
-            #for i in range(4)
-            s_{{ 4 * j + i }} = fma(s_{{ 4 * j + i }}, vec4(decay), change * k_{{ j }}[{{ i }}]);
-            answer = fma(s_{{ 4 * j + i }}, vec4(q_{{ j }}[{{ i }}]), answer);
+            #for four in vectors(rows)
+            let q_{{ four }} = mixed[at + slice * (ROWS / 4u) + {{ four }}u];
+            #for row in four.elements
+            s_{{ row }} = fma(s_{{ row }}, vec4(decay), change * k_{{ four }}[{{ row.component }}]);
+            answer = fma(s_{{ row }}, vec4(q_{{ four }}[{{ row.component }}]), answer);
             #endfor
             #endfor
             answered[local] = answer;
             workgroupBarrier();
 
             if slice == 0u {
-                let whole = {% for i in range(8) %}{{ " + " if i }}answered[{{ i }}u * QUADS + quad]{% endfor %};
+                let whole = {{ sum_of_slices("answered") }};
                 mixed[at + 2u * QUADS + quad] = whole * factors[token * 4u];
             }
         }
@@ -164,8 +169,8 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     let is_first = {{ "head < KEY_HEADS" if tiled else "head % (VALUE_HEADS / KEY_HEADS) == 0u" }};
     if slice == 2u || (slice < 2u && is_first) {
         let channels = channel(head, slice, quad);
-        #for time in range(3)
-        state[bank + {{ time }}u * CHANNEL_QUADS + channels] = input(sequence.tokens + {{ time }}u, channels);
-        #endfor
+        state[bank + 0u * CHANNEL_QUADS + channels] = input(sequence.tokens + 0u, channels);
+        state[bank + 1u * CHANNEL_QUADS + channels] = input(sequence.tokens + 1u, channels);
+        state[bank + 2u * CHANNEL_QUADS + channels] = input(sequence.tokens + 2u, channels);
     }
 }

@@ -1,7 +1,7 @@
 // Copies each token's row of a table into the residual stream. A lane decodes one span.
 // Grid: (spans / 64, tokens). A table that is split takes a dispatch for each piece, which skips the others' tokens.
 
-#from "common/decode.wgsl" import open_span, weight_quad
+#from "common/decode.wgsl" import load_span, decode_span, weight_quad
 #include "common/weights.wgsl"
 
 @group(0) @binding(1) var<storage, read> tokens: array<u32>;
@@ -16,10 +16,11 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     if row >= {{ rows }}u || first_quad >= ROW_QUADS {
         return;
     }
-    {{ open_span(0, table, "row", "id.x") }}
-    #for i in range(16)
-    if first_quad + {{ i }}u < ROW_QUADS {
-        output[id.y * ROW_QUADS + first_quad + {{ i }}u] = ({{ weight_quad(0, table, i) }}) * {{ scale }};
+    {{ load_span(read) }}
+    {{ decode_span(read) }}
+    #for quad in elements(16)
+    if first_quad + {{ quad }}u < ROW_QUADS {
+        output[id.y * ROW_QUADS + first_quad + {{ quad }}u] = ({{ weight_quad(read, quad) }}) * {{ scale }};
     }
     #endfor
 }

@@ -5,24 +5,25 @@
 // [tokens rounded up to a whole tile, COLUMNS]
 @group(0) @binding(2) var<storage, read> input: array<vec4<f32>>;
 
+// Adds the product of one quad of token `t` with each stream.
+#macro multiply_quad(reads, t, quad)
+let x = input[at + {{ t }}u * (COLUMNS / 4u) + {{ quad }}u];
+#for read in reads
+sums[{{ t }}][{{ read.stream }}] = add_dot(sums[{{ t }}][{{ read.stream }}], w_{{ read.stream }}_{{ quad.component }}, x);
+#endfor
+#endmacro
+
 #macro multiply_span(part)
 let at = first_token * (COLUMNS / 4u) + span * 16u;
-#for quarter in range(4)
-if COLUMNS % 64u == 0u || span * 64u + {{ quarter * 16 }}u < COLUMNS {
-    #for stream in part.streams
-    #for i in range(4)
-    let w_{{ stream.id }}_{{ i }} = {{ weight_quad(stream.id, stream, quarter * 4 + i) }};
+#for quarter in quarters
+if COLUMNS % 64u == 0u || span * 64u + {{ quarter.column }}u < COLUMNS {
+    #for read, quad in pairs(part.reads, quarter.quads)
+    let w_{{ read.stream }}_{{ quad.component }} = {{ weight_quad(read, quad) }};
     #endfor
-    #endfor
-    #for t in range(tokens)
-    #for i in range(4)
+    #for t, quad in pairs(range(tokens), quarter.quads)
     {
-        let x = input[at + {{ t }}u * (COLUMNS / 4u) + {{ quarter * 4 + i }}u];
-        #for stream in part.streams
-        sums[{{ t }}][{{ stream.id }}] = add_dot(sums[{{ t }}][{{ stream.id }}], w_{{ stream.id }}_{{ i }}, x);
-        #endfor
+        {{ multiply_quad(part.reads, t, quad) }}
     }
-    #endfor
     #endfor
 }
 #endfor

@@ -10,15 +10,12 @@ enable wgpu_cooperative_matrix;
 // Cooperative operations need control flow that is uniform in a subgroup, which naga cannot tell from any other.
 diagnostic(off, derivative_uniformity);
 
-// Weights become halves again, so nothing is gained by unpacking them exactly.
-#set rounds_weights = true
-#from "common/decode.wgsl" import open_span, weight_quad
+#from "common/decode.wgsl" import load_span, decode_span, weight_quad
 #include "common/projection.wgsl"
 #include "common/halves.wgsl"
 
 @group(0) @binding(2) var<storage, read> input: array<vec4<f16>>;
 
-#set row_tiles, token_tiles = subgroup_rows // side, tokens // side
 const TOKENS = {{ tokens }}u;
 const THREADS = 128u;
 const LANES = {{ lanes }}u;
@@ -34,40 +31,43 @@ var<workgroup> decoded: array<vec4<f16>, THREADS * ROW_STRIDE>;
 // [token of one tile][lane]
 var<workgroup> products: array<f32, SIDE * THREADS>;
 
+// Multiplies tile `k` of the span's columns: each of the subgroup's tiles of rows by each tile of tokens.
+#macro multiply_tiles(k)
+#for r in range(row_tiles)
+let w_{{ r }} = coopLoadT<WeightTile>(&decoded[(first_row + {{ r }}u * SIDE) * ROW_STRIDE + {{ k }}u * SIDE_QUADS], ROW_STRIDE);
+#endfor
+#for t in range(token_tiles)
+let x_{{ t }} = coopLoad<InputTile>(&input[half_tile_at(first_token / SIDE + {{ t }}u, span * (64u / SIDE) + {{ k }}u)], SIDE_QUADS);
+#for r in range(row_tiles)
+sums_{{ r }}_{{ t }} = coopMultiplyAdd(w_{{ r }}, x_{{ t }}, sums_{{ r }}_{{ t }});
+#endfor
+#endfor
+#endmacro
+
 #for part in parts
-#set part_index = loop.index0
-fn part_{{ part_index }}(group: u32, first_token: u32, local: u32, subgroup: u32) {
+fn part_{{ part.index }}(group: u32, first_token: u32, local: u32, subgroup: u32) {
     let lane = local % LANES;
-    let row = min(group * LANES + lane, {{ part.rows - 1 }}u);
+    let row = min(group * LANES + lane, {{ part.last_row }}u);
     let first_row = subgroup * SUBGROUP_ROWS;
-    #for r in range(row_tiles)
-    #for t in range(token_tiles)
+    #for r, t in pairs(range(row_tiles), range(token_tiles))
     var sums_{{ r }}_{{ t }} = SumTile();
-    #endfor
     #endfor
 
     for (var span = 0u; span < ROW_SPANS; span++) {
-        #for stream in part.streams
-        if local / LANES == {{ stream.id }}u {
-            {{ open_span(0, stream, "expert_row + row", "span") }}
-            #for i in range(16)
-            decoded[local * ROW_STRIDE + {{ i }}u] = vec4<f16>({{ weight_quad(0, stream, i) }});
+        #for read in part.reads
+        if local / LANES == {{ read.stream }}u {
+            {{ load_span(read) }}
+            {{ decode_span(read) }}
+            #for quad in elements(16)
+            decoded[local * ROW_STRIDE + {{ quad }}u] = vec4<f16>({{ weight_quad(read, quad) }});
             #endfor
         }
         #endfor
         workgroupBarrier();
         if first_row < THREADS {
-            #for k in range(64 // side)
+            #for k in range(span_tiles)
             {
-                #for r in range(row_tiles)
-                let w_{{ r }} = coopLoadT<WeightTile>(&decoded[(first_row + {{ r }}u * SIDE) * ROW_STRIDE + {{ k }}u * SIDE_QUADS], ROW_STRIDE);
-                #endfor
-                #for t in range(token_tiles)
-                let x_{{ t }} = coopLoad<InputTile>(&input[half_tile_at(first_token / SIDE + {{ t }}u, span * (64u / SIDE) + {{ k }}u)], SIDE_QUADS);
-                #for r in range(row_tiles)
-                sums_{{ r }}_{{ t }} = coopMultiplyAdd(w_{{ r }}, x_{{ t }}, sums_{{ r }}_{{ t }});
-                #endfor
-                #endfor
+                {{ multiply_tiles(k) }}
             }
             #endfor
         }
@@ -85,9 +85,9 @@ fn part_{{ part_index }}(group: u32, first_token: u32, local: u32, subgroup: u32
         let token = first_token + {{ t }}u * SIDE + i;
         if output_row(token) != NO_ROW && group * LANES + lane == row {
             let scale = exp2(f32(input[half_quad_at(token, EXPONENT_QUAD)].x));
-            finish_{{ part_index }}(output_row(token), row, array(
+            finish_{{ part.index }}(output_row(token), row, array(
                 #for stream in part.streams
-                products[i * THREADS + {{ stream.id }}u * LANES + lane] * scale,
+                products[i * THREADS + {{ stream.index }}u * LANES + lane] * scale,
                 #endfor
             ));
         }
@@ -108,7 +108,7 @@ fn main(
     }
     #for part in parts
     {{ "else" if not loop.first }} if group.y < {{ part.end_group }}u {
-        part_{{ loop.index0 }}(group.y - {{ part.first_group }}u, group.x * TOKENS, local, subgroup);
+        part_{{ part.index }}(group.y - {{ part.first_group }}u, group.x * TOKENS, local, subgroup);
     }
     #endfor
 }

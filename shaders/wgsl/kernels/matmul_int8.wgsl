@@ -1,7 +1,6 @@
 // The register-tiled matmul with packed int8 dot products: four multiply-adds an instruction.
 // The input has been rounded to bytes, with a scale for every 32.
 
-#set signed_bytes = true
 #include "common/rounded.wgsl"
 
 // [tokens rounded up to a whole tile, ROW_SPANS]
@@ -12,32 +11,31 @@ fn add_dot16(sum: i32, a: vec4<u32>, b: vec4<u32>) -> i32 {
     return dot4I8Packed(a.w, b.w) + (dot4I8Packed(a.z, b.z) + half);
 }
 
+// Adds the product of 32 values of token `t` with stream `s`. They are quarters `a` and `b` of the span.
+#macro multiply_half(t, s, format, half, a, b)
+let first = add_dot16(0, span_{{ s }}.bytes[{{ a }}], x.bytes[{{ a }}]);
+#if format.scale_weights == 32
+let dot = f32(add_dot16(first, span_{{ s }}.bytes[{{ b }}], x.bytes[{{ b }}])) * span_{{ s }}.scale[{{ a }}];
+#else
+let second = add_dot16(0, span_{{ s }}.bytes[{{ b }}], x.bytes[{{ b }}]);
+let dot = fma(f32(first), span_{{ s }}.scale[{{ a }}], f32(second) * span_{{ s }}.scale[{{ b }}]);
+#endif
+#if format.biased and format.scale_weights == 32
+sums[{{ t }}][{{ s }}] = fma(span_{{ s }}.bias[{{ a }}], x.half_sums[{{ half }}], sums[{{ t }}][{{ s }}]);
+#elif format.biased
+sums[{{ t }}][{{ s }}] = fma(span_{{ s }}.bias[{{ a }}], x.quarter_sums[{{ a }}], fma(span_{{ s }}.bias[{{ b }}], x.quarter_sums[{{ b }}], sums[{{ t }}][{{ s }}]));
+#endif
+sums[{{ t }}][{{ s }}] = fma(dot, x.scales[{{ half }}], sums[{{ t }}][{{ s }}]);
+#endmacro
+
 #macro multiply_span(part)
 #for t in range(tokens)
 {
     let x = input[(first_token + {{ t }}u) * ROW_SPANS + span];
-    #for stream in part.streams
-    #set w = "span_" ~ stream.id
-    #set sum = "sums[%d][%d]" | format(t, stream.id)
-    #for half in range(2)
+    #for read, half in pairs(part.reads, halves)
     {
-        #set a, b = 2 * half, 2 * half + 1
-        let first = add_dot16(0, {{ w }}.bytes[{{ a }}], x.bytes[{{ a }}]);
-        #if stream.format.scale_weights == 32
-        let dot = f32(add_dot16(first, {{ w }}.bytes[{{ b }}], x.bytes[{{ b }}])) * {{ w }}.scale[{{ a }}];
-        #if stream.format.biased
-        {{ sum }} = fma({{ w }}.bias[{{ a }}], x.half_sums[{{ half }}], {{ sum }});
-        #endif
-        #else
-        let second = add_dot16(0, {{ w }}.bytes[{{ b }}], x.bytes[{{ b }}]);
-        let dot = fma(f32(first), {{ w }}.scale[{{ a }}], f32(second) * {{ w }}.scale[{{ b }}]);
-        #if stream.format.biased
-        {{ sum }} = fma({{ w }}.bias[{{ a }}], x.quarter_sums[{{ a }}], fma({{ w }}.bias[{{ b }}], x.quarter_sums[{{ b }}], {{ sum }}));
-        #endif
-        #endif
-        {{ sum }} = fma(dot, x.scales[{{ half }}], {{ sum }});
+        {{ multiply_half(t, read.stream, read.matrix.format, half.index, half.a, half.b) }}
     }
-    #endfor
     #endfor
 }
 #endfor

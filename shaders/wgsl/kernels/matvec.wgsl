@@ -5,7 +5,7 @@
 // loop is one conversion and one multiply-add a weight. Scales, biases and the norm's divisor apply to whole sums.
 // Grid: (row groups of all parts, the choices of experts if there are any, or else tiles of TOKENS tokens).
 
-#from "common/decode.wgsl" import load_span, decode_span, quad
+#from "common/decode.wgsl" import load_span, decode_span, unscaled_quad
 #include "common/projection.wgsl"
 
 @group(0) @binding(2) var<storage, read> input: array<vec4<f32>>;
@@ -14,7 +14,7 @@ const TOKENS = {{ tokens }}u;
 const LANES = {{ lanes }}u;
 const SLICES = {{ slices }}u;
 const SPANS = {{ spans }}u;
-const STREAMS = {{ parts[0].streams | length }}u;
+const STREAMS = {{ streams }}u;
 const THREADS = LANES * SLICES;
 const ROUND_SPANS = SLICES * SPANS;
 const ROUND_QUARTERS = ROUND_SPANS * 4u;
@@ -36,7 +36,7 @@ fn token_count() -> u32 {
     #if tokens == 1
     return 1u;
     #else
-    return clamp({{ "this_step.outputs" if gather else "this_step.tokens" }}, first_token, first_token + TOKENS) - first_token;
+    return clamp(this_step.{{ "outputs" if gather else "tokens" }}, first_token, first_token + TOKENS) - first_token;
     #endif
 }
 
@@ -63,9 +63,10 @@ fn stage(first_span: u32, local: u32) {
             #endif
             #endfor
         }
-        #for i in range(4)
-        staged[item * 4u + item / 4u + {{ i }}u] = x[{{ i }}];
-        #endfor
+        staged[item * 4u + item / 4u + 0u] = x[0];
+        staged[item * 4u + item / 4u + 1u] = x[1];
+        staged[item * 4u + item / 4u + 2u] = x[2];
+        staged[item * 4u + item / 4u + 3u] = x[3];
         #if norm
         squares[item] = square;
         #endif
@@ -96,14 +97,44 @@ fn norm_scale(token: u32) -> f32 {
     #endif
 }
 
+// Adds the product of one quad of a token's input with each stream. A scale or a bias applies once its last quad is in.
+#macro multiply_quad(x)
+let {{ x.name }} = staged[({{ x.token }}u * ROUND_SPANS + span) * SPAN_STRIDE + {{ x.quad }}u];
+#for p in x.products
+{{ p.dot }} = {% if p.starts_scale %}first_dot({% else %}add_dot({{ p.dot }}, {% endif %}{{ p.weights }}, {{ x.name }});
+#if p.ends_scale
+{{ p.sum }} = fma({{ p.dot }}, {{ p.span }}.scale[{{ x.quarter }}], {{ p.sum }});
+#endif
+#if p.ends_bias
+{{ p.sum }} = fma(quarter_sums[{{ x.token }}u * ROUND_QUARTERS + span * 4u + {{ x.quarter }}u], {{ p.span }}.bias[{{ x.quarter }}], {{ p.sum }});
+#endif
+#endfor
+#endmacro
+
+// Converts half of a span to floats once, and multiplies it by every token.
+// A bunch of tokens advances side by side, since each sum waits for its own last multiply-add.
+#macro multiply_half(half)
+let span = slice * SPANS + {{ half.span }}u;
+#for w in half.weights
+let {{ w.name }} = {{ unscaled_quad(w.read, w.quad) }};
+#endfor
+#for bunch in half.bunches
+if {{ bunch.is_present }} {
+    var dots: array<array<f32, STREAMS>, TOKENS>;
+    #for x in bunch.inputs
+    {{ multiply_quad(x) }}
+    #endfor
+}
+#endfor
+#endmacro
+
 #for part in parts
-#set part_index = loop.index0
-fn part_{{ part_index }}(group: u32, local: u32) {
+fn part_{{ part.index }}(group: u32, local: u32) {
     let lane = local % LANES;
     let slice = {{ "local / LANES" if slices > 1 else "0u" }};
     let first_row = group * LANES * {{ rows_per_lane }}u + lane;
     #for r in range(rows_per_lane)
-    let row_{{ r }} = min(first_row + {{ r }}u * LANES, {{ part.rows - 1 }}u);
+    let row_{{ r }} = min(first_row + {{ r }}u * LANES, {{ part.last_row }}u);
     #endfor
     var sums = array<array<f32, STREAMS>, TOKENS>();
 
@@ -111,71 +142,27 @@ fn part_{{ part_index }}(group: u32, local: u32) {
         // Counted in runs of SPANS. Units past the row's end repeat its last one, against zeros.
         let run = round * SLICES + slice;
         // Asked for first, so that they can be on their way during the staging and the barrier.
-        #for j in range(spans)
-        #for stream in part.streams
-        #set per_unit = stream.format.unit_spans
-        #if spans < per_unit
-        #set unit = "run / %du" | format(per_unit // spans)
-        #set index = "run %% %du * SPANS + %du" | format(per_unit // spans, j)
-        #else
-        #set unit = "run * %du + %du" | format(spans // per_unit, j // per_unit)
-        #set index = (j % per_unit) ~ "u"
-        #endif
-        {{ load_span(stream.id ~ "_" ~ j, stream, "expert_row + row_" ~ stream.row, "min(%s, %du)" | format(unit, stream.row_units - 1), index) }}
-        #endfor
+        #for read in part.reads
+        {{ load_span(read) }}
         #endfor
         stage(round * ROUND_SPANS, local);
         workgroupBarrier();
 
         if ROW_SPANS % ROUND_SPANS == 0u || run * SPANS < ROW_SPANS {
-            #for j in range(spans)
-            #for stream in part.streams
-            {{ decode_span(stream.id ~ "_" ~ j, stream) }}
+            #for half in part.halves
+            #for read in half.decodes
+            {{ decode_span(read) }}
             #endfor
-            #for half in range(2)
             {
-                let span = slice * SPANS + {{ j }}u;
-                #for stream in part.streams
-                #for i in range(8)
-                let w_{{ stream.id }}_{{ i }} = {{ quad(stream.id ~ "_" ~ j, stream, 8 * half + i) }};
-                #endfor
-                #endfor
-                // A bunch of tokens advances side by side, since each sum waits for its own last multiply-add.
-                #for bunch in range(tokens) | batch(4 if tokens <= 4 else 2)
-                if {{ "true" if loop.first else "%du < token_count()" | format(bunch[0]) }} {
-                    var dots: array<array<f32, STREAMS>, TOKENS>;
-                    #for i in range(8)
-                    #set quarter = 2 * half + i // 4
-                    #for t in bunch
-                    let x_{{ t }}_{{ i }} = staged[({{ t }}u * ROUND_SPANS + span) * SPAN_STRIDE + {{ 8 * half + i }}u];
-                    #for stream in part.streams
-                    #set dot = "dots[%d][%d]" | format(t, stream.id)
-                    #set sum = "sums[%d][%d]" | format(t, stream.id)
-                    #set factors = "span_%d_%d" | format(stream.id, j)
-                    #set scale_quads = [stream.format.scale_weights // 4, 8] | min
-                    {{ dot }} = {{ "first_dot(" if i % scale_quads == 0 else "add_dot(%s, " | format(dot) }}w_{{ stream.id }}_{{ i }}, x_{{ t }}_{{ i }});
-                    #if (i + 1) % scale_quads == 0
-                    {{ sum }} = fma({{ dot }}, {{ factors }}.scale[{{ quarter }}], {{ sum }});
-                    #endif
-                    #if i % 4 == 3 and stream.format.biased
-                    {{ sum }} = fma(quarter_sums[{{ t }}u * ROUND_QUARTERS + span * 4u + {{ quarter }}u], {{ factors }}.bias[{{ quarter }}], {{ sum }});
-                    #endif
-                    #endfor
-                    #endfor
-                    #endfor
-                }
-                #endfor
+                {{ multiply_half(half) }}
             }
-            #endfor
             #endfor
         }
         workgroupBarrier();
     }
 
-    #for t in range(tokens)
-    #for stream in part.streams
-    products[({{ t }}u * STREAMS + {{ stream.id }}u) * THREADS + local] = sums[{{ t }}][{{ stream.id }}];
-    #endfor
+    #for t, stream in pairs(range(tokens), part.streams)
+    products[({{ t }}u * STREAMS + {{ stream.index }}u) * THREADS + local] = sums[{{ t }}][{{ stream.index }}];
     #endfor
     workgroupBarrier();
 
@@ -183,9 +170,9 @@ fn part_{{ part_index }}(group: u32, local: u32) {
         let scale = norm_scale(token);
         #for streams in part.streams | batch(part.matrices | length)
         if first_row + {{ loop.index0 }}u * LANES == row_{{ loop.index0 }} {
-            finish_{{ part_index }}({{ "choice" if experts else "first_token + token" }}, row_{{ loop.index0 }}, array(
+            finish_{{ part.index }}({{ "choice" if experts else "first_token + token" }}, row_{{ loop.index0 }}, array(
                 #for stream in streams
-                product(token, {{ stream.id }}u, lane) * scale,
+                product(token, {{ stream.index }}u, lane) * scale,
                 #endfor
             ));
         }
@@ -206,7 +193,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     #endif
     #for part in parts
     {{ "else" if not loop.first }} if group.x < {{ part.end_group }}u {
-        part_{{ loop.index0 }}(group.x - {{ part.first_group }}u, local);
+        part_{{ part.index }}(group.x - {{ part.first_group }}u, local);
     }
     #endfor
 }

@@ -48,21 +48,17 @@ fn normed(token: u32, index: u32, scale: f32) -> vec4<f32> {
     if index >= ROW_QUADS {
         return vec4(0.0);
     }
-    #if norm
-    return input[token * ROW_QUADS + index] * scale * vector_quad({{ norm.gain_at }}u, index);
-    #else
-    return input[token * ROW_QUADS + index];
-    #endif
+    return input[token * ROW_QUADS + index]{% if norm %} * scale * vector_quad({{ norm.gain_at }}u, index){% endif %};
 }
 
 #if operand == "int8"
 #include "common/round_block.wgsl"
 
 fn rounded_span(token: u32, span: u32, scale: f32) -> RoundedSpan {
-    #for half in range(2)
-    let block_{{ half }} = round_block(array(
-        #for i in range(8)
-        normed(token, span * 16u + {{ half * 8 + i }}u, scale),
+    #for quads in blocks
+    let block_{{ loop.index0 }} = round_block(array(
+        #for i in quads
+        normed(token, span * 16u + {{ i }}u, scale),
         #endfor
     ));
     #endfor

@@ -27,12 +27,13 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     #else
     // Sixteen independent chains, each of MULTIPLY_ADDS / 16 steps.
     let factor = vec4(0.5 + f32(id.x) * 1e-9);
-    #for j in range(4)
-    var x_{{ j }} = factor + vec4(0.0, 0.25, 0.5, 0.75) + {{ j }}.0;
-    #endfor
+    var x_0 = factor + vec4(0.0, 0.25, 0.5, 0.75) + 0.0;
+    var x_1 = factor + vec4(0.0, 0.25, 0.5, 0.75) + 1.0;
+    var x_2 = factor + vec4(0.0, 0.25, 0.5, 0.75) + 2.0;
+    var x_3 = factor + vec4(0.0, 0.25, 0.5, 0.75) + 3.0;
     for (var i = 0u; i < {{ multiply_adds }}u / 256u; i++) {
-        #for j in range(64)
-        x_{{ j % 4 }} = fma(x_{{ j % 4 }}, factor, factor);
+        #for step in elements(64)
+        x_{{ step.component }} = fma(x_{{ step.component }}, factor, factor);
         #endfor
     }
     result = bitcast<vec4<u32>>(x_0 + x_1 + x_2 + x_3);

@@ -5,8 +5,8 @@
 #include "common/activations.wgsl"
 
 @group(0) @binding(1) var<storage, read_write> buffer_0: array<vec4<f32>>;
-#for buffer in range(1, buffers)
-@group(0) @binding({{ buffer + 1 }}) var<storage, read> buffer_{{ buffer }}: array<vec4<f32>>;
+#for buffer in inputs
+@group(0) @binding({{ buffer.binding }}) var<storage, read> buffer_{{ buffer.index }}: array<vec4<f32>>;
 #endfor
 
 const QUADS = {{ width }}u / 4u;
@@ -36,9 +36,9 @@ fn total(mine: f32, local: u32) -> f32 {
 
 #for term in terms
 #if term.kind == "norm"
-var<private> scale_{{ loop.index0 }}: f32;
+var<private> scale_{{ term.index }}: f32;
 #endif
-fn term_{{ loop.index0 }}(token: u32, quad: u32) -> vec4<f32> {
+fn term_{{ term.index }}(token: u32, quad: u32) -> vec4<f32> {
     #if term.kind == "row"
     return buffer_{{ term.buffer }}[(token * {{ term.at.width }}u + {{ term.at.column }}u) / 4u + quad];
     #elif term.kind == "number"
@@ -55,7 +55,7 @@ fn term_{{ loop.index0 }}(token: u32, quad: u32) -> vec4<f32> {
     #endfor
     return sum;
     #elif term.kind == "norm"
-    return term_{{ term.of }}(token, quad) * scale_{{ loop.index0 }} * vector_quad({{ term.norm.gain_at }}u, quad);
+    return term_{{ term.of }}(token, quad) * scale_{{ term.index }} * vector_quad({{ term.norm.gain_at }}u, quad);
     #elif term.kind == "sum"
     return term_{{ term.left }}(token, quad) + term_{{ term.right }}(token, quad);
     #elif term.kind == "gated"
@@ -69,19 +69,17 @@ fn term_{{ loop.index0 }}(token: u32, quad: u32) -> vec4<f32> {
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) local: u32) {
     let token = group.x;
-    #for term in terms
-    #if term.kind == "norm"
+    #for term in terms if term.kind == "norm"
     {
         var square = 0.0;
         for (var quad = local; quad < QUADS; quad += THREADS) {
             let x = term_{{ term.of }}(token, quad);
             square = add_dot(square, x, x);
         }
-        scale_{{ loop.index0 }} = inverseSqrt(total(square, local) / f32(QUADS * 4u) + {{ term.norm.epsilon }});
+        scale_{{ term.index }} = inverseSqrt(total(square, local) / f32(QUADS * 4u) + {{ term.norm.epsilon }});
     }
-    #endif
     #endfor
     for (var quad = local; quad < QUADS; quad += THREADS) {
-        buffer_0[token * QUADS + quad] = term_{{ (terms | length) - 1 }}(token, quad);
+        buffer_0[token * QUADS + quad] = term_{{ result }}(token, quad);
     }
 }

@@ -11,7 +11,7 @@ fn q2_k_load(unit: Unit, index: u32) -> Stored {
 
 fn q2_k_span(head: vec4<u32>, stored: Stored, index: u32) -> Span {
     // The bits stay where they are, and the scales make up for it. Only a sign bit has to be kept clear.
-    #set last_shift = 2 if signed_bytes is defined else 0
+    #set last_shift = 2 if signed_bytes else 0
     let q = stored[0];
     let bytes = array(
         q & vec4(0x03030303u),

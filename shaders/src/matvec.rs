@@ -1,0 +1,119 @@
+//! The kernel of decode, and the steps that its inner loop is unrolled into.
+
+use minijinja::{Value, context};
+
+use crate::projection::Stream;
+use crate::unroll::{Element, SpanRead, value};
+use crate::{Norm, Projection};
+
+/// Mat-vec converts half of a span to floats at a time, which is this many quads of four weights.
+const HALF_QUADS: u32 = 8;
+
+/// A projection of a few tokens.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct MatVec {
+    /// What it computes.
+    pub projection: Projection,
+    /// Applied to the input first.
+    pub norm: Option<Norm>,
+    /// Whether it reads the step's output rows, and not its first rows.
+    pub gather: bool,
+    /// Tokens in a workgroup's tile: 1, 4 or 8.
+    pub tokens: u32,
+    /// Lanes with different rows in a workgroup.
+    pub lanes: u32,
+    /// Rows that each of them takes.
+    pub rows_per_lane: u32,
+    /// Lanes that share a row.
+    pub slices: u32,
+    /// Spans that a lane takes in one round: a power of two.
+    pub spans: u32,
+}
+
+impl MatVec {
+    /// Its workgroups.
+    pub fn groups(&self) -> u32 {
+        self.projection.groups(self.lanes * self.rows_per_lane)
+    }
+
+    /// The workgroup memory that it declares.
+    pub fn shared_bytes(&self) -> u32 {
+        let (threads, spans) = (self.lanes * self.slices, self.slices * self.spans);
+        let streams = self.rows_per_lane * self.projection.part_matrices();
+        self.tokens * (spans * 19 * 16 + threads * streams * 4)
+    }
+
+    pub(crate) fn constants(&self) -> Value {
+        let Self { gather, tokens, slices, spans, .. } = *self;
+        let shared = self.projection.constants(self.lanes, self.rows_per_lane, |streams| self.round(streams));
+        context! { gather, tokens, slices, spans, norm => value(self.norm), ..shared }
+    }
+
+    /// What a lane does in one round: the `reads` of all its spans, and then each of their `halves`.
+    fn round(&self, streams: &[Stream]) -> Value {
+        let reads = |span| Vec::from_iter(streams.iter().map(|stream| self.read(stream, span)));
+        let spans = Vec::from_iter((0..self.spans).map(reads));
+        let halves = (0..).zip(&spans).flat_map(|(span, reads)| [0, 1].map(|half| self.half(span, half, reads)));
+        context! { reads => value(spans.concat()), halves => halves.collect::<Value>() }
+    }
+
+    /// Finds span `span` of the lane's `run`. Units past the row's end repeat its last one.
+    fn read(&self, stream: &Stream, span: u32) -> SpanRead {
+        let (matrix, unit_spans) = (stream.matrix, stream.matrix.format.unit_spans);
+        let (unit, index) = if self.spans < unit_spans {
+            let unit_runs = unit_spans / self.spans;
+            (format!("run / {unit_runs}u"), format!("run % {unit_runs}u * SPANS + {span}u"))
+        } else {
+            (format!("run * {}u + {}u", self.spans / unit_spans, span / unit_spans), format!("{}u", span % unit_spans))
+        };
+        let (id, row) = (format!("{}_{span}", stream.index), format!("expert_row + row_{}", stream.row));
+        SpanRead {
+            id,
+            stream: stream.index,
+            matrix,
+            row,
+            unit: format!("min({unit}, {}u)", matrix.row_units - 1),
+            index,
+        }
+    }
+
+    /// The argument of the template's `multiply_half`. The first half of a span also `decodes` it.
+    fn half(&self, span: u32, half: u32, reads: &[SpanRead]) -> Value {
+        let quads = half * HALF_QUADS..(half + 1) * HALF_QUADS;
+        let weights = reads.iter().flat_map(|read| quads.clone().map(move |quad| (read, quad))).map(|(read, quad)| {
+            context! { name => weights(read, quad), read => value(read), quad => Value::from_object(Element(quad)) }
+        });
+        let tokens = Vec::from_iter(0..self.tokens);
+        let bunches = tokens.chunks(if self.tokens <= 4 { 4 } else { 2 }).map(|bunch| {
+            let is_present = if bunch[0] == 0 { "true".into() } else { format!("{}u < token_count()", bunch[0]) };
+            let inputs = quads.clone().flat_map(|quad| bunch.iter().map(move |&token| input(token, quad, reads)));
+            context! { is_present, inputs => inputs.collect::<Value>() }
+        });
+        let decodes = value(if half == 0 { reads } else { &[] });
+        context! { span, decodes, weights => weights.collect::<Value>(), bunches => bunches.collect::<Value>() }
+    }
+}
+
+/// The variable that holds one quad of a span as floats.
+fn weights(read: &SpanRead, quad: u32) -> String {
+    format!("w_{}_{}", read.stream, quad % HALF_QUADS)
+}
+
+/// The argument of the template's `multiply_quad`: one quad of a token's input, and its product with each stream.
+fn input(token: u32, quad: u32, reads: &[SpanRead]) -> Value {
+    let products = reads.iter().map(|read| {
+        let format = read.matrix.format;
+        let scale_quads = HALF_QUADS.min(format.scale_weights / 4);
+        context! {
+            dot => format!("dots[{token}][{}]", read.stream),
+            sum => format!("sums[{token}][{}]", read.stream),
+            span => format!("span_{}", read.id),
+            weights => weights(read, quad),
+            starts_scale => quad.is_multiple_of(scale_quads),
+            ends_scale => (quad + 1).is_multiple_of(scale_quads),
+            ends_bias => format.biased && quad % 4 == 3,
+        }
+    });
+    let name = format!("x_{token}_{}", quad % HALF_QUADS);
+    context! { name, token, quad, quarter => quad / 4, products => products.collect::<Value>() }
+}

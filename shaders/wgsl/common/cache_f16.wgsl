@@ -1,0 +1,31 @@
+// A KV cache of halves. `cache.wgsl` gives the layout.
+
+{{ "@coherent " if coherent }}@group(1) @binding(2) var<storage, read_write> values: array<vec2<u32>>;
+
+const KEY_CHUNKS = HEAD_SIZE / 8u;
+const CHUNK_QUADS = 2u;
+const PIECE_QUADS = 2u;
+
+fn pack_quad(x: vec4<f32>) -> vec2<u32> {
+    return vec2(pack_halves(x.xy), pack_halves(x.zw));
+}
+
+// A key or value that a driver may flush is below 2^-14, which is less than the rounding of one of size 1.
+fn unpack_quad(halves: vec2<u32>) -> vec4<f32> {
+    return vec4(unpack2x16float(halves.x), unpack2x16float(halves.y));
+}
+
+fn write_piece(head: u32, position: u32, piece: u32, key: array<vec4<f32>, 2>, value: array<vec4<f32>, 2>) {
+    keys[key_at(head, position, piece)] = vec4(pack_quad(key[0]), pack_quad(key[1]));
+    values[value_at(head, position, 2u * piece)] = pack_quad(value[0]);
+    values[value_at(head, position, 2u * piece + 1u)] = pack_quad(value[1]);
+}
+
+fn read_key(head: u32, position: u32, chunk: u32) -> array<vec4<f32>, 2> {
+    let halves = keys[key_at(head, position, chunk)];
+    return array(unpack_quad(halves.xy), unpack_quad(halves.zw));
+}
+
+fn read_value(head: u32, position: u32, quad: u32) -> vec4<f32> {
+    return unpack_quad(values[value_at(head, position, quad)]);
+}

@@ -1,0 +1,42 @@
+// A KV cache of signed bytes, with a scale for every 32. `cache.wgsl` gives the layout.
+
+#include "common/round_block.wgsl"
+
+{{ "@coherent " if coherent }}@group(1) @binding(2) var<storage, read_write> values: array<u32>;
+{{ "@coherent " if coherent }}@group(1) @binding(3) var<storage, read_write> scales: array<u32>;
+
+const KEY_CHUNKS = HEAD_SIZE / 16u;
+const CHUNK_QUADS = 4u;
+// What one lane stores.
+const PIECE_QUADS = 8u;
+
+fn scale_at(head: u32, position: u32, block: u32) -> u32 {
+    return (head * (HEAD_SIZE / 32u) + block) * POSITIONS + wrapped(position);
+}
+
+fn write_piece(head: u32, position: u32, piece: u32, key: array<vec4<f32>, 8>, value: array<vec4<f32>, 8>) {
+    let rounded_key = round_block(key);
+    let rounded_value = round_block(value);
+    keys[key_at(head, position, 2u * piece)] = rounded_key.bytes[0];
+    keys[key_at(head, position, 2u * piece + 1u)] = rounded_key.bytes[1];
+    #for quad in elements(8)
+    values[value_at(head, position, 8u * piece + {{ quad }}u)] = rounded_value.bytes[{{ quad.vector }}][{{ quad.component }}];
+    #endfor
+    scales[scale_at(head, position, piece)] = pack_halves(vec2(rounded_key.scale, rounded_value.scale));
+}
+
+fn read_key(head: u32, position: u32, chunk: u32) -> array<vec4<f32>, 4> {
+    let bytes = keys[key_at(head, position, chunk)];
+    let scale = unpack_halves(scales[scale_at(head, position, chunk / 2u)]).x;
+    return array(
+        vec4<f32>(unpack4xI8(bytes[0])) * scale,
+        vec4<f32>(unpack4xI8(bytes[1])) * scale,
+        vec4<f32>(unpack4xI8(bytes[2])) * scale,
+        vec4<f32>(unpack4xI8(bytes[3])) * scale,
+    );
+}
+
+fn read_value(head: u32, position: u32, quad: u32) -> vec4<f32> {
+    let scale = unpack_halves(scales[scale_at(head, position, quad / 8u)]).y;
+    return vec4<f32>(unpack4xI8(values[value_at(head, position, quad)])) * scale;
+}
