@@ -1,4 +1,4 @@
-//! The kernels that use the cache.
+//! The kernels that use the KV cache.
 
 use minijinja::value::merge_maps;
 use minijinja::{Value, context};
@@ -12,55 +12,55 @@ pub const MAX_SPLITS: u32 = 64;
 /// Up to this many positions, one workgroup is done sooner than several and their merge.
 const UNSPLIT: u32 = 256;
 
-/// The heads that one piece of a cache holds, and how they are stored.
+/// The heads that one piece of a KV cache holds, and how they are stored.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
 pub struct Heads {
-    /// A multiple of 32, up to 512.
+    /// The dimensions of one head: a multiple of 32, up to 512.
     pub head_size: u32,
-    /// Query heads for each key-value head.
+    /// The query heads that share each key-value head.
     pub group: u32,
-    /// Key-value heads in the whole layer.
+    /// The key-value heads in the whole layer.
     pub all_kv_heads: u32,
-    /// This piece's first.
+    /// The index in the layer of this piece's first key-value head.
     pub first_kv_head: u32,
-    /// In this piece.
+    /// The key-value heads in this piece.
     pub kv_heads: u32,
-    /// How many it has room for, a multiple of 32.
+    /// The positions that the KV cache has room for, a multiple of 32.
     pub positions: u32,
-    /// The positions that a token sees, if not all. The cache is then a ring.
+    /// The sliding window: how many positions a token sees, if not all. The KV cache is then a ring.
     pub window: Option<u32>,
-    /// Bytes with scales, and not halves.
+    /// Whether keys and values are stored as bytes with scales, and not as halves.
     pub q8_0: bool,
-    /// What the kernels read.
+    /// Where the kernels find their queries, keys and values.
     pub inputs: HeadInputs,
 }
 
 /// Where attention's inputs are in a token's row, and what is done to each head. Columns are multiples of 4.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
 pub struct HeadInputs {
-    /// Of the row.
+    /// The columns in a token's row.
     pub width: u32,
-    /// The first query's column.
+    /// The column of the first query.
     pub query: u32,
-    /// The first key's; none if another layer fills the cache.
+    /// The column of the first key, or none if another layer fills the KV cache.
     pub key: Option<u32>,
-    /// The first value's, where there is a key.
+    /// The column of the first value. It is present exactly when `key` is.
     pub value: Option<u32>,
-    /// The first gate's, whose sigmoid multiplies the result.
+    /// The column of the first gate, whose sigmoid multiplies the result.
     pub gate: Option<u32>,
-    /// Before RoPE.
+    /// The RMS norm of each query head, which comes before RoPE.
     pub query_norm: Option<Norm>,
-    /// Before RoPE.
+    /// The RMS norm of each key head, which comes before RoPE.
     pub key_norm: Option<Norm>,
-    /// The epsilon of a norm with no gain.
+    /// The epsilon of each value head's RMS norm, which has no gain.
     pub value_norm: Option<Float>,
     /// How many of a head's dimensions rotate, a multiple of 8.
     pub rope_dimensions: u32,
-    /// Multiplies those dimensions.
+    /// The factor that multiplies the rotated dimensions.
     pub rope_magnitude: Float,
-    /// Whether a pair is `i` and `i + rope_dimensions / 2`, and not neighbours.
+    /// Whether RoPE pairs dimension `i` with `i + rope_dimensions / 2`, and not with its neighbour.
     pub half_split: bool,
-    /// Each head's score that has no value, within the dispatch's weights.
+    /// The offset in the weights of the attention sinks: for each head, a score that has no value.
     pub sinks_at: Option<u32>,
 }
 
@@ -76,7 +76,7 @@ impl Heads {
         self.window.map_or(position, |window| position.min(window - 1)) + tokens
     }
 
-    /// The workgroups that share those positions. `splits` in `common/heads.wgsl` is its twin.
+    /// The workgroups that share a step's positions. It must agree with `splits` in `common/heads.wgsl`.
     pub fn splits(&self, position: u32, tokens: u32) -> u32 {
         let seen = self.seen(position, tokens);
         if tokens > 1 || seen <= UNSPLIT { 1 } else { seen.div_ceil(seen.div_ceil(MAX_SPLITS).next_multiple_of(128)) }
@@ -103,20 +103,20 @@ impl Heads {
     }
 }
 
-/// Attention over one piece of a cache.
+/// Attention over one piece of a KV cache.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Attention {
-    /// The piece.
+    /// The piece of the KV cache that it attends over.
     pub heads: Heads,
-    /// Multiplies each query-key product.
+    /// The factor of each query-key product.
     pub scale: Float,
     /// Whether the sequence has just one token, which it then appends too.
     pub lone: bool,
     /// Whether to declare the cache coherent, as Vulkan asks where lanes read what others have just appended.
     pub coherent: bool,
-    /// Queries in a workgroup, up to 16.
+    /// The queries in a workgroup, up to 16.
     pub queries: u32,
-    /// Lanes in a workgroup, and so positions in a tile: 64 or 128, and at least a quarter of the head size.
+    /// The lanes in a workgroup, and so the positions in a tile: 64 or 128, and at least a quarter of the head size.
     pub threads: u32,
 }
 

@@ -10,11 +10,11 @@ pub struct Decoder {
     pub name: &'static str,
     /// What its values are before scaling.
     pub kind: DecoderKind,
-    /// Spans of 64 weights in one packed unit.
+    /// The spans of 64 weights in one packed unit.
     pub unit_spans: u32,
-    /// Bytes in one packed unit.
+    /// The bytes in one packed unit.
     pub unit_bytes: u32,
-    /// Weights that share a scale.
+    /// How many consecutive weights share a scale.
     pub scale_weights: u32,
     /// Whether a span has biases as well as scales.
     pub biased: bool,

@@ -9,33 +9,33 @@ use crate::unroll::value;
 /// One layer of Gated DeltaNet. Columns are within a token's row of the input, and offsets within the weights.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
 pub struct DeltaNet {
-    /// With a query and a key each.
+    /// The heads that have a query and a key each.
     pub key_heads: u32,
-    /// With a state each.
+    /// The heads that have a value and a recurrent state each.
     pub value_heads: u32,
-    /// Of every head: a multiple of 32, up to 128.
+    /// The dimensions of every head: a multiple of 32, up to 128.
     pub size: u32,
     /// Whether value heads take the key heads in turn, and not in runs.
     pub tiled: bool,
-    /// Of the input's row, a multiple of 4.
+    /// The columns in a token's row of the input, a multiple of 4.
     pub width: u32,
     /// The column of the queries, keys and values, a multiple of 4.
     pub mixed: u32,
     /// The column of the output's gates, a multiple of 4.
     pub gate: u32,
-    /// The column of what sets each head's decay.
+    /// The column of the inputs that set each head's decay.
     pub alpha: u32,
-    /// The column of what sets how strongly each head writes.
+    /// The column of the inputs that set how strongly each head updates its state.
     pub beta: u32,
-    /// Four for each channel.
+    /// The offset of the convolution's weights, four for each channel.
     pub taps_at: u32,
-    /// For each value head.
+    /// The offset of the rates of decay, one for each value head.
     pub decay_at: u32,
-    /// For each value head.
+    /// The offset of the biases that are added to `alpha`, one for each value head.
     pub alpha_bias_at: u32,
-    /// Of each head's result.
+    /// The RMS norm of each head's result.
     pub norm: Norm,
-    /// Tokens prepared at once, up to 16.
+    /// The tokens whose convolution and norms are computed at once, up to 16.
     pub chunk: u32,
 }
 

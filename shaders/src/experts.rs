@@ -7,22 +7,22 @@ use crate::Columns;
 /// The choosing of each token's experts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
 pub struct Route {
-    /// In the layer, up to 1,024.
+    /// The experts in the layer, up to 1,024.
     pub experts: u32,
-    /// By each token, up to 64.
+    /// The experts that each token uses, up to 64.
     pub used: u32,
-    /// One for each expert.
+    /// Where the router's scores are, one for each expert.
     pub scores: Columns,
-    /// A factor of each expert's weight, within the dispatch's weights.
+    /// The offset in the weights of a factor for each expert's routing weight.
     pub scales_at: Option<u32>,
 }
 
 /// The sorting of a step's choices by expert.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
 pub struct Grouping {
-    /// In the layer.
+    /// The experts in the layer.
     pub experts: u32,
-    /// By each token.
+    /// The experts that each token uses.
     pub used: u32,
     /// Each expert's rows are padded to a multiple of this.
     pub tile: u32,
@@ -39,9 +39,9 @@ impl Grouping {
 /// The experts that one dispatch holds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
 pub struct ExpertStack {
-    /// The first one's index in the layer.
+    /// The index in the layer of the stack's first expert.
     pub first: u32,
-    /// How many.
+    /// The experts in the stack.
     pub count: u32,
     /// How many consecutive choices read one row of the input: all of a token's, or each its own.
     pub choices_per_input: u32,

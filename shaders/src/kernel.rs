@@ -37,17 +37,17 @@ impl Serialize for Float {
 /// The lookup of tokens in some rows of a table.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
 pub struct Embed {
-    /// Those rows.
+    /// The rows of the embedding table that this dispatch holds.
     pub table: PackedMatrix,
-    /// A row's length.
+    /// The values in one row.
     pub columns: u32,
-    /// Rows interleaved in one tile.
+    /// The rows that are interleaved in one tile of weights.
     pub tile_rows: u32,
-    /// The token whose row is first.
+    /// The token whose row is first in `table`.
     pub first_row: u32,
-    /// How many there are.
+    /// The rows in `table`.
     pub rows: u32,
-    /// Multiplies every value.
+    /// The factor that multiplies every value.
     pub scale: Float,
 }
 
@@ -61,13 +61,13 @@ impl Embed {
 /// The making of a matmul's input.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Prepare {
-    /// A row's length.
+    /// The values in one token's row.
     pub columns: u32,
-    /// Applied first.
+    /// The RMS norm that is applied before the conversion.
     pub norm: Option<Norm>,
-    /// The form to write.
+    /// The form in which the matmul reads its input.
     pub operand: Operand,
-    /// For experts, whose rows it gathers: how many consecutive choices read one row.
+    /// With experts, how many consecutive choices read one row. The rows are then gathered in the order of experts.
     pub choices_per_input: Option<u32>,
 }
 
@@ -109,16 +109,16 @@ pub enum Kernel {
 /// How a kernel uses a buffer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Binding {
-    /// As uniforms.
+    /// The buffer is bound as uniforms.
     Uniform,
-    /// As read-only storage.
+    /// The buffer is bound as read-only storage.
     Read,
-    /// As writable storage.
+    /// The buffer is bound as writable storage.
     Write,
 }
 
 impl Binding {
-    /// Bind group 1 of a kernel that uses a cache: the sequence, then the cache's planes.
+    /// Bind group 1 of a kernel that keeps state: the sequence, then the planes of its KV cache or recurrent state.
     pub fn of_cache(planes: usize) -> &'static [Self] {
         &[Self::Uniform, Self::Write, Self::Write, Self::Write][..1 + planes]
     }
@@ -148,7 +148,7 @@ impl Kernel {
         }
     }
 
-    /// The bindings of each of its bind groups. The second group, where there is one, belongs to a session.
+    /// The bindings of each of its bind groups. The second group, where there is one, belongs to a sequence.
     pub fn bind_groups(&self) -> Vec<&'static [Binding]> {
         use Binding::{Read, Uniform, Write};
         let cache = |heads: &Heads| Binding::of_cache(heads.plane_bytes().len());

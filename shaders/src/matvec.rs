@@ -12,26 +12,26 @@ const HALF_QUADS: u32 = 8;
 /// A projection of a few tokens.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct MatVec {
-    /// What it computes.
+    /// The matrices that it multiplies by, and what becomes of the products.
     pub projection: Projection,
-    /// Applied to the input first.
+    /// The RMS norm that is applied to the input first.
     pub norm: Option<Norm>,
-    /// Whether it reads the step's output rows, and not its first rows.
+    /// Whether it reads the rows whose logits are wanted, and not the step's first rows.
     pub gather: bool,
     /// Tokens in a workgroup's tile: 1, 4 or 8.
     pub tokens: u32,
-    /// Lanes with different rows in a workgroup.
+    /// The lanes of a workgroup that have different rows.
     pub lanes: u32,
     /// Rows that each of them takes.
     pub rows_per_lane: u32,
-    /// Lanes that share a row.
+    /// The lanes that share a row, each taking its own spans of it.
     pub slices: u32,
-    /// Spans that a lane takes in one round: a power of two.
+    /// The spans that a lane takes in one round, a power of two.
     pub spans: u32,
 }
 
 impl MatVec {
-    /// Its workgroups.
+    /// The workgroups that cover all rows, for one tile of tokens.
     pub fn groups(&self) -> u32 {
         self.projection.groups(self.lanes * self.rows_per_lane)
     }

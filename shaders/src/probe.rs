@@ -6,16 +6,16 @@ use serde::Serialize;
 use crate::unroll::value;
 
 const THREADS: u32 = 256;
-/// Of 16 bytes, by each lane.
+/// The loads of 16 bytes that each lane makes.
 const LOADS: u32 = 16;
 const MULTIPLY_ADDS: u32 = 16_384;
 
 /// A kernel that does one thing as fast as the device can.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
 pub struct Probe {
-    /// Which thing.
+    /// The thing that is measured.
     pub task: ProbeTask,
-    /// Lanes that read side by side.
+    /// The lanes that read side by side, as they do in a tile of weights.
     pub tile_rows: u32,
 }
 
@@ -32,9 +32,9 @@ pub enum ProbeTask {
 }
 
 impl Probe {
-    /// What one workgroup fills or reads.
+    /// The bytes that one workgroup fills or reads.
     pub const GROUP_BYTES: u64 = (THREADS * LOADS * 16) as u64;
-    /// What one workgroup multiplies and adds, counting both.
+    /// The operations of one workgroup, with a multiply-add counted as two.
     pub const GROUP_FLOPS: u64 = (THREADS * MULTIPLY_ADDS * 2) as u64;
 
     pub(crate) fn constants(&self) -> Value {

@@ -12,22 +12,22 @@ use crate::{Activation, Decoder, DecoderKind, ExpertStack, Float};
 /// A matrix within a dispatch's weights. Offsets count 16-byte chunks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
 pub struct PackedMatrix {
-    /// How it is stored.
+    /// The format that its weights are stored in.
     pub format: &'static Decoder,
-    /// Its first tile.
+    /// The offset of its first tile.
     pub at: u32,
-    /// Packed units in one row.
+    /// The packed units in one row.
     pub row_units: u32,
-    /// Its `f32` bias.
+    /// The offset of its `f32` bias, one value for each row.
     pub bias_at: Option<u32>,
 }
 
 /// An RMS norm of a kernel's input.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
 pub struct Norm {
-    /// Its `f32` gain within the dispatch's weights, in 16-byte chunks.
+    /// The offset of its `f32` gain within the dispatch's weights, in 16-byte chunks.
     pub gain_at: u32,
-    /// Added to the mean square.
+    /// The constant that is added to the mean square.
     pub epsilon: Float,
 }
 
@@ -36,7 +36,7 @@ pub struct Norm {
 pub struct Part {
     /// One matrix, or a gate and an up matrix.
     pub matrices: Vec<PackedMatrix>,
-    /// In each matrix, or in each expert's.
+    /// The rows in each matrix, or in each expert's matrix.
     pub rows: u32,
     /// Where its first row goes in a token's output.
     pub output_column: u32,
@@ -46,11 +46,11 @@ pub struct Part {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "lowercase", tag = "kind", content = "by")]
 pub enum Epilogue {
-    /// It is the output.
+    /// The product is the output.
     Store,
-    /// It is added to the output.
+    /// The product is added to the output.
     Accumulate,
-    /// The gate's and the up matrix's are combined.
+    /// The gate's product and the up matrix's are combined by this activation.
     Gated(Activation),
     /// The output is `cap * tanh(product / cap)`.
     Softcap(Float),
@@ -61,15 +61,15 @@ pub enum Epilogue {
 pub struct Projection {
     /// The input's width, a multiple of 32.
     pub columns: u32,
-    /// Rows interleaved in one tile of weights: 8, 16 or 32.
+    /// The rows that are interleaved in one tile of weights: 8, 16 or 32.
     pub tile_rows: u32,
-    /// At least one, each with as many matrices as the epilogue takes.
+    /// There is at least one part, and each has as many matrices as the epilogue takes.
     pub parts: Vec<Part>,
     /// What becomes of each product.
     pub epilogue: Epilogue,
     /// The output's width.
     pub output_width: u32,
-    /// If its one part is a stack of experts.
+    /// The experts that it holds, if its one part is a stack of them.
     pub experts: Option<ExpertStack>,
 }
 
@@ -79,12 +79,12 @@ impl Projection {
         self.parts.iter().flat_map(|part| &part.matrices)
     }
 
-    /// Matrices in one part.
+    /// The matrices in one part: two if it is gated, and otherwise one.
     pub fn part_matrices(&self) -> u32 {
         self.parts[0].matrices.len() as u32
     }
 
-    /// Workgroups needed when each takes `rows` rows of one part.
+    /// The workgroups that are needed when each takes `rows` rows of one part.
     pub fn groups(&self, rows: u32) -> u32 {
         self.parts.iter().map(|part| part.rows.div_ceil(rows)).sum()
     }
@@ -152,17 +152,17 @@ impl fmt::Display for Projection {
 pub enum Tier {
     /// `f32` register tiles.
     Portable {
-        /// Rows of each matrix that one lane takes.
+        /// The rows of each matrix that one lane takes.
         rows_per_lane: u32,
     },
     /// Register tiles of packed int8 dot products, for formats that decode to bytes.
     Int8 {
-        /// Rows of each matrix that one lane takes.
+        /// The rows of each matrix that one lane takes.
         rows_per_lane: u32,
     },
     /// `f16` cooperative matrices with `f32` sums.
     Cooperative {
-        /// Of the device's square matrices: 8 or 16.
+        /// The side of the device's square matrices: 8 or 16.
         side: u32,
         /// The device's largest subgroup, up to 128.
         subgroup: u32,
@@ -172,19 +172,19 @@ pub enum Tier {
 /// The form in which a matmul reads its input.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Operand {
-    /// As every other kernel does.
+    /// Plain `f32` rows, as every other kernel reads them.
     F32,
-    /// Bytes with scales and sums.
+    /// Signed bytes, with a scale for every 32 and sums for the biases.
     Int8,
-    /// Halves in square tiles.
+    /// Halves in square tiles, which a cooperative matrix loads whole.
     F16 {
-        /// Of a tile.
+        /// The side of a tile.
         side: u32,
     },
 }
 
 impl Operand {
-    /// For one token.
+    /// The bytes that one token's row takes in this form.
     pub fn row_bytes(self, columns: u32) -> u32 {
         match self {
             Self::F32 => 4 * columns,
@@ -194,14 +194,14 @@ impl Operand {
     }
 }
 
-/// A projection of many tokens.
+/// A projection of many tokens, which is the kernel of prefill.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Matmul {
-    /// What it computes.
+    /// The matrices that it multiplies by, and what becomes of the products.
     pub projection: Projection,
-    /// With which arithmetic.
+    /// The arithmetic that it uses.
     pub tier: Tier,
-    /// Tokens in a workgroup's tile. The input must have room for a whole last tile.
+    /// The tokens in a workgroup's tile. The input must have room for a whole last tile.
     pub tokens: u32,
 }
 

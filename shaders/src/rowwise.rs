@@ -20,25 +20,25 @@ pub enum Activation {
 /// Where a value is within a buffer's rows.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
 pub struct Columns {
-    /// Of a whole row.
+    /// The columns in a whole row.
     pub width: u32,
-    /// The value's first.
+    /// The column at which the value starts.
     pub column: u32,
 }
 
 /// A formula over each token's row.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Rowwise {
-    /// Of the result, a multiple of 4.
+    /// The columns in a row of the result, a multiple of 4.
     pub width: u32,
-    /// How many it uses, up to [`Self::MAX_BUFFERS`]. The first is the output.
+    /// How many buffers it uses, up to [`Self::MAX_BUFFERS`]. The first is the output.
     pub buffers: u32,
-    /// Each refers only to earlier ones. The last is the result.
+    /// Each term refers only to earlier ones, and the last is the result.
     pub terms: Vec<Term>,
 }
 
 impl Rowwise {
-    /// With the weights, what a device with wgpu's default limits binds.
+    /// These and the weights make the 8 storage buffers that a device with wgpu's default limits can bind.
     pub const MAX_BUFFERS: usize = 7;
 
     pub(crate) fn constants(&self) -> Value {
@@ -54,12 +54,12 @@ impl Rowwise {
 #[serde(rename_all = "lowercase", tag = "kind")]
 #[allow(missing_docs, reason = "a field is a term's index, a buffer's, or an offset in the weights")]
 pub enum Term {
-    /// Read from a buffer, at multiples of 4.
+    /// A row that is read from a buffer, whose width and column are multiples of 4.
     Row {
         buffer: u32,
         at: Columns,
     },
-    /// One number from a buffer, all along the row.
+    /// One number from a buffer, repeated all along the row.
     Number {
         buffer: u32,
         at: Columns,

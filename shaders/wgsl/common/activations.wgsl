@@ -11,7 +11,7 @@ fn gated_silu(gate: vec4<f32>, up: vec4<f32>) -> vec4<f32> {
     return gate * sigmoid(gate) * up;
 }
 
-// The tanh form, since (1 + tanh x) / 2 is sigmoid(2x).
+// This is GELU's tanh form, written with (1 + tanh x) / 2 = sigmoid(2x).
 fn gated_gelu(gate: vec4<f32>, up: vec4<f32>) -> vec4<f32> {
     return gate * sigmoid(gate * (1.5957691216 + 0.0713548163 * gate * gate)) * up;
 }
@@ -21,7 +21,7 @@ fn gated_clamped_silu(gate: vec4<f32>, up: vec4<f32>) -> vec4<f32> {
     return limited * sigmoid(1.702 * limited) * (clamp(up, vec4(-7.0), vec4(7.0)) + 1.0);
 }
 
-// What is not finite stays so, for sampling to notice.
+// A logit that is not finite stays so, for sampling to notice.
 fn softcap(x: f32, cap: f32) -> f32 {
     let finite = (bitcast<u32>(x) & 0x7f800000u) != 0x7f800000u;
     return select(x, cap * (2.0 * sigmoid(vec4(2.0 / cap * x)).x - 1.0), finite);

@@ -1,4 +1,4 @@
-// One session's keys and values. With a sliding window they are a ring, which later positions write over.
+// One sequence's KV cache. With a sliding window it is a ring, which later positions write over.
 //
 // keys    [head][position / 32][16-byte chunk][position % 32]    a lane owns a position, as it owns a row of weights
 // values  [head][position][quad]                                 a lane owns four dimensions

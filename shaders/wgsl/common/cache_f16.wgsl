@@ -4,6 +4,7 @@
 
 const KEY_CHUNKS = HEAD_SIZE / 8u;
 const CHUNK_QUADS = 2u;
+// A piece is the quads of one head that one lane appends. Here it is one chunk of a key.
 const PIECE_QUADS = 2u;
 
 fn pack_quad(x: vec4<f32>) -> vec2<u32> {

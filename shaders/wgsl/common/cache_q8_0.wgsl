@@ -7,7 +7,7 @@
 
 const KEY_CHUNKS = HEAD_SIZE / 16u;
 const CHUNK_QUADS = 4u;
-// What one lane stores.
+// A piece is the quads of one head that one lane appends. Here it is a block with one scale.
 const PIECE_QUADS = 8u;
 
 fn scale_at(head: u32, position: u32, block: u32) -> u32 {

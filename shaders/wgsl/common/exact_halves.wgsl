@@ -1,10 +1,10 @@
 // Converts between floats and pairs of halves, the same on every driver.
 //
-// The built-in functions may flush a subnormal half to zero, and many block scales of real models are subnormal. Packing
-// may also truncate, and is undefined out of range.
+// The built-in functions may flush a subnormal half to zero, and many block scales of real models are subnormal.
+// Packing may also truncate, and is undefined out of range.
 
 fn unpack_halves(word: u32) -> vec2<f32> {
-    // A half whose exponent is zero gets the exponent one. That adds 2^-14 to its size, which is then taken off again.
+    // A half whose exponent is zero gets the exponent one. That adds 2^-14 to its magnitude, which is then taken off.
     let raised = (~((word & 0x7c007c00u) + 0x7c007c00u) >> 5u) & 0x04000400u;
     return unpack2x16float(word | raised) - unpack2x16float((word & 0x80008000u) | raised);
 }

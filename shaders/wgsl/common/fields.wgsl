@@ -8,13 +8,13 @@ fn high_nibbles(words: vec4<u32>) -> vec4<u32> {
     return (words >> vec4(4u)) & vec4(0x0f0f0f0fu);
 }
 
-// Selected rather than indexed, since some compilers move an indexed vector to memory.
+// The word is selected rather than indexed, since some compilers move an indexed vector to memory.
 fn pick(words: vec4<u32>, index: u32) -> u32 {
     let pair = select(words.xy, words.zw, index >= 2u);
     return select(pair.x, pair.y, index % 2u == 1u);
 }
 
-// Two groups of 32: the first in the low nibbles of `a` and `b`, and the second in the high.
+// Makes a span of two groups of 32 weights: the first in the low nibbles of `a` and `b`, and the second in the high.
 fn nibble_span(a: vec4<u32>, b: vec4<u32>, scale: vec2<f32>, bias: vec2<f32>) -> Span {
     #if signed_bytes
     return Span(array(low_nibbles(a), low_nibbles(b), high_nibbles(a), high_nibbles(b)), scale.xxyy, bias.xxyy);
@@ -41,7 +41,7 @@ fn span_of_blocks(first: array<vec4<u32>, 2>, second: array<vec4<u32>, 2>, scale
 
 // A span's two scales and two biases, from the chunk of d, dmin and 6-bit factors that Q4_K and Q5_K start with.
 fn k_factors(head: vec4<u32>, index: u32) -> vec4<f32> {
-    // Four scales in x and four mins in y, a byte each.
+    // Each pair has four scales in x and four mins in y, a byte each.
     let early = head.yz & vec2(0x3f3f3f3fu);
     let late = (vec2(head.w, head.w >> 4u) & vec2(0x0f0f0f0fu)) | ((head.yz >> vec2(2u)) & vec2(0x30303030u));
     let factors = select(early, late, index >= 2u) >> vec2(index % 2u * 16u);

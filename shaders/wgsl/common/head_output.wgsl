@@ -2,16 +2,16 @@
 
 #include "common/activations.wgsl"
 
-// [tokens, heads, HEAD_SIZE]
+// The output is [tokens, heads, HEAD_SIZE].
 @group(0) @binding(2) var<storage, read_write> output: array<vec4<f32>>;
-// [heads, splits, PARTIAL_QUADS]
+// The splits leave their results for `merge` as [heads, splits, PARTIAL_QUADS].
 @group(0) @binding(3) var<storage, read_write> partials: array<vec4<f32>>;
 
 const OUTPUT_QUADS = {{ all_kv_heads }}u * GROUP * HEAD_QUADS;
 // What a split leaves for a head: its weighted values, then its largest score and its total weight.
 const PARTIAL_QUADS = HEAD_QUADS + 1u;
 
-// `sum` is of weighted values and `mass` of weights, each being exp(score - peak).
+// Finishes one quad of a head. `sum` adds up weighted values and `mass` the weights, each being exp(score - peak).
 fn write_head(token: u32, head: u32, quad: u32, sum: vec4<f32>, peak: f32, mass: f32) {
     #if sinks_at is not none
     var result = sum / (mass + exp(min(vector_value({{ sinks_at }}u, head) - peak, 80.0)));

@@ -3,15 +3,15 @@
 #include "common/vectors.wgsl"
 #include "common/sequence.wgsl"
 
-// [tokens, PROJECTED_QUADS], with queries, keys, values and gates at the columns that `HeadInputs` gives.
+// The input is [tokens, PROJECTED_QUADS], with queries, keys, values and gates at the columns that `HeadInputs` gives.
 @group(0) @binding(1) var<storage, read> projected: array<vec4<f32>>;
 
 const PROJECTED_QUADS = {{ width }}u / 4u;
 const HEAD_SIZE = {{ head_size }}u;
 const HEAD_QUADS = HEAD_SIZE / 4u;
-// Query heads for each key-value head.
+// This many query heads share each key-value head.
 const GROUP = {{ group }}u;
-// A cache that is split has some of the heads: this is its first.
+// A KV cache that is too large for one binding is cut by heads, and this is the first head of this piece.
 const FIRST_KV_HEAD = {{ first_kv_head }}u;
 
 fn head_at(token: u32, column: u32, head: u32) -> u32 {
@@ -27,7 +27,7 @@ fn oldest(position: u32) -> u32 {
     #endif
 }
 
-// The positions that one workgroup attends over, and how many such splits there are. `Heads::splits` is its twin.
+// A split is the `size` positions that one workgroup attends over. `count` must agree with `Heads::splits` in Rust.
 struct Splits { size: u32, count: u32 }
 
 fn splits() -> Splits {

@@ -15,12 +15,12 @@ fn join_nibbles(low: vec4<u32>, high: vec4<u32>) -> array<vec4<u32>, 2> {
     return array(blend(mask, low, high << vec4(4u)), blend(mask, low >> vec4(4u), high));
 }
 
-// `blend` for one word.
+// This is `blend` for one word.
 fn choose(mask: u32, ones: u32, zeros: u32) -> u32 {
     return (ones & mask) | (zeros & ~mask);
 }
 
-// Four planes, lowest first, as `join_nibbles` takes them: a transposition of 4 by 4 bits in every nibble.
+// Turns four planes, lowest first, into nibbles for `join_nibbles`, by transposing 4 by 4 bits in every nibble.
 fn planes_to_nibbles(planes: vec4<u32>) -> vec4<u32> {
     let crossed = vec4(planes.zw << vec2(2u), planes.xy >> vec2(2u));
     let pairs = blend(vec2(0x33333333u, 0xccccccccu).xxyy, planes, crossed);
@@ -28,7 +28,8 @@ fn planes_to_nibbles(planes: vec4<u32>) -> vec4<u32> {
     return blend(vec2(0x55555555u, 0xaaaaaaaau).xyxy, pairs, swapped);
 }
 
-// The IQ4 table's values plus 127. These 14 gates are the fewest that a search found, for any offset that fits a byte.
+// Gives the IQ4 table's values plus 127. These 14 gates are the fewest that a search found, for any offset that fits
+// a byte.
 fn iq4_bytes(index: vec4<u32>) -> array<vec4<u32>, 2> {
     let a = choose(index.y, index.x, index.w);
     let b = choose(index.x, index.z, index.y);

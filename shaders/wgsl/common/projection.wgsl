@@ -14,12 +14,12 @@ const ROW_SPANS = (COLUMNS + 63u) / 64u;
 const NO_ROW = 0xffffffffu;
 
 #if experts
-// What `route` wrote for mat-vec, or `group` for matmul. Either way, x is the expert.
+// These are the choices that `route` wrote, for mat-vec, or that `group` sorted, for matmul. In both, x is the expert.
 @group(0) @binding(4) var<storage, read> routes: array<vec2<u32>>;
-// Where this workgroup's expert starts in the stack.
+// This is the row of the stack at which this workgroup's expert starts.
 var<private> expert_row: u32;
 
-// False if there is no expert, or another dispatch holds it.
+// Sets `expert_row`. It returns false if the route is padding, or another dispatch holds its expert.
 fn open_expert(route: u32) -> bool {
     let index = routes[route].x - {{ experts.first }}u;
     expert_row = index * {{ parts[0].rows }}u;
@@ -36,14 +36,14 @@ fn open_expert(route: u32) -> bool {
     return true;
 }
 
-// For a row of a matmul's input, which may be only padding.
+// Gives the output's row for a row of a matmul's input, or NO_ROW if that is only padding.
 fn output_row(input_row: u32) -> u32 {
     return select(NO_ROW, input_row, input_row < this_step.tokens);
 }
 #endif
 
 #for part in parts
-// Takes one row's product with each of the part's matrices.
+// Applies the bias and the epilogue to one row's products, one for each of the part's matrices, and stores the result.
 fn finish_{{ part.index }}(token: u32, row: u32, products: array<f32, {{ part.matrices | length }}>) {
     #for matrix in part.matrices
     var value_{{ loop.index0 }} = products[{{ loop.index0 }}];

@@ -1,4 +1,5 @@
-// RoPE. The weights start with each pair's angle for one position, in 2^-32 turns: for a short text, then for a long one.
+// Applies RoPE to queries and keys. The weights start with each pair's angle for one position, in 2^-32 turns: first
+// the angles for a short context, then those for a long one.
 
 const ROTATED_QUADS = {{ rope_dimensions }}u / 4u;
 
@@ -13,7 +14,7 @@ fn {{ name }}_quad(at: u32, quad: u32) -> vec4<f32> {
     return projected[at + quad]{% if norm %} * vector_quad({{ norm.gain_at }}u, quad){% endif %};
 }
 
-// One quad of the head that starts at `at`, with its norm's gain but not yet its divisor, rotated.
+// Rotates one quad of the head that starts at `at`. It has its norm's gain, but not yet its divisor.
 fn rotated_{{ name }}(at: u32, quad: u32, position: u32) -> vec4<f32> {
     let x = {{ name }}_quad(at, quad);
     if quad >= ROTATED_QUADS {

@@ -1,9 +1,9 @@
 // What both sampling kernels share. The rules are those of the sampler on the CPU, down to the noise.
 
 struct Sampler {
-    // 0 takes the most likely token.
+    // A temperature of 0 takes the most likely token.
     temperature: f32,
-    // At most the vocabulary, which keeps every token.
+    // This is at most the vocabulary's size, which keeps every token.
     top_k: u32,
     top_p: f32,
     log_min_p: f32,
@@ -20,7 +20,7 @@ struct Sampler {
 // What the scan found in one chunk of the logits.
 struct Chunk {
     best: f32,
-    // NOT_FINITE if any logit was not.
+    // This is the token with the best logit, or NOT_FINITE if any logit was not finite.
     token: u32,
     // The sum of exp(logit - best).
     mass: f32,
@@ -36,14 +36,14 @@ const CHUNKS = (VOCABULARY + CHUNK - 1u) / CHUNK;
 const NOT_FINITE = 0xffffffffu;
 const LOWEST = -3e38;
 
-// Chris Wellons's lowbias32.
+// This hash is Chris Wellons's lowbias32.
 fn mix_bits(value: u32) -> u32 {
     var x = (value ^ (value >> 16u)) * 0x7feb352du;
     x = (x ^ (x >> 15u)) * 0x846ca68bu;
     return x ^ (x >> 16u);
 }
 
-// The logit plus Gumbel noise. Whichever token's is largest is a draw from the softmax, with no sum and no order.
+// Adds Gumbel noise to a logit. The token with the largest result is a sample from the softmax, with no sum or sort.
 fn perturbed(logit: f32, token: u32) -> f32 {
     let bits = mix_bits(mix_bits(token ^ rules.seed.x) + rules.seed.y);
     let v = min((f32(bits) + 0.5) / 4294967296.0, 0.99999994);
@@ -52,7 +52,7 @@ fn perturbed(logit: f32, token: u32) -> f32 {
     return logit - rules.temperature * log(wait);
 }
 
-// The better of two; ties go to the lower token. Their masses add up.
+// Keeps the better of two summaries and adds their masses. A tie goes to the lower token.
 fn join(a: Chunk, b: Chunk) -> Chunk {
     let best = max(a.best, b.best);
     let token = select(a.token, b.token, b.best > a.best || (b.best == a.best && b.token < a.token));
@@ -62,7 +62,7 @@ fn join(a: Chunk, b: Chunk) -> Chunk {
 
 var<workgroup> joined: array<Chunk, THREADS>;
 
-// Joins every lane's, and gives all of them the result.
+// Joins every lane's summary, and gives all lanes the result.
 fn join_all(mine: Chunk, local: u32) -> Chunk {
     workgroupBarrier();
     joined[local] = mine;

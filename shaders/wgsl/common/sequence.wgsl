@@ -1,12 +1,12 @@
-// One session's tokens within the step.
+// One sequence's tokens within the step.
 struct Sequence {
     first_row: u32,
     tokens: u32,
-    // Of the first token.
+    // The position of its first token.
     position: u32,
     // The half of a recurrent state to read. The other is written.
     bank: u32,
-    // 1 if RoPE takes its factors for a long text.
+    // This is 1 if RoPE takes its factors for a long context.
     is_long: u32,
 }
 

@@ -10,7 +10,7 @@ fn vector_value(at: u32, index: u32) -> f32 {
     return bitcast<f32>(weights[at + index / 4u][index % 4u]);
 }
 
-// `sum + dot(a, b)` in four instructions, where `dot` and an addition take five.
+// Computes `sum + dot(a, b)` in four instructions, where `dot` and an addition take five.
 fn add_dot(sum: f32, a: vec4<f32>, b: vec4<f32>) -> f32 {
     return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
 }

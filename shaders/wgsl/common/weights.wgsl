@@ -15,14 +15,14 @@
 
 const TILE_ROWS = {{ tile_rows }}u;
 
-// One row's share of a unit: where the tile's unit starts, and the row within the tile.
+// This locates one row's share of a unit: where the tile's unit starts, and the row within the tile.
 struct Unit { at: u32, lane: u32 }
 
-// A span as it is stored. What a format does not use costs nothing.
+// This holds a span as it is stored. The compiler removes the chunks that a format does not use.
 // naga makes a SPIR-V type of each alias, so passing this as a plain array gives an invalid module.
 alias Stored = array<vec4<u32>, 4>;
 
-// 64 weights, a byte each. Those of quarter q are `scale[q] * byte + bias[q]`.
+// A span is 64 weights, a byte each. Those of quarter q are `scale[q] * byte + bias[q]`.
 struct Span { bytes: array<vec4<u32>, 4>, scale: vec4<f32>, bias: vec4<f32> }
 
 fn locate(matrix_at: u32, row_units: u32, unit_bytes: u32, row: u32, unit: u32) -> Unit {

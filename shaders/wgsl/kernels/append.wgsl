@@ -1,4 +1,4 @@
-// Adds a sequence's keys and values to its cache. Grid: (pieces of all heads / 64, tokens).
+// Adds a sequence's keys and values to its KV cache. Grid: (pieces of all heads / 64, tokens).
 
 #include "common/cache.wgsl"
 

@@ -1,29 +1,33 @@
 // Causal attention with an online softmax, so that no score matrix exists.
 //
 // A workgroup takes QUERIES queries that share a key-value head (a token's heads, then the next token's), and walks
-// the cache a tile of THREADS positions at a time. For scores a lane owns a position; for values it owns four
+// the KV cache a tile of THREADS positions at a time. For scores a lane owns a position; for values it owns four
 // dimensions of every few positions. Nothing depends on the size of a subgroup.
-// Grid: (query tiles, key-value heads, splits of the cache). Only a single token is split.
+// Grid: (query tiles, key-value heads, splits of the KV cache). Only a single token is split.
 
 #include "common/cache.wgsl"
 #include "common/head_output.wgsl"
 
 const THREADS = {{ threads }}u;
 const QUERIES = {{ queries }}u;
-// Four queries' scores make one vector.
+// A bundle is four queries, whose scores make one vector.
 const BUNDLES = {{ bundles | length }}u;
+// A value takes HEAD_QUADS lanes, so this many positions are weighted side by side.
 const POSITION_LANES = THREADS / HEAD_QUADS;
+// A reduction over all lanes takes two stages: FOLD values become one, and then the FOLDS results do.
 const FOLD = 8u;
 const FOLDS = THREADS / FOLD;
 const MASKED = -1e38;
 
+// The rotated and scaled queries are [query][quad]. Every lane reads the same one at once, as a broadcast.
 var<workgroup> query_quads: array<vec4<f32>, QUERIES * HEAD_QUADS>;
+// Lanes exchange scores, softmax weights and results through this, as [bundle][lane].
 var<workgroup> shared_tile: array<vec4<f32>, BUNDLES * THREADS>;
 var<workgroup> folded: array<vec4<f32>, BUNDLES * FOLDS>;
 
 alias Bundles = array<vec4<f32>, BUNDLES>;
 
-// The largest and the sum of every lane's value, for each query.
+// These give every lane the largest, or the sum, of all lanes' values for each query.
 #for name, combine in [("largest", "max(a, b)"), ("total", "a + b")]
 fn {{ name }}(mine: Bundles, local: u32) -> Bundles {
     #for b in bundles
@@ -98,7 +102,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         query_quads[i] = rotated_query(query_at(head, query), i % HEAD_QUADS, sequence.position + query / GROUP) * {{ scale }};
     }
     #if query_norm
-    // The norm's divisor applies to whole scores.
+    // The divisor of a query's norm is applied to its scores, so the queries need no second pass.
     var squares = Bundles();
     if local < HEAD_QUADS {
         #for q in elements(queries)
@@ -116,6 +120,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
 
     let quad = local % HEAD_QUADS;
     let position_lane = local / HEAD_QUADS;
+    // The online softmax keeps, for each query, its largest score, its sum of weights and its weighted values.
     var peaks: Bundles;
     #for b in bundles
     peaks[{{ b }}] = vec4(MASKED);
@@ -158,7 +163,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
 
         // Positions past the end have no mass, but their stale values could be NaN, so the last is read instead.
         if position_lane < POSITION_LANES {
-            // Counted in positions, which keeps compilers from unrolling it further.
+            // The loop counts positions and not turns, which keeps compilers from unrolling it further.
             for (var at = tile + position_lane; at < min(tile + THREADS, end); at += 4u * POSITION_LANES) {
                 let i = at - tile;
                 let value_0 = read_value(head, min(at + 0u * POSITION_LANES, end - 1u), quad);
@@ -200,12 +205,13 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     }
 }
 
-// Selected rather than indexed, since some compilers move an indexed vector to memory.
+// The component is selected rather than indexed, since some compilers move an indexed vector to memory.
 fn component(values: vec4<f32>, index: u32) -> f32 {
     let pair = select(values.xy, values.zw, index >= 2u);
     return select(pair.x, pair.y, index % 2u == 1u);
 }
 
+// Adds up one quad of a query's result. It goes to the output, or to `partials` if the KV cache is split.
 fn write(query: u32, kv_head: u32, split: u32, count: u32, quad: u32, bundle: u32, peak: f32, mass: f32) {
     var sum = vec4(0.0);
     for (var lane = 0u; lane < POSITION_LANES; lane++) {

@@ -9,9 +9,10 @@
 #include "common/sequence.wgsl"
 
 @group(0) @binding(1) var<storage, read> projected: array<vec4<f32>>;
-// [tokens, value heads, SIZE]
+// The output is [tokens, value heads, SIZE].
 @group(0) @binding(2) var<storage, read_write> output: array<vec4<f32>>;
-// Two banks, each the convolution's last three inputs and then [value head][key dimension][value dimension].
+// The state has two banks. Each holds the convolution's last three inputs, and then
+// [value head][key dimension][value dimension], so that neighbouring lanes load neighbouring quads.
 @group(1) @binding(1) var<storage, read_write> state: array<vec4<f32>>;
 
 const SIZE = {{ size }}u;
@@ -26,11 +27,11 @@ const CHANNEL_QUADS = (2u * KEY_HEADS + VALUE_HEADS) * QUADS;
 const BANK_QUADS = 3u * CHANNEL_QUADS + VALUE_HEADS * SIZE * QUADS;
 const PROJECTED_QUADS = {{ width }}u / 4u;
 
-// [token][query, key, value][quad]. A token's result takes the place of its value.
+// The convolution's results are [token][query, key, value][quad]. A token's result takes the place of its value.
 var<workgroup> mixed: array<vec4<f32>, CHUNK * 3u * QUADS>;
-// [token][the query's scale, the key's, the decay, beta]
+// Each token has four factors: the query's scale, the key's scale, the decay and beta.
 var<workgroup> factors: array<f32, CHUNK * 4u>;
-// Each lane's share of the state's product with the key, and with the query.
+// These hold each lane's share of the state's product with the key, and with the query.
 var<workgroup> recalled: array<vec4<f32>, THREADS>;
 var<workgroup> answered: array<vec4<f32>, THREADS>;
 
@@ -40,7 +41,7 @@ fn channel(head: u32, part: u32, quad: u32) -> u32 {
     return (part * KEY_HEADS + select(key_head, head, part == 2u)) * QUADS + quad;
 }
 
-// The convolution's input, with `time` 3 at the step's first token.
+// Gives the convolution's input. Time 3 is the step's first token, and earlier times come from the state.
 fn input(time: u32, channels: u32) -> vec4<f32> {
     if time >= 3u {
         return projected[(sequence.first_row + time - 3u) * PROJECTED_QUADS + {{ mixed }}u / 4u + channels];
@@ -75,7 +76,7 @@ fn head_number(token: u32, column: u32, head: u32) -> f32 {
     return projected[at / 4u][at % 4u];
 }
 
-// A GPU's log is poor near 1.
+// A GPU's log is inaccurate near 1, so a series takes its place there.
 fn softplus(x: f32) -> f32 {
     let small = exp(-abs(x));
     return max(x, 0.0) + select(log(1.0 + small), small * (1.0 - small * (0.5 - small / 3.0)), small < 0.015625);

@@ -4,7 +4,7 @@
 #include "common/step.wgsl"
 
 @group(0) @binding(0) var<storage, read> choices: array<vec2<u32>>;
-// An expert and the index of a choice of it, or PADDING.
+// Each row of the matmul's input gets an expert and the index of a choice of it, or PADDING.
 @group(0) @binding(2) var<storage, read_write> groups: array<vec2<u32>>;
 
 const EXPERTS = {{ experts }}u;

@@ -2,7 +2,7 @@
 
 #from "common/decode.wgsl" import weight_quad
 
-// [tokens rounded up to a whole tile, COLUMNS]
+// The input is [tokens rounded up to a whole tile, COLUMNS].
 @group(0) @binding(2) var<storage, read> input: array<vec4<f32>>;
 
 // Adds the product of one quad of token `t` with each stream.

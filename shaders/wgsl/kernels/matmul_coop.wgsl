@@ -20,15 +20,16 @@ const TOKENS = {{ tokens }}u;
 const THREADS = 128u;
 const LANES = {{ lanes }}u;
 const SUBGROUP_ROWS = {{ subgroup_rows }}u;
-// A span is 16 quads. Two more spread the rows over the banks, and keep them aligned to 16 bytes.
+// A span is 16 quads. Two of padding spread the rows over the memory banks, and keep them aligned to 16 bytes.
 const ROW_STRIDE = 18u;
 
 alias WeightTile = coop_mat{{ side }}x{{ side }}<f16, A>;
 alias InputTile = coop_mat{{ side }}x{{ side }}<f16, B>;
 alias SumTile = coop_mat{{ side }}x{{ side }}<f32, C>;
 
+// One span of every row is held here as [lane][quad], from which the matrices of weights are loaded.
 var<workgroup> decoded: array<vec4<f16>, THREADS * ROW_STRIDE>;
-// [token of one tile][lane]
+// One tile of tokens at a time is stored here as [token][lane], since WGSL cannot read a matrix's elements.
 var<workgroup> products: array<f32, SIDE * THREADS>;
 
 // Multiplies tile `k` of the span's columns: each of the subgroup's tiles of rows by each tile of tokens.

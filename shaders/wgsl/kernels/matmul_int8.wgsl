@@ -3,7 +3,7 @@
 
 #include "common/rounded.wgsl"
 
-// [tokens rounded up to a whole tile, ROW_SPANS]
+// The input is [tokens rounded up to a whole tile, ROW_SPANS].
 @group(0) @binding(2) var<storage, read> input: array<RoundedSpan>;
 
 fn add_dot16(sum: i32, a: vec4<u32>, b: vec4<u32>) -> i32 {

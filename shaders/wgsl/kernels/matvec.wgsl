@@ -3,6 +3,7 @@
 // A workgroup is LANES lanes wide and SLICES deep: each slice takes its own SPANS spans of the row in every round. The
 // round's input is staged in workgroup memory, times the norm's gain and with a sum for every 16 values, so the inner
 // loop is one conversion and one multiply-add a weight. Scales, biases and the norm's divisor apply to whole sums.
+// A stream is a matrix whose row a lane sums: a gated part has two, and any other has one.
 // Grid: (row groups of all parts, the choices of experts if there are any, or else tiles of TOKENS tokens).
 
 #from "common/decode.wgsl" import load_span, decode_span, unscaled_quad
@@ -18,12 +19,15 @@ const STREAMS = {{ streams }}u;
 const THREADS = LANES * SLICES;
 const ROUND_SPANS = SLICES * SPANS;
 const ROUND_QUARTERS = ROUND_SPANS * 4u;
-// A span is 16 quads. One more keeps neighbouring slices in different banks.
+// A span is 16 quads. One of padding keeps neighbouring slices in different banks of workgroup memory.
 const SPAN_STRIDE = 17u;
 
+// The input of one round is [token][span][quad], and its sums are [token][quarter].
 var<workgroup> staged: array<vec4<f32>, TOKENS * ROUND_SPANS * SPAN_STRIDE>;
 var<workgroup> quarter_sums: array<f32, TOKENS * ROUND_QUARTERS>;
+// Each lane's sums end up here as [token][stream][slice][lane], to be added across slices.
 var<workgroup> products: array<f32, TOKENS * STREAMS * THREADS>;
+// The squares of the input add up here as [token][quarter], over all rounds.
 var<workgroup> squares: array<f32, TOKENS * ROUND_QUARTERS>;
 
 #if experts
@@ -31,7 +35,7 @@ var<private> choice: u32;
 #endif
 var<private> first_token: u32;
 
-// In this tile.
+// The tokens that this workgroup's tile has, which is fewer than TOKENS at the end of a step.
 fn token_count() -> u32 {
     #if tokens == 1
     return 1u;
@@ -139,9 +143,9 @@ fn part_{{ part.index }}(group: u32, local: u32) {
     var sums = array<array<f32, STREAMS>, TOKENS>();
 
     for (var round = 0u; round < (ROW_SPANS + ROUND_SPANS - 1u) / ROUND_SPANS; round++) {
-        // Counted in runs of SPANS. Units past the row's end repeat its last one, against zeros.
+        // A run is the SPANS spans that a slice takes. Past the row's end, its last unit is multiplied by zeros.
         let run = round * SLICES + slice;
-        // Asked for first, so that they can be on their way during the staging and the barrier.
+        // The weights are loaded first, so that they can be on their way during the staging and the barrier.
         #for read in part.reads
         {{ load_span(read) }}
         #endfor

@@ -1,4 +1,4 @@
-// Joins the splits of one token's attention. Grid: (query heads of this piece of the cache).
+// Joins the splits of one token's attention. Grid: (query heads of this piece of the KV cache).
 
 #include "common/heads.wgsl"
 #include "common/head_output.wgsl"

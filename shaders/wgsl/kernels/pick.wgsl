@@ -7,15 +7,16 @@
 
 struct Candidate { logit_bits: atomic<u32>, token: atomic<u32> }
 
-// Atomic, so that one lane's writes reach the others whichever cache each is behind.
+// Candidates are atomic, so that one lane's writes reach the others whichever memory cache each is behind.
 @group(0) @binding(3) var<storage, read_write> candidates: array<Candidate>;
 @group(0) @binding(4) var<storage, read_write> picked: u32;
 
 const THREADS = 128u;
-// Masses are added as integers, so that the order of the lanes cannot change a result. This is the whole vocabulary's.
+// Masses are added as integers, so that the order of the lanes cannot change a result.
+// The whole vocabulary weighs this much.
 const WHOLE_MASS = 2147483648.0;
 
-// [digit of the key][its value]
+// The radix search's histograms are [digit of the key][value of that digit].
 var<workgroup> bins: array<atomic<u32>, 8u * 16u>;
 var<workgroup> gathered: atomic<u32>;
 var<workgroup> kept_mass: atomic<u32>;
@@ -29,7 +30,7 @@ fn set_candidate(index: u32, logit: f32, token: u32) {
     atomicStore(&candidates[index].token, token);
 }
 
-// Orders floats as unsigned integers. The two zeros are one.
+// Orders floats as unsigned integers. Both zeros get the same key.
 fn key_of(logit: f32) -> u32 {
     let bits = select(bitcast<u32>(logit), 0u, logit == 0.0);
     return bits ^ select(0x80000000u, 0xffffffffu, bits >= 0x80000000u);
@@ -39,7 +40,8 @@ fn mass_of(logit: f32, all: Chunk) -> u32 {
     return u32(exp(logit - all.best) * (WHOLE_MASS / all.mass) + 0.5);
 }
 
-// The highest key such that the candidates at or above it weigh `goal`: by count, or by mass. 0 if they weigh less.
+// Finds the highest key such that the candidates at or above it weigh `goal`, by count or by mass.
+// It gives 0 if all of them together weigh less.
 fn threshold(count: u32, goal: u32, by_mass: bool, all: Chunk, local: u32) -> u32 {
     workgroupBarrier();
     atomicStore(&bins[local], 0u);

@@ -43,7 +43,7 @@ fn norm_scale(token: u32, local: u32) -> f32 {
     #endif
 }
 
-// Zero past the row's end.
+// Gives quad `index` of a token's row after the norm, and zero past the row's end.
 fn normed(token: u32, index: u32, scale: f32) -> vec4<f32> {
     if index >= ROW_QUADS {
         return vec4(0.0);

@@ -1,6 +1,6 @@
 // Measures a device's ceilings, with as little else going on as possible. Grid: (any).
 
-// THREADS * LOADS chunks for each workgroup.
+// Each workgroup has THREADS * LOADS chunks of this buffer.
 @group(0) @binding(0) var<storage, read_write> data: array<vec4<u32>>;
 @group(0) @binding(1) var<storage, read_write> sink: vec4<u32>;
 
@@ -25,7 +25,7 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
         #endfor
     }
     #else
-    // Sixteen independent chains, each of MULTIPLY_ADDS / 16 steps.
+    // Sixteen independent chains of multiply-adds hide the latency of each.
     let factor = vec4(0.5 + f32(id.x) * 1e-9);
     var x_0 = factor + vec4(0.0, 0.25, 0.5, 0.75) + 0.0;
     var x_1 = factor + vec4(0.0, 0.25, 0.5, 0.75) + 1.0;

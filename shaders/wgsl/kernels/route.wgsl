@@ -3,7 +3,7 @@
 #include "common/vectors.wgsl"
 
 @group(0) @binding(1) var<storage, read> scores: array<f32>;
-// [tokens, USED]: an expert, and the bits of its weight.
+// The choices are [tokens, USED], each an expert and the bits of its weight.
 @group(0) @binding(2) var<storage, read_write> choices: array<vec2<u32>>;
 
 const EXPERTS = {{ experts }}u;
@@ -17,7 +17,7 @@ var<workgroup> chosen_scores: array<f32, USED>;
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) local: u32) {
     let at = group.x * {{ scores.width }}u + {{ scores.column }}u;
-    // Integers in the order of the scores. Even among NaNs, each expert then has a rank of its own.
+    // The keys are integers in the order of the scores, so that each expert has a rank of its own even among NaNs.
     for (var expert = local; expert < EXPERTS; expert += THREADS) {
         let bits = bitcast<u32>(scores[at + expert]);
         keys[expert] = bits ^ select(0x80000000u, 0xffffffffu, bits >= 0x80000000u);

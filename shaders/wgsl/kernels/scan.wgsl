@@ -4,7 +4,7 @@
 
 const THREADS = 64u;
 
-// How often each token of this chunk is among the recent ones.
+// This counts how often each token of the chunk is among the recent ones.
 var<workgroup> counts: array<atomic<u32>, CHUNK>;
 
 fn count_recent(first_token: u32, local: u32) {
@@ -35,7 +35,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     count_recent(group.x * CHUNK, local);
     var mine = Chunk(LOWEST, 0u, 0.0);
     for (var token = group.x * CHUNK + local; token < min((group.x + 1u) * CHUNK, VOCABULARY); token += THREADS) {
-        // By its bits, since a compiler may assume that floats are finite.
+        // The test is on the bits, since a compiler may assume that floats are finite.
         let finite = (bitcast<u32>(logits[token]) & 0x7f800000u) != 0x7f800000u;
         var logit = penalised(select(0.0, logits[token], finite), token);
         logits[token] = logit;

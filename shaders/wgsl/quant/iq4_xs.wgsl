@@ -1,4 +1,5 @@
-// A unit is 8 chunks of indices like IQ4_NL's, a word with d and the top 2 bits of 8 scales, and one with their nibbles.
+// A unit is 8 chunks of indices like IQ4_NL's, a word with d and the top 2 bits of 8 scales, and a word with
+// those scales' low nibbles.
 
 fn iq4_xs_head(unit: Unit) -> vec4<u32> {
     return vec4(spare_word(unit, 8u, 0u), spare_word(unit, 8u, 1u), 0u, 0u);

@@ -8,7 +8,7 @@ fn mxfp4_load(unit: Unit, index: u32) -> Stored {
     return Stored(chunk(unit, 0u), chunk(unit, 1u), vec4(0u), vec4(0u));
 }
 
-// Twice each value, plus 19. These 11 gates are the fewest that a search found, for any offset that fits 5 bits.
+// Gives twice each value, plus 19. These 11 gates are the fewest that a search found, for any offset that fits 5 bits.
 fn mxfp4_bytes(code: vec4<u32>) -> array<vec4<u32>, 2> {
     let same = ~(code.x ^ code.z);
     let a = code.y | same;

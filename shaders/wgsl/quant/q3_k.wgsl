@@ -1,5 +1,6 @@
 // A unit is a chunk for each span, a chunk for each two spans, 3 words of 6-bit scales and the half d.
-// A span's own bytes have quarters 0 and 1 and two bits of quarter 3. Its shared nibbles have quarter 2 and the last bit.
+// A span's own bytes have quarters 0 and 1 and two bits of quarter 3.
+// Its shared nibbles have quarter 2 and the last bit.
 
 fn q3_k_head(unit: Unit) -> vec4<u32> {
     return vec4(spare_word(unit, 6u, 0u), spare_word(unit, 6u, 1u), spare_word(unit, 6u, 2u), spare_half(unit, 6u, 3u));
