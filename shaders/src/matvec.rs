@@ -77,7 +77,7 @@ impl MatVec {
         }
     }
 
-    /// The argument of the template's `multiply_half`. The first half of a span also `decodes` it.
+    /// The argument of the template's `multiply_half`. The first half of a span also `dequantizes` it.
     fn half(&self, span: u32, half: u32, reads: &[SpanRead]) -> Value {
         let quads = half * HALF_QUADS..(half + 1) * HALF_QUADS;
         let weights = reads.iter().flat_map(|read| quads.clone().map(move |quad| (read, quad))).map(|(read, quad)| {
@@ -89,8 +89,8 @@ impl MatVec {
             let inputs = quads.clone().flat_map(|quad| bunch.iter().map(move |&token| input(token, quad, reads)));
             context! { is_present, inputs => inputs.collect::<Value>() }
         });
-        let decodes = value(if half == 0 { reads } else { &[] });
-        context! { span, decodes, weights => weights.collect::<Value>(), bunches => bunches.collect::<Value>() }
+        let dequantizes = value(if half == 0 { reads } else { &[] });
+        context! { span, dequantizes, weights => weights.collect::<Value>(), bunches => bunches.collect::<Value>() }
     }
 }
 

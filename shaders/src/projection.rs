@@ -89,7 +89,7 @@ impl Projection {
         self.parts.iter().map(|part| part.rows.div_ceil(rows)).sum()
     }
 
-    /// Whether every format decodes to bytes.
+    /// Whether every format dequantizes to bytes.
     pub fn is_integer(&self) -> bool {
         self.matrices().all(|matrix| matrix.format.kind != DecoderKind::Float)
     }
@@ -155,7 +155,7 @@ pub enum Tier {
         /// The rows of each matrix that one lane takes.
         rows_per_lane: u32,
     },
-    /// Register tiles of packed int8 dot products, for formats that decode to bytes.
+    /// Register tiles of packed int8 dot products, for formats that dequantize to bytes.
     Int8 {
         /// The rows of each matrix that one lane takes.
         rows_per_lane: u32,

@@ -57,7 +57,7 @@ pub fn vectors(count: u32) -> Value {
     (0..count).step_by(4).map(|first| Value::from_object(Vector(first..count.min(first + 4)))).collect()
 }
 
-/// One span of one row that a lane loads and decodes, as the macros of `common/decode.wgsl` take it.
+/// One span of one row that a lane loads and dequantizes, as the macros of `common/dequantize.wgsl` take it.
 #[derive(Clone, Serialize)]
 pub struct SpanRead {
     /// The suffix of the variables that hold it, such as `unit_ID` and `span_ID`.

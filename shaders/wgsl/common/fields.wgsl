@@ -9,7 +9,7 @@ fn high_nibbles(words: vec4<u32>) -> vec4<u32> {
 }
 
 // The word is selected rather than indexed, since some compilers move an indexed vector to memory.
-fn pick(words: vec4<u32>, index: u32) -> u32 {
+fn select_word(words: vec4<u32>, index: u32) -> u32 {
     let pair = select(words.xy, words.zw, index >= 2u);
     return select(pair.x, pair.y, index % 2u == 1u);
 }

@@ -15,8 +15,7 @@ fn join_nibbles(low: vec4<u32>, high: vec4<u32>) -> array<vec4<u32>, 2> {
     return array(blend(mask, low, high << vec4(4u)), blend(mask, low >> vec4(4u), high));
 }
 
-// This is `blend` for one word.
-fn choose(mask: u32, ones: u32, zeros: u32) -> u32 {
+fn blend_word(mask: u32, ones: u32, zeros: u32) -> u32 {
     return (ones & mask) | (zeros & ~mask);
 }
 
@@ -31,12 +30,12 @@ fn planes_to_nibbles(planes: vec4<u32>) -> vec4<u32> {
 // Gives the IQ4 table's values plus 127. These 14 gates are the fewest that a search found, for any offset that fits
 // a byte.
 fn iq4_bytes(index: vec4<u32>) -> array<vec4<u32>, 2> {
-    let a = choose(index.y, index.x, index.w);
-    let b = choose(index.x, index.z, index.y);
-    let bit4 = choose(index.w, choose(b, index.y, index.z), index.x);
-    let bit5 = choose(bit4, a, index.y);
-    let bit6 = choose(a, b, index.z);
-    let c = choose(b, index.z, bit4);
+    let a = blend_word(index.y, index.x, index.w);
+    let b = blend_word(index.x, index.z, index.y);
+    let bit4 = blend_word(index.w, blend_word(b, index.y, index.z), index.x);
+    let bit5 = blend_word(bit4, a, index.y);
+    let bit6 = blend_word(a, b, index.z);
+    let c = blend_word(b, index.z, bit4);
     let d = (index.w & b) | index.y;
     let bit0 = b ^ d ^ (c & ~index.w);
     let bit1 = index.z ^ c;

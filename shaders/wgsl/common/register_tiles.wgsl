@@ -1,10 +1,10 @@
 // A projection of many tokens in register tiles. The kernel that includes this defines `multiply_span`.
 //
-// A lane owns a few rows for TOKENS tokens, and decodes each weight once for all of them. Every lane of a workgroup
+// A lane owns a few rows for TOKENS tokens, and dequantizes each weight once for all of them. Every lane of a workgroup
 // reads the same input, which GPUs serve from a scalar cache or as a broadcast, so nothing is shared and nobody waits.
 // Grid: (token tiles, row groups of all parts): workgroups that run together read the same weights.
 
-#from "common/decode.wgsl" import load_span, decode_span
+#from "common/dequantize.wgsl" import load_span, dequantize_span
 #include "common/projection.wgsl"
 
 const TOKENS = {{ tokens }}u;
@@ -22,7 +22,7 @@ fn part_{{ part.index }}(group: u32, first_token: u32, lane: u32) {
     for (var span = 0u; span < ROW_SPANS; span++) {
         #for read in part.reads
         {{ load_span(read) }}
-        {{ decode_span(read) }}
+        {{ dequantize_span(read) }}
         #endfor
         {{ multiply_span(part) }}
     }

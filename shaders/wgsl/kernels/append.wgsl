@@ -1,6 +1,6 @@
 // Adds a sequence's keys and values to its KV cache. Grid: (pieces of all heads / 64, tokens).
 
-#include "common/cache.wgsl"
+#include "common/kv_cache.wgsl"
 
 @compute @workgroup_size(64)
 fn main(@builtin(global_invocation_id) id: vec3<u32>) {

@@ -5,7 +5,7 @@
 // dimensions of every few positions. Nothing depends on the size of a subgroup.
 // Grid: (query tiles, key-value heads, splits of the KV cache). Only a single token is split.
 
-#include "common/cache.wgsl"
+#include "common/kv_cache.wgsl"
 #include "common/head_output.wgsl"
 
 const THREADS = {{ threads }}u;

@@ -1,7 +1,7 @@
-// Copies each token's row of a table into the residual stream. A lane decodes one span.
+// Copies each token's row of a table into the residual stream. A lane dequantizes one span.
 // Grid: (spans / 64, tokens). A table that is split takes a dispatch for each piece, which skips the others' tokens.
 
-#from "common/decode.wgsl" import load_span, decode_span, weight_quad
+#from "common/dequantize.wgsl" import load_span, dequantize_span, weight_quad
 #include "common/weights.wgsl"
 
 @group(0) @binding(1) var<storage, read> tokens: array<u32>;
@@ -17,7 +17,7 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
         return;
     }
     {{ load_span(read) }}
-    {{ decode_span(read) }}
+    {{ dequantize_span(read) }}
     #for quad in elements(16)
     if first_quad + {{ quad }}u < ROW_QUADS {
         output[id.y * ROW_QUADS + first_quad + {{ quad }}u] = ({{ weight_quad(read, quad) }}) * {{ scale }};

@@ -1,6 +1,6 @@
 // The register-tiled matmul in f32, which needs no device feature.
 
-#from "common/decode.wgsl" import weight_quad
+#from "common/dequantize.wgsl" import weight_quad
 
 // The input is [tokens rounded up to a whole tile, COLUMNS].
 @group(0) @binding(2) var<storage, read> input: array<vec4<f32>>;

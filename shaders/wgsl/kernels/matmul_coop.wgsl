@@ -1,8 +1,8 @@
 // A projection of many tokens on cooperative matrices: f16 operands, f32 sums.
 //
-// Each of a workgroup's 128 lanes decodes one span of one row into workgroup memory; a gated part gives half of the
+// Each of a workgroup's 128 lanes dequantizes one span of one row into workgroup memory; a gated part gives half of the
 // lanes to each matrix. Each subgroup then multiplies its share of those rows by TOKENS tokens, read straight from
-// the input. Shares are sized for the largest subgroup, so with smaller ones some subgroups only decode.
+// the input. Shares are sized for the largest subgroup, so with smaller ones some subgroups only dequantize.
 // Grid: (token tiles, row groups of all parts).
 
 enable f16;
@@ -10,9 +10,9 @@ enable wgpu_cooperative_matrix;
 // Cooperative operations need control flow that is uniform in a subgroup, which naga cannot tell from any other.
 diagnostic(off, derivative_uniformity);
 
-#from "common/decode.wgsl" import load_span, decode_span, weight_quad
+#from "common/dequantize.wgsl" import load_span, dequantize_span, weight_quad
 #include "common/projection.wgsl"
-#include "common/halves.wgsl"
+#include "common/half_tiles.wgsl"
 
 @group(0) @binding(2) var<storage, read> input: array<vec4<f16>>;
 
@@ -58,7 +58,7 @@ fn part_{{ part.index }}(group: u32, first_token: u32, local: u32, subgroup: u32
         #for read in part.reads
         if local / LANES == {{ read.stream }}u {
             {{ load_span(read) }}
-            {{ decode_span(read) }}
+            {{ dequantize_span(read) }}
             #for quad in elements(16)
             decoded[local * ROW_STRIDE + {{ quad }}u] = vec4<f16>({{ weight_quad(read, quad) }});
             #endfor

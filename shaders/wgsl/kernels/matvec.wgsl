@@ -6,7 +6,7 @@
 // A stream is a matrix whose row a lane sums: a gated part has two, and any other has one.
 // Grid: (row groups of all parts, the choices of experts if there are any, or else tiles of TOKENS tokens).
 
-#from "common/decode.wgsl" import load_span, decode_span, unscaled_quad
+#from "common/dequantize.wgsl" import load_span, dequantize_span, unscaled_quad
 #include "common/projection.wgsl"
 
 @group(0) @binding(2) var<storage, read> input: array<vec4<f32>>;
@@ -154,8 +154,8 @@ fn part_{{ part.index }}(group: u32, local: u32) {
 
         if ROW_SPANS % ROUND_SPANS == 0u || run * SPANS < ROW_SPANS {
             #for half in part.halves
-            #for read in half.decodes
-            {{ decode_span(read) }}
+            #for read in half.dequantizes
+            {{ dequantize_span(read) }}
             #endfor
             {
                 {{ multiply_half(half) }}

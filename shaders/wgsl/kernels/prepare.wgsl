@@ -8,7 +8,7 @@
 #include "common/rounded.wgsl"
 @group(0) @binding(2) var<storage, read_write> output: array<RoundedSpan>;
 #elif operand == "f16"
-#include "common/halves.wgsl"
+#include "common/half_tiles.wgsl"
 #include "common/exact_halves.wgsl"
 @group(0) @binding(2) var<storage, read_write> output: array<vec2<u32>>;
 #else

@@ -13,10 +13,10 @@ fn mxfp4_bytes(code: vec4<u32>) -> array<vec4<u32>, 2> {
     let same = ~(code.x ^ code.z);
     let a = code.y | same;
     let bit0 = code.z | same;
-    let bit1 = code.y ^ code.z ^ choose(bit0, a, code.w);
+    let bit1 = code.y ^ code.z ^ blend_word(bit0, a, code.w);
     let bit2 = code.x ^ a ^ ((code.w & same) | bit1);
     let bit4 = ~(code.z & code.w);
-    let bit3 = choose(choose(bit2, code.y, bit4), code.z & ~code.w, code.w);
+    let bit3 = blend_word(blend_word(bit2, code.y, bit4), code.z & ~code.w, code.w);
     return five_bits(planes_to_nibbles(vec4(bit0, bit1, bit2, bit3)), bit4);
 }
 

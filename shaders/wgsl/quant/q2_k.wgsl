@@ -20,7 +20,7 @@ fn q2_k_span(head: vec4<u32>, stored: Stored, index: u32) -> Span {
         (q & vec4(0xc0c0c0c0u)) >> vec4({{ last_shift }}u),
     );
     let places = 1.0 / vec4(1.0, 4.0, 16.0, f32(64u >> {{ last_shift }}u));
-    let factors = pick(head, index);
+    let factors = select_word(head, index);
     let d = unpack_halves(stored[1].x);
     let scale = vec4<f32>(unpack4xU8(factors & 0x0f0f0f0fu)) * (d.x * places);
     return Span(bytes, scale, vec4<f32>(unpack4xU8(factors & 0xf0f0f0f0u)) * (d.y / -16.0));

@@ -20,6 +20,6 @@ fn q6_k_span(head: vec4<u32>, stored: Stored, index: u32) -> Span {
         high_nibbles(a) | (tops & top),
         high_nibbles(b) | ((tops >> vec4(2u)) & top),
     );
-    let scale = vec4<f32>(unpack4xI8(pick(head, index))) * unpack_halves(stored[3].x).x;
+    let scale = vec4<f32>(unpack4xI8(select_word(head, index))) * unpack_halves(stored[3].x).x;
     return Span(bytes, scale, scale * -32.0);
 }

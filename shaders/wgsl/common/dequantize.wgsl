@@ -11,7 +11,7 @@ let stored_{{ read.id }} = {{ read.matrix.format.name }}_load(unit_{{ read.id }}
 #endmacro
 
 // Declares span_ID from those loads.
-#macro decode_span(read)
+#macro dequantize_span(read)
 #if read.matrix.format.kind == "float"
 let span_{{ read.id }} = Span(array<vec4<u32>, 4>(), vec4(1.0), vec4(0.0));
 #else

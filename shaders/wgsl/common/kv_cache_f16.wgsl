@@ -1,4 +1,4 @@
-// A KV cache of halves. `cache.wgsl` gives the layout.
+// A KV cache of halves. `kv_cache.wgsl` gives the layout.
 
 {{ "@coherent " if coherent }}@group(1) @binding(2) var<storage, read_write> values: array<vec2<u32>>;
 

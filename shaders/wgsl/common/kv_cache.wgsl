@@ -24,7 +24,7 @@ fn value_at(head: u32, position: u32, quad: u32) -> u32 {
     return (head * POSITIONS + wrapped(position)) * HEAD_QUADS + quad;
 }
 
-#include "common/cache_q8_0.wgsl" if q8_0 else "common/cache_f16.wgsl"
+#include "common/kv_cache_q8_0.wgsl" if q8_0 else "common/kv_cache_f16.wgsl"
 
 const HEAD_PIECES = HEAD_QUADS / PIECE_QUADS;
 

@@ -1,4 +1,4 @@
-// A KV cache of signed bytes, with a scale for every 32. `cache.wgsl` gives the layout.
+// A KV cache of signed bytes, with a scale for every 32. `kv_cache.wgsl` gives the layout.
 
 #include "common/round_block.wgsl"
 
