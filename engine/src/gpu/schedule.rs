@@ -182,3 +182,53 @@ fn attend(job: &Attend, own: CacheAt, pack: usize, heads: Heads, mode: Mode, pro
     }
     launches
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::diagnostics::Shape;
+    use crate::gpu::layout::StageLayout;
+    use crate::gpu::work::Extent;
+    use crate::models;
+    use crate::program::{CacheType, Capacity};
+
+    /// The names of the kernels that decode and sample one token at `position`, in order.
+    fn decode_kernels(shape: &Shape, position: usize, profile: &Profile) -> Vec<&'static str> {
+        let program = models::build(shape.build().unwrap().header()).unwrap();
+        let capacity = Capacity { context: 8192, batch: 512, cache_type: CacheType::F16 };
+        let mut all = Vec::new();
+        for stage in 0..program.stages.len() {
+            for task in StageLayout::new(&program, stage, true, capacity, profile).unwrap().tasks {
+                all.extend(launches(&task, stage, Mode::One, Styles::by_rule(profile), profile));
+            }
+        }
+        all.extend(sampling(shape.vocabulary));
+        let dispatched = all.iter().filter(|launch| launch.work(Extent { tokens: 1, position }).is_some());
+        dispatched.map(|launch| launch.kernel.name()).collect()
+    }
+
+    #[test]
+    fn a_decoded_token_takes_five_dispatches_a_layer_and_four_more() {
+        // Norms, RoPE, the KV cache's append, activations and residual additions are all fused into these.
+        let [qkv, attention_output, gate_up, down, logits] = ["matvec"; 5];
+        let shallow = [qkv, "attention", attention_output, gate_up, down];
+        // Deep in a context, attention is split among workgroups, whose results are then merged.
+        let deep = [qkv, "attention", "merge", attention_output, gate_up, down];
+        // The 1B's embedding, which is its output matrix too, takes 205 MiB: two bindings of the smallest size.
+        let (large, small) = (Profile::example(), Profile { max_binding: 128 << 20, ..Profile::example() });
+        for (shape, position, profile, layer, embedding_bindings) in [
+            (Shape::LLAMA_1B, 0, large, &shallow[..], 1),
+            (Shape::LLAMA_1B, 0, small, &shallow, 2),
+            (Shape::LLAMA_1B, 4096, large, &deep, 1),
+            (Shape::QWEN_14B, 0, large, &shallow, 1),
+        ] {
+            let expected = [
+                vec!["embed"; embedding_bindings],
+                layer.repeat(shape.layers as usize),
+                vec![logits; embedding_bindings],
+                vec!["scan", "pick"],
+            ];
+            assert_eq!(decode_kernels(&shape, position, &profile), expected.concat(), "{shape:?} at {position}");
+        }
+    }
+}
