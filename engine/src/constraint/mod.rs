@@ -6,7 +6,7 @@ mod patterns;
 mod tests;
 
 use std::fmt;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
@@ -42,10 +42,6 @@ pub struct Constraint {
     consumed: usize,
 }
 
-/// What all of a model's constraints share: its vocabulary as a trie.
-#[derive(Default)]
-pub struct Grammars(OnceLock<Result<ParserFactory>>);
-
 impl Constraint {
     /// JSON that is valid under `schema`. A keyword that cannot be enforced is an error, and so is a schema that is past
     /// the limits on its size and on the work of compiling it.
@@ -65,7 +61,7 @@ impl Constraint {
     }
 
     fn new(model: &Model, grammar: TopLevelGrammar, kind: &str) -> Result<Self> {
-        let factory = model.grammars().0.get_or_init(|| factory(model)).as_ref().map_err(Clone::clone)?;
+        let factory = model.parser_factory().get_or_init(|| factory(model)).as_ref().map_err(Clone::clone)?;
         let compile = || {
             let mut matcher = Matcher::new(Ok(factory.create_parser(grammar).map_err(|cause| refused(kind, cause))?));
             // One that nothing satisfies shows only now.

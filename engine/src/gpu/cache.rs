@@ -5,12 +5,15 @@ use std::sync::Arc;
 
 use onecopy_shaders::Binding;
 
+use super::command::{Command, Dispatch, HeldPiece};
 use super::context::Context;
 use super::layout::CachePiece;
-use super::memory::{Allocation, small_buffer};
 use super::opened::Opened;
 use super::pipelines::Pipelines;
+use super::schedule::CacheAt;
+use super::work::Extent;
 use crate::Result;
+use crate::program::Sequence;
 
 pub struct Cache {
     /// Where this session's tokens are in the current step.
@@ -24,20 +27,14 @@ pub struct Cache {
     _opened: Opened,
 }
 
-pub(super) struct HeldPiece {
-    pub layout: CachePiece,
-    pub allocation: Allocation,
-    pub group: wgpu::BindGroup,
-}
-
 impl Cache {
     pub(super) fn new<'a>(
         context: &Context,
         pipelines: &mut Pipelines,
         stages: impl Iterator<Item = (usize, &'a [CachePiece])>,
     ) -> Result<Self> {
-        let sequence = small_buffer(context, "sequence", 32, wgpu::BufferUsages::UNIFORM)?;
-        let picked = small_buffer(context, "last picked", 4, wgpu::BufferUsages::COPY_SRC)?;
+        let sequence = context.small_buffer("sequence", 32, wgpu::BufferUsages::UNIFORM)?;
+        let picked = context.small_buffer("last picked", 4, wgpu::BufferUsages::COPY_SRC)?;
         let mut piece = |layout: &CachePiece| {
             let allocation = context.allocate("cache", layout.bytes())?;
             let planes = layout.planes.iter().map(|plane| allocation.range(plane.clone()));
@@ -55,4 +52,25 @@ impl Cache {
             _opened: context.opened.clone(),
         })
     }
+}
+
+/// The commands that run `dispatches` on `tokens` rows, which are those of `sequences` if any dispatch has a cache.
+pub fn commands_for(dispatches: &[Dispatch], tokens: usize, sequences: &[Sequence<'_, Cache>]) -> Vec<Command> {
+    let whole = Extent { tokens, position: 0 };
+    let command = |dispatch: &Dispatch, cache: Option<&Arc<HeldPiece>>, extent| {
+        Some(Command { work: dispatch.launch.work(extent)?, dispatch: dispatch.clone(), cache: cache.cloned() })
+    };
+    let mut commands = Vec::with_capacity(dispatches.len());
+    for run in dispatches.chunk_by(|a, b| a.launch.cache == b.launch.cache) {
+        let Some(CacheAt { stage, piece }) = run[0].launch.cache else {
+            commands.extend(run.iter().filter_map(|dispatch| command(dispatch, None, whole)));
+            continue;
+        };
+        // A sequence's dispatches stay together, since all sequences share the buffer of partial results.
+        for sequence in sequences {
+            let cache = &sequence.cache.pieces[&stage][piece];
+            commands.extend(run.iter().filter_map(|dispatch| command(dispatch, Some(cache), Extent::of(sequence))));
+        }
+    }
+    commands
 }

@@ -7,7 +7,6 @@ use serde::Serialize;
 
 use super::Profile;
 use super::context::Context;
-use super::memory::small_buffer;
 use super::pipelines::Pipelines;
 use crate::Result;
 use crate::device::Gpu;
@@ -35,7 +34,7 @@ pub fn ceilings(gpu: &Gpu) -> Result<Ceilings> {
     let total = MOST_BYTES.min(free / 2).min(crate::device::host_memory()?.available / 2).max(Probe::GROUP_BYTES);
     let size = total.min(context.profile.max_binding).min(128 << 20) / Probe::GROUP_BYTES * Probe::GROUP_BYTES;
     let buffers = (0..total / size).map(|_| context.allocate("probe", size)).collect::<Result<Vec<_>>>()?;
-    let sink = small_buffer(&context, "sink", 16, wgpu::BufferUsages::STORAGE)?;
+    let sink = context.small_buffer("sink", 16, wgpu::BufferUsages::STORAGE)?;
 
     let tile_rows = context.profile.tile_rows as u32;
     let [fill, read, multiply] =

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::cache::{Cache, HeldPiece};
-use super::schedule::{CacheAt, Launch};
-use super::work::{Extent, Work};
-use crate::program::Sequence;
+use super::layout::CachePiece;
+use super::memory::Allocation;
+use super::schedule::Launch;
+use super::work::Work;
 
 /// A launch with its pipeline and its buffers bound.
 #[derive(Clone)]
@@ -15,10 +15,17 @@ pub struct Dispatch {
     pub group: wgpu::BindGroup,
 }
 
+/// One buffer of a session's cache, with the bind group through which kernels reach it.
+pub struct HeldPiece {
+    pub layout: CachePiece,
+    pub allocation: Allocation,
+    pub group: wgpu::BindGroup,
+}
+
 /// One use of a dispatch. While it waits to be submitted its cache stays allocated, and counted.
 pub struct Command {
     pub dispatch: Dispatch,
-    cache: Option<Arc<HeldPiece>>,
+    pub cache: Option<Arc<HeldPiece>>,
     pub work: Work,
 }
 
@@ -34,23 +41,13 @@ impl Command {
     }
 }
 
-/// The commands that run `dispatches` on `tokens` rows, which are those of `sequences` if any dispatch has a cache.
-pub fn commands_for(dispatches: &[Dispatch], tokens: usize, sequences: &[Sequence<'_, Cache>]) -> Vec<Command> {
-    let whole = Extent { tokens, position: 0 };
-    let command = |dispatch: &Dispatch, cache: Option<&Arc<HeldPiece>>, extent| {
-        Some(Command { work: dispatch.launch.work(extent)?, dispatch: dispatch.clone(), cache: cache.cloned() })
-    };
-    let mut commands = Vec::with_capacity(dispatches.len());
-    for run in dispatches.chunk_by(|a, b| a.launch.cache == b.launch.cache) {
-        let Some(CacheAt { stage, piece }) = run[0].launch.cache else {
-            commands.extend(run.iter().filter_map(|dispatch| command(dispatch, None, whole)));
-            continue;
-        };
-        // A sequence's dispatches stay together, since all sequences share the buffer of partial results.
-        for sequence in sequences {
-            let cache = &sequence.cache.pieces[&stage][piece];
-            commands.extend(run.iter().filter_map(|dispatch| command(dispatch, Some(cache), Extent::of(sequence))));
-        }
-    }
-    commands
+/// Records the copies that follow a batch's commands.
+pub type Closing = Box<dyn FnOnce(&mut wgpu::CommandEncoder) + Send>;
+
+/// Work that runs in order, in one submission or in several.
+pub struct Batch {
+    /// Has the copies that come first.
+    pub opening: Option<wgpu::CommandEncoder>,
+    pub commands: Vec<Command>,
+    pub closing: Option<Closing>,
 }

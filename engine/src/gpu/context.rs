@@ -8,10 +8,10 @@ use std::time::Duration;
 use ash::vk;
 
 use super::Profile;
-use super::memory::{Allocation, Allocator};
+use super::memory::{Allocation, Allocator, Backing};
 use super::opened::Opened;
-use super::vulkan::Raw;
-use crate::device::{DeviceInfo, Gpu};
+use super::vulkan::{Raw, storage_descriptor};
+use crate::device::{DeviceInfo, DeviceKind, Gpu};
 use crate::{Error, Result};
 
 /// Submissions take about 0.1 s, and drivers reset a GPU after 2. A software driver also compiles during one.
@@ -72,7 +72,30 @@ impl Context {
 
     /// A storage buffer on the first heap that has room.
     pub fn allocate(&self, label: &str, size: u64) -> Result<Allocation> {
-        self.allocator.allocate(self, label, size)
+        if !self.allocator.is_within_budget(size) {
+            let device = &self.info.name;
+            return Err(Error::DoesNotFit(format!("the budget for {device} has no room for more {label}; raise it")));
+        }
+        let Some(raw) = &self.raw else {
+            let buffer = self.checked(size, || Ok(self.device.create_buffer(&storage_descriptor(label, size))))?;
+            return Ok(self.allocator.count(Backing::Portable(buffer)));
+        };
+        let shared = self.info.kind != DeviceKind::Discrete;
+        for heap in self.allocator.heaps_with_room(size) {
+            let allocate = || raw.allocate(label, size, heap, shared).map_err(|code| self.vulkan_error(code, size));
+            match self.checked(size, allocate) {
+                Err(Error::OutOfMemory { .. }) => {}
+                outcome => return outcome.map(|raw| self.allocator.count(Backing::Raw { raw, heap })),
+            }
+        }
+        Err(self.out_of_memory(size))
+    }
+
+    /// A buffer that can be copied to. It comes from one of wgpu's own blocks, and the allocator does not count it.
+    pub fn small_buffer(&self, label: &str, size: u64, usage: wgpu::BufferUsages) -> Result<wgpu::Buffer> {
+        let usage = usage | wgpu::BufferUsages::COPY_DST;
+        let descriptor = wgpu::BufferDescriptor { label: Some(label), size, usage, mapped_at_creation: false };
+        self.checked(size, || Ok(self.device.create_buffer(&descriptor)))
     }
 
     pub fn submit(&self, commands: wgpu::CommandBuffer) -> Result<Submission> {

@@ -4,9 +4,9 @@
 
 use std::ops::Range;
 
+use super::command::Closing;
 use super::context::Context;
 use super::opened::Opened;
-use super::recorder::Closing;
 use crate::Result;
 
 /// Holds everything that a decode step sends or gets.
@@ -20,9 +20,7 @@ pub fn upload_buffer(context: &Context, size: u64) -> Result<wgpu::Buffer> {
 }
 
 fn readback_buffer(context: &Context, size: u64) -> Result<wgpu::Buffer> {
-    let usage = wgpu::BufferUsages::MAP_READ | wgpu::BufferUsages::COPY_DST;
-    let descriptor = wgpu::BufferDescriptor { label: Some("readback"), size, usage, mapped_at_creation: false };
-    context.checked(size, || Ok(context.device.create_buffer(&descriptor)))
+    context.small_buffer("readback", size, wgpu::BufferUsages::MAP_READ)
 }
 
 /// Between steps, `upload` is mapped and `readback` is not.

@@ -1,24 +1,10 @@
-//! A device's buffers, and which heap each large one goes on.
+//! The count of what a model holds on each of a device's heaps, and the buffers that are counted.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::context::Context;
 use super::vulkan::RawBuffer;
-use crate::device::{DeviceInfo, DeviceKind};
-use crate::{Error, Result};
-
-pub fn storage_descriptor(label: &str, size: u64) -> wgpu::BufferDescriptor<'_> {
-    let usage = wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC | wgpu::BufferUsages::COPY_DST;
-    wgpu::BufferDescriptor { label: Some(label), size, usage, mapped_at_creation: false }
-}
-
-/// A buffer that can be copied to, from wgpu's own block.
-pub fn small_buffer(context: &Context, label: &str, size: u64, usage: wgpu::BufferUsages) -> Result<wgpu::Buffer> {
-    let usage = usage | wgpu::BufferUsages::COPY_DST;
-    let descriptor = wgpu::BufferDescriptor { label: Some(label), size, usage, mapped_at_creation: false };
-    context.checked(size, || Ok(context.device.create_buffer(&descriptor)))
-}
+use crate::device::DeviceInfo;
 
 /// What this model has taken from one heap.
 struct Account {
@@ -43,8 +29,9 @@ pub struct Allocation {
     held: Arc<AtomicU64>,
 }
 
-enum Backing {
-    Raw(RawBuffer),
+/// A buffer on a heap that we chose, or one that wgpu placed.
+pub enum Backing {
+    Raw { raw: RawBuffer, heap: usize },
     Portable(wgpu::Buffer),
 }
 
@@ -55,45 +42,40 @@ impl Allocator {
         Self { accounts, budget: budget.unwrap_or(u64::MAX), held: Arc::default(), peak: AtomicU64::new(0) }
     }
 
-    pub fn allocate(&self, context: &Context, label: &str, size: u64) -> Result<Allocation> {
-        if size > self.budget.saturating_sub(self.held()) {
-            let device = &context.info.name;
-            return Err(Error::DoesNotFit(format!("the budget for {device} has no room for more {label}; raise it")));
-        }
-        let (backing, account) = self.place(context, label, size)?;
-        self.peak.fetch_max(self.held.fetch_add(size, Ordering::Relaxed) + size, Ordering::Relaxed);
-        Ok(Allocation { backing, account, held: self.held.clone() })
+    /// Whether `size` more bytes would stay within the caller's budget.
+    pub fn is_within_budget(&self, size: u64) -> bool {
+        size <= self.budget.saturating_sub(self.held())
     }
 
-    fn place(&self, context: &Context, label: &str, size: u64) -> Result<(Backing, Option<Arc<Account>>)> {
-        let Some(raw) = &context.raw else {
-            let create = || Ok(context.device.create_buffer(&storage_descriptor(label, size)));
-            return Ok((Backing::Portable(context.checked(size, create)?), None));
-        };
-        // Some drivers grant more than a heap has and lose the device later, so a grant proves nothing: the budget
-        // decides. A heap's last 3% is taken only when no other has room.
-        let with_room = |percent: u64| {
+    /// The heaps to try for `size` more bytes, best first. A heap's last 3% is offered only after all other room.
+    ///
+    /// Some drivers grant more than a heap has and lose the device later, so our own count decides, not the driver.
+    pub fn heaps_with_room(&self, size: u64) -> impl Iterator<Item = usize> {
+        let with_room = move |percent: u64| {
             let fits = move |account: &&Arc<Account>| {
                 account.used.load(Ordering::Relaxed) + size <= account.free / 100 * percent
             };
-            self.accounts.iter().filter(fits)
+            self.accounts.iter().filter(fits).map(|account| account.heap)
         };
-        for account in with_room(97).chain(with_room(100)) {
-            let shared = context.info.kind != DeviceKind::Discrete;
-            let allocated =
-                || raw.allocate(label, size, account.heap, shared).map_err(|code| context.vulkan_error(code, size));
-            match context.checked(size, allocated) {
-                Ok(buffer) => {
-                    account.used.fetch_add(size, Ordering::Relaxed);
-                    return Ok((Backing::Raw(buffer), Some(account.clone())));
-                }
-                Err(Error::OutOfMemory { .. }) => {}
-                Err(other) => return Err(other),
-            }
-        }
-        Err(context.out_of_memory(size))
+        with_room(97).chain(with_room(100))
     }
 
+    /// Counts a new buffer as held until the result is dropped.
+    pub fn count(&self, backing: Backing) -> Allocation {
+        let account = match backing {
+            Backing::Raw { heap, .. } => self.accounts.iter().find(|account| account.heap == heap).cloned(),
+            Backing::Portable(_) => None,
+        };
+        let allocation = Allocation { backing, account, held: self.held.clone() };
+        let size = allocation.buffer().size();
+        if let Some(account) = &allocation.account {
+            account.used.fetch_add(size, Ordering::Relaxed);
+        }
+        self.peak.fetch_max(self.held.fetch_add(size, Ordering::Relaxed) + size, Ordering::Relaxed);
+        allocation
+    }
+
+    /// The bytes that are held now, on all heaps.
     pub fn held(&self) -> u64 {
         self.held.load(Ordering::Relaxed)
     }
@@ -107,7 +89,7 @@ impl Allocator {
 impl Allocation {
     pub fn buffer(&self) -> &wgpu::Buffer {
         match &self.backing {
-            Backing::Raw(raw) => &raw.buffer,
+            Backing::Raw { raw, .. } => &raw.buffer,
             Backing::Portable(buffer) => buffer,
         }
     }
@@ -115,7 +97,7 @@ impl Allocation {
     /// The buffer, if the host can write straight into it.
     pub fn mappable(&mut self) -> Option<&mut RawBuffer> {
         match &mut self.backing {
-            Backing::Raw(raw) if raw.mappable => Some(raw),
+            Backing::Raw { raw, .. } if raw.mappable => Some(raw),
             _ => None,
         }
     }

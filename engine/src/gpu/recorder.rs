@@ -6,24 +6,13 @@ use std::collections::VecDeque;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use super::command::Command;
+use super::command::{Batch, Command};
 use super::context::{Context, Submission};
 use super::forecast::{Forecast, Load};
 use super::pace::Pace;
 use super::stopwatch::Stopwatch;
 use super::timestamps::Timestamps;
 use crate::{Error, Result};
-
-/// Records the copies that follow a batch's commands.
-pub type Closing = Box<dyn FnOnce(&mut wgpu::CommandEncoder) + Send>;
-
-/// Work that runs in order, in one submission or in several.
-pub struct Batch {
-    /// Has the copies that come first.
-    pub opening: Option<wgpu::CommandEncoder>,
-    pub commands: Vec<Command>,
-    pub closing: Option<Closing>,
-}
 
 /// How many batches had been queued, this one included.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]

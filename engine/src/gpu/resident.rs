@@ -6,7 +6,7 @@ use super::command::Dispatch;
 use super::context::Context;
 use super::job::Slot;
 use super::layout::StageLayout;
-use super::memory::{Allocation, small_buffer};
+use super::memory::Allocation;
 use super::pipelines::Pipelines;
 use super::schedule::{Launch, Resource};
 use super::uniforms::{SamplerHeader, StepUniform};
@@ -53,10 +53,10 @@ impl Resident {
         Ok(Self {
             stages: stages.collect::<Result<_>>()?,
             scratch,
-            step: small_buffer(context, "step", size_of::<StepUniform>().next_multiple_of(16) as u64, Usage::UNIFORM)?,
-            tokens: small_buffer(context, "tokens", 4 * capacity.batch as u64, Usage::STORAGE)?,
-            sampler: small_buffer(context, "sampler", sampler_bytes as u64, Usage::STORAGE)?,
-            picked: small_buffer(context, "picked", 4, Usage::STORAGE | Usage::COPY_SRC)?,
+            step: context.small_buffer("step", size_of::<StepUniform>().next_multiple_of(16) as u64, Usage::UNIFORM)?,
+            tokens: context.small_buffer("tokens", 4 * capacity.batch as u64, Usage::STORAGE)?,
+            sampler: context.small_buffer("sampler", sampler_bytes as u64, Usage::STORAGE)?,
+            picked: context.small_buffer("picked", 4, Usage::STORAGE | Usage::COPY_SRC)?,
         })
     }
 

@@ -4,10 +4,11 @@ use std::ops::Range;
 use std::task::Poll;
 
 use super::cache::Cache;
+use super::command::Batch;
 use super::executor::Executor;
 use super::frame::Frame;
 use super::opened::WGPU_BLOCK_BYTES;
-use super::recorder::{Batch, BatchNumber};
+use super::recorder::BatchNumber;
 use crate::{Error, Result};
 
 /// A session's rings and recurrent state on one GPU.

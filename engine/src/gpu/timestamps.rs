@@ -3,7 +3,6 @@
 use super::command::Command;
 use super::context::Context;
 use super::frame::Frame;
-use super::memory::small_buffer;
 use crate::Result;
 
 /// For one submission at a time.
@@ -26,7 +25,7 @@ impl Timestamps {
         let usage = wgpu::BufferUsages::QUERY_RESOLVE | wgpu::BufferUsages::COPY_SRC;
         Ok(Self {
             queries: context.checked(0, || Ok(context.device.create_query_set(&descriptor)))?,
-            resolved: small_buffer(context, "timestamps", 8 * u64::from(count), usage)?,
+            resolved: context.small_buffer("timestamps", 8 * u64::from(count), usage)?,
             frame: Frame::new(context)?,
             passes: 0,
         })

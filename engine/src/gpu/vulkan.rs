@@ -10,6 +10,12 @@ use ash::khr::timeline_semaphore;
 use ash::vk;
 use wgpu::hal::api::Vulkan;
 
+/// Describes a storage buffer to wgpu. Its usages are those that [`Raw::allocate`] asks Vulkan for.
+pub fn storage_descriptor(label: &str, size: u64) -> wgpu::BufferDescriptor<'_> {
+    let usage = wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC | wgpu::BufferUsages::COPY_DST;
+    wgpu::BufferDescriptor { label: Some(label), size, usage, mapped_at_creation: false }
+}
+
 /// The Vulkan objects under a wgpu device.
 pub struct Raw {
     /// Keeps the handles below alive.
@@ -99,7 +105,7 @@ impl Raw {
                 Ok((memory, shared && flags.contains(visible)))
             });
             let (memory, mappable) = bound.inspect_err(|_| self.handle.destroy_buffer(buffer, None))?;
-            let descriptor = super::memory::storage_descriptor(label, size);
+            let descriptor = storage_descriptor(label, size);
             let hal = wgpu::hal::vulkan::Buffer::from_raw_managed(buffer, memory, 0, size);
             let buffer = self.device.create_buffer_from_hal::<Vulkan>(hal, &descriptor);
             Ok(RawBuffer { buffer, memory, mappable, _counted: self.buffers.clone() })

@@ -103,7 +103,7 @@ impl Planner<'_> {
             origin: Arc::try_unwrap(file).map_or_else(Origin::File, |file| Origin::Header(file.into_header())),
             tokenizer: Default::default(),
             #[cfg(feature = "constraints")]
-            grammars: Default::default(),
+            parser_factory: Default::default(),
             width: self.program.width,
             vocabulary: self.program.vocabulary,
             pooling: self.program.pooling,

@@ -59,8 +59,9 @@ struct Shared {
     plan: Plan,
     origin: Origin,
     tokenizer: OnceLock<Result<Tokenizer>>,
+    /// The vocabulary as a trie, which the first constraint builds and all of them share.
     #[cfg(feature = "constraints")]
-    grammars: crate::constraint::Grammars,
+    parser_factory: OnceLock<Result<llguidance::ParserFactory>>,
     width: usize,
     vocabulary: usize,
     pooling: Option<Pooling>,
@@ -103,8 +104,8 @@ impl Model {
     }
 
     #[cfg(feature = "constraints")]
-    pub(crate) fn grammars(&self) -> &crate::constraint::Grammars {
-        &self.0.grammars
+    pub(crate) fn parser_factory(&self) -> &OnceLock<Result<llguidance::ParserFactory>> {
+        &self.0.parser_factory
     }
 
     /// The default rules, with those that its file sets in `general.sampling` in their place. A new [`Chat`](crate::Chat)

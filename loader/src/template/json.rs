@@ -6,7 +6,7 @@ use std::sync::Arc;
 use minijinja::value::{Kwargs, Object, ObjectRepr, ValueKind};
 use minijinja::{Error, ErrorKind, State, Value};
 
-use super::shield::MARKS;
+use super::characters::MARKS;
 
 /// A number that is too large for minijinja, as it was written. Python's integers have no limit.
 #[derive(Debug)]

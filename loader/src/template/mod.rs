@@ -2,6 +2,7 @@
 
 mod budget;
 mod built_in;
+mod characters;
 mod context;
 mod convention;
 mod exchange;

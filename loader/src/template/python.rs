@@ -8,6 +8,8 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::ValueKind;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value};
 
+use super::characters::is_space;
+
 /// The cause of an error that the template raised on purpose.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -49,11 +51,6 @@ pub fn set_time(environment: &mut Environment, time: SystemTime) {
 fn is_collection(value: &Value) -> bool {
     use ValueKind::{Iterable, Map, Seq, String, Undefined};
     matches!(value.kind(), Undefined | String | Seq | Map | Iterable)
-}
-
-/// Python also counts the four ASCII separators as white space.
-pub fn is_space(character: char) -> bool {
-    character.is_whitespace() || matches!(character, '\x1c'..='\x1f')
 }
 
 fn method(state: &mut State, value: &Value, name: &str, arguments: &[Value]) -> Result<Value, Error> {

@@ -6,18 +6,10 @@
 //! the middle out of a message: `ChatTemplate::render_marked` tells the two apart.
 
 use std::borrow::Cow;
-use std::ops::RangeInclusive;
 
+use super::characters::{BREAK, ESCAPE, ESCAPES, SEAL, is_space};
 use crate::TokenId;
 use crate::tokenizer::{Literals, Marks};
-
-/// Unicode sets these aside for a program's own use. Where a message has one anyway, it is escaped.
-const BREAK: char = '\u{fdd0}';
-const SEAL: char = '\u{fdd1}';
-const ESCAPE: char = '\u{fdd2}';
-/// Each mark, and what follows [`ESCAPE`] in its place.
-const ESCAPES: [(char, char); 3] = [(BREAK, '\u{fdd3}'), (SEAL, '\u{fdd4}'), (ESCAPE, '\u{fdd5}')];
-pub const MARKS: RangeInclusive<char> = BREAK..='\u{fdd5}';
 
 /// Breaks every spelling of the tokens in `kept_as_text`.
 pub fn shield(kept_as_text: &[&Literals], text: &str) -> String {
@@ -28,7 +20,7 @@ pub fn shield(kept_as_text: &[&Literals], text: &str) -> String {
         let next = |&from: &usize| tokens.find(&text[from..]).map(|start| after(from + start));
         breaks.extend(std::iter::successors(next(&0), next));
         // An unfinished spelling at the end, trimmed or not, could be completed by whatever the template puts next.
-        let endings = [text, text.trim_end_matches(super::python::is_space)];
+        let endings = [text, text.trim_end_matches(is_space)];
         breaks.extend(endings.into_iter().flat_map(|text| tokens.unfinished(text)).map(after));
     }
     breaks.sort_unstable();
@@ -37,7 +29,7 @@ pub fn shield(kept_as_text: &[&Literals], text: &str) -> String {
 
 /// Breaks `text` after every character but white space, so that no piece of it can be part of any spelling.
 pub fn shatter(text: &str) -> String {
-    with_breaks(text, |_, character| !super::python::is_space(character))
+    with_breaks(text, |_, character| !is_space(character))
 }
 
 /// `breaks_after` is given each character's end, and the character.

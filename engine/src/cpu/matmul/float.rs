@@ -2,7 +2,8 @@
 
 use super::formats::{BLOCK, Float};
 use super::store;
-use super::tiles::{Tiles, Unit};
+use super::tiles::Tiles;
+use super::unit::Unit;
 use crate::cpu::simd::{Floats, LANES, PREFETCH, Simd};
 use crate::cpu::strips::Strip;
 

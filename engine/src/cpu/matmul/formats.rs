@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use onecopy_loader::quant::Format;
 
-use super::tiles::Unit;
+use super::unit::Unit;
 use crate::cpu::simd::{Floats, Simd, Words};
 
 /// The weights in a [`Block`], and the inputs that share a scale.

@@ -9,6 +9,7 @@ mod quantized;
 #[cfg(test)]
 mod tests;
 mod tiles;
+mod unit;
 
 use std::ops::Range;
 

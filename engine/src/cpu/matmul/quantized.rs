@@ -2,7 +2,8 @@
 
 use super::formats::{BLOCK, Block, Coding, Quantized};
 use super::input::{CHUNK, InputBlock, InputChunk};
-use super::tiles::{Tiles, Unit};
+use super::tiles::Tiles;
+use super::unit::Unit;
 use super::{STRIP_TILES, store};
 use crate::cpu::simd::{Floats, LANES, PREFETCH, Simd, Words, compiled_for};
 use crate::cpu::strips::Strip;

@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use super::formats::half_fields;
 use crate::Result;
 use crate::cpu::memory::Buffer;
-use crate::cpu::simd::{Floats, LANES, Simd, Words};
+use crate::cpu::simd::LANES;
 use crate::program::Matrix;
 
 /// About how much of the file one thread reads at a time: it is rearranged while still in that core's cache.
@@ -80,48 +80,5 @@ fn scatter<const SIZE: usize>(unit: &[u8], bytes: Range<usize>, lane: usize, uni
     let vectors = units[LANES * bytes.start..].as_chunks_mut::<SIZE>().0.as_chunks_mut::<LANES>().0;
     for (field, vector) in unit[bytes].as_chunks().0.iter().zip(vectors) {
         vector[lane] = *field;
-    }
-}
-
-/// The same packed unit of a tile's 16 rows.
-#[derive(Clone, Copy)]
-pub struct Unit<'a, S> {
-    pub simd: S,
-    pub bytes: &'a [u8],
-}
-
-impl<S: Simd> Unit<'_, S> {
-    /// The four bytes from byte `at` of each row's unit.
-    #[inline(always)]
-    pub fn word(self, at: usize) -> Words<S> {
-        Words::load(self.simd, &self.bytes[LANES * at..])
-    }
-
-    /// The two bytes from byte `at` of each row's unit.
-    #[inline(always)]
-    pub fn short(self, at: usize) -> Words<S> {
-        Words::load_shorts(self.simd, &self.bytes[LANES * at..])
-    }
-
-    /// The half float at byte `at` of each row's unit.
-    #[inline(always)]
-    pub fn half(self, at: usize) -> Floats<S> {
-        Floats::load_halves(self.simd, &self.bytes[LANES * at..])
-    }
-
-    /// The float at byte `at` of each row's unit.
-    #[inline(always)]
-    pub fn float(self, at: usize) -> Floats<S> {
-        Floats::load(self.simd, bytemuck::cast_slice(&self.bytes[LANES * at..][..4 * LANES]))
-    }
-
-    /// Asks for the memory `distance` bytes after the `part`th of this unit's `parts`. Asking for a whole unit at once
-    /// would fill the core's queue of misses, and stall it.
-    #[inline(always)]
-    pub fn prefetch(self, part: usize, parts: usize, distance: usize) {
-        let bytes = self.bytes.len() / parts;
-        for line in 0..bytes.div_ceil(64) {
-            self.simd.prefetch(self.bytes.as_ptr().wrapping_add(distance + part * bytes + 64 * line));
-        }
     }
 }

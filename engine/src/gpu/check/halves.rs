@@ -8,7 +8,6 @@ use crate::Result;
 use crate::gpu::Context;
 use crate::gpu::executor::Executor;
 use crate::gpu::frame::Frame;
-use crate::gpu::memory::small_buffer;
 use crate::gpu::pipelines::bind_group;
 
 /// The bits of infinity, below which are those of each finite half that is not negative.
@@ -27,7 +26,7 @@ fn check(context: &Context, pipeline: &wgpu::ComputePipeline) -> Result<KernelCh
     let words = || (0..FINITE).map(|bits| bits | (0x8000 | (FINITE - 1 - bits)) << 16);
     let mut entries = Vec::from_iter(words().map(|word| [word, 0, 0, 0]));
     let bytes = size_of_val(&entries[..]) as u64;
-    let buffer = small_buffer(context, "halves", bytes, wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC)?;
+    let buffer = context.small_buffer("halves", bytes, wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC)?;
     let mut frame = Frame::new(context)?;
     context.checked(0, || {
         let mut encoder = context.device.create_command_encoder(&Default::default());

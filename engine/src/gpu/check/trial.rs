@@ -6,12 +6,13 @@ use onecopy_shaders::Activation;
 
 use super::KernelCheck;
 use crate::gpu::cache::Cache;
-use crate::gpu::command::{Dispatch, commands_for};
+use crate::gpu::cache::commands_for;
+use crate::gpu::command::Batch;
+use crate::gpu::command::Dispatch;
 use crate::gpu::executor::Executor;
 use crate::gpu::frame::Frame;
 use crate::gpu::inputs::{Feed, Inputs};
 use crate::gpu::job::Slot;
-use crate::gpu::recorder::Batch;
 use crate::program::{Norm, Sequence, Vector};
 use crate::{Error, Result};
 

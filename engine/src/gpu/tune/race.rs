@@ -4,14 +4,14 @@ use std::time::Instant;
 
 use crate::Result;
 use crate::gpu::cache::Cache;
+use crate::gpu::cache::commands_for;
 use crate::gpu::check::noise;
 use crate::gpu::choose::Styles;
-use crate::gpu::command::commands_for;
+use crate::gpu::command::Batch;
 use crate::gpu::executor::Executor;
 use crate::gpu::frame::Frame;
 use crate::gpu::inputs::{Feed, Inputs};
 use crate::gpu::layout::Task;
-use crate::gpu::recorder::Batch;
 use crate::gpu::schedule::{self, Launch, Mode};
 use crate::gpu::work::Extent;
 use crate::program::Sequence;
