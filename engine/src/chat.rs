@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::{Duration, SystemTime};
 
-use crate::mask::Masking;
+use crate::sample::Masking;
 use crate::{
     Canceller, ChatOptions, ChatTemplate, Ending, Error, Event, EventKind, LogitMask, Message, Model, Reply,
     ReplySplitter, Request, RequestId, Result, Sampling, Scheduler, Summary,

@@ -33,21 +33,19 @@ mod cpu;
 pub mod device;
 pub mod diagnostics;
 mod error;
+mod families;
 pub mod gguf;
 mod gpu;
 pub mod kernels;
-mod mask;
 mod model;
-mod models;
-mod options;
 pub mod plan;
+mod platform;
 mod program;
-mod reader;
+mod runtime;
 mod sample;
 mod synthetic;
 #[cfg(test)]
 mod testing;
-mod threads;
 
 pub use chat::{Chat, Replying};
 #[cfg(feature = "constraints")]
@@ -56,20 +54,19 @@ pub use error::{Error, Result};
 #[doc(no_inline)]
 pub use gguf::{Gguf, Header};
 pub use gpu::MatmulStyle;
-pub use mask::LogitMask;
 pub use model::{
     Canceller, Ending, Event, EventKind, Generation, LoadEvent, Model, Request, RequestId, Scheduler, Session, Summary,
-    plan, plan_without, supports,
 };
 pub use onecopy_loader::quant::Format;
 pub use onecopy_loader::{
     ChatOptions, ChatTemplate, Error as LoaderError, Message, Reply, ReplySplitter, Role, Thinking, Tokenizer,
     ToolCall, Utf8Stream,
 };
-pub use options::Options;
 pub use plan::Plan;
 pub use program::{CacheType, Pooling};
-pub use sample::Sampling;
+pub use runtime::options::Options;
+pub use runtime::planner::{plan, plan_without, supports};
+pub use sample::{LogitMask, Sampling};
 /// For tools, their arguments and schemas.
 pub use serde_json;
 /// The version of wgpu that a caller's device must come from.

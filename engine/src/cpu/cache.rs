@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::attention::PAGE;
-use super::memory::Buffer;
 use crate::Result;
+use crate::platform::Buffer;
 use crate::program::StageBytes;
 
 /// One session's keys, values and recurrent states.

@@ -8,8 +8,7 @@ use rand::RngExt;
 use rand_chacha::ChaCha8Rng;
 
 use super::tests::{floats, seeded};
-use crate::program::{DeltaNet, Linear, Matrix, Norm, Selection, TAPS, Vector};
-use crate::reader::WeightReader;
+use crate::program::{DeltaNet, Linear, Matrix, Norm, Selection, TAPS, Vector, WeightReader};
 
 pub struct Fixture {
     pub file: Arc<Gguf>,

@@ -1,7 +1,6 @@
 use super::matmul::Tiles;
 use crate::Result;
-use crate::program::Linear;
-use crate::reader::WeightReader;
+use crate::program::{Linear, WeightReader};
 
 pub struct LoadedLinear {
     pub matrix: Tiles,

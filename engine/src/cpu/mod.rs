@@ -14,7 +14,6 @@ mod fixture;
 mod footprint;
 mod linear;
 mod matmul;
-mod memory;
 mod simd;
 mod stage;
 mod strips;
@@ -23,7 +22,6 @@ mod tables;
 mod tests;
 
 use std::collections::BTreeMap;
-use std::num::NonZero;
 use std::ops::Range;
 
 use self::cache::CacheLayout;
@@ -31,13 +29,11 @@ pub use self::cache::{Cache, Snapshot};
 pub use self::elementwise::LoadedNorm;
 use self::footprint::TABLES;
 pub use self::footprint::stage_bytes;
-use self::memory::Buffer;
 use self::simd::Backend;
 use self::stage::{LoadedStage, Shared};
 use self::tables::Tables;
-use crate::program::{Capacity, Program, Role, Sequence};
-use crate::reader::WeightReader;
-use crate::threads::Threads;
+use crate::platform::{Buffer, Threads, physical_cores};
+use crate::program::{Capacity, Program, Role, Sequence, WeightReader};
 use crate::{Error, Result};
 
 /// The weights of some stages, and the threads and scratch memory that run them.
@@ -157,8 +153,7 @@ impl Executor {
 
 fn start_threads(threads: Option<usize>) -> Result<Threads> {
     // A core's second thread shares its vector units and its path to memory, so it adds only waiting.
-    let cores = || std::thread::available_parallelism().map_or(1, NonZero::get).min(num_cpus::get_physical());
-    let threads = threads.unwrap_or_else(cores);
+    let threads = threads.unwrap_or_else(physical_cores);
     if threads == 0 {
         return Err(Error::InvalidOption("the CPU needs at least one thread".into()));
     }

@@ -11,13 +11,12 @@ use super::elementwise::{self, LoadedNorm};
 use super::experts::LoadedExperts;
 use super::footprint::{FIRST_VALUE, QUANTIZED, TABLES, WORKSPACE, value_buffers};
 use super::linear::LoadedLinear;
-use super::memory::Buffer;
 use super::simd::Backend;
 use super::tables::Tables;
 use super::{Cache, matmul};
 use crate::Result;
-use crate::program::{Capacity, Keys, Op, Sequence, Stage, Value};
-use crate::reader::WeightReader;
+use crate::platform::Buffer;
+use crate::program::{Capacity, Keys, Op, Sequence, Stage, Value, WeightReader};
 
 /// What an executor's stages share.
 pub struct Shared {

@@ -144,7 +144,7 @@ fn no_threads_is_an_error() {
 fn load(stages: &[usize], threads: usize) -> (Program, Executor) {
     let sizes = Shape { layers: 2, width: WIDTH as u32, hidden: 512, heads: 4, kv_heads: 2, ..Shape::LLAMA_1B };
     let file = Arc::new(Shape { family: "qwen2", vocabulary: 75, ..sizes }.build().unwrap());
-    let program = crate::models::build(file.header()).unwrap();
+    let program = crate::families::build(file.header()).unwrap();
     let reader = WeightReader { file: &file, release: false, progress: &|_| true };
     let executor = Executor::load(&program, stages, CAPACITY, Some(threads), &reader).unwrap();
     (program, executor)

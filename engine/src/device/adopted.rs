@@ -4,7 +4,8 @@ use ash::vk::{DriverId, MemoryPropertyFlags};
 
 use super::heaps::RawHeap;
 use super::listing::{self, Report};
-use super::{COOPERATIVE_FEATURES, Gpu, System, vulkan};
+use super::{COOPERATIVE_FEATURES, Gpu, vulkan};
+use crate::platform::System;
 use crate::{Error, Result};
 
 /// What onecopy would like a device to be opened with. It needs none of it.

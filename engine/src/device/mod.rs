@@ -16,20 +16,15 @@ mod vulkan;
 #[cfg(windows)]
 mod windows;
 
-use serde::Serialize;
-
 pub use adopted::{Wishes, wishes};
 pub use choice::{Choice, choose};
 pub use diagnosis::{Card, Diagnosis, Finding, Problem, Severity, diagnose};
 pub use ids::{PciAddress, Uuid};
 pub use info::{DeviceInfo, DeviceKind, Driver, Features, Float, Heap, MatrixShape, SubgroupSizes};
-#[cfg(not(windows))]
-use linux::System;
 pub use visibility::Visibility;
-#[cfg(windows)]
-use windows::System;
 
-use crate::Result;
+use crate::platform::System;
+pub use crate::platform::{HostMemory, host_memory, peak_resident_bytes};
 
 /// What the kernel that uses cooperative matrices needs.
 pub(crate) const COOPERATIVE_FEATURES: wgpu::Features =
@@ -73,24 +68,4 @@ pub fn gpus() -> Vec<Gpu> {
         .into_iter()
         .map(|(report, info)| Gpu { info, adapter: adapters[report].clone(), adopted: None, budget: None })
         .collect()
-}
-
-/// The system's RAM as this process may use it, in bytes. A firmware carve-out is no part of it.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
-#[non_exhaustive]
-pub struct HostMemory {
-    /// All of it, or the limit of this process's control group if that is less.
-    pub total: u64,
-    /// What can be had without swapping, counting file cache that the system would give up.
-    pub available: u64,
-}
-
-/// The system's RAM as of now.
-pub fn host_memory() -> Result<HostMemory> {
-    System::real().host_memory()
-}
-
-/// The most RAM that this process has held at once, if the system says.
-pub fn peak_resident_bytes() -> Option<u64> {
-    System::real().peak_resident_bytes()
 }

@@ -3,7 +3,7 @@ use wgpu::{BufferSlice, CommandEncoder};
 use super::operation::{INPUT, OUTPUT, Operation, Outline};
 use super::weights::Shards;
 use super::{Kernels, require_positive};
-use crate::gpu::job::{Attend, Job, KeySource, Place};
+use crate::gpu::lower::fused::{Attend, Job, KeySource, Place};
 use crate::program::{self, MAX_DIMENSION, MAX_HEAD_SIZE, RopeLayout, WIDTH_MULTIPLE};
 use crate::{CacheType, Error, Result};
 

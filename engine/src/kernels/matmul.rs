@@ -4,7 +4,7 @@ use wgpu::{BufferSlice, CommandEncoder};
 use super::operation::{INPUT, OUTPUT, Operation, Outline};
 use super::weights::Shards;
 use super::{Kernels, Weights};
-use crate::gpu::job::{Job, Project};
+use crate::gpu::lower::fused::{Job, Project};
 use crate::program::Linear;
 use crate::{Error, Result};
 

@@ -52,9 +52,9 @@ pub use self::norm::RmsNorm;
 use self::operation::StepTable;
 pub use self::weights::Weights;
 use crate::device::Gpu;
-use crate::gpu::choose::Styles;
-use crate::gpu::memory::Allocation;
-use crate::gpu::pipelines::Pipelines;
+use crate::gpu::device::memory::Allocation;
+use crate::gpu::device::pipelines::Pipelines;
+use crate::gpu::lower::choose::Styles;
 use crate::gpu::{Context, Profile};
 use crate::{Error, MatmulStyle, Result};
 

@@ -3,7 +3,7 @@ use wgpu::{BufferSlice, CommandEncoder};
 use super::operation::{INPUT, OUTPUT, Operation, Outline};
 use super::weights::Shards;
 use super::{Kernels, Weights, require_positive};
-use crate::gpu::job::{Formula, Job, Place, Term};
+use crate::gpu::lower::fused::{Formula, Job, Place, Term};
 use crate::program::{Matrix, Norm};
 use crate::{Error, Result};
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use onecopy_loader::gguf::{Metadata, Tensor, Writer};
 
-use crate::gpu::pack::Source;
+use crate::gpu::execute::interleave::Source;
 use crate::program::{MAX_DIMENSION, Matrix, Selection, Vector, WIDTH_MULTIPLE, has_shape};
 use crate::{Error, Format, Gguf, Header, Result};
 

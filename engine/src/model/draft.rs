@@ -3,12 +3,11 @@
 use std::task::{Poll, ready};
 
 use super::pass::{Goal, Output, Pass};
-use super::runner::Runner;
 use super::step::{Cut, Step};
 use super::{Model, Session};
-use crate::mask::Masking;
 use crate::program::OUTPUT_ROWS;
-use crate::sample::{Draw, require_finite};
+use crate::runtime::runner::Runner;
+use crate::sample::{Draw, Masking, require_finite};
 use crate::{Error, Result, Sampling};
 
 /// How far before a prompt's end its checkpoint is. A chat template may rewrite the opening of the last answer, which is

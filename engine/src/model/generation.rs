@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::Session;
 use super::draft::{Draft, Lane, Picker, Round};
-use crate::mask::Masking;
+use crate::sample::Masking;
 use crate::{LogitMask, Result, Sampling};
 
 /// The tokens that a model writes. It ends after its limit or an error, and does not know end tokens: stop at one.

@@ -8,16 +8,15 @@ use std::sync::{Arc, Mutex};
 
 use onecopy_loader::gguf::Gguf;
 
-use super::caches::Caches;
-use super::checkpoints::Reach;
-use super::planner::Planner;
-use super::runner::Runner;
 use super::{Model, Origin, Shared};
 use crate::device::Gpu;
 use crate::gpu::{self, Context, KernelCheck, PATIENCE, Progress, Setback, Store, Tuning};
 use crate::plan::{Plan, Target};
-use crate::program::{Matrix, Op};
-use crate::reader::WeightReader;
+use crate::program::{Matrix, Op, WeightReader};
+use crate::runtime::caches::Caches;
+use crate::runtime::checkpoints::Reach;
+use crate::runtime::planner::Planner;
+use crate::runtime::runner::Runner;
 use crate::{Error, Options, Result, cpu};
 
 /// What loading has to tell.

@@ -4,9 +4,9 @@ use std::ops::ControlFlow;
 use std::sync::{Arc, Mutex};
 
 use super::adopted_tests::{BUDGET, adopt};
-use super::planner::Planner;
 use super::tests::{ON_CPU, generated, options, shape};
 use crate::gpu::{Context, Profile};
+use crate::runtime::planner::Planner;
 use crate::{Error, LoadEvent, Model, Options, Result, Sampling, testing};
 
 /// Destroys the device of `lost` just before the first variant is compiled. Returns the kernels that were dropped too.

@@ -2,16 +2,13 @@
 
 #[cfg(test)]
 mod adopted_tests;
-mod caches;
 mod canceller;
 #[cfg(test)]
 mod chat_tests;
-mod checkpoints;
 mod draft;
 mod embedding;
 #[cfg(test)]
 mod family_tests;
-mod footprint;
 mod generation;
 mod load;
 #[cfg(test)]
@@ -19,8 +16,6 @@ mod loss_tests;
 mod pass;
 #[cfg(test)]
 mod placement_tests;
-mod planner;
-mod runner;
 mod scheduler;
 #[cfg(test)]
 mod scheduler_tests;
@@ -34,20 +29,17 @@ use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
 
 pub use canceller::Canceller;
-#[cfg(test)]
-pub(crate) use footprint::footprint;
 pub use generation::Generation;
 pub use load::LoadEvent;
-pub use planner::{plan, plan_without, supports};
 pub use scheduler::{Ending, Event, EventKind, Request, RequestId, Scheduler, Summary};
 pub use session::Session;
 
-use self::caches::Caches;
-use self::checkpoints::Reach;
-use self::runner::{Allowance, Runner};
 use crate::device::{Gpu, host_memory};
 use crate::diagnostics::{CpuKernels, KernelChoice, KernelTime};
 use crate::plan::Plan;
+use crate::runtime::caches::Caches;
+use crate::runtime::checkpoints::Reach;
+use crate::runtime::runner::{Allowance, Runner};
 use crate::{Gguf, Header, Pooling, Result, Sampling, Tokenizer, gpu};
 
 /// A model's weights on their devices. Clones share them, between threads too, and any number of [`Session`]s can use

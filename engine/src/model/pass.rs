@@ -3,11 +3,11 @@
 use std::ops::Range;
 use std::task::{Poll, ready};
 
-use super::caches::Caches;
-use super::runner::Runner;
 use crate::gpu::{self, Feed, Fetch, Ticket};
 use crate::plan::Target;
 use crate::program::{OUTPUT_ROWS, Sequence};
+use crate::runtime::caches::Caches;
+use crate::runtime::runner::Runner;
 use crate::sample::Draw;
 use crate::{Error, Result, Sampling};
 

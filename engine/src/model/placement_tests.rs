@@ -4,10 +4,10 @@ use std::ops::ControlFlow;
 
 use onecopy_loader::quant::Format;
 
-use super::planner::Planner;
 use super::scheduler_tests::{assert_serves_as_alone, in_frames};
 use super::tests::{assert_close, options, prompt};
 use crate::diagnostics::Shape;
+use crate::runtime::planner::Planner;
 use crate::synthetic::KINDS;
 use crate::{Model, Options, testing};
 

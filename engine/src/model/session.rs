@@ -4,13 +4,13 @@ use std::fmt;
 use std::sync::Arc;
 use std::task::{Poll, ready};
 
-use super::caches::{Caches, Restoring, Saving, Snapshots};
-use super::checkpoints::Checkpoints;
 use super::pass::Goal;
-use super::runner::Runner;
 use super::step::Cut;
 use super::{Canceller, Model};
 use crate::program::Sequence;
+use crate::runtime::caches::{Caches, Restoring, Saving, Snapshots};
+use crate::runtime::checkpoints::Checkpoints;
+use crate::runtime::runner::Runner;
 use crate::{Error, Result};
 
 /// The tokens that a model has read so far, and its cache of them. A call that fails keeps the steps that it finished.

@@ -4,8 +4,8 @@ use std::task::{Poll, ready};
 
 use super::Session;
 use super::pass::{Goal, Output, Pass};
-use super::runner::Runner;
 use crate::Result;
+use crate::runtime::runner::Runner;
 use crate::sample::require_finite;
 
 /// The tokens that a step takes of some feeds, before it has a goal.

@@ -6,8 +6,8 @@ use std::sync::{LazyLock, Mutex};
 use onecopy_loader::quant::Format;
 use rayon::prelude::*;
 
-use super::planner::Planner;
 use crate::diagnostics::Shape;
+use crate::runtime::planner::Planner;
 use crate::{Error, LoadEvent, Model, Options, Pooling, Sampling, testing};
 
 /// In F16, where the CPU does not round its activations, so that the two executors agree closely.

@@ -9,9 +9,10 @@ use super::*;
 use crate::device::DeviceKind::{self, Discrete, Integrated};
 use crate::device::{DeviceInfo, Heap, HostMemory};
 use crate::diagnostics::Shape;
+use crate::families;
 use crate::gpu::Profile;
-use crate::models;
 use crate::program::{CHECKPOINTS, StageBytes};
+use crate::runtime::footprint::footprint;
 
 const MIB: u64 = 1 << 20;
 const REQUEST: Request = Request {
@@ -42,10 +43,10 @@ fn card(mib: u64) -> DeviceInfo {
 }
 
 fn plan_on(shape: &Shape, gpus: &[DeviceInfo], free_ram: u64, request: Request) -> Result<Plan> {
-    let program = models::build(shape.build()?.header())?;
+    let program = families::build(shape.build()?.header())?;
     let profile = Profile::example();
     let machine = Machine::new(HostMemory { total: 16_000 * MIB, available: free_ram * MIB }, gpus.iter(), 0.03);
-    plan(&|capacity| crate::model::footprint(&program, capacity, &vec![profile; gpus.len()]), &machine, &request)
+    plan(&|capacity| footprint(&program, capacity, &vec![profile; gpus.len()]), &machine, &request)
 }
 
 fn layers_on_gpus(plan: &Plan) -> Vec<usize> {

@@ -3,6 +3,7 @@
 mod builder;
 mod contents;
 mod op;
+mod reader;
 mod rope;
 mod stage_builder;
 mod step;
@@ -14,6 +15,7 @@ pub use op::{
     Activation, Attention, DeltaNet, Experts, Keys, MAX_DELTA_SIZE, MAX_EXPERTS, MAX_HEAD_SIZE, MAX_USED_EXPERTS, Op,
     TAPS,
 };
+pub use reader::WeightReader;
 pub use rope::{Rope, RopeLayout, Yarn};
 pub use stage_builder::{Fusion, StageBuilder};
 pub use step::{CacheType, Capacity, OUTPUT_ROWS, Sequence, StageBytes};

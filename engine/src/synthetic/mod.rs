@@ -182,13 +182,13 @@ impl Shape {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::models;
+    use crate::families;
     use crate::program::Op;
 
     #[test]
     fn every_kind_is_a_model_of_its_family() {
         for kind in KINDS {
-            let program = models::build(Shape::small(kind).build().unwrap().header()).unwrap();
+            let program = families::build(Shape::small(kind).build().unwrap().header()).unwrap();
             let has_experts =
                 program.stages.iter().flat_map(|stage| &stage.ops).any(|op| matches!(op, Op::Experts { .. }));
             assert_eq!(has_experts, kind.ends_with("moe") || *kind == "gpt-oss", "{kind}");

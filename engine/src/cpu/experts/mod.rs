@@ -18,8 +18,7 @@ use super::linear::LoadedLinear;
 use super::matmul::{InputChunk, matmul_rows, quantize, quantized_bytes, takes_quantized_input};
 use super::simd::{Backend, LANES, dispatch};
 use crate::Result;
-use crate::program::{Activation, Experts};
-use crate::reader::WeightReader;
+use crate::program::{Activation, Experts, WeightReader};
 
 pub struct LoadedExperts {
     sizes: Sizes,

@@ -9,8 +9,8 @@ use rayon::prelude::*;
 
 use super::formats::half_fields;
 use crate::Result;
-use crate::cpu::memory::Buffer;
 use crate::cpu::simd::LANES;
+use crate::platform::Buffer;
 use crate::program::Matrix;
 
 /// About how much of the file one thread reads at a time: it is rearranged while still in that core's cache.

@@ -4,8 +4,8 @@ use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 
 use super::{Card, Evidence, Finding, Problem};
-use crate::device::System;
 use crate::device::ids::Vendor;
+use crate::platform::System;
 
 const NVIDIA_NODE: &str = "/dev/nvidiactl";
 

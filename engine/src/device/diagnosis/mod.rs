@@ -10,7 +10,8 @@ pub(super) mod windows;
 use serde::Serialize;
 
 use super::ids::Vendor;
-use super::{DeviceInfo, PciAddress, System, Visibility, vulkan};
+use crate::device::{DeviceInfo, PciAddress, Visibility, vulkan};
+use crate::platform::System;
 
 /// What stands between this machine's GPUs and their use.
 #[derive(Debug, Clone, PartialEq, Serialize)]

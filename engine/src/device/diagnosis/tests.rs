@@ -6,8 +6,8 @@ use Problem::*;
 use Severity::*;
 
 use super::*;
-use crate::device::linux::tests::fake;
 use crate::device::visibility::tests::{variables, workstation};
+use crate::platform::linux::tests::fake;
 
 const DOCKER: &str = "/.dockerenv";
 const KUBERNETES: &str = "/proc/self/mountinfo = 900 800 0:60 / / rw - overlay overlay rw,lowerdir=/a";

@@ -8,8 +8,8 @@ use onecopy_loader::gguf::Gguf;
 use super::KernelCheck;
 use super::trial::{ExactNorm, Trial, dot, noise_from, read, row_error, sigmoid, widen};
 use crate::Result;
-use crate::gpu::cache::Cache;
-use crate::gpu::job::{Attend, KeySource};
+use crate::gpu::execute::cache::Cache;
+use crate::gpu::lower::fused::{Attend, KeySource};
 use crate::program::{Attention, CacheType, Norm, RopeLayout, Sequence};
 
 /// The tokens in each step: several and one, first near the start, then deep enough for one to be split.
@@ -167,16 +167,16 @@ impl<'a> Exact<'a> {
 mod tests {
     use super::*;
     use crate::diagnostics::Shape;
-    use crate::gpu::fuse::fuse;
-    use crate::gpu::job::Job;
-    use crate::models;
+    use crate::families;
+    use crate::gpu::lower::fuse::fuse;
+    use crate::gpu::lower::fused::Job;
 
     /// All of these heads at every position would be 13 GB.
     #[test]
     fn the_reference_for_the_most_heads_is_made_as_it_is_needed() {
         let narrow = Shape { width: 32, head_size: 32, rope_dimensions: 32, ..Shape::small("llama") };
         let file = Shape { heads: 65_535, kv_heads: 65_535, ..narrow }.build().unwrap();
-        let jobs = fuse(&models::build(file.header()).unwrap(), 1).unwrap();
+        let jobs = fuse(&families::build(file.header()).unwrap(), 1).unwrap();
         let Job::Attend(job @ Attend { keys: KeySource::Columns { value, .. }, .. }) = &jobs[1] else {
             panic!("attention follows its projection")
         };

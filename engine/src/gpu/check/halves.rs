@@ -5,10 +5,10 @@ use onecopy_shaders::Kernel;
 
 use super::KernelCheck;
 use crate::Result;
-use crate::gpu::Context;
-use crate::gpu::executor::Executor;
-use crate::gpu::frame::Frame;
-use crate::gpu::pipelines::bind_group;
+use crate::gpu::device::context::Context;
+use crate::gpu::device::pipelines::bind_group;
+use crate::gpu::execute::executor::Executor;
+use crate::gpu::queue::transfer::Frame;
 
 /// The bits of infinity, below which are those of each finite half that is not negative.
 const FINITE: u32 = 0x7c00;
@@ -52,7 +52,7 @@ fn check(context: &Context, pipeline: &wgpu::ComputePipeline) -> Result<KernelCh
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::gpu::Profile;
+    use crate::gpu::lower::profile::Profile;
     use crate::testing;
 
     const FLUSHING: &str = "fn flushing(word: u32) -> vec2<f32> {

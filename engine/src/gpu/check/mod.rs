@@ -22,14 +22,14 @@ use serde::Serialize;
 use self::trial::Trial;
 pub(super) use self::trial::noise;
 pub use self::workbench::Workbench;
-use super::cache::Cache;
-use super::choose::Styles;
-use super::executor::Executor;
-use super::frame::Frame;
-use super::job::{Attend, KeySource};
-use super::layout::Task;
-use super::schedule::{self, Launch, Mode};
 use crate::Result;
+use crate::gpu::execute::cache::Cache;
+use crate::gpu::execute::executor::Executor;
+use crate::gpu::lower::choose::Styles;
+use crate::gpu::lower::fused::{Attend, KeySource};
+use crate::gpu::lower::launch::{self, Launch, Mode};
+use crate::gpu::lower::layout::Task;
+use crate::gpu::queue::transfer::Frame;
 
 /// How one kernel's results compare with exact arithmetic.
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -97,7 +97,7 @@ impl Executor {
                     task: Some((stage, index)),
                     mode,
                     prelude: self.prelude(task, mode, styles),
-                    launches: schedule::launches(task, stage, mode, styles, &self.context.profile),
+                    launches: launch::launches(task, stage, mode, styles, &self.context.profile),
                 }));
             }
         }
@@ -106,7 +106,7 @@ impl Executor {
                 task: None,
                 mode: Mode::One,
                 prelude: Vec::new(),
-                launches: schedule::sampling(self.vocabulary as u32),
+                launches: launch::sampling(self.vocabulary as u32),
             });
         }
         let mut seen = HashSet::new();
@@ -117,10 +117,10 @@ impl Executor {
     fn prelude(&self, task: &Task, mode: Mode, styles: Styles) -> Vec<Launch> {
         match task {
             Task::Project { job, .. } if mode == Mode::Many => {
-                job.routed.iter().map(|routed| schedule::group(routed.routing, styles)).collect()
+                job.routed.iter().map(|routed| launch::group(routed.routing, styles)).collect()
             }
             Task::Attend { job: Attend { keys: KeySource::CacheOf { stage }, .. }, .. } => {
-                schedule::launches(self.attention_of(*stage).0, *stage, mode, styles, &self.context.profile)
+                launch::launches(self.attention_of(*stage).0, *stage, mode, styles, &self.context.profile)
             }
             _ => Vec::new(),
         }

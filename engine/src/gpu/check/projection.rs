@@ -11,10 +11,10 @@ use super::trial::{
     ExactNorm, Trial, finite, gated, noise, read, relative_error, row_error, sentinels, trespass, widen,
 };
 use crate::Result;
-use crate::gpu::cache::Cache;
-use crate::gpu::inputs::{Feed, Inputs};
-use crate::gpu::job::{Project, Routing, Slot};
-use crate::gpu::schedule::Mode;
+use crate::gpu::execute::cache::Cache;
+use crate::gpu::execute::inputs::{Feed, Inputs};
+use crate::gpu::lower::fused::{Project, Routing, Slot};
+use crate::gpu::lower::launch::Mode;
 use crate::program::{Linear, Matrix, Sequence, Table};
 
 /// All of a small matrix, and of a large one about `enough` rows to meet every lane and piece.

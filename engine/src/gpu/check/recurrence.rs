@@ -6,8 +6,8 @@ use onecopy_shaders::Activation;
 use super::KernelCheck;
 use super::trial::{ExactNorm, Trial, dot, gated, noise, read, row_error, sigmoid, widen};
 use crate::Result;
-use crate::gpu::cache::Cache;
-use crate::gpu::job::Recur;
+use crate::gpu::execute::cache::Cache;
+use crate::gpu::lower::fused::Recur;
 use crate::program::{DeltaNet, Sequence, TAPS};
 
 /// The tokens in each step: fewer than the convolution spans, and more than a chunk but no multiple of one.

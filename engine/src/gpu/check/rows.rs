@@ -3,9 +3,9 @@
 use super::KernelCheck;
 use super::trial::{ExactNorm, Trial, gated, noise, read, relative_error, row_error, sentinels, trespass, widen};
 use crate::Result;
-use crate::gpu::cache::Cache;
-use crate::gpu::inputs::{Feed, Inputs};
-use crate::gpu::job::{Formula, Route, Slot, Term};
+use crate::gpu::execute::cache::Cache;
+use crate::gpu::execute::inputs::{Feed, Inputs};
+use crate::gpu::lower::fused::{Formula, Route, Slot, Term};
 use crate::program::Sequence;
 
 const TOKENS: usize = 5;
@@ -96,9 +96,9 @@ mod tests {
     use super::super::tests::{CAPACITY, as_software, bench};
     use super::*;
     use crate::diagnostics::Shape;
-    use crate::gpu::frame::Frame;
-    use crate::gpu::layout::Task;
-    use crate::gpu::schedule::{Mode, launches};
+    use crate::gpu::lower::launch::{Mode, launches};
+    use crate::gpu::lower::layout::Task;
+    use crate::gpu::queue::transfer::Frame;
 
     /// Other kernels index with the choices.
     #[test]

@@ -2,9 +2,9 @@
 
 use super::KernelCheck;
 use super::trial::{Trial, noise};
-use crate::gpu::cache::Cache;
-use crate::gpu::inputs::{Feed, Inputs};
-use crate::gpu::job::Slot;
+use crate::gpu::execute::cache::Cache;
+use crate::gpu::execute::inputs::{Feed, Inputs};
+use crate::gpu::lower::fused::Slot;
 use crate::program::Sequence;
 use crate::sample::Draw;
 use crate::{Result, Sampling};
@@ -42,14 +42,14 @@ mod tests {
     use super::super::tests::{CAPACITY, as_hardware, bench};
     use super::*;
     use crate::diagnostics::Shape;
-    use crate::gpu::frame::Frame;
-    use crate::gpu::schedule;
+    use crate::gpu::lower::launch;
+    use crate::gpu::queue::transfer::Frame;
     use crate::sample::tests::{assert_draws_follow_the_rules, random_rules};
 
     fn with_sampler(vocabulary: u32, test: impl FnOnce(&mut dyn FnMut(&[f32], &Draw<'_>) -> u32)) {
         let mut bench =
             bench(as_hardware(), &Shape { vocabulary, ..Shape::awkward(Format::Q8_0, Format::Q8_0) }, CAPACITY);
-        let (executor, launches) = (&mut bench.executor, schedule::sampling(vocabulary));
+        let (executor, launches) = (&mut bench.executor, launch::sampling(vocabulary));
         executor.pipelines.compile(&executor.context, launches.iter().map(|launch| &launch.kernel)).unwrap();
         let (dispatches, frame) = (&executor.bind(launches).unwrap(), &mut Frame::new(&executor.context).unwrap());
         let mut trial = Trial { executor, frame, dispatches, prelude: &[], file: &bench.file };

@@ -9,9 +9,10 @@ use onecopy_shaders::{Decoder, DecoderKind, Kernel, Matmul, Tier};
 use super::{Group, KernelCheck, Subject, Workbench};
 use crate::device::DeviceKind;
 use crate::diagnostics::Shape;
-use crate::gpu::choose::{MatmulStyle, Styles};
-use crate::gpu::layout::Task;
-use crate::gpu::{Context, Profile};
+use crate::gpu::device::context::Context;
+use crate::gpu::lower::choose::{MatmulStyle, Styles};
+use crate::gpu::lower::layout::Task;
+use crate::gpu::lower::profile::Profile;
 use crate::program::{CacheType, Capacity};
 use crate::testing;
 

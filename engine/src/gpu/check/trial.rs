@@ -5,14 +5,12 @@ use onecopy_loader::quant::Format;
 use onecopy_shaders::Activation;
 
 use super::KernelCheck;
-use crate::gpu::cache::Cache;
-use crate::gpu::cache::commands_for;
-use crate::gpu::command::Batch;
-use crate::gpu::command::Dispatch;
-use crate::gpu::executor::Executor;
-use crate::gpu::frame::Frame;
-use crate::gpu::inputs::{Feed, Inputs};
-use crate::gpu::job::Slot;
+use crate::gpu::execute::cache::{Cache, commands_for};
+use crate::gpu::execute::executor::Executor;
+use crate::gpu::execute::inputs::{Feed, Inputs};
+use crate::gpu::lower::fused::Slot;
+use crate::gpu::queue::command::{Batch, Dispatch};
+use crate::gpu::queue::transfer::Frame;
 use crate::program::{Norm, Sequence, Vector};
 use crate::{Error, Result};
 

@@ -7,11 +7,13 @@ use onecopy_loader::gguf::Gguf;
 use super::{Group, KernelCheck};
 use crate::device::Gpu;
 use crate::diagnostics::Shape;
-use crate::gpu::choose::Styles;
-use crate::gpu::{Cache, Context, Executor, Profile};
-use crate::program::Capacity;
-use crate::reader::WeightReader;
-use crate::{Result, models};
+use crate::gpu::device::context::Context;
+use crate::gpu::execute::cache::Cache;
+use crate::gpu::execute::executor::Executor;
+use crate::gpu::lower::choose::Styles;
+use crate::gpu::lower::profile::Profile;
+use crate::program::{Capacity, WeightReader};
+use crate::{Result, families};
 
 pub struct Workbench {
     pub(in crate::gpu) executor: Executor,
@@ -26,7 +28,7 @@ impl Workbench {
 
     pub(in crate::gpu) fn on(context: Context, shape: &Shape, capacity: Capacity) -> Result<Self> {
         let file = Arc::new(shape.build()?);
-        let program = models::build(file.header())?;
+        let program = families::build(file.header())?;
         let stages: Vec<_> = (0..program.stages.len()).collect();
         let mut executor = Executor::allocate(Arc::new(context), &program, &stages, capacity)?;
         executor.fill(&WeightReader { file: &file, release: false, progress: &|_| true })?;

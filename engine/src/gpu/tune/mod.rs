@@ -5,7 +5,7 @@ mod store;
 #[cfg(test)]
 mod tests;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use onecopy_loader::gguf::Gguf;
 use onecopy_shaders::Kernel;
@@ -13,11 +13,12 @@ use onecopy_shaders::Kernel;
 use self::race::Race;
 pub use self::store::Store;
 use self::store::digest;
-use super::cache::Cache;
 use super::check::{Group, KernelCheck, Subject};
-use super::choose::{MatmulStyle, Styles};
-use super::executor::Executor;
-use super::schedule::Mode;
+use crate::gpu::execute::cache::Cache;
+use crate::gpu::execute::executor::Executor;
+use crate::gpu::lower::choose::{MatmulStyle, Styles};
+use crate::gpu::lower::launch::Mode;
+use crate::platform::Instant;
 use crate::{Error, Result};
 
 /// What [`Tuning::patience`] is in a load. Timing takes about a second more.

@@ -1,19 +1,17 @@
 //! Times styles against each other on a model's own weights.
 
-use std::time::Instant;
-
 use crate::Result;
-use crate::gpu::cache::Cache;
-use crate::gpu::cache::commands_for;
 use crate::gpu::check::noise;
-use crate::gpu::choose::Styles;
-use crate::gpu::command::Batch;
-use crate::gpu::executor::Executor;
-use crate::gpu::frame::Frame;
-use crate::gpu::inputs::{Feed, Inputs};
-use crate::gpu::layout::Task;
-use crate::gpu::schedule::{self, Launch, Mode};
-use crate::gpu::work::Extent;
+use crate::gpu::execute::cache::{Cache, commands_for};
+use crate::gpu::execute::executor::Executor;
+use crate::gpu::execute::inputs::{Feed, Inputs};
+use crate::gpu::lower::choose::Styles;
+use crate::gpu::lower::launch::{self, Launch, Mode};
+use crate::gpu::lower::layout::Task;
+use crate::gpu::lower::workload::Extent;
+use crate::gpu::queue::command::Batch;
+use crate::gpu::queue::transfer::Frame;
+use crate::platform::Instant;
 use crate::program::Sequence;
 
 /// The first candidate stands unless another is this much faster, which is more than the noise.
@@ -80,7 +78,7 @@ fn courses(executor: &Executor, candidates: &[Styles], tokens: usize) -> Vec<Vec
         for task in
             resident.layout.tasks.iter().filter(|task| matches!(task, Task::Project { .. } | Task::Route { .. }))
         {
-            let launches = |styles| schedule::launches(task, stage, mode, styles, &executor.context.profile);
+            let launches = |styles| launch::launches(task, stage, mode, styles, &executor.context.profile);
             let work =
                 launches(candidates[0]).into_iter().filter_map(|launch| launch.work(Extent { tokens, position: 0 }));
             budget = budget.saturating_sub(work.map(|work| work.cost).sum());

@@ -15,7 +15,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use serde::{Deserialize, Serialize};
 
 use crate::device::DeviceInfo;
-use crate::gpu::choose::Styles;
+use crate::gpu::lower::choose::Styles;
 
 const VERSION: u64 = 1;
 /// A file past this is dropped and begun again. A model's pipelines take about 1 MiB.
@@ -211,7 +211,7 @@ fn replace(path: &Path, extension: &str, bytes: &[u8]) -> io::Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::gpu::{MatVecStyle, MatmulStyle};
+    use crate::gpu::lower::choose::{MatVecStyle, MatmulStyle};
 
     /// The files are as the first release wrote them.
     #[test]

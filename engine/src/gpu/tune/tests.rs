@@ -8,9 +8,10 @@ use onecopy_loader::quant::Format;
 
 use super::{Progress, Setback, Store, Tuning};
 use crate::diagnostics::Shape;
+use crate::gpu::check::Workbench;
 use crate::gpu::check::tests::{CAPACITY, as_software, bench};
-use crate::gpu::profile::Cooperative;
-use crate::gpu::{MatmulStyle, Profile, Workbench};
+use crate::gpu::lower::choose::MatmulStyle;
+use crate::gpu::lower::profile::{Cooperative, Profile};
 
 fn small(profile: Profile) -> Workbench {
     bench(profile, &Shape::awkward(Format::Q8_0, Format::Q8_0), CAPACITY)

@@ -1,12 +1,10 @@
 //! One request, from its submission to its last event.
 
-use std::time::Instant;
-
 use super::request::{Ending, EventKind, Request, RequestId, Summary};
-use crate::mask::Masking;
 use crate::model::draft::{Choice, Draft, Picker};
 use crate::model::embedding::Pool;
-use crate::sample::require_finite;
+use crate::platform::Instant;
+use crate::sample::{Masking, require_finite};
 use crate::{Model, Pooling, ReplySplitter, Result, Session};
 
 pub struct Job {

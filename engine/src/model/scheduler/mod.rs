@@ -18,7 +18,7 @@ use self::job::{Job, Outcome, Task};
 use self::sharing::Sharing;
 use self::slots::Slot;
 use self::turn::Turn;
-use super::runner::{Allowance, Runner};
+use crate::runtime::runner::{Allowance, Runner};
 use crate::{Error, Model, Pooling, Result, gpu};
 
 /// Each has a cache, and far fewer fill any GPU.

@@ -9,9 +9,9 @@ use super::slots::Slot;
 use crate::Result;
 use crate::model::draft::{Lane, Picker, Round};
 use crate::model::pass::{Goal, Output};
-use crate::model::runner::Runner;
 use crate::model::step::{Cut, Step};
 use crate::program::OUTPUT_ROWS;
+use crate::runtime::runner::Runner;
 
 /// What a slot needs next. Only slots that need the same share a turn.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

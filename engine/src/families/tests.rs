@@ -1,0 +1,187 @@
+use std::panic::catch_unwind;
+
+use onecopy_loader::gguf::{Header, IntoValue, Metadata, Value, Writer};
+use onecopy_loader::quant::Format;
+
+use super::{FAMILIES, build};
+use crate::diagnostics::Shape;
+use crate::gpu::lower::layout::tests::assert_in_range;
+use crate::program::Program;
+use crate::synthetic::KINDS;
+use crate::{Error, Result};
+
+/// A header to damage. Every tensor is `f32`, so that any shape can be written.
+#[derive(Clone)]
+struct Draft {
+    family: &'static str,
+    keys: Vec<(String, Value)>,
+    tensors: Vec<(String, Vec<u64>)>,
+}
+
+impl Draft {
+    fn new(kind: &str) -> Self {
+        let shape = Shape::small(kind);
+        let file = shape.build().unwrap();
+        let keys = file.header().metadata().entries().into_iter().map(|(key, value)| (key.into(), value.clone()));
+        let tensors = file.header().tensors().iter().map(|tensor| (tensor.name.clone(), tensor.dims.clone()));
+        Self { family: shape.family, keys: keys.collect(), tensors: tensors.collect() }
+    }
+
+    fn with(mut self, key: &str, value: impl IntoValue) -> Self {
+        self.keys.push((format!("{}.{key}", self.family), value.into_value()));
+        self
+    }
+
+    fn renamed(mut self, from: &str, to: &str) -> Self {
+        self.tensors.iter_mut().for_each(|(name, _)| *name = name.replace(from, to));
+        self
+    }
+
+    /// With one size changed wherever it occurs, so that the keys and the shapes still agree.
+    fn resized(mut self, from: u64, to: u32) -> Self {
+        let sides = self.tensors.iter_mut().flat_map(|(_, dims)| dims);
+        sides.filter(|side| **side == from).for_each(|side| *side = to.into());
+        let keys = self.keys.iter_mut().filter(|(_, value)| value.as_integer() == Some(from.into()));
+        keys.for_each(|(_, value)| *value = to.into_value());
+        self
+    }
+
+    /// Nothing if no file can say this.
+    fn build(&self) -> Option<Result<Program>> {
+        let (mut metadata, mut bytes) = (Metadata::default(), Vec::new());
+        self.keys.iter().for_each(|(key, value)| metadata.insert(key, value.clone()));
+        let tensors = self.tensors.iter().map(|(name, dims)| (name.clone(), dims.clone(), Format::F32));
+        Writer::new(&mut bytes, &metadata, tensors).ok()?;
+        let header = Header::parse(&bytes).ok()?;
+        Some(catch_unwind(|| build(&header)).unwrap_or_else(|_| panic!("{:?} {:?}", self.keys, self.tensors)))
+    }
+
+    fn refusal(&self) -> String {
+        match self.build().unwrap() {
+            Err(Error::Unsupported(what)) => what,
+            other => panic!("{:?}", other.map(drop)),
+        }
+    }
+}
+
+const SIZES: &[u32] = &[0, 1, 2, 3, 7, 32, 33, 64, 544, 4096, 1 << 22, (1 << 22) + 1, 1 << 31, u32::MAX];
+
+/// Those that are read, and that no shape sets.
+const OTHER_KEYS: &[&str] = &[
+    "attention.head_dim",
+    "attention.shared_kv_layers",
+    "attention.sliding_window",
+    "attention.sliding_window_pattern",
+    "nextn_predict_layers",
+    "rope.local.freq_base",
+    "rope.scaling.factor",
+    "rope.scaling.original_context_length",
+    "rope.scaling.yarn_beta_fast",
+];
+
+fn odd_values() -> Vec<Value> {
+    let sizes = SIZES.iter().flat_map(|&size| [size.into_value(), vec![size; 4].into_value()]);
+    let numbers = [-1.0, 0.0, 1e-30, 1e30, f32::INFINITY, f32::NAN].map(IntoValue::into_value);
+    let arrays = [vec![true], vec![true; 4], vec![false; 4], vec![]].map(IntoValue::into_value);
+    let others = [(-1).into_value(), "yarn".into_value(), true.into_value(), vec![2, 0, 1, 3].into_value()];
+    sizes.chain(numbers).chain(arrays).chain(others).collect()
+}
+
+/// The tests that walk `KINDS` would pass over one that had none.
+#[test]
+fn every_family_has_a_small_model() {
+    for (family, _) in FAMILIES {
+        assert!(KINDS.iter().any(|kind| Shape::small(kind).family == *family), "{family}");
+    }
+}
+
+#[test]
+fn a_tensor_of_another_shape_is_an_error() {
+    for kind in KINDS {
+        let draft = Draft::new(kind);
+        for (index, (name, dims)) in draft.tensors.iter().enumerate() {
+            // Only a tied embedding's rows answer to nothing else in the model.
+            let axes = (0..=dims.len()).filter(|&axis| (name.as_str(), axis) != ("token_embd.weight", 1));
+            for axis in axes {
+                let mut damaged = draft.clone();
+                let dims = &mut damaged.tensors[index].1;
+                dims.resize(dims.len().max(axis + 1), 1);
+                dims[axis] += 32;
+                assert!(damaged.build().unwrap().is_err(), "{kind}: side {axis} of {name}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_damaged_header_is_refused_or_describes_a_model_within_its_tensors() {
+    let (values, mut state, mut outcomes) = (odd_values(), 1_u64, [0; 2]);
+    let mut below = |limit: usize| {
+        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        (state >> 33) as usize % limit
+    };
+    for whole in KINDS.iter().map(|kind| Draft::new(kind)) {
+        for round in 0..1500 {
+            let mut draft = whole.clone();
+            for _ in 0..=below(3) / 2 {
+                let (key, tensor) = (below(draft.keys.len()), below(draft.tensors.len()));
+                let (value, size) = (values[below(values.len())].clone(), SIZES[below(SIZES.len())]);
+                let axis = below(draft.tensors[tensor].1.len());
+                match below(10) {
+                    0 => drop(draft.keys.remove(key)),
+                    1 => drop(draft.tensors.remove(tensor)),
+                    2 => draft.tensors[tensor].1[axis] = size.into(),
+                    3 => draft.keys.push((format!("{}.{}", draft.family, OTHER_KEYS[below(OTHER_KEYS.len())]), value)),
+                    4 | 5 => draft = draft.clone().resized(draft.tensors[tensor].1[axis], size),
+                    6 => {
+                        draft = draft.clone().resized(
+                            draft.keys[key].1.as_integer().and_then(|size| u64::try_from(size).ok()).unwrap_or(1),
+                            size,
+                        )
+                    }
+                    _ => draft.keys[key].1 = value,
+                }
+            }
+            let Some(built) = draft.build() else { continue };
+            outcomes[usize::from(built.is_ok())] += 1;
+            for matrix in built.iter().flat_map(|program| &program.stages).flat_map(|stage| stage.matrices()) {
+                let rows = matrix.rows / matrix.selection.run * matrix.selection.stride;
+                assert_eq!((rows * matrix.row_bytes()) as u64, matrix.tensor.bytes);
+            }
+            if let Ok(program) = &built {
+                assert_in_range(program, round);
+            }
+        }
+    }
+    assert!(outcomes.iter().all(|&count| count > 1000), "{outcomes:?}");
+}
+
+#[test]
+fn keys_whose_product_is_not_finite_are_refused() {
+    let draft = Draft::new("gpt-oss").with("rope.scaling.attn_factor", f32::MAX);
+    assert!(matches!(draft.build(), Some(Err(Error::InvalidModel(why))) if why.contains("magnitude")));
+}
+
+#[test]
+fn a_variant_that_would_run_wrongly_is_refused_by_name() {
+    let [llama, mixture, hybrid] = ["llama", "qwen3moe", "qwen35"].map(|kind| move || Draft::new(kind));
+    for (draft, words) in [
+        (llama().with("attention.causal", false), "not causal (llama.attention.causal is false)"),
+        (llama().with("attn_logit_softcapping", 50_f32), "cap on attention scores"),
+        (llama().with("pooling_type", 4_u32), "reranker"),
+        (llama().with("attention.sliding_window", 4096_u32), "sliding window"),
+        (llama().with("attention.value_length", 32_u32), "two sizes"),
+        (llama().with("rope.scale", 4_f32), "llama.rope.scale is 4"),
+        (llama().with("rope.scaling.type", "dynamic"), "\"dynamic\""),
+        (llama().renamed("ffn_gate.", "ffn_gate.0."), "a tensor for each expert"),
+        (mixture().with("norm_top_k_prob", false), "do not add up to 1"),
+        (mixture().with("expert_gating_func", 2_u32), "not a softmax"),
+        (hybrid().with("ssm.conv_kernel", 3_u32), "taps"),
+        (hybrid().renamed("ssm_beta", "ssm_ba"), "Qwen3-Next"),
+        (hybrid().renamed("ssm_", "kda_"), "neither attention nor DeltaNet in layer 0"),
+    ] {
+        assert!(draft.refusal().contains(words), "{} lacks {words}", draft.refusal());
+    }
+    let neutral = mixture().with("pooling_type", 0_u32).with("expert_weights_norm", true);
+    neutral.with("attention.sliding_window", 131_072_u32).build().unwrap().unwrap();
+}

@@ -1,0 +1,189 @@
+//! An open device: submitting, waiting, and turning wgpu's failures into errors.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use ash::vk;
+
+use super::memory::{Allocation, Allocator, Backing};
+use super::opened::Opened;
+use super::vulkan::{Raw, storage_descriptor};
+use crate::device::{DeviceInfo, DeviceKind, Gpu};
+use crate::gpu::lower::profile::Profile;
+use crate::{Error, Result};
+
+/// Submissions take about 0.1 s, and drivers reset a GPU after 2. A software driver also compiles during one.
+const PATIENCE: Duration = Duration::from_secs(300);
+
+pub struct Context {
+    pub device: wgpu::Device,
+    pub queue: wgpu::Queue,
+    pub info: DeviceInfo,
+    pub profile: Profile,
+    pub raw: Option<Raw>,
+    pub allocator: Allocator,
+    lost: Arc<AtomicBool>,
+    /// The last submission's number.
+    submitted: Mutex<u64>,
+    pub opened: Opened,
+}
+
+#[derive(Debug, Clone)]
+pub struct Submission {
+    index: wgpu::SubmissionIndex,
+    pub number: u64,
+}
+
+impl Context {
+    /// The caller's device is used through wgpu alone: its queue is not ours to add signals to, nor its callbacks to set.
+    pub fn open(gpu: &Gpu, profile: Profile) -> Result<Self> {
+        let (device, queue, opened) = Opened::request(gpu, &profile)?;
+        let (lost, mut raw) = (Arc::new(AtomicBool::new(false)), None);
+        if gpu.adopted.is_none() {
+            let flag = lost.clone();
+            device.set_device_lost_callback(move |_, _| flag.store(true, Ordering::Relaxed));
+            raw = Raw::new(&device, &queue);
+        }
+        let allocator = Allocator::new(&gpu.info, gpu.budget);
+        let (info, submitted) = (gpu.info.clone(), Mutex::new(0));
+        Ok(Self { device, queue, info, profile, raw, allocator, lost, submitted, opened })
+    }
+
+    /// Runs `work`, and returns what wgpu would otherwise panic about. `bytes` is what it allocates, for the message.
+    pub fn checked<T>(&self, bytes: u64, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        match self.scoped(work) {
+            (_, Some(wgpu::Error::OutOfMemory { .. })) => Err(self.out_of_memory(bytes)),
+            (_, Some(error)) => Err(self.failure(error)),
+            (result, None) => result,
+        }
+    }
+
+    fn scoped<T>(&self, work: impl FnOnce() -> T) -> (T, Option<wgpu::Error>) {
+        use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
+        let [invalid, internal, memory] =
+            [Validation, Internal, OutOfMemory].map(|kind| self.device.push_error_scope(kind));
+        let result = work();
+        // Running out of memory comes first, since it makes later calls invalid.
+        let errors = [memory, internal, invalid].map(|scope| pollster::block_on(scope.pop()));
+        (result, errors.into_iter().flatten().next())
+    }
+
+    /// A storage buffer on the first heap that has room.
+    pub fn allocate(&self, label: &str, size: u64) -> Result<Allocation> {
+        if !self.allocator.is_within_budget(size) {
+            let device = &self.info.name;
+            return Err(Error::DoesNotFit(format!("the budget for {device} has no room for more {label}; raise it")));
+        }
+        let Some(raw) = &self.raw else {
+            let buffer = self.checked(size, || Ok(self.device.create_buffer(&storage_descriptor(label, size))))?;
+            return Ok(self.allocator.count(Backing::Portable(buffer)));
+        };
+        let shared = self.info.kind != DeviceKind::Discrete;
+        for heap in self.allocator.heaps_with_room(size) {
+            let allocate = || raw.allocate(label, size, heap, shared).map_err(|code| self.vulkan_error(code, size));
+            match self.checked(size, allocate) {
+                Err(Error::OutOfMemory { .. }) => {}
+                outcome => return outcome.map(|raw| self.allocator.count(Backing::Raw { raw, heap })),
+            }
+        }
+        Err(self.out_of_memory(size))
+    }
+
+    /// A buffer that can be copied to. It comes from one of wgpu's own blocks, and the allocator does not count it.
+    pub fn small_buffer(&self, label: &str, size: u64, usage: wgpu::BufferUsages) -> Result<wgpu::Buffer> {
+        let usage = usage | wgpu::BufferUsages::COPY_DST;
+        let descriptor = wgpu::BufferDescriptor { label: Some(label), size, usage, mapped_at_creation: false };
+        self.checked(size, || Ok(self.device.create_buffer(&descriptor)))
+    }
+
+    pub fn submit(&self, commands: wgpu::CommandBuffer) -> Result<Submission> {
+        let mut submitted = self.submitted.lock().unwrap_or_else(PoisonError::into_inner);
+        let number = *submitted + 1;
+        let submit = || self.queue.submit([commands]);
+        let index = match &self.raw {
+            Some(raw) => raw.signalling(number, submit),
+            None => submit(),
+        };
+        let index = index.ok_or_else(|| self.failure("it refused a submission"))?;
+        *submitted = number;
+        Ok(Submission { index, number })
+    }
+
+    /// Returns once the submission is done and the buffers that it was to map are mapped.
+    pub fn wait(&self, submission: &Submission) -> Result<()> {
+        let unanswered = || self.failure(format!("it has not answered for {} seconds", PATIENCE.as_secs()));
+        self.is_done_within(submission, PATIENCE)?.then_some(()).ok_or_else(unanswered)
+    }
+
+    /// As [`Self::wait`], but false if it would have to wait.
+    pub fn is_done(&self, submission: &Submission) -> Result<bool> {
+        self.is_done_within(submission, Duration::ZERO)
+    }
+
+    fn is_done_within(&self, submission: &Submission, time: Duration) -> Result<bool> {
+        // `poll` panics if the device is lost while it waits, so the waiting is done where loss is a return value.
+        match self.raw.as_ref().map(|raw| raw.wait(submission.number, time)) {
+            Some(Err(vk::Result::TIMEOUT)) => return Ok(false),
+            Some(Err(code)) => return Err(self.vulkan_error(code, 0)),
+            Some(Ok(())) | None => {}
+        }
+        let wait = wgpu::PollType::Wait { submission_index: Some(submission.index.clone()), timeout: Some(time) };
+        match catch_unwind(AssertUnwindSafe(|| self.device.poll(wait))) {
+            Ok(Ok(_)) if !self.lost.load(Ordering::Relaxed) => Ok(true),
+            Ok(Err(wgpu::PollError::Timeout)) => Ok(false),
+            Ok(Err(error)) => Err(self.failure(error)),
+            _ => Err(self.lost()),
+        }
+    }
+
+    /// The error for `cause`, unless the device is lost, which makes everything fail.
+    pub fn failure(&self, cause: impl ToString) -> Error {
+        if self.is_lost() {
+            return self.lost();
+        }
+        let cause = cause.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
+        Error::Device { device: self.info.name.clone(), cause }
+    }
+
+    pub fn is_lost(&self) -> bool {
+        let says_lost = |raw: &Raw| raw.wait(0, Duration::ZERO) == Err(vk::Result::ERROR_DEVICE_LOST);
+        // Loss is the one cause of failure that no error scope is told of.
+        let fails_without_cause = || {
+            let usage = wgpu::BufferUsages::MAP_WRITE | wgpu::BufferUsages::COPY_SRC;
+            let probe = wgpu::BufferDescriptor { label: None, size: 4, usage, mapped_at_creation: true };
+            matches!(self.scoped(|| self.device.create_buffer(&probe).get_mapped_range_mut(..).is_err()), (true, None))
+        };
+        self.lost.load(Ordering::Relaxed) || self.raw.as_ref().map_or_else(fails_without_cause, says_lost)
+    }
+
+    pub fn vulkan_error(&self, code: vk::Result, bytes: u64) -> Error {
+        match code {
+            vk::Result::ERROR_DEVICE_LOST => self.lost(),
+            vk::Result::ERROR_OUT_OF_DEVICE_MEMORY
+            | vk::Result::ERROR_OUT_OF_HOST_MEMORY
+            | vk::Result::ERROR_MEMORY_MAP_FAILED => self.out_of_memory(bytes),
+            other => self.failure(other),
+        }
+    }
+
+    pub fn out_of_memory(&self, bytes: u64) -> Error {
+        Error::OutOfMemory { device: self.info.name.clone(), bytes }
+    }
+
+    pub fn lost(&self) -> Error {
+        self.lost.store(true, Ordering::Relaxed);
+        Error::DeviceLost { device: self.info.name.clone() }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        let last = *self.submitted.get_mut().unwrap_or_else(PoisonError::into_inner);
+        // A semaphore that the device may yet signal cannot be destroyed. On a lost device, none will be.
+        if let Some(raw) = self.raw.take_if(|raw| raw.wait(last, PATIENCE) == Err(vk::Result::TIMEOUT)) {
+            std::mem::forget(raw);
+        }
+    }
+}

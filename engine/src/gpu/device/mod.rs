@@ -1,0 +1,9 @@
+//! One open GPU: its buffers, its compiled kernels and its errors. Nothing here knows of a model.
+
+pub mod ceilings;
+pub mod context;
+mod limits;
+pub mod memory;
+pub mod opened;
+pub mod pipelines;
+mod vulkan;

@@ -1,0 +1,92 @@
+//! What an executor keeps on its device: weights, scratch, and the dispatches that are bound to them.
+
+use std::collections::BTreeMap;
+
+use super::uniforms::{SamplerHeader, StepUniform};
+use super::weights::{StagingRing, Weights};
+use crate::Result;
+use crate::gpu::device::context::Context;
+use crate::gpu::device::memory::Allocation;
+use crate::gpu::device::pipelines::Pipelines;
+use crate::gpu::lower::fused::Slot;
+use crate::gpu::lower::launch::{Launch, Resource};
+use crate::gpu::lower::layout::StageLayout;
+use crate::gpu::queue::command::Dispatch;
+use crate::program::{Capacity, Program, WeightReader};
+use crate::sample::MAX_PENALTY_WINDOW;
+
+pub struct ResidentStage {
+    pub layout: StageLayout,
+    weights: Weights,
+}
+
+pub struct Resident {
+    pub stages: BTreeMap<usize, ResidentStage>,
+    /// By [`Slot::index`], where any stage needs it.
+    scratch: Vec<Option<Allocation>>,
+    pub step: wgpu::Buffer,
+    pub tokens: wgpu::Buffer,
+    pub sampler: wgpu::Buffer,
+    pub picked: wgpu::Buffer,
+}
+
+impl Resident {
+    /// Takes all the memory and reads nothing, so that a refusal comes before the slow part.
+    pub fn allocate(context: &Context, program: &Program, stages: &[usize], capacity: Capacity) -> Result<Self> {
+        let with_output = stages.contains(&(program.stages.len() - 1));
+        let layouts =
+            stages.iter().map(|&stage| StageLayout::new(program, stage, with_output, capacity, &context.profile));
+        let layouts = layouts.collect::<Result<Vec<_>>>()?;
+        let slots = layouts.iter().map(|layout| layout.scratch.len()).max().unwrap_or(0);
+        let scratch = (0..slots).map(|slot| {
+            let size =
+                layouts.iter().filter_map(|layout| layout.scratch.get(slot).copied()).max().filter(|&size| size > 0);
+            size.map(|size| context.allocate("scratch", size)).transpose()
+        });
+        let scratch = scratch.collect::<Result<_>>()?;
+        let stages = stages.iter().zip(layouts).map(|(&stage, layout)| {
+            Ok((stage, ResidentStage { weights: Weights::allocate(context, &layout.packs)?, layout }))
+        });
+        use wgpu::BufferUsages as Usage;
+        let sampler_bytes = (size_of::<SamplerHeader>() + 4 * MAX_PENALTY_WINDOW).next_multiple_of(16);
+        Ok(Self {
+            stages: stages.collect::<Result<_>>()?,
+            scratch,
+            step: context.small_buffer("step", size_of::<StepUniform>().next_multiple_of(16) as u64, Usage::UNIFORM)?,
+            tokens: context.small_buffer("tokens", 4 * capacity.batch as u64, Usage::STORAGE)?,
+            sampler: context.small_buffer("sampler", sampler_bytes as u64, Usage::STORAGE)?,
+            picked: context.small_buffer("picked", 4, Usage::STORAGE | Usage::COPY_SRC)?,
+        })
+    }
+
+    pub fn fill(&mut self, context: &Context, reader: &WeightReader<'_>) -> Result<()> {
+        let mut ring = StagingRing::new(context);
+        for stage in self.stages.values_mut() {
+            stage.weights.fill(&stage.layout.packs, reader, &mut ring)?;
+        }
+        ring.finish()
+    }
+
+    pub fn scratch(&self, slot: Slot) -> &wgpu::Buffer {
+        self.reserved(slot).expect("the layout reserved every slot that it uses")
+    }
+
+    /// None if no stage here uses it.
+    pub fn reserved(&self, slot: Slot) -> Option<&wgpu::Buffer> {
+        self.scratch.get(slot.index())?.as_ref().map(Allocation::buffer)
+    }
+
+    /// Binds a launch whose kernel has been compiled.
+    pub fn bind(&self, context: &Context, pipelines: &mut Pipelines, launch: Launch) -> Dispatch {
+        let buffers = launch.resources.iter().map(|resource| match *resource {
+            Resource::Pack { stage, pack } => self.stages[&stage].weights.binding(pack),
+            Resource::Scratch(slot) => self.scratch(slot).as_entire_binding(),
+            Resource::Step => self.step.as_entire_binding(),
+            Resource::Tokens => self.tokens.as_entire_binding(),
+            Resource::Sampler => self.sampler.as_entire_binding(),
+            Resource::Picked => self.picked.as_entire_binding(),
+        });
+        let group = pipelines.bind(context, launch.kernel.bind_groups()[0], buffers.collect());
+        Dispatch { pipeline: pipelines.get(&launch.kernel).clone(), group, launch: launch.into() }
+    }
+}

@@ -1,0 +1,117 @@
+//! Copies a session's cache: to another, or what cannot be rewound to the system's RAM and back.
+
+use std::ops::Range;
+use std::task::Poll;
+
+use super::cache::Cache;
+use super::executor::Executor;
+use crate::gpu::device::opened::WGPU_BLOCK_BYTES;
+use crate::gpu::queue::command::Batch;
+use crate::gpu::queue::recorder::BatchNumber;
+use crate::gpu::queue::transfer::Frame;
+use crate::{Error, Result};
+
+/// A session's rings and recurrent state on one GPU.
+#[derive(Default)]
+pub struct Snapshot(Vec<u8>);
+
+/// How far the saving or restoring of a snapshot has come.
+#[derive(Default)]
+pub struct Transfer {
+    stretches: usize,
+    bytes: usize,
+    frame: Option<Frame>,
+    /// The next stretch's.
+    under_way: Option<BatchNumber>,
+}
+
+impl Transfer {
+    /// Takes each stretch in turn: `start` gives its batch, and `finish` follows that. Both are told its place in the
+    /// snapshot.
+    fn advance<'a>(
+        &mut self,
+        executor: &mut Executor,
+        stretches: impl Iterator<Item = Stretch<'a>>,
+        mut start: impl FnMut(&mut Frame, Stretch<'a>, Range<usize>) -> Result<Batch>,
+        mut finish: impl FnMut(&mut Frame, Range<usize>) -> Result<()>,
+    ) -> Poll<Result<()>> {
+        let Executor { context, recorder, .. } = executor;
+        for stretch in stretches.skip(self.stretches) {
+            let place = self.bytes..self.bytes + (stretch.1.end - stretch.1.start) as usize;
+            let mut frame = self.frame.take().map_or_else(|| Frame::new(context), Ok)?;
+            let batch = match self.under_way.take() {
+                Some(batch) => batch,
+                None => recorder.enqueue(context.checked(0, || start(&mut frame, stretch, place.clone()))?)?,
+            };
+            if recorder.status(batch)?.is_pending() {
+                (self.frame, self.under_way) = (Some(frame), Some(batch));
+                return Poll::Pending;
+            }
+            context.checked(0, || finish(&mut frame, place.clone()))?;
+            (self.frame, self.stretches, self.bytes) = (Some(frame), self.stretches + 1, place.end);
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl Executor {
+    pub fn save(
+        &mut self,
+        cache: &Cache,
+        bank: usize,
+        transfer: &mut Transfer,
+        into: &mut Snapshot,
+    ) -> Poll<Result<()>> {
+        let (context, saved) = (&*self.context.clone(), &mut into.0);
+        let bytes = stretches(cache, bank).map(|(_, range)| range.end - range.start).sum();
+        let reserved = saved.try_reserve_exact(bytes as usize - saved.len());
+        reserved.map_err(|_| Error::OutOfMemory { device: "the CPU".into(), bytes })?;
+        let start = |frame: &mut Frame, (buffer, range), _| {
+            Ok(Batch { opening: None, commands: Vec::new(), closing: Some(frame.fetch(context, buffer, range)?) })
+        };
+        let finish = |frame: &mut Frame, place: Range<usize>| {
+            saved.resize(place.end, 0);
+            frame.receive(context, &mut saved[place])
+        };
+        transfer.advance(self, stretches(cache, bank), start, finish)
+    }
+
+    /// `bank` need not be the one that was saved.
+    pub fn restore(
+        &mut self,
+        cache: &Cache,
+        bank: usize,
+        transfer: &mut Transfer,
+        from: &Snapshot,
+    ) -> Poll<Result<()>> {
+        let context = &*self.context.clone();
+        let start = |frame: &mut Frame, (buffer, range): Stretch<'_>, place: Range<usize>| {
+            let mut opening = context.device.create_command_encoder(&Default::default());
+            frame.send_at(context, &mut opening, range.start, &[(buffer, &from.0[place])])?;
+            Ok(Batch { opening: Some(opening), commands: Vec::new(), closing: None })
+        };
+        transfer.advance(self, stretches(cache, bank), start, |_, _| Ok(()))
+    }
+
+    /// Copies all of one cache to another, and waits for that.
+    pub fn copy_cache(&mut self, from: &Cache, to: &mut Cache) -> Result<()> {
+        for (from, to) in from.pieces.values().flatten().zip(to.pieces.values().flatten()) {
+            let [from, to] = [from, to].map(|piece| piece.allocation.buffer().clone());
+            let copy = move |encoder: &mut wgpu::CommandEncoder| encoder.copy_buffer_to_buffer(&from, 0, &to, 0, None);
+            let batch = Batch { opening: None, commands: Vec::new(), closing: Some(Box::new(copy)) };
+            self.recorder.run(&self.context, batch)?;
+        }
+        Ok(())
+    }
+}
+
+type Stretch<'a> = (&'a wgpu::Buffer, Range<u64>);
+
+/// What a checkpoint copies, in stretches that keep the staging small.
+fn stretches(cache: &Cache, bank: usize) -> impl Iterator<Item = Stretch<'_>> {
+    cache.pieces.values().flatten().flat_map(move |piece| {
+        let range = piece.layout.checkpointed(bank);
+        let starts = range.clone().step_by(WGPU_BLOCK_BYTES as usize);
+        starts.map(move |start| (piece.allocation.buffer(), start..range.end.min(start + WGPU_BLOCK_BYTES)))
+    })
+}

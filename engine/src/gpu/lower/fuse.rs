@@ -1,0 +1,234 @@
+//! Joins a stage's ops into jobs.
+//!
+//! A projection takes in the norm before it, every other matmul of the same input, and the gate, cap or addition after
+//! it. Whatever else lies between two such jobs becomes one formula.
+
+use onecopy_shaders::{Epilogue, Rowwise};
+
+use super::fused::{Attend, Formula, Job, KeySource, Place, Project, Recur, Route, Routed, Routing, Slot, Term};
+use crate::program::{Activation, Experts, Keys, Linear, Op, Program, Role, Stage, Value};
+use crate::{Error, Result};
+
+/// The jobs that compute a stage, in order. They leave its result in the residual stream, or in the logits.
+pub fn fuse(program: &Program, stage: usize) -> Result<Vec<Job>> {
+    let stage = &program.stages[stage];
+    let mut fuser = Fuser { program, stage, jobs: Vec::new(), places: vec![None; stage.widths.len()], slots: 0 };
+    fuser.finish()?;
+    Ok(fuser.jobs)
+}
+
+struct Fuser<'a> {
+    program: &'a Program,
+    stage: &'a Stage,
+    jobs: Vec<Job>,
+    /// Of the values that jobs have written.
+    places: Vec<Option<Place>>,
+    slots: usize,
+}
+
+impl<'a> Fuser<'a> {
+    fn finish(&mut self) -> Result<()> {
+        let result = self.stage.result();
+        match (self.stage.role, self.stage.source(result)) {
+            (Role::Input, Some(Op::Embed { table })) => self.jobs.push(Job::Embed(table.clone())),
+            (Role::Output, Some(&Op::Softcap { input, cap })) => {
+                self.alone(input, Epilogue::Softcap(cap.into()), Slot::Logits)?;
+            }
+            (Role::Output, _) => self.alone(result, Epilogue::Store, Slot::Logits)?,
+            (_, Some(&Op::Add { left: Value::RESIDUAL, right })) if self.matmul(right).is_some() => {
+                self.alone(right, Epilogue::Accumulate, Slot::Residual)?;
+            }
+            _ => drop(self.formula(result, Some(Slot::Residual))?),
+        }
+        Ok(())
+    }
+
+    /// Adds the jobs that `value` needs, and returns where it then is.
+    fn place(&mut self, value: Value) -> Result<Place> {
+        if let Some(place) = self.places[value.0] {
+            return Ok(place);
+        }
+        let width = self.stage.widths[value.0];
+        let place = match self.stage.source(value) {
+            None => Place::whole(Slot::Residual, width),
+            Some(&Op::Lookup { table, start }) => {
+                Place { slot: Slot::Table(table), width: self.program.tables[table].matrix.columns, column: start }
+            }
+            Some(&Op::Matmul { input, .. }) => {
+                self.side_by_side(input)?;
+                return self.places[value.0].ok_or_else(|| self.no_kernel("a gated matmul that is also read alone"));
+            }
+            Some(&Op::Attention { query, keys, gate, ref attention }) => {
+                let query = self.place(query)?;
+                let keys = match keys {
+                    Keys::Own { key, value } => {
+                        KeySource::Columns { key: self.beside(query, key)?, value: self.beside(query, value)? }
+                    }
+                    Keys::Shared { stage } => KeySource::CacheOf { stage },
+                };
+                let (gate, output) = (gate.map(|gate| self.beside(query, gate)).transpose()?, self.new_slot());
+                self.jobs.push(Job::Attend(Attend { query, keys, gate, attention: (**attention).clone(), output }));
+                Place::whole(output, width)
+            }
+            Some(&Op::DeltaNet { mixed, gate, alpha, beta, ref net }) => {
+                let mixed = self.place(mixed)?;
+                let [gate, alpha, beta] = [gate, alpha, beta].map(|part| self.beside(mixed, part));
+                let (net, output) = ((**net).clone(), self.new_slot());
+                self.jobs.push(Job::Recur(Recur { mixed, gate: gate?, alpha: alpha?, beta: beta?, net, output }));
+                Place::whole(output, width)
+            }
+            Some(op) => match self.gated_pair(op) {
+                Some((input, part, activation)) => {
+                    Place::whole(self.project(input, vec![part], gated(activation), None, None)?.output, width)
+                }
+                None => Place::whole(self.formula(value, None)?, width),
+            },
+        };
+        Ok(*self.places[value.0].insert(place))
+    }
+
+    /// The column of `value`, which must be in the same buffer as `first`.
+    fn beside(&mut self, first: Place, value: Value) -> Result<usize> {
+        let place = self.place(value)?;
+        if place.slot == first.slot { Ok(place.column) } else { Err(self.no_kernel("heads from several inputs")) }
+    }
+
+    fn matmul(&self, value: Value) -> Option<(Value, &'a Linear)> {
+        match self.stage.source(value)? {
+            Op::Matmul { input, linear } => Some((*input, linear)),
+            _ => None,
+        }
+    }
+
+    /// The input and the two matrices, if `op` gates one matmul by another of the same input.
+    fn gated_pair(&self, op: &Op) -> Option<(Value, Vec<Linear>, Activation)> {
+        let &Op::GatedActivation { gate, up, activation } = op else { return None };
+        let ((input, gate), (same, up)) = (self.matmul(gate)?, self.matmul(up)?);
+        (input == same && gate.matrix.rows == up.matrix.rows)
+            .then(|| (input, vec![gate.clone(), up.clone()], activation))
+    }
+
+    /// Every matmul of `input` that is not half of a gated pair, in one job.
+    fn side_by_side(&mut self, input: Value) -> Result<()> {
+        let is_gated =
+            |value| self.stage.ops.iter().any(|op| op.inputs().contains(&value) && self.gated_pair(op).is_some());
+        let (values, parts): (Vec<_>, Vec<_>) = (self.stage.definitions())
+            .filter_map(|(value, _)| Some((value, self.matmul(value)?)))
+            .filter(|&(value, (own_input, _))| own_input == input && !is_gated(value))
+            .map(|(value, (_, linear))| (value, vec![linear.clone()]))
+            .unzip();
+        let job = self.project(input, parts, Epilogue::Store, None, None)?;
+        let (slot, width, columns) = (job.output, job.output_width(), job.output_columns());
+        for (value, column) in values.into_iter().zip(columns) {
+            self.places[value.0] = Some(Place { slot, width, column });
+        }
+        Ok(())
+    }
+
+    /// The matmul that ends a stage.
+    fn alone(&mut self, value: Value, epilogue: Epilogue, output: Slot) -> Result<()> {
+        let (input, linear) = self.matmul(value).ok_or_else(|| self.no_kernel("logits that no matmul makes"))?;
+        self.project(input, vec![vec![linear.clone()]], epilogue, Some(output), None).map(drop)
+    }
+
+    fn project(
+        &mut self,
+        input: Value,
+        parts: Vec<Vec<Linear>>,
+        epilogue: Epilogue,
+        output: Option<Slot>,
+        routed: Option<Routed>,
+    ) -> Result<Project> {
+        let (input, norm) = match self.stage.source(input) {
+            Some(Op::RmsNorm { input, norm }) => (*input, Some(norm.clone())),
+            _ => (input, None),
+        };
+        let (place, width) = (self.place(input)?, self.stage.widths[input.0]);
+        let output = output.unwrap_or_else(|| self.new_slot());
+        if place != Place::whole(place.slot, width) || place.slot == output {
+            return Err(self.no_kernel("a matmul of part of a buffer, or onto its own input"));
+        }
+        let job = Project { input: place.slot, norm, parts, epilogue, output, routed };
+        self.jobs.push(Job::Project(job.clone()));
+        Ok(job)
+    }
+
+    /// Runs the experts, and returns the term that sums their outputs.
+    fn mixture(&mut self, input: Value, scores: Value, experts: &Experts) -> Result<Term> {
+        if self.jobs.iter().any(|job| matches!(job, Job::Route(_))) {
+            return Err(self.no_kernel("a second mixture of experts"));
+        }
+        let (routing, scores) = (Routing { experts: experts.count, used: experts.used }, self.place(scores)?);
+        self.jobs.push(Job::Route(Route { scores, routing, scales: experts.scales.clone() }));
+        let routed = |choices_per_input| Some(Routed { routing, choices_per_input });
+        let part = vec![experts.gate.clone(), experts.up.clone()];
+        let hidden = self.project(input, vec![part], gated(experts.activation), None, routed(experts.used))?.output;
+        let (parts, epilogue, output) = (vec![vec![experts.down.clone()]], Epilogue::Store, self.new_slot());
+        self.jobs.push(Job::Project(Project { input: hidden, norm: None, parts, epilogue, output, routed: routed(1) }));
+        Ok(Term::Mixture { slot: output, used: experts.used })
+    }
+
+    fn formula(&mut self, value: Value, output: Option<Slot>) -> Result<Slot> {
+        let mut terms = Vec::new();
+        let last = self.term(value, &mut terms)?.ok_or_else(|| self.no_kernel("this op here"))?;
+        terms.push(last);
+        let output = output.unwrap_or_else(|| self.new_slot());
+        let formula = Formula { terms, width: self.stage.widths[value.0], output };
+        if formula.slots().len() > Rowwise::MAX_BUFFERS {
+            return Err(self.no_kernel("a formula of so many values"));
+        }
+        self.jobs.push(Job::Formula(formula));
+        Ok(output)
+    }
+
+    /// The term for `value`'s op, if a formula can do it, after adding those that it refers to.
+    fn term(&mut self, value: Value, terms: &mut Vec<Term>) -> Result<Option<Term>> {
+        Ok(Some(match self.stage.source(value) {
+            Some(Op::RmsNorm { input, norm }) => Term::Norm(self.operand(*input, terms)?, norm.clone()),
+            Some(&Op::Add { left, right }) => Term::Sum(self.operand(left, terms)?, self.operand(right, terms)?),
+            Some(Op::Scale { input, factor }) => Term::Scaled(self.operand(*input, terms)?, factor.clone()),
+            Some(op @ &Op::GatedActivation { gate, up, activation }) if self.gated_pair(op).is_none() => {
+                let (gate, up) = (self.operand(gate, terms)?, self.operand(up, terms)?);
+                Term::Gated { gate, up, activation: kernel_activation(activation) }
+            }
+            Some(Op::Experts { input, scores, experts }) => self.mixture(*input, *scores, experts)?,
+            _ => return Ok(None),
+        }))
+    }
+
+    /// Adds a term for `value`, and returns its index. A value that several ops read is written once, and loaded.
+    fn operand(&mut self, value: Value, terms: &mut Vec<Term>) -> Result<usize> {
+        let readers = self.stage.ops.iter().filter(|op| op.inputs().contains(&value)).count();
+        let inline = if readers == 1 { self.term(value, terms)? } else { None };
+        let term = match inline {
+            Some(term) => term,
+            None if self.stage.widths[value.0] == 1 => Term::Number(self.place(value)?),
+            None => Term::Row(self.place(value)?),
+        };
+        terms.push(term);
+        Ok(terms.len() - 1)
+    }
+
+    fn new_slot(&mut self) -> Slot {
+        self.slots += 1;
+        Slot::Value(self.slots - 1)
+    }
+
+    fn no_kernel(&self, what: &str) -> Error {
+        Error::Unsupported(format!("stage {:?} on a GPU: no kernel does {what}", self.stage.role))
+    }
+}
+
+fn gated(activation: Activation) -> Epilogue {
+    Epilogue::Gated(kernel_activation(activation))
+}
+
+fn kernel_activation(activation: Activation) -> onecopy_shaders::Activation {
+    use onecopy_shaders::Activation as Kernel;
+    match activation {
+        Activation::Silu => Kernel::Silu,
+        Activation::Gelu => Kernel::Gelu,
+        Activation::Sigmoid => Kernel::Sigmoid,
+        Activation::ClampedSilu => Kernel::ClampedSilu,
+    }
+}

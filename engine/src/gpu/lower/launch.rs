@@ -1,0 +1,234 @@
+//! The dispatches that run a task, as plain data.
+
+use onecopy_shaders::{Embed, Grouping, Heads, Kernel, Operand, Prepare, Projection};
+
+use super::choose::{self, Styles};
+use super::fused::{Attend, KeySource, Project, Routing, Slot};
+use super::layout::{Piece, Task};
+use super::profile::Profile;
+use crate::program::OUTPUT_ROWS;
+
+/// Which kernels a step's tokens go through.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Mode {
+    /// Mat-vec.
+    One,
+    /// Mat-vec for up to `OUTPUT_ROWS` tokens.
+    Few,
+    /// Matmul.
+    Many,
+}
+
+impl Mode {
+    pub fn of(tokens: usize) -> Self {
+        match tokens {
+            ..=1 => Self::One,
+            2..=OUTPUT_ROWS => Self::Few,
+            _ => Self::Many,
+        }
+    }
+}
+
+/// A buffer in a kernel's first bind group.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Resource {
+    Pack { stage: usize, pack: usize },
+    Scratch(Slot),
+    Step,
+    Tokens,
+    Sampler,
+    Picked,
+}
+
+/// A piece of a session's cache.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct CacheAt {
+    pub stage: usize,
+    pub piece: usize,
+}
+
+/// One dispatch. With a `cache` piece it is repeated for each sequence that it applies to.
+#[derive(Debug, Clone)]
+pub struct Launch {
+    pub kernel: Kernel,
+    pub resources: Vec<Resource>,
+    pub cache: Option<CacheAt>,
+    /// If it works on tokens' choices of experts.
+    pub grouping: Option<Grouping>,
+}
+
+impl Launch {
+    fn new(kernel: Kernel, resources: impl IntoIterator<Item = Resource>) -> Self {
+        Self { kernel, resources: resources.into_iter().collect(), cache: None, grouping: None }
+    }
+
+    /// With a pack, and then scratch buffers.
+    fn on(kernel: Kernel, stage: usize, pack: usize, slots: &[Slot]) -> Self {
+        Self::new(
+            kernel,
+            [Resource::Pack { stage, pack }].into_iter().chain(slots.iter().copied().map(Resource::Scratch)),
+        )
+    }
+}
+
+/// The launches for one task of `stage`.
+pub fn launches(task: &Task, stage: usize, mode: Mode, styles: Styles, profile: &Profile) -> Vec<Launch> {
+    match *task {
+        Task::Embed { ref table, owner, ref pieces } => {
+            pieces.iter().map(|piece| embed(piece, table.scale, owner)).collect()
+        }
+        Task::Project { ref job, ref pieces } => {
+            let mut prepared = None;
+            let each = pieces.iter().map(|piece| project(job, piece, stage, mode, styles, profile, &mut prepared));
+            each.flatten().collect()
+        }
+        Task::Attend { ref job, pack, ref pieces } => {
+            let each = pieces.iter().enumerate();
+            each.flat_map(|(piece, heads)| attend(job, CacheAt { stage, piece }, pack, *heads, mode, profile)).collect()
+        }
+        Task::Recur { ref job, pack, kernel } => {
+            let launch = Launch::on(Kernel::DeltaNet(kernel), stage, pack, &[job.mixed.slot, job.output]);
+            vec![Launch { cache: Some(CacheAt { stage, piece: 0 }), ..launch }]
+        }
+        Task::Route { ref job, pack, kernel } => {
+            let route = Launch::on(Kernel::Route(kernel), stage, pack, &[job.scores.slot, Slot::Choices]);
+            [route].into_iter().chain((mode == Mode::Many).then(|| group(job.routing, styles))).collect()
+        }
+        Task::Formula { ref job, pack, ref kernel } => {
+            vec![Launch::on(Kernel::Rowwise(kernel.clone()), stage, pack, &job.slots())]
+        }
+    }
+}
+
+/// Sorts the choices for the matmuls of `styles`.
+pub fn group(routing: Routing, styles: Styles) -> Launch {
+    let resources = [Resource::Scratch(Slot::Choices), Resource::Step, Resource::Scratch(Slot::Groups)];
+    Launch::new(Kernel::Group(routing.grouping(styles.matmul.expert_tile())), resources)
+}
+
+/// Picks a token from the first row of the logits.
+pub fn sampling(vocabulary: u32) -> Vec<Launch> {
+    let shared = [Resource::Sampler, Resource::Scratch(Slot::Logits), Resource::Scratch(Slot::Chunks)];
+    let own = [Resource::Scratch(Slot::Candidates), Resource::Picked];
+    vec![
+        Launch::new(Kernel::Scan { vocabulary }, shared),
+        Launch::new(Kernel::Pick { vocabulary }, shared.into_iter().chain(own)),
+    ]
+}
+
+fn embed(piece: &Piece, scale: f32, stage: usize) -> Launch {
+    let part = &piece.projection.parts[0];
+    let Projection { columns, tile_rows, .. } = piece.projection;
+    let (table, first_row, rows) = (part.matrices[0], part.output_column, part.rows);
+    Launch::new(
+        Kernel::Embed(Embed { table, columns, tile_rows, first_row, rows, scale: scale.into() }),
+        [Resource::Pack { stage, pack: piece.pack }, Resource::Tokens, Resource::Scratch(Slot::Residual)],
+    )
+}
+
+/// `prepared` is the form in which an earlier piece has left the input, if any has.
+fn project(
+    job: &Project,
+    piece: &Piece,
+    stage: usize,
+    mode: Mode,
+    styles: Styles,
+    profile: &Profile,
+    prepared: &mut Option<Operand>,
+) -> Vec<Launch> {
+    let grouping = job.routed.map(|routed| routed.routing.grouping(styles.matmul.expert_tile()));
+    let routes = grouping.map(|_| if mode == Mode::Many { Slot::Groups } else { Slot::Choices });
+    let multiply = |kernel, input| {
+        let slots = [input, job.output].into_iter().chain(routes).map(Resource::Scratch);
+        let resources = [Resource::Pack { stage, pack: piece.pack }, Resource::Step].into_iter().chain(slots);
+        Launch { grouping, ..Launch::new(kernel, resources) }
+    };
+    if mode != Mode::Many {
+        // A few tokens seldom share an expert, so each choice has workgroups of its own.
+        let tokens = if mode == Mode::One || grouping.is_some() { 1 } else { choose::matvec_tile(profile) };
+        let kernel = choose::matvec(job, piece, tokens, styles.matvec, profile);
+        return vec![multiply(Kernel::MatVec(kernel), job.input)];
+    }
+    let kernel = choose::matmul(piece, styles.matmul, profile);
+    let operand = kernel.operand();
+    if job.reads_in_place(operand) {
+        return vec![multiply(Kernel::Matmul(kernel), job.input)];
+    }
+    let prepare = (prepared.replace(operand) != Some(operand)).then(|| {
+        let choices_per_input = piece.projection.experts.map(|stack| stack.choices_per_input);
+        let kernel = Prepare { columns: piece.projection.columns, norm: piece.norm, operand, choices_per_input };
+        let slots: Vec<_> = [job.input, Slot::Operand].into_iter().chain(routes).collect();
+        Launch { grouping, ..Launch::on(Kernel::Prepare(kernel), stage, piece.pack, &slots) }
+    });
+    prepare.into_iter().chain([multiply(Kernel::Matmul(kernel), Slot::Operand)]).collect()
+}
+
+/// `own` is the piece as this stage would hold it.
+fn attend(job: &Attend, own: CacheAt, pack: usize, heads: Heads, mode: Mode, profile: &Profile) -> Vec<Launch> {
+    let cache = match job.keys {
+        KeySource::Columns { .. } => own,
+        KeySource::CacheOf { stage } => CacheAt { stage, ..own },
+    };
+    let slots = [job.query.slot, job.output, Slot::Partials];
+    let launch = |kernel, slots: &[Slot]| Launch { cache: Some(cache), ..Launch::on(kernel, own.stage, pack, slots) };
+    let attention =
+        |lone| launch(Kernel::Attention(choose::attention(heads, job.attention.scale, lone, profile)), &slots);
+    let mut launches = vec![attention(true)];
+    // A short window is never split.
+    launches.extend((heads.splits(heads.positions - 1, 1) > 1).then(|| launch(Kernel::Merge(heads), &slots)));
+    if mode != Mode::One {
+        launches.extend((cache == own).then(|| launch(Kernel::Append(heads), &slots[..1])));
+        launches.push(attention(false));
+    }
+    launches
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::diagnostics::Shape;
+    use crate::families;
+    use crate::gpu::lower::layout::StageLayout;
+    use crate::gpu::lower::workload::Extent;
+    use crate::program::{CacheType, Capacity};
+
+    /// The names of the kernels that decode and sample one token at `position`, in order.
+    fn decode_kernels(shape: &Shape, position: usize, profile: &Profile) -> Vec<&'static str> {
+        let program = families::build(shape.build().unwrap().header()).unwrap();
+        let capacity = Capacity { context: 8192, batch: 512, cache_type: CacheType::F16 };
+        let mut all = Vec::new();
+        for stage in 0..program.stages.len() {
+            for task in StageLayout::new(&program, stage, true, capacity, profile).unwrap().tasks {
+                all.extend(launches(&task, stage, Mode::One, Styles::by_rule(profile), profile));
+            }
+        }
+        all.extend(sampling(shape.vocabulary));
+        let dispatched = all.iter().filter(|launch| launch.work(Extent { tokens: 1, position }).is_some());
+        dispatched.map(|launch| launch.kernel.name()).collect()
+    }
+
+    #[test]
+    fn a_decoded_token_takes_five_dispatches_a_layer_and_four_more() {
+        // Norms, RoPE, the KV cache's append, activations and residual additions are all fused into these.
+        let [qkv, attention_output, gate_up, down, logits] = ["matvec"; 5];
+        let shallow = [qkv, "attention", attention_output, gate_up, down];
+        // Deep in a context, attention is split among workgroups, whose results are then merged.
+        let deep = [qkv, "attention", "merge", attention_output, gate_up, down];
+        // The 1B's embedding, which is its output matrix too, takes 205 MiB: two bindings of the smallest size.
+        let (large, small) = (Profile::example(), Profile { max_binding: 128 << 20, ..Profile::example() });
+        for (shape, position, profile, layer, embedding_bindings) in [
+            (Shape::LLAMA_1B, 0, large, &shallow[..], 1),
+            (Shape::LLAMA_1B, 0, small, &shallow, 2),
+            (Shape::LLAMA_1B, 4096, large, &deep, 1),
+            (Shape::QWEN_14B, 0, large, &shallow, 1),
+        ] {
+            let expected = [
+                vec!["embed"; embedding_bindings],
+                layer.repeat(shape.layers as usize),
+                vec![logits; embedding_bindings],
+                vec!["scan", "pick"],
+            ];
+            assert_eq!(decode_kernels(&shape, position, &profile), expected.concat(), "{shape:?} at {position}");
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! Cuts a stage's jobs into pieces that fit a device's bindings, and sizes everything that they need.
+//!
+//! This is pure, and both the planner's figures and the allocations come from it.
+
+mod projection;
+#[cfg(test)]
+mod reach;
+mod rows;
+mod state;
+#[cfg(test)]
+pub mod tests;
+
+use onecopy_shaders::{self as kernels, Epilogue, Heads};
+
+pub use self::projection::Piece;
+pub use self::state::CachePiece;
+use super::fuse::fuse;
+use super::fused::{Attend, Formula, Job, Project, Recur, Route, Slot};
+use super::pack::{ALIGNMENT, Pack};
+use super::profile::Profile;
+use crate::program::{Capacity, Linear, Op, Program, StageBytes, Table};
+use crate::{Error, Result};
+
+/// Every matmul's tile of tokens divides this, so scratch has room for a whole last tile.
+pub const TOKEN_TILE: usize = 64;
+/// The most workgroups along a side of a grid.
+const MAX_GRID: usize = 65_535;
+
+/// A job with its kernels' constants. `pack` is among the stage's.
+#[derive(Debug, Clone)]
+pub enum Task {
+    /// The table is laid out as a projection, and its packs are stage `owner`'s: the output stage's, if they are tied.
+    Embed {
+        table: Table,
+        owner: usize,
+        pieces: Vec<Piece>,
+    },
+    Project {
+        job: Project,
+        pieces: Vec<Piece>,
+    },
+    /// Each piece of the cache has some of the heads.
+    Attend {
+        job: Attend,
+        pack: usize,
+        pieces: Vec<Heads>,
+    },
+    Recur {
+        job: Recur,
+        pack: usize,
+        kernel: kernels::DeltaNet,
+    },
+    Route {
+        job: Route,
+        pack: usize,
+        kernel: kernels::Route,
+    },
+    Formula {
+        job: Formula,
+        pack: usize,
+        kernel: kernels::Rowwise,
+    },
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct StageLayout {
+    pub tasks: Vec<Task>,
+    pub packs: Vec<Pack>,
+    /// What each session needs.
+    pub cache: Vec<CachePiece>,
+    /// By [`Slot::index`].
+    pub scratch: Vec<u64>,
+}
+
+/// A layout in the making.
+struct Drafter<'a> {
+    layout: StageLayout,
+    capacity: Capacity,
+    profile: &'a Profile,
+}
+
+impl StageLayout {
+    /// `with_output` says that the output stage is on the same device.
+    pub fn new(
+        program: &Program,
+        stage: usize,
+        with_output: bool,
+        capacity: Capacity,
+        profile: &Profile,
+    ) -> Result<Self> {
+        let mut drafter = Drafter { layout: Self::default(), capacity, profile };
+        drafter.reserve_rows(Slot::Residual, program.width);
+        for op in &program.stages[stage].ops {
+            if let Op::Lookup { table, .. } = *op {
+                drafter.reserve_rows(Slot::Table(table), program.tables[table].matrix.columns);
+            }
+        }
+        for job in fuse(program, stage)? {
+            let task = match job {
+                Job::Embed(table) if with_output && program.ties_embedding() => {
+                    let owner = program.stages.len() - 1;
+                    match Self::new(program, owner, true, capacity, profile)?.tasks.pop() {
+                        Some(Task::Project { pieces, .. }) => Task::Embed { table, owner, pieces },
+                        _ => unreachable!("the output stage ends with a projection"),
+                    }
+                }
+                job => drafter.task(job, stage)?,
+            };
+            drafter.layout.tasks.push(task);
+        }
+        drafter.finish()
+    }
+
+    /// One job, as if it were all of stage 0.
+    pub fn of_job(job: Job, capacity: Capacity, profile: &Profile) -> Result<Self> {
+        let mut drafter = Drafter { layout: Self::default(), capacity, profile };
+        drafter.layout.tasks = vec![drafter.task(job, 0)?];
+        drafter.finish()
+    }
+
+    pub fn bytes(&self) -> StageBytes {
+        StageBytes {
+            weights: self.packs.iter().map(|pack| pack.bytes).sum(),
+            cache: self.cache.iter().map(CachePiece::bytes).sum(),
+            checkpoint: self.cache.iter().map(|piece| piece.checkpointed(0).end).sum(),
+            scratch: self.scratch.clone(),
+        }
+    }
+}
+
+impl Drafter<'_> {
+    fn task(&mut self, job: Job, stage: usize) -> Result<Task> {
+        match job {
+            Job::Embed(table) => {
+                let parts = vec![vec![Linear { matrix: table.matrix.clone(), bias: None }]];
+                let (input, output, epilogue) = (Slot::Residual, Slot::Logits, Epilogue::Store);
+                let pieces = self.cut(&Project { input, norm: None, parts, epilogue, output, routed: None })?;
+                Ok(Task::Embed { table, owner: stage, pieces })
+            }
+            Job::Project(job) => self.project(job),
+            Job::Attend(job) => self.attend(job),
+            Job::Recur(job) => self.recur(job),
+            Job::Route(job) => self.route(job),
+            Job::Formula(job) => Ok(self.formula(job)),
+        }
+    }
+
+    fn finish(self) -> Result<StageLayout> {
+        if let Some(bytes) = self.layout.scratch.iter().find(|&&bytes| bytes > self.profile.max_binding) {
+            return Err(Error::InvalidOption(format!(
+                "a batch of {} tokens needs a buffer of {} MiB, and this GPU binds at most {}; use a smaller batch",
+                self.capacity.batch,
+                bytes >> 20,
+                self.profile.max_binding >> 20
+            )));
+        }
+        Ok(self.layout)
+    }
+
+    fn reserve(&mut self, slot: Slot, bytes: usize) {
+        let (scratch, index) = (&mut self.layout.scratch, slot.index());
+        scratch.resize(scratch.len().max(index + 1), 0);
+        scratch[index] = scratch[index].max((bytes as u64).next_multiple_of(ALIGNMENT));
+    }
+
+    /// Room for `width` numbers for each token of a step.
+    fn reserve_rows(&mut self, slot: Slot, width: usize) {
+        self.reserve(slot, self.capacity.batch.next_multiple_of(TOKEN_TILE) * width * 4);
+    }
+
+    /// Returns its index. Even one with nothing in it must be bound, so it has a size.
+    fn add_pack(&mut self, pack: Pack) -> usize {
+        self.layout.packs.push(Pack { bytes: pack.bytes.max(ALIGNMENT), ..pack });
+        self.layout.packs.len() - 1
+    }
+
+    fn batch_too_large(&self, for_what: std::fmt::Arguments<'_>) -> Error {
+        Error::InvalidOption(format!(
+            "a batch of {} is too many for {for_what}; use a smaller one",
+            self.capacity.batch
+        ))
+    }
+}

@@ -1,0 +1,198 @@
+//! How far each kernel reaches into each of its buffers, worked out from its WGSL and not from the layout.
+
+use onecopy_shaders::{
+    Attention, Columns, Decoder, DeltaNet, Embed, HeadInputs, Heads, Kernel, MatVec, Matmul, Norm, Operand,
+    PackedMatrix, Prepare, Projection, Route, Rowwise, SAMPLING_CHUNK, Term,
+};
+
+use crate::gpu::lower::workload::Extent;
+
+/// A dispatch's furthest bytes in the order of its bindings. Uniforms and the sampler count as 0.
+#[derive(Debug, Default)]
+pub struct Reach {
+    pub buffers: Vec<u64>,
+    pub cache: Vec<u64>,
+    pub shared_bytes: u32,
+}
+
+/// Panics if the kernel's constants break what its code assumes. `outputs` are the rows that a projection writes.
+pub fn of(kernel: &Kernel, grid: [u32; 3], extent: Extent, outputs: u64) -> Reach {
+    let (grid, tokens) = (grid.map(u64::from), extent.tokens as u64);
+    let plain = |buffers| Reach { buffers, ..Reach::default() };
+    match *kernel {
+        Kernel::Embed(Embed { table, columns, tile_rows, rows, .. }) => {
+            plain(vec![matrix(&table, rows.into(), columns, tile_rows), 4 * grid[1], floats(grid[1], columns)])
+        }
+        Kernel::MatVec(ref matvec @ MatVec { ref projection, norm, gather, .. }) => {
+            let (inputs, outputs) = match projection.experts {
+                Some(stack) => (grid[1].div_ceil(stack.choices_per_input.into()), grid[1]),
+                None => (tokens, if gather { outputs } else { tokens }),
+            };
+            // Every token is in a tile, and every tile has a token.
+            assert!(projection.experts.is_some() || grid[1] == outputs.div_ceil(matvec.tokens.into()));
+            let weights = weights(projection).max(gain(norm, projection.columns));
+            let mut buffers = vec![weights, 0, floats(inputs, projection.columns), output(projection, outputs)];
+            buffers.extend(projection.experts.map(|_| 8 * grid[1]));
+            Reach { shared_bytes: matvec.shared_bytes(), ..plain(buffers) }
+        }
+        Kernel::Prepare(Prepare { columns, norm, operand: form, choices_per_input }) => {
+            let inputs = choices_per_input.map_or(grid[0], |each| outputs.div_ceil(each.into()));
+            let mut buffers = vec![gain(norm, columns), floats(inputs, columns), operand(form, grid[0], columns)];
+            buffers.extend(choices_per_input.map(|_| 8 * grid[0]));
+            plain(buffers)
+        }
+        Kernel::Matmul(ref matmul @ Matmul { ref projection, tokens: tile, .. }) => {
+            let rows = grid[0] * u64::from(tile);
+            let input = operand(matmul.operand(), rows, projection.columns);
+            let mut buffers = vec![weights(projection), 0, input, output(projection, outputs)];
+            buffers.extend(projection.experts.map(|_| 8 * rows));
+            plain(buffers)
+        }
+        Kernel::Append(heads) => attention(heads, extent, 1, 2),
+        Kernel::Merge(heads) => attention(heads, extent, heads.splits(extent.position as u32, 1).into(), 4),
+        Kernel::Attention(kernel @ Attention { heads, threads, queries, .. }) => {
+            assert!(heads.head_size / 4 <= threads && queries <= 16);
+            Reach { shared_bytes: kernel.shared_bytes(), ..attention(heads, extent, grid[2], 4) }
+        }
+        Kernel::DeltaNet(net) => delta_net(net, tokens),
+        Kernel::Route(Route { experts, used, scores, scales_at }) => {
+            // Ranks are a permutation of the experts, and a workgroup has at least 64 lanes.
+            assert!((1..=experts.min(64)).contains(&used));
+            let scales = scales_at.map_or(0, |at| vector(at, experts.into()));
+            plain(vec![scales, within(scores, experts, grid[0]), floats(grid[0], 2 * used)])
+        }
+        Kernel::Group(grouping) => {
+            // At worst, as many experts as can have one choice each, and the last has the rest.
+            let (choices, tile) = (tokens * u64::from(grouping.used), u64::from(grouping.tile));
+            let lone = choices.min(grouping.experts.into()) - 1;
+            let rows = lone * tile + (choices - lone).next_multiple_of(tile);
+            assert!(rows <= grouping.rows(tokens as u32).into());
+            Reach { shared_bytes: 8 * grouping.experts + 4, ..plain(vec![8 * choices, 0, 8 * rows]) }
+        }
+        Kernel::Rowwise(ref formula) => plain(rowwise(formula, grid[0])),
+        Kernel::Scan { vocabulary } => plain(vec![0, floats(1, vocabulary), 12 * grid[0]]),
+        Kernel::Pick { vocabulary } => {
+            let chunks = vocabulary.div_ceil(SAMPLING_CHUNK);
+            plain(vec![0, floats(1, vocabulary), floats(3, chunks), floats(2, vocabulary), 4])
+        }
+        Kernel::Probe(_) | Kernel::Halves => unreachable!("no model uses it"),
+    }
+}
+
+fn floats(rows: u64, width: u32) -> u64 {
+    4 * rows * u64::from(width)
+}
+
+/// `count` numbers of each of `rows`.
+fn within(at: Columns, count: u32, rows: u64) -> u64 {
+    assert!(at.column + count <= at.width);
+    floats(rows, at.width).next_multiple_of(16)
+}
+
+/// The same, read four at a time.
+fn quads_within(at: Columns, count: u32, rows: u64) -> u64 {
+    assert!([at.width, at.column, count].iter().all(|number| number % 4 == 0));
+    within(at, count, rows)
+}
+
+fn vector(at: u32, len: u64) -> u64 {
+    16 * (u64::from(at) + len.div_ceil(4))
+}
+
+fn gain(norm: Option<Norm>, len: u32) -> u64 {
+    norm.map_or(0, |norm| vector(norm.gain_at, len.into()))
+}
+
+fn matrix(matrix: &PackedMatrix, rows: u64, columns: u32, tile_rows: u32) -> u64 {
+    let Decoder { unit_spans, unit_bytes, .. } = *matrix.format;
+    assert!(columns.is_multiple_of(32) && columns <= 64 * unit_spans * matrix.row_units);
+    assert!((unit_bytes * tile_rows).is_multiple_of(16));
+    let tiles = rows.next_multiple_of(tile_rows.into()) * u64::from(matrix.row_units) * u64::from(unit_bytes);
+    (16 * u64::from(matrix.at) + tiles).max(matrix.bias_at.map_or(0, |at| vector(at, rows)))
+}
+
+fn weights(projection: &Projection) -> u64 {
+    let stacked = projection.experts.map_or(1, |stack| u64::from(stack.count));
+    let each = projection.parts.iter().flat_map(|part| part.matrices.iter().map(|one| (one, u64::from(part.rows))));
+    each.map(|(one, rows)| matrix(one, stacked * rows, projection.columns, projection.tile_rows)).max().unwrap()
+}
+
+fn output(projection: &Projection, rows: u64) -> u64 {
+    assert!(projection.parts.iter().all(|part| part.rows > 0));
+    assert!(projection.parts.iter().all(|part| part.output_column + part.rows <= projection.output_width));
+    floats(rows, projection.output_width)
+}
+
+fn operand(form: Operand, rows: u64, columns: u32) -> u64 {
+    let spans = u64::from(columns.div_ceil(64));
+    match form {
+        Operand::F32 => floats(rows, columns),
+        Operand::Int8 => rows * spans * 96,
+        Operand::F16 { side } => rows.next_multiple_of(side.into()) * (64 * spans + u64::from(side)) * 2,
+    }
+}
+
+/// Of the first `bindings`.
+fn attention(heads: Heads, extent: Extent, splits: u64, bindings: usize) -> Reach {
+    let Heads { head_size, group, all_kv_heads, kv_heads, positions, inputs, .. } = heads;
+    let HeadInputs { width, rope_dimensions, .. } = inputs;
+    let (tokens, end) = (extent.tokens as u64, heads.first_kv_head + kv_heads);
+    assert!(head_size % 32 == 0 && rope_dimensions % 8 == 0 && rope_dimensions <= head_size && end <= all_kv_heads);
+    assert!(positions % 32 == 0 && heads.seen(extent.position as u32, tokens as u32) <= positions);
+    assert!(heads.window.is_some() || extent.position + extent.tokens <= positions as usize);
+
+    let sinks = inputs.sinks_at.map_or(0, |at| vector(at, (end * group).into()));
+    let gains = gain(inputs.query_norm, head_size).max(gain(inputs.key_norm, head_size));
+    let columns = [(Some(inputs.query), group), (inputs.gate, group), (inputs.key, 1), (inputs.value, 1)];
+    let projected = columns.into_iter().filter_map(|(column, each)| {
+        Some(quads_within(Columns { width, column: column? }, end * each * head_size, tokens))
+    });
+    let buffers = [
+        vector(0, rope_dimensions.into()).max(sinks).max(gains),
+        projected.max().unwrap(),
+        floats(tokens, all_kv_heads * group * head_size),
+        floats(splits * u64::from(end * group), head_size + 4),
+    ];
+    let numbers = u64::from(kv_heads) * u64::from(positions) * u64::from(head_size);
+    let cache = if heads.q8_0 { vec![numbers, numbers, numbers / 32 * 4] } else { vec![2 * numbers; 2] };
+    Reach { buffers: buffers[..bindings].into(), cache, shared_bytes: 0 }
+}
+
+fn delta_net(net: DeltaNet, tokens: u64) -> Reach {
+    let DeltaNet { key_heads, value_heads, size, width, .. } = net;
+    assert!(size % 32 == 0 && size <= 128 && value_heads % key_heads == 0);
+    let (channels, values) = ((2 * key_heads + value_heads) * size, value_heads * size);
+    let weights = [(net.taps_at, 4 * channels), (net.decay_at, value_heads), (net.alpha_bias_at, value_heads)];
+    let weights =
+        weights.map(|(at, len)| vector(at, len.into())).into_iter().fold(gain(Some(net.norm), size), u64::max);
+    let at = |column| Columns { width, column };
+    let projected = quads_within(at(net.mixed), channels, tokens)
+        .max(quads_within(at(net.gate), values, tokens))
+        .max(within(at(net.alpha.max(net.beta)), value_heads, tokens));
+    Reach {
+        buffers: vec![weights, projected, floats(tokens, values)],
+        cache: vec![2 * (floats(3, channels) + floats(size.into(), values))],
+        shared_bytes: net.shared_bytes(),
+    }
+}
+
+fn rowwise(&Rowwise { width, buffers, ref terms }: &Rowwise, tokens: u64) -> Vec<u64> {
+    // The weights come first.
+    let mut reach = vec![0; 1 + buffers as usize];
+    let mut touch = |binding: u32, end: u64| reach[binding as usize] = end.max(reach[binding as usize]);
+    touch(1, quads_within(Columns { width, column: 0 }, width, tokens));
+    for &term in terms {
+        match term {
+            Term::Row { buffer, at } => touch(1 + buffer, quads_within(at, width, tokens)),
+            Term::Number { buffer, at } => touch(1 + buffer, within(at, 1, tokens)),
+            Term::Mixture { buffer, choices, used } => {
+                touch(1 + buffer, floats(tokens * u64::from(used), width));
+                touch(1 + choices, floats(tokens, 2 * used).next_multiple_of(16));
+            }
+            Term::Norm { norm, .. } => touch(0, gain(Some(norm), width)),
+            Term::Scaled { factor_at, .. } => touch(0, vector(factor_at, 1)),
+            Term::Sum { .. } | Term::Gated { .. } => {}
+        }
+    }
+    reach
+}

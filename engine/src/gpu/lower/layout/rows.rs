@@ -1,0 +1,51 @@
+//! The jobs that have a workgroup for each token.
+
+use onecopy_shaders as kernels;
+
+use super::{Drafter, MAX_GRID, Task};
+use crate::Result;
+use crate::gpu::lower::choose::MatmulStyle;
+use crate::gpu::lower::fused::{Formula, Route, Slot, Term};
+use crate::gpu::lower::pack::Pack;
+
+impl Drafter<'_> {
+    pub(super) fn route(&mut self, job: Route) -> Result<Task> {
+        // Cooperative matrices have the most padding.
+        let grouping = job.routing.grouping(MatmulStyle::Cooperative.expert_tile());
+        let rows = grouping.rows(self.capacity.batch as u32) as usize;
+        if rows > MAX_GRID {
+            return Err(self.batch_too_large(format_args!("{} experts a token", grouping.used)));
+        }
+        self.reserve_rows(Slot::Choices, 2 * job.routing.used);
+        self.reserve(Slot::Groups, 8 * rows);
+        let mut pack = Pack::default();
+        let scales_at = job.scales.as_ref().map(|scales| pack.push_vector(scales));
+        let kernel =
+            kernels::Route { experts: grouping.experts, used: grouping.used, scores: job.scores.columns(), scales_at };
+        Ok(Task::Route { job, pack: self.add_pack(pack), kernel })
+    }
+
+    pub(super) fn formula(&mut self, job: Formula) -> Task {
+        self.reserve_rows(job.output, job.width);
+        let (slots, mut pack) = (job.slots(), Pack::default());
+        let buffer = |slot| slots.iter().position(|&known| known == slot).expect("it lists its slots") as u32;
+        let term = |term: &Term| match *term {
+            Term::Row(place) => kernels::Term::Row { buffer: buffer(place.slot), at: place.columns() },
+            Term::Number(place) => kernels::Term::Number { buffer: buffer(place.slot), at: place.columns() },
+            Term::Mixture { slot, used } => {
+                kernels::Term::Mixture { buffer: buffer(slot), choices: buffer(Slot::Choices), used: used as u32 }
+            }
+            Term::Norm(of, ref norm) => kernels::Term::Norm { of: of as u32, norm: pack.push_norm(norm) },
+            Term::Sum(left, right) => kernels::Term::Sum { left: left as u32, right: right as u32 },
+            Term::Gated { gate, up, activation } => {
+                kernels::Term::Gated { gate: gate as u32, up: up as u32, activation }
+            }
+            Term::Scaled(of, ref factor) => {
+                kernels::Term::Scaled { of: of as u32, factor_at: pack.push_vector(factor) }
+            }
+        };
+        let terms = job.terms.iter().map(term).collect();
+        let kernel = kernels::Rowwise { width: job.width as u32, buffers: slots.len() as u32, terms };
+        Task::Formula { job, pack: self.add_pack(pack), kernel }
+    }
+}

@@ -1,0 +1,151 @@
+//! Whatever a header says, every dispatch that is laid out for it stays inside its buffers and the device's limits.
+
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use super::{MAX_GRID, StageLayout, reach};
+use crate::diagnostics::Shape;
+use crate::gpu::lower::choose::Styles;
+use crate::gpu::lower::launch::{Launch, Mode, Resource, launches, sampling};
+use crate::gpu::lower::profile::{Cooperative, Profile};
+use crate::gpu::lower::workload::Extent;
+use crate::program::{CacheType, Capacity, OUTPUT_ROWS, Program};
+use crate::synthetic::KINDS;
+use crate::{Error, Format, Result, families};
+
+fn any<T: Copy>(random: &mut ChaCha8Rng, choices: &[T]) -> T {
+    choices[random.next_u32() as usize % choices.len()]
+}
+
+pub fn any_profile(random: &mut ChaCha8Rng) -> Profile {
+    let (max_binding, max_buffer) = any(random, &[(1 << 30, 1 << 30), (128 << 20, 256 << 20)]);
+    let cooperative = any(random, &[None, Some(8), Some(16)]).map(|side| Cooperative { side, largest_subgroup: 64 });
+    let (shared_bytes, tile_rows) = (any(random, &[16 << 10, 64 << 10]), any(random, &[8, 16, 32]));
+    Profile { max_binding, max_buffer, cooperative, shared_bytes, tile_rows, ..Profile::example() }
+}
+
+/// On a device and with a capacity that `seed` picks. Returns false if the program is refused there.
+pub fn assert_in_range(program: &Program, seed: u64) -> bool {
+    let random = &mut ChaCha8Rng::seed_from_u64(seed);
+    let (profile, with_output) = (any_profile(random), any(random, &[false, true]));
+    let capacity = Capacity {
+        context: any(random, &[1, 33, 300, 8192, 1 << 22]),
+        batch: any(random, &[1, 9, 65, 512, 4096]),
+        cache_type: any(random, &[CacheType::F16, CacheType::Q8_0]),
+    };
+    let layouts = (0..program.stages.len()).map(|at| StageLayout::new(program, at, with_output, capacity, &profile));
+    let layouts = match layouts.collect::<Result<Vec<_>>>() {
+        Ok(layouts) => layouts,
+        Err(Error::Unsupported(_) | Error::InvalidOption(_)) => return false,
+        Err(other) => panic!("{other}"),
+    };
+    let most = capacity.batch.min(capacity.context);
+    let styles = any(random, &Styles::supported(&profile).concat());
+    for tokens in [1, most.min(OUTPUT_ROWS), most] {
+        for (stage, layout) in layouts.iter().enumerate() {
+            let is_output = stage == layouts.len() - 1;
+            let rows = if is_output { tokens.min(OUTPUT_ROWS) } else { tokens };
+            let extent = Extent { tokens: rows, position: capacity.context - tokens };
+            let body = layout.tasks.iter().flat_map(|task| launches(task, stage, Mode::of(rows), styles, &profile));
+            let picking = if is_output { sampling(program.vocabulary as u32) } else { Vec::new() };
+            let step = Step { layouts: &layouts, stage, extent, rows, batch: capacity.batch, profile: &profile };
+            body.chain(picking).for_each(|launch| step.assert_holds(&launch));
+        }
+    }
+    true
+}
+
+struct Step<'a> {
+    layouts: &'a [StageLayout],
+    stage: usize,
+    extent: Extent,
+    /// The tokens that the stage gives results for.
+    rows: usize,
+    batch: usize,
+    profile: &'a Profile,
+}
+
+impl Step<'_> {
+    fn assert_holds(&self, launch: &Launch) {
+        let Some(work) = launch.work(self.extent) else { return };
+        assert!(work.grid.iter().all(|&side| (1..=MAX_GRID).contains(&(side as usize))), "{work:?} of {launch:?}");
+        let outputs = self.rows as u64 * launch.grouping.map_or(1, |grouping| u64::from(grouping.used));
+        let reach = reach::of(&launch.kernel, work.grid, self.extent, outputs);
+        assert!(reach.shared_bytes <= self.profile.shared_bytes, "{launch:?}");
+
+        let buffers = launch.resources.iter().map(|resource| match *resource {
+            Resource::Pack { stage, pack } => self.layouts[stage].packs[pack].bytes,
+            Resource::Scratch(slot) => self.layouts[self.stage].scratch[slot.index()],
+            Resource::Tokens => 4 * self.batch as u64,
+            Resource::Picked => 4,
+            Resource::Step | Resource::Sampler => 0,
+        });
+        let piece = launch.cache.map(|at| &self.layouts[at.stage].cache[at.piece]);
+        assert!(piece.is_none_or(|piece| piece.bytes() <= self.profile.max_buffer), "{launch:?}");
+        let planes = piece.iter().flat_map(|piece| &piece.planes).map(|plane| plane.end - plane.start);
+        let (sizes, ends): (Vec<_>, _) = (buffers.chain(planes).collect(), [reach.buffers, reach.cache].concat());
+        // No binding passes 1 GiB, so an index that is inside one has not passed 32 bits either.
+        let fits = |(end, size): (&u64, &u64)| end <= size && *size <= self.profile.max_binding;
+        assert!(ends.len() == sizes.len() && ends.iter().zip(&sizes).all(fits), "{ends:?} in {sizes:?}: {launch:?}");
+    }
+}
+
+/// With a few of its sizes at or near a limit.
+pub fn any_shape(random: &mut ChaCha8Rng) -> Shape {
+    const WIDTHS: &[u32] = &[32, 96, 256, 4096, 65_536, 1 << 19, 1 << 22];
+    let mut shape = Shape::small(any(random, KINDS));
+    for _ in 0..any(random, &[1, 2, 4]) {
+        match random.next_u32() % 10 {
+            0 => shape.width = any(random, WIDTHS),
+            1 => shape.hidden = any(random, WIDTHS),
+            2 => shape.vocabulary = any(random, &[1, 257, 1_040_001, 1 << 22]),
+            3 => {
+                let heads = [(1, 1), (17, 1), (64, 64), (510, 2), (4096, 4096), (65_535, 1), (65_536, 65_536)];
+                (shape.heads, shape.kv_heads) = any(random, &heads);
+            }
+            4 => (shape.head_size, shape.rope_dimensions) = any(random, &[(32, 8), (160, 160), (256, 8), (512, 512)]),
+            5 => shape.window = any(random, &[1, 31, 4096, 1 << 22]),
+            6 if shape.experts > 0 => {
+                (shape.experts, shape.used_experts) = any(random, &[(1, 1), (2, 1), (32, 32), (1024, 1), (1024, 32)]);
+                shape.expert_hidden = any(random, WIDTHS);
+            }
+            7 => {
+                (shape.delta_key_heads, shape.delta_value_heads) = any(random, &[(1, 1), (3, 9), (1, 4096), (64, 64)]);
+                shape.delta_size = any(random, &[32, 96, 128]);
+            }
+            8 if shape.layer_input > 0 => shape.layer_input = any(random, WIDTHS),
+            _ => (shape.format, shape.richer_format) = (any(random, Format::ALL), any(random, Format::ALL)),
+        }
+    }
+    if shape.format.block_weights().max(shape.richer_format.block_weights()) > 32 {
+        let Shape { width, hidden, expert_hidden, layer_input, head_size, .. } = &mut shape;
+        for side in [width, hidden, expert_hidden, layer_input, head_size] {
+            *side = side.next_multiple_of(256);
+        }
+    }
+    shape
+}
+
+#[test]
+fn no_shape_takes_a_kernel_out_of_range() {
+    let (random, mut outcomes) = (&mut ChaCha8Rng::seed_from_u64(1), [0; 2]);
+    for seed in 0..4000 {
+        let built = any_shape(random).build().and_then(|file| families::build(file.header()));
+        if let Ok(program) = built {
+            outcomes[usize::from(assert_in_range(&program, seed))] += 1;
+        }
+    }
+    assert!(outcomes[0] > 300 && outcomes[1] > 1500, "{outcomes:?}");
+}
+
+#[test]
+fn shapes_that_outgrow_a_grid_before_a_binding_are_refused() {
+    let narrow = |kind| Shape { width: 32, head_size: 32, rope_dimensions: 32, ..Shape::small(kind) };
+    let choices = Shape { experts: 32, used_experts: 32, expert_hidden: 32, ..narrow("qwen3moe") };
+    let [most_heads, too_many] = [65_535, 65_536].map(|heads| Shape { heads, ..narrow("llama") });
+    for (shape, can_fit) in [(choices, true), (most_heads, true), (too_many, false)] {
+        let program = families::build(shape.build().unwrap().header()).unwrap();
+        let fitting = (0..200).filter(|&seed| assert_in_range(&program, seed)).count();
+        assert!(fitting < 200 && (fitting > 0) == can_fit, "{fitting} of {shape:?}");
+    }
+}

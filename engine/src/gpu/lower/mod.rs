@@ -1,0 +1,17 @@
+//! Lowers a stage of a program to a list of dispatches. All of it is pure, and none of it knows wgpu.
+//!
+//! 1. [`fuse`] joins the stage's ops into the few [`fused`] ops that kernels exist for.
+//! 2. [`layout`] splits those to fit the bindings of a device's [`profile`], and sizes weights, cache and scratch.
+//! 3. [`launch`] lists the kernels and their buffers, with the variants that [`choose`] gives.
+//! 4. [`workload`] works out each launch's grid and cost for the tokens of one step.
+//!
+//! The planner takes its figures from the same layouts, so they cannot drift from what is allocated.
+
+pub mod choose;
+pub mod fuse;
+pub mod fused;
+pub mod launch;
+pub mod layout;
+pub mod pack;
+pub mod profile;
+pub mod workload;

@@ -1,0 +1,68 @@
+//! The weights that one dispatch binds, and where each lies in that binding.
+
+use std::ops::Range;
+
+use onecopy_loader::quant::Format;
+use onecopy_shaders::Decoder;
+
+use crate::program::{Matrix, Norm, Rope, Vector};
+
+/// Kernels load 16 bytes at a time.
+pub const CHUNK: usize = 16;
+/// Each item starts on a cache line, and each pack where any device can bind it.
+pub const ALIGNMENT: u64 = 256;
+
+/// Something read from the file into a pack.
+#[derive(Debug, Clone)]
+pub enum Item {
+    /// Part of a vector, as `f32`.
+    Values(Vector, Range<usize>),
+    /// Rows of a matrix, interleaved `tile` at a time.
+    Tiles { matrix: Matrix, rows: Range<usize>, tile: usize },
+    /// Each RoPE pair's angle for one position, in 2^-32 turns: for a short text, then for a long one.
+    Turns(Box<Rope>),
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Pack {
+    /// Each with its offset in bytes.
+    pub items: Vec<(u64, Item)>,
+    pub bytes: u64,
+}
+
+impl Pack {
+    /// Appends `item`, and returns its offset in chunks.
+    pub fn push(&mut self, item: Item) -> u32 {
+        let at = self.bytes;
+        self.bytes = (at + item.bytes()).next_multiple_of(ALIGNMENT);
+        self.items.push((at, item));
+        (at / CHUNK as u64) as u32
+    }
+
+    pub fn push_vector(&mut self, vector: &Vector) -> u32 {
+        self.push(Item::Values(vector.clone(), 0..vector.len))
+    }
+
+    pub fn push_norm(&mut self, norm: &Norm) -> onecopy_shaders::Norm {
+        onecopy_shaders::Norm { gain_at: self.push_vector(&norm.gain), epsilon: norm.epsilon.into() }
+    }
+}
+
+pub fn decoder(format: Format) -> &'static Decoder {
+    Decoder::named(format.name()).expect("every format has a WGSL decoder")
+}
+
+/// Of one tile of `matrix`.
+pub fn tile_bytes(matrix: &Matrix, tile: usize) -> u64 {
+    (tile * matrix.row_units() * matrix.format.unit_bytes()) as u64
+}
+
+impl Item {
+    pub fn bytes(&self) -> u64 {
+        match self {
+            Self::Values(_, range) => 4 * range.len() as u64,
+            Self::Tiles { matrix, rows, tile } => rows.len().div_ceil(*tile) as u64 * tile_bytes(matrix, *tile),
+            Self::Turns(rope) => 4 * rope.dimensions as u64,
+        }
+    }
+}

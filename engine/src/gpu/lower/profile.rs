@@ -1,0 +1,53 @@
+//! What a device can do, as the plain data that layout and kernel choice depend on.
+
+/// Every Vulkan driver allocates this much at once, and offsets within it fit a kernel's 32 bits.
+pub const MAX_BUFFER: u64 = 1 << 30;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Profile {
+    pub max_binding: u64,
+    pub max_buffer: u64,
+    /// The weights that one dispatch should read at most, so that it fits in a frame.
+    pub piece_bytes: u64,
+    /// Workgroup memory.
+    pub shared_bytes: u32,
+    pub compute_units: u32,
+    /// Rows in a tile of weights: a subgroup's worth, so that it reads one stretch of memory from end to end.
+    pub tile_rows: usize,
+    /// Lanes are a CPU's SIMD lanes: cheap when they all read one address, and no use for hiding latency.
+    pub software: bool,
+    /// Packed int8 dot products are one instruction.
+    pub fast_dot4: bool,
+    pub cooperative: Option<Cooperative>,
+    /// Buffers can be declared coherent. Elsewhere, WGSL's own barrier is all there is.
+    pub coherent: bool,
+    /// Keep naga's bounds checks, loop counters and zeroed workgroup memory. The kernels need none of them.
+    pub guarded: bool,
+}
+
+/// Square cooperative matrices of `f16` with `f32` sums.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Cooperative {
+    pub side: u32,
+    pub largest_subgroup: u32,
+}
+
+impl Profile {
+    /// A small integrated GPU.
+    #[cfg(test)]
+    pub fn example() -> Self {
+        Self {
+            max_binding: MAX_BUFFER,
+            max_buffer: MAX_BUFFER,
+            piece_bytes: MAX_BUFFER,
+            shared_bytes: 32 << 10,
+            compute_units: 12,
+            tile_rows: 32,
+            software: false,
+            fast_dot4: true,
+            cooperative: None,
+            coherent: true,
+            guarded: false,
+        }
+    }
+}

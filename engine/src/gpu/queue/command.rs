@@ -1,0 +1,53 @@
+//! Bound dispatches, and their use in a step.
+
+use std::sync::Arc;
+
+use crate::gpu::device::memory::Allocation;
+use crate::gpu::lower::launch::Launch;
+use crate::gpu::lower::layout::CachePiece;
+use crate::gpu::lower::workload::Work;
+
+/// A launch with its pipeline and its buffers bound.
+#[derive(Clone)]
+pub struct Dispatch {
+    pub launch: Arc<Launch>,
+    pub pipeline: wgpu::ComputePipeline,
+    pub group: wgpu::BindGroup,
+}
+
+/// One buffer of a session's cache, with the bind group through which kernels reach it.
+pub struct HeldPiece {
+    pub layout: CachePiece,
+    pub allocation: Allocation,
+    pub group: wgpu::BindGroup,
+}
+
+/// One use of a dispatch. While it waits to be submitted its cache stays allocated, and counted.
+pub struct Command {
+    pub dispatch: Dispatch,
+    pub cache: Option<Arc<HeldPiece>>,
+    pub work: Work,
+}
+
+impl Command {
+    pub fn record(&self, pass: &mut wgpu::ComputePass<'_>) {
+        pass.set_pipeline(&self.dispatch.pipeline);
+        pass.set_bind_group(0, &self.dispatch.group, &[]);
+        if let Some(cache) = &self.cache {
+            pass.set_bind_group(1, &cache.group, &[]);
+        }
+        let [x, y, z] = self.work.grid;
+        pass.dispatch_workgroups(x, y, z);
+    }
+}
+
+/// Records the copies that follow a batch's commands.
+pub type Closing = Box<dyn FnOnce(&mut wgpu::CommandEncoder) + Send>;
+
+/// Work that runs in order, in one submission or in several.
+pub struct Batch {
+    /// Has the copies that come first.
+    pub opening: Option<wgpu::CommandEncoder>,
+    pub commands: Vec<Command>,
+    pub closing: Option<Closing>,
+}

@@ -1,0 +1,137 @@
+//! How long commands will take, closely enough to fill a frame.
+//!
+//! Kinds of kernel differ severalfold in how fast they get through their cost, so each has a rate of its own. Only a
+//! whole slice is timed. A Kalman filter on the rates' logarithms shares each surprise among the kinds that were in it.
+
+use std::iter::Sum;
+
+use onecopy_shaders::Kernel;
+
+use super::command::Command;
+use super::pace::FIRST_RATE;
+use crate::gpu::lower::workload::Work;
+
+#[derive(Clone, Copy)]
+enum Kind {
+    MatVecOfOne,
+    MatVecOfFew,
+    Matmul,
+    LoneAttention,
+    Attention,
+    Recurrence,
+    /// Those with no cost, which count by their workgroups.
+    Light,
+    /// What any dispatch takes, with its barrier.
+    Overhead,
+}
+
+const KINDS: usize = Kind::Overhead as usize + 1;
+/// First guesses, as costs.
+const LIGHT_WORKGROUP: f64 = 30e3;
+const DISPATCH: f64 = 200e3;
+/// Variances of logarithms: a first rate may be out by a factor of 20, and a timing by 20%, and a rate drifts.
+const FIRST_DOUBT: f64 = 9.0;
+const NOISE: f64 = 0.04;
+const DRIFT: f64 = 0.005;
+/// A slice that was held up, or whose timestamps are wrong, counts as out by a factor of 7 at most.
+const MOST_SURPRISE: f64 = 2.0;
+
+/// The cost of some commands, by kind.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Load([f64; KINDS]);
+
+impl Load {
+    pub fn of(command: &Command) -> Self {
+        Self::new(&command.dispatch.launch.kernel, command.work)
+    }
+
+    pub fn new(kernel: &Kernel, work: Work) -> Self {
+        let cost = work.cost as f64;
+        let (kind, cost) = match kernel {
+            Kernel::MatVec(matvec) if matvec.tokens == 1 => (Kind::MatVecOfOne, cost),
+            Kernel::MatVec(_) => (Kind::MatVecOfFew, cost),
+            Kernel::Matmul(_) => (Kind::Matmul, cost),
+            Kernel::Attention(attention) if attention.lone => (Kind::LoneAttention, cost),
+            Kernel::Attention(_) => (Kind::Attention, cost),
+            Kernel::DeltaNet(_) => (Kind::Recurrence, cost),
+            _ => (Kind::Light, LIGHT_WORKGROUP * work.grid.map(f64::from).iter().product::<f64>()),
+        };
+        let mut load = Self::default();
+        (load.0[kind as usize], load.0[Kind::Overhead as usize]) = (cost, DISPATCH);
+        load
+    }
+}
+
+impl Sum for Load {
+    fn sum<Loads: Iterator<Item = Self>>(loads: Loads) -> Self {
+        loads.fold(Self::default(), |sum, load| Self(std::array::from_fn(|kind| sum.0[kind] + load.0[kind])))
+    }
+}
+
+#[derive(Debug)]
+pub struct Forecast {
+    seconds_per_cost: [f64; KINDS],
+    doubt: [f64; KINDS],
+}
+
+impl Default for Forecast {
+    fn default() -> Self {
+        Self { seconds_per_cost: [1.0 / FIRST_RATE; KINDS], doubt: [FIRST_DOUBT; KINDS] }
+    }
+}
+
+impl Forecast {
+    pub fn seconds(&self, load: &Load) -> f64 {
+        self.parts(load).iter().sum()
+    }
+
+    fn parts(&self, load: &Load) -> [f64; KINDS] {
+        std::array::from_fn(|kind| load.0[kind] * self.seconds_per_cost[kind])
+    }
+
+    /// `load` took this long.
+    pub fn learn(&mut self, load: &Load, seconds: f64) {
+        let expected = self.seconds(load);
+        if expected == 0.0 || seconds == 0.0 {
+            return;
+        }
+        let shares = self.parts(load).map(|part| part / expected);
+        let surprise = (seconds / expected).ln();
+        let spread = NOISE + shares.iter().zip(self.doubt).map(|(share, doubt)| share * share * doubt).sum::<f64>();
+        for (kind, share) in shares.into_iter().enumerate() {
+            let gain = self.doubt[kind] * share / spread;
+            self.seconds_per_cost[kind] *= (gain * surprise).clamp(-MOST_SURPRISE, MOST_SURPRISE).exp();
+            // After a surprise too great to follow at once, the rate is as doubtful as it was.
+            if surprise.abs() < MOST_SURPRISE {
+                self.doubt[kind] = self.doubt[kind] * (1.0 - gain * share) + DRIFT * share;
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::{Rng, SeedableRng};
+
+    use super::*;
+
+    #[test]
+    fn it_learns_unlike_rates_from_noisy_mixtures_on_slow_and_fast_devices() {
+        for speed in [0.05, 1.0, 2000.0] {
+            let truth = [3.0, 1.0, 0.2, 10.0, 0.5, 1.0, 2.0, speed].map(|slowness| slowness / speed / FIRST_RATE);
+            let (mut random, mut forecast) = (rand_chacha::ChaCha8Rng::seed_from_u64(1), Forecast::default());
+            let mut unit = || f64::from(random.next_u32()) / f64::from(u32::MAX);
+            let mut worst = 0.0_f64;
+            for slice in 0..200 {
+                // Each kind takes up to 5 ms, and more often a small part of that.
+                let load = Load(truth.map(|rate| unit().powi(4) * 0.005 / rate));
+                let seconds: f64 = load.0.iter().zip(truth).map(|(cost, rate)| cost * rate).sum();
+                if slice >= 100 {
+                    worst = worst.max((forecast.seconds(&load) / seconds).ln().abs());
+                }
+                forecast.learn(&load, seconds * (0.9 + 0.2 * unit()));
+            }
+            assert!(worst < 1.5_f64.ln(), "out by a factor of {} at a speed of {speed}", worst.exp());
+        }
+    }
+}

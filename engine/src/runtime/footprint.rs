@@ -1,0 +1,39 @@
+//! A program's sizes on each executor, for the planner.
+
+use crate::gpu::{self, Profile};
+use crate::plan::{DeviceFootprint, Footprint, Layer};
+use crate::program::{Capacity, Keys, Op, Program, Role};
+use crate::{Result, cpu};
+
+pub fn footprint(program: &Program, capacity: Capacity, profiles: &[Profile]) -> Result<Footprint> {
+    let stages = 0..program.stages.len();
+    let on_gpu = |profile| {
+        let stages = stages.clone().map(|stage| gpu::stage_bytes(program, stage, capacity, profile));
+        Ok(DeviceFootprint { stages: stages.collect::<Result<_>>()?, fixed: gpu::FIXED_BYTES })
+    };
+    let on_cpu = stages.clone().map(|stage| cpu::stage_bytes(program, stage, capacity)).collect();
+    Ok(Footprint {
+        layers: layers(program),
+        token_bytes: program.stages.iter().map(|stage| stage.ops.iter().map(Op::token_bytes).sum()).collect(),
+        tied: program.ties_embedding(),
+        input_on_cpu: !program.tables.is_empty(),
+        gpus: profiles.iter().map(on_gpu).collect::<Result<_>>()?,
+        cpu: DeviceFootprint { stages: on_cpu, fixed: 0 },
+    })
+}
+
+fn layers(program: &Program) -> Vec<Layer> {
+    let mut layers: Vec<Layer> = Vec::new();
+    for (index, stage) in program.stages.iter().enumerate() {
+        let (Role::Attention { layer } | Role::FeedForward { layer }) = stage.role else { continue };
+        layers.resize(layer + 1, Layer { stages: index..index, experts: None, cache_owner: layer });
+        layers[layer].stages.end = index + 1;
+        if stage.ops.iter().any(|op| matches!(op, Op::Experts { .. })) {
+            layers[layer].experts = Some(index);
+        }
+        if let Some((_, Keys::Shared { stage: owner })) = stage.attention() {
+            layers[layer].cache_owner = layers.partition_point(|earlier| earlier.stages.end <= owner);
+        }
+    }
+    layers
+}
