@@ -3,7 +3,7 @@
 use super::matmul::{Tiles, quantized_bytes, takes_quantized_input};
 use super::tables::Tables;
 use super::{attention, experts};
-use crate::program::{Capacity, Keys, OUTPUT_ROWS, Op, Program, Role, Stage, StageBytes, Value, Vector};
+use crate::program::{Capacity, Keys, MAX_LOGIT_ROWS, Op, Program, Role, Stage, StageBytes, Value, Vector};
 
 /// The scratch buffer of a matmul's 8-bit input.
 pub const QUANTIZED: usize = 0;
@@ -17,7 +17,7 @@ pub const FIRST_VALUE: usize = 3;
 /// The memory that `program`'s stage number `stage` takes on the CPU.
 pub fn stage_bytes(program: &Program, stage: usize, capacity: Capacity) -> StageBytes {
     let stage = &program.stages[stage];
-    let tokens = if stage.role == Role::Output { OUTPUT_ROWS } else { capacity.batch } as u64;
+    let tokens = if stage.role == Role::Output { MAX_LOGIT_ROWS } else { capacity.batch } as u64;
     let mut bytes = StageBytes { scratch: vec![0; FIRST_VALUE], ..StageBytes::default() };
     let mut scratch = |buffer: usize, needed: u64| {
         bytes.scratch.resize(bytes.scratch.len().max(buffer + 1), 0);

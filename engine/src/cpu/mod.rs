@@ -140,7 +140,7 @@ impl Executor {
         })
     }
 
-    /// Runs the output stage, which it holds, on up to `OUTPUT_ROWS` rows. `logits` is `[rows, vocabulary]`.
+    /// Runs the output stage, which it holds, on up to `MAX_LOGIT_ROWS` rows. `logits` is `[rows, vocabulary]`.
     pub fn logits(&mut self, residual: &[f32], logits: &mut [f32]) -> Result<()> {
         let output = self.stages.values().next_back().filter(|last| last.stage.role == Role::Output);
         let output = output.expect("the output stage was loaded");

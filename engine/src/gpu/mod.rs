@@ -22,7 +22,7 @@ pub use device::context::Context;
 pub use execute::cache::Cache;
 pub use execute::executor::{Executor, Fetch, Ticket};
 pub use execute::inputs::Feed;
-pub use execute::snapshot::{Snapshot, Transfer};
+pub use execute::snapshot::{Snapshot, SnapshotCopy};
 pub use lower::choose::{KernelChoice, MatVecStyle, MatmulStyle};
 pub use lower::profile::Profile;
 pub use queue::pace::SUBMISSION;
@@ -32,7 +32,7 @@ pub use tune::{PATIENCE, Progress, Setback, Store, Tuning};
 use self::device::opened::WGPU_BLOCK_BYTES;
 use self::lower::layout::StageLayout;
 use crate::Result;
-use crate::program::{Capacity, OUTPUT_ROWS, Program, StageBytes};
+use crate::program::{Capacity, MAX_LOGIT_ROWS, Program, StageBytes};
 
 /// What a device holds whichever stages it has: one of wgpu's blocks each for small buffers, uploads and readback.
 pub const FIXED_BYTES: u64 = 3 * WGPU_BLOCK_BYTES;
@@ -45,6 +45,6 @@ pub fn stage_bytes(program: &Program, stage: usize, capacity: Capacity, profile:
 /// The most that uploads and readback can take beside that: the staging of a load or a checkpoint, and two steps'.
 pub fn transfer_bytes(program: &Program, batch: usize) -> u64 {
     let looked_up: usize = program.tables.iter().map(|table| table.matrix.columns).sum();
-    let step = batch * (2 * program.width + looked_up) + OUTPUT_ROWS * program.vocabulary;
+    let step = batch * (2 * program.width + looked_up) + MAX_LOGIT_ROWS * program.vocabulary;
     6 * WGPU_BLOCK_BYTES + 2 * 4 * step as u64
 }

@@ -3,7 +3,7 @@ use wgpu::{BufferSlice, CommandEncoder};
 use super::operation::{INPUT, OUTPUT, Operation, Outline};
 use super::weights::Shards;
 use super::{Kernels, require_positive};
-use crate::gpu::lower::fused::{Attend, Job, KeySource, Place};
+use crate::gpu::lower::fused::{Attend, FusedOp, KeySource, Place};
 use crate::program::{self, MAX_DIMENSION, MAX_HEAD_SIZE, RopeLayout, WIDTH_MULTIPLE};
 use crate::{CacheType, Error, Result};
 
@@ -146,9 +146,9 @@ impl Kernels {
         };
         let [key, value, width] = [0, 1, 2].map(|part| (heads + part * kv_heads) * head_size);
         let (query, keys) = (Place::whole(INPUT, width), KeySource::Columns { key, value });
-        let job = Job::Attend(Attend { query, keys, gate: None, attention, output: OUTPUT });
+        let op = FusedOp::Attend(Attend { query, keys, gate: None, attention, output: OUTPUT });
         let outline = Outline { context, cache_type, ..Outline::new(width, heads * head_size) };
-        Ok(Attention { operation: Operation::new(self, job, outline, &Shards(&[]))?, position: 0 })
+        Ok(Attention { operation: Operation::new(self, op, outline, &Shards(&[]))?, position: 0 })
     }
 }
 

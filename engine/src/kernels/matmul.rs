@@ -4,7 +4,7 @@ use wgpu::{BufferSlice, CommandEncoder};
 use super::operation::{INPUT, OUTPUT, Operation, Outline};
 use super::weights::Shards;
 use super::{Kernels, Weights};
-use crate::gpu::lower::fused::{Job, Project};
+use crate::gpu::lower::fused::{FusedOp, Project};
 use crate::program::Linear;
 use crate::{Error, Result};
 
@@ -56,9 +56,9 @@ impl Kernels {
         }
         let shards = Shards(matrices);
         let parts = (0..count).map(|shard| vec![Linear { matrix: shards.matrix(shard), bias: None }]).collect();
-        let job = Project { input: INPUT, norm: None, parts, epilogue: Epilogue::Store, output: OUTPUT, routed: None };
-        let outline = Outline::new(job.columns(), job.output_width());
-        Operation::new(self, Job::Project(job), outline, &shards).map(Matmul)
+        let op = Project { input: INPUT, norm: None, parts, epilogue: Epilogue::Store, output: OUTPUT, routed: None };
+        let outline = Outline::new(op.columns(), op.output_width());
+        Operation::new(self, FusedOp::Project(op), outline, &shards).map(Matmul)
     }
 }
 

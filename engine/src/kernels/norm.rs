@@ -3,7 +3,7 @@ use wgpu::{BufferSlice, CommandEncoder};
 use super::operation::{INPUT, OUTPUT, Operation, Outline};
 use super::weights::Shards;
 use super::{Kernels, Weights, require_positive};
-use crate::gpu::lower::fused::{Formula, Job, Place, Term};
+use crate::gpu::lower::fused::{Formula, FusedOp, Place, Term};
 use crate::program::{Matrix, Norm};
 use crate::{Error, Result};
 
@@ -36,8 +36,8 @@ impl Kernels {
         let shards = Shards(std::slice::from_ref(gain));
         let norm = Norm { gain: shards.vector(0), epsilon };
         let terms = vec![Term::Row(Place::whole(INPUT, width)), Term::Norm(0, norm)];
-        let job = Job::Formula(Formula { terms, width, output: OUTPUT });
-        Operation::new(self, job, Outline::new(width, width), &shards).map(RmsNorm)
+        let op = FusedOp::Formula(Formula { terms, width, output: OUTPUT });
+        Operation::new(self, op, Outline::new(width, width), &shards).map(RmsNorm)
     }
 }
 

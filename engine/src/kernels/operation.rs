@@ -15,7 +15,7 @@ use crate::gpu::device::pipelines::bind_group;
 use crate::gpu::execute::interleave::Source;
 use crate::gpu::execute::uniforms::{SequenceUniform, StepUniform};
 use crate::gpu::execute::weights::{StagingRing, Weights};
-use crate::gpu::lower::fused::{Job, Slot};
+use crate::gpu::lower::fused::{FusedOp, Slot};
 use crate::gpu::lower::launch::{Launch, Mode, Resource, launches};
 use crate::gpu::lower::layout::{CachePiece, StageLayout, TOKEN_TILE};
 use crate::gpu::lower::pack::ALIGNMENT;
@@ -82,12 +82,12 @@ struct Command<'a> {
 }
 
 impl Operation {
-    pub fn new(kernels: &mut Kernels, job: Job, outline: Outline, source: &dyn Source) -> Result<Self> {
+    pub fn new(kernels: &mut Kernels, op: FusedOp, outline: Outline, source: &dyn Source) -> Result<Self> {
         let context = kernels.context.clone();
         call::require_device(&context)?;
         let batch = outline.batch(context.profile.max_binding)?;
         let capacity = Capacity { context: outline.context, batch, cache_type: outline.cache_type };
-        let layout = StageLayout::of_job(job, capacity, &context.profile)?;
+        let layout = StageLayout::of_op(op, capacity, &context.profile)?;
 
         // All the memory first, so that a refusal comes before the slow part.
         let mut weights = Weights::allocate(&context, &layout.packs)?;
@@ -154,7 +154,7 @@ impl Operation {
         };
         let commands = self.dispatches[&Mode::of(extent.tokens)].iter().filter_map(|dispatch| {
             let Dispatch { launch, pipeline, layouts } = dispatch;
-            let grid = launch.work(extent)?.grid;
+            let grid = launch.workload(extent)?.grid;
             let mut groups = vec![bind_group(context, &layouts[0], launch.resources.iter().map(resource))];
             if let (Some(at), Some(sequence)) = (launch.cache, &sequence) {
                 let (piece, memory) = &self.cache[at.piece];
@@ -177,7 +177,7 @@ impl fmt::Debug for Operation {
 fn compile(kernels: &mut Kernels, layout: &StageLayout) -> Result<HashMap<Mode, Vec<Dispatch>>> {
     let Kernels { context, styles, pipelines, .. } = kernels;
     let modes = [Mode::One, Mode::Few, Mode::Many]
-        .map(|mode| (mode, launches(&layout.tasks[0], 0, mode, *styles, &context.profile)));
+        .map(|mode| (mode, launches(&layout.ops[0], 0, mode, *styles, &context.profile)));
     pipelines.compile(context, modes.iter().flat_map(|(_, launches)| launches).map(|launch| &launch.kernel))?;
     let mut dispatch = |launch: Launch| Dispatch {
         layouts: launch

@@ -5,14 +5,14 @@ use std::task::{Poll, ready};
 use super::pass::{Goal, Output, Pass};
 use super::step::{Cut, Step};
 use super::{Model, Session};
-use crate::program::OUTPUT_ROWS;
+use crate::program::MAX_MATVEC_TOKENS;
 use crate::runtime::runner::Runner;
 use crate::sample::{Draw, Masking, require_finite};
 use crate::{Error, Result, Sampling};
 
 /// How far before a prompt's end its checkpoint is. A chat template may rewrite the opening of the last answer, which is
 /// a few tokens, and this many take just one more pass of the decoding kernels.
-pub const REWRITTEN: usize = OUTPUT_ROWS;
+pub const REWRITTEN: usize = MAX_MATVEC_TOKENS;
 
 /// A prompt and what has been written after it. Its session has a beginning of that.
 pub struct Draft {
@@ -138,7 +138,7 @@ pub struct Round {
 }
 
 impl Round {
-    /// Takes up to `most` tokens of the first of `lanes`, which are at most `OUTPUT_ROWS`. `picker` is the first's.
+    /// Takes up to `most` tokens of the first of `lanes`, which are at most `MAX_STEP_SEQUENCES`. `picker` is the first's.
     pub fn new(runner: &mut Runner, lanes: &mut [Lane<'_>], most: usize, picker: Picker) -> Result<Self> {
         let runs_ahead = lanes.len() == 1 && picker == Picker::AnyAndAhead && runner.can_run_ahead();
         let Lane { session, draft } = &mut lanes[0];

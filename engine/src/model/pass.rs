@@ -5,7 +5,7 @@ use std::task::{Poll, ready};
 
 use crate::gpu::{self, Feed, Fetch, Ticket};
 use crate::plan::Target;
-use crate::program::{OUTPUT_ROWS, Sequence};
+use crate::program::{MAX_LOGIT_ROWS, Sequence};
 use crate::runtime::caches::Caches;
 use crate::runtime::runner::Runner;
 use crate::sample::Draw;
@@ -28,7 +28,7 @@ impl Goal {
 }
 
 pub enum Output {
-    /// Logits of up to `OUTPUT_ROWS` rows, or every hidden state. They may not be finite.
+    /// Logits of up to `MAX_LOGIT_ROWS` rows, or every hidden state. They may not be finite.
     Rows(Vec<f32>),
     Token(u32),
 }
@@ -114,7 +114,7 @@ impl Runner {
         let fetch = match &pass.goal {
             _ if !is_last => Fetch::Residual,
             Goal::Logits(rows) if rows.is_empty() => Fetch::Nothing,
-            Goal::Logits(rows) if self.picks() => Fetch::Logits(&rows[..rows.len().min(OUTPUT_ROWS)]),
+            Goal::Logits(rows) if self.picks() => Fetch::Logits(&rows[..rows.len().min(MAX_LOGIT_ROWS)]),
             Goal::Logits(_) | Goal::Hidden => Fetch::Residual,
             Goal::Token { rules, recent, noise } => {
                 draw = Draw { rules, recent, noise: *noise };
@@ -123,7 +123,7 @@ impl Runner {
         };
         let tables = self.cpu.tables(pass.tokens.len());
         let feed = match stages.start {
-            0 if pass.tokens.is_empty() => Feed::Picked,
+            0 if pass.tokens.is_empty() => Feed::Sampled,
             0 => Feed::Tokens(&pass.tokens),
             _ => Feed::Residual(&pass.residual, &tables),
         };
@@ -150,7 +150,7 @@ impl Runner {
                 std::mem::take(residual)
             }
             Goal::Logits(wanted) => {
-                let rows = ..wanted.len().min(OUTPUT_ROWS);
+                let rows = ..wanted.len().min(MAX_LOGIT_ROWS);
                 let logits = ready!(self.collect_logits(&wanted[rows], residual, queued))?;
                 wanted.drain(rows);
                 logits

@@ -4,7 +4,7 @@ use std::task::ready;
 
 use super::Model;
 use super::pass::Goal;
-use crate::program::{OUTPUT_ROWS, Sequence};
+use crate::program::{MAX_LOGIT_ROWS, MAX_MATVEC_TOKENS, Sequence};
 use crate::sample::Draw;
 use crate::{Result, Sampling, gpu};
 
@@ -26,13 +26,15 @@ impl Model {
         let draw = Draw { rules: &rules, recent: &[], noise: rules.noise(0) };
         // The first time round a driver may still be compiling, so only the second is timed.
         for wait in [gpu::Executor::wait, gpu::Executor::rehearse] {
-            for (depth, count) in [0, DEPTH].into_iter().flat_map(|depth| [1, OUTPUT_ROWS, MANY].map(|n| (depth, n))) {
+            for (depth, count) in
+                [0, DEPTH].into_iter().flat_map(|depth| [1, MAX_MATVEC_TOKENS, MANY].map(|n| (depth, n)))
+            {
                 go_on()?;
                 let runner = &mut *self.runner();
                 let count = count.min(plan.batch);
                 let goal = match (depth, count) {
                     (0, 1) if runner.picks() => Goal::token(&draw),
-                    (0, 1..=OUTPUT_ROWS) => Goal::Logits((0..count).collect()),
+                    (0, 1..=MAX_LOGIT_ROWS) => Goal::Logits((0..count).collect()),
                     // At a depth the cache holds rubbish, from which no token can be picked.
                     _ => Goal::Logits(Vec::new()),
                 };

@@ -18,7 +18,7 @@ pub use op::{
 pub use reader::WeightReader;
 pub use rope::{Rope, RopeLayout, Yarn};
 pub use stage_builder::{Fusion, StageBuilder};
-pub use step::{CacheType, Capacity, OUTPUT_ROWS, Sequence, StageBytes};
+pub use step::{CacheType, Capacity, MAX_LOGIT_ROWS, MAX_MATVEC_TOKENS, MAX_STEP_SEQUENCES, Sequence, StageBytes};
 pub use weights::{Linear, Matrix, Norm, Selection, Table, Vector};
 
 /// Every row of a matrix is a multiple of this long, so that kernels need no ragged edge along a row.

@@ -22,8 +22,17 @@ pub struct Capacity {
     pub cache_type: CacheType,
 }
 
-/// The most rows of logits that one pass over the output stage computes.
-pub const OUTPUT_ROWS: usize = 8;
+/// The most tokens in a step that a GPU's mat-vec kernels take. A lane keeps each token's sums in registers, so a longer
+/// step goes through the matmul kernels.
+pub const MAX_MATVEC_TOKENS: usize = 8;
+
+/// The most rows of logits that one run of the output stage computes. Each row is as long as the vocabulary, and the
+/// output stage has only mat-vec kernels.
+pub const MAX_LOGIT_ROWS: usize = 8;
+const _: () = assert!(MAX_LOGIT_ROWS <= MAX_MATVEC_TOKENS);
+
+/// The most sequences that the scheduler puts in one step, since each of them may need a row of logits.
+pub const MAX_STEP_SEQUENCES: usize = MAX_LOGIT_ROWS;
 
 /// One session's consecutive tokens within a step. A step's rows are its sequences' tokens, in order.
 #[derive(Debug)]

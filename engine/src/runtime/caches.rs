@@ -28,17 +28,17 @@ pub struct Snapshots {
 
 /// The part of a [`Snapshots`] that has been saved, by GPU.
 #[derive(Default)]
-pub struct Saving(Vec<(gpu::Transfer, gpu::Snapshot)>);
+pub struct Saving(Vec<(gpu::SnapshotCopy, gpu::Snapshot)>);
 
 /// A [`Snapshots`] that is being put back.
 pub struct Restoring {
     from: Arc<Snapshots>,
-    transfers: Vec<gpu::Transfer>,
+    copies: Vec<gpu::SnapshotCopy>,
 }
 
 impl Restoring {
     pub fn new(from: Arc<Snapshots>) -> Self {
-        Self { transfers: from.gpus.iter().map(|_| gpu::Transfer::default()).collect(), from }
+        Self { copies: from.gpus.iter().map(|_| gpu::SnapshotCopy::default()).collect(), from }
     }
 }
 
@@ -57,17 +57,17 @@ impl Runner {
 
     pub fn save(&mut self, caches: &Caches, bank: usize, saving: &mut Saving) -> Poll<Result<Snapshots>> {
         saving.0.resize_with(self.gpus().count(), Default::default);
-        for ((gpu, cache), (transfer, into)) in self.gpus().zip(caches.gpus.iter().flatten()).zip(&mut saving.0) {
-            ready!(gpu.save(cache, bank, transfer, into))?;
+        for ((gpu, cache), (copy, into)) in self.gpus().zip(caches.gpus.iter().flatten()).zip(&mut saving.0) {
+            ready!(gpu.save(cache, bank, copy, into))?;
         }
         let gpus = saving.0.drain(..).map(|(_, snapshot)| snapshot).collect();
         Poll::Ready(Ok(Snapshots { gpus, cpu: self.cpu.save(&caches.cpu, bank)? }))
     }
 
     pub fn restore(&mut self, caches: &mut Caches, bank: usize, restoring: &mut Restoring) -> Poll<Result<()>> {
-        let each = restoring.transfers.iter_mut().zip(&restoring.from.gpus);
-        for ((gpu, cache), (transfer, from)) in self.gpus().zip(caches.gpus.iter().flatten()).zip(each) {
-            ready!(gpu.restore(cache, bank, transfer, from))?;
+        let each = restoring.copies.iter_mut().zip(&restoring.from.gpus);
+        for ((gpu, cache), (copy, from)) in self.gpus().zip(caches.gpus.iter().flatten()).zip(each) {
+            ready!(gpu.restore(cache, bank, copy, from))?;
         }
         self.cpu.restore(&mut caches.cpu, bank, &restoring.from.cpu);
         Poll::Ready(Ok(()))

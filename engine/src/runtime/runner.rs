@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use crate::plan::Target;
 use crate::platform::Instant;
-use crate::program::{OUTPUT_ROWS, Program};
+use crate::program::{MAX_MATVEC_TOKENS, Program};
 use crate::{Result, cpu, gpu};
 
 /// What one call of `poll` may spend.
@@ -107,8 +107,8 @@ impl Runner {
         // A few tokens left over would go through other kernels, and then timing would change the last digits.
         Ok(match tokens - limit {
             _ if allowance.is_some() => limit,
-            1..=OUTPUT_ROWS if tokens <= batch => tokens,
-            1..=OUTPUT_ROWS if limit > 2 * OUTPUT_ROWS + 1 => tokens - (OUTPUT_ROWS + 1),
+            1..=MAX_MATVEC_TOKENS if tokens <= batch => tokens,
+            1..=MAX_MATVEC_TOKENS if limit > 2 * MAX_MATVEC_TOKENS + 1 => tokens - (MAX_MATVEC_TOKENS + 1),
             _ => limit,
         })
     }

@@ -17,23 +17,22 @@ const STEPS: [usize; 11] = [1, 3, 1, 63, 59, 1, 61, 63, 20, 1, 1];
 const SEED: u64 = 4;
 
 /// `owner` is the job that fills the cache: this one, or else the prelude's.
-pub(super) fn check(trial: &mut Trial<'_>, cache: &mut Cache, job: &Attend, owner: &Attend) -> Result<KernelCheck> {
+pub(super) fn check(trial: &mut Trial<'_>, cache: &mut Cache, op: &Attend, owner: &Attend) -> Result<KernelCheck> {
     let capacity = trial.executor.capacity;
-    let width = job.attention.heads * job.attention.head_size;
+    let width = op.attention.heads * op.attention.head_size;
     let depth = STEPS.iter().sum::<usize>().min(capacity.context);
-    let mut exact = Exact::new(trial.file, cache.is_long, depth, job, owner)?;
+    let mut exact = Exact::new(trial.file, cache.is_long, depth, op, owner)?;
 
     let (mut position, mut error) = (0, 0.0_f64);
     let mut steps = STEPS.into_iter();
     while position < depth {
         let tokens = steps.next().unwrap_or(63).min(capacity.batch).min(depth - position);
         let sequences = &[Sequence { cache, position, tokens, bank: 0 }];
-        let rows = |job: &Attend| noise_from(SEED, position * job.query.width, tokens * job.query.width);
+        let rows = |op: &Attend| noise_from(SEED, position * op.query.width, tokens * op.query.width);
         if !trial.prelude.is_empty() {
             trial.run_prelude(sequences, owner.query.slot, &rows(owner))?;
         }
-        let (output, trespass) =
-            trial.transform(sequences, (job.query.slot, &rows(job)), (job.output, tokens * width))?;
+        let (output, trespass) = trial.transform(sequences, (op.query.slot, &rows(op)), (op.output, tokens * width))?;
         let compared: Vec<_> = (position..position + tokens).rev().step_by(13).collect();
         for (at, exact) in compared.iter().zip(exact.outputs(&compared)) {
             error = error.max(trespass).max(row_error(&output[(at - position) * width..][..width], exact));
@@ -48,7 +47,7 @@ pub(super) fn check(trial: &mut Trial<'_>, cache: &mut Cache, job: &Attend, owne
 
 /// The queries, keys, values or gates in a job's input.
 struct Heads<'a> {
-    job: &'a Attend,
+    op: &'a Attend,
     column: usize,
     count: usize,
     norm: Option<ExactNorm>,
@@ -57,20 +56,20 @@ struct Heads<'a> {
 }
 
 impl<'a> Heads<'a> {
-    fn plain(job: &'a Attend, column: usize, count: usize) -> Self {
-        Self { job, column, count, norm: None, turns: Vec::new() }
+    fn plain(op: &'a Attend, column: usize, count: usize) -> Self {
+        Self { op, column, count, norm: None, turns: Vec::new() }
     }
 
     fn rotated(self, file: &Gguf, is_long: bool, depth: usize, norm: &Option<Norm>) -> Result<Self> {
         let norm = norm.as_ref().map(|norm| ExactNorm::read(file, norm)).transpose()?;
-        let frequencies = self.job.attention.rope.frequencies(file, is_long)?;
+        let frequencies = self.op.attention.rope.frequencies(file, is_long)?;
         let turns = |position| frequencies.iter().map(|frequency| (position as f64 * frequency).sin_cos()).collect();
         Ok(Self { norm, turns: (0..depth).map(turns).collect(), ..self })
     }
 
     fn get(&self, position: usize, index: usize) -> Vec<f64> {
-        let Attention { head_size, ref rope, .. } = self.job.attention;
-        let first = position * self.job.query.width + self.column + index * head_size;
+        let Attention { head_size, ref rope, .. } = self.op.attention;
+        let first = position * self.op.query.width + self.column + index * head_size;
         let mut head = widen(&noise_from(SEED, first, head_size));
         if let Some(norm) = &self.norm {
             norm.apply(&mut head);
@@ -106,17 +105,17 @@ struct Exact<'a> {
 
 impl<'a> Exact<'a> {
     /// For the first `depth` positions.
-    fn new(file: &Gguf, is_long: bool, depth: usize, job: &'a Attend, owner: &'a Attend) -> Result<Self> {
-        let (attention, Attention { kv_heads, key_norm, value_norm, .. }) = (&job.attention, &owner.attention);
+    fn new(file: &Gguf, is_long: bool, depth: usize, op: &'a Attend, owner: &'a Attend) -> Result<Self> {
+        let (attention, Attention { kv_heads, key_norm, value_norm, .. }) = (&op.attention, &owner.attention);
         let KeySource::Columns { key, value } = owner.keys else { unreachable!("an owner has keys") };
-        let queries = Heads::plain(job, job.query.column, attention.heads);
+        let queries = Heads::plain(op, op.query.column, attention.heads);
         let value_norm = value_norm.map(|epsilon| ExactNorm { gains: Vec::new(), epsilon });
         Ok(Self {
             attention,
             queries: queries.rotated(file, is_long, depth, &attention.query_norm)?,
             keys: Heads::plain(owner, key, *kv_heads).rotated(file, is_long, depth, key_norm)?,
             values: Heads { norm: value_norm, ..Heads::plain(owner, value, *kv_heads) },
-            gates: job.gate.map(|column| Heads::plain(job, column, attention.heads)),
+            gates: op.gate.map(|column| Heads::plain(op, column, attention.heads)),
             sinks: attention.sinks.as_ref().map(|sinks| read(file, sinks)).transpose()?,
             scores: (0.0, 0.0),
         })
@@ -169,18 +168,18 @@ mod tests {
     use crate::diagnostics::Shape;
     use crate::families;
     use crate::gpu::lower::fuse::fuse;
-    use crate::gpu::lower::fused::Job;
+    use crate::gpu::lower::fused::FusedOp;
 
     /// All of these heads at every position would be 13 GB.
     #[test]
     fn the_reference_for_the_most_heads_is_made_as_it_is_needed() {
         let narrow = Shape { width: 32, head_size: 32, rope_dimensions: 32, ..Shape::small("llama") };
         let file = Shape { heads: 65_535, kv_heads: 65_535, ..narrow }.build().unwrap();
-        let jobs = fuse(&families::build(file.header()).unwrap(), 1).unwrap();
-        let Job::Attend(job @ Attend { keys: KeySource::Columns { value, .. }, .. }) = &jobs[1] else {
+        let fused = fuse(&families::build(file.header()).unwrap(), 1).unwrap();
+        let FusedOp::Attend(op @ Attend { keys: KeySource::Columns { value, .. }, .. }) = &fused[1] else {
             panic!("attention follows its projection")
         };
-        let mut exact = Exact::new(&file, false, STEPS.iter().sum(), job, job).unwrap();
+        let mut exact = Exact::new(&file, false, STEPS.iter().sum(), op, op).unwrap();
         // The first token sees only itself, so its results are its values.
         assert!(exact.outputs(&[0]) == [widen(&noise_from(SEED, *value, 65_535 * 32))]);
     }

@@ -8,7 +8,7 @@ use crate::Result;
 use crate::gpu::device::context::Context;
 use crate::gpu::device::pipelines::bind_group;
 use crate::gpu::execute::executor::Executor;
-use crate::gpu::queue::transfer::Frame;
+use crate::gpu::queue::transfer::TransferBuffers;
 
 /// The bits of infinity, below which are those of each finite half that is not negative.
 const FINITE: u32 = 0x7c00;
@@ -27,19 +27,19 @@ fn check(context: &Context, pipeline: &wgpu::ComputePipeline) -> Result<KernelCh
     let mut entries = Vec::from_iter(words().map(|word| [word, 0, 0, 0]));
     let bytes = size_of_val(&entries[..]) as u64;
     let buffer = context.small_buffer("halves", bytes, wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC)?;
-    let mut frame = Frame::new(context)?;
+    let mut transfers = TransferBuffers::new(context)?;
     context.checked(0, || {
         let mut encoder = context.device.create_command_encoder(&Default::default());
-        frame.send(context, &mut encoder, &[(&buffer, bytemuck::cast_slice(&entries))])?;
+        transfers.send(context, &mut encoder, &[(&buffer, bytemuck::cast_slice(&entries))])?;
         let group = bind_group(context, &pipeline.get_bind_group_layout(0), [buffer.as_entire_binding()]);
         let mut pass = encoder.begin_compute_pass(&Default::default());
         pass.set_pipeline(pipeline);
         pass.set_bind_group(0, &group, &[]);
         pass.dispatch_workgroups(FINITE / 64, 1, 1);
         drop(pass);
-        frame.fetch(context, &buffer, 0..bytes)?(&mut encoder);
+        transfers.fetch(context, &buffer, 0..bytes)?(&mut encoder);
         context.wait(&context.submit(encoder.finish())?)?;
-        frame.receive(context, bytemuck::cast_slice_mut(&mut entries))
+        transfers.receive(context, bytemuck::cast_slice_mut(&mut entries))
     })?;
     let exact = |word: u32| [word, word >> 16].map(|bits| f16::from_bits(bits as u16).to_f32());
     let is_wrong = |(word, [_, low, high, packed]): &(u32, [u32; 4])| {

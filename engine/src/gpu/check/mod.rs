@@ -28,8 +28,8 @@ use crate::gpu::execute::executor::Executor;
 use crate::gpu::lower::choose::Styles;
 use crate::gpu::lower::fused::{Attend, KeySource};
 use crate::gpu::lower::launch::{self, Launch, Mode};
-use crate::gpu::lower::layout::Task;
-use crate::gpu::queue::transfer::Frame;
+use crate::gpu::lower::layout::LoweredOp;
+use crate::gpu::queue::transfer::TransferBuffers;
 
 /// How one kernel's results compare with exact arithmetic.
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -55,7 +55,7 @@ impl KernelCheck {
 #[derive(Debug, Clone)]
 pub struct Subject {
     /// A stage and one of its tasks; none for sampling.
-    task: Option<(usize, usize)>,
+    lowered: Option<(usize, usize)>,
     mode: Mode,
     /// Those whose results they need: the sorting of choices of experts, or the filling of another layer's cache.
     prelude: Vec<Launch>,
@@ -83,27 +83,27 @@ impl Executor {
         let reachable = |mode: &&Mode| **mode <= Mode::of(self.capacity.batch);
         let mut subjects = Vec::new();
         for (&stage, resident) in &self.resident.stages {
-            for (index, task) in resident.layout.tasks.iter().enumerate() {
-                let modes: &[_] = match (group, task) {
-                    (Group::MatVec, Task::Project { .. }) => &[Mode::One, Mode::Few],
-                    (Group::Matmul, Task::Project { .. }) if stage != self.output_stage => &[Mode::Many],
-                    (Group::Fixed, Task::Project { .. }) => &[],
+            for (index, lowered) in resident.layout.ops.iter().enumerate() {
+                let modes: &[_] = match (group, lowered) {
+                    (Group::MatVec, LoweredOp::Project { .. }) => &[Mode::One, Mode::Few],
+                    (Group::Matmul, LoweredOp::Project { .. }) if stage != self.output_stage => &[Mode::Many],
+                    (Group::Fixed, LoweredOp::Project { .. }) => &[],
                     // Its sorting depends on the style, and is checked with the matmuls.
-                    (Group::Fixed, Task::Route { .. }) => &[Mode::One],
+                    (Group::Fixed, LoweredOp::Route { .. }) => &[Mode::One],
                     (Group::Fixed, _) => &[Mode::of(self.capacity.batch)],
                     _ => &[],
                 };
                 subjects.extend(modes.iter().filter(reachable).map(|&mode| Subject {
-                    task: Some((stage, index)),
+                    lowered: Some((stage, index)),
                     mode,
-                    prelude: self.prelude(task, mode, styles),
-                    launches: launch::launches(task, stage, mode, styles, &self.context.profile),
+                    prelude: self.prelude(lowered, mode, styles),
+                    launches: launch::launches(lowered, stage, mode, styles, &self.context.profile),
                 }));
             }
         }
         if group == Group::Fixed && self.resident.stages.contains_key(&self.output_stage) {
             subjects.push(Subject {
-                task: None,
+                lowered: None,
                 mode: Mode::One,
                 prelude: Vec::new(),
                 launches: launch::sampling(self.vocabulary as u32),
@@ -114,21 +114,21 @@ impl Executor {
         subjects
     }
 
-    fn prelude(&self, task: &Task, mode: Mode, styles: Styles) -> Vec<Launch> {
-        match task {
-            Task::Project { job, .. } if mode == Mode::Many => {
-                job.routed.iter().map(|routed| launch::group(routed.routing, styles)).collect()
+    fn prelude(&self, lowered: &LoweredOp, mode: Mode, styles: Styles) -> Vec<Launch> {
+        match lowered {
+            LoweredOp::Project { op, .. } if mode == Mode::Many => {
+                op.routed.iter().map(|routed| launch::group(routed.routing, styles)).collect()
             }
-            Task::Attend { job: Attend { keys: KeySource::CacheOf { stage }, .. }, .. } => {
+            LoweredOp::Attend { op: Attend { keys: KeySource::CacheOf { stage }, .. }, .. } => {
                 launch::launches(self.attention_of(*stage).0, *stage, mode, styles, &self.context.profile)
             }
             _ => Vec::new(),
         }
     }
 
-    fn attention_of(&self, stage: usize) -> (&Task, &Attend) {
-        let found = self.resident.stages[&stage].layout.tasks.iter().find_map(|task| match task {
-            Task::Attend { job, .. } => Some((task, job)),
+    fn attention_of(&self, stage: usize) -> (&LoweredOp, &Attend) {
+        let found = self.resident.stages[&stage].layout.ops.iter().find_map(|lowered| match lowered {
+            LoweredOp::Attend { op, .. } => Some((lowered, op)),
             _ => None,
         });
         found.expect("a stage whose cache is shared has attention")
@@ -137,24 +137,24 @@ impl Executor {
     /// Checks each of `subjects`. Scratch and `cache` are left holding rubbish.
     pub(super) fn check(&mut self, subjects: &[Subject], file: &Gguf, cache: &mut Cache) -> Result<Vec<KernelCheck>> {
         self.pipelines.compile(&self.context, subjects.iter().flat_map(Subject::kernels))?;
-        let mut frame = Frame::new(&self.context)?;
+        let mut transfers = TransferBuffers::new(&self.context)?;
         let check = |subject: &Subject| {
             let (prelude, dispatches) = (&self.bind(subject.prelude.clone())?, &self.bind(subject.launches.clone())?);
-            let task = subject.task.map(|(stage, index)| self.resident.stages[&stage].layout.tasks[index].clone());
-            let trial = &mut Trial { executor: self, frame: &mut frame, dispatches, prelude, file };
-            match &task {
-                Some(Task::Embed { table, .. }) => projection::check_embed(trial, cache, table),
-                Some(Task::Project { job, .. }) => projection::check(trial, cache, job, subject.mode),
-                Some(Task::Attend { job, .. }) => {
-                    let owner = match job.keys {
-                        KeySource::Columns { .. } => job.clone(),
+            let lowered = subject.lowered.map(|(stage, index)| self.resident.stages[&stage].layout.ops[index].clone());
+            let trial = &mut Trial { executor: self, transfers: &mut transfers, dispatches, prelude, file };
+            match &lowered {
+                Some(LoweredOp::Embed { table, .. }) => projection::check_embed(trial, cache, table),
+                Some(LoweredOp::Project { op, .. }) => projection::check(trial, cache, op, subject.mode),
+                Some(LoweredOp::Attend { op, .. }) => {
+                    let owner = match op.keys {
+                        KeySource::Columns { .. } => op.clone(),
                         KeySource::CacheOf { stage } => trial.executor.attention_of(stage).1.clone(),
                     };
-                    attention::check(trial, cache, job, &owner)
+                    attention::check(trial, cache, op, &owner)
                 }
-                Some(Task::Recur { job, .. }) => recurrence::check(trial, cache, job),
-                Some(Task::Route { job, .. }) => rows::check_route(trial, cache, job),
-                Some(Task::Formula { job, .. }) => rows::check_formula(trial, cache, job),
+                Some(LoweredOp::Recur { op, .. }) => recurrence::check(trial, cache, op),
+                Some(LoweredOp::Route { op, .. }) => rows::check_route(trial, cache, op),
+                Some(LoweredOp::Formula { op, .. }) => rows::check_formula(trial, cache, op),
                 None => sampling::check(trial, cache),
             }
         };

@@ -48,10 +48,10 @@ pub(super) fn check_embed(trial: &mut Trial<'_>, cache: &mut Cache, table: &Tabl
     Ok(trial.verdict(error, 1e-5))
 }
 
-pub(super) fn check(trial: &mut Trial<'_>, cache: &mut Cache, job: &Project, mode: Mode) -> Result<KernelCheck> {
+pub(super) fn check(trial: &mut Trial<'_>, cache: &mut Cache, op: &Project, mode: Mode) -> Result<KernelCheck> {
     let counts: &[usize] = match mode {
         // Experts take one token or a few with the same kernel.
-        Mode::One if job.routed.is_some() => &[1, 3],
+        Mode::One if op.routed.is_some() => &[1, 3],
         Mode::One => &[1],
         Mode::Few => &[3, 7, 8],
         // More than one tile of every tier, and not a whole number of any.
@@ -59,7 +59,7 @@ pub(super) fn check(trial: &mut Trial<'_>, cache: &mut Cache, job: &Project, mod
     };
     let mut error = 0.0_f64;
     for &tokens in counts {
-        error = error.max(error_with(trial, cache, job, tokens.min(trial.executor.capacity.batch))?);
+        error = error.max(error_with(trial, cache, op, tokens.min(trial.executor.capacity.batch))?);
     }
     let tolerance = |kernel: &Kernel| match kernel {
         Kernel::Matmul(matmul) if matches!(matmul.tier, Tier::Int8 { .. }) => 3e-2,
@@ -70,41 +70,41 @@ pub(super) fn check(trial: &mut Trial<'_>, cache: &mut Cache, job: &Project, mod
     Ok(trial.verdict(error, tolerance))
 }
 
-fn error_with(trial: &mut Trial<'_>, cache: &mut Cache, job: &Project, tokens: usize) -> Result<f64> {
-    let (columns, width, count) = (job.columns(), job.output_width(), tokens * job.rows_per_token());
+fn error_with(trial: &mut Trial<'_>, cache: &mut Cache, op: &Project, tokens: usize) -> Result<f64> {
+    let (columns, width, count) = (op.columns(), op.output_width(), tokens * op.rows_per_token());
     // For each row of the output, the row of the input and the expert. The output stage reads the rows that it is told.
-    let sources: Vec<_> = match job.routed {
+    let sources: Vec<_> = match op.routed {
         Some(routed) => {
             (0..count).map(|row| (row / routed.choices_per_input, expert_for(row, routed.routing))).collect()
         }
-        None if job.output == Slot::Logits => (0..tokens).rev().map(|row| (row, 0)).collect(),
+        None if op.output == Slot::Logits => (0..tokens).rev().map(|row| (row, 0)).collect(),
         None => (0..tokens).map(|row| (row, 0)).collect(),
     };
-    let outputs: Vec<_> = sources.iter().filter(|_| job.output == Slot::Logits).map(|&(row, _)| row).collect();
-    let mut input = noise(2, count / job.routed.map_or(1, |routed| routed.choices_per_input) * columns);
+    let outputs: Vec<_> = sources.iter().filter(|_| op.output == Slot::Logits).map(|&(row, _)| row).collect();
+    let mut input = noise(2, count / op.routed.map_or(1, |routed| routed.choices_per_input) * columns);
     // Real activations pass the range of a half float.
     input.chunks_mut(columns).skip(1).step_by(2).flatten().for_each(|value| *value *= 1e6);
 
     let sequences = &[Sequence { cache, position: 0, tokens, bank: 0 }];
-    if job.routed.is_some() {
+    if op.routed.is_some() {
         let choices: Vec<_> = sources.iter().flat_map(|&(_, expert)| [f32::from_bits(expert as u32), 1.0]).collect();
         trial.run_prelude(sequences, Slot::Choices, &choices)?;
     }
-    let (from, to) = (trial.scratch(job.input), trial.scratch(job.output));
+    let (from, to) = (trial.scratch(op.input), trial.scratch(op.output));
     let before = sentinels(&to, count * width);
     let inputs = Inputs::new(Feed::Kept, sequences, &outputs);
     let after: Vec<f32> = trial.run(&inputs, sequences, &[(&from, &input), (&to, &before)], (&to, before.len()))?;
 
     let mut normed: Vec<_> = input.chunks(columns).map(widen).collect();
-    if let Some(norm) = &job.norm {
+    if let Some(norm) = &op.norm {
         let norm = ExactNorm::read(trial.file, norm)?;
         normed.iter_mut().for_each(|row| norm.apply(row));
     }
     // `[row of the output]`: what it has, and what it should.
     let mut pairs = vec![Vec::new(); count];
-    for (part, column) in job.parts.iter().zip(job.output_columns()) {
-        let each = job.part_width(part);
-        let rows = some_rows(each, if job.routed.is_some() { 48 } else { 128 });
+    for (part, column) in op.parts.iter().zip(op.output_columns()) {
+        let each = op.part_width(part);
+        let rows = some_rows(each, if op.routed.is_some() { 48 } else { 128 });
         for expert in sources.iter().map(|&(_, expert)| expert).collect::<BTreeSet<_>>() {
             let own: Vec<_> = (0..count).filter(|&row| sources[row].1 == expert).collect();
             let inputs: Vec<_> = own.iter().map(|&row| &normed[sources[row].0][..]).collect();
@@ -114,7 +114,7 @@ fn error_with(trial: &mut Trial<'_>, cache: &mut Cache, job: &Project, tokens: u
                 for (input, &output) in own.iter().enumerate() {
                     let at = output * width + column + row;
                     let (got, first) = (f64::from(after[at]), products[0][index][input]);
-                    pairs[output].push(match job.epilogue {
+                    pairs[output].push(match op.epilogue {
                         Epilogue::Store => (got, first),
                         Epilogue::Accumulate => (got - f64::from(before[at]), first),
                         Epilogue::Gated(activation) => (got, gated(activation, first, products[1][index][input])),
@@ -127,7 +127,7 @@ fn error_with(trial: &mut Trial<'_>, cache: &mut Cache, job: &Project, tokens: u
         }
     }
     // What is added to a number of size 1 is rounded to that size.
-    let floor = if job.epilogue == Epilogue::Accumulate { 0.1 } else { 1e-9 };
+    let floor = if op.epilogue == Epilogue::Accumulate { 0.1 } else { 1e-9 };
     let errors = pairs.into_iter().map(|pairs| relative_error(pairs.into_iter(), floor));
     Ok(errors.fold(trespass(&before, &after, count * width), f64::max))
 }

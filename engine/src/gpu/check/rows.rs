@@ -10,17 +10,17 @@ use crate::program::Sequence;
 
 const TOKENS: usize = 5;
 
-pub(super) fn check_route(trial: &mut Trial<'_>, cache: &mut Cache, job: &Route) -> Result<KernelCheck> {
-    let (tokens, experts, used) = (TOKENS.min(trial.executor.capacity.batch), job.routing.experts, job.routing.used);
-    let mut input = noise(6, tokens * job.scores.width);
+pub(super) fn check_route(trial: &mut Trial<'_>, cache: &mut Cache, op: &Route) -> Result<KernelCheck> {
+    let (tokens, experts, used) = (TOKENS.min(trial.executor.capacity.batch), op.routing.experts, op.routing.used);
+    let mut input = noise(6, tokens * op.scores.width);
     // The second token's scores have many ties.
-    input.iter_mut().skip(job.scores.width).take(job.scores.width).for_each(|score| *score = score.round() + 0.5);
+    input.iter_mut().skip(op.scores.width).take(op.scores.width).for_each(|score| *score = score.round() + 0.5);
     let sequences = &[Sequence { cache, position: 0, tokens, bank: 0 }];
     let (choices, mut error) =
-        trial.transform(sequences, (job.scores.slot, &input), (Slot::Choices, 2 * tokens * used))?;
-    let scales = job.scales.as_ref().map_or_else(|| Ok(vec![1.0; experts]), |scales| read(trial.file, scales))?;
-    for (row, choices) in input.chunks(job.scores.width).zip(choices.chunks(2 * used)) {
-        let scores = widen(&row[job.scores.column..][..experts]);
+        trial.transform(sequences, (op.scores.slot, &input), (Slot::Choices, 2 * tokens * used))?;
+    let scales = op.scales.as_ref().map_or_else(|| Ok(vec![1.0; experts]), |scales| read(trial.file, scales))?;
+    for (row, choices) in input.chunks(op.scores.width).zip(choices.chunks(2 * used)) {
+        let scores = widen(&row[op.scores.column..][..experts]);
         let mut best: Vec<_> = (0..experts).collect();
         best.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
         let total: f64 = best[..used].iter().map(|&expert| scores[expert].exp()).sum();
@@ -33,8 +33,8 @@ pub(super) fn check_route(trial: &mut Trial<'_>, cache: &mut Cache, job: &Route)
     Ok(trial.verdict(error, 1e-4))
 }
 
-pub(super) fn check_formula(trial: &mut Trial<'_>, cache: &mut Cache, job: &Formula) -> Result<KernelCheck> {
-    let (tokens, width, slots) = (TOKENS.min(trial.executor.capacity.batch), job.width, job.slots());
+pub(super) fn check_formula(trial: &mut Trial<'_>, cache: &mut Cache, op: &Formula) -> Result<KernelCheck> {
+    let (tokens, width, slots) = (TOKENS.min(trial.executor.capacity.batch), op.width, op.slots());
     let buffers: Vec<_> = slots.iter().map(|&slot| trial.scratch(slot)).collect();
     let mut contents = vec![sentinels(&buffers[0], tokens * width)];
     for (index, &slot) in slots.iter().enumerate().skip(1) {
@@ -44,7 +44,7 @@ pub(super) fn check_formula(trial: &mut Trial<'_>, cache: &mut Cache, job: &Form
             Term::Mixture { slot: own, used } if own == slot => used * width,
             _ => 0,
         };
-        contents.push(noise(10 + index as u64, tokens * job.terms.iter().map(row).max().unwrap_or(0)));
+        contents.push(noise(10 + index as u64, tokens * op.terms.iter().map(row).max().unwrap_or(0)));
     }
     let sequences = &[Sequence { cache, position: 0, tokens, bank: 0 }];
     let writes: Vec<_> = buffers.iter().zip(contents.iter().map(Vec::as_slice)).collect();
@@ -55,7 +55,7 @@ pub(super) fn check_formula(trial: &mut Trial<'_>, cache: &mut Cache, job: &Form
     let mut error = trespass(&contents[0], &after, tokens * width);
     for (token, got) in after.chunks(width).take(tokens).enumerate() {
         let mut rows: Vec<Vec<f64>> = Vec::new();
-        for term in &job.terms {
+        for term in &op.terms {
             let both = |a: usize, b: usize| rows[a].iter().copied().zip(rows[b].iter().copied());
             let row = match *term {
                 Term::Row(place) => widen(&content(place.slot)[token * place.width + place.column..][..width]),
@@ -97,33 +97,34 @@ mod tests {
     use super::*;
     use crate::diagnostics::Shape;
     use crate::gpu::lower::launch::{Mode, launches};
-    use crate::gpu::lower::layout::Task;
-    use crate::gpu::queue::transfer::Frame;
+    use crate::gpu::lower::layout::LoweredOp;
+    use crate::gpu::queue::transfer::TransferBuffers;
 
     /// Other kernels index with the choices.
     #[test]
     fn scores_that_are_not_finite_still_choose_experts_that_exist() {
         let mut bench = bench(as_software(), &Shape::small("qwen3moe"), CAPACITY);
         let executor = &mut bench.executor;
-        let task = executor.resident.stages[&2].layout.tasks[1].clone();
-        let Task::Route { job, .. } = &task else { panic!("the router's projection comes first") };
-        let launches = launches(&task, 2, Mode::Few, executor.styles, &executor.context.profile);
+        let lowered = executor.resident.stages[&2].layout.ops[1].clone();
+        let LoweredOp::Route { op, .. } = &lowered else { panic!("the router's projection comes first") };
+        let launches = launches(&lowered, 2, Mode::Few, executor.styles, &executor.context.profile);
         executor.pipelines.compile(&executor.context, launches.iter().map(|launch| &launch.kernel)).unwrap();
-        let (dispatches, frame) = (&executor.bind(launches).unwrap(), &mut Frame::new(&executor.context).unwrap());
-        let mut trial = Trial { executor, frame, dispatches, prelude: &[], file: &bench.file };
+        let (dispatches, transfers) =
+            (&executor.bind(launches).unwrap(), &mut TransferBuffers::new(&executor.context).unwrap());
+        let mut trial = Trial { executor, transfers, dispatches, prelude: &[], file: &bench.file };
 
         // Each token has one of these for all experts, and then the last two tokens have a mixture.
         let odd = [f32::NAN, -f32::NAN, f32::from_bits(u32::MAX), f32::INFINITY, f32::NEG_INFINITY, -0.0];
-        let (width, used) = (job.scores.width, job.routing.used);
+        let (width, used) = (op.scores.width, op.routing.used);
         let alike = odd.into_iter().flat_map(|score| vec![score; width]);
         let scores: Vec<_> = alike.chain(odd.into_iter().cycle().take(2 * width)).collect();
         let sequences = &[Sequence { cache: &mut bench.cache, position: 0, tokens: 8, bank: 0 }];
         let (choices, trespass) =
-            trial.transform(sequences, (job.scores.slot, &scores), (Slot::Choices, 8 * 2 * used)).unwrap();
+            trial.transform(sequences, (op.scores.slot, &scores), (Slot::Choices, 8 * 2 * used)).unwrap();
         assert_eq!(trespass, 0.0);
         for token in choices.chunks(2 * used) {
             let experts: BTreeSet<_> = token.iter().step_by(2).map(|expert| expert.to_bits() as usize).collect();
-            assert!(experts.len() == used && experts.iter().all(|&expert| expert < job.routing.experts), "{experts:?}");
+            assert!(experts.len() == used && experts.iter().all(|&expert| expert < op.routing.experts), "{experts:?}");
         }
     }
 }

@@ -30,7 +30,7 @@ impl Trial<'_> {
         let sequences = &[Sequence { cache, position: 0, tokens: 1, bank: 0 }];
         let mut inputs = Inputs::new(Feed::Kept, sequences, &[]);
         inputs.add_draw(draw, logits.len());
-        let (from, to) = (self.scratch(Slot::Logits), self.executor.resident.picked.clone());
+        let (from, to) = (self.scratch(Slot::Logits), self.executor.resident.sampled.clone());
         Ok(self.run(&inputs, sequences, &[(&from, logits)], (&to, 1))?[0])
     }
 }
@@ -43,7 +43,7 @@ mod tests {
     use super::*;
     use crate::diagnostics::Shape;
     use crate::gpu::lower::launch;
-    use crate::gpu::queue::transfer::Frame;
+    use crate::gpu::queue::transfer::TransferBuffers;
     use crate::sample::tests::{assert_draws_follow_the_rules, random_rules};
 
     fn with_sampler(vocabulary: u32, test: impl FnOnce(&mut dyn FnMut(&[f32], &Draw<'_>) -> u32)) {
@@ -51,8 +51,9 @@ mod tests {
             bench(as_hardware(), &Shape { vocabulary, ..Shape::awkward(Format::Q8_0, Format::Q8_0) }, CAPACITY);
         let (executor, launches) = (&mut bench.executor, launch::sampling(vocabulary));
         executor.pipelines.compile(&executor.context, launches.iter().map(|launch| &launch.kernel)).unwrap();
-        let (dispatches, frame) = (&executor.bind(launches).unwrap(), &mut Frame::new(&executor.context).unwrap());
-        let mut trial = Trial { executor, frame, dispatches, prelude: &[], file: &bench.file };
+        let (dispatches, transfers) =
+            (&executor.bind(launches).unwrap(), &mut TransferBuffers::new(&executor.context).unwrap());
+        let mut trial = Trial { executor, transfers, dispatches, prelude: &[], file: &bench.file };
         test(&mut |logits, draw| trial.pick(&mut bench.cache, logits, draw).unwrap());
     }
 

@@ -11,7 +11,7 @@ use crate::device::DeviceKind;
 use crate::diagnostics::Shape;
 use crate::gpu::device::context::Context;
 use crate::gpu::lower::choose::{MatmulStyle, Styles};
-use crate::gpu::lower::layout::Task;
+use crate::gpu::lower::layout::LoweredOp;
 use crate::gpu::lower::profile::Profile;
 use crate::program::{CacheType, Capacity};
 use crate::testing;
@@ -80,7 +80,7 @@ fn every_format_in_every_kernel() {
         matmuls
             .retain(|styles| styles.matmul != MatmulStyle::Portable && !(float && styles.matmul == MatmulStyle::Int8));
         let down = |group, styles| {
-            bench.executor.subjects(group, styles).into_iter().find(|subject| subject.task == Some((2, 1))).unwrap()
+            bench.executor.subjects(group, styles).into_iter().find(|subject| subject.lowered == Some((2, 1))).unwrap()
         };
         let mut subjects = named(&bench, "embed");
         subjects.push(down(Group::MatVec, matvecs[turn % matvecs.len()]));
@@ -125,14 +125,14 @@ fn mixed_formats_split_across_bindings_and_staged_as_on_a_card() {
     let profile = Profile { max_binding: 200 << 10, max_buffer: 300 << 10, cooperative: None, ..as_software() };
     let shape = Shape { vocabulary: 1500, kv_heads: 2, tied: false, ..Shape::awkward(Format::Q4_K, Format::Q6_K) };
     let mut bench = Workbench::new(&gpu, profile, &shape, Capacity { context: 1024, batch: 64, ..CAPACITY }).unwrap();
-    let pieces = |task: &Task| match task {
-        Task::Embed { pieces, .. } | Task::Project { pieces, .. } => pieces.len(),
-        Task::Attend { pieces, .. } => pieces.len(),
+    let pieces = |lowered: &LoweredOp| match lowered {
+        LoweredOp::Embed { pieces, .. } | LoweredOp::Project { pieces, .. } => pieces.len(),
+        LoweredOp::Attend { pieces, .. } => pieces.len(),
         _ => 1,
     };
-    let tasks = bench.executor.resident.stages.values().flat_map(|stage| &stage.layout.tasks);
+    let ops = bench.executor.resident.stages.values().flat_map(|stage| &stage.layout.ops);
     // The embedding; query, key and value; the cache; the attention's output; gate and up; down; the output.
-    assert_eq!(tasks.map(pieces).collect::<Vec<_>>(), [2, 1, 2, 1, 2, 1, 2]);
+    assert_eq!(ops.map(pieces).collect::<Vec<_>>(), [2, 1, 2, 1, 2, 1, 2]);
     assert_passed(&bench.check(false).unwrap());
 }
 
@@ -166,7 +166,7 @@ fn a_row_takes_several_rounds() {
     let [matvecs, _] = Styles::supported(&bench.executor.context.profile);
     let mut subjects: Vec<_> =
         matvecs[..2].iter().flat_map(|&styles| bench.executor.subjects(Group::MatVec, styles)).collect();
-    subjects.retain(|subject| subject.task == Some((2, 1)));
+    subjects.retain(|subject| subject.lowered == Some((2, 1)));
     assert_passed(&run(&mut bench, &subjects));
 }
 
@@ -203,7 +203,7 @@ fn what_each_family_adds_over_a_cache_full_of_nan() {
         let mut bench = bench(profile, &Shape::small(kind), Capacity { cache_type, ..CAPACITY });
         poison_cache(&bench);
         let mut subjects = bench.executor.subjects(Group::Fixed, bench.executor.styles);
-        subjects.retain(|subject| subject.task.is_some());
+        subjects.retain(|subject| subject.lowered.is_some());
         assert_passed(&run(&mut bench, &subjects));
     }
 }

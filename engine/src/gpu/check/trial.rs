@@ -9,14 +9,14 @@ use crate::gpu::execute::cache::{Cache, commands_for};
 use crate::gpu::execute::executor::Executor;
 use crate::gpu::execute::inputs::{Feed, Inputs};
 use crate::gpu::lower::fused::Slot;
-use crate::gpu::queue::command::{Batch, Dispatch};
-use crate::gpu::queue::transfer::Frame;
+use crate::gpu::queue::command::{CommandList, Dispatch};
+use crate::gpu::queue::transfer::TransferBuffers;
 use crate::program::{Norm, Sequence, Vector};
 use crate::{Error, Result};
 
 pub struct Trial<'a> {
     pub executor: &'a mut Executor,
-    pub frame: &'a mut Frame,
+    pub transfers: &'a mut TransferBuffers,
     pub dispatches: &'a [Dispatch],
     /// Those whose results they need.
     pub prelude: &'a [Dispatch],
@@ -38,12 +38,12 @@ impl Trial<'_> {
             let mut encoder = context.device.create_command_encoder(&Default::default());
             let mut writes = inputs.record(resident, &mut encoder);
             writes.extend(buffers.iter().map(|&(buffer, values)| (buffer, bytemuck::cast_slice(values))));
-            self.frame.send(context, &mut encoder, &writes)?;
+            self.transfers.send(context, &mut encoder, &writes)?;
             let tokens = sequences.iter().map(|sequence| sequence.tokens).sum();
             let commands = commands_for(self.dispatches, tokens, sequences);
-            let closing = Some(self.frame.fetch(context, result, 0..size_of_val(&values[..]) as u64)?);
-            recorder.run(context, Batch { opening: Some(encoder), commands, closing })?;
-            self.frame.receive(context, bytemuck::cast_slice_mut(&mut values))
+            let closing = Some(self.transfers.fetch(context, result, 0..size_of_val(&values[..]) as u64)?);
+            recorder.run(context, CommandList { opening: Some(encoder), commands, closing })?;
+            self.transfers.receive(context, bytemuck::cast_slice_mut(&mut values))
         })?;
         Ok(values)
     }
@@ -51,8 +51,8 @@ impl Trial<'_> {
     /// Runs the prelude alone, after setting the start of `slot`.
     pub fn run_prelude(&mut self, sequences: &[Sequence<'_, Cache>], slot: Slot, values: &[f32]) -> Result<()> {
         let buffer = self.scratch(slot);
-        let (executor, frame) = (&mut *self.executor, &mut *self.frame);
-        let mut prelude = Trial { executor, frame, dispatches: self.prelude, prelude: &[], file: self.file };
+        let (executor, transfers) = (&mut *self.executor, &mut *self.transfers);
+        let mut prelude = Trial { executor, transfers, dispatches: self.prelude, prelude: &[], file: self.file };
         let inputs = Inputs::new(Feed::Kept, sequences, &[]);
         prelude.run::<u32>(&inputs, sequences, &[(&buffer, values)], (&buffer, 1)).map(drop)
     }

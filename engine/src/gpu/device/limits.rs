@@ -4,7 +4,7 @@ use crate::device::{COOPERATIVE_FEATURES, DeviceKind, Gpu};
 use crate::gpu::lower::profile::{Cooperative, MAX_BUFFER, Profile};
 
 /// About a millisecond of an integrated GPU's bandwidth.
-const FRAME_PIECE: u64 = 64 << 20;
+const FRAME_PIECE_BYTES: u64 = 64 << 20;
 /// Assumed where the driver does not say: enough for the largest cards.
 const MANY_COMPUTE_UNITS: u32 = 96;
 
@@ -23,8 +23,8 @@ impl Profile {
             max_buffer,
             piece_bytes: match gpu.adopted {
                 None => MAX_BUFFER,
-                Some(_) if info.kind == DeviceKind::Software => FRAME_PIECE / 8,
-                Some(_) => FRAME_PIECE,
+                Some(_) if info.kind == DeviceKind::Software => FRAME_PIECE_BYTES / 8,
+                Some(_) => FRAME_PIECE_BYTES,
             },
             shared_bytes: limits.max_compute_workgroup_storage_size,
             compute_units: info.compute_units.filter(|&units| units > 0).unwrap_or(MANY_COMPUTE_UNITS),

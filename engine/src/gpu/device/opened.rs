@@ -75,14 +75,14 @@ mod tests {
 
     use crate::gpu::device::context::Context;
     use crate::gpu::lower::profile::Profile;
-    use crate::gpu::queue::transfer::Frame;
+    use crate::gpu::queue::transfer::TransferBuffers;
     use crate::testing;
 
     #[test]
     fn opening_and_destroying_wait_for_their_turn() {
         let gpu = testing::gpu();
         let open = || Context::open(&gpu, Profile::of(&gpu)).unwrap();
-        let outlives_its_context = Frame::new(&open()).unwrap();
+        let outlives_its_context = TransferBuffers::new(&open()).unwrap();
         let turn = super::turn();
         std::thread::scope(|scope| {
             let threads = [scope.spawn(|| drop(outlives_its_context)), scope.spawn(|| drop(open()))];

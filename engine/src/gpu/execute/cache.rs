@@ -12,16 +12,16 @@ use crate::gpu::device::pipelines::Pipelines;
 use crate::gpu::lower::launch::CacheAt;
 use crate::gpu::lower::layout::CachePiece;
 use crate::gpu::lower::workload::Extent;
-use crate::gpu::queue::command::{Command, Dispatch, HeldPiece};
+use crate::gpu::queue::command::{BoundCachePiece, Command, Dispatch};
 use crate::program::Sequence;
 
 pub struct Cache {
     /// Where this session's tokens are in the current step.
     pub(in crate::gpu) sequence: wgpu::Buffer,
     /// The last token picked for it, which its next step can take without the host having seen it.
-    pub(in crate::gpu) picked: wgpu::Buffer,
+    pub(in crate::gpu) sampled: wgpu::Buffer,
     /// By stage, then piece.
-    pub(in crate::gpu) pieces: BTreeMap<usize, Vec<Arc<HeldPiece>>>,
+    pub(in crate::gpu) pieces: BTreeMap<usize, Vec<Arc<BoundCachePiece>>>,
     /// Whether its keys are rotated by a model's factors for long texts.
     pub is_long: bool,
     _opened: Opened,
@@ -34,20 +34,20 @@ impl Cache {
         stages: impl Iterator<Item = (usize, &'a [CachePiece])>,
     ) -> Result<Self> {
         let sequence = context.small_buffer("sequence", 32, wgpu::BufferUsages::UNIFORM)?;
-        let picked = context.small_buffer("last picked", 4, wgpu::BufferUsages::COPY_SRC)?;
+        let sampled = context.small_buffer("last sampled", 4, wgpu::BufferUsages::COPY_SRC)?;
         let mut piece = |layout: &CachePiece| {
             let allocation = context.allocate("cache", layout.bytes())?;
             let planes = layout.planes.iter().map(|plane| allocation.range(plane.clone()));
             let buffers = [sequence.as_entire_binding()].into_iter().chain(planes).collect();
             let bindings = Binding::of_cache(layout.planes.len());
             let group = context.checked(0, || Ok(pipelines.bind(context, bindings, buffers)))?;
-            Ok(Arc::new(HeldPiece { layout: layout.clone(), allocation, group }))
+            Ok(Arc::new(BoundCachePiece { layout: layout.clone(), allocation, group }))
         };
         let pieces = stages.map(|(stage, pieces)| Ok((stage, pieces.iter().map(&mut piece).collect::<Result<_>>()?)));
         Ok(Self {
             pieces: pieces.collect::<Result<_>>()?,
             sequence,
-            picked,
+            sampled,
             is_long: false,
             _opened: context.opened.clone(),
         })
@@ -57,8 +57,8 @@ impl Cache {
 /// The commands that run `dispatches` on `tokens` rows, which are those of `sequences` if any dispatch has a cache.
 pub fn commands_for(dispatches: &[Dispatch], tokens: usize, sequences: &[Sequence<'_, Cache>]) -> Vec<Command> {
     let whole = Extent { tokens, position: 0 };
-    let command = |dispatch: &Dispatch, cache: Option<&Arc<HeldPiece>>, extent| {
-        Some(Command { work: dispatch.launch.work(extent)?, dispatch: dispatch.clone(), cache: cache.cloned() })
+    let command = |dispatch: &Dispatch, cache: Option<&Arc<BoundCachePiece>>, extent| {
+        Some(Command { workload: dispatch.launch.workload(extent)?, dispatch: dispatch.clone(), cache: cache.cloned() })
     };
     let mut commands = Vec::with_capacity(dispatches.len());
     for run in dispatches.chunk_by(|a, b| a.launch.cache == b.launch.cache) {

@@ -16,12 +16,12 @@ use crate::gpu::lower::choose::{KernelChoice, Styles};
 use crate::gpu::lower::fused::Slot;
 use crate::gpu::lower::launch::{self, Launch, Mode};
 use crate::gpu::lower::workload::Extent;
-use crate::gpu::queue::command::{Batch, Dispatch};
-use crate::gpu::queue::forecast::Load;
-use crate::gpu::queue::recorder::{BatchNumber, Recorder};
+use crate::gpu::queue::command::{CommandList, Dispatch};
+use crate::gpu::queue::forecast::CostByKind;
+use crate::gpu::queue::recorder::{ListNumber, Recorder};
 use crate::gpu::queue::stopwatch::{KernelTime, Stopwatch};
-use crate::gpu::queue::transfer::Frame;
-use crate::program::{Capacity, OUTPUT_ROWS, Program, Sequence, WeightReader};
+use crate::gpu::queue::transfer::TransferBuffers;
+use crate::program::{Capacity, MAX_LOGIT_ROWS, MAX_MATVEC_TOKENS, Program, Sequence, WeightReader};
 use crate::sample::Draw;
 
 /// What a step ends with. The last two run the output stage, which must be among the step's.
@@ -29,7 +29,7 @@ use crate::sample::Draw;
 pub enum Fetch<'a> {
     Nothing,
     Residual,
-    /// Of these rows, up to `OUTPUT_ROWS`.
+    /// Of these rows, up to `MAX_LOGIT_ROWS`.
     Logits(&'a [usize]),
     /// Picked for the last row. It is `u32::MAX` if a logit was not finite.
     Token(&'a Draw<'a>),
@@ -37,8 +37,8 @@ pub enum Fetch<'a> {
 
 /// A step that has been queued. It runs even if this is dropped.
 pub struct Ticket {
-    frame: Frame,
-    batch: BatchNumber,
+    transfers: TransferBuffers,
+    list: ListNumber,
 }
 
 /// A list of dispatches that is bound once and recorded at every step.
@@ -54,7 +54,7 @@ pub struct Executor {
     pub(in crate::gpu) recorder: Recorder,
     pub(in crate::gpu) styles: Styles,
     sections: HashMap<Section, Vec<Dispatch>>,
-    spare_frames: Vec<Frame>,
+    spare_transfers: Vec<TransferBuffers>,
     pub(in crate::gpu) capacity: Capacity,
     pub(in crate::gpu) width: usize,
     pub(in crate::gpu) vocabulary: usize,
@@ -72,7 +72,7 @@ impl Executor {
             styles: Styles::by_rule(&context.profile),
             sections: HashMap::new(),
             // One step runs while the next is queued.
-            spare_frames: vec![Frame::new(&context)?, Frame::new(&context)?],
+            spare_transfers: vec![TransferBuffers::new(&context)?, TransferBuffers::new(&context)?],
             capacity,
             width: program.width,
             vocabulary: program.vocabulary,
@@ -114,7 +114,7 @@ impl Executor {
     pub fn step_limit(&mut self, position: usize, mut tokens: usize, allowance: Option<Duration>) -> Result<usize> {
         /// Fewer would not make a matmul shorter.
         const FEWEST: usize = 16;
-        if tokens <= allowance.map_or(FEWEST, |_| OUTPUT_ROWS) {
+        if tokens <= allowance.map_or(FEWEST, |_| MAX_MATVEC_TOKENS) {
             return Ok(tokens);
         }
         let body = self.resident.stages.keys().filter(|&&stage| stage != self.output_stage);
@@ -124,18 +124,18 @@ impl Executor {
         let longest = |tokens| {
             let launches = sections.iter().flat_map(|section| &self.sections[section]).map(|dispatch| &dispatch.launch);
             let share = |launch: &Arc<Launch>| {
-                let work = launch.work(Extent { tokens, position })?;
-                let seconds = || self.recorder.forecast.seconds(&Load::new(&launch.kernel, work));
+                let workload = launch.workload(Extent { tokens, position })?;
+                let seconds = || self.recorder.forecast.seconds(&CostByKind::new(&launch.kernel, workload));
                 // Half, so that a frame can be filled, and a wrong forecast does not overfill it.
                 let of_frame = allowance.map_or(0.0, |allowance| seconds() / (allowance.as_secs_f64() / 2.0));
-                Some(of_frame.max(work.cost as f64 / self.recorder.pace.dispatch_budget() as f64))
+                Some(of_frame.max(workload.cost as f64 / self.recorder.pace.dispatch_budget() as f64))
             };
             launches.filter_map(share).fold(0.0, f64::max)
         };
         while tokens > FEWEST && longest(tokens) > 1.0 {
             tokens = tokens.next_power_of_two() / 2;
         }
-        Ok(if allowance.is_some() && longest(tokens) > 2.0 { OUTPUT_ROWS } else { tokens })
+        Ok(if allowance.is_some() && longest(tokens) > 2.0 { MAX_MATVEC_TOKENS } else { tokens })
     }
 
     /// Queues a step over consecutive `stages`. With no `sequences` it is the output stage alone, on what the last
@@ -156,7 +156,7 @@ impl Executor {
         // Kernels do not check their indices.
         let Capacity { batch, context, .. } = self.capacity;
         let rows = if sequences.is_empty() { batch } else { tokens };
-        assert!(tokens <= batch && outputs.len() <= OUTPUT_ROWS && outputs.iter().all(|&row| row < rows));
+        assert!(tokens <= batch && outputs.len() <= MAX_LOGIT_ROWS && outputs.iter().all(|&row| row < rows));
         assert!(sequences.iter().all(|own| own.tokens > 0 && own.position + own.tokens <= context && own.bank <= 1));
 
         // Each with its rows.
@@ -175,40 +175,40 @@ impl Executor {
         if let Fetch::Token(draw) = fetch {
             inputs.add_draw(draw, self.vocabulary);
         }
-        let mut frame = self.spare_frames.pop().map_or_else(|| Frame::new(&self.context), Ok)?;
+        let mut transfers = self.spare_transfers.pop().map_or_else(|| TransferBuffers::new(&self.context), Ok)?;
         let (context, resident) = (&*self.context, &self.resident);
-        let batch = context.checked(0, || {
+        let list = context.checked(0, || {
             let mut opening = context.device.create_command_encoder(&Default::default());
             let writes = inputs.record(resident, &mut opening);
-            frame.send(context, &mut opening, &writes)?;
-            let mut numbers = |from, count: usize| frame.fetch(context, from, 0..4 * count as u64);
+            transfers.send(context, &mut opening, &writes)?;
+            let mut numbers = |from, count: usize| transfers.fetch(context, from, 0..4 * count as u64);
             let closing = match fetch {
                 Fetch::Nothing => None,
                 Fetch::Residual => Some(numbers(resident.scratch(Slot::Residual), tokens * self.width)?),
                 Fetch::Logits(rows) => Some(numbers(resident.scratch(Slot::Logits), rows.len() * self.vocabulary)?),
                 Fetch::Token(_) => {
-                    let (fetch, from) = (numbers(&resident.picked, 1)?, resident.picked.clone());
-                    let own = sequences[sequences.len() - 1].cache.picked.clone();
+                    let (fetch, from) = (numbers(&resident.sampled, 1)?, resident.sampled.clone());
+                    let own = sequences[sequences.len() - 1].cache.sampled.clone();
                     Some(Box::new(move |encoder: &mut wgpu::CommandEncoder| {
                         encoder.copy_buffer_to_buffer(&from, 0, &own, 0, 4);
                         fetch(encoder);
                     }) as _)
                 }
             };
-            Ok(Batch { opening: Some(opening), commands, closing })
+            Ok(CommandList { opening: Some(opening), commands, closing })
         })?;
-        Ok(Ticket { frame, batch: self.recorder.enqueue(batch)? })
+        Ok(Ticket { transfers, list: self.recorder.enqueue(list)? })
     }
 
     /// Ready once the step is done.
     pub fn status(&mut self, ticket: &Ticket) -> Poll<Result<()>> {
-        self.recorder.status(ticket.batch)
+        self.recorder.status(ticket.list)
     }
 
     /// Fills `into` with what a step that is done has fetched, which must be its size.
     pub fn receive<T: bytemuck::Pod>(&mut self, mut ticket: Ticket, into: &mut [T]) -> Result<()> {
-        self.context.checked(0, || ticket.frame.receive(&self.context, bytemuck::cast_slice_mut(into)))?;
-        self.spare_frames.push(ticket.frame);
+        self.context.checked(0, || ticket.transfers.receive(&self.context, bytemuck::cast_slice_mut(into)))?;
+        self.spare_transfers.push(ticket.transfers);
         Ok(())
     }
 
@@ -236,8 +236,8 @@ impl Executor {
     fn prepare(&mut self, sections: &[Section]) -> Result<()> {
         let launches = |section: &Section| match *section {
             Section::Stage(stage, mode, styles) => {
-                let tasks = self.resident.stages[&stage].layout.tasks.iter();
-                tasks.flat_map(|task| launch::launches(task, stage, mode, styles, &self.context.profile)).collect()
+                let ops = self.resident.stages[&stage].layout.ops.iter();
+                ops.flat_map(|lowered| launch::launches(lowered, stage, mode, styles, &self.context.profile)).collect()
             }
             Section::Sampling => launch::sampling(self.vocabulary as u32),
         };

@@ -14,7 +14,7 @@ use crate::sample::Draw;
 pub enum Feed<'a> {
     Tokens(&'a [u32]),
     /// The token last picked for the step's one sequence.
-    Picked,
+    Sampled,
     /// The residual stream and the tokens' rows of each of the program's tables, all `[tokens, width]`.
     Residual(&'a [f32], &'a [&'a [f32]]),
     /// The scratch that the last step left.
@@ -29,7 +29,7 @@ pub struct Inputs<'a> {
     /// Empty unless a token is to be picked.
     sampler: Vec<u8>,
     /// The token being fed counts as recent, and the host has yet to see it.
-    penalises_picked: bool,
+    penalises_sampled: bool,
 }
 
 impl<'a> Inputs<'a> {
@@ -49,12 +49,12 @@ impl<'a> Inputs<'a> {
             }
         };
         let uniforms = sequences.iter().map(uniform).collect();
-        Self { feed, sequences, step, uniforms, sampler: Vec::new(), penalises_picked: false }
+        Self { feed, sequences, step, uniforms, sampler: Vec::new(), penalises_sampled: false }
     }
 
     pub fn add_draw(&mut self, draw: &Draw<'_>, vocabulary: usize) {
-        self.penalises_picked = matches!(self.feed, Feed::Picked) && draw.rules.penalty_window() > 0;
-        let header = SamplerHeader::new(draw, self.penalises_picked.into(), vocabulary);
+        self.penalises_sampled = matches!(self.feed, Feed::Sampled) && draw.rules.penalty_window() > 0;
+        let header = SamplerHeader::new(draw, self.penalises_sampled.into(), vocabulary);
         self.sampler = [bytes_of(&header), cast_slice(draw.recent)].concat();
     }
 
@@ -67,7 +67,7 @@ impl<'a> Inputs<'a> {
         let mut writes = vec![(&resident.step, bytes_of(&self.step))];
         let sequences = self.sequences.iter().zip(&self.uniforms);
         writes.extend(sequences.map(|(sequence, uniform)| (&sequence.cache.sequence, bytes_of(uniform))));
-        let picked = || &self.sequences[0].cache.picked;
+        let sampled = || &self.sequences[0].cache.sampled;
         match self.feed {
             Feed::Tokens(tokens) => writes.push((&resident.tokens, cast_slice(tokens))),
             Feed::Residual(residual, tables) => {
@@ -77,14 +77,14 @@ impl<'a> Inputs<'a> {
                 };
                 writes.extend(tables.iter().enumerate().filter_map(wanted));
             }
-            Feed::Picked => encoder.copy_buffer_to_buffer(picked(), 0, &resident.tokens, 0, 4),
+            Feed::Sampled => encoder.copy_buffer_to_buffer(sampled(), 0, &resident.tokens, 0, 4),
             Feed::Kept => {}
         }
         if !self.sampler.is_empty() {
             writes.push((&resident.sampler, &self.sampler));
         }
-        if self.penalises_picked {
-            encoder.copy_buffer_to_buffer(picked(), 0, &resident.sampler, self.sampler.len() as u64, 4);
+        if self.penalises_sampled {
+            encoder.copy_buffer_to_buffer(sampled(), 0, &resident.sampler, self.sampler.len() as u64, 4);
         }
         writes
     }

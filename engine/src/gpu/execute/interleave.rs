@@ -9,7 +9,7 @@ use crate::gpu::lower::pack::{CHUNK, Item, tile_bytes};
 use crate::program::{Matrix, Vector, WeightReader};
 
 /// Small enough to stay in a core's cache between the read and the write.
-const PIECE_BYTES: u64 = 512 << 10;
+const READ_BYTES: u64 = 512 << 10;
 
 /// What items are read from, by any number of threads.
 pub trait Source: Sync {
@@ -31,9 +31,9 @@ impl Source for WeightReader<'_> {
 
 impl Item {
     /// The same bytes, as consecutive items that are each quick to read.
-    pub fn pieces(&self) -> Vec<Self> {
+    pub fn split_for_reading(&self) -> Vec<Self> {
         let Self::Tiles { matrix, rows, tile } = self else { return vec![self.clone()] };
-        let step = tile * (PIECE_BYTES / tile_bytes(matrix, *tile)).max(1) as usize;
+        let step = tile * (READ_BYTES / tile_bytes(matrix, *tile)).max(1) as usize;
         rows.clone()
             .step_by(step)
             .map(|row| Self::Tiles { matrix: matrix.clone(), rows: row..rows.end.min(row + step), tile: *tile })

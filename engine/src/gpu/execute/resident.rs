@@ -27,7 +27,7 @@ pub struct Resident {
     pub step: wgpu::Buffer,
     pub tokens: wgpu::Buffer,
     pub sampler: wgpu::Buffer,
-    pub picked: wgpu::Buffer,
+    pub sampled: wgpu::Buffer,
 }
 
 impl Resident {
@@ -55,7 +55,7 @@ impl Resident {
             step: context.small_buffer("step", size_of::<StepUniform>().next_multiple_of(16) as u64, Usage::UNIFORM)?,
             tokens: context.small_buffer("tokens", 4 * capacity.batch as u64, Usage::STORAGE)?,
             sampler: context.small_buffer("sampler", sampler_bytes as u64, Usage::STORAGE)?,
-            picked: context.small_buffer("picked", 4, Usage::STORAGE | Usage::COPY_SRC)?,
+            sampled: context.small_buffer("sampled", 4, Usage::STORAGE | Usage::COPY_SRC)?,
         })
     }
 
@@ -84,7 +84,7 @@ impl Resident {
             Resource::Step => self.step.as_entire_binding(),
             Resource::Tokens => self.tokens.as_entire_binding(),
             Resource::Sampler => self.sampler.as_entire_binding(),
-            Resource::Picked => self.picked.as_entire_binding(),
+            Resource::Sampled => self.sampled.as_entire_binding(),
         });
         let group = pipelines.bind(context, launch.kernel.bind_groups()[0], buffers.collect());
         Dispatch { pipeline: pipelines.get(&launch.kernel).clone(), group, launch: launch.into() }

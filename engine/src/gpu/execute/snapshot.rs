@@ -6,9 +6,9 @@ use std::task::Poll;
 use super::cache::Cache;
 use super::executor::Executor;
 use crate::gpu::device::opened::WGPU_BLOCK_BYTES;
-use crate::gpu::queue::command::Batch;
-use crate::gpu::queue::recorder::BatchNumber;
-use crate::gpu::queue::transfer::Frame;
+use crate::gpu::queue::command::CommandList;
+use crate::gpu::queue::recorder::ListNumber;
+use crate::gpu::queue::transfer::TransferBuffers;
 use crate::{Error, Result};
 
 /// A session's rings and recurrent state on one GPU.
@@ -17,38 +17,38 @@ pub struct Snapshot(Vec<u8>);
 
 /// How far the saving or restoring of a snapshot has come.
 #[derive(Default)]
-pub struct Transfer {
+pub struct SnapshotCopy {
     stretches: usize,
     bytes: usize,
-    frame: Option<Frame>,
+    transfers: Option<TransferBuffers>,
     /// The next stretch's.
-    under_way: Option<BatchNumber>,
+    under_way: Option<ListNumber>,
 }
 
-impl Transfer {
+impl SnapshotCopy {
     /// Takes each stretch in turn: `start` gives its batch, and `finish` follows that. Both are told its place in the
     /// snapshot.
     fn advance<'a>(
         &mut self,
         executor: &mut Executor,
         stretches: impl Iterator<Item = Stretch<'a>>,
-        mut start: impl FnMut(&mut Frame, Stretch<'a>, Range<usize>) -> Result<Batch>,
-        mut finish: impl FnMut(&mut Frame, Range<usize>) -> Result<()>,
+        mut start: impl FnMut(&mut TransferBuffers, Stretch<'a>, Range<usize>) -> Result<CommandList>,
+        mut finish: impl FnMut(&mut TransferBuffers, Range<usize>) -> Result<()>,
     ) -> Poll<Result<()>> {
         let Executor { context, recorder, .. } = executor;
         for stretch in stretches.skip(self.stretches) {
             let place = self.bytes..self.bytes + (stretch.1.end - stretch.1.start) as usize;
-            let mut frame = self.frame.take().map_or_else(|| Frame::new(context), Ok)?;
-            let batch = match self.under_way.take() {
-                Some(batch) => batch,
-                None => recorder.enqueue(context.checked(0, || start(&mut frame, stretch, place.clone()))?)?,
+            let mut transfers = self.transfers.take().map_or_else(|| TransferBuffers::new(context), Ok)?;
+            let list = match self.under_way.take() {
+                Some(list) => list,
+                None => recorder.enqueue(context.checked(0, || start(&mut transfers, stretch, place.clone()))?)?,
             };
-            if recorder.status(batch)?.is_pending() {
-                (self.frame, self.under_way) = (Some(frame), Some(batch));
+            if recorder.status(list)?.is_pending() {
+                (self.transfers, self.under_way) = (Some(transfers), Some(list));
                 return Poll::Pending;
             }
-            context.checked(0, || finish(&mut frame, place.clone()))?;
-            (self.frame, self.stretches, self.bytes) = (Some(frame), self.stretches + 1, place.end);
+            context.checked(0, || finish(&mut transfers, place.clone()))?;
+            (self.transfers, self.stretches, self.bytes) = (Some(transfers), self.stretches + 1, place.end);
         }
         Poll::Ready(Ok(()))
     }
@@ -59,21 +59,25 @@ impl Executor {
         &mut self,
         cache: &Cache,
         bank: usize,
-        transfer: &mut Transfer,
+        copy: &mut SnapshotCopy,
         into: &mut Snapshot,
     ) -> Poll<Result<()>> {
         let (context, saved) = (&*self.context.clone(), &mut into.0);
         let bytes = stretches(cache, bank).map(|(_, range)| range.end - range.start).sum();
         let reserved = saved.try_reserve_exact(bytes as usize - saved.len());
         reserved.map_err(|_| Error::OutOfMemory { device: "the CPU".into(), bytes })?;
-        let start = |frame: &mut Frame, (buffer, range), _| {
-            Ok(Batch { opening: None, commands: Vec::new(), closing: Some(frame.fetch(context, buffer, range)?) })
+        let start = |transfers: &mut TransferBuffers, (buffer, range), _| {
+            Ok(CommandList {
+                opening: None,
+                commands: Vec::new(),
+                closing: Some(transfers.fetch(context, buffer, range)?),
+            })
         };
-        let finish = |frame: &mut Frame, place: Range<usize>| {
+        let finish = |transfers: &mut TransferBuffers, place: Range<usize>| {
             saved.resize(place.end, 0);
-            frame.receive(context, &mut saved[place])
+            transfers.receive(context, &mut saved[place])
         };
-        transfer.advance(self, stretches(cache, bank), start, finish)
+        copy.advance(self, stretches(cache, bank), start, finish)
     }
 
     /// `bank` need not be the one that was saved.
@@ -81,16 +85,16 @@ impl Executor {
         &mut self,
         cache: &Cache,
         bank: usize,
-        transfer: &mut Transfer,
+        copy: &mut SnapshotCopy,
         from: &Snapshot,
     ) -> Poll<Result<()>> {
         let context = &*self.context.clone();
-        let start = |frame: &mut Frame, (buffer, range): Stretch<'_>, place: Range<usize>| {
+        let start = |transfers: &mut TransferBuffers, (buffer, range): Stretch<'_>, place: Range<usize>| {
             let mut opening = context.device.create_command_encoder(&Default::default());
-            frame.send_at(context, &mut opening, range.start, &[(buffer, &from.0[place])])?;
-            Ok(Batch { opening: Some(opening), commands: Vec::new(), closing: None })
+            transfers.send_at(context, &mut opening, range.start, &[(buffer, &from.0[place])])?;
+            Ok(CommandList { opening: Some(opening), commands: Vec::new(), closing: None })
         };
-        transfer.advance(self, stretches(cache, bank), start, |_, _| Ok(()))
+        copy.advance(self, stretches(cache, bank), start, |_, _| Ok(()))
     }
 
     /// Copies all of one cache to another, and waits for that.
@@ -98,8 +102,8 @@ impl Executor {
         for (from, to) in from.pieces.values().flatten().zip(to.pieces.values().flatten()) {
             let [from, to] = [from, to].map(|piece| piece.allocation.buffer().clone());
             let copy = move |encoder: &mut wgpu::CommandEncoder| encoder.copy_buffer_to_buffer(&from, 0, &to, 0, None);
-            let batch = Batch { opening: None, commands: Vec::new(), closing: Some(Box::new(copy)) };
-            self.recorder.run(&self.context, batch)?;
+            let list = CommandList { opening: None, commands: Vec::new(), closing: Some(Box::new(copy)) };
+            self.recorder.run(&self.context, list)?;
         }
         Ok(())
     }

@@ -2,14 +2,14 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::program::OUTPUT_ROWS;
+use crate::program::MAX_LOGIT_ROWS;
 use crate::sample::Draw;
 
 /// `Step` in `common/step.wgsl`.
 #[derive(Debug, Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct StepUniform {
-    pub output_rows: [u32; OUTPUT_ROWS],
+    pub output_rows: [u32; MAX_LOGIT_ROWS],
     pub outputs: u32,
     pub tokens: u32,
 }

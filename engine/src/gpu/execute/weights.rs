@@ -50,22 +50,22 @@ impl Weights {
     pub fn fill(&mut self, packs: &[Pack], source: &dyn Source, ring: &mut StagingRing<'_>) -> Result<()> {
         let context = ring.context;
         for (index, slab) in self.slabs.iter_mut().enumerate() {
-            let mut pieces = Vec::new();
+            let mut items = Vec::new();
             for (pack, (_, bytes)) in packs.iter().zip(&self.places).filter(|(_, (slab, _))| *slab == index) {
                 for (offset, item) in &pack.items {
                     let mut at = bytes.start + offset;
-                    for item in item.pieces() {
+                    for item in item.split_for_reading() {
                         let start = at;
                         at += item.bytes();
-                        pieces.push(Placed { bytes: start..at, item });
+                        items.push(Placed { bytes: start..at, item });
                     }
                 }
             }
             match (slab.mappable(), &context.raw) {
                 (Some(buffer), Some(raw)) => raw
-                    .fill(buffer, |memory| write(&pieces, 0, source, memory))
+                    .fill(buffer, |memory| write(&items, 0, source, memory))
                     .map_err(|code| context.vulkan_error(code, 0))??,
-                _ => ring.upload(&pieces, source, slab.buffer())?,
+                _ => ring.upload(&items, source, slab.buffer())?,
             }
         }
         Ok(())
@@ -78,13 +78,13 @@ struct Placed {
     item: Item,
 }
 
-/// Writes `pieces` on all cores into `memory`, which stands for the slab from `start` on.
-fn write(pieces: &[Placed], mut start: u64, source: &dyn Source, mut memory: WriteOnly<'_, [u8]>) -> Result<()> {
-    let shares = pieces.iter().map(|piece| {
-        let mut share = memory.split_off(..(piece.bytes.end - start) as usize).expect("the pieces fit");
-        share.split_off(..(piece.bytes.start - start) as usize);
-        start = piece.bytes.end;
-        (&piece.item, share)
+/// Writes `items` on all cores into `memory`, which stands for the slab from `start` on.
+fn write(items: &[Placed], mut start: u64, source: &dyn Source, mut memory: WriteOnly<'_, [u8]>) -> Result<()> {
+    let shares = items.iter().map(|placed| {
+        let mut share = memory.split_off(..(placed.bytes.end - start) as usize).expect("the items fit");
+        share.split_off(..(placed.bytes.start - start) as usize);
+        start = placed.bytes.end;
+        (&placed.item, share)
     });
     // Bridged, so that threads take pieces in the file's order and a disk is read from start to end.
     let shares: Vec<_> = shares.collect();
@@ -103,12 +103,12 @@ impl<'a> StagingRing<'a> {
         Self { context, busy: VecDeque::new() }
     }
 
-    fn upload(&mut self, mut pieces: &[Placed], source: &dyn Source, to: &wgpu::Buffer) -> Result<()> {
+    fn upload(&mut self, mut items: &[Placed], source: &dyn Source, to: &wgpu::Buffer) -> Result<()> {
         let context = self.context;
-        while let Some(first) = pieces.first() {
+        while let Some(first) = items.first() {
             let start = first.bytes.start;
-            let count = pieces.partition_point(|piece| piece.bytes.end - start <= STAGING_BYTES).max(1);
-            let (now, later) = pieces.split_at(count);
+            let count = items.partition_point(|placed| placed.bytes.end - start <= STAGING_BYTES).max(1);
+            let (now, later) = items.split_at(count);
             let size = now[count - 1].bytes.end - start;
             let staging = self.take(size.max(STAGING_BYTES))?;
             let submission = context.checked(size, || {
@@ -122,7 +122,7 @@ impl<'a> StagingRing<'a> {
                 context.submit(encoder.finish())
             })?;
             self.busy.push_back((staging, submission));
-            pieces = later;
+            items = later;
         }
         Ok(())
     }

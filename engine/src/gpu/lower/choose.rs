@@ -4,7 +4,7 @@ use onecopy_shaders::{Attention, Heads, MatVec, Matmul, Tier};
 use serde::{Deserialize, Serialize};
 
 use super::fused::{Project, Slot};
-use super::layout::Piece;
+use super::layout::ProjectionPiece;
 use super::profile::Profile;
 
 /// How mat-vec, the kernel of decoding, divides its work.
@@ -131,11 +131,11 @@ fn shared_budget(profile: &Profile) -> u32 {
     profile.shared_bytes.min(32 << 10)
 }
 
-pub fn matvec(job: &Project, piece: &Piece, tokens: u32, style: MatVecStyle, profile: &Profile) -> MatVec {
+pub fn matvec(op: &Project, piece: &ProjectionPiece, tokens: u32, style: MatVecStyle, profile: &Profile) -> MatVec {
     const THREADS: u32 = 256;
-    let (projection, gather) = (piece.projection.clone(), job.output == Slot::Logits);
+    let (projection, gather) = (piece.projection.clone(), op.output == Slot::Logits);
     let row_spans = projection.columns.div_ceil(64);
-    let fills = |lanes: &u32| projection.groups(*lanes) * job.rows_per_token() as u32 >= 2 * profile.compute_units;
+    let fills = |lanes: &u32| projection.groups(*lanes) * op.rows_per_token() as u32 >= 2 * profile.compute_units;
     let widest = [64, 32].into_iter().find(fills).unwrap_or(16);
     let (lanes, threads, spans) = match style {
         MatVecStyle::Sliced => (widest, THREADS, 4),
@@ -170,10 +170,10 @@ pub fn matvec(job: &Project, piece: &Piece, tokens: u32, style: MatVecStyle, pro
 
 /// The tokens that mat-vec takes in one pass, if there are several. A CPU has registers for the sums of only a few.
 pub fn matvec_tile(profile: &Profile) -> u32 {
-    if profile.software { 4 } else { crate::program::OUTPUT_ROWS as u32 }
+    if profile.software { 4 } else { crate::program::MAX_MATVEC_TOKENS as u32 }
 }
 
-pub fn matmul(piece: &Piece, style: MatmulStyle, profile: &Profile) -> Matmul {
+pub fn matmul(piece: &ProjectionPiece, style: MatmulStyle, profile: &Profile) -> Matmul {
     let projection = piece.projection.clone();
     // Two rows a lane halve the loads of the input for each multiply-add.
     let rows_per_lane = 2 / projection.part_matrices();
@@ -216,7 +216,7 @@ mod tests {
     use super::*;
     use crate::diagnostics::Shape;
     use crate::families;
-    use crate::gpu::lower::layout::{StageLayout, Task};
+    use crate::gpu::lower::layout::{LoweredOp, StageLayout};
     use crate::program::{CacheType, Capacity};
 
     #[test]
@@ -225,8 +225,8 @@ mod tests {
             families::build(Shape::awkward(crate::Format::Q4_K, crate::Format::Q4_K).build().unwrap().header());
         let (capacity, profile) = (Capacity { context: 64, batch: 8, cache_type: CacheType::F16 }, Profile::example());
         let layout = StageLayout::new(&program.unwrap(), 1, true, capacity, &profile).unwrap();
-        let Task::Project { job, pieces } = &layout.tasks[0] else { panic!("a layer starts with a projection") };
-        let kernel = matvec(job, &pieces[0], 1, MatVecStyle::Sliced, &profile);
+        let LoweredOp::Project { op, pieces } = &layout.ops[0] else { panic!("a layer starts with a projection") };
+        let kernel = matvec(op, &pieces[0], 1, MatVecStyle::Sliced, &profile);
         assert_eq!((kernel.projection.columns, kernel.slices, kernel.spans), (256, 4, 1));
     }
 
@@ -240,9 +240,9 @@ mod tests {
             let layouts =
                 (1..program.stages.len()).map(|stage| StageLayout::new(&program, stage, true, capacity, &profile));
             let mut projections = 0;
-            for task in layouts.flat_map(|layout| layout.unwrap().tasks) {
-                let Task::Project { job, pieces } = task else { continue };
-                let kernel = matvec(&job, &pieces[0], 1, Styles::by_rule(&profile).matvec, &profile);
+            for lowered in layouts.flat_map(|layout| layout.unwrap().ops) {
+                let LoweredOp::Project { op, pieces } = lowered else { continue };
+                let kernel = matvec(&op, &pieces[0], 1, Styles::by_rule(&profile).matvec, &profile);
                 let waves = kernel.groups() * (kernel.lanes * kernel.slices / 64);
                 assert!(kernel.groups() >= 96 && waves >= 192, "{kernel:?}");
                 projections += 1;

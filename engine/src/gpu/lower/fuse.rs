@@ -5,22 +5,22 @@
 
 use onecopy_shaders::{Epilogue, Rowwise};
 
-use super::fused::{Attend, Formula, Job, KeySource, Place, Project, Recur, Route, Routed, Routing, Slot, Term};
+use super::fused::{Attend, Formula, FusedOp, KeySource, Place, Project, Recur, Route, Routed, Routing, Slot, Term};
 use crate::program::{Activation, Experts, Keys, Linear, Op, Program, Role, Stage, Value};
 use crate::{Error, Result};
 
 /// The jobs that compute a stage, in order. They leave its result in the residual stream, or in the logits.
-pub fn fuse(program: &Program, stage: usize) -> Result<Vec<Job>> {
+pub fn fuse(program: &Program, stage: usize) -> Result<Vec<FusedOp>> {
     let stage = &program.stages[stage];
-    let mut fuser = Fuser { program, stage, jobs: Vec::new(), places: vec![None; stage.widths.len()], slots: 0 };
+    let mut fuser = Fuser { program, stage, fused: Vec::new(), places: vec![None; stage.widths.len()], slots: 0 };
     fuser.finish()?;
-    Ok(fuser.jobs)
+    Ok(fuser.fused)
 }
 
 struct Fuser<'a> {
     program: &'a Program,
     stage: &'a Stage,
-    jobs: Vec<Job>,
+    fused: Vec<FusedOp>,
     /// Of the values that jobs have written.
     places: Vec<Option<Place>>,
     slots: usize,
@@ -30,7 +30,7 @@ impl<'a> Fuser<'a> {
     fn finish(&mut self) -> Result<()> {
         let result = self.stage.result();
         match (self.stage.role, self.stage.source(result)) {
-            (Role::Input, Some(Op::Embed { table })) => self.jobs.push(Job::Embed(table.clone())),
+            (Role::Input, Some(Op::Embed { table })) => self.fused.push(FusedOp::Embed(table.clone())),
             (Role::Output, Some(&Op::Softcap { input, cap })) => {
                 self.alone(input, Epilogue::Softcap(cap.into()), Slot::Logits)?;
             }
@@ -67,14 +67,20 @@ impl<'a> Fuser<'a> {
                     Keys::Shared { stage } => KeySource::CacheOf { stage },
                 };
                 let (gate, output) = (gate.map(|gate| self.beside(query, gate)).transpose()?, self.new_slot());
-                self.jobs.push(Job::Attend(Attend { query, keys, gate, attention: (**attention).clone(), output }));
+                self.fused.push(FusedOp::Attend(Attend {
+                    query,
+                    keys,
+                    gate,
+                    attention: (**attention).clone(),
+                    output,
+                }));
                 Place::whole(output, width)
             }
             Some(&Op::DeltaNet { mixed, gate, alpha, beta, ref net }) => {
                 let mixed = self.place(mixed)?;
                 let [gate, alpha, beta] = [gate, alpha, beta].map(|part| self.beside(mixed, part));
                 let (net, output) = ((**net).clone(), self.new_slot());
-                self.jobs.push(Job::Recur(Recur { mixed, gate: gate?, alpha: alpha?, beta: beta?, net, output }));
+                self.fused.push(FusedOp::Recur(Recur { mixed, gate: gate?, alpha: alpha?, beta: beta?, net, output }));
                 Place::whole(output, width)
             }
             Some(op) => match self.gated_pair(op) {
@@ -117,8 +123,8 @@ impl<'a> Fuser<'a> {
             .filter(|&(value, (own_input, _))| own_input == input && !is_gated(value))
             .map(|(value, (_, linear))| (value, vec![linear.clone()]))
             .unzip();
-        let job = self.project(input, parts, Epilogue::Store, None, None)?;
-        let (slot, width, columns) = (job.output, job.output_width(), job.output_columns());
+        let op = self.project(input, parts, Epilogue::Store, None, None)?;
+        let (slot, width, columns) = (op.output, op.output_width(), op.output_columns());
         for (value, column) in values.into_iter().zip(columns) {
             self.places[value.0] = Some(Place { slot, width, column });
         }
@@ -148,23 +154,30 @@ impl<'a> Fuser<'a> {
         if place != Place::whole(place.slot, width) || place.slot == output {
             return Err(self.no_kernel("a matmul of part of a buffer, or onto its own input"));
         }
-        let job = Project { input: place.slot, norm, parts, epilogue, output, routed };
-        self.jobs.push(Job::Project(job.clone()));
-        Ok(job)
+        let op = Project { input: place.slot, norm, parts, epilogue, output, routed };
+        self.fused.push(FusedOp::Project(op.clone()));
+        Ok(op)
     }
 
     /// Runs the experts, and returns the term that sums their outputs.
     fn mixture(&mut self, input: Value, scores: Value, experts: &Experts) -> Result<Term> {
-        if self.jobs.iter().any(|job| matches!(job, Job::Route(_))) {
+        if self.fused.iter().any(|op| matches!(op, FusedOp::Route(_))) {
             return Err(self.no_kernel("a second mixture of experts"));
         }
         let (routing, scores) = (Routing { experts: experts.count, used: experts.used }, self.place(scores)?);
-        self.jobs.push(Job::Route(Route { scores, routing, scales: experts.scales.clone() }));
+        self.fused.push(FusedOp::Route(Route { scores, routing, scales: experts.scales.clone() }));
         let routed = |choices_per_input| Some(Routed { routing, choices_per_input });
         let part = vec![experts.gate.clone(), experts.up.clone()];
         let hidden = self.project(input, vec![part], gated(experts.activation), None, routed(experts.used))?.output;
         let (parts, epilogue, output) = (vec![vec![experts.down.clone()]], Epilogue::Store, self.new_slot());
-        self.jobs.push(Job::Project(Project { input: hidden, norm: None, parts, epilogue, output, routed: routed(1) }));
+        self.fused.push(FusedOp::Project(Project {
+            input: hidden,
+            norm: None,
+            parts,
+            epilogue,
+            output,
+            routed: routed(1),
+        }));
         Ok(Term::Mixture { slot: output, used: experts.used })
     }
 
@@ -177,7 +190,7 @@ impl<'a> Fuser<'a> {
         if formula.slots().len() > Rowwise::MAX_BUFFERS {
             return Err(self.no_kernel("a formula of so many values"));
         }
-        self.jobs.push(Job::Formula(formula));
+        self.fused.push(FusedOp::Formula(formula));
         Ok(output)
     }
 

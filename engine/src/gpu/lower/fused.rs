@@ -66,7 +66,7 @@ impl Place {
 
 #[derive(Debug, Clone)]
 #[allow(clippy::large_enum_variant, reason = "a stage has a handful")]
-pub enum Job {
+pub enum FusedOp {
     Embed(Table),
     Project(Project),
     Attend(Attend),

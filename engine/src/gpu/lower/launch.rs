@@ -4,16 +4,16 @@ use onecopy_shaders::{Embed, Grouping, Heads, Kernel, Operand, Prepare, Projecti
 
 use super::choose::{self, Styles};
 use super::fused::{Attend, KeySource, Project, Routing, Slot};
-use super::layout::{Piece, Task};
+use super::layout::{LoweredOp, ProjectionPiece};
 use super::profile::Profile;
-use crate::program::OUTPUT_ROWS;
+use crate::program::MAX_MATVEC_TOKENS;
 
 /// Which kernels a step's tokens go through.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Mode {
     /// Mat-vec.
     One,
-    /// Mat-vec for up to `OUTPUT_ROWS` tokens.
+    /// Mat-vec for up to `MAX_MATVEC_TOKENS` tokens.
     Few,
     /// Matmul.
     Many,
@@ -23,7 +23,7 @@ impl Mode {
     pub fn of(tokens: usize) -> Self {
         match tokens {
             ..=1 => Self::One,
-            2..=OUTPUT_ROWS => Self::Few,
+            2..=MAX_MATVEC_TOKENS => Self::Few,
             _ => Self::Many,
         }
     }
@@ -37,7 +37,7 @@ pub enum Resource {
     Step,
     Tokens,
     Sampler,
-    Picked,
+    Sampled,
 }
 
 /// A piece of a session's cache.
@@ -72,30 +72,30 @@ impl Launch {
 }
 
 /// The launches for one task of `stage`.
-pub fn launches(task: &Task, stage: usize, mode: Mode, styles: Styles, profile: &Profile) -> Vec<Launch> {
-    match *task {
-        Task::Embed { ref table, owner, ref pieces } => {
+pub fn launches(lowered: &LoweredOp, stage: usize, mode: Mode, styles: Styles, profile: &Profile) -> Vec<Launch> {
+    match *lowered {
+        LoweredOp::Embed { ref table, owner, ref pieces } => {
             pieces.iter().map(|piece| embed(piece, table.scale, owner)).collect()
         }
-        Task::Project { ref job, ref pieces } => {
+        LoweredOp::Project { ref op, ref pieces } => {
             let mut prepared = None;
-            let each = pieces.iter().map(|piece| project(job, piece, stage, mode, styles, profile, &mut prepared));
+            let each = pieces.iter().map(|piece| project(op, piece, stage, mode, styles, profile, &mut prepared));
             each.flatten().collect()
         }
-        Task::Attend { ref job, pack, ref pieces } => {
+        LoweredOp::Attend { ref op, pack, ref pieces } => {
             let each = pieces.iter().enumerate();
-            each.flat_map(|(piece, heads)| attend(job, CacheAt { stage, piece }, pack, *heads, mode, profile)).collect()
+            each.flat_map(|(piece, heads)| attend(op, CacheAt { stage, piece }, pack, *heads, mode, profile)).collect()
         }
-        Task::Recur { ref job, pack, kernel } => {
-            let launch = Launch::on(Kernel::DeltaNet(kernel), stage, pack, &[job.mixed.slot, job.output]);
+        LoweredOp::Recur { ref op, pack, kernel } => {
+            let launch = Launch::on(Kernel::DeltaNet(kernel), stage, pack, &[op.mixed.slot, op.output]);
             vec![Launch { cache: Some(CacheAt { stage, piece: 0 }), ..launch }]
         }
-        Task::Route { ref job, pack, kernel } => {
-            let route = Launch::on(Kernel::Route(kernel), stage, pack, &[job.scores.slot, Slot::Choices]);
-            [route].into_iter().chain((mode == Mode::Many).then(|| group(job.routing, styles))).collect()
+        LoweredOp::Route { ref op, pack, kernel } => {
+            let route = Launch::on(Kernel::Route(kernel), stage, pack, &[op.scores.slot, Slot::Choices]);
+            [route].into_iter().chain((mode == Mode::Many).then(|| group(op.routing, styles))).collect()
         }
-        Task::Formula { ref job, pack, ref kernel } => {
-            vec![Launch::on(Kernel::Rowwise(kernel.clone()), stage, pack, &job.slots())]
+        LoweredOp::Formula { ref op, pack, ref kernel } => {
+            vec![Launch::on(Kernel::Rowwise(kernel.clone()), stage, pack, &op.slots())]
         }
     }
 }
@@ -109,14 +109,14 @@ pub fn group(routing: Routing, styles: Styles) -> Launch {
 /// Picks a token from the first row of the logits.
 pub fn sampling(vocabulary: u32) -> Vec<Launch> {
     let shared = [Resource::Sampler, Resource::Scratch(Slot::Logits), Resource::Scratch(Slot::Chunks)];
-    let own = [Resource::Scratch(Slot::Candidates), Resource::Picked];
+    let own = [Resource::Scratch(Slot::Candidates), Resource::Sampled];
     vec![
         Launch::new(Kernel::Scan { vocabulary }, shared),
         Launch::new(Kernel::Pick { vocabulary }, shared.into_iter().chain(own)),
     ]
 }
 
-fn embed(piece: &Piece, scale: f32, stage: usize) -> Launch {
+fn embed(piece: &ProjectionPiece, scale: f32, stage: usize) -> Launch {
     let part = &piece.projection.parts[0];
     let Projection { columns, tile_rows, .. } = piece.projection;
     let (table, first_row, rows) = (part.matrices[0], part.output_column, part.rows);
@@ -128,51 +128,51 @@ fn embed(piece: &Piece, scale: f32, stage: usize) -> Launch {
 
 /// `prepared` is the form in which an earlier piece has left the input, if any has.
 fn project(
-    job: &Project,
-    piece: &Piece,
+    op: &Project,
+    piece: &ProjectionPiece,
     stage: usize,
     mode: Mode,
     styles: Styles,
     profile: &Profile,
     prepared: &mut Option<Operand>,
 ) -> Vec<Launch> {
-    let grouping = job.routed.map(|routed| routed.routing.grouping(styles.matmul.expert_tile()));
+    let grouping = op.routed.map(|routed| routed.routing.grouping(styles.matmul.expert_tile()));
     let routes = grouping.map(|_| if mode == Mode::Many { Slot::Groups } else { Slot::Choices });
     let multiply = |kernel, input| {
-        let slots = [input, job.output].into_iter().chain(routes).map(Resource::Scratch);
+        let slots = [input, op.output].into_iter().chain(routes).map(Resource::Scratch);
         let resources = [Resource::Pack { stage, pack: piece.pack }, Resource::Step].into_iter().chain(slots);
         Launch { grouping, ..Launch::new(kernel, resources) }
     };
     if mode != Mode::Many {
         // A few tokens seldom share an expert, so each choice has workgroups of its own.
         let tokens = if mode == Mode::One || grouping.is_some() { 1 } else { choose::matvec_tile(profile) };
-        let kernel = choose::matvec(job, piece, tokens, styles.matvec, profile);
-        return vec![multiply(Kernel::MatVec(kernel), job.input)];
+        let kernel = choose::matvec(op, piece, tokens, styles.matvec, profile);
+        return vec![multiply(Kernel::MatVec(kernel), op.input)];
     }
     let kernel = choose::matmul(piece, styles.matmul, profile);
     let operand = kernel.operand();
-    if job.reads_in_place(operand) {
-        return vec![multiply(Kernel::Matmul(kernel), job.input)];
+    if op.reads_in_place(operand) {
+        return vec![multiply(Kernel::Matmul(kernel), op.input)];
     }
     let prepare = (prepared.replace(operand) != Some(operand)).then(|| {
         let choices_per_input = piece.projection.experts.map(|stack| stack.choices_per_input);
         let kernel = Prepare { columns: piece.projection.columns, norm: piece.norm, operand, choices_per_input };
-        let slots: Vec<_> = [job.input, Slot::Operand].into_iter().chain(routes).collect();
+        let slots: Vec<_> = [op.input, Slot::Operand].into_iter().chain(routes).collect();
         Launch { grouping, ..Launch::on(Kernel::Prepare(kernel), stage, piece.pack, &slots) }
     });
     prepare.into_iter().chain([multiply(Kernel::Matmul(kernel), Slot::Operand)]).collect()
 }
 
 /// `own` is the piece as this stage would hold it.
-fn attend(job: &Attend, own: CacheAt, pack: usize, heads: Heads, mode: Mode, profile: &Profile) -> Vec<Launch> {
-    let cache = match job.keys {
+fn attend(op: &Attend, own: CacheAt, pack: usize, heads: Heads, mode: Mode, profile: &Profile) -> Vec<Launch> {
+    let cache = match op.keys {
         KeySource::Columns { .. } => own,
         KeySource::CacheOf { stage } => CacheAt { stage, ..own },
     };
-    let slots = [job.query.slot, job.output, Slot::Partials];
+    let slots = [op.query.slot, op.output, Slot::Partials];
     let launch = |kernel, slots: &[Slot]| Launch { cache: Some(cache), ..Launch::on(kernel, own.stage, pack, slots) };
     let attention =
-        |lone| launch(Kernel::Attention(choose::attention(heads, job.attention.scale, lone, profile)), &slots);
+        |lone| launch(Kernel::Attention(choose::attention(heads, op.attention.scale, lone, profile)), &slots);
     let mut launches = vec![attention(true)];
     // A short window is never split.
     launches.extend((heads.splits(heads.positions - 1, 1) > 1).then(|| launch(Kernel::Merge(heads), &slots)));
@@ -198,12 +198,12 @@ mod tests {
         let capacity = Capacity { context: 8192, batch: 512, cache_type: CacheType::F16 };
         let mut all = Vec::new();
         for stage in 0..program.stages.len() {
-            for task in StageLayout::new(&program, stage, true, capacity, profile).unwrap().tasks {
-                all.extend(launches(&task, stage, Mode::One, Styles::by_rule(profile), profile));
+            for lowered in StageLayout::new(&program, stage, true, capacity, profile).unwrap().ops {
+                all.extend(launches(&lowered, stage, Mode::One, Styles::by_rule(profile), profile));
             }
         }
         all.extend(sampling(shape.vocabulary));
-        let dispatched = all.iter().filter(|launch| launch.work(Extent { tokens: 1, position }).is_some());
+        let dispatched = all.iter().filter(|launch| launch.workload(Extent { tokens: 1, position }).is_some());
         dispatched.map(|launch| launch.kernel.name()).collect()
     }
 

@@ -27,7 +27,7 @@ impl Extent {
 
 /// A grid, and what it costs.
 #[derive(Debug, Clone, Copy)]
-pub struct Work {
+pub struct Workload {
     pub grid: [u32; 3],
     /// In a matmul's multiply-adds, or what takes about as long.
     pub cost: u64,
@@ -37,10 +37,10 @@ pub struct Work {
 
 impl Launch {
     /// `None` if the launch does not apply to `extent`.
-    pub fn work(&self, extent: Extent) -> Option<Work> {
+    pub fn workload(&self, extent: Extent) -> Option<Workload> {
         let (tokens, position, lone) = (extent.tokens as u32, extent.position as u32, extent.tokens == 1);
         let rows = self.grouping.map_or(tokens, |grouping| grouping.rows(tokens));
-        let light = |grid| Some(Work { grid, cost: 0, bytes: 0 });
+        let light = |grid| Some(Workload { grid, cost: 0, bytes: 0 });
         match &self.kernel {
             Kernel::Embed(embed) => light([embed.columns.div_ceil(64 * 64), tokens, 1]),
             Kernel::Prepare(_) | Kernel::Route(_) | Kernel::Rowwise(_) => light([rows, 1, 1]),
@@ -59,7 +59,7 @@ impl Launch {
             Kernel::Attention(attention) if attention.lone == lone => {
                 let heads @ Heads { group, kv_heads, head_size, positions, .. } = attention.heads;
                 let (tiles, seen) = ((tokens * group).div_ceil(attention.queries), heads.seen(position, tokens).into());
-                Some(Work {
+                Some(Workload {
                     grid: [tiles, kv_heads, heads.splits(position, tokens)],
                     cost: 2
                         * seen
@@ -72,7 +72,7 @@ impl Launch {
             Kernel::Append(_) | Kernel::Attention(_) | Kernel::Merge(_) => None,
             Kernel::DeltaNet(net) => {
                 let numbers = u64::from(net.value_heads * net.size * net.size);
-                Some(Work {
+                Some(Workload {
                     grid: [net.value_heads, 1, 1],
                     cost: numbers * RECURRENCE * u64::from(tokens),
                     bytes: 8 * numbers,
@@ -84,7 +84,7 @@ impl Launch {
     }
 
     /// `passes` read the weights, or one expert's, and `tokens` multiply them.
-    fn weighted(&self, grid: [u32; 3], projection: &Projection, passes: u32, tokens: u32) -> Work {
+    fn weighted(&self, grid: [u32; 3], projection: &Projection, passes: u32, tokens: u32) -> Workload {
         let each = projection.parts.iter().flat_map(|part| part.matrices.iter().map(|m| (u64::from(part.rows), m)));
         let bytes: u64 = each.clone().map(|(rows, m)| rows * u64::from(m.row_units * m.format.unit_bytes)).sum();
         let weights = each.map(|(rows, _)| rows).sum::<u64>() * u64::from(projection.columns);
@@ -94,6 +94,6 @@ impl Launch {
             _ => whole,
         };
         let passes = u64::from(passes);
-        Work { grid, cost: share(weights * (READ * passes + u64::from(tokens))), bytes: share(bytes * passes) }
+        Workload { grid, cost: share(weights * (READ * passes + u64::from(tokens))), bytes: share(bytes * passes) }
     }
 }

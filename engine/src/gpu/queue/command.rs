@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::gpu::device::memory::Allocation;
 use crate::gpu::lower::launch::Launch;
 use crate::gpu::lower::layout::CachePiece;
-use crate::gpu::lower::workload::Work;
+use crate::gpu::lower::workload::Workload;
 
 /// A launch with its pipeline and its buffers bound.
 #[derive(Clone)]
@@ -16,7 +16,7 @@ pub struct Dispatch {
 }
 
 /// One buffer of a session's cache, with the bind group through which kernels reach it.
-pub struct HeldPiece {
+pub struct BoundCachePiece {
     pub layout: CachePiece,
     pub allocation: Allocation,
     pub group: wgpu::BindGroup,
@@ -25,8 +25,8 @@ pub struct HeldPiece {
 /// One use of a dispatch. While it waits to be submitted its cache stays allocated, and counted.
 pub struct Command {
     pub dispatch: Dispatch,
-    pub cache: Option<Arc<HeldPiece>>,
-    pub work: Work,
+    pub cache: Option<Arc<BoundCachePiece>>,
+    pub workload: Workload,
 }
 
 impl Command {
@@ -36,7 +36,7 @@ impl Command {
         if let Some(cache) = &self.cache {
             pass.set_bind_group(1, &cache.group, &[]);
         }
-        let [x, y, z] = self.work.grid;
+        let [x, y, z] = self.workload.grid;
         pass.dispatch_workgroups(x, y, z);
     }
 }
@@ -45,7 +45,7 @@ impl Command {
 pub type Closing = Box<dyn FnOnce(&mut wgpu::CommandEncoder) + Send>;
 
 /// Work that runs in order, in one submission or in several.
-pub struct Batch {
+pub struct CommandList {
     /// Has the copies that come first.
     pub opening: Option<wgpu::CommandEncoder>,
     pub commands: Vec<Command>,

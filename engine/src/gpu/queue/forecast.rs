@@ -9,7 +9,7 @@ use onecopy_shaders::Kernel;
 
 use super::command::Command;
 use super::pace::FIRST_RATE;
-use crate::gpu::lower::workload::Work;
+use crate::gpu::lower::workload::Workload;
 
 #[derive(Clone, Copy)]
 enum Kind {
@@ -38,15 +38,15 @@ const MOST_SURPRISE: f64 = 2.0;
 
 /// The cost of some commands, by kind.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Load([f64; KINDS]);
+pub struct CostByKind([f64; KINDS]);
 
-impl Load {
+impl CostByKind {
     pub fn of(command: &Command) -> Self {
-        Self::new(&command.dispatch.launch.kernel, command.work)
+        Self::new(&command.dispatch.launch.kernel, command.workload)
     }
 
-    pub fn new(kernel: &Kernel, work: Work) -> Self {
-        let cost = work.cost as f64;
+    pub fn new(kernel: &Kernel, workload: Workload) -> Self {
+        let cost = workload.cost as f64;
         let (kind, cost) = match kernel {
             Kernel::MatVec(matvec) if matvec.tokens == 1 => (Kind::MatVecOfOne, cost),
             Kernel::MatVec(_) => (Kind::MatVecOfFew, cost),
@@ -54,17 +54,17 @@ impl Load {
             Kernel::Attention(attention) if attention.lone => (Kind::LoneAttention, cost),
             Kernel::Attention(_) => (Kind::Attention, cost),
             Kernel::DeltaNet(_) => (Kind::Recurrence, cost),
-            _ => (Kind::Light, LIGHT_WORKGROUP * work.grid.map(f64::from).iter().product::<f64>()),
+            _ => (Kind::Light, LIGHT_WORKGROUP * workload.grid.map(f64::from).iter().product::<f64>()),
         };
-        let mut load = Self::default();
-        (load.0[kind as usize], load.0[Kind::Overhead as usize]) = (cost, DISPATCH);
-        load
+        let mut by_kind = Self::default();
+        (by_kind.0[kind as usize], by_kind.0[Kind::Overhead as usize]) = (cost, DISPATCH);
+        by_kind
     }
 }
 
-impl Sum for Load {
-    fn sum<Loads: Iterator<Item = Self>>(loads: Loads) -> Self {
-        loads.fold(Self::default(), |sum, load| Self(std::array::from_fn(|kind| sum.0[kind] + load.0[kind])))
+impl Sum for CostByKind {
+    fn sum<All: Iterator<Item = Self>>(all: All) -> Self {
+        all.fold(Self::default(), |sum, by_kind| Self(std::array::from_fn(|kind| sum.0[kind] + by_kind.0[kind])))
     }
 }
 
@@ -81,21 +81,21 @@ impl Default for Forecast {
 }
 
 impl Forecast {
-    pub fn seconds(&self, load: &Load) -> f64 {
-        self.parts(load).iter().sum()
+    pub fn seconds(&self, by_kind: &CostByKind) -> f64 {
+        self.parts(by_kind).iter().sum()
     }
 
-    fn parts(&self, load: &Load) -> [f64; KINDS] {
-        std::array::from_fn(|kind| load.0[kind] * self.seconds_per_cost[kind])
+    fn parts(&self, by_kind: &CostByKind) -> [f64; KINDS] {
+        std::array::from_fn(|kind| by_kind.0[kind] * self.seconds_per_cost[kind])
     }
 
-    /// `load` took this long.
-    pub fn learn(&mut self, load: &Load, seconds: f64) {
-        let expected = self.seconds(load);
+    /// `by_kind` took this long.
+    pub fn learn(&mut self, by_kind: &CostByKind, seconds: f64) {
+        let expected = self.seconds(by_kind);
         if expected == 0.0 || seconds == 0.0 {
             return;
         }
-        let shares = self.parts(load).map(|part| part / expected);
+        let shares = self.parts(by_kind).map(|part| part / expected);
         let surprise = (seconds / expected).ln();
         let spread = NOISE + shares.iter().zip(self.doubt).map(|(share, doubt)| share * share * doubt).sum::<f64>();
         for (kind, share) in shares.into_iter().enumerate() {
@@ -124,12 +124,12 @@ mod tests {
             let mut worst = 0.0_f64;
             for slice in 0..200 {
                 // Each kind takes up to 5 ms, and more often a small part of that.
-                let load = Load(truth.map(|rate| unit().powi(4) * 0.005 / rate));
-                let seconds: f64 = load.0.iter().zip(truth).map(|(cost, rate)| cost * rate).sum();
+                let by_kind = CostByKind(truth.map(|rate| unit().powi(4) * 0.005 / rate));
+                let seconds: f64 = by_kind.0.iter().zip(truth).map(|(cost, rate)| cost * rate).sum();
                 if slice >= 100 {
-                    worst = worst.max((forecast.seconds(&load) / seconds).ln().abs());
+                    worst = worst.max((forecast.seconds(&by_kind) / seconds).ln().abs());
                 }
-                forecast.learn(&load, seconds * (0.9 + 0.2 * unit()));
+                forecast.learn(&by_kind, seconds * (0.9 + 0.2 * unit()));
             }
             assert!(worst < 1.5_f64.ln(), "out by a factor of {} at a speed of {speed}", worst.exp());
         }

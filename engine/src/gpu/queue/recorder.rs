@@ -6,8 +6,8 @@ use std::collections::VecDeque;
 use std::task::Poll;
 use std::time::Duration;
 
-use super::command::{Batch, Command};
-use super::forecast::{Forecast, Load};
+use super::command::{Command, CommandList};
+use super::forecast::{CostByKind, Forecast};
 use super::pace::Pace;
 use super::stopwatch::Stopwatch;
 use super::timestamps::Timestamps;
@@ -17,15 +17,15 @@ use crate::{Error, Result};
 
 /// How many batches had been queued, this one included.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct BatchNumber(u64);
+pub struct ListNumber(u64);
 
 /// One submission: all or part of a batch.
 struct Slice {
     submission: Submission,
     cost: u64,
-    load: Load,
+    by_kind: CostByKind,
     timestamps: Option<Timestamps>,
-    ends_batch: bool,
+    ends_list: bool,
 }
 
 pub struct Recorder {
@@ -33,12 +33,12 @@ pub struct Recorder {
     pub forecast: Forecast,
     pub stopwatch: Option<Stopwatch>,
     /// Oldest first, like `in_flight`.
-    queue: VecDeque<Batch>,
+    queue: VecDeque<CommandList>,
     in_flight: VecDeque<Slice>,
-    queued: BatchNumber,
-    finished: BatchNumber,
+    queued: ListNumber,
+    finished: ListNumber,
     /// What [`Self::status`] was last asked about.
-    awaited: BatchNumber,
+    awaited: ListNumber,
     spare_timestamps: Vec<Timestamps>,
     /// Sessions count on what was queued, so after one failure nothing on the device can be trusted.
     failure: Option<Error>,
@@ -52,34 +52,34 @@ impl Recorder {
             stopwatch: None,
             queue: VecDeque::new(),
             in_flight: VecDeque::new(),
-            queued: BatchNumber::default(),
-            finished: BatchNumber::default(),
-            awaited: BatchNumber::default(),
+            queued: ListNumber::default(),
+            finished: ListNumber::default(),
+            awaited: ListNumber::default(),
             spare_timestamps: Vec::new(),
             failure: None,
         }
     }
 
-    pub fn enqueue(&mut self, batch: Batch) -> Result<BatchNumber> {
+    pub fn enqueue(&mut self, list: CommandList) -> Result<ListNumber> {
         self.failure.clone().map_or(Ok(()), Err)?;
-        self.queue.push_back(batch);
+        self.queue.push_back(list);
         self.queued.0 += 1;
         Ok(self.queued)
     }
 
     /// Whether the batch is known to be done. The device is not asked.
-    pub fn status(&mut self, batch: BatchNumber) -> Poll<Result<()>> {
-        self.awaited = batch;
+    pub fn status(&mut self, list: ListNumber) -> Poll<Result<()>> {
+        self.awaited = list;
         match &self.failure {
-            _ if batch <= self.finished => Poll::Ready(Ok(())),
+            _ if list <= self.finished => Poll::Ready(Ok(())),
             Some(failure) => Poll::Ready(Err(failure.clone())),
             None => Poll::Pending,
         }
     }
 
-    /// Queues `batch`, and returns once it is done.
-    pub fn run(&mut self, context: &Context, batch: Batch) -> Result<()> {
-        self.awaited = self.enqueue(batch)?;
+    /// Queues `list`, and returns once it is done.
+    pub fn run(&mut self, context: &Context, list: CommandList) -> Result<()> {
+        self.awaited = self.enqueue(list)?;
         self.wait(context);
         self.failure.clone().map_or(Ok(()), Err)
     }
@@ -89,8 +89,8 @@ impl Recorder {
         // Otherwise the time since an unwanted step was left behind would be taken for slowness.
         self.look(context);
         self.attempt(context, |this| {
-            while let Some(batch) = this.queue.front() {
-                let count = fitting(&batch.commands, this.pace.submission_budget() as f64, |c| c.work.cost as f64);
+            while let Some(list) = this.queue.front() {
+                let count = fitting(&list.commands, this.pace.submission_budget() as f64, |c| c.workload.cost as f64);
                 this.submit(context, count, false)?;
             }
             while this.finished < this.awaited {
@@ -108,12 +108,12 @@ impl Recorder {
             while !this.in_flight.is_empty() {
                 this.wait_for_oldest(context)?;
             }
-            while let Some(batch) = this.queue.front() {
-                let count = fitting(&batch.commands, SECONDS, |command| this.forecast.seconds(&Load::of(command)));
-                let (load, started) = (this.submit(context, count, true)?, Instant::now());
+            while let Some(list) = this.queue.front() {
+                let count = fitting(&list.commands, SECONDS, |command| this.forecast.seconds(&CostByKind::of(command)));
+                let (by_kind, started) = (this.submit(context, count, true)?, Instant::now());
                 this.wait_for_oldest(context)?;
                 if !Timestamps::exist_on(context) {
-                    this.forecast.learn(&load, started.elapsed().as_secs_f64());
+                    this.forecast.learn(&by_kind, started.elapsed().as_secs_f64());
                 }
             }
             Ok(())
@@ -133,18 +133,18 @@ impl Recorder {
     /// Submits about `allowance` of work, and at least a dispatch, unless the device is more than that behind.
     pub fn release(&mut self, context: &Context, allowance: Duration) {
         let allowance = allowance.as_secs_f64();
-        if self.in_flight.iter().map(|slice| self.forecast.seconds(&slice.load)).sum::<f64>() >= allowance {
+        if self.in_flight.iter().map(|slice| self.forecast.seconds(&slice.by_kind)).sum::<f64>() >= allowance {
             return;
         }
         self.attempt(context, |this| {
             let mut left = allowance;
-            while let Some(batch) = this.queue.front() {
-                let seconds = |command: &Command| this.forecast.seconds(&Load::of(command));
-                if left < allowance && batch.commands.first().is_some_and(|first| seconds(first) > left) {
+            while let Some(list) = this.queue.front() {
+                let seconds = |command: &Command| this.forecast.seconds(&CostByKind::of(command));
+                if left < allowance && list.commands.first().is_some_and(|first| seconds(first) > left) {
                     break;
                 }
-                let load = this.submit(context, fitting(&batch.commands, left, seconds), true)?;
-                left -= this.forecast.seconds(&load);
+                let by_kind = this.submit(context, fitting(&list.commands, left, seconds), true)?;
+                left -= this.forecast.seconds(&by_kind);
             }
             Ok(())
         });
@@ -161,7 +161,7 @@ impl Recorder {
     }
 
     /// Submits the first `count` commands of the oldest batch, and its closing if they are all.
-    fn submit(&mut self, context: &Context, count: usize, is_timed: bool) -> Result<Load> {
+    fn submit(&mut self, context: &Context, count: usize, is_timed: bool) -> Result<CostByKind> {
         let commands = context.checked(0, || self.record_and_submit(context, count, is_timed))?;
         if let Some(mut stopwatch) = self.stopwatch.take() {
             while !self.in_flight.is_empty() {
@@ -170,14 +170,14 @@ impl Recorder {
             stopwatch.collect(context, &commands)?;
             self.stopwatch = Some(stopwatch);
         }
-        Ok(commands.iter().map(Load::of).sum())
+        Ok(commands.iter().map(CostByKind::of).sum())
     }
 
     fn record_and_submit(&mut self, context: &Context, count: usize, is_timed: bool) -> Result<Vec<Command>> {
-        let mut batch = self.queue.pop_front().expect("a batch is queued");
-        let commands: Vec<_> = batch.commands.drain(..count).collect();
+        let mut list = self.queue.pop_front().expect("a list is queued");
+        let commands: Vec<_> = list.commands.drain(..count).collect();
         let new_encoder = || context.device.create_command_encoder(&Default::default());
-        let (mut encoder, mut timestamps) = (batch.opening.take().unwrap_or_else(new_encoder), None);
+        let (mut encoder, mut timestamps) = (list.opening.take().unwrap_or_else(new_encoder), None);
         match &mut self.stopwatch {
             _ if commands.is_empty() => {}
             Some(stopwatch) => stopwatch.record(context, &mut encoder, &commands)?,
@@ -190,19 +190,19 @@ impl Recorder {
                 commands.iter().for_each(|command| command.record(&mut pass));
             }
         }
-        let ends_batch = batch.commands.is_empty();
-        if !ends_batch {
-            self.queue.push_front(batch);
-        } else if let Some(closing) = batch.closing {
+        let ends_list = list.commands.is_empty();
+        if !ends_list {
+            self.queue.push_front(list);
+        } else if let Some(closing) = list.closing {
             closing(&mut encoder);
         }
         let recorded = encoder.finish();
         if self.in_flight.is_empty() {
             self.pace.started(Instant::now());
         }
-        let (cost, load) =
-            (commands.iter().map(|command| command.work.cost).sum(), commands.iter().map(Load::of).sum());
-        self.in_flight.push_back(Slice { submission: context.submit(recorded)?, cost, load, timestamps, ends_batch });
+        let (cost, by_kind) =
+            (commands.iter().map(|command| command.workload.cost).sum(), commands.iter().map(CostByKind::of).sum());
+        self.in_flight.push_back(Slice { submission: context.submit(recorded)?, cost, by_kind, timestamps, ends_list });
         Ok(commands)
     }
 
@@ -218,10 +218,10 @@ impl Recorder {
         let slice = self.in_flight.pop_front().expect("a slice is in flight");
         self.pace.finished(slice.cost, waited, Instant::now());
         if let Some(mut timestamps) = slice.timestamps {
-            self.forecast.learn(&slice.load, timestamps.read(context)?[0]);
+            self.forecast.learn(&slice.by_kind, timestamps.read(context)?[0]);
             self.spare_timestamps.push(timestamps);
         }
-        self.finished.0 += u64::from(slice.ends_batch);
+        self.finished.0 += u64::from(slice.ends_list);
         Ok(())
     }
 }
@@ -243,10 +243,10 @@ mod tests {
     use crate::gpu::lower::profile::Profile;
 
     #[test]
-    fn the_time_after_a_batch_that_nobody_waited_for_is_not_counted_as_work() {
+    fn the_time_after_a_list_that_nobody_waited_for_is_not_counted_as_work() {
         let gpu = crate::testing::gpu();
         let (context, mut recorder) = (Context::open(&gpu, Profile::of(&gpu)).unwrap(), Recorder::new());
-        let empty = || Batch { opening: None, commands: Vec::new(), closing: None };
+        let empty = || CommandList { opening: None, commands: Vec::new(), closing: None };
         recorder.enqueue(empty()).unwrap();
         recorder.release(&context, Duration::from_millis(1));
         context.wait(&recorder.in_flight[0].submission).unwrap();

@@ -61,7 +61,7 @@ impl Stopwatch {
             });
             total.dispatches += 1;
             total.seconds += seconds;
-            total.bytes += command.work.bytes;
+            total.bytes += command.workload.bytes;
         }
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! Compute passes that the device times with its own clock.
 
 use super::command::Command;
-use super::transfer::Frame;
+use super::transfer::TransferBuffers;
 use crate::Result;
 use crate::gpu::device::context::Context;
 
@@ -9,7 +9,7 @@ use crate::gpu::device::context::Context;
 pub struct Timestamps {
     queries: wgpu::QuerySet,
     resolved: wgpu::Buffer,
-    frame: Frame,
+    transfers: TransferBuffers,
     /// In the submission that is to be read.
     passes: u32,
 }
@@ -26,7 +26,7 @@ impl Timestamps {
         Ok(Self {
             queries: context.checked(0, || Ok(context.device.create_query_set(&descriptor)))?,
             resolved: context.small_buffer("timestamps", 8 * u64::from(count), usage)?,
-            frame: Frame::new(context)?,
+            transfers: TransferBuffers::new(context)?,
             passes: 0,
         })
     }
@@ -49,14 +49,14 @@ impl Timestamps {
             self.passes = index + 1;
         }
         encoder.resolve_query_set(&self.queries, 0..2 * self.passes, &self.resolved, 0);
-        self.frame.fetch(context, &self.resolved, 0..16 * u64::from(self.passes))?(encoder);
+        self.transfers.fetch(context, &self.resolved, 0..16 * u64::from(self.passes))?(encoder);
         Ok(())
     }
 
     /// The seconds that each pass took, once the submission is done.
     pub fn read(&mut self, context: &Context) -> Result<Vec<f64>> {
         let mut stamps = vec![[0_u64; 2]; std::mem::take(&mut self.passes) as usize];
-        context.checked(0, || self.frame.receive(context, bytemuck::cast_slice_mut(&mut stamps)))?;
+        context.checked(0, || self.transfers.receive(context, bytemuck::cast_slice_mut(&mut stamps)))?;
         let tick = f64::from(context.queue.get_timestamp_period()) * 1e-9;
         Ok(stamps.into_iter().map(|[start, end]| end.saturating_sub(start) as f64 * tick).collect())
     }

@@ -24,7 +24,7 @@ fn readback_buffer(context: &Context, size: u64) -> Result<wgpu::Buffer> {
 }
 
 /// Between steps, `upload` is mapped and `readback` is not.
-pub struct Frame {
+pub struct TransferBuffers {
     upload: wgpu::Buffer,
     readback: wgpu::Buffer,
     /// The bytes that this step reads back.
@@ -32,7 +32,7 @@ pub struct Frame {
     _opened: Opened,
 }
 
-impl Frame {
+impl TransferBuffers {
     pub fn new(context: &Context) -> Result<Self> {
         Ok(Self {
             upload: upload_buffer(context, SMALLEST)?,

@@ -7,10 +7,10 @@ use crate::gpu::execute::executor::Executor;
 use crate::gpu::execute::inputs::{Feed, Inputs};
 use crate::gpu::lower::choose::Styles;
 use crate::gpu::lower::launch::{self, Launch, Mode};
-use crate::gpu::lower::layout::Task;
+use crate::gpu::lower::layout::LoweredOp;
 use crate::gpu::lower::workload::Extent;
-use crate::gpu::queue::command::Batch;
-use crate::gpu::queue::transfer::Frame;
+use crate::gpu::queue::command::CommandList;
+use crate::gpu::queue::transfer::TransferBuffers;
 use crate::platform::Instant;
 use crate::program::Sequence;
 
@@ -24,7 +24,7 @@ pub struct Race {
     /// Each candidate's best time.
     seconds: Vec<f64>,
     residual: Vec<f32>,
-    frame: Frame,
+    transfers: TransferBuffers,
 }
 
 impl Race {
@@ -38,7 +38,7 @@ impl Race {
             seconds: vec![f64::INFINITY; candidates.len()],
             // Rows that were all alike would all choose the same experts.
             residual: noise(7, tokens * executor.width),
-            frame: Frame::new(&executor.context)?,
+            transfers: TransferBuffers::new(&executor.context)?,
         })
     }
 
@@ -53,9 +53,9 @@ impl Race {
         context.checked(0, || {
             let mut encoder = context.device.create_command_encoder(&Default::default());
             let writes = inputs.record(resident, &mut encoder);
-            self.frame.send(context, &mut encoder, &writes)?;
+            self.transfers.send(context, &mut encoder, &writes)?;
             let (commands, started) = (commands_for(&dispatches, tokens, sequences), Instant::now());
-            recorder.run(context, Batch { opening: Some(encoder), commands, closing: None })?;
+            recorder.run(context, CommandList { opening: Some(encoder), commands, closing: None })?;
             self.seconds[index] = self.seconds[index].min(started.elapsed().as_secs_f64());
             Ok(())
         })
@@ -75,13 +75,17 @@ fn courses(executor: &Executor, candidates: &[Styles], tokens: usize) -> Vec<Vec
         if budget == 0 && lists[0].len() >= 4 || stage == executor.output_stage && mode == Mode::Many {
             break;
         }
-        for task in
-            resident.layout.tasks.iter().filter(|task| matches!(task, Task::Project { .. } | Task::Route { .. }))
+        for lowered in resident
+            .layout
+            .ops
+            .iter()
+            .filter(|lowered| matches!(lowered, LoweredOp::Project { .. } | LoweredOp::Route { .. }))
         {
-            let launches = |styles| launch::launches(task, stage, mode, styles, &executor.context.profile);
-            let work =
-                launches(candidates[0]).into_iter().filter_map(|launch| launch.work(Extent { tokens, position: 0 }));
-            budget = budget.saturating_sub(work.map(|work| work.cost).sum());
+            let launches = |styles| launch::launches(lowered, stage, mode, styles, &executor.context.profile);
+            let workload = launches(candidates[0])
+                .into_iter()
+                .filter_map(|launch| launch.workload(Extent { tokens, position: 0 }));
+            budget = budget.saturating_sub(workload.map(|workload| workload.cost).sum());
             lists.iter_mut().zip(candidates).for_each(|(list, &styles)| list.extend(launches(styles)));
         }
     }

@@ -10,7 +10,7 @@ use crate::Result;
 use crate::model::draft::{Lane, Picker, Round};
 use crate::model::pass::{Goal, Output};
 use crate::model::step::{Cut, Step};
-use crate::program::OUTPUT_ROWS;
+use crate::program::MAX_STEP_SEQUENCES;
 use crate::runtime::runner::Runner;
 
 /// What a slot needs next. Only slots that need the same share a turn.
@@ -70,7 +70,7 @@ impl Turn {
         let &(_, need) = busy.iter().find(|(_, need)| need.reads() != decodes)?;
         let alike = busy.iter().filter(|(_, own)| *own == need).map(|&(slot, _)| slot);
         Some(Self {
-            slots: alike.take(if need == Need::Collect { 1 } else { OUTPUT_ROWS }).collect(),
+            slots: alike.take(if need == Need::Collect { 1 } else { MAX_STEP_SEQUENCES }).collect(),
             cancelled: Vec::new(),
             need,
             most_tokens: sharing.piece(has_decoders || others_wait),

@@ -12,10 +12,10 @@ pub mod tests;
 
 use onecopy_shaders::{self as kernels, Epilogue, Heads};
 
-pub use self::projection::Piece;
+pub use self::projection::ProjectionPiece;
 pub use self::state::CachePiece;
 use super::fuse::fuse;
-use super::fused::{Attend, Formula, Job, Project, Recur, Route, Slot};
+use super::fused::{Attend, Formula, FusedOp, Project, Recur, Route, Slot};
 use super::pack::{ALIGNMENT, Pack};
 use super::profile::Profile;
 use crate::program::{Capacity, Linear, Op, Program, StageBytes, Table};
@@ -28,35 +28,35 @@ const MAX_GRID: usize = 65_535;
 
 /// A job with its kernels' constants. `pack` is among the stage's.
 #[derive(Debug, Clone)]
-pub enum Task {
+pub enum LoweredOp {
     /// The table is laid out as a projection, and its packs are stage `owner`'s: the output stage's, if they are tied.
     Embed {
         table: Table,
         owner: usize,
-        pieces: Vec<Piece>,
+        pieces: Vec<ProjectionPiece>,
     },
     Project {
-        job: Project,
-        pieces: Vec<Piece>,
+        op: Project,
+        pieces: Vec<ProjectionPiece>,
     },
     /// Each piece of the cache has some of the heads.
     Attend {
-        job: Attend,
+        op: Attend,
         pack: usize,
         pieces: Vec<Heads>,
     },
     Recur {
-        job: Recur,
+        op: Recur,
         pack: usize,
         kernel: kernels::DeltaNet,
     },
     Route {
-        job: Route,
+        op: Route,
         pack: usize,
         kernel: kernels::Route,
     },
     Formula {
-        job: Formula,
+        op: Formula,
         pack: usize,
         kernel: kernels::Rowwise,
     },
@@ -64,7 +64,7 @@ pub enum Task {
 
 #[derive(Debug, Clone, Default)]
 pub struct StageLayout {
-    pub tasks: Vec<Task>,
+    pub ops: Vec<LoweredOp>,
     pub packs: Vec<Pack>,
     /// What each session needs.
     pub cache: Vec<CachePiece>,
@@ -73,7 +73,7 @@ pub struct StageLayout {
 }
 
 /// A layout in the making.
-struct Drafter<'a> {
+struct LayoutBuilder<'a> {
     layout: StageLayout,
     capacity: Capacity,
     profile: &'a Profile,
@@ -88,34 +88,34 @@ impl StageLayout {
         capacity: Capacity,
         profile: &Profile,
     ) -> Result<Self> {
-        let mut drafter = Drafter { layout: Self::default(), capacity, profile };
-        drafter.reserve_rows(Slot::Residual, program.width);
+        let mut builder = LayoutBuilder { layout: Self::default(), capacity, profile };
+        builder.reserve_rows(Slot::Residual, program.width);
         for op in &program.stages[stage].ops {
             if let Op::Lookup { table, .. } = *op {
-                drafter.reserve_rows(Slot::Table(table), program.tables[table].matrix.columns);
+                builder.reserve_rows(Slot::Table(table), program.tables[table].matrix.columns);
             }
         }
-        for job in fuse(program, stage)? {
-            let task = match job {
-                Job::Embed(table) if with_output && program.ties_embedding() => {
+        for op in fuse(program, stage)? {
+            let lowered = match op {
+                FusedOp::Embed(table) if with_output && program.ties_embedding() => {
                     let owner = program.stages.len() - 1;
-                    match Self::new(program, owner, true, capacity, profile)?.tasks.pop() {
-                        Some(Task::Project { pieces, .. }) => Task::Embed { table, owner, pieces },
+                    match Self::new(program, owner, true, capacity, profile)?.ops.pop() {
+                        Some(LoweredOp::Project { pieces, .. }) => LoweredOp::Embed { table, owner, pieces },
                         _ => unreachable!("the output stage ends with a projection"),
                     }
                 }
-                job => drafter.task(job, stage)?,
+                op => builder.lower(op, stage)?,
             };
-            drafter.layout.tasks.push(task);
+            builder.layout.ops.push(lowered);
         }
-        drafter.finish()
+        builder.finish()
     }
 
     /// One job, as if it were all of stage 0.
-    pub fn of_job(job: Job, capacity: Capacity, profile: &Profile) -> Result<Self> {
-        let mut drafter = Drafter { layout: Self::default(), capacity, profile };
-        drafter.layout.tasks = vec![drafter.task(job, 0)?];
-        drafter.finish()
+    pub fn of_op(op: FusedOp, capacity: Capacity, profile: &Profile) -> Result<Self> {
+        let mut builder = LayoutBuilder { layout: Self::default(), capacity, profile };
+        builder.layout.ops = vec![builder.lower(op, 0)?];
+        builder.finish()
     }
 
     pub fn bytes(&self) -> StageBytes {
@@ -128,20 +128,20 @@ impl StageLayout {
     }
 }
 
-impl Drafter<'_> {
-    fn task(&mut self, job: Job, stage: usize) -> Result<Task> {
-        match job {
-            Job::Embed(table) => {
+impl LayoutBuilder<'_> {
+    fn lower(&mut self, op: FusedOp, stage: usize) -> Result<LoweredOp> {
+        match op {
+            FusedOp::Embed(table) => {
                 let parts = vec![vec![Linear { matrix: table.matrix.clone(), bias: None }]];
                 let (input, output, epilogue) = (Slot::Residual, Slot::Logits, Epilogue::Store);
                 let pieces = self.cut(&Project { input, norm: None, parts, epilogue, output, routed: None })?;
-                Ok(Task::Embed { table, owner: stage, pieces })
+                Ok(LoweredOp::Embed { table, owner: stage, pieces })
             }
-            Job::Project(job) => self.project(job),
-            Job::Attend(job) => self.attend(job),
-            Job::Recur(job) => self.recur(job),
-            Job::Route(job) => self.route(job),
-            Job::Formula(job) => Ok(self.formula(job)),
+            FusedOp::Project(op) => self.project(op),
+            FusedOp::Attend(op) => self.attend(op),
+            FusedOp::Recur(op) => self.recur(op),
+            FusedOp::Route(op) => self.route(op),
+            FusedOp::Formula(op) => Ok(self.formula(op)),
         }
     }
 

@@ -4,11 +4,11 @@ use std::ops::Range;
 
 use onecopy_shaders::{DecoderKind, ExpertStack, Norm, Operand, PackedMatrix, Part, Projection, SAMPLING_CHUNK};
 
-use super::{Drafter, MAX_GRID, TOKEN_TILE, Task};
+use super::{LayoutBuilder, LoweredOp, MAX_GRID, TOKEN_TILE};
 use crate::gpu::lower::choose::MatmulStyle;
 use crate::gpu::lower::fused::{Project, Slot};
 use crate::gpu::lower::pack::{ALIGNMENT, Item, Pack, decoder, tile_bytes};
-use crate::program::{Linear, OUTPUT_ROWS};
+use crate::program::{Linear, MAX_LOGIT_ROWS};
 use crate::{Error, Format, Result};
 
 /// The smallest workgroup takes 16 rows, and each part may leave one partly empty.
@@ -16,7 +16,7 @@ const MAX_PIECE_ROWS: usize = 16 * (MAX_GRID - 535);
 
 /// One dispatch's share of a projection.
 #[derive(Debug, Clone)]
-pub struct Piece {
+pub struct ProjectionPiece {
     /// Among the stage's.
     pub pack: usize,
     pub projection: Projection,
@@ -30,23 +30,23 @@ struct Strip<'a> {
     column: usize,
 }
 
-impl Drafter<'_> {
-    pub(super) fn project(&mut self, job: Project) -> Result<Task> {
-        let width = job.output_width();
-        if job.output == Slot::Logits {
-            self.reserve(Slot::Logits, OUTPUT_ROWS * width * 4);
+impl LayoutBuilder<'_> {
+    pub(super) fn project(&mut self, op: Project) -> Result<LoweredOp> {
+        let width = op.output_width();
+        if op.output == Slot::Logits {
+            self.reserve(Slot::Logits, MAX_LOGIT_ROWS * width * 4);
             self.reserve(Slot::Chunks, width.div_ceil(SAMPLING_CHUNK as usize) * 12);
             self.reserve(Slot::Candidates, width * 8);
         } else {
-            self.reserve_rows(job.output, job.rows_per_token() * width);
-            self.reserve_operand(&job);
+            self.reserve_rows(op.output, op.rows_per_token() * width);
+            self.reserve_operand(&op);
         }
-        Ok(Task::Project { pieces: self.cut(&job)?, job })
+        Ok(LoweredOp::Project { pieces: self.cut(&op)?, op })
     }
 
     /// Room for any style, so that tuning cannot change the plan.
-    fn reserve_operand(&mut self, job: &Project) {
-        let has_f32 = job.parts.iter().flatten().any(|linear| linear.matrix.format == Format::F32);
+    fn reserve_operand(&mut self, op: &Project) {
+        let has_f32 = op.parts.iter().flatten().any(|linear| linear.matrix.format == Format::F32);
         let cooperative = if has_f32 { Operand::F32 } else { Operand::F16 { side: 16 } };
         for (style, operand) in [
             (MatmulStyle::Cooperative, cooperative),
@@ -55,33 +55,33 @@ impl Drafter<'_> {
             (MatmulStyle::Portable, Operand::F32),
         ] {
             let batch = self.capacity.batch;
-            let rows = match job.routed {
+            let rows = match op.routed {
                 Some(routed) => routed.routing.grouping(style.expert_tile()).rows(batch as u32) as usize,
-                None if job.reads_in_place(operand) => 0,
+                None if op.reads_in_place(operand) => 0,
                 None => batch.next_multiple_of(TOKEN_TILE),
             };
-            self.reserve(Slot::Operand, rows * operand.row_bytes(job.columns() as u32) as usize);
+            self.reserve(Slot::Operand, rows * operand.row_bytes(op.columns() as u32) as usize);
         }
     }
 
     /// As few packs as will hold the job's rows, in blocks of a tile or an expert.
-    pub(super) fn cut(&mut self, job: &Project) -> Result<Vec<Piece>> {
+    pub(super) fn cut(&mut self, op: &Project) -> Result<Vec<ProjectionPiece>> {
         let tile = self.profile.tile_rows;
-        let gain_bytes = job.norm.as_ref().map_or(0, |norm| 4 * norm.gain.len as u64);
-        let padding = (1 + 2 * job.parts.iter().flatten().count() as u64) * ALIGNMENT;
+        let gain_bytes = op.norm.as_ref().map_or(0, |norm| 4 * norm.gain.len as u64);
+        let padding = (1 + 2 * op.parts.iter().flatten().count() as u64) * ALIGNMENT;
         let bias_bytes = |linear: &Linear| if linear.bias.is_some() { 4 * tile as u64 } else { 0 };
         let per_tile = |part: &[Linear]| {
             part.iter().map(|linear| tile_bytes(&linear.matrix, tile) + bias_bytes(linear)).sum::<u64>()
         };
         // A token reads little of a stack of experts, however large.
-        let least = job.parts.iter().map(|part| if job.routed.is_some() { u64::MAX } else { per_tile(part) });
+        let least = op.parts.iter().map(|part| if op.routed.is_some() { u64::MAX } else { per_tile(part) });
         let room = self.profile.max_binding.saturating_sub(gain_bytes + padding);
         let room = room.min(least.fold(self.profile.piece_bytes, u64::max));
 
         let mut pieces = Vec::new();
         let (mut strips, mut bytes_left, mut rows_left) = (Vec::<Strip<'_>>::new(), room, MAX_PIECE_ROWS);
-        for (part, column) in job.parts.iter().zip(job.output_columns()) {
-            let block = if job.routed.is_some() { job.part_width(part) } else { tile };
+        for (part, column) in op.parts.iter().zip(op.output_columns()) {
+            let block = if op.routed.is_some() { op.part_width(part) } else { tile };
             let per_block = per_tile(part) * (block / tile) as u64;
             if per_block > room || block > MAX_PIECE_ROWS {
                 let (name, what) = (&part[0].matrix.tensor.name, if block > tile { "experts" } else { "rows" });
@@ -95,7 +95,7 @@ impl Drafter<'_> {
                     ((bytes_left / per_block) as usize).min(rows_left / block).min((rows - row).div_ceil(block));
                 // A few rows of floats would hold quantized ones to the floats' slower kernels.
                 if blocks == 0 || strips.last().is_some_and(|last| has_floats(last.linears) != has_floats(part)) {
-                    pieces.push(self.pack(job, &std::mem::take(&mut strips)));
+                    pieces.push(self.pack(op, &std::mem::take(&mut strips)));
                     (bytes_left, rows_left) = (room, MAX_PIECE_ROWS);
                     continue;
                 }
@@ -105,13 +105,13 @@ impl Drafter<'_> {
                     (end, bytes_left - blocks as u64 * per_block, rows_left - blocks * block);
             }
         }
-        pieces.push(self.pack(job, &strips));
+        pieces.push(self.pack(op, &strips));
         Ok(pieces)
     }
 
-    fn pack(&mut self, job: &Project, strips: &[Strip<'_>]) -> Piece {
+    fn pack(&mut self, op: &Project, strips: &[Strip<'_>]) -> ProjectionPiece {
         let (mut pack, tile) = (Pack::default(), self.profile.tile_rows);
-        let norm = job.norm.as_ref().map(|norm| pack.push_norm(norm));
+        let norm = op.norm.as_ref().map(|norm| pack.push_norm(norm));
         // Biases together, then matrices together, so that neighbours of one format read as one matrix.
         let linears =
             || strips.iter().flat_map(|strip| strip.linears.iter().map(|linear| (linear, strip.rows.clone())));
@@ -128,8 +128,8 @@ impl Drafter<'_> {
         for Strip { linears, rows, column } in strips {
             let matrices = matrices.by_ref().take(linears.len()).collect();
             let mut part = Part { matrices, rows: rows.len() as u32, output_column: (column + rows.start) as u32 };
-            if let Some(routed) = job.routed {
-                let each = job.part_width(linears);
+            if let Some(routed) = op.routed {
+                let each = op.part_width(linears);
                 let [first, count, choices_per_input] =
                     [rows.start / each, rows.len() / each, routed.choices_per_input].map(|n| n as u32);
                 (part.rows, part.output_column) = (each as u32, 0);
@@ -140,9 +140,9 @@ impl Drafter<'_> {
                 _ => parts.push(part),
             }
         }
-        let [columns, output_width, tile_rows] = [job.columns(), job.output_width(), tile].map(|n| n as u32);
-        let projection = Projection { columns, tile_rows, parts, epilogue: job.epilogue, output_width, experts };
-        Piece { pack: self.add_pack(pack), projection, norm }
+        let [columns, output_width, tile_rows] = [op.columns(), op.output_width(), tile].map(|n| n as u32);
+        let projection = Projection { columns, tile_rows, parts, epilogue: op.epilogue, output_width, experts };
+        ProjectionPiece { pack: self.add_pack(pack), projection, norm }
     }
 }
 

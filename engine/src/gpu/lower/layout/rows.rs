@@ -2,32 +2,32 @@
 
 use onecopy_shaders as kernels;
 
-use super::{Drafter, MAX_GRID, Task};
+use super::{LayoutBuilder, LoweredOp, MAX_GRID};
 use crate::Result;
 use crate::gpu::lower::choose::MatmulStyle;
 use crate::gpu::lower::fused::{Formula, Route, Slot, Term};
 use crate::gpu::lower::pack::Pack;
 
-impl Drafter<'_> {
-    pub(super) fn route(&mut self, job: Route) -> Result<Task> {
+impl LayoutBuilder<'_> {
+    pub(super) fn route(&mut self, op: Route) -> Result<LoweredOp> {
         // Cooperative matrices have the most padding.
-        let grouping = job.routing.grouping(MatmulStyle::Cooperative.expert_tile());
+        let grouping = op.routing.grouping(MatmulStyle::Cooperative.expert_tile());
         let rows = grouping.rows(self.capacity.batch as u32) as usize;
         if rows > MAX_GRID {
             return Err(self.batch_too_large(format_args!("{} experts a token", grouping.used)));
         }
-        self.reserve_rows(Slot::Choices, 2 * job.routing.used);
+        self.reserve_rows(Slot::Choices, 2 * op.routing.used);
         self.reserve(Slot::Groups, 8 * rows);
         let mut pack = Pack::default();
-        let scales_at = job.scales.as_ref().map(|scales| pack.push_vector(scales));
+        let scales_at = op.scales.as_ref().map(|scales| pack.push_vector(scales));
         let kernel =
-            kernels::Route { experts: grouping.experts, used: grouping.used, scores: job.scores.columns(), scales_at };
-        Ok(Task::Route { job, pack: self.add_pack(pack), kernel })
+            kernels::Route { experts: grouping.experts, used: grouping.used, scores: op.scores.columns(), scales_at };
+        Ok(LoweredOp::Route { op, pack: self.add_pack(pack), kernel })
     }
 
-    pub(super) fn formula(&mut self, job: Formula) -> Task {
-        self.reserve_rows(job.output, job.width);
-        let (slots, mut pack) = (job.slots(), Pack::default());
+    pub(super) fn formula(&mut self, op: Formula) -> LoweredOp {
+        self.reserve_rows(op.output, op.width);
+        let (slots, mut pack) = (op.slots(), Pack::default());
         let buffer = |slot| slots.iter().position(|&known| known == slot).expect("it lists its slots") as u32;
         let term = |term: &Term| match *term {
             Term::Row(place) => kernels::Term::Row { buffer: buffer(place.slot), at: place.columns() },
@@ -44,8 +44,8 @@ impl Drafter<'_> {
                 kernels::Term::Scaled { of: of as u32, factor_at: pack.push_vector(factor) }
             }
         };
-        let terms = job.terms.iter().map(term).collect();
-        let kernel = kernels::Rowwise { width: job.width as u32, buffers: slots.len() as u32, terms };
-        Task::Formula { job, pack: self.add_pack(pack), kernel }
+        let terms = op.terms.iter().map(term).collect();
+        let kernel = kernels::Rowwise { width: op.width as u32, buffers: slots.len() as u32, terms };
+        LoweredOp::Formula { op, pack: self.add_pack(pack), kernel }
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use onecopy_shaders::{self as kernels, HeadInputs, Heads, MAX_SPLITS};
 
-use super::{Drafter, MAX_GRID, Task};
+use super::{LayoutBuilder, LoweredOp, MAX_GRID};
 use crate::gpu::lower::fused::{Attend, KeySource, Recur, Slot};
 use crate::gpu::lower::pack::{ALIGNMENT, Item, Pack};
 use crate::program::{CacheType, RopeLayout};
@@ -49,9 +49,9 @@ impl CachePiece {
     }
 }
 
-impl Drafter<'_> {
-    pub(super) fn attend(&mut self, job: Attend) -> Result<Task> {
-        let (attention, capacity, mut pack) = (&job.attention, self.capacity, Pack::default());
+impl LayoutBuilder<'_> {
+    pub(super) fn attend(&mut self, op: Attend) -> Result<LoweredOp> {
+        let (attention, capacity, mut pack) = (&op.attention, self.capacity, Pack::default());
         let ring = attention.ring(capacity);
         let one = Heads {
             head_size: attention.head_size as u32,
@@ -62,7 +62,7 @@ impl Drafter<'_> {
             positions: ring.unwrap_or(capacity.context).next_multiple_of(32) as u32,
             window: attention.window.filter(|&window| window < capacity.context).map(|window| window as u32),
             q8_0: capacity.cache_type == CacheType::Q8_0,
-            inputs: head_inputs(&job, &mut pack),
+            inputs: head_inputs(&op, &mut pack),
         };
         // Attention has a workgroup for every four or more of a key-value head's queries, and merging one for each head.
         if capacity.batch * one.group as usize > 4 * MAX_GRID {
@@ -84,16 +84,16 @@ impl Drafter<'_> {
         let piece =
             |first_kv_head| Heads { first_kv_head, kv_heads: step.min(one.all_kv_heads - first_kv_head), ..one };
         let pieces: Vec<_> = (0..one.all_kv_heads).step_by(step as usize).map(piece).collect();
-        if let KeySource::Columns { .. } = job.keys {
+        if let KeySource::Columns { .. } = op.keys {
             self.layout.cache = pieces.iter().map(|heads| CachePiece::new(heads.plane_bytes(), keeping)).collect();
         }
-        self.reserve_rows(job.output, attention.heads * attention.head_size);
+        self.reserve_rows(op.output, attention.heads * attention.head_size);
         self.reserve(Slot::Partials, MAX_SPLITS as usize * one.partial_bytes() as usize);
-        Ok(Task::Attend { job, pack: self.add_pack(pack), pieces })
+        Ok(LoweredOp::Attend { op, pack: self.add_pack(pack), pieces })
     }
 
-    pub(super) fn recur(&mut self, job: Recur) -> Result<Task> {
-        let (net, mut pack) = (&job.net, Pack::default());
+    pub(super) fn recur(&mut self, op: Recur) -> Result<LoweredOp> {
+        let (net, mut pack) = (&op.net, Pack::default());
         let bank_bytes = 4 * net.state_len() as u64;
         if 2 * bank_bytes + ALIGNMENT > self.profile.max_binding || net.value_heads > MAX_GRID {
             return Err(Error::Unsupported("recurrent layer: its state is more than this GPU can bind".into()));
@@ -103,11 +103,11 @@ impl Drafter<'_> {
             value_heads: net.value_heads as u32,
             size: net.size as u32,
             tiled: net.tiled,
-            width: job.mixed.width as u32,
-            mixed: job.mixed.column as u32,
-            gate: job.gate as u32,
-            alpha: job.alpha as u32,
-            beta: job.beta as u32,
+            width: op.mixed.width as u32,
+            mixed: op.mixed.column as u32,
+            gate: op.gate as u32,
+            alpha: op.alpha as u32,
+            beta: op.beta as u32,
             taps_at: pack.push_vector(&net.taps),
             decay_at: pack.push_vector(&net.decay),
             alpha_bias_at: pack.push_vector(&net.alpha_bias),
@@ -118,24 +118,24 @@ impl Drafter<'_> {
             kernel.chunk = 4;
         }
         self.layout.cache = vec![CachePiece::new(vec![2 * bank_bytes], Keeping::Banks(bank_bytes))];
-        self.reserve_rows(job.output, net.value_heads * net.size);
-        Ok(Task::Recur { job, pack: self.add_pack(pack), kernel })
+        self.reserve_rows(op.output, net.value_heads * net.size);
+        Ok(LoweredOp::Recur { op, pack: self.add_pack(pack), kernel })
     }
 }
 
-fn head_inputs(job: &Attend, pack: &mut Pack) -> HeadInputs {
-    let (attention, rope) = (&job.attention, &job.attention.rope);
+fn head_inputs(op: &Attend, pack: &mut Pack) -> HeadInputs {
+    let (attention, rope) = (&op.attention, &op.attention.rope);
     pack.push(Item::Turns(rope.clone().into()));
-    let (key, value) = match job.keys {
+    let (key, value) = match op.keys {
         KeySource::Columns { key, value } => (Some(key as u32), Some(value as u32)),
         KeySource::CacheOf { .. } => (None, None),
     };
     HeadInputs {
-        width: job.query.width as u32,
-        query: job.query.column as u32,
+        width: op.query.width as u32,
+        query: op.query.column as u32,
         key,
         value,
-        gate: job.gate.map(|column| column as u32),
+        gate: op.gate.map(|column| column as u32),
         query_norm: attention.query_norm.as_ref().map(|norm| pack.push_norm(norm)),
         key_norm: attention.key_norm.as_ref().map(|norm| pack.push_norm(norm)),
         value_norm: attention.value_norm.map(Into::into),

@@ -9,7 +9,7 @@ use crate::gpu::lower::choose::Styles;
 use crate::gpu::lower::launch::{Launch, Mode, Resource, launches, sampling};
 use crate::gpu::lower::profile::{Cooperative, Profile};
 use crate::gpu::lower::workload::Extent;
-use crate::program::{CacheType, Capacity, OUTPUT_ROWS, Program};
+use crate::program::{CacheType, Capacity, MAX_LOGIT_ROWS, MAX_MATVEC_TOKENS, Program};
 use crate::synthetic::KINDS;
 use crate::{Error, Format, Result, families};
 
@@ -41,15 +41,15 @@ pub fn assert_in_range(program: &Program, seed: u64) -> bool {
     };
     let most = capacity.batch.min(capacity.context);
     let styles = any(random, &Styles::supported(&profile).concat());
-    for tokens in [1, most.min(OUTPUT_ROWS), most] {
+    for tokens in [1, most.min(MAX_MATVEC_TOKENS), most] {
         for (stage, layout) in layouts.iter().enumerate() {
             let is_output = stage == layouts.len() - 1;
-            let rows = if is_output { tokens.min(OUTPUT_ROWS) } else { tokens };
+            let rows = if is_output { tokens.min(MAX_LOGIT_ROWS) } else { tokens };
             let extent = Extent { tokens: rows, position: capacity.context - tokens };
-            let body = layout.tasks.iter().flat_map(|task| launches(task, stage, Mode::of(rows), styles, &profile));
-            let picking = if is_output { sampling(program.vocabulary as u32) } else { Vec::new() };
+            let body = layout.ops.iter().flat_map(|lowered| launches(lowered, stage, Mode::of(rows), styles, &profile));
+            let sampler = if is_output { sampling(program.vocabulary as u32) } else { Vec::new() };
             let step = Step { layouts: &layouts, stage, extent, rows, batch: capacity.batch, profile: &profile };
-            body.chain(picking).for_each(|launch| step.assert_holds(&launch));
+            body.chain(sampler).for_each(|launch| step.assert_holds(&launch));
         }
     }
     true
@@ -67,17 +67,20 @@ struct Step<'a> {
 
 impl Step<'_> {
     fn assert_holds(&self, launch: &Launch) {
-        let Some(work) = launch.work(self.extent) else { return };
-        assert!(work.grid.iter().all(|&side| (1..=MAX_GRID).contains(&(side as usize))), "{work:?} of {launch:?}");
+        let Some(workload) = launch.workload(self.extent) else { return };
+        assert!(
+            workload.grid.iter().all(|&side| (1..=MAX_GRID).contains(&(side as usize))),
+            "{workload:?} of {launch:?}"
+        );
         let outputs = self.rows as u64 * launch.grouping.map_or(1, |grouping| u64::from(grouping.used));
-        let reach = reach::of(&launch.kernel, work.grid, self.extent, outputs);
+        let reach = reach::of(&launch.kernel, workload.grid, self.extent, outputs);
         assert!(reach.shared_bytes <= self.profile.shared_bytes, "{launch:?}");
 
         let buffers = launch.resources.iter().map(|resource| match *resource {
             Resource::Pack { stage, pack } => self.layouts[stage].packs[pack].bytes,
             Resource::Scratch(slot) => self.layouts[self.stage].scratch[slot.index()],
             Resource::Tokens => 4 * self.batch as u64,
-            Resource::Picked => 4,
+            Resource::Sampled => 4,
             Resource::Step | Resource::Sampler => 0,
         });
         let piece = launch.cache.map(|at| &self.layouts[at.stage].cache[at.piece]);
