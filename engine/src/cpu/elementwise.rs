@@ -8,7 +8,7 @@ use crate::Result;
 use crate::program::{Activation, Norm};
 
 /// The fewest elements worth handing to another thread.
-pub const TASK: usize = 16 << 10;
+pub const PARALLEL_GRAIN: usize = 16 << 10;
 
 pub struct LoadedNorm {
     pub gain: Vec<f32>,
@@ -55,7 +55,7 @@ pub fn multiply(values: &mut [f32], factor: f32) {
 
 pub fn rms_norm(backend: Backend, input: &[f32], norm: &LoadedNorm, output: &mut [f32]) {
     let width = norm.gain.len();
-    let rows = output.par_chunks_mut(width).zip(input.par_chunks(width)).with_min_len(TASK.div_ceil(width));
+    let rows = output.par_chunks_mut(width).zip(input.par_chunks(width)).with_min_len(PARALLEL_GRAIN.div_ceil(width));
     rows.for_each(|(output, input)| {
         output.copy_from_slice(input);
         dispatch!(backend, |_simd| norm.apply(output))
@@ -65,15 +65,17 @@ pub fn rms_norm(backend: Backend, input: &[f32], norm: &LoadedNorm, output: &mut
 /// `gate` has as many numbers as `up`, or one for each of its rows.
 pub fn gated_activation(backend: Backend, activation: Activation, gate: &[f32], up: &[f32], output: &mut [f32]) {
     if gate.len() == up.len() {
-        let tasks = (output.par_chunks_mut(TASK), gate.par_chunks(TASK), up.par_chunks(TASK)).into_par_iter();
-        return tasks.for_each(|(output, gate, up)| {
+        let shares =
+            (output.par_chunks_mut(PARALLEL_GRAIN), gate.par_chunks(PARALLEL_GRAIN), up.par_chunks(PARALLEL_GRAIN))
+                .into_par_iter();
+        return shares.for_each(|(output, gate, up)| {
             output.copy_from_slice(up);
             gate_in_place(backend, activation, gate, output);
         });
     }
     let width = up.len() / gate.len();
     let rows = (output.par_chunks_mut(width), gate, up.par_chunks(width)).into_par_iter();
-    rows.with_min_len(TASK.div_ceil(width)).for_each(|(output, &gate, up)| {
+    rows.with_min_len(PARALLEL_GRAIN.div_ceil(width)).for_each(|(output, &gate, up)| {
         dispatch!(backend, |simd| {
             for (output, up) in output.chunks_mut(LANES).zip(up.chunks(LANES)) {
                 store_some(activate(simd, activation, Floats::splat(simd, gate), load_some(simd, up)), output);
@@ -122,7 +124,7 @@ fn nan_unless_finite<S: Simd>(x: Floats<S>) -> Floats<S> {
 }
 
 pub fn softcap(backend: Backend, input: &[f32], cap: f32, output: &mut [f32]) {
-    output.par_chunks_mut(TASK).zip(input.par_chunks(TASK)).for_each(|(output, input)| {
+    output.par_chunks_mut(PARALLEL_GRAIN).zip(input.par_chunks(PARALLEL_GRAIN)).for_each(|(output, input)| {
         dispatch!(backend, |simd| {
             for (output, input) in output.chunks_mut(LANES).zip(input.chunks(LANES)) {
                 // tanh y = 2 σ(2y) − 1
@@ -155,17 +157,17 @@ fn store_some<S: Simd>(values: Floats<S>, into: &mut [f32]) {
 }
 
 pub fn add(left: &[f32], right: &[f32], output: &mut [f32]) {
-    (output.par_chunks_mut(TASK), left.par_chunks(TASK), right.par_chunks(TASK)).into_par_iter().for_each(
-        |(output, left, right)| {
+    (output.par_chunks_mut(PARALLEL_GRAIN), left.par_chunks(PARALLEL_GRAIN), right.par_chunks(PARALLEL_GRAIN))
+        .into_par_iter()
+        .for_each(|(output, left, right)| {
             for ((output, left), right) in output.iter_mut().zip(left).zip(right) {
                 *output = left + right;
             }
-        },
-    );
+        });
 }
 
 pub fn scale(input: &[f32], factor: f32, output: &mut [f32]) {
-    output.par_chunks_mut(TASK).zip(input.par_chunks(TASK)).for_each(|(output, input)| {
+    output.par_chunks_mut(PARALLEL_GRAIN).zip(input.par_chunks(PARALLEL_GRAIN)).for_each(|(output, input)| {
         for (output, input) in output.iter_mut().zip(input) {
             *output = input * factor;
         }
@@ -173,5 +175,8 @@ pub fn scale(input: &[f32], factor: f32, output: &mut [f32]) {
 }
 
 pub fn copy(input: &[f32], output: &mut [f32]) {
-    output.par_chunks_mut(TASK).zip(input.par_chunks(TASK)).for_each(|(output, input)| output.copy_from_slice(input));
+    output
+        .par_chunks_mut(PARALLEL_GRAIN)
+        .zip(input.par_chunks(PARALLEL_GRAIN))
+        .for_each(|(output, input)| output.copy_from_slice(input));
 }

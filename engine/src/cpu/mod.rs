@@ -42,7 +42,7 @@ pub struct Executor {
     caches: CacheLayout,
     shared: Shared,
     /// An executor with only the input stage has nothing to share out.
-    pool: Option<Threads>,
+    threads: Option<Threads>,
 }
 
 /// How the CPU runs its part of a model.
@@ -61,11 +61,11 @@ impl Executor {
         program: &Program,
         stages: &[usize],
         capacity: Capacity,
-        threads: Option<usize>,
+        thread_count: Option<usize>,
         reader: &WeightReader<'_>,
     ) -> Result<Self> {
         let computes = stages.iter().any(|&stage| program.stages[stage].role != Role::Input);
-        let pool = computes.then(|| start_threads(threads)).transpose()?;
+        let threads = computes.then(|| start_threads(thread_count)).transpose()?;
         let (mut scratch_bytes, mut caches) = (Vec::new(), CacheLayout::new(capacity.context));
         for &stage in stages {
             let bytes = stage_bytes(program, stage, capacity);
@@ -80,13 +80,13 @@ impl Executor {
             scratch: scratch_bytes.into_iter().map(Buffer::new).collect::<Result<_>>()?,
         };
         let load = |&index: &usize| Ok((index, LoadedStage::load(index, &program.stages[index], capacity, reader)?));
-        let stages = within(pool.as_ref(), || stages.iter().map(load).collect::<Result<_>>())?;
-        Ok(Self { stages, caches, shared, pool })
+        let stages = within(threads.as_ref(), || stages.iter().map(load).collect::<Result<_>>())?;
+        Ok(Self { stages, caches, shared, threads })
     }
 
     /// None if it holds only the input stage.
     pub fn kernels(&self) -> Option<CpuKernels> {
-        Some(CpuKernels { instructions: self.shared.backend.name(), threads: self.pool.as_ref()?.count() })
+        Some(CpuKernels { instructions: self.shared.backend.name(), threads: self.threads.as_ref()?.count() })
     }
 
     /// A cache for a new session. It takes RAM only as it fills.
@@ -132,7 +132,7 @@ impl Executor {
         if tokens.is_empty() {
             return Ok(());
         }
-        within(self.pool.as_ref(), || {
+        within(self.threads.as_ref(), || {
             stages.map(|index| &self.stages[&index]).try_for_each(|stage| {
                 stage.receive(&mut self.shared, residual);
                 stage.run(&mut self.shared, tokens, sequences, residual)
@@ -144,25 +144,25 @@ impl Executor {
     pub fn logits(&mut self, residual: &[f32], logits: &mut [f32]) -> Result<()> {
         let output = self.stages.values().next_back().filter(|last| last.stage.role == Role::Output);
         let output = output.expect("the output stage was loaded");
-        within(self.pool.as_ref(), || {
+        within(self.threads.as_ref(), || {
             output.receive(&mut self.shared, residual);
             output.run(&mut self.shared, &[], &mut [], logits)
         })
     }
 }
 
-fn start_threads(threads: Option<usize>) -> Result<Threads> {
+fn start_threads(thread_count: Option<usize>) -> Result<Threads> {
     // A core's second thread shares its vector units and its path to memory, so it adds only waiting.
-    let threads = threads.unwrap_or_else(physical_cores);
+    let threads = thread_count.unwrap_or_else(physical_cores);
     if threads == 0 {
         return Err(Error::InvalidOption("the CPU needs at least one thread".into()));
     }
     Threads::start("cpu", threads)
 }
 
-fn within<T: Send>(pool: Option<&Threads>, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-    match pool {
-        Some(pool) => pool.run(work),
+fn within<T: Send>(threads: Option<&Threads>, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    match threads {
+        Some(threads) => threads.run(work),
         None => work(),
     }
 }

@@ -191,7 +191,7 @@ fn the_input_stage_holds_nothing() {
     let (program, executor) = load(&[0], 4);
     let bytes = stage_bytes(&program, 0, CAPACITY);
     assert_eq!((bytes.weights, bytes.cache, bytes.scratch.iter().sum()), (0, 0, 0u64));
-    assert!(executor.pool.is_none());
+    assert!(executor.threads.is_none());
     assert!(executor.shared.scratch.iter().all(|buffer| buffer.as_slice::<u8>().is_empty()));
 }
 

@@ -12,13 +12,13 @@ use crate::{Error, Result};
 
 /// A header to damage. Every tensor is `f32`, so that any shape can be written.
 #[derive(Clone)]
-struct Draft {
+struct Editable {
     family: &'static str,
     keys: Vec<(String, Value)>,
     tensors: Vec<(String, Vec<u64>)>,
 }
 
-impl Draft {
+impl Editable {
     fn new(kind: &str) -> Self {
         let shape = Shape::small(kind);
         let file = shape.build().unwrap();
@@ -98,12 +98,12 @@ fn every_family_has_a_small_model() {
 #[test]
 fn a_tensor_of_another_shape_is_an_error() {
     for kind in KINDS {
-        let draft = Draft::new(kind);
-        for (index, (name, dims)) in draft.tensors.iter().enumerate() {
+        let editable = Editable::new(kind);
+        for (index, (name, dims)) in editable.tensors.iter().enumerate() {
             // Only a tied embedding's rows answer to nothing else in the model.
             let axes = (0..=dims.len()).filter(|&axis| (name.as_str(), axis) != ("token_embd.weight", 1));
             for axis in axes {
-                let mut damaged = draft.clone();
+                let mut damaged = editable.clone();
                 let dims = &mut damaged.tensors[index].1;
                 dims.resize(dims.len().max(axis + 1), 1);
                 dims[axis] += 32;
@@ -120,29 +120,31 @@ fn a_damaged_header_is_refused_or_describes_a_model_within_its_tensors() {
         state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
         (state >> 33) as usize % limit
     };
-    for whole in KINDS.iter().map(|kind| Draft::new(kind)) {
+    for whole in KINDS.iter().map(|kind| Editable::new(kind)) {
         for round in 0..1500 {
-            let mut draft = whole.clone();
+            let mut editable = whole.clone();
             for _ in 0..=below(3) / 2 {
-                let (key, tensor) = (below(draft.keys.len()), below(draft.tensors.len()));
+                let (key, tensor) = (below(editable.keys.len()), below(editable.tensors.len()));
                 let (value, size) = (values[below(values.len())].clone(), SIZES[below(SIZES.len())]);
-                let axis = below(draft.tensors[tensor].1.len());
+                let axis = below(editable.tensors[tensor].1.len());
                 match below(10) {
-                    0 => drop(draft.keys.remove(key)),
-                    1 => drop(draft.tensors.remove(tensor)),
-                    2 => draft.tensors[tensor].1[axis] = size.into(),
-                    3 => draft.keys.push((format!("{}.{}", draft.family, OTHER_KEYS[below(OTHER_KEYS.len())]), value)),
-                    4 | 5 => draft = draft.clone().resized(draft.tensors[tensor].1[axis], size),
+                    0 => drop(editable.keys.remove(key)),
+                    1 => drop(editable.tensors.remove(tensor)),
+                    2 => editable.tensors[tensor].1[axis] = size.into(),
+                    3 => editable
+                        .keys
+                        .push((format!("{}.{}", editable.family, OTHER_KEYS[below(OTHER_KEYS.len())]), value)),
+                    4 | 5 => editable = editable.clone().resized(editable.tensors[tensor].1[axis], size),
                     6 => {
-                        draft = draft.clone().resized(
-                            draft.keys[key].1.as_integer().and_then(|size| u64::try_from(size).ok()).unwrap_or(1),
+                        editable = editable.clone().resized(
+                            editable.keys[key].1.as_integer().and_then(|size| u64::try_from(size).ok()).unwrap_or(1),
                             size,
                         )
                     }
-                    _ => draft.keys[key].1 = value,
+                    _ => editable.keys[key].1 = value,
                 }
             }
-            let Some(built) = draft.build() else { continue };
+            let Some(built) = editable.build() else { continue };
             outcomes[usize::from(built.is_ok())] += 1;
             for matrix in built.iter().flat_map(|program| &program.stages).flat_map(|stage| stage.matrices()) {
                 let rows = matrix.rows / matrix.selection.run * matrix.selection.stride;
@@ -158,14 +160,14 @@ fn a_damaged_header_is_refused_or_describes_a_model_within_its_tensors() {
 
 #[test]
 fn keys_whose_product_is_not_finite_are_refused() {
-    let draft = Draft::new("gpt-oss").with("rope.scaling.attn_factor", f32::MAX);
-    assert!(matches!(draft.build(), Some(Err(Error::InvalidModel(why))) if why.contains("magnitude")));
+    let editable = Editable::new("gpt-oss").with("rope.scaling.attn_factor", f32::MAX);
+    assert!(matches!(editable.build(), Some(Err(Error::InvalidModel(why))) if why.contains("magnitude")));
 }
 
 #[test]
 fn a_variant_that_would_run_wrongly_is_refused_by_name() {
-    let [llama, mixture, hybrid] = ["llama", "qwen3moe", "qwen35"].map(|kind| move || Draft::new(kind));
-    for (draft, words) in [
+    let [llama, mixture, hybrid] = ["llama", "qwen3moe", "qwen35"].map(|kind| move || Editable::new(kind));
+    for (editable, words) in [
         (llama().with("attention.causal", false), "not causal (llama.attention.causal is false)"),
         (llama().with("attn_logit_softcapping", 50_f32), "cap on attention scores"),
         (llama().with("pooling_type", 4_u32), "reranker"),
@@ -180,7 +182,7 @@ fn a_variant_that_would_run_wrongly_is_refused_by_name() {
         (hybrid().renamed("ssm_beta", "ssm_ba"), "Qwen3-Next"),
         (hybrid().renamed("ssm_", "kda_"), "neither attention nor DeltaNet in layer 0"),
     ] {
-        assert!(draft.refusal().contains(words), "{} lacks {words}", draft.refusal());
+        assert!(editable.refusal().contains(words), "{} lacks {words}", editable.refusal());
     }
     let neutral = mixture().with("pooling_type", 0_u32).with("expert_weights_norm", true);
     neutral.with("attention.sliding_window", 131_072_u32).build().unwrap().unwrap();

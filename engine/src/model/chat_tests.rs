@@ -30,7 +30,7 @@ const _: () = {
 };
 
 #[test]
-fn a_second_turn_reads_only_what_is_new() {
+fn a_second_turn_prefills_only_what_is_new() {
     let mut chat = chat(50);
     dictate(&mut chat, "Héllo");
     assert_eq!(ask(&mut chat, "Hi"), "Héllo");
@@ -47,7 +47,7 @@ fn a_second_turn_reads_only_what_is_new() {
 }
 
 #[test]
-fn a_reply_can_follow_several_messages_or_be_written_again() {
+fn a_reply_can_follow_several_messages_or_be_generated_again() {
     let mut chat = chat(50);
     chat.messages = vec![Message::system("Be brief"), Message::user("Hi")];
     for text in ["first", "second"] {
@@ -110,7 +110,7 @@ mod constraints {
     use crate::Constraint;
 
     #[test]
-    fn a_random_model_writes_what_a_schema_or_a_pattern_allows() {
+    fn a_random_model_generates_what_a_schema_or_a_pattern_allows() {
         let pet =
             json!({"name": {"type": "string", "maxLength": 5}, "legs": {"enum": [2, 4]}, "tame": {"type": "boolean"}});
         let schema = json!({"properties": pet, "required": ["name", "legs", "tame"], "type": "object", "additionalProperties": false});

@@ -15,20 +15,20 @@ impl Model {
     /// # Ok(()) }
     /// ```
     pub fn embed(&self, tokens: &[u32], pooling: Pooling) -> Result<Vec<f32>> {
-        let mut pool = Pool::new(self, pooling);
-        self.session()?.read(tokens, |_, _| Goal::Hidden, |states| pool.add(states))?;
-        Ok(pool.embedding())
+        let mut pooled = EmbeddingSum::new(self, pooling);
+        self.session()?.feed_steps(tokens, |_, _| Goal::Hidden, |states| pooled.add(states))?;
+        Ok(pooled.embedding())
     }
 }
 
-pub struct Pool {
+pub struct EmbeddingSum {
     pooling: Pooling,
     sum: Vec<f64>,
     /// The states in the sum.
     count: usize,
 }
 
-impl Pool {
+impl EmbeddingSum {
     pub fn new(model: &Model, pooling: Pooling) -> Self {
         Self { pooling, sum: vec![0.0; model.width()], count: 0 }
     }

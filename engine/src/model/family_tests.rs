@@ -129,8 +129,8 @@ fn phi3_is_prefilled_again_when_its_text_outgrows_the_short_factors() {
         assert_eq!(session.tokens(), [&prompt(36)[..], &before, &after[..5]].concat());
         let (mut scheduler, lens) = (Scheduler::new(&model, 2).unwrap(), [35, 39, 41, 20]);
         lens.iter().for_each(|&len| _ = scheduler.submit(request(&model, &prompt(len), 9)).unwrap());
-        let written = Vec::from_iter(finish(&mut scheduler, in_frames).into_iter().map(|summary| summary.written));
-        assert_eq!(written, lens.map(|len| alone(&model, &prompt(len), 9)));
+        let generated = Vec::from_iter(finish(&mut scheduler, in_frames).into_iter().map(|summary| summary.written));
+        assert_eq!(generated, lens.map(|len| alone(&model, &prompt(len), 9)));
         assert_close(
             &model.embed(&prompt(41), Pooling::Mean).unwrap(),
             &long.embed(&prompt(41), Pooling::Mean).unwrap(),
@@ -161,8 +161,8 @@ fn an_infinite_embedding_row_is_an_error_wherever_its_token_is() {
             let mut tokens = vec![5; len];
             assert!(model.session().unwrap().logits(&tokens).is_ok(), "{kind} on {gpus} GPUs");
             tokens[place] = 4;
-            let picked = model.session().unwrap().generate(&tokens, &Sampling::default(), 1).unwrap().next().unwrap();
-            for outcome in [model.session().unwrap().logits(&tokens).map(drop), picked.map(drop)] {
+            let sampled = model.session().unwrap().generate(&tokens, &Sampling::default(), 1).unwrap().next().unwrap();
+            for outcome in [model.session().unwrap().logits(&tokens).map(drop), sampled.map(drop)] {
                 assert!(matches!(outcome, Err(Error::NonFiniteLogits)), "{kind} on {gpus} GPUs, at {place} of {len}");
             }
         }

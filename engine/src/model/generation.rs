@@ -3,7 +3,8 @@
 use std::fmt;
 
 use super::Session;
-use super::draft::{Draft, Lane, Picker, Round};
+use super::completion::{Completion, SampleOn};
+use super::draft::{Lane, Round};
 use crate::sample::Masking;
 use crate::{LogitMask, Result, Sampling};
 
@@ -23,7 +24,7 @@ use crate::{LogitMask, Result, Sampling};
 #[must_use = "nothing is generated until it is iterated"]
 pub struct Generation<'a> {
     session: &'a mut Session,
-    draft: Draft,
+    completion: Completion,
     masking: Option<Masking<'a>>,
     has_failed: bool,
 }
@@ -32,33 +33,34 @@ impl Session {
     /// Reads `prompt`, then yields up to `limit` tokens.
     pub fn generate(&mut self, prompt: &[u32], rules: &Sampling, limit: usize) -> Result<Generation<'_>> {
         self.model.admit(self.tokens().len(), prompt)?;
-        let mut draft = Draft::new(&self.model, [self.tokens(), prompt].concat(), *rules, limit)?;
-        draft.start_on(self, 1);
-        Ok(Generation { session: self, draft, masking: None, has_failed: false })
+        let mut completion = Completion::new(&self.model, [self.tokens(), prompt].concat(), *rules, limit)?;
+        completion.start_on(self, 1);
+        Ok(Generation { session: self, completion, masking: None, has_failed: false })
     }
 }
 
 impl<'a> Generation<'a> {
     /// Has `mask` see the logits of every further token, before the sampling rules do.
     pub fn masked(mut self, mask: impl LogitMask + 'a) -> Self {
-        self.draft.forget_ahead();
+        self.completion.forget_ahead();
         self.masking = Some(Masking::new(Box::new(mask)));
         self
     }
 
     fn advance(&mut self) -> Result<u32> {
         let model = self.session.model.clone();
-        self.draft.check_room(&model)?;
-        let picker = if self.masking.is_some() { Picker::Host } else { Picker::AnyAndAhead };
+        self.completion.check_room(&model)?;
+        let sample_on = if self.masking.is_some() { SampleOn::Host } else { SampleOn::AnyAndAhead };
         loop {
             self.session.canceller.check()?;
-            let (lanes, mut runner) = (&mut [Lane { session: self.session, draft: &mut self.draft }], model.runner());
-            let mut round = Round::new(&mut runner, lanes, usize::MAX, picker)?;
-            let choice = runner.block_on(|runner| round.poll(runner, lanes))?.pop().flatten();
+            let (lanes, mut runner) =
+                (&mut [Lane { session: self.session, completion: &mut self.completion }], model.runner());
+            let mut round = Round::new(&mut runner, lanes, usize::MAX, sample_on)?;
+            let next = runner.block_on(|runner| round.poll(runner, lanes))?.pop().flatten();
             // A mask may use the model.
             drop(runner);
-            if let Some(choice) = choice {
-                return self.draft.accept(choice, self.masking.as_mut(), &[]);
+            if let Some(next) = next {
+                return self.completion.accept(next, self.masking.as_mut(), &[]);
             }
         }
     }
@@ -68,12 +70,13 @@ impl Iterator for Generation<'_> {
     type Item = Result<u32>;
 
     fn next(&mut self) -> Option<Result<u32>> {
-        (!self.has_failed && !self.draft.is_at_limit()).then(|| self.advance().inspect_err(|_| self.has_failed = true))
+        (!self.has_failed && !self.completion.is_at_limit())
+            .then(|| self.advance().inspect_err(|_| self.has_failed = true))
     }
 }
 
 impl fmt::Debug for Generation<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Generation").field("written", &self.draft.written().len()).finish_non_exhaustive()
+        f.debug_struct("Generation").field("written", &self.completion.generated().len()).finish_non_exhaustive()
     }
 }

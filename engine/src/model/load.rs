@@ -14,7 +14,7 @@ use crate::gpu::{self, Context, KernelCheck, PATIENCE, Progress, Setback, Store,
 use crate::plan::{Plan, Target};
 use crate::program::{Matrix, Op, WeightReader};
 use crate::runtime::caches::Caches;
-use crate::runtime::checkpoints::Reach;
+use crate::runtime::checkpoints::RewindLimits;
 use crate::runtime::planner::Planner;
 use crate::runtime::runner::Runner;
 use crate::{Error, Options, Result, cpu};
@@ -107,7 +107,7 @@ impl Planner<'_> {
             vocabulary: self.program.vocabulary,
             pooling: self.program.pooling,
             token_bytes,
-            reach: Reach::new(&self.program, plan.capacity()),
+            rewind_limits: RewindLimits::new(&self.program, plan.capacity()),
             longest_short_text: self.program.longest_short_text(),
             gpus: used.filter_map(|((gpu, context), _)| Some((gpu.clone(), context?))).collect(),
             spare: Mutex::new(Some(spare)),

@@ -5,6 +5,7 @@ mod adopted_tests;
 mod canceller;
 #[cfg(test)]
 mod chat_tests;
+mod completion;
 mod draft;
 mod embedding;
 #[cfg(test)]
@@ -38,7 +39,7 @@ use crate::device::{Gpu, host_memory};
 use crate::diagnostics::{CpuKernels, KernelChoice, KernelTime};
 use crate::plan::Plan;
 use crate::runtime::caches::Caches;
-use crate::runtime::checkpoints::Reach;
+use crate::runtime::checkpoints::RewindLimits;
 use crate::runtime::runner::{Allowance, Runner};
 use crate::{Gguf, Header, Pooling, Result, Sampling, Tokenizer, gpu};
 
@@ -58,7 +59,7 @@ struct Shared {
     vocabulary: usize,
     pooling: Option<Pooling>,
     token_bytes: u64,
-    reach: Reach,
+    rewind_limits: RewindLimits,
     longest_short_text: Option<usize>,
     /// Kept for the next session: the plan reserves room for one.
     spare: Mutex<Option<Caches>>,

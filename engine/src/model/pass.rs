@@ -15,7 +15,7 @@ use crate::{Error, Result, Sampling};
 pub enum Goal {
     /// The logits of these rows, of which there may be none.
     Logits(Vec<usize>),
-    /// The token after the last row. Only if the output stage [is on a GPU](Runner::picks).
+    /// The token after the last row. Only if the output stage [is on a GPU](Runner::samples_on_gpu).
     Token { rules: Sampling, recent: Vec<u32>, noise: [u32; 2] },
     /// Every row's hidden state.
     Hidden,
@@ -57,7 +57,7 @@ impl Pass {
 
 impl Runner {
     /// Whether a GPU has the output stage, and so can pick a token.
-    pub fn picks(&self) -> bool {
+    pub fn samples_on_gpu(&self) -> bool {
         self.output().0 != Target::Cpu
     }
 
@@ -79,7 +79,8 @@ impl Runner {
     /// Ready once all that writes to the caches has been run or queued.
     pub fn launch(&mut self, pass: &mut Pass, sequences: &mut [Sequence<'_, Caches>]) -> Poll<Result<()>> {
         let (_, output) = self.output();
-        let end = output + usize::from(self.picks() && (pass.has_more() || matches!(pass.goal, Goal::Token { .. })));
+        let end =
+            output + usize::from(self.samples_on_gpu() && (pass.has_more() || matches!(pass.goal, Goal::Token { .. })));
         while pass.stage < end {
             ready!(self.receive(&mut pass.queued, &mut pass.residual))?;
             let (target, run) = &self.segments[self.segments.partition_point(|(_, run)| run.end <= pass.stage)];
@@ -114,7 +115,7 @@ impl Runner {
         let fetch = match &pass.goal {
             _ if !is_last => Fetch::Residual,
             Goal::Logits(rows) if rows.is_empty() => Fetch::Nothing,
-            Goal::Logits(rows) if self.picks() => Fetch::Logits(&rows[..rows.len().min(MAX_LOGIT_ROWS)]),
+            Goal::Logits(rows) if self.samples_on_gpu() => Fetch::Logits(&rows[..rows.len().min(MAX_LOGIT_ROWS)]),
             Goal::Logits(_) | Goal::Hidden => Fetch::Residual,
             Goal::Token { rules, recent, noise } => {
                 draw = Draw { rules, recent, noise: *noise };

@@ -55,8 +55,8 @@ pub(super) fn assert_serves_as_alone(
     for (prompt, limit) in prompts.iter().zip([6, 4, 20]) {
         scheduler.submit(request(model, prompt, limit)).unwrap();
     }
-    let written: Vec<_> = finish(&mut scheduler, &mut advance).into_iter().map(|summary| summary.written).collect();
-    assert_eq!(written, [(0, 6), (1, 4), (2, 20)].map(|(index, limit)| alone(reference, &prompts[index], limit)));
+    let generated: Vec<_> = finish(&mut scheduler, &mut advance).into_iter().map(|summary| summary.written).collect();
+    assert_eq!(generated, [(0, 6), (1, 4), (2, 20)].map(|(index, limit)| alone(reference, &prompts[index], limit)));
 
     let next = [&prompt(33)[..], &[4, 5, 6]].concat();
     scheduler.submit(request(model, &next, 3)).unwrap();
@@ -83,7 +83,7 @@ fn counted(mut request: Request, tokens: std::sync::mpsc::Sender<usize>, name: u
 }
 
 #[test]
-fn writers_share_each_pass_and_go_on_during_a_long_prompt() {
+fn decoding_requests_share_each_pass_and_go_on_during_a_long_prefill() {
     let (mut scheduler, (sender, tokens)) = (Scheduler::new(&ON_CPU, 11).unwrap(), std::sync::mpsc::channel());
     let submit = |scheduler: &mut Scheduler, name: usize, prompt: &[u32], limit| {
         scheduler.submit(counted(request(&ON_CPU, prompt, limit), sender.clone(), name)).unwrap()
@@ -94,18 +94,18 @@ fn writers_share_each_pass_and_go_on_during_a_long_prompt() {
     assert!(first.len() == 8 && second.len() == 8 && second.contains(&8) && second.contains(&9));
 
     submit(&mut scheduler, 10, &prompt(300), 1);
-    let (mut pieces, mut was_reading) = (0, false);
+    let (mut chunks, mut was_prefilling) = (0, false);
     loop {
         scheduler.step();
-        let written: Vec<_> = tokens.try_iter().collect();
-        let is_reading = written.len() < 8;
-        assert!(!(is_reading && was_reading), "two pieces of the prompt in a row");
-        (pieces, was_reading) = (pieces + usize::from(is_reading), is_reading);
-        if written.contains(&10) {
+        let generated: Vec<_> = tokens.try_iter().collect();
+        let is_prefilling = generated.len() < 8;
+        assert!(!(is_prefilling && was_prefilling), "two chunks of the prompt in a row");
+        (chunks, was_prefilling) = (chunks + usize::from(is_prefilling), is_prefilling);
+        if generated.contains(&10) {
             break;
         }
     }
-    assert!(pieces >= 5);
+    assert!(chunks >= 5);
 }
 
 #[test]
@@ -171,14 +171,14 @@ fn a_request_that_is_cancelled_at_any_moment_spoils_no_other() {
         scheduler.cancel(unwanted);
         assert_eq!(scheduler.running() + scheduler.waiting(), usize::from(wanted.is_some()));
         scheduler.submit(request(model, &prompt(24), 4)).unwrap();
-        let written: Vec<_> = finish(&mut scheduler, Scheduler::step).into_iter().map(|end| end.written).collect();
+        let generated: Vec<_> = finish(&mut scheduler, Scheduler::step).into_iter().map(|end| end.written).collect();
         let others = wanted.map(|_| alone(&ON_CPU, &prompt(30)[9..], 60));
-        assert_eq!(written, others.into_iter().chain([alone(&ON_CPU, &prompt(24), 4)]).collect::<Vec<_>>());
+        assert_eq!(generated, others.into_iter().chain([alone(&ON_CPU, &prompt(24), 4)]).collect::<Vec<_>>());
     }
 }
 
 #[test]
-fn embeddings_are_made_together_and_among_writers() {
+fn embeddings_are_made_together_and_among_decoding_requests() {
     for model in [&ON_CPU, &ON_GPU] {
         let mut scheduler = Scheduler::new(model, 3).unwrap();
         scheduler.submit(request(model, &prompt(9), 9)).unwrap();

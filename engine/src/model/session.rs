@@ -59,7 +59,7 @@ impl Model {
             cached: 0,
             is_long: false,
             bank: 0,
-            checkpoints: Checkpoints::new(self.0.reach, self.plan().checkpoints.unwrap_or(0)),
+            checkpoints: Checkpoints::new(self.0.rewind_limits, self.plan().checkpoints.unwrap_or(0)),
             restoring: None,
             saving: Saving::default(),
             canceller: Canceller::new(),
@@ -189,7 +189,7 @@ impl Session {
     pub fn logits_from(&mut self, tokens: &[u32], first: usize, mut each: impl FnMut(&[f32])) -> Result<()> {
         let vocabulary = self.model.vocabulary();
         let goal = |fed, count| Goal::Logits((first.saturating_sub(fed)..count).collect());
-        self.read(tokens, goal, |rows| rows.chunks_exact(vocabulary).for_each(&mut each))
+        self.feed_steps(tokens, goal, |rows| rows.chunks_exact(vocabulary).for_each(&mut each))
     }
 
     /// The tokens that the caches have.
@@ -218,7 +218,7 @@ impl Session {
     }
 
     /// Reads `tokens` step by step. `goal` is told how many of them came before a step, and how many are in it.
-    pub(super) fn read(
+    pub(super) fn feed_steps(
         &mut self,
         tokens: &[u32],
         goal: impl Fn(usize, usize) -> Goal,
@@ -229,7 +229,7 @@ impl Session {
         self.prefill(tokens, goal, each)
     }
 
-    /// As [`Self::read`], for the `tokens` that follow the cached ones.
+    /// As [`Self::feed_steps`], for the `tokens` that follow the cached ones.
     fn prefill(
         &mut self,
         tokens: &[u32],

@@ -116,7 +116,7 @@ fn a_generation_that_is_dropped_can_be_continued() {
 }
 
 #[test]
-fn a_mask_decides_what_is_written_from_when_it_is_set() {
+fn a_mask_decides_what_is_generated_from_when_it_is_set() {
     for model in [&ON_CPU, &ON_GPU] {
         let mut session = model.session().unwrap();
         let mut generation = session.generate(&prompt(70), &Sampling::default(), 6).unwrap();

@@ -33,7 +33,7 @@ impl Model {
                 let runner = &mut *self.runner();
                 let count = count.min(plan.batch);
                 let goal = match (depth, count) {
-                    (0, 1) if runner.picks() => Goal::token(&draw),
+                    (0, 1) if runner.samples_on_gpu() => Goal::token(&draw),
                     (0, 1..=MAX_LOGIT_ROWS) => Goal::Logits((0..count).collect()),
                     // At a depth the cache holds rubbish, from which no token can be picked.
                     _ => Goal::Logits(Vec::new()),

@@ -39,14 +39,14 @@ pub struct DeviceFootprint {
 
 /// The running total of some stages on one device.
 #[derive(Debug, Clone, Default)]
-pub struct Load {
+pub struct RunningUsage {
     weights: u64,
     cache: u64,
     scratch: Vec<u64>,
     fixed: u64,
 }
 
-impl Load {
+impl RunningUsage {
     pub fn with(mut self, device: &DeviceFootprint, stages: impl IntoIterator<Item = usize>) -> Self {
         for stage in stages.into_iter().map(|stage| &device.stages[stage]) {
             (self.weights, self.cache, self.fixed) =
@@ -69,7 +69,7 @@ impl Footprint {
 
     pub fn usage(&self, target: Target, stages: &[usize]) -> Usage {
         let device = self.on(target);
-        let mut usage = Load::default().with(device, stages.iter().copied()).usage();
+        let mut usage = RunningUsage::default().with(device, stages.iter().copied()).usage();
         if self.tied && stages.first() == Some(&0) && stages.last() == Some(&self.output_stage()) {
             usage.weights -= device.stages[0].weights;
         }
@@ -78,7 +78,7 @@ impl Footprint {
 
     /// Of every stage but the input, which can stay in the file.
     pub fn whole_on(&self, target: Target) -> Usage {
-        Load::default().with(self.on(target), 1..=self.output_stage()).usage()
+        RunningUsage::default().with(self.on(target), 1..=self.output_stage()).usage()
     }
 
     /// The RAM that one checkpoint takes, with each stage on its target.

@@ -22,7 +22,7 @@ use crate::{Error, Result};
 const CONTEXTS: [usize; 5] = [8192, 7168, 6144, 5120, 4096];
 
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Request {
+pub(crate) struct Demands {
     pub context: Option<usize>,
     /// The longest that the model was trained for.
     pub model_context: usize,
@@ -33,7 +33,7 @@ pub(crate) struct Request {
     pub spill: bool,
 }
 
-impl Request {
+impl Demands {
     fn capacity(&self, context: usize) -> Capacity {
         Capacity { context, batch: self.batch.min(context), cache_type: self.cache_type }
     }
@@ -42,13 +42,13 @@ impl Request {
 /// Gives the model's footprint at any capacity.
 pub(crate) type Sizer<'a> = dyn Fn(Capacity) -> Result<Footprint> + 'a;
 
-pub(crate) fn plan(sizer: &Sizer<'_>, machine: &Machine, request: &Request) -> Result<Plan> {
-    if machine.gpus.is_empty() && request.gpu_layers.is_some_and(|layers| layers > 0) {
+pub(crate) fn plan(sizer: &Sizer<'_>, machine: &Machine, demands: &Demands) -> Result<Plan> {
+    if machine.gpus.is_empty() && demands.gpu_layers.is_some_and(|layers| layers > 0) {
         return Err(Error::NoSuchDevice("layers were asked for on a GPU, and there is no GPU to use".into()));
     }
-    let mut contexts = request
+    let mut contexts = demands
         .context
-        .map_or(CONTEXTS.map(|context| context.min(request.model_context)).to_vec(), |asked| vec![asked]);
+        .map_or(CONTEXTS.map(|context| context.min(demands.model_context)).to_vec(), |asked| vec![asked]);
     contexts.dedup();
 
     // A shorter context is worth more on GPUs, or on the better kind, but not a shift between two of a kind.
@@ -62,10 +62,10 @@ pub(crate) fn plan(sizer: &Sizer<'_>, machine: &Machine, request: &Request) -> R
     let mut best: Option<(Capacity, Footprint, Placement)> = None;
     let mut last = None;
     for &context in &contexts {
-        let capacity = request.capacity(context);
+        let capacity = demands.capacity(context);
         let footprint = sizer(capacity)?;
-        refusal::check_gpu_layers(&footprint, request)?;
-        match place::place(&footprint, machine, request) {
+        refusal::check_gpu_layers(&footprint, demands)?;
+        match place::place(&footprint, machine, demands) {
             Some(placement) if best.as_ref().is_none_or(|(_, _, best)| kept(&placement) > kept(best)) => {
                 let whole = placement.is_whole_on(machine.preferred());
                 best = Some((capacity, footprint, placement));
@@ -78,20 +78,20 @@ pub(crate) fn plan(sizer: &Sizer<'_>, machine: &Machine, request: &Request) -> R
     }
     let Some((capacity, footprint, placement)) = best else {
         let (capacity, footprint) = last.expect("a context was tried");
-        return Err(refusal::does_not_fit(&footprint, machine, capacity.context, request));
+        return Err(refusal::does_not_fit(&footprint, machine, capacity.context, demands));
     };
 
-    let context_choice = match request.context {
+    let context_choice = match demands.context {
         Some(_) => ContextChoice::Asked,
         None if capacity.context < contexts[0] => ContextChoice::Shortened,
         None if capacity.context < CONTEXTS[0] => ContextChoice::ModelLimit,
         None => ContextChoice::Default,
     };
-    let overflow = overflow(sizer, &footprint, machine, request, capacity)?;
-    if !request.spill && placement.computes_on(Target::Cpu) {
-        return Err(refusal::spills(&footprint, machine, request, overflow));
+    let overflow = overflow(sizer, &footprint, machine, demands, capacity)?;
+    if !demands.spill && placement.computes_on(Target::Cpu) {
+        return Err(refusal::spills(&footprint, machine, demands, overflow));
     }
-    Ok(Plan::new(&footprint, machine, placement, capacity, context_choice, request.model_context, overflow))
+    Ok(Plan::new(&footprint, machine, placement, capacity, context_choice, demands.model_context, overflow))
 }
 
 /// By how much the best GPU is too small for the whole model, if it is, and what would fit.
@@ -99,7 +99,7 @@ fn overflow(
     sizer: &Sizer<'_>,
     footprint: &Footprint,
     machine: &Machine,
-    request: &Request,
+    demands: &Demands,
     capacity: Capacity,
 ) -> Result<Option<Overflow>> {
     const STEP: usize = 256;
@@ -116,7 +116,7 @@ fn overflow(
     let mut steps = 0..if needs.weights < room { capacity.context.div_ceil(STEP) } else { 1 };
     while steps.len() > 1 {
         let middle = steps.start.midpoint(steps.end);
-        steps = if fits(request.capacity(middle * STEP))? { middle..steps.end } else { steps.start..middle };
+        steps = if fits(demands.capacity(middle * STEP))? { middle..steps.end } else { steps.start..middle };
     }
     Ok(Some(Overflow {
         missing_bytes: needs.total() - room,

@@ -6,8 +6,8 @@
 //!
 //! A token reads few of a layer's experts, so they gain the least from a GPU's memory, and are dealt after all else.
 
-use super::footprint::Load;
-use super::{Footprint, Machine, Request};
+use super::footprint::RunningUsage;
+use super::{Demands, Footprint, Machine};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Target {
@@ -40,20 +40,20 @@ impl Placement {
 }
 
 /// Stages that go to one device together.
-struct Piece {
+struct StageGroup {
     stages: Vec<usize>,
     /// It is just the stage that has a layer's experts.
     experts: bool,
 }
 
-/// The fastest placement that fits and is as `request` asks.
-pub fn place(footprint: &Footprint, machine: &Machine, request: &Request) -> Option<Placement> {
-    let (pieces, all_or_none) = (pieces(footprint, request), request.gpu_layers.is_some());
-    let gpus = if request.gpu_layers == Some(0) { 0 } else { machine.gpus.len() };
+/// The fastest placement that fits and is as `demands` asks.
+pub fn place(footprint: &Footprint, machine: &Machine, demands: &Demands) -> Option<Placement> {
+    let (groups, all_or_none) = (groups(footprint, demands), demands.gpu_layers.is_some());
+    let gpus = if demands.gpu_layers == Some(0) { 0 } else { machine.gpus.len() };
     let outputs = (0..gpus).map(Target::Gpu).chain([Target::Cpu]);
     // A GPU that shares RAM adds its scratch to it, so where RAM is what runs out, the CPU alone may still manage.
     let tries = outputs.flat_map(|output| {
-        [true, false].map(|share_ram| deal(footprint, machine, &pieces, all_or_none, output, share_ram))
+        [true, false].map(|share_ram| deal(footprint, machine, &groups, all_or_none, output, share_ram))
     });
     let mut best = tries.flatten().reduce(|best, next| if next.merit > best.merit { next } else { best })?;
 
@@ -68,27 +68,27 @@ pub fn place(footprint: &Footprint, machine: &Machine, request: &Request) -> Opt
 }
 
 /// What may go on GPUs, in the order in which they take it. Layers that were asked for by number stay whole.
-fn pieces(footprint: &Footprint, request: &Request) -> Vec<Piece> {
+fn groups(footprint: &Footprint, demands: &Demands) -> Vec<StageGroup> {
     let layers = &footprint.layers;
-    let first = request.gpu_layers.map_or(0, |count| layers.len().saturating_sub(count));
-    let keeps_experts = |layer| request.gpu_layers.is_some() && layer >= request.cpu_expert_layers;
+    let first = demands.gpu_layers.map_or(0, |count| layers.len().saturating_sub(count));
+    let keeps_experts = |layer| demands.gpu_layers.is_some() && layer >= demands.cpu_expert_layers;
     let stages_of = |layer: usize| {
         layers[layer].stages.clone().filter(move |&stage| keeps_experts(layer) || layers[layer].experts != Some(stage))
     };
     let runs = footprint.runs().into_iter().take_while(|run| run.start >= first);
-    let mut pieces: Vec<_> =
-        runs.map(|run| Piece { stages: run.flat_map(stages_of).collect(), experts: false }).collect();
-    if request.gpu_layers.is_none() {
-        let experts = layers.iter().skip(request.cpu_expert_layers).rev().filter_map(|layer| layer.experts);
-        pieces.extend(experts.map(|stage| Piece { stages: vec![stage], experts: true }));
+    let mut groups: Vec<_> =
+        runs.map(|run| StageGroup { stages: run.flat_map(stages_of).collect(), experts: false }).collect();
+    if demands.gpu_layers.is_none() {
+        let experts = layers.iter().skip(demands.cpu_expert_layers).rev().filter_map(|layer| layer.experts);
+        groups.extend(experts.map(|stage| StageGroup { stages: vec![stage], experts: true }));
     }
-    pieces
+    groups
 }
 
 fn deal(
     footprint: &Footprint,
     machine: &Machine,
-    pieces: &[Piece],
+    groups: &[StageGroup],
     all_or_none: bool,
     output: Target,
     share_ram: bool,
@@ -96,24 +96,25 @@ fn deal(
     let output_stage = footprint.output_stage();
     let mut targets = vec![Target::Cpu; output_stage + 1];
     targets[output_stage] = output;
-    let mut pieces = pieces.iter().peekable();
+    let mut groups = groups.iter().peekable();
     let mut ram = if share_ram { machine.ram } else { 0 };
     for (index, (gpu, device)) in machine.gpus.iter().zip(&footprint.gpus).enumerate() {
-        let mut load = Load::default().with(device, (output == Target::Gpu(index)).then_some(output_stage));
+        let mut total_so_far =
+            RunningUsage::default().with(device, (output == Target::Gpu(index)).then_some(output_stage));
         // Experts never take the output's place.
         let output_is_placed = matches!(output, Target::Gpu(other) if other <= index);
-        while let Some(piece) = pieces.peek().filter(|piece| !piece.experts || output_is_placed) {
-            let larger = load.clone().with(device, piece.stages.iter().copied());
+        while let Some(group) = groups.peek().filter(|group| !group.experts || output_is_placed) {
+            let larger = total_so_far.clone().with(device, group.stages.iter().copied());
             if larger.usage().total() > gpu.room(ram) {
                 break;
             }
-            piece.stages.iter().for_each(|&stage| targets[stage] = Target::Gpu(index));
-            load = larger;
-            pieces.next();
+            group.stages.iter().for_each(|&stage| targets[stage] = Target::Gpu(index));
+            total_so_far = larger;
+            groups.next();
         }
-        ram = ram.saturating_sub(load.usage().total().saturating_sub(gpu.dedicated));
+        ram = ram.saturating_sub(total_so_far.usage().total().saturating_sub(gpu.dedicated));
     }
-    if all_or_none && pieces.next().is_some() || !fits(footprint, machine, &targets) {
+    if all_or_none && groups.next().is_some() || !fits(footprint, machine, &targets) {
         return None;
     }
     // A stage is worth the bytes that a token reads of it. The output stage is worth a quarter less, because a GPU

@@ -1,12 +1,12 @@
 //! Why there is no plan, and what would give one.
 
 use super::place::place;
-use super::{Footprint, Machine, Overflow, Request, Target};
+use super::{Demands, Footprint, Machine, Overflow, Target};
 use crate::{Error, Result};
 
 /// Fails if the layers asked for on GPUs would part a cache from a layer that reads it.
-pub fn check_gpu_layers(footprint: &Footprint, request: &Request) -> Result<()> {
-    let (Some(asked), layers) = (request.gpu_layers, footprint.layers.len()) else { return Ok(()) };
+pub fn check_gpu_layers(footprint: &Footprint, demands: &Demands) -> Result<()> {
+    let (Some(asked), layers) = (demands.gpu_layers, footprint.layers.len()) else { return Ok(()) };
     let first = layers.saturating_sub(asked);
     let Some(run) = footprint.runs().into_iter().find(|run| run.start < first && first < run.end) else {
         return Ok(());
@@ -21,13 +21,13 @@ pub fn check_gpu_layers(footprint: &Footprint, request: &Request) -> Result<()> 
     )))
 }
 
-pub fn does_not_fit(footprint: &Footprint, machine: &Machine, context: usize, request: &Request) -> Error {
+pub fn does_not_fit(footprint: &Footprint, machine: &Machine, context: usize, demands: &Demands) -> Error {
     let layers = &footprint.layers;
-    if let Some(free) = place(footprint, machine, &Request { gpu_layers: None, cpu_expert_layers: 0, ..*request }) {
+    if let Some(free) = place(footprint, machine, &Demands { gpu_layers: None, cpu_expert_layers: 0, ..*demands }) {
         let on_cpu = |stage: usize| free.targets[stage] == Target::Cpu;
         let asked = [
-            request.gpu_layers.map(|asked| format!("{} layers on GPUs", asked.min(layers.len()))),
-            Some(request.cpu_expert_layers.min(layers.len()))
+            demands.gpu_layers.map(|asked| format!("{} layers on GPUs", asked.min(layers.len()))),
+            Some(demands.cpu_expert_layers.min(layers.len()))
                 .filter(|&asked| asked > 0 && footprint.has_experts())
                 .map(|asked| format!("the experts of {asked} layers on the CPU")),
         ];
@@ -57,13 +57,13 @@ pub fn does_not_fit(footprint: &Footprint, machine: &Machine, context: usize, re
 }
 
 /// The best plan computes on the CPU, which the request forbids.
-pub fn spills(footprint: &Footprint, machine: &Machine, request: &Request, overflow: Option<Overflow>) -> Error {
+pub fn spills(footprint: &Footprint, machine: &Machine, demands: &Demands, overflow: Option<Overflow>) -> Error {
     let why = match (machine.gpus.first(), overflow) {
         (None, _) => "there is no GPU to use".into(),
-        _ if request.gpu_layers.is_some_and(|asked| asked < footprint.layers.len()) => {
+        _ if demands.gpu_layers.is_some_and(|asked| asked < footprint.layers.len()) => {
             "fewer layers were asked for on the GPU than the model has".into()
         }
-        _ if request.cpu_expert_layers > 0 && footprint.has_experts() => "experts were asked for on the CPU".into(),
+        _ if demands.cpu_expert_layers > 0 && footprint.has_experts() => "experts were asked for on the CPU".into(),
         (Some(gpu), Some(overflow)) => format!("{} is {overflow}", gpu.name),
         (Some(gpu), None) => format!("there is too little RAM beside what {} would take", gpu.name),
     };

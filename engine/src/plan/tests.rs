@@ -15,7 +15,7 @@ use crate::program::{CHECKPOINTS, StageBytes};
 use crate::runtime::footprint::footprint;
 
 const MIB: u64 = 1 << 20;
-const REQUEST: Request = Request {
+const DEMANDS: Demands = Demands {
     context: None,
     model_context: 32_768,
     batch: 512,
@@ -24,7 +24,7 @@ const REQUEST: Request = Request {
     cpu_expert_layers: 0,
     spill: true,
 };
-const AT_4096: Request = Request { context: Some(4096), ..REQUEST };
+const AT_4096: Demands = Demands { context: Some(4096), ..DEMANDS };
 
 /// Each heap is its free MiB, how many of those are dedicated, and whether it is device-local.
 fn gpu(kind: DeviceKind, heaps: &[(u64, u64, bool)]) -> DeviceInfo {
@@ -42,11 +42,11 @@ fn card(mib: u64) -> DeviceInfo {
     gpu(Discrete, &[(mib, mib, true), (15_200, 0, false), (200, 200, true)])
 }
 
-fn plan_on(shape: &Shape, gpus: &[DeviceInfo], free_ram: u64, request: Request) -> Result<Plan> {
+fn plan_on(shape: &Shape, gpus: &[DeviceInfo], free_ram: u64, demands: Demands) -> Result<Plan> {
     let program = families::build(shape.build()?.header())?;
     let profile = Profile::example();
     let machine = Machine::new(HostMemory { total: 16_000 * MIB, available: free_ram * MIB }, gpus.iter(), 0.03);
-    plan(&|capacity| footprint(&program, capacity, &vec![profile; gpus.len()]), &machine, &request)
+    plan(&|capacity| footprint(&program, capacity, &vec![profile; gpus.len()]), &machine, &demands)
 }
 
 fn layers_on_gpus(plan: &Plan) -> Vec<usize> {
@@ -104,32 +104,32 @@ fn an_embedding_is_held_once_or_left_in_the_file() {
 
 #[test]
 fn the_default_context_shrinks_only_to_keep_more_on_the_gpu() {
-    let chosen = |mib, request| {
-        plan_on(&Shape::QWEN_14B, &[card(mib)], 14_000, request).map(|plan| (plan.context, plan.context_choice))
+    let chosen = |mib, demands| {
+        plan_on(&Shape::QWEN_14B, &[card(mib)], 14_000, demands).map(|plan| (plan.context, plan.context_choice))
     };
-    assert_eq!(chosen(23_900, REQUEST).unwrap(), (8192, ContextChoice::Default));
-    assert_eq!(chosen(23_900, Request { model_context: 2048, ..REQUEST }).unwrap(), (2048, ContextChoice::ModelLimit));
+    assert_eq!(chosen(23_900, DEMANDS).unwrap(), (8192, ContextChoice::Default));
+    assert_eq!(chosen(23_900, Demands { model_context: 2048, ..DEMANDS }).unwrap(), (2048, ContextChoice::ModelLimit));
     // 97% of it is 9,506 MiB: 8,148 of weights, under 100 of scratch, and 192 of cache for every 1,024 positions.
-    assert_eq!(chosen(9800, REQUEST).unwrap(), (6144, ContextChoice::Shortened));
-    assert_eq!(chosen(100, REQUEST).unwrap(), (8192, ContextChoice::Default));
-    assert_eq!(chosen(9800, Request { context: Some(9000), ..REQUEST }).unwrap(), (9000, ContextChoice::Asked));
+    assert_eq!(chosen(9800, DEMANDS).unwrap(), (6144, ContextChoice::Shortened));
+    assert_eq!(chosen(100, DEMANDS).unwrap(), (8192, ContextChoice::Default));
+    assert_eq!(chosen(9800, Demands { context: Some(9000), ..DEMANDS }).unwrap(), (9000, ContextChoice::Asked));
 }
 
 #[test]
 fn a_second_card_that_would_hold_it_all_is_named_and_costs_no_context() {
     let plan =
-        plan_on(&Shape::QWEN_14B, &[card(7066), DeviceInfo { index: 1, ..card(23_900) }], 14_000, REQUEST).unwrap();
+        plan_on(&Shape::QWEN_14B, &[card(7066), DeviceInfo { index: 1, ..card(23_900) }], 14_000, DEMANDS).unwrap();
     assert_eq!((plan.context, plan.overflow.unwrap().device_that_fits), (8192, Some(1)));
 }
 
 #[test]
 fn what_is_said_to_fit_does() {
-    let overflow = |mib, request| plan_on(&Shape::QWEN_14B, &[card(mib)], 14_000, request).unwrap().overflow;
+    let overflow = |mib, demands| plan_on(&Shape::QWEN_14B, &[card(mib)], 14_000, demands).unwrap().overflow;
     let short = overflow(9100, AT_4096).unwrap();
     let context = short.context_that_fits.unwrap();
-    assert_eq!(overflow(9100, Request { context: Some(context), ..REQUEST }), None);
-    assert_ne!(overflow(9100, Request { context: Some(context + 256), ..REQUEST }), None);
-    assert!(short.q8_0_cache_fits && overflow(9100, Request { cache_type: CacheType::Q8_0, ..AT_4096 }).is_none());
+    assert_eq!(overflow(9100, Demands { context: Some(context), ..DEMANDS }), None);
+    assert_ne!(overflow(9100, Demands { context: Some(context + 256), ..DEMANDS }), None);
+    assert!(short.q8_0_cache_fits && overflow(9100, Demands { cache_type: CacheType::Q8_0, ..AT_4096 }).is_none());
     assert_eq!(overflow(9100 + short.missing_bytes * 100 / 97 / MIB + 1, AT_4096), None);
 
     let hopeless = overflow(7066, AT_4096).unwrap();
@@ -149,12 +149,12 @@ fn the_output_displaces_a_layer_or_two_but_not_its_own_size() {
 
 #[test]
 fn overrides_are_obeyed_or_refused() {
-    let on_4060 = |request| plan_on(&Shape::QWEN_14B, &[card(7066)], 14_000, request);
-    assert_eq!(layers_on_gpus(&on_4060(Request { gpu_layers: Some(10), ..AT_4096 }).unwrap()), [10]);
-    assert!(layers_on_gpus(&on_4060(Request { gpu_layers: Some(0), ..AT_4096 }).unwrap()).is_empty());
-    let error = on_4060(Request { gpu_layers: Some(99), ..AT_4096 }).unwrap_err().to_string();
+    let on_4060 = |demands| plan_on(&Shape::QWEN_14B, &[card(7066)], 14_000, demands);
+    assert_eq!(layers_on_gpus(&on_4060(Demands { gpu_layers: Some(10), ..AT_4096 }).unwrap()), [10]);
+    assert!(layers_on_gpus(&on_4060(Demands { gpu_layers: Some(0), ..AT_4096 }).unwrap()).is_empty());
+    let error = on_4060(Demands { gpu_layers: Some(99), ..AT_4096 }).unwrap_err().to_string();
     assert!(error.contains("48 layers") && error.contains("it does with 39"), "{error}");
-    let error = on_4060(Request { spill: false, ..AT_4096 }).unwrap_err().to_string();
+    let error = on_4060(Demands { spill: false, ..AT_4096 }).unwrap_err().to_string();
     assert!(error.contains("may not spill") && error.contains("MiB short"), "{error}");
 }
 
@@ -179,22 +179,22 @@ fn a_mixture_gives_up_its_experts_first() {
 
 #[test]
 fn a_mixtures_overrides_are_obeyed_or_refused() {
-    let on = |mib, ram, request| {
-        let plan = plan_on(&Shape::QWEN_35B_A3B, &[card(mib)], ram, request).map_err(|error| error.to_string())?;
+    let on = |mib, ram, demands| {
+        let plan = plan_on(&Shape::QWEN_35B_A3B, &[card(mib)], ram, demands).map_err(|error| error.to_string())?;
         Ok::<_, String>((plan.devices[0].layers.clone(), plan.devices[0].experts.clone()))
     };
-    let asking = |gpu_layers, cpu_expert_layers| Request { gpu_layers, cpu_expert_layers, ..AT_4096 };
+    let asking = |gpu_layers, cpu_expert_layers| Demands { gpu_layers, cpu_expert_layers, ..AT_4096 };
     assert_eq!(on(7066, 30_000, asking(Some(10), 0)), Ok((30..40, 30..40)));
     assert_eq!(on(7066, 30_000, asking(Some(99), 35)), Ok((0..40, 35..40)));
     assert_eq!(on(23_900, 30_000, asking(None, 5)), Ok((0..40, 5..40)));
     assert_eq!(on(23_900, 30_000, asking(None, usize::MAX)), Ok((0..40, 0..0)));
-    for (mib, ram, request, says) in [
+    for (mib, ram, demands, says) in [
         (7066, 30_000, asking(Some(99), 0), ["with 40 layers on GPUs", "experts of 29 layers"]),
         (23_900, 8000, asking(None, 99), ["with the experts of 40 layers on the CPU at", "experts of 0 layers"]),
-        (7066, 30_000, Request { spill: false, ..AT_4096 }, ["experts may not spill", "MiB short"]),
-        (23_900, 30_000, Request { spill: false, ..asking(None, 1) }, ["may not spill", "experts were asked for"]),
+        (7066, 30_000, Demands { spill: false, ..AT_4096 }, ["experts may not spill", "MiB short"]),
+        (23_900, 30_000, Demands { spill: false, ..asking(None, 1) }, ["may not spill", "experts were asked for"]),
     ] {
-        let error = on(mib, ram, request).unwrap_err();
+        let error = on(mib, ram, demands).unwrap_err();
         assert!(says.iter().all(|part| error.contains(part)), "{error}");
     }
 }
@@ -227,7 +227,7 @@ fn sharing() -> Shape {
 #[test]
 fn layers_that_share_caches_stay_together() {
     let on_gpu = |mib, gpu_layers| {
-        let plan = plan_on(&sharing(), &[card(mib)], 14_000, Request { gpu_layers, ..AT_4096 })?;
+        let plan = plan_on(&sharing(), &[card(mib)], 14_000, Demands { gpu_layers, ..AT_4096 })?;
         Ok::<usize, Error>(layers_on_gpus(&plan).iter().sum())
     };
     let mut counts: Vec<_> = (1..=20).map(|step| on_gpu(step * 60, None).unwrap()).collect();
@@ -300,7 +300,7 @@ proptest! {
 
     #[test]
     fn each_stage_is_placed_once_and_no_pool_is_exceeded(footprint in any_footprint(3), machine in any_machine()) {
-        let Some(placement) = place(&footprint, &machine, &REQUEST) else {
+        let Some(placement) = place(&footprint, &machine, &DEMANDS) else {
             prop_assert!(footprint.whole_on(Target::Cpu).total() > machine.ram);
             return Ok(());
         };
@@ -329,7 +329,7 @@ proptest! {
             3 => &mut larger.gpus[2].shared,
             _ => &mut larger.ram,
         } += more;
-        let offloaded = |machine| place(&footprint, machine, &REQUEST).map(|placement| placement.merit[0]);
+        let offloaded = |machine| place(&footprint, machine, &DEMANDS).map(|placement| placement.merit[0]);
         prop_assert!(offloaded(&larger) >= offloaded(&machine));
     }
 
@@ -340,8 +340,8 @@ proptest! {
         gpu_layers in prop::option::of(0..7_usize),
         cpu_expert_layers in 0..4_usize,
     ) {
-        let request = Request { gpu_layers, cpu_expert_layers, ..REQUEST };
-        let placement = refusal::check_gpu_layers(&footprint, &request).ok().and_then(|()| place(&footprint, &machine, &request));
+        let demands = Demands { gpu_layers, cpu_expert_layers, ..DEMANDS };
+        let placement = refusal::check_gpu_layers(&footprint, &demands).ok().and_then(|()| place(&footprint, &machine, &demands));
         let Some(Placement { targets, .. }) = placement else { return Ok(()) };
         prop_assert!(!footprint.input_on_cpu || targets[0] == Target::Cpu);
         for (index, layer) in footprint.layers.iter().enumerate() {
@@ -358,7 +358,7 @@ proptest! {
 
     #[test]
     fn no_experts_are_on_a_better_device_than_anything_else(footprint in any_footprint(3), machine in any_machine()) {
-        let Some(placement) = place(&footprint, &machine, &REQUEST) else { return Ok(()) };
+        let Some(placement) = place(&footprint, &machine, &DEMANDS) else { return Ok(()) };
         let rank = |&stage: &usize| match placement.targets[stage] { Target::Gpu(index) => index, Target::Cpu => 3 };
         let (experts, others): (Vec<_>, Vec<_>) =
             (1..=footprint.output_stage()).partition(|&stage| footprint.layers.iter().any(|layer| layer.experts == Some(stage)));

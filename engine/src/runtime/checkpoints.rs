@@ -10,7 +10,7 @@ use crate::program::{Capacity, Op, Program};
 
 /// What limits a model's rewinding.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Reach {
+pub struct RewindLimits {
     /// The positions in the smallest ring.
     ring: Option<usize>,
     /// How far a ring that has wrapped can go back.
@@ -18,7 +18,7 @@ pub struct Reach {
     pub recurrent: bool,
 }
 
-impl Reach {
+impl RewindLimits {
     pub fn new(program: &Program, capacity: Capacity) -> Self {
         let ring = program.stages.iter().filter_map(|stage| stage.attention()?.0.ring(capacity)).min();
         let recurrent = program.stages.iter().flat_map(|stage| &stage.ops).any(|op| matches!(op, Op::DeltaNet { .. }));
@@ -33,7 +33,7 @@ impl Reach {
 
 #[derive(Clone)]
 pub struct Checkpoints<Saved> {
-    reach: Reach,
+    limits: RewindLimits,
     /// The shortest length that the rings serve.
     floor: usize,
     /// The most lengths to want, and the most copies to keep.
@@ -45,8 +45,8 @@ pub struct Checkpoints<Saved> {
 }
 
 impl<Saved> Checkpoints<Saved> {
-    pub fn new(reach: Reach, most: usize) -> Self {
-        Self { reach, floor: 0, most, wanted: Vec::new(), saved: Vec::new() }
+    pub fn new(limits: RewindLimits, most: usize) -> Self {
+        Self { limits, floor: 0, most, wanted: Vec::new(), saved: Vec::new() }
     }
 
     /// With recurrent state, `len` must be the session's length. Otherwise it may lie ahead.
@@ -64,8 +64,8 @@ impl<Saved> Checkpoints<Saved> {
         tokens: usize,
         save: impl FnOnce() -> Poll<Result<Saved, E>>,
     ) -> Poll<Result<(), E>> {
-        let floor = self.floor.max(self.reach.floor_after(len + tokens));
-        if self.wanted.iter().any(|&wanted| wanted <= len && (self.reach.recurrent || wanted < floor)) {
+        let floor = self.floor.max(self.limits.floor_after(len + tokens));
+        if self.wanted.iter().any(|&wanted| wanted <= len && (self.limits.recurrent || wanted < floor)) {
             if self.saved.len() == self.most {
                 self.saved.remove(0);
             }
@@ -100,7 +100,7 @@ impl<Saved> Checkpoints<Saved> {
 
     /// The lengths that the session's own state serves.
     fn live(&self, len: usize) -> RangeInclusive<usize> {
-        (if self.reach.recurrent { len } else { self.floor })..=len
+        (if self.limits.recurrent { len } else { self.floor })..=len
     }
 }
 
@@ -125,7 +125,7 @@ mod tests {
     fn one_copy_serves_every_length_that_was_wanted_and_none_is_made_early() {
         for (most, expected) in [(3, (1, [6, 8])), (0, (0, [0, 0]))] {
             let mut past =
-                Checkpoints::new(Reach { ring: Some(WINDOW + BATCH), slack: BATCH + 1, recurrent: false }, most);
+                Checkpoints::new(RewindLimits { ring: Some(WINDOW + BATCH), slack: BATCH + 1, recurrent: false }, most);
             for len in 0..30 {
                 [6, 8].contains(&len).then(|| past.want(len));
                 let save = || Poll::Ready(if len == 6 + BATCH + 1 { Ok(()) } else { Err(len) });
@@ -143,7 +143,7 @@ mod tests {
             recurrent: bool,
             acts in prop::collection::vec((0..8, 1..=BATCH, 0..24_usize), 0..80),
         ) {
-            let mut past = Checkpoints::new(Reach { ring: Some(WINDOW + BATCH), slack: BATCH + 1, recurrent }, 3);
+            let mut past = Checkpoints::new(RewindLimits { ring: Some(WINDOW + BATCH), slack: BATCH + 1, recurrent }, 3);
             let (mut tokens, mut state, mut next, mut last_wanted) = (Vec::<u32>::new(), State::default(), 0, 0);
             for (act, count, back) in acts {
                 let len = tokens.len();

@@ -5,7 +5,7 @@ use onecopy_loader::gguf::Header;
 use super::footprint::footprint;
 use crate::device::{HostMemory, host_memory};
 use crate::gpu::{self, Profile};
-use crate::plan::{Machine, Plan, Request};
+use crate::plan::{Demands, Machine, Plan};
 use crate::program::Program;
 use crate::{Options, Result, families};
 
@@ -54,7 +54,7 @@ impl<'a> Planner<'a> {
 
     pub fn plan(&self) -> Result<Plan> {
         let Options { context, batch, cache_type, gpu_layers, cpu_expert_layers, spill, .. } = *self.options;
-        let request = Request {
+        let demands = Demands {
             context,
             model_context: self.program.context,
             batch,
@@ -63,6 +63,6 @@ impl<'a> Planner<'a> {
             cpu_expert_layers,
             spill,
         };
-        crate::plan::plan(&|capacity| footprint(&self.program, capacity, &self.profiles), &self.machine, &request)
+        crate::plan::plan(&|capacity| footprint(&self.program, capacity, &self.profiles), &self.machine, &demands)
     }
 }

@@ -46,7 +46,7 @@ impl<'a> Masking<'a> {
     }
 
     /// The mask has no say in the `spared` tokens, and is not told of them.
-    pub fn pick(&mut self, draw: &Draw<'_>, logits: &mut [f32], spared: &[u32]) -> Result<u32> {
+    pub fn sample(&mut self, draw: &Draw<'_>, logits: &mut [f32], spared: &[u32]) -> Result<u32> {
         let kept: Vec<_> = spared.iter().filter_map(|&token| Some((token, *logits.get(token as usize)?))).collect();
         self.mask.get_mut().unwrap_or_else(PoisonError::into_inner).apply(&self.written, logits)?;
         kept.into_iter().for_each(|(token, logit)| logits[token as usize] = logit);
@@ -58,7 +58,7 @@ impl<'a> Masking<'a> {
         }
         // Far enough from the ends of the range that no penalty takes an allowed token past them.
         logits.iter_mut().filter(|logit| logit.is_finite()).for_each(|logit| *logit = logit.clamp(-1e25, 1e25));
-        let token = draw.pick(logits);
+        let token = draw.sample(logits);
         self.written.extend((!spared.contains(&token)).then_some(token));
         Ok(token)
     }
@@ -70,7 +70,7 @@ mod tests {
     use crate::sample::tests::random_rules;
 
     #[test]
-    fn no_rules_pick_a_forbidden_token() {
+    fn no_rules_sample_a_forbidden_token() {
         for seed in 0..300 {
             let (rules, allowed) = (random_rules(seed), [7 + seed as usize, 332]);
             let only = |_: &[u32], logits: &mut [f32]| {
@@ -78,25 +78,25 @@ mod tests {
                 (logits[allowed[0]], logits[allowed[1]]) = (f32::MIN, [f32::MIN, 0.0, f32::MAX][seed as usize % 3]);
             };
             let draw = Draw { rules: &rules, recent: &[0, allowed[0] as u32, 332], noise: rules.noise(0) };
-            let token = Masking::new(Box::new(only)).pick(&draw, &mut [0.0; 333], &[]).unwrap();
+            let token = Masking::new(Box::new(only)).sample(&draw, &mut [0.0; 333], &[]).unwrap();
             assert!(allowed.contains(&(token as usize)), "{token} with {rules:?}");
         }
     }
 
     #[test]
-    fn a_spared_token_can_be_picked_and_is_kept_from_the_mask() {
+    fn a_spared_token_can_be_sampled_and_is_kept_from_the_mask() {
         let draw = Draw { rules: &crate::Sampling::greedy(), recent: &[], noise: [0; 2] };
         let mut masking = Masking::new(Box::new(|_: &[u32], logits: &mut [f32]| logits[1..].fill(f32::NEG_INFINITY)));
-        let picks = [&[1, 7][..], &[]].map(|spared| masking.pick(&draw, &mut [0.0, 1.0, 2.0], spared).unwrap());
-        assert_eq!((picks, &masking.written[..]), ([1, 0], &[0][..]));
+        let sampled = [&[1, 7][..], &[]].map(|spared| masking.sample(&draw, &mut [0.0, 1.0, 2.0], spared).unwrap());
+        assert_eq!((sampled, &masking.written[..]), ([1, 0], &[0][..]));
     }
 
     #[test]
-    fn a_mask_that_leaves_nothing_to_pick_is_an_error() {
+    fn a_mask_that_leaves_nothing_to_sample_is_an_error() {
         let draw = Draw { rules: &Default::default(), recent: &[], noise: [0; 2] };
         for value in [f32::NEG_INFINITY, f32::INFINITY, f32::NAN] {
             let mut masking = Masking::new(Box::new(|_: &[u32], logits: &mut [f32]| logits.fill(value)));
-            assert!(matches!(masking.pick(&draw, &mut [0.0; 9], &[]), Err(Error::Masked(_))));
+            assert!(matches!(masking.sample(&draw, &mut [0.0; 9], &[]), Err(Error::Masked(_))));
         }
     }
 }

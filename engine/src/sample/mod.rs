@@ -158,7 +158,7 @@ pub struct Draw<'a> {
 
 impl Draw<'_> {
     /// The logits must be finite, but for forbidden tokens', which are negative infinity.
-    pub fn pick(&self, logits: &mut [f32]) -> u32 {
+    pub fn sample(&self, logits: &mut [f32]) -> u32 {
         self.penalise(logits);
         let cut = if self.rules.filters(logits.len()) { self.cut(logits) } else { f32::MIN };
         let kept = (0..).zip(logits.iter()).filter(|&(_, &logit)| logit >= cut);
@@ -246,7 +246,7 @@ pub mod tests {
     }
 
     /// Draws many times, and compares the counts with probabilities worked out by hand.
-    pub fn assert_draws_follow_the_rules(vocabulary: usize, pick: &mut dyn FnMut(&[f32], &Draw<'_>) -> u32) {
+    pub fn assert_draws_follow_the_rules(vocabulary: usize, sample: &mut dyn FnMut(&[f32], &Draw<'_>) -> u32) {
         const DRAWS: usize = 1500;
         const TOKENS: [usize; 5] = [300, 7, 256, 255, 0];
         // The other tokens share the last 0.02.
@@ -271,7 +271,7 @@ pub mod tests {
         ] {
             let mut counts = [0.0; 6];
             for position in 0..DRAWS {
-                let token = pick(&logits, &Draw { rules: &rules, recent, noise: rules.noise(position) });
+                let token = sample(&logits, &Draw { rules: &rules, recent, noise: rules.noise(position) });
                 counts[TOKENS.iter().position(|&known| known == token as usize).unwrap_or(5)] += 1.0;
             }
             let expected = weights.map(|weight| weight / weights.iter().sum::<f64>() * DRAWS as f64);
@@ -297,13 +297,13 @@ pub mod tests {
 
     #[test]
     fn draws_follow_the_rules() {
-        assert_draws_follow_the_rules(333, &mut |logits, draw| draw.pick(&mut logits.to_vec()));
+        assert_draws_follow_the_rules(333, &mut |logits, draw| draw.sample(&mut logits.to_vec()));
     }
 
     #[test]
     fn greedy_takes_the_first_of_the_best() {
         let draw = Draw { rules: &Sampling::greedy(), recent: &[], noise: [1, 2] };
-        assert_eq!(draw.pick(&mut [-1.0, 3.0, 2.0, 3.0]), 1);
+        assert_eq!(draw.sample(&mut [-1.0, 3.0, 2.0, 3.0]), 1);
     }
 
     #[test]

@@ -202,11 +202,11 @@ pub fn is_in_template() -> bool {
     IN_TEMPLATE.get()
 }
 
-/// minijinja panics at some templates, such as one with `loop.cycle()`. What `job` has changed is dropped with the error.
-fn contained<T>(job: impl FnOnce() -> Result<T, minijinja::Error>) -> Result<T> {
+/// minijinja panics at some templates, such as one with `loop.cycle()`. What `action` has changed is dropped with the error.
+fn contained<T>(action: impl FnOnce() -> Result<T, minijinja::Error>) -> Result<T> {
     let failed = |_| Error::Template("it makes the Jinja interpreter fail".to_owned());
     IN_TEMPLATE.set(true);
-    let outcome = catch_unwind(AssertUnwindSafe(job));
+    let outcome = catch_unwind(AssertUnwindSafe(action));
     IN_TEMPLATE.set(false);
     outcome.map_err(failed)?.map_err(explain)
 }

@@ -18,7 +18,7 @@ pub use self::page::PAGE;
 use self::page::{PageLayout, Row};
 use self::rope::{Turn, fill_turns, rotate};
 use self::softmax::{ROWS, Rows, Softmax};
-use super::elementwise::{LoadedNorm, TASK, gate_in_place, inverse_rms, multiply};
+use super::elementwise::{LoadedNorm, PARALLEL_GRAIN, gate_in_place, inverse_rms, multiply};
 use super::simd::{Backend, Simd, dispatch};
 use super::strips::{Strip, for_each_strip};
 use crate::Result;
@@ -112,8 +112,8 @@ impl LoadedAttention {
             _ => step.attend_by_token(backend, cache, output),
         }
         if let Some(gate) = tokens.gate {
-            let tasks = output.par_chunks_mut(TASK).zip(gate.par_chunks(TASK));
-            tasks.for_each(|(output, gate)| gate_in_place(backend, Activation::Sigmoid, gate, output));
+            let shares = output.par_chunks_mut(PARALLEL_GRAIN).zip(gate.par_chunks(PARALLEL_GRAIN));
+            shares.for_each(|(output, gate)| gate_in_place(backend, Activation::Sigmoid, gate, output));
         }
     }
 
@@ -150,8 +150,8 @@ impl Step<'_> {
             *self.op;
         let touched = pages_of(&positions);
         let cache = &mut cache[touched.start % pages * kv_heads * layout.bytes()..];
-        let tasks = cache.par_chunks_mut(layout.bytes()).take(touched.len() * kv_heads).enumerate();
-        tasks.with_min_len(64usize.div_ceil(positions.len())).for_each(|(index, page)| {
+        let shares = cache.par_chunks_mut(layout.bytes()).take(touched.len() * kv_heads).enumerate();
+        shares.with_min_len(64usize.div_ceil(positions.len())).for_each(|(index, page)| {
             let (number, head) = (touched.start + index / kv_heads, index % kv_heads);
             dispatch!(backend, |_simd| {
                 let (key, value) = (&mut [0.0; MAX_HEAD_SIZE][..head_size], &mut [0.0; MAX_HEAD_SIZE][..head_size]);
@@ -185,8 +185,8 @@ impl Step<'_> {
         // `[pages, heads, head_size]` and `[pages, heads]`.
         let (sums, softmaxes) = workspace.split_at_mut(pages * heads * head_size);
         let softmaxes: &mut [Softmax] = bytemuck::cast_slice_mut(&mut softmaxes[..2 * pages * heads]);
-        let tasks = sums.par_chunks_mut(self.group * head_size).zip(softmaxes.par_chunks_mut(self.group));
-        tasks.enumerate().for_each(|(index, (sums, softmaxes))| {
+        let shares = sums.par_chunks_mut(self.group * head_size).zip(softmaxes.par_chunks_mut(self.group));
+        shares.enumerate().for_each(|(index, (sums, softmaxes))| {
             let (number, kv_head) = (first_page + index / kv_heads, index % kv_heads);
             let page = self.op.page(cache, number, kv_head);
             let spans: [_; ROWS] = std::array::from_fn(|_| within(&seen, number));

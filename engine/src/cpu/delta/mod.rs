@@ -10,7 +10,7 @@ mod tests;
 use onecopy_loader::gguf::Gguf;
 use rayon::prelude::*;
 
-use super::elementwise::{LoadedNorm, TASK, gate_in_place, multiply, sum_of_squares, times_sigmoid};
+use super::elementwise::{LoadedNorm, PARALLEL_GRAIN, gate_in_place, multiply, sum_of_squares, times_sigmoid};
 use super::simd::{Backend, Floats, LANES, Simd, dispatch};
 use super::strips::{Strip, for_each_strip_beside};
 use crate::Result;
@@ -86,7 +86,7 @@ impl LoadedNet {
             None => (tokens.position > 0).then(|| &earlier[row * channels..][..channels]),
         };
         let convolved = &mut workspace[..tokens.mixed.len()];
-        let rows = convolved.par_chunks_mut(channels).enumerate().with_min_len(TASK.div_ceil(channels));
+        let rows = convolved.par_chunks_mut(channels).enumerate().with_min_len(PARALLEL_GRAIN.div_ceil(channels));
         rows.for_each(|(token, row)| {
             let inputs = std::array::from_fn(|tap| input(token + tap));
             dispatch!(backend, |simd| self.convolve(simd, inputs, row))

@@ -13,7 +13,7 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use self::routing::Routes;
-use super::elementwise::{TASK, gate_in_place};
+use super::elementwise::{PARALLEL_GRAIN, gate_in_place};
 use super::linear::LoadedLinear;
 use super::matmul::{InputChunk, matmul_rows, quantize, quantized_bytes, takes_quantized_input};
 use super::simd::{Backend, LANES, dispatch};
@@ -133,8 +133,8 @@ impl Step<'_> {
             quantize(backend, rows, width, quantized);
         }
         rayon::join(|| multiply(gate, rows, quantized, gates), || multiply(up, rows, quantized, ups));
-        let tasks = ups.par_chunks_mut(TASK).zip(gates.par_chunks(TASK));
-        tasks.for_each(|(ups, gates)| gate_in_place(backend, activation, gates, ups));
+        let shares = ups.par_chunks_mut(PARALLEL_GRAIN).zip(gates.par_chunks(PARALLEL_GRAIN));
+        shares.for_each(|(ups, gates)| gate_in_place(backend, activation, gates, ups));
         if takes_quantized_input(down.matrix.format) {
             quantize(backend, ups, hidden, quantized);
         }
@@ -145,7 +145,7 @@ impl Step<'_> {
     fn add_results(&self, wave: Range<usize>, memory: &[f32], output: &mut [f32]) {
         let Sizes { used, width, .. } = self.experts.sizes;
         let tokens = output.par_chunks_mut(width).zip(self.routes.choices.par_chunks(used));
-        tokens.with_min_len(TASK.div_ceil(width)).for_each(|(output, choices)| {
+        tokens.with_min_len(PARALLEL_GRAIN.div_ceil(width)).for_each(|(output, choices)| {
             if wave.start == 0 {
                 output.fill(0.0);
             }

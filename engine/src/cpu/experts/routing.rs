@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use rayon::prelude::*;
 
-use crate::cpu::elementwise::TASK;
+use crate::cpu::elementwise::PARALLEL_GRAIN;
 
 /// One of the experts that a token uses.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -36,7 +36,8 @@ impl<'a> Routes<'a> {
         let (choices, memory) = memory.split_at_mut(pairs * CHOICE_WORDS);
         let (tokens, memory) = memory.split_at_mut(pairs);
         let (choices, starts): (&mut [Choice], _) = (bytemuck::cast_slice_mut(choices), &mut memory[..=count]);
-        let rows = choices.par_chunks_mut(used).zip(scores.par_chunks(count)).with_min_len(TASK.div_ceil(4 * count));
+        let rows =
+            choices.par_chunks_mut(used).zip(scores.par_chunks(count)).with_min_len(PARALLEL_GRAIN.div_ceil(4 * count));
         rows.for_each(|(choices, scores)| choose(scores, choices));
 
         // A counting sort.

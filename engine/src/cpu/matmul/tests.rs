@@ -176,7 +176,7 @@ fn a_weight_that_is_not_finite_spoils_its_row_only() {
 }
 
 #[test]
-fn a_matrix_of_several_pieces_reads_each_row_once() {
+fn a_matrix_that_takes_several_reads_has_each_row_read_once() {
     let random = &mut seeded();
     let case = Case::new(random, Format::F32, [203, 2048]);
     case.check(&floats(random, 2048), |_| 0.0);

@@ -14,7 +14,7 @@ use crate::platform::Buffer;
 use crate::program::Matrix;
 
 /// About how much of the file one thread reads at a time: it is rearranged while still in that core's cache.
-const PIECE_BYTES: usize = 256 << 10;
+const READ_BYTES: usize = 256 << 10;
 
 pub struct Tiles {
     pub format: Format,
@@ -37,12 +37,12 @@ impl Tiles {
     ) -> Result<Self> {
         let (tile_bytes, row_bytes) = (tile_bytes(format, columns), format.bytes_for(columns));
         let mut data = Buffer::with_large_pages(rows.div_ceil(LANES) as u64 * tile_bytes as u64)?;
-        let piece_tiles = PIECE_BYTES.div_ceil(tile_bytes);
-        let pieces = data.as_mut_slice().par_chunks_mut(piece_tiles * tile_bytes).enumerate();
-        pieces.try_for_each_init(Vec::new, |file, (index, piece)| -> Result<()> {
-            let first = index * piece_tiles * LANES;
-            read(first..rows.min(first + piece_tiles * LANES), file)?;
-            for (rows, tile) in file.chunks(LANES * row_bytes).zip(piece.chunks_exact_mut(tile_bytes)) {
+        let tiles_per_read = READ_BYTES.div_ceil(tile_bytes);
+        let reads = data.as_mut_slice().par_chunks_mut(tiles_per_read * tile_bytes).enumerate();
+        reads.try_for_each_init(Vec::new, |file, (index, tiles)| -> Result<()> {
+            let first = index * tiles_per_read * LANES;
+            read(first..rows.min(first + tiles_per_read * LANES), file)?;
+            for (rows, tile) in file.chunks(LANES * row_bytes).zip(tiles.chunks_exact_mut(tile_bytes)) {
                 interleave(format, rows, row_bytes, tile);
             }
             Ok(())

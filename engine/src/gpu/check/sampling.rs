@@ -18,15 +18,15 @@ pub(super) fn check(trial: &mut Trial<'_>, cache: &mut Cache) -> Result<KernelCh
     for (seed, rules) in (0..20).zip(all_rules.into_iter().cycle()) {
         // Cubed, so that a few stand out, as in a model's logits.
         let logits: Vec<_> = noise(seed, trial.executor.vocabulary).into_iter().map(|x| x.powi(3) * 2.0).collect();
-        let best = Draw { rules: &Sampling::greedy(), recent: &[], noise: [0; 2] }.pick(&mut logits.clone());
+        let best = Draw { rules: &Sampling::greedy(), recent: &[], noise: [0; 2] }.sample(&mut logits.clone());
         let draw = Draw { rules: &rules, recent: &[best], noise: rules.noise(seed as usize) };
-        wrong |= trial.pick(cache, &logits, &draw)? != draw.pick(&mut logits.clone());
+        wrong |= trial.sample(cache, &logits, &draw)? != draw.sample(&mut logits.clone());
     }
     Ok(KernelCheck { kernel: "sampling".into(), error: f64::from(wrong), tolerance: 0.0 })
 }
 
 impl Trial<'_> {
-    pub(super) fn pick(&mut self, cache: &mut Cache, logits: &[f32], draw: &Draw<'_>) -> Result<u32> {
+    pub(super) fn sample(&mut self, cache: &mut Cache, logits: &[f32], draw: &Draw<'_>) -> Result<u32> {
         let sequences = &[Sequence { cache, position: 0, tokens: 1, bank: 0 }];
         let mut inputs = Inputs::new(Feed::Kept, sequences, &[]);
         inputs.add_draw(draw, logits.len());
@@ -54,18 +54,18 @@ mod tests {
         let (dispatches, transfers) =
             (&executor.bind(launches).unwrap(), &mut TransferBuffers::new(&executor.context).unwrap());
         let mut trial = Trial { executor, transfers, dispatches, prelude: &[], file: &bench.file };
-        test(&mut |logits, draw| trial.pick(&mut bench.cache, logits, draw).unwrap());
+        test(&mut |logits, draw| trial.sample(&mut bench.cache, logits, draw).unwrap());
     }
 
     #[test]
     fn draws_follow_the_rules() {
-        with_sampler(333, |pick| assert_draws_follow_the_rules(333, pick));
+        with_sampler(333, |sample| assert_draws_follow_the_rules(333, sample));
     }
 
     #[test]
-    fn it_picks_what_the_cpu_picks() {
+    fn it_samples_what_the_cpu_samples() {
         // More chunks than a workgroup has lanes, and a last one that is not full.
-        with_sampler(40_001, |pick| {
+        with_sampler(40_001, |sample| {
             for seed in 0..150 {
                 let rules = random_rules(seed);
                 // Every third has few distinct values, so that cuts fall on ties.
@@ -75,19 +75,19 @@ mod tests {
                 likely.sort_by(|&a, &b| logits[b as usize].total_cmp(&logits[a as usize]));
                 let recent = [likely[0], likely[2], likely[0], likely[40_000]];
                 let draw = Draw { rules: &rules, recent: &recent, noise: rules.noise(7) };
-                assert_eq!(pick(&logits, &draw), draw.pick(&mut logits.clone()), "{rules:?}");
+                assert_eq!(sample(&logits, &draw), draw.sample(&mut logits.clone()), "{rules:?}");
             }
         });
     }
 
     #[test]
     fn a_logit_that_is_not_finite_is_reported() {
-        with_sampler(333, |pick| {
+        with_sampler(333, |sample| {
             for (at, value) in [(0, f32::NAN), (332, f32::INFINITY), (256, f32::NEG_INFINITY)] {
                 for rules in [Sampling::greedy(), Sampling::default()] {
                     let mut logits = noise(1, 333);
                     logits[at] = value;
-                    assert_eq!(pick(&logits, &Draw { rules: &rules, recent: &[], noise: [1, 2] }), u32::MAX);
+                    assert_eq!(sample(&logits, &Draw { rules: &rules, recent: &[], noise: [1, 2] }), u32::MAX);
                 }
             }
         });

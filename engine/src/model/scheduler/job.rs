@@ -1,8 +1,8 @@
 //! One request, from its submission to its last event.
 
 use super::request::{Ending, EventKind, Request, RequestId, Summary};
-use crate::model::draft::{Choice, Draft, Picker};
-use crate::model::embedding::Pool;
+use crate::model::completion::{Completion, NextToken, SampleOn};
+use crate::model::embedding::EmbeddingSum;
 use crate::platform::Instant;
 use crate::sample::{Masking, require_finite};
 use crate::{Model, Pooling, ReplySplitter, Result, Session};
@@ -16,12 +16,12 @@ pub struct Job {
 }
 
 pub enum Task {
-    Write(Box<Writing>),
-    Embed { tokens: Vec<u32>, pool: Pool },
+    Generate(Box<TextTask>),
+    Embed { tokens: Vec<u32>, pooled: EmbeddingSum },
 }
 
-pub struct Writing {
-    pub draft: Draft,
+pub struct TextTask {
+    pub completion: Completion,
     pub cache_salt: Option<String>,
     splitter: ReplySplitter,
     masking: Option<Masking<'static>>,
@@ -30,30 +30,30 @@ pub struct Writing {
 /// What a round has for one job.
 pub enum Outcome {
     /// Nothing, if it has more to read.
-    Choice(Option<Choice>),
+    NextToken(Option<NextToken>),
     /// Of the tokens that it read.
     States(Vec<f32>),
 }
 
 impl Task {
-    pub fn write(model: &Model, request: Request) -> Result<Self> {
+    pub fn generate(model: &Model, request: Request) -> Result<Self> {
         let Request { sampling, limit, mask, cache_salt, prompt, splitter } = request;
-        let draft = Draft::new(model, prompt, sampling, limit)?;
-        Ok(Self::Write(Box::new(Writing { draft, cache_salt, splitter, masking: mask.map(Masking::new) })))
+        let completion = Completion::new(model, prompt, sampling, limit)?;
+        Ok(Self::Generate(Box::new(TextTask { completion, cache_salt, splitter, masking: mask.map(Masking::new) })))
     }
 
     pub fn embed(model: &Model, tokens: Vec<u32>, pooling: Pooling) -> Result<Self> {
         model.admit(0, &tokens)?;
-        Ok(Self::Embed { tokens, pool: Pool::new(model, pooling) })
+        Ok(Self::Embed { tokens, pooled: EmbeddingSum::new(model, pooling) })
     }
 }
 
-impl Writing {
-    pub fn picker(&self) -> Picker {
+impl TextTask {
+    pub fn sample_on(&self) -> SampleOn {
         match self.masking {
-            None => Picker::AnyAndAhead,
-            Some(_) if self.splitter.is_answering() => Picker::Host,
-            Some(_) => Picker::Any,
+            None => SampleOn::AnyAndAhead,
+            Some(_) if self.splitter.is_answering() => SampleOn::Host,
+            Some(_) => SampleOn::Any,
         }
     }
 }
@@ -65,20 +65,20 @@ impl Job {
 
     pub fn prompt(&self) -> &[u32] {
         match &self.task {
-            Task::Write(writing) => writing.draft.prompt(),
+            Task::Generate(text) => text.completion.prompt(),
             Task::Embed { tokens, .. } => tokens,
         }
     }
 
     /// Its end, if it was asked for no token.
     pub fn skip(&self) -> Option<EventKind> {
-        matches!(&self.task, Task::Write(writing) if writing.draft.is_at_limit()).then(|| self.finish(Ending::Limit))
+        matches!(&self.task, Task::Generate(text) if text.completion.is_at_limit()).then(|| self.finish(Ending::Limit))
     }
 
     /// `session` has some of its prompt's beginning, and none of an embedding's, which needs every token's state.
     pub fn start_on(&mut self, session: &mut Session, block: usize) {
         match &mut self.task {
-            Task::Write(writing) => writing.draft.start_on(session, block),
+            Task::Generate(text) => text.completion.start_on(session, block),
             Task::Embed { tokens, .. } => session.aim_at(tokens.len()),
         }
         (self.reused, self.started) = (session.cached(), Instant::now());
@@ -87,36 +87,36 @@ impl Job {
     /// The events that follow from a round.
     pub fn accept(&mut self, outcome: Outcome, session: &Session) -> Vec<EventKind> {
         match (&mut self.task, outcome) {
-            (Task::Write(writing), Outcome::Choice(Some(choice))) => {
+            (Task::Generate(text), Outcome::NextToken(Some(next))) => {
                 self.first_token.get_or_insert_with(Instant::now);
-                let Writing { draft, splitter, masking, .. } = &mut **writing;
+                let TextTask { completion, splitter, masking, .. } = &mut **text;
                 let masking = masking.as_mut().filter(|_| splitter.is_answering());
-                let token = match draft.accept(choice, masking, splitter.reasoning_openers()) {
+                let token = match completion.accept(next, masking, splitter.reasoning_openers()) {
                     Ok(token) => token,
                     Err(error) => return vec![EventKind::Failed(error)],
                 };
                 let mut part = splitter.push(token);
                 let endings = [
                     (splitter.has_ended(), Ending::Complete),
-                    (draft.is_at_limit(), Ending::Limit),
-                    (draft.check_room(&session.model).is_err(), Ending::ContextFull),
+                    (completion.is_at_limit(), Ending::Limit),
+                    (completion.check_room(&session.model).is_err(), Ending::ContextFull),
                 ];
                 let ending = endings.into_iter().find_map(|(holds, ending)| holds.then_some(ending));
                 if ending.is_some() {
                     part.push(&splitter.clone().finish());
                 }
-                let text = (!part.is_empty()).then_some(EventKind::Text(part));
-                text.into_iter().chain(ending.map(|ending| self.finish(ending))).collect()
+                let news = (!part.is_empty()).then_some(EventKind::Text(part));
+                news.into_iter().chain(ending.map(|ending| self.finish(ending))).collect()
             }
-            (Task::Embed { tokens, pool }, Outcome::States(states)) => {
+            (Task::Embed { tokens, pooled }, Outcome::States(states)) => {
                 if let Err(error) = require_finite(&states) {
                     return vec![EventKind::Failed(error)];
                 }
-                pool.add(&states);
+                pooled.add(&states);
                 if session.tokens().len() < tokens.len() {
                     return Vec::new();
                 }
-                vec![EventKind::Embedding(pool.embedding()), self.finish(Ending::Complete)]
+                vec![EventKind::Embedding(pooled.embedding()), self.finish(Ending::Complete)]
             }
             _ => Vec::new(),
         }
@@ -129,7 +129,11 @@ impl Job {
             ending,
             prompt_tokens: self.prompt().len(),
             reused_tokens: self.reused,
-            written: if let Task::Write(writing) = &self.task { writing.draft.written().to_vec() } else { Vec::new() },
+            written: if let Task::Generate(text) = &self.task {
+                text.completion.generated().to_vec()
+            } else {
+                Vec::new()
+            },
             prefill: first_token - self.started,
             decode: now - first_token,
         })

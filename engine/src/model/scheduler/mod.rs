@@ -95,7 +95,7 @@ impl Scheduler {
 
     /// Queues `request`. What is wrong with it, such as a prompt longer than the context, is an error here.
     pub fn submit(&mut self, request: Request) -> Result<RequestId> {
-        Task::write(&self.model, request).map(|task| self.queue(task))
+        Task::generate(&self.model, request).map(|task| self.queue(task))
     }
 
     /// Queues what [`Model::embed`] does.

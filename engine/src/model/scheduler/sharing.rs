@@ -7,10 +7,10 @@ use std::time::Duration;
 
 /// A prompt is read in pieces of about this many seconds while others wait, and this many otherwise, which is as long
 /// as a newcomer or a cancelling has to wait.
-const SHARED: f64 = 0.25;
-const ALONE: f64 = 2.0;
+const SHARED_SECONDS: f64 = 0.25;
+const ALONE_SECONDS: f64 = 2.0;
 /// Pieces are multiples of this. Fewer tokens would waste a pass over the weights.
-const PIECE: usize = 32;
+const CHUNK_MULTIPLE: usize = 32;
 
 #[derive(Debug, Default)]
 pub struct Sharing {
@@ -22,17 +22,17 @@ pub struct Sharing {
 
 impl Sharing {
     /// Whether the next round decodes, given who is there.
-    pub fn decodes(&mut self, has_decoders: bool, has_readers: bool) -> bool {
-        if !has_decoders {
+    pub fn decodes(&mut self, has_decodes: bool, has_prefills: bool) -> bool {
+        if !has_decodes {
             self.owed = Duration::ZERO;
         }
-        has_decoders && !(has_readers && self.owed.is_zero())
+        has_decodes && !(has_prefills && self.owed.is_zero())
     }
 
     /// The most tokens for a round that reads.
-    pub fn piece(&self, is_shared: bool) -> usize {
-        let affordable = |rate: f64| (rate * if is_shared { SHARED } else { ALONE }) as usize;
-        (self.rate.map_or(2 * PIECE, affordable) / PIECE).max(1) * PIECE
+    pub fn chunk_tokens(&self, is_shared: bool) -> usize {
+        let affordable = |rate: f64| (rate * if is_shared { SHARED_SECONDS } else { ALONE_SECONDS }) as usize;
+        (self.rate.map_or(2 * CHUNK_MULTIPLE, affordable) / CHUNK_MULTIPLE).max(1) * CHUNK_MULTIPLE
     }
 
     pub fn decoded(&mut self, time: Duration) {
@@ -40,9 +40,9 @@ impl Sharing {
     }
 
     /// Decoding is owed as long as the reading held it up, if it did. A longer time than any piece takes was a pause.
-    pub fn read(&mut self, tokens: usize, time: Duration, held_up: bool) {
-        self.owed = if held_up { time.min(Duration::from_secs_f64(2.0 * ALONE)) } else { Duration::ZERO };
-        if tokens >= PIECE {
+    pub fn prefilled(&mut self, tokens: usize, time: Duration, held_up: bool) {
+        self.owed = if held_up { time.min(Duration::from_secs_f64(2.0 * ALONE_SECONDS)) } else { Duration::ZERO };
+        if tokens >= CHUNK_MULTIPLE {
             self.rate = Some(tokens as f64 / time.as_secs_f64());
         }
     }
@@ -55,7 +55,7 @@ mod tests {
     #[test]
     fn a_pause_is_not_owed() {
         let mut sharing = Sharing::default();
-        sharing.read(32, Duration::from_secs(600), true);
+        sharing.prefilled(32, Duration::from_secs(600), true);
         sharing.decoded(Duration::from_secs(4));
         assert!(!sharing.decodes(true, true));
     }
@@ -69,9 +69,9 @@ mod tests {
                     sharing.decoded(Duration::from_secs_f64(token_seconds));
                     spent[1] += token_seconds;
                 } else {
-                    let tokens = sharing.piece(true);
+                    let tokens = sharing.chunk_tokens(true);
                     let seconds = tokens as f64 / rate;
-                    sharing.read(tokens, Duration::from_secs_f64(seconds), true);
+                    sharing.prefilled(tokens, Duration::from_secs_f64(seconds), true);
                     (spent[0], longest) = (spent[0] + seconds, longest.max(seconds));
                 }
             }

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use super::job::{Job, Task};
 use crate::Session;
-use crate::model::draft::REWRITTEN;
+use crate::model::completion::REWRITTEN_TOKENS;
 
 /// A part of another request's tokens is reused only in whole blocks of this many. If a client could tell from its count
 /// or its speed that one more token was the same, it could read that request by guessing a token at a time.
@@ -43,7 +43,7 @@ impl Slot {
     pub fn fit(&self, slot: usize, job: &Job) -> Fit {
         let (had, shared) = (self.session.tokens(), self.shared_with(job));
         let kept = self.session.rewind_point(shared);
-        let unchanging = self.whole_blocks(self.last_prompt.saturating_sub(REWRITTEN / 2));
+        let unchanging = self.whole_blocks(self.last_prompt.saturating_sub(REWRITTEN_TOKENS / 2));
         let is_next_turn = self.last_prompt == 0 || shared > 0 && shared >= unchanging;
         Fit { slot, kept, is_harmless: is_next_turn || kept >= had.len() - kept, last_round: self.last_round }
     }
@@ -52,7 +52,7 @@ impl Slot {
         self.session.go_back(self.shared_with(&job));
         job.start_on(&mut self.session, self.block);
         (self.last_prompt, self.cache_salt) = match &job.task {
-            Task::Write(writing) => (job.prompt().len(), writing.cache_salt.clone()),
+            Task::Generate(text) => (job.prompt().len(), text.cache_salt.clone()),
             Task::Embed { .. } => (0, None),
         };
         (self.job, self.last_round) = (Some(job), 0);
@@ -60,7 +60,7 @@ impl Slot {
 
     /// How much of `job`'s prompt it may take from the session. Whatever a client can observe follows from this alone.
     fn shared_with(&self, job: &Job) -> usize {
-        let is_open_to_it = matches!(&job.task, Task::Write(writing) if writing.cache_salt == self.cache_salt);
+        let is_open_to_it = matches!(&job.task, Task::Generate(text) if text.cache_salt == self.cache_salt);
         let had = if is_open_to_it && self.last_prompt > 0 { self.session.tokens() } else { &[] };
         let same = had.iter().zip(job.prompt()).take_while(|(a, b)| a == b).count();
         let shared = match same {

@@ -7,7 +7,8 @@ use super::job::{Outcome, Task};
 use super::sharing::Sharing;
 use super::slots::Slot;
 use crate::Result;
-use crate::model::draft::{Lane, Picker, Round};
+use crate::model::completion::SampleOn;
+use crate::model::draft::{Lane, Round};
 use crate::model::pass::{Goal, Output};
 use crate::model::step::{Cut, Step};
 use crate::program::MAX_STEP_SEQUENCES;
@@ -26,9 +27,9 @@ enum Need {
 impl Need {
     fn of(slot: &Slot) -> Option<Self> {
         Some(match &slot.job.as_ref()?.task {
-            Task::Write(writing) if writing.draft.is_ahead() => Self::Collect,
-            Task::Write(writing) if writing.draft.is_prefilling(&slot.session) => Self::Prefill,
-            Task::Write(_) => Self::Decode,
+            Task::Generate(text) if text.completion.is_ahead() => Self::Collect,
+            Task::Generate(text) if text.completion.is_prefilling(&slot.session) => Self::Prefill,
+            Task::Generate(_) => Self::Decode,
             Task::Embed { .. } => Self::Embed,
         })
     }
@@ -73,7 +74,7 @@ impl Turn {
             slots: alike.take(if need == Need::Collect { 1 } else { MAX_STEP_SEQUENCES }).collect(),
             cancelled: Vec::new(),
             need,
-            most_tokens: sharing.piece(has_decoders || others_wait),
+            most_tokens: sharing.chunk_tokens(has_decoders || others_wait),
             is_alone: busy.len() == 1,
             holds_up: has_decoders,
             work: None,
@@ -89,21 +90,22 @@ impl Turn {
 
     /// Ready with the outcome for each slot. Those for which the step has no room leave the turn.
     pub fn poll(&mut self, runner: &mut Runner, all: &mut [Slot]) -> Poll<Result<Vec<Outcome>>> {
-        let (mut lanes, mut pickers, mut embedders) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut lanes, mut sample_on_each, mut embedders) = (Vec::new(), Vec::new(), Vec::new());
         for Slot { session, job, .. } in self.pick_from(all) {
             match &mut job.as_mut().expect("it keeps its job until the turn ends").task {
-                Task::Write(writing) => {
-                    pickers.push(writing.picker());
-                    lanes.push(Lane { session, draft: &mut writing.draft });
+                Task::Generate(text) => {
+                    sample_on_each.push(text.sample_on());
+                    lanes.push(Lane { session, completion: &mut text.completion });
                 }
                 Task::Embed { tokens, .. } => embedders.push((session, &tokens[..])),
             }
         }
-        let work = match (self.work.take(), pickers.first()) {
+        let work = match (self.work.take(), sample_on_each.first()) {
             (Some(work), _) => work,
-            (None, Some(&picker)) => {
-                let picker = if picker == Picker::AnyAndAhead && !self.is_alone { Picker::Any } else { picker };
-                Work::Writing(Round::new(runner, &mut lanes, self.most_tokens, picker)?)
+            (None, Some(&sample_on)) => {
+                let sample_on =
+                    if sample_on == SampleOn::AnyAndAhead && !self.is_alone { SampleOn::Any } else { sample_on };
+                Work::Writing(Round::new(runner, &mut lanes, self.most_tokens, sample_on)?)
             }
             (None, None) => {
                 let unread = embedders.iter().map(|(session, tokens)| (session.tokens().len(), *tokens));
@@ -113,7 +115,9 @@ impl Turn {
         };
         self.slots.truncate(work.step().counts.len());
         Poll::Ready(Ok(match self.work.insert(work) {
-            Work::Writing(round) => ready!(round.poll(runner, &mut lanes))?.into_iter().map(Outcome::Choice).collect(),
+            Work::Writing(round) => {
+                ready!(round.poll(runner, &mut lanes))?.into_iter().map(Outcome::NextToken).collect()
+            }
             Work::Embedding(step) => {
                 let mut sessions: Vec<_> = embedders.into_iter().map(|(session, _)| session).collect();
                 let Output::Rows(states) = ready!(step.poll(runner, &mut sessions))? else {
@@ -130,7 +134,7 @@ impl Turn {
     pub fn account(&self, sharing: &mut Sharing) {
         match &self.work {
             Some(work) if self.need.reads() => {
-                sharing.read(work.step().counts.iter().sum(), self.started.elapsed(), self.holds_up);
+                sharing.prefilled(work.step().counts.iter().sum(), self.started.elapsed(), self.holds_up);
             }
             _ => sharing.decoded(self.started.elapsed()),
         }

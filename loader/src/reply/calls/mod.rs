@@ -1,11 +1,11 @@
 //! Takes tool calls out of an answer while it arrives.
 //!
-//! Text is read a character at a time, so how it was cut into tokens cannot matter. A [`Frame`] finds where a call
+//! Text is read a character at a time, so how it was cut into tokens cannot matter. A [`CallScanner`] finds where a call
 //! ends, and it is then parsed once. What turns out to be no call is given back as it was written.
 
-mod frame;
 mod gemma;
 mod json;
+mod scanner;
 mod tools;
 mod xml;
 
@@ -15,7 +15,7 @@ use serde_json::Value;
 
 use crate::ToolCall;
 use crate::template::Convention;
-use frame::{Frame, Progress};
+use scanner::{CallScanner, Progress};
 use tools::Tools;
 
 /// The levels of lists and objects in a call's arguments, which count as one. Templates can write this many back.
@@ -80,7 +80,7 @@ pub struct CallReader {
     gap: String,
     /// The start of a mark, or the call so far.
     held: String,
-    frame: Option<Frame>,
+    scanner: Option<CallScanner>,
     last: Last,
     has_text: bool,
     ready: Vec<Part>,
@@ -94,7 +94,7 @@ impl CallReader {
             tools: Tools::new(tools),
             gap: String::new(),
             held: String::new(),
-            frame: None,
+            scanner: None,
             last: Last::Nothing,
             has_text: false,
             ready: Vec::new(),
@@ -115,7 +115,7 @@ impl CallReader {
     /// The answer has ended. A call that lacks more than its closer is text.
     pub fn finish(&mut self) -> Vec<Part> {
         let is_closing = self.last == Last::Call && self.marks.closer.unwrap_or_default().starts_with(&self.held);
-        if self.frame.is_some() || !is_closing {
+        if self.scanner.is_some() || !is_closing {
             self.close();
         }
         take(&mut self.ready)
@@ -129,7 +129,7 @@ impl CallReader {
 
     fn read(&mut self, text: &str) {
         for character in text.chars() {
-            if self.frame.is_some() { self.read_call(character) } else { self.read_text(character) }
+            if self.scanner.is_some() { self.read_call(character) } else { self.read_text(character) }
         }
     }
 
@@ -140,14 +140,14 @@ impl CallReader {
                 return self.gap.push(character);
             }
             if matches!(character, '{' | '[') && self.last != Last::Text && self.marks.may_be_bare {
-                self.frame = Some(Frame::new(self.convention, 0));
+                self.scanner = Some(CallScanner::new(self.convention, 0));
                 return self.read_call(character);
             }
         }
         self.held.push(character);
         let closer = self.marks.closer.filter(|_| self.last == Last::Call);
         if self.marks.openers.contains(&self.held.as_str()) {
-            self.frame = Some(Frame::new(self.convention, self.held.len()));
+            self.scanner = Some(CallScanner::new(self.convention, self.held.len()));
         } else if closer == Some(&self.held) {
             self.held.clear();
         } else if !self.marks.openers.iter().chain(&closer).any(|mark| mark.starts_with(&self.held)) {
@@ -157,9 +157,9 @@ impl CallReader {
     }
 
     fn read_call(&mut self, character: char) {
-        let Some(frame) = &mut self.frame else { return };
+        let Some(scanner) = &mut self.scanner else { return };
         self.held.push(character);
-        match frame.advance(&self.held, character, self.marks) {
+        match scanner.advance(&self.held, character, self.marks) {
             Progress::Open => {}
             Progress::Broken { unread } => self.give_back(unread),
             Progress::Whole => self.close(),
@@ -170,13 +170,13 @@ impl CallReader {
     fn close(&mut self) {
         let Some(calls) = self.parse() else { return self.give_back(0) };
         self.ready.extend(calls.into_iter().map(Part::Call));
-        (self.frame, self.last) = (None, Last::Call);
+        (self.scanner, self.last) = (None, Last::Call);
         self.held.clear();
     }
 
     /// A list gives all of its calls or none.
     fn parse(&self) -> Option<Vec<ToolCall>> {
-        let start = self.frame.as_ref()?.start;
+        let start = self.scanner.as_ref()?.start;
         let (text, is_bare) = (self.held[start..].trim_start(), start == 0);
         let calls = match self.convention {
             Convention::Gemma => vec![gemma::call(text)?],
@@ -191,7 +191,7 @@ impl CallReader {
     fn give_back(&mut self, unread: usize) {
         let mut text = take(&mut self.held);
         let rest = text.split_off(text.len() - unread);
-        self.frame = None;
+        self.scanner = None;
         self.write(&text);
         self.read(&rest);
     }

@@ -24,14 +24,14 @@ enum Within {
 }
 
 #[derive(Debug, Clone)]
-pub struct Frame {
+pub struct CallScanner {
     convention: Convention,
     /// The length of the opener.
     pub start: usize,
     within: Within,
 }
 
-impl Frame {
+impl CallScanner {
     pub fn new(convention: Convention, start: usize) -> Self {
         Self { convention, start, within: Within::Head { is_blank: true } }
     }
