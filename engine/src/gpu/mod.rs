@@ -42,7 +42,8 @@ pub fn stage_bytes(program: &Program, stage: usize, capacity: Capacity, profile:
     Ok(StageLayout::new(program, stage, false, capacity, profile)?.bytes())
 }
 
-/// The most that uploads and readback can take beside that: the staging of a load or a checkpoint, and two steps'.
+/// The most memory that uploads and readback add: the staging of a load or a checkpoint, and the transfers of two
+/// steps.
 pub fn transfer_bytes(program: &Program, batch: usize) -> u64 {
     let looked_up: usize = program.tables.iter().map(|table| table.matrix.columns).sum();
     let step = batch * (2 * program.width + looked_up) + MAX_LOGIT_ROWS * program.vocabulary;

@@ -7,7 +7,7 @@ use crate::gpu::lower::fused::{Attend, FusedOp, KeySource, Place};
 use crate::program::{self, MAX_DIMENSION, MAX_HEAD_SIZE, RopeLayout, WIDTH_MULTIPLE};
 use crate::{CacheType, Error, Result};
 
-/// Published models reach 128.
+/// The most query heads. Published models reach 128.
 const MAX_HEADS: usize = 256;
 
 /// Causal attention for one sequence, with its cache of keys and values.
@@ -51,7 +51,7 @@ pub struct AttentionOptions {
     pub heads: usize,
     /// Key and value heads, which must divide `heads`. Query head `h` reads head `h / (heads / kv_heads)`.
     pub kv_heads: usize,
-    /// A multiple of 32, up to 512.
+    /// The dimensions in a head: a multiple of 32, up to 512.
     pub head_size: usize,
     /// The tokens that the cache has room for, up to 4,194,304.
     pub context: usize,
@@ -92,7 +92,7 @@ impl Rope {
 }
 
 impl AttentionOptions {
-    /// With a key and a value head for every query head, no RoPE, and a cache of half floats.
+    /// Options with a key and a value head for every query head, no RoPE, and a cache of half floats.
     pub fn new(heads: usize, head_size: usize, context: usize) -> Self {
         Self { heads, kv_heads: heads, head_size, context, scale: None, rope: None, cache_type: CacheType::F16 }
     }

@@ -17,7 +17,7 @@ pub struct Activations<'a> {
 }
 
 impl<'a> Activations<'a> {
-    /// `role` is "input" or "output".
+    /// Checks that `slice` can be bound and holds the tokens. `role` is "input" or "output".
     pub fn new(role: &str, slice: BufferSlice<'a>, tokens: usize, width: usize, alignment: u32) -> Result<Self> {
         let (offset, size, token_bytes) = (slice.offset(), slice.size(), 4 * width as u64);
         let fault = if !slice.buffer().usage().contains(wgpu::BufferUsages::STORAGE) {
@@ -32,7 +32,7 @@ impl<'a> Activations<'a> {
         Err(Error::InvalidBuffer(format!("the {role} {fault}")))
     }
 
-    /// Exactly these tokens.
+    /// Binds exactly these tokens' rows.
     pub fn binding(self, tokens: Range<usize>) -> BindingResource<'a> {
         BindingResource::Buffer(wgpu::BufferBinding {
             buffer: self.slice.buffer(),
@@ -42,7 +42,7 @@ impl<'a> Activations<'a> {
     }
 }
 
-/// Most calls on a lost device do nothing, and tell no error scope.
+/// Fails if the device is lost, since most calls on a lost device do nothing, and tell no error scope.
 pub fn require_device(context: &Context) -> Result<()> {
     if context.device.as_core().is_none_or(|device| device.is_valid()) {
         return Ok(());
@@ -50,7 +50,7 @@ pub fn require_device(context: &Context) -> Result<()> {
     Err(Error::DeviceLost { device: context.info.name.clone() })
 }
 
-/// What does not depend on the kernel's shape.
+/// Makes the checks that do not depend on the kernel's shape.
 pub fn check(context: &Context, encoder: &CommandEncoder, slices: [BufferSlice<'_>; 2], tokens: usize) -> Result<()> {
     require_device(context)?;
     if let (Some(encoder), Some(device)) = (encoder.as_core(), context.device.as_core()) {

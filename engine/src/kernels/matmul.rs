@@ -8,7 +8,7 @@ use crate::gpu::lower::fused::{FusedOp, Project};
 use crate::program::Linear;
 use crate::{Error, Result};
 
-/// Each has code of its own in the shader.
+/// The most matrices in one matmul, since each has code of its own in the shader.
 const MAX_MATRICES: usize = 8;
 
 /// Multiplies each token by a matrix on the device: `output[t][r] = Σ weights[r][c] · input[t][c]`.

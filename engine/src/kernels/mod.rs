@@ -67,13 +67,13 @@ pub struct Kernels {
     styles: Styles,
     pipelines: Pipelines,
     steps: StepTable,
-    /// The largest so far. Kernels share it, since a queue runs their passes one after another.
+    /// The largest scratch buffer so far. Kernels share it, since a queue runs their passes one after another.
     scratch: Weak<Allocation>,
 }
 
 impl Kernels {
-    /// On your device, which needs no features and only the default limits. Its error handlers are left alone.
-    /// [`wishes`](crate::device::wishes) says what makes it faster.
+    /// Makes kernels on your device, which needs no features and only the default limits. Its error handlers are left
+    /// alone. [`wishes`](crate::device::wishes) says what makes it faster.
     ///
     /// ```no_run
     /// # async fn f(adapter: onecopy::wgpu::Adapter) -> Result<(), Box<dyn std::error::Error>> {

@@ -1,4 +1,4 @@
-//! One job of the GPU executor's, laid out and scheduled as in a model, and bound to a caller's buffers.
+//! One of the GPU executor's fused ops, lowered as in a model, and bound to a caller's buffers.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -29,7 +29,7 @@ pub const OUTPUT: Slot = Slot::Value(0);
 /// A call is cut into batches of at most this many tokens, so that neither scratch, grids nor bindings limit it.
 const MAX_BATCH: usize = 512;
 
-/// A job's sizes, apart from its weights.
+/// An op's sizes, apart from its weights.
 #[derive(Debug, Clone, Copy)]
 pub struct Outline {
     pub input_width: usize,
@@ -39,12 +39,12 @@ pub struct Outline {
 }
 
 impl Outline {
-    /// With no cache.
+    /// The outline of an op that has no KV cache.
     pub fn new(input_width: usize, output_width: usize) -> Self {
         Self { input_width, output_width, context: 0, cache_type: CacheType::default() }
     }
 
-    /// Whole tiles of tokens, which also start every batch where a buffer can be bound.
+    /// The tokens in a batch. They are whole tiles, so that every batch starts where a buffer can be bound.
     fn batch(self, max_binding: u64) -> Result<usize> {
         let (width, widest) = (self.input_width.max(self.output_width), max_binding as usize / (4 * TOKEN_TILE));
         if width > widest {
@@ -63,7 +63,7 @@ pub struct Operation {
     /// A matmul's operand or attention's partial results. Nothing in it outlasts a batch.
     scratch: Option<Arc<Allocation>>,
     steps: StepTable,
-    /// Of a storage binding's offset.
+    /// What a storage binding's offset must be a multiple of.
     alignment: u32,
     context: Arc<Context>,
 }
@@ -89,7 +89,7 @@ impl Operation {
         let capacity = Capacity { context: outline.context, batch, cache_type: outline.cache_type };
         let layout = StageLayout::of_op(op, capacity, &context.profile)?;
 
-        // All the memory first, so that a refusal comes before the slow part.
+        // All the memory is taken first, so that a refusal comes before the slow part.
         let mut weights = Weights::allocate(&context, &layout.packs)?;
         let cache = layout.cache.iter().map(|piece| Ok((piece.clone(), context.allocate("cache", piece.bytes())?)));
         let cache = cache.collect::<Result<Vec<_>>>()?;
@@ -139,7 +139,7 @@ impl Operation {
 
     fn bind(&self, input: &BindingResource, output: &BindingResource, extent: Extent) -> Result<Vec<Command<'_>>> {
         let context = &*self.context;
-        // Each batch has its own: a write to a shared one would reach all the calls of a submission.
+        // Each batch has its own uniform: a write to a shared one would reach all the calls of a submission.
         let [tokens, position] = [extent.tokens, extent.position].map(|number| number as u32);
         let sequence = SequenceUniform { first_row: 0, tokens, position, bank: 0, is_long: 0 };
         let sequence = (!self.cache.is_empty()).then(|| uniform(context, bytes_of(&sequence))).transpose()?;
@@ -173,7 +173,7 @@ impl fmt::Debug for Operation {
     }
 }
 
-/// For every number of tokens, so that recording has nothing left to compile.
+/// Compiles the kernels for every number of tokens, so that recording has nothing left to compile.
 fn compile(kernels: &mut Kernels, layout: &StageLayout) -> Result<HashMap<Mode, Vec<Dispatch>>> {
     let Kernels { context, styles, pipelines, .. } = kernels;
     let modes = [Mode::One, Mode::Few, Mode::Many]
@@ -192,7 +192,7 @@ fn compile(kernels: &mut Kernels, layout: &StageLayout) -> Result<HashMap<Mode, 
     Ok(modes.map(|(mode, launches)| (mode, launches.into_iter().map(&mut dispatch).collect())).into())
 }
 
-/// wgpu would otherwise do it in the caller's first submission.
+/// Zeroes the cache now. wgpu would otherwise do it in the caller's first submission.
 fn clear(context: &Context, cache: &[(CachePiece, Allocation)]) -> Result<()> {
     cache.iter().try_for_each(|(_, memory)| {
         context.checked(0, || {
@@ -222,7 +222,7 @@ impl StepTable {
     }
 }
 
-/// wgpu fills it ahead of the queue's next submission.
+/// Makes a uniform buffer, which wgpu fills ahead of the queue's next submission.
 fn uniform(context: &Context, bytes: &[u8]) -> Result<wgpu::Buffer> {
     let (size, usage) = (bytes.len() as u64, wgpu::BufferUsages::UNIFORM | wgpu::BufferUsages::COPY_DST);
     context.checked(size, || {

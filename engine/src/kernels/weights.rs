@@ -108,7 +108,7 @@ impl Shards<'_> {
         matrix
     }
 
-    /// Of a matrix that has one row.
+    /// The matrix at index `shard`, which has one row, as a vector.
     pub fn vector(&self, shard: usize) -> Vector {
         let Matrix { tensor, format, columns, .. } = self.matrix(shard);
         Vector { tensor, format, selection: Selection::all(columns), len: columns, scale: 1.0 }

@@ -16,7 +16,7 @@ use crate::program::{Attention, CacheType, Norm, RopeLayout, Sequence};
 const STEPS: [usize; 11] = [1, 3, 1, 63, 59, 1, 61, 63, 20, 1, 1];
 const SEED: u64 = 4;
 
-/// `owner` is the job that fills the cache: this one, or else the prelude's.
+/// Checks attention. `owner` is the op that fills the KV cache: this one, or else the prelude's.
 pub(super) fn check(trial: &mut Trial<'_>, cache: &mut Cache, op: &Attend, owner: &Attend) -> Result<KernelCheck> {
     let capacity = trial.executor.capacity;
     let width = op.attention.heads * op.attention.head_size;
@@ -45,7 +45,7 @@ pub(super) fn check(trial: &mut Trial<'_>, cache: &mut Cache, op: &Attend, owner
     Ok(KernelCheck { kernel: "attention".into(), error, tolerance })
 }
 
-/// The queries, keys, values or gates in a job's input.
+/// The queries, keys, values or gates in an op's input.
 struct Heads<'a> {
     op: &'a Attend,
     column: usize,
@@ -104,7 +104,7 @@ struct Exact<'a> {
 }
 
 impl<'a> Exact<'a> {
-    /// For the first `depth` positions.
+    /// Prepares the exact results for the first `depth` positions.
     fn new(file: &Gguf, is_long: bool, depth: usize, op: &'a Attend, owner: &'a Attend) -> Result<Self> {
         let (attention, Attention { kv_heads, key_norm, value_norm, .. }) = (&op.attention, &owner.attention);
         let KeySource::Columns { key, value } = owner.keys else { unreachable!("an owner has keys") };
@@ -121,7 +121,7 @@ impl<'a> Exact<'a> {
         })
     }
 
-    /// `[position][head × dimension]`
+    /// The exact outputs at `positions`, as `[position][head × dimension]`.
     fn outputs(&mut self, positions: &[usize]) -> Vec<Vec<f64>> {
         let Attention { heads, kv_heads, window, .. } = *self.attention;
         let (group, end) = (heads / kv_heads, positions.iter().max().map_or(0, |last| last + 1));

@@ -20,7 +20,7 @@ impl Executor {
     }
 }
 
-/// Its error is the share of pairs that are not converted exactly.
+/// Runs the kernel on every pair. The error is the share of pairs that are not converted exactly.
 fn check(context: &Context, pipeline: &wgpu::ComputePipeline) -> Result<KernelCheck> {
     // Each pair has one half that rises from zero, and a negative one that rises to it.
     let words = || (0..FINITE).map(|bits| bits | (0x8000 | (FINITE - 1 - bits)) << 16);

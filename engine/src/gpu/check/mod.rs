@@ -35,12 +35,12 @@ use crate::gpu::queue::transfer::TransferBuffers;
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct KernelCheck {
-    /// Its name, formats and shape.
+    /// The kernel's name, formats and shape.
     pub kernel: String,
     /// The largest error of any token, relative to the size of its results. It is 1 or more for a result that is not
     /// finite or is written out of place.
     pub error: f64,
-    /// What the kernel's arithmetic allows.
+    /// The largest error that the kernel's arithmetic accounts for.
     pub tolerance: f64,
 }
 
@@ -54,10 +54,10 @@ impl KernelCheck {
 /// Launches that can be checked together.
 #[derive(Debug, Clone)]
 pub struct Subject {
-    /// A stage and one of its tasks; none for sampling.
+    /// The indices of a stage and of one of its lowered ops, or `None` for sampling.
     lowered: Option<(usize, usize)>,
     mode: Mode,
-    /// Those whose results they need: the sorting of choices of experts, or the filling of another layer's cache.
+    /// The launches that must run first: the sorting of choices of experts, or the filling of another layer's cache.
     prelude: Vec<Launch>,
     pub launches: Vec<Launch>,
 }
@@ -73,7 +73,7 @@ impl Subject {
 pub enum Group {
     MatVec,
     Matmul,
-    /// Those that have no styles.
+    /// The kernels that are the same in every style.
     Fixed,
 }
 
@@ -88,7 +88,7 @@ impl Executor {
                     (Group::MatVec, LoweredOp::Project { .. }) => &[Mode::One, Mode::Few],
                     (Group::Matmul, LoweredOp::Project { .. }) if stage != self.output_stage => &[Mode::Many],
                     (Group::Fixed, LoweredOp::Project { .. }) => &[],
-                    // Its sorting depends on the style, and is checked with the matmuls.
+                    // Routing's sort depends on the style, and is checked with the matmuls.
                     (Group::Fixed, LoweredOp::Route { .. }) => &[Mode::One],
                     (Group::Fixed, _) => &[Mode::of(self.capacity.batch)],
                     _ => &[],

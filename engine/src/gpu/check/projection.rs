@@ -17,7 +17,7 @@ use crate::gpu::lower::fused::{Project, Routing, Slot};
 use crate::gpu::lower::launch::Mode;
 use crate::program::{Linear, Matrix, Sequence, Table};
 
-/// All of a small matrix, and of a large one about `enough` rows to meet every lane and piece.
+/// The rows to check: all of a small matrix, and about `enough` of a large one, spread over every lane and piece.
 fn some_rows(rows: usize, enough: usize) -> Vec<usize> {
     let step = if rows < 8 * enough { 1 } else { (rows / enough) | 1 };
     (0..rows - 1).step_by(step).chain([rows - 1]).collect()
@@ -54,7 +54,7 @@ pub(super) fn check(trial: &mut Trial<'_>, cache: &mut Cache, op: &Project, mode
         Mode::One if op.routed.is_some() => &[1, 3],
         Mode::One => &[1],
         Mode::Few => &[3, 7, 8],
-        // More than one tile of every tier, and not a whole number of any.
+        // This is more than one tile of every tier, and not a whole number of any.
         Mode::Many => &[69],
     };
     let mut error = 0.0_f64;
@@ -100,7 +100,7 @@ fn error_with(trial: &mut Trial<'_>, cache: &mut Cache, op: &Project, tokens: us
         let norm = ExactNorm::read(trial.file, norm)?;
         normed.iter_mut().for_each(|row| norm.apply(row));
     }
-    // `[row of the output]`: what it has, and what it should.
+    // For each row of the output, pairs of the number that it has and the exact one.
     let mut pairs = vec![Vec::new(); count];
     for (part, column) in op.parts.iter().zip(op.output_columns()) {
         let each = op.part_width(part);
@@ -137,7 +137,7 @@ fn expert_for(choice: usize, routing: Routing) -> usize {
     [7, 0, 3, 7, 5, 1, 7, 2, 7, 4, 0, 7, 6][choice % 13] * (routing.experts - 1) / 7
 }
 
-/// `[row][input]`, for `rows` counted from `first`.
+/// The exact products as `[row][input]`, for `rows` counted from `first`.
 fn products(file: &Gguf, linear: &Linear, first: usize, rows: &[usize], inputs: &[&[f64]]) -> Result<Vec<Vec<f64>>> {
     let biases = linear.bias.as_ref().map(|bias| read(file, bias)).transpose()?;
     let row = |&row: &usize| {
@@ -148,7 +148,7 @@ fn products(file: &Gguf, linear: &Linear, first: usize, rows: &[usize], inputs: 
     rows.par_iter().map(row).collect()
 }
 
-/// In eight chains, so that it is quick enough to do at a first load. A row is a multiple of 32 long.
+/// The sum is taken in eight chains, so that it is quick enough to do at a first load. A row is a multiple of 32 long.
 fn dot(inputs: &[f64], weights: &[f32]) -> f64 {
     let mut sums = [0.0; 8];
     for (inputs, weights) in inputs.as_chunks::<8>().0.iter().zip(weights.as_chunks::<8>().0) {

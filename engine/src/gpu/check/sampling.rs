@@ -1,4 +1,4 @@
-//! The sampling kernels, which must pick what the CPU picks from the same logits and noise.
+//! The sampling kernels, which must sample the token that the CPU samples from the same logits and noise.
 
 use super::KernelCheck;
 use super::trial::{Trial, noise};
@@ -16,7 +16,7 @@ pub(super) fn check(trial: &mut Trial<'_>, cache: &mut Cache) -> Result<KernelCh
     let all_rules =
         [Sampling::greedy(), penalised, Sampling::default(), unfiltered, Sampling { top_p: 0.5, ..unfiltered }];
     for (seed, rules) in (0..20).zip(all_rules.into_iter().cycle()) {
-        // Cubed, so that a few stand out, as in a model's logits.
+        // The noise is cubed, so that a few stand out, as in a model's logits.
         let logits: Vec<_> = noise(seed, trial.executor.vocabulary).into_iter().map(|x| x.powi(3) * 2.0).collect();
         let best = Draw { rules: &Sampling::greedy(), recent: &[], noise: [0; 2] }.sample(&mut logits.clone());
         let draw = Draw { rules: &rules, recent: &[best], noise: rules.noise(seed as usize) };
@@ -68,7 +68,7 @@ mod tests {
         with_sampler(40_001, |sample| {
             for seed in 0..150 {
                 let rules = random_rules(seed);
-                // Every third has few distinct values, so that cuts fall on ties.
+                // Every third case has few distinct values, so that cuts fall on ties.
                 let shape = |x: f32| if seed % 3 == 0 { (x * 3.0).round() } else { x.powi(5) };
                 let logits: Vec<_> = noise(seed, 40_001).into_iter().map(shape).collect();
                 let mut likely: Vec<u32> = (0..40_001).collect();

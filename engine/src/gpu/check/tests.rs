@@ -18,7 +18,7 @@ use crate::testing;
 
 pub const CAPACITY: Capacity = Capacity { context: 320, batch: 80, cache_type: CacheType::F16 };
 
-/// The test device, laid out and scheduled as a hardware GPU would be.
+/// The test device, lowered as a hardware GPU would be.
 pub fn as_hardware() -> Profile {
     let gpu = testing::gpu();
     Profile { software: false, tile_rows: 32, compute_units: 4, ..Profile::of(&gpu) }
@@ -106,7 +106,7 @@ fn every_variant_at_full_size() {
         let [matvecs, matmuls] = Styles::supported(&bench.executor.context.profile);
         let mut subjects = Vec::new();
         for (index, styles) in matvecs.into_iter().enumerate() {
-            // Listed in pairs: one token, then a few.
+            // The subjects come in pairs: one token, then a few.
             let all = bench.executor.subjects(Group::MatVec, styles);
             subjects.extend([2 * (turn + index), 2 * (turn + index + 2) + 1].map(|at| all[at % all.len()].clone()));
         }

@@ -18,7 +18,7 @@ pub struct Trial<'a> {
     pub executor: &'a mut Executor,
     pub transfers: &'a mut TransferBuffers,
     pub dispatches: &'a [Dispatch],
-    /// Those whose results they need.
+    /// The dispatches whose results `dispatches` need.
     pub prelude: &'a [Dispatch],
     pub file: &'a Gguf,
 }
@@ -77,19 +77,19 @@ impl Trial<'_> {
         self.executor.resident.scratch(slot).clone()
     }
 
-    /// Named after its last kernel.
+    /// The result of the trial, named after its last kernel.
     pub fn verdict(&self, error: f64, tolerance: f64) -> KernelCheck {
         let kernel = self.dispatches.last().map(|dispatch| dispatch.launch.kernel.to_string()).unwrap_or_default();
         KernelCheck { kernel, error, tolerance }
     }
 }
 
-/// Numbers of size 1, the same every time.
+/// Random numbers with a root mean square of 1, which are the same for the same seed.
 pub fn noise(seed: u64, count: usize) -> Vec<f32> {
     noise_from(seed, 0, count)
 }
 
-/// Those of the same numbers from the one at `first` on.
+/// The numbers of [`noise`] from index `first` on.
 pub fn noise_from(seed: u64, first: usize, count: usize) -> Vec<f32> {
     let mut values = vec![0.0; count];
     Format::F32.fill_random(seed, first as u64, 1.0, bytemuck::cast_slice_mut(&mut values));
@@ -101,7 +101,7 @@ pub fn sentinels(buffer: &wgpu::Buffer, written: usize) -> Vec<f32> {
     noise(3, (written + written.min(16 << 10)).min(buffer.size() as usize / 4))
 }
 
-/// 1 if anything after the first `written` numbers has changed.
+/// An error of 1 if anything after the first `written` numbers has changed, and otherwise 0.
 pub fn trespass(before: &[f32], after: &[f32], written: usize) -> f64 {
     f64::from(before[written..] != after[written..])
 }
@@ -122,7 +122,7 @@ pub fn widen(values: &[f32]) -> Vec<f64> {
     values.iter().map(|&value| value.into()).collect()
 }
 
-/// A damaged file must not be taken for a faulty kernel.
+/// Refuses weights that are not finite, since a damaged file must not be taken for a faulty kernel.
 pub fn finite(values: Vec<f32>, tensor: &str) -> Result<Vec<f32>> {
     if values.iter().all(|value| value.is_finite()) {
         return Ok(values);

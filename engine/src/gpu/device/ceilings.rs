@@ -10,9 +10,9 @@ use crate::device::Gpu;
 use crate::gpu::lower::profile::Profile;
 use crate::platform::Instant;
 
-/// Many times the largest cache in any GPU.
+/// The most memory to read, which is many times the largest cache in any GPU.
 const MOST_BYTES: u64 = 1 << 30;
-/// Long enough that submitting costs under 1%.
+/// Each timing is this long, so that submitting costs under 1%.
 const TIMING_SECONDS: f64 = 0.05;
 const TIMINGS: usize = 5;
 
@@ -20,9 +20,9 @@ const TIMINGS: usize = 5;
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Ceilings {
-    /// From the memory that weights would be in.
+    /// How fast it reads the memory that weights would be in.
     pub read_bytes_per_second: f64,
-    /// In `f32` multiply-adds, each counted as two. Int8 and cooperative matrices can pass it.
+    /// Its `f32` operations a second, with a multiply-add counted as two. Int8 and cooperative matrices can be faster.
     pub flops: f64,
 }
 
@@ -72,7 +72,8 @@ pub fn ceilings(gpu: &Gpu) -> Result<Ceilings> {
     Ok(Ceilings { read_bytes_per_second: reads * size as f64, flops: multiplies * 16.0 * Probe::GROUP_FLOPS as f64 })
 }
 
-/// Units of work a second. `time` does some number of them, which is doubled, up to `most`, until it takes a while.
+/// Measures units of work a second. `time` does some number of them, which is doubled, up to `most`, until it takes a
+/// while.
 fn best_rate(most: u64, mut time: impl FnMut(u64) -> Result<f64>) -> Result<f64> {
     // The first run may include compiling.
     time(1)?;

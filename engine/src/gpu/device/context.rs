@@ -14,7 +14,7 @@ use crate::device::{DeviceInfo, DeviceKind, Gpu};
 use crate::gpu::lower::profile::Profile;
 use crate::{Error, Result};
 
-/// Submissions take about 0.1 s, and drivers reset a GPU after 2. A software driver also compiles during one.
+/// How long to wait for a submission. One takes about 0.1 s, but a software driver also compiles kernels during it.
 const PATIENCE: Duration = Duration::from_secs(300);
 
 pub struct Context {
@@ -37,7 +37,8 @@ pub struct Submission {
 }
 
 impl Context {
-    /// The caller's device is used through wgpu alone: its queue is not ours to add signals to, nor its callbacks to set.
+    /// Opens `gpu`. An app's own device is used through wgpu alone, since its queue's signals and its callbacks are the
+    /// app's.
     pub fn open(gpu: &Gpu, profile: Profile) -> Result<Self> {
         let (device, queue, opened) = Opened::request(gpu, &profile)?;
         let (lost, mut raw) = (Arc::new(AtomicBool::new(false)), None);
@@ -70,7 +71,7 @@ impl Context {
         (result, errors.into_iter().flatten().next())
     }
 
-    /// A storage buffer on the first heap that has room.
+    /// Allocates a storage buffer on the first heap that has room.
     pub fn allocate(&self, label: &str, size: u64) -> Result<Allocation> {
         if !self.allocator.is_within_budget(size) {
             let device = &self.info.name;
@@ -91,7 +92,8 @@ impl Context {
         Err(self.out_of_memory(size))
     }
 
-    /// A buffer that can be copied to. It comes from one of wgpu's own blocks, and the allocator does not count it.
+    /// Makes a buffer that can be copied to. It comes from one of wgpu's own blocks, and the allocator does not count
+    /// it.
     pub fn small_buffer(&self, label: &str, size: u64, usage: wgpu::BufferUsages) -> Result<wgpu::Buffer> {
         let usage = usage | wgpu::BufferUsages::COPY_DST;
         let descriptor = wgpu::BufferDescriptor { label: Some(label), size, usage, mapped_at_creation: false };

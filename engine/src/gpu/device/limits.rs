@@ -3,9 +3,9 @@
 use crate::device::{COOPERATIVE_FEATURES, DeviceKind, Gpu};
 use crate::gpu::lower::profile::{Cooperative, MAX_BUFFER, Profile};
 
-/// About a millisecond of an integrated GPU's bandwidth.
+/// The most weights in one dispatch on an app's device: about a millisecond of an integrated GPU's bandwidth.
 const FRAME_PIECE_BYTES: u64 = 64 << 20;
-/// Assumed where the driver does not say: enough for the largest cards.
+/// The compute units to assume where the driver does not say. It is enough for the largest cards.
 const MANY_COMPUTE_UNITS: u32 = 96;
 
 impl Profile {

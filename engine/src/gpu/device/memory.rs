@@ -15,9 +15,9 @@ struct Account {
 
 pub struct Allocator {
     accounts: Vec<Arc<Account>>,
-    /// The most that the caller lets us hold.
+    /// The most bytes that the caller lets this model hold.
     budget: u64,
-    /// On all heaps.
+    /// The bytes that are held now, on all heaps.
     held: Arc<AtomicU64>,
     peak: AtomicU64,
 }
@@ -94,7 +94,7 @@ impl Allocation {
         }
     }
 
-    /// The buffer, if the host can write straight into it.
+    /// The raw buffer, if the host can write straight into it.
     pub fn mappable(&mut self) -> Option<&mut RawBuffer> {
         match &mut self.backing {
             Backing::Raw { raw, .. } if raw.mappable => Some(raw),

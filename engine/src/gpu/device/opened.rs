@@ -22,7 +22,7 @@ pub struct Opened {
 struct Handles(Option<(wgpu::Device, wgpu::Queue)>);
 
 impl Opened {
-    /// A device that the caller opened is the caller's to destroy.
+    /// Opens `gpu`, unless the caller has. A device that the caller opened is the caller's to destroy.
     pub fn request(gpu: &Gpu, profile: &Profile) -> Result<(wgpu::Device, wgpu::Queue, Self)> {
         if let Some((device, queue)) = gpu.adopted.clone() {
             return Ok((device, queue, Self { _handles: None }));

@@ -13,12 +13,12 @@ use crate::platform::Threads;
 pub struct Pipelines {
     compiled: HashMap<Kernel, wgpu::ComputePipeline>,
     layouts: HashMap<&'static [Binding], wgpu::BindGroupLayout>,
-    /// The driver's own, where it is to be kept between runs.
+    /// The driver's cache of compiled kernels, if it is to be kept between runs.
     cache: Option<wgpu::PipelineCache>,
 }
 
 impl Pipelines {
-    /// Has the driver collect what it compiles, starting from `data` that [`Self::compiled_data`] once gave.
+    /// Makes the driver collect what it compiles, starting from `data` that [`Self::compiled_data`] once gave.
     pub fn keep_compiled(&mut self, context: &Context, data: Option<Vec<u8>>) {
         if context.device.features().contains(wgpu::Features::PIPELINE_CACHE) {
             let descriptor = wgpu::PipelineCacheDescriptor { label: None, data: data.as_deref(), fallback: true };
@@ -52,7 +52,7 @@ impl Pipelines {
         Ok(())
     }
 
-    /// The same on [`Threads`] of its own, for a step.
+    /// As [`Self::compile`], on [`Threads`] of its own, because a step holds the model's lock.
     pub fn compile_apart<'a>(&mut self, context: &Context, kernels: impl Iterator<Item = &'a Kernel>) -> Result<()> {
         let missing: HashSet<_> = kernels.filter(|kernel| !self.compiled.contains_key(kernel)).collect();
         if missing.is_empty() {

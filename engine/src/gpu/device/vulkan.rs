@@ -40,8 +40,9 @@ pub struct RawBuffer {
 }
 
 impl Raw {
-    /// `None` on another back end, and where wgpu may not have enabled timeline semaphores: before Vulkan 1.2, where
-    /// their extension is not listed, and on Arm's, Imagination's and VeriSilicon's drivers.
+    /// Finds the objects under `device`. It gives `None` on another back end, and where wgpu may not have enabled
+    /// timeline semaphores: before Vulkan 1.2, where their extension is not listed, and on Arm's, Imagination's and
+    /// VeriSilicon's drivers.
     pub fn new(device: &wgpu::Device, queue: &wgpu::Queue) -> Option<Self> {
         // SAFETY: the handles are only used while `device` lives, and nothing of wgpu's is destroyed.
         unsafe {
@@ -68,8 +69,8 @@ impl Raw {
         }
     }
 
-    /// A storage buffer on `heap`. With `shared`, its memory is mappable if the heap allows; otherwise it is not, if
-    /// the heap allows, because a card's host-visible memory can be slower.
+    /// Allocates a storage buffer on `heap`. With `shared`, its memory is mappable if the heap allows; otherwise it is
+    /// not, if the heap allows, because a card's host-visible memory can be slower.
     pub fn allocate(&self, label: &str, size: u64, heap: usize, shared: bool) -> Result<RawBuffer, vk::Result> {
         use vk::{BufferUsageFlags as Usage, MemoryPropertyFlags as Flags};
         let visible = Flags::HOST_VISIBLE | Flags::HOST_COHERENT;
@@ -130,7 +131,7 @@ impl Raw {
         }
     }
 
-    /// Has the submission that `submit` makes raise the timeline to `value`. Values must rise.
+    /// Makes the submission that `submit` makes raise the timeline to `value`, which must be higher than the last.
     pub fn signalling<T>(&self, value: u64, submit: impl FnOnce() -> T) -> T {
         // SAFETY: the queue is only told of a semaphore, which it has used or forgotten by the time this returns.
         let queue = || unsafe { self.queue.as_hal::<Vulkan>() }.expect("the device is Vulkan's");

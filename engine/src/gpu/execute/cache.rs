@@ -1,4 +1,4 @@
-//! One session's state on one GPU.
+//! One session's KV cache and recurrent state on one GPU.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -16,11 +16,11 @@ use crate::gpu::queue::command::{BoundCachePiece, Command, Dispatch};
 use crate::program::Sequence;
 
 pub struct Cache {
-    /// Where this session's tokens are in the current step.
+    /// The uniform that says where this session's tokens are in the current step.
     pub(in crate::gpu) sequence: wgpu::Buffer,
-    /// The last token picked for it, which its next step can take without the host having seen it.
+    /// The last token that was sampled for the session. Its next step can take that before the host has seen it.
     pub(in crate::gpu) sampled: wgpu::Buffer,
-    /// By stage, then piece.
+    /// The buffers of the cache, by stage and then by piece.
     pub(in crate::gpu) pieces: BTreeMap<usize, Vec<Arc<BoundCachePiece>>>,
     /// Whether its keys are rotated by a model's factors for long texts.
     pub is_long: bool,

@@ -24,14 +24,14 @@ use crate::gpu::queue::transfer::TransferBuffers;
 use crate::program::{Capacity, MAX_LOGIT_ROWS, MAX_MATVEC_TOKENS, Program, Sequence, WeightReader};
 use crate::sample::Draw;
 
-/// What a step ends with. The last two run the output stage, which must be among the step's.
+/// What a step reads back. The last two run the output stage, which must be among the step's.
 #[derive(Debug, Clone, Copy)]
 pub enum Fetch<'a> {
     Nothing,
     Residual,
-    /// Of these rows, up to `MAX_LOGIT_ROWS`.
+    /// The logits of these rows, of which there are at most [`MAX_LOGIT_ROWS`].
     Logits(&'a [usize]),
-    /// Picked for the last row. It is `u32::MAX` if a logit was not finite.
+    /// The token that is sampled from the last row's logits. It is `u32::MAX` if a logit was not finite.
     Token(&'a Draw<'a>),
 }
 
@@ -112,7 +112,7 @@ impl Executor {
     /// How many of `tokens` a step at `position` may take without any one dispatch running too long: for the driver,
     /// or for a frame's `allowance`.
     pub fn step_limit(&mut self, position: usize, mut tokens: usize, allowance: Option<Duration>) -> Result<usize> {
-        /// Fewer would not make a matmul shorter.
+        /// A step of fewer tokens would not make a matmul shorter.
         const FEWEST: usize = 16;
         if tokens <= allowance.map_or(FEWEST, |_| MAX_MATVEC_TOKENS) {
             return Ok(tokens);
@@ -126,7 +126,8 @@ impl Executor {
             let share = |launch: &Arc<Launch>| {
                 let workload = launch.workload(Extent { tokens, position })?;
                 let seconds = || self.recorder.forecast.seconds(&CostByKind::new(&launch.kernel, workload));
-                // Half, so that a frame can be filled, and a wrong forecast does not overfill it.
+                // A dispatch may take half of the allowance, so that a frame can be filled, and a wrong forecast does
+                // not overfill it.
                 let of_frame = allowance.map_or(0.0, |allowance| seconds() / (allowance.as_secs_f64() / 2.0));
                 Some(of_frame.max(workload.cost as f64 / self.recorder.pace.dispatch_budget() as f64))
             };
@@ -159,7 +160,7 @@ impl Executor {
         assert!(tokens <= batch && outputs.len() <= MAX_LOGIT_ROWS && outputs.iter().all(|&row| row < rows));
         assert!(sequences.iter().all(|own| own.tokens > 0 && own.position + own.tokens <= context && own.bank <= 1));
 
-        // Each with its rows.
+        // Each section is paired with the number of rows that it runs on.
         let body = stages
             .filter(|&stage| stage != self.output_stage)
             .map(|stage| (Section::Stage(stage, Mode::of(tokens), self.styles), tokens));
@@ -205,24 +206,24 @@ impl Executor {
         self.recorder.status(ticket.list)
     }
 
-    /// Fills `into` with what a step that is done has fetched, which must be its size.
+    /// Fills `into` with what a finished step has fetched. It must be exactly that size.
     pub fn receive<T: bytemuck::Pod>(&mut self, mut ticket: Ticket, into: &mut [T]) -> Result<()> {
         self.context.checked(0, || ticket.transfers.receive(&self.context, bytemuck::cast_slice_mut(into)))?;
         self.spare_transfers.push(ticket.transfers);
         Ok(())
     }
 
-    /// Returns once what was last found pending is done, or has failed.
+    /// Returns once the step that [`Self::status`] last found pending is done, or has failed.
     pub fn wait(&mut self) {
         self.recorder.wait(&self.context);
     }
 
-    /// The same, and times the kernels on the way.
+    /// As [`Self::wait`], and times the kernels on the way, so that later frames are filled well.
     pub fn rehearse(&mut self) {
         self.recorder.rehearse(&self.context);
     }
 
-    /// Takes note of what is done, without waiting.
+    /// Takes note of which steps are done, without waiting.
     pub fn look(&mut self) {
         self.recorder.look(&self.context);
     }

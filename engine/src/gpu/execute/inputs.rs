@@ -13,7 +13,7 @@ use crate::sample::Draw;
 #[derive(Debug, Clone, Copy)]
 pub enum Feed<'a> {
     Tokens(&'a [u32]),
-    /// The token last picked for the step's one sequence.
+    /// The token that was last sampled for the step's one sequence.
     Sampled,
     /// The residual stream and the tokens' rows of each of the program's tables, all `[tokens, width]`.
     Residual(&'a [f32], &'a [&'a [f32]]),
@@ -26,9 +26,9 @@ pub struct Inputs<'a> {
     sequences: &'a [Sequence<'a, Cache>],
     step: StepUniform,
     uniforms: Vec<SequenceUniform>,
-    /// Empty unless a token is to be picked.
+    /// The sampler's header and the recent tokens. It is empty unless a token is to be sampled.
     sampler: Vec<u8>,
-    /// The token being fed counts as recent, and the host has yet to see it.
+    /// Whether the token being fed counts as recent for penalties, although the host has yet to see it.
     penalises_sampled: bool,
 }
 

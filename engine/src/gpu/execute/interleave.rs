@@ -8,7 +8,7 @@ use crate::Result;
 use crate::gpu::lower::pack::{CHUNK, Item, tile_bytes};
 use crate::program::{Matrix, Vector, WeightReader};
 
-/// Small enough to stay in a core's cache between the read and the write.
+/// How much is read at a time. It is small enough to stay in a core's cache between the read and the write.
 const READ_BYTES: u64 = 512 << 10;
 
 /// What items are read from, by any number of threads.
@@ -30,7 +30,7 @@ impl Source for WeightReader<'_> {
 }
 
 impl Item {
-    /// The same bytes, as consecutive items that are each quick to read.
+    /// Splits the item into consecutive items of about [`READ_BYTES`], which different threads can read.
     pub fn split_for_reading(&self) -> Vec<Self> {
         let Self::Tiles { matrix, rows, tile } = self else { return vec![self.clone()] };
         let step = tile * (READ_BYTES / tile_bytes(matrix, *tile)).max(1) as usize;

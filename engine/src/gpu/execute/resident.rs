@@ -22,7 +22,7 @@ pub struct ResidentStage {
 
 pub struct Resident {
     pub stages: BTreeMap<usize, ResidentStage>,
-    /// By [`Slot::index`], where any stage needs it.
+    /// The scratch buffers by [`Slot::index`], with `None` for a slot that no stage uses.
     scratch: Vec<Option<Allocation>>,
     pub step: wgpu::Buffer,
     pub tokens: wgpu::Buffer,
@@ -71,7 +71,7 @@ impl Resident {
         self.reserved(slot).expect("the layout reserved every slot that it uses")
     }
 
-    /// None if no stage here uses it.
+    /// The slot's buffer, or `None` if no stage on this device uses it.
     pub fn reserved(&self, slot: Slot) -> Option<&wgpu::Buffer> {
         self.scratch.get(slot.index())?.as_ref().map(Allocation::buffer)
     }

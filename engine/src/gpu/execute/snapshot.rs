@@ -1,4 +1,4 @@
-//! Copies a session's cache: to another, or what cannot be rewound to the system's RAM and back.
+//! Copies a session's cache to another session's, and copies the parts that cannot be rewound to RAM and back.
 
 use std::ops::Range;
 use std::task::Poll;
@@ -21,13 +21,13 @@ pub struct SnapshotCopy {
     stretches: usize,
     bytes: usize,
     transfers: Option<TransferBuffers>,
-    /// The next stretch's.
+    /// The list that copies the next stretch, once it is queued.
     under_way: Option<ListNumber>,
 }
 
 impl SnapshotCopy {
-    /// Takes each stretch in turn: `start` gives its batch, and `finish` follows that. Both are told its place in the
-    /// snapshot.
+    /// Takes each stretch in turn: `start` gives its command list, and `finish` is called once that is done. Both are
+    /// told its place in the snapshot.
     fn advance<'a>(
         &mut self,
         executor: &mut Executor,
@@ -80,7 +80,7 @@ impl Executor {
         copy.advance(self, stretches(cache, bank), start, finish)
     }
 
-    /// `bank` need not be the one that was saved.
+    /// Puts back what [`Self::save`] copied. `bank` need not be the one that was saved.
     pub fn restore(
         &mut self,
         cache: &Cache,

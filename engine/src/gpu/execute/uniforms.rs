@@ -42,7 +42,7 @@ pub struct SamplerHeader {
 }
 
 impl SamplerHeader {
-    /// `unseen` counts recent tokens that only the device knows yet.
+    /// The header for one draw. `unseen` counts recent tokens that only the device knows yet.
     pub fn new(draw: &Draw<'_>, unseen: usize, vocabulary: usize) -> Self {
         let rules = draw.rules;
         Self {

@@ -16,10 +16,11 @@ use crate::gpu::queue::transfer::upload_buffer;
 
 /// The size of a staging buffer. Being larger than wgpu's blocks, each is really freed when the load ends.
 const STAGING_BYTES: u64 = 2 * WGPU_BLOCK_BYTES;
-/// One is filled while the other is copied.
+/// One staging buffer is filled while the other is copied.
 const STAGING_BUFFERS: usize = 2;
 
-/// Packs share buffers, since drivers limit the number of allocations and round each one up.
+/// One stage's packs on the device. They share large buffers, the slabs, since drivers limit the number of allocations
+/// and round each one up.
 pub struct Weights {
     slabs: Vec<Allocation>,
     /// Each pack's slab, and its bytes there.
@@ -86,7 +87,7 @@ fn write(items: &[Placed], mut start: u64, source: &dyn Source, mut memory: Writ
         start = placed.bytes.end;
         (&placed.item, share)
     });
-    // Bridged, so that threads take pieces in the file's order and a disk is read from start to end.
+    // `par_bridge` makes threads take the items in the file's order so that a disk is read from start to end.
     let shares: Vec<_> = shares.collect();
     shares.into_iter().par_bridge().try_for_each_init(Vec::new, |spare, (item, share)| item.write(source, spare, share))
 }
@@ -94,7 +95,7 @@ fn write(items: &[Placed], mut start: u64, source: &dyn Source, mut memory: Writ
 /// The staging buffers of one load.
 pub struct StagingRing<'a> {
     context: &'a Context,
-    /// Oldest first, each with the copy after which it is mapped again.
+    /// The buffers in use, oldest first, each with the submission after which it is mapped again.
     busy: VecDeque<(wgpu::Buffer, Submission)>,
 }
 

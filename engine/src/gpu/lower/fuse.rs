@@ -1,7 +1,7 @@
-//! Joins a stage's ops into jobs.
+//! Joins a stage's ops into fused ops.
 //!
 //! A projection takes in the norm before it, every other matmul of the same input, and the gate, cap or addition after
-//! it. Whatever else lies between two such jobs becomes one formula.
+//! it. Whatever else lies between two projections becomes one formula.
 
 use onecopy_shaders::{Epilogue, Rowwise};
 
@@ -9,7 +9,7 @@ use super::fused::{Attend, Formula, FusedOp, KeySource, Place, Project, Recur, R
 use crate::program::{Activation, Experts, Keys, Linear, Op, Program, Role, Stage, Value};
 use crate::{Error, Result};
 
-/// The jobs that compute a stage, in order. They leave its result in the residual stream, or in the logits.
+/// The fused ops that compute a stage, in order. They leave its result in the residual stream, or in the logits.
 pub fn fuse(program: &Program, stage: usize) -> Result<Vec<FusedOp>> {
     let stage = &program.stages[stage];
     let mut fuser = Fuser { program, stage, fused: Vec::new(), places: vec![None; stage.widths.len()], slots: 0 };
@@ -21,7 +21,7 @@ struct Fuser<'a> {
     program: &'a Program,
     stage: &'a Stage,
     fused: Vec<FusedOp>,
-    /// Of the values that jobs have written.
+    /// Where each value is, once a fused op has written it.
     places: Vec<Option<Place>>,
     slots: usize,
 }
@@ -43,7 +43,7 @@ impl<'a> Fuser<'a> {
         Ok(())
     }
 
-    /// Adds the jobs that `value` needs, and returns where it then is.
+    /// Adds the fused ops that `value` needs, and returns where it then is.
     fn place(&mut self, value: Value) -> Result<Place> {
         if let Some(place) = self.places[value.0] {
             return Ok(place);
@@ -114,7 +114,7 @@ impl<'a> Fuser<'a> {
             .then(|| (input, vec![gate.clone(), up.clone()], activation))
     }
 
-    /// Every matmul of `input` that is not half of a gated pair, in one job.
+    /// Adds one projection for all the matmuls of `input` that are not half of a gated pair.
     fn side_by_side(&mut self, input: Value) -> Result<()> {
         let is_gated =
             |value| self.stage.ops.iter().any(|op| op.inputs().contains(&value) && self.gated_pair(op).is_some());
@@ -131,7 +131,7 @@ impl<'a> Fuser<'a> {
         Ok(())
     }
 
-    /// The matmul that ends a stage.
+    /// Adds a projection for the matmul that ends a stage.
     fn alone(&mut self, value: Value, epilogue: Epilogue, output: Slot) -> Result<()> {
         let (input, linear) = self.matmul(value).ok_or_else(|| self.no_kernel("logits that no matmul makes"))?;
         self.project(input, vec![vec![linear.clone()]], epilogue, Some(output), None).map(drop)

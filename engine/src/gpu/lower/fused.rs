@@ -1,4 +1,4 @@
-//! The few jobs that kernels do, and the scratch buffers that they pass values in.
+//! The few fused ops that there are kernels for, and the scratch buffers that they pass values in.
 
 use onecopy_shaders::{Activation, Columns, Epilogue, Grouping, Operand};
 
@@ -13,22 +13,24 @@ pub enum Slot {
     Operand,
     /// What each split of attention leaves for the merge.
     Partials,
-    /// The sampling kernels' summaries and short list.
+    /// The sampling kernels' summary of each chunk of the logits.
     Chunks,
+    /// The sampling kernels' short list of tokens.
     Candidates,
-    /// Each token's experts and their weights, and the same sorted by expert.
+    /// The experts that each token has chosen, and their weights.
     Choices,
+    /// The same choices as [`Self::Choices`], sorted by expert.
     Groups,
     /// An app's own input, which unlike scratch ends with its last token.
     Borrowed,
     /// The step's rows of one of the program's tables.
     Table(usize),
-    /// A stage's jobs take these in turn.
+    /// The result of one fused op. Each op of a stage takes the next number.
     Value(usize),
 }
 
 impl Slot {
-    /// Its place in a list of sizes.
+    /// The slot's index in a list of scratch buffers or of their sizes.
     pub fn index(self) -> usize {
         match self {
             Self::Residual => 0,
@@ -46,7 +48,7 @@ impl Slot {
     }
 }
 
-/// Where a value is: from `column` on, in rows of `width`.
+/// Where a value lies in a scratch buffer: from `column` on, in rows of `width`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Place {
     pub slot: Slot,
@@ -64,6 +66,7 @@ impl Place {
     }
 }
 
+/// One or more of a stage's ops that a single kind of kernel computes.
 #[derive(Debug, Clone)]
 #[allow(clippy::large_enum_variant, reason = "a stage has a handful")]
 pub enum FusedOp {
@@ -80,7 +83,7 @@ pub enum FusedOp {
 pub struct Project {
     pub input: Slot,
     pub norm: Option<Norm>,
-    /// Written side by side. Each is one matrix, or a gate and an up matrix.
+    /// The parts' results are written side by side. Each part is one matrix, or a gate and an up matrix.
     pub parts: Vec<Vec<Linear>>,
     pub epilogue: Epilogue,
     pub output: Slot,
@@ -91,7 +94,7 @@ pub struct Project {
 #[derive(Debug, Clone, Copy)]
 pub struct Routed {
     pub routing: Routing,
-    /// All of a token's choices read its one row of the input, or each has a row.
+    /// How many choices of experts read each row of the input: all of a token's, or one.
     pub choices_per_input: usize,
 }
 
@@ -147,7 +150,7 @@ impl Project {
 pub struct Attend {
     pub query: Place,
     pub keys: KeySource,
-    /// Its column.
+    /// The first column of the output gate, if there is one.
     pub gate: Option<usize>,
     pub attention: Attention,
     pub output: Slot,
@@ -170,7 +173,7 @@ pub struct Recur {
     pub output: Slot,
 }
 
-/// Fills [`Slot::Choices`].
+/// Chooses each token's experts from the router's scores, and writes them to [`Slot::Choices`].
 #[derive(Debug, Clone)]
 pub struct Route {
     pub scores: Place,
@@ -178,7 +181,8 @@ pub struct Route {
     pub scales: Option<Vector>,
 }
 
-/// Ops that treat each token's row apart. Each term refers to earlier ones, and the last is the result.
+/// Ops that compute each token's row without looking at other tokens. Each term refers to earlier ones, and the last is
+/// the result.
 #[derive(Debug, Clone)]
 pub struct Formula {
     pub terms: Vec<Term>,
@@ -207,7 +211,7 @@ pub enum Term {
 }
 
 impl Formula {
-    /// The buffers that it uses, the output first.
+    /// The scratch buffers that the formula uses, the output first.
     pub fn slots(&self) -> Vec<Slot> {
         let mut slots = vec![self.output];
         for term in &self.terms {

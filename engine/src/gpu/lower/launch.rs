@@ -1,4 +1,4 @@
-//! The dispatches that run a task, as plain data.
+//! The dispatches that run a lowered op, as plain data.
 
 use onecopy_shaders::{Embed, Grouping, Heads, Kernel, Operand, Prepare, Projection};
 
@@ -11,11 +11,11 @@ use crate::program::MAX_MATVEC_TOKENS;
 /// Which kernels a step's tokens go through.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Mode {
-    /// Mat-vec.
+    /// A single token goes through mat-vec.
     One,
-    /// Mat-vec for up to `MAX_MATVEC_TOKENS` tokens.
+    /// Up to [`MAX_MATVEC_TOKENS`] tokens go through mat-vec together.
     Few,
-    /// Matmul.
+    /// More tokens go through matmul.
     Many,
 }
 
@@ -40,20 +40,20 @@ pub enum Resource {
     Sampled,
 }
 
-/// A piece of a session's cache.
+/// Names one piece of a session's cache.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct CacheAt {
     pub stage: usize,
     pub piece: usize,
 }
 
-/// One dispatch. With a `cache` piece it is repeated for each sequence that it applies to.
+/// One dispatch. If it has a `cache` piece, it is repeated for each sequence that it applies to.
 #[derive(Debug, Clone)]
 pub struct Launch {
     pub kernel: Kernel,
     pub resources: Vec<Resource>,
     pub cache: Option<CacheAt>,
-    /// If it works on tokens' choices of experts.
+    /// Present if the kernel's rows are the tokens' choices of experts, and not the tokens.
     pub grouping: Option<Grouping>,
 }
 
@@ -62,7 +62,7 @@ impl Launch {
         Self { kernel, resources: resources.into_iter().collect(), cache: None, grouping: None }
     }
 
-    /// With a pack, and then scratch buffers.
+    /// A launch that binds a pack of weights, and then these scratch buffers.
     fn on(kernel: Kernel, stage: usize, pack: usize, slots: &[Slot]) -> Self {
         Self::new(
             kernel,
@@ -71,7 +71,7 @@ impl Launch {
     }
 }
 
-/// The launches for one task of `stage`.
+/// The launches for one lowered op of `stage`.
 pub fn launches(lowered: &LoweredOp, stage: usize, mode: Mode, styles: Styles, profile: &Profile) -> Vec<Launch> {
     match *lowered {
         LoweredOp::Embed { ref table, owner, ref pieces } => {
@@ -100,13 +100,13 @@ pub fn launches(lowered: &LoweredOp, stage: usize, mode: Mode, styles: Styles, p
     }
 }
 
-/// Sorts the choices for the matmuls of `styles`.
+/// The launch that sorts the tokens' choices by expert, for the matmuls of `styles`.
 pub fn group(routing: Routing, styles: Styles) -> Launch {
     let resources = [Resource::Scratch(Slot::Choices), Resource::Step, Resource::Scratch(Slot::Groups)];
     Launch::new(Kernel::Group(routing.grouping(styles.matmul.expert_tile())), resources)
 }
 
-/// Picks a token from the first row of the logits.
+/// The launches that sample a token from the first row of the logits.
 pub fn sampling(vocabulary: u32) -> Vec<Launch> {
     let shared = [Resource::Sampler, Resource::Scratch(Slot::Logits), Resource::Scratch(Slot::Chunks)];
     let own = [Resource::Scratch(Slot::Candidates), Resource::Sampled];
@@ -126,7 +126,7 @@ fn embed(piece: &ProjectionPiece, scale: f32, stage: usize) -> Launch {
     )
 }
 
-/// `prepared` is the form in which an earlier piece has left the input, if any has.
+/// The launches for one piece of a projection. `prepared` is the form in which an earlier piece has left the input.
 fn project(
     op: &Project,
     piece: &ProjectionPiece,
@@ -163,7 +163,7 @@ fn project(
     prepare.into_iter().chain([multiply(Kernel::Matmul(kernel), Slot::Operand)]).collect()
 }
 
-/// `own` is the piece as this stage would hold it.
+/// The launches for one piece's heads. `own` names the piece in this stage's cache, even if it reads another stage's.
 fn attend(op: &Attend, own: CacheAt, pack: usize, heads: Heads, mode: Mode, profile: &Profile) -> Vec<Launch> {
     let cache = match op.keys {
         KeySource::Columns { .. } => own,

@@ -9,7 +9,7 @@ use crate::program::{Matrix, Norm, Rope, Vector};
 
 /// Kernels load 16 bytes at a time.
 pub const CHUNK: usize = 16;
-/// Each item starts on a cache line, and each pack where any device can bind it.
+/// Items start at multiples of this, so each is on a cache line, and each pack is where any device can bind it.
 pub const ALIGNMENT: u64 = 256;
 
 /// Something read from the file into a pack.
@@ -23,9 +23,10 @@ pub enum Item {
     Turns(Box<Rope>),
 }
 
+/// The weights in one storage binding.
 #[derive(Debug, Clone, Default)]
 pub struct Pack {
-    /// Each with its offset in bytes.
+    /// The items, each with its offset in bytes.
     pub items: Vec<(u64, Item)>,
     pub bytes: u64,
 }
@@ -52,7 +53,7 @@ pub fn decoder(format: Format) -> &'static Decoder {
     Decoder::named(format.name()).expect("every format has a WGSL decoder")
 }
 
-/// Of one tile of `matrix`.
+/// The bytes of `tile` rows of `matrix`, once they are packed.
 pub fn tile_bytes(matrix: &Matrix, tile: usize) -> u64 {
     (tile * matrix.row_units() * matrix.format.unit_bytes()) as u64
 }

@@ -9,19 +9,20 @@ pub struct Profile {
     pub max_buffer: u64,
     /// The weights that one dispatch should read at most, so that it fits in a frame.
     pub piece_bytes: u64,
-    /// Workgroup memory.
+    /// The bytes of workgroup memory that a kernel may use.
     pub shared_bytes: u32,
     pub compute_units: u32,
-    /// Rows in a tile of weights: a subgroup's worth, so that it reads one stretch of memory from end to end.
+    /// The rows in a tile of weights: one for each lane of a subgroup, which then reads one stretch of memory from end
+    /// to end.
     pub tile_rows: usize,
-    /// Lanes are a CPU's SIMD lanes: cheap when they all read one address, and no use for hiding latency.
+    /// Whether lanes are a CPU's SIMD lanes, which are cheap when they all read one address and hide no latency.
     pub software: bool,
-    /// Packed int8 dot products are one instruction.
+    /// Whether a packed int8 dot product is one instruction.
     pub fast_dot4: bool,
     pub cooperative: Option<Cooperative>,
-    /// Buffers can be declared coherent. Elsewhere, WGSL's own barrier is all there is.
+    /// Whether buffers can be declared coherent. If not, WGSL's own barrier is all there is.
     pub coherent: bool,
-    /// Keep naga's bounds checks, loop counters and zeroed workgroup memory. The kernels need none of them.
+    /// Whether to keep naga's bounds checks, loop counters and zeroed workgroup memory. The kernels need none of them.
     pub guarded: bool,
 }
 

@@ -5,9 +5,9 @@ use onecopy_shaders::{Heads, Kernel, Projection, SAMPLING_CHUNK};
 use super::launch::Launch;
 use crate::program::Sequence;
 
-/// A weight costs at least its trip from memory.
+/// The cost of reading one weight from memory, in multiply-adds.
 const READ: u64 = 8;
-/// Attention runs well below a matmul's rate, and a recurrence, which waits at every token, far below.
+/// How many times slower than a matmul's these kernels' multiply-adds are. A recurrence waits at every token.
 const ATTENTION: u64 = 4;
 const RECURRENCE: u64 = 64;
 
@@ -15,7 +15,7 @@ const RECURRENCE: u64 = 64;
 #[derive(Debug, Clone, Copy)]
 pub struct Extent {
     pub tokens: usize,
-    /// Of the first.
+    /// The position of the first token.
     pub position: usize,
 }
 
@@ -25,18 +25,18 @@ impl Extent {
     }
 }
 
-/// A grid, and what it costs.
+/// A dispatch's grid of workgroups, and an estimate of what it costs.
 #[derive(Debug, Clone, Copy)]
 pub struct Workload {
     pub grid: [u32; 3],
-    /// In a matmul's multiply-adds, or what takes about as long.
+    /// The time that it takes, counted in a matmul's multiply-adds.
     pub cost: u64,
-    /// Of weights or cache.
+    /// The bytes of weights or of cache that it reads.
     pub bytes: u64,
 }
 
 impl Launch {
-    /// `None` if the launch does not apply to `extent`.
+    /// The launch's grid and cost for `extent`, or `None` if it is not dispatched for those tokens.
     pub fn workload(&self, extent: Extent) -> Option<Workload> {
         let (tokens, position, lone) = (extent.tokens as u32, extent.position as u32, extent.tokens == 1);
         let rows = self.grouping.map_or(tokens, |grouping| grouping.rows(tokens));
@@ -83,7 +83,7 @@ impl Launch {
         }
     }
 
-    /// `passes` read the weights, or one expert's, and `tokens` multiply them.
+    /// The workload of a projection whose weights, or one expert's, are read `passes` times and multiply `tokens` rows.
     fn weighted(&self, grid: [u32; 3], projection: &Projection, passes: u32, tokens: u32) -> Workload {
         let each = projection.parts.iter().flat_map(|part| part.matrices.iter().map(|m| (u64::from(part.rows), m)));
         let bytes: u64 = each.clone().map(|(rows, m)| rows * u64::from(m.row_units * m.format.unit_bytes)).sum();

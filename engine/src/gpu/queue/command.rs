@@ -1,4 +1,4 @@
-//! Bound dispatches, and their use in a step.
+//! Dispatches that are bound to their buffers, and the lists in which they are queued.
 
 use std::sync::Arc;
 
@@ -41,12 +41,12 @@ impl Command {
     }
 }
 
-/// Records the copies that follow a batch's commands.
+/// Records the copies that follow a list's commands.
 pub type Closing = Box<dyn FnOnce(&mut wgpu::CommandEncoder) + Send>;
 
-/// Work that runs in order, in one submission or in several.
+/// Commands that run in order, in one submission or in several.
 pub struct CommandList {
-    /// Has the copies that come first.
+    /// An encoder with the copies that come before the commands.
     pub opening: Option<wgpu::CommandEncoder>,
     pub commands: Vec<Command>,
     pub closing: Option<Closing>,

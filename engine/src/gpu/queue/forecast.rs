@@ -19,24 +19,25 @@ enum Kind {
     LoneAttention,
     Attention,
     Recurrence,
-    /// Those with no cost, which count by their workgroups.
+    /// Kernels that have no estimated cost, and are counted by their workgroups.
     Light,
     /// What any dispatch takes, with its barrier.
     Overhead,
 }
 
 const KINDS: usize = Kind::Overhead as usize + 1;
-/// First guesses, as costs.
+/// The costs to assume for one workgroup of a light kernel, and for the overhead of one dispatch.
 const LIGHT_WORKGROUP: f64 = 30e3;
 const DISPATCH: f64 = 200e3;
-/// Variances of logarithms: a first rate may be out by a factor of 20, and a timing by 20%, and a rate drifts.
+/// The filter's variances, all of logarithms: a first rate may be out by a factor of 20, and a timing by 20%, and a
+/// rate drifts.
 const FIRST_DOUBT: f64 = 9.0;
 const NOISE: f64 = 0.04;
 const DRIFT: f64 = 0.005;
 /// A slice that was held up, or whose timestamps are wrong, counts as out by a factor of 7 at most.
 const MOST_SURPRISE: f64 = 2.0;
 
-/// The cost of some commands, by kind.
+/// The cost of some commands, summed apart for each kind of kernel.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct CostByKind([f64; KINDS]);
 
@@ -89,7 +90,7 @@ impl Forecast {
         std::array::from_fn(|kind| by_kind.0[kind] * self.seconds_per_cost[kind])
     }
 
-    /// `by_kind` took this long.
+    /// Corrects the rates, given that commands of these costs took `seconds`.
     pub fn learn(&mut self, by_kind: &CostByKind, seconds: f64) {
         let expected = self.seconds(by_kind);
         if expected == 0.0 || seconds == 0.0 {

@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use crate::platform::Instant;
 
-/// Short enough for a desktop to stay responsive, and a twentieth of the limit, since costs are only estimates.
+/// The length to aim for. A desktop stays responsive, and since costs are only estimates it is a twentieth of the
+/// limit.
 pub const SUBMISSION: Duration = Duration::from_millis(100);
 /// A dispatch cannot be cut, so steps shrink to keep the longest one under this.
 const DISPATCH: Duration = Duration::from_millis(250);
-/// Assumed until something has been timed, in cost a second: below the slowest integrated GPU.
+/// The cost a second to assume until something has been timed. It is below the slowest integrated GPU's.
 pub const FIRST_RATE: f64 = 20e9;
 /// One lucky timing may raise the rate only so far.
 const MOST_GROWTH: f64 = 4.0;
@@ -19,7 +20,7 @@ pub struct Pace {
     /// The last moment at which we knew how far the device was, and the cost that it has finished since.
     since: Instant,
     finished: u64,
-    /// The device was idle then. Otherwise we had just woken, perhaps long after it had moved on.
+    /// Whether the device was idle at that moment. If not, we had just woken, perhaps long after it had moved on.
     since_idle: bool,
 }
 
@@ -42,13 +43,13 @@ impl Pace {
         self.since
     }
 
-    /// The device was idle, and has just been given work.
+    /// Notes that the device was idle, and has just been given work.
     pub fn started(&mut self, now: Instant) {
         (self.since, self.finished, self.since_idle) = (now, 0, true);
     }
 
-    /// A submission is done. Unless we `waited` for it, it may have been done long ago, which says only that the
-    /// device is at least this fast.
+    /// Notes that a submission is done. Unless we `waited` for it, it may have been done long ago, which says only that
+    /// the device is at least this fast.
     pub fn finished(&mut self, cost: u64, waited: bool, now: Instant) {
         self.finished += cost;
         if self.finished == 0 || !waited && !self.since_idle {

@@ -15,11 +15,11 @@ use crate::gpu::device::context::{Context, Submission};
 use crate::platform::Instant;
 use crate::{Error, Result};
 
-/// How many batches had been queued, this one included.
+/// Names a command list by how many had been queued, itself included.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ListNumber(u64);
 
-/// One submission: all or part of a batch.
+/// One submission: all or part of a command list.
 struct Slice {
     submission: Submission,
     cost: u64,
@@ -32,7 +32,7 @@ pub struct Recorder {
     pub pace: Pace,
     pub forecast: Forecast,
     pub stopwatch: Option<Stopwatch>,
-    /// Oldest first, like `in_flight`.
+    /// The lists that are not wholly submitted. The oldest is first, here and in `in_flight`.
     queue: VecDeque<CommandList>,
     in_flight: VecDeque<Slice>,
     queued: ListNumber,
@@ -67,7 +67,7 @@ impl Recorder {
         Ok(self.queued)
     }
 
-    /// Whether the batch is known to be done. The device is not asked.
+    /// Whether the list is known to be done. The device is not asked.
     pub fn status(&mut self, list: ListNumber) -> Poll<Result<()>> {
         self.awaited = list;
         match &self.failure {
@@ -84,9 +84,9 @@ impl Recorder {
         self.failure.clone().map_or(Ok(()), Err)
     }
 
-    /// Submits everything, and returns once [`Self::status`] has another answer.
+    /// Submits everything, and returns once the list that [`Self::status`] was last asked about is done or has failed.
     pub fn wait(&mut self, context: &Context) {
-        // Otherwise the time since an unwanted step was left behind would be taken for slowness.
+        // Finished slices are retired first, or the time since a step was abandoned would be taken for slowness.
         self.look(context);
         self.attempt(context, |this| {
             while let Some(list) = this.queue.front() {
@@ -102,7 +102,7 @@ impl Recorder {
 
     /// As [`Self::wait`], but slice by slice, so that the forecast learns from each.
     pub fn rehearse(&mut self, context: &Context) {
-        /// Long beside the time that a submission takes by itself, and short enough to tell kernels apart.
+        /// The length of a slice: long beside a submission's overhead, and short enough to tell kernels apart.
         const SECONDS: f64 = 0.01;
         self.attempt(context, |this| {
             while !this.in_flight.is_empty() {
@@ -152,7 +152,7 @@ impl Recorder {
 
     fn attempt(&mut self, context: &Context, work: impl FnOnce(&mut Self) -> Result<()>) {
         if self.failure.is_none() && self.finished < self.queued {
-            // Unlike a refused allocation, this is not something to try again with less.
+            // `OutOfMemory` would have a load plan again with less, which cannot help in the middle of a step.
             self.failure = work(self).err().map(|error| match error {
                 Error::OutOfMemory { .. } => context.failure("it ran out of memory in the middle of a step"),
                 other => other,
@@ -160,7 +160,7 @@ impl Recorder {
         }
     }
 
-    /// Submits the first `count` commands of the oldest batch, and its closing if they are all.
+    /// Submits the first `count` commands of the oldest list, and its closing if they are all.
     fn submit(&mut self, context: &Context, count: usize, is_timed: bool) -> Result<CostByKind> {
         let commands = context.checked(0, || self.record_and_submit(context, count, is_timed))?;
         if let Some(mut stopwatch) = self.stopwatch.take() {

@@ -13,24 +13,24 @@ use crate::{Error, Result};
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct KernelTime {
-    /// Its name, formats and shape.
+    /// The kernel's name, formats and shape.
     pub kernel: String,
-    /// How many there were.
+    /// How many times it was dispatched.
     pub dispatches: u64,
-    /// Their total.
+    /// The time that all those dispatches took.
     pub seconds: f64,
-    /// The weights or cache that they read, each once.
+    /// The bytes of weights or cache that they read, counting a byte once in each dispatch.
     pub bytes: u64,
 }
 
-/// Timing gives each dispatch a pass of its own and waits for every submission, so it slows a step down.
+/// Times each kernel. It gives each dispatch a pass of its own and waits for every submission, so it slows a step down.
 pub struct Stopwatch {
     timestamps: Timestamps,
     totals: BTreeMap<String, KernelTime>,
 }
 
 impl Stopwatch {
-    /// In one submission.
+    /// The most commands in one submission.
     pub const MOST_COMMANDS: usize = 1024;
 
     pub fn new(context: &Context) -> Result<Self> {

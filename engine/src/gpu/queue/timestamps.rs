@@ -5,12 +5,12 @@ use super::transfer::TransferBuffers;
 use crate::Result;
 use crate::gpu::device::context::Context;
 
-/// For one submission at a time.
+/// The queries and buffers that time the passes of one submission at a time.
 pub struct Timestamps {
     queries: wgpu::QuerySet,
     resolved: wgpu::Buffer,
     transfers: TransferBuffers,
-    /// In the submission that is to be read.
+    /// The number of passes in the submission that is to be read.
     passes: u32,
 }
 
@@ -31,7 +31,7 @@ impl Timestamps {
         })
     }
 
-    /// Records one or more `passes`.
+    /// Records each of `passes`, of which there is at least one, between two timestamps.
     pub fn record<'a>(
         &mut self,
         context: &Context,

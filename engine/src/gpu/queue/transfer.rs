@@ -1,4 +1,4 @@
-//! The host's side of one step: a buffer for what goes up and one for what comes back, both used again and again.
+//! The buffers through which a step's inputs are uploaded and its results are read back. They are used again and again.
 //!
 //! `Queue::write_buffer` would make a new staging buffer for every call.
 
@@ -9,10 +9,10 @@ use crate::Result;
 use crate::gpu::device::context::Context;
 use crate::gpu::device::opened::Opened;
 
-/// Holds everything that a decode step sends or gets.
+/// The buffers' first size, which holds everything that a decode step sends or gets.
 const SMALLEST: u64 = 16 << 10;
 
-/// A buffer that is mapped for writing and can be copied from.
+/// Makes a buffer that is mapped for writing and can be copied from.
 pub fn upload_buffer(context: &Context, size: u64) -> Result<wgpu::Buffer> {
     let usage = wgpu::BufferUsages::MAP_WRITE | wgpu::BufferUsages::COPY_SRC;
     let descriptor = wgpu::BufferDescriptor { label: Some("upload"), size, usage, mapped_at_creation: true };
@@ -23,7 +23,7 @@ fn readback_buffer(context: &Context, size: u64) -> Result<wgpu::Buffer> {
     context.small_buffer("readback", size, wgpu::BufferUsages::MAP_READ)
 }
 
-/// Between steps, `upload` is mapped and `readback` is not.
+/// One step's pair of buffers. Between steps, `upload` is mapped and `readback` is not.
 pub struct TransferBuffers {
     upload: wgpu::Buffer,
     readback: wgpu::Buffer,
@@ -42,7 +42,7 @@ impl TransferBuffers {
         })
     }
 
-    /// Records a copy of each of `writes` to the start of its buffer. Once a step.
+    /// Records a copy of each of `writes` to the start of its buffer. Call it once a step.
     pub fn send(
         &mut self,
         context: &Context,
@@ -52,7 +52,7 @@ impl TransferBuffers {
         self.send_at(context, encoder, 0, writes)
     }
 
-    /// The same, to `offset` in each.
+    /// As [`Self::send`], but to `offset` in each buffer.
     pub fn send_at(
         &mut self,
         context: &Context,
@@ -77,7 +77,7 @@ impl TransferBuffers {
         Ok(())
     }
 
-    /// What records a copy of these `bytes` of `from` for [`Self::receive`]. At most once a step.
+    /// Returns a closing that copies these `bytes` of `from` for [`Self::receive`]. Call it at most once a step.
     pub fn fetch(&mut self, context: &Context, from: &wgpu::Buffer, bytes: Range<u64>) -> Result<Closing> {
         let size = bytes.end - bytes.start;
         if self.readback.size() < size {

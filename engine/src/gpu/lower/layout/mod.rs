@@ -1,4 +1,4 @@
-//! Cuts a stage's jobs into pieces that fit a device's bindings, and sizes everything that they need.
+//! Cuts a stage's fused ops into pieces that fit a device's bindings, and sizes everything that they need.
 //!
 //! This is pure, and both the planner's figures and the allocations come from it.
 
@@ -26,7 +26,7 @@ pub const TOKEN_TILE: usize = 64;
 /// The most workgroups along a side of a grid.
 const MAX_GRID: usize = 65_535;
 
-/// A job with its kernels' constants. `pack` is among the stage's.
+/// A fused op with its kernels' constants for one device. Each `pack` is an index into [`StageLayout::packs`].
 #[derive(Debug, Clone)]
 pub enum LoweredOp {
     /// The table is laid out as a projection, and its packs are stage `owner`'s: the output stage's, if they are tied.
@@ -66,13 +66,13 @@ pub enum LoweredOp {
 pub struct StageLayout {
     pub ops: Vec<LoweredOp>,
     pub packs: Vec<Pack>,
-    /// What each session needs.
+    /// The pieces of KV cache or recurrent state that each session needs.
     pub cache: Vec<CachePiece>,
-    /// By [`Slot::index`].
+    /// The bytes of each scratch buffer, by [`Slot::index`].
     pub scratch: Vec<u64>,
 }
 
-/// A layout in the making.
+/// Builds a [`StageLayout`], one fused op at a time.
 struct LayoutBuilder<'a> {
     layout: StageLayout,
     capacity: Capacity,
@@ -80,7 +80,7 @@ struct LayoutBuilder<'a> {
 }
 
 impl StageLayout {
-    /// `with_output` says that the output stage is on the same device.
+    /// Lays out one stage. `with_output` says that the output stage is on the same device.
     pub fn new(
         program: &Program,
         stage: usize,
@@ -111,7 +111,7 @@ impl StageLayout {
         builder.finish()
     }
 
-    /// One job, as if it were all of stage 0.
+    /// Lays out one fused op, as if it were all of stage 0.
     pub fn of_op(op: FusedOp, capacity: Capacity, profile: &Profile) -> Result<Self> {
         let mut builder = LayoutBuilder { layout: Self::default(), capacity, profile };
         builder.layout.ops = vec![builder.lower(op, 0)?];
@@ -163,12 +163,12 @@ impl LayoutBuilder<'_> {
         scratch[index] = scratch[index].max((bytes as u64).next_multiple_of(ALIGNMENT));
     }
 
-    /// Room for `width` numbers for each token of a step.
+    /// Reserves room for `width` numbers for each token of a step.
     fn reserve_rows(&mut self, slot: Slot, width: usize) {
         self.reserve(slot, self.capacity.batch.next_multiple_of(TOKEN_TILE) * width * 4);
     }
 
-    /// Returns its index. Even one with nothing in it must be bound, so it has a size.
+    /// Adds a pack, and returns its index. Even an empty pack is bound, so it is given a size.
     fn add_pack(&mut self, pack: Pack) -> usize {
         self.layout.packs.push(Pack { bytes: pack.bytes.max(ALIGNMENT), ..pack });
         self.layout.packs.len() - 1

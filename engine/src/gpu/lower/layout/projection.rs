@@ -1,4 +1,4 @@
-//! Deals a projection's rows out to packs.
+//! Splits a projection's rows among packs that each fit a binding.
 
 use std::ops::Range;
 
@@ -17,13 +17,13 @@ const MAX_PIECE_ROWS: usize = 16 * (MAX_GRID - 535);
 /// One dispatch's share of a projection.
 #[derive(Debug, Clone)]
 pub struct ProjectionPiece {
-    /// Among the stage's.
+    /// The index of its weights among the stage's packs.
     pub pack: usize,
     pub projection: Projection,
     pub norm: Option<Norm>,
 }
 
-/// Some rows of one part of a job, and the part's first column in the output.
+/// Some rows of one part of a projection, and the part's first column in the output.
 struct Strip<'a> {
     linears: &'a [Linear],
     rows: Range<usize>,
@@ -44,7 +44,7 @@ impl LayoutBuilder<'_> {
         Ok(LoweredOp::Project { pieces: self.cut(&op)?, op })
     }
 
-    /// Room for any style, so that tuning cannot change the plan.
+    /// Reserves room for the matmul's input in any style, so that tuning cannot change the plan.
     fn reserve_operand(&mut self, op: &Project) {
         let has_f32 = op.parts.iter().flatten().any(|linear| linear.matrix.format == Format::F32);
         let cooperative = if has_f32 { Operand::F32 } else { Operand::F16 { side: 16 } };
@@ -64,7 +64,7 @@ impl LayoutBuilder<'_> {
         }
     }
 
-    /// As few packs as will hold the job's rows, in blocks of a tile or an expert.
+    /// Cuts the op's rows into as few pieces as will hold them. A tile of rows or an expert is never divided.
     pub(super) fn cut(&mut self, op: &Project) -> Result<Vec<ProjectionPiece>> {
         let tile = self.profile.tile_rows;
         let gain_bytes = op.norm.as_ref().map_or(0, |norm| 4 * norm.gain.len as u64);

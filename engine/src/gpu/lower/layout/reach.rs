@@ -83,13 +83,13 @@ fn floats(rows: u64, width: u32) -> u64 {
     4 * rows * u64::from(width)
 }
 
-/// `count` numbers of each of `rows`.
+/// How far a kernel reaches that uses `count` numbers of each of `rows` rows.
 fn within(at: Columns, count: u32, rows: u64) -> u64 {
     assert!(at.column + count <= at.width);
     floats(rows, at.width).next_multiple_of(16)
 }
 
-/// The same, read four at a time.
+/// As [`within`], for a kernel that reads four numbers at a time.
 fn quads_within(at: Columns, count: u32, rows: u64) -> u64 {
     assert!([at.width, at.column, count].iter().all(|number| number % 4 == 0));
     within(at, count, rows)
@@ -132,7 +132,7 @@ fn operand(form: Operand, rows: u64, columns: u32) -> u64 {
     }
 }
 
-/// Of the first `bindings`.
+/// How far an attention kernel reaches into its first `bindings` buffers, and into its cache.
 fn attention(heads: Heads, extent: Extent, splits: u64, bindings: usize) -> Reach {
     let Heads { head_size, group, all_kv_heads, kv_heads, positions, inputs, .. } = heads;
     let HeadInputs { width, rope_dimensions, .. } = inputs;

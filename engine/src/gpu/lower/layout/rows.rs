@@ -1,4 +1,4 @@
-//! The jobs that have a workgroup for each token.
+//! Lays out the ops that have a workgroup for each token.
 
 use onecopy_shaders as kernels;
 

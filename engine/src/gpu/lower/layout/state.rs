@@ -1,4 +1,4 @@
-//! The jobs that keep something for each session.
+//! Lays out the ops that keep state for each session: attention's KV cache, and DeltaNet's recurrent state.
 
 use std::ops::Range;
 
@@ -10,19 +10,20 @@ use crate::gpu::lower::pack::{ALIGNMENT, Item, Pack};
 use crate::program::{CacheType, RopeLayout};
 use crate::{Error, Result};
 
-/// One buffer of a session's.
+/// The layout of one buffer of a session's KV cache or recurrent state.
 #[derive(Debug, Clone)]
 pub struct CachePiece {
-    /// Each is a binding.
+    /// The ranges of the buffer that a kernel binds separately.
     pub planes: Vec<Range<u64>>,
     pub keeping: Keeping,
 }
 
+/// Which positions' state a piece of cache keeps.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Keeping {
     EveryPosition,
     Ring,
-    /// Two of this many bytes.
+    /// Two banks of recurrent state, each of this many bytes.
     Banks(u64),
 }
 
@@ -39,7 +40,7 @@ impl CachePiece {
         self.planes[self.planes.len() - 1].end
     }
 
-    /// What a checkpoint copies, while the session's state is in `bank`.
+    /// The bytes that a checkpoint copies, while the session's state is in `bank`.
     pub fn checkpointed(&self, bank: usize) -> Range<u64> {
         match self.keeping {
             Keeping::EveryPosition => 0..0,

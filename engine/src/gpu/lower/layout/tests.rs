@@ -24,7 +24,7 @@ pub fn any_profile(random: &mut ChaCha8Rng) -> Profile {
     Profile { max_binding, max_buffer, cooperative, shared_bytes, tile_rows, ..Profile::example() }
 }
 
-/// On a device and with a capacity that `seed` picks. Returns false if the program is refused there.
+/// Checks `program` on a device and with a capacity that `seed` chooses. Returns false if it is refused there.
 pub fn assert_in_range(program: &Program, seed: u64) -> bool {
     let random = &mut ChaCha8Rng::seed_from_u64(seed);
     let (profile, with_output) = (any_profile(random), any(random, &[false, true]));
@@ -93,7 +93,7 @@ impl Step<'_> {
     }
 }
 
-/// With a few of its sizes at or near a limit.
+/// A random shape, with a few of its sizes at or near a limit.
 pub fn any_shape(random: &mut ChaCha8Rng) -> Shape {
     const WIDTHS: &[u32] = &[32, 96, 256, 4096, 65_536, 1 << 19, 1 << 22];
     let mut shape = Shape::small(any(random, KINDS));
