@@ -29,7 +29,7 @@ fn reload(shape: &Shape, options: &Options, device: Option<&wgpu::Device>) -> Re
     println!("on {} device", if device.is_some() { "the caller's" } else { "its own" });
     for load in 1..=LOADS {
         let model = Model::load(shape.build()?, options, |_| ControlFlow::Continue(()))?;
-        // Left unfinished, so that the GPU is still at work when all is dropped.
+        // The generation is left unfinished, so that the GPU is still at work when all is dropped.
         model.session()?.generate(&[1], &Sampling::default(), 9)?.take(2).try_for_each(|token| token.map(drop))?;
         let held = model.gpu_bytes() >> 20;
         drop(model);

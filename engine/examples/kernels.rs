@@ -22,7 +22,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let (input, gain) = (wave(TOKENS * COLUMNS, 0.7), wave(COLUMNS, 0.01));
     let quantized = Format::Q8_0.encode(&wave(ROWS * COLUMNS, 0.71)).ok_or("Q8_0 has no encoder")?;
 
-    // Once: upload the weights and compile the shaders.
+    // Making the kernels uploads the weights and compiles the shaders, so it is done once.
     let mut kernels = Kernels::new(&adapter, &device, &queue)?;
     // Plain `f32`, so that the check can be strict on any GPU.
     kernels.set_matmul_style(MatmulStyle::Portable)?;
@@ -37,7 +37,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let y = buffer(&[0.0; TOKENS * ROWS], BufferUsages::STORAGE | BufferUsages::COPY_SRC);
     let readback = buffer(&[0.0; TOKENS * ROWS], BufferUsages::MAP_READ | BufferUsages::COPY_DST);
 
-    // As often as needed, among the app's own commands.
+    // They can be recorded as often as needed, among the app's own commands.
     let mut encoder = device.create_command_encoder(&Default::default());
     norm.record(&mut encoder, x.slice(..), normed.slice(..), TOKENS)?;
     matmul.record(&mut encoder, normed.slice(..), y.slice(..), TOKENS)?;
@@ -54,7 +54,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     if error < 1e-4 { Ok(()) } else { Err("the result is wrong".into()) }
 }
 
-/// The same in `f64`.
+/// The same norm and matmul in `f64`.
 fn on_the_host(input: &[f32], gain: &[f32], quantized: &[u8]) -> Vec<f64> {
     let mut weights = vec![0.0; ROWS * COLUMNS];
     Format::Q8_0.decode(quantized, &mut weights);

@@ -9,7 +9,7 @@ use crate::{
     ReplySplitter, Request, RequestId, Result, Sampling, Scheduler, Summary,
 };
 
-/// A conversation: its messages, and a session that has read them. Each turn reads only what is new.
+/// A conversation: its messages, and a session that has them in its KV cache. Each turn prefills only what is new.
 ///
 /// Either [ask](Self::ask) and iterate, which waits for each part of the reply, or [send](Self::send) and then
 /// [poll](Self::poll) once a frame, which never waits.
@@ -20,7 +20,7 @@ pub struct Chat {
     pub messages: Vec<Message>,
     /// The tools and the level of reasoning.
     pub options: ChatOptions,
-    /// How tokens are chosen, which at first is [as the model's file says](Model::sampling).
+    /// How tokens are sampled, which at first is [as the model's file says](Model::sampling).
     pub sampling: Sampling,
     /// The most tokens in a reply. The default is as many as the context holds.
     pub limit: usize,
@@ -32,7 +32,7 @@ pub struct Chat {
     mask: Option<Masking<'static>>,
     /// The reply under way, and what it has so far.
     writing: Option<(RequestId, Reply)>,
-    /// To be told once the text before it has been.
+    /// An error that is returned once the text before it has been.
     failure: Option<Error>,
     summary: Option<Summary>,
     canceller: Canceller,
@@ -58,7 +58,7 @@ impl Chat {
     pub fn new(model: &Model, template: ChatTemplate) -> Result<Self> {
         model.tokenizer()?;
         let mut options = ChatOptions::default();
-        // A date that changed at midnight would have the whole conversation read again.
+        // A date that changed at midnight would have the whole conversation prefilled again.
         options.time = Some(SystemTime::now());
         Ok(Self {
             messages: Vec::new(),
@@ -108,7 +108,7 @@ impl Chat {
         }
         let tokenizer = self.model.tokenizer()?;
         let prompt = self.template.encode_with(tokenizer, &self.messages, &self.options)?;
-        // Before the mask is given away, so that it is still there for another try.
+        // These are checked before the mask is given away, so that it is still there for another try.
         self.sampling.validate().and_then(|()| self.model.admit(0, &prompt))?;
         let splitter = ReplySplitter::new(tokenizer, &prompt).with_stops(&self.stops);
         let mut request = Request::new(prompt, splitter.with_tools(&self.template, &self.options.tools));
@@ -117,7 +117,7 @@ impl Chat {
         self.scheduler.submit(request)
     }
 
-    /// Has `mask` see the logits of the next reply's answer. Its reasoning is left free.
+    /// Lets `mask` change the logits of the next reply's answer. Its reasoning is left free.
     pub fn mask_next(&mut self, mask: impl LogitMask + 'static) {
         self.mask = Some(Masking::new(Box::new(mask)));
     }
@@ -127,7 +127,7 @@ impl Chat {
         Replying(self)
     }
 
-    /// Returns what has been written since the last call, which is often nothing, and gives the GPU about `allowance`
+    /// Returns what has been generated since the last call, which is often nothing, and gives the GPU about `allowance`
     /// of further work. It never waits for the GPU. Call it once a frame, best just after submitting the frame's own
     /// work.
     ///
@@ -144,7 +144,7 @@ impl Chat {
         self.advance(|scheduler| scheduler.poll(allowance))
     }
 
-    /// Whether a reply is under way, or its failure is yet to be told.
+    /// Whether a reply is under way, or its failure is yet to be returned.
     pub fn is_writing(&self) -> bool {
         self.writing.is_some() || self.failure.is_some()
     }
@@ -200,7 +200,7 @@ impl fmt::Debug for Chat {
     }
 }
 
-/// The parts of a reply, as they are written. If the context fills first, the last item is [`Error::ContextFull`].
+/// The parts of a reply, as they are generated. If the context fills first, the last item is [`Error::ContextFull`].
 #[derive(Debug)]
 #[must_use = "nothing is written until it is iterated"]
 pub struct Replying<'a>(&'a mut Chat);

@@ -13,10 +13,10 @@
 //! |---|---|
 //! | Load, with progress, from a path or from bytes | [`Model::load`], [`Options`] |
 //! | Run on your own `wgpu::Device`, within a budget | [`device::Gpu::adopt`], [`device::wishes`] |
-//! | Write without dropping frames | [`Chat::poll`] |
+//! | Generate without dropping frames | [`Chat::poll`] |
 //! | Serve many requests at once | [`Scheduler`] |
 //! | Put tokens in and get logits out, rewind and fork | [`Session`] |
-//! | Restrict what is written | [`LogitMask`], and `Constraint` with the `constraints` feature |
+//! | Restrict what is generated | [`LogitMask`], and `Constraint` with the `constraints` feature |
 //! | Make embeddings | [`Model::embed`] |
 //! | See where a model would run | [`plan()`] |
 //! | Read a file's metadata and tensors | [`gguf`] |

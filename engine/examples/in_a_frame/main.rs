@@ -1,4 +1,5 @@
-//! A window that animates while a model writes, on one device. It closes when the answer ends, and reports its frames.
+//! A window that animates while a model generates, on one device. It closes when the answer ends, and reports its
+//! frames.
 //!
 //! `cargo run --release --example in_a_frame -- MODEL.gguf [MILLISECONDS] [PROMPT]`
 
@@ -22,7 +23,7 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 /// The most that the model may take of the device's memory.
 const BUDGET: u64 = 6 << 30;
-/// Drawn between loading and asking, to learn what drawing takes alone.
+/// How many frames are drawn between loading and asking, to learn what drawing takes alone.
 const IDLE_FRAMES: usize = 100;
 
 struct Settings {
@@ -85,11 +86,12 @@ impl App {
                 chat.send(Message::user(&settings.prompt))?;
                 self.text.clear();
             }
-            // All that the model needs of a frame.
+            // This one call is all that the model needs of a frame.
             let part = chat.poll(settings.allowance)?;
             self.text.extend([part.reasoning, part.answer]);
         }
-        // Only so that a frame's time is the GPU's too: its drawing came after the last frame's share of the model.
+        // This wait only makes a frame's time include the GPU's: its drawing came after the last frame's share of the
+        // model.
         self.scene.wait_for(drawn)?;
         let time = std::mem::replace(&mut self.last_frame, Instant::now()).elapsed();
         self.frames.extend(self.chat.is_some().then_some(time));
@@ -121,7 +123,7 @@ impl App {
 
 struct Handler {
     settings: Settings,
-    /// None until there can be a window.
+    /// The app, which is `None` until there can be a window.
     app: Option<Result<App>>,
 }
 

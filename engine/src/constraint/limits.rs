@@ -13,9 +13,11 @@ const MAX_BYTES: usize = 1 << 20;
 const MAX_NESTING: usize = 100;
 /// llguidance recurses along references, through every subschema at worst. The compiler's stack is sized for this.
 pub const MAX_SUBSCHEMAS: usize = 10_000;
-/// Of one object, and of one `anyOf` or `oneOf`. The work for each token of the answer grows with these.
+/// The most properties of one object, and options of one `anyOf` or `oneOf`. The work for each token of the answer
+/// grows with these.
 const MAX_CHOICES: usize = 1000;
-/// One is about a subschema or a value of an `enum`, once alternatives are multiplied out.
+/// The most work for one schema. A unit is about a subschema or a value of an `enum`, once alternatives are multiplied
+/// out.
 const MAX_WORK: usize = 100_000;
 const BYTES_A_PART: usize = 64;
 const MAX_PATTERN_BYTES: usize = 4096;
@@ -25,7 +27,7 @@ const ANNOTATIONS: &str = "$anchor $comment $defs $id $schema contentEncoding co
 const COMBINERS: [&str; 4] = ["$ref", "allOf", "anyOf", "oneOf"];
 
 type Keywords = Map<String, Value>;
-/// The error names the limit.
+/// The outcome of a check, whose error names the limit that was passed.
 type Verdict = Result<(), String>;
 
 pub fn check(schema: &Value) -> Verdict {
@@ -79,7 +81,7 @@ fn size(value: &Value, nesting: usize) -> Result<usize, String> {
 #[derive(Clone)]
 struct Conjunction<'a> {
     unread: Vec<&'a Value>,
-    /// Those that are read and have keywords of their own.
+    /// The schemas that have been read and have keywords of their own.
     plain: Vec<&'a Keywords>,
     /// Each `anyOf` or `oneOf` that is yet to be chosen from.
     choices: Vec<(&'a str, &'a [Value])>,
@@ -171,7 +173,7 @@ impl<'a> Survey<'a> {
                     within(names.len(), MAX_CHOICES, "properties in one object")?;
                     self.spend(parts(value) - names.len() + names.len() / 8, all.copies)?;
                 }
-                // Its automaton has a state for each remainder.
+                // The automaton for a `multipleOf` has a state for each remainder.
                 ("multipleOf", Value::Number(step)) => {
                     let scientific = format!("{:e}", step.as_f64().unwrap_or_default());
                     let digits = scientific.chars().take_while(|&letter| letter != 'e').filter(char::is_ascii_digit);
@@ -184,7 +186,7 @@ impl<'a> Survey<'a> {
         Ok(())
     }
 
-    /// As llguidance looks it up. What is not found is left for it to name.
+    /// The schema that a reference leads to, as llguidance looks it up. What is not found is left for it to name.
     fn target(&self, path: &str) -> Option<&'a Value> {
         let child = |value: &'a Value, name: &str| value.get(name).or_else(|| value.get(name.parse::<usize>().ok()?));
         if matches!(path, "#" | "#/") {
@@ -249,7 +251,7 @@ impl<'a> Survey<'a> {
         rest.into_iter().filter(|schemas| !schemas.is_empty()).try_for_each(expand)
     }
 
-    /// For patterns that one string is matched against at once.
+    /// Charges for the automaton of patterns that one string is matched against at once.
     fn explore(&mut self, together: impl Iterator<Item = &'a str>, copies: usize) -> Verdict {
         let together = BTreeSet::from_iter(together);
         let is_new = !together.is_empty() && self.explored.insert(together.clone());
@@ -269,7 +271,7 @@ fn rules(own: &Keywords) -> impl Iterator<Item = (&str, &Value)> {
     all.filter(|(keyword, _)| !ANNOTATIONS.split(' ').any(|annotation| annotation == *keyword))
 }
 
-/// Of a constant. A long string takes a state for each of its bytes.
+/// The work that a constant counts for. A long string takes a state for each of its bytes.
 fn parts(value: &Value) -> usize {
     1 + match value {
         Value::Array(items) => items.iter().map(parts).sum(),

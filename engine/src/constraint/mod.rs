@@ -15,9 +15,10 @@ use serde_json::{Value, json};
 
 use crate::{Error, LogitMask, Model, Result};
 
-/// Enough for any indentation. Without a bound, a model that has nothing to say writes white space for ever.
+/// The white space between JSON's tokens, which is enough for any indentation. Without a bound, a model that has
+/// nothing to say writes white space for ever.
 const WHITE_SPACE: &str = r"[\x20\x0A\x0D\x09]{1,40}";
-/// Only what a schema really needs of it takes memory.
+/// The stack of the thread that compiles a schema. Only the part that is used takes memory.
 const COMPILER_STACK: usize = limits::MAX_SUBSCHEMAS * (32 << 10);
 
 /// A [`LogitMask`] that allows only text of some form, and an end token only once that text is whole.
@@ -36,9 +37,9 @@ const COMPILER_STACK: usize = limits::MAX_SUBSCHEMAS * (32 << 10);
 /// ```
 pub struct Constraint {
     matcher: Matcher,
-    /// The matcher before any written token.
+    /// The matcher as it was before any token was generated.
     start: Arc<Matcher>,
-    /// How many of the written tokens it has been told.
+    /// How many of the generated tokens the matcher has consumed.
     consumed: usize,
 }
 
@@ -64,7 +65,7 @@ impl Constraint {
         let factory = model.parser_factory().get_or_init(|| factory(model)).as_ref().map_err(Clone::clone)?;
         let compile = || {
             let mut matcher = Matcher::new(Ok(factory.create_parser(grammar).map_err(|cause| refused(kind, cause))?));
-            // One that nothing satisfies shows only now.
+            // A constraint that no text satisfies fails only when its first mask is computed.
             matcher.compute_mask_or_eos().map_err(|cause| refused(kind, cause))?;
             Ok(Self::starting_at(matcher))
         };
@@ -115,7 +116,7 @@ fn factory(model: &Model) -> Result<ParserFactory> {
         piece => piece.to_vec(),
     };
     let words: Vec<_> = (0..vocabulary).map(spell).collect();
-    // It asserts what it needs of a vocabulary, and ours comes from a file.
+    // llguidance asserts what it needs of a vocabulary, and ours comes from a file.
     let built = std::panic::catch_unwind(|| {
         let trie = TokTrie::from(&TokRxInfo::new(vocabulary, first_end), &words).with_eos_tokens(&ends);
         ParserFactory::new_simple(&(Arc::new(ApproximateTokEnv::new(trie)) as TokEnv)).map_err(one_line)

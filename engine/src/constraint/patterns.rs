@@ -10,7 +10,7 @@ use llguidance::regex_to_lark;
 
 const MAX_STATES: usize = 10_000;
 const CHARACTERS: usize = 8;
-/// In the regex engine's own units.
+/// The most that exploring an automaton may cost, in the regex engine's own units.
 const MAX_COST: u64 = 4_000_000;
 
 /// Builds the start of the automaton that runs `patterns` side by side, and gives the states that this was worth.

@@ -8,7 +8,7 @@ use crate::Result;
 use crate::platform::Buffer;
 use crate::program::StageBytes;
 
-/// One session's keys, values and recurrent states.
+/// One session's KV cache and recurrent states.
 #[derive(Debug)]
 pub struct Cache {
     stages: BTreeMap<usize, Buffer>,
@@ -46,11 +46,12 @@ impl CacheLayout {
         Ok(Cache { stages: buffers.collect::<Result<_>>()?, is_long: false })
     }
 
-    /// Writes only the system's pages that differ, so that those which neither has used take no RAM.
+    /// Copies a cache of `len` tokens. It writes only the system's pages that differ, so that those which neither has
+    /// used take no RAM.
     pub fn copy(&self, from: &Cache, len: usize, to: &mut Cache) {
         const SYSTEM_PAGE: usize = 4096;
         for (&stage, bytes) in &self.stages {
-            // What needs no checkpoint has every position, in order.
+            // A cache that needs no checkpoint has every position, in order.
             let used = match bytes.checkpoint {
                 0 => bytes.cache as usize / self.context.div_ceil(PAGE) * len.div_ceil(PAGE),
                 _ => bytes.cache as usize,
@@ -78,7 +79,7 @@ impl CacheLayout {
     }
 }
 
-/// All of a ring, or one half of a recurrent state.
+/// The bytes that a checkpoint copies: all of a ring, or one half of a recurrent state.
 fn saved_part(bytes: &StageBytes, bank: usize) -> Range<usize> {
     let len = bytes.checkpoint as usize;
     let start = if bytes.checkpoint == bytes.cache { 0 } else { bank * len };

@@ -29,7 +29,7 @@ impl LoadedNorm {
     }
 }
 
-/// In `f64` it cannot overflow, which would turn a huge row into zeros.
+/// The sum is taken in `f64`, since an overflow would turn a huge row into zeros.
 #[inline(always)]
 pub fn sum_of_squares(row: &[f32]) -> f64 {
     let (mut squares, (vectors, rest)) = ([0.0; LANES], row.as_chunks::<LANES>());
@@ -117,7 +117,7 @@ pub fn times_sigmoid<S: Simd>(value: Floats<S>, x: Floats<S>) -> Floats<S> {
     value / ((x * -1.0).exp() + 1.0)
 }
 
-/// Otherwise 0. Adding it keeps a bounded function from hiding an infinity.
+/// NaN where `x` is not finite, and otherwise 0. Adding it keeps a bounded function from hiding an infinity.
 #[inline(always)]
 fn nan_unless_finite<S: Simd>(x: Floats<S>) -> Floats<S> {
     x * 0.0
@@ -136,7 +136,7 @@ pub fn softcap(backend: Backend, input: &[f32], cap: f32, output: &mut [f32]) {
     });
 }
 
-/// Up to 16 values, and then zeros.
+/// Loads up to 16 values, and fills the other lanes with zeros.
 #[inline(always)]
 fn load_some<S: Simd>(simd: S, values: &[f32]) -> Floats<S> {
     if values.len() >= LANES {
@@ -147,7 +147,7 @@ fn load_some<S: Simd>(simd: S, values: &[f32]) -> Floats<S> {
     Floats::load(simd, &padded)
 }
 
-/// As many lanes as fit.
+/// Stores as many lanes as `into` has room for.
 #[inline(always)]
 fn store_some<S: Simd>(values: Floats<S>, into: &mut [f32]) {
     match into {

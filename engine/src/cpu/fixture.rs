@@ -32,12 +32,12 @@ impl Fixture {
         WeightReader { file: &self.file, release: false, progress: &|_| true }
     }
 
-    /// Between -1 and 1.
+    /// Random numbers between -1 and 1.
     pub fn floats(&mut self, count: usize) -> Vec<f32> {
         floats(&mut self.random, count)
     }
 
-    /// Between `low` and `high`.
+    /// A vector of random numbers between `low` and `high`.
     pub fn vector(&mut self, len: usize, [low, high]: [f32; 2]) -> Vector {
         let bytes = (0..len).flat_map(|_| self.random.random_range(low..high).to_le_bytes()).collect();
         let tensor = self.add(&[len as u64], Format::F32, bytes);
@@ -48,7 +48,7 @@ impl Fixture {
         Norm { gain: self.vector(len, [0.2, 1.0]), epsilon: 1e-2 }
     }
 
-    /// It keeps the size of its input.
+    /// A random matrix, scaled so that its output is about as large as its input.
     pub fn matrix(&mut self, format: Format, [rows, columns]: [usize; 2]) -> Matrix {
         let mut bytes = vec![0; format.bytes_for(rows * columns)];
         format.fill_random(self.random.random(), 0, (columns as f32).sqrt().recip(), &mut bytes);

@@ -59,7 +59,7 @@ pub fn stage_bytes(program: &Program, stage: usize, capacity: Capacity) -> Stage
     bytes
 }
 
-/// Those that the executor keeps for `op`.
+/// The vectors that the executor keeps for `op`.
 fn vectors(op: &Op) -> Vec<&Vector> {
     match op {
         Op::RmsNorm { norm, .. } => vec![&norm.gain],

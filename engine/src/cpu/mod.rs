@@ -41,7 +41,7 @@ pub struct Executor {
     stages: BTreeMap<usize, LoadedStage>,
     caches: CacheLayout,
     shared: Shared,
-    /// An executor with only the input stage has nothing to share out.
+    /// This is `None` in an executor with only the input stage, which has nothing to share out.
     threads: Option<Threads>,
 }
 
@@ -51,7 +51,7 @@ pub struct Executor {
 pub struct CpuKernels {
     /// The instruction set, such as `AVX2`.
     pub instructions: &'static str,
-    /// How many share the work.
+    /// How many threads share the work.
     pub threads: usize,
 }
 
@@ -84,7 +84,7 @@ impl Executor {
         Ok(Self { stages, caches, shared, threads })
     }
 
-    /// None if it holds only the input stage.
+    /// How it runs its stages, or `None` if it holds only the input stage.
     pub fn kernels(&self) -> Option<CpuKernels> {
         Some(CpuKernels { instructions: self.shared.backend.name(), threads: self.threads.as_ref()?.count() })
     }

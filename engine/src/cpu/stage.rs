@@ -21,7 +21,7 @@ use crate::program::{Capacity, Keys, Op, Sequence, Stage, Value, WeightReader};
 /// What an executor's stages share.
 pub struct Shared {
     pub backend: Backend,
-    /// With the input stage, which reads from it.
+    /// The model's file, if this executor has the input stage, which reads from it.
     pub file: Option<Arc<Gguf>>,
     pub tables: Tables,
     pub scratch: Vec<Buffer>,
@@ -31,9 +31,9 @@ pub struct LoadedStage {
     /// Its place in the program.
     pub index: usize,
     pub stage: Stage,
-    /// For each op.
+    /// The weights of each op.
     weights: Vec<Weights>,
-    /// For each value.
+    /// The scratch buffer of each value, if it needs one.
     buffers: Vec<Option<usize>>,
 }
 

@@ -9,7 +9,7 @@ use crate::program::Table;
 
 pub struct Tables {
     pub tables: Vec<Table>,
-    /// The rows that each has room for.
+    /// The rows that each table has room for.
     pub batch: usize,
 }
 

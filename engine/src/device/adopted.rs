@@ -68,7 +68,7 @@ impl Gpu {
     }
 }
 
-/// Other back ends say nothing of their memory, so it is taken to be `budget`.
+/// What is known of `adapter`. Back ends other than Vulkan say nothing of their memory, so it is taken to be `budget`.
 fn report(adapter: &wgpu::Adapter, budget: u64) -> Report {
     vulkan::report_alone(adapter).unwrap_or_else(|| {
         let info = adapter.get_info();
@@ -93,7 +93,7 @@ fn report(adapter: &wgpu::Adapter, budget: u64) -> Report {
     })
 }
 
-/// The kernels are written for wgpu's defaults.
+/// Refuses a device whose limits are too low. The kernels are written for wgpu's defaults.
 fn require_limits(has: &wgpu::Limits) -> Result<()> {
     let usual = wgpu::Limits::default();
     let needs = wgpu::Limits {

@@ -9,7 +9,7 @@ use crate::{Error, Result};
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Choice {
-    /// In order of preference. Empty means the CPU alone.
+    /// The GPUs, in order of preference. Empty means the CPU alone.
     pub gpus: Vec<Gpu>,
     /// A clause that says why the first device, or the CPU, was chosen. It reads well after "because".
     pub reason: String,

@@ -10,11 +10,11 @@ use super::{PciAddress, Uuid};
 pub struct DeviceInfo {
     /// Its place in the list of devices.
     pub index: usize,
-    /// As its driver gives it.
+    /// Its name, as its driver gives it.
     pub name: String,
     /// Whether it has memory of its own.
     pub kind: DeviceKind,
-    /// In Vulkan's order.
+    /// Its memory heaps, in Vulkan's order.
     pub heaps: Vec<Heap>,
     /// Whether the driver says how much memory is in use. If not, a heap's `free` counts no other program's use.
     pub reports_budget: bool,
@@ -112,7 +112,7 @@ impl fmt::Display for DeviceKind {
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Heap {
-    /// All of it.
+    /// The heap's whole size.
     pub size: u64,
     /// What this process may still allocate; at most `size`.
     pub free: u64,
@@ -130,7 +130,7 @@ pub struct Heap {
 pub struct Driver {
     /// What people call it, such as `RADV`.
     pub name: String,
-    /// In the driver's own words, such as `Mesa 25.0.5`.
+    /// Its version in the driver's own words, such as `Mesa 25.0.5`.
     pub version: String,
     /// Whether it turns Vulkan into another API, as Dozen does into Direct3D 12.
     pub translates: bool,

@@ -10,7 +10,7 @@ use crate::platform::System;
 const PCI_DEVICES: &str = "/sys/bus/pci/devices";
 
 impl System {
-    /// Only amdgpu has a card's files.
+    /// What the kernel says of the card at `address`. Only amdgpu has the files for its memory and its id.
     pub(super) fn card_facts(&self, address: Option<PciAddress>) -> CardFacts {
         let Some(address) = address else { return CardFacts::default() };
         let file = |name| format!("{PCI_DEVICES}/{address}/{name}");

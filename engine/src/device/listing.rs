@@ -57,7 +57,7 @@ pub fn list(reports: &[Report], facts: impl Fn(Option<PciAddress>) -> CardFacts)
     cards.iter().enumerate().map(entry).collect()
 }
 
-/// `offers` are the reports of one card, the best driver's first.
+/// Describes one card. `offers` are its reports, the best driver's first.
 fn describe(index: usize, offers: &[&Report], facts: impl Fn(Option<PciAddress>) -> CardFacts) -> DeviceInfo {
     let best = offers[0];
     let pci_address = offers.iter().find_map(|offer| offer.address());
@@ -120,7 +120,7 @@ impl Report {
         matches!(self.driver_id, DriverId::MESA_DOZEN | DriverId::MOLTENVK)
     }
 
-    /// Lower is better.
+    /// Ranks the drivers that offer one card. Lower is better.
     fn driver_rank(&self) -> u8 {
         match self.driver_id {
             _ if self.translates() => 2,

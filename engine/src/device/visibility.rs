@@ -36,7 +36,7 @@ struct Filter {
 pub(super) struct Hidden {
     pub index: usize,
     pub variable: &'static str,
-    /// A clause that says so.
+    /// A clause that tells the user that it is hidden.
     pub notice: String,
 }
 

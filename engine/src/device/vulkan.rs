@@ -41,20 +41,20 @@ pub fn adapters() -> Vec<(wgpu::Adapter, Report)> {
         .collect()
 }
 
-/// Of an adapter from any instance. `None` on another back end.
+/// The report of an adapter from any instance, or `None` if its back end is not Vulkan.
 pub fn report_alone(adapter: &wgpu::Adapter) -> Option<Report> {
     // SAFETY: the instance is only queried, and only while the adapter lives.
     let order = unsafe { adapter.as_hal::<Vulkan>()?.shared_instance().raw_instance().enumerate_physical_devices() };
     report(adapter, &order.ok()?)
 }
 
-/// As of now. `None` on another back end.
+/// An adapter's heaps as of now, or `None` if its back end is not Vulkan.
 pub fn heaps_of(adapter: &wgpu::Adapter) -> Option<Vec<RawHeap>> {
     // SAFETY: the handles are only queried, and only while the adapter lives.
     Some(heaps(&*unsafe { adapter.as_hal::<Vulkan>() }?))
 }
 
-/// `None` if the device was plugged in after `order` was taken.
+/// An adapter's report, or `None` if the device was plugged in after `order` was taken.
 fn report(adapter: &wgpu::Adapter, order: &[vk::PhysicalDevice]) -> Option<Report> {
     let info = adapter.get_info();
     // SAFETY: the handles are only queried, and only while the adapter lives.

@@ -1,4 +1,4 @@
-//! The pieces that families share.
+//! The building blocks that families share.
 
 use super::keys;
 use crate::Result;
@@ -8,7 +8,7 @@ pub fn input(model: &mut Builder<'_>, scale: f32) -> Result<()> {
     model.stage(Role::Input, |stage| stage.embed("token_embd", scale)).map(drop)
 }
 
-/// Without an `output` tensor, the embedding is the output matrix too.
+/// Adds the output stage. Without an `output` tensor, the embedding is the output matrix too.
 pub fn output(model: &mut Builder<'_>, epsilon: f32) -> Result<()> {
     let matrix = if model.has("output.weight") { "output" } else { "token_embd" };
     let cap = model.optional_positive("final_logit_softcapping")?;
@@ -40,7 +40,7 @@ pub fn with_head_norms(stage: &mut StageBuilder<'_, '_>, attention: &Attention, 
     Ok(Attention { query_norm: norm("attn_q_norm")?, key_norm: norm("attn_k_norm")?, ..attention.clone() })
 }
 
-/// The file may hold the query, key and value matrices as one.
+/// Attention over `x`, with its projections. The file may hold the query, key and value matrices as one.
 pub fn self_attention(stage: &mut StageBuilder<'_, '_>, x: Value, attention: Attention) -> Result<Value> {
     let rows = [attention.heads, attention.kv_heads, attention.kv_heads].map(|heads| heads * attention.head_size);
     let fused = stage.has("attn_qkv");
@@ -55,7 +55,8 @@ pub fn self_attention(stage: &mut StageBuilder<'_, '_>, x: Value, attention: Att
     stage.linear(mixed, "attn_output", Some(stage.width(x)))
 }
 
-/// Its inner width is the tensors' own: some writers leave a stale `feed_forward_length`. `suffix` ends their names.
+/// A gated feed-forward network. Its inner width is the tensors' own: some writers leave a stale `feed_forward_length`.
+/// `suffix` ends their names.
 pub fn feed_forward(stage: &mut StageBuilder<'_, '_>, x: Value, suffix: &str, activation: Activation) -> Result<Value> {
     let gate = stage.linear(x, &format!("ffn_gate{suffix}"), None)?;
     let up = stage.linear(x, &format!("ffn_up{suffix}"), Some(stage.width(gate)))?;

@@ -41,7 +41,7 @@ pub fn translate(header: &Header) -> Result<Contents<'_>> {
     Ok(file)
 }
 
-/// llama.cpp counts them as the last blocks.
+/// Drops the layers that draft tokens for speculative decoding, which llama.cpp counts as the last blocks.
 fn leave_out_draft_layers(file: &mut Contents<'_>) -> Result<()> {
     let (Some(blocks), Some(drafts @ 1..)) = (file.key::<u32>("block_count")?, file.key("nextn_predict_layers")?)
     else {
@@ -69,7 +69,7 @@ fn gemma3(file: &mut Contents<'_>) -> Result<()> {
         return Ok(());
     }
     if layers == Some(26) {
-        // Its 1B has the cap of Gemma 2, and was trained with none.
+        // Ollama's 1B has the cap of Gemma 2, and was trained with none.
         file.set("final_logit_softcapping", 0_f32);
     } else if matches!(layers, Some(34 | 48 | 62)) || context >= Some(131_072) {
         // The 4B, 12B and 27B stretch their global layers, and no key says so.
@@ -123,7 +123,7 @@ fn llama(file: &mut Contents<'_>) -> Result<()> {
     if let Some(head_size) = file.key::<u32>("attention.head_dim")? {
         file.set("rope.dimension_count", head_size);
     }
-    // It gives Mixtral's up and down matrices each other's names, which shows in the length of their rows.
+    // Ollama gives Mixtral's up and down matrices each other's names, which shows in the length of their rows.
     let width = file.key::<u32>("embedding_length")?.map(u64::from);
     let reads_stream = |name: &str| file.tensors.get(name).map(|tensor| Some(tensor.dims[0]) == width);
     if ["blk.0.ffn_up_exps.weight", "blk.0.ffn_down_exps.weight"].map(reads_stream) == [Some(false), Some(true)] {
@@ -150,7 +150,8 @@ fn assume(file: &mut Contents<'_>, key: &str, value: f32) -> Result<()> {
     Ok(())
 }
 
-/// In every layer. A tensor that is there under both names keeps the first, and is then refused as unknown.
+/// Renames these tensors in every layer. A tensor that is there under both names keeps the first, and is then refused
+/// as unknown.
 fn rename(file: &mut Contents<'_>, names: &[(&str, &str)]) {
     for (name, tensor) in file.tensors.clone() {
         let Some((layer, own)) = in_layer(&name) else { continue };

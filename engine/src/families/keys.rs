@@ -13,7 +13,7 @@ pub fn kv_heads(model: &Builder<'_>) -> Result<Vec<u32>> {
     given.map_or_else(|| Ok(vec![model.count("attention.head_count")? as u32; model.layers()?]), Ok)
 }
 
-/// `suffix` ends the keys' names.
+/// The dimensions in a head, from the keys whose names end in `suffix`.
 pub fn head_size(model: &Builder<'_>, suffix: &str) -> Result<usize> {
     let share = model.width() / model.count("attention.head_count")?;
     let size = model.count_or(&format!("attention.key_length{suffix}"), share)?;
@@ -23,7 +23,7 @@ pub fn head_size(model: &Builder<'_>, suffix: &str) -> Result<usize> {
     Ok(size)
 }
 
-/// A window that is no shorter than the context hides nothing.
+/// The sliding window, if there is one. A window that is no shorter than the context hides nothing.
 pub fn window(model: &Builder<'_>) -> Result<Option<usize>> {
     let context = model.positive::<u32>("context_length", None)? as usize;
     Ok(model.optional_count("attention.sliding_window")?.filter(|&window| window < context))
@@ -65,7 +65,7 @@ fn rope(model: &mut Builder<'_>, layout: RopeLayout, head_size: usize) -> Result
         }
         (Some(other), _) => return Err(Error::Unsupported(format!("RoPE scaling {other:?}"))),
     }
-    // Not `yarn_attn_factor`, which converters copy from a setting that the references ignore.
+    // This is not `yarn_attn_factor`, which converters copy from a setting that the references ignore.
     rope.magnitude *= model.positive("rope.scaling.attn_factor", Some(1.0))?;
     let mut factors = |name: &str| model.optional_vector(&format!("{name}.weight"), &[dimensions / 2]);
     rope.factors = factors("rope_freqs")?.or(factors("rope_factors_short")?);

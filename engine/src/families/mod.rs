@@ -25,7 +25,7 @@ use crate::{Error, Result};
 
 type Family = fn(&mut Builder<'_>) -> Result<()>;
 
-/// By the file's `general.architecture`.
+/// Each family, by the file's `general.architecture`.
 const FAMILIES: &[(&str, Family)] = &[
     ("gemma3", gemma3::build),
     ("gemma4", gemma4::build),
@@ -43,7 +43,7 @@ pub fn build(header: &Header) -> Result<Program> {
     let file = dialect::translate(header)?;
     let name = if file.family == "gptoss" { "gpt-oss" } else { file.family };
     let family = FAMILIES.iter().find(|(known, _)| *known == name).map(|(_, family)| family);
-    // All at once, so that nobody downloads a second file only to meet the next obstacle.
+    // Every obstacle is named at once, so that nobody downloads a second file only to meet the next obstacle.
     let obstacles: Vec<_> =
         family.is_none().then(|| unknown_family(name)).into_iter().chain(unknown_formats(&file)).collect();
     let Some(family) = family.filter(|_| obstacles.is_empty()) else {

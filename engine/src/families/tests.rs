@@ -46,7 +46,7 @@ impl Editable {
         self
     }
 
-    /// Nothing if no file can say this.
+    /// Builds the program, or gives `None` if no file could have this header.
     fn build(&self) -> Option<Result<Program>> {
         let (mut metadata, mut bytes) = (Metadata::default(), Vec::new());
         self.keys.iter().for_each(|(key, value)| metadata.insert(key, value.clone()));
@@ -66,7 +66,7 @@ impl Editable {
 
 const SIZES: &[u32] = &[0, 1, 2, 3, 7, 32, 33, 64, 544, 4096, 1 << 22, (1 << 22) + 1, 1 << 31, u32::MAX];
 
-/// Those that are read, and that no shape sets.
+/// The keys that families read, and that no shape sets.
 const OTHER_KEYS: &[&str] = &[
     "attention.head_dim",
     "attention.shared_kv_layers",

@@ -12,12 +12,12 @@ impl Canceller {
         Self(Arc::default())
     }
 
-    /// Has the call in progress, or else the next, end with [`Error::Cancelled`] before its next step.
+    /// Makes the call in progress, or else the next, end with [`Error::Cancelled`] before its next step.
     pub fn cancel(&self) {
         self.0.store(true, Ordering::Relaxed);
     }
 
-    /// Fails once for each cancelling.
+    /// Fails if [`Self::cancel`] has been called since the last check.
     pub(crate) fn check(&self) -> Result<()> {
         if self.0.swap(false, Ordering::Relaxed) { Err(Error::Cancelled) } else { Ok(()) }
     }

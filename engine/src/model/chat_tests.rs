@@ -11,7 +11,7 @@ fn chat(limit: usize) -> Chat {
     chat
 }
 
-/// Has the next reply be `text`, and then end.
+/// Makes the next reply be `text`, and then end.
 fn dictate(chat: &mut Chat, text: &'static str) {
     chat.mask_next(|written: &[u32], logits: &mut [f32]| {
         logits.fill(f32::NEG_INFINITY);
@@ -23,7 +23,7 @@ fn ask(chat: &mut Chat, text: &str) -> String {
     chat.ask(text).unwrap().map(|part| part.unwrap().answer).collect()
 }
 
-// Game engines ask this of whatever an app keeps.
+// Game engines ask `Send` and `Sync` of whatever an app keeps.
 const _: () = {
     const fn shared<T: Send + Sync>() {}
     shared::<(Model, Error, Session, Chat, Scheduler)>();
@@ -77,7 +77,7 @@ fn polling_gives_what_waiting_does() {
 fn a_reply_that_is_stopped_keeps_what_was_seen() {
     let mut chat = chat(50);
     let canceller = chat.canceller();
-    // Too early to count.
+    // This comes before the reply starts, so it does not cancel it.
     canceller.cancel();
     dictate(&mut chat, "abcdef");
     assert_eq!(chat.ask("1").unwrap().take(2).map(|part| part.unwrap().answer).collect::<String>(), "ab");

@@ -6,11 +6,11 @@ use crate::program::MAX_MATVEC_TOKENS;
 use crate::sample::{Draw, Masking, require_finite};
 use crate::{Error, Result, Sampling};
 
-/// How far before a prompt's end its checkpoint is. A chat template may rewrite the opening of the last answer, which is
-/// a few tokens, and this many take just one more pass of the decoding kernels.
+/// How many tokens before a prompt's end its checkpoint is. A chat template may rewrite the opening of the last answer,
+/// which is a few tokens, and this many take just one more pass of the mat-vec kernels to prefill again.
 pub const REWRITTEN_TOKENS: usize = MAX_MATVEC_TOKENS;
 
-/// A prompt and what has been written after it. Its session has a beginning of that.
+/// A prompt and the tokens that have been generated after it. Its session has cached a prefix of them.
 pub struct Completion {
     pub(super) tokens: Vec<u32>,
     prompt_len: usize,
@@ -22,17 +22,18 @@ pub struct Completion {
     pub(super) ahead: Option<Pass>,
 }
 
-/// Who may pick a draft's next token.
+/// Where a completion's next token may be sampled.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum SampleOn {
-    /// A mask must see the logits.
+    /// The host samples, because a mask must see the logits.
     Host,
+    /// The GPU samples if it has the output stage, and otherwise the host does.
     Any,
-    /// And the token after it too, so that the GPU need never wait for the host.
+    /// The GPU samples, and the next decode step is queued before this token is read back.
     AnyAndAhead,
 }
 
-/// What a round gives a draft that it has read to the end.
+/// What a step gives a completion whose tokens are all cached: a token that a GPU sampled, or logits for the host.
 pub enum NextToken {
     Token(u32),
     Logits(Vec<f32>),
@@ -48,8 +49,8 @@ impl Completion {
         Ok(Self { prompt_len: prompt.len(), tokens: prompt, limit, rules, mark: None, ahead: None })
     }
 
-    /// `session` has some of the prompt's beginning, and not its last token. The checkpoint is at a multiple of `block`,
-    /// where a later request can use it.
+    /// Starts on a `session` that has cached a prefix of the prompt, short of its last token. The checkpoint is at a
+    /// multiple of `block`, where a later request can use it.
     pub fn start_on(&mut self, session: &mut Session, block: usize) {
         session.aim_at(self.prompt_len);
         let (had, unchanging) = (session.cached(), self.prompt_len.saturating_sub(REWRITTEN_TOKENS));
@@ -74,22 +75,22 @@ impl Completion {
         if needed > context { Err(Error::ContextFull { needed, context }) } else { Ok(()) }
     }
 
-    /// Then it must have the next round to itself.
+    /// Whether its next decode step is already queued. If so, it must have the next round to itself.
     pub fn is_ahead(&self) -> bool {
         self.ahead.is_some()
     }
 
-    /// The pass that was queued ahead counts for nothing.
+    /// Abandons the decode step that was queued ahead.
     pub fn forget_ahead(&mut self) {
         self.ahead = None;
     }
 
-    /// Whether more than one token is left for `session` to read.
+    /// Whether `session` has more than one of its tokens left to cache.
     pub fn is_prefilling(&self, session: &Session) -> bool {
         self.tokens.len() > session.cached_for(self.tokens.len()) + 1
     }
 
-    /// Writes the next token. A mask has no say in the `spared` ones.
+    /// Appends the next token, after sampling it if `next` is logits. A mask cannot forbid the `spared` tokens.
     pub fn accept(&mut self, next: NextToken, masking: Option<&mut Masking<'_>>, spared: &[u32]) -> Result<u32> {
         if let NextToken::Logits(logits) = &next {
             require_finite(logits)?;
@@ -103,14 +104,15 @@ impl Completion {
         Ok(token)
     }
 
-    /// For the token after its own and `unseen` more.
+    /// The draw for the token that follows its own tokens and `unseen` more, which only the GPU knows yet.
     pub(super) fn draw(&self, unseen: usize) -> Draw<'_> {
         let known = self.rules.penalty_window().saturating_sub(unseen).min(self.tokens.len());
         let recent = &self.tokens[self.tokens.len() - known..];
         Draw { rules: &self.rules, recent, noise: self.rules.noise(self.tokens.len() + unseen) }
     }
 
-    /// What the next step may read. Recurrent state exists only between steps, so a step stops at its checkpoint.
+    /// The tokens that the next step may take. Recurrent state exists only between steps, so a step stops at its
+    /// checkpoint.
     pub(super) fn unfed(&mut self, session: &mut Session) -> &[u32] {
         let (len, is_recurrent) = (session.cached(), session.model.0.rewind_limits.recurrent);
         if let Some(mark) = self.mark.take_if(|mark| *mark == len || !is_recurrent) {

@@ -21,10 +21,11 @@ impl Model {
     }
 }
 
+/// Pools a text's hidden states as they arrive.
 pub struct EmbeddingSum {
     pooling: Pooling,
     sum: Vec<f64>,
-    /// The states in the sum.
+    /// How many hidden states are in the sum.
     count: usize,
 }
 
@@ -33,7 +34,7 @@ impl EmbeddingSum {
         Self { pooling, sum: vec![0.0; model.width()], count: 0 }
     }
 
-    /// The next tokens' `[tokens, width]`.
+    /// Takes in the next tokens' hidden states, `[tokens, width]`.
     pub fn add(&mut self, states: &[f32]) {
         for state in states.chunks_exact(self.sum.len()) {
             match self.pooling {

@@ -14,7 +14,7 @@ fn in_halves(kind: &str) -> Shape {
     Shape { format: Format::F16, richer_format: Format::F16, ..Shape::small(kind) }
 }
 
-/// On the CPU and on the GPU, with a ring of 29 positions where there is a window.
+/// The model on the CPU and on the GPU, with a ring of 29 positions where there is a window.
 fn load(kind: &str) -> [Model; 2] {
     [0, 1].map(|gpus| {
         let options = Options { batch: 16, ..options(gpus) };
@@ -26,7 +26,7 @@ fn answer(session: &mut Session, prompt: &[u32], limit: usize) -> Vec<u32> {
     session.generate(prompt, &Sampling::greedy(), 300).unwrap().take(limit).map(Result::unwrap).collect()
 }
 
-/// `reference` reads everything from the start.
+/// Asserts that `session` gives the logits of a new session of `reference` that prefills everything from the start.
 #[track_caller]
 fn assert_continues(session: &mut Session, reference: &Model) {
     let got = session.logits(&[5, 6]).unwrap();
@@ -54,7 +54,7 @@ fn check(kind: &str) {
         assert_eq!(session.tokens(), prompt(56));
         assert_continues(&mut session, cpu);
 
-        // The first turn is still within reach after a second, and what lies before any checkpoint is read again.
+        // The first turn is still within reach after a second, and what lies before any checkpoint is prefilled again.
         answer(&mut session, &prompt(41)[9..], 25);
         assert_eq!((session.rewind_point(52), session.rewind_point(20)), (52, 0));
         let mut fork = session.fork().unwrap();

@@ -8,12 +8,12 @@ use super::draft::{Lane, Round};
 use crate::sample::Masking;
 use crate::{LogitMask, Result, Sampling};
 
-/// The tokens that a model writes. It ends after its limit or an error, and does not know end tokens: stop at one.
+/// The tokens that a model generates. It ends after its limit or an error, and does not know end tokens: stop at one.
 ///
 /// Afterwards the session has the prompt and every token yielded but the last.
 ///
 /// ```no_run
-/// # fn write(model: &onecopy::Model) -> onecopy::Result<()> {
+/// # fn generate(model: &onecopy::Model) -> onecopy::Result<()> {
 /// let (tokenizer, mut session) = (model.tokenizer()?, model.session()?);
 /// let mut text = onecopy::Utf8Stream::new();
 /// for token in session.generate(&tokenizer.encode("Once upon a time"), &onecopy::Sampling::default(), 100)? {
@@ -30,7 +30,7 @@ pub struct Generation<'a> {
 }
 
 impl Session {
-    /// Reads `prompt`, then yields up to `limit` tokens.
+    /// Prefills `prompt`, then yields up to `limit` tokens.
     pub fn generate(&mut self, prompt: &[u32], rules: &Sampling, limit: usize) -> Result<Generation<'_>> {
         self.model.admit(self.tokens().len(), prompt)?;
         let mut completion = Completion::new(&self.model, [self.tokens(), prompt].concat(), *rules, limit)?;
@@ -40,7 +40,7 @@ impl Session {
 }
 
 impl<'a> Generation<'a> {
-    /// Has `mask` see the logits of every further token, before the sampling rules do.
+    /// Lets `mask` change the logits of every further token, before the sampling rules apply.
     pub fn masked(mut self, mask: impl LogitMask + 'a) -> Self {
         self.completion.forget_ahead();
         self.masking = Some(Masking::new(Box::new(mask)));
@@ -57,7 +57,7 @@ impl<'a> Generation<'a> {
                 (&mut [Lane { session: self.session, completion: &mut self.completion }], model.runner());
             let mut round = Round::new(&mut runner, lanes, usize::MAX, sample_on)?;
             let next = runner.block_on(|runner| round.poll(runner, lanes))?.pop().flatten();
-            // A mask may use the model.
+            // The lock is released first, since a mask may use the model.
             drop(runner);
             if let Some(next) = next {
                 return self.completion.accept(next, self.masking.as_mut(), &[]);

@@ -19,7 +19,7 @@ use crate::runtime::planner::Planner;
 use crate::runtime::runner::Runner;
 use crate::{Error, Options, Result, cpu};
 
-/// What loading has to tell.
+/// The progress of a load.
 #[derive(Debug, Clone, Copy)]
 #[non_exhaustive]
 pub enum LoadEvent<'a> {
@@ -28,7 +28,7 @@ pub enum LoadEvent<'a> {
     /// A GPU granted less than its driver had promised, so the model is planned again within what it gave.
     #[non_exhaustive]
     Refused {
-        /// Its name.
+        /// The GPU's name.
         device: &'a str,
         /// The bytes that it gave before it refused.
         granted: u64,
@@ -36,25 +36,25 @@ pub enum LoadEvent<'a> {
     /// Bytes of weights read so far. This comes from several threads.
     #[non_exhaustive]
     Progress {
-        /// So far.
+        /// The bytes that have been read.
         done: u64,
-        /// In all.
+        /// The bytes that there are to read.
         total: u64,
     },
     /// A GPU's kernels are being checked and timed, which is remembered for the next load.
     #[non_exhaustive]
     Tuning {
-        /// Its name.
+        /// The GPU's name.
         device: &'a str,
-        /// Steps so far.
+        /// The steps of tuning that are done.
         done: usize,
-        /// In all, at most.
+        /// The most steps that tuning will take.
         total: usize,
     },
     /// A kernel gave wrong results on a GPU, or did not compile or finish, so another variant is used.
     #[non_exhaustive]
     KernelDropped {
-        /// Its name.
+        /// The GPU's name.
         device: &'a str,
         /// Which kernel, and how wrong.
         check: &'a KernelCheck,
@@ -74,7 +74,7 @@ impl Planner<'_> {
         self.load_on(contexts, file, events)
     }
 
-    /// `contexts` has each GPU that is open already.
+    /// As [`Self::load`], where `contexts` has each GPU that is open already.
     pub(super) fn load_on(
         mut self,
         mut contexts: Vec<Option<Arc<Context>>>,
@@ -134,9 +134,9 @@ impl Planner<'_> {
             match self.allocate(&plan, contexts) {
                 Ok(gpus) => break (plan, gpus),
                 Err((index, Error::OutOfMemory { .. })) => {
-                    // Opened anew for the next try, so that its count of what was granted starts again.
+                    // The GPU is opened anew for the next try, so that its count of what was granted starts again.
                     let granted = contexts[index].take().map_or(0, |context: Arc<Context>| context.allocator.peak());
-                    // Less than the plan took, whatever failed, so the tries come to an end.
+                    // The new limit is less than the plan took, whatever failed, so the tries come to an end.
                     self.machine.gpus[index].limit((granted as f64 * 0.97) as u64);
                     tell(events, LoadEvent::Refused { device: &self.options.gpus[index].info.name, granted })?;
                 }
@@ -209,7 +209,7 @@ impl Planner<'_> {
             let context = match context {
                 Some(context) => context,
                 None => {
-                    // The allocator counts neither of these.
+                    // The allocator counts neither transfers nor wgpu's own blocks, so they come off the budget.
                     let (gpu, beside) = (self.options.gpus[index].clone(), self.transfer_bytes + gpu::FIXED_BYTES);
                     let gpu = Gpu { budget: gpu.budget.map(|bytes| bytes.saturating_sub(beside)), ..gpu };
                     context.insert(Arc::new(Context::open(&gpu, self.profiles[index])?))

@@ -61,24 +61,25 @@ struct Shared {
     token_bytes: u64,
     rewind_limits: RewindLimits,
     longest_short_text: Option<usize>,
-    /// Kept for the next session: the plan reserves room for one.
+    /// A dropped session's caches, kept for the next session. The plan reserves room for one.
     spare: Mutex<Option<Caches>>,
     /// Sessions take turns with the scratch memory.
     runner: Mutex<Runner>,
-    /// Held by whoever is next. A mutex is not fair: by itself, a thread would have the runner again after each step.
+    /// Held by the thread that is next in line. A mutex is not fair, so without this one thread would take the runner
+    /// again after each step.
     turnstile: Mutex<()>,
-    /// Those that have any stage, for what can be asked without a turn.
+    /// The GPUs that have any stage, so that their memory can be asked about without the runner's lock.
     gpus: Vec<(Gpu, Arc<gpu::Context>)>,
 }
 
 enum Origin {
     Header(Header),
-    /// The CPU reads rows of it at every step.
+    /// The file stays open, because the CPU reads rows of it at every step.
     File(Arc<Gguf>),
 }
 
 impl Model {
-    /// Where it runs.
+    /// The plan that says where the model runs.
     pub fn plan(&self) -> &Plan {
         &self.0.plan
     }
@@ -107,7 +108,8 @@ impl Model {
         Sampling::of_file(self.header().metadata()).0
     }
 
-    /// The pooling that its file asks for, if it is a model for [embeddings](Self::embed). Then it writes no text.
+    /// The pooling that its file asks for, if it is a model for [embeddings](Self::embed). Such a model generates no
+    /// text.
     pub fn pooling(&self) -> Option<Pooling> {
         self.0.pooling
     }
@@ -127,7 +129,7 @@ impl Model {
         self.0.token_bytes
     }
 
-    /// What it holds on all GPUs now, as its plan counts it, with every session's cache.
+    /// The bytes that it holds on all GPUs now, as its plan counts it, with every session's cache.
     pub fn gpu_bytes(&self) -> u64 {
         self.0.gpus.iter().map(|(_, context)| context.allocator.held() + gpu::FIXED_BYTES).sum()
     }
@@ -171,7 +173,8 @@ impl Model {
         self.0.spare.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// A step leaves nothing half done that the next one relies on, so a panic in one does not poison the rest.
+    /// Waits for the runner. A step leaves nothing half done that the next one relies on, so a panic in one does not
+    /// poison the rest.
     fn runner(&self) -> MutexGuard<'_, Runner> {
         let _next = self.0.turnstile.lock().unwrap_or_else(PoisonError::into_inner);
         let mut runner = self.0.runner.lock().unwrap_or_else(PoisonError::into_inner);

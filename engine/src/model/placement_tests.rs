@@ -15,12 +15,12 @@ fn load(shape: &Shape, options: &Options) -> Model {
     Model::load(testing::with_text(shape), options, |_| ControlFlow::Continue(())).unwrap()
 }
 
-/// In F16, where the CPU does not round its activations, so that both executors choose the same experts.
+/// A shape in F16, where the CPU does not round its activations, so that both executors choose the same experts.
 fn exact(kind: &str, layers: u32) -> Shape {
     Shape { layers, format: Format::F16, richer_format: Format::F16, ..Shape::small(kind) }
 }
 
-/// Over a prefill that passes the window, and three steps of decode.
+/// Compares them over a prefill that passes the window, and three steps of decode.
 fn assert_says_what_the_cpu_does(shape: &Shape, split: &Model) {
     let [got, expected] = [split, &load(shape, &options(0))].map(|model| {
         let (mut session, mut all) = (model.session().unwrap(), Vec::new());

@@ -15,14 +15,14 @@ pub(super) fn request(model: &Model, prompt: &[u32], limit: usize) -> Request {
     request
 }
 
-/// What a session writes for such a request.
+/// What a session generates for such a request.
 pub(super) fn alone(model: &Model, prompt: &[u32], limit: usize) -> Vec<u32> {
     let (rules, mut session) = (request(model, prompt, limit).sampling, model.session().unwrap());
     let all: Vec<_> = session.generate(prompt, &rules, limit).unwrap().map(Result::unwrap).collect();
     all.split_inclusive(|&token| token == END).next().unwrap().to_vec()
 }
 
-/// With so little time that a step is cut into many slices.
+/// Polls with so little time that a step is cut into many slices.
 pub(super) fn in_frames(scheduler: &mut Scheduler) -> Vec<Event> {
     std::thread::sleep(Duration::from_micros(200));
     scheduler.poll(Duration::from_micros(300))

@@ -1,4 +1,4 @@
-//! One conversation's tokens and cache.
+//! One sequence's tokens and KV cache.
 
 use std::fmt;
 use std::sync::Arc;
@@ -13,7 +13,8 @@ use crate::runtime::checkpoints::Checkpoints;
 use crate::runtime::runner::Runner;
 use crate::{Error, Result};
 
-/// The tokens that a model has read so far, and its cache of them. A call that fails keeps the steps that it finished.
+/// The tokens that a model has been fed so far, and its KV cache of them. A call that fails keeps the steps that it
+/// finished.
 ///
 /// ```no_run
 /// # fn compare(model: &onecopy::Model) -> onecopy::Result<()> {
@@ -28,18 +29,19 @@ use crate::{Error, Result};
 /// ```
 pub struct Session {
     pub(super) model: Model,
-    /// Taken only on drop.
+    /// This is `None` only once the session is being dropped.
     caches: Option<Caches>,
     tokens: Vec<u32>,
-    /// How many of them the caches have: all, unless they are being prefilled again.
+    /// How many of the tokens the caches have: all, unless they are being prefilled again.
     cached: usize,
     /// Whether the caches were filled with RoPE's factors for a long text.
     is_long: bool,
     /// The bank that has the recurrent state after the cached tokens.
     bank: usize,
     pub(super) checkpoints: Checkpoints<Arc<Snapshots>>,
-    /// What must be put back before the next step, and then what that step has to save first.
+    /// A checkpoint that must be put back before the next step.
     restoring: Option<Restoring>,
+    /// How far the next step has come with a checkpoint that it must save first.
     saving: Saving,
     pub(super) canceller: Canceller,
 }
@@ -98,7 +100,7 @@ impl Model {
         self.0.longest_short_text.is_some_and(|most| len > most)
     }
 
-    /// Refuses what the executors must never see: `tokens` are to follow `len` others.
+    /// Checks that `tokens` are in the vocabulary and fit the context after `len` others. The executors check neither.
     pub(crate) fn admit(&self, len: usize, tokens: &[u32]) -> Result<()> {
         let (needed, context, vocabulary) = (len + tokens.len(), self.plan().context, self.vocabulary());
         if tokens.is_empty() {
@@ -115,12 +117,12 @@ impl Model {
 }
 
 impl Session {
-    /// What it has been fed.
+    /// The tokens that it has been fed.
     pub fn tokens(&self) -> &[u32] {
         &self.tokens
     }
 
-    /// What stops it from another thread. Afterwards it can be used again.
+    /// A handle that stops this session's work from another thread. Afterwards the session can be used again.
     pub fn canceller(&self) -> Canceller {
         self.canceller.clone()
     }
@@ -137,7 +139,7 @@ impl Session {
         Ok(fork)
     }
 
-    /// Forgets all but its first `len` tokens. Those after [`Self::rewind_point`] are read again.
+    /// Forgets all but its first `len` tokens. Those after [`Self::rewind_point`] are prefilled again.
     pub fn rewind(&mut self, len: usize) -> Result<()> {
         let again = self.tokens[self.rewind_point(len)..len.min(self.tokens.len())].to_vec();
         self.go_back(len);
@@ -158,7 +160,7 @@ impl Session {
         self.restoring = saved.or(self.restoring.take().filter(|_| point > 0));
     }
 
-    /// The longest length, up to `len`, that it can be rewound to without reading anything again.
+    /// The longest length, up to `len`, that it can be rewound to without prefilling anything again.
     ///
     /// That is `len` for most models. Recurrent state, and a sliding window that has moved on by more than a batch, go
     /// back only to a [checkpoint](Self::checkpoint).
@@ -172,19 +174,19 @@ impl Session {
         self.checkpoints.want(self.cached);
     }
 
-    /// Reads `tokens`, and computes no logits.
+    /// Prefills `tokens`, and computes no logits.
     pub fn feed(&mut self, tokens: &[u32]) -> Result<()> {
         self.logits_from(tokens, tokens.len(), |_| ())
     }
 
-    /// Reads `tokens`, and returns the logits of the token after them.
+    /// Feeds it `tokens`, and returns the logits of the token after them.
     pub fn logits(&mut self, tokens: &[u32]) -> Result<Vec<f32>> {
         let mut last = Vec::new();
         self.logits_from(tokens, tokens.len().saturating_sub(1), |logits| last = logits.to_vec())?;
         Ok(last)
     }
 
-    /// Reads `tokens`, and gives `each` the logits after every one from `tokens[first]` on. The model is busy
+    /// Feeds it `tokens`, and gives `each` the logits after every one from `tokens[first]` on. The model is busy
     /// meanwhile, so `each` must not use it.
     pub fn logits_from(&mut self, tokens: &[u32], first: usize, mut each: impl FnMut(&[f32])) -> Result<()> {
         let vocabulary = self.model.vocabulary();
@@ -192,12 +194,13 @@ impl Session {
         self.feed_steps(tokens, goal, |rows| rows.chunks_exact(vocabulary).for_each(&mut each))
     }
 
-    /// The tokens that the caches have.
+    /// How many of its tokens the caches have.
     pub(super) fn cached(&self) -> usize {
         self.cached
     }
 
-    /// How many of those serve a text of `len` tokens. Phi-3 rotates all of a text by other factors once it is long.
+    /// How many cached tokens are valid for a text of `len` tokens. Phi-3 rotates all of a text by other factors once
+    /// it is long.
     pub(super) fn cached_for(&self, len: usize) -> usize {
         if self.is_long == self.model.is_long(len) { self.cached } else { 0 }
     }
@@ -210,14 +213,14 @@ impl Session {
         }
     }
 
-    /// Brings the caches up to its tokens, for a text that has `more`.
+    /// Prefills those of its tokens that the caches lack, for a text that will have `more` tokens after them.
     fn prepare_for(&mut self, more: usize) -> Result<()> {
         self.aim_at(self.tokens.len() + more);
         let uncached = self.tokens[self.cached..].to_vec();
         self.prefill(&uncached, |_, _| Goal::Logits(Vec::new()), |_| ())
     }
 
-    /// Reads `tokens` step by step. `goal` is told how many of them came before a step, and how many are in it.
+    /// Feeds it `tokens` step by step. `goal` is told how many of them came before a step, and how many are in it.
     pub(super) fn feed_steps(
         &mut self,
         tokens: &[u32],
@@ -248,7 +251,7 @@ impl Session {
         Ok(())
     }
 
-    /// Its next `tokens` positions, for a step that counts for nothing until [`Self::commit`].
+    /// The sequence of its next `tokens` positions. A step on it does not change the session until [`Self::commit`].
     pub(super) fn begin(&mut self, runner: &mut Runner, tokens: usize) -> Poll<Result<Sequence<'_, Caches>>> {
         ready!(self.restore(runner))?;
         let (cache, position, bank) = (self.caches.as_mut().expect("not dropped"), self.cached, self.bank);

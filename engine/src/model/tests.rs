@@ -10,7 +10,7 @@ use crate::diagnostics::Shape;
 use crate::runtime::planner::Planner;
 use crate::{Error, LoadEvent, Model, Options, Pooling, Sampling, testing};
 
-/// In F16, where the CPU does not round its activations, so that the two executors agree closely.
+/// The test model is in F16, where the CPU does not round its activations, so that the two executors agree closely.
 pub(super) fn shape() -> Shape {
     Shape { family: "qwen2", layers: 3, ..Shape::awkward(Format::F16, Format::F16) }
 }

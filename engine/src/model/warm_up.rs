@@ -8,9 +8,9 @@ use crate::program::{MAX_LOGIT_ROWS, MAX_MATVEC_TOKENS, Sequence};
 use crate::sample::Draw;
 use crate::{Result, Sampling, gpu};
 
-/// Enough for the prefill kernels.
+/// A step of this many tokens goes through the matmul kernels.
 const MANY: usize = 32;
-/// Deep enough that attention is split, and takes a share of the time that can be measured.
+/// A position that is deep enough that attention is split, and takes a share of the time that can be measured.
 const DEPTH: usize = 1024;
 
 impl Model {
@@ -20,7 +20,7 @@ impl Model {
         self.warm_up_while(|| Ok(()))
     }
 
-    /// `go_on` is asked before each step.
+    /// As [`Self::warm_up`], but it calls `go_on` before each step, and stops at an error.
     pub(super) fn warm_up_while(&self, go_on: impl Fn() -> Result<()>) -> Result<()> {
         let (mut session, plan, rules) = (self.session()?, self.plan(), Sampling::default());
         let draw = Draw { rules: &rules, recent: &[], noise: rules.noise(0) };
@@ -35,7 +35,7 @@ impl Model {
                 let goal = match (depth, count) {
                     (0, 1) if runner.samples_on_gpu() => Goal::token(&draw),
                     (0, 1..=MAX_LOGIT_ROWS) => Goal::Logits((0..count).collect()),
-                    // At a depth the cache holds rubbish, from which no token can be picked.
+                    // At a depth the cache holds rubbish, from which no token can be sampled.
                     _ => Goal::Logits(Vec::new()),
                 };
                 // Tokens that were all alike would all choose the same experts.

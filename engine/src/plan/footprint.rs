@@ -5,16 +5,16 @@ use std::ops::Range;
 use super::{Target, Usage};
 use crate::program::StageBytes;
 
-/// The sizes come from the code that allocates.
+/// A model's sizes on each device. They come from the code that allocates.
 #[derive(Debug, Clone)]
 pub struct Footprint {
-    /// The input stage is before them and the output stage after.
+    /// The layers, which lie between the input stage and the output stage.
     pub layers: Vec<Layer>,
-    /// What one token reads of each stage's matrices.
+    /// The bytes that one token reads of each stage's matrices.
     pub token_bytes: Vec<u64>,
-    /// The input stage needs no weights of its own beside the output stage.
+    /// Whether the input stage shares the output stage's weights when both are on one device.
     pub tied: bool,
-    /// The input stage reads tables that stay in the file, which only the CPU can do.
+    /// Whether the input stage reads tables that stay in the file, which only the CPU can do.
     pub input_on_cpu: bool,
     pub gpus: Vec<DeviceFootprint>,
     pub cpu: DeviceFootprint,
@@ -22,9 +22,9 @@ pub struct Footprint {
 
 #[derive(Debug, Clone)]
 pub struct Layer {
-    /// The first is its attention.
+    /// The layer's stages, of which the first is its attention.
     pub stages: Range<usize>,
-    /// The one of them that has experts.
+    /// The stage that has the layer's experts, if it has any.
     pub experts: Option<usize>,
     /// The layer whose cache it reads: itself, or an earlier one.
     pub cache_owner: usize,
@@ -33,7 +33,7 @@ pub struct Layer {
 #[derive(Debug, Clone)]
 pub struct DeviceFootprint {
     pub stages: Vec<StageBytes>,
-    /// Scratch that it needs if it has any stage.
+    /// The bytes of scratch that the device needs if it has any stage.
     pub fixed: u64,
 }
 
@@ -76,7 +76,7 @@ impl Footprint {
         usage
     }
 
-    /// Of every stage but the input, which can stay in the file.
+    /// What `target` would need for every stage but the input, which can stay in the file.
     pub fn whole_on(&self, target: Target) -> Usage {
         RunningUsage::default().with(self.on(target), 1..=self.output_stage()).usage()
     }

@@ -3,7 +3,7 @@
 use super::{Plan, Target};
 use crate::device::{DeviceInfo, DeviceKind, HostMemory};
 
-/// The program itself, its tokenizer and the driver's compiler.
+/// The RAM to leave for the program itself, its tokenizer and the driver's compiler.
 const PROCESS_BYTES: u64 = 128 << 20;
 
 /// What a plan may use, headroom already left out.
@@ -11,17 +11,17 @@ const PROCESS_BYTES: u64 = 128 << 20;
 pub struct Machine {
     /// The system's RAM, which the CPU and every GPU's shared memory draw on.
     pub ram: u64,
-    /// Best first.
+    /// The GPUs, best first.
     pub gpus: Vec<GpuMemory>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct GpuMemory {
     pub name: String,
-    /// In the list of devices.
+    /// Its index in the list of devices.
     pub index: usize,
     pub kind: DeviceKind,
-    /// A pool of its own, which is filled first: a card's memory, or a carve-out.
+    /// The bytes in a pool of its own, which is filled first: a card's memory, or a carve-out.
     pub dedicated: u64,
     /// How much of the system's RAM it could use, if that much were free.
     pub shared: u64,

@@ -18,13 +18,14 @@ pub use report::{ContextChoice, DevicePlan, Overflow, Plan, Pool, Usage};
 use crate::program::{CacheType, Capacity};
 use crate::{Error, Result};
 
-/// With no context asked for, the first of these that keeps as much on the GPU as the last does.
+/// With no context asked for, a plan takes the first of these that keeps as much on the GPU as the last does.
 const CONTEXTS: [usize; 5] = [8192, 7168, 6144, 5120, 4096];
 
+/// What the caller's options ask of a plan.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Demands {
     pub context: Option<usize>,
-    /// The longest that the model was trained for.
+    /// The longest context that the model was trained for.
     pub model_context: usize,
     pub batch: usize,
     pub cache_type: CacheType,
@@ -51,7 +52,8 @@ pub(crate) fn plan(sizer: &Sizer<'_>, machine: &Machine, demands: &Demands) -> R
         .map_or(CONTEXTS.map(|context| context.min(demands.model_context)).to_vec(), |asked| vec![asked]);
     contexts.dedup();
 
-    // A shorter context is worth more on GPUs, or on the better kind, but not a shift between two of a kind.
+    // The context is shortened to put more on GPUs, or on the better kind of GPU, but not to shift work between two of
+    // a kind.
     let kept = |placement: &Placement| {
         let each = placement.merit[1..].iter().zip(&machine.gpus);
         (

@@ -11,16 +11,16 @@ use super::{Demands, Footprint, Machine};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Target {
-    /// Among the machine's.
+    /// The GPU at this index of [`Machine::gpus`].
     Gpu(usize),
     Cpu,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Placement {
-    /// By stage.
+    /// The device of each stage.
     pub targets: Vec<Target>,
-    /// Larger is faster: the worth of the stages on all GPUs, then on each in order.
+    /// Ranks placements, with larger being faster: the worth of the stages on all GPUs, then on each in order.
     pub merit: Vec<u64>,
 }
 
@@ -42,11 +42,11 @@ impl Placement {
 /// Stages that go to one device together.
 struct StageGroup {
     stages: Vec<usize>,
-    /// It is just the stage that has a layer's experts.
+    /// Whether the group is just the stage that has a layer's experts.
     experts: bool,
 }
 
-/// The fastest placement that fits and is as `demands` asks.
+/// The fastest placement that fits and is as `demands` ask.
 pub fn place(footprint: &Footprint, machine: &Machine, demands: &Demands) -> Option<Placement> {
     let (groups, all_or_none) = (groups(footprint, demands), demands.gpu_layers.is_some());
     let gpus = if demands.gpu_layers == Some(0) { 0 } else { machine.gpus.len() };

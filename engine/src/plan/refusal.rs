@@ -56,7 +56,7 @@ pub fn does_not_fit(footprint: &Footprint, machine: &Machine, context: usize, de
     ))
 }
 
-/// The best plan computes on the CPU, which the request forbids.
+/// The error for a best plan that computes on the CPU, when the caller has forbidden that.
 pub fn spills(footprint: &Footprint, machine: &Machine, demands: &Demands, overflow: Option<Overflow>) -> Error {
     let why = match (machine.gpus.first(), overflow) {
         (None, _) => "there is no GPU to use".into(),

@@ -13,22 +13,22 @@ use crate::program::{CHECKPOINTS, CacheType, Capacity};
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Plan {
-    /// Positions in each session.
+    /// The most tokens in each session.
     pub context: usize,
-    /// Why that many.
+    /// Why the context has that length.
     pub context_choice: ContextChoice,
     /// The longest context that the model was trained for.
     pub model_context: usize,
     /// The most tokens in one step.
     pub batch: usize,
-    /// How keys and values are stored.
+    /// How the KV cache is stored.
     pub cache_type: CacheType,
     /// How many copies of its sliding windows and recurrent state a session may keep: three, or as many as there is RAM
     /// left for. None if the model has no such state.
     pub checkpoints: Option<usize>,
-    /// In the model.
+    /// How many layers the model has.
     pub layers: usize,
-    /// Those that have any part of the model: the GPUs, best first, then the CPU.
+    /// The devices that have any part of the model: the GPUs, best first, then the CPU.
     pub devices: Vec<DevicePlan>,
     /// Each GPU's own memory, if it has any, then the system's RAM. No byte is in two.
     pub pools: Vec<Pool>,
@@ -57,11 +57,11 @@ pub enum ContextChoice {
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct DevicePlan {
-    /// The GPU's, or `CPU`.
+    /// The GPU's name, or `CPU`.
     pub name: String,
     /// Its place in the list of devices; none for the CPU.
     pub index: Option<usize>,
-    /// None for the CPU.
+    /// The kind of GPU, or `None` for the CPU.
     pub kind: Option<DeviceKind>,
     /// The layers that it runs, which may be none. Their experts may be elsewhere.
     pub layers: Range<usize>,
@@ -71,9 +71,9 @@ pub struct DevicePlan {
     pub input: bool,
     /// Whether it computes the logits.
     pub output: bool,
-    /// What it allocates.
+    /// The memory that it allocates.
     pub bytes: Usage,
-    /// The most that it could, beside the headroom.
+    /// The most bytes that it could allocate, beside the headroom.
     pub room: u64,
     /// How many of its bytes are in the system's RAM.
     pub in_ram: u64,
@@ -83,9 +83,9 @@ pub struct DevicePlan {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Usage {
-    /// The model's.
+    /// The model's weights.
     pub weights: u64,
-    /// One session's keys, values and recurrent state.
+    /// One session's KV cache and recurrent state.
     pub cache: u64,
     /// A step's intermediate values.
     pub scratch: u64,
@@ -95,14 +95,14 @@ pub struct Usage {
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Pool {
-    /// For people.
+    /// A name to show to people.
     pub name: String,
     /// What the plan puts there.
     pub bytes: Usage,
     /// The most that one session's checkpoints add to that: its copies of sliding windows and recurrent state. They
     /// are in the system's RAM, and are allocated as they are taken.
     pub checkpoint_bytes: u64,
-    /// What is then left, beside the headroom.
+    /// The bytes that are then left, beside the headroom.
     pub free: u64,
 }
 
@@ -110,11 +110,11 @@ pub struct Pool {
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Overflow {
-    /// The memory that it lacks.
+    /// The bytes that the GPU lacks.
     pub missing_bytes: u64,
-    /// The longest context at which it would lack none.
+    /// The longest context at which the model would fit.
     pub context_that_fits: Option<usize>,
-    /// Whether it would lack none with a `q8_0` cache.
+    /// Whether the model would fit with a `q8_0` cache.
     pub q8_0_cache_fits: bool,
     /// The index of another GPU, of as good a kind, that would hold it all.
     pub device_that_fits: Option<usize>,
@@ -130,12 +130,12 @@ impl DevicePlan {
 }
 
 impl Usage {
-    /// All three.
+    /// The sum of weights, cache and scratch.
     pub fn total(self) -> u64 {
         self.weights + self.cache + self.scratch
     }
 
-    /// What of it lands in a pool of `room` bytes and what goes on to the next, in the order of allocation.
+    /// Splits it into what lands in a pool of `room` bytes and what goes on to the next, in the order of allocation.
     fn split(self, mut room: u64) -> (Self, Self) {
         let [scratch, weights, cache] = [self.scratch, self.weights, self.cache].map(|bytes| {
             let taken = bytes.min(room);
@@ -159,7 +159,7 @@ impl Add for Usage {
     }
 }
 
-/// Reads after "the GPU is".
+/// The text is written to follow "the GPU is".
 impl fmt::Display for Overflow {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} MiB short", self.missing_bytes.div_ceil(1 << 20))?;
@@ -225,7 +225,7 @@ impl Plan {
                 in_ram: shared.total(),
             });
         }
-        // They only save time, so they get what is left.
+        // Checkpoints only save time, so they get what is left.
         let (each, left) = (footprint.checkpoint_bytes(&placement.targets), ram - in_ram.total());
         let checkpoints = left.checked_div(each).map(|room| room.min(CHECKPOINTS as u64) as usize);
         let taken = checkpoints.unwrap_or(0) as u64 * each;

@@ -16,18 +16,18 @@ impl Buffer {
         map.map(|map| Self(Some(map))).ok_or_else(|| Error::OutOfMemory { device: "the CPU".into(), bytes })
     }
 
-    /// For memory that will all be used: large pages fill faster and stream faster.
+    /// As [`Self::new`], for memory that will all be used: large pages fill faster and stream faster.
     pub fn with_large_pages(bytes: u64) -> Result<Self> {
         let buffer = Self::new(bytes)?;
         #[cfg(target_os = "linux")]
         if let Some(map) = &buffer.0 {
-            // Only advice. Windows gives large pages only to privileged programs.
+            // This is only advice. Windows gives large pages only to privileged programs.
             let _ = map.advise(memmap2::Advice::HugePage);
         }
         Ok(buffer)
     }
 
-    /// As many whole `T` as it holds.
+    /// The memory as a slice of as many whole `T` as it holds.
     pub fn as_slice<T: Pod>(&self) -> &[T] {
         self.0.as_ref().map_or(&[], |map| bytemuck::cast_slice(&map[..map.len() - map.len() % size_of::<T>()]))
     }

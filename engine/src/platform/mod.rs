@@ -24,7 +24,7 @@ use crate::Result;
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct HostMemory {
-    /// All of it, or the limit of this process's control group if that is less.
+    /// All the RAM, or the limit of this process's control group if that is less.
     pub total: u64,
     /// What can be had without swapping, counting file cache that the system would give up.
     pub available: u64,

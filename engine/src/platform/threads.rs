@@ -18,7 +18,7 @@ pub fn physical_cores() -> usize {
 pub struct Threads(ThreadPool);
 
 impl Threads {
-    /// `count` is at least 1.
+    /// Starts `count` threads, which must be at least 1.
     pub fn start(name: &'static str, count: usize) -> Result<Self> {
         let builder = ThreadPoolBuilder::new().num_threads(count);
         let pool = builder.thread_name(move |index| format!("onecopy-{name}-{index}")).build();

@@ -12,7 +12,7 @@ use crate::{Error, Result};
 /// The most rows or columns in a matrix, and the largest size that a key may give. The largest published vocabulary has
 /// 262,208 rows, and one layer's experts together have under 3 million.
 pub const MAX_DIMENSION: usize = 1 << 22;
-/// Published models reach 126.
+/// The most layers. Published models reach 126.
 const MAX_LAYERS: usize = 4096;
 
 /// Builds a [`Program`] from a header, checking every weight's name and shape. Kernels rely on these checks.
@@ -31,7 +31,7 @@ impl<'a> Builder<'a> {
         Ok(builder)
     }
 
-    /// Of the residual stream.
+    /// The width of the residual stream.
     pub fn width(&self) -> usize {
         self.width
     }
@@ -195,7 +195,7 @@ impl<'a> Builder<'a> {
     }
 }
 
-/// Sides of 1 at the end count for nothing.
+/// Whether `tensor` has these dimensions, apart from any sides of 1 at the end.
 pub fn has_shape(tensor: &Tensor, dims: &[usize]) -> bool {
     (0..tensor.dims.len().max(dims.len()))
         .all(|axis| *tensor.dims.get(axis).unwrap_or(&1) == *dims.get(axis).unwrap_or(&1) as u64)

@@ -8,7 +8,8 @@ use crate::{Error, Result};
 pub struct Contents<'a> {
     /// The file's `general.architecture`, with which each key begins.
     pub family: &'a str,
-    /// By the names that the family asks for. Each tensor keeps the file's name for it, which messages give.
+    /// The tensors, by the names that the family asks for. Each tensor keeps the file's name for it, which messages
+    /// give.
     pub tensors: BTreeMap<String, &'a Tensor>,
     keys: Metadata,
 }

@@ -36,12 +36,12 @@ pub struct Program {
     pub stages: Vec<Stage>,
     /// Tables that stay in the file. If there are any, the input stage is on the CPU, and reads each step's rows.
     pub tables: Vec<Table>,
-    /// Of the residual stream.
+    /// The width of the residual stream.
     pub width: usize,
     pub vocabulary: usize,
     /// The longest context that the model was trained for.
     pub context: usize,
-    /// Present in a model for embeddings.
+    /// How hidden states are pooled, if it is a model for embeddings.
     pub pooling: Option<Pooling>,
 }
 
@@ -49,11 +49,11 @@ pub struct Program {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Pooling {
-    /// Their average.
+    /// The average of the tokens' states.
     Mean,
-    /// The first token's, which GGUF calls CLS.
+    /// The first token's state, which GGUF calls CLS.
     First,
-    /// The last token's, which has seen all the others. Qwen3's embedding models use this.
+    /// The last token's state, which has seen all the others. Qwen3's embedding models use this.
     Last,
 }
 
@@ -63,7 +63,7 @@ pub struct Stage {
     pub role: Role,
     /// Op `i` defines `Value(i + 1)`. The last one is the result: the new residual stream, or the logits.
     pub ops: Vec<Op>,
-    /// Of each value.
+    /// The width of each value.
     pub widths: Vec<usize>,
 }
 

@@ -14,7 +14,7 @@ pub const TAPS: usize = 4;
 
 #[derive(Debug, Clone)]
 pub enum Op {
-    /// Each token's row. It is the whole of the input stage.
+    /// Each token's row of the embedding. This op is the whole of the input stage.
     Embed {
         table: Table,
     },
@@ -88,12 +88,12 @@ pub enum Activation {
     ClampedSilu,
 }
 
-/// The cache that attention reads.
+/// The KV cache that attention reads.
 #[derive(Debug, Clone, Copy)]
 pub enum Keys {
-    /// The stage's own, to which these are first appended. They may be the same value.
+    /// The stage's own cache, to which these keys and values are first appended. They may be the same value.
     Own { key: Value, value: Value },
-    /// That of an earlier stage, which has the same key-value heads and window and is on the same executor.
+    /// The cache of an earlier stage, which has the same key-value heads and window and is on the same executor.
     Shared { stage: usize },
 }
 
@@ -105,7 +105,7 @@ pub struct Attention {
     pub head_size: usize,
     /// Multiplies each query-key product.
     pub scale: f32,
-    /// Of each head, before `rope`.
+    /// A norm of each head's query, which comes before `rope`.
     pub query_norm: Option<Norm>,
     pub key_norm: Option<Norm>,
     /// The epsilon of a norm with no gain, of each head's value.
@@ -136,7 +136,7 @@ impl Attention {
 pub struct DeltaNet {
     pub key_heads: usize,
     pub value_heads: usize,
-    /// Of every head: a multiple of 32.
+    /// The dimensions in every head: a multiple of 32.
     pub size: usize,
     /// Value head `h` uses key head `h % key_heads` if so, and otherwise `h / (value_heads / key_heads)`.
     pub tiled: bool,
@@ -144,7 +144,7 @@ pub struct DeltaNet {
     pub taps: Vector,
     pub decay: Vector,
     pub alpha_bias: Vector,
-    /// Of each head.
+    /// The norm of each head's output.
     pub norm: Norm,
 }
 
@@ -166,17 +166,17 @@ impl DeltaNet {
 pub struct Experts {
     pub count: usize,
     pub used: usize,
-    /// Each has the first expert's rows, a multiple of 32, then the second's.
+    /// Each of the three matrices has the first expert's rows, a multiple of 32, then the second's.
     pub gate: Linear,
     pub up: Linear,
     pub down: Linear,
     pub activation: Activation,
-    /// For each expert.
+    /// A factor for each expert's output.
     pub scales: Option<Vector>,
 }
 
 impl Experts {
-    /// Of one expert's hidden layer.
+    /// The width of one expert's hidden layer.
     pub fn hidden(&self) -> usize {
         self.down.matrix.columns
     }

@@ -11,9 +11,9 @@ use crate::{Error, Result};
 /// Reads weights for the executors, from any number of threads.
 pub struct WeightReader<'a> {
     pub file: &'a Arc<Gguf>,
-    /// Drop what was read from the system's file cache, because it would not fit beside the model.
+    /// Whether to drop what was read from the system's file cache, because it would not fit beside the model.
     pub release: bool,
-    /// Told of each piece's bytes. Returning false cancels the load.
+    /// This is called with the number of bytes in each read. Returning false cancels the load.
     pub progress: &'a (dyn Fn(u64) -> bool + Sync),
 }
 

@@ -16,9 +16,9 @@ pub struct Rope {
     pub stretch: f32,
     pub yarn: Option<Yarn>,
     pub magnitude: f32,
-    /// Divide each pair's frequency.
+    /// A divisor for each pair's frequency.
     pub factors: Option<Vector>,
-    /// Take the place of `factors` for all of a text that has more tokens than this.
+    /// Factors that take the place of `factors` for all of a text that has more tokens than this.
     pub long_factors: Option<(usize, Vector)>,
 }
 
@@ -42,7 +42,7 @@ pub struct Yarn {
 }
 
 impl Rope {
-    /// With nothing scaled.
+    /// RoPE with nothing scaled.
     pub fn plain(layout: RopeLayout, dimensions: usize, base: f32) -> Self {
         Self { layout, dimensions, base, stretch: 1.0, yarn: None, magnitude: 1.0, factors: None, long_factors: None }
     }
@@ -52,7 +52,7 @@ impl Rope {
         self.frequencies_from(|factors| factors.read(file), is_long)
     }
 
-    /// The same, with factors that `read` gives.
+    /// As [`Self::frequencies`], with factors that `read` gives.
     pub fn frequencies_from(&self, read: impl Fn(&Vector) -> Result<Vec<f32>>, is_long: bool) -> Result<Vec<f64>> {
         let pairs = self.dimensions / 2;
         let long = self.long_factors.as_ref().filter(|_| is_long).map(|(_, factors)| factors);

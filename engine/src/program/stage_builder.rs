@@ -19,18 +19,18 @@ pub enum Fusion {
     Alternating,
 }
 
-/// Weights.
+/// The methods that find weights.
 impl StageBuilder<'_, '_> {
     pub fn has(&self, name: &str) -> bool {
         self.model.has(&self.full_name(&format!("{name}.weight")))
     }
 
-    /// `name` is whole here, as in `ssm_dt.bias`.
+    /// The vector `name`, to which no `.weight` is added, as in `ssm_dt.bias`.
     pub fn vector(&mut self, name: &str, dims: &[usize]) -> Result<Vector> {
         self.model.vector(&self.full_name(name), dims)
     }
 
-    /// `name` is whole here.
+    /// As [`Self::vector`], or `None` if the file does not have it.
     pub fn optional_vector(&mut self, name: &str, dims: &[usize]) -> Result<Option<Vector>> {
         self.model.optional_vector(&self.full_name(name), dims)
     }
@@ -64,7 +64,7 @@ impl StageBuilder<'_, '_> {
     }
 }
 
-/// Ops.
+/// The methods that append ops.
 impl StageBuilder<'_, '_> {
     pub fn embed(&mut self, name: &str, scale: f32) -> Result<Value> {
         let width = self.model.width();
@@ -114,7 +114,7 @@ impl StageBuilder<'_, '_> {
                 rope.dimensions
             )));
         }
-        // It is the product of two keys, and is written into a shader.
+        // The magnitude is the product of two keys, and is written into a shader.
         if !rope.magnitude.is_finite() {
             return Err(Error::InvalidModel("its RoPE's magnitude is not finite".into()));
         }

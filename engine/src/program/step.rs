@@ -1,6 +1,6 @@
 //! What executors are told about a step and its sizes, and what they answer about memory.
 
-/// How cached keys and values are stored.
+/// How the KV cache stores keys and values.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Default, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
@@ -15,9 +15,9 @@ pub enum CacheType {
 /// The sizes that an executor reserves memory for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Capacity {
-    /// Positions in one session's cache.
+    /// The positions in one session's KV cache.
     pub context: usize,
-    /// Tokens in one step.
+    /// The most tokens in one step.
     pub batch: usize,
     pub cache_type: CacheType,
 }
@@ -38,7 +38,7 @@ pub const MAX_STEP_SEQUENCES: usize = MAX_LOGIT_ROWS;
 #[derive(Debug)]
 pub struct Sequence<'a, Cache> {
     pub cache: &'a mut Cache,
-    /// Of the first token. The cache holds the earlier positions; what it holds from here on is stale.
+    /// The position of the first token. The cache holds the earlier positions; what it holds from here on is stale.
     pub position: usize,
     pub tokens: usize,
     /// Recurrent state has banks 0 and 1. A step reads this one (as zeros at position 0) and writes the other, so a
@@ -50,10 +50,10 @@ pub struct Sequence<'a, Cache> {
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct StageBytes {
     pub weights: u64,
-    /// For one session.
+    /// One session's KV cache or recurrent state.
     pub cache: u64,
-    /// What one checkpoint copies of that to the system's RAM: a ring, or a bank of recurrent state.
+    /// What one checkpoint copies of the cache to the system's RAM: a ring, or a bank of recurrent state.
     pub checkpoint: u64,
-    /// Of each scratch buffer. An executor's stages share them, so each is as large as its largest use.
+    /// The size of each scratch buffer. An executor's stages share them, so each is as large as its largest use.
     pub scratch: Vec<u64>,
 }

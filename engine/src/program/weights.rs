@@ -18,7 +18,7 @@ impl Selection {
         Self { first: 0, run: rows, stride: rows }
     }
 
-    /// How many it takes of a tensor's `rows`.
+    /// How many rows it selects of a tensor's `rows`.
     fn count(self, rows: usize) -> usize {
         assert!(self.first + self.run <= self.stride && rows.is_multiple_of(self.stride));
         rows / self.stride * self.run
@@ -44,17 +44,17 @@ pub struct Matrix {
 }
 
 impl Matrix {
-    /// Of one row in the file.
+    /// The bytes of one row in the file.
     pub fn row_bytes(&self) -> usize {
         self.format.bytes_for(self.columns)
     }
 
-    /// In the file.
+    /// The bytes of the matrix in the file.
     pub fn bytes(&self) -> u64 {
         self.offset_of(self.rows)
     }
 
-    /// Packed units in one row.
+    /// The number of packed units in one row.
     pub fn row_units(&self) -> usize {
         self.columns.div_ceil(self.format.unit_weights())
     }

@@ -1,4 +1,4 @@
-//! One session's state on every executor, and copies of it.
+//! One session's KV cache and recurrent state on every executor, and copies of it.
 
 use std::sync::Arc;
 use std::task::{Poll, ready};
@@ -7,13 +7,13 @@ use super::runner::Runner;
 use crate::{Result, cpu, gpu};
 
 pub struct Caches {
-    /// By the plan's GPUs, like the executors.
+    /// A cache for each of the plan's GPUs, or `None` for one that has no stage.
     pub gpus: Vec<Option<gpu::Cache>>,
     pub cpu: cpu::Cache,
 }
 
 impl Caches {
-    /// Has the next steps take RoPE's factors for a long text, or those for a short one.
+    /// Makes the next steps take RoPE's factors for a long text, or those for a short one.
     pub fn set_long(&mut self, is_long: bool) {
         self.cpu.is_long = is_long;
         self.gpus.iter_mut().flatten().for_each(|cache| cache.is_long = is_long);
@@ -48,7 +48,7 @@ impl Runner {
         Ok(Caches { gpus: gpus.collect::<Result<_>>()?, cpu: self.cpu.new_cache()? })
     }
 
-    /// `from` has `len` tokens. This one waits.
+    /// Copies a cache that has `len` tokens. Unlike the runner's other work, this waits for the GPUs.
     pub fn copy(&mut self, from: &Caches, len: usize, to: &mut Caches) -> Result<()> {
         self.cpu.copy_cache(&from.cpu, len, &mut to.cpu);
         let pairs = from.gpus.iter().flatten().zip(to.gpus.iter_mut().flatten());

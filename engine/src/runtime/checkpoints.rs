@@ -34,13 +34,13 @@ impl RewindLimits {
 #[derive(Clone)]
 pub struct Checkpoints<Saved> {
     limits: RewindLimits,
-    /// The shortest length that the rings serve.
+    /// The shortest length that the rings can be rewound to.
     floor: usize,
     /// The most lengths to want, and the most copies to keep.
     most: usize,
     /// Lengths to keep within reach. Nothing is copied until a step would put one out of reach.
     wanted: Vec<usize>,
-    /// Oldest first, each with the lengths that it serves.
+    /// The copies, oldest first, each with the lengths that it can be rewound to.
     saved: Vec<(RangeInclusive<usize>, Saved)>,
 }
 
@@ -49,7 +49,8 @@ impl<Saved> Checkpoints<Saved> {
         Self { limits, floor: 0, most, wanted: Vec::new(), saved: Vec::new() }
     }
 
-    /// With recurrent state, `len` must be the session's length. Otherwise it may lie ahead.
+    /// Asks that the session can be rewound to `len`. With recurrent state, `len` must be the session's length.
+    /// Otherwise it may lie ahead.
     pub fn want(&mut self, len: usize) {
         if len > 0 && !self.wanted.contains(&len) && !self.saved.iter().any(|(serves, _)| serves.contains(&len)) {
             self.wanted.push(len);
@@ -98,7 +99,7 @@ impl<Saved> Checkpoints<Saved> {
         Some(saved)
     }
 
-    /// The lengths that the session's own state serves.
+    /// The lengths that the session's own state can be rewound to, with no copy.
     fn live(&self, len: usize) -> RangeInclusive<usize> {
         (if self.limits.recurrent { len } else { self.floor })..=len
     }

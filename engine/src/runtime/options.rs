@@ -3,9 +3,10 @@ use std::path::PathBuf;
 use crate::device::{Gpu, Visibility, choose};
 use crate::{CacheType, Error, MatmulStyle, Result};
 
-/// Far above any model's, and small enough that positions times heads fit a kernel's 32 bits.
+/// The longest context. It is far above any model's, and small enough that positions times heads fit a kernel's 32
+/// bits.
 const MAX_CONTEXT: usize = 1 << 22;
-/// A step's tokens are a dimension of its grids.
+/// The largest batch. A step's tokens are one side of its kernels' grids, which devices limit.
 const MAX_BATCH: usize = 4096;
 const MAX_THREADS: usize = 1024;
 
@@ -15,12 +16,12 @@ const MAX_THREADS: usize = 1024;
 pub struct Options {
     /// The GPUs to use, best first: see [`crate::device::choose`]. With none, the CPU does everything.
     pub gpus: Vec<Gpu>,
-    /// Positions in each session. The default is 8,192 or the model's limit, or down to 4,096 if that keeps more of
-    /// the model on the GPU.
+    /// The most tokens in each session. The default is 8,192 or the model's limit, or down to 4,096 if that keeps more
+    /// of the model on the GPU.
     pub context: Option<usize>,
     /// The most tokens in one step.
     pub batch: usize,
-    /// How keys and values are stored.
+    /// How the KV cache is stored.
     pub cache_type: CacheType,
     /// Put exactly this many layers on GPUs (all, if the model has fewer), and not as many as fit. They go whole,
     /// with their experts.
@@ -31,7 +32,7 @@ pub struct Options {
     pub spill: bool,
     /// The share of each pool of memory to leave free.
     pub headroom: f64,
-    /// For the layers on the CPU. The default is one for each physical core.
+    /// How many threads run the layers on the CPU. The default is one for each physical core.
     pub threads: Option<usize>,
     /// Whether to check each kernel on its first use on a GPU, and time its variants. Otherwise they are chosen by
     /// rule from the device's features, and nothing is read from or written to `tuning_folder`.

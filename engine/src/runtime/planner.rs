@@ -28,7 +28,7 @@ pub struct Planner<'a> {
     pub program: Program,
     pub options: &'a Options,
     pub host: HostMemory,
-    /// What a budget must leave for uploads and readback.
+    /// The bytes that a budget must leave for uploads and readback.
     pub transfer_bytes: u64,
     pub machine: Machine,
     pub profiles: Vec<Profile>,

@@ -24,24 +24,26 @@ impl Allowance {
         Self { time: time.min(gpu::SUBMISSION), started: Instant::now() }
     }
 
-    /// Of the caller's own thread, on which the CPU's layers run.
+    /// Whether the time has passed on the caller's own thread, where the CPU's layers run.
     pub fn is_spent(self) -> bool {
         self.started.elapsed() >= self.time
     }
 }
 
 pub struct Runner {
-    /// By the plan's GPUs; none where one has no stage.
+    /// An executor for each of the plan's GPUs, or `None` for one that has no stage.
     pub gpus: Vec<Option<gpu::Executor>>,
     pub cpu: cpu::Executor,
     /// Runs of stages on one executor. The last has the output stage.
     pub segments: Vec<(Target, Range<usize>)>,
-    /// None while the caller can wait.
+    /// The time that the present frame may spend, or `None` while the caller can wait.
     pub allowance: Option<Allowance>,
-    /// Whether the CPU has run a stage within it. The first always runs, so that any allowance makes progress.
+    /// Whether the CPU has run a stage within the allowance. The first always runs, so that any allowance makes
+    /// progress.
     pub has_computed: bool,
-    /// How many passes have begun, and which of them the CPU's scratch has the tables' rows of.
+    /// How many passes have begun.
     pub passes: u64,
+    /// The number of the pass whose rows of the tables are in the CPU's scratch.
     pub tables_of: u64,
     pub final_norm: cpu::LoadedNorm,
     pub width: usize,

@@ -1,23 +1,23 @@
-//! The caller's say in which tokens can be picked.
+//! Lets the caller restrict which tokens can be sampled.
 
 use std::sync::{Mutex, PoisonError};
 
 use crate::sample::Draw;
 use crate::{Error, Result};
 
-/// Changes the logits before each token is picked. Closures like `|written: &[u32], logits: &mut [f32]| …` are masks.
+/// Changes the logits before each token is sampled. Closures like `|written: &[u32], logits: &mut [f32]| …` are masks.
 ///
 /// With a mask the logits come to the host for every token, so a GPU cannot run ahead, and decoding is a little slower.
 ///
 /// ```no_run
-/// # fn write(model: &onecopy::Model, prompt: &[u32], banned: u32) -> onecopy::Result<()> {
+/// # fn generate(model: &onecopy::Model, prompt: &[u32], banned: u32) -> onecopy::Result<()> {
 /// let forbid = |_: &[u32], logits: &mut [f32]| logits[banned as usize] = f32::NEG_INFINITY;
 /// let mut session = model.session()?;
 /// let tokens: onecopy::Result<Vec<u32>> = session.generate(prompt, &Default::default(), 20)?.masked(forbid).collect();
 /// # Ok(()) }
 /// ```
 pub trait LogitMask: Send {
-    /// `written` are the tokens that have been picked under this mask. Negative infinity forbids a token, and at least
+    /// `written` are the tokens that have been sampled under this mask. Negative infinity forbids a token, and at least
     /// one must be left. An error ends the generation.
     fn apply(&mut self, written: &[u32], logits: &mut [f32]) -> Result<()>;
 }
@@ -29,9 +29,9 @@ impl<F: FnMut(&[u32], &mut [f32]) + Send> LogitMask for F {
     }
 }
 
-/// A mask in use.
+/// A mask, and the tokens that have been sampled under it.
 pub struct Masking<'a> {
-    /// Never locked: it only makes the owner `Sync`.
+    /// The mutex is never locked: it only makes the owner `Sync`.
     mask: Mutex<Box<dyn LogitMask + 'a>>,
     written: Vec<u32>,
 }
@@ -45,7 +45,8 @@ impl<'a> Masking<'a> {
         self.mask.into_inner().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The mask has no say in the `spared` tokens, and is not told of them.
+    /// Applies the mask, and samples. The mask cannot change the logits of the `spared` tokens, and is not told of
+    /// them.
     pub fn sample(&mut self, draw: &Draw<'_>, logits: &mut [f32], spared: &[u32]) -> Result<u32> {
         let kept: Vec<_> = spared.iter().filter_map(|&token| Some((token, *logits.get(token as usize)?))).collect();
         self.mask.get_mut().unwrap_or_else(PoisonError::into_inner).apply(&self.written, logits)?;

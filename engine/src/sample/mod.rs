@@ -1,4 +1,4 @@
-//! Choosing the next token from the logits.
+//! Samples the next token from the logits.
 //!
 //! The order is llama.cpp's: penalties, top-k, top-p, min-p, then temperature. Tokens that tie at a cut are all kept.
 //! The draw adds Gumbel noise to each logit and takes the largest, which needs no sum and no order, so the GPU's
@@ -18,7 +18,7 @@ use crate::{Error, Result};
 /// The most recent tokens that penalties can look at.
 pub const MAX_PENALTY_WINDOW: usize = 4096;
 
-/// How tokens are chosen. The default is llama.cpp's.
+/// How tokens are sampled. The default is llama.cpp's.
 #[derive(Debug, Clone, Copy, PartialEq)]
 #[non_exhaustive]
 pub struct Sampling {
@@ -32,9 +32,9 @@ pub struct Sampling {
     pub min_p: f32,
     /// Divides a recent token's logit, or multiplies it if it is negative. 1 is none.
     pub repeat_penalty: f32,
-    /// Taken from a recent token's logit once.
+    /// Subtracted from a recent token's logit once.
     pub presence_penalty: f32,
-    /// Taken from a recent token's logit for each time that it occurs.
+    /// Subtracted from a recent token's logit for each time that it occurs.
     pub frequency_penalty: f32,
     /// How many tokens count as recent, the prompt's included. At most 4,096.
     pub repeat_last_n: usize,
@@ -59,7 +59,7 @@ impl Default for Sampling {
 }
 
 impl Sampling {
-    /// Always the most likely token.
+    /// Rules that always take the most likely token.
     pub fn greedy() -> Self {
         Self { temperature: 0.0, ..Self::default() }
     }
@@ -78,7 +78,7 @@ impl Sampling {
         (rules, warnings)
     }
 
-    /// Negative numbers mean what they do in llama.cpp.
+    /// Applies one of a file's sampling keys. Negative numbers mean what they do in llama.cpp.
     fn with_key(mut self, name: &str, number: Option<f32>) -> Result<Self> {
         let unusable = |why: &str| Err(Error::InvalidOption(why.into()));
         match (name, number) {
@@ -119,7 +119,7 @@ impl Sampling {
         }
     }
 
-    /// How many recent tokens matter.
+    /// How many recent tokens the penalties look at, which is 0 if they are all off.
     pub(crate) fn penalty_window(&self) -> usize {
         let penalises = self.repeat_penalty != 1.0 || self.presence_penalty != 0.0 || self.frequency_penalty != 0.0;
         if penalises { self.repeat_last_n } else { 0 }
@@ -129,12 +129,12 @@ impl Sampling {
         if self.top_k == 0 { vocabulary } else { self.top_k.min(vocabulary) }
     }
 
-    /// Finite, since a shader may assume that floats are.
+    /// The logarithm of min-p. It is kept finite, since a shader may assume that floats are.
     pub(crate) fn log_min_p(&self) -> f32 {
         self.min_p.ln().max(-1e30)
     }
 
-    /// Whether there is a draw, and anything is removed before it.
+    /// Whether sampling is random, and top-k, top-p or min-p may remove tokens first.
     pub(crate) fn filters(&self, vocabulary: usize) -> bool {
         self.temperature > 0.0 && (self.kept_by_top_k(vocabulary) < vocabulary || self.top_p < 1.0 || self.min_p > 0.0)
     }
@@ -151,13 +151,13 @@ impl Sampling {
 #[derive(Debug, Clone, Copy)]
 pub struct Draw<'a> {
     pub rules: &'a Sampling,
-    /// At most the rules' penalty window.
+    /// The latest tokens, for the penalties. There are no more than the rules' penalty window.
     pub recent: &'a [u32],
     pub noise: [u32; 2],
 }
 
 impl Draw<'_> {
-    /// The logits must be finite, but for forbidden tokens', which are negative infinity.
+    /// Samples a token. The logits must be finite, but for forbidden tokens', which are negative infinity.
     pub fn sample(&self, logits: &mut [f32]) -> u32 {
         self.penalise(logits);
         let cut = if self.rules.filters(logits.len()) { self.cut(logits) } else { f32::MIN };
@@ -277,7 +277,7 @@ pub mod tests {
             let expected = weights.map(|weight| weight / weights.iter().sum::<f64>() * DRAWS as f64);
             let terms = counts.iter().zip(expected).filter(|&(&count, expected)| count + expected > 0.0);
             let chi_square: f64 = terms.map(|(count, expected)| (count - expected).powi(2) / expected).sum();
-            // Passed once in 10,000 with five degrees of freedom.
+            // With five degrees of freedom, chance exceeds this once in 10,000.
             assert!(chi_square < 25.7, "{rules:?}: {counts:?} against {expected:?}");
         }
     }

@@ -22,11 +22,11 @@ pub struct Shape {
     /// `llama`, `qwen2`, `qwen3`, `qwen3moe`, `phi3`, `gemma3`, `gemma4`, `qwen35`, `qwen35moe` or `gpt-oss`.
     #[doc(hidden)]
     pub family: &'static str,
-    /// Its transformer blocks.
+    /// How many transformer blocks it has.
     pub layers: u32,
-    /// Of the residual stream.
+    /// The width of the residual stream.
     pub width: u32,
-    /// Of the feed-forward network's hidden layer, or of the shared expert's.
+    /// The width of the feed-forward network's hidden layer, or of the shared expert's.
     pub hidden: u32,
     /// Query heads.
     pub heads: u32,
@@ -40,17 +40,17 @@ pub struct Shape {
     pub vocabulary: u32,
     /// Whether the embedding is the output matrix too.
     pub tied: bool,
-    /// Of most matrices.
+    /// The format of most matrices.
     pub format: Format,
-    /// Of the output matrix and half of the value and down matrices, as in llama.cpp's `_M` mixes.
+    /// The format of the output matrix and half of the value and down matrices, as in llama.cpp's `_M` mixes.
     pub richer_format: Format,
-    /// In each layer; 0 in a dense model.
+    /// The experts in each layer, or 0 in a dense model.
     #[doc(hidden)]
     pub experts: u32,
     /// How many of them a token uses.
     #[doc(hidden)]
     pub used_experts: u32,
-    /// Of one expert's hidden layer.
+    /// The width of one expert's hidden layer.
     #[doc(hidden)]
     pub expert_hidden: u32,
     /// The last of every so many layers attends to the whole context. The others have a window, or are DeltaNet.
@@ -65,10 +65,10 @@ pub struct Shape {
     /// DeltaNet's value heads.
     #[doc(hidden)]
     pub delta_value_heads: u32,
-    /// Dimensions in each of those.
+    /// The dimensions in each of DeltaNet's heads.
     #[doc(hidden)]
     pub delta_size: u32,
-    /// Of each layer's own input, in Gemma 4's E kind; otherwise 0.
+    /// The width of each layer's own input, in Gemma 4's E kind; otherwise 0.
     #[doc(hidden)]
     pub layer_input: u32,
     /// How many of Gemma 4's last layers read an earlier layer's cache.
@@ -151,7 +151,8 @@ impl Shape {
     /// # Panics
     /// [`Gguf::read`] on the result may, unless it is asked for whole blocks of one of this model's tensors.
     pub fn build(&self) -> Result<Gguf> {
-        // Far past what can be loaded, and low enough that listing the tensors is quick and overflows nothing.
+        // These limits are far past what can be loaded, and low enough that listing the tensors is quick and overflows
+        // nothing.
         let counts = [("layers", self.layers, 1 << 13), ("dimensions in a head", self.head_size, 1 << 12)];
         let heads = ("heads", self.heads.max(self.kv_heads), 1 << 18);
         if let Some((what, count, _)) = counts.into_iter().chain([heads]).find(|(_, count, most)| count > most) {

@@ -20,11 +20,11 @@ pub(crate) const KINDS: &[&str] = &[
     "gpt-oss",
 ];
 
-/// Between them, these have every op.
+/// Between them, these kinds have every op.
 pub(crate) const RICHEST_KINDS: [&str; 4] = ["gemma4-e", "gemma4-moe", "qwen35moe", "gpt-oss"];
 
 impl Shape {
-    /// Small, and not a whole number of any kernel's tiles.
+    /// A shape that is small, and not a whole number of any kernel's tiles.
     pub(crate) fn awkward(format: Format, richer_format: Format) -> Self {
         let long_blocks = format.block_weights().max(richer_format.block_weights()) > 32;
         let (width, hidden, heads, head_size) = if long_blocks { (256, 768, 4, 64) } else { (160, 352, 3, 96) };

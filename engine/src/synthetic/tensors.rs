@@ -13,9 +13,9 @@ pub struct Tensor {
 }
 
 enum Values {
-    /// Around zero, with this root mean square.
+    /// Random values around zero, with this root mean square.
     Random(f32),
-    /// For those that must have a sign or a pattern: the bytes of `f32`s.
+    /// The bytes of given `f32`s, for a tensor that must have a sign or a pattern.
     Given(Vec<u8>),
 }
 
@@ -55,9 +55,9 @@ pub fn list(shape: &Shape) -> Vec<Tensor> {
 struct List<'a> {
     shape: &'a Shape,
     tensors: Vec<Tensor>,
-    /// Of this layer's names.
+    /// The prefix of this layer's tensors' names.
     prefix: String,
-    /// Of this layer's value and down matrices.
+    /// The format of this layer's value and down matrices.
     richer: Format,
 }
 
@@ -157,16 +157,16 @@ impl List<'_> {
         self.matrix("ssm_alpha", &[width, heads], format, 1.0);
         self.matrix("ssm_beta", &[width, heads], format, 1.0);
         self.vector("ssm_dt.bias", &[heads], 0.5);
-        // From memories of dozens of tokens to those of a few.
+        // The heads' decays range from a memory of dozens of tokens to one of a few.
         self.given("ssm_a", heads, |along| -0.02 - 0.5 * along * along);
         self.norms(&["ssm_norm"], delta_size);
         self.matrix("ssm_out", &[values, width], format, 1.0);
     }
 
-    /// `stack` is the number of experts, if it is theirs.
+    /// Lists a feed-forward network's matrices. `stack` is the number of experts, or empty for a dense network.
     fn feed_forward(&mut self, suffix: &str, hidden: u32, stack: &[u32]) {
         let Shape { family, width, format, .. } = *self.shape;
-        // Enough to reach gpt-oss's clamp at 7.
+        // This is enough to reach gpt-oss's clamp at 7.
         let drive: f32 = if family == "gpt-oss" { 4.0 } else { 1.0 };
         for (part, dims, format, gain) in [
             ("gate", [width, hidden], format, drive),
@@ -205,7 +205,8 @@ impl List<'_> {
 
 /// The kinds of tensor.
 impl List<'_> {
-    /// It turns an input of size 1 into an output of size `gain`. In gpt-oss, each of a layer's has a bias.
+    /// Lists a matrix that turns an input of size 1 into an output of size `gain`. In gpt-oss, each of a layer's has a
+    /// bias.
     fn matrix(&mut self, name: &str, dims: &[u32], format: Format, gain: f32) {
         self.push(&format!("{name}.weight"), dims, format, Values::Random(gain * (dims[0] as f32).sqrt().recip()));
         if self.shape.family == "gpt-oss" && !self.prefix.is_empty() {

@@ -33,7 +33,7 @@ pub struct Gguf {
 type Generate = dyn Fn(&Tensor, u64, &mut [u8]) + Send + Sync;
 
 enum Data {
-    /// By [`Tensor::shard`].
+    /// The model's files, by [`Tensor::shard`].
     Files(Vec<Part>),
     Bytes(Box<dyn AsRef<[u8]> + Send + Sync>),
     Generated(Box<Generate>),
@@ -202,7 +202,7 @@ fn open_whole(paths: &[PathBuf], keys: Keys) -> Result<(Vec<Part>, Header)> {
 
 fn open_one(path: &Path, keys: Keys) -> Result<(Part, Header)> {
     let failed = |cause| Error::io(path, cause);
-    // Asked before opening, since opening a named pipe waits for a writer.
+    // The file's type is checked before it is opened, since opening a named pipe waits for a writer.
     let kind = path.metadata().map_err(failed)?.file_type();
     if !kind.is_file() {
         return Err(failed(io::Error::other(if kind.is_dir() { "it is a folder" } else { "it is not a file" })));
@@ -226,7 +226,8 @@ fn open_with_siblings(path: &Path, keys: Keys) -> Result<(Vec<Part>, Header)> {
     open_together(&paths, keys, Some((number - 1, (part, header))))
 }
 
-/// A link's own name comes first: in a cache, it leads to a file that is named by its hash.
+/// As [`siblings`], and follows links. A link's own name comes first: in a cache, it leads to a file that is named by
+/// its hash.
 fn siblings_through_links(path: &Path) -> Option<(String, Vec<PathBuf>)> {
     siblings(path).or_else(|| siblings(&path.canonicalize().ok()?))
 }
@@ -283,7 +284,7 @@ fn release(file: &File, bytes: Range<u64>) {
     // The cache drops only folios that lie wholly inside the range, and they are up to 2 MiB.
     let start = bytes.start & !((2 << 20) - 1);
     if let Some(length) = std::num::NonZeroU64::new(bytes.end.saturating_sub(start)) {
-        // Only advice: if it is refused, the cache is reclaimed later instead.
+        // This is only advice: if it is refused, the cache is reclaimed later instead.
         let _ = rustix::fs::fadvise(file, start, Some(length), rustix::fs::Advice::DontNeed);
     }
 }

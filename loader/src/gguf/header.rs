@@ -11,11 +11,12 @@ use crate::quant::Format;
 use crate::{Error, Result};
 
 const MAX_KEYS: usize = 1 << 16;
-/// In all of a model's shards. The largest models have a few thousand.
+/// The most tensors in all of a model's shards. The largest models have a few thousand.
 pub(super) const MAX_TENSORS: usize = 1 << 18;
-/// The largest vocabularies, with their types, scores and merges, have 1.3 million.
+/// The most items in the tokenizer's arrays. The largest vocabularies, with their types, scores and merges, have 1.3
+/// million.
 const MAX_VOCABULARY_ITEMS: usize = 3 * MAX_ITEMS;
-/// Other arrays have an item for each layer at most.
+/// The most items in all other arrays, which have an item for each layer at most.
 const MAX_OTHER_ITEMS: usize = 1 << 18;
 
 /// A tensor type as the file numbers it, which may be one that no kernel reads.
@@ -55,17 +56,17 @@ impl fmt::Display for TensorType {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Tensor {
-    /// As in the file: `blk.0.attn_q.weight`.
+    /// Its name in the file, such as `blk.0.attn_q.weight`.
     pub name: String,
-    /// Innermost first, so a matrix is `[columns, rows]`.
+    /// Its dimensions, innermost first, so a matrix is `[columns, rows]`.
     pub dims: Vec<u64>,
     /// How its values are stored.
     pub kind: TensorType,
     /// Which of the model's files holds it: 0 unless the model is in shards.
     pub shard: usize,
-    /// From the start of that file.
+    /// The offset of its data from the start of that file.
     pub offset: u64,
-    /// 0 for a type too new to know.
+    /// The size of its data, or 0 for a type too new to know.
     pub bytes: u64,
 }
 
@@ -149,7 +150,7 @@ impl Header {
         Self { metadata: Metadata::default(), ..self }
     }
 
-    /// 2 or 3.
+    /// The version of GGUF, which is 2 or 3.
     pub fn version(&self) -> u32 {
         self.version
     }
@@ -234,7 +235,7 @@ struct Listed {
     name: String,
     dims: Vec<u64>,
     kind: TensorType,
-    /// From the start of the tensor data.
+    /// Its offset from the start of the tensor data.
     offset: u64,
 }
 
@@ -247,7 +248,7 @@ impl Listed {
         if rank > Self::MAX_DIMS {
             return Err(Error::Malformed(format!("tensor {name:?} has {rank} dimensions")));
         }
-        // With none, it is a single number.
+        // A tensor with no dimensions is a single number.
         let dims = if rank == 0 { vec![1] } else { (0..rank).map(|_| reader.u64()).collect::<Result<_>>()? };
         Ok(Self { name: name.to_owned(), dims, kind: TensorType(reader.u32()?), offset: reader.u64()? })
     }

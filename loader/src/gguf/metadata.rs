@@ -92,7 +92,7 @@ pub trait FromValue<'a>: Sized + sealed::Sealed {
     /// The type in words, for error messages.
     #[doc(hidden)]
     const EXPECTED: &'static str;
-    /// `None` if the value has another type or is out of range.
+    /// Converts `value`, or gives `None` if it has another type or is out of range.
     fn from_value(value: &'a Value) -> Option<Self>;
 
     #[doc(hidden)]

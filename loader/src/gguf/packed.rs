@@ -22,12 +22,12 @@ pub struct Item<'a> {
 }
 
 impl Packed {
-    /// `None` for an array of arrays.
+    /// Keeps an array's bytes, or gives `None` for an array of arrays.
     pub(super) fn new(bytes: &[u8]) -> Option<Self> {
         (!Reader::new(bytes).is_at_nested_array()).then(|| Self { bytes: bytes.into(), unpacked: OnceLock::new() })
     }
 
-    /// `None` if any item does not convert.
+    /// Converts every item, or gives `None` if any item does not convert.
     pub(super) fn map<'a, T>(&'a self, convert: impl Fn(Item<'a>) -> Option<T>) -> Option<Vec<T>> {
         let mut reader = Reader::new(&self.bytes);
         let (kind, count) = (reader.kind().ok()?, reader.u64().ok()?);

@@ -4,7 +4,7 @@ use gguf_rs_lib::format::GGUFValueType as Kind;
 
 use crate::{Error, Result};
 
-/// A vocabulary of 262,144 tokens and twice as many merges takes about an eighth of this.
+/// The largest header. A vocabulary of 262,144 tokens and twice as many merges takes about an eighth of this.
 pub const MAX_BYTES: usize = 128 << 20;
 pub const MAX_ITEMS: usize = 2 << 20;
 const MAX_NESTING: usize = 64;
@@ -87,7 +87,7 @@ impl<'a> Reader<'a> {
         Ok(&all[..all.len() - self.rest.len()])
     }
 
-    /// Passes `count` values, which are inside `depth` arrays.
+    /// Skips `count` values, which are inside `depth` arrays.
     fn pass(&mut self, kind: Kind, count: u64, depth: usize, items: &mut Allowance) -> Result<()> {
         match width(kind) {
             Some(width) => {

@@ -13,14 +13,14 @@ use crate::{Error, Result};
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct ShardName<'a> {
     stem: &'a str,
-    /// From 1.
+    /// The shard's number, counted from 1.
     number: usize,
     count: usize,
     extension: &'a str,
 }
 
 impl<'a> ShardName<'a> {
-    /// `None` for any other name.
+    /// Parses a shard's name, or gives `None` for any other name.
     pub fn parse(name: &'a str) -> Option<Self> {
         let five_digits = |digits: &str| {
             (digits.len() == 5 && digits.bytes().all(|byte| byte.is_ascii_digit())).then(|| digits.parse().ok())?
@@ -42,15 +42,16 @@ impl<'a> ShardName<'a> {
 /// A file's place in its model, by its keys.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Split {
-    /// From 1.
+    /// The shard's number, counted from 1.
     pub number: usize,
     pub count: usize,
-    /// In all the shards.
+    /// The number of tensors in all the shards.
     tensors: usize,
 }
 
 impl Split {
-    /// `None` for a whole model. `llama-gguf-split --merge` leaves the keys in, with a count of 0.
+    /// The place that a header claims, or `None` for a whole model. `llama-gguf-split --merge` leaves the keys in, with
+    /// a count of 0.
     pub fn of(header: &Header) -> Result<Option<Self>> {
         let keys = header.metadata();
         let Some(count @ 2..) = keys.get::<u32>("split.count")? else { return Ok(None) };

@@ -54,9 +54,9 @@ values! {
 /// A list of values of one type.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Array {
-    /// An empty one has a type too.
+    /// The items' type, which an empty array has too.
     kind: Kind,
-    /// In the file's order.
+    /// The items, in the file's order.
     pub values: Vec<Value>,
 }
 

@@ -50,7 +50,7 @@ impl<W: Write> Writer<W> {
         for (name, dims, format) in tensors {
             let info = raw::TensorInfo::new(name.into(), dims.into(), format.tensor_type().0, offset);
             let refused = |why: &dyn std::fmt::Display| invalid(format!("tensor {:?}: {why}", info.name));
-            // Also checks that the rows are whole blocks and that the size fits in 64 bits.
+            // Writing the entry also checks that the rows are whole blocks and that the size fits in 64 bits.
             info.write_to(&mut listing).map_err(|error| refused(&error))?;
             let bytes = info.element_count() / format.block_weights() as u64 * format.block_bytes() as u64;
             let next = offset.checked_add(bytes).and_then(|end| end.checked_next_multiple_of(alignment));
@@ -63,7 +63,8 @@ impl<W: Write> Writer<W> {
 
         let (mut header, entries) = (Vec::new(), metadata.entries());
         raw::GGUFHeader::new(count, entries.len() as u64).write_to(&mut header).map_err(invalid)?;
-        // One by one, since `raw::Metadata` refuses to write a key with a hyphen, as all of gpt-oss's have.
+        // The keys are written one by one, since `raw::Metadata` refuses to write a key with a hyphen, as all of
+        // gpt-oss's have.
         for (key, value) in entries {
             header.extend((key.len() as u64).to_le_bytes());
             header.extend(key.as_bytes());

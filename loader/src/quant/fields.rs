@@ -9,7 +9,7 @@ pub fn half_at(block: &[u8], at: usize) -> f32 {
     f16::from_le_bytes([block[at], block[at + 1]]).to_f32()
 }
 
-/// Of 32 in 16 bytes: the low nibbles, then the high.
+/// The nibble at `index` of the 32 in 16 bytes, which are the low nibbles, then the high.
 pub fn nibble(bytes: &[u8], index: usize) -> u8 {
     bytes[index % 16] >> (index / 16 * 4) & 15
 }

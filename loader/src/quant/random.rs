@@ -45,7 +45,7 @@ impl Format {
                 block[at..at + 2].copy_from_slice(&f16::from_f32(varied).to_le_bytes());
             }
             match self {
-                // Their values lean to one side, which a scale of either sign evens out.
+                // These formats' values lean to one side, which a scale of either sign evens out.
                 Self::Q4_0 | Self::IQ4_NL => block[1] ^= chance as u8 & 0x80,
                 Self::MXFP4 => block[0] = nearby_exponent(spread / 2.926, uniform(chance).abs()),
                 _ => {}

@@ -10,7 +10,7 @@ use super::Format;
 use super::fields::{half_at, nibble};
 
 const IQ4: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
-/// Doubled, to make them whole.
+/// The values of 4-bit floats, doubled to make them whole.
 const FP4: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
 impl Format {

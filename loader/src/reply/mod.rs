@@ -1,4 +1,4 @@
-//! Parts a model's reasoning, answer and tool calls while the tokens arrive.
+//! Separates a model's reasoning, answer and tool calls while the tokens arrive.
 //!
 //! | Convention | A reply |
 //! |---|---|
@@ -23,7 +23,7 @@ const GEMMA_LABEL: &str = "thought\n";
 /// The most text that waits to be recognised as a header, or as white space before a tag. More is ordinary text.
 const MAX_HELD: usize = 256;
 
-/// Each counts only where it is a control token.
+/// The spellings of the markers. Each counts only where it is a control token.
 const MARKERS: &[(&str, Marker)] = &[
     (OPEN_TAG, Marker::Open),
     (CLOSE_TAG, Marker::Close),
@@ -72,9 +72,9 @@ enum State {
 #[derive(Debug, Clone, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Reply {
-    /// What it thought on the way.
+    /// The model's reasoning before its answer.
     pub reasoning: String,
-    /// What it says to the user.
+    /// What the model says to the user.
     pub answer: String,
     /// The tools that it asks to run, each one whole.
     pub tool_calls: Vec<ToolCall>,
@@ -129,11 +129,11 @@ pub struct ReplySplitter {
     state: State,
     /// Text whose meaning is not known yet.
     held: String,
-    /// The next space is the one that the tokenizer puts before any text.
+    /// Whether the next space is the one that the tokenizer puts before any text.
     skips_space: bool,
     /// Whom the header so far addresses, which makes the message a tool call.
     recipient: Option<String>,
-    /// The tokens that begin reasoning, while nothing has been written.
+    /// The tokens that begin reasoning, while nothing has been generated.
     reasoning_openers: Vec<TokenId>,
     reasoning: Writer,
     answer: Writer,
@@ -237,7 +237,8 @@ impl ReplySplitter {
         self
     }
 
-    /// What `token` makes certain. Once the reply [has ended](Self::has_ended), nothing.
+    /// Takes the next token, and returns the text and calls that are now certain. Once the reply [has
+    /// ended](Self::has_ended), that is nothing.
     pub fn push(&mut self, token: TokenId) -> Reply {
         if self.has_ended() || self.tokenizer.is_end(token) || self.stop_tokens.binary_search(&token).is_ok() {
             self.has_ended = true;
@@ -268,7 +269,7 @@ impl ReplySplitter {
         &self.reasoning_openers
     }
 
-    /// What was held back when the reply ended, which may include a call.
+    /// Returns what was held back when the reply ended, which may include a call.
     pub fn finish(mut self) -> Reply {
         self.flush();
         let mut rest = self.written();
@@ -305,7 +306,7 @@ impl ReplySplitter {
         reply
     }
 
-    /// Adds what comes before any stop.
+    /// Adds `parts` to `reply`, up to any stop string.
     fn deliver(&mut self, parts: Vec<Part>, reply: &mut Reply) {
         for part in parts {
             match part {
@@ -319,7 +320,7 @@ impl ReplySplitter {
     fn obey(&mut self, marker: Marker) {
         let in_header = matches!(self.state, State::Role | State::Channel);
         if marker == Marker::ContentType {
-            // It ends the recipient's name, as a space does.
+            // The marker ends the recipient's name, as a space does.
             return self.read(if in_header { " " } else { "" });
         }
         let is_same_message = in_header && matches!(marker, Marker::Channel | Marker::Body);
@@ -351,7 +352,8 @@ impl ReplySplitter {
         let skips_space = !text.is_empty() && take(&mut self.skips_space);
         let mut rest = text.strip_prefix(' ').filter(|_| skips_space).unwrap_or(text);
         while !rest.is_empty() {
-            // A character at a time, so that `MAX_HELD` is passed at the same one however the tokens fall.
+            // The text is taken a character at a time, so that `MAX_HELD` is passed at the same one however the tokens
+            // fall.
             let is_limited = matches!(self.state, State::Beginning { .. } | State::Role | State::Channel);
             let next;
             (next, rest) = rest.split_at(if is_limited { rest.ceil_char_boundary(1) } else { rest.len() });
@@ -400,7 +402,7 @@ impl ReplySplitter {
         true
     }
 
-    /// No more text will come in this state, so what is held is what it seems.
+    /// Writes out the held text as what it seems to be, since no more text will come in this state.
     fn flush(&mut self) {
         let unfinished = self.characters.finish();
         self.read(&unfinished);
@@ -441,7 +443,7 @@ struct Writer {
     ready: String,
     /// White space that is written only if text follows it.
     gap: String,
-    /// A block has begun, and has had only white space.
+    /// Whether a block has begun, and has had only white space.
     is_fresh: bool,
     has_text: bool,
 }

@@ -19,7 +19,7 @@ struct Prefix {
 
 #[derive(Debug, Clone)]
 pub struct StopFilter {
-    /// The first is the empty one.
+    /// Every prefix of a stop string. The first is the empty one.
     prefixes: Vec<Prefix>,
     longer: HashMap<(usize, u8), usize>,
     /// The prefix that `held` spells.
@@ -32,7 +32,7 @@ impl StopFilter {
     pub fn new(stops: &[String]) -> Self {
         let (prefixes, longer) = (vec![Prefix::default()], HashMap::new());
         let mut filter = Self { prefixes, longer, at: 0, held: String::new(), has_stopped: false };
-        // All grow by a byte at a time, since a fallback is found among the shorter prefixes.
+        // All the prefixes grow by a byte at a time, since a fallback is found among the shorter prefixes.
         let mut growing = Vec::from_iter(stops.iter().map(|stop| (0, stop.as_bytes())));
         while !growing.is_empty() {
             growing.retain_mut(|(prefix, rest)| {

@@ -12,7 +12,7 @@ use minijinja::value::ValueKind;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 
 const MAX_DEPTH: usize = 64;
-/// About forty macro calls within each other.
+/// The deepest recursion, which is about forty macro calls within each other.
 const MAX_RECURSION: usize = 200;
 /// What a value adds to the size of the list or dictionary that holds it, besides its text.
 const ITEM_BYTES: usize = 8;
@@ -22,9 +22,9 @@ type Rewrite<'a> = dyn Fn(&str) -> Option<String> + 'a;
 
 #[derive(Clone, Copy)]
 pub struct Budget {
-    /// One unit buys an instruction or 64 allocated bytes, and a microsecond.
+    /// The work that is allowed. One unit buys an instruction or 64 allocated bytes, and a microsecond.
     fuel: u64,
-    /// The size of the prompt, and of any one value.
+    /// The largest size of the prompt, and of any one value.
     bytes: usize,
 }
 
@@ -37,7 +37,7 @@ impl Budget {
         self.bytes += 512 + 8 * text.len();
     }
 
-    /// `rewrite` may replace each text that the template's source has.
+    /// Renders the template within the budget. `rewrite` may replace each text that the template's source has.
     pub fn render(
         self,
         mut environment: Environment,

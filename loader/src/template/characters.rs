@@ -2,7 +2,8 @@
 
 use std::ops::RangeInclusive;
 
-/// Unicode sets these aside for a program's own use. Where a message has one anyway, it is escaped.
+/// The marks are noncharacters, which Unicode sets aside for a program's own use. Where a message has one anyway, it is
+/// escaped.
 pub const BREAK: char = '\u{fdd0}';
 pub const SEAL: char = '\u{fdd1}';
 pub const ESCAPE: char = '\u{fdd2}';
@@ -11,7 +12,7 @@ pub const ESCAPES: [(char, char); 3] = [(BREAK, '\u{fdd3}'), (SEAL, '\u{fdd4}'),
 /// Every mark and every escape of one.
 pub const MARKS: RangeInclusive<char> = BREAK..='\u{fdd5}';
 
-/// Python also counts the four ASCII separators as white space.
+/// Whether Python's `isspace` holds. Unlike Rust, it also counts the four ASCII separators as white space.
 pub fn is_space(character: char) -> bool {
     character.is_whitespace() || matches!(character, '\x1c'..='\x1f')
 }

@@ -24,7 +24,7 @@ pub enum Author {
 }
 
 impl Context {
-    /// Every string of the caller's goes through `prepare`.
+    /// Builds the variables. Every string of the caller's goes through `prepare`.
     pub fn new(
         template: &ChatTemplate,
         messages: &[Message],

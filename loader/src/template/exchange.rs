@@ -8,7 +8,7 @@ use std::mem::take;
 
 use super::{Convention, Message, Role, ToolCall};
 
-/// Mistral's templates refuse any other length.
+/// The length of a call's id. Mistral's templates refuse any other length.
 const ID_LENGTH: usize = 9;
 
 /// Every call gets an id. Each result gets its call's id and name, and its call's place in the order.
@@ -24,7 +24,7 @@ pub fn arrange(messages: &[Message], convention: Convention) -> Vec<Message> {
         let (answers, strays) = pair(&exchange[0].tool_calls, results);
         for (call, number) in caller.tool_calls.iter_mut().zip(&mut numbers) {
             let given = call.id.take().filter(|id| convention != Convention::Mistral || is_mistral_id(id));
-            // Made from the call's place, so that the prompt's start is the same in the next turn.
+            // An id is made from the call's place, so that the prompt's start is the same in the next turn.
             call.id = given.or_else(|| Some(format!("call{:05}", number % 100_000u64)));
         }
         let answer = |(call, result): (&ToolCall, Option<&Message>)| {

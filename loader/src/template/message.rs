@@ -19,7 +19,7 @@ pub enum Role {
 }
 
 impl Role {
-    /// As templates spell it: `user`.
+    /// The role's name as templates spell it, such as `user`.
     pub fn name(self) -> &'static str {
         match self {
             Self::System => "system",
@@ -92,7 +92,8 @@ impl Message {
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct ToolCall {
-    /// What the result refers to it by. Most models write none, and a template that needs one is given one.
+    /// The id by which its result refers to the call. Most models write none, and a template that needs one is given
+    /// one.
     pub id: Option<String>,
     /// The tool's name.
     pub name: String,
@@ -153,11 +154,12 @@ impl Thinking {
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct ChatOptions {
-    /// End the prompt with the opening of the assistant's turn. On by default.
+    /// Whether to end the prompt with the opening of the assistant's turn. On by default.
     pub generation_prompt: bool,
     /// The tools on offer: `{"type": "function", "function": {"name": …, "description": …, "parameters": {…}}}`.
     pub tools: Vec<Value>,
-    /// `None` leaves it to the template. Not every template can obey: see [`super::ChatTemplate::obeys`].
+    /// Whether and how hard to reason. `None` leaves it to the template. Not every template can obey: see
+    /// [`super::ChatTemplate::obeys`].
     pub thinking: Option<Thinking>,
     /// Further variables that a template reads, such as `model_identity`.
     pub variables: Map<String, Value>,

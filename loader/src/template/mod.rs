@@ -168,7 +168,8 @@ impl ChatTemplate {
         if assembled.is_empty() {
             return Ok((text, Trust::Sealed));
         }
-        // The template's own are those that it assembles even when the caller's strings can give it no piece.
+        // The template's own control tokens are those that it assembles even when the caller's strings can give it no
+        // piece.
         let inert = render(&|text, _| if self.words.contains(text) { text.to_owned() } else { shield::shatter(text) })?;
         match shield::assembled(controls, &inert) {
             own if own == assembled => Ok((text, Trust::SealedAndAssembled)),
@@ -177,7 +178,7 @@ impl ChatTemplate {
         }
     }
 
-    /// With a tokenizer, the template's own control spellings are sealed.
+    /// Renders `context`. With a tokenizer, the template's own control spellings are sealed.
     fn run(&self, context: Context, options: &ChatOptions, tokenizer: Option<&Tokenizer>) -> Result<String> {
         let mut environment = self.environment.clone();
         python::set_time(&mut environment, options.time.unwrap_or_else(SystemTime::now));
@@ -202,7 +203,8 @@ pub fn is_in_template() -> bool {
     IN_TEMPLATE.get()
 }
 
-/// minijinja panics at some templates, such as one with `loop.cycle()`. What `action` has changed is dropped with the error.
+/// Turns a panic into an error. minijinja panics at some templates, such as one with `loop.cycle()`. What `action` has
+/// changed is dropped with the error.
 fn contained<T>(action: impl FnOnce() -> Result<T, minijinja::Error>) -> Result<T> {
     let failed = |_| Error::Template("it makes the Jinja interpreter fail".to_owned());
     IN_TEMPLATE.set(true);

@@ -20,7 +20,7 @@ pub fn environment() -> Result<Environment<'static>, Error> {
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_unknown_method_callback(method);
-    // Jinja2 has neither, and their results escape the budget.
+    // Jinja2 has neither of these, and their results escape the budget.
     environment.remove_global("debug");
     environment.remove_filter("chain");
     environment.add_function("raise_exception", |message: String| -> Result<Value, Error> {

@@ -59,7 +59,7 @@ impl<'a> Blocks<'a> {
     }
 }
 
-/// Also gives the words that the source has as strings or as the names of fields.
+/// Returns the rewritten source, and the words that the source has as strings or as the names of fields.
 pub fn prepare(source: &str, syntax: &SyntaxConfig) -> Result<(String, HashSet<String>)> {
     let refuse = |what: &str, limit: usize| Err(Error::Template(format!("it has more than {limit} {what}")));
     if source.len() > MAX_BYTES {
@@ -85,7 +85,7 @@ pub fn prepare(source: &str, syntax: &SyntaxConfig) -> Result<(String, HashSet<S
                 return refuse("names, values and operators in one tag", MAX_TAG_TOKENS);
             }
             _ if elifs > MAX_ELIFS => return refuse("elif tags", MAX_ELIFS),
-            // It marks the assistant's text for training, and renders as its body in a scope of its own.
+            // `generation` marks the assistant's text for training, and renders as its body in a scope of its own.
             (Token::BlockStart, Token::Ident("generation")) => Some("with".to_owned()),
             (Token::BlockStart, Token::Ident("endgeneration")) => Some("endwith".to_owned()),
             (Token::BlockStart, Token::Ident("break" | "continue")) if blocks.forbid_jumps() => {

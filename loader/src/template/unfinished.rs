@@ -19,7 +19,7 @@ const TAGS: [&str; 2] = ["<think>\n", "\n</think>\n\n"];
 /// A conversation up to the end of its last message's text.
 #[derive(Debug, Clone)]
 pub struct Unfinished {
-    /// What the model reads.
+    /// The tokens to prefill.
     pub prompt: Vec<TokenId>,
     /// What the message has of its answer, or `None` if it ends within its reasoning.
     pub answer: Option<String>,

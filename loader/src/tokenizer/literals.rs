@@ -6,11 +6,11 @@ use super::TokenId;
 use super::vocabulary::{Kind, Vocabulary};
 use crate::{Error, Result};
 
-/// Bounds the automaton, which takes some tens of bytes for each of these.
+/// The most bytes in all the spellings. The automaton takes some tens of bytes for each.
 const MAX_TOTAL_BYTES: usize = 1 << 20;
 
 pub struct Literals {
-    /// Sorted by spelling, in the order of the automaton's patterns.
+    /// The tokens, sorted by spelling, in the order of the automaton's patterns.
     tokens: Vec<(Box<str>, TokenId)>,
     longest: usize,
     automaton: AhoCorasick,

@@ -5,7 +5,7 @@ use super::vocabulary::{Kind, Vocabulary};
 use crate::Result;
 use crate::gguf::Metadata;
 
-/// Besides EOS. The last three separate files in code models.
+/// The keys of the tokens that end generation, besides EOS. The last three separate files in code models.
 const END_KEYS: &[&str] = &["eot", "eom", "fim_pad", "fim_rep", "fim_sep"];
 
 /// These end generation, and are control tokens even where a fine-tune has typed them as text.
@@ -95,7 +95,7 @@ pub struct Markers {
     pub eos: Option<TokenId>,
     pub add_bos: bool,
     pub add_eos: bool,
-    /// Sorted.
+    /// The tokens that end generation, sorted.
     pub ends: Vec<TokenId>,
     is_phi3: bool,
 }
@@ -151,7 +151,7 @@ impl Markers {
         Ok(Self { bos, eos, add_bos: false, add_eos: false, ends, is_phi3 })
     }
 
-    /// Phi-3's markers take the white space after them. No GGUF key records this.
+    /// Whether a token takes the white space after it, as Phi-3's markers do. No GGUF key records this.
     pub fn swallows_space(&self, vocabulary: &Vocabulary, id: TokenId) -> bool {
         self.is_phi3
             && matches!(vocabulary.kind(id), Kind::Control | Kind::UserDefined | Kind::Tag)

@@ -16,7 +16,7 @@ pub struct Join {
     pub id: TokenId,
 }
 
-/// Kept at the offset of its first byte. Every other offset has a `len` of 0.
+/// A run of joined text. It is kept at the offset of its first byte. Every other offset has a `len` of 0.
 #[derive(Clone, Copy, Default)]
 struct Symbol {
     id: TokenId,
@@ -28,7 +28,8 @@ struct Symbol {
 #[derive(Default)]
 pub struct Merger {
     symbols: Vec<Symbol>,
-    /// Rank and offset. Entries go stale as their neighbours are joined, and are checked when they come up.
+    /// Each possible join's rank and offset. Entries go stale as their neighbours are joined, and are checked when they
+    /// come up.
     queue: BinaryHeap<Reverse<(u32, usize)>>,
 }
 

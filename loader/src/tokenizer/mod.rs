@@ -51,7 +51,7 @@ struct Tables {
     model: Model,
     markers: Markers,
     controls: Literals,
-    /// Tags included.
+    /// The user-defined tokens, tags included.
     user_defined: Literals,
     tags: Literals,
     /// Takes the place of a character that would otherwise get no token.
@@ -99,7 +99,7 @@ impl Tokenizer {
         let mut warnings = Vec::new();
         let mut vocabulary = Vocabulary::new(metadata, &mut warnings)?;
         let mut markers = Markers::resolve(metadata, &mut vocabulary, is_sentencepiece, &mut warnings)?;
-        // Before the merges, which take most of the time.
+        // This is checked before the merges are read, which take most of the time.
         [&[Kind::Control], USER_DEFINED].into_iter().try_for_each(|kinds| Literals::check_size(&vocabulary, kinds))?;
         let model = if is_sentencepiece {
             Model::SentencePiece(SentencePiece::new(metadata, &mut vocabulary)?)

@@ -19,7 +19,7 @@ pub struct SentencePiece {
 
 /// Which neighbours are joined first.
 enum Order {
-    /// Those that make the best-scored token. Each token's score is here as a rank.
+    /// The neighbours that make the best-scored token. Each token's score is here as a rank.
     Scores(Vec<u32>),
     /// Gemma 4 lists its merges, and its scores mean nothing. A line is merged apart from the line ends around it.
     Listed(Merges),
@@ -31,7 +31,8 @@ pub fn is_gemma4(metadata: &Metadata) -> Result<bool> {
 }
 
 impl SentencePiece {
-    /// Also makes byte tokens of those that the file typed as text, as Ollama's converter does.
+    /// Reads the model's keys. It also makes byte tokens of those that the file typed as text, as Ollama's converter
+    /// does.
     pub fn new(metadata: &Metadata, vocabulary: &mut Vocabulary) -> Result<Self> {
         let byte_tokens = Box::new(std::array::from_fn(|byte| {
             let id = vocabulary.find(&format!("<0x{byte:02X}>")).filter(|&id| vocabulary.kind(id) != Kind::Control)?;

@@ -10,13 +10,13 @@ use crate::{Error, Result};
 pub struct Scheme {
     /// Its own name, then the names of others that behave alike.
     names: &'static [&'static str],
-    /// Each one cuts the pieces of the one before.
+    /// The cuts in order. Each one cuts the results of the one before.
     cuts: &'static [Cut],
-    /// A word that is a token becomes that token, whatever the merges would make of it.
+    /// Whether a word that is a token becomes that token, whatever the merges would make of it.
     pub whole_words: bool,
-    /// For a file that does not say.
+    /// Whether BOS is added, for a file that does not say.
     pub adds_bos: bool,
-    /// Text is put in Unicode's composed form (NFC) first, which no standard key of GGUF records.
+    /// Whether text is put in Unicode's composed form (NFC) first, which no standard key of GGUF records.
     pub composes: bool,
 }
 

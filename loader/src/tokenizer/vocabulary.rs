@@ -11,7 +11,7 @@ use crate::gguf::{MAX_ITEMS, Metadata};
 use crate::{Error, Result};
 
 const MAX_TOKENS: usize = MAX_ITEMS;
-/// Also keeps the length of two tokens within a `u16` while they are merged.
+/// The longest token. This also keeps the length of two tokens within a `u16` while they are merged.
 const MAX_TOKEN_BYTES: usize = 4096;
 const MAX_TOTAL_BYTES: usize = 32 << 20;
 

@@ -24,18 +24,18 @@ use super::strips::{Strip, for_each_strip};
 use crate::Result;
 use crate::program::{Activation, Attention, Capacity, MAX_HEAD_SIZE, Norm};
 
-/// Of each key-value head in one session's cache.
+/// How many pages each key-value head has in one session's KV cache.
 fn cache_pages(attention: &Attention, capacity: Capacity) -> usize {
     attention.ring(capacity).unwrap_or(capacity.context).div_ceil(PAGE)
 }
 
-/// What one session's cache takes.
+/// The bytes of one session's KV cache.
 pub fn cache_bytes(attention: &Attention, capacity: Capacity) -> u64 {
     let layout = PageLayout { cache_type: capacity.cache_type, head_size: attention.head_size };
     (cache_pages(attention, capacity) as u64).saturating_mul((attention.kv_heads * layout.bytes()) as u64)
 }
 
-/// What [`LoadedAttention::run`] needs for a step's turns, and for one token's result from each page.
+/// The bytes that [`LoadedAttention::run`] needs for a step's RoPE angles, and for one token's result from each page.
 pub fn workspace_bytes(attention: &Attention, capacity: Capacity) -> u64 {
     let turns = (capacity.batch as u64).saturating_mul((attention.rope.dimensions / 2 * size_of::<Turn>()) as u64);
     let page = attention.heads * (attention.head_size * size_of::<f32>() + size_of::<Softmax>());
@@ -47,9 +47,9 @@ pub fn workspace_bytes(attention: &Attention, capacity: Capacity) -> u64 {
 pub struct LoadedAttention {
     attention: Attention,
     layout: PageLayout,
-    /// Of each key-value head in a cache.
+    /// How many pages each key-value head has in a cache.
     pages: usize,
-    /// For a short text and for a long one.
+    /// RoPE's frequencies for a short text and for a long one.
     frequencies: [Vec<f64>; 2],
     query_norm: Option<LoadedNorm>,
     key_norm: Option<LoadedNorm>,
@@ -59,7 +59,7 @@ pub struct LoadedAttention {
 /// One session's consecutive tokens at one attention op.
 #[derive(Clone, Copy)]
 pub struct Tokens<'a> {
-    /// Of the first token.
+    /// The position of the first token.
     pub position: usize,
     /// Whether RoPE takes its factors for a long text.
     pub is_long: bool,
@@ -117,7 +117,7 @@ impl LoadedAttention {
         }
     }
 
-    /// The one that holds the positions from `index * PAGE` on.
+    /// The page that holds the positions from `index * PAGE` on.
     #[inline(always)]
     fn page<'c>(&self, cache: &'c [u8], index: usize, kv_head: usize) -> &'c [u8] {
         let bytes = self.layout.bytes();
@@ -128,7 +128,7 @@ impl LoadedAttention {
     #[inline(always)]
     fn start(&self, head: usize, sums: &mut [f32]) -> Softmax {
         sums.fill(0.0);
-        // Times 0 is NaN if it is not finite, which the softmax could hide.
+        // A sink times 0 is NaN if the sink is not finite, which the softmax could otherwise hide.
         self.sinks
             .as_ref()
             .map_or(Softmax::EMPTY, |sinks| Softmax { highest: sinks[head], total: 1.0 + sinks[head] * 0.0 })
@@ -144,7 +144,7 @@ struct Step<'a> {
 }
 
 impl Step<'_> {
-    /// `positions` do not wrap around the cache.
+    /// Writes keys and values to the cache at `positions`, which must not wrap around its end.
     fn append(&self, backend: Backend, positions: Range<usize>, [keys, values]: [&[f32]; 2], cache: &mut [u8]) {
         let LoadedAttention { attention: Attention { kv_heads, head_size, value_norm, .. }, layout, pages, .. } =
             *self.op;
@@ -215,7 +215,7 @@ impl Step<'_> {
         });
     }
 
-    /// Each task is one key-value head for a few tokens.
+    /// Attends for several tokens. A thread takes one key-value head for a few of them at a time.
     fn attend_by_token(&self, backend: Backend, cache: &[u8], output: &mut [f32]) {
         let Attention { heads, head_size, .. } = self.op.attention;
         // The fewest tokens whose queries fill whole sets of rows.

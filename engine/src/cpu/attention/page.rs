@@ -1,5 +1,5 @@
-//! The cache. A stage's is `[context / 256, kv_heads]` pages, so what a session has not reached stays untouched.
-//! A sliding window's has fewer, and position `p` is at `p` modulo their positions.
+//! The KV cache. A stage's is `[context / 256, kv_heads]` pages, so what a session has not reached stays untouched. A
+//! sliding window's has fewer, and position `p` is at `p` modulo their positions.
 //!
 //! A page is one head's keys for 256 positions, then its values. Both are cut into *bands* 32 lanes wide, so that
 //! attention only ever adds up a band's lines, each times a number:
@@ -128,7 +128,7 @@ fn to_halves(values: &[f32; BAND]) -> [[u8; 2]; BAND] {
     halves.map(f16::to_le_bytes)
 }
 
-/// Signed bytes and their scale.
+/// Rounds `values` to signed bytes, and returns those and their half-float scale.
 fn to_bytes(values: &[f32; BAND]) -> ([u8; BAND], [u8; 2]) {
     let values = values.map(clamp);
     // Compared as integers, NaN is larger than any number, so it becomes the scale.
@@ -155,11 +155,11 @@ trait Band: Copy {
 #[derive(Clone, Copy)]
 struct Halves<'a>(&'a [[u8; 2 * BAND]]);
 
-/// Each lane has a scale for every 32 lines.
+/// A Q8_0 band of keys. Each lane has a scale for every 32 lines.
 #[derive(Clone, Copy)]
 struct KeyBytes<'a>(&'a [[u8; BAND]], &'a Row);
 
-/// Each line has a scale.
+/// A Q8_0 band of values. Each line has a scale.
 #[derive(Clone, Copy)]
 struct ValueBytes<'a>(&'a [[u8; BAND]], &'a Row);
 
@@ -215,7 +215,7 @@ fn add_lines_to_rows<S: Simd, const R: usize>(
     at: usize,
 ) -> usize {
     let (factors, sums) = (&factors[..R], &mut sums[..R]);
-    // Both sides of the band at once, if the registers hold them.
+    // Both sides of the band are taken at once, if the registers hold them.
     let sides = if S::ROOMY || R < 4 { 2 } else { 1 };
     for pass in 0..2 / sides {
         let mut running = [[Floats::splat(simd, 0.0); R]; 2];

@@ -14,7 +14,7 @@ pub struct Rows {
     pub queries: [Row; ROWS],
     /// Each position's score, and then its weight.
     weights: [Row; ROWS],
-    /// Of the weighted values.
+    /// Each query's sum of the weighted values.
     pub sums: [Row; ROWS],
     pub softmaxes: [Softmax; ROWS],
 }
@@ -67,7 +67,7 @@ impl Rows {
 #[repr(C)]
 pub struct Softmax {
     pub highest: f32,
-    /// Of the weights.
+    /// The sum of the weights.
     pub total: f32,
 }
 

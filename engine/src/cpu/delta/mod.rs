@@ -35,7 +35,7 @@ pub struct LoadedNet {
 /// One session's consecutive tokens at one DeltaNet op.
 #[derive(Clone, Copy)]
 pub struct Tokens<'a> {
-    /// Of the first token.
+    /// The position of the first token.
     pub position: usize,
     /// The bank to read.
     pub bank: usize,
@@ -166,12 +166,12 @@ impl LoadedNet {
     }
 
     fn rates(&self, head: usize, alpha: f32, beta: f32) -> Rates {
-        /// Less would only fill the state with subnormal numbers, which are slow.
+        /// Keeping less than this would only fill the state with subnormal numbers, which are slow.
         const LEAST_KEPT: f32 = 1e-20;
         let x = alpha + self.alpha_bias[head];
         let softplus = x.max(0.0) + (-x.abs()).exp().ln_1p();
         let kept = (self.decay[head] * softplus).exp();
-        // Both are bounded, and would hide an infinity.
+        // Both rates are bounded, and would hide an infinity.
         let nan_unless_finite = x * 0.0 + beta * 0.0 + self.decay[head] * 0.0;
         let corrected = (1.0 + (-beta).exp()).recip() + nan_unless_finite;
         Rates { kept: if kept < LEAST_KEPT { 0.0 } else { kept }, corrected }

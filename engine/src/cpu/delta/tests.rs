@@ -81,7 +81,7 @@ impl Case {
 fn matches_f64_arithmetic_however_it_is_batched() {
     for (sizes, tiled) in [([1, 1, 32], true), ([2, 6, 64], true), ([2, 6, 96], false), ([2, 4, 128], true)] {
         let mut case = Case::new(sizes, tiled);
-        // Their exponentials overflow an `f32`.
+        // These rates' exponentials overflow an `f32`.
         for rates in &mut case.inputs[2..] {
             (rates[9], rates[14]) = (500.0, -500.0);
         }

@@ -42,7 +42,8 @@ impl Sizes {
         Self { count: experts.count, used: experts.used, width: experts.gate.matrix.columns, hidden: experts.hidden() }
     }
 
-    /// A wave has room for an expert that every token chose, and for all of one token's experts.
+    /// The workspace of one wave, which has room for an expert that every token chose, and for all of one token's
+    /// experts.
     pub fn workspace_bytes(self, batch: usize) -> u64 {
         let wave = (batch.max(self.used) as u64).saturating_mul(self.row_len() as u64);
         let routes = Routes::words(batch as u64, self.count, self.used).saturating_add(LANES as u64);
@@ -94,7 +95,7 @@ struct Step<'a> {
 }
 
 impl Step<'_> {
-    /// What these experts take of a wave's memory.
+    /// The floats that these experts take of a wave's memory.
     fn memory_of(&self, experts: Range<usize>) -> usize {
         self.routes.load_of(experts) * self.experts.sizes.row_len()
     }

@@ -30,7 +30,7 @@ impl<'a> Routes<'a> {
         tokens.saturating_mul((used * (CHOICE_WORDS + 1)) as u64).saturating_add(count as u64 + 1)
     }
 
-    /// `scores` is `[tokens, count]`.
+    /// Routes each token to its `used` best experts. `scores` is `[tokens, count]`.
     pub fn new(scores: &[f32], count: usize, used: usize, memory: &'a mut [u32]) -> Self {
         let pairs = scores.len() / count * used;
         let (choices, memory) = memory.split_at_mut(pairs * CHOICE_WORDS);
@@ -40,7 +40,7 @@ impl<'a> Routes<'a> {
             choices.par_chunks_mut(used).zip(scores.par_chunks(count)).with_min_len(PARALLEL_GRAIN.div_ceil(4 * count));
         rows.for_each(|(choices, scores)| choose(scores, choices));
 
-        // A counting sort.
+        // A counting sort groups the tokens by expert.
         starts.fill(0);
         for choice in &mut *choices {
             let so_far = &mut starts[choice.expert as usize + 1];

@@ -19,7 +19,7 @@ pub fn multiply<S: Simd, D: Float>(simd: S, matrix: &Tiles, input: &[f32], strip
     }
 }
 
-/// Does `T` tokens from `first` on, and returns `T`.
+/// Multiplies `T` tokens from `first` on, and returns `T`.
 #[inline(always)]
 fn multiply_tokens<S: Simd, D: Float, const T: usize>(
     simd: S,

@@ -18,7 +18,7 @@ const BYTES: u32 = 0x0101_0101;
 pub struct Block<S: Simd> {
     /// Four bytes a word: unsigned, unless they take all 8 bits and [`Simd::SIGNED_BYTES`] holds.
     pub q: [Words<S>; BLOCK / 4],
-    /// Of each [`Coding::GROUP`]; the second is unused where that is the whole block.
+    /// The scale of each [`Coding::GROUP`]. The second is unused where that is the whole block.
     pub scales: [Floats<S>; 2],
     pub biases: [Floats<S>; 2],
 }
@@ -31,7 +31,7 @@ pub trait Layout {
 
 /// All that the arithmetic needs to know of a [`Block`]. Formats that agree on it share their compiled kernels.
 pub trait Coding {
-    /// Of each `q`.
+    /// The bits in each `q`.
     const BITS: u32;
     /// The weights that share a scale and a bias: 16 or 32.
     const GROUP: usize;
@@ -294,7 +294,7 @@ impl Quantized for MXFP4 {
 }
 
 impl<S: Simd> Block<S> {
-    /// With one scale and one bias.
+    /// A block with one scale and one bias for all its weights.
     #[inline(always)]
     fn uniform(q: [Words<S>; 8], scale: Floats<S>, bias: Floats<S>) -> Self {
         Self { q, scales: [scale; 2], biases: [bias; 2] }
@@ -318,7 +318,7 @@ fn own_nibbles<S: Simd>(unit: Unit<'_, S>, index: usize) -> [Words<S>; 8] {
     words!(|i| (unit.word(16 * index + i % 4 * 4) >> (i / 4 * 4)) & (15 * BYTES))
 }
 
-/// Of Q5_0 and Q5_1.
+/// The 5-bit weights of block `index` of Q5_0 or Q5_1.
 #[inline(always)]
 fn five_bits<S: Simd>(unit: Unit<'_, S>, index: usize) -> [Words<S>; 8] {
     let (low, high) = (own_nibbles(unit, index), unit.word(32 + 4 * index));
@@ -331,7 +331,7 @@ fn two_scales<S: Simd>(d: Floats<S>, bytes: Words<S>, offset: f32) -> [Floats<S>
     [d * ((bytes & 255).to_floats() - offset), d * (((bytes >> 8) & 255).to_floats() - offset)]
 }
 
-/// With the scale and the min that Q4_K and Q5_K keep in their first 16 bytes.
+/// A block with the scale and the min that Q4_K and Q5_K keep in their first 16 bytes.
 #[inline(always)]
 fn k_block<S: Simd>(unit: Unit<'_, S>, index: usize, q: [Words<S>; 8]) -> Block<S> {
     let byte = index % 4 * 8;

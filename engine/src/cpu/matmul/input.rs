@@ -16,7 +16,7 @@ pub struct InputBlock {
     /// Four signed bytes a word.
     pub q: [i32; BLOCK / 4],
     pub scale: f32,
-    /// Of the rounded inputs, to multiply the weights' biases.
+    /// The sum of the rounded inputs, which multiplies the weights' biases.
     pub sum: f32,
     pub half_sums: [f32; 2],
 }
@@ -24,7 +24,7 @@ pub struct InputBlock {
 /// One token's chunk. A matrix is `[chunks, tokens]` of them, and zero past its width.
 pub type InputChunk = [InputBlock; CHUNK / BLOCK];
 
-/// What one token takes.
+/// The bytes that one token's input takes in 8 bits.
 pub fn quantized_bytes(width: usize) -> usize {
     width.div_ceil(CHUNK) * size_of::<InputChunk>()
 }
@@ -47,7 +47,7 @@ pub fn quantize(backend: Backend, input: &[f32], width: usize, into: &mut [Input
     });
 }
 
-/// Plain loops, which the compiler vectorises.
+/// This is written as plain loops, which the compiler vectorises.
 #[inline(always)]
 fn quantize_block(values: &[f32; BLOCK]) -> InputBlock {
     /// Adding it rounds to a whole number, and leaves that in the lowest bits.

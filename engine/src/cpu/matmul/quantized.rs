@@ -20,7 +20,7 @@ pub fn multiply<S: Simd, D: Quantized>(simd: S, matrix: &Tiles, input: &[InputCh
     }
 }
 
-/// Memory sets the pace, so the weights are read straight through and decoded in registers.
+/// The kernel for decode. Memory sets the pace, so the weights are read straight through and decoded in registers.
 #[inline(always)]
 fn one_token<S: Simd, D: Quantized>(simd: S, matrix: &Tiles, input: &[InputBlock], strip: &mut Strip<'_>) {
     let (unit_bytes, unit_blocks) = const { (LANES * D::FORMAT.unit_bytes(), D::FORMAT.unit_weights() / BLOCK) };
@@ -28,7 +28,7 @@ fn one_token<S: Simd, D: Quantized>(simd: S, matrix: &Tiles, input: &[InputBlock
         let mut total = [Floats::splat(simd, 0.0)];
         for (bytes, inputs) in tile.chunks_exact(unit_bytes).zip(input.chunks_exact(unit_blocks)) {
             let unit = Unit { simd, bytes };
-            // Two blocks at a time, since they often share bytes, a nibble each.
+            // Blocks are taken two at a time, since they often share bytes, a nibble each.
             for (pair, [even, odd]) in inputs.as_chunks().0.iter().enumerate() {
                 unit.prefetch(pair, unit_blocks / 2, PREFETCH);
                 accumulate::<S, D::Coding, 1>(simd, &D::block(unit, 2 * pair), [even], &mut total);
@@ -39,7 +39,8 @@ fn one_token<S: Simd, D: Quantized>(simd: S, matrix: &Tiles, input: &[InputBlock
     }
 }
 
-/// Arithmetic sets the pace, so a chunk of a tile is decoded once, and then meets a few tokens at a time.
+/// The kernel for several tokens. Arithmetic sets the pace, so a chunk of a tile is decoded once, and then meets a few
+/// tokens at a time.
 #[inline(always)]
 fn many_tokens<S: Simd, D: Quantized>(simd: S, matrix: &Tiles, input: &[InputChunk], strip: &mut Strip<'_>) {
     let (unit_bytes, unit_blocks) = const { (LANES * D::FORMAT.unit_bytes(), D::FORMAT.unit_weights() / BLOCK) };
@@ -94,7 +95,7 @@ fn accumulate_tokens<S: Simd, C: Coding>(
     });
 }
 
-/// Does the first `T` tokens, and returns `T`.
+/// Accumulates the first `T` tokens, and returns `T`.
 #[inline(always)]
 fn accumulate_chunk<S: Simd, C: Coding, const T: usize>(
     simd: S,

@@ -61,7 +61,7 @@ fn tile_bytes(format: Format, columns: usize) -> usize {
     columns.div_ceil(format.unit_weights()) * format.unit_bytes() * LANES
 }
 
-/// Lanes past the last of `rows` stay zero.
+/// Packs up to 16 rows into a tile. Lanes past the last of `rows` stay zero.
 fn interleave(format: Format, rows: &[u8], row_bytes: usize, tile: &mut [u8]) {
     let (unit_bytes, halves) = (format.unit_bytes(), half_fields(format));
     let mut packed = vec![0; unit_bytes];

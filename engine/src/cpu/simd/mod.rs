@@ -68,9 +68,9 @@ pub trait Simd: Copy + Send + Sync {
     fn div(self, a: Self::F, b: Self::F) -> Self::F;
     /// `a * b + c`
     fn mul_add(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
-    /// NaN where `b` is.
+    /// The larger of each pair of lanes, which is NaN where `b` is.
     fn max(self, a: Self::F, b: Self::F) -> Self::F;
-    /// NaN where `b` is.
+    /// The smaller of each pair of lanes, which is NaN where `b` is.
     fn min(self, a: Self::F, b: Self::F) -> Self::F;
     /// Shifts the lowest bits of each lane into its exponent.
     fn low_bits_to_exponent(self, a: Self::F) -> Self::F;
@@ -81,7 +81,7 @@ pub trait Simd: Copy + Send + Sync {
     fn load_shorts(self, bytes: &[u8; 2 * LANES]) -> Self::W;
     /// The floats that have these bits.
     fn bits_to_floats(self, a: Self::W) -> Self::F;
-    /// Of each lane as an `i32`.
+    /// Converts each lane from an `i32` to a float.
     fn to_floats(self, a: Self::W) -> Self::F;
     fn add_words(self, a: Self::W, b: Self::W) -> Self::W;
     fn and(self, a: Self::W, b: Self::W) -> Self::W;
@@ -116,7 +116,7 @@ pub enum Backend {
 }
 
 impl Backend {
-    /// The fastest first.
+    /// The instruction sets that this processor has, the fastest first.
     pub fn available() -> impl Iterator<Item = Self> {
         let detected = [
             #[cfg(target_arch = "x86_64")]

@@ -85,19 +85,19 @@ impl<S: Simd> Floats<S> {
         Self(self.0, self.0.mul_add(self.1, factor.1, term.1))
     }
 
-    /// NaN where `other` is.
+    /// The larger of each pair of lanes, which is NaN where `other` is.
     #[inline(always)]
     pub fn max(self, other: Self) -> Self {
         Self(self.0, self.0.max(self.1, other.1))
     }
 
-    /// NaN where `other` is.
+    /// The smaller of each pair of lanes, which is NaN where `other` is.
     #[inline(always)]
     pub fn min(self, other: Self) -> Self {
         Self(self.0, self.0.min(self.1, other.1))
     }
 
-    /// Within 3 parts in 10⁷. It is 0 below about -87.7, infinite above about 88.4, and keeps NaN.
+    /// The exponential, to within 3 parts in 10⁷. It is 0 below about -87.7, infinite above about 88.4, and keeps NaN.
     #[inline(always)]
     pub fn exp(self) -> Self {
         /// Adding it rounds to a whole number, and leaves that plus the exponent's bias in the lowest bits.
@@ -148,7 +148,7 @@ impl<S: Simd> Words<S> {
         Floats(self.0, self.0.bits_to_floats(self.1))
     }
 
-    /// Of each lane as an `i32`.
+    /// Converts each lane from an `i32` to a float.
     #[inline(always)]
     pub fn to_floats(self) -> Floats<S> {
         Floats(self.0, self.0.to_floats(self.1))

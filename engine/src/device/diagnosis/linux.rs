@@ -53,7 +53,7 @@ pub(super) fn examine(system: &System, evidence: &Evidence) -> Vec<Finding> {
 /// A GPU that seems to be there, and that Vulkan does not offer.
 struct Suspect<'a> {
     vendor: Vendor,
-    /// `None` when only its maker's device node gives it away.
+    /// The card, or `None` when only its maker's device node gives it away.
     card: Option<&'a Card>,
 }
 
@@ -198,7 +198,7 @@ impl Exam<'_> {
         let error = self.system.try_open(node).err()?;
         let group = self.system.path(node).metadata().map(|metadata| metadata.gid());
         let (cause, fix) = match group {
-            // By number, since a group's name means another group, or none, inside a container.
+            // The group is given by number, since a group's name means another group, or none, inside a container.
             Ok(group) if error.raw_os_error() == Some(ACCESS_DENIED) => (
                 format!("this user may not open {node}, which belongs to group {group}"),
                 match self.in_container {
@@ -273,7 +273,7 @@ impl Exam<'_> {
         Finding::fault(Problem::WslWithoutDriver, cause, format!("run the Windows build of onecopy, or {other_way}"))
     }
 
-    /// There is no hardware device, and no card of a known maker to follow.
+    /// The findings when there is no hardware device, and no card of a known maker to follow.
     fn without_suspects(&self) -> Vec<Finding> {
         let nodes = self.system.render_nodes();
         if !nodes.is_empty() {

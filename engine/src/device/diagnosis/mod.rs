@@ -27,7 +27,7 @@ pub struct Diagnosis {
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Card {
-    /// Not known on Windows.
+    /// Its address on the bus, which is not known on Windows.
     pub pci_address: Option<PciAddress>,
     /// Its maker's PCI id.
     pub vendor_id: u32,

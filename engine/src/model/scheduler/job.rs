@@ -7,6 +7,7 @@ use crate::platform::Instant;
 use crate::sample::{Masking, require_finite};
 use crate::{Model, Pooling, ReplySplitter, Result, Session};
 
+/// A request that the scheduler has accepted, and the figures for its summary.
 pub struct Job {
     pub id: RequestId,
     pub task: Task,
@@ -15,11 +16,13 @@ pub struct Job {
     first_token: Option<Instant>,
 }
 
+/// What a job is to compute.
 pub enum Task {
     Generate(Box<TextTask>),
     Embed { tokens: Vec<u32>, pooled: EmbeddingSum },
 }
 
+/// A reply that is being generated.
 pub struct TextTask {
     pub completion: Completion,
     pub cache_salt: Option<String>,
@@ -27,11 +30,11 @@ pub struct TextTask {
     masking: Option<Masking<'static>>,
 }
 
-/// What a round has for one job.
+/// What a step has computed for one job.
 pub enum Outcome {
-    /// Nothing, if it has more to read.
+    /// Its next token, or `None` if it has more to prefill.
     NextToken(Option<NextToken>),
-    /// Of the tokens that it read.
+    /// The hidden states of the tokens that the step took.
     States(Vec<f32>),
 }
 
@@ -70,12 +73,13 @@ impl Job {
         }
     }
 
-    /// Its end, if it was asked for no token.
+    /// The event that ends it at once, if it was asked for no token.
     pub fn skip(&self) -> Option<EventKind> {
         matches!(&self.task, Task::Generate(text) if text.completion.is_at_limit()).then(|| self.finish(Ending::Limit))
     }
 
-    /// `session` has some of its prompt's beginning, and none of an embedding's, which needs every token's state.
+    /// Starts on a `session` that has cached a prefix of its prompt. For an embedding that is empty, since every
+    /// token's hidden state is needed.
     pub fn start_on(&mut self, session: &mut Session, block: usize) {
         match &mut self.task {
             Task::Generate(text) => text.completion.start_on(session, block),
@@ -84,7 +88,7 @@ impl Job {
         (self.reused, self.started) = (session.cached(), Instant::now());
     }
 
-    /// The events that follow from a round.
+    /// Takes in what a step has computed, and returns the events that follow from it.
     pub fn accept(&mut self, outcome: Outcome, session: &Session) -> Vec<EventKind> {
         match (&mut self.task, outcome) {
             (Task::Generate(text), Outcome::NextToken(Some(next))) => {

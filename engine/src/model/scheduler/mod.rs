@@ -21,15 +21,15 @@ use self::turn::Turn;
 use crate::runtime::runner::{Allowance, Runner};
 use crate::{Error, Model, Pooling, Result, gpu};
 
-/// Each has a cache, and far fewer fill any GPU.
+/// The most sessions in a scheduler. Each has a KV cache, and far fewer fill any GPU.
 const MAX_SESSIONS: usize = 256;
 
 /// Serves many requests with one model, on the thread that calls it.
 ///
-/// Requests that are writing decode in one batch. A long prompt is read in pieces, between which the others go on. Each
-/// request gets the session that already has the most of its prompt, so a conversation's next turn reads only what is
-/// new. Unless a request continues all of an earlier prompt, it reuses only whole blocks of 16 tokens, so that it cannot
-/// guess another's token by token. Requests for which there is no session wait, in order.
+/// Requests decode together in one batch. A long prompt is prefilled in chunks, between which the others go on. Each
+/// request gets the session that already has the most of its prompt, so a conversation's next turn prefills only what
+/// is new. Unless a request continues all of an earlier prompt, it reuses only whole blocks of 16 tokens, so that it
+/// cannot guess another's token by token. Requests for which there is no session wait, in order.
 ///
 /// ```no_run
 /// # fn serve(model: &onecopy::Model) -> onecopy::Result<()> {
@@ -56,10 +56,10 @@ pub struct Scheduler {
     model: Model,
     slots: Vec<Slot>,
     most_sessions: usize,
-    /// Whether to try for another session. After a refusal that waits for the next request.
+    /// Whether to try for another session. After a refusal, it does not try again until the next request.
     may_grow: bool,
     waiting: VecDeque<Job>,
-    /// One that a frame has left unfinished.
+    /// The turn in progress, if a frame has left one unfinished.
     turn: Option<Turn>,
     sharing: Sharing,
     requests: u64,
@@ -86,7 +86,7 @@ impl Scheduler {
         })
     }
 
-    /// With one session, from which every token can be reused.
+    /// A scheduler with one session, from which every token can be reused.
     pub(crate) fn for_one_client(model: &Model) -> Result<Self> {
         let mut scheduler = Self::new(model, 1)?;
         scheduler.slots[0].block = 1;
@@ -109,7 +109,8 @@ impl Scheduler {
         RequestId(self.requests)
     }
 
-    /// Stops a request, which has no more events. Its session keeps what it has read. One that has ended is left alone.
+    /// Stops a request, which has no more events. Its session keeps its KV cache. A request that has ended is left
+    /// alone.
     pub fn cancel(&mut self, id: RequestId) {
         self.waiting.retain(|job| job.id != id);
         let Some(slot) = self.slots.iter().position(|slot| slot.job.as_ref().is_some_and(|job| job.id == id)) else {
@@ -136,13 +137,13 @@ impl Scheduler {
         (0..self.slots.len()).filter(|&slot| self.slots[slot].job.is_some() && !is_cancelled(slot)).count()
     }
 
-    /// How many wait for one.
+    /// How many requests are waiting for a session.
     pub fn waiting(&self) -> usize {
         self.waiting.len()
     }
 
-    /// Takes one pass over the weights, and waits for it: a token for each request that is writing, or up to about two
-    /// seconds of a prompt. If it is idle, this returns at once.
+    /// Takes one pass over the weights, and waits for it: a token for each request that is decoding, or up to about two
+    /// seconds of prefill. If it is idle, this returns at once.
     pub fn step(&mut self) -> Vec<Event> {
         let (model, mut events) = (self.model.clone(), Vec::new());
         if !self.is_idle() {
@@ -161,7 +162,7 @@ impl Scheduler {
         let mut has_time = true;
         while let Some(mut runner) = model.runner_within(allowance) {
             runner.gpus().for_each(gpu::Executor::look);
-            // Queueing for a GPU takes no time, so once that is up only the CPU's work is put off.
+            // Queueing for a GPU takes no time, so once the allowance is spent only the CPU's work is put off.
             runner.has_computed = !has_time;
             let progress = if self.is_idle() { Poll::Pending } else { self.advance(&mut runner, &mut events) };
             let Poll::Ready(outcomes) = progress else {
@@ -200,7 +201,7 @@ impl Scheduler {
         }
     }
 
-    /// A new slot's index. Without the memory for one, requests wait for each other.
+    /// Adds a slot with a new session, and returns its index. Without the memory for one, requests wait for each other.
     fn grow(&mut self, runner: &mut Runner) -> Option<usize> {
         let has_room = self.may_grow && self.slots.len() < self.most_sessions && self.model.has_room_for_a_session();
         let session = has_room.then(|| self.model.session_with(runner).ok()).flatten();
@@ -222,8 +223,8 @@ impl Scheduler {
                 let accept = |(slot, outcome): (&mut &mut Slot, _)| {
                     slot.job.as_mut().map(|job| job.accept(outcome, &slot.session)).unwrap_or_default()
                 };
-                // Picking from a large vocabulary takes a millisecond, during which the GPU has nothing to do. But a
-                // frame must not wait for a pool that the app has jobs in.
+                // Sampling from a large vocabulary takes a millisecond, during which the GPU has nothing to do. But a
+                // frame must not wait for rayon's pool, which the app may be keeping busy.
                 if may_wait && slots.len() > 1 {
                     slots.par_iter_mut().zip(outcomes).map(accept).collect()
                 } else {

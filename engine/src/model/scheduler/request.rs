@@ -8,13 +8,13 @@ use crate::{Error, LogitMask, Reply, ReplySplitter, Sampling};
 /// A prompt to be continued.
 #[non_exhaustive]
 pub struct Request {
-    /// How tokens are chosen.
+    /// How tokens are sampled.
     pub sampling: Sampling,
-    /// The most tokens to write. The default is as many as the context holds.
+    /// The most tokens to generate. The default is as many as the context holds.
     pub limit: usize,
-    /// Sees the logits of the answer's tokens. Reasoning is left free.
+    /// A mask that changes the logits of the answer's tokens. Reasoning is left free.
     pub mask: Option<Box<dyn LogitMask>>,
-    /// It reuses only what requests with the same salt have left in a session.
+    /// The request reuses only what requests with the same salt have left in a session.
     pub cache_salt: Option<String>,
     pub(super) prompt: Vec<u32>,
     pub(super) splitter: ReplySplitter,
@@ -41,7 +41,7 @@ pub struct RequestId(pub(super) u64);
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Event {
-    /// Whose.
+    /// The request that this event belongs to.
     pub id: RequestId,
     /// What happened.
     pub kind: EventKind,
@@ -51,13 +51,13 @@ pub struct Event {
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum EventKind {
-    /// The next part of its reply.
+    /// The next part of the request's reply.
     Text(Reply),
-    /// Its embedding, which is not normalised.
+    /// The request's embedding, which is not normalised.
     Embedding(Vec<f32>),
-    /// It is done.
+    /// The request is done.
     Finished(Summary),
-    /// It cannot go on.
+    /// The request cannot go on.
     Failed(Error),
 }
 
@@ -69,13 +69,13 @@ pub struct Summary {
     pub ending: Ending,
     /// The length of its prompt.
     pub prompt_tokens: usize,
-    /// How many of those a session already had, so that they were not read.
+    /// How many of the prompt's tokens were already in a session's KV cache, and so were not prefilled.
     pub reused_tokens: usize,
-    /// Every token that was picked, an end token too.
+    /// Every token that was sampled, including an end token.
     pub written: Vec<u32>,
-    /// From getting a session until its first token. Other requests' turns count too.
+    /// The time from getting a session until its first token. Other requests' turns count too.
     pub prefill: Duration,
-    /// From then until its end.
+    /// The time from its first token until its end.
     pub decode: Duration,
 }
 
@@ -83,9 +83,9 @@ pub struct Summary {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Ending {
-    /// At an end token or a stop string.
+    /// It reached an end token or a stop string.
     Complete,
-    /// At the request's limit.
+    /// It reached the request's limit.
     Limit,
     /// The context has no room for more.
     ContextFull,

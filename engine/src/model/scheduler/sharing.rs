@@ -1,27 +1,27 @@
-//! Shares time between requests that decode and requests that read a prompt.
+//! Shares time between requests that decode and requests that prefill.
 //!
 //! They take turns and never share a step: the prefill kernels round differently, so a request's text would then depend
 //! on who else was there.
 
 use std::time::Duration;
 
-/// A prompt is read in pieces of about this many seconds while others wait, and this many otherwise, which is as long
-/// as a newcomer or a cancelling has to wait.
+/// A prompt is prefilled in chunks of about this many seconds while other requests are waiting.
 const SHARED_SECONDS: f64 = 0.25;
+/// The seconds in a chunk otherwise, which is the longest that a new request or a cancellation has to wait.
 const ALONE_SECONDS: f64 = 2.0;
-/// Pieces are multiples of this. Fewer tokens would waste a pass over the weights.
+/// A chunk is a multiple of this many tokens. Fewer would waste a pass over the weights.
 const CHUNK_MULTIPLE: usize = 32;
 
 #[derive(Debug, Default)]
 pub struct Sharing {
-    /// Of prefill, in tokens a second, once that has been timed.
+    /// The speed of prefill in tokens a second, once that has been timed.
     rate: Option<f64>,
-    /// The time that decoding is to get before the next piece of a prompt.
+    /// The time that decoding is to get before the next chunk of prefill.
     owed: Duration,
 }
 
 impl Sharing {
-    /// Whether the next round decodes, given who is there.
+    /// Whether the next step decodes, given which kinds of request are running.
     pub fn decodes(&mut self, has_decodes: bool, has_prefills: bool) -> bool {
         if !has_decodes {
             self.owed = Duration::ZERO;
@@ -29,7 +29,7 @@ impl Sharing {
         has_decodes && !(has_prefills && self.owed.is_zero())
     }
 
-    /// The most tokens for a round that reads.
+    /// The most tokens for a step of prefill.
     pub fn chunk_tokens(&self, is_shared: bool) -> usize {
         let affordable = |rate: f64| (rate * if is_shared { SHARED_SECONDS } else { ALONE_SECONDS }) as usize;
         (self.rate.map_or(2 * CHUNK_MULTIPLE, affordable) / CHUNK_MULTIPLE).max(1) * CHUNK_MULTIPLE
@@ -39,7 +39,8 @@ impl Sharing {
         self.owed = self.owed.saturating_sub(time);
     }
 
-    /// Decoding is owed as long as the reading held it up, if it did. A longer time than any piece takes was a pause.
+    /// Notes a chunk of prefill. If it `held_up` decoding, that is owed as much time. A time far longer than any chunk
+    /// takes means that the caller paused, and is not owed.
     pub fn prefilled(&mut self, tokens: usize, time: Duration, held_up: bool) {
         self.owed = if held_up { time.min(Duration::from_secs_f64(2.0 * ALONE_SECONDS)) } else { Duration::ZERO };
         if tokens >= CHUNK_MULTIPLE {

@@ -10,14 +10,15 @@ use crate::model::completion::REWRITTEN_TOKENS;
 /// or its speed that one more token was the same, it could read that request by guessing a token at a time.
 const BLOCK: usize = 16;
 
+/// A session, and the job that has it now, if any.
 pub struct Slot {
     pub session: Session,
     pub job: Option<Job>,
     /// The length of the last prompt that it was given to continue.
     last_prompt: usize,
-    /// The salt of the request that gave it.
+    /// The salt of the request that gave that prompt.
     cache_salt: Option<String>,
-    /// [`BLOCK`], unless all requests come from one client.
+    /// Tokens are reused in multiples of this. It is [`BLOCK`], or 1 if all requests come from one client.
     pub block: usize,
     /// The number of the last round that it was in; 0 until its job has had one.
     pub last_round: u64,
@@ -27,9 +28,9 @@ pub struct Slot {
 #[derive(Debug, Clone, Copy)]
 pub struct Fit {
     pub slot: usize,
-    /// The tokens that need not be read again.
+    /// The tokens that need not be prefilled again.
     kept: usize,
-    /// Whether it can be had without spoiling a conversation that may go on.
+    /// Whether the slot can be taken without spoiling a conversation that may go on.
     is_harmless: bool,
     last_round: u64,
 }
@@ -39,7 +40,7 @@ impl Slot {
         Self { session, job: None, last_prompt: 0, cache_salt: None, block: BLOCK, last_round: 0 }
     }
 
-    /// `slot` is its index.
+    /// How well this slot, whose index is `slot`, suits `job`.
     pub fn fit(&self, slot: usize, job: &Job) -> Fit {
         let (had, shared) = (self.session.tokens(), self.shared_with(job));
         let kept = self.session.rewind_point(shared);
@@ -68,7 +69,7 @@ impl Slot {
             _ if same < had.len() => self.whole_blocks(same).max(self.last_prompt),
             all => all,
         };
-        // Its last token is run for the logits.
+        // The prompt's last token is always run, since its logits are needed.
         shared.min(job.prompt().len() - 1)
     }
 
@@ -77,7 +78,7 @@ impl Slot {
     }
 }
 
-/// The slot that saves the most reading, of those that cost nobody much.
+/// The slot that saves the most prefill, of those that can be taken without spoiling a conversation.
 pub fn harmless(fits: &[Fit]) -> Option<usize> {
     fits.iter().filter(|fit| fit.is_harmless).min_by_key(|fit| Reverse(fit.kept)).map(|fit| fit.slot)
 }

@@ -9,7 +9,7 @@ use crate::{Error, Result};
 /// The names that one version of control groups gives to things.
 struct Dialect {
     file_system: &'static str,
-    /// As in `/proc/self/cgroup` and the mount's options. Version 2 has one hierarchy, with no name.
+    /// The controller's name in `/proc/self/cgroup` and the mount's options. Version 2 has one hierarchy, with no name.
     controller: &'static str,
     limits: &'static [&'static str],
     usage: &'static str,

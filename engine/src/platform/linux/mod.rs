@@ -30,7 +30,7 @@ impl System {
         (self.open)(&self.path(path))
     }
 
-    /// Mount points and process names need not be UTF-8, and must not cost us the rest of their file.
+    /// Reads a file as text. It is lossy, since mount points and process names need not be UTF-8.
     pub fn read(&self, path: &str) -> Option<String> {
         fs::read(self.path(path)).ok().map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
     }

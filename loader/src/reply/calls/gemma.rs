@@ -15,7 +15,7 @@ pub fn call(text: &str) -> Option<ToolCall> {
     parser.0.is_empty().then(|| ToolCall::new(name.trim(), arguments))
 }
 
-/// The text that is left.
+/// A parser, which is the text that it has yet to read.
 struct Parser<'a>(&'a str);
 
 impl<'a> Parser<'a> {
@@ -54,13 +54,13 @@ impl<'a> Parser<'a> {
         Some(items)
     }
 
-    /// Passes white space, and then `mark` if it is next.
+    /// Skips white space, and then `mark` if it is next.
     fn eat(&mut self, mark: &str) -> bool {
         self.0 = self.0.trim_start();
         self.0.strip_prefix(mark).map(|rest| self.0 = rest).is_some()
     }
 
-    /// Passes the next `mark`, and returns what came before it.
+    /// Skips past the next `mark`, and returns what came before it.
     fn until(&mut self, mark: &str) -> Option<&'a str> {
         let before;
         (before, self.0) = self.0.split_once(mark)?;

@@ -6,7 +6,7 @@ use serde_json::{Map, Number, Value};
 
 use crate::ToolCall;
 
-/// Mistral's, from version 11.
+/// The marks in Mistral's calls, from version 11.
 pub const ID: &str = "[CALL_ID]";
 pub const ARGUMENTS: &str = "[ARGS]";
 
@@ -24,7 +24,7 @@ fn call(value: Value, is_bare: bool) -> Option<ToolCall> {
     let Value::String(name) = fields.remove("name").or_else(|| fields.remove("function"))? else { return None };
     let arguments = match fields.remove("arguments").or_else(|| fields.remove("parameters")) {
         Some(Value::Object(arguments)) => arguments,
-        // As in OpenAI's protocol.
+        // The arguments may be JSON in a string, as in OpenAI's protocol.
         Some(Value::String(json)) => object(&json)?,
         None | Some(Value::Null) if !is_bare => Map::new(),
         _ => return None,

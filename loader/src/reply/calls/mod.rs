@@ -25,10 +25,10 @@ const MAX_DEPTH: usize = 24;
 #[derive(Debug, Clone, Copy)]
 struct Marks {
     openers: &'static [&'static str],
-    /// A model may leave it out.
+    /// The mark that ends a call, which a model may leave out.
     closer: Option<&'static str>,
     inner: &'static [&'static str],
-    /// JSON with no opener may be a call, if no text has come since the start or the last call.
+    /// Whether JSON with no opener may be a call, if no text has come since the start or the last call.
     may_be_bare: bool,
 }
 
@@ -50,7 +50,7 @@ impl Marks {
                 may_be_bare: true,
                 ..none
             },
-            // Its calls are messages of their own: see `CallReader::addressed`.
+            // Harmony's calls are messages of their own: see `CallReader::addressed`.
             Convention::Harmony => none,
         }
     }
@@ -106,13 +106,13 @@ impl CallReader {
         self.marks.openers.iter().chain(self.marks.inner).copied().chain(self.marks.closer)
     }
 
-    /// What `text` makes certain.
+    /// Takes more of the answer, and returns the parts that are now certain.
     pub fn push(&mut self, text: &str) -> Vec<Part> {
         self.read(text);
         take(&mut self.ready)
     }
 
-    /// The answer has ended. A call that lacks more than its closer is text.
+    /// Returns what is left once the answer has ended. A call that lacks more than its closer is text.
     pub fn finish(&mut self) -> Vec<Part> {
         let is_closing = self.last == Last::Call && self.marks.closer.unwrap_or_default().starts_with(&self.held);
         if self.scanner.is_some() || !is_closing {
@@ -166,7 +166,7 @@ impl CallReader {
         }
     }
 
-    /// What is held is a call or else it is text.
+    /// Gives out what is held: as a call if it parses, and otherwise as text.
     fn close(&mut self) {
         let Some(calls) = self.parse() else { return self.give_back(0) };
         self.ready.extend(calls.into_iter().map(Part::Call));
@@ -174,7 +174,7 @@ impl CallReader {
         self.held.clear();
     }
 
-    /// A list gives all of its calls or none.
+    /// Parses what is held. A list gives all of its calls or none.
     fn parse(&self) -> Option<Vec<ToolCall>> {
         let start = self.scanner.as_ref()?.start;
         let (text, is_bare) = (self.held[start..].trim_start(), start == 0);
@@ -187,7 +187,7 @@ impl CallReader {
         (!calls.is_empty() && calls.iter().all(|call| self.tools.accepts(call))).then_some(calls)
     }
 
-    /// What is held is text, but for its last `unread` bytes, which are read again.
+    /// Gives out what is held as text, but for its last `unread` bytes, which are read again.
     fn give_back(&mut self, unread: usize) {
         let mut text = take(&mut self.held);
         let rest = text.split_off(text.len() - unread);

@@ -9,7 +9,7 @@ const MAX_HEAD: usize = 512;
 pub enum Progress {
     Open,
     Whole,
-    /// It is no call. Its last `unread` bytes may begin one.
+    /// The held text is no call. Its last `unread` bytes may begin one.
     Broken {
         unread: usize,
     },
@@ -23,6 +23,7 @@ enum Within {
     Xml,
 }
 
+/// Follows one call's brackets, strings or tags from its opener on.
 #[derive(Debug, Clone)]
 pub struct CallScanner {
     convention: Convention,
@@ -36,7 +37,7 @@ impl CallScanner {
         Self { convention, start, within: Within::Head { is_blank: true } }
     }
 
-    /// `held` is the opener and all after it, of which `last` is new.
+    /// Takes one more character. `held` is the opener and all after it, of which `last` is new.
     pub fn advance(&mut self, held: &str, last: char, marks: Marks) -> Progress {
         let text = &held[self.start..];
         let is_gemma = self.convention == Convention::Gemma;

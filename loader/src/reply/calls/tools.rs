@@ -55,7 +55,7 @@ fn type_of(value: &Value) -> &str {
     }
 }
 
-/// The parsers bound this recursion.
+/// How deeply `value` is nested. The parsers have already bounded that, and so this recursion.
 fn depth(value: &Value) -> usize {
     match value {
         Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),

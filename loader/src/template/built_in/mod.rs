@@ -4,16 +4,16 @@ use super::Convention;
 use crate::gguf::Metadata;
 use crate::{Result, Tokenizer};
 
-/// Comes before each format, and parts `system` from `turns`.
+/// Jinja that comes before each format, and separates `system` from `turns`.
 const PRELUDE: &str = include_str!("prelude.jinja");
 
 struct Format {
     name: &'static str,
     /// Formats that differ little share a source, which reads `name`.
     source: &'static str,
-    /// It is chosen if the vocabulary has all of these.
+    /// The format is chosen if the vocabulary has all of these.
     markers: &'static [&'static str],
-    /// It is chosen for these families if no format's markers are there.
+    /// The format is chosen for these families if no format's markers are there.
     families: &'static [&'static str],
 }
 
@@ -23,7 +23,8 @@ const GEMMA4: &str = include_str!("gemma4.jinja");
 const MISTRAL: &str = include_str!("mistral.jinja");
 const PHI: &str = include_str!("phi.jinja");
 
-/// The first match wins. A fine-tune keeps its base's markers and adds its own, so those that are added come first.
+/// The formats, of which the first match wins. A fine-tune keeps its base's markers and adds its own, so those that are
+/// added come first.
 const FORMATS: &[Format] = &[
     Format {
         name: "harmony",
