@@ -67,7 +67,7 @@ pub use program::{CacheType, Pooling};
 pub use runtime::options::Options;
 pub use runtime::planner::{plan, plan_without, supports};
 pub use sample::{LogitMask, Sampling};
-/// For tools, their arguments and schemas.
+/// The version of serde_json that tools, their arguments and schemas must come from.
 pub use serde_json;
 /// The version of wgpu that a caller's device must come from.
 pub use wgpu;

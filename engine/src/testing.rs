@@ -26,7 +26,7 @@ pub fn with_text(shape: &Shape) -> Gguf {
     altered(shape, |_| (), |_, _| ())
 }
 
-/// The same, with changes to its keys, and to the bytes of each tensor by its name.
+/// As [`with_text`], with changes to its keys, and to the bytes of each tensor by its name.
 pub fn altered(shape: &Shape, keys: impl Fn(&mut Metadata), data: impl Fn(&str, &mut [u8])) -> Gguf {
     let (model, count) = (shape.build().unwrap(), shape.vocabulary as usize);
     let (bytes, words) = ((0..256).map(|byte| format!("<0x{byte:02X}>")), (0..).map(|word| format!("▁w{word}")));

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 /// Sole access to some columns of every row of a matrix.
 pub struct Strip<'a> {
-    /// Its first element.
+    /// The strip's first element.
     start: *mut f32,
     rows: usize,
     width: usize,

@@ -105,7 +105,7 @@ impl Operation {
         Ok(Self { outline, batch, dispatches, weights, cache, scratch, steps, alignment, context })
     }
 
-    /// With a cache, `position` and `tokens` must be known to fit it.
+    /// Records the op for `tokens` tokens. If it has a cache, `position` and `tokens` must be known to fit it.
     pub fn record(
         &self,
         encoder: &mut CommandEncoder,

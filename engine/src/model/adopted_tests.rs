@@ -42,7 +42,7 @@ fn it_keeps_to_its_budget_frees_all_and_leaves_the_handlers_alone() {
     assert!(allocated(&device) - before <= BUDGET);
     drop(sessions);
 
-    // With work in flight, and more that is queued.
+    // The model is dropped with work in flight, and more that is queued.
     let mut chat = model.chat().unwrap();
     chat.send(Message::user("x".repeat(100))).unwrap();
     chat.poll(Duration::from_micros(300)).unwrap();

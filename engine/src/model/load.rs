@@ -186,7 +186,7 @@ impl Planner<'_> {
         let mut store = self.options.tune.then(|| Store::open(self.options.tuning_folder.as_deref(), info));
         let tuning = store.as_mut().map(|store| Tuning { file, cache, store, tell: &pass_on, patience: PATIENCE });
         match executor.choose_kernels(self.options.matmul, tuning) {
-            // Only the caller can open its device again.
+            // An app's own device cannot be opened again from here, so the load fails.
             Err(Setback::Lost(check, loss)) if gpu.adopted.is_some() => {
                 pass_on(Progress::Dropped(&check))?;
                 Err(loss.into())

@@ -5,14 +5,16 @@
 mod footprint;
 mod machine;
 mod place;
+mod placement;
 mod refusal;
 mod report;
+mod tally;
 #[cfg(test)]
 mod tests;
 
 pub(crate) use footprint::{DeviceFootprint, Footprint, Layer};
 pub(crate) use machine::Machine;
-pub(crate) use place::{Placement, Target};
+pub(crate) use placement::{Placement, Target};
 pub use report::{ContextChoice, DevicePlan, Overflow, Plan, Pool, Usage};
 
 use crate::program::{CacheType, Capacity};

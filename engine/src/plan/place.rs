@@ -7,37 +7,7 @@
 //! A token reads few of a layer's experts, so they gain the least from a GPU's memory, and are dealt after all else.
 
 use super::footprint::RunningUsage;
-use super::{Demands, Footprint, Machine};
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Target {
-    /// The GPU at this index of [`Machine::gpus`].
-    Gpu(usize),
-    Cpu,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Placement {
-    /// The device of each stage.
-    pub targets: Vec<Target>,
-    /// Ranks placements, with larger being faster: the worth of the stages on all GPUs, then on each in order.
-    pub merit: Vec<u64>,
-}
-
-impl Placement {
-    pub fn stages_on(&self, target: Target) -> Vec<usize> {
-        (0..self.targets.len()).filter(|&stage| self.targets[stage] == target).collect()
-    }
-
-    /// Whether `target` has anything beside the input stage.
-    pub fn computes_on(&self, target: Target) -> bool {
-        self.targets[1..].contains(&target)
-    }
-
-    pub fn is_whole_on(&self, target: Target) -> bool {
-        self.targets[1..].iter().all(|&other| other == target)
-    }
-}
+use super::{Demands, Footprint, Machine, Placement, Target};
 
 /// Stages that go to one device together.
 struct StageGroup {

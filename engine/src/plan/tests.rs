@@ -251,7 +251,8 @@ fn tables_stay_in_the_file_and_the_embedding_is_still_held_once() {
 }
 
 prop_compose! {
-    /// Of very unequal sizes, which a greedy planner finds hardest. With it, what a token reads.
+    /// A stage's sizes, and the bytes that a token reads of it. They are very unequal, which a greedy planner finds
+    /// hardest.
     fn any_stage()(weights in 1..60_u64, cache in 0..20_u64, scratch in 0..30_u64, checkpoint in 0..3_u64, share in 1..9_u64) -> (StageBytes, u64) {
         (StageBytes { weights, cache, checkpoint, scratch: vec![scratch] }, weights.div_ceil(share))
     }

@@ -3,10 +3,7 @@ use std::collections::HashSet;
 use onecopy_loader::gguf::{FromValue, Tensor};
 use onecopy_loader::quant::Format;
 
-use super::{
-    Contents, MAX_TABLES, Matrix, Pooling, Program, Role, Selection, Stage, StageBuilder, Table, Value, Vector,
-    WIDTH_MULTIPLE,
-};
+use super::{Contents, MAX_TABLES, Matrix, Pooling, Program, Selection, Stage, Table, Vector, WIDTH_MULTIPLE};
 use crate::{Error, Result};
 
 /// The most rows or columns in a matrix, and the largest size that a key may give. The largest published vocabulary has
@@ -155,21 +152,6 @@ impl<'a> Builder<'a> {
         let tensor = *self.file.tensors.get(name).ok_or_else(|| Error::InvalidModel(format!("it has no {name:?}")))?;
         self.used.insert(&tensor.name);
         Ok((tensor, tensor.kind.format().ok_or_else(|| Error::Unsupported(format!("tensor type {}", tensor.kind)))?))
-    }
-
-    /// Adds a stage, and returns its index. `build` returns its result, which must be the last value that it made.
-    pub fn stage(
-        &mut self,
-        role: Role,
-        build: impl FnOnce(&mut StageBuilder<'_, 'a>) -> Result<Value>,
-    ) -> Result<usize> {
-        let stage = Stage { role, ops: Vec::new(), widths: vec![self.width] };
-        let mut building = StageBuilder { model: self, stage };
-        let result = build(&mut building)?;
-        let stage = building.stage;
-        assert_eq!(result, stage.result(), "a stage ends with its result");
-        self.stages.push(stage);
-        Ok(self.stages.len() - 1)
     }
 
     pub fn finish(self) -> Result<Program> {

@@ -7,7 +7,7 @@ use crate::{Error, Result};
 /// Appends ops to one stage. Tensor names are relative to the stage's layer, and without `.weight` unless said.
 pub struct StageBuilder<'b, 'a> {
     pub model: &'b mut Builder<'a>,
-    pub(super) stage: Stage,
+    stage: Stage,
 }
 
 /// How one tensor holds two matrices of one shape.
@@ -17,6 +17,23 @@ pub enum Fusion {
     Stacked,
     /// A row of each in turn.
     Alternating,
+}
+
+impl<'a> Builder<'a> {
+    /// Adds a stage, and returns its index. `build` returns its result, which must be the last value that it made.
+    pub fn stage(
+        &mut self,
+        role: Role,
+        build: impl FnOnce(&mut StageBuilder<'_, 'a>) -> Result<Value>,
+    ) -> Result<usize> {
+        let stage = Stage { role, ops: Vec::new(), widths: vec![self.width()] };
+        let mut building = StageBuilder { model: self, stage };
+        let result = build(&mut building)?;
+        let stage = building.stage;
+        assert_eq!(result, stage.result(), "a stage ends with its result");
+        self.stages.push(stage);
+        Ok(self.stages.len() - 1)
+    }
 }
 
 /// The methods that find weights.

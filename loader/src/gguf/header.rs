@@ -43,6 +43,13 @@ impl TensorType {
     }
 }
 
+impl Format {
+    /// Its number in a GGUF file.
+    pub const fn tensor_type(self) -> TensorType {
+        TensorType(self.number())
+    }
+}
+
 impl fmt::Display for TensorType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match GGUFTensorType::from_u32(self.as_read().0) {

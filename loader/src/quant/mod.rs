@@ -20,7 +20,6 @@ mod table;
 use std::fmt;
 
 use self::fields::{scales_last, unchanged};
-use crate::gguf::TensorType;
 
 struct Spec {
     name: &'static str,
@@ -90,8 +89,8 @@ impl Format {
     }
 
     /// Its number in a GGUF file.
-    pub const fn tensor_type(self) -> TensorType {
-        TensorType(self.spec().id)
+    pub(crate) const fn number(self) -> u32 {
+        self.spec().id
     }
 
     /// Weights in one block.

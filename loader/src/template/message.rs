@@ -47,7 +47,7 @@ impl Role {
 pub struct Message {
     /// Who it is from.
     pub role: Role,
-    /// Its text.
+    /// The message's text.
     pub content: String,
     /// What an assistant thought before it answered. Most templates leave it out of earlier turns.
     pub reasoning: String,

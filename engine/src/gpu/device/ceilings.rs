@@ -67,7 +67,7 @@ pub fn ceilings(gpu: &Gpu) -> Result<Ceilings> {
         time(&fill, workgroups, 1)?;
     }
     let reads = best_rate(1024, |dispatches| time(&read, workgroups, dispatches))?;
-    // In 16 dispatches, since one grid has at most 65,535 workgroups.
+    // The multiplies take 16 dispatches, since one grid has at most 65,535 workgroups.
     let multiplies = best_rate(32_768, |workgroups| time(&multiply, workgroups, 16))?;
     Ok(Ceilings { read_bytes_per_second: reads * size as f64, flops: multiplies * 16.0 * Probe::GROUP_FLOPS as f64 })
 }

@@ -4,7 +4,7 @@ use onecopy_shaders::{Attention, Heads, MatVec, Matmul, Tier};
 use serde::{Deserialize, Serialize};
 
 use super::fused::{Project, Slot};
-use super::layout::ProjectionPiece;
+use super::pack::ProjectionPiece;
 use super::profile::Profile;
 
 /// How mat-vec, the kernel of decoding, divides its work.
@@ -50,11 +50,11 @@ impl MatmulStyle {
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct KernelChoice {
-    /// Its name.
+    /// The GPU's name.
     pub device: String,
-    /// For up to 8 tokens.
+    /// The kernel for a step of up to 8 tokens.
     pub matvec: MatVecStyle,
-    /// For more.
+    /// The kernel for a step of more tokens.
     pub matmul: MatmulStyle,
 }
 

@@ -4,7 +4,8 @@ use onecopy_shaders::{Embed, Grouping, Heads, Kernel, Operand, Prepare, Projecti
 
 use super::choose::{self, Styles};
 use super::fused::{Attend, KeySource, Project, Routing, Slot};
-use super::layout::{LoweredOp, ProjectionPiece};
+use super::layout::LoweredOp;
+use super::pack::ProjectionPiece;
 use super::profile::Profile;
 use crate::program::MAX_MATVEC_TOKENS;
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use onecopy_loader::quant::Format;
-use onecopy_shaders::Decoder;
+use onecopy_shaders::{Decoder, Projection};
 
 use crate::program::{Matrix, Norm, Rope, Vector};
 
@@ -47,6 +47,15 @@ impl Pack {
     pub fn push_norm(&mut self, norm: &Norm) -> onecopy_shaders::Norm {
         onecopy_shaders::Norm { gain_at: self.push_vector(&norm.gain), epsilon: norm.epsilon.into() }
     }
+}
+
+/// One dispatch's share of a projection.
+#[derive(Debug, Clone)]
+pub struct ProjectionPiece {
+    /// The index of its weights among the stage's packs.
+    pub pack: usize,
+    pub projection: Projection,
+    pub norm: Option<onecopy_shaders::Norm>,
 }
 
 pub fn decoder(format: Format) -> &'static Decoder {

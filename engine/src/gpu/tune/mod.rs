@@ -23,7 +23,7 @@ use crate::{Error, Result};
 
 /// What [`Tuning::patience`] is in a load. Timing takes about a second more.
 pub const PATIENCE: Duration = Duration::from_millis(3500);
-/// Enough to fill a large GPU, and few enough to be quick on a small one.
+/// The tokens that matmul is timed on: enough to fill a large GPU, and few enough to be quick on a small one.
 const TIMED_TOKENS: usize = 256;
 const ROUNDS: usize = 3;
 /// The groups that have variants.
@@ -38,11 +38,11 @@ pub enum Progress<'a> {
 /// What tuning needs beside the executor.
 pub struct Tuning<'a> {
     pub file: &'a Gguf,
-    /// Any session's, which is left holding rubbish.
+    /// Any session's cache, which is left holding rubbish.
     pub cache: &'a mut Cache,
     pub store: &'a mut Store,
     pub tell: &'a dyn Fn(Progress<'_>) -> Result<()>,
-    /// After this, further candidates are left for the next load, unless none has been right.
+    /// After this time, further candidates are left for the next load, unless none has been right.
     pub patience: Duration,
 }
 
@@ -163,7 +163,7 @@ impl Tuning<'_> {
         Ok(suspects)
     }
 
-    /// Those of a group's kernels that have not passed on this device before.
+    /// The kernels of `group` that have not passed on this device before.
     fn unchecked(&self, executor: &Executor, group: Group, styles: Styles) -> Vec<Subject> {
         let mut subjects = executor.subjects(group, styles);
         subjects.retain(|subject| !self.store.has_passed(digest(&subject.kernels())));
@@ -226,7 +226,7 @@ impl Tuning<'_> {
         for (index, &styles) in right.iter().enumerate() {
             self.under_suspicion(group, styles, |own| race.run(executor, own.cache, index))?;
         }
-        // In turns, because a GPU's clock rises as it warms.
+        // The candidates take turns, because a GPU's clock rises as it warms.
         for index in (0..right.len()).cycle().take((ROUNDS - 1) * right.len()) {
             race.run(executor, self.cache, index)?;
         }
@@ -257,7 +257,7 @@ impl Tuning<'_> {
     }
 }
 
-/// Such as `cooperative matmul`. The tuning file has these names.
+/// A variant's name, such as `cooperative matmul`. The tuning file has these names.
 fn variant(group: Group, styles: Styles) -> String {
     match group {
         Group::MatVec => format!("{:?} mat-vec", styles.matvec).to_lowercase(),

@@ -28,7 +28,7 @@ pub struct Race {
 }
 
 impl Race {
-    /// For a step of up to `tokens`.
+    /// Prepares to time `candidates` on a step of up to `tokens`.
     pub fn new(executor: &mut Executor, candidates: &[Styles], tokens: usize) -> Result<Self> {
         executor.styles = candidates[0];
         let tokens = executor.step_limit(0, tokens, None)?;

@@ -18,13 +18,13 @@ use crate::device::DeviceInfo;
 use crate::gpu::lower::choose::Styles;
 
 const VERSION: u64 = 1;
-/// A file past this is dropped and begun again. A model's pipelines take about 1 MiB.
+/// A file of more bytes than this is dropped and begun again. A model's pipelines take about 1 MiB.
 const MAX_BYTES: u64 = 64 << 20;
 
 /// What loads that lost their device had learnt and could not save, by [`Store::path`] and [`Record::device`].
 static UNSAVED: Mutex<BTreeMap<(Option<PathBuf>, String), Record>> = Mutex::new(BTreeMap::new());
 
-/// The same in every run of one build. Another build may differ, which only loses what was remembered.
+/// A hash that is the same in every run of one build. Another build may differ, which only loses what was remembered.
 pub fn digest(value: &impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
@@ -34,13 +34,13 @@ pub fn digest(value: &impl Hash) -> u64 {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 struct Record {
     version: u64,
-    /// For whoever opens the file.
+    /// The device's description, for a person who opens the file.
     device: String,
-    /// By the digest of a model's kernels.
+    /// The fastest styles, by the digest of a model's kernels.
     styles: BTreeMap<String, Styles>,
     /// The digests of the kernels that have passed their check.
     passed: BTreeSet<String>,
-    /// Those of the kernels whose compiling lost the device.
+    /// The digests of the kernels whose compiling lost the device.
     broken: BTreeSet<String>,
     /// By name, the variants whose last try has not come to a good end.
     #[serde(default)]
@@ -51,9 +51,9 @@ struct Record {
 /// long for each further strike.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 struct Suspicion {
-    /// Unfinished tries in a row.
+    /// How many tries in a row did not finish.
     strikes: u32,
-    /// When the last began, in seconds since 1970.
+    /// When the last try began, in seconds since 1970.
     since: u64,
 }
 
@@ -64,7 +64,7 @@ impl Suspicion {
 }
 
 impl Record {
-    /// Empty, unless there is a sound one for `device`.
+    /// The record at `path`, or an empty one if there is no sound record for `device`.
     fn stored(path: Option<&Path>, device: &str) -> Self {
         let stored = read(path, "json").and_then(|bytes| serde_json::from_slice::<Self>(&bytes).ok());
         let sound = stored.filter(|record| record.version == VERSION && record.device == device);
@@ -73,7 +73,7 @@ impl Record {
 }
 
 pub struct Store {
-    /// Without its extension. None if nothing is to be kept.
+    /// The files' path without its extension, or `None` if nothing is to be kept.
     path: Option<PathBuf>,
     record: Record,
     changed: bool,
@@ -199,7 +199,8 @@ fn read(path: Option<&Path>, extension: &str) -> Option<Vec<u8>> {
     Some(bytes)
 }
 
-/// By renaming, so that a reader never sees half a file. The lock is held, so the next writer reuses what a kill leaves.
+/// Replaces a file by renaming, so that a reader never sees half a file. The lock is held, so the next writer reuses
+/// what a kill leaves.
 fn replace(path: &Path, extension: &str, bytes: &[u8]) -> io::Result<()> {
     let partial = path.with_extension("partial");
     let written = fs::File::create(&partial).and_then(|mut file| file.write_all(bytes).and_then(|()| file.sync_data()));

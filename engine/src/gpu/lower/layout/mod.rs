@@ -12,11 +12,10 @@ pub mod tests;
 
 use onecopy_shaders::{self as kernels, Epilogue, Heads};
 
-pub use self::projection::ProjectionPiece;
 pub use self::state::CachePiece;
 use super::fuse::fuse;
 use super::fused::{Attend, Formula, FusedOp, Project, Recur, Route, Slot};
-use super::pack::{ALIGNMENT, Pack};
+use super::pack::{ALIGNMENT, Pack, ProjectionPiece};
 use super::profile::Profile;
 use crate::program::{Capacity, Linear, Op, Program, StageBytes, Table};
 use crate::{Error, Result};

@@ -2,26 +2,17 @@
 
 use std::ops::Range;
 
-use onecopy_shaders::{DecoderKind, ExpertStack, Norm, Operand, PackedMatrix, Part, Projection, SAMPLING_CHUNK};
+use onecopy_shaders::{DecoderKind, ExpertStack, Operand, PackedMatrix, Part, Projection, SAMPLING_CHUNK};
 
 use super::{LayoutBuilder, LoweredOp, MAX_GRID, TOKEN_TILE};
 use crate::gpu::lower::choose::MatmulStyle;
 use crate::gpu::lower::fused::{Project, Slot};
-use crate::gpu::lower::pack::{ALIGNMENT, Item, Pack, decoder, tile_bytes};
+use crate::gpu::lower::pack::{ALIGNMENT, Item, Pack, ProjectionPiece, decoder, tile_bytes};
 use crate::program::{Linear, MAX_LOGIT_ROWS};
 use crate::{Error, Format, Result};
 
 /// The smallest workgroup takes 16 rows, and each part may leave one partly empty.
 const MAX_PIECE_ROWS: usize = 16 * (MAX_GRID - 535);
-
-/// One dispatch's share of a projection.
-#[derive(Debug, Clone)]
-pub struct ProjectionPiece {
-    /// The index of its weights among the stage's packs.
-    pub pack: usize,
-    pub projection: Projection,
-    pub norm: Option<Norm>,
-}
 
 /// Some rows of one part of a projection, and the part's first column in the output.
 struct Strip<'a> {
