@@ -18,12 +18,10 @@ pub struct MatVec {
     pub norm: Option<Norm>,
     /// Whether it reads the rows whose logits are wanted, and not the step's first rows.
     pub gather: bool,
-    /// Tokens in a workgroup's tile: 1, 4 or 8.
+    /// The most tokens that a step may have, up to 8. All of them share one pass over the weights.
     pub tokens: u32,
-    /// The lanes of a workgroup that have different rows.
+    /// The lanes of a workgroup that have a row each.
     pub lanes: u32,
-    /// Rows that each of them takes.
-    pub rows_per_lane: u32,
     /// The lanes that share a row, each taking its own spans of it.
     pub slices: u32,
     /// The spans that a lane takes in one round, a power of two.
@@ -31,21 +29,21 @@ pub struct MatVec {
 }
 
 impl MatVec {
-    /// The workgroups that cover all rows, for one tile of tokens.
+    /// The workgroups that cover all rows.
     pub fn groups(&self) -> u32 {
-        self.projection.groups(self.lanes * self.rows_per_lane)
+        self.projection.groups(self.lanes)
     }
 
     /// The workgroup memory that it declares.
     pub fn shared_bytes(&self) -> u32 {
         let (threads, spans) = (self.lanes * self.slices, self.slices * self.spans);
-        let streams = self.rows_per_lane * self.projection.part_matrices();
+        let streams = self.projection.part_matrices();
         self.tokens * (spans * 19 * 16 + threads * streams * 4)
     }
 
     pub(crate) fn constants(&self) -> Value {
         let Self { gather, tokens, slices, spans, .. } = *self;
-        let shared = self.projection.constants(self.lanes, self.rows_per_lane, |streams| self.round(streams));
+        let shared = self.projection.constants(self.lanes, 1, |streams| self.round(streams));
         context! { gather, tokens, slices, spans, norm => value(self.norm), ..shared }
     }
 
@@ -66,7 +64,7 @@ impl MatVec {
         } else {
             (format!("run * {}u + {}u", self.spans / unit_spans, span / unit_spans), format!("{}u", span % unit_spans))
         };
-        let (id, row) = (format!("{}_{span}", stream.index), format!("expert_row + row_{}", stream.row));
+        let (id, row) = (format!("{}_{span}", stream.index), "expert_row + row".to_owned());
         SpanRead {
             id,
             stream: stream.index,

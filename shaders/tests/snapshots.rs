@@ -74,7 +74,6 @@ fn matvec() {
         gather: false,
         tokens: 1,
         lanes: 64,
-        rows_per_lane: 1,
         slices: 4,
         spans: 4,
     };

@@ -110,11 +110,10 @@ fn matvec() {
             (norms()[0], false, 1, 32, 8, 4),
             (norms()[1], false, 1, 64, 1, 2),
             (norms()[1], true, 8, 16, 4, 1),
-            (norms()[1], false, 4, 128, 1, 2),
+            (norms()[1], false, 8, 128, 1, 1),
         ] {
             let projection = projection.clone();
-            let rows_per_lane = if tokens == 4 { 2 } else { 1 };
-            let matvec = MatVec { projection, norm, gather, tokens, lanes, rows_per_lane, slices, spans };
+            let matvec = MatVec { projection, norm, gather, tokens, lanes, slices, spans };
             assert_eq!(matvec.shared_bytes(), check(Kernel::MatVec(matvec)));
         }
     }
@@ -168,7 +167,6 @@ fn experts_and_every_epilogue() {
             gather: false,
             tokens: 1,
             lanes: 32,
-            rows_per_lane: 1,
             slices: 2,
             spans: 4,
         }));

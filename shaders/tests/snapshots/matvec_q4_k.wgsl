@@ -90,7 +90,6 @@ var<workgroup> staged: array<vec4<f32>, TOKENS * ROUND_SPANS * SPAN_STRIDE>;
 var<workgroup> quarter_sums: array<f32, TOKENS * ROUND_QUARTERS>;
 var<workgroup> products: array<f32, TOKENS * STREAMS * THREADS>;
 var<workgroup> squares: array<f32, TOKENS * ROUND_QUARTERS>;
-var<private> first_token: u32;
 
 fn token_count() -> u32 {
     return 1u;
@@ -99,7 +98,7 @@ fn token_count() -> u32 {
 fn stage(first_span: u32, local: u32) {
     for (var item = local; item < token_count() * ROUND_QUARTERS; item += THREADS) {
         let token = 0u;
-        let row = first_token + token;
+        let row = token;
         let first = first_span * 16u + (item - token * ROUND_QUARTERS) * 4u;
         var x = array<vec4<f32>, 4>();
         var square = select(squares[item], 0.0, first_span == 0u);
@@ -133,24 +132,23 @@ fn norm_scale(token: u32) -> f32 {
 fn part_0(group: u32, local: u32) {
     let lane = local % LANES;
     let slice = local / LANES;
-    let first_row = group * LANES * 1u + lane;
-    let row_0 = min(first_row + 0u * LANES, 4095u);
+    let row = min(group * LANES + lane, 4095u);
     var sums = array<array<f32, STREAMS>, TOKENS>();
     for (var round = 0u; round < (ROW_SPANS + ROUND_SPANS - 1u) / ROUND_SPANS; round++) {
         let run = round * SLICES + slice;
-        let unit_0_0 = locate(0u, 16u, 144u, expert_row + row_0, min(run * 1u + 0u, 15u));
+        let unit_0_0 = locate(0u, 16u, 144u, expert_row + row, min(run * 1u + 0u, 15u));
         let index_0_0 = 0u;
         let head_0_0 = q4_k_head(unit_0_0);
         let stored_0_0 = q4_k_load(unit_0_0, index_0_0);
-        let unit_0_1 = locate(0u, 16u, 144u, expert_row + row_0, min(run * 1u + 0u, 15u));
+        let unit_0_1 = locate(0u, 16u, 144u, expert_row + row, min(run * 1u + 0u, 15u));
         let index_0_1 = 1u;
         let head_0_1 = q4_k_head(unit_0_1);
         let stored_0_1 = q4_k_load(unit_0_1, index_0_1);
-        let unit_0_2 = locate(0u, 16u, 144u, expert_row + row_0, min(run * 1u + 0u, 15u));
+        let unit_0_2 = locate(0u, 16u, 144u, expert_row + row, min(run * 1u + 0u, 15u));
         let index_0_2 = 2u;
         let head_0_2 = q4_k_head(unit_0_2);
         let stored_0_2 = q4_k_load(unit_0_2, index_0_2);
-        let unit_0_3 = locate(0u, 16u, 144u, expert_row + row_0, min(run * 1u + 0u, 15u));
+        let unit_0_3 = locate(0u, 16u, 144u, expert_row + row, min(run * 1u + 0u, 15u));
         let index_0_3 = 3u;
         let head_0_3 = q4_k_head(unit_0_3);
         let stored_0_3 = q4_k_load(unit_0_3, index_0_3);
@@ -432,8 +430,8 @@ fn part_0(group: u32, local: u32) {
     workgroupBarrier();
     for (var token = slice; token < token_count(); token += SLICES) {
         let scale = norm_scale(token);
-        if first_row + 0u * LANES == row_0 {
-            finish_0(first_token + token, row_0, array(
+        if group * LANES + lane == row {
+            finish_0(token, row, array(
                 product(token, 0u, lane) * scale,
             ));
         }

@@ -4,7 +4,7 @@
 // round's input is staged in workgroup memory, times the norm's gain and with a sum for every 16 values, so the inner
 // loop is one conversion and one multiply-add a weight. Scales, biases and the norm's divisor apply to whole sums.
 // A stream is a matrix whose row a lane sums: a gated part has two, and any other has one.
-// Grid: (row groups of all parts, the choices of experts if there are any, or else tiles of TOKENS tokens).
+// Grid: (row groups of all parts, the choices of experts if there are any).
 
 #from "common/dequantize.wgsl" import load_span, dequantize_span, unscaled_quad
 #include "common/projection.wgsl"
@@ -33,14 +33,13 @@ var<workgroup> squares: array<f32, TOKENS * ROUND_QUARTERS>;
 #if experts
 var<private> choice: u32;
 #endif
-var<private> first_token: u32;
 
-// The tokens that this workgroup's tile has, which is fewer than TOKENS at the end of a step.
+// The tokens that the step has, of the TOKENS that there is room for.
 fn token_count() -> u32 {
     #if tokens == 1
     return 1u;
     #else
-    return clamp(this_step.{{ "outputs" if gather else "tokens" }}, first_token, first_token + TOKENS) - first_token;
+    return min(this_step.{{ "outputs" if gather else "tokens" }}, TOKENS);
     #endif
 }
 
@@ -49,11 +48,11 @@ fn stage(first_span: u32, local: u32) {
     for (var item = local; item < token_count() * ROUND_QUARTERS; item += THREADS) {
         let token = {{ "0u" if tokens == 1 else "item / ROUND_QUARTERS" }};
         #if gather
-        let row = this_step.output_rows[(first_token + token) / 4u][(first_token + token) % 4u];
+        let row = this_step.output_rows[token / 4u][token % 4u];
         #elif experts
         let row = choice / {{ experts.choices_per_input }}u;
         #else
-        let row = first_token + token;
+        let row = token;
         #endif
         let first = first_span * 16u + (item - token * ROUND_QUARTERS) * 4u;
         var x = array<vec4<f32>, 4>();
@@ -136,10 +135,8 @@ if {{ bunch.is_present }} {
 fn part_{{ part.index }}(group: u32, local: u32) {
     let lane = local % LANES;
     let slice = {{ "local / LANES" if slices > 1 else "0u" }};
-    let first_row = group * LANES * {{ rows_per_lane }}u + lane;
-    #for r in range(rows_per_lane)
-    let row_{{ r }} = min(first_row + {{ r }}u * LANES, {{ part.last_row }}u);
-    #endfor
+    // A lane past the part's end repeats the last row, and stores nothing.
+    let row = min(group * LANES + lane, {{ part.last_row }}u);
     var sums = array<array<f32, STREAMS>, TOKENS>();
 
     for (var round = 0u; round < (ROW_SPANS + ROUND_SPANS - 1u) / ROUND_SPANS; round++) {
@@ -172,15 +169,13 @@ fn part_{{ part.index }}(group: u32, local: u32) {
 
     for (var token = slice; token < token_count(); token += SLICES) {
         let scale = norm_scale(token);
-        #for streams in part.streams | batch(part.matrices | length)
-        if first_row + {{ loop.index0 }}u * LANES == row_{{ loop.index0 }} {
-            finish_{{ part.index }}({{ "choice" if experts else "first_token + token" }}, row_{{ loop.index0 }}, array(
-                #for stream in streams
+        if group * LANES + lane == row {
+            finish_{{ part.index }}({{ "choice" if experts else "token" }}, row, array(
+                #for stream in part.streams
                 product(token, {{ stream.index }}u, lane) * scale,
                 #endfor
             ));
         }
-        #endfor
     }
 }
 #endfor
@@ -192,8 +187,6 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     if !open_expert(choice) {
         return;
     }
-    #elif tokens > 1
-    first_token = group.y * TOKENS;
     #endif
     #for part in parts
     {{ "else" if not loop.first }} if group.x < {{ part.end_group }}u {

@@ -145,17 +145,8 @@ pub fn matvec(op: &Project, piece: &ProjectionPiece, tokens: u32, style: MatVecS
     // The code is unrolled over tokens and spans, and several spans of floats would not fit in registers.
     // Nor does a whole short row: given one run and no slices, AMD's compiler decodes all of it first, and spills.
     let is_one_run = row_spans <= spans && threads > lanes;
-    // A CPU pays dearly for each barrier and each load of the input, and several tokens have many of both.
-    let is_software_tile = profile.software && tokens > 1;
-    let spans = match tokens {
-        _ if !projection.is_integer() || is_one_run => 1,
-        1 => spans,
-        _ if is_software_tile => 2,
-        _ => 1,
-    };
-    let rows_per_lane = if is_software_tile { 2 / projection.part_matrices() } else { 1 };
-    let (lanes, threads) = (lanes / rows_per_lane, threads / rows_per_lane);
-    let mut kernel = MatVec { projection, norm: piece.norm, gather, tokens, lanes, rows_per_lane, slices: 1, spans };
+    let spans = if tokens > 1 || !projection.is_integer() || is_one_run { 1 } else { spans };
+    let mut kernel = MatVec { projection, norm: piece.norm, gather, tokens, lanes, slices: 1, spans };
     let mut most_slices = threads / lanes;
     loop {
         // As few slices as finish in the same number of rounds, so that none is idle.
@@ -166,11 +157,6 @@ pub fn matvec(op: &Project, piece: &ProjectionPiece, tokens: u32, style: MatVecS
         }
         most_slices /= 2;
     }
-}
-
-/// The tokens that mat-vec takes in one pass, if there are several. A CPU has registers for the sums of only a few.
-pub fn matvec_tile(profile: &Profile) -> u32 {
-    if profile.software { 4 } else { crate::program::MAX_MATVEC_TOKENS as u32 }
 }
 
 pub fn matmul(piece: &ProjectionPiece, style: MatmulStyle, profile: &Profile) -> Matmul {
@@ -216,6 +202,7 @@ mod tests {
     use super::*;
     use crate::diagnostics::Shape;
     use crate::families;
+    use crate::gpu::lower::launch::{Mode, launches};
     use crate::gpu::lower::layout::{LoweredOp, StageLayout};
     use crate::program::{CacheType, Capacity};
 
@@ -228,6 +215,23 @@ mod tests {
         let LoweredOp::Project { op, pieces } = &layout.ops[0] else { panic!("a layer starts with a projection") };
         let kernel = matvec(op, &pieces[0], 1, MatVecStyle::Sliced, &profile);
         assert_eq!((kernel.projection.columns, kernel.slices, kernel.spans), (256, 4, 1));
+    }
+
+    /// The GPU tests run on a software device, and are worth less if its kernels are not those of hardware.
+    #[test]
+    fn a_software_device_gets_the_matvec_tiles_of_hardware() {
+        let program = families::build(Shape::LLAMA_1B.build().unwrap().header()).unwrap();
+        let (capacity, profile) = (Capacity { context: 64, batch: 8, cache_type: CacheType::F16 }, Profile::example());
+        let layout = StageLayout::new(&program, 1, true, capacity, &profile).unwrap();
+        let styles = Styles::by_rule(&profile);
+        for mode in [Mode::One, Mode::Few] {
+            let kernels = |software| {
+                let profile = Profile { software, ..profile };
+                let all = layout.ops.iter().flat_map(|op| launches(op, 1, mode, styles, &profile));
+                Vec::from_iter(all.map(|launch| launch.kernel))
+            };
+            assert_eq!(kernels(true), kernels(false));
+        }
     }
 
     /// A Radeon RX 7900 XTX has 96 compute units of two SIMDs, and runs compute in waves of 64.

@@ -146,7 +146,7 @@ fn project(
     };
     if mode != Mode::Many {
         // A few tokens seldom share an expert, so each choice has workgroups of its own.
-        let tokens = if mode == Mode::One || grouping.is_some() { 1 } else { choose::matvec_tile(profile) };
+        let tokens = if mode == Mode::One || grouping.is_some() { 1 } else { MAX_MATVEC_TOKENS as u32 };
         let kernel = choose::matvec(op, piece, tokens, styles.matvec, profile);
         return vec![multiply(Kernel::MatVec(kernel), op.input)];
     }

@@ -45,8 +45,7 @@ impl Launch {
             Kernel::Embed(embed) => light([embed.columns.div_ceil(64 * 64), tokens, 1]),
             Kernel::Prepare(_) | Kernel::Route(_) | Kernel::Rowwise(_) => light([rows, 1, 1]),
             Kernel::MatVec(matvec) => {
-                let tiles = if matvec.tokens == 1 { 1 } else { tokens.div_ceil(matvec.tokens) };
-                let passes = self.grouping.map_or(tiles, |grouping| tokens * grouping.used);
+                let passes = self.grouping.map_or(1, |grouping| tokens * grouping.used);
                 let tokens = tokens.clamp(passes, matvec.tokens * passes);
                 Some(self.weighted([matvec.groups(), passes, 1], &matvec.projection, passes, tokens))
             }

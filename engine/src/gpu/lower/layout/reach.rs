@@ -28,8 +28,8 @@ pub fn of(kernel: &Kernel, grid: [u32; 3], extent: Extent, outputs: u64) -> Reac
                 Some(stack) => (grid[1].div_ceil(stack.choices_per_input.into()), grid[1]),
                 None => (tokens, if gather { outputs } else { tokens }),
             };
-            // Every token is in a tile, and every tile has a token.
-            assert!(projection.experts.is_some() || grid[1] == outputs.div_ceil(matvec.tokens.into()));
+            // One pass over the weights takes every token.
+            assert!(projection.experts.is_some() || (grid[1] == 1 && (1..=matvec.tokens.into()).contains(&outputs)));
             let weights = weights(projection).max(gain(norm, projection.columns));
             let mut buffers = vec![weights, 0, floats(inputs, projection.columns), output(projection, outputs)];
             buffers.extend(projection.experts.map(|_| 8 * grid[1]));
