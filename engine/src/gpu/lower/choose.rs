@@ -114,15 +114,22 @@ impl Styles {
         })
     }
 
-    /// Those that could win. Emulated arithmetic cannot.
+    /// The supported styles that could be the fastest. Emulated arithmetic cannot, nor can narrow tiles on hardware.
     pub fn worth_timing(profile: &Profile) -> [Vec<Self>; 2] {
         let [matvecs, mut matmuls] = Self::supported(profile);
         matmuls.retain(|styles| match styles.matmul {
             MatmulStyle::Cooperative => !profile.software,
             MatmulStyle::Int8 => profile.fast_dot4 && !profile.software,
-            MatmulStyle::Portable | MatmulStyle::Narrow => true,
+            MatmulStyle::Portable => true,
+            MatmulStyle::Narrow => profile.software,
         });
         [matvecs, matmuls]
+    }
+
+    /// The matmul style that is not timed, but is checked and used if none of those that are timed is right.
+    /// Narrow tiles need the fewest registers and the least code, so a driver that fails the others may manage them.
+    pub fn last_resort(profile: &Profile) -> Option<Self> {
+        (!profile.software).then(|| Self { matmul: MatmulStyle::Narrow, ..Self::by_rule(profile) })
     }
 }
 
@@ -232,6 +239,16 @@ mod tests {
             };
             assert_eq!(kernels(true), kernels(false));
         }
+    }
+
+    #[test]
+    fn narrow_tiles_are_timed_only_on_a_software_device() {
+        use MatmulStyle::*;
+        let matmuls = |[_, all]: [Vec<Styles>; 2]| Vec::from_iter(all.iter().map(|styles| styles.matmul));
+        let (hardware, software) = (Profile::example(), Profile { software: true, ..Profile::example() });
+        assert_eq!(matmuls(Styles::supported(&hardware)), [Int8, Portable, Narrow]);
+        assert_eq!(matmuls(Styles::worth_timing(&hardware)), [Int8, Portable]);
+        assert_eq!(matmuls(Styles::worth_timing(&software)), [Narrow, Portable]);
     }
 
     /// A Radeon RX 7900 XTX has 96 compute units of two SIMDs, and runs compute in waves of 64.

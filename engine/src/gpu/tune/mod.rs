@@ -64,6 +64,7 @@ impl Executor {
     /// Uses the `forced` matmul style, if there is one. With `tuning`, checks every kernel and times the other styles.
     pub fn choose_kernels(&mut self, forced: Option<MatmulStyle>, tuning: Option<Tuning<'_>>) -> Result<(), Setback> {
         let mut candidates = Styles::worth_timing(&self.context.profile);
+        candidates[1].extend(Styles::last_resort(&self.context.profile));
         if let Some(matmul) = forced {
             self.styles.matmul = matmul;
             candidates[1] = vec![self.styles];
@@ -116,12 +117,14 @@ impl Tuning<'_> {
         let turns = (0..total).flat_map(|turn| [(0, turn), (1, turn)]);
         let turns = turns.filter_map(|(group, turn)| Some((group, *candidates[group].get(turn)?)));
         let (mut right, mut last_wrong, mut is_final) = ([Vec::new(), Vec::new()], None, true);
+        let last_resort = Styles::last_resort(&executor.context.profile);
         for (done, (group, styles)) in turns.chain(suspects.iter().copied()).enumerate() {
-            let is_suspect = !candidates[group].contains(&styles);
+            // A suspect and the last resort are spares, which are tried only while their group has no right style.
+            let is_spare = !candidates[group].contains(&styles) || Some(styles) == last_resort;
             let is_late =
                 started.elapsed() > self.patience && !self.unchecked(executor, GROUPS[group], styles).is_empty();
-            if (is_suspect || is_late) && !right[group].is_empty() {
-                is_final &= is_suspect;
+            if (is_spare || is_late) && !right[group].is_empty() {
+                is_final &= is_spare;
                 continue;
             }
             match self.first_wrong(executor, GROUPS[group], styles, done + 1, total)? {

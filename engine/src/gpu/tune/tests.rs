@@ -6,11 +6,12 @@ use std::time::Duration;
 use onecopy_loader::gguf::Gguf;
 use onecopy_loader::quant::Format;
 
+use super::store::digest;
 use super::{Progress, Setback, Store, Tuning};
 use crate::diagnostics::Shape;
-use crate::gpu::check::Workbench;
-use crate::gpu::check::tests::{CAPACITY, as_software, bench};
-use crate::gpu::lower::choose::MatmulStyle;
+use crate::gpu::check::tests::{CAPACITY, as_hardware, as_software, bench};
+use crate::gpu::check::{Group, Workbench};
+use crate::gpu::lower::choose::{MatmulStyle, Styles};
 use crate::gpu::lower::profile::{Cooperative, Profile};
 
 fn small(profile: Profile) -> Workbench {
@@ -127,4 +128,29 @@ fn a_suspect_is_avoided_until_it_is_acquitted_or_no_other_is_left() {
 
     other.acquit("portable matmul");
     assert_eq!([load().0, load().0], [&["step"][..], &[]]);
+}
+
+#[test]
+fn hardware_tries_narrow_tiles_only_when_no_other_matmul_is_left() {
+    let profile = Profile { cooperative: None, fast_dot4: false, ..as_hardware() };
+    let (folder, mut bench) = (tempfile::tempdir().unwrap(), small(profile));
+    let (rule, info) = (bench.executor.styles, bench.executor.context.info.clone());
+    let open = || Store::open(Some(folder.path()), &info);
+    let narrow = bench.executor.subjects(Group::Matmul, Styles { matmul: MatmulStyle::Narrow, ..rule });
+    let is_narrow_checked = || narrow.iter().any(|subject| open().has_passed(digest(&subject.kernels())));
+    let mut load = || {
+        bench.executor.styles = rule;
+        (tune(&mut bench, folder.path()).unwrap().contains(&"step"), bench.executor.styles.matmul)
+    };
+    // Leaving out two mat-vec styles saves compiling them.
+    let mut other = open();
+    other.suspect("deep mat-vec");
+    other.suspect("whole mat-vec");
+    assert_eq!([load(), load()], [(true, MatmulStyle::Portable), (false, MatmulStyle::Portable)]);
+    assert!(!is_narrow_checked());
+
+    // The second load takes narrow from the tuning file.
+    other.suspect("portable matmul");
+    assert_eq!([load(), load()], [(true, MatmulStyle::Narrow), (false, MatmulStyle::Narrow)]);
+    assert!(is_narrow_checked());
 }
