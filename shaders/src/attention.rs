@@ -110,8 +110,8 @@ pub struct Attention {
     pub heads: Heads,
     /// The factor of each query-key product.
     pub scale: Float,
-    /// Whether the sequence has just one token, which it then appends too.
-    pub lone: bool,
+    /// Whether it is for decode: the sequence has just one token, whose key and value it then appends too.
+    pub decode: bool,
     /// Whether to declare the cache coherent, as Vulkan asks where lanes read what others have just appended.
     pub coherent: bool,
     /// The queries in a workgroup, up to 16.
@@ -127,13 +127,13 @@ impl Attention {
     }
 
     pub(crate) fn constants(&self) -> Value {
-        let Self { lone, coherent, queries, threads, .. } = *self;
+        let Self { decode, coherent, queries, threads, .. } = *self;
         // Each turn of the loop over a key takes 8 quads, of which a 16-byte chunk holds 4 as bytes or 2 as halves.
         let chunk_quads = if self.heads.q8_0 { 4 } else { 2 };
         let key_quads =
             (0..8).map(|index| context! { index, chunk => index / chunk_quads, quad => index % chunk_quads });
         context! {
-            lone,
+            decode,
             coherent,
             queries,
             threads,

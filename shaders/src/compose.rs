@@ -48,11 +48,11 @@ const FILES: &[(&str, &str)] = files![
     "kernels/matmul_int8.wgsl",
     "kernels/matvec.wgsl",
     "kernels/merge.wgsl",
-    "kernels/pick.wgsl",
     "kernels/prepare.wgsl",
     "kernels/probe.wgsl",
     "kernels/route.wgsl",
     "kernels/rowwise.wgsl",
+    "kernels/sample.wgsl",
     "kernels/scan.wgsl",
 ];
 

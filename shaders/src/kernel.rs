@@ -101,7 +101,7 @@ pub enum Kernel {
     Group(Grouping),
     Rowwise(Rowwise),
     Scan { vocabulary: u32 },
-    Pick { vocabulary: u32 },
+    Sample { vocabulary: u32 },
     Probe(Probe),
     Halves,
 }
@@ -125,7 +125,7 @@ impl Binding {
 }
 
 impl Kernel {
-    /// The name of its file.
+    /// The name that checks and profiles print. It is also the name of its file, except that `sample.wgsl` is `pick`.
     pub fn name(&self) -> &'static str {
         match self {
             Self::Embed(_) => "embed",
@@ -142,7 +142,7 @@ impl Kernel {
             Self::Group(_) => "group",
             Self::Rowwise(_) => "rowwise",
             Self::Scan { .. } => "scan",
-            Self::Pick { .. } => "pick",
+            Self::Sample { .. } => "pick",
             Self::Probe(_) => "probe",
             Self::Halves => "halves",
         }
@@ -168,7 +168,7 @@ impl Kernel {
                 vec![&[Read, Write, Read, Read, Read, Read, Read, Read][..1 + rowwise.buffers as usize]]
             }
             Self::Scan { .. } => vec![&[Read, Write, Write]],
-            Self::Pick { .. } => vec![&[Read, Write, Write, Write, Write]],
+            Self::Sample { .. } => vec![&[Read, Write, Write, Write, Write]],
             Self::Probe(_) => vec![&[Write, Write]],
             Self::Halves => vec![&[Write]],
         }
@@ -189,11 +189,11 @@ impl Kernel {
             Self::Route(route) => value(route),
             Self::Group(grouping) => value(grouping),
             Self::Rowwise(rowwise) => rowwise.constants(),
-            Self::Scan { vocabulary } | Self::Pick { vocabulary } => {
+            Self::Scan { vocabulary } | Self::Sample { vocabulary } => {
                 context! { vocabulary => *vocabulary, chunk => SAMPLING_CHUNK }
             }
         };
-        compose(self.name(), constants)
+        compose(if matches!(self, Self::Sample { .. }) { "sample" } else { self.name() }, constants)
     }
 }
 
@@ -210,7 +210,7 @@ impl fmt::Display for Kernel {
             Self::Prepare(prepare) => {
                 write!(f, " {}{}", prepare.columns, if prepare.norm.is_some() { " with norm" } else { "" })
             }
-            Self::Attention(attention) => f.write_str(if attention.lone { ", one token" } else { ", tiled" }),
+            Self::Attention(attention) => f.write_str(if attention.decode { ", one token" } else { ", tiled" }),
             Self::Rowwise(rowwise) => write!(f, " {}, {} terms", rowwise.width, rowwise.terms.len()),
             _ => Ok(()),
         }

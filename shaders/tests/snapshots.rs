@@ -106,6 +106,6 @@ fn attention() {
     let heads =
         Heads { head_size, group, all_kv_heads, first_kv_head, kv_heads, positions, window: None, q8_0: false, inputs };
     let scale = 128f32.sqrt().recip().into();
-    let attention = Attention { heads, scale, lone: true, coherent: true, queries: 4, threads: 128 };
+    let attention = Attention { heads, scale, decode: true, coherent: true, queries: 4, threads: 128 };
     assert_snapshot("attention", Kernel::Attention(attention));
 }

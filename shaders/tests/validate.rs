@@ -208,8 +208,8 @@ fn attention() {
                 Heads { head_size, group, all_kv_heads, first_kv_head, kv_heads, positions, window, q8_0, inputs };
             own.then(|| check(Kernel::Append(heads)));
             check(Kernel::Merge(heads));
-            for lone in [false, true] {
-                let attention = Attention { heads, scale: 0.125.into(), lone, coherent: lone, queries, threads };
+            for decode in [false, true] {
+                let attention = Attention { heads, scale: 0.125.into(), decode, coherent: decode, queries, threads };
                 assert_eq!(attention.shared_bytes(), check(Kernel::Attention(attention)));
             }
         }
@@ -265,7 +265,7 @@ fn probes() {
 #[test]
 fn sampling() {
     check(Kernel::Scan { vocabulary: 1000 });
-    check(Kernel::Pick { vocabulary: 1000 });
+    check(Kernel::Sample { vocabulary: 1000 });
 }
 
 /// The built-in function may flush a subnormal to zero.

@@ -90,8 +90,8 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     let start = oldest(sequence.position + first_query / GROUP) + group.z * split.size;
     let end = min(start + split.size, sequence.position + last_query / GROUP + 1u);
 
-    #if lone and key is not none
-    // A lone token's key and value are stored by the split that reads them, which saves a dispatch.
+    #if decode and key is not none
+    // In decode, the token's key and value are stored by the split that reads them, which saves a dispatch.
     if group.z == split.count - 1u && local < HEAD_PIECES {
         append(0u, head, local);
     }
@@ -138,7 +138,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         #for b in bundles
         {
             var seen = vec4(position) <= min(newest_{{ b }}, vec4(end - 1u));
-            #if window and not lone
+            #if window and not decode
             seen &= vec4(position + {{ window }}u) > newest_{{ b }};
             #endif
             scores[{{ b }}] = select(vec4(MASKED), scores[{{ b }}]{% if query_norm %} * norm_{{ b }}{% endif %}, seen);

@@ -184,16 +184,16 @@ pub fn matmul(piece: &ProjectionPiece, style: MatmulStyle, profile: &Profile) ->
     Matmul { projection, tier, tokens }
 }
 
-/// `lone` is for a sequence of one token, whose queries are just a group of heads.
-pub fn attention(heads: Heads, scale: f32, lone: bool, profile: &Profile) -> Attention {
-    let mut most_queries = if lone { 16 } else { 8 };
+/// With `decode`, the sequence has one token, whose queries are just a group of heads.
+pub fn attention(heads: Heads, scale: f32, decode: bool, profile: &Profile) -> Attention {
+    let mut most_queries = if decode { 16 } else { 8 };
     loop {
-        let queries = if lone { heads.group.div_ceil(heads.group.div_ceil(most_queries)) } else { most_queries };
+        let queries = if decode { heads.group.div_ceil(heads.group.div_ceil(most_queries)) } else { most_queries };
         let kernel = Attention {
             heads,
             scale: scale.into(),
-            lone,
-            coherent: lone && heads.inputs.key.is_some() && profile.coherent,
+            decode,
+            coherent: decode && heads.inputs.key.is_some() && profile.coherent,
             queries,
             threads: 128,
         };

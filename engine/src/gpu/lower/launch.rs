@@ -113,7 +113,7 @@ pub fn sampling(vocabulary: u32) -> Vec<Launch> {
     let own = [Resource::Scratch(Slot::Candidates), Resource::Sampled];
     vec![
         Launch::new(Kernel::Scan { vocabulary }, shared),
-        Launch::new(Kernel::Pick { vocabulary }, shared.into_iter().chain(own)),
+        Launch::new(Kernel::Sample { vocabulary }, shared.into_iter().chain(own)),
     ]
 }
 
@@ -173,7 +173,7 @@ fn attend(op: &Attend, own: CacheAt, pack: usize, heads: Heads, mode: Mode, prof
     let slots = [op.query.slot, op.output, Slot::Partials];
     let launch = |kernel, slots: &[Slot]| Launch { cache: Some(cache), ..Launch::on(kernel, own.stage, pack, slots) };
     let attention =
-        |lone| launch(Kernel::Attention(choose::attention(heads, op.attention.scale, lone, profile)), &slots);
+        |decode| launch(Kernel::Attention(choose::attention(heads, op.attention.scale, decode, profile)), &slots);
     let mut launches = vec![attention(true)];
     // A short window is never split.
     launches.extend((heads.splits(heads.positions - 1, 1) > 1).then(|| launch(Kernel::Merge(heads), &slots)));

@@ -38,7 +38,7 @@ pub struct Workload {
 impl Launch {
     /// The launch's grid and cost for `extent`, or `None` if it is not dispatched for those tokens.
     pub fn workload(&self, extent: Extent) -> Option<Workload> {
-        let (tokens, position, lone) = (extent.tokens as u32, extent.position as u32, extent.tokens == 1);
+        let (tokens, position, decode) = (extent.tokens as u32, extent.position as u32, extent.tokens == 1);
         let rows = self.grouping.map_or(tokens, |grouping| grouping.rows(tokens));
         let light = |grid| Some(Workload { grid, cost: 0, bytes: 0 });
         match &self.kernel {
@@ -54,8 +54,8 @@ impl Launch {
                 let passes = self.grouping.map_or(1, |grouping| grouping.experts.min(tokens * grouping.used));
                 Some(self.weighted([tiles, matmul.groups(), 1], &matmul.projection, passes, tiles * matmul.tokens))
             }
-            Kernel::Append(heads) if !lone => light([heads.append_groups(), tokens, 1]),
-            Kernel::Attention(attention) if attention.lone == lone => {
+            Kernel::Append(heads) if !decode => light([heads.append_groups(), tokens, 1]),
+            Kernel::Attention(attention) if attention.decode == decode => {
                 let heads @ Heads { group, kv_heads, head_size, positions, .. } = attention.heads;
                 let (tiles, seen) = ((tokens * group).div_ceil(attention.queries), heads.seen(position, tokens).into());
                 Some(Workload {
@@ -78,7 +78,7 @@ impl Launch {
                 })
             }
             Kernel::Scan { vocabulary } => light([vocabulary.div_ceil(SAMPLING_CHUNK), 1, 1]),
-            Kernel::Group(_) | Kernel::Pick { .. } | Kernel::Probe(_) | Kernel::Halves => light([1, 1, 1]),
+            Kernel::Group(_) | Kernel::Sample { .. } | Kernel::Probe(_) | Kernel::Halves => light([1, 1, 1]),
         }
     }
 

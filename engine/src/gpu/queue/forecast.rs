@@ -16,7 +16,7 @@ enum Kind {
     MatVecOfOne,
     MatVecOfFew,
     Matmul,
-    LoneAttention,
+    DecodeAttention,
     Attention,
     Recurrence,
     /// Kernels that have no estimated cost, and are counted by their workgroups.
@@ -52,7 +52,7 @@ impl CostByKind {
             Kernel::MatVec(matvec) if matvec.tokens == 1 => (Kind::MatVecOfOne, cost),
             Kernel::MatVec(_) => (Kind::MatVecOfFew, cost),
             Kernel::Matmul(_) => (Kind::Matmul, cost),
-            Kernel::Attention(attention) if attention.lone => (Kind::LoneAttention, cost),
+            Kernel::Attention(attention) if attention.decode => (Kind::DecodeAttention, cost),
             Kernel::Attention(_) => (Kind::Attention, cost),
             Kernel::DeltaNet(_) => (Kind::Recurrence, cost),
             _ => (Kind::Light, LIGHT_WORKGROUP * workload.grid.map(f64::from).iter().product::<f64>()),

@@ -71,7 +71,7 @@ pub fn of(kernel: &Kernel, grid: [u32; 3], extent: Extent, outputs: u64) -> Reac
         }
         Kernel::Rowwise(ref formula) => plain(rowwise(formula, grid[0])),
         Kernel::Scan { vocabulary } => plain(vec![0, floats(1, vocabulary), 12 * grid[0]]),
-        Kernel::Pick { vocabulary } => {
+        Kernel::Sample { vocabulary } => {
             let chunks = vocabulary.div_ceil(SAMPLING_CHUNK);
             plain(vec![0, floats(1, vocabulary), floats(3, chunks), floats(2, vocabulary), 4])
         }

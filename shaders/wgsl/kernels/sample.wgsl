@@ -9,7 +9,7 @@ struct Candidate { logit_bits: atomic<u32>, token: atomic<u32> }
 
 // Candidates are atomic, so that one lane's writes reach the others whichever memory cache each is behind.
 @group(0) @binding(3) var<storage, read_write> candidates: array<Candidate>;
-@group(0) @binding(4) var<storage, read_write> picked: u32;
+@group(0) @binding(4) var<storage, read_write> sampled: u32;
 
 const THREADS = 128u;
 // Masses are added as integers, so that the order of the lanes cannot change a result.
@@ -152,6 +152,6 @@ fn main(@builtin(local_invocation_index) local: u32) {
         token = select(draw(all, local), NOT_FINITE, token == NOT_FINITE);
     }
     if local == 0u {
-        picked = token;
+        sampled = token;
     }
 }
