@@ -2,7 +2,7 @@
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Target {
-    /// The GPU at this index of [`Machine::gpus`].
+    /// The GPU at this index among the machine's.
     Gpu(usize),
     Cpu,
 }
