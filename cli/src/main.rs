@@ -3,20 +3,12 @@
 mod arguments;
 mod choice;
 mod commands;
-mod convert;
 mod ctrl_c;
-mod draft;
-mod fetch;
-mod hub;
 mod input;
-mod library;
 mod loading;
-mod overrides;
-mod registry;
 #[cfg(feature = "serve")]
 mod serve;
-mod source;
-mod stores;
+mod store;
 mod text;
 
 use std::process::{self, ExitCode};
@@ -65,6 +57,7 @@ enum Command {
 fn main() -> ExitCode {
     quieten_mesa();
     guard_panics();
+    text::print_logs();
     let result = match parse().command {
         Command::Run(args) => commands::run::run(*args),
         #[cfg(feature = "serve")]

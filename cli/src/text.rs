@@ -4,7 +4,6 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 use anyhow::Result;
-use onecopy::Tokenizer;
 
 /// Whether a character could command a terminal, or make it show the text around it in another order. The marks that
 /// right-to-left scripts need override nothing, and pass.
@@ -29,25 +28,39 @@ fn spelt_out(text: &str, spell: fn(char) -> String) -> String {
     safe
 }
 
-/// A line on standard error. If nobody is reading it, the work goes on.
+/// Prints a line on standard error. If nobody is reading it, the work goes on.
 pub fn note(line: impl Display) {
     let _ = writeln!(io::stderr(), "{}", harmless(&line.to_string()));
 }
 
-/// Builds a model's tokenizer, and passes its warnings on.
-pub fn tokenizer(header: &onecopy::Header) -> Result<Tokenizer> {
-    let tokenizer = Tokenizer::new(header.metadata())?;
-    tokenizer.warnings().iter().for_each(|warning| note(format_args!("warning: {warning}")));
-    Ok(tokenizer)
+pub fn warn_of(warnings: impl IntoIterator<Item: Display>) {
+    warnings.into_iter().for_each(|warning| note(format_args!("warning: {warning:#}")));
 }
 
-pub fn warn_if_unwritable(tokenizer: &Tokenizer, texts: impl IntoIterator<Item: AsRef<str>>) {
-    if let Some(character) = texts.into_iter().find_map(|text| tokenizer.first_unwritable(text.as_ref())) {
-        note(format_args!("warning: the vocabulary has no token for {character:?}, so the model sees a stand-in"));
+/// Has what our own crates log printed as [notes](note). What wgpu and the other crates log is left out.
+pub fn print_logs() {
+    struct Notes;
+    impl log::Log for Notes {
+        fn enabled(&self, about: &log::Metadata<'_>) -> bool {
+            about.target().starts_with("onecopy")
+        }
+
+        fn log(&self, record: &log::Record<'_>) {
+            match record.level() {
+                _ if !self.enabled(record.metadata()) => {}
+                log::Level::Error => note(format_args!("error: {}", record.args())),
+                log::Level::Warn => warn_of([record.args()]),
+                _ => note(record.args()),
+            }
+        }
+
+        fn flush(&self) {}
     }
+    log::set_logger(&Notes).expect("nothing else sets a logger");
+    log::set_max_level(log::LevelFilter::Info);
 }
 
-/// With thousands apart: `8,570 MiB`.
+/// Writes a size with its thousands apart: `8,570 MiB`.
 pub fn mib(bytes: u64) -> String {
     format!("{} MiB", indicatif::HumanCount((bytes + (1 << 19)) >> 20))
 }

@@ -34,6 +34,8 @@ pub mod device;
 pub mod diagnostics;
 mod error;
 mod families;
+#[doc(hidden)]
+pub mod frontend;
 pub mod gguf;
 mod gpu;
 pub mod kernels;

@@ -2,6 +2,7 @@
 
 mod error;
 pub mod gguf;
+pub mod overrides;
 pub mod quant;
 mod reply;
 mod template;

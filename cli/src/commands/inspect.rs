@@ -6,16 +6,14 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use indicatif::HumanCount;
-use onecopy_loader::gguf::{Header, Value};
+use onecopy_loader::gguf::Header;
+use onecopy_store::model::{Preset, to_json};
 use serde::Serialize;
-use serde_json::{Map, json};
+use serde_json::Map;
 
 use crate::loading;
-use crate::stores::Preset;
 use crate::text::{harmless, mib, print_json};
 
-/// Longer arrays are vocabularies, of which only the length is shown.
-const LONGEST_ARRAY: usize = 256;
 const LONGEST_LINE: usize = 100;
 
 #[derive(Debug, clap::Args)]
@@ -85,7 +83,7 @@ impl<'a> Report<'a> {
             parameters: tensors.clone().map(|tensor| tensor.dims.iter().product()).fold(0, u64::saturating_add),
             tensor_bytes: types.values().map(|total| total.bytes).sum(),
             reason: loading::runnable(header).err().map(|error| error.to_string()),
-            settings: settings(preset),
+            settings: preset.to_json(),
             types,
             metadata: header.metadata().entries().into_iter().map(|(key, value)| (key, to_json(value))).collect(),
             tensors: tensors.map(row).collect(),
@@ -135,43 +133,4 @@ fn print_entry(out: &mut impl Write, key: &str, value: &serde_json::Value) -> io
         value = format!("{}… ({} bytes)", &value[..end], value.len());
     }
     writeln!(out, "  {:<44} {}", key.escape_debug().to_string(), harmless(&value))
-}
-
-/// Those that are set.
-pub fn settings(preset: &Preset) -> Map<String, serde_json::Value> {
-    let number = |number: Option<f32>| json!(number.map(|number| to_json(&Value::F32(number))));
-    let messages = preset.messages.iter().map(|turn| json!({ "role": turn.role.name(), "content": turn.content }));
-    let rules = &preset.overrides;
-    let all = [
-        ("system", json!(preset.system)),
-        ("messages", messages.collect()),
-        ("stop", json!(rules.stops())),
-        ("temperature", number(rules.temperature)),
-        ("top_k", json!(rules.top_k)),
-        ("top_p", number(rules.top_p)),
-        ("min_p", number(rules.min_p)),
-        ("repeat_penalty", number(rules.repeat_penalty)),
-        ("presence_penalty", number(rules.presence_penalty)),
-        ("frequency_penalty", number(rules.frequency_penalty)),
-        ("repeat_last_n", json!(rules.repeat_last_n)),
-        ("seed", json!(rules.seed())),
-        ("context", json!(preset.context)),
-        ("max_tokens", json!(rules.limit())),
-    ];
-    let set = all.into_iter().filter(|(_, value)| !value.is_null() && *value != json!([]));
-    set.map(|(key, value)| (key.to_owned(), value)).collect()
-}
-
-/// A long array becomes an object with its `length`.
-pub fn to_json(value: &Value) -> serde_json::Value {
-    match value {
-        Value::String(text) => json!(text),
-        Value::Bool(truth) => json!(truth),
-        // Through its shortest decimal, so that 1e-5 does not become 9.999999747378752e-6.
-        Value::F32(number) => json!(number.to_string().parse::<f64>().ok()),
-        Value::F64(number) => json!(number),
-        Value::Array(array) if array.values.len() > LONGEST_ARRAY => json!({ "length": array.values.len() }),
-        Value::Array(array) => array.values.iter().map(to_json).collect(),
-        whole => json!(whole.as_integer()),
-    }
 }

@@ -13,7 +13,7 @@ use serde::Serialize;
 use crate::arguments::wrong_usage;
 use crate::input;
 use crate::loading::{self, ModelArgs};
-use crate::text::{self, note, print_json};
+use crate::text::{note, print_json, warn_of};
 
 const DEFAULT_WINDOW: usize = 512;
 
@@ -53,7 +53,7 @@ pub fn run(mut args: Args) -> Result<()> {
     let (file, _) = loading::open(&args.model)?;
     let tokenizer = loading::runnable(file.header())?;
     let input = input::read_file(&args.file)?;
-    text::warn_if_unwritable(&tokenizer, [&input]);
+    warn_of(onecopy::frontend::unwritable_warning(&tokenizer, [&input]));
     // What an empty text encodes to is BOS, if the model wants one.
     let bos = tokenizer.encode("");
     let tokens = [bos.clone(), tokenizer.encode_plain(&input)].concat();

@@ -40,7 +40,8 @@ pub fn run(mut args: Args) -> Result<()> {
     args.placement.adopt(&preset);
     let choice = args.placement.devices.choose()?;
     let options = args.placement.options(&choice);
-    let plan = onecopy::plan(&header, &options).map_err(|error| loading::explain(error, &options, &choice.reason))?;
+    let plan = onecopy::plan(&header, &options)
+        .map_err(|error| onecopy::frontend::explain(error, &options, &choice.reason))?;
     loading::warn_if_untrained(&plan);
     if args.json {
         return print_json(&Report { reason: &choice.reason, plan: &plan });

@@ -5,8 +5,10 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::Result;
+use onecopy::{Tokenizer, frontend};
 
-use crate::{input, loading, text};
+use crate::text::warn_of;
+use crate::{input, loading};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -23,13 +25,14 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let tokenizer = text::tokenizer(&loading::header(&args.model)?)?;
+    let tokenizer = Tokenizer::new(loading::header(&args.model)?.metadata())?;
+    warn_of(tokenizer.warnings());
     let input = match (args.text, args.file) {
         (Some(text), _) => text,
         (None, Some(path)) => input::read_file(&path)?,
         (None, None) => input::read_stdin()?,
     };
-    text::warn_if_unwritable(&tokenizer, [&input]);
+    warn_of(frontend::unwritable_warning(&tokenizer, [&input]));
     let ids = if args.plain { tokenizer.encode_plain(&input) } else { tokenizer.encode(&input) };
     let mut out = io::BufWriter::new(io::stdout().lock());
     for (index, id) in ids.into_iter().enumerate() {

@@ -1,15 +1,14 @@
 //! The flags of every command that loads or plans a model.
 
-use std::path::PathBuf;
-
 use anyhow::Result;
 use onecopy::device::Choice;
 use onecopy::{CacheType, Gguf, MatmulStyle, Model, Options};
+use onecopy_store::model::Preset;
 
 use super::load;
 use crate::arguments::OrDefault;
 use crate::choice::DeviceArgs;
-use crate::stores::Preset;
+use crate::store::cache_folder;
 use crate::text::note;
 
 #[derive(Debug, clap::Args)]
@@ -120,14 +119,4 @@ impl ModelArgs {
         let choice = self.devices.choose()?;
         load(file, &self.options(&choice), &choice.reason, tokens)
     }
-}
-
-/// `ONECOPY_CACHE`, or `onecopy` in the system's place for caches.
-pub fn cache_folder() -> Option<PathBuf> {
-    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let system = || {
-        variable(if cfg!(windows) { "LOCALAPPDATA" } else { "XDG_CACHE_HOME" })
-            .or_else(|| Some(std::env::home_dir()?.join(".cache")))
-    };
-    variable("ONECOPY_CACHE").or_else(|| Some(system()?.join("onecopy")))
 }

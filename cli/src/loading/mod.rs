@@ -4,32 +4,31 @@ mod flags;
 mod wording;
 
 use std::ffi::OsStr;
-use std::fmt::Display;
 use std::ops::ControlFlow;
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
-use onecopy::{ChatTemplate, Gguf, Header, LoadEvent, Model, Options, Plan, Sampling, Tokenizer};
+use onecopy::{Gguf, Header, LoadEvent, Model, Options, Plan, Sampling, Tokenizer, frontend};
+use onecopy_store::model::{Preset, Preview};
 
-pub use self::flags::{ModelArgs, cache_folder};
+pub use self::flags::ModelArgs;
 use self::wording::summary;
 pub use self::wording::{context_reason, experts_are_apart, label, limit, share};
 use crate::ctrl_c::{self, Catch};
-use crate::source;
-use crate::stores::{Preset, Preview};
-use crate::text::{self, mib, note};
+use crate::store;
+use crate::text::{mib, note, warn_of};
 
 /// Finds the file that `model` names, downloading it if need be, and the settings that are stored with it.
 pub fn open(model: &OsStr) -> Result<(Gguf, Preset)> {
-    let (file, preset) = source::resolve(model)?.open().with_context(|| format!("cannot load {model:?}"))?;
+    let (file, preset) = store::resolve(model)?.open().with_context(|| format!("cannot load {model:?}"))?;
     warn_of(&preset.warnings);
     Ok((file, preset))
 }
 
 /// As [`open`], but with the header alone, and only a warning if a local file lacks some of the rest.
 pub fn preview(model: &OsStr) -> Result<(Header, Preset)> {
-    let Preview { header, preset, damage } = source::preview(model)?;
+    let Preview { header, preset, damage } = store::preview(model)?;
     warn_of(damage);
     warn_of(&preset.warnings);
     Ok((header, preset))
@@ -39,17 +38,9 @@ pub fn header(model: &OsStr) -> Result<Header> {
     Ok(preview(model)?.0)
 }
 
-pub fn warn_of(warnings: impl IntoIterator<Item: Display>) {
-    warnings.into_iter().for_each(|warning| note(format_args!("warning: {warning:#}")));
-}
-
-/// The tokenizer of a model that can be run. Otherwise the error has everything that stands in the way.
-pub fn runnable(header: &Header) -> Result<Tokenizer> {
-    match (onecopy::supports(header), text::tokenizer(header)) {
-        (Ok(()), tokenizer) => tokenizer,
-        (Err(model), Ok(_)) => Err(model.into()),
-        (Err(model), Err(tokenizer)) => anyhow::bail!("{model}; {tokenizer}"),
-    }
+/// The tokenizer of a model that can be run. Its warnings are passed on.
+pub fn runnable(header: &Header) -> onecopy::Result<Tokenizer> {
+    frontend::runnable(header).inspect(|tokenizer| warn_of(tokenizer.warnings()))
 }
 
 /// The rules that the file sets. A warning names each of its keys that is left out.
@@ -57,15 +48,6 @@ pub fn sampling(header: &Header) -> Sampling {
     let (rules, warnings) = Sampling::of_file(header.metadata());
     warn_of(warnings);
     rules
-}
-
-/// The file's own template, or else the built-in one of its family and that one's name.
-pub fn chat_template(header: &Header, tokenizer: &Tokenizer) -> Result<Option<(ChatTemplate, Option<&'static str>)>> {
-    if let Some(template) = ChatTemplate::new(header.metadata(), tokenizer)? {
-        return Ok(Some((template, None)));
-    }
-    let name = ChatTemplate::built_in_name_for(header.metadata(), tokenizer)?;
-    Ok(name.and_then(|name| Some((ChatTemplate::built_in(name, tokenizer)?, Some(name)))))
 }
 
 /// Loads with a progress bar, and says where the model goes and why.
@@ -132,24 +114,11 @@ pub fn load_unless(
     if let Some(context) = too_long.get() {
         anyhow::bail!("the prompt has {tokens} tokens and the context holds {context}; raise --ctx or shorten it");
     }
-    loaded.map_err(|error| explain(error, options, reason))
+    Ok(loaded.map_err(|error| frontend::explain(error, options, reason))?)
 }
 
 pub fn warn_if_untrained(plan: &Plan) {
     if plan.context > plan.model_context {
         note(format_args!("warning: the model was trained for a context of {} at most", plan.model_context));
-    }
-}
-
-/// Where a plan failed with no GPU to use, adds why there is none.
-pub fn explain(error: onecopy::Error, options: &Options, reason: &str) -> anyhow::Error {
-    match error {
-        onecopy::Error::DoesNotFit(cause) if options.gpus.is_empty() => {
-            onecopy::Error::DoesNotFit(format!("{cause} (only the CPU is in use, because {reason})")).into()
-        }
-        onecopy::Error::NoSuchDevice(_) if options.gpus.is_empty() => {
-            anyhow::anyhow!("{error} (only the CPU is in use, because {reason})")
-        }
-        other => other.into(),
     }
 }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use axum::response::Response;
 use futures_util::{StreamExt, stream};
 use onecopy::{Constraint, Ending, Reply, Request, Summary, ToolCall};
+use onecopy_loader::overrides::Overrides;
 use serde_json::Value;
 use tokio::sync::OwnedSemaphorePermit;
 
@@ -17,7 +18,6 @@ use super::pool::{Lease, Wanted};
 use super::prompt::{Encoded, Prompt};
 use super::worker::{Task, Update, Updates, Worker};
 use super::{Server, begun, blocking, schema};
-use crate::overrides::{self, Overrides};
 
 /// Their matcher takes far more memory than they do.
 const MAX_STOPS: usize = 64;
@@ -123,7 +123,7 @@ impl Question {
     /// Nothing is sent before the first text, so that whatever fails until then has its own status.
     pub async fn answer<W: Wording>(self, server: &Server, ticket: Ticket, mut wording: W) -> Outcome<Response> {
         // A wrong option is refused before a model is loaded for it.
-        self.overrides.check()?;
+        self.overrides.check().map_err(Failure::bad_request)?;
         let stops = self.overrides.stops();
         if stops.len() > MAX_STOPS || stops.iter().map(String::len).sum::<usize>() > MAX_STOP_BYTES {
             let limit = format!("stop may have {MAX_STOPS} strings, of {} KiB in all", MAX_STOP_BYTES >> 10);
@@ -173,8 +173,9 @@ impl Question {
         // Stops are not sought in a call.
         let stops = if matches!(self.form, Form::Call(_)) { &[] } else { overrides.stops() };
         let mut request = Request::new(prompt.clone(), splitter.with_stops(stops));
-        (request.sampling, request.cache_salt) = (overrides.sampling(loaded.model.sampling())?, self.cache_salt);
-        request.limit = overrides.limit().unwrap_or(usize::MAX);
+        (request.sampling, request.cache_salt) =
+            (onecopy::frontend::sampling(loaded.model.sampling(), &overrides)?, self.cache_salt);
+        request.limit = overrides.limit.flatten().unwrap_or(usize::MAX);
         let mut held = matches!(self.form, Form::Call(_)).then(String::new);
         if let Form::Json(schema) | Form::Call(schema) = self.form {
             let fresh = Constraint::json_schema(&loaded.model, &schema::closed(schema))?;
@@ -224,7 +225,7 @@ impl Answer {
                 None => {}
             }
             for call in &mut reply.tool_calls {
-                call.id.get_or_insert_with(|| format!("call_{:016x}", overrides::random()));
+                call.id.get_or_insert_with(|| format!("call_{:016x}", onecopy::frontend::random()));
             }
             if !reply.is_empty() {
                 return Ok(Piece::Text(reply));

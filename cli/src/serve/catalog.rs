@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use onecopy_loader::gguf::Stamp;
+use onecopy_store::catalog::{self as stored, Entry};
+use onecopy_store::model::LocalModel;
 
 use super::blocking;
 use super::failure::Outcome;
 use crate::arguments::wrong_usage;
-use crate::library::{self, Entry};
-use crate::source;
-use crate::stores::{LocalModel, Store};
+use crate::store;
 
 /// A model's file as it is now, which many names may share.
 #[derive(Debug, Clone, PartialEq)]
@@ -41,7 +41,7 @@ impl Catalog {
         let mut named = Vec::<(String, LocalModel)>::new();
         for argument in models {
             let (name, model) = split(argument)?;
-            let local = source::resolve(model)?;
+            let local = store::resolve(model)?;
             local.open().with_context(|| format!("cannot load {model:?}"))?;
             let Some(name) = name.map(tagged) else { continue };
             if named.iter().any(|(other, _)| other.eq_ignore_ascii_case(&name)) {
@@ -62,9 +62,9 @@ impl Catalog {
     }
 
     /// Made anew each time, since the file may have been replaced.
-    fn own_entry(&self, index: usize) -> Result<Entry, library::Error> {
+    fn own_entry(&self, index: usize) -> Result<Entry, onecopy_store::Error> {
         let (name, model) = self.named[index].clone();
-        library::entry(name, Store::Cache, model)
+        Entry::unlisted(name, model)
     }
 
     pub async fn find(&self, name: &str) -> Outcome<Entry> {
@@ -74,7 +74,9 @@ impl Catalog {
     pub async fn find_weights(&self, name: &str) -> Outcome<(Entry, Weights)> {
         let (catalog, name) = (self.clone(), name.to_owned());
         blocking(move || {
-            let entry = catalog.position(&name).map_or_else(|| library::find(&name), |at| catalog.own_entry(at))?;
+            let entry = catalog
+                .position(&name)
+                .map_or_else(|| stored::find(&store::environment(), &name), |at| catalog.own_entry(at))?;
             let weights = Weights::of(&entry.model)?;
             Ok((entry, weights))
         })
@@ -90,7 +92,9 @@ impl Catalog {
         let catalog = self.clone();
         blocking(move || {
             let own = (0..catalog.named.len()).filter_map(|index| catalog.own_entry(index).ok());
-            let stored = library::entries().into_iter().filter(|entry| !catalog.is_named_by_operator(&entry.name));
+            let stored = stored::entries(&store::environment())
+                .into_iter()
+                .filter(|entry| !catalog.is_named_by_operator(&entry.name));
             Ok(own.chain(stored).collect())
         })
         .await

@@ -11,7 +11,6 @@ use super::body::Ticket;
 use super::failure::{Failure, Outcome};
 use super::loaded::Loaded;
 use super::worker::{Task, Update, Worker};
-use crate::text::warn_if_unwritable;
 
 /// As OpenAI has it.
 const MAX_INPUTS: usize = 2048;
@@ -78,7 +77,7 @@ impl Batch {
 
 fn encode(loaded: &Loaded, index: usize, text: &str, truncates: bool) -> Outcome<Vec<u32>> {
     let (tokenizer, context) = (&loaded.tokenizer, loaded.model.plan().context);
-    warn_if_unwritable(tokenizer, [text]);
+    crate::text::warn_of(onecopy::frontend::unwritable_warning(tokenizer, [text]));
     let mut tokens = tokenizer.encode_for_embedding(text);
     match tokens.len() {
         0 => return Err(Failure::bad_request(format!("input {index} is empty"))),

@@ -5,8 +5,6 @@ use axum::response::{IntoResponse, Response};
 use onecopy::Error;
 use serde_json::{Value, json};
 
-use crate::library;
-
 /// A message may quote the request, which may be megabytes.
 const LONGEST_MESSAGE: usize = 1000;
 
@@ -117,9 +115,9 @@ impl From<anyhow::Error> for Failure {
     }
 }
 
-impl From<library::Error> for Failure {
-    fn from(error: library::Error) -> Self {
-        use library::Error::*;
+impl From<onecopy_store::Error> for Failure {
+    fn from(error: onecopy_store::Error) -> Self {
+        use onecopy_store::Error::*;
         let message = error.to_string();
         match error {
             InvalidName(_) | Unsupported(_) => Self::bad_request(message),

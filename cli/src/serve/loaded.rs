@@ -8,11 +8,12 @@ use anyhow::{Result, ensure};
 use onecopy::diagnostics::Shape;
 use onecopy::plan::{ContextChoice, DevicePlan};
 use onecopy::{ChatTemplate, Error, Gguf, Header, Model, Options, Plan, Sampling, Tokenizer};
+use onecopy_store::catalog::Entry;
+use onecopy_store::model::family_number;
 
 use super::failure::{Failure, Outcome};
 use super::metrics::Metrics;
 use super::worker::{Fault, Worker};
-use crate::library::Entry;
 use crate::loading::{self, ModelArgs};
 use crate::text::note;
 
@@ -45,15 +46,16 @@ impl Opened {
     pub fn new(entry: &Entry, asked: Placement) -> Result<Self> {
         let (file, preset) = entry.model.open()?;
         let tokenizer = loading::runnable(file.header())?;
-        loading::warn_of(&preset.warnings);
+        crate::text::warn_of(&preset.warnings);
         preset.unused.iter().for_each(|unused| note(format_args!("{}: {unused}", entry.name)));
-        loading::warn_of(Sampling::of_file(file.header().metadata()).1);
+        crate::text::warn_of(Sampling::of_file(file.header().metadata()).1);
         // Raw prompts and embeddings need no template, so a broken one fails only chats.
-        let template = loading::chat_template(file.header(), &tokenizer).map_err(Failure::from).map(|found| {
-            let (template, built_in) = found?;
-            built_in.inspect(|name| note(format_args!("{} has no chat template, so {name} is used", entry.name)));
-            Some(template)
-        });
+        let template =
+            onecopy::frontend::chat_template(file.header(), &tokenizer).map_err(Failure::from).map(|found| {
+                let (template, built_in) = found?;
+                built_in.inspect(|name| note(format_args!("{} has no chat template, so {name} is used", entry.name)));
+                Some(template)
+            });
         Ok(Self { name: entry.name.clone(), file, tokenizer, template, asked })
     }
 
@@ -72,7 +74,7 @@ impl Opened {
     pub fn check(&self, args: &ModelArgs, loaded: &[Plan], sessions: usize) -> Result<()> {
         let (options, reason) = self.options(args, self.asked)?;
         let planned = onecopy::plan_without(self.file.header(), &options, loaded, sessions);
-        planned.map(drop).map_err(|error| loading::explain(error, &options, &reason))
+        Ok(planned.map(drop).map_err(|error| onecopy::frontend::explain(error, &options, &reason))?)
     }
 
     /// Whether unloading another model could give this one a better plan.
@@ -154,12 +156,6 @@ pub fn probe_gpus(args: &ModelArgs, count: usize) -> Result<()> {
         Model::load(shape.build()?, &options, |_| ControlFlow::Continue(()))?;
     }
     Ok(())
-}
-
-/// The value of one of the keys that begin with the model's family.
-pub fn family_number(header: &Header, key: &str) -> Option<usize> {
-    let family: &str = header.metadata().get("general.architecture").ok()??;
-    header.metadata().get::<u32>(&format!("{family}.{key}")).ok()?.map(|number| number as usize)
 }
 
 fn trained_context(header: &Header) -> usize {

@@ -15,6 +15,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::value_parser;
 use onecopy::Plan;
+use onecopy_store::catalog::Entry;
+use onecopy_store::model::Preset;
 use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
@@ -26,10 +28,7 @@ use super::loaded::{Loaded, Opened, Placement, Shortage, Work, probe_gpus};
 use super::metrics::Metrics;
 use super::worker::{Fault, is_fault};
 use super::{allocator, blocking};
-use crate::fetch::variables;
-use crate::library::Entry;
 use crate::loading::ModelArgs;
-use crate::stores::Preset;
 use crate::text::note;
 
 /// After a lost device, a load balancer sends no request that would show it to be back. So it is tried this often.
@@ -207,8 +206,11 @@ impl Pool {
         );
         let parse =
             |text: String| text.parse().with_context(|| format!("OLLAMA_CONTEXT_LENGTH is {text:?}, not a number"));
-        let ollamas_context =
-            variables::text("OLLAMA_CONTEXT_LENGTH").map(parse).transpose()?.filter(|&context| context > 0);
+        let ollamas_context = crate::store::environment()
+            .text("OLLAMA_CONTEXT_LENGTH")
+            .map(parse)
+            .transpose()?
+            .filter(|&context| context > 0);
         let device = choice.gpus.first().map_or("the CPU", |gpu| &gpu.info().name);
         note(format_args!("models go on {device}, because {}", choice.reason));
         let ((state, line, turn_to_load, is_closing, next_id), gpus) = (Default::default(), choice.gpus.len());

@@ -4,7 +4,6 @@ use onecopy::{ChatOptions, Message, ReplySplitter, Role, Tokenizer};
 
 use super::failure::{Failure, Outcome};
 use super::pool::Lease;
-use crate::text::warn_if_unwritable;
 
 pub enum Prompt {
     /// Control tokens' spellings in it become those tokens.
@@ -39,7 +38,7 @@ impl Prompt {
 
     pub fn encode(self, name: &str, loaded: &Lease) -> Outcome<Encoded> {
         let (tokenizer, preset) = (&loaded.tokenizer, &loaded.preset);
-        warn_if_unwritable(tokenizer, self.texts());
+        crate::text::warn_of(onecopy::frontend::unwritable_warning(tokenizer, self.texts()));
         let template = || {
             let template = loaded.template.as_ref().map_err(Failure::clone)?.as_ref();
             template.ok_or_else(|| Failure::bad_request(format!("{name} has no chat template; send it a raw prompt")))

@@ -9,14 +9,13 @@ mod mask;
 use std::collections::HashMap;
 
 use onecopy_loader::gguf::Metadata;
+pub use onecopy_loader::overrides::MAX_PENALTY_WINDOW;
+use onecopy_loader::overrides::Overrides;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 pub use self::mask::{LogitMask, Masking};
 use crate::{Error, Result};
-
-/// The most recent tokens that penalties can look at.
-pub const MAX_PENALTY_WINDOW: usize = 4096;
 
 /// How tokens are sampled. The default is llama.cpp's.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -100,23 +99,17 @@ impl Sampling {
 
     /// Names the first setting that is out of range.
     pub fn validate(&self) -> Result<()> {
-        let ranges = [
-            ("the temperature", self.temperature, 0.0..=100.0),
-            ("top-p", self.top_p, 0.0..=1.0),
-            ("min-p", self.min_p, 0.0..=1.0),
-            ("the repeat penalty", self.repeat_penalty, 0.01..=100.0),
-            ("the presence penalty", self.presence_penalty, -100.0..=100.0),
-            ("the frequency penalty", self.frequency_penalty, -100.0..=100.0),
-            ("the number of recent tokens", self.repeat_last_n as f32, 0.0..=MAX_PENALTY_WINDOW as f32),
-        ];
-        match ranges.into_iter().find(|(_, value, range)| !range.contains(value)) {
-            Some((name, value, range)) => Err(Error::InvalidOption(format!(
-                "{name} is {value}; it must be from {} to {}",
-                range.start(),
-                range.end()
-            ))),
-            None => Ok(()),
-        }
+        let settings = Overrides {
+            temperature: Some(self.temperature),
+            top_p: Some(self.top_p),
+            min_p: Some(self.min_p),
+            repeat_penalty: Some(self.repeat_penalty),
+            presence_penalty: Some(self.presence_penalty),
+            frequency_penalty: Some(self.frequency_penalty),
+            repeat_last_n: Some(self.repeat_last_n),
+            ..Overrides::default()
+        };
+        settings.check().map_err(Error::InvalidOption)
     }
 
     /// How many recent tokens the penalties look at, which is 0 if they are all off.

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use anyhow::Result;
 use onecopy::{ChatOptions, ChatTemplate, Message, Reply, Role, Thinking, Tokenizer};
 
-use crate::text::{note, warn_if_unwritable};
+use crate::text::note;
 
 pub struct Conversation<'a> {
     pub tokenizer: &'a Tokenizer,
@@ -39,7 +39,7 @@ impl<'a> Conversation<'a> {
     }
 
     pub fn ask(&mut self, text: String) {
-        warn_if_unwritable(self.tokenizer, [&text, &self.system]);
+        crate::text::warn_of(onecopy::frontend::unwritable_warning(self.tokenizer, [&text, &self.system]));
         self.messages.push(Message::user(text));
     }
 

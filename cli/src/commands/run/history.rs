@@ -7,8 +7,6 @@ use std::path::Path;
 use rustyline::Config;
 use rustyline::history::{FileHistory, History};
 
-use crate::draft;
-
 /// Adds `entry` to what any chat has saved. rustyline's own way empties the file first, so a full disk would lose it all.
 pub fn append(path: &Path, entry: &str, config: &Config) -> rustyline::Result<()> {
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
@@ -19,7 +17,9 @@ pub fn append(path: &Path, entry: &str, config: &Config) -> rustyline::Result<()
         saved.load(path)?;
     }
     if saved.add(entry)? {
-        draft::replace(path, &path.with_extension("draft"), |to| saved.save(to).map_err(io::Error::other))?;
+        onecopy_store::replace_file(path, &path.with_extension("draft"), |to| {
+            saved.save(to).map_err(io::Error::other)
+        })?;
     }
     Ok(())
 }

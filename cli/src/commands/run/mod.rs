@@ -17,6 +17,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
 use onecopy::Sampling;
+use onecopy_store::model::Preset;
 
 use self::answer::{Answer, Ending};
 use self::chat::Chat;
@@ -25,10 +26,9 @@ use self::editor::Editor;
 use self::settings::SettingsArgs;
 use self::template::TemplateArgs;
 use crate::arguments::wrong_usage;
+use crate::input;
 use crate::loading::{self, ModelArgs};
-use crate::stores::Preset;
-use crate::text::{self, note};
-use crate::{draft, input};
+use crate::text::note;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -86,7 +86,8 @@ pub fn run(mut args: Args) -> Result<()> {
     let prompt = match conversation {
         Some(conversation) if chats => {
             let (model, session) = start(0)?;
-            let history = loading::cache_folder().filter(|_| !args.no_history).map(|folder| folder.join("history"));
+            let history =
+                crate::store::cache_folder().filter(|_| !args.no_history).map(|folder| folder.join("history"));
             return Chat::new(conversation, session, model.plan(), settings)?.run(Editor::new(history)?);
         }
         conversation => encode(read_prompt(&args)?, &tokenizer, conversation)?,
@@ -96,7 +97,7 @@ pub fn run(mut args: Args) -> Result<()> {
     if let Some(path) = &args.save_logits {
         let bytes: Vec<_> = session.logits(&prompt)?.into_iter().flat_map(f32::to_le_bytes).collect();
         let partial = path.with_added_extension(format!("{}.partial", std::process::id()));
-        draft::replace(path, &partial, |to| std::fs::write(to, bytes))
+        onecopy_store::replace_file(path, &partial, |to| std::fs::write(to, bytes))
             .with_context(|| format!("cannot write {path:?}"))?;
     }
     if settings.limit == Some(0) {
@@ -139,7 +140,7 @@ fn encode(prompt: String, tokenizer: &onecopy::Tokenizer, conversation: Option<C
             conversation.prompt()?
         }
         None => {
-            text::warn_if_unwritable(tokenizer, [&prompt]);
+            crate::text::warn_of(onecopy::frontend::unwritable_warning(tokenizer, [&prompt]));
             tokenizer.encode(&prompt)
         }
     };

@@ -1,10 +1,12 @@
 //! How answers are made and shown: the flags, over what is stored with the model, over its file's defaults.
 
 use anyhow::Result;
-use onecopy::Sampling;
+use clap::builder::NonEmptyStringValueParser;
+use onecopy::{Sampling, frontend};
+use onecopy_loader::overrides::Overrides;
+use onecopy_store::model::Preset;
 
-use crate::overrides::Overrides;
-use crate::stores::Preset;
+use crate::arguments::OrDefault;
 
 #[derive(Debug, Clone)]
 pub struct Settings {
@@ -25,15 +27,73 @@ pub struct SettingsArgs {
     #[arg(short, long)]
     verbose: bool,
     #[command(flatten)]
-    overrides: Overrides,
+    sampling: SamplingArgs,
+}
+
+/// The help shows the engine's defaults, which clap must not fill in: a model's own settings come before them.
+macro_rules! help {
+    ($text:literal, $field:ident) => {
+        format!("{} [default: {}]", $text, Sampling::default().$field)
+    };
+}
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Sampling (a model's file or Ollama's store may have other defaults)")]
+struct SamplingArgs {
+    /// The most tokens to generate, reasoning included [default: until the model ends]
+    #[arg(short = 'n', long = "n-predict", visible_alias = "max-tokens", value_name = "N")]
+    limit: Option<OrDefault<usize>>,
+    /// End before this text; may be given several times
+    #[arg(long = "stop", value_name = "TEXT", allow_hyphen_values = true)]
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
+    stops: Option<Vec<String>>,
+    #[arg(long = "temp", visible_alias = "temperature", value_name = "T")]
+    #[arg(help = help!("0 always takes the most likely token", temperature))]
+    temperature: Option<f32>,
+    #[arg(long, value_name = "K", help = help!("Keep the K most likely tokens; 0 keeps all", top_k))]
+    top_k: Option<usize>,
+    #[arg(long, value_name = "P", help = help!("Keep the most likely tokens that together have probability P", top_p))]
+    top_p: Option<f32>,
+    #[arg(long, value_name = "P", help = help!("Keep the tokens at least P times as likely as the best", min_p))]
+    min_p: Option<f32>,
+    #[arg(long, value_name = "X", help = help!("Divide the logits of recent tokens by X", repeat_penalty))]
+    repeat_penalty: Option<f32>,
+    #[arg(long, value_name = "X", help = help!("Subtract X from the logits of recent tokens", presence_penalty))]
+    presence_penalty: Option<f32>,
+    #[arg(long, value_name = "X")]
+    #[arg(help = help!("Subtract X from a recent token's logit for each time that it occurs", frequency_penalty))]
+    frequency_penalty: Option<f32>,
+    #[arg(long, value_name = "N", help = help!("How many tokens count as recent", repeat_last_n))]
+    repeat_last_n: Option<usize>,
+    /// The same seed gives the same answer [default: random]
+    #[arg(short, long, value_name = "S")]
+    seed: Option<OrDefault<u64>>,
+}
+
+impl SamplingArgs {
+    fn overrides(&self) -> Overrides {
+        Overrides {
+            limit: self.limit.map(|limit| limit.0),
+            stops: self.stops.clone(),
+            temperature: self.temperature,
+            top_k: self.top_k,
+            top_p: self.top_p,
+            min_p: self.min_p,
+            repeat_penalty: self.repeat_penalty,
+            presence_penalty: self.presence_penalty,
+            frequency_penalty: self.frequency_penalty,
+            repeat_last_n: self.repeat_last_n,
+            seed: self.seed.map(|seed| seed.0),
+        }
+    }
 }
 
 impl SettingsArgs {
     pub fn resolve(&self, preset: &Preset, defaults: Sampling) -> Result<Settings> {
-        let overrides = self.overrides.clone().over(&preset.overrides);
+        let overrides = self.sampling.overrides().over(&preset.overrides);
         Ok(Settings {
-            sampling: overrides.sampling(defaults)?,
-            limit: overrides.limit(),
+            sampling: frontend::sampling(defaults, &overrides)?,
+            limit: overrides.limit.flatten(),
             stops: overrides.stops().to_vec(),
             shows_reasoning: !self.hide_thinking,
             verbose: self.verbose,
@@ -56,7 +116,7 @@ mod tests {
     #[test]
     fn flags_override_a_preset_one_by_one() {
         let stored = Flags::parse_from("run --temp 0.3 --top-k 7 --seed 5 -n 9 --stop END".split(' '));
-        let preset = Preset { overrides: stored.settings.overrides, ..Preset::default() };
+        let preset = Preset { overrides: stored.settings.sampling.overrides(), ..Preset::default() };
         let mut of_file = Sampling::default();
         (of_file.temperature, of_file.top_p) = (2.0, 0.5);
         let resolve = |flags: &str| {

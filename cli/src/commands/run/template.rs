@@ -5,12 +5,12 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use onecopy::{ChatTemplate, Header, Thinking, Tokenizer};
+use onecopy_store::model::Preset;
 
 use super::conversation::Conversation;
 use crate::arguments::wrong_usage;
-use crate::stores::Preset;
+use crate::input;
 use crate::text::note;
-use crate::{input, loading};
 
 #[derive(Debug, clap::Args)]
 pub struct TemplateArgs {
@@ -94,7 +94,7 @@ fn chosen(choice: &OsStr, tokenizer: &Tokenizer) -> Result<ChatTemplate> {
 }
 
 fn usual(header: &Header, tokenizer: &Tokenizer) -> Result<ChatTemplate> {
-    let (template, built_in) = loading::chat_template(header, tokenizer)?
+    let (template, built_in) = onecopy::frontend::chat_template(header, tokenizer)?
         .context("the file has no chat template; give one with --chat-template, or use --raw")?;
     if let Some(name) = built_in {
         note(format_args!(

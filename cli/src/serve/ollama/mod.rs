@@ -10,6 +10,7 @@ use std::time::SystemTime;
 use axum::http::{StatusCode, Uri};
 use axum::response::Response;
 use chrono::{DateTime, SecondsFormat, Utc};
+use onecopy_loader::overrides::{self, Overrides, Unusable};
 use serde_json::{Value, json};
 
 pub use self::embed::{embed, embed_one};
@@ -20,7 +21,6 @@ use super::answer::Target;
 use super::body::{Fields, json_response};
 use super::failure::{Failure, Outcome};
 use super::loaded::Placement;
-use crate::overrides::{self, Overrides, Unusable};
 
 /// The release whose API this follows. Clients choose features by it.
 const VERSION: &str = "0.24.0";

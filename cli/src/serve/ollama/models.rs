@@ -7,17 +7,14 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::Response;
 use onecopy::{Header, Thinking, Tokenizer};
+use onecopy_store::catalog::{self, Entry};
+use onecopy_store::model::{Preset, Preview, StoreKind, family_number, to_json};
 use serde_json::{Map, Value, json};
 
 use super::{model_name, timestamp};
-use crate::commands::inspect;
-use crate::library::{self, Entry};
-use crate::loading;
 use crate::serve::body::{Posted, joined, json_response};
 use crate::serve::failure::{Failure, Outcome};
-use crate::serve::loaded::family_number;
 use crate::serve::{Server, blocking};
-use crate::stores::{Preset, Preview, Store};
 
 fn details(entry: &Entry) -> Value {
     json!({
@@ -74,7 +71,7 @@ pub async fn show(State(server): State<Arc<Server>>, mut posted: Posted) -> Outc
             "parameters": table.join("\n"),
             "template": template,
             "system": preset.system,
-            "messages": inspect::settings(&preset).get("messages"),
+            "messages": preset.to_json().get("messages"),
             "details": details(&entry),
             "model_info": model_info(&header, &entry),
             "tensors": tensors.collect::<Value>(),
@@ -96,13 +93,13 @@ fn parameters(preset: &Preset) -> Vec<(String, Value)> {
         (_, Value::Array(values)) => values.into_iter().map(|value| (name.clone(), value)).collect(),
         (_, value) => vec![(name, value)],
     };
-    inspect::settings(preset).into_iter().flat_map(rows).collect()
+    preset.to_json().into_iter().flat_map(rows).collect()
 }
 
 /// The header's keys, without the vocabulary. Other long arrays are null.
 fn model_info(header: &Header, entry: &Entry) -> Map<String, Value> {
     let keys = header.metadata().settings().filter(|(key, _)| *key != "tokenizer.chat_template");
-    let value = |value| Some(inspect::to_json(value)).filter(|json| !json.is_object()).unwrap_or_default();
+    let value = |value| Some(to_json(value)).filter(|json| !json.is_object()).unwrap_or_default();
     let count = ("general.parameter_count".into(), entry.parameter_count.into());
     keys.map(|(key, each)| (key.to_owned(), value(each))).chain([count]).collect()
 }
@@ -112,7 +109,7 @@ fn capabilities(header: &Header, source: &str) -> Vec<&'static str> {
         return vec!["embedding"];
     }
     let tokenizer = Tokenizer::new(header.metadata()).ok();
-    let found = tokenizer.and_then(|tokenizer| loading::chat_template(header, &tokenizer).ok()?);
+    let found = tokenizer.and_then(|tokenizer| onecopy::frontend::chat_template(header, &tokenizer).ok()?);
     let Some((template, built_in)) = found else { return vec!["completion"] };
     // Some always reason, and have no switch for it.
     let always = source.contains("</think>") || source.contains("[THINK]") || built_in == Some("deepseek-r1");
@@ -131,9 +128,9 @@ pub async fn delete(State(server): State<Arc<Server>>, mut posted: Posted) -> Ou
     }
     let loaded = server.pool.find(&name, weights.as_ref());
     // A refusal should unload nothing, but Windows cannot delete a file that is open.
-    let remove = blocking(move || Ok(library::remove(&name).map(drop)?));
+    let remove = blocking(move || Ok(catalog::remove(&crate::store::environment(), &name).map(drop)?));
     match loaded {
-        Some(id) if cfg!(windows) && entry.is_some_and(|entry| entry.store == Store::Cache) => {
+        Some(id) if cfg!(windows) && entry.is_some_and(|entry| entry.store == StoreKind::Cache) => {
             server.pool.evict(id).await;
             remove.await
         }

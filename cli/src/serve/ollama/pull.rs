@@ -6,11 +6,11 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::response::Response;
 use futures_util::{StreamExt, stream};
+use onecopy_store::{Event, Observer, catalog};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
 use super::{STREAM_TYPE, line, model_name};
-use crate::library;
 use crate::serve::Server;
 use crate::serve::body::{Posted, json_response, stream_response};
 use crate::serve::failure::{Failure, Outcome};
@@ -37,11 +37,12 @@ pub async fn pull(State(server): State<Arc<Server>>, Posted { mut fields, .. }: 
             tokio::task::spawn_blocking(move || {
                 let (_places, progress) = (places, sender.clone());
                 // A client that leaves cancels the download. What has arrived is kept for the next.
-                let tell = move |line| match progress.blocking_send(Ok(json!(line))) {
-                    Ok(()) => ControlFlow::Continue(()),
-                    Err(_) => ControlFlow::Break(()),
-                };
-                if let Err(error) = library::pull(&name, tell) {
+                let observer =
+                    Observer::new(move |event| match line_of(event).map(|line| progress.blocking_send(Ok(line))) {
+                        Some(Err(_)) => ControlFlow::Break(()),
+                        _ => ControlFlow::Continue(()),
+                    });
+                if let Err(error) = catalog::pull(&crate::store::environment(), &name, &observer) {
                     let _ = sender.blocking_send(Err(error.into()));
                 }
             });
@@ -58,4 +59,18 @@ pub async fn pull(State(server): State<Arc<Server>>, Posted { mut fields, .. }: 
         last = next?;
     }
     Ok(json_response(&last))
+}
+
+/// Ollama's line of progress for an event, if it has one.
+fn line_of(event: Event<'_>) -> Option<Value> {
+    match event {
+        Event::Notice(status) | Event::Status(status) => Some(json!({ "status": status })),
+        Event::Advanced { status, digest: Some(digest), completed, total } => {
+            Some(json!({ "status": status, "digest": digest, "total": total, "completed": completed }))
+        }
+        Event::Advanced { status, digest: None, completed, total } => {
+            Some(json!({ "status": status, "total": total, "completed": completed }))
+        }
+        Event::Started { .. } | Event::Resumed { .. } | Event::Ended => None,
+    }
 }

@@ -2,11 +2,11 @@
 
 use std::time::SystemTime;
 
+use onecopy::frontend::random;
 use onecopy::{Reply, ToolCall};
 use serde_json::{Value, json};
 
 use super::unix_seconds;
-use crate::overrides::random;
 use crate::serve::answer::{End, Wording};
 use crate::serve::body::joined;
 use crate::serve::failure::Failure;

@@ -6,12 +6,11 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::response::Response;
 use onecopy::ChatOptions;
+use onecopy_loader::overrides::{Overrides, Unusable};
 use serde_json::{Map, Value};
 
 use super::chunks::{Chunks, Route};
 use super::target;
-use crate::arguments::OrDefault;
-use crate::overrides::{Overrides, Unusable};
 use crate::serve::answer::{Form, Question};
 use crate::serve::body::{Fields, Posted};
 use crate::serve::failure::{Failure, Outcome};
@@ -90,7 +89,7 @@ fn overrides(fields: &mut Fields) -> Outcome<Overrides> {
         }
     }
     for name in ["max_tokens", "max_completion_tokens"] {
-        let limit = fields.take::<NonZero<i64>>(name)?.map(|limit| OrDefault(limit.get().try_into().ok()));
+        let limit = fields.take::<NonZero<i64>>(name)?.map(|limit| limit.get().try_into().ok());
         overrides.limit = limit.or(overrides.limit);
     }
     Ok(overrides)

@@ -1,0 +1,60 @@
+//! The model store as this process sees it, and a download's progress on the terminal.
+
+use std::env;
+use std::ffi::OsStr;
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+
+use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+use onecopy_store::model::{LocalModel, Preview};
+use onecopy_store::{Environment, Error, Event, Observer};
+
+use crate::text::note;
+
+pub fn environment() -> Environment {
+    Environment::new(env::home_dir(), |name| env::var_os(name))
+}
+
+/// The folder for tunings and the chat's history: `ONECOPY_CACHE`, or `onecopy` in the system's place for caches.
+pub fn cache_folder() -> Option<PathBuf> {
+    let variable = |name| environment().raw(name).map(PathBuf::from);
+    let system = || {
+        variable(if cfg!(windows) { "LOCALAPPDATA" } else { "XDG_CACHE_HOME" })
+            .or_else(|| Some(env::home_dir()?.join(".cache")))
+    };
+    variable("ONECOPY_CACHE").or_else(|| Some(system()?.join("onecopy")))
+}
+
+/// The model that `model` names, downloaded and converted first if need be.
+pub fn resolve(model: &OsStr) -> Result<LocalModel, Error> {
+    onecopy_store::resolve(&environment(), model, terminal())
+}
+
+/// What [`resolve`] would give, without downloading any weights.
+pub fn preview(model: &OsStr) -> Result<Preview, Error> {
+    onecopy_store::preview(&environment(), model, terminal())
+}
+
+/// Prints notices on standard error, and a bar for each job if that is a terminal.
+fn terminal() -> Observer {
+    let mut bar = ProgressBar::hidden();
+    Observer::new(move |event| {
+        match event {
+            Event::Notice(line) => bar.suspend(|| note(line)),
+            Event::Started { title, total } => {
+                note(format_args!("{title} ({})", HumanBytes(total)));
+                let style =
+                    ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes}  {bytes_per_sec}  {eta} left");
+                bar = ProgressBar::new(total).with_style(style.expect("the template is valid"));
+            }
+            Event::Advanced { completed, .. } => bar.set_position(completed),
+            Event::Resumed { completed } => {
+                bar.set_position(completed);
+                bar.reset_eta();
+            }
+            Event::Ended => std::mem::replace(&mut bar, ProgressBar::hidden()).finish_and_clear(),
+            Event::Status(_) => {}
+        }
+        ControlFlow::Continue(())
+    })
+}

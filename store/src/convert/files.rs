@@ -1,0 +1,27 @@
+//! Reading a checkpoint's JSON files, and refusing what they describe.
+
+use anyhow::{Result, anyhow};
+use serde::de::DeserializeOwned;
+
+use crate::error::Error;
+use crate::hub::Repo;
+
+pub fn read_json<T: DeserializeOwned>(repo: &Repo, name: &str) -> Result<T> {
+    parse_json(&repo.read(name)?, name)
+}
+
+pub fn read_optional_json<T: DeserializeOwned>(repo: &Repo, name: &str) -> Result<Option<T>> {
+    repo.has(name).then(|| read_json(repo, name)).transpose()
+}
+
+pub fn parse_json<T: DeserializeOwned>(bytes: &[u8], name: &str) -> Result<T> {
+    serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes)).map_err(|error| {
+        anyhow!("{} is damaged: {}", name.escape_debug(), error.to_string().replace(char::is_control, " "))
+    })
+}
+
+/// `what` may quote a file, so it is kept short and free of control characters.
+pub fn unsupported(what: impl std::fmt::Display) -> anyhow::Error {
+    let what = what.to_string().replace(char::is_control, " ");
+    Error::Unsupported(format!("{what:.400} cannot be converted; look for a GGUF version of the model")).into()
+}

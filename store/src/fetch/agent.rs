@@ -1,0 +1,127 @@
+//! How one server is reached: its proxy, TLS and time-outs.
+
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail};
+use ureq::http::Uri;
+use ureq::tls::TlsConfig;
+use ureq::{Agent, Proxy, ProxyProtocol};
+
+use crate::environment::Environment;
+
+/// What makes two addresses the same server.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Origin {
+    pub secure: bool,
+    pub host: String,
+    port: u16,
+}
+
+impl Origin {
+    /// `None` unless `url` is an http or https address.
+    pub fn of(url: &str) -> Option<Self> {
+        let uri: Uri = url.parse().ok()?;
+        let (secure, default_port) = match uri.scheme_str()? {
+            "https" => (true, 443),
+            "http" => (false, 80),
+            _ => return None,
+        };
+        Some(Self { secure, host: uri.host()?.to_ascii_lowercase(), port: uri.port_u16().unwrap_or(default_port) })
+    }
+
+    /// An agent that leaves redirects and statuses to its caller.
+    pub fn agent(&self, environment: &Environment, timeout: Duration) -> Result<Agent> {
+        let proxy = self.proxy(environment)?;
+        let mut config = Agent::config_builder();
+        if self.secure || proxy.as_ref().is_some_and(|proxy| proxy.protocol() == ProxyProtocol::Https) {
+            config = config.tls_config(tls()?);
+        }
+        let config = config
+            .proxy(proxy)
+            .user_agent(concat!("onecopy/", env!("CARGO_PKG_VERSION")))
+            .accept_encoding("identity")
+            .http_status_as_error(false)
+            .max_redirects(0)
+            .timeout_resolve(Some(timeout))
+            .timeout_connect(Some(timeout))
+            .timeout_send_request(Some(timeout))
+            .timeout_recv_response(Some(timeout))
+            .timeout_per_read(Some(timeout));
+        Ok(config.build().into())
+    }
+
+    /// ureq's own reading of the environment ignores the scheme, skips a mistyped proxy, and does not let a name in
+    /// `NO_PROXY` cover the names under it.
+    fn proxy(&self, environment: &Environment) -> Result<Option<Proxy>> {
+        let variable = |name: &str| environment.text(&name.to_ascii_lowercase()).or_else(|| environment.text(name));
+        if variable("NO_PROXY").is_some_and(|list| list.split(',').any(|entry| self.is_covered_by(entry))) {
+            return Ok(None);
+        }
+        let names = [if self.secure { "HTTPS_PROXY" } else { "HTTP_PROXY" }, "ALL_PROXY"];
+        let Some((name, address)) = names.iter().find_map(|name| Some((name, variable(name)?))) else {
+            return Ok(None);
+        };
+        // The address may hold a password, so it is not repeated.
+        Proxy::new(&address).map(Some).map_err(|_| anyhow!("{name} is not a proxy address; write http://HOST:PORT"))
+    }
+
+    fn is_covered_by(&self, entry: &str) -> bool {
+        let entry = entry.trim().to_ascii_lowercase();
+        let domain = entry.strip_suffix(&format!(":{}", self.port)).unwrap_or(&entry).trim_start_matches(['*', '.']);
+        let host = self.host.trim_matches(['[', ']']);
+        entry == "*" || domain == self.host || domain == host || host.ends_with(&format!(".{domain}"))
+    }
+}
+
+const NO_TLS_ADVICE: &str =
+    "fetch the model with `ollama pull` or `hf download`, then run this again with HF_HUB_OFFLINE=1";
+
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+fn tls() -> Result<TlsConfig> {
+    use ureq::tls::{Certificate, RootCerts};
+
+    // Graviola panics without any of these.
+    macro_rules! first_missing {
+        ($detected:ident: $($feature:tt)*) => {
+            [$(($feature, std::arch::$detected!($feature))),*].into_iter().find(|(_, present)| !present)
+        };
+    }
+    #[cfg(target_arch = "x86_64")]
+    let missing = first_missing!(is_x86_feature_detected: "aes" "pclmulqdq" "bmi1" "bmi2" "adx" "avx" "avx2");
+    #[cfg(target_arch = "aarch64")]
+    let missing = first_missing!(is_aarch64_feature_detected: "neon" "aes" "pmull" "sha2");
+    if let Some((feature, _)) = missing {
+        bail!("HTTPS needs the {feature} instructions, which this CPU lacks; {NO_TLS_ADVICE}");
+    }
+
+    let found = rustls_native_certs::load_native_certs().certs;
+    let roots: Vec<_> = found.iter().map(|der| Certificate::from_der(der).to_owned()).collect();
+    if roots.is_empty() {
+        bail!("this system has no trusted certificates; install ca-certificates, or set SSL_CERT_FILE");
+    }
+    Ok(TlsConfig::builder()
+        .root_certs(RootCerts::new_with_certs(&roots))
+        .unversioned_rustls_crypto_provider(rustls_graviola::default_provider().into())
+        .build())
+}
+
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+fn tls() -> Result<TlsConfig> {
+    bail!("HTTPS needs an x86-64 or 64-bit Arm CPU; {NO_TLS_ADVICE}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_proxy_covers_a_domain_and_the_names_under_it() {
+        let origin = Origin::of("https://cdn.example.com/file").unwrap();
+        for entry in ["*", "cdn.example.com", " Example.com", ".example.com", "*.example.com", "example.com:443"] {
+            assert!(origin.is_covered_by(entry), "{entry}");
+        }
+        for entry in ["", "ample.com", "example.com:80", "other.cdn.example.com"] {
+            assert!(!origin.is_covered_by(entry), "{entry}");
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! What downloads from the hub and from Ollama's registry share: HTTP, resuming and hashes.
+
+mod agent;
+pub mod client;
+mod download;
+mod endpoint;
+
+pub use self::client::{Client, Server};
+pub use self::download::{BlobId, Download, is_hex, partial_of, sha256};
+pub use self::endpoint::Endpoint;

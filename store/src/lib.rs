@@ -1,0 +1,32 @@
+//! Finds models on this machine, downloads them from Hugging Face and Ollama's registry, and converts checkpoints.
+//!
+//! This crate serves onecopy's command line and its server, and any release may change it. Everything here blocks.
+//! Nothing prints or reads the process's variables: the caller passes an [`Environment`] and an [`Observer`].
+//!
+//! | To | Use |
+//! |---|---|
+//! | Get the model that a user's argument names, be it a path or a name | [`resolve`], [`preview`] |
+//! | List, find, pull and delete by name alone, as a server's clients may | [`catalog`] |
+//! | See every model in every store, damaged ones too | [`Stores`] |
+
+pub mod catalog;
+mod convert;
+mod disk;
+mod environment;
+mod error;
+mod fetch;
+mod hub;
+mod local;
+pub mod model;
+mod names;
+mod ollama;
+mod progress;
+mod registry;
+mod source;
+
+pub use disk::replace_file;
+pub use environment::Environment;
+pub use error::Error;
+pub use local::Stores;
+pub use progress::{Event, Observer};
+pub use source::{preview, resolve};

@@ -1,0 +1,78 @@
+//! A model whose files are on this machine.
+
+use std::path::{Path, PathBuf};
+
+use onecopy_loader::gguf::{Gguf, Header, Stamp};
+use onecopy_loader::{Error, Result};
+
+use super::preset::Preset;
+
+/// A model's files, and the settings that its store keeps beside them.
+#[derive(Debug, Clone)]
+pub struct LocalModel {
+    /// One file, which may be any of its shards; or all of the shards, where their names do not lead to each other.
+    pub(crate) files: Vec<PathBuf>,
+    pub(crate) preset: Preset,
+}
+
+/// A model as far as it is known without its weights.
+pub struct Preview {
+    /// The header of all its shards.
+    pub header: Header,
+    /// Its settings, within what it was trained for.
+    pub preset: Preset,
+    /// Why it could not be opened: some of the weights are missing.
+    pub damage: Option<Error>,
+}
+
+impl Preview {
+    pub(crate) fn of(header: Header, preset: Preset) -> Self {
+        Self { preset: preset.within_limits_of(&header), header, damage: None }
+    }
+}
+
+impl LocalModel {
+    /// A plain file, with no settings.
+    pub fn at(path: impl Into<PathBuf>) -> Self {
+        Self { files: vec![path.into()], preset: Preset::default() }
+    }
+
+    /// Its file, or one of its shards.
+    pub fn path(&self) -> &Path {
+        &self.files[0]
+    }
+
+    /// Its settings as they are stored, so their context is not yet within what the model was trained for.
+    pub fn preset(&self) -> &Preset {
+        &self.preset
+    }
+
+    /// These differ after any change to any of its files.
+    pub fn stamps(&self) -> Result<Vec<Stamp>> {
+        Gguf::stamps(&self.files)
+    }
+
+    /// Opens its files, and gives its settings within what it was trained for.
+    pub fn open(&self) -> Result<(Gguf, Preset)> {
+        let file = Gguf::open_files(&self.files)?;
+        let preset = self.preset.clone().within_limits_of(file.header());
+        Ok((file, preset))
+    }
+
+    /// As [`Self::preview`], but quick, because the header may lack its vocabulary.
+    pub fn outline(&self) -> Result<Preview> {
+        let Ok(header) = Gguf::read_outline(&self.files) else { return self.preview() };
+        Ok(Preview::of(header, self.preset.clone()))
+    }
+
+    /// Reads its header, even if some of its weights are missing.
+    pub fn preview(&self) -> Result<Preview> {
+        match self.open() {
+            Ok((file, preset)) => Ok(Preview { header: file.into_header(), preset, damage: None }),
+            Err(damage) => match Gguf::read_header(self.path()) {
+                Ok(header) => Ok(Preview { damage: Some(damage), ..Preview::of(header, self.preset.clone()) }),
+                Err(_) => Err(damage),
+            },
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! From a manifest's layers to a model and its settings.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use onecopy_loader::{Message, Role};
+use serde::Deserialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
+
+use super::parameters;
+use crate::disk::read_small;
+use crate::error::Error;
+use crate::model::{LocalModel, Preset};
+
+const LAYER_PREFIX: &str = "application/vnd.ollama.image.";
+const REMEDY: &str = "pull or create it again";
+
+/// A model's layers; or a list of manifests, one for each engine; or, in such a list, the digest of one.
+#[derive(Deserialize)]
+pub struct Manifest {
+    pub layers: Option<Vec<Layer>>,
+    pub manifests: Option<Vec<Manifest>>,
+    pub digest: Option<String>,
+    runner: Option<String>,
+}
+
+impl Manifest {
+    /// Of those in a list, the one for llama.cpp is preferred, and MLX's is no GGUF.
+    pub fn best_of(listed: Vec<Self>) -> Option<Self> {
+        listed.into_iter().min_by_key(|child| match child.runner.as_deref() {
+            Some("llamacpp") => 0,
+            Some("mlx") => 2,
+            _ => 1,
+        })
+    }
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Layer {
+    media_type: String,
+    pub digest: String,
+    pub size: Option<u64>,
+}
+
+impl Layer {
+    /// What the layer holds: `model`, `params` and so on.
+    pub fn kind(&self) -> &str {
+        self.media_type.strip_prefix(LAYER_PREFIX).unwrap_or(&self.media_type)
+    }
+}
+
+/// The digits of a digest. Only SHA-256 is taken, so they are safe in a path and in a URL.
+pub fn digits(digest: &str) -> Result<&str> {
+    let hex = digest.strip_prefix("sha256").and_then(|rest| rest.strip_prefix([':', '-']));
+    let hex = hex.filter(|hex| hex.len() == 64 && hex.bytes().all(|byte| byte.is_ascii_hexdigit()));
+    hex.with_context(|| format!("its manifest has {:?} for a digest; {REMEDY}", format!("{digest:.80}")))
+}
+
+pub fn blob_name(digits: &str) -> String {
+    format!("sha256-{digits}")
+}
+
+pub fn read(path: &Path, blobs: &Path) -> Result<LocalModel> {
+    let blobs = Blobs(blobs);
+    let layers = blobs.layers(manifest_in(path)?)?;
+    let (weights, preset) = interpret(&layers, |layer| bytes(&blobs.path(&layer.digest)?, "blob"))?;
+    let files = weights.iter().map(|layer| blobs.path(&layer.digest)).collect::<Result<_>>()?;
+    Ok(LocalModel { files, preset })
+}
+
+/// The layers that hold the weights, and the settings in the small ones, which `read` fetches.
+pub fn interpret(layers: &[Layer], read: impl Fn(&Layer) -> Result<Vec<u8>>) -> Result<(Vec<&Layer>, Preset)> {
+    let mut by_kind = BTreeMap::<_, Vec<_>>::new();
+    layers.iter().for_each(|layer| by_kind.entry(layer.kind()).or_default().push(layer));
+
+    let (mut weights, mut preset) = (Vec::new(), Preset::default());
+    for (kind, layers) in by_kind {
+        let last = || read(layers[layers.len() - 1]);
+        match kind {
+            "model" => weights = layers,
+            "system" => {
+                let text = String::from_utf8(last()?).ok();
+                preset.system = Some(text.context("its system prompt is not UTF-8")?).filter(|text| !text.is_empty());
+            }
+            "params" => parameters::apply(json(&last()?, "parameters")?, &mut preset)?,
+            "messages" => add_messages(json(&last()?, "messages")?, &mut preset)?,
+            "adapter" => {
+                return Err(unsupported("LoRA adapter layer; merge it into the weights, or run the base model"));
+            }
+            "tensor" => return Err(unsupported("safetensors layers; pull a GGUF tag of the model")),
+            "template" | "prompt" => preset.unused.push(
+                "Ollama's Go template is not used: the chat template is the GGUF file's, or else its family's".into(),
+            ),
+            "projector" => preset.unused.push("the vision projector is skipped: only text is read".into()),
+            "draft" => preset.unused.push("the draft model is skipped".into()),
+            "license" => {}
+            other => {
+                preset.warnings.push(format!("the model has a layer of the unknown type {other:?}; it is skipped"))
+            }
+        }
+    }
+    if weights.is_empty() {
+        return Err(unsupported("model with no weights on this machine, such as one in Ollama's cloud"));
+    }
+    Ok((weights, preset))
+}
+
+fn unsupported(what: &str) -> anyhow::Error {
+    Error::Unsupported(format!("unsupported {what}")).into()
+}
+
+struct Blobs<'a>(&'a Path);
+
+impl Blobs<'_> {
+    /// The path of a blob, which must exist.
+    fn path(&self, digest: &str) -> Result<PathBuf> {
+        let path = self.0.join(blob_name(digits(digest)?));
+        ensure!(!matches!(path.try_exists(), Ok(false)), "its blob {} is missing; {REMEDY}", path.display());
+        Ok(path)
+    }
+
+    /// Of a list, usually only one manifest has been pulled.
+    fn layers(&self, manifest: Manifest) -> Result<Vec<Layer>> {
+        let Some(mut listed) = manifest.manifests else { return Ok(manifest.layers.unwrap_or_default()) };
+        listed.retain(|child| child.digest.as_ref().is_none_or(|digest| self.path(digest).is_ok()));
+        let child = match Manifest::best_of(listed) {
+            Some(Manifest { layers: None, digest: Some(digest), .. }) => manifest_in(&self.path(&digest)?)?,
+            Some(child) => child,
+            None => bail!("none of the manifests that it lists is in the store; {REMEDY}"),
+        };
+        Ok(child.layers.unwrap_or_default())
+    }
+}
+
+#[derive(Deserialize)]
+struct StoredMessage {
+    role: String,
+    #[serde(default)]
+    content: String,
+    images: Option<Vec<IgnoredAny>>,
+    tool_calls: Option<Vec<IgnoredAny>>,
+}
+
+fn add_messages(turns: Vec<StoredMessage>, preset: &mut Preset) -> Result<()> {
+    if turns.iter().flat_map(|turn| [&turn.images, &turn.tool_calls]).flatten().any(|extras| !extras.is_empty()) {
+        preset.warnings.push("the images and tool calls in the model's stored messages are left out".into());
+    }
+    for StoredMessage { role, content, .. } in turns {
+        let roles = [Role::System, Role::User, Role::Assistant, Role::Tool];
+        let known = roles.into_iter().find(|known| known.name().eq_ignore_ascii_case(&role));
+        let known = known.with_context(|| format!("one of its messages has the role {role:?}; {REMEDY}"))?;
+        preset.messages.push(Message::new(known, content));
+    }
+    Ok(())
+}
+
+fn bytes(path: &Path, what: &str) -> Result<Vec<u8>> {
+    read_small(path).with_context(|| format!("cannot read its {what} in {}", path.display()))
+}
+
+fn manifest_in(path: &Path) -> Result<Manifest> {
+    json(&bytes(path, "manifest")?, &format!("manifest in {}", path.display()))
+}
+
+fn json<T: DeserializeOwned>(bytes: &[u8], what: &str) -> Result<T> {
+    serde_json::from_slice(bytes).map_err(|error| anyhow!("cannot read its {what}: {error}; {REMEDY}"))
+}

@@ -1,0 +1,148 @@
+//! A model in the registry: its manifest, and its layers' way into our folder.
+
+use std::collections::HashSet;
+use std::ops::Range;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::{Folder, access};
+use crate::disk::{self, MAX_SMALL_FILE};
+use crate::fetch::{BlobId, Client, Download, client, sha256};
+use crate::hub::HubSettings;
+use crate::model::{LocalModel, Preset};
+use crate::names::OllamaName;
+use crate::ollama::manifest::{self, Layer, Manifest};
+use crate::progress::{Event, Observer};
+
+/// The layers that are fetched beside the weights. A vision projector or a draft model would take gigabytes, and never be read.
+const SMALL_KINDS: [&str; 5] = ["system", "params", "messages", "template", "license"];
+/// A real model has about five, or one for each shard.
+const MAX_BLOBS: usize = 1024;
+
+pub struct Published {
+    pub weights: Vec<Blob>,
+    pub preset: Preset,
+    small: Vec<Blob>,
+    /// The manifest is kept as it came, so that its digest is the one that Ollama shows.
+    manifest: Vec<u8>,
+    name: OllamaName,
+    remote: Remote,
+    folder: Folder,
+}
+
+pub struct Blob {
+    id: BlobId,
+    pub size: u64,
+}
+
+impl Blob {
+    fn of(layer: &Layer) -> Result<Self> {
+        let size = layer.size.context("its manifest gives no size for a layer")?;
+        let (kind, most) = (layer.kind(), MAX_SMALL_FILE >> 20);
+        ensure!(kind == "model" || size <= MAX_SMALL_FILE, "its {kind} layer is larger than {most} MiB");
+        Ok(Self { id: id_of(&layer.digest)?, size })
+    }
+
+    /// The name of the blob's file.
+    pub fn name(&self) -> String {
+        manifest::blob_name(self.id.as_str())
+    }
+}
+
+fn id_of(digest: &str) -> Result<BlobId> {
+    BlobId::parse(manifest::digits(digest)?).context("its manifest has a digest in upper case")
+}
+
+impl Published {
+    /// Reads the manifest and the settings, so that a model that cannot be used is refused before its weights come.
+    pub fn open(settings: &HubSettings, name: OllamaName, observer: Observer) -> Result<Self> {
+        let client = access::client(settings, &name, observer)?;
+        let [_, namespace, model, tag] = name.parts();
+        let remote = Remote { base: format!("{}/v2/{namespace}/{model}", client.endpoint), client };
+        let (manifest, layers) = remote.manifest(tag)?;
+        let examine = || {
+            let small = layers.iter().filter(|layer| SMALL_KINDS.contains(&layer.kind()));
+            let small = small.map(Blob::of).collect::<Result<Vec<_>>>()?;
+            let (weights, preset) = manifest::interpret(&layers, |layer| remote.small_blob(&layer.digest))?;
+            ensure!(weights.len() + small.len() <= MAX_BLOBS, "it has more than {MAX_BLOBS} layers");
+            Ok((weights.into_iter().map(Blob::of).collect::<Result<_>>()?, small, preset))
+        };
+        let (weights, small, preset) = examine().with_context(|| format!("cannot use {name} from the registry"))?;
+        Ok(Self { weights, preset, small, manifest, name, remote, folder: Folder::new(settings) })
+    }
+
+    /// Part of a blob, without downloading the rest.
+    pub fn read_range(&self, blob: &Blob, range: Range<u64>) -> Result<Vec<u8>> {
+        match range.is_empty() {
+            true => Ok(Vec::new()),
+            false => self.remote.client.read_range(&self.remote.url(&blob.id), range),
+        }
+    }
+
+    /// Downloads what our folder lacks. The model gets its name only when every blob is there and checked.
+    pub fn pull(&self) -> Result<LocalModel> {
+        let (name, client) = (&self.name, &self.remote.client);
+        let (observer, job) = (&client.observer, format!("pulling {name}"));
+        let pending = self.folder.begin(name, &self.manifest, observer)?;
+        let (title, mut seen) = (format!("Downloading {name}"), HashSet::new());
+        let weights = self.weights.iter().map(|blob| (blob, Some(title.as_str())));
+        for (blob, title) in weights.chain(self.small.iter().map(|blob| (blob, None))) {
+            if seen.insert((blob.id.as_str(), blob.size)) {
+                // Tags share blobs.
+                let _lock = disk::lock(&self.folder.lock_of(&blob.name()), &job, observer)?;
+                let download = Download { client, url: &self.remote.url(&blob.id), id: &blob.id, size: blob.size };
+                let downloaded = download.to(&self.folder.blob(&blob.name()), title, || Ok(()));
+                downloaded.with_context(|| format!("cannot download {name}"))?;
+            }
+        }
+        observer.tell(Event::Status("writing manifest"))?;
+        pending.finish(observer)
+    }
+}
+
+/// One model's part of the registry.
+struct Remote {
+    client: Client,
+    base: String,
+}
+
+impl Remote {
+    /// Given a list, one for each engine, the manifest of the GGUF build.
+    fn manifest(&self, tag: &str) -> Result<(Vec<u8>, Vec<Layer>)> {
+        let parse = |bytes: &[u8]| {
+            let manifest = serde_json::from_slice::<Manifest>(bytes).ok();
+            manifest.context("the answer is not a manifest; check ONECOPY_REGISTRY, or sign in to this network")
+        };
+        let bytes = self.small(&format!("{}/manifests/{tag}", self.base))?;
+        let manifest = parse(&bytes)?;
+        let Some(listed) = manifest.manifests else { return Ok((bytes, manifest.layers.unwrap_or_default())) };
+        let Some(Manifest { digest: Some(digest), .. }) = Manifest::best_of(listed) else {
+            bail!("the registry's list of manifests names none");
+        };
+        let bytes = self.small_blob(&digest)?;
+        let manifest = parse(&bytes)?;
+        ensure!(manifest.manifests.is_none(), "the registry's list of manifests leads to another list");
+        Ok((bytes, manifest.layers.unwrap_or_default()))
+    }
+
+    fn url(&self, id: &BlobId) -> String {
+        format!("{}/blobs/sha256:{}", self.base, id.as_str())
+    }
+
+    fn small_blob(&self, digest: &str) -> Result<Vec<u8>> {
+        let id = id_of(digest)?;
+        let bytes = self.small(&self.url(&id))?;
+        ensure!(
+            sha256(&bytes) == id.as_str(),
+            "what arrived does not have the hash that the registry lists; try again"
+        );
+        Ok(bytes)
+    }
+
+    fn small(&self, url: &str) -> Result<Vec<u8>> {
+        let bytes = self.client.retry(|| client::body(self.client.get(url, None)?, MAX_SMALL_FILE + 1))?;
+        let most = MAX_SMALL_FILE >> 20;
+        ensure!(bytes.len() as u64 <= MAX_SMALL_FILE, "the registry sends a manifest or settings of over {most} MiB");
+        Ok(bytes)
+    }
+}

@@ -1,0 +1,144 @@
+//! Turns a MODEL argument into files on this machine: a path, then a name in a store, then a download.
+
+use std::ffi::OsStr;
+use std::io::ErrorKind;
+use std::ops::Range;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail};
+use onecopy_loader::gguf::Header;
+
+use crate::convert::Conversion;
+use crate::environment::Environment;
+use crate::error::Error;
+use crate::hub::{HubSettings, Repo, quants};
+use crate::local::Stores;
+use crate::model::{LocalModel, Preset, Preview};
+use crate::names::{HubName, OllamaName};
+use crate::progress::Observer;
+use crate::registry::{Blob, Published};
+
+/// The model that a path or a name leads to, downloaded and converted first if need be.
+pub fn resolve(environment: &Environment, model: &OsStr, observer: Observer) -> Result<LocalModel, Error> {
+    Ok(locate(environment, model, observer)?.fetch()?)
+}
+
+/// What [`resolve`] would give, without downloading any weights.
+pub fn preview(environment: &Environment, model: &OsStr, observer: Observer) -> Result<Preview, Error> {
+    Ok(preview_of(locate(environment, model, observer)?, model)?)
+}
+
+fn preview_of(source: Source, model: &OsStr) -> Result<Preview> {
+    let (header, preset) = match source {
+        Source::Local(local) => return local.preview().with_context(|| format!("cannot load {model:?}")),
+        Source::Gguf { repo, files } => {
+            let header = |file: &String| remote_header(file, repo.size(file)?, |range| repo.read_range(file, range));
+            (Header::join(files.iter().map(header))?, Preset::default())
+        }
+        Source::Checkpoint { conversion, .. } => (conversion.header()?, Preset::default()),
+        Source::Registry(model) => {
+            let header = |blob: &Blob| remote_header(&blob.name(), blob.size, |range| model.read_range(blob, range));
+            (Header::join(model.weights.iter().map(header))?, model.preset.clone())
+        }
+    };
+    Ok(Preview::of(header, preset))
+}
+
+/// Where a model is. No weights have been downloaded yet.
+pub enum Source {
+    Local(Box<LocalModel>),
+    Gguf { repo: Repo, files: Vec<String> },
+    Checkpoint { repo: Repo, conversion: Conversion },
+    Registry(Box<Published>),
+}
+
+impl Source {
+    pub fn on_hub(environment: &Environment, name: &HubName, observer: Observer) -> Result<Self> {
+        let repo = Repo::open(&HubSettings::of(environment)?, name.repo.clone(), observer)?;
+        if repo.files().any(quants::is_model) {
+            let files = quants::choose(repo.files(), name)?.into_iter().map(str::to_owned).collect();
+            return Ok(Self::Gguf { repo, files });
+        }
+        let conversion = Conversion::plan(&repo, name.quant.as_deref());
+        let conversion = conversion.with_context(|| format!("cannot use {}", name.repo))?;
+        Ok(Self::Checkpoint { repo, conversion })
+    }
+
+    pub fn in_registry(environment: &Environment, name: OllamaName, observer: Observer) -> Result<Self> {
+        Ok(Self::Registry(Published::open(&HubSettings::of(environment)?, name, observer)?.into()))
+    }
+
+    pub fn fetch(self) -> Result<LocalModel> {
+        match self {
+            Self::Local(local) => Ok(*local),
+            Self::Gguf { repo, files } => {
+                let paths = files.iter().map(|file| repo.fetch(file)).collect::<Result<Vec<_>>>()?;
+                Ok(LocalModel::at(&paths[0]))
+            }
+            Self::Checkpoint { repo, conversion } => conversion.run(&repo).map(LocalModel::at),
+            Self::Registry(model) => model.pull(),
+        }
+    }
+}
+
+fn locate(environment: &Environment, model: &OsStr, observer: Observer) -> Result<Source> {
+    let path = Path::new(model);
+    let missing = match path.metadata() {
+        Ok(_) => return Ok(Source::Local(LocalModel::at(path).into())),
+        Err(error) => error,
+    };
+    if let Some(text) = model.to_str()
+        && let Some(source) = by_name(environment, text, observer)?
+    {
+        return Ok(source);
+    }
+    if matches!(missing.kind(), ErrorKind::NotFound | ErrorKind::InvalidFilename) {
+        bail!(
+            "no such file: {model:?}; give a GGUF file, a name from `onecopy list`, or a Hugging Face repository as \
+             owner/repo[:QUANT]"
+        );
+    }
+    Err(missing).with_context(|| format!("cannot read {model:?}"))
+}
+
+/// `None` for what can only be a path.
+fn by_name(environment: &Environment, text: &str, observer: Observer) -> Result<Option<Source>> {
+    let stores = Stores::scan(environment);
+    if let Some(found) = stores.find(text)? {
+        return Ok(Some(Source::Local(found.model.into())));
+    }
+    let name = OllamaName::parse(text).filter(|_| !text.to_lowercase().ends_with(".gguf"));
+    let advice = || stores.ollama.advice_for(text).unwrap_or_default();
+    match (HubName::parse(text), name) {
+        // `owner/repo` could also be a user's model in the registry. It is not tried there, since the same name may
+        // belong to somebody else.
+        (Ok(Some(on_hub)), name) => Source::on_hub(environment, &on_hub, observer).map(Some).map_err(|error| {
+            match stores.ollama.similar_to(text) {
+                Some(names) => anyhow!("{error:#}; Ollama's store has {names}"),
+                None if Error::is_not_found(&error) && name.is_some_and(|name| name.is_in_registry()) => {
+                    anyhow!("{error:#}; for a model in Ollama's registry, write ollama.com/{text}")
+                }
+                None => error,
+            }
+        }),
+        (_, Some(name)) if name.is_in_registry() => match Source::in_registry(environment, name, observer) {
+            Ok(source) => {
+                // The model may well be in a store that is closed to us.
+                stores.ollama.problems().for_each(|problem| log::warn!("{problem}"));
+                Ok(Some(source))
+            }
+            Err(error) if matches!(error.downcast_ref(), Some(Error::Unsupported(_))) => Err(error),
+            Err(error) => bail!("no such file, and no model {text:?} on this machine: {error:#}; {}", advice()),
+        },
+        (Err(error), _) => Err(error),
+        (Ok(None), Some(_)) => bail!("no such file or model: {text:?}; {}", advice()),
+        (Ok(None), None) => Ok(None),
+    }
+}
+
+/// `read` gives the whole of a range, or fails.
+fn remote_header(file: &str, size: u64, read: impl Fn(Range<u64>) -> Result<Vec<u8>>) -> Result<(String, Header)> {
+    let fill =
+        |start: u64, into: &mut [u8]| read(start..start + into.len() as u64).map(|bytes| into.copy_from_slice(&bytes));
+    Ok((file.to_owned(), Header::read(size, fill).with_context(|| format!("cannot read {file:?}"))?))
+}
