@@ -1,7 +1,8 @@
 //! Lets Ctrl-C end a piece of work in an orderly way, in place of the program.
 
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Result, anyhow};
 

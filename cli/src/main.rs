@@ -6,8 +6,6 @@ mod commands;
 mod ctrl_c;
 mod input;
 mod loading;
-#[cfg(feature = "serve")]
-mod serve;
 mod store;
 mod text;
 
@@ -29,7 +27,7 @@ enum Command {
     Run(Box<commands::run::Args>),
     /// Serve models through Ollama's and OpenAI's HTTP APIs
     #[cfg(feature = "serve")]
-    Serve(Box<serve::Args>),
+    Serve(Box<commands::serve::Args>),
     /// Measure how fast a device runs a model
     Bench(commands::bench::Args),
     /// Show where a model would run and the memory that it would take, without loading it
@@ -61,7 +59,7 @@ fn main() -> ExitCode {
     let result = match parse().command {
         Command::Run(args) => commands::run::run(*args),
         #[cfg(feature = "serve")]
-        Command::Serve(args) => serve::run(*args),
+        Command::Serve(args) => commands::serve::run(*args),
         Command::Bench(args) => commands::bench::run(args),
         Command::Plan(args) => commands::plan::run(args),
         Command::Devices(args) => commands::devices::run(args),

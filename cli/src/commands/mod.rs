@@ -9,4 +9,6 @@ pub mod plan;
 pub mod pull;
 pub mod rm;
 pub mod run;
+#[cfg(feature = "serve")]
+pub mod serve;
 pub mod tokenize;

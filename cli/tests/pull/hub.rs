@@ -2,14 +2,13 @@
 //! It is also Ollama's registry: files named `NAMESPACE/MODEL/manifests/TAG` and `sha256:HEX` are served under `/v2`.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
 use std::sync::{Arc, LazyLock, Mutex};
-use std::thread;
 use std::time::Duration;
+use std::{fs, thread};
 
 use onecopy_loader::gguf::{Metadata, Writer};
 use onecopy_loader::quant::Format;

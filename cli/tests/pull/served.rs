@@ -1,10 +1,9 @@
 //! Listing, pulling and deleting by name, as the server's clients do.
 
-use std::fs;
 use std::io::{BufRead, BufReader, Read};
 use std::process::{Child, Stdio};
-use std::thread;
 use std::time::Duration;
+use std::{fs, thread};
 
 use serde_json::{Value, json};
 

@@ -1,0 +1,139 @@
+//! `onecopy serve`: the flags of Ollama's and OpenAI's HTTP APIs.
+
+use std::ffi::{OsStr, OsString};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use clap::value_parser;
+use onecopy::{Gguf, Model, Options};
+use onecopy_server::{Access, Address, Host, KeepAlive, Server, Settings};
+
+use crate::arguments::wrong_usage;
+use crate::loading::{self, ModelArgs};
+use crate::store;
+
+const DEFAULT_PARALLEL: u16 = 4;
+const DEFAULT_LOADED_MODELS: u16 = 3;
+
+#[derive(Debug, clap::Args)]
+#[command(mut_args(unless_empty))]
+pub struct Args {
+    /// Models to offer beside those of `onecopy list`: a GGUF file, under the name of its file unless NAME is given
+    #[arg(value_name = "[NAME=]MODEL")]
+    models: Vec<OsString>,
+    /// Where to listen; 0.0.0.0 lets other machines in
+    #[arg(long, env = "OLLAMA_HOST", value_name = "HOST[:PORT]", default_value = "127.0.0.1:11434")]
+    host: Address,
+    /// In place of the port in --host; 0 takes any that is free
+    #[arg(long, value_name = "N")]
+    port: Option<u16>,
+    /// Requests that may wait, beyond --parallel; more get status 503
+    #[arg(long, env = "OLLAMA_MAX_QUEUE", value_name = "N", default_value_t = 512)]
+    max_queue: u16,
+    /// How long a client may take to send a request, or go without reading its answer
+    #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = value_parser!(u32).range(1..))]
+    client_timeout: u32,
+    /// How long requests may go on after SIGTERM or Ctrl-C
+    #[arg(long, value_name = "SECONDS", default_value_t = 30)]
+    drain_timeout: u32,
+    /// Print a line for every request, and not only for those that fail here
+    #[arg(short, long)]
+    verbose: bool,
+    /// Requests that a model works on together, as far as there is memory for their contexts
+    #[arg(long, env = "OLLAMA_NUM_PARALLEL", value_name = "N", default_value_t = DEFAULT_PARALLEL)]
+    #[arg(value_parser = value_parser!(u16).range(0..=256))]
+    parallel: u16,
+    /// How long an idle model stays loaded, unless its request says: 30s, 5m, 1h, 0, or -1 for ever
+    #[arg(long, env = "OLLAMA_KEEP_ALIVE", value_name = "TIME", default_value = "5m", allow_hyphen_values = true)]
+    keep_alive: KeepAlive,
+    /// The most models that are loaded at once
+    #[arg(long, env = "OLLAMA_MAX_LOADED_MODELS", value_name = "N", default_value_t = DEFAULT_LOADED_MODELS)]
+    max_loaded_models: u16,
+    #[command(flatten)]
+    access: AccessArgs,
+    #[command(flatten)]
+    placement: ModelArgs,
+}
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Access")]
+struct AccessArgs {
+    /// Require this key, as `Authorization: Bearer KEY`, of all but / and /health
+    #[arg(long, env = "ONECOPY_API_KEY", value_name = "KEY", hide_env_values = true)]
+    api_key: Option<String>,
+    /// Web pages that may call, beside those on localhost, such as https://*.example.com
+    #[arg(long, env = "OLLAMA_ORIGINS", value_name = "LIST", value_delimiter = ',')]
+    origins: Vec<String>,
+    /// Public names that clients or a proxy may put in the Host header, such as llm.example.com
+    #[arg(long, env = "ONECOPY_HOST_NAMES", value_name = "LIST", value_delimiter = ',')]
+    host_names: Vec<String>,
+}
+
+/// To Ollama an empty variable is one that is not set, and Compose files leave many so.
+fn unless_empty(flag: clap::Arg) -> clap::Arg {
+    let ollamas = flag.get_env().filter(|name| name.to_string_lossy().starts_with("OLLAMA_"));
+    if ollamas.and_then(std::env::var_os).is_some_and(|value| value.is_empty()) { flag.env(None) } else { flag }
+}
+
+pub fn run(args: Args) -> Result<()> {
+    onecopy_server::limit_allocator();
+    let AccessArgs { api_key, origins, host_names } = args.access;
+    // In Ollama's variables, 0 asks for the default.
+    let or_default = |count: u16, default: u16| usize::from(if count == 0 { default } else { count });
+    let settings = Settings {
+        address: args.host.with_port(args.port),
+        access: Access { api_key, origins, host_names },
+        parallel: or_default(args.parallel, DEFAULT_PARALLEL),
+        max_queue: args.max_queue.into(),
+        max_loaded_models: or_default(args.max_loaded_models, DEFAULT_LOADED_MODELS),
+        keep_alive: args.keep_alive,
+        client_timeout: Duration::from_secs(args.client_timeout.into()),
+        drain_timeout: Duration::from_secs(args.drain_timeout.into()),
+        verbose: args.verbose,
+    };
+    let mut server = Server::bind(settings, store::environment(), args.placement)?;
+    for argument in &args.models {
+        let (name, model) = split(argument)?;
+        let local = store::resolve(model)?;
+        local.open().with_context(|| format!("cannot load {model:?}"))?;
+        if let Some(name) = name {
+            server.offer(name, local)?;
+        }
+    }
+    server.stop_on_signals().context("cannot catch signals")?;
+    server.run()
+}
+
+impl Host for ModelArgs {
+    fn options(&self) -> Result<(Options, String)> {
+        let choice = self.devices.choose()?;
+        Ok((self.options(&choice), choice.reason))
+    }
+
+    fn load(&self, file: Gguf, options: &Options, reason: &str, cancelled: &AtomicBool) -> Result<Model> {
+        loading::load_unless(|_| cancelled.load(Ordering::Relaxed), file, options, reason, 0)
+    }
+}
+
+/// Splits `[NAME=]MODEL`. A file has the name of its stem unless it is given one. Any other model already has a name.
+fn split(argument: &OsStr) -> Result<(Option<&str>, &OsStr)> {
+    let path = Path::new(argument);
+    let (name, model) = match argument.to_str().and_then(|text| text.split_once('=')) {
+        _ if path.exists() => (path.file_stem().and_then(OsStr::to_str).unwrap_or_default(), argument),
+        Some((name, model)) => (name, model.as_ref()),
+        None => return Ok((None, argument)),
+    };
+    // The `ollama` command refuses other names.
+    let is_part = |part: &str| {
+        part.starts_with(|letter: char| letter.is_ascii_alphanumeric())
+            && part.chars().all(|letter| letter.is_ascii_alphanumeric() || "_-.".contains(letter))
+    };
+    if !name.splitn(2, ':').all(is_part) {
+        return Err(wrong_usage(format!(
+            "{name:?} cannot be a model's name; write NAME=MODEL or NAME:TAG=MODEL, with letters, digits, _, - and ."
+        )));
+    }
+    Ok((Some(name), model))
+}

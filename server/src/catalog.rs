@@ -1,0 +1,102 @@
+//! The models that clients can name: those of the stores, and those that the operator named on the command line.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use onecopy_loader::gguf::Stamp;
+use onecopy_store::Environment;
+use onecopy_store::catalog::{self as stored, Entry};
+use onecopy_store::model::LocalModel;
+
+use crate::failure::{Outcome, blocking};
+
+/// A model's file as it is now, which many names may share.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Weights {
+    pub path: PathBuf,
+    /// Each shard has a stamp.
+    stamps: Vec<Stamp>,
+}
+
+impl Weights {
+    fn of(model: &LocalModel) -> Result<Self> {
+        let path = model.path().canonicalize().with_context(|| format!("cannot read {}", model.path().display()))?;
+        Ok(Self { path, stamps: model.stamps()? })
+    }
+}
+
+#[derive(Clone)]
+pub struct Catalog {
+    pub environment: Environment,
+    /// The operator's models. Each name has its tag.
+    named: Arc<Vec<(String, LocalModel)>>,
+}
+
+impl Catalog {
+    pub fn new(environment: Environment) -> Self {
+        Self { environment, named: Arc::default() }
+    }
+
+    pub fn add(&mut self, name: &str, model: LocalModel) -> Result<()> {
+        let name = tagged(name);
+        if self.is_named_by_operator(&name) {
+            let problem = format!("two models have the name {name}; give each its own, as NAME=MODEL");
+            bail!(onecopy::Error::InvalidOption(problem));
+        }
+        Arc::make_mut(&mut self.named).push((name, model));
+        Ok(())
+    }
+
+    pub fn is_named_by_operator(&self, name: &str) -> bool {
+        self.position(name).is_some()
+    }
+
+    fn position(&self, name: &str) -> Option<usize> {
+        let name = tagged(name);
+        self.named.iter().position(|(own, _)| own.eq_ignore_ascii_case(&name))
+    }
+
+    /// The entry is made anew each time, since the file may have been replaced.
+    fn own_entry(&self, index: usize) -> Result<Entry, onecopy_store::Error> {
+        let (name, model) = self.named[index].clone();
+        Entry::unlisted(name, model)
+    }
+
+    pub async fn find(&self, name: &str) -> Outcome<Entry> {
+        Ok(self.find_weights(name).await?.0)
+    }
+
+    pub async fn find_weights(&self, name: &str) -> Outcome<(Entry, Weights)> {
+        let (catalog, name) = (self.clone(), name.to_owned());
+        blocking(move || {
+            let entry = catalog
+                .position(&name)
+                .map_or_else(|| stored::find(&catalog.environment, &name), |at| catalog.own_entry(at))?;
+            let weights = Weights::of(&entry.model)?;
+            Ok((entry, weights))
+        })
+        .await
+    }
+
+    /// Whether the operator named this file, under whatever name.
+    pub fn is_operators(&self, weights: &Weights) -> bool {
+        self.named.iter().any(|(_, model)| Weights::of(model).is_ok_and(|own| own.path == weights.path))
+    }
+
+    pub async fn entries(&self) -> Outcome<Vec<Entry>> {
+        let catalog = self.clone();
+        blocking(move || {
+            let own = (0..catalog.named.len()).filter_map(|index| catalog.own_entry(index).ok());
+            let stored = stored::entries(&catalog.environment)
+                .into_iter()
+                .filter(|entry| !catalog.is_named_by_operator(&entry.name));
+            Ok(own.chain(stored).collect())
+        })
+        .await
+    }
+}
+
+pub fn tagged(name: &str) -> String {
+    if name.contains(':') { name.to_owned() } else { format!("{name}:latest") }
+}

@@ -1,0 +1,102 @@
+//! A request for text, in terms of no protocol: a [`Conversation`] goes in, and [`Events`] come out.
+
+mod begun;
+mod events;
+mod prompt;
+pub mod schema;
+
+use onecopy::{Constraint, Request, frontend};
+use onecopy_loader::overrides::Overrides;
+use serde_json::Value;
+
+pub use self::events::{End, Event, Events};
+use self::prompt::Encoded;
+pub use self::prompt::Prompt;
+use crate::admission::Target;
+use crate::failure::{Failure, Outcome};
+use crate::http::body::Arrival;
+use crate::pool::{Lease, Submission};
+use crate::service::Service;
+
+/// Stop strings are limited because their matcher takes far more memory than they do.
+const MAX_STOPS: usize = 64;
+const MAX_STOP_BYTES: usize = 16 << 10;
+
+/// The form that an answer must have.
+#[derive(Default)]
+pub enum Form {
+    #[default]
+    Free,
+    /// JSON of this schema.
+    Json(Value),
+    /// The same, where the JSON has a tool's `name` and `arguments` and is given as a call.
+    Call(Value),
+}
+
+impl Form {
+    pub fn any_object() -> Self {
+        Self::Json(serde_json::json!({ "type": "object" }))
+    }
+}
+
+/// Everything that a client says of the text that it wants.
+pub struct Conversation {
+    pub target: Target,
+    pub prompt: Prompt,
+    pub overrides: Overrides,
+    pub form: Form,
+    pub cache_salt: Option<String>,
+}
+
+/// A conversation as the engine takes it.
+struct Prepared {
+    request: Request,
+    prompt: Vec<u32>,
+    /// The JSON that the conversation has begun, where the answer must be a tool call.
+    call: Option<String>,
+}
+
+impl Conversation {
+    /// Waits for the model, and hands it the prompt.
+    pub async fn start(self, service: &Service, arrival: Arrival) -> Outcome<Events> {
+        // A wrong option is refused before a model is loaded for it.
+        self.overrides.check().map_err(Failure::bad_request)?;
+        let stops = self.overrides.stops();
+        if stops.len() > MAX_STOPS || stops.iter().map(String::len).sum::<usize>() > MAX_STOP_BYTES {
+            let limit = format!("stop may have {MAX_STOPS} strings, of {} KiB in all", MAX_STOP_BYTES >> 10);
+            return Err(Failure::bad_request(limit));
+        }
+        let (admitted, lease) = self.target.admit(service, arrival).await?;
+        let loaded = lease.clone();
+        let (admitted, Prepared { request, prompt, call }) =
+            admitted.prepare(service, move || self.prepare(&loaded)).await?;
+        let updates = lease.submit(Submission::Generate(Box::new(request)));
+        Ok(Events { request: admitted, prompt, updates, call, ended: None, metrics: Some(service.metrics.clone()) })
+    }
+
+    fn prepare(self, loaded: &Lease) -> Outcome<Prepared> {
+        let name = &self.target.name;
+        if loaded.model.pooling().is_some() {
+            return Err(Failure::bad_request(format!("{name} makes embeddings, and does not support generation")));
+        }
+        let Encoded { prompt, splitter, begun } = self.prompt.encode(name, loaded)?;
+        if prompt.len() > loaded.model.plan().context {
+            return Err(Failure::too_long("the prompt", prompt.len(), loaded.model.plan().context));
+        }
+        let overrides = self.overrides.over(&loaded.preset.overrides);
+        // Stops are not sought in a call.
+        let stops = if matches!(self.form, Form::Call(_)) { &[] } else { overrides.stops() };
+        let mut request = Request::new(prompt.clone(), splitter.with_stops(stops));
+        (request.sampling, request.cache_salt) =
+            (frontend::sampling(loaded.model.sampling(), &overrides)?, self.cache_salt);
+        request.limit = overrides.limit.flatten().unwrap_or(usize::MAX);
+        let mut call = matches!(self.form, Form::Call(_)).then(String::new);
+        if let Form::Json(schema) | Form::Call(schema) = self.form {
+            let fresh = Constraint::json_schema(&loaded.model, &schema::closed(schema))?;
+            let (constraint, json) = begun::continuing(fresh, &begun)?;
+            call.iter_mut().for_each(|call| call.push_str(json));
+            request.mask = Some(Box::new(constraint));
+        }
+        Ok(Prepared { request, prompt, call })
+    }
+}

@@ -1,0 +1,91 @@
+//! The JSON schemas that answers are held to.
+
+use serde_json::{Map, Value, json};
+
+/// Keywords whose value is a schema or a list of them, and those whose value has one for each name.
+const NESTING: [&str; 6] = ["items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"];
+const NAMING: [&str; 4] = ["properties", "patternProperties", "$defs", "definitions"];
+
+/// Calls `visit` on the keywords of `schema` and of every schema within it.
+fn walk(schema: &mut Value, visit: &mut impl FnMut(&mut Map<String, Value>)) {
+    match schema {
+        Value::Array(schemas) => schemas.iter_mut().for_each(|each| walk(each, visit)),
+        Value::Object(keywords) => {
+            visit(keywords);
+            for (keyword, value) in keywords {
+                match value {
+                    Value::Object(named) if NAMING.contains(&keyword.as_str()) => {
+                        named.values_mut().for_each(|each| walk(each, visit));
+                    }
+                    _ if NESTING.contains(&keyword.as_str()) => walk(value, visit),
+                    _ => {}
+                }
+            }
+        }
+        _ => {}
+    }
+}
+
+/// Lets an object that lists its properties have no others, unless it says so itself. Pydantic's and Zod's schemas leave
+/// that open, and a small model then invents properties until its tokens run out.
+pub fn closed(mut schema: Value) -> Value {
+    let has_any = |keywords: &Map<_, _>, names: &[&str]| names.iter().any(|&name| keywords.contains_key(name));
+    // Where one object's properties are spread over several schemas, closing each would leave nothing valid.
+    let mut is_spread = false;
+    walk(&mut schema, &mut |keywords| {
+        let adds_own =
+            has_any(keywords, &["properties", "required"]) && has_any(keywords, &["anyOf", "oneOf", "allOf", "$ref"]);
+        is_spread |= adds_own || keywords.get("allOf").and_then(Value::as_array).is_some_and(|all| all.len() > 1);
+    });
+    walk(&mut schema, &mut |keywords| {
+        let Some(listed) = keywords.get("properties").and_then(Value::as_object) else { return };
+        let mut required = keywords.get("required").and_then(Value::as_array).into_iter().flatten();
+        let is_whole = required.all(|name| name.as_str().is_some_and(|name| listed.contains_key(name)));
+        if is_whole && !is_spread && !has_any(keywords, &["additionalProperties", "patternProperties", "minProperties"])
+        {
+            keywords.insert("additionalProperties".into(), false.into());
+        }
+    });
+    schema
+}
+
+/// The schema of an object with the `name` of one of `tools`, and its `arguments`.
+pub fn of_call(tools: &[Value]) -> Value {
+    let call = |(index, tool): (usize, &Value)| {
+        let parameters = Some(&tool["function"]["parameters"]).filter(|schema| schema.is_object());
+        let mut arguments = parameters.cloned().unwrap_or_else(|| json!({ "properties": {} }));
+        arguments["type"] = "object".into();
+        // Its references to its own parts must hold in its new place.
+        walk(&mut arguments, &mut |keywords| match keywords.get_mut("$ref") {
+            Some(Value::String(path)) if path.starts_with('#') => {
+                path.insert_str(1, &format!("/anyOf/{index}/properties/arguments"));
+            }
+            _ => {}
+        });
+        let properties = json!({ "name": { "const": tool["function"]["name"] }, "arguments": arguments });
+        json!({ "type": "object", "properties": properties, "required": ["name", "arguments"], "additionalProperties": false })
+    };
+    json!({ "anyOf": tools.iter().enumerate().map(call).collect::<Value>() })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn objects_are_closed_only_where_something_stays_valid() {
+        let open = json!({ "properties": { "properties": { "const": { "properties": {} } } } });
+        let shut = json!({ "properties": open["properties"], "additionalProperties": false });
+        let around = |inner: &Value| json!({ "items": { "anyOf": [inner] }, "$defs": { "a": inner } });
+        assert_eq!(closed(around(&open)), around(&shut));
+        for schema in [
+            json!({ "type": "object" }),
+            json!({ "properties": {}, "additionalProperties": true }),
+            json!({ "properties": {}, "required": ["a"] }),
+            json!({ "allOf": [open, { "properties": { "b": {} } }] }),
+            json!({ "properties": { "b": {} }, "oneOf": [open] }),
+        ] {
+            assert_eq!(closed(schema.clone()), schema);
+        }
+    }
+}

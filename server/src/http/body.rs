@@ -1,0 +1,151 @@
+//! Reading a request's body, within limits on its size, its depth and its time.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::body::{Body, HttpBody};
+use axum::extract::{FromRef, FromRequest, Request};
+use axum::http::StatusCode;
+use http_body_util::BodyExt;
+use serde_json::Value;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::fields::Fields;
+use crate::failure::{Failure, Outcome, blocking};
+
+/// This is about four million tokens.
+const MAX_BYTES: usize = 16 << 20;
+const MAX_DEPTH: usize = 64;
+/// Two bytes of JSON can become a whole `Value`, so those are counted too.
+const MAX_VALUES: usize = 1 << 20;
+/// The bytes that the bodies of all requests in progress may take together.
+const ROOM: usize = 256 << 20;
+
+#[derive(Clone)]
+pub struct BodyLimits {
+    /// This has a permit for each byte of the [`ROOM`] that is free.
+    room: Arc<Semaphore>,
+    timeout: Duration,
+}
+
+impl BodyLimits {
+    pub fn new(timeout: Duration) -> Self {
+        Self { room: Arc::new(Semaphore::new(ROOM)), timeout }
+    }
+
+    pub fn bytes_in_use(&self) -> usize {
+        ROOM - self.room.available_permits()
+    }
+}
+
+/// A request's body, whatever its `Content-Type`: `curl -d` sends none that fits.
+pub struct Posted {
+    pub fields: Fields,
+    pub arrival: Arrival,
+}
+
+/// When a request came, and the memory that its body takes. It is kept until the request has been answered.
+pub struct Arrival {
+    pub time: Instant,
+    /// Its share of the [`ROOM`].
+    room: Option<OwnedSemaphorePermit>,
+}
+
+impl Arrival {
+    fn reserve(&mut self, limits: &BodyLimits, bytes: usize) -> Outcome<()> {
+        let full =
+            |_| Failure::unavailable(format!("other requests take all {} MiB for bodies; try later", ROOM >> 20));
+        let more = limits.room.clone().try_acquire_many_owned(bytes as u32).map_err(full)?;
+        match &mut self.room {
+            Some(room) => room.merge(more),
+            None => self.room = Some(more),
+        }
+        Ok(())
+    }
+}
+
+impl<S: Sync + Send> FromRequest<S> for Posted
+where
+    BodyLimits: FromRef<S>,
+{
+    type Rejection = Failure;
+
+    async fn from_request(request: Request, state: &S) -> Outcome<Self> {
+        let limits = BodyLimits::from_ref(state);
+        let mut arrival = Arrival { time: Instant::now(), room: None };
+        let late = |_| {
+            let seconds = limits.timeout.as_secs();
+            Failure::new(StatusCode::REQUEST_TIMEOUT, format!("the request's body did not arrive within {seconds} s"))
+        };
+        let reading = read(request.into_body(), &limits, &mut arrival);
+        let bytes = tokio::time::timeout(limits.timeout, reading).await.map_err(late)??;
+        blocking(move || {
+            arrival.reserve(&limits, count_values(&bytes)? * size_of::<Value>())?;
+            // PowerShell writes a byte-order mark.
+            match serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes)) {
+                Ok(Value::Object(fields)) => Ok(Self { fields: Fields(fields), arrival }),
+                Ok(_) => Err(Failure::bad_request("the body must be a JSON object")),
+                Err(_) if bytes.is_empty() => Err(Failure::bad_request("the request has no body")),
+                Err(error) => Err(Failure::bad_request(format!("the body is not JSON: {error}"))),
+            }
+        })
+        .await
+    }
+}
+
+async fn read(mut body: Body, limits: &BodyLimits, arrival: &mut Arrival) -> Outcome<Vec<u8>> {
+    let within_limit = |bytes: u64| match bytes <= MAX_BYTES as u64 {
+        true => Ok(()),
+        false => Err(too_large(format!("the body is larger than {} MiB", MAX_BYTES >> 20))),
+    };
+    within_limit(body.size_hint().lower())?;
+    let mut bytes = Vec::new();
+    while let Some(frame) = body.frame().await {
+        let frame = frame.map_err(|error| Failure::bad_request(format!("cannot read the body: {error}")))?;
+        let Some(data) = frame.data_ref() else { continue };
+        within_limit((bytes.len() + data.len()) as u64)?;
+        arrival.reserve(limits, data.len())?;
+        bytes.extend_from_slice(data);
+    }
+    Ok(bytes)
+}
+
+fn too_large(message: String) -> Failure {
+    Failure::new(StatusCode::PAYLOAD_TOO_LARGE, message)
+}
+
+/// How many values `json` has at most. Too many, or too deep a nest, is refused before any is built.
+pub fn count_values(json: &[u8]) -> Outcome<usize> {
+    let (mut values, mut depth, mut in_string, mut escaped) = (1, 0_usize, false, false);
+    for &byte in json {
+        match byte {
+            _ if escaped => escaped = false,
+            b'\\' => escaped = in_string,
+            b'"' => in_string = !in_string,
+            _ if in_string => {}
+            b'[' | b'{' if depth == MAX_DEPTH => {
+                return Err(Failure::bad_request(format!("the JSON is nested more than {MAX_DEPTH} deep")));
+            }
+            b'[' | b'{' => (depth, values) = (depth + 1, values + 1),
+            b']' | b'}' => depth = depth.saturating_sub(1),
+            b',' => values += 1,
+            _ => {}
+        }
+    }
+    match values {
+        ..=MAX_VALUES => Ok(values),
+        _ => Err(too_large(format!("the JSON has more than {MAX_VALUES} values"))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn brackets_and_commas_in_strings_do_not_count() {
+        let json = format!(r#"{{"a\\":"\"{}","b":[1,2]}}"#, "[,".repeat(100));
+        assert_eq!(count_values(json.as_bytes()).unwrap(), 5);
+        assert!(count_values(&[b'['; MAX_DEPTH]).is_ok() && count_values(&[b'['; MAX_DEPTH + 1]).is_err());
+    }
+}

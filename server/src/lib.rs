@@ -1,0 +1,33 @@
+//! Ollama's and OpenAI's HTTP APIs over onecopy's engine. This crate serves `onecopy serve`, and any release may change it.
+//!
+//! One thread does all the HTTP, and each loaded model has a thread of its own. A request goes down this list:
+//!
+//! | Module | Does |
+//! |---|---|
+//! | `http`, `routes` | Accept it, check who sent it, and read its body within limits |
+//! | `protocols` | Translate it to a `Conversation`, and that one's events back. Each protocol has a folder |
+//! | `admission`, `pool` | Give it a place in the queue, and lease its model, which is loaded if need be |
+//! | `conversation`, `embedding` | Tokenize it, and hand it to the model's thread |
+//!
+//! Nothing here prints. Loads, unloads and failures are told through the `log` crate.
+
+mod admission;
+mod catalog;
+mod conversation;
+mod embedding;
+mod failure;
+mod http;
+mod metrics;
+mod monitoring;
+mod pool;
+mod protocols;
+mod routes;
+mod server;
+mod service;
+mod settings;
+
+pub use http::address::Address;
+pub use http::guard::Access;
+pub use pool::{Host, KeepAlive, limit_allocator};
+pub use server::{Server, Stopper};
+pub use settings::Settings;

@@ -1,0 +1,7 @@
+//! The APIs that clients speak, one a folder. A protocol only translates: a request to a `Conversation`, its events
+//! to a response, and a `Failure` to its own shape of error.
+
+mod messages;
+pub mod ollama;
+pub mod openai;
+mod translation;

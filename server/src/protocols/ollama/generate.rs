@@ -1,0 +1,160 @@
+//! `/api/generate` and `/api/chat`.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use axum::extract::State;
+use axum::response::Response;
+use onecopy::{ChatOptions, Reply, ToolCall};
+use serde_json::{Value, json};
+
+use super::{STREAM_TYPE, error_body, line, target, timestamp};
+use crate::conversation::{Conversation, End, Form, Prompt};
+use crate::failure::{Failure, Outcome};
+use crate::http::body::Posted;
+use crate::http::fields::Fields;
+use crate::http::response::{joined, json_response};
+use crate::pool::KeepAlive;
+use crate::protocols::messages::{self, ONLY_TEXT};
+use crate::protocols::translation::{Encoder, finish_reason, respond};
+use crate::service::Service;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Route {
+    Generate,
+    RawGenerate,
+    Chat,
+}
+
+pub async fn generate(State(service): State<Arc<Service>>, mut posted: Posted) -> Outcome<Response> {
+    let fields = &mut posted.fields;
+    fields.refuse("images", ONLY_TEXT)?;
+    fields.refuse("suffix", "filling in the middle needs a raw prompt with the model's own markers")?;
+    fields.refuse("template", "Go templates are not read; send a raw prompt")?;
+    let (text, system, earlier) = (fields.text("prompt")?, fields.text("system")?, fields.or_default("context")?);
+    let options = options(fields)?;
+    let (route, prompt) = match fields.or_default("raw")? {
+        true if system.is_some() || !Vec::is_empty(&earlier) => {
+            return Err(Failure::bad_request("a raw prompt cannot have system or context"));
+        }
+        true => (Route::RawGenerate, text.map(Prompt::Raw)),
+        false => (Route::Generate, text.map(|text| Prompt::Turn { earlier, system, text, options })),
+    };
+    answer(&service, posted, route, prompt).await
+}
+
+pub async fn chat(State(service): State<Arc<Service>>, mut posted: Posted) -> Outcome<Response> {
+    let (messages, mut options) = (messages::messages(&mut posted.fields)?, options(&mut posted.fields)?);
+    options.tools = messages::tools(&mut posted.fields)?;
+    let prompt = (!messages.is_empty()).then_some(Prompt::Chat(messages, options));
+    answer(&service, posted, Route::Chat, prompt).await
+}
+
+fn options(fields: &mut Fields) -> Outcome<ChatOptions> {
+    let mut options = ChatOptions::default();
+    options.thinking = messages::thinking(fields, "think")?;
+    Ok(options)
+}
+
+fn form(fields: &mut Fields) -> Outcome<Form> {
+    match fields.or_default("format")? {
+        schema @ Value::Object(_) => Ok(Form::Json(schema)),
+        format if format == "json" => Ok(Form::any_object()),
+        format if format.is_null() || format == "" => Ok(Form::Free),
+        _ => Err(Failure::bad_request("format should be \"json\" or a JSON schema")),
+    }
+}
+
+/// With no prompt, the model is only loaded or unloaded.
+async fn answer(service: &Service, posted: Posted, route: Route, prompt: Option<Prompt>) -> Outcome<Response> {
+    let Posted { mut fields, arrival } = posted;
+    fields.refuse("logprobs", "probabilities are not reported")?;
+    let ((target, overrides), form) = (target(&mut fields)?, form(&mut fields)?);
+    let mut lines = Lines { model: target.name.clone(), route, calls: 0 };
+    let reason = match prompt {
+        Some(prompt) => {
+            let streams = fields.take("stream")?.unwrap_or(true);
+            let cache_salt = fields.text("cache_salt")?;
+            let events = Conversation { target, prompt, overrides, form, cache_salt }.start(service, arrival).await?;
+            return respond(events, lines, streams).await;
+        }
+        None if target.keep_alive == Some(KeepAlive::NOT_AT_ALL) => {
+            // Its file may be gone or damaged by now.
+            let weights = service.catalog.find_weights(&target.name).await.map(|(_, weights)| weights);
+            match service.pool.find(&target.name, weights.as_ref().ok()) {
+                Some(id) => service.pool.release(id).await,
+                None => drop(weights?),
+            }
+            "unload"
+        }
+        None => target.admit(service, arrival).await.map(|_| "load")?,
+    };
+    Ok(json_response(&joined(lines.object(Reply::default()), json!({ "done": true, "done_reason": reason }))))
+}
+
+/// Writes an answer as one JSON object, or as one a line.
+struct Lines {
+    /// The model's name as the request spelt it.
+    model: String,
+    route: Route,
+    /// How many tool calls have been sent.
+    calls: usize,
+}
+
+impl Lines {
+    fn object(&mut self, reply: Reply) -> Value {
+        let mut text = match self.route {
+            Route::Chat => json!({ "role": "assistant", "content": reply.answer }),
+            _ => json!({ "response": reply.answer }),
+        };
+        if !reply.reasoning.is_empty() {
+            text["thinking"] = reply.reasoning.into();
+        }
+        if !reply.tool_calls.is_empty() {
+            text["tool_calls"] = reply.tool_calls.into_iter().map(|call| self.call(call)).collect();
+        }
+        let start = json!({ "model": self.model, "created_at": timestamp(SystemTime::now()) });
+        joined(start, if self.route == Route::Chat { json!({ "message": text }) } else { text })
+    }
+
+    fn call(&mut self, call: ToolCall) -> Value {
+        self.calls += 1;
+        json!({ "id": call.id, "function": { "index": self.calls - 1, "name": call.name, "arguments": call.arguments } })
+    }
+}
+
+impl Encoder for Lines {
+    const STREAM_TYPE: &'static str = STREAM_TYPE;
+
+    fn whole(&mut self, reply: Reply, end: &End) -> Value {
+        let (summary, nanoseconds) = (&end.summary, |time: Duration| time.as_nanos() as u64);
+        let mut figures = json!({
+            "done": true,
+            "done_reason": finish_reason(end),
+            "total_duration": nanoseconds(end.total_time),
+            "load_duration": nanoseconds(end.load_time),
+            "prompt_eval_count": summary.prompt_tokens,
+            "prompt_eval_cached_count": summary.reused_tokens,
+            "prompt_eval_duration": nanoseconds(summary.prefill),
+            "eval_count": summary.written.len(),
+            // Clients divide by it, and an answer of one token has no decode step.
+            "eval_duration": nanoseconds(summary.decode).max(1),
+        });
+        if self.route == Route::Generate {
+            figures["context"] = [&end.prompt[..], &summary.written].concat().into();
+        }
+        joined(self.object(reply), figures)
+    }
+
+    fn part(&mut self, reply: Reply) -> String {
+        line(&joined(self.object(reply), json!({ "done": false })))
+    }
+
+    fn last_part(&mut self, end: &End) -> String {
+        line(&self.whole(Reply::default(), end))
+    }
+
+    fn failed_part(&mut self, failure: &Failure) -> String {
+        line(&error_body(failure))
+    }
+}

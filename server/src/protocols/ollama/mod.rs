@@ -1,0 +1,94 @@
+//! Ollama's API.
+
+mod embed;
+mod generate;
+mod models;
+mod pull;
+
+use std::time::SystemTime;
+
+use axum::http::{StatusCode, Uri};
+use axum::response::Response;
+use axum::routing::{any, delete, get, post};
+use chrono::{DateTime, SecondsFormat, Utc};
+use onecopy_loader::overrides::{self, Overrides, Unusable};
+use serde_json::{Value, json};
+
+use super::translation::Routes;
+use crate::admission::Target;
+use crate::failure::{Failure, Outcome};
+use crate::http::fields::Fields;
+use crate::http::response::json_response;
+use crate::pool::Placement;
+
+/// The release whose API this follows. Clients choose features by it.
+const VERSION: &str = "0.24.0";
+const STREAM_TYPE: &str = "application/x-ndjson";
+
+pub fn routes() -> Routes {
+    vec![
+        ("/", get(greeting)),
+        ("/api/version", get(version)),
+        ("/api/tags", get(models::tags)),
+        ("/api/show", post(models::show)),
+        ("/api/ps", get(models::ps)),
+        ("/api/pull", post(pull::pull)),
+        ("/api/delete", delete(models::delete)),
+        ("/api/generate", post(generate::generate)),
+        ("/api/chat", post(generate::chat)),
+        ("/api/embed", post(embed::embed)),
+        ("/api/embeddings", post(embed::embed_one)),
+        ("/api/create", any(not_offered)),
+        ("/api/copy", any(not_offered)),
+        ("/api/push", any(not_offered)),
+        ("/api/blobs/{*digest}", any(not_offered)),
+    ]
+}
+
+pub fn error_body(failure: &Failure) -> Value {
+    json!({ "error": failure.message })
+}
+
+/// Some clients compare these words to tell that the server is up.
+async fn greeting() -> &'static str {
+    "Ollama is running"
+}
+
+async fn version() -> Response {
+    json_response(&json!({ "version": VERSION, "onecopy": env!("CARGO_PKG_VERSION") }))
+}
+
+async fn not_offered(uri: Uri) -> Failure {
+    let remedy = "make the model with Ollama, whose store is read here, or name its file in `onecopy serve NAME=FILE`";
+    Failure::new(StatusCode::NOT_IMPLEMENTED, format!("onecopy does not offer {}; {remedy}", uri.path()))
+}
+
+/// Older clients call it `name`.
+fn model_name(fields: &mut Fields) -> Outcome<String> {
+    let old = fields.text("name")?;
+    fields.required_text("model").or_else(|failure| old.ok_or(failure))
+}
+
+/// Reads `model`, `keep_alive` and `options`.
+fn target(fields: &mut Fields) -> Outcome<(Target, Overrides)> {
+    let (mut placement, mut rules) = (Placement::default(), Overrides::default());
+    for (name, value) in fields.or_default::<Fields>("options")?.0.iter().filter(|(_, value)| !value.is_null()) {
+        let taken = match name.as_str() {
+            "num_ctx" => overrides::count(value).map(|count| placement.context = count.filter(|&count| count > 0)),
+            "num_gpu" => overrides::count(value).map(|count| placement.gpu_layers = count),
+            _ => rules.set(name, value),
+        };
+        if let Err(Unusable::ShouldBe(kind)) = taken {
+            return Err(Failure::bad_request(format!("the option {name} should be {kind}")));
+        }
+    }
+    Ok((Target { name: model_name(fields)?, placement, keep_alive: fields.take("keep_alive")? }, rules))
+}
+
+fn timestamp(time: SystemTime) -> String {
+    DateTime::<Utc>::from(time).to_rfc3339_opts(SecondsFormat::Micros, true)
+}
+
+fn line(value: &Value) -> String {
+    format!("{value}\n")
+}

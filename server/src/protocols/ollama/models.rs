@@ -1,0 +1,146 @@
+//! `/api/tags`, `/api/show`, `/api/ps` and `/api/delete`.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::response::Response;
+use onecopy::{Header, Thinking, Tokenizer, frontend};
+use onecopy_store::catalog::{self, Entry};
+use onecopy_store::model::{Preset, Preview, StoreKind, family_number, to_json};
+use serde_json::{Map, Value, json};
+
+use super::{model_name, timestamp};
+use crate::failure::{Failure, Outcome, blocking};
+use crate::http::body::Posted;
+use crate::http::response::{joined, json_response};
+use crate::service::Service;
+
+fn details(entry: &Entry) -> Value {
+    json!({
+        "parent_model": "",
+        "format": "gguf",
+        "family": entry.family,
+        "families": [entry.family],
+        "parameter_size": entry.parameter_size,
+        "quantization_level": entry.quantization,
+    })
+}
+
+fn listed(entry: &Entry, size: u64) -> Value {
+    json!({ "name": entry.name, "model": entry.name, "size": size, "digest": entry.digest, "details": details(entry) })
+}
+
+pub async fn tags(State(service): State<Arc<Service>>) -> Outcome<Response> {
+    let tag = |entry: &Entry| joined(listed(entry, entry.size), json!({ "modified_at": timestamp(entry.modified) }));
+    Ok(json_response(&json!({ "models": service.catalog.entries().await?.iter().map(tag).collect::<Value>() })))
+}
+
+pub async fn ps(State(service): State<Arc<Service>>) -> Response {
+    let models = service.pool.survey(|status| {
+        let (plan, on_gpus) = (status.loaded.model.plan(), status.loaded.model.gpu_bytes());
+        let working = plan.devices.iter().filter(|device| device.computes());
+        let devices =
+            working.map(|device| json!({ "name": device.name, "kind": device.kind, "layers": device.layers.len() }));
+        let state = json!({
+            "expires_at": timestamp(SystemTime::now() + status.time_left),
+            "size_vram": on_gpus,
+            "context_length": plan.context,
+            "devices": devices.collect::<Value>(),
+        });
+        joined(listed(status.entry, on_gpus + status.loaded.cpu_bytes()), state)
+    });
+    json_response(&json!({ "models": models }))
+}
+
+pub async fn show(State(service): State<Arc<Service>>, mut posted: Posted) -> Outcome<Response> {
+    let entry = service.catalog.find(&model_name(&mut posted.fields)?).await?;
+    blocking(move || {
+        let Preview { header, preset, .. } = entry.model.preview()?;
+        let template = header.metadata().get::<&str>("tokenizer.chat_template").ok().flatten().unwrap_or_default();
+        let parameters = parameters(&preset);
+        let table: Vec<_> = parameters.iter().map(|(name, value)| format!("{name:<30} {value}")).collect();
+        let mut modelfile = format!("FROM {}\n", entry.name);
+        modelfile.extend(preset.system.iter().map(|system| format!("SYSTEM \"\"\"{system}\"\"\"\n")));
+        modelfile.extend(parameters.iter().map(|(name, value)| format!("PARAMETER {name} {value}\n")));
+        let tensors = header.tensors().iter();
+        let tensors =
+            tensors.map(|each| json!({ "name": each.name, "type": each.kind.to_string(), "shape": each.dims }));
+        let mut shown = json!({
+            "modelfile": modelfile,
+            "parameters": table.join("\n"),
+            "template": template,
+            "system": preset.system,
+            "messages": preset.to_json().get("messages"),
+            "details": details(&entry),
+            "model_info": model_info(&header, &entry),
+            "tensors": tensors.collect::<Value>(),
+            "capabilities": capabilities(&header, template),
+            "modified_at": timestamp(entry.modified),
+        });
+        shown.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null() && value != ""));
+        Ok(json_response(&shown))
+    })
+    .await
+}
+
+/// The stored parameters by Ollama's names, with a row for each stop string.
+fn parameters(preset: &Preset) -> Vec<(String, Value)> {
+    let rows = |(name, value): (String, Value)| match (name.as_str(), value) {
+        ("system" | "messages", _) => Vec::new(),
+        ("context", value) => vec![("num_ctx".into(), value)],
+        ("max_tokens", value) => vec![("num_predict".into(), value)],
+        (_, Value::Array(values)) => values.into_iter().map(|value| (name.clone(), value)).collect(),
+        (_, value) => vec![(name, value)],
+    };
+    preset.to_json().into_iter().flat_map(rows).collect()
+}
+
+/// The header's keys, without the vocabulary. Other long arrays are null.
+fn model_info(header: &Header, entry: &Entry) -> Map<String, Value> {
+    let keys = header.metadata().settings().filter(|(key, _)| *key != "tokenizer.chat_template");
+    let value = |value| Some(to_json(value)).filter(|json| !json.is_object()).unwrap_or_default();
+    let count = ("general.parameter_count".into(), entry.parameter_count.into());
+    keys.map(|(key, each)| (key.to_owned(), value(each))).chain([count]).collect()
+}
+
+fn capabilities(header: &Header, source: &str) -> Vec<&'static str> {
+    if family_number(header, "pooling_type").is_some_and(|pooling| pooling > 0) {
+        return vec!["embedding"];
+    }
+    let tokenizer = Tokenizer::new(header.metadata()).ok();
+    let found = tokenizer.and_then(|tokenizer| frontend::chat_template(header, &tokenizer).ok()?);
+    let Some((template, built_in)) = found else { return vec!["completion"] };
+    // Some always reason, and have no switch for it.
+    let always = source.contains("</think>") || source.contains("[THINK]") || built_in == Some("deepseek-r1");
+    let all =
+        [("completion", true), ("tools", template.takes_tools()), ("thinking", always || template.obeys(Thinking::On))];
+    all.into_iter().filter_map(|(name, has)| has.then_some(name)).collect()
+}
+
+pub async fn delete(State(service): State<Arc<Service>>, mut posted: Posted) -> Outcome<()> {
+    let name = model_name(&mut posted.fields)?;
+    // A damaged model is not found, and can be deleted all the same.
+    let (entry, weights) = service.catalog.find_weights(&name).await.ok().unzip();
+    if service.catalog.is_named_by_operator(&name) || weights.iter().any(|each| service.catalog.is_operators(each)) {
+        let message = format!("{name} was named on the server's command line, so it is not deleted from here");
+        return Err(Failure::new(StatusCode::FORBIDDEN, message));
+    }
+    let loaded = service.pool.find(&name, weights.as_ref());
+    // A refusal should unload nothing, but Windows cannot delete a file that is open.
+    let environment = service.catalog.environment.clone();
+    let remove = blocking(move || Ok(catalog::remove(&environment, &name).map(drop)?));
+    match loaded {
+        Some(id) if cfg!(windows) && entry.is_some_and(|entry| entry.store == StoreKind::Cache) => {
+            service.pool.evict(id).await;
+            remove.await
+        }
+        Some(id) => {
+            remove.await?;
+            service.pool.evict(id).await;
+            Ok(())
+        }
+        None => remove.await,
+    }
+}

@@ -1,0 +1,130 @@
+//! Reads the requests of `/v1/chat/completions` and `/v1/completions`.
+
+use std::num::NonZero;
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::response::Response;
+use onecopy::ChatOptions;
+use onecopy_loader::overrides::{Overrides, Unusable};
+use serde_json::{Map, Value};
+
+use super::chunks::{Chunks, Route};
+use super::target;
+use crate::conversation::{Conversation, Form, Prompt, schema};
+use crate::failure::{Failure, Outcome};
+use crate::http::body::Posted;
+use crate::http::fields::Fields;
+use crate::protocols::messages;
+use crate::protocols::translation::respond;
+use crate::service::Service;
+
+/// These fields are spelt as Ollama's options are. The last three are not OpenAI's, but other local servers take them.
+const SAMPLING_FIELDS: [&str; 9] = [
+    "temperature",
+    "top_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "seed",
+    "stop",
+    "top_k",
+    "min_p",
+    "repeat_penalty",
+];
+
+pub async fn chat(State(service): State<Arc<Service>>, mut posted: Posted) -> Outcome<Response> {
+    let fields = &mut posted.fields;
+    fields.refuse("functions", "send them as tools")?;
+    fields.refuse("audio", "only text can be written")?;
+    let messages = messages::messages(fields)?;
+    if messages.is_empty() {
+        return Err(Failure::bad_request("messages is required, with at least one message"));
+    }
+    let mut options = ChatOptions::default();
+    let nested = messages::thinking(&mut fields.or_default("reasoning")?, "effort")?;
+    options.thinking = messages::thinking(fields, "reasoning_effort")?.or(nested);
+    options.tools = messages::tools(fields)?;
+    let format = response_format(fields.or_default("response_format")?)?;
+    let form = tool_choice(fields.or_default("tool_choice")?, &mut options.tools)?.unwrap_or(format);
+    answer(&service, posted, Route::Chat, Prompt::Chat(messages, options), form).await
+}
+
+pub async fn complete(State(service): State<Arc<Service>>, mut posted: Posted) -> Outcome<Response> {
+    let fields = &mut posted.fields;
+    fields.refuse("suffix", "filling in the middle needs the model's own markers in the prompt")?;
+    fields.refuse("echo", "the prompt is not sent back")?;
+    let prompt = match fields.or_default("prompt")? {
+        Value::Array(mut one) if one.len() == 1 && !one[0].is_number() => one.remove(0),
+        prompt => prompt,
+    };
+    let wrong = |_| Failure::bad_request("one prompt is required, as text or token ids; send each in its own request");
+    let prompt = match prompt {
+        Value::String(text) => Prompt::Raw(text),
+        tokens => Prompt::Tokens(serde_json::from_value(tokens).map_err(wrong)?),
+    };
+    answer(&service, posted, Route::Text, prompt, Form::Free).await
+}
+
+async fn answer(service: &Service, posted: Posted, route: Route, prompt: Prompt, form: Form) -> Outcome<Response> {
+    let Posted { mut fields, arrival } = posted;
+    fields.refuse("logprobs", "probabilities are not reported")?;
+    fields.refuse("logit_bias", "use response_format to constrain an answer")?;
+    for name in ["n", "best_of"] {
+        if fields.take::<u64>(name)?.is_some_and(|count| count != 1) {
+            return Err(Failure::bad_request(format!("{name} must be 1; send several requests, which run together")));
+        }
+    }
+    let (target, overrides) = (target(&mut fields)?, overrides(&mut fields)?);
+    let reports_usage = fields.or_default::<Fields>("stream_options")?.or_default("include_usage")?;
+    let chunks = Chunks::new(route, target.name.clone(), reports_usage);
+    let (cache_salt, streams) = (fields.text("cache_salt")?, fields.or_default("stream")?);
+    let events = Conversation { target, prompt, overrides, form, cache_salt }.start(service, arrival).await?;
+    respond(events, chunks, streams).await
+}
+
+fn overrides(fields: &mut Fields) -> Outcome<Overrides> {
+    let mut overrides = Overrides::default();
+    for name in SAMPLING_FIELDS {
+        if let Some(value) = fields.take(name)?
+            && let Err(Unusable::ShouldBe(kind)) = overrides.set(name, &value)
+        {
+            return Err(Failure::bad_request(format!("{name} should be {kind}")));
+        }
+    }
+    for name in ["max_tokens", "max_completion_tokens"] {
+        let limit = fields.take::<NonZero<i64>>(name)?.map(|limit| limit.get().try_into().ok());
+        overrides.limit = limit.or(overrides.limit);
+    }
+    Ok(overrides)
+}
+
+fn response_format(mut format: Fields) -> Outcome<Form> {
+    match format.text("type")?.as_deref() {
+        None | Some("text") => Ok(Form::Free),
+        Some("json_object") => Ok(Form::any_object()),
+        Some("json_schema") => match format.or_default::<Fields>("json_schema")?.take::<Map<_, _>>("schema")? {
+            Some(schema) => Ok(Form::Json(schema.into())),
+            None => Err(Failure::bad_request("response_format.json_schema.schema is required")),
+        },
+        Some(_) => Err(Failure::bad_request("response_format.type should be text, json_object or json_schema")),
+    }
+}
+
+/// Leaves the tools that may be called, and gives the form of the call if there must be one.
+fn tool_choice(choice: Value, tools: &mut Vec<Value>) -> Outcome<Option<Form>> {
+    match (choice.as_str(), &choice["function"]["name"]) {
+        _ if choice.is_null() => return Ok(None),
+        (Some("auto"), _) => return Ok(None),
+        (Some("none"), _) => {
+            tools.clear();
+            return Ok(None);
+        }
+        (Some("required"), _) => {}
+        (_, name @ Value::String(_)) => tools.retain(|tool| tool["function"]["name"] == *name),
+        _ => return Err(Failure::bad_request("tool_choice should be auto, none, required or a function")),
+    }
+    if tools.is_empty() {
+        return Err(Failure::bad_request("tool_choice asks for a tool that is not in tools"));
+    }
+    Ok(Some(Form::Call(schema::of_call(tools))))
+}

@@ -1,0 +1,59 @@
+//! What every request shares.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use axum::extract::FromRef;
+use onecopy_store::Environment;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::catalog::Catalog;
+use crate::failure::{Failure, Outcome};
+use crate::http::body::BodyLimits;
+use crate::metrics::Metrics;
+use crate::pool::{Host, Limits, Pool};
+use crate::settings::Settings;
+
+const PULLS_AT_ONCE: usize = 4;
+const PREPARATIONS_AT_ONCE: usize = 4;
+
+pub struct Service {
+    pub catalog: Catalog,
+    pub pool: Arc<Pool>,
+    pub metrics: Arc<Metrics>,
+    pub bodies: BodyLimits,
+    /// This has a place for each request that is running or waiting.
+    pub queue: Arc<Semaphore>,
+    pub queue_length: usize,
+    pub pulls: Arc<Semaphore>,
+    /// This limits how many prompts and schemas are being prepared.
+    pub preparations: Arc<Semaphore>,
+}
+
+impl Service {
+    pub fn new(settings: &Settings, environment: Environment, host: Box<dyn Host>) -> Result<Self> {
+        let &Settings { parallel, max_loaded_models, keep_alive, .. } = settings;
+        let (metrics, queue_length) = (Arc::<Metrics>::default(), parallel + settings.max_queue);
+        Ok(Self {
+            pool: Pool::new(Limits { parallel, max_loaded_models, keep_alive }, host, &environment, metrics.clone())?,
+            catalog: Catalog::new(environment),
+            metrics,
+            bodies: BodyLimits::new(settings.client_timeout),
+            queue: Arc::new(Semaphore::new(queue_length)),
+            queue_length,
+            pulls: Arc::new(Semaphore::new(PULLS_AT_ONCE)),
+            preparations: Arc::new(Semaphore::new(PREPARATIONS_AT_ONCE)),
+        })
+    }
+
+    pub fn join_queue(&self) -> Outcome<OwnedSemaphorePermit> {
+        let full = || format!("the server is busy with {} requests, its most; try again later", self.queue_length);
+        self.queue.clone().try_acquire_owned().map_err(|_| Failure::unavailable(full()))
+    }
+}
+
+impl FromRef<Arc<Service>> for BodyLimits {
+    fn from_ref(service: &Arc<Service>) -> Self {
+        service.bodies.clone()
+    }
+}

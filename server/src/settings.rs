@@ -1,0 +1,30 @@
+//! What the operator decides.
+
+use std::time::Duration;
+
+use crate::http::address::Address;
+use crate::http::guard::Access;
+use crate::pool::KeepAlive;
+
+/// How a server listens, whom it answers and how much it takes on.
+#[derive(Debug, Clone)]
+pub struct Settings {
+    /// Where to listen.
+    pub address: Address,
+    /// Who may ask.
+    pub access: Access,
+    /// How many requests a model works on together, as far as there is memory for their KV caches.
+    pub parallel: usize,
+    /// How many more may wait. Further requests get status 503.
+    pub max_queue: usize,
+    /// The most models that are loaded at once.
+    pub max_loaded_models: usize,
+    /// How long an idle model stays loaded, unless its request says.
+    pub keep_alive: KeepAlive,
+    /// How long a client may take to send a request, or go without reading its answer.
+    pub client_timeout: Duration,
+    /// How long requests may go on once the server has been asked to stop.
+    pub drain_timeout: Duration,
+    /// Whether every request is logged, and not only those that fail here.
+    pub verbose: bool,
+}
