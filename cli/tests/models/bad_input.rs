@@ -1,12 +1,13 @@
 //! Each bad input ends in one line that names its cause, and exit status 1.
 
 use onecopy::Format;
+use onecopy_testkit::tiny::{TinyModel, gpu};
 
-use crate::support::{Draft, ends_with_status, fails, gpu, onecopy, scratch, write};
+use crate::support::{Saved, ends_with_status, fails, onecopy, scratch, write};
 
 #[test]
 fn files_that_are_not_whole_models() {
-    let whole = Draft::small().bytes();
+    let whole = TinyModel::small().bytes();
     let pointer = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n";
     for (name, bytes, cause) in [
         ("empty.gguf", &[][..], "is empty"),
@@ -30,30 +31,30 @@ fn slips_on_the_command_line_are_caught_before_a_model_is_looked_for() {
 
 #[test]
 fn what_is_unsupported_is_named_before_anything_is_planned() {
-    type Change = fn(&mut Draft);
+    type Change = fn(&mut TinyModel);
     let cases: [(Change, &[&str]); 9] = [
-        (|draft| _ = draft.metadata.set("general.architecture", "mamba"), &["family", "mamba", "llama, phi3"]),
-        (|draft| _ = draft.metadata.set("llama.expert_count", 8_u32), &["expert_used_count"]),
-        (|draft| _ = draft.metadata.set("llama.rope.scaling.type", "dynamic"), &["dynamic"]),
-        (|draft| _ = draft.metadata.set("llama.attention.head_count", 0_u32), &["head_count is 0"]),
-        (|draft| _ = draft.metadata.set("llama.attention.head_count", u32::MAX), &["head_count is 4294967295"]),
-        (|draft| _ = draft.metadata.set("llama.block_count", u32::MAX), &["block_count is 4294967295"]),
-        (|draft| _ = draft.metadata.set("llama.block_count", 1_u32), &["variant", "blk.1."]),
-        (|draft| draft.tensors[1].1 = vec![512, 128], &["attn_q.weight", "[512, 128]"]),
-        (|draft| _ = draft.metadata.set("tokenizer.ggml.model", "gpt2").set("tokenizer.ggml.pre", "novel"), &["novel"]),
+        (|tiny| _ = tiny.metadata.set("general.architecture", "mamba"), &["family", "mamba", "llama, phi3"]),
+        (|tiny| _ = tiny.metadata.set("llama.expert_count", 8_u32), &["expert_used_count"]),
+        (|tiny| _ = tiny.metadata.set("llama.rope.scaling.type", "dynamic"), &["dynamic"]),
+        (|tiny| _ = tiny.metadata.set("llama.attention.head_count", 0_u32), &["head_count is 0"]),
+        (|tiny| _ = tiny.metadata.set("llama.attention.head_count", u32::MAX), &["head_count is 4294967295"]),
+        (|tiny| _ = tiny.metadata.set("llama.block_count", u32::MAX), &["block_count is 4294967295"]),
+        (|tiny| _ = tiny.metadata.set("llama.block_count", 1_u32), &["variant", "blk.1."]),
+        (|tiny| tiny.tensors[1].1 = vec![512, 128], &["attn_q.weight", "[512, 128]"]),
+        (|tiny| _ = tiny.metadata.set("tokenizer.ggml.model", "gpt2").set("tokenizer.ggml.pre", "novel"), &["novel"]),
     ];
     for (change, words) in cases {
-        let mut draft = Draft::small();
-        change(&mut draft);
-        assert_eq!(fails(&mut onecopy("run", &draft.write("unsupported"), &["hi"]), words).lines().count(), 1);
+        let mut tiny = TinyModel::small();
+        change(&mut tiny);
+        assert_eq!(fails(&mut onecopy("run", &tiny.write("unsupported"), &["hi"]), words).lines().count(), 1);
     }
 }
 
 #[test]
 fn every_obstacle_is_named_at_once() {
-    let mut draft = Draft::new("llama", Format::Q4_K, Format::Q6_K);
-    draft.metadata.set("general.architecture", "mamba").set("tokenizer.ggml.model", "rwkv");
-    let mut bytes = draft.bytes();
+    let mut tiny = TinyModel::new("llama", Format::Q4_K, Format::Q6_K);
+    tiny.metadata.set("general.architecture", "mamba").set("tokenizer.ggml.model", "rwkv");
+    let mut bytes = tiny.bytes();
     for (name, kind) in [("blk.0.attn_q.weight", 16), ("blk.1.ffn_up.weight", 200)] {
         let listed = bytes.windows(name.len()).position(|window| window == name.as_bytes()).unwrap();
         // After the name come the rank and two dimensions.
@@ -67,7 +68,7 @@ fn every_obstacle_is_named_at_once() {
 
 #[test]
 fn prompts_and_settings_that_cannot_work() {
-    let model = Draft::small().write("settings");
+    let model = TinyModel::small().write("settings");
     // BOS, a space and 30 bytes.
     let said =
         fails(&mut onecopy("run", &model, &[&"x".repeat(30), "--raw", "--ctx", "16"]), &["32 tokens", "holds 16"]);
@@ -97,7 +98,7 @@ fn prompts_and_settings_that_cannot_work() {
 
 #[test]
 fn logits_that_are_not_finite() {
-    let model = Draft::small().with_vector("blk.1.ffn_norm.weight", &[f32::NAN; 256]).write("nan");
+    let model = TinyModel::small().with_vector("blk.1.ffn_norm.weight", &[f32::NAN; 256]).write("nan");
     for device in ["cpu", &gpu()] {
         let mut command = onecopy("run", &model, &["x", "--raw", "--ctx", "256", "--batch", "1", "--device", device]);
         fails(&mut command, &["not finite"]);

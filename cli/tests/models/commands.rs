@@ -1,13 +1,14 @@
 use std::process::{Command, Stdio};
 
 use onecopy::Format;
+use onecopy_testkit::tiny::{TinyModel, gpu};
 use serde_json::json;
 
-use crate::support::{Draft, gpu, json, onecopy, stdout, succeeds, text, write};
+use crate::support::{Saved, json, onecopy, stdout, succeeds, text, write};
 
 #[test]
 fn run_applies_the_template_to_an_argument_or_to_standard_input() {
-    let model = Draft::small().write("template");
+    let model = TinyModel::small().write("template");
     let greedy = ["--temp", "0", "-n", "12"];
     let raw = stdout(onecopy("run", &model, &["[system]Be brief.[user]Hello>", "--raw"]).args(greedy));
     assert_eq!(stdout(onecopy("run", &model, &["Hello", "--system", "Be brief."]).args(greedy)), raw);
@@ -17,7 +18,7 @@ fn run_applies_the_template_to_an_argument_or_to_standard_input() {
 
 #[test]
 fn piped_text_and_a_file_come_before_the_prompt() {
-    let (model, file) = (Draft::small().write("joined"), write("joined.txt", b"\xef\xbb\xbfFile\r\n"));
+    let (model, file) = (TinyModel::small().write("joined"), write("joined.txt", b"\xef\xbb\xbfFile\r\n"));
     let logits = |args: &[&str], piped: &str| {
         let (mut command, saved) = (onecopy("run", &model, args), model.with_extension("bin"));
         succeeds(command.args(["-n", "0", "--save-logits"]).arg(&saved).write_stdin(piped));
@@ -43,10 +44,10 @@ fn piped_text_and_a_file_come_before_the_prompt() {
 
 #[test]
 fn a_files_sampling_keys_are_defaults_below_the_flags() {
-    let mut draft = Draft::small();
-    let plain = draft.write("sampling-plain");
-    draft.metadata.set("general.sampling.top_k", 1_i32).set("general.sampling.mirostat", 2_i32);
-    let keyed = draft.write("sampling-keyed");
+    let mut tiny = TinyModel::small();
+    let plain = tiny.write("sampling-plain");
+    tiny.metadata.set("general.sampling.top_k", 1_i32).set("general.sampling.mirostat", 2_i32);
+    let keyed = tiny.write("sampling-keyed");
     let answer =
         |model, flags: &[&str]| succeeds(onecopy("run", model, &["Hi", "-n", "20", "--seed", "1"]).args(flags));
     assert_eq!(answer(&keyed, &[]).stdout, answer(&plain, &["--temp", "0"]).stdout);
@@ -57,7 +58,7 @@ fn a_files_sampling_keys_are_defaults_below_the_flags() {
 
 #[test]
 fn a_seed_gives_one_answer_on_every_device() {
-    let model = Draft::small().write("seeds");
+    let model = TinyModel::small().write("seeds");
     let answer = |seed, device: &str| {
         stdout(&mut onecopy(
             "run",
@@ -73,7 +74,7 @@ fn a_seed_gives_one_answer_on_every_device() {
 
 #[test]
 fn a_stop_string_ends_the_answer_before_it() {
-    let model = Draft::small().write("stops");
+    let model = TinyModel::small().write("stops");
     let command = || onecopy("run", &model, &["Hi", "-n", "60", "--seed", "3"]);
     let whole = stdout(&mut command());
     let stop = whole.chars().skip(5).find(char::is_ascii_alphanumeric).unwrap();
@@ -83,7 +84,7 @@ fn a_stop_string_ends_the_answer_before_it() {
 
 #[test]
 fn run_says_where_it_runs_and_how_long_it_took() {
-    let model = Draft::small().write("verbose");
+    let model = TinyModel::small().write("verbose");
     let mut command =
         onecopy("run", &model, &["xyz", "--raw", "-n", "5", "--temp", "0", "--verbose", "--device", "auto"]);
     let output = succeeds(command.env("GGML_VK_VISIBLE_DEVICES", "-1"));
@@ -97,14 +98,14 @@ fn a_closed_pipe_ends_it_quietly() {
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
     let mut command = Command::new(env!("CARGO_BIN_EXE_onecopy"));
-    command.arg("run").arg(Draft::small().write("pipe")).args(["Hi", "--seed", "1", "--device", "cpu"]);
+    command.arg("run").arg(TinyModel::small().write("pipe")).args(["Hi", "--seed", "1", "--device", "cpu"]);
     let output = command.stdout(writer).stderr(Stdio::piped()).output().unwrap();
     assert!(output.status.success() && !text(&output.stderr).contains("error"), "{}", text(&output.stderr));
 }
 
 #[test]
 fn tokenize_prints_ids() {
-    let model = Draft::small().write("tokenize");
+    let model = TinyModel::small().write("tokenize");
     // BOS is 1, EOS 2, a space 259, and a byte its value plus 3.
     assert_eq!(stdout(&mut onecopy("tokenize", &model, &["A</s>"])), "1 259 68 2\n");
     assert_eq!(stdout(&mut onecopy("tokenize", &model, &["</s>", "--plain"])), "259 63 50 118 65\n");
@@ -116,9 +117,9 @@ fn tokenize_prints_ids() {
 
 #[test]
 fn inspect_shows_the_header_and_nothing_that_commands_a_terminal() {
-    let mut draft = Draft::small();
-    draft.metadata.set("general.name", "\x1b[2J\u{9b}").set("general.architecture", "mamba");
-    let model = draft.write("inspect");
+    let mut tiny = TinyModel::small();
+    tiny.metadata.set("general.name", "\x1b[2J\u{9b}").set("general.architecture", "mamba");
+    let model = tiny.write("inspect");
     let report = json(&mut onecopy("inspect", &model, &[]));
     // The embedding and a norm, then in each layer two norms, four attention matrices and three more.
     assert_eq!(report["parameters"], 260 * 256 + 256 + 2 * (2 * 256 + 768 * 256 + 3 * 512 * 256));
@@ -134,7 +135,7 @@ fn inspect_shows_the_header_and_nothing_that_commands_a_terminal() {
 
 #[test]
 fn plan_needs_only_the_header() {
-    let model = write("header-only.gguf", &Draft::small().bytes()[..20_000]);
+    let model = write("header-only.gguf", &TinyModel::small().bytes()[..20_000]);
     let command = || onecopy("plan", &model, &["--ctx", "1024", "--device", &gpu(), "--gpu-layers", "1"]);
     let plan = json(&mut command());
     assert_eq!(
@@ -157,7 +158,7 @@ fn plan_needs_only_the_header() {
 
 #[test]
 fn plan_says_where_the_experts_are() {
-    let model = Draft::new("qwen3moe", Format::F16, Format::F16).write("mixture");
+    let model = TinyModel::new("qwen3moe", Format::F16, Format::F16).write("mixture");
     let command = |flags: &[&str]| onecopy("plan", &model, &[&["--device", &gpu()], flags].concat());
     let plan = json(&mut command(&["--n-cpu-moe", "1"]));
     assert_eq!(
@@ -176,7 +177,7 @@ fn plan_says_where_the_experts_are() {
 
 #[test]
 fn bench_reports_what_it_was_asked_for() {
-    let model = Draft::small().write("bench [a]`b`");
+    let model = TinyModel::small().write("bench [a]`b`");
     let command =
         || onecopy("bench", &model, &["-p", "20", "-n", "4", "-r", "2", "--depth", "9", "--matmul", "narrow"]);
     let report = json(command().args(["--device", &gpu(), "--profile"]));
@@ -197,7 +198,7 @@ fn bench_reports_what_it_was_asked_for() {
 
 #[test]
 fn a_model_that_knows_nothing_has_the_perplexity_of_its_vocabulary() {
-    let model = Draft::small().with_vector("output_norm.weight", &[0.0; 256]).write("perplexity");
+    let model = TinyModel::small().with_vector("output_norm.weight", &[0.0; 256]).write("perplexity");
     let report = json(onecopy("perplexity", &model, &["--ctx", "32", "-f"]).arg(write("text.txt", &[b'a'; 100])));
     assert!((report["perplexity"].as_f64().unwrap() - 260.0).abs() < 1e-6);
     assert_eq!([&report["windows"], &report["scored_tokens"]], [3, 3 * 15]);

@@ -2,16 +2,17 @@
 
 use onecopy::Format::F32;
 use onecopy::{Model, Options, Pooling};
+use onecopy_testkit::tiny::TinyModel;
 use serde_json::Value;
 
-use crate::support::{Draft, onecopy};
+use crate::support::{Saved, onecopy};
 
 #[test]
 fn embeddings_equal_llama_cpps() {
     // As in Qwen3's embedding models.
-    let mut draft = Draft::new("qwen3", F32, F32);
-    draft.metadata.set("qwen3.pooling_type", 3_u32).set("tokenizer.ggml.add_eos_token", true);
-    let path = draft.write("embedding");
+    let mut tiny = TinyModel::new("qwen3", F32, F32);
+    tiny.metadata.set("qwen3.pooling_type", 3_u32).set("tokenizer.ggml.add_eos_token", true);
+    let path = tiny.write("embedding");
     let recorded: Value = serde_json::from_str(include_str!("embeddings.json")).unwrap();
     let mut options = Options::default();
     options.batch = 16;

@@ -1,25 +1,26 @@
 //! Logits against those that `record_logits.py` took from llama.cpp, run in `f32` on the same weights.
 
 use onecopy::Format::{F16, F32, Q4_K, Q5_0, Q6_K, Q8_0};
+use onecopy_testkit::tiny::{TinyModel, VOCABULARY, gpu};
 use serde_json::Value;
 
-use crate::support::{Draft, VOCABULARY, gpu, onecopy, scratch, succeeds};
+use crate::support::{Saved, onecopy, scratch, succeeds};
 
-fn drafts() -> Vec<(&'static str, Draft)> {
+fn drafts() -> Vec<(&'static str, TinyModel)> {
     let factors: Vec<_> = (0..32).map(|pair| 1.0 + pair as f32 / 2.0).collect();
-    let mut stretched = Draft::new("qwen2", F32, F16);
+    let mut stretched = TinyModel::new("qwen2", F32, F16);
     stretched.metadata.set("qwen2.rope.scaling.type", "linear").set("qwen2.rope.scaling.factor", 4_f32);
     vec![
-        ("golden-llama-f16", Draft::small().with_vector("rope_freqs.weight", &factors)),
-        ("golden-llama-q4_k-q6_k", Draft::new("llama", Q4_K, Q6_K)),
+        ("golden-llama-f16", TinyModel::small().with_vector("rope_freqs.weight", &factors)),
+        ("golden-llama-q4_k-q6_k", TinyModel::new("llama", Q4_K, Q6_K)),
         ("golden-qwen2-f32-stretched", stretched),
-        ("golden-qwen2-q5_0-q8_0", Draft::new("qwen2", Q5_0, Q8_0)),
+        ("golden-qwen2-q5_0-q8_0", TinyModel::new("qwen2", Q5_0, Q8_0)),
     ]
 }
 
 #[test]
 fn logits_equal_llama_cpps() {
-    let models: Vec<_> = drafts().into_iter().map(|(name, draft)| (name, draft.write(name))).collect();
+    let models: Vec<_> = drafts().into_iter().map(|(name, tiny)| (name, tiny.write(name))).collect();
     let recorded: Value = serde_json::from_str(include_str!("logits.json")).unwrap();
     let (prompt, saved, gpu) = (recorded["prompt"].as_str().unwrap(), scratch("golden.bin"), gpu());
     for (name, path) in models {

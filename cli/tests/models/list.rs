@@ -1,8 +1,9 @@
 use onecopy::Format;
+use onecopy_testkit::home::{Home, LIBRARY};
+use onecopy_testkit::tiny::{TinyModel, gpu, shards};
 use serde_json::{Value, json};
 
-use crate::home::{Home, LIBRARY, shards};
-use crate::support::{Draft, ends_with_status, gpu, json, stdout, succeeds, text};
+use crate::support::{AtHome, ends_with_status, json, stdout, succeeds, text};
 
 const SNAPSHOT: &str = "hf/hub/models--acme--tiny/snapshots/0123456789abcdef0123456789abcdef01234567";
 
@@ -15,9 +16,9 @@ fn listed(home: &Home, flags: &[&str], fields: &[&str]) -> Value {
 
 #[test]
 fn every_store_is_listed_under_names_that_lead_to_its_files() {
-    let (home, model) = (Home::new(), Draft::small().bytes());
-    let [first, second] = shards(Draft::new("qwen2", Format::Q8_0, Format::Q8_0));
-    let (mut mixed, mut projector) = (Draft::new("llama", Format::Q4_K, Format::Q6_K), Draft::small());
+    let (home, model) = (Home::with(&[]), TinyModel::small().bytes());
+    let [first, second] = shards(TinyModel::new("qwen2", Format::Q8_0, Format::Q8_0));
+    let (mut mixed, mut projector) = (TinyModel::new("llama", Format::Q4_K, Format::Q6_K), TinyModel::small());
     mixed.metadata.set("general.file_type", 15_u32);
     projector.metadata.set("general.architecture", "clip");
     home.write(&format!("{SNAPSHOT}/tiny-f16.gguf"), &model);
@@ -50,20 +51,20 @@ fn every_store_is_listed_under_names_that_lead_to_its_files() {
 
 #[test]
 fn a_model_that_would_not_run_says_why_and_spoils_nothing() {
-    let (home, model) = (Home::new(), Draft::small().bytes());
+    let (home, model) = (Home::with(&[]), TinyModel::small().bytes());
     let with = |key: &str, value: &str| {
-        let mut draft = Draft::small();
-        draft.metadata.set(key, value);
-        draft.bytes()
+        let mut tiny = TinyModel::small();
+        tiny.metadata.set(key, value);
+        tiny.bytes()
     };
-    home.write(&format!("{SNAPSHOT}/tiny-Q8_0-00002-of-00002.gguf"), &shards(Draft::small())[1]);
+    home.write(&format!("{SNAPSHOT}/tiny-Q8_0-00002-of-00002.gguf"), &shards(TinyModel::small())[1]);
     home.create("a/adapted", &[("model", &model), ("adapter", b"x")]);
     home.create("b/cut", &[("model", &model[..model.len() - 100])]);
     home.create("c/family", &[("model", &with("general.architecture", "mamba\x1b[2J\n"))]);
     home.create("d/fine", &[("model", &model)]);
     home.write(&format!(".ollama/models/{LIBRARY}/e/manifest"), "<html>");
     home.create("f/tokenizer", &[("model", &with("tokenizer.ggml.model", "rwkv"))]);
-    let mut splitter = Draft::small();
+    let mut splitter = TinyModel::small();
     splitter.metadata.set("tokenizer.ggml.model", "gpt2").set("tokenizer.ggml.pre", "novel");
     home.create("g/splitter", &[("model", &splitter.bytes())]);
     home.write(".lmstudio/models/them/empty/empty.gguf", "");
@@ -90,8 +91,8 @@ fn a_model_that_would_not_run_says_why_and_spoils_nothing() {
 
 #[test]
 fn the_fit_is_the_plans() {
-    let (home, gpu) = (Home::new(), gpu());
-    home.create("tiny/latest", &[("model", &Draft::small().bytes()), ("params", br#"{"num_ctx":300}"#)]);
+    let (home, gpu) = (Home::with(&[]), gpu());
+    home.create("tiny/latest", &[("model", &TinyModel::small().bytes()), ("params", br#"{"num_ctx":300}"#)]);
     let fit = |flags: &[&str]| listed(&home, flags, &["fit", "context", "percent_on_gpu"])[0].clone();
     assert_eq!(fit(&["--device", &gpu]), json!(["gpu", 300, null]));
     let split = fit(&["--device", &gpu, "--gpu-layers", "1", "--ctx", "512"]);
@@ -104,14 +105,14 @@ fn the_fit_is_the_plans() {
 
 #[test]
 fn lm_studios_folder_is_found_where_it_was_moved() {
-    let home = Home::new();
+    let home = Home::with(&[]);
     let output = succeeds(&mut home.onecopy(&["list"]));
     assert!(output.stdout.is_empty() && text(&output.stderr).contains(".lmstudio"), "{}", text(&output.stderr));
 
     home.write(".lmstudio-home-pointer", format!("{}\n", home.path("app").display()));
-    home.write("app/models/them/pointed/tiny-Q8_0.gguf", Draft::small().bytes());
+    home.write("app/models/them/pointed/tiny-Q8_0.gguf", TinyModel::small().bytes());
     assert_eq!(listed(&home, &[], &["name"]), json!([["them/pointed:Q8_0"]]));
     home.write("app/settings.json", json!({ "downloadsFolder": home.path("big disk") }).to_string());
-    let loose = home.write("big disk/tiny.gguf", Draft::small().bytes());
+    let loose = home.write("big disk/tiny.gguf", TinyModel::small().bytes());
     assert_eq!(listed(&home, &[], &["name"]), json!([[loose]]));
 }

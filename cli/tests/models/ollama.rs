@@ -1,20 +1,21 @@
 //! Models by their names in Ollama's store.
 
+use onecopy_testkit::home::{Home, LIBRARY};
+use onecopy_testkit::tiny::{TinyModel, shards};
 use serde_json::json;
 
-use crate::home::{Home, LIBRARY, shards};
-use crate::support::{Draft, fails, json, stdout, succeeds, text};
+use crate::support::{AtHome, fails, json, stdout, succeeds, text};
 
 /// A model that `inspect` tells from others.
 fn named(name: &str) -> Vec<u8> {
-    let mut draft = Draft::small();
-    draft.metadata.set("general.name", name);
-    draft.bytes()
+    let mut tiny = TinyModel::small();
+    tiny.metadata.set("general.name", name);
+    tiny.bytes()
 }
 
 #[test]
 fn each_form_of_a_name_finds_its_model_and_nothing_is_written() {
-    let home = Home::new();
+    let home = Home::with(&[]);
     let places = [
         (format!("{LIBRARY}/tiny3.2/latest"), &["tiny3.2", "Tiny3.2:LATEST", "ollama.com/library/tiny3.2"][..]),
         (format!("{LIBRARY}/tiny3.2/1b-q4_K_M"), &["tiny3.2:1b-q4_k_m", "library/tiny3.2:1b-q4_K_M"]),
@@ -36,7 +37,7 @@ fn each_form_of_a_name_finds_its_model_and_nothing_is_written() {
 
 #[test]
 fn stored_settings_act_as_flags_would_and_flags_override_them() {
-    let (home, model) = (Home::new(), Draft::small().bytes());
+    let (home, model) = (Home::with(&[]), TinyModel::small().bytes());
     home.write("plain.gguf", &model);
     let parameters = json!({
         "temperature": 1.5, "top_k": 30, "top_p": 0.5, "min_p": 0.25, "repeat_penalty": 3, "presence_penalty": 0.5,
@@ -72,13 +73,13 @@ fn stored_settings_act_as_flags_would_and_flags_override_them() {
 
 #[test]
 fn what_is_not_used_is_said() {
-    let home = Home::new();
-    let mut draft = Draft::small();
-    draft.metadata.set("llama.context_length", 256_u32);
+    let home = Home::with(&[]);
+    let mut tiny = TinyModel::small();
+    tiny.metadata.set("llama.context_length", 256_u32);
     let parameters =
         br#"{"num_gpu":9,"mirostat":2,"top_p":7,"num_ctx":999,"num_predict":-1,"seed":-1,"repeat_last_n":-1}"#;
     let others = [("template", &b"{{ .Prompt }}"[..]), ("projector", b"x"), ("license", b"x"), ("hologram", b"x")];
-    home.create("tiny/latest", &[&[("model", &draft.bytes()[..]), ("params", parameters)], &others[..]].concat());
+    home.create("tiny/latest", &[&[("model", &tiny.bytes()[..]), ("params", parameters)], &others[..]].concat());
     let said =
         |flags: &[&str]| text(&succeeds(home.onecopy(&["run", "tiny", "Hi", "-n", "1"]).args(flags)).stderr).to_owned();
     let (quiet, verbose) = (said(&[]), said(&["--verbose"]));
@@ -94,8 +95,8 @@ fn what_is_not_used_is_said() {
 
 #[test]
 fn shards_give_the_whole_files_answer_from_a_folder_or_the_store() {
-    let (home, [first, second]) = (Home::new(), shards(Draft::small()));
-    home.write("whole.gguf", Draft::small().bytes());
+    let (home, [first, second]) = (Home::with(&[]), shards(TinyModel::small()));
+    home.write("whole.gguf", TinyModel::small().bytes());
     home.write("tiny-00001-of-00002.gguf", &first);
     home.write("tiny-00002-of-00002.gguf", &second);
     home.create("tiny/latest", &[("model", &second), ("model", &first)]);
@@ -108,7 +109,7 @@ fn shards_give_the_whole_files_answer_from_a_folder_or_the_store() {
 
 #[test]
 fn of_a_list_of_manifests_the_gguf_one_that_was_pulled_is_used() {
-    let home = Home::new();
+    let home = Home::with(&[]);
     let listed = |runner: &str, layers: &[(&str, &[u8])]| json!({ "runner": runner, "digest": home.blob(home.manifest(layers).to_string().as_bytes()) });
     let absent = json!({ "runner": "llamacpp", "digest": format!("sha256:{}", "0".repeat(64)) });
     let (mlx, ggml) = (listed("mlx", &[("tensor", b"x")]), listed("ggml", &[("model", &named("ggml"))]));
@@ -120,7 +121,7 @@ fn of_a_list_of_manifests_the_gguf_one_that_was_pulled_is_used() {
 
 #[test]
 fn models_that_cannot_be_honoured_are_refused_by_name() {
-    let (home, model) = (Home::new(), Draft::small().bytes());
+    let (home, model) = (Home::with(&[]), TinyModel::small().bytes());
     for (layer, cause) in [
         (("adapter", &b"x"[..]), "adapter"),
         (("params", b"{"), "its parameters"),
@@ -142,7 +143,7 @@ fn models_that_cannot_be_honoured_are_refused_by_name() {
 
 #[test]
 fn neither_a_name_nor_a_digest_leads_out_of_the_store() {
-    let (home, model) = (Home::new(), Draft::small().bytes());
+    let (home, model) = (Home::with(&[]), TinyModel::small().bytes());
     let mut manifest = home.manifest(&[("model", &model)]);
     home.name(&format!("{LIBRARY}/tiny/latest"), &manifest);
     home.write("outside/latest", manifest.to_string());
@@ -160,7 +161,7 @@ fn neither_a_name_nor_a_digest_leads_out_of_the_store() {
 
 #[test]
 fn an_unknown_name_is_told_what_there_is() {
-    let home = Home::new();
+    let home = Home::with(&[]);
     let store = home.path(".ollama/models").display().to_string();
     fails(&mut home.onecopy(&["run", "tiny", "Hi"]), &["no Ollama store", &store, "OLLAMA_MODELS"]);
     ["tiny2/1b", "tiny2/3b", "tiny2.5/1b"].iter().for_each(|model| home.create(model, &[]));

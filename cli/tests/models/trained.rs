@@ -2,7 +2,9 @@
 
 use std::path::Path;
 
-use crate::support::{gpu, onecopy, stdout};
+use onecopy_testkit::tiny::gpu;
+
+use crate::support::{onecopy, stdout};
 
 #[test]
 #[ignore = "downloads 270 MB from huggingface.co"]

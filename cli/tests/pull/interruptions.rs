@@ -4,20 +4,18 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::PathBuf;
 
-use crate::checkpoint::Checkpoint;
-use crate::hub::{COMMIT, Hub, MODEL, REPO, fails, kill, sha256, succeeds};
-use crate::registry::{self, listed};
-use crate::support::{Draft, VOCABULARY};
+use onecopy_testkit::checkpoint::Checkpoint;
+use onecopy_testkit::hub::{COMMIT, Hub, MODEL, REPO, sha256};
+use onecopy_testkit::registry;
+use onecopy_testkit::tiny::{TinyModel, VOCABULARY};
+
+use super::process::{Processes, fails, kill, listed, succeeds};
 
 type Setup = fn() -> Hub;
 
-fn with_gguf() -> Hub {
-    Hub::new([("tiny-Q4_K_M.gguf", MODEL.clone())])
-}
-
 /// The first thing left to write is the branch's commit.
 fn with_blob() -> Hub {
-    let hub = with_gguf();
+    let hub = Hub::with_model();
     hub.write(&format!("hub/models--acme--tiny/blobs/{}", sha256(&MODEL)), &*MODEL);
     hub
 }
@@ -38,7 +36,7 @@ fn contents(hub: &Hub) -> BTreeMap<PathBuf, String> {
 #[test]
 fn a_pull_that_stops_at_any_write_ends_as_one_that_never_did() {
     let cases: [(Setup, &str, &[u32]); 5] = [
-        (with_gguf, REPO, &[0, 8]),
+        (Hub::with_model, REPO, &[0, 8]),
         (with_blob, REPO, &[0]),
         (|| Hub::new(registry::files()), "tiny", &[0, 8]),
         (|| Checkpoint::llama().hub(), REPO, &[0, 8]),
@@ -64,14 +62,14 @@ fn a_pull_that_stops_at_any_write_ends_as_one_that_never_did() {
 
 #[test]
 fn the_hubs_own_client_finds_an_unfinished_repository_sound() {
-    let hub = with_gguf();
+    let hub = Hub::with_model();
     kill(hub.stalled_pull(REPO));
     assert!(hub.cache().join("snapshots").is_dir() && !hub.cache().join("refs/main").exists());
 }
 
 #[test]
 fn drafts_that_a_kill_left_go_with_the_model() {
-    let hub = with_gguf();
+    let hub = Hub::with_model();
     succeeds(&mut hub.pull(REPO));
     hub.write(&format!("hub/models--acme--tiny/blobs/{}.ref.incomplete", sha256(&MODEL)), COMMIT);
     succeeds(&mut hub.onecopy(&["rm", REPO]));
@@ -87,8 +85,8 @@ fn drafts_that_a_kill_left_go_with_the_model() {
 
 #[test]
 fn logits_are_saved_whole_or_not_at_all() {
-    let hub = with_gguf();
-    hub.write("tiny.gguf", Draft::small().bytes());
+    let hub = Hub::with_model();
+    hub.write("tiny.gguf", TinyModel::small().bytes());
     let (file, link) = (hub.write("logits", "earlier"), hub.home.path().join("link"));
     let saving = |to| ["run", "tiny.gguf", "Hi", "-n", "0", "--save-logits", to];
     fails(&mut hub.limited(1, false, &saving("logits")), "cannot write \"logits\"");

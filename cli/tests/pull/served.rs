@@ -5,12 +5,12 @@ use std::process::{Child, Stdio};
 use std::time::Duration;
 use std::{fs, thread};
 
+use onecopy_testkit::checkpoint::Checkpoint;
+use onecopy_testkit::hub::{Hub, MODEL, REPO, gguf, sha256};
+use onecopy_testkit::registry::{self, TINY_MANIFEST, give_to_ollama};
 use serde_json::{Value, json};
 
-use crate::checkpoint::Checkpoint;
-use crate::hub::{Hub, MODEL, REPO, gguf, kill, sha256, succeeds};
-use crate::registry::{self, TINY};
-use crate::removal::give_to_ollama;
+use super::process::{Processes, kill, succeeds};
 
 struct Server {
     process: Child,
@@ -70,7 +70,7 @@ fn a_pull_reports_as_ollamas_does_and_prints_nothing() {
     let (hub, weights) = (hub(), sha256(&MODEL));
     let mut server = Server::new(&hub);
     for (name, listed, digest) in [
-        ("tiny", "tiny:latest", sha256(&registry::files()[TINY])),
+        ("tiny", "tiny:latest", sha256(&registry::files()[TINY_MANIFEST])),
         ("hf.co/acme/tiny", "hf.co/acme/tiny:Q4_K_M", weights.clone()),
     ] {
         let lines = Vec::from_iter(server.pull(name));

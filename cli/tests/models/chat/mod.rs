@@ -6,8 +6,9 @@ mod terminal;
 use std::path::PathBuf;
 
 use onecopy::Format;
+use onecopy_testkit::tiny::{TinyModel, VOCABULARY};
 
-use crate::support::{COMMANDS, Draft, VOCABULARY, ends_with_status, fails, onecopy, stdout, succeeds, text, write};
+use crate::support::{COMMANDS, Saved, ends_with_status, fails, onecopy, stdout, succeeds, text, write};
 
 const WIDTH: usize = 256;
 /// Ends in `>`, or in `=` with reasoning off.
@@ -19,9 +20,9 @@ const TEMPLATE: &str = "{% for m in messages %}[{{ m.role[0] }}]{{ m.content }}{
 /// After `>` or a line end it writes `<think>Hmm.</think>Yes.<|user|>` and ends, and after `=` the part from `Yes.` on.
 /// After `~` it writes a long word for ever, and after `!` it reasons and answers with [`COMMANDS`].
 fn parrot(name: &str, template: &str) -> PathBuf {
-    let mut draft = Draft::new("qwen2", Format::F32, Format::F32);
+    let mut tiny = TinyModel::new("qwen2", Format::F32, Format::F32);
     let mut tokens: Vec<String> =
-        draft.metadata.require::<Vec<&str>>("tokenizer.ggml.tokens").unwrap().into_iter().map(Into::into).collect();
+        tiny.metadata.require::<Vec<&str>>("tokenizer.ggml.tokens").unwrap().into_iter().map(Into::into).collect();
     let mut types: Vec<i32> = [&[2, 3, 3][..], &[6; 256], &[1]].concat();
     let (long, hostile) = ("la".repeat(500), format!("<think>{COMMANDS}</think>{COMMANDS}"));
     // They take the places of bytes that the tests do not use.
@@ -42,20 +43,19 @@ fn parrot(name: &str, template: &str) -> PathBuf {
     let (mut embedding, mut output) = (vec![0.0; VOCABULARY * WIDTH], vec![0.0; VOCABULARY * WIDTH]);
     (0..VOCABULARY).for_each(|token| embedding[token * WIDTH + token % WIDTH] = 1.0);
     script.iter().flat_map(|line| line.windows(2)).for_each(|pair| output[pair[1] * WIDTH + pair[0]] = 10.0);
-    for (name, _, format, bytes) in &mut draft.tensors {
+    for (name, _, format, bytes) in &mut tiny.tensors {
         match name.as_str() {
             "token_embd.weight" => *bytes = format.encode(&embedding).unwrap(),
             "output.weight" => *bytes = format.encode(&output).unwrap(),
             _ => bytes.fill(0),
         }
     }
-    draft
-        .metadata
+    tiny.metadata
         .set("tokenizer.ggml.tokens", tokens)
         .set("tokenizer.ggml.token_type", types)
         .set("tokenizer.ggml.add_space_prefix", false)
         .set("tokenizer.chat_template", template);
-    draft.with_vector("output_norm.weight", &[1.0; WIDTH]).write(name)
+    tiny.with_vector("output_norm.weight", &[1.0; WIDTH]).write(name)
 }
 
 /// Standard output, and standard error after the line with the plan.
@@ -107,7 +107,7 @@ fn a_file_with_no_template_gets_its_familys_and_a_flag_overrides_any() {
 
 #[test]
 fn a_prompt_file_gives_one_prompt_however_it_was_saved() {
-    let model = Draft::small().write("prompt-file");
+    let model = TinyModel::small().write("prompt-file");
     let command = || onecopy("run", &model, &["--temp", "0", "-n", "12"]);
     let expected = stdout(command().arg("é\nb"));
     assert_ne!(stdout(command().arg("é\r\nb")), expected);

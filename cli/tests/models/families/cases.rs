@@ -1,10 +1,8 @@
 //! Tiny models of every family and kind. After a change here, run both recording scripts.
 
-use onecopy::Format::{self, F16, F32, MXFP4, Q5_0, Q8_0};
+use onecopy::Format::{self, F16, MXFP4, Q5_0, Q8_0};
 use onecopy::diagnostics::Shape;
-use onecopy_loader::gguf::IntoValue;
-
-use crate::support::Draft;
+use onecopy_testkit::tiny::TinyModel;
 
 pub const ALL: &[&str] = &[
     "llama-linear",
@@ -34,34 +32,34 @@ pub const ALL: &[&str] = &[
 
 const EPSILON: &str = "attention.layer_norm_rms_epsilon";
 
-pub fn draft(case: &str) -> Draft {
+pub fn tiny(case: &str) -> TinyModel {
     let shape = shape(case);
     // So large that each norm shows whether it has it.
-    let draft = Draft::of(&shape).with(EPSILON, 0.02_f32).with("rope.freq_base", 50_000_f32);
-    let stretched = |draft: Draft, kind: &str| {
-        let draft = draft.with("rope.scaling.type", kind).with("rope.scaling.factor", 4_f32);
-        draft.with("rope.scaling.original_context_length", 512_u32)
+    let tiny = TinyModel::of(&shape).with(EPSILON, 0.02_f32).with("rope.freq_base", 50_000_f32);
+    let stretched = |tiny: TinyModel, kind: &str| {
+        let tiny = tiny.with("rope.scaling.type", kind).with("rope.scaling.factor", 4_f32);
+        tiny.with("rope.scaling.original_context_length", 512_u32)
     };
     match case {
-        "llama-linear" => stretched(draft, "linear"),
-        "llama-yarn" => stretched(draft, "yarn"),
+        "llama-linear" => stretched(tiny, "linear"),
+        "llama-yarn" => stretched(tiny, "yarn"),
         // As in DeepSeek's distillation into Qwen3.
-        "qwen3-yarn" => stretched(draft, "yarn").with("rope.scaling.yarn_attn_factor", 0.878_f32),
-        "qwen3-betas" => stretched(draft, "yarn").with("rope.scaling.yarn_beta_fast", 8_f32),
-        "phi3-short" => phi3(draft, 4096),
-        "phi3-long" => phi3(draft, 32),
+        "qwen3-yarn" => stretched(tiny, "yarn").with("rope.scaling.yarn_attn_factor", 0.878_f32),
+        "qwen3-betas" => stretched(tiny, "yarn").with("rope.scaling.yarn_beta_fast", 8_f32),
+        "phi3-short" => phi3(tiny, 4096),
+        "phi3-long" => phi3(tiny, 32),
         "phi3-window" => {
-            let draft = draft.without(|name| name.starts_with("rope_factors")).with("attention.sliding_window", 13_u32);
-            draft.with("rope.scaling.attn_factor", 1_f32)
+            let tiny = tiny.without(|name| name.starts_with("rope_factors")).with("attention.sliding_window", 13_u32);
+            tiny.with("rope.scaling.attn_factor", 1_f32)
         }
-        "gemma3-1b" => draft.with("context_length", 32_768_u32).with("rope.scaling.factor", 1_f32),
+        "gemma3-1b" => tiny.with("context_length", 32_768_u32).with("rope.scaling.factor", 1_f32),
         // Ollama's files leave these two to be assumed.
-        "gemma3-27b" => draft.with(EPSILON, 1e-6_f32).with("rope.freq_base", 1e6_f32).scaled("attn_q_norm", 0.25),
-        "qwen35-grouped" => qwen35(draft, &shape).with("ssm.v_head_reordered", false),
-        "qwen35" | "qwen35moe" => qwen35(draft, &shape),
-        "gpt-oss-2880" => with_experts_in(draft, &shape, MXFP4),
-        _ if shape.family == "gemma4" => draft.with("rope.freq_base_swa", 2000_f32).scaled("output_norm", 10.0),
-        _ => draft,
+        "gemma3-27b" => tiny.with(EPSILON, 1e-6_f32).with("rope.freq_base", 1e6_f32).scaled("attn_q_norm", 0.25),
+        "qwen35-grouped" => qwen35(tiny, &shape).with("ssm.v_head_reordered", false),
+        "qwen35" | "qwen35moe" => qwen35(tiny, &shape),
+        "gpt-oss-2880" => with_experts_in(tiny, &shape, MXFP4),
+        _ if shape.family == "gemma4" => tiny.with("rope.freq_base_swa", 2000_f32).scaled("output_norm", 10.0),
+        _ => tiny,
     }
 }
 
@@ -109,47 +107,21 @@ fn shape(case: &str) -> Shape {
 }
 
 /// The prompt is shorter than one `original` context and longer than the other.
-fn phi3(draft: Draft, original: u32) -> Draft {
+fn phi3(tiny: TinyModel, original: u32) -> TinyModel {
     let magnitude = 131_072_f64.log(original.into()).sqrt() as f32;
-    draft.with("rope.scaling.original_context_length", original).with("rope.scaling.attn_factor", magnitude)
+    tiny.with("rope.scaling.original_context_length", original).with("rope.scaling.attn_factor", magnitude)
 }
 
-fn qwen35(draft: Draft, shape: &Shape) -> Draft {
+fn qwen35(tiny: TinyModel, shape: &Shape) -> TinyModel {
     // The references use two other epsilons for the length of DeltaNet's queries and keys, which large taps hide.
-    let draft = draft.scaled("ssm_conv1d", 16.0).with("rope.dimension_sections", vec![3, 3, 2, 0]);
-    draft.with("expert_shared_feed_forward_length", shape.hidden)
+    let tiny = tiny.scaled("ssm_conv1d", 16.0).with("rope.dimension_sections", vec![3, 3, 2, 0]);
+    tiny.with("expert_shared_feed_forward_length", shape.hidden)
 }
 
-fn with_experts_in(mut draft: Draft, shape: &Shape, format: Format) -> Draft {
+fn with_experts_in(mut tiny: TinyModel, shape: &Shape, format: Format) -> TinyModel {
     let mut shape = shape.clone();
     (shape.format, shape.richer_format) = (format, format);
-    let pairs = draft.tensors.iter_mut().zip(Draft::of(&shape).tensors);
+    let pairs = tiny.tensors.iter_mut().zip(TinyModel::of(&shape).tensors);
     pairs.filter(|(tensor, _)| tensor.0.ends_with("_exps.weight")).for_each(|(tensor, other)| *tensor = other);
-    draft
-}
-
-impl Draft {
-    pub fn family(&self) -> String {
-        self.metadata.require::<&str>("general.architecture").unwrap().to_owned()
-    }
-
-    /// Sets one of the family's keys.
-    pub fn with(mut self, key: &str, value: impl IntoValue) -> Self {
-        self.metadata.set(format!("{}.{key}", self.family()), value);
-        self
-    }
-
-    fn without(mut self, unwanted: impl Fn(&str) -> bool) -> Self {
-        self.tensors.retain(|tensor| !unwanted(&tensor.0));
-        self
-    }
-
-    /// Multiplies the `f32` tensors whose names have `part`.
-    fn scaled(mut self, part: &str, factor: f32) -> Self {
-        for (_, _, format, bytes) in self.tensors.iter_mut().filter(|tensor| tensor.0.contains(part)) {
-            assert_eq!(*format, F32);
-            bytes.as_chunks_mut().0.iter_mut().for_each(|x| *x = (f32::from_le_bytes(*x) * factor).to_le_bytes());
-        }
-        self
-    }
+    tiny
 }

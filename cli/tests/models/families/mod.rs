@@ -7,7 +7,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use crate::support::{onecopy, succeeds};
+use crate::support::{Saved, onecopy, succeeds};
 
 /// llama.cpp rounds gpt-oss's YaRN, and ignores the key that sets each of the others apart.
 const BEYOND_LLAMA_CPP: &[&str] = &["gpt-oss", "phi3-window", "qwen3-betas", "qwen35-grouped"];
@@ -33,12 +33,12 @@ fn error(got: &[f64], expected: &[f64]) -> f64 {
 
 #[test]
 fn logits_equal_those_of_llama_cpp_and_transformers() {
-    let models: Vec<_> = cases::ALL.iter().map(|case| (case, cases::draft(case))).collect();
-    let paths: Vec<_> = models.iter().map(|(case, draft)| draft.write(&format!("family-{case}"))).collect();
+    let models: Vec<_> = cases::ALL.iter().map(|case| (case, cases::tiny(case))).collect();
+    let paths: Vec<_> = models.iter().map(|(case, tiny)| tiny.write(&format!("family-{case}"))).collect();
     let (recorded, mut wrong) = (recorded(), Vec::new());
-    for ((case, draft), path) in models.into_iter().zip(paths) {
+    for ((case, tiny), path) in models.into_iter().zip(paths) {
         // The CPU rounds activations to bytes where the weights are quantized. Otherwise only the cache is rounded.
-        let tolerance = if draft.tensors.iter().any(|tensor| tensor.2.block_weights() > 1) { 4e-2 } else { 3e-3 };
+        let tolerance = if tiny.tensors.iter().any(|tensor| tensor.2.block_weights() > 1) { 4e-2 } else { 3e-3 };
         let got = logits(&path);
         for reference in ["llama.cpp", "transformers"] {
             let name = format!("{case} in {reference}");

@@ -2,19 +2,21 @@
 
 use onecopy::Format;
 use onecopy::diagnostics::Shape;
+use onecopy_testkit::client::{endless, eventually, merged, rest_of};
+use onecopy_testkit::home::Home;
+use onecopy_testkit::scripted::{repeating, saying};
+use onecopy_testkit::tiny::{TINY, TinyModel, gpu};
 use serde_json::{Value, json};
 
-use crate::scripted::{repeating, saying};
-use crate::server::{Server, TINY, endless, eventually, home_with, rest_of};
-use crate::support::{Draft, gpu};
+use crate::running::{Server, as_usual, logs};
 
 fn load(server: &Server, model: &str, fields: Value) -> Value {
-    server.post("/api/generate", crate::server::merged(json!({ "model": model }), fields)).json()["done_reason"].take()
+    server.post("/api/generate", merged(json!({ "model": model }), fields)).json()["done_reason"].take()
 }
 
 #[test]
 fn a_model_stays_for_as_long_as_it_is_asked_to() {
-    let server = Server::tiny(&[]);
+    let server = Server::tiny(as_usual);
     assert!(server.loaded().is_empty());
     assert_eq!(load(&server, "tiny", json!({ "keep_alive": -1 })), "load");
     let listed = server.get("/api/ps").json()["models"][0].take();
@@ -35,7 +37,7 @@ fn a_model_stays_for_as_long_as_it_is_asked_to() {
 
 #[test]
 fn the_context_is_the_requests_or_else_the_servers() {
-    let server = Server::tiny(&["--ctx", "128"]);
+    let server = Server::tiny(|setup| setup.options.context = Some(128));
     let after = |context: Value| {
         load(&server, "tiny", json!({ "options": { "num_ctx": context } }));
         (
@@ -51,19 +53,21 @@ fn the_context_is_the_requests_or_else_the_servers() {
 #[test]
 fn the_least_recently_used_makes_room() {
     let [a, b, c] = ["a", "b", "c"].map(|word| saying(&[word]));
-    let server = Server::with(&[("a", &a), ("b", &b), ("c", &c)], &["--max-loaded-models", "2"]);
+    let server = Server::with(&[("a", &a), ("b", &b), ("c", &c)], |setup| setup.settings.max_loaded_models = 2);
     ["a", "b", "a", "c"].into_iter().for_each(|model| drop(load(&server, model, json!({}))));
     assert_eq!(server.loaded(), ["a:latest", "c:latest"]);
 }
 
 #[test]
 fn a_busy_model_is_unloaded_only_when_its_requests_are_done() {
-    let server = Server::with(&[("endless", &repeating("x")), ("b", &saying(&["Hi"]))], &["--max-loaded-models", "1"]);
+    let server = Server::with(&[("endless", &repeating("x")), ("b", &saying(&["Hi"]))], |setup| {
+        setup.settings.max_loaded_models = 1
+    });
     let busy = server.begin("/api/generate", endless());
     server.reaches("model_running", 1);
     assert_eq!(load(&server, "endless", json!({ "keep_alive": 0 })), "unload");
     let waiting = server.begin("/api/generate", json!({ "model": "b", "prompt": "a", "stream": false }));
-    server.says("endless:latest makes room for b:latest");
+    logs("endless:latest makes room for b:latest");
     assert_eq!((server.loaded(), server.metric("model_running")), (vec!["endless:latest".into()], 1.0));
     drop(busy);
     assert!(rest_of(waiting).contains(r#""response":"Hi""#));
@@ -72,9 +76,9 @@ fn a_busy_model_is_unloaded_only_when_its_requests_are_done() {
 
 #[test]
 fn a_changed_model_is_loaded_again_and_a_broken_one_unloads_nothing() {
-    let mut unknown = Draft::small();
+    let mut unknown = TinyModel::small();
     unknown.metadata.set("general.architecture", "mamba");
-    let server = Server::at(home_with(&[("odd", &unknown.bytes())]), &["--max-loaded-models", "1"]);
+    let server = Server::at(Home::with(&[("odd", &unknown.bytes())]), |setup| setup.settings.max_loaded_models = 1);
     for word in ["old", "newer"] {
         server.home.create("tiny/latest", &[("model", &saying(&[word]))]);
         assert_eq!(server.ask("/api/generate", json!({ "prompt": "a" }))["response"], word);
@@ -85,9 +89,9 @@ fn a_changed_model_is_loaded_again_and_a_broken_one_unloads_nothing() {
 
 #[test]
 fn names_for_one_file_share_one_copy_and_keep_their_own_settings() {
-    let home = home_with(&[("tiny", &TINY)]);
+    let home = Home::with(&[("tiny", &TINY)]);
     home.create("terse/latest", &[("model", &TINY), ("system", b"S"), ("params", br#"{"num_predict":2}"#)]);
-    let server = Server::at(home, &[]);
+    let server = Server::at(home, as_usual);
     let counts = |model| {
         let answer =
             server.ask("/api/generate", json!({ "model": model, "prompt": "a", "options": { "num_predict": null } }));
@@ -103,9 +107,9 @@ fn names_for_one_file_share_one_copy_and_keep_their_own_settings() {
 
 #[test]
 fn a_stored_context_comes_before_ollamas_variable() {
-    let home = home_with(&[("plain", &saying(&["a"]))]);
+    let home = Home::with(&[("plain", &saying(&["a"]))]);
     home.create("tiny/latest", &[("model", &TINY), ("params", br#"{"num_ctx":64}"#)]);
-    let server = Server::with_variables(home, &[], &[("OLLAMA_CONTEXT_LENGTH", "128")]);
+    let server = Server::at(home, |setup| drop(setup.variables.insert("OLLAMA_CONTEXT_LENGTH", "128".into())));
     ["tiny", "plain"].into_iter().for_each(|model| drop(load(&server, model, json!({}))));
     let listed = server.get("/api/ps").json();
     assert_eq!([0, 1].map(|index| &listed["models"][index]["context_length"]), [64, 128]);
@@ -117,9 +121,9 @@ fn a_request_that_could_never_fit_unloads_nothing() {
     let mut shape = Shape::LLAMA_1B;
     (shape.layers, shape.width, shape.hidden, shape.heads, shape.kv_heads) = (16, 32, 32, 32, 32);
     (shape.head_size, shape.format, shape.richer_format) = (512, Format::Q4_0, Format::Q4_0);
-    let mut huge = Draft::of(&shape);
+    let mut huge = TinyModel::of(&shape);
     huge.metadata.set("llama.context_length", 1_u32 << 22);
-    let server = Server::with(&[("tiny", &TINY), ("huge", &huge.bytes())], &["--ctx", "32"]);
+    let server = Server::with(&[("tiny", &TINY), ("huge", &huge.bytes())], |setup| setup.options.context = Some(32));
     ["tiny", "huge"].into_iter().for_each(|model| drop(load(&server, model, json!({}))));
     server.post("/api/generate", json!({ "model": "huge", "options": { "num_ctx": 1 << 22 } })).fails(400, "not fit");
     assert_eq!(server.loaded(), ["tiny:latest", "huge:latest"]);
@@ -127,11 +131,12 @@ fn a_request_that_could_never_fit_unloads_nothing() {
 
 #[test]
 fn an_eviction_ends_when_its_client_leaves() {
-    let server = Server::with(&[("endless", &repeating("x")), ("tiny", &TINY)], &["--max-loaded-models", "1"]);
+    let server =
+        Server::with(&[("endless", &repeating("x")), ("tiny", &TINY)], |setup| setup.settings.max_loaded_models = 1);
     let _busy = server.begin("/api/generate", endless());
     server.reaches("model_running", 1);
     let other = server.begin("/api/generate", json!({ "model": "tiny" }));
-    server.says("makes room");
+    logs("endless:latest makes room for tiny:latest");
     drop(other);
     server.reaches("requests_in_progress", 1);
     assert_eq!(server.ask("/api/generate", endless())["eval_count"], 12);
@@ -141,7 +146,7 @@ fn an_eviction_ends_when_its_client_leaves() {
 #[test]
 fn a_reload_that_waits_holds_up_no_other_model() {
     let models = [("endless", &repeating("a")[..]), ("idle", &saying(&["a"])), ("tiny", &TINY)];
-    let server = Server::with(&models, &["--max-loaded-models", "2"]);
+    let server = Server::with(&models, |setup| setup.settings.max_loaded_models = 2);
     load(&server, "idle", json!({}));
     let busy = server.begin("/api/generate", endless());
     server.reaches("model_running", 1);
@@ -156,7 +161,7 @@ fn a_reload_that_waits_holds_up_no_other_model() {
 #[cfg(unix)]
 #[test]
 fn a_change_to_any_shard_gives_an_error_or_a_reload() {
-    let (home, parts) = (home_with(&[]), crate::home::shards(Draft::small()));
+    let (home, parts) = (Home::with(&[]), onecopy_testkit::tiny::shards(TinyModel::small()));
     let paths = [0, 1].map(|at| home.write(&format!("m-0000{}-of-00002.gguf", at + 1), &parts[at]));
     let looping = home.write("endless.gguf", repeating("a"));
     let overwrite = |path: &std::path::Path| {
@@ -164,7 +169,8 @@ fn a_change_to_any_shard_gives_an_error_or_a_reload() {
         let mut file = std::fs::File::options().write(true).open(path).unwrap();
         std::io::Write::write_all(&mut file, &bytes).and_then(|()| file.set_modified(modified)).unwrap();
     };
-    let server = Server::at(home, &["tiny=m-00001-of-00002.gguf", "endless.gguf"]);
+    let server =
+        Server::at(home, |setup| setup.offered = vec![("tiny", "m-00001-of-00002.gguf"), ("endless", "endless.gguf")]);
     for (loads, changed) in [(1.0, None), (1.0, None), (2.0, Some(&paths[1])), (3.0, Some(&paths[0]))] {
         changed.inspect(|path| overwrite(path));
         server.ask("/api/generate", json!({ "prompt": "a" }));
@@ -181,9 +187,9 @@ fn a_change_to_any_shard_gives_an_error_or_a_reload() {
 #[cfg(unix)]
 #[test]
 fn a_model_whose_file_is_gone_can_be_unloaded() {
-    let home = home_with(&[("stored", &saying(&["a"]))]);
+    let home = Home::with(&[("stored", &saying(&["a"]))]);
     home.write("tiny.gguf", &*TINY);
-    let server = Server::at(home, &["tiny.gguf"]);
+    let server = Server::at(home, |setup| setup.offered = vec![("tiny", "tiny.gguf")]);
     assert_eq!(["tiny", "stored"].map(|name| load(&server, name, json!({ "keep_alive": -1 }))), ["load"; 2]);
     std::fs::remove_file(server.home.path("tiny.gguf")).unwrap();
     std::fs::remove_dir_all(server.home.path(".ollama")).unwrap();
@@ -193,7 +199,10 @@ fn a_model_whose_file_is_gone_can_be_unloaded() {
 
 #[test]
 fn what_is_on_the_gpu_is_reported() {
-    let server = Server::tiny(&["--device", &gpu(), "--ctx", "64"]);
+    let server = Server::tiny(|setup| {
+        setup.options = onecopy::Options::on(&gpu()).unwrap();
+        (setup.options.context, setup.options.tune) = (Some(64), false);
+    });
     let sizes = |layers: i32| {
         load(&server, "tiny", json!({ "options": { "num_gpu": layers } }));
         let listed = server.get("/api/ps").json();

@@ -2,7 +2,7 @@
 
 use onecopy::Format;
 
-use crate::support::{Draft, VOCABULARY};
+use crate::tiny::{TinyModel, VOCABULARY};
 
 const WIDTH: usize = 256;
 const EOS: usize = 2;
@@ -25,7 +25,7 @@ pub fn repeating(piece: &str) -> Vec<u8> {
 
 /// The layers add nothing, so a token's embedding alone picks the next. `then` follows the last piece.
 fn script(pieces: &[&str], then: usize) -> Vec<u8> {
-    let (mut draft, vocabulary) = (Draft::small(), VOCABULARY + pieces.len());
+    let (mut tiny, vocabulary) = (TinyModel::small(), VOCABULARY + pieces.len());
     let [mut embedding, mut output] = [(); 2].map(|()| vec![0.0; vocabulary * WIDTH]);
     (0..VOCABULARY).for_each(|token| embedding[token * WIDTH] = 1.0);
     for step in 0..pieces.len() {
@@ -34,20 +34,19 @@ fn script(pieces: &[&str], then: usize) -> Vec<u8> {
     }
     output[then * WIDTH + pieces.len()] = 4.0;
     for (name, values) in [("token_embd.weight", embedding), ("output.weight", output)] {
-        draft.tensors.retain(|tensor| tensor.0 != name);
+        tiny.tensors.retain(|tensor| tensor.0 != name);
         let dims = vec![WIDTH as u64, vocabulary as u64];
-        draft.tensors.push((name.into(), dims, Format::F32, Format::F32.encode(&values).unwrap()));
+        tiny.tensors.push((name.into(), dims, Format::F32, Format::F32.encode(&values).unwrap()));
     }
     let adds_to_stream = |name: &str| name.contains("attn_output") || name.contains("ffn_down");
-    draft.tensors.iter_mut().filter(|tensor| adds_to_stream(&tensor.0)).for_each(|tensor| tensor.3.fill(0));
+    tiny.tensors.iter_mut().filter(|tensor| adds_to_stream(&tensor.0)).for_each(|tensor| tensor.3.fill(0));
 
-    let usual: Vec<&str> = draft.metadata.require("tokenizer.ggml.tokens").unwrap();
+    let usual: Vec<&str> = tiny.metadata.require("tokenizer.ggml.tokens").unwrap();
     let tokens: Vec<_> = usual.iter().chain(pieces).map(|piece| piece.replace(' ', "▁")).collect();
-    draft
-        .metadata
+    tiny.metadata
         .set("tokenizer.ggml.tokens", tokens)
         .set("tokenizer.ggml.scores", vec![0_f32; vocabulary])
         .set("tokenizer.ggml.token_type", [&[2, 3, 3][..], &[6; 256], &vec![1; 1 + pieces.len()]].concat())
         .set("tokenizer.chat_template", TOOL_TEMPLATE);
-    draft.with_vector("output_norm.weight", &[1.0; WIDTH]).bytes()
+    tiny.with_vector("output_norm.weight", &[1.0; WIDTH]).bytes()
 }

@@ -1,56 +1,54 @@
-//! Who may ask, what a name may reach, and starting up.
+//! What the flags and the arguments do, and what is refused at the start.
 
 use std::net::TcpListener;
 
+use onecopy_testkit::client::{eventually, rest_of};
+use onecopy_testkit::home::Home;
+use onecopy_testkit::scripted::saying;
+use onecopy_testkit::tiny::{TINY, gpu};
 use serde_json::json;
 
-use crate::server::{Server, TINY, command, home_with};
-use crate::support::{ends_with_status, fails};
+use super::process::{Server, command};
+use crate::support::{AtHome, ends_with_status, fails, stdout};
 
 #[test]
-fn a_key_is_needed_for_all_but_health_checks() {
-    let server = Server::tiny(&["--api-key", "sesame"]);
-    assert_eq!((server.get("/").status, server.get("/health").status), (200, 200));
-    for path in ["/api/tags", "/metrics", "/api/nothing"] {
-        server.get(path).fails(401, "Bearer KEY");
-    }
-    let with = |key| server.send("GET", "/v1/models", &[("Authorization", key)], b"");
-    assert_eq!(with("Bearer sesam").fails_as_openai(401, "wrong"), "invalid_api_key");
-    assert_eq!((with("sesame").status, with("Bearer sesame").status, with("bearer sesame").status), (401, 200, 200));
-    assert_eq!(server.get("/api/ps").header("www-authenticate"), "Bearer");
+fn an_answer_is_what_run_prints() {
+    let server = Server::tiny(&[]);
+    let printed = stdout(&mut server.home.onecopy(&["run", "tiny", "Hello", "--temp", "0", "-n", "12"]));
+    let answer = server.ask("/api/generate", json!({ "prompt": "Hello" }));
+    assert_eq!(answer["response"].as_str().unwrap().trim_end(), printed.trim_end());
 }
 
 #[test]
-fn pages_from_elsewhere_are_refused() {
-    let server =
-        Server::tiny(&["--origins", "https://*.ours.example", "--host-names", "llm.example", "--api-key", "k"]);
-    let with = |name, value| server.send("GET", "/health", &[(name, value)], b"");
-    for host in ["localhost:1", "[::1]:1", "10.1.2.3", "backend", "host.docker.internal", "LLM.example:443"] {
-        assert_eq!(with("Host", host).status, 200, "{host}");
-    }
-    for host in ["other.example", "localhost.other.example:1", "127.0.0.1.other.example"] {
-        with("Host", host).fails(403, "--host-names");
-    }
-    for origin in ["http://localhost:3000", "http://127.0.0.1", "tauri://localhost", "https://chat.ours.example"] {
-        let answer = with("Origin", origin);
-        assert_eq!((answer.status, answer.header("access-control-allow-origin")), (200, origin));
-    }
-    for origin in
-        ["null", "https://other.example", "http://localhost.other.example", "https://a.ours.example.other.example"]
-    {
-        let answer = with("Origin", origin);
-        answer.fails(403, "--origins");
-        assert_eq!(answer.header("access-control-allow-origin"), "");
-    }
-    // A browser sends no key with this question.
-    let headers = [("Origin", "http://localhost:3000"), ("Access-Control-Request-Headers", "authorization")];
-    let preflight = server.send("OPTIONS", "/api/chat", &headers, b"");
-    assert_eq!((preflight.status, preflight.header("access-control-allow-headers")), (204, "authorization"));
+fn the_flags_of_access_reach_the_server() {
+    let server = Server::tiny(&["--api-key", "k", "--origins", "https://page.example", "--host-names", "llm.example"]);
+    let status = |path, header| server.send("GET", path, &[header], b"").status;
+    assert_eq!(["Bearer k", "Bearer x"].map(|key| status("/api/ps", ("Authorization", key))), [200, 401]);
+    assert_eq!(["https://page.example", "https://llm.example"].map(|page| status("/", ("Origin", page))), [200, 403]);
+    assert_eq!(["llm.example", "page.example"].map(|name| status("/", ("Host", name))), [200, 403]);
+}
+
+#[test]
+fn the_flags_of_limits_and_placement_reach_the_server() {
+    let flags = "--parallel 2 --max-queue 5 --max-loaded-models 1 --client-timeout 1 --ctx 96 --device";
+    let flags = format!("{flags} {}", gpu());
+    let server = Server::with(&[("tiny", &TINY), ("other", &saying(&["a"]))], &Vec::from_iter(flags.splitn(12, ' ')));
+    assert_eq!(server.metric("requests_limit"), 7.0);
+    ["other", "tiny"].iter().for_each(|model| drop(server.ask("/api/generate", json!({ "model": model }))));
+    let loaded = server.get("/api/ps").json()["models"].take();
+    assert!(server.loaded() == ["tiny:latest"] && loaded[0]["context_length"] == 96 && loaded[0]["size_vram"] != 0);
+    let unfinished = server.connect("POST /api/chat HTTP/1.1\r\nContent-Length: 9\r\n\r\n{");
+    assert!(rest_of(unfinished).contains("within 1 s"));
+
+    let server = Server::tiny(&["--keep-alive", "0", "--parallel", "0"]);
+    assert_eq!(server.metric("requests_limit"), 516.0);
+    server.ask("/api/generate", json!({}));
+    eventually("it is unloaded", || server.loaded().is_empty());
 }
 
 #[test]
 fn only_the_operator_can_name_a_file() {
-    let home = home_with(&[]);
+    let home = Home::with(&[]);
     let (hidden, offered) = (home.write("folder/hidden", &*TINY), home.write("a b.gguf", &*TINY));
     home.write("hidden.gguf", &*TINY);
     home.write("Stem.gguf", &*TINY);
@@ -71,7 +69,7 @@ fn only_the_operator_can_name_a_file() {
 
 #[test]
 fn wrong_flags_and_files_stop_it_at_once() {
-    let home = home_with(&[]);
+    let home = Home::with(&[]);
     home.write("tiny.gguf", &*TINY);
     home.write("broken.gguf", &TINY[..TINY.len() - 1000]);
     for (args, status, words) in [

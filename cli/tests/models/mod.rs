@@ -7,8 +7,6 @@ mod embeddings;
 mod escapes;
 mod families;
 mod golden;
-mod home;
 mod list;
 mod ollama;
-mod support;
 mod trained;

@@ -1,10 +1,12 @@
 //! Ollama's routes.
 
+use onecopy_testkit::client::{joined, merged, user, usual};
+use onecopy_testkit::home::Home;
+use onecopy_testkit::scripted::saying;
+use onecopy_testkit::tiny::{TINY, TinyModel};
 use serde_json::{Value, json};
 
-use crate::scripted::saying;
-use crate::server::{Server, TINY, home_with, joined, merged, user, usual};
-use crate::support::{Draft, stdout};
+use crate::running::{Server, as_usual};
 
 /// The text of a vocabulary of bytes.
 fn spelt(tokens: &Value, count: &Value) -> String {
@@ -22,11 +24,11 @@ fn numbers(vector: &Value) -> Vec<f64> {
 
 #[test]
 fn models_are_listed_and_shown() {
-    let home = home_with(&[]);
+    let home = Home::with(&[]);
     let parameters = br#"{"temperature":0.5,"num_ctx":64,"stop":["A","B"]}"#;
     home.create("tiny/v1", &[("model", &TINY), ("system", b"Be brief."), ("params", parameters)]);
     home.create("tools/latest", &[("model", &saying(&["Hi"]))]);
-    let server = Server::at(home, &[]);
+    let server = Server::at(home, as_usual);
     assert_eq!(server.get("/").body, "Ollama is running");
     assert_eq!(server.send("HEAD", "/", &[], b"").status, 200);
     assert_eq!(server.get("/api/version").json()["version"], "0.24.0");
@@ -51,11 +53,9 @@ fn models_are_listed_and_shown() {
 }
 
 #[test]
-fn an_answer_is_what_run_prints_whether_whole_or_streamed() {
-    let server = Server::tiny(&[]);
-    let printed = stdout(&mut server.home.onecopy(&["run", "tiny", "Hello", "--temp", "0", "-n", "12"]));
+fn an_answer_is_the_same_whether_whole_or_streamed() {
+    let server = Server::tiny(as_usual);
     let whole = server.ask("/api/generate", json!({ "prompt": "Hello" }));
-    assert_eq!(whole["response"].as_str().unwrap().trim_end(), printed.trim_end());
     assert_eq!(spelt(&whole["context"], &whole["prompt_eval_count"]), "<s> [user]Hello>");
     assert_eq!((&whole["done_reason"], &whole["eval_count"]), (&json!("length"), &json!(12)));
     let [total, load, prefill, decode] =
@@ -77,11 +77,11 @@ fn an_answer_is_what_run_prints_whether_whole_or_streamed() {
 
 #[test]
 fn stored_settings_hold_until_a_request_replaces_them() {
-    let home = home_with(&[]);
+    let home = Home::with(&[]);
     let opening = br#"[{"role":"user","content":"a"},{"role":"assistant","content":"b"}]"#;
     let layers = [("model", &TINY[..]), ("system", b"S"), ("messages", opening), ("params", br#"{"num_predict":3}"#)];
     home.create("tiny/latest", &layers);
-    let server = Server::at(home, &[]);
+    let server = Server::at(home, as_usual);
     let prompt_of = |fields| {
         let answer = server.ask("/api/generate", fields);
         (spelt(&answer["context"], &answer["prompt_eval_count"]), answer["eval_count"].clone())
@@ -96,7 +96,7 @@ fn stored_settings_hold_until_a_request_replaces_them() {
 
 #[test]
 fn seeds_stops_and_options_that_mean_nothing_here() {
-    let server = Server::with(&[("tiny", &TINY), ("counter", &saying(&["one", " t", "wo", " three"]))], &[]);
+    let server = Server::with(&[("tiny", &TINY), ("counter", &saying(&["one", " t", "wo", " three"]))], as_usual);
     let drawn = |seed: i64| {
         let options =
             json!({ "seed": seed, "temperature": 50, "top_k": 0, "min_p": 0, "use_mmap": false, "num_gpu": 99 });
@@ -115,7 +115,7 @@ fn seeds_stops_and_options_that_mean_nothing_here() {
 fn reasoning_and_tool_calls_have_their_own_fields() {
     let call = ["<tool_call>", r#"{"name": "weather", "arguments": {"city": "Oslo"}}"#, "</tool_call>"];
     let thinker = saying(&["<think>", "Hm.", "</think>", "Yes."]);
-    let server = Server::with(&[("tiny", &TINY), ("caller", &saying(&call)), ("thinker", &thinker)], &[]);
+    let server = Server::with(&[("tiny", &TINY), ("caller", &saying(&call)), ("thinker", &thinker)], as_usual);
     let thought = server.ask("/api/chat", json!({ "model": "thinker", "messages": user("a"), "think": true }));
     assert_eq!(thought["message"], json!({ "role": "assistant", "content": "Yes.", "thinking": "Hm." }));
     let direct = server.ask("/api/generate", json!({ "model": "thinker", "prompt": "a", "think": false }));
@@ -142,7 +142,7 @@ fn reasoning_and_tool_calls_have_their_own_fields() {
 
 #[test]
 fn a_last_message_of_the_assistants_is_continued() {
-    let server = Server::with(&[("tiny", &saying(&[" 3"]))], &[]);
+    let server = Server::with(&[("tiny", &saying(&[" 3"]))], as_usual);
     let answer =
         server.ask("/api/chat", json!({ "messages": [user("a")[0], { "role": "assistant", "content": "1 2" }] }));
     let expected = server.ask("/api/generate", json!({ "prompt": "[user]a;[assistant]1 2", "raw": true }));
@@ -154,7 +154,7 @@ fn a_last_message_of_the_assistants_is_continued() {
 
 #[test]
 fn a_last_message_is_continued_under_a_format_and_inside_its_reasoning() {
-    let server = Server::with(&[("tiny", &TINY), ("thinker", &saying(&[" two", "</think>", "Done"]))], &[]);
+    let server = Server::with(&[("tiny", &TINY), ("thinker", &saying(&[" two", "</think>", "Done"]))], as_usual);
     let after = |content: &str| json!({ "messages": [user("a")[0], { "role": "assistant", "content": content }] });
     let thought = server.ask("/api/chat", merged(after("<think>One"), json!({ "model": "thinker" })))["message"].take();
     assert_eq!([&thought["thinking"], &thought["content"]], [" two", "Done"]);
@@ -173,7 +173,7 @@ fn a_last_message_is_continued_under_a_format_and_inside_its_reasoning() {
 
 #[test]
 fn neighbouring_messages_of_the_system_or_the_user_are_joined() {
-    let server = Server::tiny(&[]);
+    let server = Server::tiny(as_usual);
     let messages = ["system", "system", "user", "user"].map(|role| json!({ "role": role, "content": "a" }));
     let answer = server.ask("/api/chat", json!({ "messages": messages }));
     let expected = server.ask("/api/generate", json!({ "system": "a\n\na", "prompt": "a\n\na" }));
@@ -183,7 +183,7 @@ fn neighbouring_messages_of_the_system_or_the_user_are_joined() {
 
 #[test]
 fn a_format_is_obeyed_by_a_model_that_would_write_noise() {
-    let server = Server::tiny(&[]);
+    let server = Server::tiny(as_usual);
     let properties = json!({ "ok": { "type": "boolean" } });
     let schema = json!({ "type": "object", "properties": properties, "required": ["ok"] });
     let answer =
@@ -196,9 +196,9 @@ fn a_format_is_obeyed_by_a_model_that_would_write_noise() {
 
 #[test]
 fn embeddings_are_unit_vectors_in_the_order_of_their_inputs() {
-    let mut draft = Draft::small();
-    draft.metadata.set("llama.pooling_type", 1_u32);
-    let server = Server::with(&[("tiny", &draft.bytes())], &["--ctx", "16"]);
+    let mut tiny = TinyModel::small();
+    tiny.metadata.set("llama.pooling_type", 1_u32);
+    let server = Server::with(&[("tiny", &tiny.bytes())], |setup| setup.options.context = Some(16));
     let inputs: Vec<_> = (0..9).map(|index| "ab".repeat(1 + index % 5)).collect();
     let all = server.ask("/api/embed", json!({ "input": inputs }));
     assert_eq!(all["prompt_eval_count"], inputs.iter().map(|text| text.len() + 2).sum::<usize>());
@@ -222,7 +222,7 @@ fn embeddings_are_unit_vectors_in_the_order_of_their_inputs() {
 
 #[test]
 fn what_cannot_be_done_is_refused_before_a_model_is_loaded() {
-    let server = Server::tiny(&[]);
+    let server = Server::tiny(as_usual);
     for (path, fields, words) in [
         ("/api/generate", json!({ "images": ["aGk="] }), "images is not supported"),
         ("/api/generate", json!({ "suffix": "z" }), "suffix"),
@@ -257,9 +257,9 @@ fn what_cannot_be_done_is_refused_before_a_model_is_loaded() {
 
 #[test]
 fn a_present_model_is_pulled_at_once_and_only_ours_is_deleted() {
-    let home = home_with(&[("tiny", &TINY)]);
+    let home = Home::with(&[("tiny", &TINY)]);
     home.write("own.gguf", &*TINY);
-    let server = Server::at(home, &["own.gguf"]);
+    let server = Server::at(home, |setup| setup.offered = vec![("own", "own.gguf")]);
     let before = server.home.state();
     for name in ["tiny", "own"] {
         let lines = server.post("/api/pull", json!({ "model": name })).lines();

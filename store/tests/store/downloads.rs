@@ -1,45 +1,35 @@
 //! Everything that can go wrong between the hub and the disk.
 
 use std::fs;
-use std::io::{BufRead, BufReader};
-use std::process::Stdio;
 
-use crate::hub::{Hub, MODEL, REPO, Reply, assert_whole, fails, from, kill, succeeds};
+use onecopy_testkit::hub::{Hub, MODEL, REPO, Reply, assert_whole, from, sha256};
 
-fn hub() -> Hub {
-    Hub::new([("tiny-Q4_K_M.gguf", MODEL.clone())])
-}
-
-#[test]
-fn progress_is_one_plain_line_off_a_terminal() {
-    let stderr = hub().pull(REPO).output().unwrap().stderr;
-    assert_eq!(String::from_utf8(stderr).unwrap(), "Downloading acme/tiny/tiny-Q4_K_M.gguf (97.81 KiB)\n");
-}
+use crate::user::{fails, user};
 
 #[test]
 fn a_connection_that_keeps_breaking_is_resumed() {
-    let hub = hub();
+    let hub = Hub::with_model();
     hub.tamper(|request, reply| reply.cut_at = request.storage.then_some(20_000));
-    assert_whole(&succeeds(&mut hub.pull(REPO)));
+    assert_whole(&user(&hub).pull(REPO).unwrap());
     assert_eq!(hub.ranges(), [String::new(), from(20_000), from(40_000), from(60_000), from(80_000), from(100_000)]);
 }
 
 #[test]
 fn a_huge_file_is_asked_for_in_parts() {
-    let hub = hub();
+    let hub = Hub::with_model();
     hub.tamper(|request, reply| match request.storage {
         true => *reply = Reply::new(400, &[], ""),
         false => {
             reply.body = String::from_utf8_lossy(&reply.body).replace(&MODEL.len().to_string(), "60000000000").into();
         }
     });
-    fails(&mut hub.pull(REPO), "answers 400");
+    fails(user(&hub).pull(REPO), "answers 400");
     assert_eq!(hub.ranges(), ["bytes=0-8589934591"]);
 }
 
 #[test]
 fn one_part_follows_another_with_no_complaint() {
-    let (hub, mut sent) = (hub(), 0);
+    let (hub, mut sent) = (Hub::with_model(), 0);
     hub.tamper(move |request, reply| {
         if request.storage {
             let part = sent..MODEL.len().min(sent + 40_000);
@@ -47,65 +37,37 @@ fn one_part_follows_another_with_no_complaint() {
             (sent, *reply) = (part.end, Reply::new(206, &[("Content-Range", &range)], &MODEL[part]));
         }
     });
-    let output = hub.pull(REPO).output().unwrap();
-    assert_whole(&String::from_utf8(output.stdout).unwrap());
-    assert_eq!(output.stderr.lines().count(), 1);
+    let user = user(&hub);
+    assert_whole(&user.pull(REPO).unwrap());
+    assert!(user.notices.borrow().is_empty());
     assert_eq!(hub.ranges(), [String::new(), from(40_000), from(80_000)]);
 }
 
 #[test]
 fn a_stalled_server_times_out() {
-    let hub = hub();
+    let hub = Hub::with_model();
     hub.tamper_once(|reply| (reply.cut_at, reply.stall) = (Some(500), true));
-    let output = hub.pull(REPO).env("HF_HUB_DOWNLOAD_TIMEOUT", "1").output().unwrap();
-    assert!(String::from_utf8(output.stderr).unwrap().contains("timed out"));
-    assert_whole(&String::from_utf8(output.stdout).unwrap());
-}
-
-#[test]
-fn a_killed_download_leaves_no_model_and_resumes() {
-    let hub = hub();
-    kill(hub.stalled_pull(REPO));
-    assert!(hub.stored(".gguf").is_empty());
-    assert_whole(&succeeds(&mut hub.pull(REPO)));
-    assert_eq!(hub.ranges(), [String::new(), from(30_000)]);
-    assert!(hub.stored(".incomplete").is_empty());
-}
-
-#[test]
-fn a_damaged_part_is_downloaded_again() {
-    let hub = hub();
-    kill(hub.stalled_pull(REPO));
-    fs::write(&hub.stored(".incomplete")[0], [0; 1000]).unwrap();
-    assert_whole(&succeeds(&mut hub.pull(REPO)));
-    assert_eq!(hub.ranges(), [String::new(), from(1000), String::new()]);
-}
-
-#[test]
-fn a_server_that_ignores_ranges_starts_again() {
-    let hub = hub();
-    kill(hub.stalled_pull(REPO));
-    hub.tamper_once(|reply| *reply = Reply::new(200, &[], MODEL.clone()));
-    assert_whole(&succeeds(&mut hub.pull(REPO)));
-    assert_eq!(hub.ranges().len(), 2);
+    let user = user(&hub).set("HF_HUB_DOWNLOAD_TIMEOUT", "1");
+    assert_whole(&user.pull(REPO).unwrap());
+    assert!(user.notices.borrow()[0].contains("timed out"));
 }
 
 #[test]
 fn deleting_a_damaged_model_gets_a_sound_one() {
-    let hub = hub();
-    let path = succeeds(&mut hub.pull(REPO));
+    let hub = Hub::with_model();
+    let path = user(&hub).pull(REPO).unwrap();
     fs::write(&path, vec![0; MODEL.len()]).unwrap();
     fs::remove_file(&path).unwrap();
-    assert_whole(&succeeds(&mut hub.pull(REPO)));
+    assert_whole(&user(&hub).pull(REPO).unwrap());
 }
 
 #[test]
 fn wrong_bytes_never_become_a_model() {
-    let hub = hub();
+    let hub = Hub::with_model();
     hub.tamper_once(|reply| reply.body[50_000] ^= 1);
-    fails(&mut hub.pull(REPO), "does not have the hash");
+    fails(user(&hub).pull(REPO), "does not have the hash");
     hub.tamper_once(|reply| reply.body.push(0));
-    fails(&mut hub.pull(REPO), "does not have the size");
+    fails(user(&hub).pull(REPO), "does not have the size");
     assert!(hub.stored(".gguf").is_empty() && hub.stored(".incomplete").is_empty());
 
     hub.tamper(|request, reply| {
@@ -113,79 +75,53 @@ fn wrong_bytes_never_become_a_model() {
             *reply = Reply::new(200, &[], &MODEL[..1000]);
         }
     });
-    fails(&mut hub.pull(REPO), "only 1000 of");
+    fails(user(&hub).pull(REPO), "only 1000 of");
     assert!(hub.stored(".gguf").is_empty());
-}
-
-#[cfg(unix)]
-#[test]
-fn a_full_disk_loses_nothing() {
-    let hub = hub();
-    fails(&mut hub.pull_to_full_disk(REPO), "free some space");
-    assert!(hub.stored(".gguf").is_empty());
-    let kept = hub.stored(".incomplete")[0].metadata().unwrap().len();
-    assert_whole(&succeeds(&mut hub.pull(REPO)));
-    assert_eq!(hub.ranges(), [String::new(), from(kept)]);
-}
-
-#[test]
-fn other_processes_wait_and_one_takes_over() {
-    let hub = hub();
-    let first = hub.stalled_pull(REPO);
-    let others = [(); 2].map(|()| {
-        let mut child = hub.pull(REPO).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-        let line = BufReader::new(child.stderr.as_mut().unwrap()).lines().next().unwrap().unwrap();
-        assert!(line.starts_with("Waiting for another process"), "{line}");
-        child
-    });
-    kill(first);
-    for child in others {
-        assert_whole(&String::from_utf8(child.wait_with_output().unwrap().stdout).unwrap());
-    }
-    assert_eq!(hub.ranges(), [String::new(), from(30_000)]);
 }
 
 #[test]
 fn the_token_goes_to_the_hub_alone() {
     for (variable, expected) in [("", "Bearer from_file"), ("from_variable", "Bearer from_variable")] {
-        let hub = hub();
+        let hub = Hub::with_model();
         fs::write(hub.home.path().join("token"), "from_file\n").unwrap();
-        succeeds(hub.pull(REPO).env("HF_TOKEN", variable));
+        user(&hub).set("HF_TOKEN", variable).pull(REPO).unwrap();
         let requests = hub.requests();
         assert!(requests.iter().any(|request| request.storage));
         for request in requests {
             assert_eq!(request.header("authorization"), (!request.storage).then_some(expected));
         }
     }
-    fails(hub().pull(REPO).env("HF_TOKEN", "a\r\nb: c"), "check HF_TOKEN");
+    fails(user(&Hub::with_model()).set("HF_TOKEN", "a\r\nb: c").pull(REPO), "check HF_TOKEN");
 }
 
 #[test]
 fn the_token_does_not_follow_a_page_to_another_server() {
-    let (hub, mirror) = (hub(), hub());
+    let (hub, mirror) = (Hub::with_model(), Hub::with_model());
     let next = format!("<{}/api/models/{REPO}/tree/main?recursive=true>; rel=\"next\"", mirror.url);
     hub.tamper(move |request, reply| {
         if request.target.contains("/tree/") {
             *reply = Reply::new(200, &[("Link", &next)], "[]");
         }
     });
-    assert_whole(&succeeds(hub.pull(REPO).env("HUGGING_FACE_HUB_TOKEN", "older")));
+    assert_whole(&user(&hub).set("HUGGING_FACE_HUB_TOKEN", "older").pull(REPO).unwrap());
     assert_eq!(hub.requests()[0].header("authorization"), Some("Bearer older"));
     assert_eq!(Vec::from_iter(mirror.requests().iter().map(|request| request.header("authorization"))), [None]);
 }
 
 #[test]
 fn the_token_can_be_withheld() {
-    let hub = hub();
+    let hub = Hub::with_model();
     hub.tamper(|_, reply| *reply = Reply::new(401, &[], ""));
-    let withheld = [("HF_TOKEN", "secret"), ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")];
-    fails(hub.pull(REPO).envs(withheld), "unset HF_HUB_DISABLE_IMPLICIT_TOKEN");
+    fails(
+        user(&hub).set("HF_TOKEN", "secret").set("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1").pull(REPO),
+        "unset HF_HUB_DISABLE_IMPLICIT_TOKEN",
+    );
     assert_eq!(hub.requests()[0].header("authorization"), None);
 }
 
 #[test]
 fn refusals_say_what_to_do() {
-    let hub = hub();
+    let hub = Hub::with_model();
     let (gated, invalid) = (("X-Error-Code", "GatedRepo"), ("X-Error-Message", "Invalid credentials in Authorization"));
     for (status, header, token, expected) in [
         (401, None, "", "check the name, or set HF_TOKEN if it is private"),
@@ -202,30 +138,30 @@ fn refusals_say_what_to_do() {
         (503, None, "", "answers 503 Service Unavailable; check the connection"),
     ] {
         hub.tamper(move |_, reply| *reply = Reply::new(status, header.as_slice(), "<html>"));
-        fails(hub.pull(REPO).env("HF_TOKEN", token), expected);
+        fails(user(&hub).set("HF_TOKEN", token).pull(REPO), expected);
     }
     let limits = [("Retry-After", "Fri, 31 Dec 1999 23:59:59 GMT"), ("RateLimit", "\"resolvers\";r=0;t=200")];
     hub.tamper(move |_, reply| *reply = Reply::new(429, &limits, ""));
-    fails(&mut hub.pull(REPO), "HF_TOKEN raises the limit); wait 200 seconds");
-    fails(hub.pull(REPO).env("HF_TOKEN", "secret"), "is limiting requests; wait 200 seconds");
+    fails(user(&hub).pull(REPO), "HF_TOKEN raises the limit); wait 200 seconds");
+    fails(user(&hub).set("HF_TOKEN", "secret").pull(REPO), "is limiting requests; wait 200 seconds");
 }
 
 #[test]
 fn a_gated_repository_that_lists_its_files_is_still_called_gated() {
-    let hub = hub();
-    let hash = crate::hub::sha256(&MODEL);
+    let hub = Hub::with_model();
+    let hash = sha256(&MODEL);
     hub.tamper(move |request, reply| match request.target.starts_with("/api") {
         true => reply.body = String::from_utf8_lossy(&reply.body).replace(&hash, &"*".repeat(64)).into(),
         false => *reply = Reply::new(401, &[("X-Error-Code", "GatedRepo")], ""),
     });
-    fails(&mut hub.pull(REPO), "is gated");
+    fails(user(&hub).pull(REPO), "is gated");
 }
 
 #[test]
 fn a_short_rate_limit_is_waited_out() {
-    let hub = hub();
+    let hub = Hub::with_model();
     hub.tamper_once(|reply| *reply = Reply::new(429, &[("Retry-After", "1")], ""));
-    assert_whole(&succeeds(&mut hub.pull(REPO)));
+    assert_whole(&user(&hub).pull(REPO).unwrap());
     assert_eq!(hub.ranges().len(), 2);
 }
 
@@ -237,27 +173,20 @@ fn proxies_are_used_unless_excepted() {
         ("HTTPS_PROXY", "", false),
         ("HTTP_PROXY", "a, 127.0.0.1", false),
     ] {
-        let (hub, proxy) = (hub(), hub());
-        assert_whole(&succeeds(hub.pull(REPO).env(variable, &proxy.url).env("NO_PROXY", no_proxy)));
+        let (hub, proxy) = (Hub::with_model(), Hub::with_model());
+        assert_whole(&user(&hub).set(variable, &proxy.url).set("NO_PROXY", no_proxy).pull(REPO).unwrap());
         assert_eq!((hub.requests().is_empty(), proxy.requests().is_empty()), (is_used, !is_used), "{variable}");
     }
-    let hub = hub();
-    fails(hub.pull(REPO).env("HTTP_PROXY", "not a proxy"), "HTTP_PROXY is not a proxy address");
+    let hub = Hub::with_model();
+    fails(user(&hub).set("HTTP_PROXY", "not a proxy").pull(REPO), "HTTP_PROXY is not a proxy address");
     assert!(hub.requests().is_empty());
 }
 
 #[test]
 fn a_mirrors_password_goes_to_the_mirror_and_nowhere_else() {
-    let hub = Hub::new([("tiny-Q4_K_M.gguf", MODEL.clone())]);
-    let pull = |name| {
-        let (mut command, address) = (hub.pull(name), hub.url.replace("://", "://Aladdin:open%20sesame@"));
-        command
-            .env("HF_ENDPOINT", &address)
-            .env("ONECOPY_REGISTRY", &address)
-            .env("HF_TOKEN", "hf_other")
-            .output()
-            .unwrap()
-    };
+    let hub = Hub::with_model();
+    let address = hub.url.replace("://", "://Aladdin:open%20sesame@");
+    let user = user(&hub).set("HF_ENDPOINT", &address).set("ONECOPY_REGISTRY", &address).set("HF_TOKEN", "hf_other");
     let basic = "Basic QWxhZGRpbjpvcGVuIHNlc2FtZQ==";
     for (status, code, said) in
         [(403, "", "open sesame is wrong"), (401, "GatedRepo", ""), (404, "", basic), (400, "", basic)]
@@ -265,15 +194,13 @@ fn a_mirrors_password_goes_to_the_mirror_and_nowhere_else() {
         hub.tamper(move |_, reply| {
             *reply = Reply::new(status, &[("X-Error-Code", code), ("X-Error-Message", said)], "")
         });
-        for told in [REPO, "tiny"].map(|name| String::from_utf8(pull(name).stderr).unwrap()) {
-            assert!(
-                told.contains("error: ") && !["sesame", "Aladdin", "QWxh"].iter().any(|part| told.contains(part)),
-                "{told}"
-            );
+        for error in [REPO, "tiny"].map(|name| user.pull(name).unwrap_err()) {
+            let told = format!("{error} {:?}", user.notices);
+            assert!(!["sesame", "Aladdin", "QWxh"].iter().any(|part| told.contains(part)), "{told}");
         }
     }
     hub.behave();
-    assert!(pull(REPO).status.success());
+    user.pull(REPO).unwrap();
     for request in hub.requests() {
         assert_eq!(request.header("authorization"), (!request.storage).then_some(basic), "{}", request.target);
     }

@@ -1,25 +1,25 @@
-use std::io::Write;
-use std::path::{Path, PathBuf};
-use std::process::Output;
+//! Models of two layers, with seeded random weights and a vocabulary of bytes.
 
-use assert_cmd::Command;
+use std::io::Write;
+use std::sync::LazyLock;
+
 use onecopy::Format;
 use onecopy::diagnostics::Shape;
-use onecopy_loader::gguf::{Metadata, Writer};
+use onecopy_loader::gguf::{IntoValue, Metadata, Writer};
 
 pub const VOCABULARY: usize = 260;
-/// A title, a cleared screen by ESC and by C1, a bell, DEL, an override and an isolate.
-pub const COMMANDS: &str = "\x1b]0;x\x07\x1b[2J\u{9b}2J\x7f\u{202e}\u{2067}";
-pub const SPELT_OUT: &str = r"\u{1b}]0;x\u{7}\u{1b}[2J\u{9b}2J\u{7f}\u{202e}\u{2067}";
+
+/// The file of [`TinyModel::small`].
+pub static TINY: LazyLock<Vec<u8>> = LazyLock::new(|| TinyModel::small().bytes());
 
 /// A model's file before it is written.
-pub struct Draft {
+pub struct TinyModel {
     pub metadata: Metadata,
     /// Each is a name, its dimensions, its format and its bytes.
     pub tensors: Vec<(String, Vec<u64>, Format, Vec<u8>)>,
 }
 
-impl Draft {
+impl TinyModel {
     /// Two layers of seeded random weights.
     pub fn new(family: &'static str, format: Format, richer_format: Format) -> Self {
         let mut shape = Shape::LLAMA_1B;
@@ -68,77 +68,49 @@ impl Draft {
         self
     }
 
+    pub fn family(&self) -> String {
+        self.metadata.require::<&str>("general.architecture").unwrap().to_owned()
+    }
+
+    /// Sets one of the family's keys.
+    pub fn with(mut self, key: &str, value: impl IntoValue) -> Self {
+        self.metadata.set(format!("{}.{key}", self.family()), value);
+        self
+    }
+
+    pub fn without(mut self, unwanted: impl Fn(&str) -> bool) -> Self {
+        self.tensors.retain(|tensor| !unwanted(&tensor.0));
+        self
+    }
+
+    /// Multiplies the `f32` tensors whose names have `part`.
+    pub fn scaled(mut self, part: &str, factor: f32) -> Self {
+        for (_, _, format, bytes) in self.tensors.iter_mut().filter(|tensor| tensor.0.contains(part)) {
+            assert_eq!(*format, Format::F32);
+            bytes.as_chunks_mut().0.iter_mut().for_each(|x| *x = (f32::from_le_bytes(*x) * factor).to_le_bytes());
+        }
+        self
+    }
+
     pub fn bytes(&self) -> Vec<u8> {
         let listed = self.tensors.iter().map(|(name, dims, format, _)| (name.clone(), dims.clone(), *format));
         let mut writer = Writer::new(Vec::new(), &self.metadata, listed).unwrap();
         self.tensors.iter().for_each(|tensor| writer.write_all(&tensor.3).unwrap());
         writer.finish().unwrap()
     }
-
-    /// Each test has its own `name`.
-    pub fn write(&self, name: &str) -> PathBuf {
-        write(&format!("{name}.gguf"), &self.bytes())
-    }
 }
 
-pub fn scratch(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_TARGET_TMPDIR")).join(name)
-}
-
-pub fn write(name: &str, bytes: &[u8]) -> PathBuf {
-    std::fs::write(scratch(name), bytes).unwrap();
-    scratch(name)
+/// The model in two shards.
+pub fn shards(tiny: TinyModel) -> [Vec<u8>; 2] {
+    let (total, mut first) = (tiny.tensors.len() as i32, tiny);
+    let second = TinyModel { metadata: <_>::default(), tensors: first.tensors.split_off(7) };
+    [(0_u32, first), (1, second)].map(|(index, mut shard)| {
+        shard.metadata.set("split.no", index).set("split.count", 2_u32).set("split.tensors.count", total);
+        shard.bytes()
+    })
 }
 
 /// The device that `ONECOPY_DEVICE` names, or the best Vulkan device, of which there must be one.
 pub fn gpu() -> String {
     std::env::var("ONECOPY_DEVICE").unwrap_or("0".into())
-}
-
-/// `onecopy COMMAND MODEL ARGS`, on the CPU and untuned unless the arguments say otherwise.
-pub fn onecopy(command: &str, model: &Path, args: &[&str]) -> Command {
-    let mut onecopy = Command::new(env!("CARGO_BIN_EXE_onecopy"));
-    onecopy.env("ONECOPY_DEVICE", "cpu").env("ONECOPY_TUNE", "off").env("ONECOPY_CACHE", scratch("cache"));
-    onecopy.env("ONECOPY_REGISTRY", "off").arg(command).arg(model).args(args);
-    onecopy
-}
-
-pub fn text(bytes: &[u8]) -> &str {
-    str::from_utf8(bytes).unwrap()
-}
-
-#[track_caller]
-pub fn succeeds(command: &mut Command) -> Output {
-    let output = command.output().unwrap();
-    assert!(output.status.success(), "{}", text(&output.stderr));
-    output
-}
-
-#[track_caller]
-pub fn stdout(command: &mut Command) -> String {
-    text(&succeeds(command).stdout).to_owned()
-}
-
-#[track_caller]
-pub fn json(command: &mut Command) -> serde_json::Value {
-    serde_json::from_str(&stdout(command.arg("--json"))).unwrap()
-}
-
-/// Requires exit status 1 and one last line of error with each of `words`. Returns all of standard error.
-#[track_caller]
-pub fn fails(command: &mut Command, words: &[&str]) -> String {
-    ends_with_status(1, command, words)
-}
-
-#[track_caller]
-pub fn ends_with_status(status: i32, command: &mut Command, words: &[&str]) -> String {
-    let output = command.output().unwrap();
-    let said = text(&output.stderr);
-    let last = said.lines().last().unwrap_or_default();
-    assert!(output.status.code() == Some(status) && last.starts_with("error: "), "{said}");
-    assert!(
-        words.iter().all(|word| last.contains(word)) && !said.contains("panicked"),
-        "{said} lacks one of {words:?}"
-    );
-    said.to_owned()
 }

@@ -1,13 +1,15 @@
-//! Several requests at once, conversations, clients that leave, and the server's own end.
+//! Several requests at once, conversations, and clients that leave.
 
+use onecopy_testkit::client::{endless, merged, user};
+use onecopy_testkit::scripted::repeating;
 use serde_json::{Value, json};
 
-use crate::scripted::repeating;
-use crate::server::{Server, endless, merged, user};
+use crate::running::{Server, as_usual};
 
 #[test]
 fn clients_together_get_what_each_gets_alone() {
-    let (alone, together) = (Server::tiny(&["--parallel", "1"]), Server::tiny(&["--ctx", "131072"]));
+    let (alone, together) =
+        (Server::tiny(|setup| setup.settings.parallel = 1), Server::tiny(|setup| setup.options.context = Some(131072)));
     // This one is still being written when the others are done, so they shared its steps.
     let list = json!({ "type": "array", "items": { "const": 1 }, "minItems": 100_000 });
     let _long = together.begin("/api/generate", json!({ "model": "tiny", "prompt": "a", "format": list }));
@@ -27,7 +29,7 @@ fn clients_together_get_what_each_gets_alone() {
 
 #[test]
 fn a_second_turn_reads_only_what_is_new() {
-    let server = Server::tiny(&[]);
+    let server = Server::tiny(as_usual);
     let count = |answer: &Value, name: &str| answer[name].as_u64().unwrap();
     let first = server.ask("/api/generate", json!({ "prompt": "Tell me a long story." }));
     let chat = server.ask("/api/chat", json!({ "messages": user("Another conversation, in between.") }));
@@ -51,7 +53,7 @@ fn a_second_turn_reads_only_what_is_new() {
 
 #[test]
 fn a_client_that_leaves_stops_its_work_and_no_other() {
-    let server = Server::with(&[("endless", &repeating("x"))], &["--parallel", "3"]);
+    let server = Server::with(&[("endless", &repeating("x"))], |setup| setup.settings.parallel = 3);
     let [stays, streamed] = [(); 2].map(|()| server.begin("/api/generate", endless()));
     let whole = server.begin("/api/generate", merged(endless(), json!({ "stream": false })));
     server.reaches("model_running", 3);
@@ -67,49 +69,9 @@ fn a_client_that_leaves_stops_its_work_and_no_other() {
     assert_eq!((server.metric("requests_in_progress"), server.metric("generated_tokens")), (0.0, 0.0));
 }
 
-#[cfg(unix)]
-mod signals {
-    use super::*;
-    use crate::server::rest_of;
-
-    fn terminate(server: &Server) {
-        let kill = format!("kill -TERM {}", server.process.id());
-        assert!(std::process::Command::new("sh").args(["-c", &kill]).status().unwrap().success());
-    }
-
-    #[test]
-    fn sigterm_lets_running_and_waiting_requests_finish() {
-        let mut server = Server::with(&[("endless", &repeating("x"))], &["--parallel", "1", "--drain-timeout", "100"]);
-        let running = server.begin("/api/generate", endless());
-        server.reaches("model_running", 1);
-        let waiting = server.begin("/api/generate", merged(endless(), json!({ "options": { "num_predict": 50 } })));
-        server.reaches("model_waiting", 1);
-        terminate(&server);
-        server.says("stopping");
-        drop(running);
-        assert!(rest_of(waiting).contains(r#""eval_count":50"#));
-        server.says("unloaded endless");
-        assert!(server.process.wait().unwrap().success());
-    }
-
-    #[test]
-    fn the_drain_ends_at_its_limit_or_at_a_second_signal() {
-        for (limit, signals) in [("0", 1), ("1000", 2)] {
-            let mut server = Server::with(&[("endless", &repeating("x"))], &["--drain-timeout", limit]);
-            let _running = server.begin("/api/generate", endless());
-            server.reaches("model_running", 1);
-            terminate(&server);
-            server.says("stopping");
-            (1..signals).for_each(|_| terminate(&server));
-            server.says("1 cut off");
-            assert_eq!(server.process.wait().unwrap().code(), Some(1));
-        }
-    }
-}
-
 #[test]
 fn a_prompt_is_reused_in_blocks_and_only_under_its_salt() {
-    let server = Server::tiny(&["--parallel", "1"]);
+    let server = Server::tiny(|setup| setup.settings.parallel = 1);
     let cached = |same: usize, salt: Value| {
         let prompt = [vec![70; same], vec![same; 40 - same]].concat();
         let answer = server.ask("/v1/completions", json!({ "prompt": prompt, "max_tokens": 1, "cache_salt": salt }));

@@ -1,14 +1,12 @@
 //! From safetensors to GGUF. `compare_conversion.py` checks the same paths by running llama.cpp on the result.
 
-use std::fs;
-use std::process::Stdio;
-
 use onecopy_loader::gguf::{FromValue, Gguf};
 use onecopy_loader::quant::Format;
+use onecopy_testkit::checkpoint::{Checkpoint, VOCABULARY, weights};
+use onecopy_testkit::hub::{Hub, REPO};
 use serde_json::{Value, json};
 
-use crate::checkpoint::{Checkpoint, VOCABULARY, weights};
-use crate::hub::{Hub, REPO, fails, succeeds};
+use crate::user::{fails, user};
 
 /// From the `gguf` package's table of tensor names.
 const NAMES: [(&str, &str); 12] = [
@@ -27,7 +25,7 @@ const NAMES: [(&str, &str); 12] = [
 ];
 
 fn convert(hub: &Hub, model: &str) -> Gguf {
-    Gguf::open(succeeds(&mut hub.pull(model))).unwrap()
+    Gguf::open(user(hub).pull(model).unwrap()).unwrap()
 }
 
 #[track_caller]
@@ -215,11 +213,11 @@ fn what_is_unsupported_is_named_before_the_weights_are_downloaded() {
         (llama().with_sentencepiece(1), "not of the BPE type"),
     ] {
         let hub = checkpoint.hub();
-        fails(&mut hub.pull(REPO), expected);
+        fails(user(&hub).pull(REPO), expected);
         assert!(!hub.ranges().contains(&String::new()), "{expected}");
     }
-    fails(&mut llama().hub().pull("acme/tiny:Q4_K_M"), "convert to Q8_0 or F16");
-    fails(&mut Hub::new([("pytorch_model.bin", vec![0])]).pull(REPO), "neither GGUF files nor model.safetensors");
+    fails(user(&llama().hub()).pull("acme/tiny:Q4_K_M"), "convert to Q8_0 or F16");
+    fails(user(&Hub::new([("pytorch_model.bin", vec![0])])).pull(REPO), "neither GGUF files nor model.safetensors");
 }
 
 #[test]
@@ -238,7 +236,7 @@ fn damaged_files_are_refused() {
         let mut files = Checkpoint::llama().with_sentencepiece(2).files();
         damage(files.get_mut(name).unwrap());
         let hub = Hub::new(files);
-        fails(&mut hub.pull(REPO), expected);
+        fails(user(&hub).pull(REPO), expected);
         assert!(hub.stored(".gguf").is_empty() && hub.stored(".incomplete").is_empty());
     }
 }
@@ -251,52 +249,9 @@ fn small_files_are_checked_too() {
             reply.body = String::from_utf8_lossy(&reply.body).replace("512", "511").into();
         }
     });
-    fails(&mut hub.pull(REPO), "config.json: what arrived does not have the hash");
+    fails(user(&hub).pull(REPO), "config.json: what arrived does not have the hash");
     hub.behave();
     assert_eq!(key::<u32>(&convert(&hub, REPO), "llama.context_length"), 512);
-}
-
-#[test]
-fn the_header_is_known_before_the_weights_are_downloaded() {
-    let hub = Checkpoint { sharded: true, ..Checkpoint::qwen2() }.hub();
-    let before = succeeds(hub.pull(REPO).arg("--dry-run"));
-    assert!(before.starts_with("qwen2, 15 tensors") && !hub.ranges().contains(&String::new()));
-    let path = succeeds(&mut hub.pull(REPO));
-    assert_eq!(succeeds(hub.pull(&path).arg("--dry-run")), before);
-}
-
-#[test]
-fn a_conversion_happens_once_and_stands_alone() {
-    let hub = Checkpoint::llama().hub();
-    let pulls = [(); 4].map(|()| hub.pull(REPO).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap());
-    let outputs = pulls.map(|child| child.wait_with_output().unwrap());
-    assert!(outputs.iter().all(|output| output.status.success()));
-    assert_eq!(
-        outputs.iter().filter(|output| String::from_utf8_lossy(&output.stderr).contains("Converting")).count(),
-        1
-    );
-    assert_eq!(hub.ranges().iter().filter(|range| range.is_empty()).count(), 1);
-
-    succeeds(hub.pull("acme/tiny:F16").env("HF_HUB_OFFLINE", "1"));
-    fs::remove_dir_all(hub.cache()).unwrap();
-    assert_eq!(convert(&hub, REPO).path(), hub.home.path().join("onecopy/v1/models--acme--tiny/tiny-Q8_0.gguf"));
-    assert!(hub.requests().is_empty());
-}
-
-#[cfg(unix)]
-#[test]
-fn an_interrupted_conversion_leaves_no_model() {
-    let hub = Checkpoint::llama().hub();
-    let path = succeeds(&mut hub.pull(REPO));
-    let whole = fs::read(&path).unwrap();
-    fs::remove_file(&path).unwrap();
-    fails(&mut hub.pull_to_full_disk(REPO), "free some space");
-    assert!(hub.stored(".gguf").is_empty() && hub.stored(".incomplete").is_empty());
-
-    // What a kill leaves.
-    fs::write(path.replace(".gguf", ".incomplete"), vec![1; whole.len() * 2]).unwrap();
-    assert!(fs::read(succeeds(&mut hub.pull(REPO))).unwrap() == whole);
-    assert!(hub.stored(".incomplete").is_empty());
 }
 
 #[test]

@@ -3,10 +3,11 @@
 
 use std::fs;
 
-use crate::checkpoint::Checkpoint;
-use crate::hub::{COMMIT, Hub, MODEL, REPO, assert_whole, fails, sha256, succeeds};
-use crate::registry::PARAMETERS;
-use crate::removal::left;
+use onecopy_testkit::checkpoint::Checkpoint;
+use onecopy_testkit::hub::{COMMIT, Hub, MODEL, REPO, assert_whole, sha256};
+use onecopy_testkit::registry::PARAMETERS;
+
+use crate::user::{fails, user};
 
 const MODEL_HASH: &str = "6f22c03a16b58c532d62481ff9dd42f17a01385b1c0d74d3bb6566d9da94c121";
 const PARAMETERS_HASH: &str = "20b463e33d91439de0d03ec2556b2a47a0dd18cffb43e8411f7499ac9bd21c52";
@@ -15,10 +16,6 @@ const MANIFEST: &str = r#"{"schemaVersion":2,"mediaType":"application/vnd.docker
 /// A hub that has nothing, so that only what is stored can be found.
 fn empty_hub() -> Hub {
     Hub::new(None::<(String, _)>)
-}
-
-fn inspect(hub: &Hub, name: &str) -> serde_json::Value {
-    serde_json::from_str(&succeeds(&mut hub.onecopy(&["inspect", name, "--json"]))).unwrap()
 }
 
 /// The receipt is older than the file, as it was written when the download began.
@@ -41,15 +38,15 @@ fn with_download() -> Hub {
 #[test]
 fn a_download_with_a_receipt_of_version_1_is_ours() {
     let hub = with_download();
-    assert_whole(&succeeds(hub.pull(REPO).env("HF_HUB_OFFLINE", "1")));
-    assert!(succeeds(&mut hub.onecopy(&["rm", REPO])).ends_with("freed 97.81 KiB") && left(&hub).is_empty());
+    assert_whole(&user(&hub).set("HF_HUB_OFFLINE", "1").pull(REPO).unwrap());
+    assert!(user(&hub).remove(REPO).unwrap() == MODEL.len() as u64 && hub.left().is_empty());
 
     // With our part still beside it, the file was finished by another tool.
     let hub = with_download();
     hub.write(&format!("hub/models--acme--tiny/blobs/{MODEL_HASH}.onecopy.incomplete"), &MODEL[..10]);
-    assert!(succeeds(&mut hub.onecopy(&["rm", REPO])).ends_with("freed 10 B"));
-    fails(&mut hub.onecopy(&["rm", REPO]), "by another program");
-    assert_whole(&succeeds(hub.pull(REPO).env("HF_HUB_OFFLINE", "1")));
+    assert_eq!(user(&hub).remove(REPO).unwrap(), 10);
+    fails(user(&hub).remove(REPO), "by another program");
+    assert_whole(&user(&hub).set("HF_HUB_OFFLINE", "1").pull(REPO).unwrap());
 }
 
 #[test]
@@ -58,9 +55,9 @@ fn a_registry_store_of_version_1_has_its_models_and_their_settings() {
     hub.write("onecopy/registry/v1/manifests/registry.ollama.ai/library/tiny/latest", MANIFEST);
     hub.write(&format!("onecopy/registry/v1/blobs/sha256-{MODEL_HASH}"), &*MODEL);
     hub.write(&format!("onecopy/registry/v1/blobs/sha256-{PARAMETERS_HASH}"), PARAMETERS);
-    assert_eq!(inspect(&hub, "tiny")["settings"]["context"], 300);
-    succeeds(&mut hub.onecopy(&["rm", "tiny"]));
-    assert!(left(&hub).is_empty());
+    assert_eq!(user(&hub).preview("tiny").unwrap().preset.context, Some(300));
+    user(&hub).remove("tiny").unwrap();
+    assert!(hub.left().is_empty());
 }
 
 /// The files are made anew, since they are weights, and their hashes show that they are the same.
@@ -72,11 +69,11 @@ fn a_conversion_of_version_1_is_found() {
         (Checkpoint::qwen2(), "Q8_0", "f84486dcaa59dbbce824e1bce8847724a3fb9447220d67443d2b64845de37555"),
     ] {
         let (source, hub, name) = (checkpoint.hub(), empty_hub(), format!("{REPO}:{quant}"));
-        let bytes = fs::read(succeeds(&mut source.pull(&name))).unwrap();
+        let bytes = fs::read(user(&source).pull(&name).unwrap()).unwrap();
         assert_eq!(sha256(&bytes), hash);
         hub.write(&format!("onecopy/v1/models--acme--tiny/tiny-{quant}.gguf"), bytes);
-        assert!(!inspect(&hub, &name)["tensors"].as_array().unwrap().is_empty());
-        succeeds(&mut hub.onecopy(&["rm", &name]));
-        assert!(left(&hub).is_empty());
+        assert!(user(&hub).size(&name).0 == checkpoint.shapes.len());
+        user(&hub).remove(&name).unwrap();
+        assert!(hub.left().is_empty());
     }
 }

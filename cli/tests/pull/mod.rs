@@ -1,32 +1,12 @@
-//! `onecopy pull` and `rm`, against a mock hub and registry on loopback.
+//! `onecopy pull` and `rm`, against a mock hub and registry on loopback. What needs no process is in the store's own tests.
 
-#[path = "pull/checkpoint.rs"]
-mod checkpoint;
-#[path = "pull/conversion.rs"]
-mod conversion;
-#[path = "pull/downloads.rs"]
-mod downloads;
-#[path = "pull/hub.rs"]
-mod hub;
 #[cfg(unix)]
-#[path = "pull/interruptions.rs"]
 mod interruptions;
-#[path = "pull/names.rs"]
-mod names;
-#[path = "pull/registry.rs"]
-mod registry;
-#[path = "pull/removal.rs"]
-mod removal;
+mod printing;
+mod process;
+mod resuming;
 #[cfg(feature = "serve")]
-#[path = "pull/served.rs"]
 mod served;
-#[path = "pull/shards.rs"]
-mod shards;
-#[path = "pull/stored.rs"]
-mod stored;
-#[path = "models/support.rs"]
-#[allow(dead_code, reason = "only its tiny model is used here")]
-mod support;
 
 use std::process::Command;
 
@@ -39,7 +19,7 @@ fn a_real_checkpoint_is_downloaded_and_converted() {
     let mut command = Command::new(env!("CARGO_BIN_EXE_onecopy"));
     command.args(["pull", "HuggingFaceTB/SmolLM2-135M-Instruct"]);
     command.env("HF_HOME", home.path()).env("HF_HUB_CACHE", home.path().join("hub"));
-    let model = Gguf::open(hub::succeeds(&mut command)).unwrap();
+    let model = Gguf::open(process::succeeds(&mut command)).unwrap();
     let (header, metadata) = (model.header(), model.header().metadata());
     // As its config.json and tokenizer_config.json say: 30 layers of 9 tensors, a tied embedding and a norm.
     assert_eq!(header.tensors().len(), 272);

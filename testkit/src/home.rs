@@ -1,22 +1,28 @@
 //! A user's home folder, with stores that the tests fill.
 
+use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use assert_cmd::Command;
 use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
-use crate::support::Draft;
+use crate::hub::sha256;
 
 pub const LIBRARY: &str = "manifests/registry.ollama.ai/library";
 
 pub struct Home(TempDir);
 
 impl Home {
-    pub fn new() -> Self {
-        Self(tempfile::tempdir().unwrap())
+    /// A home whose Ollama store has these models, each under the tag `latest`.
+    pub fn with(models: &[(&str, &[u8])]) -> Self {
+        let home = Self(tempfile::tempdir().unwrap());
+        models.iter().for_each(|(name, bytes)| home.create(&format!("{name}/latest"), &[("model", bytes)]));
+        home
+    }
+
+    pub fn root(&self) -> &Path {
+        self.0.path()
     }
 
     pub fn path(&self, relative: &str) -> PathBuf {
@@ -32,7 +38,7 @@ impl Home {
 
     /// Adds a blob to Ollama's store, and returns its digest.
     pub fn blob(&self, bytes: &[u8]) -> String {
-        let hex: String = Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect();
+        let hex = sha256(bytes);
         self.write(&format!(".ollama/models/blobs/sha256-{hex}"), bytes);
         format!("sha256:{hex}")
     }
@@ -57,14 +63,11 @@ impl Home {
         self.name(&format!("{LIBRARY}/{model}"), &self.manifest(layers));
     }
 
-    /// On the CPU, and with the hub and the registry out of reach.
-    pub fn onecopy(&self, args: &[&str]) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_onecopy"));
-        command.env("HOME", self.0.path()).env("USERPROFILE", self.0.path());
-        command.env("OLLAMA_MODELS", self.path(".ollama/models"));
-        command.env("HF_HOME", self.path("hf")).env("HF_HUB_CACHE", self.path("hf/hub")).env("HF_HUB_OFFLINE", "1");
-        command.env("ONECOPY_DEVICE", "cpu").env("ONECOPY_TUNE", "off").current_dir(self.0.path()).args(args);
-        command
+    /// The variables that keep a program to this home, with the hub and the registry out of reach.
+    pub fn variables(&self) -> Vec<(&'static str, OsString)> {
+        let places = [("OLLAMA_MODELS", ".ollama/models"), ("HF_HOME", "hf"), ("HF_HUB_CACHE", "hf/hub")];
+        let places = places.map(|(name, place)| (name, self.path(place).into()));
+        places.into_iter().chain([("HF_HUB_OFFLINE", "1".into()), ("ONECOPY_REGISTRY", "off".into())]).collect()
     }
 
     /// Every file and folder, with its length and the time of its last change.
@@ -76,14 +79,4 @@ impl Home {
         }
         under(self.0.path())
     }
-}
-
-/// `draft` in two shards.
-pub fn shards(draft: Draft) -> [Vec<u8>; 2] {
-    let (total, mut first) = (draft.tensors.len() as i32, draft);
-    let second = Draft { metadata: <_>::default(), tensors: first.tensors.split_off(7) };
-    [(0_u32, first), (1, second)].map(|(index, mut shard)| {
-        shard.metadata.set("split.no", index).set("split.count", 2_u32).set("split.tensors.count", total);
-        shard.bytes()
-    })
 }

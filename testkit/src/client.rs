@@ -1,29 +1,17 @@
-//! A running server with a home folder of its own, and a client for it.
+//! A client for a running server, and what is expected of its answers.
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::process::{Child, Command, Stdio};
-use std::sync::mpsc::{Receiver, channel};
-use std::sync::{LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 use ureq::http::{HeaderMap, Request};
 
-use crate::home::Home;
-use crate::support::Draft;
+/// This limit is only there so that a fault fails a test and does not hang it.
+pub const PATIENCE: Duration = Duration::from_secs(120);
 
-/// Only so that a fault fails a test and does not hang it.
-const PATIENCE: Duration = Duration::from_secs(120);
-
-/// Seeded random weights.
-pub static TINY: LazyLock<Vec<u8>> = LazyLock::new(|| Draft::small().bytes());
-
-pub struct Server {
-    pub home: Home,
-    pub process: Child,
+pub struct Client {
     pub address: String,
-    log: Mutex<Receiver<String>>,
 }
 
 pub struct Answer {
@@ -32,66 +20,7 @@ pub struct Answer {
     pub body: String,
 }
 
-/// A home whose Ollama store has these models.
-pub fn home_with(models: &[(&str, &[u8])]) -> Home {
-    let home = Home::new();
-    models.iter().for_each(|(name, bytes)| home.create(&format!("{name}/latest"), &[("model", bytes)]));
-    home
-}
-
-/// `onecopy serve` on a free port of loopback, with none of the settings of whoever runs the tests.
-pub fn command(home: &Home, args: &[&str]) -> Command {
-    let usual = home.onecopy(&[]);
-    let mut command = Command::new(usual.get_program());
-    let is_setting = |name: &String| name.starts_with("OLLAMA_") || name.starts_with("ONECOPY_");
-    std::env::vars().map(|(name, _)| name).filter(is_setting).for_each(|name| _ = command.env_remove(name));
-    for (name, value) in usual.get_envs() {
-        match value {
-            Some(value) => command.env(name, value),
-            None => command.env_remove(name),
-        };
-    }
-    command.env("OLLAMA_HOST", "127.0.0.1:0").env("ONECOPY_REGISTRY", "off").current_dir(home.path("."));
-    command.env("OLLAMA_KEEP_ALIVE", "");
-    command.args(["serve", "--threads", "1"]).args(args).stderr(Stdio::piped());
-    command
-}
-
-impl Server {
-    pub fn tiny(args: &[&str]) -> Self {
-        Self::with(&[("tiny", &TINY)], args)
-    }
-
-    pub fn with(models: &[(&str, &[u8])], args: &[&str]) -> Self {
-        Self::at(home_with(models), args)
-    }
-
-    pub fn at(home: Home, args: &[&str]) -> Self {
-        Self::with_variables(home, args, &[])
-    }
-
-    pub fn with_variables(home: Home, args: &[&str], variables: &[(&str, &str)]) -> Self {
-        let mut process = command(&home, args).envs(variables.iter().copied()).spawn().unwrap();
-        let (lines, (sender, log)) = (BufReader::new(process.stderr.take().unwrap()).lines(), channel());
-        std::thread::spawn(move || lines.map_while(Result::ok).try_for_each(|line| sender.send(line)));
-        let mut server = Self { home, process, address: String::new(), log: log.into() };
-        server.address = server.says("listening on http://").rsplit('/').next().unwrap().to_owned();
-        server
-    }
-
-    /// Waits for the next line of its log that has `words`.
-    #[track_caller]
-    pub fn says(&self, words: &str) -> String {
-        let mut passed = String::new();
-        while let Ok(line) = self.log.lock().unwrap().recv_timeout(PATIENCE) {
-            if line.contains(words) {
-                return line;
-            }
-            passed += &(line + "\n");
-        }
-        panic!("the server never said {words:?}, but:\n{passed}");
-    }
-
+impl Client {
     pub fn send(&self, method: &str, path: &str, headers: &[(&str, &str)], body: &[u8]) -> Answer {
         let settings = ureq::Agent::config_builder().proxy(None).http_status_as_error(false);
         let agent = settings.timeout_global(Some(PATIENCE)).build().new_agent();
@@ -148,12 +77,6 @@ impl Server {
     #[track_caller]
     pub fn reaches(&self, name: &str, value: usize) {
         eventually(&format!("{name} is {value}"), || self.metric(name) == value as f64);
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        _ = (self.process.kill(), self.process.wait());
     }
 }
 

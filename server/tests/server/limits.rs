@@ -1,13 +1,16 @@
 //! Bodies, queues and clients that go past a limit.
 
+use std::time::Duration;
+
+use onecopy_testkit::client::{endless, merged, rest_of, user};
+use onecopy_testkit::scripted::repeating;
 use serde_json::json;
 
-use crate::scripted::repeating;
-use crate::server::{Server, endless, merged, rest_of, user};
+use crate::running::{Server, as_usual};
 
 #[test]
 fn a_body_past_a_limit_is_refused() {
-    let server = Server::tiny(&[]);
+    let server = Server::tiny(as_usual);
     let post = |body: &[u8]| server.send("POST", "/api/chat", &[], body);
     post(&vec![b' '; (16 << 20) + 1]).fails(413, "16 MiB");
     post(format!(r#"{{"a":{}}}"#, "[".repeat(64)).as_bytes()).fails(400, "nested more than 64");
@@ -31,7 +34,7 @@ fn a_body_past_a_limit_is_refused() {
 
 #[test]
 fn bodies_together_have_a_limit_too() {
-    let server = Server::tiny(&[]);
+    let server = Server::tiny(as_usual);
     let nearly_whole =
         format!("POST /api/chat HTTP/1.1\r\nContent-Length: 16777216\r\n\r\n{}", " ".repeat((16 << 20) - 1));
     let unfinished: Vec<_> = (0..16).map(|_| server.connect(&nearly_whole)).collect();
@@ -44,7 +47,7 @@ fn bodies_together_have_a_limit_too() {
 
 #[test]
 fn a_prompt_is_never_cut_and_an_answer_ends_with_the_context() {
-    let server = Server::with(&[("tiny", &repeating("x"))], &["--ctx", "40"]);
+    let server = Server::with(&[("tiny", &repeating("x"))], |setup| setup.options.context = Some(40));
     let long = json!({ "model": "tiny", "messages": user(&"a".repeat(100)), "truncate": true });
     server.post("/api/chat", long).fails(400, "has 120 tokens and the context holds 40");
     let full = server.ask("/api/generate", json!({ "prompt": "a", "raw": true, "options": { "num_predict": -1 } }));
@@ -53,7 +56,10 @@ fn a_prompt_is_never_cut_and_an_answer_ends_with_the_context() {
 
 #[test]
 fn a_full_queue_says_so_at_once() {
-    let server = Server::with(&[("endless", &repeating("x"))], &["--parallel", "1", "--max-queue", "1"]);
+    let server = Server::with(&[("endless", &repeating("x"))], |setup| {
+        setup.settings.parallel = 1;
+        setup.settings.max_queue = 1;
+    });
     let busy = [(); 2].map(|()| server.begin("/api/generate", endless()));
     server.reaches("model_waiting", 1);
     server.reaches("model_running", 1);
@@ -68,7 +74,9 @@ fn a_full_queue_says_so_at_once() {
 
 #[test]
 fn a_client_that_stalls_is_let_go_and_holds_nobody_up() {
-    let server = Server::with(&[("endless", &repeating(&"x".repeat(4000)))], &["--client-timeout", "1"]);
+    let server = Server::with(&[("endless", &repeating(&"x".repeat(4000)))], |setup| {
+        setup.settings.client_timeout = Duration::from_secs(1)
+    });
     let in_headers = server.connect("POST /api/chat HTTP/1.1\r\nHo");
     let in_body = server.connect("POST /api/chat HTTP/1.1\r\nContent-Length: 9\r\n\r\n{");
     let _unread = server.begin("/api/generate", endless());

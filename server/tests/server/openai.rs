@@ -1,11 +1,12 @@
 //! OpenAI's routes.
 
 use base64::Engine;
+use onecopy_testkit::client::{joined, merged, user};
+use onecopy_testkit::scripted::{TOOL_TEMPLATE, saying};
+use onecopy_testkit::tiny::{TINY, TinyModel};
 use serde_json::{Value, json};
 
-use crate::scripted::{TOOL_TEMPLATE, saying};
-use crate::server::{Server, TINY, joined, merged, user};
-use crate::support::Draft;
+use crate::running::{Server, as_usual};
 
 const CHAT: &str = "/v1/chat/completions";
 
@@ -15,7 +16,7 @@ fn chat(fields: Value) -> Value {
 
 #[test]
 fn models_are_listed() {
-    let server = Server::tiny(&[]);
+    let server = Server::tiny(as_usual);
     let list = server.get("/v1/models").json();
     assert_eq!((&list["object"], &list["data"][0]["id"]), (&json!("list"), &json!("tiny:latest")));
     assert!(list["data"][0]["object"] == "model" && list["data"][0]["created"].is_u64());
@@ -25,7 +26,7 @@ fn models_are_listed() {
 
 #[test]
 fn completions_say_what_ollamas_routes_say() {
-    let server = Server::tiny(&[]);
+    let server = Server::tiny(as_usual);
     let expected = server.ask("/api/generate", json!({ "prompt": "Hello\nthere", "system": "S" }));
     let parts = json!([{ "type": "text", "text": "Hello" }, { "type": "text", "text": "there" }]);
     let request =
@@ -66,7 +67,7 @@ fn completions_say_what_ollamas_routes_say() {
 #[test]
 fn reasoning_and_tool_calls_have_their_own_fields() {
     let calls = [1, 2].map(|n| format!(r#"<tool_call>{{"name": "f", "arguments": {{"n": {n}}}}}</tool_call>"#));
-    let server = Server::with(&[("tiny", &saying(&["<think>", "Hm.", "</think>", &calls[0], &calls[1]]))], &[]);
+    let server = Server::with(&[("tiny", &saying(&["<think>", "Hm.", "</think>", &calls[0], &calls[1]]))], as_usual);
     let request = chat(json!({ "tools": [{ "type": "function", "function": { "name": "f" } }] }));
     let whole = server.post(CHAT, request.clone()).json();
     let (message, reason) = (&whole["choices"][0]["message"], &whole["choices"][0]["finish_reason"]);
@@ -94,9 +95,9 @@ fn reasoning_and_tool_calls_have_their_own_fields() {
 
 #[test]
 fn a_schema_or_a_required_call_is_obeyed_by_a_model_that_would_write_noise() {
-    let mut draft = Draft::small();
-    draft.metadata.set("tokenizer.chat_template", TOOL_TEMPLATE);
-    let server = Server::with(&[("tiny", &draft.bytes())], &[]);
+    let mut tiny = TinyModel::small();
+    tiny.metadata.set("tokenizer.chat_template", TOOL_TEMPLATE);
+    let server = Server::with(&[("tiny", &tiny.bytes())], as_usual);
     let schema = json!({
         "type": "object",
         "properties": { "unit": { "$ref": "#/$defs/unit" } },
@@ -132,7 +133,7 @@ fn a_call_is_whole_despite_a_stop_and_keeps_a_long_integers_digits() {
     let call = format!(r#"{{"name":"save","arguments":{arguments}}}"#);
     let server = Server::with(
         &[("required", &saying(&[&call])), ("auto", &saying(&["<tool_call>", &call, "</tool_call>"]))],
-        &[],
+        as_usual,
     );
     let properties = json!({ "id": { "type": "integer" }, "note": { "type": "string" } });
     let tools =
@@ -154,7 +155,7 @@ fn a_call_is_whole_despite_a_stop_and_keeps_a_long_integers_digits() {
 
 #[test]
 fn embeddings_come_as_numbers_or_base64() {
-    let server = Server::tiny(&[]);
+    let server = Server::tiny(as_usual);
     let request = json!({ "model": "tiny", "input": ["a", "bc"] });
     let plain = server.post("/v1/embeddings", request.clone()).json();
     assert_eq!(plain["data"][1]["embedding"], server.ask("/api/embed", request.clone())["embeddings"][1]);
@@ -168,7 +169,7 @@ fn embeddings_come_as_numbers_or_base64() {
 
 #[test]
 fn errors_have_openais_shape() {
-    let server = Server::with(&[("tiny", &TINY)], &["--ctx", "32"]);
+    let server = Server::with(&[("tiny", &TINY)], |setup| setup.options.context = Some(32));
     let image = json!([{ "type": "image_url", "image_url": { "url": "data:image/png;base64,aGk=" } }]);
     for (fields, words) in [
         (json!({ "messages": [] }), "messages is required"),

@@ -3,19 +3,12 @@
 use std::fs;
 use std::path::Path;
 
-use crate::hub::{COMMIT, Hub, REPO, Reply, fails, gguf, sha256, succeeds};
+use onecopy_testkit::hub::{COMMIT, Hub, REPO, Reply, gguf, sha256};
+
+use crate::user::{fails, user};
 
 fn hub(names: &[&str]) -> Hub {
     Hub::new(names.iter().map(|&name| (name, gguf(name, 8))))
-}
-
-#[test]
-fn an_existing_path_wins() {
-    let hub = hub(&["tiny-Q4_K_M.gguf"]);
-    fs::create_dir(hub.home.path().join("acme")).unwrap();
-    fs::write(hub.home.path().join(REPO), gguf("local", 8)).unwrap();
-    assert_eq!(succeeds(&mut hub.pull(REPO)), REPO);
-    assert!(hub.requests().is_empty());
 }
 
 #[test]
@@ -24,11 +17,11 @@ fn a_missing_path_is_not_looked_for_on_the_hub() {
     for path in
         ["tiny.gguf", "models/tiny.GGUF", "./acme/tiny", "../tiny", "/acme/tiny", "~/tiny", "a/b/c", r"C:\a/b", ""]
     {
-        fails(&mut hub.pull(path), "no such file");
+        fails(user(&hub).pull(path), "no such file");
     }
     for address in ["https://hub.invalid/acme/tiny", "hf.co/acme", "hf.co/acme/..", "hf.co/acme/tiny/blob/main/a.gguf"]
     {
-        fails(&mut hub.pull(address), "is not a Hugging Face repository");
+        fails(user(&hub).pull(address), "is not a Hugging Face repository");
     }
     assert!(hub.requests().is_empty());
 }
@@ -39,12 +32,12 @@ fn the_quant_is_chosen_and_then_found_with_no_request() {
     for (model, file) in
         [("acme/tiny:Q8_0", "tiny.q8_0.gguf"), (REPO, "tiny-Q4_K_M.gguf"), ("acme/tiny:f16", "x y/#1-F16.gguf")]
     {
-        let path = succeeds(&mut hub.pull(model));
+        let path = user(&hub).pull(model).unwrap();
         assert_eq!(Path::new(&path), hub.cache().join("snapshots").join(COMMIT).join(file));
         assert_eq!(fs::read(&path).unwrap(), gguf(file, 8));
         assert_eq!(hub.ranges(), [""]);
         for prefix in ["", "hf.co/", "huggingface.co/", "https://huggingface.co/"] {
-            assert_eq!(succeeds(&mut hub.pull(&format!("{prefix}{model}"))), path);
+            assert_eq!(user(&hub).pull(&format!("{prefix}{model}")).unwrap(), path);
         }
         assert!(hub.requests().is_empty());
     }
@@ -56,19 +49,19 @@ fn the_quant_is_chosen_and_then_found_with_no_request() {
 fn a_file_that_only_goes_with_the_model_is_not_taken_for_it() {
     let hub =
         hub(&["mtp-a-Q4_K_M.gguf", "mtp-a-Q8_0.gguf", "a-Q4_K_M.gguf", "a-Q4_K_M-LoRA.gguf", "a-Q4_K_M-vocab.gguf"]);
-    assert_eq!(fs::read(succeeds(&mut hub.pull(REPO))).unwrap(), gguf("a-Q4_K_M.gguf", 8));
-    fails(&mut hub.pull("acme/tiny:Q8_0"), "has no Q8_0 file");
-    assert!(succeeds(&mut hub.pull("acme/tiny:a-Q4_K_M-vocab.gguf")).ends_with("vocab.gguf"));
+    assert_eq!(fs::read(user(&hub).pull(REPO).unwrap()).unwrap(), gguf("a-Q4_K_M.gguf", 8));
+    fails(user(&hub).pull("acme/tiny:Q8_0"), "has no Q8_0 file");
+    assert!(user(&hub).pull("acme/tiny:a-Q4_K_M-vocab.gguf").unwrap().ends_with("vocab.gguf"));
 }
 
 #[test]
 fn an_absent_ambiguous_or_incomplete_quant_is_explained() {
     let hub = hub(&["a-Q2_K.gguf", "b-Q2_K.gguf", "a-F16-00001-of-00002.gguf", "mmproj-F32.gguf", "odd.gguf"]);
-    fails(&mut hub.pull(REPO), "has no Q4_K_M file; write acme/tiny:QUANT with one of: F16, Q2_K, odd.gguf");
-    fails(&mut hub.pull("acme/tiny:q2_k"), "one of: a-Q2_K.gguf, b-Q2_K.gguf");
-    fails(&mut hub.pull("acme/tiny:F16"), "lacks the shard \"a-F16-00002-of-00002.gguf\"");
+    fails(user(&hub).pull(REPO), "has no Q4_K_M file; write acme/tiny:QUANT with one of: F16, Q2_K, odd.gguf");
+    fails(user(&hub).pull("acme/tiny:q2_k"), "one of: a-Q2_K.gguf, b-Q2_K.gguf");
+    fails(user(&hub).pull("acme/tiny:F16"), "lacks the shard \"a-F16-00002-of-00002.gguf\"");
     assert!(hub.ranges().is_empty());
-    assert!(succeeds(&mut hub.pull("acme/tiny:b-Q2_K.gguf")).ends_with("b-Q2_K.gguf"));
+    assert!(user(&hub).pull("acme/tiny:b-Q2_K.gguf").unwrap().ends_with("b-Q2_K.gguf"));
 }
 
 #[test]
@@ -77,7 +70,7 @@ fn what_the_server_says_cannot_leave_the_cache() {
         ["../../../../Q4_K_M.gguf", "/Q4_K_M.gguf", r"..\a-Q4_K_M.gguf", "C:a-Q4_K_M.gguf", "\x1b[2J-Q4_K_M.gguf"]
     {
         let hub = hub(&[name]);
-        fails(&mut hub.pull(REPO), "unsafe name");
+        fails(user(&hub).pull(REPO), "unsafe name");
         assert!(hub.stored(".gguf").is_empty());
     }
     let hash = sha256(&gguf("Q4_K_M.gguf", 8));
@@ -88,15 +81,9 @@ fn what_the_server_says_cannot_leave_the_cache() {
                 reply.body = String::from_utf8_lossy(&reply.body).replace(&honest, "../../../out").into();
             }
         });
-        fails(&mut hub.pull(REPO), expected);
+        fails(user(&hub).pull(REPO), expected);
         assert!(hub.stored("").is_empty());
     }
-}
-
-#[test]
-fn a_name_that_would_reorder_the_line_is_spelt_out() {
-    let said = hub(&["\u{202e}a-Q4_K_M.gguf"]).pull(REPO).output().unwrap().stderr;
-    assert!(said.starts_with(br"Downloading acme/tiny/\u{202e}a-Q4_K_M.gguf"), "{}", said.escape_ascii());
 }
 
 #[test]
@@ -121,11 +108,11 @@ fn a_mirror_that_cannot_list_the_commit_it_names_is_asked_for_the_branch() {
         });
         match expected {
             Ok(commit) => {
-                let path = succeeds(&mut hub.pull(REPO));
+                let path = user(&hub).pull(REPO).unwrap();
                 assert_eq!(Path::new(&path), hub.cache().join("snapshots").join(commit).join("Q4_K_M.gguf"));
                 assert_eq!(fs::read(path).unwrap(), gguf("Q4_K_M.gguf", 8));
             }
-            Err(cause) => fails(&mut hub.pull(REPO), cause),
+            Err(cause) => fails(user(&hub).pull(REPO), cause),
         }
     }
 }
@@ -138,13 +125,13 @@ fn what_another_tool_fetched_is_reused_unless_it_is_another_branch() {
     let file = repo.join("snapshots").join(&commit).join("tiny-Q4_K_M.gguf");
     fs::create_dir_all(file.parent().unwrap()).unwrap();
     fs::write(&file, gguf("theirs", 8)).unwrap();
-    assert_eq!(Path::new(&succeeds(hub.pull(REPO).env("HF_HUB_CACHE", &shared))), file);
-    assert_eq!(Path::new(&succeeds(hub.pull(REPO).env("HUGGINGFACE_HUB_CACHE", &shared))), file);
+    assert_eq!(Path::new(&user(&hub).set("HF_HUB_CACHE", &shared).pull(REPO).unwrap()), file);
+    assert_eq!(Path::new(&user(&hub).set("HUGGINGFACE_HUB_CACHE", &shared).pull(REPO).unwrap()), file);
     assert!(hub.requests().is_empty());
 
     fs::create_dir_all(repo.join("refs/pr")).unwrap();
     fs::write(repo.join("refs/pr/1"), commit).unwrap();
-    assert!(succeeds(hub.pull(REPO).env("HF_HUB_CACHE", &shared)).contains(COMMIT));
+    assert!(user(&hub).set("HF_HUB_CACHE", &shared).pull(REPO).unwrap().contains(COMMIT));
 }
 
 #[test]
@@ -153,35 +140,35 @@ fn lm_studios_copy_is_reused_unless_an_address_is_given() {
     let file = hub.home.path().join(".lmstudio/models/acme/tiny/tiny-Q4_K_M.gguf");
     fs::create_dir_all(file.parent().unwrap()).unwrap();
     fs::write(&file, gguf("theirs", 8)).unwrap();
-    assert_eq!(Path::new(&succeeds(&mut hub.pull("hf.co/acme/tiny:latest"))), file);
+    assert_eq!(Path::new(&user(&hub).pull("hf.co/acme/tiny:latest").unwrap()), file);
     assert!(hub.requests().is_empty());
-    assert!(succeeds(&mut hub.pull("https://huggingface.co/acme/tiny")).contains(COMMIT));
+    assert!(user(&hub).pull("https://huggingface.co/acme/tiny").unwrap().contains(COMMIT));
 }
 
 #[test]
 fn a_repository_that_is_here_is_found_in_any_letter_case() {
     let hub = hub(&["tiny-Q4_K_M.gguf"]);
-    let ours = succeeds(&mut hub.pull(REPO));
+    let ours = user(&hub).pull(REPO).unwrap();
     let theirs = hub.write(".lmstudio/models/Them/Tiny-GGUF/tiny-Q4_K_M.gguf", gguf("theirs", 8));
     hub.requests();
-    assert!(succeeds(&mut hub.pull("HF.CO/Acme/TINY")).eq_ignore_ascii_case(&ours));
-    assert_eq!(Path::new(&succeeds(&mut hub.pull("them/tiny-gguf"))), theirs);
+    assert!(user(&hub).pull("HF.CO/Acme/TINY").unwrap().eq_ignore_ascii_case(&ours));
+    assert_eq!(Path::new(&user(&hub).pull("them/tiny-gguf").unwrap()), theirs);
     assert!(hub.requests().is_empty());
 }
 
 #[test]
 fn offline_mode_makes_no_request() {
     let hub = hub(&["tiny-Q4_K_M.gguf"]);
-    fails(hub.pull(REPO).env("HF_HUB_OFFLINE", "1"), "unset HF_HUB_OFFLINE");
+    fails(user(&hub).set("HF_HUB_OFFLINE", "1").pull(REPO), "unset HF_HUB_OFFLINE");
     assert!(hub.requests().is_empty());
 }
 
 #[test]
 fn a_header_is_read_without_the_weights() {
     let file = gguf(&"long ".repeat(300_000), 1 << 20);
-    let expected = format!("llama, 1 tensors, {} bytes", file.len());
+    let expected = (1, file.len());
     let hub = Hub::new([("tiny-Q4_K_M.gguf", file.clone())]);
-    assert!(succeeds(hub.pull(REPO).arg("--dry-run")).starts_with(&expected));
+    assert_eq!(user(&hub).size(REPO), expected);
     assert_eq!(hub.ranges(), ["bytes=0-1048575", "bytes=1048576-2097151"]);
     assert!(hub.stored("").is_empty());
 
@@ -190,9 +177,9 @@ fn a_header_is_read_without_the_weights() {
             (reply.status, reply.body) = (200, file.clone());
         }
     });
-    assert!(succeeds(hub.pull(REPO).arg("--dry-run")).starts_with(&expected), "from a server without ranges");
-    succeeds(&mut hub.pull(REPO));
+    assert_eq!(user(&hub).size(REPO), expected, "from a server without ranges");
+    user(&hub).pull(REPO).unwrap();
     hub.requests();
-    assert!(succeeds(hub.pull(REPO).arg("--dry-run")).starts_with(&expected));
+    assert_eq!(user(&hub).size(REPO), expected);
     assert!(hub.requests().is_empty());
 }

@@ -2,12 +2,11 @@
 //! It is also Ollama's registry: files named `NAMESPACE/MODEL/manifests/TAG` and `sha256:HEX` are served under `/v2`.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Output, Stdio};
 use std::sync::{Arc, LazyLock, Mutex};
-use std::time::Duration;
 use std::{fs, thread};
 
 use onecopy_loader::gguf::{Metadata, Writer};
@@ -91,6 +90,11 @@ impl Hub {
         Self { url, home: tempfile::tempdir().unwrap(), state }
     }
 
+    /// A hub whose repository has [`MODEL`] as its one file.
+    pub fn with_model() -> Self {
+        Self::new([("tiny-Q4_K_M.gguf", MODEL.clone())])
+    }
+
     /// Lets `tamper` change every reply from now on.
     pub fn tamper(&self, tamper: impl FnMut(&Request, &mut Reply) + Send + 'static) {
         *self.state.tamper.lock().unwrap() = Box::new(tamper);
@@ -111,16 +115,6 @@ impl Hub {
         large.map(|request| request.header("range").unwrap_or_default().to_owned()).collect()
     }
 
-    pub fn onecopy(&self, args: &[&str]) -> Command {
-        let mut command = self.command(env!("CARGO_BIN_EXE_onecopy"));
-        command.args(args);
-        command
-    }
-
-    pub fn pull(&self, model: &str) -> Command {
-        self.onecopy(&["pull", model])
-    }
-
     /// Changes the next reply from the server of large files, and no other.
     pub fn tamper_once(&self, change: fn(&mut Reply)) {
         let mut change = Some(change);
@@ -131,41 +125,10 @@ impl Hub {
         });
     }
 
-    /// A process that has stored 30,000 bytes and waits for more.
-    pub fn stalled_pull(&self, model: &str) -> Child {
-        self.tamper_once(|reply| (reply.cut_at, reply.stall) = (Some(30_000), true));
-        let mut child = self.pull(model).stderr(Stdio::null()).stdout(Stdio::null()).spawn().unwrap();
-        while !self.stored(".incomplete").iter().any(|path| path.metadata().unwrap().len() == 30_000) {
-            assert!(child.try_wait().unwrap().is_none());
-            thread::sleep(Duration::from_millis(10));
-        }
-        child
-    }
-
-    /// As on a disk with a few kilobytes free.
-    #[cfg(unix)]
-    pub fn pull_to_full_disk(&self, model: &str) -> Command {
-        self.limited(8, false, &["pull", model])
-    }
-
-    /// A write that takes a file past `blocks` of 512 bytes fails, or with `kills` ends the process there and then.
-    #[cfg(unix)]
-    pub fn limited(&self, blocks: u32, kills: bool, args: &[&str]) -> Command {
-        let trap = if kills { "" } else { "trap '' XFSZ;" };
-        let script = format!(r#"{trap} ulimit -c 0; ulimit -f {blocks}; exec "$0" "$@""#);
-        let mut command = self.command("/bin/sh");
-        command.args(["-c", &script, env!("CARGO_BIN_EXE_onecopy")]).args(args);
-        command
-    }
-
-    fn command(&self, program: &str) -> Command {
-        let mut command = Command::new(program);
-        // Windows sockets need SystemRoot.
-        command.env_clear().envs(std::env::var_os("SystemRoot").map(|root| ("SystemRoot", root)));
-        command.envs(["HOME", "USERPROFILE", "OLLAMA_MODELS"].map(|name| (name, self.home.path())));
-        command.env("HF_ENDPOINT", &self.url).env("HF_HOME", self.home.path()).current_dir(self.home.path());
-        command.env("ONECOPY_REGISTRY", &self.url).env("ONECOPY_DEVICE", "cpu").env("ONECOPY_TUNE", "off");
-        command
+    /// The variables that send a program to this hub, and keep its files in this home.
+    pub fn variables(&self) -> Vec<(&'static str, OsString)> {
+        let places = ["OLLAMA_MODELS", "HF_HOME"].map(|name| (name, self.home.path().into()));
+        places.into_iter().chain(["HF_ENDPOINT", "ONECOPY_REGISTRY"].map(|name| (name, (&self.url).into()))).collect()
     }
 
     /// The repository's folder in the shared cache.
@@ -187,6 +150,14 @@ impl Hub {
             entries.map_or(vec![path.into()], |found| found.flatten().flat_map(|entry| under(&entry.path())).collect())
         }
         under(self.home.path()).into_iter().filter(|path| path.to_str().unwrap().ends_with(suffix)).collect()
+    }
+
+    /// Every file of the user's but locks, which are empty.
+    pub fn left(&self) -> Vec<PathBuf> {
+        let mut files = self.stored("");
+        files.retain(|path| path.symlink_metadata().unwrap().len() > 0);
+        files.sort();
+        files
     }
 }
 
@@ -300,25 +271,18 @@ pub fn from(start: u64) -> String {
     format!("bytes={start}-{}", MODEL.len() - 1)
 }
 
-pub fn kill(mut child: Child) {
-    child.kill().unwrap();
-    child.wait().unwrap();
+/// One of three shards, with one tensor of 2 MiB, which is more than is fetched to find a header.
+pub fn shard(index: u32) -> Vec<u8> {
+    let mut metadata = Metadata::default();
+    metadata.set("split.no", index).set("split.count", 3_u32).set("split.tensors.count", 3_i32);
+    if index == 0 {
+        metadata.set("general.architecture", "llama");
+    }
+    let mut writer = Writer::new(Vec::new(), &metadata, [(format!("t{index}"), [1 << 19], Format::F32)]).unwrap();
+    writer.write_all(&vec![index as u8; 2 << 20]).unwrap();
+    writer.finish().unwrap()
 }
 
-/// The one line of standard output.
-#[track_caller]
-pub fn succeeds(command: &mut Command) -> String {
-    let Output { status, stdout, stderr } = command.output().unwrap();
-    assert!(status.success(), "{}", String::from_utf8_lossy(&stderr));
-    String::from_utf8(stdout).unwrap().strip_suffix('\n').unwrap().to_owned()
-}
-
-/// Checks for exit status 1 and a last line that contains `expected`.
-#[track_caller]
-pub fn fails(command: &mut Command, expected: &str) {
-    let Output { status, stdout, stderr } = command.output().unwrap();
-    let stderr = String::from_utf8(stderr).unwrap();
-    assert_eq!((status.code(), &stdout[..]), (Some(1), &[][..]), "wanted {expected:?}, got {stderr}");
-    assert!(stderr.lines().last().unwrap().contains(expected), "wanted {expected:?}, got {stderr}");
-    assert!(!stderr.contains(|letter: char| letter.is_control() && letter != '\n'), "{stderr:?}");
+pub fn shards(stem: &str) -> Vec<(String, Vec<u8>)> {
+    (0..3).map(|index| (format!("{stem}-0000{}-of-00003.gguf", index + 1), shard(index))).collect()
 }

@@ -1,0 +1,47 @@
+//! Who may ask.
+
+use crate::running::Server;
+
+#[test]
+fn a_key_is_needed_for_all_but_health_checks() {
+    let server = Server::tiny(|setup| setup.settings.access.api_key = Some("sesame".into()));
+    assert_eq!((server.get("/").status, server.get("/health").status), (200, 200));
+    for path in ["/api/tags", "/metrics", "/api/nothing"] {
+        server.get(path).fails(401, "Bearer KEY");
+    }
+    let with = |key| server.send("GET", "/v1/models", &[("Authorization", key)], b"");
+    assert_eq!(with("Bearer sesam").fails_as_openai(401, "wrong"), "invalid_api_key");
+    assert_eq!((with("sesame").status, with("Bearer sesame").status, with("bearer sesame").status), (401, 200, 200));
+    assert_eq!(server.get("/api/ps").header("www-authenticate"), "Bearer");
+}
+
+#[test]
+fn pages_from_elsewhere_are_refused() {
+    let server = Server::tiny(|setup| {
+        setup.settings.access.origins = vec!["https://*.ours.example".into()];
+        setup.settings.access.host_names = vec!["llm.example".into()];
+        setup.settings.access.api_key = Some("k".into());
+    });
+    let with = |name, value| server.send("GET", "/health", &[(name, value)], b"");
+    for host in ["localhost:1", "[::1]:1", "10.1.2.3", "backend", "host.docker.internal", "LLM.example:443"] {
+        assert_eq!(with("Host", host).status, 200, "{host}");
+    }
+    for host in ["other.example", "localhost.other.example:1", "127.0.0.1.other.example"] {
+        with("Host", host).fails(403, "--host-names");
+    }
+    for origin in ["http://localhost:3000", "http://127.0.0.1", "tauri://localhost", "https://chat.ours.example"] {
+        let answer = with("Origin", origin);
+        assert_eq!((answer.status, answer.header("access-control-allow-origin")), (200, origin));
+    }
+    for origin in
+        ["null", "https://other.example", "http://localhost.other.example", "https://a.ours.example.other.example"]
+    {
+        let answer = with("Origin", origin);
+        answer.fails(403, "--origins");
+        assert_eq!(answer.header("access-control-allow-origin"), "");
+    }
+    // A browser sends no key with this question.
+    let headers = [("Origin", "http://localhost:3000"), ("Access-Control-Request-Headers", "authorization")];
+    let preflight = server.send("OPTIONS", "/api/chat", &headers, b"");
+    assert_eq!((preflight.status, preflight.header("access-control-allow-headers")), (204, "authorization"));
+}

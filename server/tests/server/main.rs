@@ -1,0 +1,11 @@
+//! The server over HTTP on loopback, with tiny models on the CPU.
+//!
+//! The shapes that are expected are those that Ollama 0.24 gives, and those of OpenAI's reference.
+
+mod guards;
+mod limits;
+mod ollama;
+mod openai;
+mod pool;
+mod running;
+mod scheduling;

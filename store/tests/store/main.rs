@@ -1,0 +1,10 @@
+//! Pulling, converting and removing models, against a mock hub and registry on loopback.
+
+mod conversion;
+mod downloads;
+mod names;
+mod registry;
+mod removal;
+mod shards;
+mod stored;
+mod user;
