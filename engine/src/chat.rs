@@ -68,7 +68,7 @@ impl Chat {
             stops: Vec::new(),
             model: model.clone(),
             template,
-            scheduler: Scheduler::for_one_client(model)?,
+            scheduler: Scheduler::for_one_client(model.session()?),
             mask: None,
             writing: None,
             failure: None,

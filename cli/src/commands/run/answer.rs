@@ -1,32 +1,33 @@
-//! Generates one reply, and shows it as it comes.
+//! Has the library's scheduler generate one reply, and shows it as it comes.
 
 use std::fmt;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
-use onecopy::{Error, Reply, ReplySplitter, Session, Tokenizer};
+use onecopy::{EventKind, Reply, ReplySplitter, Request, Scheduler, Summary, Tokenizer};
 
-use super::interrupt::Interrupt;
 use super::screen::Screen;
 use super::settings::Settings;
+use crate::ctrl_c::Catch;
 use crate::text::note;
 
 pub struct Answer<'a> {
     settings: &'a Settings,
+    /// This has seen the tokens of every request that filled the context, and none of the request under way.
     splitter: ReplySplitter,
     pub screen: Screen,
-    /// What has been generated.
+    /// What has been generated, without the token that completed it.
     pub tokens: Vec<u32>,
     reply: Reply,
     timings: Timings,
 }
 
 pub enum Ending {
-    /// At an end token or a stop string.
+    /// It came to an end token or a stop string.
     Complete,
     Limit,
     Interrupted,
-    ContextFull(Error),
+    ContextFull,
 }
 
 impl<'a> Answer<'a> {
@@ -50,50 +51,47 @@ impl<'a> Answer<'a> {
         }
     }
 
-    /// Generates what follows `prompt` and the reply so far. What the session has of their start is not read again.
-    pub fn write(
-        &mut self,
-        session: &mut Session,
-        prompt: &[u32],
-        mut interrupt: Option<&mut Interrupt>,
-    ) -> Result<Ending> {
-        let all = [prompt, &self.tokens].concat();
-        let (_, before_last) = all.split_last().ok_or(Error::EmptyPrompt)?;
-        let shared = session.tokens().iter().zip(before_last).take_while(|(a, b)| a == b).count();
-        let (kept, mut clock) = (session.rewind_point(shared), Instant::now());
-        session.rewind(kept)?;
-        self.timings.reused = kept;
-        if let Some(interrupt) = &mut interrupt {
-            interrupt.feed_most(session, &all)?;
-        }
-        let is_interrupted = || interrupt.as_ref().is_some_and(|interrupt| interrupt.is_pressed());
-        let fed = session.tokens().len();
-        if is_interrupted() {
-            self.timings.prefill.add(fed - kept, &mut clock);
-            return Ok(Ending::Interrupted);
-        }
-        let limit = self.settings.limit.unwrap_or(usize::MAX) - self.tokens.len();
-        for (index, token) in session.generate(&all[fed..], &self.settings.sampling, limit)?.enumerate() {
-            let token = match token {
-                Err(error @ Error::ContextFull { .. }) => return Ok(Ending::ContextFull(error)),
-                token => token?,
-            };
-            // The first token comes out of the prompt's own step.
-            match index {
-                0 => self.timings.prefill.add(all.len() - kept, &mut clock),
-                _ => self.timings.decode.add(1, &mut clock),
+    /// Generates what follows `prompt` and the reply so far, until that ends or `ctrl_c` is pressed. After
+    /// [`Ending::ContextFull`] it may be called again with a shorter prompt.
+    pub fn generate(&mut self, scheduler: &mut Scheduler, prompt: &[u32], ctrl_c: Option<&Catch>) -> Result<Ending> {
+        let mut request = Request::new([prompt, &self.tokens].concat(), self.splitter.clone());
+        request.sampling = self.settings.sampling;
+        request.limit = self.settings.limit.unwrap_or(usize::MAX) - self.tokens.len();
+        let id = scheduler.submit(request)?;
+        loop {
+            let (is_interrupted, mut part) = (ctrl_c.is_some_and(Catch::is_pressed), Reply::default());
+            for event in if is_interrupted { scheduler.cut_short(id) } else { scheduler.step() } {
+                match event.kind {
+                    EventKind::Text(text) => part = text,
+                    EventKind::Finished(summary) => return self.conclude(summary, part, is_interrupted),
+                    EventKind::Failed(error) => return Err(error.into()),
+                    _ => {}
+                }
             }
-            let part = self.splitter.push(token);
             self.show(&part)?;
-            if self.splitter.has_ended() {
-                return Ok(Ending::Complete);
-            }
-            self.tokens.push(token);
-            if is_interrupted() {
-                return Ok(Ending::Interrupted);
-            }
         }
-        Ok(Ending::Limit)
+    }
+
+    /// Shows the `last` part of a request, and takes in its summary.
+    fn conclude(&mut self, mut summary: Summary, mut last: Reply, is_interrupted: bool) -> Result<Ending> {
+        if is_interrupted || !summary.written.is_empty() {
+            self.timings.add(&summary);
+        }
+        let ending = match summary.ending {
+            _ if is_interrupted => Ending::Interrupted,
+            onecopy::Ending::ContextFull => {
+                // The reply may go on, so what the splitter held back, such as half a letter, must stay held back.
+                summary.written.iter().for_each(|&token| last = self.splitter.push(token));
+                Ending::ContextFull
+            }
+            onecopy::Ending::Limit => Ending::Limit,
+            _ => {
+                summary.written.pop();
+                Ending::Complete
+            }
+        };
+        self.tokens.extend(summary.written);
+        self.show(&last).map(|()| ending)
     }
 
     fn show(&mut self, part: &Reply) -> Result<()> {
@@ -106,7 +104,9 @@ impl<'a> Answer<'a> {
 
     /// Shows what was held back, and ends the line. There is no `ending` after a failure.
     pub fn finish(mut self, ending: Option<&Ending>) -> Result<(Reply, Timings)> {
-        self.show(&self.splitter.clone().finish())?;
+        if let Some(Ending::ContextFull) = ending {
+            self.show(&self.splitter.clone().finish())?;
+        }
         self.screen.end_line()?;
         if self.reply.answer.is_empty() && !self.reply.reasoning.is_empty() {
             match ending {
@@ -136,12 +136,14 @@ struct Phase {
     time: Duration,
 }
 
-impl Phase {
-    /// Counts the time since `clock`, and moves it on.
-    fn add(&mut self, tokens: usize, clock: &mut Instant) {
-        let before = std::mem::replace(clock, Instant::now());
-        self.tokens += tokens;
-        self.time += *clock - before;
+impl Timings {
+    fn add(&mut self, summary: &Summary) {
+        self.reused = summary.reused_tokens;
+        self.prefill.tokens += summary.prompt_tokens - summary.reused_tokens;
+        self.prefill.time += summary.prefill;
+        // The first token comes out of the prompt's own step.
+        self.decode.tokens += summary.written.len().saturating_sub(1);
+        self.decode.time += summary.decode;
     }
 }
 

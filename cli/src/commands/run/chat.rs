@@ -1,14 +1,14 @@
 //! A conversation on a terminal.
 
 use anyhow::{Result, bail};
-use onecopy::{Plan, Session};
+use onecopy::{Model, Scheduler};
 
 use super::answer::{Answer, Ending, Timings};
 use super::conversation::Conversation;
 use super::editor::{Editor, Input};
-use super::interrupt::Interrupt;
 use super::settings::Settings;
 use super::template::parse_thinking;
+use crate::ctrl_c::Catch;
 use crate::text::note;
 
 const HELP: &str = r#"/clear         Start again, with the same system message
@@ -25,9 +25,10 @@ const RESERVE_PARTS: usize = 8;
 
 pub struct Chat<'a> {
     conversation: Conversation<'a>,
-    session: Session,
+    scheduler: Scheduler,
     settings: Settings,
-    interrupt: Interrupt,
+    /// Ctrl-C stops an answer, or the prefill of a long message, and not the program.
+    ctrl_c: Catch,
     context: usize,
     /// The length of the conversation after the last answer.
     used: usize,
@@ -35,9 +36,9 @@ pub struct Chat<'a> {
 }
 
 impl<'a> Chat<'a> {
-    pub fn new(conversation: Conversation<'a>, session: Session, plan: &Plan, settings: Settings) -> Result<Self> {
-        let interrupt = Interrupt::new(plan.batch)?;
-        Ok(Self { conversation, session, settings, interrupt, context: plan.context, used: 0, timings: None })
+    pub fn new(conversation: Conversation<'a>, model: &Model, settings: Settings) -> Result<Self> {
+        let (scheduler, context) = (Scheduler::for_one_client(model.session()?), model.plan().context);
+        Ok(Self { conversation, scheduler, settings, ctrl_c: Catch::new()?, context, used: 0, timings: None })
     }
 
     pub fn run(mut self, mut editor: Editor) -> Result<()> {
@@ -88,7 +89,7 @@ impl<'a> Chat<'a> {
     /// A question that gets no answer is left out, so that turns still alternate. Only a failure of the device or of
     /// the output ends the chat.
     fn answer(&mut self, question: String) -> Result<()> {
-        self.interrupt.reset();
+        self.ctrl_c.reset();
         self.conversation.ask(question);
         let mut prompt = match self.fitted_prompt() {
             Ok(prompt) => prompt,
@@ -100,8 +101,8 @@ impl<'a> Chat<'a> {
         };
         let mut answer = Answer::new(self.conversation.tokenizer, &self.settings, &prompt);
         let ending = loop {
-            let ending = answer.write(&mut self.session, &prompt, Some(&mut self.interrupt));
-            if !matches!(ending, Ok(Ending::ContextFull(_))) {
+            let ending = answer.generate(&mut self.scheduler, &prompt, Some(&self.ctrl_c));
+            if !matches!(ending, Ok(Ending::ContextFull)) {
                 break ending;
             }
             answer.screen.end_line()?;
@@ -116,7 +117,7 @@ impl<'a> Chat<'a> {
             // With nothing printed, the terminal's echo of the key has a line that is not ended.
             Ending::Interrupted if used == prompt.len() => note("\nStopped."),
             Ending::Interrupted => note("Stopped."),
-            Ending::ContextFull(_) => note(format_args!(
+            Ending::ContextFull => note(format_args!(
                 "This turn alone fills the context of {} tokens, so the answer is cut short; --ctx sets a longer one.",
                 self.context
             )),

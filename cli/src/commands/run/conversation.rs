@@ -3,13 +3,13 @@
 use std::time::SystemTime;
 
 use anyhow::Result;
-use onecopy::{ChatOptions, ChatTemplate, Message, Reply, Role, Thinking, Tokenizer};
+use onecopy::{ChatOptions, ChatTemplate, Message, Reply, Role, Thinking, Tokenizer, frontend};
 
-use crate::text::note;
+use crate::text::{note, warn_of};
 
 pub struct Conversation<'a> {
     pub tokenizer: &'a Tokenizer,
-    /// Empty for none.
+    /// The system message, which is empty if there is none.
     pub system: String,
     template: ChatTemplate,
     options: ChatOptions,
@@ -21,7 +21,7 @@ pub struct Conversation<'a> {
 impl<'a> Conversation<'a> {
     pub fn new(template: ChatTemplate, tokenizer: &'a Tokenizer, opening: Vec<Message>) -> Self {
         let mut options = ChatOptions::default();
-        // A date that changed at midnight would have the whole conversation read again.
+        // A date that changed at midnight would have the whole conversation prefilled again.
         options.time = Some(SystemTime::now());
         Self { tokenizer, system: String::new(), template, options, messages: opening.clone(), opening }
     }
@@ -39,7 +39,7 @@ impl<'a> Conversation<'a> {
     }
 
     pub fn ask(&mut self, text: String) {
-        crate::text::warn_of(onecopy::frontend::unwritable_warning(self.tokenizer, [&text, &self.system]));
+        warn_of(frontend::unwritable_warning(self.tokenizer, [&text, &self.system]));
         self.messages.push(Message::user(text));
     }
 
@@ -81,7 +81,7 @@ impl<'a> Conversation<'a> {
     }
 
     /// Drops the oldest turns until earlier ones take half of what the last leaves of `room`, and returns how many
-    /// went. All that stays must then be read again, which is why more go than have to. If the last turn alone does
+    /// went. All that stays must then be prefilled again, which is why more go than have to. If the last turn alone does
     /// not fit, none goes.
     pub fn shorten(&mut self, room: usize) -> Result<usize> {
         let (starts, shortest) = (self.turn_starts(), self.shortest_prompt()?);

@@ -5,7 +5,6 @@ mod chat;
 mod conversation;
 mod editor;
 mod history;
-mod interrupt;
 mod screen;
 mod settings;
 mod template;
@@ -16,7 +15,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
-use onecopy::Sampling;
+use onecopy::{Sampling, Scheduler, frontend};
 use onecopy_store::model::Preset;
 
 use self::answer::{Answer, Ending};
@@ -26,9 +25,9 @@ use self::editor::Editor;
 use self::settings::SettingsArgs;
 use self::template::TemplateArgs;
 use crate::arguments::wrong_usage;
-use crate::input;
 use crate::loading::{self, ModelArgs};
-use crate::text::note;
+use crate::text::{note, warn_of};
+use crate::{input, store};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -77,23 +76,22 @@ pub fn run(mut args: Args) -> Result<()> {
     let start = |tokens| {
         let started = Instant::now();
         let model = args.placement.load(file, tokens)?;
-        let session = model.session()?;
         if settings.verbose {
             note(format_args!("load: {:.2} s; seed {}", started.elapsed().as_secs_f64(), settings.sampling.seed));
         }
-        anyhow::Ok((model, session))
+        anyhow::Ok(model)
     };
     let prompt = match conversation {
         Some(conversation) if chats => {
-            let (model, session) = start(0)?;
-            let history =
-                crate::store::cache_folder().filter(|_| !args.no_history).map(|folder| folder.join("history"));
-            return Chat::new(conversation, session, model.plan(), settings)?.run(Editor::new(history)?);
+            let model = start(0)?;
+            let history = store::cache_folder().filter(|_| !args.no_history).map(|folder| folder.join("history"));
+            return Chat::new(conversation, &model, settings)?.run(Editor::new(history)?);
         }
         conversation => encode(read_prompt(&args)?, &tokenizer, conversation)?,
     };
 
-    let (_, mut session) = start(prompt.len())?;
+    let model = start(prompt.len())?;
+    let mut session = model.session()?;
     if let Some(path) = &args.save_logits {
         let bytes: Vec<_> = session.logits(&prompt)?.into_iter().flat_map(f32::to_le_bytes).collect();
         let partial = path.with_added_extension(format!("{}.partial", std::process::id()));
@@ -105,12 +103,13 @@ pub fn run(mut args: Args) -> Result<()> {
     }
     let mut answer =
         if args.raw { Answer::raw(&tokenizer, &settings) } else { Answer::new(&tokenizer, &settings, &prompt) };
-    let ending = answer.write(&mut session, &prompt, None);
+    let ending = answer.generate(&mut Scheduler::for_one_client(session).in_whole_batches(), &prompt, None);
     answer.finish(ending.as_ref().ok())?;
-    match ending? {
-        Ending::ContextFull(error) => Err(error).context("the answer is cut short"),
-        Ending::Complete | Ending::Limit | Ending::Interrupted => Ok(()),
+    if let Ending::ContextFull = ending? {
+        let context = model.plan().context;
+        bail!("the answer is cut short: it fills the context of {context} tokens; raise --ctx or shorten the prompt");
     }
+    Ok(())
 }
 
 /// What is piped in, then the file, then the argument. In a message an empty line parts them.
@@ -140,7 +139,7 @@ fn encode(prompt: String, tokenizer: &onecopy::Tokenizer, conversation: Option<C
             conversation.prompt()?
         }
         None => {
-            crate::text::warn_of(onecopy::frontend::unwritable_warning(tokenizer, [&prompt]));
+            warn_of(frontend::unwritable_warning(tokenizer, [&prompt]));
             tokenizer.encode(&prompt)
         }
     };

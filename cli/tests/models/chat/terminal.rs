@@ -218,3 +218,14 @@ fn an_answer_that_fills_the_context_goes_on_while_old_turns_can_make_way() {
     let (word, dropping, cut) = ("lalalalalalalalalala", "The context of 32 to", "This turn alone fill");
     assert_eq!(lines, [(19, word), (0, dropping), (8, word), (0, cut)]);
 }
+
+#[test]
+fn text_that_is_held_back_for_a_stop_string_is_shown_once_across_a_full_context() {
+    let model = parrot("held-back", &TEMPLATE.replace('>', "~"));
+    let mut chat = Terminal::open(&model, &["--no-history", "--ctx", "32", "--no-think", "--stop", "lax"]);
+    chat.say("a");
+    chat.say("/think on");
+    // Each of 27 tokens has 1,000 letters. The last two wait for the next token, or for the end.
+    let printed = chat.say("b");
+    assert_eq!(Vec::from_iter(printed.lines().filter(|line| line.starts_with("la")).map(str::len)), [18_998, 8000, 2]);
+}

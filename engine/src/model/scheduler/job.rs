@@ -126,10 +126,23 @@ impl Job {
         }
     }
 
+    /// Its last events if it ends now, when its session has `prefilled` tokens. The summary counts no more of the prompt.
+    pub fn cut_short(&self, prefilled: usize) -> Vec<EventKind> {
+        let held_back =
+            if let Task::Generate(task) = &self.task { task.splitter.clone().finish() } else { <_>::default() };
+        let summary = Summary { prompt_tokens: prefilled.min(self.prompt().len()), ..self.summary(Ending::Limit) };
+        let text = (!held_back.is_empty()).then_some(EventKind::Text(held_back));
+        text.into_iter().chain([EventKind::Finished(summary)]).collect()
+    }
+
     fn finish(&self, ending: Ending) -> EventKind {
+        EventKind::Finished(self.summary(ending))
+    }
+
+    fn summary(&self, ending: Ending) -> Summary {
         let now = Instant::now();
         let first_token = self.first_token.unwrap_or(now);
-        EventKind::Finished(Summary {
+        Summary {
             ending,
             prompt_tokens: self.prompt().len(),
             reused_tokens: self.reused,
@@ -140,6 +153,6 @@ impl Job {
             },
             prefill: first_token - self.started,
             decode: now - first_token,
-        })
+        }
     }
 }

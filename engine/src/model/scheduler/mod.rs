@@ -19,7 +19,7 @@ use self::sharing::Sharing;
 use self::slots::Slot;
 use self::turn::Turn;
 use crate::runtime::runner::{Allowance, Runner};
-use crate::{Error, Model, Pooling, Result, gpu};
+use crate::{Error, Model, Pooling, Result, Session, gpu};
 
 /// The most sessions in a scheduler. Each has a KV cache, and far fewer fill any GPU.
 const MAX_SESSIONS: usize = 256;
@@ -73,9 +73,27 @@ impl Scheduler {
             let problem = format!("the number of sessions is {most_sessions}; it must be from 1 to {MAX_SESSIONS}");
             return Err(Error::InvalidOption(problem));
         }
-        Ok(Self {
-            model: model.clone(),
-            slots: vec![Slot::new(model.session()?)],
+        Ok(Self::starting_with(Slot::new(model.session()?), most_sessions))
+    }
+
+    /// A scheduler of one session for one client, whose requests may thus reuse every token, those that `session`
+    /// already has included.
+    #[doc(hidden)]
+    pub fn for_one_client(session: Session) -> Self {
+        Self::starting_with(Slot::for_one_client(session), 1)
+    }
+
+    /// Has it prefill in whole batches, for a caller that will not interrupt it. Where a prompt is cut then does not
+    /// depend on the clock.
+    #[doc(hidden)]
+    pub fn in_whole_batches(self) -> Self {
+        Self { sharing: Sharing::whole_batches(), ..self }
+    }
+
+    fn starting_with(slot: Slot, most_sessions: usize) -> Self {
+        Self {
+            model: slot.session.model.clone(),
+            slots: vec![slot],
             most_sessions,
             may_grow: true,
             waiting: VecDeque::new(),
@@ -83,14 +101,7 @@ impl Scheduler {
             sharing: Sharing::default(),
             requests: 0,
             rounds: 0,
-        })
-    }
-
-    /// A scheduler with one session, from which every token can be reused.
-    pub(crate) fn for_one_client(model: &Model) -> Result<Self> {
-        let mut scheduler = Self::new(model, 1)?;
-        scheduler.slots[0].block = 1;
-        Ok(scheduler)
+        }
     }
 
     /// Queues `request`. What is wrong with it, such as a prompt longer than the context, is an error here.
@@ -124,6 +135,16 @@ impl Scheduler {
         if let Some(turn) = self.turn.take_if(|turn| turn.slots.iter().all(|slot| turn.cancelled.contains(slot))) {
             turn.slots.into_iter().for_each(|slot| self.slots[slot].job = None);
         }
+    }
+
+    /// As [`Self::cancel`], but gives the last events that the request would have had if its limit had been here.
+    #[doc(hidden)]
+    pub fn cut_short(&mut self, id: RequestId) -> Vec<Event> {
+        let running = self.slots.iter().filter_map(|slot| Some((slot.job.as_ref()?, slot.session.tokens().len())));
+        let found = running.chain(self.waiting.iter().map(|job| (job, 0))).find(|(job, _)| job.id == id);
+        let kinds = found.map(|(job, prefilled)| job.cut_short(prefilled)).unwrap_or_default();
+        self.cancel(id);
+        kinds.into_iter().map(|kind| Event { id, kind }).collect()
     }
 
     /// Whether it has no request.

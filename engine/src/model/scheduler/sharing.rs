@@ -18,9 +18,15 @@ pub struct Sharing {
     rate: Option<f64>,
     /// The time that decoding is to get before the next chunk of prefill.
     owed: Duration,
+    /// Whether a prompt is cut only by the size of a batch.
+    takes_whole_batches: bool,
 }
 
 impl Sharing {
+    pub fn whole_batches() -> Self {
+        Self { takes_whole_batches: true, ..Self::default() }
+    }
+
     /// Whether the next step decodes, given which kinds of request are running.
     pub fn decodes(&mut self, has_decodes: bool, has_prefills: bool) -> bool {
         if !has_decodes {
@@ -31,6 +37,9 @@ impl Sharing {
 
     /// The most tokens for a step of prefill.
     pub fn chunk_tokens(&self, is_shared: bool) -> usize {
+        if self.takes_whole_batches {
+            return usize::MAX;
+        }
         let affordable = |rate: f64| (rate * if is_shared { SHARED_SECONDS } else { ALONE_SECONDS }) as usize;
         (self.rate.map_or(2 * CHUNK_MULTIPLE, affordable) / CHUNK_MULTIPLE).max(1) * CHUNK_MULTIPLE
     }

@@ -19,7 +19,7 @@ pub struct Slot {
     /// The salt of the request that gave that prompt.
     cache_salt: Option<String>,
     /// Tokens are reused in multiples of this. It is [`BLOCK`], or 1 if all requests come from one client.
-    pub block: usize,
+    block: usize,
     /// The number of the last round that it was in; 0 until its job has had one.
     pub last_round: u64,
 }
@@ -38,6 +38,10 @@ pub struct Fit {
 impl Slot {
     pub fn new(session: Session) -> Self {
         Self { session, job: None, last_prompt: 0, cache_salt: None, block: BLOCK, last_round: 0 }
+    }
+
+    pub fn for_one_client(session: Session) -> Self {
+        Self { block: 1, last_prompt: session.tokens().len(), ..Self::new(session) }
     }
 
     /// How well this slot, whose index is `slot`, suits `job`.
