@@ -56,21 +56,9 @@ fn read(source: impl Read) -> Result<String> {
     decode(&bytes)
 }
 
-/// UTF-8, or UTF-16 with a byte-order mark, as Windows' shells write it. The mark is dropped; line ends are kept.
+/// Line ends are kept.
 fn decode(bytes: &[u8]) -> Result<String> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = bytes.as_chunks();
-        let text = char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<String, _>>();
-        text.ok().filter(|_| odd.is_empty()).context("it starts as UTF-16 but is not; save it as UTF-8")
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => match str::from_utf8(rest) {
-            Ok(text) => text.to_owned(),
-            Err(error) => bail!("byte {} is not UTF-8; save the text as UTF-8", error.valid_up_to()),
-        },
-    };
+    let text = onecopy_store::decode_text(bytes)?.into_owned();
     if text.contains('\0') {
         bail!("it has NUL characters, so it is binary, or UTF-16 or UTF-32 without a known mark; save it as UTF-8");
     }

@@ -23,6 +23,7 @@ mod ollama;
 mod progress;
 mod registry;
 mod source;
+mod text;
 
 pub use disk::replace_file;
 pub use environment::Environment;
@@ -30,3 +31,4 @@ pub use error::Error;
 pub use local::Stores;
 pub use progress::{Event, Observer};
 pub use source::{preview, resolve};
+pub use text::{NotText, decode_text};

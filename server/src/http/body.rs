@@ -1,5 +1,6 @@
 //! Reading a request's body, within limits on its size, its depth and its time.
 
+use std::fmt::Display;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -7,6 +8,7 @@ use axum::body::{Body, HttpBody};
 use axum::extract::{FromRef, FromRequest, Request};
 use axum::http::StatusCode;
 use http_body_util::BodyExt;
+use onecopy_store::decode_text;
 use serde_json::Value;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -80,13 +82,15 @@ where
         let reading = read(request.into_body(), &limits, &mut arrival);
         let bytes = tokio::time::timeout(limits.timeout, reading).await.map_err(late)??;
         blocking(move || {
-            arrival.reserve(&limits, count_values(&bytes)? * size_of::<Value>())?;
+            let not_json = |cause: &dyn Display| Failure::bad_request(format!("the body is not JSON: {cause}"));
             // PowerShell writes a byte-order mark.
-            match serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes)) {
+            let json = decode_text(&bytes).map_err(|cause| not_json(&cause))?;
+            arrival.reserve(&limits, count_values(json.as_bytes())? * size_of::<Value>())?;
+            match serde_json::from_str(&json) {
                 Ok(Value::Object(fields)) => Ok(Self { fields: Fields(fields), arrival }),
                 Ok(_) => Err(Failure::bad_request("the body must be a JSON object")),
                 Err(_) if bytes.is_empty() => Err(Failure::bad_request("the request has no body")),
-                Err(error) => Err(Failure::bad_request(format!("the body is not JSON: {error}"))),
+                Err(error) => Err(not_json(&error)),
             }
         })
         .await

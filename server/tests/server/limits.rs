@@ -22,6 +22,8 @@ fn a_body_past_a_limit_is_refused() {
     post(b"[]").fails(400, "JSON object");
     post(b"{\"model\":\"\xff\"}").fails(400, "not JSON");
     assert_eq!(post(b"\xef\xbb\xbf{\"Model\":\"tiny\"}").json()["done_reason"], "load");
+    let utf16 = Vec::from_iter("\u{feff}{\"model\":\"tiny\"}".encode_utf16().flat_map(u16::to_le_bytes));
+    assert_eq!(post(&utf16).json()["done_reason"], "load");
     let quoting = server.post("/api/chat", json!({ "model": "tiny", "messages": "x".repeat(100_000) }));
     assert!(quoting.status == 400 && quoting.body.len() < 2000);
 

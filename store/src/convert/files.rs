@@ -5,6 +5,7 @@ use serde::de::DeserializeOwned;
 
 use crate::error::Error;
 use crate::hub::Repo;
+use crate::text::decode_text;
 
 pub fn read_json<T: DeserializeOwned>(repo: &Repo, name: &str) -> Result<T> {
     parse_json(&repo.read(name)?, name)
@@ -15,7 +16,8 @@ pub fn read_optional_json<T: DeserializeOwned>(repo: &Repo, name: &str) -> Resul
 }
 
 pub fn parse_json<T: DeserializeOwned>(bytes: &[u8], name: &str) -> Result<T> {
-    serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes)).map_err(|error| {
+    let parse = || anyhow::Ok(serde_json::from_str(&decode_text(bytes)?)?);
+    parse().map_err(|error| {
         anyhow!("{} is damaged: {}", name.escape_debug(), error.to_string().replace(char::is_control, " "))
     })
 }

@@ -1,8 +1,10 @@
 //! How one server is reached: its proxy, TLS and time-outs.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
+use ipnet::IpNet;
 use ureq::http::Uri;
 use ureq::tls::TlsConfig;
 use ureq::{Agent, Proxy, ProxyProtocol};
@@ -65,10 +67,14 @@ impl Origin {
         Proxy::new(&address).map(Some).map_err(|_| anyhow!("{name} is not a proxy address; write http://HOST:PORT"))
     }
 
+    /// `entry` is from `NO_PROXY`: a domain, an address, a range of addresses or `*`.
     fn is_covered_by(&self, entry: &str) -> bool {
         let entry = entry.trim().to_ascii_lowercase();
         let domain = entry.strip_suffix(&format!(":{}", self.port)).unwrap_or(&entry).trim_start_matches(['*', '.']);
         let host = self.host.trim_matches(['[', ']']);
+        if let Ok(range) = entry.parse::<IpNet>() {
+            return host.parse().is_ok_and(|address: IpAddr| range.contains(&address));
+        }
         entry == "*" || domain == self.host || domain == host || host.ends_with(&format!(".{domain}"))
     }
 }
@@ -122,6 +128,19 @@ mod tests {
         }
         for entry in ["", "ample.com", "example.com:80", "other.cdn.example.com"] {
             assert!(!origin.is_covered_by(entry), "{entry}");
+        }
+    }
+
+    #[test]
+    fn no_proxy_covers_a_range_of_addresses() {
+        for (url, entry, is_covered) in [
+            ("http://10.255.0.1:81", " 10.0.0.0/8", true),
+            ("http://11.0.0.1", "10.0.0.0/8", false),
+            ("http://[fd00::1]", "FC00::/7", true),
+            ("http://[fd00::1]", "0.0.0.0/0", false),
+            ("http://example.com", "0.0.0.0/0", false),
+        ] {
+            assert_eq!(Origin::of(url).unwrap().is_covered_by(entry), is_covered, "{url} {entry}");
         }
     }
 }

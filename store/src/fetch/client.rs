@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use ureq::{Agent, Body};
+use url::Url;
 
 use super::agent::Origin;
 use super::endpoint::Endpoint;
@@ -19,6 +20,7 @@ pub type Response = ureq::http::Response<Body>;
 
 /// The header in which the hub gives the reason for a refusal.
 const MESSAGE: &str = "x-error-message";
+const NOT_AN_ADDRESS: &str = "the server points to something that is not a web address";
 const MAX_REDIRECTS: usize = 10;
 /// The pause before each new try.
 const PAUSES: [Duration; 3] = [Duration::from_millis(250), Duration::from_secs(1), Duration::from_secs(3)];
@@ -152,7 +154,7 @@ impl Client {
     pub fn follow(&self, url: &str, range: Option<Range<u64>>, mut look: impl FnMut(&Response)) -> Result<Response> {
         let (mut url, title, variable) = (url.to_owned(), self.server.title(), self.server.variable());
         for _ in 0..=MAX_REDIRECTS {
-            let origin = Origin::of(&url).context("the server points to something that is not a web address")?;
+            let origin = Origin::of(&url).context(NOT_AN_ADDRESS)?;
             let host = &origin.host;
             ensure!(origin.secure || !self.home.secure, "{title} points to {host} without HTTPS; check {variable}");
             let mut request = self.agent(&origin)?.get(&url);
@@ -169,7 +171,7 @@ impl Client {
             look(&response);
             match (response.status().as_u16(), header(&response, "location")) {
                 (200 | 206, _) => return Ok(response),
-                (301..=303 | 307 | 308, Some(location)) => url = join(&url, location),
+                (301..=303 | 307 | 308, Some(location)) => url = join(&url, location)?,
                 _ => return Err(self.refusal(&origin, &response)),
             }
         }
@@ -261,34 +263,7 @@ fn seconds_to_wait(response: &Response) -> Option<u64> {
     [header(response, "retry-after"), reset()].into_iter().flatten().find_map(|seconds| seconds.parse().ok())
 }
 
-/// Resolves a `Location` or `Link` against the address that gave it.
-pub fn join(base: &str, reference: &str) -> String {
-    let base = base.split('?').next().unwrap_or(base);
-    let host_at = base.find("//").map_or(0, |at| at + 2);
-    let path_at = base[host_at..].find('/').map_or(base.len(), |at| host_at + at);
-    let has_scheme = reference.split(['/', '?']).next().is_some_and(|start| start.contains(':'));
-    match reference.as_bytes() {
-        _ if has_scheme => reference.to_owned(),
-        [b'/', b'/', ..] => format!("{}{}", &base[..host_at], &reference[2..]),
-        [b'/', ..] => format!("{}{reference}", &base[..path_at]),
-        [b'?', ..] => format!("{base}{reference}"),
-        _ => format!("{}/{reference}", &base[..base.rfind('/').map_or(path_at, |at| at.max(path_at))]),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    /// From RFC 3986, section 5.4.1.
-    #[test]
-    fn references_resolve() {
-        for (reference, expected) in [
-            ("g:h", "g:h"),
-            ("g?y", "http://a/b/c/g?y"),
-            ("/g", "http://a/g"),
-            ("//g", "http://g"),
-            ("?y", "http://a/b/c/d;p?y"),
-        ] {
-            assert_eq!(super::join("http://a/b/c/d;p?q", reference), expected);
-        }
-    }
+/// Resolves a `Location` or a `Link` against the address that gave it.
+pub fn join(base: &str, reference: &str) -> Result<String> {
+    Ok(Url::parse(base).and_then(|base| base.join(reference)).ok().context(NOT_AN_ADDRESS)?.into())
 }

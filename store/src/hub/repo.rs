@@ -221,7 +221,7 @@ fn page<T: DeserializeOwned>(client: &Client, url: &str) -> Result<(T, Option<St
         let links = response.headers().get_all("link").iter().filter_map(|value| value.to_str().ok());
         let mut links = links.flat_map(|value| value.split('<')).filter_map(|link| link.split_once('>'));
         let next = links.find(|(_, about)| about.replace('"', "").contains("rel=next"));
-        let next = next.map(|(address, _)| client::join(url, address));
+        let next = next.map(|(address, _)| client::join(url, address)).transpose()?;
         let parsed = serde_json::from_slice(&client::body(response, MAX_PAGE)?).ok();
         let parsed = parsed.context("the answer is not the hub's; check HF_ENDPOINT, or sign in to this network")?;
         Ok((parsed, next))
