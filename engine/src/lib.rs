@@ -36,6 +36,9 @@ mod error;
 mod families;
 #[doc(hidden)]
 pub mod frontend;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzzing;
 pub mod gguf;
 mod gpu;
 pub mod kernels;

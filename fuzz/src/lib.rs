@@ -1,7 +1,7 @@
 //! What the fuzz targets share. `docs/safety.md` says how to run them.
 
 mod dice;
-pub mod draft;
+pub mod header;
 pub mod json;
 mod memory;
 pub mod vocabulary;
@@ -11,6 +11,17 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 pub use dice::Dice;
+use onecopy_store::Environment;
+
+/// A user who is offline, and whose stores are all in `folder`.
+pub fn environment(folder: &Path) -> Environment {
+    let folder = folder.to_owned();
+    Environment::new(None, move |name| match name {
+        "HF_HOME" | "OLLAMA_MODELS" => Some(folder.clone().into()),
+        "HF_HUB_OFFLINE" => Some("1".into()),
+        _ => None,
+    })
+}
 
 /// A path from the top of the repository.
 pub fn in_repository(path: &str) -> PathBuf {

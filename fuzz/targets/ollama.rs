@@ -1,60 +1,22 @@
 //! A model in Ollama's store. The input is JSON: its name, its manifest and its blobs.
 
 #![no_main]
-#![allow(dead_code, unused_imports, unused_macros, reason = "most of the engine and the binary is not called")]
-
-extern crate self as onecopy;
-
-include!(concat!(env!("OUT_DIR"), "/engine.rs"));
-
-#[path = "../../cli/src/arguments.rs"]
-mod arguments;
-#[path = "../../cli/src/overrides.rs"]
-mod overrides;
-
-/// The parts of the binary's module that parse, and stand-ins for the two functions that they take from the rest.
-#[path = "../../cli/src/stores"]
-mod stores {
-    mod model;
-    mod preset;
-    pub mod ollama {
-        pub mod manifest;
-        pub mod name;
-        mod parameters;
-    }
-    mod describe {
-        pub fn family(_: &onecopy::Header) -> Option<&str> {
-            None
-        }
-    }
-
-    use std::fs::read as read_small;
-
-    pub use model::LocalModel;
-    pub use preset::Preset;
-
-    pub fn parts(model: LocalModel) -> (Vec<std::path::PathBuf>, Preset) {
-        (model.files, model.preset)
-    }
-}
 
 use std::fs;
 use std::path::{Component, Path};
 use std::sync::LazyLock;
 
 use libfuzzer_sys::{fuzz_mutator, fuzz_target};
-use onecopy_fuzz::{accepted, assert_printable, json, mutate, sow, words_in};
+use onecopy_fuzz::{accepted, assert_printable, environment, json, mutate, sow, words_in};
+use onecopy_store::{OllamaName, Stores};
 use serde_json::{Value, json};
-
-use crate::stores::ollama::manifest;
-use crate::stores::ollama::name::Name;
 
 const BLOBS: usize = 6;
 const KINDS: [&str; 11] =
-    ["model", "params", "messages", "system", "template", "license", "projector", "draft", "adapter", "tensor", "x"];
+    ["model", "params", "messages", "system", "template", "license", "projector", "edited", "adapter", "tensor", "x"];
 
 static WORDS: LazyLock<Vec<String>> = LazyLock::new(|| {
-    let found = words_in(&["cli/src/stores/ollama", "cli/src/overrides.rs"]);
+    let found = words_in(&["store/src/ollama", "loader/src/overrides.rs"]);
     found.into_iter().chain((0..=BLOBS).map(digest)).chain(KINDS.map(media_type)).collect()
 });
 
@@ -65,25 +27,28 @@ fuzz_mutator!(|buffer: &mut [u8], size: usize, most: usize, seed: u32| {
 
 fn run(bytes: &[u8]) {
     let Ok(document) = serde_json::from_slice::<Value>(bytes) else { return };
-    if let Some(name) = document["name"].as_str().and_then(Name::parse) {
+    if let Some(name) = document["name"].as_str().and_then(OllamaName::parse) {
         check_name(&name);
     }
     let store = tempfile::tempdir().unwrap();
-    let path = store.path().join("manifest");
-    fs::write(&path, json::to_file(&document["manifest"])).unwrap();
+    let [tags, blobs] = ["manifests/ollama.com/library/model", "blobs"].map(|folder| store.path().join(folder));
+    [&tags, &blobs].iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
+    fs::write(tags.join("latest"), json::to_file(&document["manifest"])).unwrap();
     for (number, blob) in document["blobs"].as_array().into_iter().flatten().enumerate().take(BLOBS) {
-        fs::write(store.path().join(digest(number).replace(':', "-")), json::to_file(blob)).unwrap();
+        fs::write(blobs.join(digest(number).replace(':', "-")), json::to_file(blob)).unwrap();
     }
-    let Some((files, preset)) = accepted(manifest::read(&path, store.path())).map(stores::parts) else { return };
-    assert!(!files.is_empty() && files.iter().all(|file| file.parent() == Some(store.path()) && file.is_file()));
+    let Some(found) = accepted(Stores::scan(&environment(store.path())).find("model")) else { return };
+    let model = found.expect("its manifest is there").model;
+    let (files, preset) = (model.files(), model.preset());
+    assert!(!files.is_empty() && files.iter().all(|file| file.parent() == Some(&blobs) && file.is_file()));
     preset.overrides.check().expect("stored settings never keep a model from running");
     assert!(preset.context != Some(0) && !preset.overrides.stops().contains(&String::new()), "{preset:?}");
     preset.unused.iter().chain(&preset.warnings).for_each(|line| assert_printable(line));
 }
 
-fn check_name(name: &Name) {
+fn check_name(name: &OllamaName) {
     assert_printable(&name.to_string());
-    assert_eq!(Name::parse(&name.to_string()).map(|again| again.key()), Some(name.key()));
+    assert_eq!(OllamaName::parse(&name.to_string()).map(|again| again.key()), Some(name.key()));
     for part in name.parts() {
         assert_eq!(Vec::from_iter(Path::new(part).components()), [Component::Normal(part.as_ref())]);
     }

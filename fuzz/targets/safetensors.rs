@@ -1,31 +1,21 @@
 //! A `transformers` checkpoint, to a GGUF file. The input is a JSON object of its files, by name.
 
 #![no_main]
-#![allow(dead_code, reason = "the binary's modules have more than is called")]
-
-#[path = "../../cli/tests/pull/checkpoint.rs"]
-mod checkpoint;
-#[path = "../../cli/src/convert/mod.rs"]
-mod convert;
-#[path = "safetensors/surroundings.rs"]
-mod surroundings;
 
 use std::fs;
 use std::sync::LazyLock;
 
 use libfuzzer_sys::{fuzz_mutator, fuzz_target};
-use onecopy_fuzz::{accepted, json, mutate, sow, words_in};
+use onecopy_fuzz::{accepted, environment, json, mutate, sow, words_in};
 use onecopy_loader::Tokenizer;
 use onecopy_loader::gguf::Gguf;
+use onecopy_store::Observer;
+use onecopy_testkit::checkpoint::Checkpoint;
 use serde_json::{Map, Value, json};
-
-use crate::checkpoint::Checkpoint;
-use crate::convert::Conversion;
-use crate::surroundings::{fetch, hub, text};
 
 const MOST_DATA: u64 = 1 << 18;
 
-static WORDS: LazyLock<Vec<String>> = LazyLock::new(|| words_in(&["cli/src/convert"]));
+static WORDS: LazyLock<Vec<String>> = LazyLock::new(|| words_in(&["store/src/convert"]));
 
 fuzz_target!(init: sow("safetensors", seeds()), |bytes: &[u8]| {
     run(bytes);
@@ -40,15 +30,23 @@ fn run(bytes: &[u8]) -> Option<()> {
         Value::Object(header) if name.ends_with(".safetensors") => (name, safetensors(header)),
         _ => (name, json::to_file(&value)),
     });
-    let repo = hub::Repo::new(files.collect());
-    let conversion = accepted(Conversion::plan(&repo, Some(["Q8_0", "F16"][bytes.len() % 2])))?;
-    let header = accepted(conversion.header())?;
+    // The files are put in the hub's cache, where an offline pull finds them.
+    let home = tempfile::tempdir().unwrap();
+    let snapshot = home.path().join("hub/models--owner--model/snapshots/commit");
+    fs::create_dir_all(&snapshot).unwrap();
+    for (name, bytes) in
+        files.filter(|(name, _)| !name.contains(['/', '\\']) && !name.to_lowercase().ends_with(".gguf"))
+    {
+        // Some names are no file's.
+        fs::write(snapshot.join(name), bytes).ok()?;
+    }
+    let (environment, model) = (environment(home.path()), ["owner/model:Q8_0", "owner/model:F16"][bytes.len() % 2]);
+    let header = accepted(onecopy_store::preview(&environment, model.as_ref(), Observer::silent()))?.header;
     Tokenizer::supports(header.metadata()).expect("the converter writes only tokenizers that can be read");
 
-    let path = accepted(conversion.run(&repo))?;
-    let written = Gguf::open(&path).expect("what was converted can be opened");
+    let converted = accepted(onecopy_store::resolve(&environment, model.as_ref(), Observer::silent()))?;
+    let written = Gguf::open(converted.path()).expect("what was converted can be opened");
     assert_eq!(written.header().tensors(), header.tensors());
-    fs::remove_file(path).unwrap();
     Some(())
 }
 

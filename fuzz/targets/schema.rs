@@ -1,24 +1,23 @@
 //! A JSON schema, to a constraint and an answer under it. A schema that is accepted must not fail in mid-answer.
 
 #![no_main]
-#![allow(dead_code, unused_imports, unused_macros, reason = "most of the engine is not called")]
-
-include!(concat!(env!("OUT_DIR"), "/engine.rs"));
 
 use std::ops::ControlFlow;
 use std::sync::LazyLock;
 
 use libfuzzer_sys::{fuzz_mutator, fuzz_target};
+use onecopy::{Constraint, Gguf, LogitMask, Model, Options};
 use onecopy_fuzz::{Dice, accepted, mutate, sow, words_in};
+use onecopy_testkit::tiny::TINY;
 use serde_json::{Value, json};
 
 const TOKENS: usize = 60;
 
 static WORDS: LazyLock<Vec<String>> = LazyLock::new(|| words_in(&["engine/src/constraint", "fuzz/targets/schema.rs"]));
 static MODEL: LazyLock<Model> = LazyLock::new(|| {
-    let options = Options { context: Some(64), threads: Some(1), ..Options::default() };
-    Model::load(testing::with_text(&diagnostics::Shape::small("llama")), &options, |_| ControlFlow::Continue(()))
-        .unwrap()
+    let mut options = Options::default();
+    (options.context, options.threads) = (Some(64), Some(1));
+    Model::load(Gguf::from_bytes(TINY.clone()).unwrap(), &options, |_| ControlFlow::Continue(())).unwrap()
 });
 
 fuzz_target!(init: sow("schema", seeds()), |bytes: &[u8]| { run(bytes); });
@@ -29,7 +28,8 @@ fuzz_mutator!(|buffer: &mut [u8], size: usize, most: usize, seed: u32| {
 fn run(bytes: &[u8]) -> Option<()> {
     let mut constraint = accepted(Constraint::json_schema(&MODEL, &serde_json::from_slice(bytes).ok()?))?;
     let (mut dice, mut written, tokenizer) = (Dice::new(bytes.len() as u64), Vec::new(), MODEL.tokenizer().unwrap());
-    while written.len() < TOKENS && written.last() != Some(&testing::END) {
+    let has_ended = |written: &[u32]| written.last().is_some_and(|&token| tokenizer.is_end(token));
+    while written.len() < TOKENS && !has_ended(&written) {
         let mut logits = vec![0.0; MODEL.vocabulary()];
         constraint.apply(&written, &mut logits).expect("an accepted schema is followed to the end");
         let allowed = Vec::from_iter((0..).zip(logits).filter_map(|(token, logit)| (logit == 0.0).then_some(token)));
@@ -39,7 +39,7 @@ fn run(bytes: &[u8]) -> Option<()> {
         let choices = if structure.is_empty() || dice.one_in(3) { allowed } else { structure };
         written.push(dice.any(&choices));
     }
-    if written.last() == Some(&testing::END) {
+    if has_ended(&written) {
         let text = Vec::from_iter(written.iter().flat_map(|&token| tokenizer.piece(token)).copied());
         serde_json::from_slice::<serde::de::IgnoredAny>(&text).expect("a whole answer is JSON");
     }

@@ -5,7 +5,7 @@
 use std::sync::LazyLock;
 
 use libfuzzer_sys::{fuzz_mutator, fuzz_target};
-use onecopy_fuzz::draft::Draft;
+use onecopy_fuzz::header::EditableHeader;
 use onecopy_fuzz::{Dice, accepted, assert_printable, mutate, recorded, sow, words_in};
 use onecopy_loader::gguf::{Header, Metadata};
 use onecopy_loader::{ChatTemplate, TokenId, Tokenizer, Utf8Stream};
@@ -78,9 +78,9 @@ fn change(bytes: &[u8], dice: &mut Dice) -> Option<Vec<u8>> {
         let (&choice, text) = bytes.split_first()?;
         return Some([&[choice], dice.text(str::from_utf8(text).ok()?, &WORDS).as_bytes()].concat());
     };
-    let mut draft = Draft::of(&header);
-    draft.change_key(dice, "tokenizer.ggml.", &WORDS);
-    Some(draft.bytes())
+    let mut edited = EditableHeader::of(&header);
+    edited.change_key(dice, "tokenizer.ggml.", &WORDS);
+    Some(edited.bytes())
 }
 
 /// A recorded vocabulary, with at most `most` items in each array.
@@ -111,7 +111,7 @@ fn seeds() -> impl Iterator<Item = Vec<u8>> {
     let long = recorded("bpe.jsonl")[0]["text"].as_str().unwrap().to_owned();
     let texts =
         (0..SOUND.len() as u8).flat_map(move |choice| [&long, TEXT].map(|text| [&[choice], text.as_bytes()].concat()));
-    let header = |name, most| Draft::of_keys(keys(name, most).set(TEXT_KEY, TEXT)).bytes();
+    let header = |name, most| EditableHeader::of_keys(keys(name, most).set(TEXT_KEY, TEXT)).bytes();
     let headers = ["bpe", "sentencepiece", "gemma4"].map(|name| [24, 80, usize::MAX].map(|most| header(name, most)));
     texts.chain(headers.into_iter().flatten())
 }

@@ -29,6 +29,7 @@ pub use disk::replace_file;
 pub use environment::Environment;
 pub use error::Error;
 pub use local::Stores;
+pub use names::OllamaName;
 pub use progress::{Event, Observer};
 pub use source::{preview, resolve};
 pub use text::{NotText, decode_text};

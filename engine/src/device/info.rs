@@ -60,7 +60,7 @@ impl DeviceInfo {
     }
 
     /// A device at index 0, with no ids and no fast features.
-    #[cfg(test)]
+    #[cfg(any(test, fuzzing))]
     pub(crate) fn example(name: &str, kind: DeviceKind, heaps: Vec<Heap>) -> Self {
         Self {
             index: 0,

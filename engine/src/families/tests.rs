@@ -5,7 +5,7 @@ use onecopy_loader::quant::Format;
 
 use super::{FAMILIES, build};
 use crate::diagnostics::Shape;
-use crate::gpu::lower::layout::tests::assert_in_range;
+use crate::gpu::lower::layout::bounds::assert_in_range;
 use crate::program::Program;
 use crate::synthetic::KINDS;
 use crate::{Error, Result};

@@ -42,6 +42,11 @@ impl LocalModel {
         &self.files[0]
     }
 
+    /// The files that its store names for it.
+    pub fn files(&self) -> &[PathBuf] {
+        &self.files
+    }
+
     /// Its settings as they are stored, so their context is not yet within what the model was trained for.
     pub fn preset(&self) -> &Preset {
         &self.preset

@@ -6,6 +6,7 @@ use std::fmt;
 const DEFAULT_HOSTS: [&str; 2] = ["registry.ollama.ai", "ollama.com"];
 const DEFAULT_NAMESPACE: &str = "library";
 
+/// A model's name in Ollama's store or its registry.
 #[derive(Debug, Clone)]
 pub struct OllamaName {
     host: String,
@@ -33,6 +34,7 @@ impl OllamaName {
         })
     }
 
+    /// Reads a name, or the address of a model's page, and fills in the parts that it leaves out.
     pub fn parse(text: &str) -> Option<Self> {
         // The address of a model's page.
         if let Some(rest) = text.strip_prefix("https://").filter(|rest| rest.matches('/').count() == 2) {
@@ -55,17 +57,17 @@ impl OllamaName {
         [&self.host, &self.namespace, &self.model, &self.tag]
     }
 
-    /// The same for every spelling of one name.
+    /// A text that is the same for every spelling of one name.
     pub fn key(&self) -> String {
         self.to_string().to_ascii_lowercase()
     }
 
-    pub fn is_same_model(&self, other: &Self) -> bool {
+    pub(crate) fn is_same_model(&self, other: &Self) -> bool {
         let pairs = [(&self.host, &other.host), (&self.namespace, &other.namespace), (&self.model, &other.model)];
         pairs.iter().all(|(ours, theirs)| ours.eq_ignore_ascii_case(theirs))
     }
 
-    pub fn contains(&self, other: &Self) -> bool {
+    pub(crate) fn contains(&self, other: &Self) -> bool {
         self.model.to_ascii_lowercase().contains(&other.model.to_ascii_lowercase())
     }
 }

@@ -35,7 +35,7 @@ pub struct Cooperative {
 
 impl Profile {
     /// A small integrated GPU.
-    #[cfg(test)]
+    #[cfg(any(test, fuzzing))]
     pub fn example() -> Self {
         Self {
             max_binding: MAX_BUFFER,

@@ -2,13 +2,13 @@
 //!
 //! This is pure, and both the planner's figures and the allocations come from it.
 
+#[cfg(any(test, fuzzing))]
+pub mod bounds;
 mod projection;
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 mod reach;
 mod rows;
 mod state;
-#[cfg(test)]
-pub mod tests;
 
 use onecopy_shaders::{self as kernels, Epilogue, Heads};
 

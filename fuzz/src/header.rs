@@ -13,12 +13,12 @@ struct Tensor {
     kind: TensorType,
 }
 
-pub struct Draft {
+pub struct EditableHeader {
     keys: Vec<(String, Value)>,
     tensors: Vec<Tensor>,
 }
 
-impl Draft {
+impl EditableHeader {
     pub fn of_keys(metadata: &Metadata) -> Self {
         let keys = metadata.entries().into_iter().map(|(key, value)| (key.to_owned(), value.clone()));
         Self { keys: keys.collect(), tensors: Vec::new() }

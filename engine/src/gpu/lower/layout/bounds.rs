@@ -11,9 +11,9 @@ use crate::gpu::lower::profile::{Cooperative, Profile};
 use crate::gpu::lower::workload::Extent;
 use crate::program::{CacheType, Capacity, MAX_LOGIT_ROWS, MAX_MATVEC_TOKENS, Program};
 use crate::synthetic::KINDS;
-use crate::{Error, Format, Result, families};
+use crate::{Error, Format, Result};
 
-fn any<T: Copy>(random: &mut ChaCha8Rng, choices: &[T]) -> T {
+pub fn any<T: Copy>(random: &mut ChaCha8Rng, choices: &[T]) -> T {
     choices[random.next_u32() as usize % choices.len()]
 }
 
@@ -129,26 +129,32 @@ pub fn any_shape(random: &mut ChaCha8Rng) -> Shape {
     shape
 }
 
-#[test]
-fn no_shape_takes_a_kernel_out_of_range() {
-    let (random, mut outcomes) = (&mut ChaCha8Rng::seed_from_u64(1), [0; 2]);
-    for seed in 0..4000 {
-        let built = any_shape(random).build().and_then(|file| families::build(file.header()));
-        if let Ok(program) = built {
-            outcomes[usize::from(assert_in_range(&program, seed))] += 1;
-        }
-    }
-    assert!(outcomes[0] > 300 && outcomes[1] > 1500, "{outcomes:?}");
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::families;
 
-#[test]
-fn shapes_that_outgrow_a_grid_before_a_binding_are_refused() {
-    let narrow = |kind| Shape { width: 32, head_size: 32, rope_dimensions: 32, ..Shape::small(kind) };
-    let choices = Shape { experts: 32, used_experts: 32, expert_hidden: 32, ..narrow("qwen3moe") };
-    let [most_heads, too_many] = [65_535, 65_536].map(|heads| Shape { heads, ..narrow("llama") });
-    for (shape, can_fit) in [(choices, true), (most_heads, true), (too_many, false)] {
-        let program = families::build(shape.build().unwrap().header()).unwrap();
-        let fitting = (0..200).filter(|&seed| assert_in_range(&program, seed)).count();
-        assert!(fitting < 200 && (fitting > 0) == can_fit, "{fitting} of {shape:?}");
+    #[test]
+    fn no_shape_takes_a_kernel_out_of_range() {
+        let (random, mut outcomes) = (&mut ChaCha8Rng::seed_from_u64(1), [0; 2]);
+        for seed in 0..4000 {
+            let built = any_shape(random).build().and_then(|file| families::build(file.header()));
+            if let Ok(program) = built {
+                outcomes[usize::from(assert_in_range(&program, seed))] += 1;
+            }
+        }
+        assert!(outcomes[0] > 300 && outcomes[1] > 1500, "{outcomes:?}");
+    }
+
+    #[test]
+    fn shapes_that_outgrow_a_grid_before_a_binding_are_refused() {
+        let narrow = |kind| Shape { width: 32, head_size: 32, rope_dimensions: 32, ..Shape::small(kind) };
+        let choices = Shape { experts: 32, used_experts: 32, expert_hidden: 32, ..narrow("qwen3moe") };
+        let [most_heads, too_many] = [65_535, 65_536].map(|heads| Shape { heads, ..narrow("llama") });
+        for (shape, can_fit) in [(choices, true), (most_heads, true), (too_many, false)] {
+            let program = families::build(shape.build().unwrap().header()).unwrap();
+            let fitting = (0..200).filter(|&seed| assert_in_range(&program, seed)).count();
+            assert!(fitting < 200 && (fitting > 0) == can_fit, "{fitting} of {shape:?}");
+        }
     }
 }
