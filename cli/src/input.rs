@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 
 use crate::text::note;
 
@@ -56,9 +56,10 @@ fn read(source: impl Read) -> Result<String> {
     decode(&bytes)
 }
 
-/// Line ends are kept.
+/// Refuses bytes that are not text. Line ends are kept.
 fn decode(bytes: &[u8]) -> Result<String> {
-    let text = onecopy_store::decode_text(bytes)?.into_owned();
+    let text =
+        onecopy_store::decode_text(bytes).map_err(|cause| anyhow!("{cause}; save the text as UTF-8"))?.into_owned();
     if text.contains('\0') {
         bail!("it has NUL characters, so it is binary, or UTF-16 or UTF-32 without a known mark; save it as UTF-8");
     }

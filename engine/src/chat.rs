@@ -3,6 +3,7 @@
 use std::fmt;
 use std::time::{Duration, SystemTime};
 
+use crate::model::USUAL_CHUNK;
 use crate::sample::Masking;
 use crate::{
     Canceller, ChatOptions, ChatTemplate, Ending, Error, Event, EventKind, LogitMask, Message, Model, Reply,
@@ -31,7 +32,7 @@ pub struct Chat {
     scheduler: Scheduler,
     mask: Option<Masking<'static>>,
     /// The reply under way, and what it has so far.
-    writing: Option<(RequestId, Reply)>,
+    under_way: Option<(RequestId, Reply)>,
     /// An error that is returned once the text before it has been.
     failure: Option<Error>,
     summary: Option<Summary>,
@@ -68,9 +69,9 @@ impl Chat {
             stops: Vec::new(),
             model: model.clone(),
             template,
-            scheduler: Scheduler::for_one_client(model.session()?),
+            scheduler: Scheduler::for_one_client(model.session()?, Some(USUAL_CHUNK)),
             mask: None,
-            writing: None,
+            under_way: None,
             failure: None,
             summary: None,
             canceller: Canceller::new(),
@@ -96,7 +97,7 @@ impl Chat {
     pub fn start(&mut self) -> Result<()> {
         self.stop();
         let id = self.submit()?;
-        (self.writing, self.failure, self.summary) = (Some((id, Reply::default())), None, None);
+        (self.under_way, self.failure, self.summary) = (Some((id, Reply::default())), None, None);
         // A cancelling that came too late for the last reply is not meant for this one.
         let _ = self.canceller.check();
         Ok(())
@@ -146,12 +147,12 @@ impl Chat {
 
     /// Whether a reply is under way, or its failure is yet to be returned.
     pub fn is_writing(&self) -> bool {
-        self.writing.is_some() || self.failure.is_some()
+        self.under_way.is_some() || self.failure.is_some()
     }
 
     /// Ends the reply under way, if there is one, and adds what it has to the messages, even if that is nothing.
     pub fn stop(&mut self) {
-        if let Some((id, reply)) = self.writing.take() {
+        if let Some((id, reply)) = self.under_way.take() {
             self.scheduler.cancel(id);
             self.messages.push(reply.into());
         }
@@ -168,14 +169,14 @@ impl Chat {
     }
 
     fn advance(&mut self, work: impl FnOnce(&mut Scheduler) -> Vec<Event>) -> Result<Reply> {
-        if self.writing.is_some() {
+        if self.under_way.is_some() {
             self.canceller.check().inspect_err(|_| self.stop())?;
         }
         let mut news = Reply::default();
         for Event { kind, .. } in work(&mut self.scheduler) {
             match kind {
                 EventKind::Text(part) => {
-                    self.writing.iter_mut().for_each(|(_, reply)| reply.push(&part));
+                    self.under_way.iter_mut().for_each(|(_, reply)| reply.push(&part));
                     news.push(&part);
                     continue;
                 }

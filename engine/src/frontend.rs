@@ -6,10 +6,11 @@ use onecopy_loader::overrides::Overrides;
 
 use crate::{ChatTemplate, Error, Header, Options, Result, Sampling, Tokenizer, supports};
 
-/// The tokenizer of a model that can be run. If neither the model nor its tokenizer is supported, the error names both.
+/// The tokenizer of a model that can be run. If the model and its tokenizer are both at fault, the error names both.
 pub fn runnable(header: &Header) -> Result<Tokenizer> {
     match (supports(header), Tokenizer::new(header.metadata())) {
         (Err(Error::Unsupported(model)), Err(tokenizer)) => Err(Error::Unsupported(format!("{model}; {tokenizer}"))),
+        (Err(Error::InvalidModel(model)), Err(tokenizer)) => Err(Error::InvalidModel(format!("{model}; {tokenizer}"))),
         (model, tokenizer) => model.and(tokenizer.map_err(Error::from)),
     }
 }

@@ -9,10 +9,15 @@ use crate::gpu::lower::layout::bounds::{any, any_profile, assert_in_range};
 use crate::plan::{self, Demands, DevicePlan, Machine};
 use crate::program::Program;
 use crate::runtime::footprint::footprint;
-use crate::{CacheType, Header, Result, families, synthetic};
+use crate::synthetic::{self, Shape};
+use crate::{CacheType, Header, Result, families};
 
-/// The names that `Shape::small` takes.
+/// The names that [`small_shape`] takes.
 pub const KINDS: &[&str] = synthetic::KINDS;
+
+pub fn small_shape(kind: &str) -> Shape {
+    Shape::small(kind)
+}
 
 /// Takes `header` to a program, to its layout on a GPU and to a plan, on a machine that `seed` chooses. It fails where
 /// the engine refuses the model, and panics where the engine is wrong.
@@ -58,7 +63,7 @@ fn check_plan(program: &Program, random: &mut ChaCha8Rng) -> Result<()> {
 #[test]
 fn small_models_of_every_kind_are_planned_soundly_on_any_machine() {
     for kind in KINDS {
-        let file = crate::diagnostics::Shape::small(kind).build().unwrap();
+        let file = small_shape(kind).build().unwrap();
         let planned = (0..20).filter(|&seed| check_header(file.header(), seed).is_ok()).count();
         assert!(planned > 0, "{kind}");
     }

@@ -6,8 +6,7 @@ use std::io::Write;
 use std::sync::LazyLock;
 
 use libfuzzer_sys::{fuzz_mutator, fuzz_target};
-use onecopy::diagnostics::Shape;
-use onecopy::fuzzing::{KINDS, any_shape, check_header};
+use onecopy::fuzzing::{KINDS, any_shape, check_header, small_shape};
 use onecopy::{Format, Gguf, Header};
 use onecopy_fuzz::header::EditableHeader;
 use onecopy_fuzz::{Dice, accepted, mutate, sow, words_in};
@@ -53,6 +52,6 @@ fn seeds() -> impl Iterator<Item = Vec<u8>> {
     let mut writer = Writer::new(Vec::new(), &keys, tensors).unwrap();
     Format::ALL.iter().for_each(|format| writer.write_all(&vec![1; format.block_bytes()]).unwrap());
     let header =
-        |kind: &&str| [EditableHeader::of(Shape::small(kind).build().unwrap().header()).bytes(), vec![0; 2]].concat();
+        |kind: &&str| [EditableHeader::of(small_shape(kind).build().unwrap().header()).bytes(), vec![0; 2]].concat();
     KINDS.iter().map(header).chain([writer.finish().unwrap()])
 }

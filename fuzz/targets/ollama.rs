@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 const BLOBS: usize = 6;
 const KINDS: [&str; 11] =
-    ["model", "params", "messages", "system", "template", "license", "projector", "edited", "adapter", "tensor", "x"];
+    ["model", "params", "messages", "system", "template", "license", "projector", "draft", "adapter", "tensor", "x"];
 
 static WORDS: LazyLock<Vec<String>> = LazyLock::new(|| {
     let found = words_in(&["store/src/ollama", "loader/src/overrides.rs"]);

@@ -3,13 +3,14 @@
 #![no_main]
 
 use std::fs;
+use std::ops::ControlFlow;
 use std::sync::LazyLock;
 
 use libfuzzer_sys::{fuzz_mutator, fuzz_target};
-use onecopy_fuzz::{accepted, environment, json, mutate, sow, words_in};
+use onecopy_fuzz::{accepted, assert_printable, environment, json, mutate, sow, words_in};
 use onecopy_loader::Tokenizer;
 use onecopy_loader::gguf::Gguf;
-use onecopy_store::Observer;
+use onecopy_store::{Event, Observer};
 use onecopy_testkit::checkpoint::Checkpoint;
 use serde_json::{Map, Value, json};
 
@@ -41,13 +42,22 @@ fn run(bytes: &[u8]) -> Option<()> {
         fs::write(snapshot.join(name), bytes).ok()?;
     }
     let (environment, model) = (environment(home.path()), ["owner/model:Q8_0", "owner/model:F16"][bytes.len() % 2]);
-    let header = accepted(onecopy_store::preview(&environment, model.as_ref(), Observer::silent()))?.header;
+    let header = accepted(onecopy_store::preview(&environment, model.as_ref(), observer()))?.header;
     Tokenizer::supports(header.metadata()).expect("the converter writes only tokenizers that can be read");
 
-    let converted = accepted(onecopy_store::resolve(&environment, model.as_ref(), Observer::silent()))?;
+    let converted = accepted(onecopy_store::resolve(&environment, model.as_ref(), observer()))?;
     let written = Gguf::open(converted.path()).expect("what was converted can be opened");
     assert_eq!(written.header().tensors(), header.tensors());
     Some(())
+}
+
+fn observer() -> Observer {
+    Observer::new(|event| {
+        if let Event::Notice(line) = event {
+            assert_printable(line);
+        }
+        ControlFlow::Continue(())
+    })
 }
 
 /// A file with this header. Tensors with no offsets are given some, so that a shape can change and stay valid.

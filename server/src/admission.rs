@@ -7,7 +7,8 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use crate::failure::{Outcome, blocking};
 use crate::http::body::Arrival;
-use crate::pool::{KeepAlive, Lease, Placement, Wanted};
+use crate::keep_alive::KeepAlive;
+use crate::pool::{Lease, Placement, Wanted};
 use crate::service::Service;
 
 /// The model that a request names, and how it wants it loaded.

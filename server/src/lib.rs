@@ -17,6 +17,7 @@ mod conversation;
 mod embedding;
 mod failure;
 mod http;
+mod keep_alive;
 mod metrics;
 mod monitoring;
 mod pool;
@@ -28,6 +29,7 @@ mod settings;
 
 pub use http::address::Address;
 pub use http::guard::Access;
-pub use pool::{Host, KeepAlive, limit_allocator};
+pub use keep_alive::KeepAlive;
+pub use pool::{ModelLoader, limit_allocator};
 pub use server::{Server, Stopper};
 pub use settings::Settings;

@@ -12,7 +12,7 @@ use tokio::sync::Notify;
 
 use crate::http::connections::{self, Limits};
 use crate::http::guard::Guard;
-use crate::pool::Host;
+use crate::pool::ModelLoader;
 use crate::routes;
 use crate::service::Service;
 use crate::settings::Settings;
@@ -45,12 +45,12 @@ impl Stopper {
 }
 
 impl Server {
-    /// Fails now if the port is taken, or if no model could be loaded with the `host`'s options.
-    pub fn bind(settings: Settings, environment: Environment, host: impl Host) -> Result<Self> {
+    /// Fails now if the port is taken, or if no model could be loaded with the `loader`'s options.
+    pub fn bind(settings: Settings, environment: Environment, loader: impl ModelLoader) -> Result<Self> {
         let listener = settings.address.bind()?;
         let address = listener.local_addr()?;
         let guard = Guard::new(settings.access.clone(), address.ip())?;
-        let service = Service::new(&settings, environment, Box::new(host))?;
+        let service = Service::new(&settings, environment, Box::new(loader))?;
         let mut runtime = runtime::Builder::new_current_thread();
         let runtime = runtime.enable_all().max_blocking_threads(BLOCKING_THREADS).build().context("cannot start")?;
         Ok(Self { settings, listener, address, guard, service, runtime, stopper: Stopper::default() })

@@ -11,7 +11,7 @@ use crate::catalog::Catalog;
 use crate::failure::{Failure, Outcome};
 use crate::http::body::BodyLimits;
 use crate::metrics::Metrics;
-use crate::pool::{Host, Limits, Pool};
+use crate::pool::{ModelLoader, ModelPool};
 use crate::settings::Settings;
 
 const PULLS_AT_ONCE: usize = 4;
@@ -19,7 +19,7 @@ const PREPARATIONS_AT_ONCE: usize = 4;
 
 pub struct Service {
     pub catalog: Catalog,
-    pub pool: Arc<Pool>,
+    pub pool: Arc<ModelPool>,
     pub metrics: Arc<Metrics>,
     pub bodies: BodyLimits,
     /// This has a place for each request that is running or waiting.
@@ -31,11 +31,10 @@ pub struct Service {
 }
 
 impl Service {
-    pub fn new(settings: &Settings, environment: Environment, host: Box<dyn Host>) -> Result<Self> {
-        let &Settings { parallel, max_loaded_models, keep_alive, .. } = settings;
-        let (metrics, queue_length) = (Arc::<Metrics>::default(), parallel + settings.max_queue);
+    pub fn new(settings: &Settings, environment: Environment, loader: Box<dyn ModelLoader>) -> Result<Self> {
+        let (metrics, queue_length) = (Arc::<Metrics>::default(), settings.parallel + settings.max_queue);
         Ok(Self {
-            pool: Pool::new(Limits { parallel, max_loaded_models, keep_alive }, host, &environment, metrics.clone())?,
+            pool: ModelPool::new(settings.clone(), loader, &environment, metrics.clone())?,
             catalog: Catalog::new(environment),
             metrics,
             bodies: BodyLimits::new(settings.client_timeout),

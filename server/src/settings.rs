@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::http::address::Address;
 use crate::http::guard::Access;
-use crate::pool::KeepAlive;
+use crate::keep_alive::KeepAlive;
 
 /// How a server listens, whom it answers and how much it takes on.
 #[derive(Debug, Clone)]

@@ -1,7 +1,8 @@
 //! Finds models on this machine, downloads them from Hugging Face and Ollama's registry, and converts checkpoints.
 //!
 //! This crate serves onecopy's command line and its server, and any release may change it. Everything here blocks.
-//! Nothing prints or reads the process's variables: the caller passes an [`Environment`] and an [`Observer`].
+//! Nothing prints: news goes to the caller's [`Observer`], and a warning of an unreadable store to the `log` crate.
+//! Settings come from the caller's [`Environment`], apart from where the system keeps its TLS certificates.
 //!
 //! | To | Use |
 //! |---|---|
@@ -32,4 +33,4 @@ pub use local::Stores;
 pub use names::OllamaName;
 pub use progress::{Event, Observer};
 pub use source::{preview, resolve};
-pub use text::{NotText, decode_text};
+pub use text::decode_text;

@@ -45,12 +45,12 @@ impl Observer {
     }
 
     /// An observer that ignores every event.
-    pub fn silent() -> Self {
+    pub(crate) fn silent() -> Self {
         Self::new(|_| ControlFlow::Continue(()))
     }
 
     pub(crate) fn tell(&self, event: Event<'_>) -> Result<()> {
-        self.0.borrow_mut()(event).continue_value().ok_or(Error::Cancelled.into())
+        self.0.borrow_mut()(event).continue_value().ok_or_else(|| Error::Cancelled.into())
     }
 
     pub(crate) fn say(&self, line: impl Display) -> Result<()> {

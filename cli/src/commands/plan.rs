@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::ops::Range;
 
 use anyhow::Result;
+use onecopy::frontend::explain;
 use onecopy::plan::{DevicePlan, Plan, Pool};
 use serde::Serialize;
 
@@ -40,8 +41,7 @@ pub fn run(mut args: Args) -> Result<()> {
     args.placement.adopt(&preset);
     let choice = args.placement.devices.choose()?;
     let options = args.placement.options(&choice);
-    let plan = onecopy::plan(&header, &options)
-        .map_err(|error| onecopy::frontend::explain(error, &options, &choice.reason))?;
+    let plan = onecopy::plan(&header, &options).map_err(|error| explain(error, &options, &choice.reason))?;
     loading::warn_if_untrained(&plan);
     if args.json {
         return print_json(&Report { reason: &choice.reason, plan: &plan });

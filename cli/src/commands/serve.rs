@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use clap::value_parser;
 use onecopy::{Gguf, Model, Options};
-use onecopy_server::{Access, Address, Host, KeepAlive, Server, Settings};
+use onecopy_server::{Access, Address, KeepAlive, ModelLoader, Server, Settings};
 
 use crate::arguments::wrong_usage;
 use crate::loading::{self, ModelArgs};
@@ -106,7 +106,7 @@ pub fn run(args: Args) -> Result<()> {
     server.run()
 }
 
-impl Host for ModelArgs {
+impl ModelLoader for ModelArgs {
     fn options(&self) -> Result<(Options, String)> {
         let choice = self.devices.choose()?;
         Ok((self.options(&choice), choice.reason))

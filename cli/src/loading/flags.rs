@@ -1,11 +1,9 @@
 //! The flags of every command that loads or plans a model.
 
-use anyhow::Result;
 use onecopy::device::Choice;
-use onecopy::{CacheType, Gguf, MatmulStyle, Model, Options};
+use onecopy::{CacheType, MatmulStyle, Options};
 use onecopy_store::model::Preset;
 
-use super::load;
 use crate::arguments::OrDefault;
 use crate::choice::DeviceArgs;
 use crate::store::cache_folder;
@@ -112,11 +110,5 @@ impl ModelArgs {
             MatmulArg::Narrow => MatmulStyle::Narrow,
         });
         options
-    }
-
-    /// Chooses the devices and loads the model. A context shorter than `tokens` fails before anything is allocated.
-    pub fn load(&self, file: Gguf, tokens: usize) -> Result<Model> {
-        let choice = self.devices.choose()?;
-        load(file, &self.options(&choice), &choice.reason, tokens)
     }
 }

@@ -50,6 +50,14 @@ pub fn sampling(header: &Header) -> Sampling {
     rules
 }
 
+impl ModelArgs {
+    /// Chooses the devices and loads the model. A context shorter than `tokens` fails before anything is allocated.
+    pub fn load(&self, file: Gguf, tokens: usize) -> Result<Model> {
+        let choice = self.devices.choose()?;
+        load(file, &self.options(&choice), &choice.reason, tokens)
+    }
+}
+
 /// Loads with a progress bar, and says where the model goes and why.
 pub fn load(file: Gguf, options: &Options, reason: &str, tokens: usize) -> Result<Model> {
     // A kernel that is being tried when the program ends is avoided for a day, so Ctrl-C waits for the end of the try.

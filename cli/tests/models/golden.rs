@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::support::{Saved, onecopy, scratch, succeeds};
 
-fn drafts() -> Vec<(&'static str, TinyModel)> {
+fn models() -> Vec<(&'static str, TinyModel)> {
     let factors: Vec<_> = (0..32).map(|pair| 1.0 + pair as f32 / 2.0).collect();
     let mut stretched = TinyModel::new("qwen2", F32, F16);
     stretched.metadata.set("qwen2.rope.scaling.type", "linear").set("qwen2.rope.scaling.factor", 4_f32);
@@ -20,7 +20,7 @@ fn drafts() -> Vec<(&'static str, TinyModel)> {
 
 #[test]
 fn logits_equal_llama_cpps() {
-    let models: Vec<_> = drafts().into_iter().map(|(name, tiny)| (name, tiny.write(name))).collect();
+    let models: Vec<_> = models().into_iter().map(|(name, tiny)| (name, tiny.write(name))).collect();
     let recorded: Value = serde_json::from_str(include_str!("logits.json")).unwrap();
     let (prompt, saved, gpu) = (recorded["prompt"].as_str().unwrap(), scratch("golden.bin"), gpu());
     for (name, path) in models {

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Records embeddings.json from llama.cpp, whose llama-embedding must be on PATH.
 
-    cargo test --test models embeddings    # writes the model, whether or not it then passes
+    cargo test --test cli embeddings    # writes the model, whether or not it then passes
     cli/tests/models/record_embeddings.py target/tmp/embedding.gguf
 """
 

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Records logits.json from llama.cpp, whose llama-quantize and llama-debug must be on PATH.
 
-    cargo test -p onecopy-cli --test models golden    # writes the models, whether or not it then passes
+    cargo test -p onecopy-cli --test cli golden    # writes the models, whether or not it then passes
     cli/tests/models/record_logits.py target/tmp
 """
 

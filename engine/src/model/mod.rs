@@ -32,6 +32,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
 pub use canceller::Canceller;
 pub use generation::Generation;
 pub use load::LoadEvent;
+pub(crate) use scheduler::USUAL_CHUNK;
 pub use scheduler::{Ending, Event, EventKind, Request, RequestId, Scheduler, Summary};
 pub use session::Session;
 

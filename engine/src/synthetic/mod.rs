@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use onecopy_loader::gguf::{Gguf, Header, Writer};
 use onecopy_loader::quant::Format;
 
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 pub(crate) use small::KINDS;
 pub(crate) use small::RICHEST_KINDS;
 

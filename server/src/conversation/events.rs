@@ -31,7 +31,7 @@ pub struct End {
 
 /// The events of one answer. Dropping this cancels the answer, and frees its place in the queue.
 pub struct Events {
-    pub(super) request: Admitted,
+    pub(super) admitted: Admitted,
     pub(super) prompt: Vec<u32>,
     pub(super) updates: Updates,
     /// The JSON so far, where the answer must be a tool call.
@@ -46,14 +46,14 @@ impl Events {
     /// Nothing follows a failure or an [`Event::End`].
     pub async fn next(&mut self) -> Outcome<Event> {
         let event = self.receive().await?;
-        self.metrics.take().inspect(|metrics| metrics.count_first_token(self.request.total_time()));
+        self.metrics.take().inspect(|metrics| metrics.count_first_token(self.admitted.total_time()));
         Ok(event)
     }
 
     async fn receive(&mut self) -> Outcome<Event> {
         loop {
             if let Some(summary) = self.ended.take() {
-                let (load_time, total_time) = (self.request.load_time, self.request.total_time());
+                let (load_time, total_time) = (self.admitted.load_time, self.admitted.total_time());
                 return Ok(Event::End(End { summary, prompt: take(&mut self.prompt), load_time, total_time }));
             }
             let mut reply = Reply::default();

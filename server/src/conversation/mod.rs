@@ -71,7 +71,7 @@ impl Conversation {
         let (admitted, Prepared { request, prompt, call }) =
             admitted.prepare(service, move || self.prepare(&loaded)).await?;
         let updates = lease.submit(Submission::Generate(Box::new(request)));
-        Ok(Events { request: admitted, prompt, updates, call, ended: None, metrics: Some(service.metrics.clone()) })
+        Ok(Events { admitted, prompt, updates, call, ended: None, metrics: Some(service.metrics.clone()) })
     }
 
     fn prepare(self, loaded: &Lease) -> Outcome<Prepared> {

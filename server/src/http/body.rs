@@ -1,6 +1,5 @@
 //! Reading a request's body, within limits on its size, its depth and its time.
 
-use std::fmt::Display;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -82,15 +81,15 @@ where
         let reading = read(request.into_body(), &limits, &mut arrival);
         let bytes = tokio::time::timeout(limits.timeout, reading).await.map_err(late)??;
         blocking(move || {
-            let not_json = |cause: &dyn Display| Failure::bad_request(format!("the body is not JSON: {cause}"));
+            let not_json = |cause: String| Failure::bad_request(format!("the body is not JSON: {cause}"));
             // PowerShell writes a byte-order mark.
-            let json = decode_text(&bytes).map_err(|cause| not_json(&cause))?;
+            let json = decode_text(&bytes).map_err(not_json)?;
             arrival.reserve(&limits, count_values(json.as_bytes())? * size_of::<Value>())?;
             match serde_json::from_str(&json) {
                 Ok(Value::Object(fields)) => Ok(Self { fields: Fields(fields), arrival }),
                 Ok(_) => Err(Failure::bad_request("the body must be a JSON object")),
                 Err(_) if bytes.is_empty() => Err(Failure::bad_request("the request has no body")),
-                Err(error) => Err(not_json(&error)),
+                Err(error) => Err(not_json(error.to_string())),
             }
         })
         .await

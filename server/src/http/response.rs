@@ -26,7 +26,7 @@ pub fn json_response(value: &impl serde::Serialize) -> Response {
 }
 
 pub fn stream_response(content_type: &'static str, parts: impl Stream<Item = String> + Send + 'static) -> Response {
-    // The last tells nginx not to gather the parts.
+    // The last header tells nginx not to gather the parts.
     let headers = [("content-type", content_type), ("cache-control", "no-cache"), ("x-accel-buffering", "no")];
     (headers, Body::from_stream(parts.map(Ok::<_, Infallible>))).into_response()
 }

@@ -13,8 +13,8 @@ use onecopy_store::model::family_number;
 use super::worker::Worker;
 use crate::failure::{Failure, Outcome};
 
-/// The program around the server, which decides where models go and tells its user how they load.
-pub trait Host: Send + Sync + 'static {
+/// What the program around the server supplies: it decides where models go and tells its user how they load.
+pub trait ModelLoader: Send + Sync + 'static {
     /// The options to load with, which have the GPUs' free memory as of now, and why the first device was chosen.
     fn options(&self) -> Result<(Options, String)>;
 
@@ -38,7 +38,7 @@ pub enum Shortage {
     AnyMemory,
 }
 
-/// A model with everything checked that can be before other models are unloaded to make room.
+/// A model whose file is open and has been checked. No other model is unloaded for one that has not got this far.
 pub struct Opened {
     name: String,
     file: Gguf,
@@ -51,9 +51,9 @@ impl Opened {
     pub fn new(entry: &Entry, asked: Placement) -> Result<Self> {
         let (file, preset) = entry.model.open()?;
         let tokenizer = frontend::runnable(file.header())?;
-        let (_, ignored_keys) = Sampling::of_file(file.header().metadata());
-        tokenizer.warnings().iter().chain(&preset.warnings).chain(&ignored_keys).for_each(|line| log::warn!("{line}"));
+        tokenizer.warnings().iter().chain(&preset.warnings).for_each(|line| log::warn!("{line}"));
         preset.unused.iter().for_each(|unused| log::info!("{}: {unused}", entry.name));
+        Sampling::of_file(file.header().metadata()).1.iter().for_each(|line| log::warn!("{line}"));
         // Raw prompts and embeddings need no template, so a broken one fails only chats.
         let template = frontend::chat_template(file.header(), &tokenizer).map_err(Failure::from).map(|found| {
             let (template, built_in) = found?;
@@ -63,9 +63,9 @@ impl Opened {
         Ok(Self { name: entry.name.clone(), file, tokenizer, template, asked })
     }
 
-    /// The host's options, with what the request asks for in their place.
-    fn options(&self, host: &dyn Host, asked: Placement) -> Result<(Options, String)> {
-        let (mut options, reason) = host.options()?;
+    /// The loader's options, with what the request asks for in their place.
+    fn options(&self, loader: &dyn ModelLoader, asked: Placement) -> Result<(Options, String)> {
+        let (mut options, reason) = loader.options()?;
         let context = asked.context.or(asked.usual_context);
         options.context = context.map(|context| context.min(trained_context(self.file.header())));
         // Clients send `num_gpu` whatever the machine has.
@@ -74,15 +74,15 @@ impl Opened {
     }
 
     /// Fails if it could not be loaded even with the models of these plans gone.
-    pub fn check(&self, host: &dyn Host, loaded: &[Plan], sessions: usize) -> Result<()> {
-        let (options, reason) = self.options(host, self.asked)?;
+    pub fn check(&self, loader: &dyn ModelLoader, loaded: &[Plan], sessions: usize) -> Result<()> {
+        let (options, reason) = self.options(loader, self.asked)?;
         let planned = onecopy::plan_without(self.file.header(), &options, loaded, sessions);
         Ok(planned.map(drop).map_err(|error| frontend::explain(error, &options, &reason))?)
     }
 
     /// Whether unloading another model could give this one a better plan.
-    pub fn shortage(&self, host: &dyn Host) -> Result<Option<Shortage>> {
-        let (options, _) = self.options(host, self.asked)?;
+    pub fn shortage(&self, loader: &dyn ModelLoader) -> Result<Option<Shortage>> {
+        let (options, _) = self.options(loader, self.asked)?;
         let plan = match onecopy::plan(self.file.header(), &options) {
             Err(Error::DoesNotFit(_)) => return Ok(Some(Shortage::AnyMemory)),
             plan => plan?,
@@ -98,15 +98,15 @@ impl Opened {
 
     pub fn load(
         self,
-        host: &dyn Host,
+        loader: &dyn ModelLoader,
         cancelled: &AtomicBool,
         start: impl FnOnce(&Model) -> Result<Worker>,
     ) -> Result<Loaded> {
-        let (unasked, _) = self.options(host, Placement { context: None, usual_context: None, ..self.asked })?;
+        let (unasked, _) = self.options(loader, Placement { context: None, usual_context: None, ..self.asked })?;
         let default_context = onecopy::plan(self.file.header(), &unasked).map_or(0, |plan| plan.context);
-        let (options, reason) = self.options(host, self.asked)?;
+        let (options, reason) = self.options(loader, self.asked)?;
         log::info!("loading {}", self.name);
-        let model = host.load(self.file, &options, &reason, cancelled)?;
+        let model = loader.load(self.file, &options, &reason, cancelled)?;
         let worker = start(&model)?;
         let Self { tokenizer, template, .. } = self;
         let has_gpu = !options.gpus.is_empty();
@@ -151,8 +151,8 @@ impl Loaded {
 }
 
 /// Succeeds if there are still `count` GPUs, and each can be opened and takes the weights of a tiny model.
-pub fn probe_gpus(host: &dyn Host, count: usize) -> Result<()> {
-    let (gpus, mut shape) = (host.options()?.0.gpus, Shape::LLAMA_1B);
+pub fn probe_gpus(loader: &dyn ModelLoader, count: usize) -> Result<()> {
+    let (gpus, mut shape) = (loader.options()?.0.gpus, Shape::LLAMA_1B);
     ensure!(gpus.len() >= count, "there were {count} GPUs, and {} can be found", gpus.len());
     (shape.layers, shape.width, shape.hidden, shape.heads, shape.kv_heads, shape.vocabulary) = (1, 256, 256, 4, 2, 256);
     for gpu in gpus {

@@ -6,7 +6,6 @@
 //! a busy model to go.
 
 mod allocator;
-mod keep_alive;
 mod line;
 mod loaded;
 mod resident;
@@ -26,9 +25,8 @@ use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 pub use self::allocator::limit_allocator;
-pub use self::keep_alive::KeepAlive;
 use self::line::{Line, Place};
-pub use self::loaded::{Host, Loaded, Placement};
+pub use self::loaded::{Loaded, ModelLoader, Placement};
 use self::loaded::{Opened, Shortage, probe_gpus};
 pub use self::resident::Wanted;
 use self::resident::{Resident, spelling};
@@ -36,23 +34,18 @@ use self::worker::{Fault, Worker, is_fault};
 pub use self::worker::{Submission, Update, Updates};
 use crate::catalog::Weights;
 use crate::failure::{Failure, Outcome, blocking};
+use crate::keep_alive::KeepAlive;
 use crate::metrics::Metrics;
+use crate::settings::Settings;
 
 /// After a lost device, a load balancer sends no request that would show it to be back. So it is tried this often.
 const RETRY: Duration = Duration::from_secs(15);
 /// How long the program's end waits for a step or a load to stop.
 const CLOSING: Duration = Duration::from_secs(10);
 
-/// How much the pool takes on. The server's `Settings` document each field.
-pub struct Limits {
-    pub parallel: usize,
-    pub max_loaded_models: usize,
-    pub keep_alive: KeepAlive,
-}
-
-pub struct Pool {
-    limits: Limits,
-    host: Box<dyn Host>,
+pub struct ModelPool {
+    settings: Settings,
+    loader: Box<dyn ModelLoader>,
     /// The context that the operator asked for, with `--ctx`.
     context: Option<usize>,
     /// `OLLAMA_CONTEXT_LENGTH` does the same, but a context that is stored with a model comes first.
@@ -93,12 +86,12 @@ pub struct Lease {
 }
 
 struct Claim {
-    pool: Arc<Pool>,
+    pool: Arc<ModelPool>,
     id: u64,
 }
 
 /// Holds a model's new requests back. If whoever wanted it gone leaves, it stays.
-struct Eviction<'a>(&'a Pool, u64);
+struct Eviction<'a>(&'a ModelPool, u64);
 
 impl Drop for Eviction<'_> {
     fn drop(&mut self) {
@@ -130,15 +123,15 @@ impl Drop for Claim {
     }
 }
 
-impl Pool {
-    /// Fails now if no model could be loaded with the host's options.
+impl ModelPool {
+    /// Fails now if no model could be loaded with the loader's options.
     pub fn new(
-        limits: Limits,
-        host: Box<dyn Host>,
+        settings: Settings,
+        loader: Box<dyn ModelLoader>,
         environment: &Environment,
         metrics: Arc<Metrics>,
     ) -> Result<Arc<Self>> {
-        let (options, reason) = host.options()?;
+        let (options, reason) = loader.options()?;
         options.validate()?;
         let needs_gpu = !options.spill || options.gpu_layers.is_some_and(|layers| layers > 0);
         ensure!(
@@ -153,8 +146,8 @@ impl Pool {
         log::info!("models go on {device}, because {reason}");
         let ((state, line, turn_to_load, is_closing, next_id), gpus) = (Default::default(), options.gpus.len());
         Ok(Arc::new(Self {
-            limits,
-            host,
+            settings,
+            loader,
             context: options.context,
             ollamas_context,
             metrics,
@@ -173,7 +166,7 @@ impl Pool {
     }
 
     pub fn parallel(&self) -> usize {
-        self.limits.parallel
+        self.settings.parallel
     }
 
     pub fn fault(&self) -> Option<String> {
@@ -273,7 +266,7 @@ impl Pool {
         let plans: Vec<_> = self.state.borrow().residents.iter().map(|resident| resident.plan.clone()).collect();
         blocking(move || {
             let opened = Opened::new(&entry, placement)?;
-            opened.check(&*pool.host, &plans, pool.parallel())?;
+            opened.check(&*pool.loader, &plans, pool.parallel())?;
             Ok(opened)
         })
         .await
@@ -290,8 +283,8 @@ impl Pool {
         let (pool, count) = (self.clone(), self.state.borrow().residents.len());
         let (shortage, opened) = match count {
             0 => (None, opened),
-            _ if count >= self.limits.max_loaded_models => (Some(Shortage::AnyMemory), opened),
-            _ => blocking(move || Ok((opened.shortage(&*pool.host)?, opened))).await?,
+            _ if count >= self.settings.max_loaded_models => (Some(Shortage::AnyMemory), opened),
+            _ => blocking(move || Ok((opened.shortage(&*pool.loader)?, opened))).await?,
         };
         let state = self.state.borrow();
         let helps = |each: &&Resident| shortage.is_some_and(|lack| each.uses_gpu() || lack == Shortage::AnyMemory);
@@ -311,7 +304,7 @@ impl Pool {
             Fault::Crash => pool.change(id, |resident| resident.is_retired = true),
         };
         let start = |model: &_| Worker::start(model, self.parallel(), self.metrics.clone(), on_fault);
-        let loaded = Arc::new(opened.load(&*self.host, &self.is_closing, start).inspect_err(|error| {
+        let loaded = Arc::new(opened.load(&*self.loader, &self.is_closing, start).inspect_err(|error| {
             if error.downcast_ref().is_some_and(is_fault) {
                 self.record_fault(&error.to_string());
             }
@@ -325,7 +318,7 @@ impl Pool {
             plan: loaded.model.plan().clone(),
             loaded: Some(loaded.clone()),
             leases: 1,
-            keep_alive: wanted.keep_alive.unwrap_or(self.limits.keep_alive),
+            keep_alive: wanted.keep_alive.unwrap_or(self.settings.keep_alive),
             last_used: Instant::now(),
             is_retired: self.is_closing.load(Ordering::Relaxed),
             evictions: 0,
@@ -421,7 +414,7 @@ impl Pool {
             if self.fault().is_none() {
                 continue;
             }
-            match blocking(move || Ok(probe_gpus(&*pool.host, pool.gpus)?)).await {
+            match blocking(move || Ok(probe_gpus(&*pool.loader, pool.gpus)?)).await {
                 Ok(()) => {
                     log::info!("the GPUs work again");
                     self.state.send_modify(|state| state.fault = None);

@@ -8,9 +8,9 @@ use onecopy::Plan;
 use onecopy_store::catalog::Entry;
 use tokio::time::Instant;
 
-use super::keep_alive::KeepAlive;
 use super::loaded::{Loaded, Placement};
 use crate::catalog::{Weights, tagged};
+use crate::keep_alive::KeepAlive;
 
 /// A model as a request wants it.
 pub struct Wanted {

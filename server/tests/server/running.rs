@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use onecopy::{Gguf, Model, Options};
-use onecopy_server::{Access, Host, Settings, Stopper};
+use onecopy_server::{Access, ModelLoader, Settings, Stopper};
 use onecopy_store::Environment;
 use onecopy_store::model::LocalModel;
 use onecopy_testkit::client::{Client, eventually};
@@ -92,10 +92,10 @@ impl Drop for Server {
     }
 }
 
-/// A host whose options never change.
+/// A loader whose options never change.
 struct Fixed(Options);
 
-impl Host for Fixed {
+impl ModelLoader for Fixed {
     fn options(&self) -> Result<(Options, String)> {
         Ok((self.0.clone(), "the test says so".into()))
     }

@@ -28,7 +28,7 @@ fn clients_together_get_what_each_gets_alone() {
 }
 
 #[test]
-fn a_second_turn_reads_only_what_is_new() {
+fn a_second_turn_prefills_only_what_is_new() {
     let server = Server::tiny(as_usual);
     let count = |answer: &Value, name: &str| answer[name].as_u64().unwrap();
     let first = server.ask("/api/generate", json!({ "prompt": "Tell me a long story." }));

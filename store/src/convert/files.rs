@@ -16,10 +16,8 @@ pub fn read_optional_json<T: DeserializeOwned>(repo: &Repo, name: &str) -> Resul
 }
 
 pub fn parse_json<T: DeserializeOwned>(bytes: &[u8], name: &str) -> Result<T> {
-    let parse = || anyhow::Ok(serde_json::from_str(&decode_text(bytes)?)?);
-    parse().map_err(|error| {
-        anyhow!("{} is damaged: {}", name.escape_debug(), error.to_string().replace(char::is_control, " "))
-    })
+    let parsed = decode_text(bytes).and_then(|json| serde_json::from_str(&json).map_err(|error| error.to_string()));
+    parsed.map_err(|error| anyhow!("{} is damaged: {}", name.escape_debug(), error.replace(char::is_control, " ")))
 }
 
 /// `what` may quote a file, so it is kept short and free of control characters.

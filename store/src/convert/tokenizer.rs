@@ -25,11 +25,11 @@ pub fn describe(repo: &Repo, config: &Config, metadata: &mut Metadata) -> Result
     match json {
         Some(json) if json.is_byte_level() => {
             json.describe(&mut vocabulary, metadata)?;
-            added.into_values().for_each(|token| vocabulary.add(token));
+            added.into_values().try_for_each(|token| vocabulary.add(token, &repo.observer))?;
         }
         _ if repo.has("tokenizer.model") => {
             sentencepiece::describe(&repo.read("tokenizer.model")?, &mut vocabulary, metadata)?;
-            added.into_values().for_each(|token| vocabulary.add(token));
+            added.into_values().try_for_each(|token| vocabulary.add(token, &repo.observer))?;
             // These are matched against the text as it was typed.
             for token in vocabulary.0.iter_mut().filter(|token| token.kind == Kind::UserDefined) {
                 token.text = token.text.replace('▁', " ");

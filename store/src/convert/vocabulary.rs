@@ -4,6 +4,8 @@ use anyhow::{Result, bail};
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::progress::Observer;
+
 /// A token's type, which GGUF and SentencePiece number alike.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -56,10 +58,10 @@ impl Vocabulary {
         Ok(())
     }
 
-    pub fn add(&mut self, Added { id, content, special }: Added) {
+    pub fn add(&mut self, Added { id, content, special }: Added, observer: &Observer) -> Result<()> {
         let Some(token) = self.0.get_mut(id as usize) else {
             // Many checkpoints add a padding token that the model never sees.
-            return log::info!("Leaving out the token {content:?}: the model has no row {id} for it");
+            return observer.say(format_args!("Leaving out the token {content:?}: the model has no row {id} for it"));
         };
         // Checkpoints often fail to mark their turn markers as special.
         let is_control = special || content.starts_with("<|") && content.ends_with("|>");
@@ -69,6 +71,7 @@ impl Vocabulary {
             _ => Kind::UserDefined,
         };
         token.text = content;
+        Ok(())
     }
 
     /// `name` is a string, or an object with the string under `content`.

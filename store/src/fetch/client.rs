@@ -57,7 +57,7 @@ impl Retries {
 }
 
 /// What differs between the hub and Ollama's registry.
-pub trait Server {
+pub trait Api {
     /// What errors call the server, such as "the hub".
     fn title(&self) -> &'static str;
     /// The variable that sets the address.
@@ -76,7 +76,7 @@ pub struct Client {
     /// The server's address, with no credentials and no slash at the end.
     pub endpoint: String,
     pub observer: Observer,
-    pub(super) server: Box<dyn Server>,
+    pub(super) server: Box<dyn Api>,
     home: Origin,
     /// These headers go to `home` alone.
     headers: BTreeMap<&'static str, String>,
@@ -91,7 +91,7 @@ impl Client {
     /// Credentials in `endpoint` take the place of a token, as in the hub's own client.
     pub fn new(
         endpoint: Endpoint,
-        server: impl Server + 'static,
+        server: impl Api + 'static,
         environment: &Environment,
         observer: Observer,
     ) -> Result<Self> {
@@ -265,5 +265,28 @@ fn seconds_to_wait(response: &Response) -> Option<u64> {
 
 /// Resolves a `Location` or a `Link` against the address that gave it.
 pub fn join(base: &str, reference: &str) -> Result<String> {
+    // A whole address may be signed, so not a byte of it is changed.
+    if Origin::of(reference).is_some() {
+        return Ok(reference.to_owned());
+    }
     Ok(Url::parse(base).and_then(|base| base.join(reference)).ok().context(NOT_AN_ADDRESS)?.into())
+}
+
+#[cfg(test)]
+mod tests {
+    /// All but the last are from RFC 3986, section 5.4.1.
+    #[test]
+    fn references_resolve() {
+        for (reference, expected) in [
+            ("g:h", "g:h"),
+            ("g?y", "http://a/b/c/g?y"),
+            ("/g", "http://a/g"),
+            ("//g/", "http://g/"),
+            ("?y", "http://a/b/c/d;p?y"),
+            ("../g", "http://a/b/g"),
+            ("https://g/h?name*=UTF-8''i", "https://g/h?name*=UTF-8''i"),
+        ] {
+            assert_eq!(super::join("http://a/b/c/d;p?q", reference).unwrap(), expected);
+        }
+    }
 }

@@ -5,6 +5,6 @@ pub mod client;
 mod download;
 mod endpoint;
 
-pub use self::client::{Client, Server};
+pub use self::client::{Api, Client};
 pub use self::download::{BlobId, Download, is_hex, partial_of, sha256};
 pub use self::endpoint::Endpoint;

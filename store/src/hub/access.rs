@@ -5,7 +5,7 @@ use anyhow::{Result, anyhow};
 use super::HubSettings;
 use crate::error::Error;
 use crate::fetch::client::{Response, header, said};
-use crate::fetch::{Client, Endpoint, Server};
+use crate::fetch::{Api, Client, Endpoint};
 use crate::names::RepoId;
 use crate::progress::Observer;
 
@@ -26,7 +26,7 @@ struct Access {
     set_token: &'static str,
 }
 
-impl Server for Access {
+impl Api for Access {
     fn title(&self) -> &'static str {
         "the hub"
     }

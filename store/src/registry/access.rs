@@ -4,7 +4,7 @@ use anyhow::{Result, anyhow, ensure};
 
 use crate::error::Error;
 use crate::fetch::client::Response;
-use crate::fetch::{Client, Endpoint, Server};
+use crate::fetch::{Api, Client, Endpoint};
 use crate::hub::HubSettings;
 use crate::names::OllamaName;
 use crate::progress::Observer;
@@ -22,7 +22,7 @@ pub fn client(settings: &HubSettings, name: &OllamaName, observer: Observer) -> 
 
 struct Access(OllamaName);
 
-impl Server for Access {
+impl Api for Access {
     fn title(&self) -> &'static str {
         "the registry"
     }

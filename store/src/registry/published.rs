@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{Folder, access};
+use super::access;
+use super::folder::Folder;
 use crate::disk::{self, MAX_SMALL_FILE};
 use crate::fetch::{BlobId, Client, Download, client, sha256};
 use crate::hub::HubSettings;

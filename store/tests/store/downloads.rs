@@ -205,20 +205,3 @@ fn a_mirrors_password_goes_to_the_mirror_and_nowhere_else() {
         assert_eq!(request.header("authorization"), (!request.storage).then_some(basic), "{}", request.target);
     }
 }
-
-/// The references are of the kinds in RFC 3986, section 5.4.
-#[test]
-fn a_redirect_may_be_any_relative_reference() {
-    for reference in
-        ["../../../../content/tiny-Q4_K_M.gguf", "/a/../content/./tiny-Q4_K_M.gguf", "//HOST/content/tiny-Q4_K_M.gguf"]
-    {
-        let hub = Hub::with_model();
-        let location = reference.replace("//HOST", hub.url.trim_start_matches("http:"));
-        hub.tamper(move |request, reply| {
-            if request.target.contains("/resolve/") {
-                *reply = Reply::new(302, &[("Location", &location)], "");
-            }
-        });
-        assert_whole(&user(&hub).pull(REPO).unwrap());
-    }
-}

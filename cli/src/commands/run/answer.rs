@@ -13,7 +13,7 @@ use crate::text::note;
 
 pub struct Answer<'a> {
     settings: &'a Settings,
-    /// This has seen the tokens of every request that filled the context, and none of the request under way.
+    /// Each request gets a copy of this, which has been given all of [`Self::tokens`] if the reply can go on.
     splitter: ReplySplitter,
     pub screen: Screen,
     /// What has been generated, without the token that completed it.
@@ -102,7 +102,7 @@ impl<'a> Answer<'a> {
         Ok(self.screen.answer(&part.answer)?)
     }
 
-    /// Shows what was held back, and ends the line. There is no `ending` after a failure.
+    /// Ends the line, and shows what a full context left held back. There is no `ending` after a failure.
     pub fn finish(mut self, ending: Option<&Ending>) -> Result<(Reply, Timings)> {
         if let Some(Ending::ContextFull) = ending {
             self.show(&self.splitter.clone().finish())?;

@@ -1,7 +1,9 @@
 //! A conversation on a terminal.
 
+use std::time::Duration;
+
 use anyhow::{Result, bail};
-use onecopy::{Model, Scheduler};
+use onecopy::{Scheduler, Session};
 
 use super::answer::{Answer, Ending, Timings};
 use super::conversation::Conversation;
@@ -20,6 +22,8 @@ const HELP: &str = r#"/clear         Start again, with the same system message
 Ctrl-C         Stop the answer
 Up, Ctrl-R     Recall or search what you typed before"#;
 
+/// A long message is prefilled in chunks of about this long, with a look at Ctrl-C between them.
+const PREFILL_CHUNK: Duration = Duration::from_secs(1);
 /// An answer starts with at least one part in this many of the context free, if old turns can make way.
 const RESERVE_PARTS: usize = 8;
 
@@ -36,8 +40,8 @@ pub struct Chat<'a> {
 }
 
 impl<'a> Chat<'a> {
-    pub fn new(conversation: Conversation<'a>, model: &Model, settings: Settings) -> Result<Self> {
-        let (scheduler, context) = (Scheduler::for_one_client(model.session()?), model.plan().context);
+    pub fn new(conversation: Conversation<'a>, session: Session, context: usize, settings: Settings) -> Result<Self> {
+        let scheduler = Scheduler::for_one_client(session, Some(PREFILL_CHUNK));
         Ok(Self { conversation, scheduler, settings, ctrl_c: Catch::new()?, context, used: 0, timings: None })
     }
 

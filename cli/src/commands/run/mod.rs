@@ -76,22 +76,22 @@ pub fn run(mut args: Args) -> Result<()> {
     let start = |tokens| {
         let started = Instant::now();
         let model = args.placement.load(file, tokens)?;
+        let session = model.session()?;
         if settings.verbose {
             note(format_args!("load: {:.2} s; seed {}", started.elapsed().as_secs_f64(), settings.sampling.seed));
         }
-        anyhow::Ok(model)
+        anyhow::Ok((session, model.plan().context))
     };
     let prompt = match conversation {
         Some(conversation) if chats => {
-            let model = start(0)?;
+            let (session, context) = start(0)?;
             let history = store::cache_folder().filter(|_| !args.no_history).map(|folder| folder.join("history"));
-            return Chat::new(conversation, &model, settings)?.run(Editor::new(history)?);
+            return Chat::new(conversation, session, context, settings)?.run(Editor::new(history)?);
         }
         conversation => encode(read_prompt(&args)?, &tokenizer, conversation)?,
     };
 
-    let model = start(prompt.len())?;
-    let mut session = model.session()?;
+    let (mut session, context) = start(prompt.len())?;
     if let Some(path) = &args.save_logits {
         let bytes: Vec<_> = session.logits(&prompt)?.into_iter().flat_map(f32::to_le_bytes).collect();
         let partial = path.with_added_extension(format!("{}.partial", std::process::id()));
@@ -103,10 +103,9 @@ pub fn run(mut args: Args) -> Result<()> {
     }
     let mut answer =
         if args.raw { Answer::raw(&tokenizer, &settings) } else { Answer::new(&tokenizer, &settings, &prompt) };
-    let ending = answer.generate(&mut Scheduler::for_one_client(session).in_whole_batches(), &prompt, None);
+    let ending = answer.generate(&mut Scheduler::for_one_client(session, None), &prompt, None);
     answer.finish(ending.as_ref().ok())?;
     if let Ending::ContextFull = ending? {
-        let context = model.plan().context;
         bail!("the answer is cut short: it fills the context of {context} tokens; raise --ctx or shorten the prompt");
     }
     Ok(())

@@ -91,7 +91,7 @@ impl Drop for Terminal {
 }
 
 #[test]
-fn a_conversation_reads_only_what_is_new() {
+fn a_conversation_prefills_only_what_is_new() {
     let mut chat = Terminal::open(&parrot("chat", TEMPLATE), &["--no-history"]);
     assert_eq!(chat.say("one"), "\x1b[2mHmm.\x1b[0m\n\nYes.");
     // BOS, `[u]one` and `>`.

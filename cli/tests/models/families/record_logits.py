@@ -2,7 +2,7 @@
 """Records logits.json from llama.cpp, whose llama-quantize and llama-debug must be on PATH, and from transformers.
 
     pip install gguf torch "transformers>=5.5"
-    cargo test --test models families    # writes the models, whether or not it then passes
+    cargo test --test cli families    # writes the models, whether or not it then passes
     cli/tests/models/families/record_logits.py target/tmp
 """
 

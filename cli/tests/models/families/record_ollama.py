@@ -4,7 +4,7 @@
 It also runs each blob in onecopy, and fails unless the logits are transformers'. Ollama gets its own port and store.
 
     pip install gguf torch "transformers>=5.5"
-    cargo test --test models families    # writes the models, whether or not it then passes
+    cargo test --test cli families    # writes the models, whether or not it then passes
     cli/tests/models/families/record_ollama.py target/tmp target/debug/onecopy
 """
 

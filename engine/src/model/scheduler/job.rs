@@ -126,7 +126,7 @@ impl Job {
         }
     }
 
-    /// Its last events if it ends now, when its session has `prefilled` tokens. The summary counts no more of the prompt.
+    /// Its last events if it ends now. The summary counts only the `prefilled` tokens of the prompt.
     pub fn cut_short(&self, prefilled: usize) -> Vec<EventKind> {
         let held_back =
             if let Task::Generate(task) = &self.task { task.splitter.clone().finish() } else { <_>::default() };

@@ -16,6 +16,7 @@ pub use request::{Ending, Event, EventKind, Request, RequestId, Summary};
 
 use self::job::{Job, Outcome, Task};
 use self::sharing::Sharing;
+pub(crate) use self::sharing::USUAL_CHUNK;
 use self::slots::Slot;
 use self::turn::Turn;
 use crate::runtime::runner::{Allowance, Runner};
@@ -73,24 +74,20 @@ impl Scheduler {
             let problem = format!("the number of sessions is {most_sessions}; it must be from 1 to {MAX_SESSIONS}");
             return Err(Error::InvalidOption(problem));
         }
-        Ok(Self::starting_with(Slot::new(model.session()?), most_sessions))
+        Ok(Self::starting_with(Slot::new(model.session()?), most_sessions, Some(USUAL_CHUNK)))
     }
 
     /// A scheduler of one session for one client, whose requests may thus reuse every token, those that `session`
     /// already has included.
-    #[doc(hidden)]
-    pub fn for_one_client(session: Session) -> Self {
-        Self::starting_with(Slot::for_one_client(session), 1)
-    }
-
-    /// Has it prefill in whole batches, for a caller that will not interrupt it. Where a prompt is cut then does not
+    ///
+    /// A step of prefill takes about `chunk`. With none it takes a whole batch, so that where a prompt is cut does not
     /// depend on the clock.
     #[doc(hidden)]
-    pub fn in_whole_batches(self) -> Self {
-        Self { sharing: Sharing::whole_batches(), ..self }
+    pub fn for_one_client(session: Session, chunk: Option<Duration>) -> Self {
+        Self::starting_with(Slot::for_one_client(session), 1, chunk)
     }
 
-    fn starting_with(slot: Slot, most_sessions: usize) -> Self {
+    fn starting_with(slot: Slot, most_sessions: usize, chunk: Option<Duration>) -> Self {
         Self {
             model: slot.session.model.clone(),
             slots: vec![slot],
@@ -98,7 +95,7 @@ impl Scheduler {
             may_grow: true,
             waiting: VecDeque::new(),
             turn: None,
-            sharing: Sharing::default(),
+            sharing: Sharing::new(chunk),
             requests: 0,
             rounds: 0,
         }

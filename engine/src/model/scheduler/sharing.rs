@@ -7,24 +7,24 @@ use std::time::Duration;
 
 /// A prompt is prefilled in chunks of about this many seconds while other requests are waiting.
 const SHARED_SECONDS: f64 = 0.25;
-/// The seconds in a chunk otherwise, which is the longest that a new request or a cancellation has to wait.
-const ALONE_SECONDS: f64 = 2.0;
+/// The time of a chunk otherwise, which is the longest that a new request or a cancellation has to wait.
+pub const USUAL_CHUNK: Duration = Duration::from_secs(2);
 /// A chunk is a multiple of this many tokens. Fewer would waste a pass over the weights.
 const CHUNK_MULTIPLE: usize = 32;
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Sharing {
     /// The speed of prefill in tokens a second, once that has been timed.
     rate: Option<f64>,
     /// The time that decoding is to get before the next chunk of prefill.
     owed: Duration,
-    /// Whether a prompt is cut only by the size of a batch.
-    takes_whole_batches: bool,
+    /// The time of a chunk that holds up no other request. With none, such a chunk is a whole batch.
+    chunk_alone: Option<Duration>,
 }
 
 impl Sharing {
-    pub fn whole_batches() -> Self {
-        Self { takes_whole_batches: true, ..Self::default() }
+    pub fn new(chunk_alone: Option<Duration>) -> Self {
+        Self { rate: None, owed: Duration::ZERO, chunk_alone }
     }
 
     /// Whether the next step decodes, given which kinds of request are running.
@@ -37,10 +37,9 @@ impl Sharing {
 
     /// The most tokens for a step of prefill.
     pub fn chunk_tokens(&self, is_shared: bool) -> usize {
-        if self.takes_whole_batches {
-            return usize::MAX;
-        }
-        let affordable = |rate: f64| (rate * if is_shared { SHARED_SECONDS } else { ALONE_SECONDS }) as usize;
+        let seconds = if is_shared { Some(SHARED_SECONDS) } else { self.chunk_alone.map(|time| time.as_secs_f64()) };
+        let Some(seconds) = seconds else { return usize::MAX };
+        let affordable = |rate: f64| (rate * seconds) as usize;
         (self.rate.map_or(2 * CHUNK_MULTIPLE, affordable) / CHUNK_MULTIPLE).max(1) * CHUNK_MULTIPLE
     }
 
@@ -51,7 +50,7 @@ impl Sharing {
     /// Notes a chunk of prefill. If it `held_up` decoding, that is owed as much time. A time far longer than any chunk
     /// takes means that the caller paused, and is not owed.
     pub fn prefilled(&mut self, tokens: usize, time: Duration, held_up: bool) {
-        self.owed = if held_up { time.min(Duration::from_secs_f64(2.0 * ALONE_SECONDS)) } else { Duration::ZERO };
+        self.owed = if held_up { time.min(2 * USUAL_CHUNK) } else { Duration::ZERO };
         if tokens >= CHUNK_MULTIPLE {
             self.rate = Some(tokens as f64 / time.as_secs_f64());
         }
@@ -64,7 +63,7 @@ mod tests {
 
     #[test]
     fn a_pause_is_not_owed() {
-        let mut sharing = Sharing::default();
+        let mut sharing = Sharing::new(Some(USUAL_CHUNK));
         sharing.prefilled(32, Duration::from_secs(600), true);
         sharing.decoded(Duration::from_secs(4));
         assert!(!sharing.decodes(true, true));
@@ -73,7 +72,7 @@ mod tests {
     #[test]
     fn a_long_prompt_and_decoding_get_half_of_the_time_each() {
         for (rate, token_seconds) in [(20_000.0, 0.002), (300.0, 0.05)] {
-            let (mut sharing, mut spent, mut longest) = (Sharing::default(), [0.0; 2], 0.0_f64);
+            let (mut sharing, mut spent, mut longest) = (Sharing::new(Some(USUAL_CHUNK)), [0.0; 2], 0.0_f64);
             while spent[0] < 60.0 {
                 if sharing.decodes(true, true) {
                     sharing.decoded(Duration::from_secs_f64(token_seconds));

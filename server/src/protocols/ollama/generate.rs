@@ -14,7 +14,7 @@ use crate::failure::{Failure, Outcome};
 use crate::http::body::Posted;
 use crate::http::fields::Fields;
 use crate::http::response::{joined, json_response};
-use crate::pool::KeepAlive;
+use crate::keep_alive::KeepAlive;
 use crate::protocols::messages::{self, ONLY_TEXT};
 use crate::protocols::translation::{Encoder, finish_reason, respond};
 use crate::service::Service;
