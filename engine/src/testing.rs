@@ -6,7 +6,7 @@ use onecopy_loader::gguf::{Metadata, Writer};
 
 use crate::Gguf;
 use crate::device::{Gpu, Visibility, choose, gpus};
-use crate::diagnostics::Shape;
+use crate::synthetic::Shape;
 
 /// The device that `ONECOPY_DEVICE` names, or the best there is. With none, the test fails.
 pub fn gpu() -> Gpu {

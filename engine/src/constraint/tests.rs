@@ -8,7 +8,7 @@ use llguidance::api::TopLevelGrammar;
 use serde_json::{Map, Value, json};
 
 use super::Constraint;
-use crate::diagnostics::Shape;
+use crate::synthetic::Shape;
 use crate::testing::{self, END};
 use crate::{LogitMask, Model, Options};
 

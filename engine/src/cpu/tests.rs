@@ -9,8 +9,8 @@ use rand_chacha::ChaCha8Rng;
 use super::fixture::{Fixture, widened};
 use super::footprint::{FIRST_VALUE, value_buffers};
 use super::*;
-use crate::diagnostics::Shape;
 use crate::program::{Activation, Attention, CacheType, Keys, Op, Rope, RopeLayout, Stage, Table, Value};
+use crate::synthetic::Shape;
 
 pub fn seeded() -> ChaCha8Rng {
     ChaCha8Rng::seed_from_u64(1)

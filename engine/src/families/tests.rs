@@ -4,10 +4,10 @@ use onecopy_loader::gguf::{Header, IntoValue, Metadata, Value, Writer};
 use onecopy_loader::quant::Format;
 
 use super::{FAMILIES, build};
-use crate::diagnostics::Shape;
 use crate::gpu::lower::layout::bounds::assert_in_range;
 use crate::program::Program;
 use crate::synthetic::KINDS;
+use crate::synthetic::Shape;
 use crate::{Error, Result};
 
 /// A header to damage. Every tensor is `f32`, so that any shape can be written.

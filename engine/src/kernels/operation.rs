@@ -15,7 +15,7 @@ use crate::gpu::device::pipelines::bind_group;
 use crate::gpu::execute::interleave::Source;
 use crate::gpu::execute::uniforms::{SequenceUniform, StepUniform};
 use crate::gpu::execute::weights::{StagingRing, Weights};
-use crate::gpu::lower::fused::{FusedOp, Slot};
+use crate::gpu::lower::fused::{FusedOp, ScratchSlot};
 use crate::gpu::lower::launch::{Launch, Mode, Resource, launches};
 use crate::gpu::lower::layout::{CachePiece, StageLayout, TOKEN_TILE};
 use crate::gpu::lower::pack::ALIGNMENT;
@@ -24,8 +24,8 @@ use crate::program::Capacity;
 use crate::{CacheType, Error, Result};
 
 /// The slots that stand for the caller's buffers.
-pub const INPUT: Slot = Slot::Borrowed;
-pub const OUTPUT: Slot = Slot::Value(0);
+pub const INPUT: ScratchSlot = ScratchSlot::Borrowed;
+pub const OUTPUT: ScratchSlot = ScratchSlot::Value(0);
 /// A call is cut into batches of at most this many tokens, so that neither scratch, grids nor bindings limit it.
 const MAX_BATCH: usize = 512;
 
@@ -57,7 +57,7 @@ impl Outline {
 pub struct Operation {
     pub outline: Outline,
     batch: usize,
-    dispatches: HashMap<Mode, Vec<Dispatch>>,
+    dispatches: HashMap<Mode, Vec<CompiledLaunch>>,
     weights: Weights,
     cache: Vec<(CachePiece, Allocation)>,
     /// A matmul's operand or attention's partial results. Nothing in it outlasts a batch.
@@ -68,14 +68,14 @@ pub struct Operation {
     context: Arc<Context>,
 }
 
-struct Dispatch {
+struct CompiledLaunch {
     launch: Launch,
     pipeline: wgpu::ComputePipeline,
     layouts: Vec<wgpu::BindGroupLayout>,
 }
 
-/// A dispatch that is bound to one batch.
-struct Command<'a> {
+/// A launch that is bound to one batch.
+struct BoundLaunch<'a> {
     pipeline: &'a wgpu::ComputePipeline,
     groups: Vec<wgpu::BindGroup>,
     grid: [u32; 3],
@@ -93,7 +93,9 @@ impl Operation {
         let mut weights = Weights::allocate(&context, &layout.packs)?;
         let cache = layout.cache.iter().map(|piece| Ok((piece.clone(), context.allocate("cache", piece.bytes())?)));
         let cache = cache.collect::<Result<Vec<_>>>()?;
-        let needs = [Slot::Operand, Slot::Partials].into_iter().filter_map(|slot| layout.scratch.get(slot.index()));
+        let needs = [ScratchSlot::Operand, ScratchSlot::Partials]
+            .into_iter()
+            .filter_map(|slot| layout.scratch.get(slot.index()));
         let scratch = needs.max().filter(|&&bytes| bytes > 0).map(|&bytes| kernels.scratch(bytes)).transpose()?;
 
         let mut ring = StagingRing::new(&context);
@@ -128,7 +130,7 @@ impl Operation {
         self.context.checked(0, || {
             let descriptor = wgpu::ComputePassDescriptor { label: Some("onecopy"), ..Default::default() };
             let mut pass = encoder.begin_compute_pass(&descriptor);
-            for Command { pipeline, groups, grid: [x, y, z] } in &commands {
+            for BoundLaunch { pipeline, groups, grid: [x, y, z] } in &commands {
                 pass.set_pipeline(pipeline);
                 (0..).zip(groups).for_each(|(index, group)| pass.set_bind_group(index, group, &[]));
                 pass.dispatch_workgroups(*x, *y, *z);
@@ -137,7 +139,7 @@ impl Operation {
         })
     }
 
-    fn bind(&self, input: &BindingResource, output: &BindingResource, extent: Extent) -> Result<Vec<Command<'_>>> {
+    fn bind(&self, input: &BindingResource, output: &BindingResource, extent: Extent) -> Result<Vec<BoundLaunch<'_>>> {
         let context = &*self.context;
         // Each batch has its own uniform: a write to a shared one would reach all the calls of a submission.
         let [tokens, position] = [extent.tokens, extent.position].map(|number| number as u32);
@@ -149,11 +151,13 @@ impl Operation {
             (Resource::Step, _) => self.steps.binding(extent.tokens),
             (Resource::Scratch(INPUT), _) => input.clone(),
             (Resource::Scratch(OUTPUT), _) => output.clone(),
-            (Resource::Scratch(Slot::Operand | Slot::Partials), Some(scratch)) => scratch.buffer().as_entire_binding(),
+            (Resource::Scratch(ScratchSlot::Operand | ScratchSlot::Partials), Some(scratch)) => {
+                scratch.buffer().as_entire_binding()
+            }
             (other, _) => unreachable!("no public kernel uses {other:?}"),
         };
         let commands = self.dispatches[&Mode::of(extent.tokens)].iter().filter_map(|dispatch| {
-            let Dispatch { launch, pipeline, layouts } = dispatch;
+            let CompiledLaunch { launch, pipeline, layouts } = dispatch;
             let grid = launch.workload(extent)?.grid;
             let mut groups = vec![bind_group(context, &layouts[0], launch.resources.iter().map(resource))];
             if let (Some(at), Some(sequence)) = (launch.cache, &sequence) {
@@ -161,7 +165,7 @@ impl Operation {
                 let planes = piece.planes.iter().map(|plane| memory.range(plane.clone()));
                 groups.push(bind_group(context, &layouts[1], [sequence.as_entire_binding()].into_iter().chain(planes)));
             }
-            Some(Command { pipeline, groups, grid })
+            Some(BoundLaunch { pipeline, groups, grid })
         });
         context.checked(0, || Ok(commands.collect())).map_err(call::blame_buffers)
     }
@@ -174,12 +178,12 @@ impl fmt::Debug for Operation {
 }
 
 /// Compiles the kernels for every number of tokens, so that recording has nothing left to compile.
-fn compile(kernels: &mut Kernels, layout: &StageLayout) -> Result<HashMap<Mode, Vec<Dispatch>>> {
+fn compile(kernels: &mut Kernels, layout: &StageLayout) -> Result<HashMap<Mode, Vec<CompiledLaunch>>> {
     let Kernels { context, styles, pipelines, .. } = kernels;
     let modes = [Mode::One, Mode::Few, Mode::Many]
         .map(|mode| (mode, launches(&layout.ops[0], 0, mode, *styles, &context.profile)));
     pipelines.compile(context, modes.iter().flat_map(|(_, launches)| launches).map(|launch| &launch.kernel))?;
-    let mut dispatch = |launch: Launch| Dispatch {
+    let mut dispatch = |launch: Launch| CompiledLaunch {
         layouts: launch
             .kernel
             .bind_groups()

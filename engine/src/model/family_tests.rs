@@ -7,7 +7,7 @@ use onecopy_loader::quant::Format;
 
 use super::scheduler_tests::{alone, assert_serves_as_alone, finish, in_frames, request};
 use super::tests::{all_logits, assert_close, options, prompt};
-use crate::diagnostics::Shape;
+use crate::synthetic::Shape;
 use crate::{CacheType, Error, MatmulStyle, Model, Options, Pooling, Sampling, Scheduler, Session, testing};
 
 fn in_halves(kind: &str) -> Shape {

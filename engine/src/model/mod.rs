@@ -36,8 +36,9 @@ pub(crate) use scheduler::USUAL_CHUNK;
 pub use scheduler::{Ending, Event, EventKind, Request, RequestId, Scheduler, Summary};
 pub use session::Session;
 
+use crate::cpu::CpuKernels;
 use crate::device::{Gpu, host_memory};
-use crate::diagnostics::{CpuKernels, KernelChoice, KernelTime};
+use crate::gpu::{KernelChoice, KernelTime};
 use crate::plan::Plan;
 use crate::runtime::caches::Caches;
 use crate::runtime::checkpoints::RewindLimits;

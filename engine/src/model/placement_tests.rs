@@ -6,9 +6,9 @@ use onecopy_loader::quant::Format;
 
 use super::scheduler_tests::{assert_serves_as_alone, in_frames};
 use super::tests::{assert_close, options, prompt};
-use crate::diagnostics::Shape;
 use crate::runtime::planner::Planner;
 use crate::synthetic::KINDS;
+use crate::synthetic::Shape;
 use crate::{Model, Options, testing};
 
 fn load(shape: &Shape, options: &Options) -> Model {

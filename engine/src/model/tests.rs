@@ -6,8 +6,8 @@ use std::sync::{LazyLock, Mutex};
 use onecopy_loader::quant::Format;
 use rayon::prelude::*;
 
-use crate::diagnostics::Shape;
 use crate::runtime::planner::Planner;
+use crate::synthetic::Shape;
 use crate::{Error, LoadEvent, Model, Options, Pooling, Sampling, testing};
 
 /// The test model is in F16, where the CPU does not round its activations, so that the two executors agree closely.

@@ -8,11 +8,11 @@ use super::place::place;
 use super::*;
 use crate::device::DeviceKind::{self, Discrete, Integrated};
 use crate::device::{DeviceInfo, Heap, HostMemory};
-use crate::diagnostics::Shape;
 use crate::families;
 use crate::gpu::Profile;
 use crate::program::{CHECKPOINTS, StageBytes};
 use crate::runtime::footprint::footprint;
+use crate::synthetic::Shape;
 
 const MIB: u64 = 1 << 20;
 const DEMANDS: Demands = Demands {

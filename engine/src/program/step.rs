@@ -22,14 +22,14 @@ pub struct Capacity {
     pub cache_type: CacheType,
 }
 
-/// The most tokens in a step that a GPU's mat-vec kernels take. A lane keeps each token's sums in registers, so a longer
-/// step goes through the matmul kernels.
+/// The most tokens in a step that a GPU's mat-vec kernels take. A lane keeps each token's sums in registers, so a
+/// longer step goes through the matmul kernels.
 pub const MAX_MATVEC_TOKENS: usize = 8;
 
 /// The most rows of logits that one run of the output stage computes. Each row is as long as the vocabulary, and the
-/// output stage has only mat-vec kernels.
+/// output stage has only mat-vec kernels. `step.wgsl` has room for just this many.
 pub const MAX_LOGIT_ROWS: usize = 8;
-const _: () = assert!(MAX_LOGIT_ROWS <= MAX_MATVEC_TOKENS);
+const _: () = assert!(MAX_LOGIT_ROWS == 8 && MAX_LOGIT_ROWS <= MAX_MATVEC_TOKENS);
 
 /// The most sequences that the scheduler puts in one step, since each of them may need a row of logits.
 pub const MAX_STEP_SEQUENCES: usize = MAX_LOGIT_ROWS;

@@ -45,14 +45,14 @@ fn {{ name }}(mine: Bundles, local: u32) -> Bundles {
     }
     workgroupBarrier();
     var all: Bundles;
-    #for b in bundles
+    #for bundle in bundles
     {
-        var a = folded[{{ b }}u * FOLDS];
+        var a = folded[{{ bundle }}u * FOLDS];
         for (var i = 1u; i < FOLDS; i++) {
-            let b = folded[{{ b }}u * FOLDS + i];
+            let b = folded[{{ bundle }}u * FOLDS + i];
             a = {{ combine }};
         }
-        all[{{ b }}] = a;
+        all[{{ bundle }}] = a;
     }
     #endfor
     return all;
@@ -66,10 +66,10 @@ fn scores_at(head: u32, position: u32) -> Bundles {
         #for c in range(key_chunks)
         let key_{{ c }} = read_key(head, position, chunk + {{ c }}u);
         #endfor
-        #for k, q in pairs(key_quads, elements(queries))
+        #for key, q in pairs(key_quads, elements(queries))
         {
-            let k = key_{{ k.chunk }}[{{ k.quad }}];
-            let x = query_quads[{{ q }}u * HEAD_QUADS + chunk * CHUNK_QUADS + {{ k.index }}u];
+            let k = key_{{ key.chunk }}[{{ key.quad }}];
+            let x = query_quads[{{ q }}u * HEAD_QUADS + chunk * CHUNK_QUADS + {{ key.index }}u];
             scores[{{ q.vector }}][{{ q.component }}] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[{{ q.vector }}][{{ q.component }}]))));
         }
         #endfor

@@ -16,7 +16,7 @@ use rayon::prelude::*;
 
 pub use self::page::PAGE;
 use self::page::{PageLayout, Row};
-use self::rope::{Turn, fill_turns, rotate};
+use self::rope::{Rotation, fill_rotations, rotate};
 use self::softmax::{ROWS, Rows, Softmax};
 use super::elementwise::{LoadedNorm, PARALLEL_GRAIN, gate_in_place, inverse_rms, multiply};
 use super::simd::{Backend, Simd, dispatch};
@@ -37,11 +37,12 @@ pub fn cache_bytes(attention: &Attention, capacity: Capacity) -> u64 {
 
 /// The bytes that [`LoadedAttention::run`] needs for a step's RoPE angles, and for one token's result from each page.
 pub fn workspace_bytes(attention: &Attention, capacity: Capacity) -> u64 {
-    let turns = (capacity.batch as u64).saturating_mul((attention.rope.dimensions / 2 * size_of::<Turn>()) as u64);
+    let rotations =
+        (capacity.batch as u64).saturating_mul((attention.rope.dimensions / 2 * size_of::<Rotation>()) as u64);
     let page = attention.heads * (attention.head_size * size_of::<f32>() + size_of::<Softmax>());
     // A window may start and end in the same page of a ring.
     let pages = cache_pages(attention, capacity) + usize::from(attention.ring(capacity).is_some());
-    turns.saturating_add((pages as u64).saturating_mul(page as u64))
+    rotations.saturating_add((pages as u64).saturating_mul(page as u64))
 }
 
 pub struct LoadedAttention {
@@ -96,10 +97,10 @@ impl LoadedAttention {
         let Attention { heads, kv_heads, head_size, ref rope, .. } = self.attention;
         let count = output.len() / (heads * head_size);
         let frequencies = &self.frequencies[usize::from(tokens.is_long)];
-        let (turns, workspace) = workspace.split_at_mut(2 * count * frequencies.len());
-        let turns = turns.as_chunks_mut().0;
-        fill_turns(frequencies, rope.magnitude, tokens.position, turns);
-        let step = Step { op: self, tokens, turns, group: heads / kv_heads };
+        let (rotations, workspace) = workspace.split_at_mut(2 * count * frequencies.len());
+        let rotations = rotations.as_chunks_mut().0;
+        fill_rotations(frequencies, rope.magnitude, tokens.position, rotations);
+        let step = Step { op: self, tokens, rotations, group: heads / kv_heads };
         if let Some(appended) = tokens.appended {
             let (end, slots) = (tokens.position + count, self.pages * PAGE);
             let wrap = end.min((tokens.position + 1).next_multiple_of(slots));
@@ -138,7 +139,7 @@ impl LoadedAttention {
 struct Step<'a> {
     op: &'a LoadedAttention,
     tokens: Tokens<'a>,
-    turns: &'a [Turn],
+    rotations: &'a [Rotation],
     /// The query heads that share a key-value head.
     group: usize,
 }
@@ -287,7 +288,7 @@ impl Step<'_> {
         if let Some(norm) = norm {
             norm.apply(into);
         }
-        rotate(&self.op.attention.rope, &self.turns[token * pairs..][..pairs], into);
+        rotate(&self.op.attention.rope, &self.rotations[token * pairs..][..pairs], into);
     }
 }
 

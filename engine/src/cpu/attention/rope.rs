@@ -3,31 +3,31 @@ use rayon::prelude::*;
 use crate::program::{Rope, RopeLayout};
 
 /// The cosine and sine of one pair's angle at one position, times the magnitude.
-pub type Turn = [f32; 2];
+pub type Rotation = [f32; 2];
 
-/// Fills `turns`, which is `[tokens, pairs]`, for the tokens from `position` on.
-pub fn fill_turns(frequencies: &[f64], magnitude: f32, position: usize, turns: &mut [Turn]) {
-    turns.par_chunks_mut(frequencies.len()).enumerate().with_min_len(16).for_each(|(token, turns)| {
-        for (turn, frequency) in turns.iter_mut().zip(frequencies) {
+/// Fills `rotations`, which is `[tokens, pairs]`, for the tokens from `position` on.
+pub fn fill_rotations(frequencies: &[f64], magnitude: f32, position: usize, rotations: &mut [Rotation]) {
+    rotations.par_chunks_mut(frequencies.len()).enumerate().with_min_len(16).for_each(|(token, rotations)| {
+        for (turn, frequency) in rotations.iter_mut().zip(frequencies) {
             let (sin, cos) = ((position + token) as f64 * frequency).sin_cos();
             *turn = [cos, sin].map(|part| (part * f64::from(magnitude)) as f32);
         }
     });
 }
 
-/// Rotates one head by its token's `turns`.
+/// Rotates one head by its token's `rotations`.
 #[inline(always)]
-pub fn rotate(rope: &Rope, turns: &[Turn], head: &mut [f32]) {
-    let turn = |a: &mut f32, b: &mut f32, [cos, sin]: Turn| (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
+pub fn rotate(rope: &Rope, rotations: &[Rotation], head: &mut [f32]) {
+    let turn = |a: &mut f32, b: &mut f32, [cos, sin]: Rotation| (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
     match rope.layout {
         RopeLayout::Adjacent => {
-            for ([a, b], by) in head.as_chunks_mut().0.iter_mut().zip(turns) {
+            for ([a, b], by) in head.as_chunks_mut().0.iter_mut().zip(rotations) {
                 turn(a, b, *by);
             }
         }
         RopeLayout::HalfSplit => {
-            let (low, high) = head.split_at_mut(turns.len());
-            for ((a, b), by) in low.iter_mut().zip(high).zip(turns) {
+            let (low, high) = head.split_at_mut(rotations.len());
+            for ((a, b), by) in low.iter_mut().zip(high).zip(rotations) {
                 turn(a, b, *by);
             }
         }

@@ -8,7 +8,7 @@ use crate::cpu::elementwise::PARALLEL_GRAIN;
 /// One of the experts that a token uses.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Choice {
+pub struct ExpertChoice {
     pub expert: u32,
     /// The token's place among that expert's tokens.
     pub rank: u32,
@@ -17,7 +17,7 @@ pub struct Choice {
 
 pub struct Routes<'a> {
     /// `[tokens, used]`, each token's in the order of the experts.
-    pub choices: &'a [Choice],
+    pub choices: &'a [ExpertChoice],
     /// The first expert's tokens, then the second's.
     tokens: &'a [u32],
     /// Where each expert's start in `tokens`, and where the last one's end.
@@ -35,7 +35,7 @@ impl<'a> Routes<'a> {
         let pairs = scores.len() / count * used;
         let (choices, memory) = memory.split_at_mut(pairs * CHOICE_WORDS);
         let (tokens, memory) = memory.split_at_mut(pairs);
-        let (choices, starts): (&mut [Choice], _) = (bytemuck::cast_slice_mut(choices), &mut memory[..=count]);
+        let (choices, starts): (&mut [ExpertChoice], _) = (bytemuck::cast_slice_mut(choices), &mut memory[..=count]);
         let rows =
             choices.par_chunks_mut(used).zip(scores.par_chunks(count)).with_min_len(PARALLEL_GRAIN.div_ceil(4 * count));
         rows.for_each(|(choices, scores)| choose(scores, choices));
@@ -66,10 +66,10 @@ impl<'a> Routes<'a> {
     }
 }
 
-const CHOICE_WORDS: usize = size_of::<Choice>() / size_of::<u32>();
+const CHOICE_WORDS: usize = size_of::<ExpertChoice>() / size_of::<u32>();
 
 /// Fills `choices` with the highest of one token's `scores`, and their softmax.
-fn choose(scores: &[f32], choices: &mut [Choice]) {
+fn choose(scores: &[f32], choices: &mut [ExpertChoice]) {
     // The best so far, the highest first. A weight is a score until the softmax.
     let (mut held, used) = (0, choices.len());
     for (expert, &score) in (0..).zip(scores) {
@@ -80,7 +80,7 @@ fn choose(scores: &[f32], choices: &mut [Choice]) {
                 choices[at] = choices[at - 1];
                 at -= 1;
             }
-            choices[at] = Choice { expert, rank: 0, weight: score };
+            choices[at] = ExpertChoice { expert, rank: 0, weight: score };
         }
     }
     // A score that is not finite spoils the token, even if its expert is passed over.

@@ -165,10 +165,10 @@ impl<'a> Exact<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::diagnostics::Shape;
     use crate::families;
     use crate::gpu::lower::fuse::fuse;
     use crate::gpu::lower::fused::FusedOp;
+    use crate::synthetic::Shape;
 
     /// All of these heads at every position would be 13 GB.
     #[test]

@@ -13,7 +13,7 @@ use super::trial::{
 use crate::Result;
 use crate::gpu::execute::cache::Cache;
 use crate::gpu::execute::inputs::{Feed, Inputs};
-use crate::gpu::lower::fused::{Project, Routing, Slot};
+use crate::gpu::lower::fused::{Project, Routing, ScratchSlot};
 use crate::gpu::lower::launch::Mode;
 use crate::program::{Linear, Matrix, Sequence, Table};
 
@@ -31,7 +31,7 @@ fn decode_row(file: &Gguf, matrix: &Matrix, row: usize) -> Result<Vec<f32>> {
 }
 
 pub(super) fn check_embed(trial: &mut Trial<'_>, cache: &mut Cache, table: &Table) -> Result<KernelCheck> {
-    let (output, width) = (trial.scratch(Slot::Residual), table.matrix.columns);
+    let (output, width) = (trial.scratch(ScratchSlot::Residual), table.matrix.columns);
     let mut error = 0.0_f64;
     for rows in some_rows(table.matrix.rows, 128).chunks(trial.executor.capacity.batch.min(63)) {
         let tokens: Vec<_> = rows.iter().map(|&row| row as u32).collect();
@@ -77,10 +77,10 @@ fn error_with(trial: &mut Trial<'_>, cache: &mut Cache, op: &Project, tokens: us
         Some(routed) => {
             (0..count).map(|row| (row / routed.choices_per_input, expert_for(row, routed.routing))).collect()
         }
-        None if op.output == Slot::Logits => (0..tokens).rev().map(|row| (row, 0)).collect(),
+        None if op.output == ScratchSlot::Logits => (0..tokens).rev().map(|row| (row, 0)).collect(),
         None => (0..tokens).map(|row| (row, 0)).collect(),
     };
-    let outputs: Vec<_> = sources.iter().filter(|_| op.output == Slot::Logits).map(|&(row, _)| row).collect();
+    let outputs: Vec<_> = sources.iter().filter(|_| op.output == ScratchSlot::Logits).map(|&(row, _)| row).collect();
     let mut input = noise(2, count / op.routed.map_or(1, |routed| routed.choices_per_input) * columns);
     // Real activations pass the range of a half float.
     input.chunks_mut(columns).skip(1).step_by(2).flatten().for_each(|value| *value *= 1e6);
@@ -88,7 +88,7 @@ fn error_with(trial: &mut Trial<'_>, cache: &mut Cache, op: &Project, tokens: us
     let sequences = &[Sequence { cache, position: 0, tokens, bank: 0 }];
     if op.routed.is_some() {
         let choices: Vec<_> = sources.iter().flat_map(|&(_, expert)| [f32::from_bits(expert as u32), 1.0]).collect();
-        trial.run_prelude(sequences, Slot::Choices, &choices)?;
+        trial.run_prelude(sequences, ScratchSlot::Choices, &choices)?;
     }
     let (from, to) = (trial.scratch(op.input), trial.scratch(op.output));
     let before = sentinels(&to, count * width);

@@ -5,7 +5,7 @@ use super::trial::{ExactNorm, Trial, gated, noise, read, relative_error, row_err
 use crate::Result;
 use crate::gpu::execute::cache::Cache;
 use crate::gpu::execute::inputs::{Feed, Inputs};
-use crate::gpu::lower::fused::{Formula, Route, Slot, Term};
+use crate::gpu::lower::fused::{Formula, Route, ScratchSlot, Term};
 use crate::program::Sequence;
 
 const TOKENS: usize = 5;
@@ -17,7 +17,7 @@ pub(super) fn check_route(trial: &mut Trial<'_>, cache: &mut Cache, op: &Route) 
     input.iter_mut().skip(op.scores.width).take(op.scores.width).for_each(|score| *score = score.round() + 0.5);
     let sequences = &[Sequence { cache, position: 0, tokens, bank: 0 }];
     let (choices, mut error) =
-        trial.transform(sequences, (op.scores.slot, &input), (Slot::Choices, 2 * tokens * used))?;
+        trial.transform(sequences, (op.scores.slot, &input), (ScratchSlot::Choices, 2 * tokens * used))?;
     let scales = op.scales.as_ref().map_or_else(|| Ok(vec![1.0; experts]), |scales| read(trial.file, scales))?;
     for (row, choices) in input.chunks(op.scores.width).zip(choices.chunks(2 * used)) {
         let scores = widen(&row[op.scores.column..][..experts]);
@@ -40,7 +40,7 @@ pub(super) fn check_formula(trial: &mut Trial<'_>, cache: &mut Cache, op: &Formu
     for (index, &slot) in slots.iter().enumerate().skip(1) {
         let row = |term: &Term| match *term {
             Term::Row(place) | Term::Number(place) if place.slot == slot => place.width,
-            Term::Mixture { used, .. } if slot == Slot::Choices => 2 * used,
+            Term::Mixture { used, .. } if slot == ScratchSlot::Choices => 2 * used,
             Term::Mixture { slot: own, used } if own == slot => used * width,
             _ => 0,
         };
@@ -62,7 +62,7 @@ pub(super) fn check_formula(trial: &mut Trial<'_>, cache: &mut Cache, op: &Formu
                 Term::Number(place) => vec![content(place.slot)[token * place.width + place.column].into(); width],
                 Term::Mixture { slot, used } => {
                     let weighted = |column, choice| {
-                        content(Slot::Choices)[2 * choice + 1] * content(slot)[choice * width + column]
+                        content(ScratchSlot::Choices)[2 * choice + 1] * content(slot)[choice * width + column]
                     };
                     let sum =
                         |column| (token * used..).take(used).map(|choice| f64::from(weighted(column, choice))).sum();
@@ -95,10 +95,10 @@ mod tests {
 
     use super::super::tests::{CAPACITY, as_software, bench};
     use super::*;
-    use crate::diagnostics::Shape;
     use crate::gpu::lower::launch::{Mode, launches};
     use crate::gpu::lower::layout::LoweredOp;
     use crate::gpu::queue::transfer::TransferBuffers;
+    use crate::synthetic::Shape;
 
     /// Other kernels index with the choices.
     #[test]
@@ -120,7 +120,7 @@ mod tests {
         let scores: Vec<_> = alike.chain(odd.into_iter().cycle().take(2 * width)).collect();
         let sequences = &[Sequence { cache: &mut bench.cache, position: 0, tokens: 8, bank: 0 }];
         let (choices, trespass) =
-            trial.transform(sequences, (op.scores.slot, &scores), (Slot::Choices, 8 * 2 * used)).unwrap();
+            trial.transform(sequences, (op.scores.slot, &scores), (ScratchSlot::Choices, 8 * 2 * used)).unwrap();
         assert_eq!(trespass, 0.0);
         for token in choices.chunks(2 * used) {
             let experts: BTreeSet<_> = token.iter().step_by(2).map(|expert| expert.to_bits() as usize).collect();

@@ -4,7 +4,7 @@ use super::KernelCheck;
 use super::trial::{Trial, noise};
 use crate::gpu::execute::cache::Cache;
 use crate::gpu::execute::inputs::{Feed, Inputs};
-use crate::gpu::lower::fused::Slot;
+use crate::gpu::lower::fused::ScratchSlot;
 use crate::program::Sequence;
 use crate::sample::Draw;
 use crate::{Result, Sampling};
@@ -30,7 +30,7 @@ impl Trial<'_> {
         let sequences = &[Sequence { cache, position: 0, tokens: 1, bank: 0 }];
         let mut inputs = Inputs::new(Feed::Kept, sequences, &[]);
         inputs.add_draw(draw, logits.len());
-        let (from, to) = (self.scratch(Slot::Logits), self.executor.resident.sampled.clone());
+        let (from, to) = (self.scratch(ScratchSlot::Logits), self.executor.resident.sampled.clone());
         Ok(self.run(&inputs, sequences, &[(&from, logits)], (&to, 1))?[0])
     }
 }
@@ -41,10 +41,10 @@ mod tests {
 
     use super::super::tests::{CAPACITY, as_hardware, bench};
     use super::*;
-    use crate::diagnostics::Shape;
     use crate::gpu::lower::launch;
     use crate::gpu::queue::transfer::TransferBuffers;
     use crate::sample::tests::{assert_draws_follow_the_rules, random_rules};
+    use crate::synthetic::Shape;
 
     fn with_sampler(vocabulary: u32, test: impl FnOnce(&mut dyn FnMut(&[f32], &Draw<'_>) -> u32)) {
         let mut bench =

@@ -8,12 +8,12 @@ use onecopy_shaders::{Decoder, DecoderKind, Kernel, Matmul, Tier};
 
 use super::{Group, KernelCheck, Subject, Workbench};
 use crate::device::DeviceKind;
-use crate::diagnostics::Shape;
 use crate::gpu::device::context::Context;
 use crate::gpu::lower::choose::{MatmulStyle, Styles};
 use crate::gpu::lower::layout::LoweredOp;
 use crate::gpu::lower::profile::Profile;
 use crate::program::{CacheType, Capacity};
+use crate::synthetic::Shape;
 use crate::testing;
 
 pub const CAPACITY: Capacity = Capacity { context: 320, batch: 80, cache_type: CacheType::F16 };

@@ -8,7 +8,7 @@ use super::KernelCheck;
 use crate::gpu::execute::cache::{Cache, commands_for};
 use crate::gpu::execute::executor::Executor;
 use crate::gpu::execute::inputs::{Feed, Inputs};
-use crate::gpu::lower::fused::Slot;
+use crate::gpu::lower::fused::ScratchSlot;
 use crate::gpu::queue::command::{CommandList, Dispatch};
 use crate::gpu::queue::transfer::TransferBuffers;
 use crate::program::{Norm, Sequence, Vector};
@@ -49,7 +49,7 @@ impl Trial<'_> {
     }
 
     /// Runs the prelude alone, after setting the start of `slot`.
-    pub fn run_prelude(&mut self, sequences: &[Sequence<'_, Cache>], slot: Slot, values: &[f32]) -> Result<()> {
+    pub fn run_prelude(&mut self, sequences: &[Sequence<'_, Cache>], slot: ScratchSlot, values: &[f32]) -> Result<()> {
         let buffer = self.scratch(slot);
         let (executor, transfers) = (&mut *self.executor, &mut *self.transfers);
         let mut prelude = Trial { executor, transfers, dispatches: self.prelude, prelude: &[], file: self.file };
@@ -61,8 +61,8 @@ impl Trial<'_> {
     pub fn transform(
         &mut self,
         sequences: &[Sequence<'_, Cache>],
-        (from, values): (Slot, &[f32]),
-        (to, count): (Slot, usize),
+        (from, values): (ScratchSlot, &[f32]),
+        (to, count): (ScratchSlot, usize),
     ) -> Result<(Vec<f32>, f64)> {
         let (from, to) = (self.scratch(from), self.scratch(to));
         let before = sentinels(&to, count);
@@ -73,7 +73,7 @@ impl Trial<'_> {
         Ok((after, trespass))
     }
 
-    pub fn scratch(&self, slot: Slot) -> wgpu::Buffer {
+    pub fn scratch(&self, slot: ScratchSlot) -> wgpu::Buffer {
         self.executor.resident.scratch(slot).clone()
     }
 

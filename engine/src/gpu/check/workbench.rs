@@ -6,13 +6,13 @@ use onecopy_loader::gguf::Gguf;
 
 use super::{Group, KernelCheck};
 use crate::device::Gpu;
-use crate::diagnostics::Shape;
 use crate::gpu::device::context::Context;
 use crate::gpu::execute::cache::Cache;
 use crate::gpu::execute::executor::Executor;
 use crate::gpu::lower::choose::Styles;
 use crate::gpu::lower::profile::Profile;
 use crate::program::{Capacity, WeightReader};
+use crate::synthetic::Shape;
 use crate::{Result, families};
 
 pub struct Workbench {

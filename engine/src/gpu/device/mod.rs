@@ -1,4 +1,4 @@
-//! One open GPU: its buffers, its compiled kernels and its errors. Nothing here knows of a model.
+//! One open GPU: its buffers, its compiled kernels and its errors. Nothing here knows of a model's ops.
 
 pub mod ceilings;
 pub mod context;

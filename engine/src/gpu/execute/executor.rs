@@ -13,7 +13,7 @@ use crate::Result;
 use crate::gpu::device::context::Context;
 use crate::gpu::device::pipelines::Pipelines;
 use crate::gpu::lower::choose::{KernelChoice, Styles};
-use crate::gpu::lower::fused::Slot;
+use crate::gpu::lower::fused::ScratchSlot;
 use crate::gpu::lower::launch::{self, Launch, Mode};
 use crate::gpu::lower::workload::Extent;
 use crate::gpu::queue::command::{CommandList, Dispatch};
@@ -185,8 +185,10 @@ impl Executor {
             let mut numbers = |from, count: usize| transfers.fetch(context, from, 0..4 * count as u64);
             let closing = match fetch {
                 Fetch::Nothing => None,
-                Fetch::Residual => Some(numbers(resident.scratch(Slot::Residual), tokens * self.width)?),
-                Fetch::Logits(rows) => Some(numbers(resident.scratch(Slot::Logits), rows.len() * self.vocabulary)?),
+                Fetch::Residual => Some(numbers(resident.scratch(ScratchSlot::Residual), tokens * self.width)?),
+                Fetch::Logits(rows) => {
+                    Some(numbers(resident.scratch(ScratchSlot::Logits), rows.len() * self.vocabulary)?)
+                }
                 Fetch::Token(_) => {
                     let (fetch, from) = (numbers(&resident.sampled, 1)?, resident.sampled.clone());
                     let own = sequences[sequences.len() - 1].cache.sampled.clone();

@@ -5,7 +5,7 @@ use bytemuck::{bytes_of, cast_slice};
 use super::cache::Cache;
 use super::resident::Resident;
 use super::uniforms::{SamplerHeader, SequenceUniform, StepUniform};
-use crate::gpu::lower::fused::Slot;
+use crate::gpu::lower::fused::ScratchSlot;
 use crate::program::Sequence;
 use crate::sample::Draw;
 
@@ -71,9 +71,9 @@ impl<'a> Inputs<'a> {
         match self.feed {
             Feed::Tokens(tokens) => writes.push((&resident.tokens, cast_slice(tokens))),
             Feed::Residual(residual, tables) => {
-                writes.push((resident.scratch(Slot::Residual), cast_slice(residual)));
+                writes.push((resident.scratch(ScratchSlot::Residual), cast_slice(residual)));
                 let wanted = |(table, rows): (usize, &&'b [f32])| {
-                    Some((resident.reserved(Slot::Table(table))?, cast_slice(rows)))
+                    Some((resident.reserved(ScratchSlot::Table(table))?, cast_slice(rows)))
                 };
                 writes.extend(tables.iter().enumerate().filter_map(wanted));
             }

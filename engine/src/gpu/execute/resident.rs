@@ -8,7 +8,7 @@ use crate::Result;
 use crate::gpu::device::context::Context;
 use crate::gpu::device::memory::Allocation;
 use crate::gpu::device::pipelines::Pipelines;
-use crate::gpu::lower::fused::Slot;
+use crate::gpu::lower::fused::ScratchSlot;
 use crate::gpu::lower::launch::{Launch, Resource};
 use crate::gpu::lower::layout::StageLayout;
 use crate::gpu::queue::command::Dispatch;
@@ -22,7 +22,7 @@ pub struct ResidentStage {
 
 pub struct Resident {
     pub stages: BTreeMap<usize, ResidentStage>,
-    /// The scratch buffers by [`Slot::index`], with `None` for a slot that no stage uses.
+    /// The scratch buffers by [`ScratchSlot::index`], with `None` for a slot that no stage uses.
     scratch: Vec<Option<Allocation>>,
     pub step: wgpu::Buffer,
     pub tokens: wgpu::Buffer,
@@ -67,12 +67,12 @@ impl Resident {
         ring.finish()
     }
 
-    pub fn scratch(&self, slot: Slot) -> &wgpu::Buffer {
+    pub fn scratch(&self, slot: ScratchSlot) -> &wgpu::Buffer {
         self.reserved(slot).expect("the layout reserved every slot that it uses")
     }
 
     /// The slot's buffer, or `None` if no stage on this device uses it.
-    pub fn reserved(&self, slot: Slot) -> Option<&wgpu::Buffer> {
+    pub fn reserved(&self, slot: ScratchSlot) -> Option<&wgpu::Buffer> {
         self.scratch.get(slot.index())?.as_ref().map(Allocation::buffer)
     }
 

@@ -3,7 +3,7 @@
 use onecopy_shaders::{Attention, Heads, MatVec, Matmul, Tier};
 use serde::{Deserialize, Serialize};
 
-use super::fused::{Project, Slot};
+use super::fused::{Project, ScratchSlot};
 use super::pack::ProjectionPiece;
 use super::profile::Profile;
 
@@ -140,7 +140,7 @@ fn shared_budget(profile: &Profile) -> u32 {
 
 pub fn matvec(op: &Project, piece: &ProjectionPiece, tokens: u32, style: MatVecStyle, profile: &Profile) -> MatVec {
     const THREADS: u32 = 256;
-    let (projection, gather) = (piece.projection.clone(), op.output == Slot::Logits);
+    let (projection, gather) = (piece.projection.clone(), op.output == ScratchSlot::Logits);
     let row_spans = projection.columns.div_ceil(64);
     let fills = |lanes: &u32| projection.groups(*lanes) * op.rows_per_token() as u32 >= 2 * profile.compute_units;
     let widest = [64, 32].into_iter().find(fills).unwrap_or(16);
@@ -207,11 +207,11 @@ pub fn attention(heads: Heads, scale: f32, decode: bool, profile: &Profile) -> A
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::diagnostics::Shape;
     use crate::families;
     use crate::gpu::lower::launch::{Mode, launches};
     use crate::gpu::lower::layout::{LoweredOp, StageLayout};
     use crate::program::{CacheType, Capacity};
+    use crate::synthetic::Shape;
 
     #[test]
     fn a_short_row_is_sliced_by_spans() {
@@ -226,12 +226,12 @@ mod tests {
 
     /// The GPU tests run on a software device, and are worth less if its kernels are not those of hardware.
     #[test]
-    fn a_software_device_gets_the_matvec_tiles_of_hardware() {
+    fn each_matvec_style_has_the_same_tiles_on_a_software_device() {
         let program = families::build(Shape::LLAMA_1B.build().unwrap().header()).unwrap();
         let (capacity, profile) = (Capacity { context: 64, batch: 8, cache_type: CacheType::F16 }, Profile::example());
         let layout = StageLayout::new(&program, 1, true, capacity, &profile).unwrap();
-        let styles = Styles::by_rule(&profile);
-        for mode in [Mode::One, Mode::Few] {
+        let [matvecs, _] = Styles::supported(&profile);
+        for (styles, mode) in matvecs.into_iter().flat_map(|styles| [(styles, Mode::One), (styles, Mode::Few)]) {
             let kernels = |software| {
                 let profile = Profile { software, ..profile };
                 let all = layout.ops.iter().flat_map(|op| launches(op, 1, mode, styles, &profile));

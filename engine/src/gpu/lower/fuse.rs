@@ -1,11 +1,13 @@
 //! Joins a stage's ops into fused ops.
 //!
 //! A projection takes in the norm before it, every other matmul of the same input, and the gate, cap or addition after
-//! it. Whatever else lies between two projections becomes one formula.
+//! it. Attention, DeltaNet and routing are ops of their own, and a run of any others becomes one formula.
 
 use onecopy_shaders::{Epilogue, Rowwise};
 
-use super::fused::{Attend, Formula, FusedOp, KeySource, Place, Project, Recur, Route, Routed, Routing, Slot, Term};
+use super::fused::{
+    Attend, Formula, FusedOp, KeySource, Place, Project, Recur, Route, Routed, Routing, ScratchSlot, Term,
+};
 use crate::program::{Activation, Experts, Keys, Linear, Op, Program, Role, Stage, Value};
 use crate::{Error, Result};
 
@@ -32,13 +34,13 @@ impl<'a> Fuser<'a> {
         match (self.stage.role, self.stage.source(result)) {
             (Role::Input, Some(Op::Embed { table })) => self.fused.push(FusedOp::Embed(table.clone())),
             (Role::Output, Some(&Op::Softcap { input, cap })) => {
-                self.alone(input, Epilogue::Softcap(cap.into()), Slot::Logits)?;
+                self.alone(input, Epilogue::Softcap(cap.into()), ScratchSlot::Logits)?;
             }
-            (Role::Output, _) => self.alone(result, Epilogue::Store, Slot::Logits)?,
+            (Role::Output, _) => self.alone(result, Epilogue::Store, ScratchSlot::Logits)?,
             (_, Some(&Op::Add { left: Value::RESIDUAL, right })) if self.matmul(right).is_some() => {
-                self.alone(right, Epilogue::Accumulate, Slot::Residual)?;
+                self.alone(right, Epilogue::Accumulate, ScratchSlot::Residual)?;
             }
-            _ => drop(self.formula(result, Some(Slot::Residual))?),
+            _ => drop(self.formula(result, Some(ScratchSlot::Residual))?),
         }
         Ok(())
     }
@@ -50,10 +52,12 @@ impl<'a> Fuser<'a> {
         }
         let width = self.stage.widths[value.0];
         let place = match self.stage.source(value) {
-            None => Place::whole(Slot::Residual, width),
-            Some(&Op::Lookup { table, start }) => {
-                Place { slot: Slot::Table(table), width: self.program.tables[table].matrix.columns, column: start }
-            }
+            None => Place::whole(ScratchSlot::Residual, width),
+            Some(&Op::Lookup { table, start }) => Place {
+                slot: ScratchSlot::Table(table),
+                width: self.program.tables[table].matrix.columns,
+                column: start,
+            },
             Some(&Op::Matmul { input, .. }) => {
                 self.side_by_side(input)?;
                 return self.places[value.0].ok_or_else(|| self.no_kernel("a gated matmul that is also read alone"));
@@ -132,7 +136,7 @@ impl<'a> Fuser<'a> {
     }
 
     /// Adds a projection for the matmul that ends a stage.
-    fn alone(&mut self, value: Value, epilogue: Epilogue, output: Slot) -> Result<()> {
+    fn alone(&mut self, value: Value, epilogue: Epilogue, output: ScratchSlot) -> Result<()> {
         let (input, linear) = self.matmul(value).ok_or_else(|| self.no_kernel("logits that no matmul makes"))?;
         self.project(input, vec![vec![linear.clone()]], epilogue, Some(output), None).map(drop)
     }
@@ -142,7 +146,7 @@ impl<'a> Fuser<'a> {
         input: Value,
         parts: Vec<Vec<Linear>>,
         epilogue: Epilogue,
-        output: Option<Slot>,
+        output: Option<ScratchSlot>,
         routed: Option<Routed>,
     ) -> Result<Project> {
         let (input, norm) = match self.stage.source(input) {
@@ -181,7 +185,7 @@ impl<'a> Fuser<'a> {
         Ok(Term::Mixture { slot: output, used: experts.used })
     }
 
-    fn formula(&mut self, value: Value, output: Option<Slot>) -> Result<Slot> {
+    fn formula(&mut self, value: Value, output: Option<ScratchSlot>) -> Result<ScratchSlot> {
         let mut terms = Vec::new();
         let last = self.term(value, &mut terms)?.ok_or_else(|| self.no_kernel("this op here"))?;
         terms.push(last);
@@ -222,9 +226,9 @@ impl<'a> Fuser<'a> {
         Ok(terms.len() - 1)
     }
 
-    fn new_slot(&mut self) -> Slot {
+    fn new_slot(&mut self) -> ScratchSlot {
         self.slots += 1;
-        Slot::Value(self.slots - 1)
+        ScratchSlot::Value(self.slots - 1)
     }
 
     fn no_kernel(&self, what: &str) -> Error {

@@ -6,7 +6,7 @@ use crate::program::{self, Attention, DeltaNet, Linear, Norm, Table, Vector};
 
 /// A scratch buffer. wgpu orders any two dispatches that write one buffer, so these cannot be ranges of an arena.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Slot {
+pub enum ScratchSlot {
     Residual,
     Logits,
     /// A matmul's input, in the form that its tier reads.
@@ -29,7 +29,7 @@ pub enum Slot {
     Value(usize),
 }
 
-impl Slot {
+impl ScratchSlot {
     /// The slot's index in a list of scratch buffers or of their sizes.
     pub fn index(self) -> usize {
         match self {
@@ -51,13 +51,13 @@ impl Slot {
 /// Where a value lies in a scratch buffer: from `column` on, in rows of `width`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Place {
-    pub slot: Slot,
+    pub slot: ScratchSlot,
     pub width: usize,
     pub column: usize,
 }
 
 impl Place {
-    pub fn whole(slot: Slot, width: usize) -> Self {
+    pub fn whole(slot: ScratchSlot, width: usize) -> Self {
         Self { slot, width, column: 0 }
     }
 
@@ -81,12 +81,12 @@ pub enum FusedOp {
 /// Matmuls of one input, with the norm before them and the activation or addition after.
 #[derive(Debug, Clone)]
 pub struct Project {
-    pub input: Slot,
+    pub input: ScratchSlot,
     pub norm: Option<Norm>,
     /// The parts' results are written side by side. Each part is one matrix, or a gate and an up matrix.
     pub parts: Vec<Vec<Linear>>,
     pub epilogue: Epilogue,
-    pub output: Slot,
+    pub output: ScratchSlot,
     /// With experts there is one part, and the output has a row for each of a token's choices.
     pub routed: Option<Routed>,
 }
@@ -136,7 +136,7 @@ impl Project {
 
     /// Whether a matmul that takes `operand` can read the input where it is. It reads whole tiles of tokens.
     pub fn reads_in_place(&self, operand: Operand) -> bool {
-        operand == Operand::F32 && self.norm.is_none() && self.routed.is_none() && self.input != Slot::Borrowed
+        operand == Operand::F32 && self.norm.is_none() && self.routed.is_none() && self.input != ScratchSlot::Borrowed
     }
 
     /// The rows of the output for each token.
@@ -153,7 +153,7 @@ pub struct Attend {
     /// The first column of the output gate, if there is one.
     pub gate: Option<usize>,
     pub attention: Attention,
-    pub output: Slot,
+    pub output: ScratchSlot,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -170,10 +170,10 @@ pub struct Recur {
     pub alpha: usize,
     pub beta: usize,
     pub net: DeltaNet,
-    pub output: Slot,
+    pub output: ScratchSlot,
 }
 
-/// Chooses each token's experts from the router's scores, and writes them to [`Slot::Choices`].
+/// Chooses each token's experts from the router's scores, and writes them to [`ScratchSlot::Choices`].
 #[derive(Debug, Clone)]
 pub struct Route {
     pub scores: Place,
@@ -187,7 +187,7 @@ pub struct Route {
 pub struct Formula {
     pub terms: Vec<Term>,
     pub width: usize,
-    pub output: Slot,
+    pub output: ScratchSlot,
 }
 
 #[derive(Debug, Clone)]
@@ -197,7 +197,7 @@ pub enum Term {
     Number(Place),
     /// The weighted sum of the rows that experts wrote for each token's choices.
     Mixture {
-        slot: Slot,
+        slot: ScratchSlot,
         used: usize,
     },
     Norm(usize, Norm),
@@ -212,12 +212,12 @@ pub enum Term {
 
 impl Formula {
     /// The scratch buffers that the formula uses, the output first.
-    pub fn slots(&self) -> Vec<Slot> {
+    pub fn slots(&self) -> Vec<ScratchSlot> {
         let mut slots = vec![self.output];
         for term in &self.terms {
             let read = match *term {
                 Term::Row(place) | Term::Number(place) => vec![place.slot],
-                Term::Mixture { slot, .. } => vec![slot, Slot::Choices],
+                Term::Mixture { slot, .. } => vec![slot, ScratchSlot::Choices],
                 _ => vec![],
             };
             for slot in read {

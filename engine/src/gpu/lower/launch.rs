@@ -3,7 +3,7 @@
 use onecopy_shaders::{Embed, Grouping, Heads, Kernel, Operand, Prepare, Projection};
 
 use super::choose::{self, Styles};
-use super::fused::{Attend, KeySource, Project, Routing, Slot};
+use super::fused::{Attend, KeySource, Project, Routing, ScratchSlot};
 use super::layout::LoweredOp;
 use super::pack::ProjectionPiece;
 use super::profile::Profile;
@@ -34,7 +34,7 @@ impl Mode {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Resource {
     Pack { stage: usize, pack: usize },
-    Scratch(Slot),
+    Scratch(ScratchSlot),
     Step,
     Tokens,
     Sampler,
@@ -64,7 +64,7 @@ impl Launch {
     }
 
     /// A launch that binds a pack of weights, and then these scratch buffers.
-    fn on(kernel: Kernel, stage: usize, pack: usize, slots: &[Slot]) -> Self {
+    fn on(kernel: Kernel, stage: usize, pack: usize, slots: &[ScratchSlot]) -> Self {
         Self::new(
             kernel,
             [Resource::Pack { stage, pack }].into_iter().chain(slots.iter().copied().map(Resource::Scratch)),
@@ -92,7 +92,7 @@ pub fn launches(lowered: &LoweredOp, stage: usize, mode: Mode, styles: Styles, p
             vec![Launch { cache: Some(CacheAt { stage, piece: 0 }), ..launch }]
         }
         LoweredOp::Route { ref op, pack, kernel } => {
-            let route = Launch::on(Kernel::Route(kernel), stage, pack, &[op.scores.slot, Slot::Choices]);
+            let route = Launch::on(Kernel::Route(kernel), stage, pack, &[op.scores.slot, ScratchSlot::Choices]);
             [route].into_iter().chain((mode == Mode::Many).then(|| group(op.routing, styles))).collect()
         }
         LoweredOp::Formula { ref op, pack, ref kernel } => {
@@ -103,14 +103,14 @@ pub fn launches(lowered: &LoweredOp, stage: usize, mode: Mode, styles: Styles, p
 
 /// The launch that sorts the tokens' choices by expert, for the matmuls of `styles`.
 pub fn group(routing: Routing, styles: Styles) -> Launch {
-    let resources = [Resource::Scratch(Slot::Choices), Resource::Step, Resource::Scratch(Slot::Groups)];
+    let resources = [Resource::Scratch(ScratchSlot::Choices), Resource::Step, Resource::Scratch(ScratchSlot::Groups)];
     Launch::new(Kernel::Group(routing.grouping(styles.matmul.expert_tile())), resources)
 }
 
 /// The launches that sample a token from the first row of the logits.
 pub fn sampling(vocabulary: u32) -> Vec<Launch> {
-    let shared = [Resource::Sampler, Resource::Scratch(Slot::Logits), Resource::Scratch(Slot::Chunks)];
-    let own = [Resource::Scratch(Slot::Candidates), Resource::Sampled];
+    let shared = [Resource::Sampler, Resource::Scratch(ScratchSlot::Logits), Resource::Scratch(ScratchSlot::Chunks)];
+    let own = [Resource::Scratch(ScratchSlot::Candidates), Resource::Sampled];
     vec![
         Launch::new(Kernel::Scan { vocabulary }, shared),
         Launch::new(Kernel::Sample { vocabulary }, shared.into_iter().chain(own)),
@@ -123,7 +123,7 @@ fn embed(piece: &ProjectionPiece, scale: f32, stage: usize) -> Launch {
     let (table, first_row, rows) = (part.matrices[0], part.output_column, part.rows);
     Launch::new(
         Kernel::Embed(Embed { table, columns, tile_rows, first_row, rows, scale: scale.into() }),
-        [Resource::Pack { stage, pack: piece.pack }, Resource::Tokens, Resource::Scratch(Slot::Residual)],
+        [Resource::Pack { stage, pack: piece.pack }, Resource::Tokens, Resource::Scratch(ScratchSlot::Residual)],
     )
 }
 
@@ -138,7 +138,7 @@ fn project(
     prepared: &mut Option<Operand>,
 ) -> Vec<Launch> {
     let grouping = op.routed.map(|routed| routed.routing.grouping(styles.matmul.expert_tile()));
-    let routes = grouping.map(|_| if mode == Mode::Many { Slot::Groups } else { Slot::Choices });
+    let routes = grouping.map(|_| if mode == Mode::Many { ScratchSlot::Groups } else { ScratchSlot::Choices });
     let multiply = |kernel, input| {
         let slots = [input, op.output].into_iter().chain(routes).map(Resource::Scratch);
         let resources = [Resource::Pack { stage, pack: piece.pack }, Resource::Step].into_iter().chain(slots);
@@ -158,10 +158,10 @@ fn project(
     let prepare = (prepared.replace(operand) != Some(operand)).then(|| {
         let choices_per_input = piece.projection.experts.map(|stack| stack.choices_per_input);
         let kernel = Prepare { columns: piece.projection.columns, norm: piece.norm, operand, choices_per_input };
-        let slots: Vec<_> = [op.input, Slot::Operand].into_iter().chain(routes).collect();
+        let slots: Vec<_> = [op.input, ScratchSlot::Operand].into_iter().chain(routes).collect();
         Launch { grouping, ..Launch::on(Kernel::Prepare(kernel), stage, piece.pack, &slots) }
     });
-    prepare.into_iter().chain([multiply(Kernel::Matmul(kernel), Slot::Operand)]).collect()
+    prepare.into_iter().chain([multiply(Kernel::Matmul(kernel), ScratchSlot::Operand)]).collect()
 }
 
 /// The launches for one piece's heads. `own` names the piece in this stage's cache, even if it reads another stage's.
@@ -170,8 +170,9 @@ fn attend(op: &Attend, own: CacheAt, pack: usize, heads: Heads, mode: Mode, prof
         KeySource::Columns { .. } => own,
         KeySource::CacheOf { stage } => CacheAt { stage, ..own },
     };
-    let slots = [op.query.slot, op.output, Slot::Partials];
-    let launch = |kernel, slots: &[Slot]| Launch { cache: Some(cache), ..Launch::on(kernel, own.stage, pack, slots) };
+    let slots = [op.query.slot, op.output, ScratchSlot::Partials];
+    let launch =
+        |kernel, slots: &[ScratchSlot]| Launch { cache: Some(cache), ..Launch::on(kernel, own.stage, pack, slots) };
     let attention =
         |decode| launch(Kernel::Attention(choose::attention(heads, op.attention.scale, decode, profile)), &slots);
     let mut launches = vec![attention(true)];
@@ -187,11 +188,11 @@ fn attend(op: &Attend, own: CacheAt, pack: usize, heads: Heads, mode: Mode, prof
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::diagnostics::Shape;
     use crate::families;
     use crate::gpu::lower::layout::StageLayout;
     use crate::gpu::lower::workload::Extent;
     use crate::program::{CacheType, Capacity};
+    use crate::synthetic::Shape;
 
     /// The names of the kernels that decode and sample one token at `position`, in order.
     fn decode_kernels(shape: &Shape, position: usize, profile: &Profile) -> Vec<&'static str> {

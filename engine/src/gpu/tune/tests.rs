@@ -8,11 +8,11 @@ use onecopy_loader::quant::Format;
 
 use super::store::digest;
 use super::{Progress, Setback, Store, Tuning};
-use crate::diagnostics::Shape;
 use crate::gpu::check::tests::{CAPACITY, as_hardware, as_software, bench};
 use crate::gpu::check::{Group, Workbench};
 use crate::gpu::lower::choose::{MatmulStyle, Styles};
 use crate::gpu::lower::profile::{Cooperative, Profile};
+use crate::synthetic::Shape;
 
 fn small(profile: Profile) -> Workbench {
     bench(profile, &Shape::awkward(Format::Q8_0, Format::Q8_0), CAPACITY)

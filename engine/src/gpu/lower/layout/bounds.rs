@@ -4,13 +4,13 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::{MAX_GRID, StageLayout, reach};
-use crate::diagnostics::Shape;
 use crate::gpu::lower::choose::Styles;
 use crate::gpu::lower::launch::{Launch, Mode, Resource, launches, sampling};
 use crate::gpu::lower::profile::{Cooperative, Profile};
 use crate::gpu::lower::workload::Extent;
 use crate::program::{CacheType, Capacity, MAX_LOGIT_ROWS, MAX_MATVEC_TOKENS, Program};
 use crate::synthetic::KINDS;
+use crate::synthetic::Shape;
 use crate::{Error, Format, Result};
 
 pub fn any<T: Copy>(random: &mut ChaCha8Rng, choices: &[T]) -> T {

@@ -14,7 +14,7 @@ use onecopy_shaders::{self as kernels, Epilogue, Heads};
 
 pub use self::state::CachePiece;
 use super::fuse::fuse;
-use super::fused::{Attend, Formula, FusedOp, Project, Recur, Route, Slot};
+use super::fused::{Attend, Formula, FusedOp, Project, Recur, Route, ScratchSlot};
 use super::pack::{ALIGNMENT, Pack, ProjectionPiece};
 use super::profile::Profile;
 use crate::program::{Capacity, Linear, Op, Program, StageBytes, Table};
@@ -67,7 +67,7 @@ pub struct StageLayout {
     pub packs: Vec<Pack>,
     /// The pieces of KV cache or recurrent state that each session needs.
     pub cache: Vec<CachePiece>,
-    /// The bytes of each scratch buffer, by [`Slot::index`].
+    /// The bytes of each scratch buffer, by [`ScratchSlot::index`].
     pub scratch: Vec<u64>,
 }
 
@@ -88,10 +88,10 @@ impl StageLayout {
         profile: &Profile,
     ) -> Result<Self> {
         let mut builder = LayoutBuilder { layout: Self::default(), capacity, profile };
-        builder.reserve_rows(Slot::Residual, program.width);
+        builder.reserve_rows(ScratchSlot::Residual, program.width);
         for op in &program.stages[stage].ops {
             if let Op::Lookup { table, .. } = *op {
-                builder.reserve_rows(Slot::Table(table), program.tables[table].matrix.columns);
+                builder.reserve_rows(ScratchSlot::Table(table), program.tables[table].matrix.columns);
             }
         }
         for op in fuse(program, stage)? {
@@ -132,7 +132,7 @@ impl LayoutBuilder<'_> {
         match op {
             FusedOp::Embed(table) => {
                 let parts = vec![vec![Linear { matrix: table.matrix.clone(), bias: None }]];
-                let (input, output, epilogue) = (Slot::Residual, Slot::Logits, Epilogue::Store);
+                let (input, output, epilogue) = (ScratchSlot::Residual, ScratchSlot::Logits, Epilogue::Store);
                 let pieces = self.cut(&Project { input, norm: None, parts, epilogue, output, routed: None })?;
                 Ok(LoweredOp::Embed { table, owner: stage, pieces })
             }
@@ -156,14 +156,14 @@ impl LayoutBuilder<'_> {
         Ok(self.layout)
     }
 
-    fn reserve(&mut self, slot: Slot, bytes: usize) {
+    fn reserve(&mut self, slot: ScratchSlot, bytes: usize) {
         let (scratch, index) = (&mut self.layout.scratch, slot.index());
         scratch.resize(scratch.len().max(index + 1), 0);
         scratch[index] = scratch[index].max((bytes as u64).next_multiple_of(ALIGNMENT));
     }
 
     /// Reserves room for `width` numbers for each token of a step.
-    fn reserve_rows(&mut self, slot: Slot, width: usize) {
+    fn reserve_rows(&mut self, slot: ScratchSlot, width: usize) {
         self.reserve(slot, self.capacity.batch.next_multiple_of(TOKEN_TILE) * width * 4);
     }
 

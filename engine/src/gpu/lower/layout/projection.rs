@@ -6,7 +6,7 @@ use onecopy_shaders::{DecoderKind, ExpertStack, Operand, PackedMatrix, Part, Pro
 
 use super::{LayoutBuilder, LoweredOp, MAX_GRID, TOKEN_TILE};
 use crate::gpu::lower::choose::MatmulStyle;
-use crate::gpu::lower::fused::{Project, Slot};
+use crate::gpu::lower::fused::{Project, ScratchSlot};
 use crate::gpu::lower::pack::{ALIGNMENT, Item, Pack, ProjectionPiece, decoder, tile_bytes};
 use crate::program::{Linear, MAX_LOGIT_ROWS};
 use crate::{Error, Format, Result};
@@ -24,10 +24,10 @@ struct Strip<'a> {
 impl LayoutBuilder<'_> {
     pub(super) fn project(&mut self, op: Project) -> Result<LoweredOp> {
         let width = op.output_width();
-        if op.output == Slot::Logits {
-            self.reserve(Slot::Logits, MAX_LOGIT_ROWS * width * 4);
-            self.reserve(Slot::Chunks, width.div_ceil(SAMPLING_CHUNK as usize) * 12);
-            self.reserve(Slot::Candidates, width * 8);
+        if op.output == ScratchSlot::Logits {
+            self.reserve(ScratchSlot::Logits, MAX_LOGIT_ROWS * width * 4);
+            self.reserve(ScratchSlot::Chunks, width.div_ceil(SAMPLING_CHUNK as usize) * 12);
+            self.reserve(ScratchSlot::Candidates, width * 8);
         } else {
             self.reserve_rows(op.output, op.rows_per_token() * width);
             self.reserve_operand(&op);
@@ -51,7 +51,7 @@ impl LayoutBuilder<'_> {
                 None if op.reads_in_place(operand) => 0,
                 None => batch.next_multiple_of(TOKEN_TILE),
             };
-            self.reserve(Slot::Operand, rows * operand.row_bytes(op.columns() as u32) as usize);
+            self.reserve(ScratchSlot::Operand, rows * operand.row_bytes(op.columns() as u32) as usize);
         }
     }
 

@@ -5,7 +5,7 @@ use onecopy_shaders as kernels;
 use super::{LayoutBuilder, LoweredOp, MAX_GRID};
 use crate::Result;
 use crate::gpu::lower::choose::MatmulStyle;
-use crate::gpu::lower::fused::{Formula, Route, Slot, Term};
+use crate::gpu::lower::fused::{Formula, Route, ScratchSlot, Term};
 use crate::gpu::lower::pack::Pack;
 
 impl LayoutBuilder<'_> {
@@ -16,8 +16,8 @@ impl LayoutBuilder<'_> {
         if rows > MAX_GRID {
             return Err(self.batch_too_large(format_args!("{} experts a token", grouping.used)));
         }
-        self.reserve_rows(Slot::Choices, 2 * op.routing.used);
-        self.reserve(Slot::Groups, 8 * rows);
+        self.reserve_rows(ScratchSlot::Choices, 2 * op.routing.used);
+        self.reserve(ScratchSlot::Groups, 8 * rows);
         let mut pack = Pack::default();
         let scales_at = op.scales.as_ref().map(|scales| pack.push_vector(scales));
         let kernel =
@@ -32,9 +32,11 @@ impl LayoutBuilder<'_> {
         let term = |term: &Term| match *term {
             Term::Row(place) => kernels::Term::Row { buffer: buffer(place.slot), at: place.columns() },
             Term::Number(place) => kernels::Term::Number { buffer: buffer(place.slot), at: place.columns() },
-            Term::Mixture { slot, used } => {
-                kernels::Term::Mixture { buffer: buffer(slot), choices: buffer(Slot::Choices), used: used as u32 }
-            }
+            Term::Mixture { slot, used } => kernels::Term::Mixture {
+                buffer: buffer(slot),
+                choices: buffer(ScratchSlot::Choices),
+                used: used as u32,
+            },
             Term::Norm(of, ref norm) => kernels::Term::Norm { of: of as u32, norm: pack.push_norm(norm) },
             Term::Sum(left, right) => kernels::Term::Sum { left: left as u32, right: right as u32 },
             Term::Gated { gate, up, activation } => {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use onecopy_shaders::{self as kernels, HeadInputs, Heads, MAX_SPLITS};
 
 use super::{LayoutBuilder, LoweredOp, MAX_GRID};
-use crate::gpu::lower::fused::{Attend, KeySource, Recur, Slot};
+use crate::gpu::lower::fused::{Attend, KeySource, Recur, ScratchSlot};
 use crate::gpu::lower::pack::{ALIGNMENT, Item, Pack};
 use crate::program::{CacheType, RopeLayout};
 use crate::{Error, Result};
@@ -89,7 +89,7 @@ impl LayoutBuilder<'_> {
             self.layout.cache = pieces.iter().map(|heads| CachePiece::new(heads.plane_bytes(), keeping)).collect();
         }
         self.reserve_rows(op.output, attention.heads * attention.head_size);
-        self.reserve(Slot::Partials, MAX_SPLITS as usize * one.partial_bytes() as usize);
+        self.reserve(ScratchSlot::Partials, MAX_SPLITS as usize * one.partial_bytes() as usize);
         Ok(LoweredOp::Attend { op, pack: self.add_pack(pack), pieces })
     }
 
