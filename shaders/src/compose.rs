@@ -80,9 +80,26 @@ fn file(path: &str) -> Option<&'static str> {
     }
 }
 
-/// The text of every file, for telling one version of the kernels from another.
+/// The text of every WGSL file.
 pub fn sources() -> Vec<&'static str> {
     FILES.iter().map(|(_, source)| *source).chain(Decoder::ALL.iter().map(|decoder| decoder.source)).collect()
+}
+
+/// All that a kernel's WGSL is made from, for telling one version of the kernels from another: the WGSL files, and the
+/// code that works out their indices and names.
+pub fn recipe() -> Vec<&'static str> {
+    let code = [
+        include_str!("attention.rs"),
+        include_str!("decoder.rs"),
+        include_str!("delta_net.rs"),
+        include_str!("experts.rs"),
+        include_str!("kernel.rs"),
+        include_str!("matvec.rs"),
+        include_str!("projection.rs"),
+        include_str!("rowwise.rs"),
+        include_str!("unroll.rs"),
+    ];
+    sources().into_iter().chain(code).collect()
 }
 
 pub fn compose(kernel: &str, constants: Value) -> String {

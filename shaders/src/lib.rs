@@ -16,7 +16,7 @@ mod rowwise;
 mod unroll;
 
 pub use attention::{Attention, HeadInputs, Heads, MAX_SPLITS};
-pub use compose::sources;
+pub use compose::{recipe, sources};
 pub use decoder::{Decoder, DecoderKind};
 pub use delta_net::DeltaNet;
 pub use experts::{ExpertStack, Grouping, Route};

@@ -83,7 +83,7 @@ impl Store {
     pub fn open(folder: Option<&Path>, info: &DeviceInfo) -> Self {
         let device = format!("{}, {} {}", info.name, info.driver.name, info.driver.version);
         let subgroups = info.features.subgroups.map(|sizes| (sizes.min, sizes.max));
-        let key = digest(&(&device, info.vendor_id, info.device_id, subgroups, onecopy_shaders::sources()));
+        let key = digest(&(&device, info.vendor_id, info.device_id, subgroups, onecopy_shaders::recipe()));
         let path = folder.map(|folder| folder.join(name(key)));
         let mut record = Record::stored(path.as_deref(), &device);
         if let Some(unsaved) = UNSAVED.lock().unwrap_or_else(PoisonError::into_inner).get(&(path.clone(), device)) {
