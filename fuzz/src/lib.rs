@@ -1,4 +1,4 @@
-//! What the fuzz targets share. `docs/safety.md` says how to run them.
+//! What the fuzz targets share. `docs/internals/safety.md` says how to run them.
 
 mod dice;
 pub mod header;

@@ -57,7 +57,7 @@ fn run(bytes: &[u8]) -> Option<()> {
     let tokenizer = &VOCABULARY.tokenizer;
     let Some(template) = BUILT_IN.get(source) else {
         let template = accepted(ChatTemplate::from_source(source, tokenizer))?;
-        // The limit of docs/text.md, as if each byte of the conversation were a string.
+        // The limit of docs/limits.md, as if each byte of the conversation were a string.
         let prompt = accepted(template.render_with(&messages, &options))?;
         assert!(prompt.len() <= (1 << 20) + 520 * bytes.len());
         return None;

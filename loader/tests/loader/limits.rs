@@ -1,4 +1,4 @@
-//! Each limit on a header and a vocabulary that docs/text.md states. `template` has those on templates.
+//! Each limit on a header and a vocabulary that docs/limits.md states. `template` has those on templates.
 
 use onecopy_loader::gguf::{Header, Metadata};
 use onecopy_loader::{Error, Tokenizer};

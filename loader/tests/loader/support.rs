@@ -93,7 +93,7 @@ pub fn lines(name: &str) -> Vec<Value> {
 }
 
 pub fn folder(variable: &str) -> PathBuf {
-    std::env::var_os(variable).unwrap_or_else(|| panic!("set {variable}: see docs/text.md")).into()
+    std::env::var_os(variable).unwrap_or_else(|| panic!("set {variable}: see docs/internals/testing.md")).into()
 }
 
 /// A small recorded vocabulary, `bpe`, `sentencepiece` or `gemma4`, in which `<s>` is BOS and `</s>` is EOS.
