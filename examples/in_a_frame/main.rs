@@ -1,7 +1,7 @@
 //! A window that animates while a model generates, on one device. It closes when the answer ends, and reports its
 //! frames.
 //!
-//! `cargo run --release --example in_a_frame -- MODEL.gguf [MILLISECONDS] [PROMPT]`
+//! `cargo run --release -p in_a_frame -- MODEL.gguf [MILLISECONDS] [PROMPT]`
 
 mod scene;
 
