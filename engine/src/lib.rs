@@ -26,7 +26,7 @@
 
 #![warn(unnameable_types)]
 
-mod chat;
+mod api;
 #[cfg(feature = "constraints")]
 mod constraint;
 mod cpu;
@@ -42,26 +42,24 @@ pub mod fuzzing;
 pub mod gguf;
 mod gpu;
 pub mod kernels;
-mod model;
 pub mod plan;
 mod platform;
 mod program;
 mod runtime;
 mod sample;
+mod schedule;
+mod state;
 mod synthetic;
 #[cfg(test)]
 mod testing;
 
-pub use chat::{Chat, Replying};
+pub use api::{Canceller, Chat, Generation, Model, Replying, Scheduler, Session};
 #[cfg(feature = "constraints")]
 pub use constraint::Constraint;
 pub use error::{Error, Result};
 #[doc(no_inline)]
 pub use gguf::{Gguf, Header};
 pub use gpu::MatmulStyle;
-pub use model::{
-    Canceller, Ending, Event, EventKind, Generation, LoadEvent, Model, Request, RequestId, Scheduler, Session, Summary,
-};
 pub use onecopy_loader::quant::Format;
 pub use onecopy_loader::{
     ChatOptions, ChatTemplate, Error as LoaderError, Message, Reply, ReplySplitter, Role, Thinking, Tokenizer,
@@ -69,9 +67,11 @@ pub use onecopy_loader::{
 };
 pub use plan::Plan;
 pub use program::{CacheType, Pooling};
+pub use runtime::load::LoadEvent;
 pub use runtime::options::Options;
 pub use runtime::planner::{plan, plan_without, supports};
 pub use sample::{LogitMask, Sampling};
+pub use schedule::{Ending, Event, EventKind, Request, RequestId, Summary};
 /// The version of serde_json that tools, their arguments and schemas must come from.
 pub use serde_json;
 /// The version of wgpu that a caller's device must come from.

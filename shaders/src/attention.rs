@@ -7,27 +7,19 @@ use serde::Serialize;
 use crate::unroll::{value, vectors};
 use crate::{Float, Norm};
 
-/// The most workgroups that share one head's attention for one token.
-pub const MAX_SPLITS: u32 = 64;
-/// Up to this many positions, one workgroup is done sooner than several and their merge.
-const UNSPLIT: u32 = 256;
+/// The positions in a page of the KV cache.
+pub const PAGE: u32 = 256;
 
-/// The heads that one piece of a KV cache holds, and how they are stored.
+/// A layer's heads, and how their keys and values are stored. Nothing here depends on the length of a context.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
 pub struct Heads {
     /// The dimensions of one head: a multiple of 32, up to 512.
     pub head_size: u32,
     /// The query heads that share each key-value head.
     pub group: u32,
-    /// The key-value heads in the whole layer.
-    pub all_kv_heads: u32,
-    /// The index in the layer of this piece's first key-value head.
-    pub first_kv_head: u32,
-    /// The key-value heads in this piece.
+    /// The key-value heads in the layer.
     pub kv_heads: u32,
-    /// The positions that the KV cache has room for, a multiple of 32.
-    pub positions: u32,
-    /// The sliding window: how many positions a token sees, if not all. The KV cache is then a ring.
+    /// The sliding window: how many positions a token sees, if not all.
     pub window: Option<u32>,
     /// Whether keys and values are stored as bytes with scales, and not as halves.
     pub q8_0: bool,
@@ -65,52 +57,40 @@ pub struct HeadInputs {
 }
 
 impl Heads {
-    /// The bytes of the keys, the values and (for `q8_0`) the scales, which are bound in that order.
+    /// The bytes that one head has in one page: of keys, of values and (for `q8_0`) of scales, which are bound in that
+    /// order.
     pub fn plane_bytes(&self) -> Vec<u64> {
-        let numbers = u64::from(self.kv_heads) * u64::from(self.positions) * u64::from(self.head_size);
+        let numbers = u64::from(PAGE * self.head_size);
         if self.q8_0 { vec![numbers, numbers, numbers / 8] } else { vec![2 * numbers, 2 * numbers] }
-    }
-
-    /// The positions that a step's tokens see between them.
-    pub fn seen(&self, position: u32, tokens: u32) -> u32 {
-        self.window.map_or(position, |window| position.min(window - 1)) + tokens
-    }
-
-    /// The workgroups that share a step's positions. It must agree with `splits` in `common/heads.wgsl`.
-    pub fn splits(&self, position: u32, tokens: u32) -> u32 {
-        let seen = self.seen(position, tokens);
-        if tokens > 1 || seen <= UNSPLIT { 1 } else { seen.div_ceil(seen.div_ceil(MAX_SPLITS).next_multiple_of(128)) }
     }
 
     pub(crate) fn constants(&self) -> Value {
         context! {
-            unsplit => UNSPLIT,
-            max_splits => MAX_SPLITS,
-            last_split => MAX_SPLITS - 1,
+            page => PAGE,
             piece_quads => if self.q8_0 { 8 } else { 2 },
             ..merge_maps([value(self), value(self.inputs)])
         }
     }
 
-    /// The workgroups that append one token.
-    pub fn append_groups(&self) -> u32 {
-        (self.kv_heads * self.head_size / if self.q8_0 { 32 } else { 8 }).div_ceil(64)
+    /// The workgroups that append one token to this many of the key-value heads.
+    pub fn append_groups(&self, kv_heads: u32) -> u32 {
+        (kv_heads * self.head_size / if self.q8_0 { 32 } else { 8 }).div_ceil(64)
     }
 
     /// The bytes that one split of one token's attention leaves for the merge, over the whole layer.
     pub fn partial_bytes(&self) -> u64 {
-        u64::from(self.all_kv_heads) * u64::from(self.group) * u64::from(self.head_size + 4) * 4
+        u64::from(self.kv_heads) * u64::from(self.group) * u64::from(self.head_size + 4) * 4
     }
 }
 
-/// Attention over one piece of a KV cache.
+/// Attention for the items of a work list.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Attention {
-    /// The piece of the KV cache that it attends over.
+    /// The heads that it attends with.
     pub heads: Heads,
     /// The factor of each query-key product.
     pub scale: Float,
-    /// Whether it is for decode: the sequence has just one token, whose key and value it then appends too.
+    /// Whether it is for decode: it takes the sequences that have just one token.
     pub decode: bool,
     /// Whether to declare the cache coherent, as Vulkan asks where lanes read what others have just appended.
     pub coherent: bool,
@@ -121,19 +101,24 @@ pub struct Attention {
 }
 
 impl Attention {
+    /// Whether it stores its token's key and value itself. It can if no other workgroup reads them.
+    pub fn appends(&self) -> bool {
+        self.decode && self.heads.inputs.key.is_some() && self.queries >= self.heads.group
+    }
+
     /// The workgroup memory that it declares.
     pub fn shared_bytes(&self) -> u32 {
         self.queries * self.heads.head_size * 4 + self.queries.div_ceil(4) * self.threads * 18
     }
 
     pub(crate) fn constants(&self) -> Value {
-        let Self { decode, coherent, queries, threads, .. } = *self;
+        let Self { coherent, queries, threads, .. } = *self;
         // Each turn of the loop over a key takes 8 quads, of which a 16-byte chunk holds 4 as bytes or 2 as halves.
         let chunk_quads = if self.heads.q8_0 { 4 } else { 2 };
         let key_quads =
             (0..8).map(|index| context! { index, chunk => index / chunk_quads, quad => index % chunk_quads });
         context! {
-            decode,
+            appends => self.appends(),
             coherent,
             queries,
             threads,

@@ -33,7 +33,6 @@ const FILES: &[(&str, &str)] = files![
     "common/round_block.wgsl",
     "common/rounded.wgsl",
     "common/sampling.wgsl",
-    "common/sequence.wgsl",
     "common/step.wgsl",
     "common/vectors.wgsl",
     "common/weights.wgsl",

@@ -37,6 +37,8 @@ pub struct DeltaNet {
     pub norm: Norm,
     /// The tokens whose convolution and norms are computed at once, up to 16.
     pub chunk: u32,
+    /// The tokens of a guess whose inputs a page of state has room for.
+    pub kept_rows: u32,
 }
 
 impl DeltaNet {

@@ -118,8 +118,8 @@ pub enum Binding {
 }
 
 impl Binding {
-    /// Bind group 1 of a kernel that keeps state: the sequence, then the planes of its KV cache or recurrent state.
-    pub fn of_cache(planes: usize) -> &'static [Self] {
+    /// Bind group 1 of a kernel that keeps state: the heads in a piece of the pool, then its planes.
+    pub fn of_pool(planes: usize) -> &'static [Self] {
         &[Self::Uniform, Self::Write, Self::Write, Self::Write][..1 + planes]
     }
 }
@@ -148,27 +148,26 @@ impl Kernel {
         }
     }
 
-    /// The bindings of each of its bind groups. The second group, where there is one, belongs to a sequence.
+    /// The bindings of each of its bind groups. The second group, where there is one, is a piece of a pool of pages.
     pub fn bind_groups(&self) -> Vec<&'static [Binding]> {
         use Binding::{Read, Uniform, Write};
-        let cache = |heads: &Heads| Binding::of_cache(heads.plane_bytes().len());
+        let pool = |heads: &Heads| Binding::of_pool(heads.plane_bytes().len());
         match self {
             Self::Prepare(Prepare { choices_per_input: Some(_), .. }) => vec![&[Read, Read, Write, Read]],
             Self::Embed(_) | Self::Prepare(_) | Self::Route(_) => vec![&[Read, Read, Write]],
             Self::MatVec(MatVec { projection, .. }) | Self::Matmul(Matmul { projection, .. }) => {
                 vec![&[Read, Uniform, Read, Write, Read][..4 + usize::from(projection.experts.is_some())]]
             }
-            Self::Append(heads) => vec![&[Read, Read], cache(heads)],
-            Self::Attention(Attention { heads, .. }) | Self::Merge(heads) => {
-                vec![&[Read, Read, Write, Write], cache(heads)]
-            }
-            Self::DeltaNet(_) => vec![&[Read, Read, Write], Binding::of_cache(1)],
+            Self::Append(heads) => vec![&[Read, Read, Read], pool(heads)],
+            Self::Attention(Attention { heads, .. }) => vec![&[Read, Read, Read, Write, Write], pool(heads)],
+            Self::Merge(_) => vec![&[Read, Read, Read, Write, Write]],
+            Self::DeltaNet(_) => vec![&[Read, Read, Read, Write], Binding::of_pool(1)],
             Self::Group(_) => vec![&[Read, Uniform, Write]],
             Self::Rowwise(rowwise) => {
                 vec![&[Read, Write, Read, Read, Read, Read, Read, Read][..1 + rowwise.buffers as usize]]
             }
-            Self::Scan { .. } => vec![&[Read, Write, Write]],
-            Self::Sample { .. } => vec![&[Read, Write, Write, Write, Write]],
+            Self::Scan { .. } => vec![&[Read, Uniform, Write, Write, Read]],
+            Self::Sample { .. } => vec![&[Read, Uniform, Write, Write, Write, Write]],
             Self::Probe(_) => vec![&[Write, Write]],
             Self::Halves => vec![&[Write]],
         }

@@ -15,7 +15,7 @@ mod projection;
 mod rowwise;
 mod unroll;
 
-pub use attention::{Attention, HeadInputs, Heads, MAX_SPLITS};
+pub use attention::{Attention, HeadInputs, Heads, PAGE};
 pub use compose::{recipe, sources};
 pub use decoder::{Decoder, DecoderKind};
 pub use delta_net::DeltaNet;

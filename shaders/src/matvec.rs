@@ -18,7 +18,7 @@ pub struct MatVec {
     pub norm: Option<Norm>,
     /// Whether it reads the rows whose logits are wanted, and not the step's first rows.
     pub gather: bool,
-    /// The most tokens that a step may have, up to 8. All of them share one pass over the weights.
+    /// The tokens in a tile, up to 8, which share one pass over the weights. With 1, a step has just one tile.
     pub tokens: u32,
     /// The lanes of a workgroup that have a row each.
     pub lanes: u32,

@@ -102,9 +102,7 @@ fn attention() {
         half_split: false,
         sinks_at: None,
     };
-    let (head_size, group, all_kv_heads, first_kv_head, kv_heads, positions) = (128, 4, 8, 0, 8, 4096);
-    let heads =
-        Heads { head_size, group, all_kv_heads, first_kv_head, kv_heads, positions, window: None, q8_0: false, inputs };
+    let heads = Heads { head_size: 128, group: 4, kv_heads: 8, window: None, q8_0: false, inputs };
     let scale = 128f32.sqrt().recip().into();
     let attention = Attention { heads, scale, decode: true, coherent: true, queries: 4, threads: 128 };
     assert_snapshot("attention", Kernel::Attention(attention));

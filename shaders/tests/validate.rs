@@ -202,10 +202,7 @@ fn attention() {
                 half_split,
                 sinks_at: rich.then_some(64),
             };
-            let (group, all_kv_heads, first_kv_head, kv_heads, positions, window) =
-                (7, 4, 2, 2, 256, rich.then_some(13));
-            let heads =
-                Heads { head_size, group, all_kv_heads, first_kv_head, kv_heads, positions, window, q8_0, inputs };
+            let heads = Heads { head_size, group: 7, kv_heads: 4, window: rich.then_some(13), q8_0, inputs };
             own.then(|| check(Kernel::Append(heads)));
             check(Kernel::Merge(heads));
             for decode in [false, true] {
@@ -234,6 +231,7 @@ fn delta_net() {
             alpha_bias_at: 48,
             norm: norms()[1].unwrap(),
             chunk,
+            kept_rows: 16,
         };
         assert!(net.shared_bytes() == check(Kernel::DeltaNet(net)) && net.shared_bytes() <= 16 << 10);
     }

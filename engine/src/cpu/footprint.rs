@@ -3,13 +3,13 @@
 use super::matmul::{Tiles, quantized_bytes, takes_quantized_input};
 use super::tables::Tables;
 use super::{attention, experts};
-use crate::program::{Capacity, Keys, MAX_LOGIT_ROWS, Op, Program, Role, Stage, StageBytes, Value, Vector};
+use crate::program::{Capacity, MAX_GUESS, MAX_LOGIT_ROWS, Op, Program, Role, Stage, StageBytes, Value, Vector};
 
 /// The scratch buffer of a matmul's 8-bit input.
 pub const QUANTIZED: usize = 0;
 /// The scratch buffer that attention, DeltaNet and experts work in.
 pub const WORKSPACE: usize = 1;
-/// The scratch buffer of the step's rows of the program's tables.
+/// What is counted for a batch's rows of the program's tables. The batch holds them, so this buffer stays empty.
 pub const TABLES: usize = 2;
 /// The first scratch buffer that holds values.
 pub const FIRST_VALUE: usize = 3;
@@ -34,21 +34,18 @@ pub fn stage_bytes(program: &Program, stage: usize, capacity: Capacity) -> Stage
             bytes.weights += vectors(op).into_iter().map(|vector| (vector.len * size_of::<f32>()) as u64).sum::<u64>();
         }
         match op {
-            Op::Embed { .. } => scratch(TABLES, Tables::scratch_bytes(&program.tables, capacity.batch)),
+            Op::Embed { .. } => {
+                scratch(TABLES, (Tables(program.tables.clone()).len(capacity.batch) * size_of::<f32>()) as u64)
+            }
             Op::Matmul { linear, .. } if takes_quantized_input(linear.matrix.format) => {
                 scratch(QUANTIZED, tokens.saturating_mul(quantized_bytes(linear.matrix.columns) as u64));
             }
-            Op::Attention { attention, keys, .. } => {
-                scratch(WORKSPACE, attention::workspace_bytes(attention, capacity));
-                if let Keys::Own { .. } = keys {
-                    bytes.cache = attention::cache_bytes(attention, capacity);
-                    bytes.checkpoint = if attention.ring(capacity).is_some() { bytes.cache } else { 0 };
-                }
-            }
+            Op::Attention { attention, .. } => scratch(WORKSPACE, attention::workspace_bytes(attention, capacity)),
             Op::DeltaNet { net, .. } => {
-                scratch(WORKSPACE, tokens.saturating_mul((net.channels() * size_of::<f32>()) as u64));
-                bytes.checkpoint = (net.state_len() * size_of::<f32>()) as u64;
-                bytes.cache = 2 * bytes.checkpoint;
+                scratch(
+                    WORKSPACE,
+                    (tokens + MAX_GUESS as u64).saturating_mul((net.channels() * size_of::<f32>()) as u64),
+                );
             }
             Op::Experts { experts, .. } => {
                 scratch(WORKSPACE, experts::Sizes::of(experts).workspace_bytes(capacity.batch))
@@ -56,7 +53,19 @@ pub fn stage_bytes(program: &Program, stage: usize, capacity: Capacity) -> Stage
             _ => {}
         }
     }
+    for (op, keeping) in stage.ops.iter().filter_map(|op| Some((op, op.keeping(capacity)?))) {
+        bytes.add_pool(keeping, page_bytes(op, capacity), capacity);
+    }
     bytes
+}
+
+/// The bytes in one page of an op that keeps state.
+pub fn page_bytes(op: &Op, capacity: Capacity) -> u64 {
+    match op {
+        Op::Attention { attention, .. } => attention::page_bytes(attention, capacity),
+        Op::DeltaNet { net, .. } => (net.page_len() * size_of::<f32>()) as u64,
+        _ => unreachable!("no other op keeps state"),
+    }
 }
 
 /// The vectors that the executor keeps for `op`.

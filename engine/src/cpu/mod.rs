@@ -3,7 +3,6 @@
 //! A token's result is the same, bit for bit, whatever the batch and the number of threads.
 
 mod attention;
-mod cache;
 mod delta;
 mod elementwise;
 #[cfg(test)]
@@ -14,6 +13,7 @@ mod fixture;
 mod footprint;
 mod linear;
 mod matmul;
+mod pools;
 mod simd;
 mod stage;
 mod strips;
@@ -24,22 +24,24 @@ mod tests;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use self::cache::CacheLayout;
-pub use self::cache::{Cache, Snapshot};
+use rayon::prelude::*;
+
 pub use self::elementwise::LoadedNorm;
-use self::footprint::TABLES;
 pub use self::footprint::stage_bytes;
+use self::footprint::{TABLES, page_bytes};
+use self::pools::StagePools;
 use self::simd::Backend;
 use self::stage::{LoadedStage, Shared};
-use self::tables::Tables;
+pub use self::tables::Tables;
 use crate::platform::{Buffer, Threads, physical_cores};
-use crate::program::{Capacity, Program, Role, Sequence, WeightReader};
+use crate::program::{Batch, Capacity, Outcome, Output, Program, Role, WeightReader};
+use crate::sample::require_finite;
 use crate::{Error, Result};
 
 /// The weights of some stages, and the threads and scratch memory that run them.
 pub struct Executor {
     stages: BTreeMap<usize, LoadedStage>,
-    caches: CacheLayout,
+    pub pools: StagePools,
     shared: Shared,
     /// This is `None` in an executor with only the input stage, which has nothing to share out.
     threads: Option<Threads>,
@@ -56,7 +58,7 @@ pub struct CpuKernels {
 }
 
 impl Executor {
-    /// Loads these of the program's `stages`. The default is a thread for each physical core.
+    /// Loads these of the program's `stages`, with pools for one sequence. The default is a thread for each physical core.
     pub fn load(
         program: &Program,
         stages: &[usize],
@@ -66,22 +68,25 @@ impl Executor {
     ) -> Result<Self> {
         let computes = stages.iter().any(|&stage| program.stages[stage].role != Role::Input);
         let threads = computes.then(|| start_threads(thread_count)).transpose()?;
-        let (mut scratch_bytes, mut caches) = (Vec::new(), CacheLayout::new(capacity.context));
+        let (mut scratch_bytes, mut pools) = (Vec::new(), StagePools::default());
         for &stage in stages {
             let bytes = stage_bytes(program, stage, capacity);
             scratch_bytes.resize(scratch_bytes.len().max(bytes.scratch.len()), 0);
             scratch_bytes.iter_mut().zip(&bytes.scratch).for_each(|(largest, &bytes)| *largest = bytes.max(*largest));
-            caches.add(stage, bytes);
+            for (op, keeping) in program.stages[stage].ops.iter().filter_map(|op| Some((op, op.keeping(capacity)?))) {
+                pools.add(stage, keeping, page_bytes(op, capacity), keeping.share(capacity))?;
+            }
         }
+        scratch_bytes.get_mut(TABLES).into_iter().for_each(|bytes| *bytes = 0);
         let shared = Shared {
             backend: Backend::fastest(),
             file: stages.iter().any(|&stage| program.stages[stage].role == Role::Input).then(|| reader.file.clone()),
-            tables: Tables { tables: program.tables.clone(), batch: capacity.batch },
+            tables: Tables(program.tables.clone()),
             scratch: scratch_bytes.into_iter().map(Buffer::new).collect::<Result<_>>()?,
         };
         let load = |&index: &usize| Ok((index, LoadedStage::load(index, &program.stages[index], capacity, reader)?));
         let stages = within(threads.as_ref(), || stages.iter().map(load).collect::<Result<_>>())?;
-        Ok(Self { stages, caches, shared, threads })
+        Ok(Self { stages, pools, shared, threads })
     }
 
     /// How it runs its stages, or `None` if it holds only the input stage.
@@ -89,64 +94,47 @@ impl Executor {
         Some(CpuKernels { instructions: self.shared.backend.name(), threads: self.threads.as_ref()?.count() })
     }
 
-    /// A cache for a new session. It takes RAM only as it fills.
-    pub fn new_cache(&self) -> Result<Cache> {
-        self.caches.new_cache()
-    }
-
-    /// Gives `to` all that `from` needs to go on after `len` tokens.
-    pub fn copy_cache(&self, from: &Cache, len: usize, to: &mut Cache) {
-        self.caches.copy(from, len, to);
-    }
-
-    /// Copies what cannot be rewound: every ring, and this `bank` of every recurrent state.
-    pub fn save(&self, cache: &Cache, bank: usize) -> Result<Snapshot> {
-        self.caches.save(cache, bank)
-    }
-
-    /// Puts back what [`Self::save`] copied. `bank` need not be the one that it came from.
-    pub fn restore(&self, cache: &mut Cache, bank: usize, snapshot: &Snapshot) {
-        self.caches.restore(cache, bank, snapshot);
-    }
-
-    /// Looks up the tables' rows again, as the input stage does, for a step that another has interrupted.
-    pub fn look_up_tables(&mut self, tokens: &[u32]) -> Result<()> {
-        let Shared { file: Some(file), tables, scratch, .. } = &mut self.shared else { return Ok(()) };
-        tables.look_up(file, tokens, scratch[TABLES].as_mut_slice())
-    }
-
-    /// The last step's `[tokens, columns]` of each of the program's tables, which its input stage looked up.
-    pub fn tables(&self, tokens: usize) -> Vec<&[f32]> {
-        let Shared { tables, scratch, .. } = &self.shared;
-        (0..tables.tables.len()).map(|table| &scratch[TABLES].as_slice()[tables.place(table, tokens)]).collect()
-    }
-
-    /// Runs `stages`, which it holds and which are not the output stage, on `residual`: `[tokens, width]`.
+    /// Runs `stages`, which it holds and which are not the output stage, on `residual`: `[tokens, width]`. The input stage
+    /// fills `table_rows`, and later ones read them.
     pub fn run(
         &mut self,
         stages: Range<usize>,
-        tokens: &[u32],
-        sequences: &mut [Sequence<'_, Cache>],
+        batch: &Batch,
+        table_rows: &mut [f32],
         residual: &mut [f32],
     ) -> Result<()> {
-        if tokens.is_empty() {
-            return Ok(());
-        }
         within(self.threads.as_ref(), || {
             stages.map(|index| &self.stages[&index]).try_for_each(|stage| {
                 stage.receive(&mut self.shared, residual);
-                stage.run(&mut self.shared, tokens, sequences, residual)
+                stage.run(&mut self.shared, batch, &mut self.pools, table_rows, residual)
             })
         })
     }
 
-    /// Runs the output stage, which it holds, on up to `MAX_LOGIT_ROWS` rows. `logits` is `[rows, vocabulary]`.
-    pub fn logits(&mut self, residual: &[f32], logits: &mut [f32]) -> Result<()> {
-        let output = self.stages.values().next_back().filter(|last| last.stage.role == Role::Output);
-        let output = output.expect("the output stage was loaded");
+    /// Runs the output stage, which it holds, for up to `MAX_LOGIT_ROWS` of a batch's `outputs`, and samples those that
+    /// have a draw. Logits that are not finite fail only their own row.
+    pub fn outcomes(
+        &mut self,
+        batch: &Batch,
+        residual: &[f32],
+        outputs: &[Output<'_>],
+    ) -> Result<Vec<Result<Outcome>>> {
+        let last = self.stages.values().next_back().filter(|last| last.stage.role == Role::Output);
+        let last = last.expect("the output stage was loaded");
+        let (width, vocabulary) = (residual.len() / batch.rows(), last.stage.widths[last.stage.result().0]);
+        let rows = outputs.iter().flat_map(|output| &residual[output.row * width..][..width]);
+        let (rows, mut logits) = (Vec::from_iter(rows.copied()), vec![0.0; outputs.len() * vocabulary]);
         within(self.threads.as_ref(), || {
-            output.receive(&mut self.shared, residual);
-            output.run(&mut self.shared, &[], &mut [], logits)
+            last.receive(&mut self.shared, &rows);
+            last.run(&mut self.shared, batch, &mut self.pools, &mut [], &mut logits)?;
+            let outcome = |(logits, output): (&mut [f32], &Output<'_>)| {
+                require_finite(logits)?;
+                Ok(match output.draw {
+                    Some(draw) => Outcome::Token(draw.sample(logits)),
+                    None => Outcome::Logits(logits.to_vec()),
+                })
+            };
+            Ok(logits.par_chunks_mut(vocabulary).zip(outputs).map(outcome).collect())
         })
     }
 }

@@ -9,14 +9,15 @@ use super::attention::{self, LoadedAttention};
 use super::delta::{self, LoadedNet};
 use super::elementwise::{self, LoadedNorm};
 use super::experts::LoadedExperts;
-use super::footprint::{FIRST_VALUE, QUANTIZED, TABLES, WORKSPACE, value_buffers};
+use super::footprint::{FIRST_VALUE, QUANTIZED, WORKSPACE, value_buffers};
 use super::linear::LoadedLinear;
+use super::matmul;
+use super::pools::StagePools;
 use super::simd::Backend;
 use super::tables::Tables;
-use super::{Cache, matmul};
 use crate::Result;
 use crate::platform::Buffer;
-use crate::program::{Capacity, Keys, Op, Sequence, Stage, Value, WeightReader};
+use crate::program::{Batch, Capacity, Keys, Op, Stage, Value, WeightReader};
 
 /// What an executor's stages share.
 pub struct Shared {
@@ -83,8 +84,9 @@ impl LoadedStage {
     pub fn run(
         &self,
         shared: &mut Shared,
-        tokens: &[u32],
-        sequences: &mut [Sequence<'_, Cache>],
+        batch: &Batch,
+        pools: &mut StagePools,
+        table_rows: &mut [f32],
         result: &mut [f32],
     ) -> Result<()> {
         let Shared { backend, ref file, ref tables, ref mut scratch } = *shared;
@@ -93,7 +95,7 @@ impl LoadedStage {
         // The value that the 8-bit buffer holds: neighbouring matmuls often share an input.
         let mut quantized_value = None;
         for ((value, op), weights) in self.stage.definitions().zip(&self.weights) {
-            let (output, [quantized, workspace, table_rows], values) = split(scratch, self.buffers[value.0]);
+            let (output, [quantized, workspace], values) = split(scratch, self.buffers[value.0]);
             let output = output.map_or(&mut *result, |buffer| &mut buffer.as_mut_slice()[..rows * widths[value.0]]);
             let span = |value: Value, rows: &Range<usize>| rows.start * widths[value.0]..rows.end * widths[value.0];
             let read_rows = |value: Value, rows: &Range<usize>| {
@@ -104,11 +106,12 @@ impl LoadedStage {
             match (op, weights) {
                 (Op::Embed { table }, _) => {
                     let file = file.as_ref().expect("the input stage keeps the file");
+                    let tokens = &batch.tokens();
                     table.look_up(file, tokens, output)?;
-                    tables.look_up(file, tokens, table_rows.as_mut_slice())?;
+                    tables.look_up(file, tokens, table_rows)?;
                 }
                 (&Op::Lookup { table, start }, _) => {
-                    tables.copy_columns(table, start..start + widths[value.0], table_rows.as_slice(), output);
+                    tables.copy_columns(table, start..start + widths[value.0], table_rows, output);
                 }
                 (&Op::RmsNorm { input, .. }, Weights::Norm(norm)) => {
                     elementwise::rms_norm(backend, read(input), norm, output);
@@ -120,7 +123,7 @@ impl LoadedStage {
                     matmul::matmul(backend, matrix, bias.as_deref(), read(input), quantized.as_slice(), output);
                 }
                 (&Op::Attention { query, keys, gate, .. }, Weights::Attention(attention)) => {
-                    for (sequence, own) in with_rows(sequences) {
+                    for (sequence, own) in batch.with_rows() {
                         let (owner, appended) = match keys {
                             Keys::Own { key, value } => {
                                 (self.index, Some([key, value].map(|part| read_rows(part, &own))))
@@ -128,19 +131,19 @@ impl LoadedStage {
                             Keys::Shared { stage } => (stage, None),
                         };
                         let (query, gate) = (read_rows(query, &own), gate.map(|gate| read_rows(gate, &own)));
-                        let (position, is_long) = (sequence.position, sequence.cache.is_long);
-                        let tokens = attention::Tokens { position, is_long, query, appended, gate };
-                        let (cache, output) = (sequence.cache.of_stage(owner), &mut output[span(value, &own)]);
-                        attention.run(backend, tokens, cache.as_mut_slice(), workspace.as_mut_slice(), output);
+                        let (position, is_long, table) =
+                            (sequence.position, sequence.is_long, sequence.pages.table(attention.keeping));
+                        let tokens = attention::Tokens { position, is_long, table, query, appended, gate };
+                        let (pool, output) = (pools.of_stage(owner), &mut output[span(value, &own)]);
+                        attention.run(backend, tokens, pool.as_mut_slice(), workspace.as_mut_slice(), output);
                     }
                 }
                 (&Op::DeltaNet { mixed, gate, alpha, beta, .. }, Weights::DeltaNet(net)) => {
-                    for (sequence, own) in with_rows(sequences) {
+                    for (sequence, own) in batch.with_rows() {
                         let [mixed, gate, alpha, beta] = [mixed, gate, alpha, beta].map(|part| read_rows(part, &own));
-                        let (position, bank) = (sequence.position, sequence.bank);
-                        let tokens = delta::Tokens { position, bank, mixed, gate, alpha, beta };
-                        let (banks, output) = (sequence.cache.of_stage(self.index), &mut output[span(value, &own)]);
-                        net.run(backend, tokens, banks.as_mut_slice(), workspace.as_mut_slice(), output);
+                        let tokens = delta::Tokens { pages: sequence.pages.recurrence(), mixed, gate, alpha, beta };
+                        let (pool, output) = (pools.of_stage(self.index), &mut output[span(value, &own)]);
+                        net.run(backend, tokens, pool.as_mut_slice(), workspace.as_mut_slice(), output);
                     }
                 }
                 (&Op::Experts { input, scores, .. }, Weights::Experts(experts)) => {
@@ -159,29 +162,17 @@ impl LoadedStage {
     }
 }
 
-/// Each sequence that has tokens, with its rows of the step.
-fn with_rows<'s, 'c>(
-    sequences: &'s mut [Sequence<'c, Cache>],
-) -> impl Iterator<Item = (&'s mut Sequence<'c, Cache>, Range<usize>)> {
-    let mut end = 0;
-    sequences.iter_mut().filter(|sequence| sequence.tokens > 0).map(move |sequence| {
-        let rows = end..end + sequence.tokens;
-        end = rows.end;
-        (sequence, rows)
-    })
-}
-
 /// Lends the `output` buffer and the working buffers to write, and looks the others up to read.
 fn split<'a>(
     scratch: &'a mut [Buffer],
     output: Option<usize>,
-) -> (Option<&'a mut Buffer>, [&'a mut Buffer; FIRST_VALUE], impl Fn(usize) -> &'a Buffer) {
+) -> (Option<&'a mut Buffer>, [&'a mut Buffer; 2], impl Fn(usize) -> &'a Buffer) {
     let (working, values) = scratch.split_at_mut(FIRST_VALUE);
     let at = output.map_or(values.len(), |output| output - FIRST_VALUE);
     let (before, rest) = values.split_at_mut(at);
     let (output, after) = rest.split_at_mut(rest.len().min(1));
     let (before, after) = (&*before, &*after);
-    let working = working.get_disjoint_mut([QUANTIZED, WORKSPACE, TABLES]).expect("they come before the values");
+    let working = working.get_disjoint_mut([QUANTIZED, WORKSPACE]).expect("they come before the values");
     let read =
         move |buffer: usize| before.get(buffer - FIRST_VALUE).unwrap_or_else(|| &after[buffer - FIRST_VALUE - at - 1]);
     (output.first_mut(), working, read)

@@ -9,7 +9,10 @@ use rand_chacha::ChaCha8Rng;
 use super::fixture::{Fixture, widened};
 use super::footprint::{FIRST_VALUE, value_buffers};
 use super::*;
-use crate::program::{Activation, Attention, CacheType, Keys, Op, Rope, RopeLayout, Stage, Table, Value};
+use crate::program::{
+    Activation, Arithmetic, Attention, CacheType, Input, Keeping, Keys, Op, Recurrence, Rope, RopeLayout, Sequence,
+    Stage, Table, Value, Wanted,
+};
 use crate::synthetic::Shape;
 
 pub fn seeded() -> ChaCha8Rng {
@@ -153,36 +156,45 @@ fn load(stages: &[usize], threads: usize) -> (Program, Executor) {
 const WIDTH: usize = 256;
 const CAPACITY: Capacity = Capacity { context: 300, batch: 6, cache_type: CacheType::F16 };
 
+/// These tokens from `position` on, all within `page` of the KV cache. Every row's logits are wanted.
+fn sequence(tokens: &[u32], position: usize, page: u32) -> Sequence {
+    let mut sequence = Sequence::in_first_pages(position..position + tokens.len(), [Keeping::Everything]);
+    sequence.pages.tables[0].pages = vec![page];
+    Sequence { input: Input::Tokens(tokens.to_vec()), wanted: Wanted::Logits(tokens.len()), ..sequence }
+}
+
+fn logits(executor: &mut Executor, batch: &Batch, residual: &[f32]) -> Vec<f32> {
+    let row =
+        |outcome: Result<Outcome>| if let Ok(Outcome::Logits(row)) = outcome { row } else { panic!("{outcome:?}") };
+    executor.outcomes(batch, residual, &batch.outputs()).unwrap().into_iter().flat_map(row).collect()
+}
+
 #[test]
-fn sessions_in_one_step_across_executors_match_each_alone() {
+fn sequences_in_one_batch_across_executors_match_each_alone() {
     let (_, mut whole) = load(&[0, 1, 2, 3, 4, 5], 1);
     let mut alone = |tokens: &[u32]| {
-        let (mut cache, mut residual) = (whole.new_cache().unwrap(), [0.0; WIDTH]);
         let step = |(position, &token)| {
-            let sequences = &mut [Sequence { cache: &mut cache, position, tokens: 1, bank: 0 }];
-            whole.run(0..5, &[token], sequences, &mut residual).unwrap();
-            guarded(75, |logits| whole.logits(&residual, logits).unwrap())
+            let batch = Batch::of(sequence(&[token], position, 0));
+            let residual = guarded(WIDTH, |residual| whole.run(0..5, &batch, &mut [], residual).unwrap());
+            logits(&mut whole, &batch, &residual)
         };
         tokens.iter().enumerate().map(step).collect::<Vec<_>>()
     };
     let (first, second) = (alone(&[3, 74, 0, 9, 9, 41]), alone(&[8, 3, 60]));
 
     let mut parts = [load(&[0, 1, 4], 3).1, load(&[2, 3, 5], 2).1];
-    let mut caches = parts.each_ref().map(|part| [part.new_cache().unwrap(), part.new_cache().unwrap()]);
-    let mut step = |tokens: &[u32], [a, b]: [Range<usize>; 2]| {
-        let mut residual = vec![f32::NAN; tokens.len() * WIDTH];
+    let mut step = |sequences: [Sequence; 2]| {
+        let batch = Batch { sequences: sequences.into(), arithmetic: Arithmetic::MatVec };
+        let mut residual = vec![f32::NAN; batch.rows() * WIDTH];
         for (part, stages) in [(0, 0..2), (1, 2..4), (0, 4..5)] {
-            let sequences = caches[part].iter_mut().zip([&a, &b]);
-            let mut sequences: Vec<_> = sequences
-                .map(|(cache, at)| Sequence { cache, position: at.start, tokens: at.len(), bank: 0 })
-                .collect();
-            parts[part].run(stages, tokens, &mut sequences, &mut residual).unwrap();
+            parts[part].run(stages, &batch, &mut [], &mut residual).unwrap();
         }
-        guarded(tokens.len() * 75, |logits| parts[1].logits(&residual, logits).unwrap())
+        logits(&mut parts[1], &batch, &residual)
     };
-    let together = [step(&[3, 8, 3], [0..1, 0..2]), step(&[74, 0, 9, 9, 41, 60], [1..6, 2..3])].concat();
+    let mut together = step([sequence(&[3], 0, 1), sequence(&[8, 3], 0, 0)]);
+    together.extend(step([sequence(&[74, 0, 9, 9, 41], 1, 1), sequence(&[60], 2, 0)]));
     let expected = [&first[..1], &second[..2], &first[1..], &second[2..]].concat().concat();
-    assert!(expected.iter().all(|logit| logit.is_finite()) && first[3] != first[4]);
+    assert!(first[3] != first[4]);
     assert_eq!(bits(&together), bits(&expected));
 }
 
@@ -204,20 +216,7 @@ fn only_the_last_tile_and_the_last_page_are_padded() {
     assert_eq!(stage_bytes(&program, 1, CAPACITY).cache, 512 * 2 * 2 * 64 * 2);
 }
 
-#[test]
-fn a_copy_of_a_cache_ends_with_the_page_of_its_last_token() {
-    let (program, executor) = load(&[1], 1);
-    let page = stage_bytes(&program, 1, CAPACITY).cache as usize / 2;
-    let mut from = executor.new_cache().unwrap();
-    from.of_stage(1).as_mut_slice::<u8>().fill(7);
-    for (len, pages) in [(0, 0), (1, 1), (256, 1), (257, 2), (300, 2)] {
-        let mut to = executor.new_cache().unwrap();
-        executor.copy_cache(&from, len, &mut to);
-        assert!(to.of_stage(1).as_slice::<u8>() == [vec![7; pages * page], vec![0; (2 - pages) * page]].concat());
-    }
-}
-
-/// An input stage with two tables, then stages with: lookups, a ring, that ring shared, and a DeltaNet.
+/// An input stage with two tables, then stages with: lookups, a window, that window shared, and a DeltaNet.
 fn stateful_program(fixture: &mut Fixture) -> Program {
     const WIDTH: usize = 32;
     let [embedding, first, second] = [WIDTH, 2 * WIDTH, 3 * WIDTH]
@@ -271,8 +270,10 @@ fn the_input_stage_looks_up_every_table() {
     let mut fixture = Fixture::new();
     let program = stateful_program(&mut fixture);
     let mut executor = Executor::load(&program, &[0, 1], CAPACITY, Some(1), &fixture.reader()).unwrap();
-    let tokens = [8, 0, 3, 8];
-    let residual = guarded(4 * 32, |residual| executor.run(0..2, &tokens, &mut [], residual).unwrap());
+    let (tokens, mut table_rows) = ([8, 0, 3, 8], [f32::NAN; 4 * 5 * 32]);
+    let residual = guarded(4 * 32, |residual| {
+        executor.run(0..2, &Batch::of(sequence(&tokens, 0, 0)), &mut table_rows, residual).unwrap()
+    });
 
     let rows = |table: &Table| {
         let (all, columns) = (fixture.weights(&table.matrix), table.matrix.columns);
@@ -283,7 +284,10 @@ fn the_input_stage_looks_up_every_table() {
             .collect::<Vec<_>>()
     };
     let tables: Vec<_> = program.tables.iter().map(rows).collect();
-    assert_eq!(executor.tables(4).into_iter().map(widened).collect::<Vec<_>>(), tables);
+    assert_eq!(
+        Tables(program.tables.clone()).split(&table_rows, 4).into_iter().map(widened).collect::<Vec<_>>(),
+        tables
+    );
     let (Op::Embed { table }, Op::Scale { factor, .. }) = (&program.stages[0].ops[0], &program.stages[1].ops[1]) else {
         unreachable!()
     };
@@ -293,30 +297,32 @@ fn the_input_stage_looks_up_every_table() {
 }
 
 #[test]
-fn a_snapshot_brings_back_rings_and_states_into_either_bank() {
-    let mut fixture = Fixture::new();
-    let program = stateful_program(&mut fixture);
+fn a_page_survives_growth_a_copy_and_a_stay_in_ram() {
+    let (mut fixture, capacity) = (Fixture::new(), Capacity { context: 1000, ..CAPACITY });
+    let (program, keepings) = (stateful_program(&mut fixture), [Keeping::Window(3), Keeping::Recurrent]);
     let sizes =
-        [2, 3, 4].map(|stage| stage_bytes(&program, stage, CAPACITY)).map(|bytes| (bytes.cache, bytes.checkpoint));
-    let (ring, bank) = (256 * 2 * 32 * 2, (3 * 96 + 32 * 32) * 4);
-    assert_eq!(sizes, [(ring, ring), (0, 0), (2 * bank, bank)]);
+        [2, 3, 4].map(|stage| stage_bytes(&program, stage, capacity)).map(|bytes| (bytes.cache, bytes.checkpoint));
+    let (window, state) = (256 * 2 * 32 * 2, (3 * 96 + 32 * 32 + 16 * (96 + 4)) * 4);
+    assert_eq!(sizes, [(2 * window, 2 * window), (0, 0), (2 * state, state)]);
 
-    let mut executor = Executor::load(&program, &[0, 1, 2, 3, 4], CAPACITY, Some(2), &fixture.reader()).unwrap();
-    let step = |executor: &mut Executor, cache: &mut Cache, position, bank, tokens: [u32; 6]| {
-        let sequences = &mut [Sequence { cache, position, tokens: 6, bank }];
-        guarded(6 * 32, |residual| executor.run(0..5, &tokens, sequences, residual).unwrap())
+    let mut executor = Executor::load(&program, &[0, 1, 2, 3, 4], capacity, Some(2), &fixture.reader()).unwrap();
+    // A step reads both kinds of state from `page`, and writes its recurrent state to page 0 or, at first, to `page`.
+    let step = |executor: &mut Executor, position: usize, page: u32| {
+        let mut sequence = sequence(&[1, 2, 3, 4, 5, 6], position, page);
+        let (source, destination) = if position == 0 { (None, page) } else { (Some(page), 0) };
+        sequence.pages.tables[0].keeping = keepings[0];
+        sequence.pages.recurrence = Some(Recurrence { source, unfolded: 0, destination, is_guess: false });
+        guarded(6 * 32, |residual| executor.run(0..5, &Batch::of(sequence), &mut [0.0; 6 * 5 * 32], residual).unwrap())
     };
-    let mut cache = executor.new_cache().unwrap();
-    step(&mut executor, &mut cache, 0, 0, [1, 2, 3, 4, 5, 6]);
-    let snapshot = executor.save(&cache, 1).unwrap();
-    let expected = step(&mut executor, &mut cache, 6, 1, [7, 8, 0, 1, 2, 3]);
-    assert!(expected.iter().all(|value| value.is_finite()));
-    for bank in [0, 1] {
-        // All the way around the ring.
-        for index in 2..50 {
-            step(&mut executor, &mut cache, 6 * index, index % 2, [0; 6]);
-        }
-        executor.restore(&mut cache, bank, &snapshot);
-        assert_eq!(bits(&step(&mut executor, &mut cache, 6, bank, [7, 8, 0, 1, 2, 3])), bits(&expected));
+    let first = step(&mut executor, 0, 1);
+    let expected = step(&mut executor, 6, 1);
+    assert!(expected.iter().all(|value| value.is_finite()) && first != expected);
+    for keeping in keepings {
+        let (mut stored, pools) = (vec![0; executor.pools.page_bytes(keeping)], &mut executor.pools);
+        pools.resize(keeping, 4, 2).unwrap();
+        pools.copy_page(keeping, 1, 2);
+        pools.zip_page(keeping, 1, &mut stored, |part, stored| stored.copy_from_slice(part));
+        pools.zip_page(keeping, 3, &mut stored, |part, stored| part.copy_from_slice(stored));
     }
+    (1..4).for_each(|page| assert_eq!(bits(&step(&mut executor, 6, page)), bits(&expected)));
 }

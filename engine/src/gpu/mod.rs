@@ -4,7 +4,7 @@
 //! |---|---|
 //! | [`tune`] | Times the kernels' variants on this device, and remembers the fastest |
 //! | [`check`] | Compares kernels with `f64` arithmetic |
-//! | [`execute`] | Holds a model's weights and caches, and turns a step into commands |
+//! | [`execute`] | Holds a model's weights and pools of pages, and turns a batch into commands |
 //! | [`queue`] | Submits commands in slices of bounded length, and follows them until they are done |
 //! | [`device`] | Opens a device, allocates its buffers and compiles its kernels |
 //! | [`lower`] | Turns a stage into a list of dispatches, as plain data and without wgpu |
@@ -19,10 +19,9 @@ mod tune;
 pub use check::{KernelCheck, Workbench};
 pub use device::ceilings::{Ceilings, ceilings};
 pub use device::context::Context;
-pub use execute::cache::Cache;
-pub use execute::executor::{Executor, Fetch, Ticket};
-pub use execute::inputs::Feed;
-pub use execute::snapshot::{Snapshot, SnapshotCopy};
+pub use execute::executor::{Executor, Fetched, QueuedStep};
+pub use execute::inputs::{Inputs, Start};
+pub use execute::paging::PageStaging;
 pub use lower::choose::{KernelChoice, MatVecStyle, MatmulStyle};
 pub use lower::profile::Profile;
 pub use queue::pace::SUBMISSION;
@@ -39,7 +38,7 @@ pub const FIXED_BYTES: u64 = 3 * WGPU_BLOCK_BYTES;
 
 /// The memory that `stage` needs on a device. A tied embedding is counted as if it were not.
 pub fn stage_bytes(program: &Program, stage: usize, capacity: Capacity, profile: &Profile) -> Result<StageBytes> {
-    Ok(StageLayout::new(program, stage, false, capacity, profile)?.bytes())
+    Ok(StageLayout::new(program, stage, false, capacity, profile)?.bytes(capacity))
 }
 
 /// The most memory that uploads and readback add: the staging of a load or a checkpoint, and the transfers of two

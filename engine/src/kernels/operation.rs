@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
-use bytemuck::bytes_of;
+use bytemuck::{bytes_of, cast_slice};
 use wgpu::{BindingResource, BufferSlice, CommandEncoder};
 
 use super::Kernels;
@@ -13,14 +13,15 @@ use crate::gpu::Context;
 use crate::gpu::device::memory::Allocation;
 use crate::gpu::device::pipelines::bind_group;
 use crate::gpu::execute::interleave::Source;
-use crate::gpu::execute::uniforms::{SequenceUniform, StepUniform};
+use crate::gpu::execute::pool::StagePool;
+use crate::gpu::execute::uniforms::StepUniform;
 use crate::gpu::execute::weights::{StagingRing, Weights};
 use crate::gpu::lower::fused::{FusedOp, ScratchSlot};
 use crate::gpu::lower::launch::{Launch, Mode, Resource, launches};
-use crate::gpu::lower::layout::{CachePiece, StageLayout, TOKEN_TILE};
+use crate::gpu::lower::layout::{StageLayout, TOKEN_TILE};
 use crate::gpu::lower::pack::ALIGNMENT;
-use crate::gpu::lower::workload::Extent;
-use crate::program::Capacity;
+use crate::gpu::lower::work::WorkLists;
+use crate::program::{Batch, Capacity, Sequence};
 use crate::{CacheType, Error, Result};
 
 /// The slots that stand for the caller's buffers.
@@ -59,7 +60,8 @@ pub struct Operation {
     batch: usize,
     dispatches: HashMap<Mode, Vec<CompiledLaunch>>,
     weights: Weights,
-    cache: Vec<(CachePiece, Allocation)>,
+    /// Attention's KV cache. It is one sequence's, whose pages are in order.
+    pool: Option<StagePool>,
     /// A matmul's operand or attention's partial results. Nothing in it outlasts a batch.
     scratch: Option<Arc<Allocation>>,
     steps: StepTable,
@@ -71,7 +73,8 @@ pub struct Operation {
 struct CompiledLaunch {
     launch: Launch,
     pipeline: wgpu::ComputePipeline,
-    layouts: Vec<wgpu::BindGroupLayout>,
+    /// The layout of its first bind group.
+    layout: wgpu::BindGroupLayout,
 }
 
 /// A launch that is bound to one batch.
@@ -91,8 +94,11 @@ impl Operation {
 
         // All the memory is taken first, so that a refusal comes before the slow part.
         let mut weights = Weights::allocate(&context, &layout.packs)?;
-        let cache = layout.cache.iter().map(|piece| Ok((piece.clone(), context.allocate("cache", piece.bytes())?)));
-        let cache = cache.collect::<Result<Vec<_>>>()?;
+        let pool = layout
+            .pool
+            .as_ref()
+            .map(|pool| StagePool::new(&context, &mut kernels.pipelines, pool, pool.keeping.share(capacity)));
+        let pool = pool.transpose()?;
         let needs = [ScratchSlot::Operand, ScratchSlot::Partials]
             .into_iter()
             .filter_map(|slot| layout.scratch.get(slot.index()));
@@ -101,10 +107,10 @@ impl Operation {
         let mut ring = StagingRing::new(&context);
         weights.fill(&layout.packs, source, &mut ring)?;
         ring.finish()?;
-        clear(&context, &cache)?;
+        pool.iter().try_for_each(|pool| clear(&context, pool))?;
         let dispatches = compile(kernels, &layout)?;
         let (steps, alignment) = (kernels.steps.clone(), context.device.limits().min_storage_buffer_offset_alignment);
-        Ok(Self { outline, batch, dispatches, weights, cache, scratch, steps, alignment, context })
+        Ok(Self { outline, batch, dispatches, weights, pool, scratch, steps, alignment, context })
     }
 
     /// Records the op for `tokens` tokens. If it has a cache, `position` and `tokens` must be known to fit it.
@@ -124,8 +130,9 @@ impl Operation {
         let mut commands = Vec::new();
         for first in (0..tokens).step_by(self.batch) {
             let rows = first..tokens.min(first + self.batch);
-            let extent = Extent { tokens: rows.len(), position: position + first };
-            commands.extend(self.bind(&input.binding(rows.clone()), &output.binding(rows), extent)?);
+            let keeping = self.pool.as_ref().map(|pool| pool.layout.keeping);
+            let batch = Batch::of(Sequence::in_first_pages(position + rows.start..position + rows.end, keeping));
+            commands.extend(self.bind(&input.binding(rows.clone()), &output.binding(rows), &batch)?);
         }
         self.context.checked(0, || {
             let descriptor = wgpu::ComputePassDescriptor { label: Some("onecopy"), ..Default::default() };
@@ -139,35 +146,39 @@ impl Operation {
         })
     }
 
-    fn bind(&self, input: &BindingResource, output: &BindingResource, extent: Extent) -> Result<Vec<BoundLaunch<'_>>> {
-        let context = &*self.context;
-        // Each batch has its own uniform: a write to a shared one would reach all the calls of a submission.
-        let [tokens, position] = [extent.tokens, extent.position].map(|number| number as u32);
-        let sequence = SequenceUniform { first_row: 0, tokens, position, bank: 0, is_long: 0 };
-        let sequence = (!self.cache.is_empty()).then(|| uniform(context, bytes_of(&sequence))).transpose()?;
-
-        let resource = |resource: &Resource| match (*resource, &self.scratch) {
-            (Resource::Pack { pack, .. }, _) => self.weights.binding(pack),
-            (Resource::Step, _) => self.steps.binding(extent.tokens),
-            (Resource::Scratch(INPUT), _) => input.clone(),
-            (Resource::Scratch(OUTPUT), _) => output.clone(),
-            (Resource::Scratch(ScratchSlot::Operand | ScratchSlot::Partials), Some(scratch)) => {
-                scratch.buffer().as_entire_binding()
-            }
-            (other, _) => unreachable!("no public kernel uses {other:?}"),
-        };
-        let commands = self.dispatches[&Mode::of(extent.tokens)].iter().filter_map(|dispatch| {
-            let CompiledLaunch { launch, pipeline, layouts } = dispatch;
-            let grid = launch.workload(extent)?.grid;
-            let mut groups = vec![bind_group(context, &layouts[0], launch.resources.iter().map(resource))];
-            if let (Some(at), Some(sequence)) = (launch.cache, &sequence) {
-                let (piece, memory) = &self.cache[at.piece];
-                let planes = piece.planes.iter().map(|plane| memory.range(plane.clone()));
-                groups.push(bind_group(context, &layouts[1], [sequence.as_entire_binding()].into_iter().chain(planes)));
-            }
-            Some(BoundLaunch { pipeline, groups, grid })
-        });
-        context.checked(0, || Ok(commands.collect())).map_err(call::blame_buffers)
+    fn bind(&self, input: &BindingResource, output: &BindingResource, batch: &Batch) -> Result<Vec<BoundLaunch<'_>>> {
+        let (context, tokens, mut lists) = (&*self.context, batch.rows(), WorkLists::new(batch));
+        let mut commands = Vec::new();
+        for CompiledLaunch { launch, pipeline, layout } in &self.dispatches[&Mode::of(tokens)] {
+            // Each batch has its own work lists: a write to a shared one would reach all the calls of a submission.
+            let work = match launch.work().map(|kind| lists.get(kind)) {
+                Some(list) if list.items == 0 => continue,
+                Some(list) => {
+                    Some(context.filled_buffer("work list", cast_slice(&list.words), wgpu::BufferUsages::STORAGE)?)
+                }
+                None => None,
+            };
+            let resources = launch.resources.iter().map(|resource| match (*resource, &self.scratch, &work) {
+                (Resource::Pack { pack, .. }, ..) => self.weights.binding(pack),
+                (Resource::Step, ..) => self.steps.binding(tokens),
+                (Resource::Scratch(INPUT), ..) => input.clone(),
+                (Resource::Scratch(OUTPUT), ..) => output.clone(),
+                (Resource::Scratch(ScratchSlot::Operand | ScratchSlot::Partials), Some(scratch), _) => {
+                    scratch.buffer().as_entire_binding()
+                }
+                (Resource::Work(_), _, Some(work)) => work.as_entire_binding(),
+                (other, ..) => unreachable!("no public kernel uses {other:?}"),
+            });
+            let group =
+                context.checked(0, || Ok(bind_group(context, layout, resources))).map_err(call::blame_buffers)?;
+            let each = launch.workloads(tokens, launch.pool.and(self.pool.as_ref()), &mut lists);
+            commands.extend(each.map(|(piece, workload)| BoundLaunch {
+                pipeline,
+                groups: [group.clone()].into_iter().chain(piece.map(|piece| piece.group.clone())).collect(),
+                grid: workload.grid,
+            }));
+        }
+        Ok(commands)
     }
 }
 
@@ -184,12 +195,7 @@ fn compile(kernels: &mut Kernels, layout: &StageLayout) -> Result<HashMap<Mode, 
         .map(|mode| (mode, launches(&layout.ops[0], 0, mode, *styles, &context.profile)));
     pipelines.compile(context, modes.iter().flat_map(|(_, launches)| launches).map(|launch| &launch.kernel))?;
     let mut dispatch = |launch: Launch| CompiledLaunch {
-        layouts: launch
-            .kernel
-            .bind_groups()
-            .into_iter()
-            .map(|group| pipelines.layout(context, group).clone())
-            .collect(),
+        layout: pipelines.layout(context, launch.kernel.bind_groups()[0]).clone(),
         pipeline: pipelines.get(&launch.kernel).clone(),
         launch,
     };
@@ -197,11 +203,11 @@ fn compile(kernels: &mut Kernels, layout: &StageLayout) -> Result<HashMap<Mode, 
 }
 
 /// Zeroes the cache now. wgpu would otherwise do it in the caller's first submission.
-fn clear(context: &Context, cache: &[(CachePiece, Allocation)]) -> Result<()> {
-    cache.iter().try_for_each(|(_, memory)| {
+fn clear(context: &Context, pool: &StagePool) -> Result<()> {
+    pool.pieces.iter().try_for_each(|piece| {
         context.checked(0, || {
             let mut encoder = context.device.create_command_encoder(&Default::default());
-            encoder.clear_buffer(memory.buffer(), 0, None);
+            encoder.clear_buffer(piece.allocation.buffer(), 0, None);
             context.submit(encoder.finish()).map(drop)
         })
     })
@@ -217,22 +223,11 @@ impl StepTable {
         for (tokens, entry) in (1..).zip(bytes.chunks_exact_mut(ALIGNMENT as usize)) {
             entry[..size_of::<StepUniform>()].copy_from_slice(bytes_of(&StepUniform { tokens, ..Default::default() }));
         }
-        uniform(context, &bytes).map(Self)
+        context.filled_buffer("steps", &bytes, wgpu::BufferUsages::UNIFORM).map(Self)
     }
 
     fn binding(&self, tokens: usize) -> BindingResource<'_> {
         let (offset, size) = ((tokens as u64 - 1) * ALIGNMENT, wgpu::BufferSize::new(ALIGNMENT));
         BindingResource::Buffer(wgpu::BufferBinding { buffer: &self.0, offset, size })
     }
-}
-
-/// Makes a uniform buffer, which wgpu fills ahead of the queue's next submission.
-fn uniform(context: &Context, bytes: &[u8]) -> Result<wgpu::Buffer> {
-    let (size, usage) = (bytes.len() as u64, wgpu::BufferUsages::UNIFORM | wgpu::BufferUsages::COPY_DST);
-    context.checked(size, || {
-        let descriptor = wgpu::BufferDescriptor { label: Some("uniform"), size, usage, mapped_at_creation: false };
-        let buffer = context.device.create_buffer(&descriptor);
-        context.queue.write_buffer(&buffer, 0, bytes);
-        Ok(buffer)
-    })
 }

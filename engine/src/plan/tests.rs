@@ -201,8 +201,9 @@ fn a_mixtures_overrides_are_obeyed_or_refused() {
 
 #[test]
 fn checkpoints_are_counted_in_ram_wherever_the_layers_are() {
-    // 30 DeltaNet layers, each with 32 states of 128 by 128 and three earlier inputs of 8,192 channels, in f32.
-    let expected = CHECKPOINTS as u64 * 30 * (32 * 128 * 128 + 3 * 8192) * 4;
+    // 30 DeltaNet layers, each with 32 states of 128 by 128 and three earlier inputs of 8,192 channels, in f32,
+    // and room for the inputs and rates of 16 guessed tokens.
+    let expected = CHECKPOINTS as u64 * 30 * (32 * 128 * 128 + 3 * 8192 + 16 * (8192 + 4 * 32)) * 4;
     for gpus in [&[][..], &[card(700)], &[card(23_900)]] {
         let plan = plan_on(&Shape::QWEN_35B_A3B, gpus, 30_000, AT_4096).unwrap();
         let (ram, others) = plan.pools.split_last().unwrap();
@@ -214,7 +215,7 @@ fn checkpoints_are_counted_in_ram_wherever_the_layers_are() {
         // Less the headroom and the program's own.
         assert_eq!(ram.bytes.total() + ram.checkpoint_bytes + ram.free, (30_000 - 480 - 128) * MIB);
     }
-    let short = plan_on(&Shape::QWEN_35B_A3B, &[card(23_900)], 480 + 128 + 180, AT_4096).unwrap();
+    let short = plan_on(&Shape::QWEN_35B_A3B, &[card(23_900)], 480 + 128 + 220, AT_4096).unwrap();
     assert_eq!((short.checkpoints, short.pools[1].checkpoint_bytes), (Some(2), expected / 3 * 2));
 }
 

@@ -1,16 +1,24 @@
 //! A model as plain data: stages of coarse ops over `[tokens, width]` values.
 
+mod batch;
 mod builder;
+mod capacity;
 mod contents;
+mod keeping;
 mod op;
 mod reader;
 mod rope;
 mod stage_builder;
-mod step;
 mod weights;
 
+pub use batch::{
+    Arithmetic, Batch, Input, MATVEC_TILE, MAX_GUESS, MAX_LOGIT_ROWS, MAX_SEQUENCES, Outcome, Output, PageTable, Pages,
+    Recurrence, Sequence, Wanted, rows_of_each,
+};
 pub use builder::{Builder, MAX_DIMENSION, has_shape};
+pub use capacity::{CacheType, Capacity, StageBytes};
 pub use contents::Contents;
+pub use keeping::{Keeping, PAGE};
 pub use op::{
     Activation, Attention, DeltaNet, Experts, Keys, MAX_DELTA_SIZE, MAX_EXPERTS, MAX_HEAD_SIZE, MAX_USED_EXPERTS, Op,
     TAPS,
@@ -18,7 +26,6 @@ pub use op::{
 pub use reader::WeightReader;
 pub use rope::{Rope, RopeLayout, Yarn};
 pub use stage_builder::{Fusion, StageBuilder};
-pub use step::{CacheType, Capacity, MAX_LOGIT_ROWS, MAX_MATVEC_TOKENS, MAX_STEP_SEQUENCES, Sequence, StageBytes};
 pub use weights::{Linear, Matrix, Norm, Selection, Table, Vector};
 
 /// Every row of a matrix is a multiple of this long, so that kernels need no ragged edge along a row.

@@ -1,6 +1,6 @@
 //! What each op computes. Both executors follow these definitions.
 
-use super::{Capacity, Linear, Matrix, Norm, Rope, Table, Value, Vector};
+use super::{Linear, MAX_GUESS, Matrix, Norm, Rope, Table, Value, Vector};
 
 /// The most dimensions in an attention head.
 pub const MAX_HEAD_SIZE: usize = 512;
@@ -117,13 +117,6 @@ pub struct Attention {
     pub sinks: Option<Vector>,
 }
 
-impl Attention {
-    /// The positions that the cache must keep, if that is fewer than the context: the window, and room for a step.
-    pub fn ring(&self, capacity: Capacity) -> Option<usize> {
-        self.window.map(|window| window + capacity.batch).filter(|&positions| positions < capacity.context)
-    }
-}
-
 /// Gated DeltaNet. For each token, `mixed` goes through a causal convolution of each channel and SiLU, and each head's
 /// `q` and `k` are divided by `sqrt(sum(x²) + norm.epsilon)`. Then each value head updates its state `S[key][value]`:
 ///
@@ -154,9 +147,14 @@ impl DeltaNet {
         (2 * self.key_heads + self.value_heads) * self.size
     }
 
-    /// The numbers in one bank of state: the convolution's earlier inputs, and every head's `S`.
+    /// The numbers in one state: the convolution's earlier inputs, and every head's `S`.
     pub fn state_len(&self) -> usize {
         (TAPS - 1) * self.channels() + self.value_heads * self.size * self.size
+    }
+
+    /// The numbers in one page: a state, and room for a guess's inputs. Each head's two rates are padded to four.
+    pub fn page_len(&self) -> usize {
+        self.state_len() + MAX_GUESS * (self.channels() + 4 * self.value_heads)
     }
 }
 

@@ -1,8 +1,17 @@
-//! Joins the planner and the executors: where a model's stages go, what runs them, and the state of a sequence on them.
+//! Joins the planner and the executors: where a model's stages go, how they are loaded, and what runs a batch on them.
 
-pub mod caches;
-pub mod checkpoints;
+mod devices;
+mod executors;
+mod flight;
 pub mod footprint;
+pub mod load;
+mod moves;
 pub mod options;
 pub mod planner;
-pub mod runner;
+mod runner;
+
+pub use devices::Allowance;
+pub use executors::Executors;
+#[cfg(test)]
+pub use runner::Stub;
+pub use runner::{Runner, Ticket};

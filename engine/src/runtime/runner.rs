@@ -1,117 +1,55 @@
-//! A model's executors, which its sessions take turns with.
-//!
-//! Nothing that they are asked to do waits for a GPU: it is [`Poll::Pending`] instead, and is to be asked again. A
-//! caller that can wait uses [`Runner::block_on`]. One that cannot gives the GPUs a frame's work and comes back.
+//! What runs batches, as the scheduler sees it.
 
 use std::ops::Range;
+use std::sync::{Arc, Weak};
 use std::task::Poll;
-use std::time::Duration;
 
-use crate::plan::Target;
-use crate::platform::Instant;
-use crate::program::{MAX_MATVEC_TOKENS, Program};
-use crate::{Result, cpu, gpu};
+use crate::Result;
+use crate::program::{Arithmetic, Batch, Outcome};
+use crate::state::PageMemory;
 
-/// What one call of `poll` may spend.
-#[derive(Debug, Clone, Copy)]
-pub struct Allowance {
-    pub time: Duration,
-    started: Instant,
+/// Runs batches in the order in which they are submitted.
+///
+/// Nothing here waits for a GPU. It is [`Poll::Pending`] instead, and is to be asked again.
+pub trait Runner: PageMemory {
+    /// How many of the tokens of `sequences` one batch should take, if no more than `most` are wished for. Each sequence
+    /// is the positions that it has yet to cache.
+    fn batch_limit(&mut self, sequences: &[Range<usize>], most: usize, arithmetic: Arithmetic) -> Result<usize>;
+
+    /// Whether the next batch can take the tokens that this one samples, before the host has seen them.
+    fn can_follow(&self, ticket: &Ticket) -> bool;
+
+    /// Takes a batch. If this fails, the batch has changed nothing. Otherwise the batch runs, even
+    /// if its ticket is dropped, or else the runner fails for good: its sequences count on their tokens being cached.
+    ///
+    /// For a caller that can wait, layers on the CPU may run within this call.
+    fn submit(&mut self, batch: Batch) -> Result<Ticket>;
+
+    /// Gives `each` the batch's outcomes as they come, with their sequences' indices. Ready once the batch is done.
+    fn poll(&mut self, ticket: &Ticket, each: impl FnMut(usize, Result<Outcome>)) -> Poll<Result<()>>;
 }
 
-impl Allowance {
-    pub fn starting_now(time: Duration) -> Self {
-        Self { time: time.min(gpu::SUBMISSION), started: Instant::now() }
-    }
+/// The claim to one batch's outcomes.
+#[derive(Default)]
+pub struct Ticket(Arc<()>);
 
-    /// Whether the time has passed on the caller's own thread, where the CPU's layers run.
-    pub fn is_spent(self) -> bool {
-        self.started.elapsed() >= self.time
+/// The runner's half of a [`Ticket`].
+#[derive(Clone, Default)]
+pub struct Stub(Weak<()>);
+
+impl Ticket {
+    pub fn stub(&self) -> Stub {
+        Stub(Arc::downgrade(&self.0))
     }
 }
 
-pub struct Runner {
-    /// An executor for each of the plan's GPUs, or `None` for one that has no stage.
-    pub gpus: Vec<Option<gpu::Executor>>,
-    pub cpu: cpu::Executor,
-    /// Runs of stages on one executor. The last has the output stage.
-    pub segments: Vec<(Target, Range<usize>)>,
-    /// The time that the present frame may spend, or `None` while the caller can wait.
-    pub allowance: Option<Allowance>,
-    /// Whether the CPU has run a stage within the allowance. The first always runs, so that any allowance makes
-    /// progress.
-    pub has_computed: bool,
-    /// How many passes have begun.
-    pub passes: u64,
-    /// The number of the pass whose rows of the tables are in the CPU's scratch.
-    pub tables_of: u64,
-    pub final_norm: cpu::LoadedNorm,
-    pub width: usize,
-    pub vocabulary: usize,
-    batch: usize,
-}
-
-impl Runner {
-    pub fn new(
-        program: &Program,
-        targets: &[Target],
-        batch: usize,
-        gpus: Vec<Option<gpu::Executor>>,
-        cpu: cpu::Executor,
-        final_norm: cpu::LoadedNorm,
-    ) -> Self {
-        let mut end = 0;
-        let segments = targets.chunk_by(PartialEq::eq).map(|run| {
-            end += run.len();
-            (run[0], end - run.len()..end)
-        });
-        Self {
-            gpus,
-            cpu,
-            segments: segments.collect(),
-            allowance: None,
-            has_computed: false,
-            passes: 0,
-            tables_of: 0,
-            final_norm,
-            width: program.width,
-            vocabulary: program.vocabulary,
-            batch,
-        }
+impl Stub {
+    pub fn is_of(&self, ticket: &Ticket) -> bool {
+        self.0.as_ptr() == Arc::as_ptr(&ticket.0)
     }
 
-    pub fn gpus(&mut self) -> impl Iterator<Item = &mut gpu::Executor> {
-        self.gpus.iter_mut().flatten()
-    }
-
-    /// Repeats `work` until it is ready, waiting for the GPUs in between.
-    pub fn block_on<T>(&mut self, work: impl FnMut(&mut Self) -> Poll<T>) -> T {
-        self.block_with(gpu::Executor::wait, work)
-    }
-
-    pub fn block_with<T>(&mut self, wait: fn(&mut gpu::Executor), mut work: impl FnMut(&mut Self) -> Poll<T>) -> T {
-        loop {
-            match work(self) {
-                Poll::Ready(result) => return result,
-                Poll::Pending => self.gpus().for_each(wait),
-            }
-        }
-    }
-
-    /// How many of `tokens` one step at `position` should take, if no more than `most` are wished for.
-    pub fn step_limit(&mut self, position: usize, tokens: usize, most: usize) -> Result<usize> {
-        /// The CPU's stages cannot be cut, so they get few tokens in a frame.
-        const ON_CPU_IN_A_FRAME: usize = 16;
-        let (batch, allowance) = (self.batch, self.allowance.map(|allowance| allowance.time));
-        let most = if allowance.is_some() && self.cpu.kernels().is_some() { ON_CPU_IN_A_FRAME } else { most };
-        let wished = tokens.min(most).min(batch);
-        let limit = self.gpus().try_fold(wished, |tokens, gpu| gpu.step_limit(position, tokens, allowance))?;
-        // A few tokens left over would go through other kernels, and then timing would change the last digits.
-        Ok(match tokens - limit {
-            _ if allowance.is_some() => limit,
-            1..=MAX_MATVEC_TOKENS if tokens <= batch => tokens,
-            1..=MAX_MATVEC_TOKENS if limit > 2 * MAX_MATVEC_TOKENS + 1 => tokens - (MAX_MATVEC_TOKENS + 1),
-            _ => limit,
-        })
+    /// Whether its ticket has been dropped, so that nobody will ask for the outcomes.
+    pub fn is_abandoned(&self) -> bool {
+        self.0.strong_count() == 0
     }
 }

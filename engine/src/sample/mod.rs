@@ -141,15 +141,21 @@ impl Sampling {
 }
 
 /// Everything that decides one token, beside the logits.
-#[derive(Debug, Clone, Copy)]
-pub struct Draw<'a> {
-    pub rules: &'a Sampling,
+#[derive(Debug, Clone)]
+pub struct Draw {
+    pub rules: Sampling,
     /// The latest tokens, for the penalties. There are no more than the rules' penalty window.
-    pub recent: &'a [u32],
+    pub recent: Vec<u32>,
     pub noise: [u32; 2],
 }
 
-impl Draw<'_> {
+impl Draw {
+    /// The draw for the token that follows `text` and `unseen` more tokens, which only a GPU knows yet.
+    pub fn after(rules: Sampling, text: &[u32], unseen: usize) -> Self {
+        let known = rules.penalty_window().saturating_sub(unseen).min(text.len());
+        Self { rules, recent: text[text.len() - known..].to_vec(), noise: rules.noise(text.len() + unseen) }
+    }
+
     /// Samples a token. The logits must be finite, but for forbidden tokens', which are negative infinity.
     pub fn sample(&self, logits: &mut [f32]) -> u32 {
         self.penalise(logits);
@@ -162,7 +168,7 @@ impl Draw<'_> {
     fn penalise(&self, logits: &mut [f32]) {
         let mut counts = HashMap::new();
         self.recent.iter().for_each(|&token| *counts.entry(token as usize).or_insert(0.0) += 1.0);
-        let Sampling { repeat_penalty, presence_penalty, frequency_penalty, .. } = *self.rules;
+        let Sampling { repeat_penalty, presence_penalty, frequency_penalty, .. } = self.rules;
         for (token, count) in counts {
             let logit = logits[token];
             let shrunk = if logit > 0.0 { logit / repeat_penalty } else { logit * repeat_penalty };
@@ -239,7 +245,7 @@ pub mod tests {
     }
 
     /// Draws many times, and compares the counts with probabilities worked out by hand.
-    pub fn assert_draws_follow_the_rules(vocabulary: usize, sample: &mut dyn FnMut(&[f32], &Draw<'_>) -> u32) {
+    pub fn assert_draws_follow_the_rules(vocabulary: usize, sample: &mut dyn FnMut(&[f32], &Draw) -> u32) {
         const DRAWS: usize = 1500;
         const TOKENS: [usize; 5] = [300, 7, 256, 255, 0];
         // The other tokens share the last 0.02.
@@ -264,7 +270,7 @@ pub mod tests {
         ] {
             let mut counts = [0.0; 6];
             for position in 0..DRAWS {
-                let token = sample(&logits, &Draw { rules: &rules, recent, noise: rules.noise(position) });
+                let token = sample(&logits, &Draw { rules, recent: recent.to_vec(), noise: rules.noise(position) });
                 counts[TOKENS.iter().position(|&known| known == token as usize).unwrap_or(5)] += 1.0;
             }
             let expected = weights.map(|weight| weight / weights.iter().sum::<f64>() * DRAWS as f64);
@@ -295,7 +301,7 @@ pub mod tests {
 
     #[test]
     fn greedy_takes_the_first_of_the_best() {
-        let draw = Draw { rules: &Sampling::greedy(), recent: &[], noise: [1, 2] };
+        let draw = Draw { rules: Sampling::greedy(), recent: vec![], noise: [1, 2] };
         assert_eq!(draw.sample(&mut [-1.0, 3.0, 2.0, 3.0]), 1);
     }
 

@@ -10,44 +10,22 @@ fn pack_halves(x: vec2<f32>) -> u32 {
 }
 
 @group(0) @binding(0) var<storage, read> weights: array<vec4<u32>>;
-
-struct Sequence {
-    first_row: u32,
-    tokens: u32,
-    position: u32,
-    bank: u32,
-    is_long: u32,
-}
-
-@group(1) @binding(0) var<uniform> sequence: Sequence;
 @group(0) @binding(1) var<storage, read> projected: array<vec4<f32>>;
 const PROJECTED_QUADS = 6144u / 4u;
 const HEAD_SIZE = 128u;
 const HEAD_QUADS = HEAD_SIZE / 4u;
 const GROUP = 4u;
-const FIRST_KV_HEAD = 0u;
+const HEADS = 8u * GROUP;
 
-fn head_at(token: u32, column: u32, head: u32) -> u32 {
-    return (sequence.first_row + token) * PROJECTED_QUADS + column / 4u + head * HEAD_QUADS;
-}
-
-fn oldest(position: u32) -> u32 {
-    return 0u;
-}
-
-struct Splits { size: u32, count: u32 }
-
-fn splits() -> Splits {
-    let seen = sequence.position + sequence.tokens - oldest(sequence.position);
-    let is_whole = sequence.tokens > 1u || seen <= 256u;
-    let size = (select((seen + 63u) / 64u, seen, is_whole) + 127u) / 128u * 128u;
-    return Splits(size, (seen + size - 1u) / size);
+fn head_at(row: u32, column: u32, head: u32) -> u32 {
+    return row * PROJECTED_QUADS + column / 4u + head * HEAD_QUADS;
 }
 
 const ROTATED_QUADS = 128u / 4u;
+var<private> is_long: u32;
 
 fn angles(position: u32, four_pairs: u32) -> vec4<f32> {
-    let turns = weights[sequence.is_long * (ROTATED_QUADS / 2u) + four_pairs];
+    let turns = weights[is_long * (ROTATED_QUADS / 2u) + four_pairs];
     return vec4<f32>(bitcast<vec4<i32>>(turns * position)) * (6.283185307179586 / 4294967296.0);
 }
 
@@ -81,19 +59,21 @@ fn rotated_key(at: u32, quad: u32, position: u32) -> vec4<f32> {
     return turned * 1e0f;
 }
 
+struct Piece { first_kv_head: u32, kv_heads: u32 }
+@group(1) @binding(0) var<uniform> bound: Piece;
 @coherent @group(1) @binding(1) var<storage, read_write> keys: array<vec4<u32>>;
-const POSITIONS = 4096u;
+const PAGE = 256u;
 
-fn wrapped(position: u32) -> u32 {
-    return position;
+fn sheet_of(page: u32, head: u32) -> u32 {
+    return page * bound.kv_heads + head;
 }
 
-fn key_at(head: u32, position: u32, chunk: u32) -> u32 {
-    return ((head * (POSITIONS / 32u) + wrapped(position) / 32u) * KEY_CHUNKS + chunk) * 32u + position % 32u;
+fn key_at(sheet: u32, position: u32, chunk: u32) -> u32 {
+    return ((sheet * (PAGE / 32u) + position % PAGE / 32u) * KEY_CHUNKS + chunk) * 32u + position % 32u;
 }
 
-fn value_at(head: u32, position: u32, quad: u32) -> u32 {
-    return (head * POSITIONS + wrapped(position)) * HEAD_QUADS + quad;
+fn value_at(sheet: u32, position: u32, quad: u32) -> u32 {
+    return (sheet * PAGE + position % PAGE) * HEAD_QUADS + quad;
 }
 
 @coherent @group(1) @binding(2) var<storage, read_write> values: array<vec2<u32>>;
@@ -109,27 +89,26 @@ fn unpack_quad(halves: vec2<u32>) -> vec4<f32> {
     return vec4(unpack2x16float(halves.x), unpack2x16float(halves.y));
 }
 
-fn write_piece(head: u32, position: u32, piece: u32, key: array<vec4<f32>, 2>, value: array<vec4<f32>, 2>) {
-    keys[key_at(head, position, piece)] = vec4(pack_quad(key[0]), pack_quad(key[1]));
-    values[value_at(head, position, 2u * piece)] = pack_quad(value[0]);
-    values[value_at(head, position, 2u * piece + 1u)] = pack_quad(value[1]);
+fn write_piece(sheet: u32, position: u32, piece: u32, key: array<vec4<f32>, 2>, value: array<vec4<f32>, 2>) {
+    keys[key_at(sheet, position, piece)] = vec4(pack_quad(key[0]), pack_quad(key[1]));
+    values[value_at(sheet, position, 2u * piece)] = pack_quad(value[0]);
+    values[value_at(sheet, position, 2u * piece + 1u)] = pack_quad(value[1]);
 }
 
-fn read_key(head: u32, position: u32, chunk: u32) -> array<vec4<f32>, 2> {
-    let halves = keys[key_at(head, position, chunk)];
+fn read_key(sheet: u32, position: u32, chunk: u32) -> array<vec4<f32>, 2> {
+    let halves = keys[key_at(sheet, position, chunk)];
     return array(unpack_quad(halves.xy), unpack_quad(halves.zw));
 }
 
-fn read_value(head: u32, position: u32, quad: u32) -> vec4<f32> {
-    return unpack_quad(values[value_at(head, position, quad)]);
+fn read_value(sheet: u32, position: u32, quad: u32) -> vec4<f32> {
+    return unpack_quad(values[value_at(sheet, position, quad)]);
 }
 
 const HEAD_PIECES = HEAD_QUADS / PIECE_QUADS;
 
-fn append(token: u32, head: u32, piece: u32) {
-    let position = sequence.position + token;
-    let from_key = head_at(token, 4096u, FIRST_KV_HEAD + head);
-    let from_value = head_at(token, 5120u, FIRST_KV_HEAD + head);
+fn append(row: u32, position: u32, page: u32, head: u32, piece: u32) {
+    let from_key = head_at(row, 4096u, bound.first_kv_head + head);
+    let from_value = head_at(row, 5120u, bound.first_kv_head + head);
     let key_scale = 1.0;
     let value_scale = 1.0;
     var key: array<vec4<f32>, PIECE_QUADS>;
@@ -138,19 +117,42 @@ fn append(token: u32, head: u32, piece: u32) {
     value[0] = projected[from_value + piece * PIECE_QUADS + 0u] * value_scale;
     key[1] = rotated_key(from_key, piece * PIECE_QUADS + 1u, position) * key_scale;
     value[1] = projected[from_value + piece * PIECE_QUADS + 1u] * value_scale;
-    write_piece(head, position, piece, key, value);
+    write_piece(sheet_of(page, head), position, piece, key, value);
 }
 
-@group(0) @binding(2) var<storage, read_write> output: array<vec4<f32>>;
-@group(0) @binding(3) var<storage, read_write> partials: array<vec4<f32>>;
-const OUTPUT_QUADS = 8u * GROUP * HEAD_QUADS;
+@group(0) @binding(3) var<storage, read_write> output: array<vec4<f32>>;
+@group(0) @binding(4) var<storage, read_write> partials: array<vec4<f32>>;
 const PARTIAL_QUADS = HEAD_QUADS + 1u;
 
-fn write_head(token: u32, head: u32, quad: u32, sum: vec4<f32>, peak: f32, mass: f32) {
-    var result = sum / mass;
-    output[(sequence.first_row + token) * OUTPUT_QUADS + head * HEAD_QUADS + quad] = result;
+fn partial_at(slot: u32, head: u32) -> u32 {
+    return (slot * HEADS + head) * PARTIAL_QUADS;
 }
 
+fn write_head(row: u32, head: u32, quad: u32, sum: vec4<f32>, peak: f32, mass: f32) {
+    var result = sum / mass;
+    output[(row * HEADS + head) * HEAD_QUADS + quad] = result;
+}
+
+struct AttentionItem {
+    row: u32,
+    position: u32,
+    is_long: u32,
+    first_query: u32,
+    last_query: u32,
+    start: u32,
+    end: u32,
+    table: u32,
+    slot: u32,
+}
+
+@group(0) @binding(2) var<storage, read> work: array<u32>;
+
+fn item_at(index: u32) -> AttentionItem {
+    let at = index * 9u;
+    return AttentionItem(work[at + 0u], work[at + 1u], work[at + 2u], work[at + 3u], work[at + 4u], work[at + 5u], work[at + 6u], work[at + 7u], work[at + 8u], );
+}
+
+const UNSPLIT = 0xffffffffu;
 const THREADS = 128u;
 const QUERIES = 4u;
 const BUNDLES = 1u;
@@ -213,13 +215,13 @@ fn total(mine: Bundles, local: u32) -> Bundles {
     return all;
 }
 
-fn scores_at(head: u32, position: u32) -> Bundles {
+fn scores_at(sheet: u32, position: u32) -> Bundles {
     var scores = Bundles();
     for (var chunk = 0u; chunk < KEY_CHUNKS; chunk += 4u) {
-        let key_0 = read_key(head, position, chunk + 0u);
-        let key_1 = read_key(head, position, chunk + 1u);
-        let key_2 = read_key(head, position, chunk + 2u);
-        let key_3 = read_key(head, position, chunk + 3u);
+        let key_0 = read_key(sheet, position, chunk + 0u);
+        let key_1 = read_key(sheet, position, chunk + 1u);
+        let key_2 = read_key(sheet, position, chunk + 2u);
+        let key_3 = read_key(sheet, position, chunk + 3u);
         {
             let k = key_0[0];
             let x = query_quads[0u * HEAD_QUADS + chunk * CHUNK_QUADS + 0u];
@@ -384,39 +386,44 @@ fn scores_at(head: u32, position: u32) -> Bundles {
     return scores;
 }
 
-fn query_at(head: u32, query: u32) -> u32 {
-    return head_at(query / GROUP, 0u, (FIRST_KV_HEAD + head) * GROUP + query % GROUP);
+fn query_head(kv_head: u32, query: u32) -> u32 {
+    return (bound.first_kv_head + kv_head) * GROUP + query % GROUP;
+}
+
+fn query_at(item: AttentionItem, kv_head: u32, query: u32) -> u32 {
+    return head_at(item.row + query / GROUP, 0u, query_head(kv_head, query));
 }
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) local: u32) {
     let head = group.y;
-    let first_query = group.x * QUERIES;
-    let last_query = min(first_query + QUERIES, sequence.tokens * GROUP) - 1u;
-    let split = splits();
-    let start = oldest(sequence.position + first_query / GROUP) + group.z * split.size;
-    let end = min(start + split.size, sequence.position + last_query / GROUP + 1u);
-    if group.z == split.count - 1u && local < HEAD_PIECES {
-        append(0u, head, local);
+    let item = item_at(group.x);
+    let first_query = item.first_query;
+    let last_query = item.last_query;
+    let end = item.end;
+    is_long = item.is_long;
+    if end > item.position && local < HEAD_PIECES {
+        append(item.row, item.position, work[item.table + item.position / PAGE], head, local);
     }
     storageBarrier();
     for (var i = local; i < QUERIES * HEAD_QUADS; i += THREADS) {
         let query = min(first_query + i / HEAD_QUADS, last_query);
-        query_quads[i] = rotated_query(query_at(head, query), i % HEAD_QUADS, sequence.position + query / GROUP) * 8.8388346e-2f;
+        query_quads[i] = rotated_query(query_at(item, head, query), i % HEAD_QUADS, item.position + query / GROUP) * 8.8388346e-2f;
     }
     workgroupBarrier();
     let quad = local % HEAD_QUADS;
     let position_lane = local / HEAD_QUADS;
     var peaks: Bundles;
     peaks[0] = vec4(MASKED);
-    let newest_0 = sequence.position + (first_query + 0u + vec4(0u, 1u, 2u, 3u)) / GROUP;
+    let newest_0 = item.position + (first_query + 0u + vec4(0u, 1u, 2u, 3u)) / GROUP;
     var masses = Bundles();
     var mixed = array<vec4<f32>, QUERIES>();
-    for (var tile = start; tile < end; tile += THREADS) {
+    for (var tile = item.start / THREADS * THREADS; tile < end; tile += THREADS) {
+        let sheet = sheet_of(work[item.table + tile / PAGE], head);
         let position = tile + local;
         var scores = Bundles();
-        if position < end {
-            scores = scores_at(head, position);
+        if position >= item.start && position < end {
+            scores = scores_at(sheet, position);
         }
         {
             var seen = vec4(position) <= min(newest_0, vec4(end - 1u));
@@ -439,10 +446,10 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         if position_lane < POSITION_LANES {
             for (var at = tile + position_lane; at < min(tile + THREADS, end); at += 4u * POSITION_LANES) {
                 let i = at - tile;
-                let value_0 = read_value(head, min(at + 0u * POSITION_LANES, end - 1u), quad);
-                let value_1 = read_value(head, min(at + 1u * POSITION_LANES, end - 1u), quad);
-                let value_2 = read_value(head, min(at + 2u * POSITION_LANES, end - 1u), quad);
-                let value_3 = read_value(head, min(at + 3u * POSITION_LANES, end - 1u), quad);
+                let value_0 = read_value(sheet, clamp(at + 0u * POSITION_LANES, 0u, end - 1u), quad);
+                let value_1 = read_value(sheet, clamp(at + 1u * POSITION_LANES, 0u, end - 1u), quad);
+                let value_2 = read_value(sheet, clamp(at + 2u * POSITION_LANES, 0u, end - 1u), quad);
+                let value_3 = read_value(sheet, clamp(at + 3u * POSITION_LANES, 0u, end - 1u), quad);
                 if THREADS % (4u * POSITION_LANES) == 0u || i + 0u * POSITION_LANES < THREADS {
                     let mass_0 = shared_tile[0u * THREADS + i + 0u * POSITION_LANES];
                     mixed[0] = fma(value_0, vec4(mass_0[0]), mixed[0]);
@@ -484,7 +491,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         shared_tile[0u * THREADS + local] = mine_0;
         workgroupBarrier();
         if local < HEAD_QUADS && first_query + 0u + c <= last_query {
-            write(first_query + 0u + c, head, group.z, split.count, local, 0u, component(peaks[0], c), component(totals[0], c));
+            write(item, first_query + 0u + c, head, local, 0u, component(peaks[0], c), component(totals[0], c));
         }
         workgroupBarrier();
     }
@@ -495,17 +502,17 @@ fn component(values: vec4<f32>, index: u32) -> f32 {
     return select(pair.x, pair.y, index % 2u == 1u);
 }
 
-fn write(query: u32, kv_head: u32, split: u32, count: u32, quad: u32, bundle: u32, peak: f32, mass: f32) {
+fn write(item: AttentionItem, query: u32, kv_head: u32, quad: u32, bundle: u32, peak: f32, mass: f32) {
     var sum = vec4(0.0);
     for (var lane = 0u; lane < POSITION_LANES; lane++) {
         sum += shared_tile[bundle * THREADS + lane * HEAD_QUADS + quad];
     }
-    let head = (FIRST_KV_HEAD + kv_head) * GROUP + query % GROUP;
-    if count == 1u {
-        write_head(query / GROUP, head, quad, sum, peak, mass);
+    let head = query_head(kv_head, query);
+    if item.slot == UNSPLIT {
+        write_head(item.row + query / GROUP, head, quad, sum, peak, mass);
         return;
     }
-    let at = (head * count + split) * PARTIAL_QUADS;
+    let at = partial_at(item.slot, head);
     partials[at + quad] = sum;
     if quad == 0u {
         partials[at + HEAD_QUADS] = vec4(peak, mass, 0.0, 0.0);

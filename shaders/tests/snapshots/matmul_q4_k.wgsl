@@ -55,6 +55,7 @@ fn q4_k_span(head: vec4<u32>, stored: Stored, index: u32) -> Span {
 struct Step {
     output_rows: array<vec4<u32>, 2>,
     outputs: u32,
+    first_output: u32,
     tokens: u32,
 }
 

@@ -60,6 +60,7 @@ fn q4_k_span(head: vec4<u32>, stored: Stored, index: u32) -> Span {
 struct Step {
     output_rows: array<vec4<u32>, 2>,
     outputs: u32,
+    first_output: u32,
     tokens: u32,
 }
 
@@ -90,6 +91,7 @@ var<workgroup> staged: array<vec4<f32>, TOKENS * ROUND_SPANS * SPAN_STRIDE>;
 var<workgroup> quarter_sums: array<f32, TOKENS * ROUND_QUARTERS>;
 var<workgroup> products: array<f32, TOKENS * STREAMS * THREADS>;
 var<workgroup> squares: array<f32, TOKENS * ROUND_QUARTERS>;
+const first_token = 0u;
 
 fn token_count() -> u32 {
     return 1u;
@@ -98,7 +100,7 @@ fn token_count() -> u32 {
 fn stage(first_span: u32, local: u32) {
     for (var item = local; item < token_count() * ROUND_QUARTERS; item += THREADS) {
         let token = 0u;
-        let row = token;
+        let row = first_token + token;
         let first = first_span * 16u + (item - token * ROUND_QUARTERS) * 4u;
         var x = array<vec4<f32>, 4>();
         var square = select(squares[item], 0.0, first_span == 0u);
@@ -431,7 +433,7 @@ fn part_0(group: u32, local: u32) {
     for (var token = slice; token < token_count(); token += SLICES) {
         let scale = norm_scale(token);
         if group * LANES + lane == row {
-            finish_0(token, row, array(
+            finish_0(first_token + token, row, array(
                 product(token, 0u, lane) * scale,
             ));
         }
@@ -440,7 +442,8 @@ fn part_0(group: u32, local: u32) {
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) local: u32) {
-    if group.x < 64u {
-        part_0(group.x - 0u, local);
+    let row_group = group.x;
+    if row_group < 64u {
+        part_0(row_group - 0u, local);
     }
 }

@@ -1,27 +1,32 @@
-// One sequence's KV cache. With a sliding window it is a ring, which later positions write over.
+// One layer's pool of KV pages, which all sequences share. A sheet is one head's part of a page: PAGE positions.
 //
-// keys    [head][position / 32][16-byte chunk][position % 32]    a lane owns a position, as it owns a row of weights
-// values  [head][position][quad]                                 a lane owns four dimensions
-// scales  [head][block of 32][position]                          q8_0 only: the key's and the value's, as halves
+// keys    [sheet][position / 32][16-byte chunk][position % 32]    a lane owns a position, as it owns a row of weights
+// values  [sheet][position][quad]                                 a lane owns four dimensions
+// scales  [sheet][block of 32][position]                          q8_0 only: the key's and the value's, as halves
 
 #include "common/exact_halves.wgsl"
 #include "common/heads.wgsl"
 #include "common/rope.wgsl"
 
+// A pool that is too large for one binding is cut by heads. These are the heads of the piece that is bound.
+struct Piece { first_kv_head: u32, kv_heads: u32 }
+
+@group(1) @binding(0) var<uniform> bound: Piece;
 {{ "@coherent " if coherent }}@group(1) @binding(1) var<storage, read_write> keys: array<vec4<u32>>;
 
-const POSITIONS = {{ positions }}u;
+const PAGE = {{ page }}u;
 
-fn wrapped(position: u32) -> u32 {
-    return position{{ " % POSITIONS" if window }};
+// `head` counts from the piece's first.
+fn sheet_of(page: u32, head: u32) -> u32 {
+    return page * bound.kv_heads + head;
 }
 
-fn key_at(head: u32, position: u32, chunk: u32) -> u32 {
-    return ((head * (POSITIONS / 32u) + wrapped(position) / 32u) * KEY_CHUNKS + chunk) * 32u + position % 32u;
+fn key_at(sheet: u32, position: u32, chunk: u32) -> u32 {
+    return ((sheet * (PAGE / 32u) + position % PAGE / 32u) * KEY_CHUNKS + chunk) * 32u + position % 32u;
 }
 
-fn value_at(head: u32, position: u32, quad: u32) -> u32 {
-    return (head * POSITIONS + wrapped(position)) * HEAD_QUADS + quad;
+fn value_at(sheet: u32, position: u32, quad: u32) -> u32 {
+    return (sheet * PAGE + position % PAGE) * HEAD_QUADS + quad;
 }
 
 #include "common/kv_cache_q8_0.wgsl" if q8_0 else "common/kv_cache_f16.wgsl"
@@ -41,10 +46,9 @@ fn norm_scale(at: u32, epsilon: f32) -> f32 {
 }
 
 // Norms and rotates one piece of a token's key, and stores it with the same piece of its value.
-fn append(token: u32, head: u32, piece: u32) {
-    let position = sequence.position + token;
-    let from_key = head_at(token, {{ key }}u, FIRST_KV_HEAD + head);
-    let from_value = head_at(token, {{ value }}u, FIRST_KV_HEAD + head);
+fn append(row: u32, position: u32, page: u32, head: u32, piece: u32) {
+    let from_key = head_at(row, {{ key }}u, bound.first_kv_head + head);
+    let from_value = head_at(row, {{ value }}u, bound.first_kv_head + head);
     let key_scale = {% if key_norm %}norm_scale(from_key, {{ key_norm.epsilon }}){% else %}1.0{% endif %};
     let value_scale = {% if value_norm %}norm_scale(from_value, {{ value_norm }}){% else %}1.0{% endif %};
     var key: array<vec4<f32>, PIECE_QUADS>;
@@ -53,6 +57,6 @@ fn append(token: u32, head: u32, piece: u32) {
     key[{{ i }}] = rotated_key(from_key, piece * PIECE_QUADS + {{ i }}u, position) * key_scale;
     value[{{ i }}] = projected[from_value + piece * PIECE_QUADS + {{ i }}u] * value_scale;
     #endfor
-    write_piece(head, position, piece, key, value);
+    write_piece(sheet_of(page, head), position, piece, key, value);
 }
 #endif

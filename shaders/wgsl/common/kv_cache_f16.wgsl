@@ -16,17 +16,17 @@ fn unpack_quad(halves: vec2<u32>) -> vec4<f32> {
     return vec4(unpack2x16float(halves.x), unpack2x16float(halves.y));
 }
 
-fn write_piece(head: u32, position: u32, piece: u32, key: array<vec4<f32>, 2>, value: array<vec4<f32>, 2>) {
-    keys[key_at(head, position, piece)] = vec4(pack_quad(key[0]), pack_quad(key[1]));
-    values[value_at(head, position, 2u * piece)] = pack_quad(value[0]);
-    values[value_at(head, position, 2u * piece + 1u)] = pack_quad(value[1]);
+fn write_piece(sheet: u32, position: u32, piece: u32, key: array<vec4<f32>, 2>, value: array<vec4<f32>, 2>) {
+    keys[key_at(sheet, position, piece)] = vec4(pack_quad(key[0]), pack_quad(key[1]));
+    values[value_at(sheet, position, 2u * piece)] = pack_quad(value[0]);
+    values[value_at(sheet, position, 2u * piece + 1u)] = pack_quad(value[1]);
 }
 
-fn read_key(head: u32, position: u32, chunk: u32) -> array<vec4<f32>, 2> {
-    let halves = keys[key_at(head, position, chunk)];
+fn read_key(sheet: u32, position: u32, chunk: u32) -> array<vec4<f32>, 2> {
+    let halves = keys[key_at(sheet, position, chunk)];
     return array(unpack_quad(halves.xy), unpack_quad(halves.zw));
 }
 
-fn read_value(head: u32, position: u32, quad: u32) -> vec4<f32> {
-    return unpack_quad(values[value_at(head, position, quad)]);
+fn read_value(sheet: u32, position: u32, quad: u32) -> vec4<f32> {
+    return unpack_quad(values[value_at(sheet, position, quad)]);
 }

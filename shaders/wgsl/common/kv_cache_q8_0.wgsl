@@ -10,24 +10,24 @@ const CHUNK_QUADS = 4u;
 // A piece is the quads of one head that one lane appends. Here it is a block with one scale.
 const PIECE_QUADS = 8u;
 
-fn scale_at(head: u32, position: u32, block: u32) -> u32 {
-    return (head * (HEAD_SIZE / 32u) + block) * POSITIONS + wrapped(position);
+fn scale_at(sheet: u32, position: u32, block: u32) -> u32 {
+    return (sheet * (HEAD_SIZE / 32u) + block) * PAGE + position % PAGE;
 }
 
-fn write_piece(head: u32, position: u32, piece: u32, key: array<vec4<f32>, 8>, value: array<vec4<f32>, 8>) {
+fn write_piece(sheet: u32, position: u32, piece: u32, key: array<vec4<f32>, 8>, value: array<vec4<f32>, 8>) {
     let rounded_key = round_block(key);
     let rounded_value = round_block(value);
-    keys[key_at(head, position, 2u * piece)] = rounded_key.bytes[0];
-    keys[key_at(head, position, 2u * piece + 1u)] = rounded_key.bytes[1];
+    keys[key_at(sheet, position, 2u * piece)] = rounded_key.bytes[0];
+    keys[key_at(sheet, position, 2u * piece + 1u)] = rounded_key.bytes[1];
     #for quad in elements(8)
-    values[value_at(head, position, 8u * piece + {{ quad }}u)] = rounded_value.bytes[{{ quad.vector }}][{{ quad.component }}];
+    values[value_at(sheet, position, 8u * piece + {{ quad }}u)] = rounded_value.bytes[{{ quad.vector }}][{{ quad.component }}];
     #endfor
-    scales[scale_at(head, position, piece)] = pack_halves(vec2(rounded_key.scale, rounded_value.scale));
+    scales[scale_at(sheet, position, piece)] = pack_halves(vec2(rounded_key.scale, rounded_value.scale));
 }
 
-fn read_key(head: u32, position: u32, chunk: u32) -> array<vec4<f32>, 4> {
-    let bytes = keys[key_at(head, position, chunk)];
-    let scale = unpack_halves(scales[scale_at(head, position, chunk / 2u)]).x;
+fn read_key(sheet: u32, position: u32, chunk: u32) -> array<vec4<f32>, 4> {
+    let bytes = keys[key_at(sheet, position, chunk)];
+    let scale = unpack_halves(scales[scale_at(sheet, position, chunk / 2u)]).x;
     return array(
         vec4<f32>(unpack4xI8(bytes[0])) * scale,
         vec4<f32>(unpack4xI8(bytes[1])) * scale,
@@ -36,7 +36,7 @@ fn read_key(head: u32, position: u32, chunk: u32) -> array<vec4<f32>, 4> {
     );
 }
 
-fn read_value(head: u32, position: u32, quad: u32) -> vec4<f32> {
-    let scale = unpack_halves(scales[scale_at(head, position, quad / 8u)]).y;
-    return vec4<f32>(unpack4xI8(values[value_at(head, position, quad)])) * scale;
+fn read_value(sheet: u32, position: u32, quad: u32) -> vec4<f32> {
+    let scale = unpack_halves(scales[scale_at(sheet, position, quad / 8u)]).y;
+    return vec4<f32>(unpack4xI8(values[value_at(sheet, position, quad)])) * scale;
 }

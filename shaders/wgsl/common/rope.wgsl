@@ -3,9 +3,12 @@
 
 const ROTATED_QUADS = {{ rope_dimensions }}u / 4u;
 
+// This is 1 if the sequence takes the angles for a long context. Each kernel sets it from its item.
+var<private> is_long: u32;
+
 // The product wraps at a whole turn, so the angle is exact at any position and inside the range where sin is accurate.
 fn angles(position: u32, four_pairs: u32) -> vec4<f32> {
-    let turns = weights[sequence.is_long * (ROTATED_QUADS / 2u) + four_pairs];
+    let turns = weights[is_long * (ROTATED_QUADS / 2u) + four_pairs];
     return vec4<f32>(bitcast<vec4<i32>>(turns * position)) * (6.283185307179586 / 4294967296.0);
 }
 

@@ -1,6 +1,9 @@
 // What both sampling kernels share. The rules are those of the sampler on the CPU, down to the noise.
 
-struct Sampler {
+#include "common/step.wgsl"
+
+// All that decides one token, beside its logits.
+struct Draw {
     // A temperature of 0 takes the most likely token.
     temperature: f32,
     // This is at most the vocabulary's size, which keeps every token.
@@ -13,8 +16,9 @@ struct Sampler {
     repeat_penalty: f32,
     presence_penalty: f32,
     frequency_penalty: f32,
+    // The tokens that the penalties apply to are these in `recent`.
+    first_recent: u32,
     recent_count: u32,
-    recent: array<u32>,
 }
 
 // What the scan found in one chunk of the logits.
@@ -26,9 +30,10 @@ struct Chunk {
     mass: f32,
 }
 
-@group(0) @binding(0) var<storage, read> rules: Sampler;
-@group(0) @binding(1) var<storage, read_write> logits: array<f32>;
-@group(0) @binding(2) var<storage, read_write> chunks: array<Chunk>;
+// There is a draw for each of the step's sampled outputs, but logits and chunks only for the rows of this round.
+@group(0) @binding(0) var<storage, read> draws: array<Draw>;
+@group(0) @binding(2) var<storage, read_write> logits: array<f32>;
+@group(0) @binding(3) var<storage, read_write> chunks: array<Chunk>;
 
 const VOCABULARY = {{ vocabulary }}u;
 const CHUNK = {{ chunk }}u;
@@ -44,7 +49,7 @@ fn mix_bits(value: u32) -> u32 {
 }
 
 // Adds Gumbel noise to a logit. The token with the largest result is a sample from the softmax, with no sum or sort.
-fn perturbed(logit: f32, token: u32) -> f32 {
+fn perturbed(rules: Draw, logit: f32, token: u32) -> f32 {
     let bits = mix_bits(mix_bits(token ^ rules.seed.x) + rules.seed.y);
     let v = min((f32(bits) + 0.5) / 4294967296.0, 0.99999994);
     // Rare tokens win when v is tiny, which is where a GPU's log(1 - v) is poor.

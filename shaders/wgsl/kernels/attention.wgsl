@@ -1,13 +1,40 @@
 // Causal attention with an online softmax, so that no score matrix exists.
 //
-// A workgroup takes QUERIES queries that share a key-value head (a token's heads, then the next token's), and walks
-// the KV cache a tile of THREADS positions at a time. For scores a lane owns a position; for values it owns four
-// dimensions of every few positions. Nothing depends on the size of a subgroup.
-// Grid: (query tiles, key-value heads, splits of the KV cache). Only a single token is split.
+// A workgroup takes one item of the host's work list: up to QUERIES queries of one sequence that share a key-value head
+// (a token's heads, then the next token's), and a range of positions. It walks those a tile of THREADS at a time. For
+// scores a lane owns a position; for values it owns four dimensions of every few positions. Nothing depends on the
+// size of a subgroup.
+// Grid: (items, the bound key-value heads).
 
 #include "common/kv_cache.wgsl"
 #include "common/head_output.wgsl"
 
+struct AttentionItem {
+    // The row and the position of the sequence's first token in this step.
+    row: u32,
+    position: u32,
+    is_long: u32,
+    // Queries are numbered token * GROUP + head, from that token on.
+    first_query: u32,
+    last_query: u32,
+    // The positions to attend over are start..end.
+    start: u32,
+    end: u32,
+    // Position p is in page work[table + p / PAGE]. The sum may wrap, since a table leaves out pages that nothing sees.
+    table: u32,
+    // The slot of `partials` for the result, or UNSPLIT if the item has all the positions that its queries see.
+    slot: u32,
+}
+
+// The items come first, and then the sequences' page tables. A default device has no binding to spare for those.
+@group(0) @binding(2) var<storage, read> work: array<u32>;
+
+fn item_at(index: u32) -> AttentionItem {
+    let at = index * 9u;
+    return AttentionItem({% for word in range(9) %}work[at + {{ word }}u], {% endfor %});
+}
+
+const UNSPLIT = 0xffffffffu;
 const THREADS = {{ threads }}u;
 const QUERIES = {{ queries }}u;
 // A bundle is four queries, whose scores make one vector.
@@ -59,12 +86,12 @@ fn {{ name }}(mine: Bundles, local: u32) -> Bundles {
 }
 #endfor
 
-fn scores_at(head: u32, position: u32) -> Bundles {
+fn scores_at(sheet: u32, position: u32) -> Bundles {
     var scores = Bundles();
     // Each turn takes several chunks, so that their loads overlap.
     for (var chunk = 0u; chunk < KEY_CHUNKS; chunk += {{ key_chunks }}u) {
         #for c in range(key_chunks)
-        let key_{{ c }} = read_key(head, position, chunk + {{ c }}u);
+        let key_{{ c }} = read_key(sheet, position, chunk + {{ c }}u);
         #endfor
         #for key, q in pairs(key_quads, elements(queries))
         {
@@ -77,36 +104,40 @@ fn scores_at(head: u32, position: u32) -> Bundles {
     return scores;
 }
 
-fn query_at(head: u32, query: u32) -> u32 {
-    return head_at(query / GROUP, {{ query }}u, (FIRST_KV_HEAD + head) * GROUP + query % GROUP);
+fn query_head(kv_head: u32, query: u32) -> u32 {
+    return (bound.first_kv_head + kv_head) * GROUP + query % GROUP;
+}
+
+fn query_at(item: AttentionItem, kv_head: u32, query: u32) -> u32 {
+    return head_at(item.row + query / GROUP, {{ query }}u, query_head(kv_head, query));
 }
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) local: u32) {
     let head = group.y;
-    let first_query = group.x * QUERIES;
-    let last_query = min(first_query + QUERIES, sequence.tokens * GROUP) - 1u;
-    let split = splits();
-    let start = oldest(sequence.position + first_query / GROUP) + group.z * split.size;
-    let end = min(start + split.size, sequence.position + last_query / GROUP + 1u);
+    let item = item_at(group.x);
+    let first_query = item.first_query;
+    let last_query = item.last_query;
+    let end = item.end;
+    is_long = item.is_long;
 
-    #if decode and key is not none
-    // In decode, the token's key and value are stored by the split that reads them, which saves a dispatch.
-    if group.z == split.count - 1u && local < HEAD_PIECES {
-        append(0u, head, local);
+    #if appends
+    // The token's key and value are stored by the one workgroup that reads them, which saves a dispatch.
+    if end > item.position && local < HEAD_PIECES {
+        append(item.row, item.position, work[item.table + item.position / PAGE], head, local);
     }
     storageBarrier();
     #endif
     for (var i = local; i < QUERIES * HEAD_QUADS; i += THREADS) {
         let query = min(first_query + i / HEAD_QUADS, last_query);
-        query_quads[i] = rotated_query(query_at(head, query), i % HEAD_QUADS, sequence.position + query / GROUP) * {{ scale }};
+        query_quads[i] = rotated_query(query_at(item, head, query), i % HEAD_QUADS, item.position + query / GROUP) * {{ scale }};
     }
     #if query_norm
     // The divisor of a query's norm is applied to its scores, so the queries need no second pass.
     var squares = Bundles();
     if local < HEAD_QUADS {
         #for q in elements(queries)
-        let x_{{ q }} = projected[query_at(head, min(first_query + {{ q }}u, last_query)) + local];
+        let x_{{ q }} = projected[query_at(item, head, min(first_query + {{ q }}u, last_query)) + local];
         squares[{{ q.vector }}][{{ q.component }}] = dot(x_{{ q }}, x_{{ q }});
         #endfor
     }
@@ -124,21 +155,23 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     var peaks: Bundles;
     #for b in bundles
     peaks[{{ b }}] = vec4(MASKED);
-    let newest_{{ b }} = sequence.position + (first_query + {{ b.first }}u + vec4(0u, 1u, 2u, 3u)) / GROUP;
+    let newest_{{ b }} = item.position + (first_query + {{ b.first }}u + vec4(0u, 1u, 2u, 3u)) / GROUP;
     #endfor
     var masses = Bundles();
     var mixed = array<vec4<f32>, QUERIES>();
 
-    for (var tile = start; tile < end; tile += THREADS) {
+    // Tiles start at multiples of their size, so each is within one page. Without a window, so does an item.
+    for (var tile = item.start / THREADS * THREADS; tile < end; tile += THREADS) {
+        let sheet = sheet_of(work[item.table + tile / PAGE], head);
         let position = tile + local;
         var scores = Bundles();
-        if position < end {
-            scores = scores_at(head, position);
+        if position >= item.start && position < end {
+            scores = scores_at(sheet, position);
         }
         #for b in bundles
         {
             var seen = vec4(position) <= min(newest_{{ b }}, vec4(end - 1u));
-            #if window and not decode
+            #if window
             seen &= vec4(position + {{ window }}u) > newest_{{ b }};
             #endif
             scores[{{ b }}] = select(vec4(MASKED), scores[{{ b }}]{% if query_norm %} * norm_{{ b }}{% endif %}, seen);
@@ -161,15 +194,18 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         #endfor
         workgroupBarrier();
 
-        // Positions past the end have no mass, but their stale values could be NaN, so the last is read instead.
+        // Positions outside the item's have no mass, but their values could be NaN, so the nearest within it is read.
         if position_lane < POSITION_LANES {
+            #if window
+            // Whole turns of the loop that lie before the window are skipped.
+            let unseen = (max(item.start, tile) - tile) / (4u * POSITION_LANES) * (4u * POSITION_LANES);
+            #endif
             // The loop counts positions and not turns, which keeps compilers from unrolling it further.
-            for (var at = tile + position_lane; at < min(tile + THREADS, end); at += 4u * POSITION_LANES) {
+            for (var at = tile + position_lane{{ " + unseen" if window }}; at < min(tile + THREADS, end); at += 4u * POSITION_LANES) {
                 let i = at - tile;
-                let value_0 = read_value(head, min(at + 0u * POSITION_LANES, end - 1u), quad);
-                let value_1 = read_value(head, min(at + 1u * POSITION_LANES, end - 1u), quad);
-                let value_2 = read_value(head, min(at + 2u * POSITION_LANES, end - 1u), quad);
-                let value_3 = read_value(head, min(at + 3u * POSITION_LANES, end - 1u), quad);
+                #for u in range(4)
+                let value_{{ u }} = read_value(sheet, clamp(at + {{ u }}u * POSITION_LANES, {{ "item.start" if window else "0u" }}, end - 1u), quad);
+                #endfor
                 #for u in range(4)
                 if THREADS % (4u * POSITION_LANES) == 0u || i + {{ u }}u * POSITION_LANES < THREADS {
                     #for b in bundles
@@ -198,7 +234,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         workgroupBarrier();
         #for b in bundles
         if local < HEAD_QUADS && first_query + {{ b.first }}u + c <= last_query {
-            write(first_query + {{ b.first }}u + c, head, group.z, split.count, local, {{ b }}u, component(peaks[{{ b }}], c), component(totals[{{ b }}], c));
+            write(item, first_query + {{ b.first }}u + c, head, local, {{ b }}u, component(peaks[{{ b }}], c), component(totals[{{ b }}], c));
         }
         #endfor
         workgroupBarrier();
@@ -211,18 +247,18 @@ fn component(values: vec4<f32>, index: u32) -> f32 {
     return select(pair.x, pair.y, index % 2u == 1u);
 }
 
-// Adds up one quad of a query's result. It goes to the output, or to `partials` if the KV cache is split.
-fn write(query: u32, kv_head: u32, split: u32, count: u32, quad: u32, bundle: u32, peak: f32, mass: f32) {
+// Adds up one quad of a query's result. It goes to the output, or to `partials` if the item is a split.
+fn write(item: AttentionItem, query: u32, kv_head: u32, quad: u32, bundle: u32, peak: f32, mass: f32) {
     var sum = vec4(0.0);
     for (var lane = 0u; lane < POSITION_LANES; lane++) {
         sum += shared_tile[bundle * THREADS + lane * HEAD_QUADS + quad];
     }
-    let head = (FIRST_KV_HEAD + kv_head) * GROUP + query % GROUP;
-    if count == 1u {
-        write_head(query / GROUP, head, quad, sum, peak, mass);
+    let head = query_head(kv_head, query);
+    if item.slot == UNSPLIT {
+        write_head(item.row + query / GROUP, head, quad, sum, peak, mass);
         return;
     }
-    let at = (head * count + split) * PARTIAL_QUADS;
+    let at = partial_at(item.slot, head);
     partials[at + quad] = sum;
     if quad == 0u {
         partials[at + HEAD_QUADS] = vec4(peak, mass, 0.0, 0.0);

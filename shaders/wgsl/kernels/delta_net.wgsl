@@ -2,19 +2,36 @@
 //
 // A workgroup holds one value head's state in registers from its first token to its last: a lane has four value
 // dimensions of ROWS key dimensions. All that does not depend on the state is done for CHUNK tokens at once.
-// Grid: (value heads).
+//
+// A guess may be accepted only in part, and a state cannot go back. So a guess writes the state from before its own
+// tokens, and keeps their inputs beside it. The next step folds the accepted ones in, ahead of its own.
+// Grid: (value heads, items).
 
 #include "common/vectors.wgsl"
 #include "common/activations.wgsl"
-#include "common/sequence.wgsl"
+
+// One sequence's tokens in this step.
+struct RecurrenceItem {
+    first_row: u32,
+    tokens: u32,
+    // The page to read, or NO_PAGE for the zeros that a text starts from, and how many of its kept rows to fold in.
+    source: u32,
+    unfolded: u32,
+    destination: u32,
+    is_guess: u32,
+}
 
 @group(0) @binding(1) var<storage, read> projected: array<vec4<f32>>;
+@group(0) @binding(2) var<storage, read> work: array<RecurrenceItem>;
 // The output is [tokens, value heads, SIZE].
-@group(0) @binding(2) var<storage, read_write> output: array<vec4<f32>>;
-// The state has two banks. Each holds the convolution's last three inputs, and then
-// [value head][key dimension][value dimension], so that neighbouring lanes load neighbouring quads.
-@group(1) @binding(1) var<storage, read_write> state: array<vec4<f32>>;
+@group(0) @binding(3) var<storage, read_write> output: array<vec4<f32>>;
+// A page of the pool has three parts:
+//   [3][channel]                                    the convolution's last three inputs
+//   [value head][key dimension][value dimension]    the state, in which neighbouring lanes load neighbouring quads
+//   [kept row][channel, then value head]            a guess's inputs, with a quad for each head's alpha and beta
+@group(1) @binding(1) var<storage, read_write> pool: array<vec4<f32>>;
 
+const NO_PAGE = 0xffffffffu;
 const SIZE = {{ size }}u;
 const QUADS = SIZE / 4u;
 const ROWS = {{ rows }}u;
@@ -24,7 +41,9 @@ const CHUNK = {{ chunk }}u;
 const KEY_HEADS = {{ key_heads }}u;
 const VALUE_HEADS = {{ value_heads }}u;
 const CHANNEL_QUADS = (2u * KEY_HEADS + VALUE_HEADS) * QUADS;
-const BANK_QUADS = 3u * CHANNEL_QUADS + VALUE_HEADS * SIZE * QUADS;
+const STATE_QUADS = 3u * CHANNEL_QUADS + VALUE_HEADS * SIZE * QUADS;
+const KEPT_QUADS = CHANNEL_QUADS + VALUE_HEADS;
+const PAGE_QUADS = STATE_QUADS + {{ kept_rows }}u * KEPT_QUADS;
 const PROJECTED_QUADS = {{ width }}u / 4u;
 
 // The convolution's results are [token][query, key, value][quad]. A token's result takes the place of its value.
@@ -41,19 +60,30 @@ fn channel(head: u32, part: u32, quad: u32) -> u32 {
     return (part * KEY_HEADS + select(key_head, head, part == 2u)) * QUADS + quad;
 }
 
-// Gives the convolution's input. Time 3 is the step's first token, and earlier times come from the state.
-fn input(time: u32, channels: u32) -> vec4<f32> {
-    if time >= 3u {
-        return projected[(sequence.first_row + time - 3u) * PROJECTED_QUADS + {{ mixed }}u / 4u + channels];
-    }
-    return select(state[sequence.bank * BANK_QUADS + time * CHANNEL_QUADS + channels], vec4(0.0), sequence.position == 0u);
+fn kept_at(page: u32, row: u32) -> u32 {
+    return page * PAGE_QUADS + STATE_QUADS + row * KEPT_QUADS;
 }
 
-fn convolved(token: u32, channels: u32) -> vec4<f32> {
-    let x_0 = input(token + 0u, channels);
-    let x_1 = input(token + 1u, channels);
-    let x_2 = input(token + 2u, channels);
-    let x_3 = input(token + 3u, channels);
+// Tokens are counted from the first that is folded in. This gives the row of one of the step's own.
+fn row_of(item: RecurrenceItem, token: u32) -> u32 {
+    return item.first_row + token - item.unfolded;
+}
+
+// Gives the convolution's input. Time 3 is token 0, and earlier times come with the state.
+fn input(item: RecurrenceItem, time: u32, channels: u32) -> vec4<f32> {
+    if time >= 3u + item.unfolded {
+        return projected[row_of(item, time - 3u) * PROJECTED_QUADS + {{ mixed }}u / 4u + channels];
+    }
+    if item.source == NO_PAGE {
+        return vec4(0.0);
+    }
+    return pool[select(item.source * PAGE_QUADS + time * CHANNEL_QUADS, kept_at(item.source, time - 3u), time >= 3u) + channels];
+}
+
+fn convolved(item: RecurrenceItem, token: u32, channels: u32) -> vec4<f32> {
+    #for tap in range(4)
+    let x_{{ tap }} = input(item, token + {{ tap }}u, channels);
+    #endfor
     let sums = vec4(
         #for i in range(4)
         dot(vector_quad({{ taps_at }}u, channels * 4u + {{ i }}u), vec4(x_0[{{ i }}], x_1[{{ i }}], x_2[{{ i }}], x_3[{{ i }}])),
@@ -71,9 +101,13 @@ fn square(token: u32, part: u32) -> f32 {
     return dot(sums, vec4(1.0));
 }
 
-fn head_number(token: u32, column: u32, head: u32) -> f32 {
-    let at = (sequence.first_row + token) * (PROJECTED_QUADS * 4u) + column + head;
-    return projected[at / 4u][at % 4u];
+// Gives a head's alpha and beta at a token.
+fn rates(item: RecurrenceItem, token: u32, head: u32) -> vec2<f32> {
+    if token < item.unfolded {
+        return pool[kept_at(item.source, token) + CHANNEL_QUADS + head].xy;
+    }
+    let at = row_of(item, token) * (PROJECTED_QUADS * 4u) + vec2({{ alpha }}u, {{ beta }}u) + head;
+    return vec2(projected[at.x / 4u][at.x % 4u], projected[at.y / 4u][at.y % 4u]);
 }
 
 // A GPU's log is inaccurate near 1, so a series takes its place there.
@@ -82,15 +116,32 @@ fn softplus(x: f32) -> f32 {
     return max(x, 0.0) + select(log(1.0 + small), small * (1.0 - small * (0.5 - small / 3.0)), small < 0.015625);
 }
 
-fn factor(first: u32, token: u32, head: u32, which: u32) -> f32 {
+fn factor(item: RecurrenceItem, first: u32, token: u32, head: u32, which: u32) -> f32 {
     if which < 2u {
         return inverseSqrt((square(token, which) + {{ norm.epsilon }}) * select(1.0, f32(SIZE), which == 0u));
     }
+    let alpha_beta = rates(item, first + token, head);
     if which == 2u {
-        let alpha = head_number(first + token, {{ alpha }}u, head) + vector_value({{ alpha_bias_at }}u, head);
-        return exp(vector_value({{ decay_at }}u, head) * softplus(alpha));
+        return exp(vector_value({{ decay_at }}u, head) * softplus(alpha_beta.x + vector_value({{ alpha_bias_at }}u, head)));
     }
-    return sigmoid(vec4(head_number(first + token, {{ beta }}u, head))).x;
+    return sigmoid(vec4(alpha_beta.y)).x;
+}
+
+// Writes the convolution's last three inputs before token `settled`, and the inputs of the tokens from there on.
+fn keep_inputs(item: RecurrenceItem, settled: u32, head: u32, slice: u32, quad: u32) {
+    let kept = item.unfolded + item.tokens - settled;
+    // Of the heads that share a query and a key, the first keeps their channels.
+    let is_first = {{ "head < KEY_HEADS" if tiled else "head % (VALUE_HEADS / KEY_HEADS) == 0u" }};
+    if slice == 2u || (slice < 2u && is_first) {
+        let channels = channel(head, slice, quad);
+        for (var time = 0u; time < 3u + kept; time++) {
+            let at = select(item.destination * PAGE_QUADS + time * CHANNEL_QUADS, kept_at(item.destination, time - 3u), time >= 3u);
+            pool[at + channels] = input(item, settled + time, channels);
+        }
+    }
+    for (var row = slice * QUADS + quad; row < kept; row += THREADS) {
+        pool[kept_at(item.destination, row) + CHANNEL_QUADS + head] = vec4(rates(item, settled + row, head), 0.0, 0.0);
+    }
 }
 
 // Adds up the eight slices' shares of a product, for this lane's quad.
@@ -101,21 +152,40 @@ fn factor(first: u32, token: u32, head: u32, which: u32) -> f32 {
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) local: u32) {
     let head = group.x;
+    let item = work[group.y];
     let quad = local % QUADS;
     let slice = local / QUADS;
     let own = 3u * CHANNEL_QUADS + (head * SIZE + slice * ROWS) * QUADS + quad;
     #for r in range(rows)
-    var s_{{ r }} = select(state[sequence.bank * BANK_QUADS + own + {{ r }}u * QUADS], vec4(0.0), sequence.position == 0u);
+    var s_{{ r }} = vec4(0.0);
     #endfor
+    if item.source != NO_PAGE {
+        #for r in range(rows)
+        s_{{ r }} = pool[item.source * PAGE_QUADS + own + {{ r }}u * QUADS];
+        #endfor
+    }
+    let tokens = item.unfolded + item.tokens;
+    // The state is written once it has taken in this many tokens, so a chunk ends there.
+    let settled = select(tokens, item.unfolded, item.is_guess != 0u);
+    keep_inputs(item, settled, head, slice, quad);
 
-    for (var first = 0u; first < sequence.tokens; first += CHUNK) {
-        let count = min(CHUNK, sequence.tokens - first);
+    var first = 0u;
+    loop {
+        if first == settled {
+            #for r in range(rows)
+            pool[item.destination * PAGE_QUADS + own + {{ r }}u * QUADS] = s_{{ r }};
+            #endfor
+        }
+        if first == tokens {
+            break;
+        }
+        let count = min(CHUNK, select(tokens, settled, first < settled) - first);
         for (var line = slice; line < count * 3u; line += SLICES) {
-            mixed[line * QUADS + quad] = convolved(first + line / 3u, channel(head, line % 3u, quad));
+            mixed[line * QUADS + quad] = convolved(item, first + line / 3u, channel(head, line % 3u, quad));
         }
         workgroupBarrier();
         if local < count * 4u {
-            factors[local] = factor(first, local / 4u, head, local % 4u);
+            factors[local] = factor(item, first, local / 4u, head, local % 4u);
         }
         workgroupBarrier();
 
@@ -154,24 +224,15 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         workgroupBarrier();
 
         for (var token = slice; token < count; token += SLICES) {
-            let row = sequence.first_row + first + token;
+            if first + token < item.unfolded {
+                continue;
+            }
+            let row = row_of(item, first + token);
             let gain = vector_quad({{ norm.gain_at }}u, quad) * inverseSqrt(square(token, 2u) / f32(SIZE) + {{ norm.epsilon }});
             let gate = projected[row * PROJECTED_QUADS + {{ gate }}u / 4u + head * QUADS + quad];
             output[(row * VALUE_HEADS + head) * QUADS + quad] = gated_silu(gate, mixed[(token * 3u + 2u) * QUADS + quad] * gain);
         }
         workgroupBarrier();
-    }
-
-    let bank = (1u - sequence.bank) * BANK_QUADS;
-    #for r in range(rows)
-    state[bank + own + {{ r }}u * QUADS] = s_{{ r }};
-    #endfor
-    // Of the heads that share a query and a key, the first keeps their channels.
-    let is_first = {{ "head < KEY_HEADS" if tiled else "head % (VALUE_HEADS / KEY_HEADS) == 0u" }};
-    if slice == 2u || (slice < 2u && is_first) {
-        let channels = channel(head, slice, quad);
-        state[bank + 0u * CHANNEL_QUADS + channels] = input(sequence.tokens + 0u, channels);
-        state[bank + 1u * CHANNEL_QUADS + channels] = input(sequence.tokens + 1u, channels);
-        state[bank + 2u * CHANNEL_QUADS + channels] = input(sequence.tokens + 2u, channels);
+        first += count;
     }
 }

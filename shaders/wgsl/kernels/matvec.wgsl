@@ -1,10 +1,11 @@
-// A projection of up to TOKENS tokens, in one pass over the weights, with the RMS norm before it.
+// A projection with the RMS norm before it. Each tile of TOKENS tokens takes one pass over the weights.
 //
 // A workgroup is LANES lanes wide and SLICES deep: each slice takes its own SPANS spans of the row in every round. The
 // round's input is staged in workgroup memory, times the norm's gain and with a sum for every 16 values, so the inner
 // loop is one conversion and one multiply-add a weight. Scales, biases and the norm's divisor apply to whole sums.
 // A stream is a matrix whose row a lane sums: a gated part has two, and any other has one.
-// Grid: (row groups of all parts, the choices of experts if there are any).
+// Grid for one token: (row groups of all parts, the choices of experts if there are any).
+// Grid for several: (tiles of tokens, row groups), so that workgroups which read the same weights run together.
 
 #from "common/dequantize.wgsl" import load_span, dequantize_span, unscaled_quad
 #include "common/projection.wgsl"
@@ -33,13 +34,18 @@ var<workgroup> squares: array<f32, TOKENS * ROUND_QUARTERS>;
 #if experts
 var<private> choice: u32;
 #endif
+#if tokens == 1
+const first_token = 0u;
+#else
+var<private> first_token: u32;
+#endif
 
-// The tokens that the step has, of the TOKENS that there is room for.
+// The tokens that this tile has, of the TOKENS that there is room for.
 fn token_count() -> u32 {
     #if tokens == 1
     return 1u;
     #else
-    return min(this_step.{{ "outputs" if gather else "tokens" }}, TOKENS);
+    return min(this_step.{{ "outputs" if gather else "tokens" }} - first_token, TOKENS);
     #endif
 }
 
@@ -52,7 +58,7 @@ fn stage(first_span: u32, local: u32) {
         #elif experts
         let row = choice / {{ experts.choices_per_input }}u;
         #else
-        let row = token;
+        let row = first_token + token;
         #endif
         let first = first_span * 16u + (item - token * ROUND_QUARTERS) * 4u;
         var x = array<vec4<f32>, 4>();
@@ -170,7 +176,7 @@ fn part_{{ part.index }}(group: u32, local: u32) {
     for (var token = slice; token < token_count(); token += SLICES) {
         let scale = norm_scale(token);
         if group * LANES + lane == row {
-            finish_{{ part.index }}({{ "choice" if experts else "token" }}, row, array(
+            finish_{{ part.index }}({{ "choice" if experts else "first_token + token" }}, row, array(
                 #for stream in part.streams
                 product(token, {{ stream.index }}u, lane) * scale,
                 #endfor
@@ -188,9 +194,15 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         return;
     }
     #endif
+    #if tokens == 1
+    let row_group = group.x;
+    #else
+    let row_group = group.y;
+    first_token = group.x * TOKENS;
+    #endif
     #for part in parts
-    {{ "else" if not loop.first }} if group.x < {{ part.end_group }}u {
-        part_{{ part.index }}(group.x - {{ part.first_group }}u, local);
+    {{ "else" if not loop.first }} if row_group < {{ part.end_group }}u {
+        part_{{ part.index }}(row_group - {{ part.first_group }}u, local);
     }
     #endfor
 }

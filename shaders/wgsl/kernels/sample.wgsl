@@ -1,4 +1,4 @@
-// The second half of sampling, in one workgroup and with no sort.
+// The second half of sampling, in one workgroup for each row and with no sort. Grid: (rows).
 //
 // Top-k, top-p and min-p each keep the logits above some threshold. The chunks' summaries give a floor under all
 // three, only the few logits above it are gathered, and a radix search over those finds each threshold exactly.
@@ -8,8 +8,8 @@
 struct Candidate { logit_bits: atomic<u32>, token: atomic<u32> }
 
 // Candidates are atomic, so that one lane's writes reach the others whichever memory cache each is behind.
-@group(0) @binding(3) var<storage, read_write> candidates: array<Candidate>;
-@group(0) @binding(4) var<storage, read_write> sampled: u32;
+@group(0) @binding(4) var<storage, read_write> candidates: array<Candidate>;
+@group(0) @binding(5) var<storage, read_write> sampled: array<u32>;
 
 const THREADS = 128u;
 // Masses are added as integers, so that the order of the lanes cannot change a result.
@@ -21,13 +21,20 @@ var<workgroup> bins: array<atomic<u32>, 8u * 16u>;
 var<workgroup> gathered: atomic<u32>;
 var<workgroup> kept_mass: atomic<u32>;
 
+// This workgroup's row of the logits, of the chunks and of the candidates.
+var<private> row: u32;
+
+fn chunk_at(chunk: u32) -> Chunk {
+    return chunks[row * CHUNKS + chunk];
+}
+
 fn candidate_logit(index: u32) -> f32 {
-    return bitcast<f32>(atomicLoad(&candidates[index].logit_bits));
+    return bitcast<f32>(atomicLoad(&candidates[row * VOCABULARY + index].logit_bits));
 }
 
 fn set_candidate(index: u32, logit: f32, token: u32) {
-    atomicStore(&candidates[index].logit_bits, bitcast<u32>(logit));
-    atomicStore(&candidates[index].token, token);
+    atomicStore(&candidates[row * VOCABULARY + index].logit_bits, bitcast<u32>(logit));
+    atomicStore(&candidates[row * VOCABULARY + index].token, token);
 }
 
 // Orders floats as unsigned integers. Both zeros get the same key.
@@ -80,10 +87,11 @@ fn gather(floor: u32, local: u32) -> u32 {
     }
     workgroupBarrier();
     for (var chunk = local; chunk < CHUNKS; chunk += THREADS) {
-        if key_of(chunks[chunk].best) >= floor {
+        if key_of(chunk_at(chunk).best) >= floor {
             for (var token = chunk * CHUNK; token < min((chunk + 1u) * CHUNK, VOCABULARY); token++) {
-                if key_of(logits[token]) >= floor {
-                    set_candidate(atomicAdd(&gathered, 1u), logits[token], token);
+                let logit = logits[row * VOCABULARY + token];
+                if key_of(logit) >= floor {
+                    set_candidate(atomicAdd(&gathered, 1u), logit, token);
                 }
             }
         }
@@ -93,7 +101,7 @@ fn gather(floor: u32, local: u32) -> u32 {
     return atomicLoad(&gathered);
 }
 
-fn draw(all: Chunk, local: u32) -> u32 {
+fn draw(rules: Draw, all: Chunk, local: u32) -> u32 {
     let min_p_key = key_of(all.best + rules.log_min_p);
     let has_top_k = rules.top_k < VOCABULARY;
     let has_top_p = rules.top_p < 1.0;
@@ -103,7 +111,7 @@ fn draw(all: Chunk, local: u32) -> u32 {
     if rules.top_k <= CHUNKS && has_top_k {
         // The k-th best chunk's best logit is at most the k-th best logit.
         for (var chunk = local; chunk < CHUNKS; chunk += THREADS) {
-            set_candidate(chunk, chunks[chunk].best, 0u);
+            set_candidate(chunk, chunk_at(chunk).best, 0u);
         }
         floor = max(floor, threshold(CHUNKS, rules.top_k, false, all, local));
     } else if has_top_p && !has_top_k {
@@ -133,25 +141,27 @@ fn draw(all: Chunk, local: u32) -> u32 {
     for (var i = local; i < count; i += THREADS) {
         let logit = candidate_logit(i);
         if key_of(logit) >= cut {
-            let token = atomicLoad(&candidates[i].token);
-            mine = join(mine, Chunk(perturbed(logit, token), token, 0.0));
+            let token = atomicLoad(&candidates[row * VOCABULARY + i].token);
+            mine = join(mine, Chunk(perturbed(rules, logit, token), token, 0.0));
         }
     }
     return join_all(mine, local).token;
 }
 
 @compute @workgroup_size(THREADS)
-fn main(@builtin(local_invocation_index) local: u32) {
+fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) local: u32) {
+    row = group.x;
+    let rules = draws[this_step.first_output + group.x];
     var mine = Chunk(LOWEST, 0u, 0.0);
     for (var chunk = local; chunk < CHUNKS; chunk += THREADS) {
-        mine = join(mine, chunks[chunk]);
+        mine = join(mine, chunk_at(chunk));
     }
     let all = join_all(mine, local);
     var token = all.token;
     if rules.filters != 0u {
-        token = select(draw(all, local), NOT_FINITE, token == NOT_FINITE);
+        token = select(draw(rules, all, local), NOT_FINITE, token == NOT_FINITE);
     }
     if local == 0u {
-        sampled = token;
+        sampled[this_step.first_output + row] = token;
     }
 }

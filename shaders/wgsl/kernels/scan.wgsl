@@ -1,19 +1,22 @@
-// The first half of sampling: applies the penalties to the logits and summarises each chunk of them. Grid: (chunks).
+// The first half of sampling: applies the penalties to the logits and summarises each chunk of them.
+// Grid: (chunks, rows).
 
 #include "common/sampling.wgsl"
+
+@group(0) @binding(4) var<storage, read> recent: array<u32>;
 
 const THREADS = 64u;
 
 // This counts how often each token of the chunk is among the recent ones.
 var<workgroup> counts: array<atomic<u32>, CHUNK>;
 
-fn count_recent(first_token: u32, local: u32) {
+fn count_recent(rules: Draw, first_token: u32, local: u32) {
     for (var i = local; i < CHUNK; i += THREADS) {
         atomicStore(&counts[i], 0u);
     }
     workgroupBarrier();
     for (var i = local; i < rules.recent_count; i += THREADS) {
-        let offset = rules.recent[i] - first_token;
+        let offset = recent[rules.first_recent + i] - first_token;
         if offset < CHUNK {
             atomicAdd(&counts[offset], 1u);
         }
@@ -21,7 +24,7 @@ fn count_recent(first_token: u32, local: u32) {
     workgroupBarrier();
 }
 
-fn penalised(logit: f32, token: u32) -> f32 {
+fn penalised(rules: Draw, logit: f32, token: u32) -> f32 {
     let count = atomicLoad(&counts[token % CHUNK]);
     if count == 0u {
         return logit;
@@ -32,21 +35,23 @@ fn penalised(logit: f32, token: u32) -> f32 {
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) local: u32) {
-    count_recent(group.x * CHUNK, local);
+    let rules = draws[this_step.first_output + group.y];
+    count_recent(rules, group.x * CHUNK, local);
     var mine = Chunk(LOWEST, 0u, 0.0);
     for (var token = group.x * CHUNK + local; token < min((group.x + 1u) * CHUNK, VOCABULARY); token += THREADS) {
+        let at = group.y * VOCABULARY + token;
         // The test is on the bits, since a compiler may assume that floats are finite.
-        let finite = (bitcast<u32>(logits[token]) & 0x7f800000u) != 0x7f800000u;
-        var logit = penalised(select(0.0, logits[token], finite), token);
-        logits[token] = logit;
+        let finite = (bitcast<u32>(logits[at]) & 0x7f800000u) != 0x7f800000u;
+        var logit = penalised(rules, select(0.0, logits[at], finite), token);
+        logits[at] = logit;
         // With nothing to filter, the whole draw happens here, in parallel.
         if rules.filters == 0u && rules.temperature > 0.0 {
-            logit = perturbed(logit, token);
+            logit = perturbed(rules, logit, token);
         }
         mine = join(mine, Chunk(logit, select(NOT_FINITE, token, finite), 1.0));
     }
     let all = join_all(mine, local);
     if local == 0u {
-        chunks[group.x] = all;
+        chunks[group.y * CHUNKS + group.x] = all;
     }
 }

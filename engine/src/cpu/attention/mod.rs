@@ -14,25 +14,19 @@ use std::ops::Range;
 use onecopy_loader::gguf::Gguf;
 use rayon::prelude::*;
 
-pub use self::page::PAGE;
-use self::page::{PageLayout, Row};
+use self::page::{Row, SheetLayout};
 use self::rope::{Rotation, fill_rotations, rotate};
 use self::softmax::{ROWS, Rows, Softmax};
 use super::elementwise::{LoadedNorm, PARALLEL_GRAIN, gate_in_place, inverse_rms, multiply};
 use super::simd::{Backend, Simd, dispatch};
 use super::strips::{Strip, for_each_strip};
 use crate::Result;
-use crate::program::{Activation, Attention, Capacity, MAX_HEAD_SIZE, Norm};
+use crate::program::{Activation, Attention, Capacity, Keeping, MAX_HEAD_SIZE, Norm, PAGE, PageTable};
 
-/// How many pages each key-value head has in one session's KV cache.
-fn cache_pages(attention: &Attention, capacity: Capacity) -> usize {
-    attention.ring(capacity).unwrap_or(capacity.context).div_ceil(PAGE)
-}
-
-/// The bytes of one session's KV cache.
-pub fn cache_bytes(attention: &Attention, capacity: Capacity) -> u64 {
-    let layout = PageLayout { cache_type: capacity.cache_type, head_size: attention.head_size };
-    (cache_pages(attention, capacity) as u64).saturating_mul((attention.kv_heads * layout.bytes()) as u64)
+/// The bytes in one page of its KV cache.
+pub fn page_bytes(attention: &Attention, capacity: Capacity) -> u64 {
+    let layout = SheetLayout { cache_type: capacity.cache_type, head_size: attention.head_size };
+    (attention.kv_heads * layout.bytes()) as u64
 }
 
 /// The bytes that [`LoadedAttention::run`] needs for a step's RoPE angles, and for one token's result from each page.
@@ -40,16 +34,15 @@ pub fn workspace_bytes(attention: &Attention, capacity: Capacity) -> u64 {
     let rotations =
         (capacity.batch as u64).saturating_mul((attention.rope.dimensions / 2 * size_of::<Rotation>()) as u64);
     let page = attention.heads * (attention.head_size * size_of::<f32>() + size_of::<Softmax>());
-    // A window may start and end in the same page of a ring.
-    let pages = cache_pages(attention, capacity) + usize::from(attention.ring(capacity).is_some());
+    let pages = Keeping::of_attention(attention.window, capacity).share(capacity);
     rotations.saturating_add((pages as u64).saturating_mul(page as u64))
 }
 
 pub struct LoadedAttention {
     attention: Attention,
-    layout: PageLayout,
-    /// How many pages each key-value head has in a cache.
-    pages: usize,
+    layout: SheetLayout,
+    /// Which of a sequence's page tables it uses.
+    pub keeping: Keeping,
     /// RoPE's frequencies for a short text and for a long one.
     frequencies: [Vec<f64>; 2],
     query_norm: Option<LoadedNorm>,
@@ -57,13 +50,14 @@ pub struct LoadedAttention {
     sinks: Option<Vec<f32>>,
 }
 
-/// One session's consecutive tokens at one attention op.
+/// One sequence's consecutive tokens at one attention op.
 #[derive(Clone, Copy)]
 pub struct Tokens<'a> {
     /// The position of the first token.
     pub position: usize,
     /// Whether RoPE takes its factors for a long text.
     pub is_long: bool,
+    pub table: &'a PageTable,
     /// `[tokens, heads, head_size]`, as is `gate`.
     pub query: &'a [f32],
     pub gate: Option<&'a [f32]>,
@@ -76,8 +70,8 @@ impl LoadedAttention {
         let norm = |norm: &Option<Norm>| norm.as_ref().map(|norm| LoadedNorm::load(norm, file)).transpose();
         Ok(Self {
             attention: attention.clone(),
-            layout: PageLayout { cache_type: capacity.cache_type, head_size: attention.head_size },
-            pages: cache_pages(attention, capacity),
+            layout: SheetLayout { cache_type: capacity.cache_type, head_size: attention.head_size },
+            keeping: Keeping::of_attention(attention.window, capacity),
             frequencies: [attention.rope.frequencies(file, false)?, attention.rope.frequencies(file, true)?],
             query_norm: norm(&attention.query_norm)?,
             key_norm: norm(&attention.key_norm)?,
@@ -85,12 +79,12 @@ impl LoadedAttention {
         })
     }
 
-    /// Appends the tokens to `cache` and attends over it. `output` has the query's shape.
+    /// Appends the tokens to their pages of `pool`, and attends. `output` has the query's shape.
     pub fn run(
         &self,
         backend: Backend,
         tokens: Tokens<'_>,
-        cache: &mut [u8],
+        pool: &mut [u8],
         workspace: &mut [f32],
         output: &mut [f32],
     ) {
@@ -102,27 +96,18 @@ impl LoadedAttention {
         fill_rotations(frequencies, rope.magnitude, tokens.position, rotations);
         let step = Step { op: self, tokens, rotations, group: heads / kv_heads };
         if let Some(appended) = tokens.appended {
-            let (end, slots) = (tokens.position + count, self.pages * PAGE);
-            let wrap = end.min((tokens.position + 1).next_multiple_of(slots));
-            for positions in [tokens.position..wrap, wrap..end].into_iter().filter(|run| !run.is_empty()) {
-                step.append(backend, positions, appended, cache);
-            }
+            let positions = tokens.position..tokens.position + count;
+            pages_of(&positions)
+                .for_each(|number| step.append(backend, number, within(&positions, number), appended, pool));
         }
         match count {
-            1 => step.attend_by_page(backend, cache, workspace, output),
-            _ => step.attend_by_token(backend, cache, output),
+            1 => step.attend_by_page(backend, pool, workspace, output),
+            _ => step.attend_by_token(backend, pool, output),
         }
         if let Some(gate) = tokens.gate {
             let shares = output.par_chunks_mut(PARALLEL_GRAIN).zip(gate.par_chunks(PARALLEL_GRAIN));
             shares.for_each(|(output, gate)| gate_in_place(backend, Activation::Sigmoid, gate, output));
         }
-    }
-
-    /// The page that holds the positions from `index * PAGE` on.
-    #[inline(always)]
-    fn page<'c>(&self, cache: &'c [u8], index: usize, kv_head: usize) -> &'c [u8] {
-        let bytes = self.layout.bytes();
-        &cache[(index % self.pages * self.attention.kv_heads + kv_head) * bytes..][..bytes]
     }
 
     /// A head's softmax over no positions. A sink counts as one whose value is zero.
@@ -145,18 +130,29 @@ struct Step<'a> {
 }
 
 impl Step<'_> {
-    /// Writes keys and values to the cache at `positions`, which must not wrap around its end.
-    fn append(&self, backend: Backend, positions: Range<usize>, [keys, values]: [&[f32]; 2], cache: &mut [u8]) {
-        let LoadedAttention { attention: Attention { kv_heads, head_size, value_norm, .. }, layout, pages, .. } =
-            *self.op;
-        let touched = pages_of(&positions);
-        let cache = &mut cache[touched.start % pages * kv_heads * layout.bytes()..];
-        let shares = cache.par_chunks_mut(layout.bytes()).take(touched.len() * kv_heads).enumerate();
-        shares.with_min_len(64usize.div_ceil(positions.len())).for_each(|(index, page)| {
-            let (number, head) = (touched.start + index / kv_heads, index % kv_heads);
+    /// One head's part of the page that has the positions from `number * PAGE` on.
+    #[inline(always)]
+    fn sheet<'p>(&self, pool: &'p [u8], number: usize, kv_head: usize) -> &'p [u8] {
+        let bytes = self.op.layout.bytes();
+        &pool[(self.tokens.table.page(number) as usize * self.op.attention.kv_heads + kv_head) * bytes..][..bytes]
+    }
+
+    /// Writes keys and values to these `slots` of the page that has the positions from `number * PAGE` on.
+    fn append(
+        &self,
+        backend: Backend,
+        number: usize,
+        slots: Range<usize>,
+        [keys, values]: [&[f32]; 2],
+        pool: &mut [u8],
+    ) {
+        let LoadedAttention { attention: Attention { kv_heads, head_size, value_norm, .. }, layout, .. } = *self.op;
+        let page = &mut pool[self.tokens.table.page(number) as usize * kv_heads * layout.bytes()..];
+        let sheets = page[..kv_heads * layout.bytes()].par_chunks_mut(layout.bytes()).enumerate();
+        sheets.with_min_len(64usize.div_ceil(slots.len())).for_each(|(head, sheet)| {
             dispatch!(backend, |_simd| {
                 let (key, value) = (&mut [0.0; MAX_HEAD_SIZE][..head_size], &mut [0.0; MAX_HEAD_SIZE][..head_size]);
-                for at in within(&positions, number) {
+                for at in slots.clone() {
                     let token = number * PAGE + at - self.tokens.position;
                     let offset = (token * kv_heads + head) * head_size;
                     self.prepare(key, &keys[offset..], self.op.key_norm.as_ref(), token);
@@ -165,7 +161,7 @@ impl Step<'_> {
                         let scale = inverse_rms(value, epsilon);
                         multiply(value, scale);
                     }
-                    layout.write(page, at, key, value);
+                    layout.write(sheet, at, key, value);
                 }
             })
         });
@@ -179,7 +175,7 @@ impl Step<'_> {
     }
 
     /// One token has too few heads to occupy every thread, so its pages are shared out too.
-    fn attend_by_page(&self, backend: Backend, cache: &[u8], workspace: &mut [f32], output: &mut [f32]) {
+    fn attend_by_page(&self, backend: Backend, pool: &[u8], workspace: &mut [f32], output: &mut [f32]) {
         let Attention { heads, kv_heads, head_size, .. } = self.op.attention;
         let seen = self.seen(0);
         let (first_page, pages) = (pages_of(&seen).start, pages_of(&seen).len());
@@ -189,7 +185,7 @@ impl Step<'_> {
         let shares = sums.par_chunks_mut(self.group * head_size).zip(softmaxes.par_chunks_mut(self.group));
         shares.enumerate().for_each(|(index, (sums, softmaxes))| {
             let (number, kv_head) = (first_page + index / kv_heads, index % kv_heads);
-            let page = self.op.page(cache, number, kv_head);
+            let sheet = self.sheet(pool, number, kv_head);
             let spans: [_; ROWS] = std::array::from_fn(|_| within(&seen, number));
             dispatch!(backend, |simd| {
                 let mut rows = Rows::new();
@@ -198,7 +194,7 @@ impl Step<'_> {
                     for row in 0..count {
                         self.load_query(&mut rows.queries[row], 0, kv_head * self.group + first + row);
                     }
-                    rows.attend(simd, self.op.layout, page, &spans[..count]);
+                    rows.attend(simd, self.op.layout, sheet, &spans[..count]);
                     softmaxes[first..][..count].copy_from_slice(&rows.softmaxes[..count]);
                     for (sums, row) in sums[first * head_size..].chunks_exact_mut(head_size).zip(&rows.sums) {
                         sums.copy_from_slice(&row[..head_size]);
@@ -217,7 +213,7 @@ impl Step<'_> {
     }
 
     /// Attends for several tokens. A thread takes one key-value head for a few of them at a time.
-    fn attend_by_token(&self, backend: Backend, cache: &[u8], output: &mut [f32]) {
+    fn attend_by_token(&self, backend: Backend, pool: &[u8], output: &mut [f32]) {
         let Attention { heads, head_size, .. } = self.op.attention;
         // The fewest tokens whose queries fill whole sets of rows.
         let tokens = ROWS >> self.group.trailing_zeros().min(ROWS.ilog2());
@@ -227,7 +223,7 @@ impl Step<'_> {
                     let (mut rows, queries) = (Rows::new(), strip.rows() * self.group);
                     for first in (0..queries).step_by(ROWS) {
                         let queries = first..queries.min(first + ROWS);
-                        self.attend_queries(simd, cache, index * tokens, queries, &mut rows, &mut strip);
+                        self.attend_queries(simd, pool, index * tokens, queries, &mut rows, &mut strip);
                     }
                 });
             });
@@ -239,7 +235,7 @@ impl Step<'_> {
     fn attend_queries<S: Simd>(
         &self,
         simd: S,
-        cache: &[u8],
+        pool: &[u8],
         first_token: usize,
         queries: Range<usize>,
         rows: &mut Rows,
@@ -255,8 +251,8 @@ impl Step<'_> {
         }
         for number in pages_of(&(seen[0].start..seen[queries.len() - 1].end)) {
             let spans = seen.each_ref().map(|seen| within(seen, number));
-            let page = self.op.page(cache, number, first_head / self.group);
-            rows.attend(simd, self.op.layout, page, &spans[..queries.len()]);
+            let sheet = self.sheet(pool, number, first_head / self.group);
+            rows.attend(simd, self.op.layout, sheet, &spans[..queries.len()]);
             for (row, query) in queries.clone().enumerate().filter(|&(row, _)| !spans[row].is_empty()) {
                 merged[row].merge(self.output(strip, query), rows.softmaxes[row], &rows.sums[row]);
             }
@@ -292,7 +288,7 @@ impl Step<'_> {
     }
 }
 
-/// The pages that `positions` touch, numbered as if the cache were no ring.
+/// The pages that `positions` touch, numbered from the start of the sequence.
 #[inline(always)]
 fn pages_of(positions: &Range<usize>) -> Range<usize> {
     positions.start / PAGE..positions.end.div_ceil(PAGE)

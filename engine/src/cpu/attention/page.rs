@@ -1,7 +1,6 @@
-//! The KV cache. A stage's is `[context / 256, kv_heads]` pages, so what a session has not reached stays untouched. A
-//! sliding window's has fewer, and position `p` is at `p` modulo their positions.
+//! The KV cache. A stage's pool is `[pages, kv_heads]` sheets.
 //!
-//! A page is one head's keys for 256 positions, then its values. Both are cut into *bands* 32 lanes wide, so that
+//! A sheet is one head's keys for 256 positions, then its values. Both are cut into *bands* 32 lanes wide, so that
 //! attention only ever adds up a band's lines, each times a number:
 //!
 //! | | A band | A line | A lane |
@@ -17,10 +16,8 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use crate::cpu::simd::{Floats, LANES, PREFETCH, Simd, compiled_for};
-use crate::program::{CacheType, MAX_HEAD_SIZE};
+use crate::program::{CacheType, MAX_HEAD_SIZE, PAGE};
 
-/// The positions in a page.
-pub const PAGE: usize = 256;
 /// The lanes in a band.
 pub const BAND: usize = 2 * LANES;
 
@@ -28,12 +25,12 @@ pub const BAND: usize = 2 * LANES;
 pub type Row = [f32; MAX_HEAD_SIZE];
 
 #[derive(Clone, Copy)]
-pub struct PageLayout {
+pub struct SheetLayout {
     pub cache_type: CacheType,
     pub head_size: usize,
 }
 
-impl PageLayout {
+impl SheetLayout {
     pub fn bytes(self) -> usize {
         2 * self.band_bytes(self.head_size) * (PAGE / BAND)
     }
@@ -57,13 +54,13 @@ impl PageLayout {
         start + index * bytes..start + (index + 1) * bytes
     }
 
-    /// Stores a key and a value at `position` within `page`.
-    pub fn write(self, page: &mut [u8], position: usize, key: &[f32], value: &[f32]) {
+    /// Stores a key and a value at `position` within `sheet`.
+    pub fn write(self, sheet: &mut [u8], position: usize, key: &[f32], value: &[f32]) {
         let lane = position % BAND;
         for (index, (key, value)) in key.as_chunks().0.iter().zip(value.as_chunks().0).enumerate() {
-            let [keys, values] = page
+            let [keys, values] = sheet
                 .get_disjoint_mut([self.key_band(position / BAND), self.value_band(index)])
-                .expect("keys and values lie apart in the page");
+                .expect("keys and values lie apart in the sheet");
             match self.cache_type {
                 CacheType::F16 => {
                     write_lane(&mut keys.as_chunks_mut().0[index * BAND * BAND..], lane, to_halves(key));
@@ -83,8 +80,8 @@ impl PageLayout {
 
     /// Adds each query's products with the keys of band `index` to its `scores`.
     #[inline(always)]
-    pub fn add_scores<S: Simd>(self, simd: S, page: &[u8], index: usize, queries: &[Row], scores: &mut [Row]) {
-        let (band, lines, at) = (&page[self.key_band(index)], 0..self.head_size, index * BAND);
+    pub fn add_scores<S: Simd>(self, simd: S, sheet: &[u8], index: usize, queries: &[Row], scores: &mut [Row]) {
+        let (band, lines, at) = (&sheet[self.key_band(index)], 0..self.head_size, index * BAND);
         match self.cache_type {
             CacheType::F16 => add_lines(simd, Halves(band.as_chunks().0), lines, queries, scores, at),
             CacheType::Q8_0 => {
@@ -96,9 +93,16 @@ impl PageLayout {
 
     /// Adds the values at `positions`, each times its weight, to each row's `sums`.
     #[inline(always)]
-    pub fn add_values<S: Simd>(self, simd: S, page: &[u8], positions: Range<usize>, weights: &[Row], sums: &mut [Row]) {
+    pub fn add_values<S: Simd>(
+        self,
+        simd: S,
+        sheet: &[u8],
+        positions: Range<usize>,
+        weights: &[Row],
+        sums: &mut [Row],
+    ) {
         for index in 0..self.head_size / BAND {
-            let (band, lines, at) = (&page[self.value_band(index)], positions.clone(), index * BAND);
+            let (band, lines, at) = (&sheet[self.value_band(index)], positions.clone(), index * BAND);
             match self.cache_type {
                 CacheType::F16 => add_lines(simd, Halves(band.as_chunks().0), lines, weights, sums, at),
                 CacheType::Q8_0 => {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::page::{BAND, PageLayout, Row};
+use super::page::{BAND, Row, SheetLayout};
 use crate::cpu::simd::{Floats, LANES, Simd};
 
 /// The queries that go over a page together.
@@ -28,7 +28,7 @@ impl Rows {
 
     /// Each query attends over its span of the page's positions. Neither end of a span is before the last one's.
     #[inline(always)]
-    pub fn attend<S: Simd>(&mut self, simd: S, layout: PageLayout, page: &[u8], spans: &[Range<usize>]) {
+    pub fn attend<S: Simd>(&mut self, simd: S, layout: SheetLayout, sheet: &[u8], spans: &[Range<usize>]) {
         let count = spans.len();
         let (weights, sums) = (&mut self.weights[..count], &mut self.sums[..count]);
         let (first, last) = (&spans[0], &spans[count - 1]);
@@ -38,7 +38,7 @@ impl Rows {
             sums[row][..layout.head_size].fill(0.0);
         }
         for band in bands {
-            layout.add_scores(simd, page, band, &self.queries[..count], weights);
+            layout.add_scores(simd, sheet, band, &self.queries[..count], weights);
         }
         for (row, span) in spans.iter().enumerate() {
             // The other lanes of the first and last vectors scored keys that this query does not see, or stale ones.
@@ -52,12 +52,12 @@ impl Rows {
         for (row, span) in spans.iter().enumerate() {
             let before = span.start..span.end.min(shared.start);
             if !before.is_empty() {
-                layout.add_values(simd, page, before, &weights[row..=row], &mut sums[row..=row]);
+                layout.add_values(simd, sheet, before, &weights[row..=row], &mut sums[row..=row]);
             }
         }
-        layout.add_values(simd, page, shared.clone(), weights, sums);
+        layout.add_values(simd, sheet, shared.clone(), weights, sums);
         for (row, span) in spans.iter().enumerate().filter(|(_, span)| span.end > shared.end) {
-            layout.add_values(simd, page, shared.end..span.end, &weights[row..=row], &mut sums[row..=row]);
+            layout.add_values(simd, sheet, shared.end..span.end, &weights[row..=row], &mut sums[row..=row]);
         }
     }
 }

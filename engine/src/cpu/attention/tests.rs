@@ -17,27 +17,32 @@ struct Case {
     gate: Option<Vec<f32>>,
 }
 
-/// A cache and a workspace that start full of NaN.
+/// A pool and a workspace that start full of NaN.
 struct Session<'a> {
     case: &'a Case,
     backend: Backend,
     attention: LoadedAttention,
-    cache: Vec<u8>,
+    pool: Vec<u8>,
+    /// The pool's pages, in the order in which positions take them. A window takes them again and again.
+    order: Vec<u32>,
     workspace: Vec<f32>,
 }
 
 impl Session<'_> {
     fn step(&mut self, positions: Range<usize>, appends: bool) -> Vec<f32> {
-        let Self { case, backend, ref attention, ref mut cache, ref mut workspace } = *self;
+        let Self { case, backend, ref attention, ref mut pool, ref order, ref mut workspace } = *self;
         let own = |all: &[f32]| {
             all[positions.start * all.len() / case.tokens..positions.end * all.len() / case.tokens].to_vec()
         };
         let ([query, key, value], gate) =
             ([&case.query, &case.key, &case.value].map(|all| own(all)), case.gate.as_deref().map(own));
         let appended = appends.then_some([&key[..], &value[..]]);
+        let first = attention.keeping.needed(positions.start).start;
+        let pages = (first..positions.end.div_ceil(PAGE)).map(|key| order[key % order.len()]).collect();
+        let table = &PageTable { keeping: attention.keeping, first, pages };
         let tokens =
-            Tokens { position: positions.start, is_long: false, query: &query, gate: gate.as_deref(), appended };
-        guarded(query.len(), |output| attention.run(backend, tokens, cache, workspace, output))
+            Tokens { position: positions.start, is_long: false, table, query: &query, gate: gate.as_deref(), appended };
+        guarded(query.len(), |output| attention.run(backend, tokens, pool, workspace, output))
     }
 }
 
@@ -79,11 +84,13 @@ impl Case {
 
     fn session(&self, backend: Backend, cache_type: CacheType, batch: usize) -> Session<'_> {
         let capacity = Capacity { context: self.tokens, batch, cache_type };
+        let pages = Keeping::of_attention(self.attention.window, capacity).share(capacity);
         Session {
             case: self,
             backend,
             attention: LoadedAttention::load(&self.attention, capacity, &self.fixture.file).unwrap(),
-            cache: vec![0xff; cache_bytes(&self.attention, capacity) as usize],
+            pool: vec![0xff; pages * page_bytes(&self.attention, capacity) as usize],
+            order: (0..pages as u32).collect(),
             workspace: vec![f32::NAN; workspace_bytes(&self.attention, capacity) as usize / 4],
         }
     }
@@ -166,10 +173,11 @@ fn matches_f64_arithmetic_however_it_is_batched() {
     Case::new([2, 1, MAX_HEAD_SIZE], RopeLayout::HalfSplit, 128, 33).with_extras().check();
 }
 
-/// All the tokens in one step need no ring, and smaller steps do. With 11, a window of 245 fills its ring exactly.
+/// All the tokens in one step keep every page, and smaller steps use theirs again. With 11, a window of 246 is the
+/// longest that two pages hold.
 #[test]
-fn a_window_matches_f64_arithmetic_in_a_ring_or_not() {
-    for (window, tokens) in [(1, PAGE + 20), (5, PAGE + 20), (40, 2 * PAGE + 50), (245, 2 * PAGE + 9), (300, 3 * PAGE)]
+fn a_window_matches_f64_arithmetic_whether_it_lets_go_of_pages_or_not() {
+    for (window, tokens) in [(1, PAGE + 20), (5, PAGE + 20), (40, 2 * PAGE + 50), (246, 2 * PAGE + 9), (300, 4 * PAGE)]
     {
         Case::new([1, 1, 32], RopeLayout::Adjacent, 32, tokens).with_window(window).check();
     }
@@ -177,11 +185,27 @@ fn a_window_matches_f64_arithmetic_in_a_ring_or_not() {
 }
 
 #[test]
-fn a_ring_can_be_rewound_by_a_step_and_one_and_read_by_another_stage() {
+fn shuffled_pages_change_no_bit() {
+    let (case, backend) = (Case::new([4, 2, 32], RopeLayout::Adjacent, 32, 3 * PAGE + 5), Backend::fastest());
+    for (cache_type, batch) in CACHE_TYPES.into_iter().flat_map(|kind| [(kind, 1), (kind, 300)]) {
+        let mut session = Session { order: vec![2, 0, 3, 1], ..case.session(backend, cache_type, batch) };
+        let steps = (0..case.tokens).step_by(batch).flat_map(|at| session.step(at..case.tokens.min(at + batch), true));
+        assert!(bits(&Vec::from_iter(steps)) == bits(&case.run(backend, cache_type, batch)));
+        // The last page has only five positions, so most of it is as it was.
+        let untouched = |page: &[u8]| page.iter().filter(|&&byte| byte == 0xff).count() > page.len() / 2;
+        assert_eq!(
+            Vec::from_iter(session.pool.chunks(session.pool.len() / 4).map(untouched)),
+            [false, true, false, false]
+        );
+    }
+}
+
+#[test]
+fn a_window_can_be_rewound_by_a_step_and_one_and_read_by_another_stage() {
     let (batch, backend) = (11, Backend::fastest());
-    let case = Case::new([2, 2, 32], RopeLayout::Adjacent, 32, 50 * batch).with_window(PAGE - batch);
+    let case = Case::new([2, 2, 32], RopeLayout::Adjacent, 32, 50 * batch).with_window(PAGE + 1 - batch);
     let (whole, mut session) = (case.run(backend, CacheType::F16, batch), case.session(backend, CacheType::F16, batch));
-    assert_eq!(session.attention.pages, 1);
+    assert_eq!(session.order.len(), 2);
     let expected = |positions: Range<usize>| bits(&whole[positions.start * 64..positions.end * 64]);
     for end in (batch..=case.tokens).step_by(batch) {
         session.step(end - batch..end, true);

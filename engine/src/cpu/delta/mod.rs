@@ -1,11 +1,14 @@
 //! Gated DeltaNet, a token after another, with each value head on one thread.
 //!
-//! A bank of state is the convolution's earlier inputs, `[TAPS - 1, channels]`, and then each head's `S`. A column of
-//! `S` never meets another, so `S` is cut into bands of 32 columns, which fit the first-level cache:
+//! A page has each head's `S`, then the convolution's inputs as `[TAPS - 1 + MAX_GUESS, channels]`, and then alpha and
+//! beta as `[MAX_GUESS, value_heads, 2]`. The inputs are those before the state, and then those that a guess has kept.
+//! A column of `S` never meets another, so `S` is cut into bands of 32 columns, which fit the first-level cache:
 //! `[size / 32, size, 32]`.
 
 #[cfg(test)]
 mod tests;
+
+use std::ops::Range;
 
 use onecopy_loader::gguf::Gguf;
 use rayon::prelude::*;
@@ -14,7 +17,7 @@ use super::elementwise::{LoadedNorm, PARALLEL_GRAIN, gate_in_place, multiply, su
 use super::simd::{Backend, Floats, LANES, Simd, dispatch};
 use super::strips::{Strip, for_each_strip_beside};
 use crate::Result;
-use crate::program::{Activation, DeltaNet, TAPS};
+use crate::program::{Activation, DeltaNet, MAX_GUESS, Recurrence, TAPS};
 
 const BAND: usize = 2 * LANES;
 /// The tokens that a band takes in before the next band's turn.
@@ -25,6 +28,7 @@ pub struct LoadedNet {
     value_heads: usize,
     size: usize,
     tiled: bool,
+    page_len: usize,
     /// `[TAPS, channels]`
     taps: Vec<f32>,
     decay: Vec<f32>,
@@ -32,13 +36,10 @@ pub struct LoadedNet {
     norm: LoadedNorm,
 }
 
-/// One session's consecutive tokens at one DeltaNet op.
+/// One sequence's consecutive tokens at one DeltaNet op.
 #[derive(Clone, Copy)]
 pub struct Tokens<'a> {
-    /// The position of the first token.
-    pub position: usize,
-    /// The bank to read.
-    pub bank: usize,
+    pub pages: Recurrence,
     /// `[tokens, channels]`
     pub mixed: &'a [f32],
     /// `[tokens, value_heads, size]`
@@ -55,6 +56,15 @@ struct Rates {
     corrected: f32,
 }
 
+/// What every head reads of a step. Tokens are counted from the first that is folded in.
+#[derive(Clone, Copy)]
+struct Inputs<'a> {
+    /// `[tokens, channels]`
+    convolved: &'a [f32],
+    /// Alpha and beta, as `[tokens, value_heads]`.
+    rates: &'a [[f32; 2]],
+}
+
 impl LoadedNet {
     pub fn load(net: &DeltaNet, file: &Gguf) -> Result<Self> {
         let DeltaNet { key_heads, value_heads, size, tiled, .. } = *net;
@@ -62,48 +72,78 @@ impl LoadedNet {
         let taps = (0..TAPS).flat_map(|tap| by_channel.iter().skip(tap).step_by(TAPS).copied()).collect();
         let (decay, alpha_bias) = (net.decay.read(file)?, net.alpha_bias.read(file)?);
         let norm = LoadedNorm::load(&net.norm, file)?;
-        Ok(Self { key_heads, value_heads, size, tiled, taps, decay, alpha_bias, norm })
+        Ok(Self { key_heads, value_heads, size, tiled, page_len: net.page_len(), taps, decay, alpha_bias, norm })
     }
 
-    /// `banks` is both banks of state. `workspace` holds as much as `mixed`, and `output` has the gate's shape.
+    /// `workspace` holds `mixed` and a guess more, and `output` has the gate's shape.
     pub fn run(
         &self,
         backend: Backend,
         tokens: Tokens<'_>,
-        banks: &mut [f32],
+        pool: &mut [f32],
         workspace: &mut [f32],
         output: &mut [f32],
     ) {
-        let (first, second) = banks.split_at_mut(banks.len() / 2);
-        let (before, after) = if tokens.bank == 0 { (&*first, second) } else { (&*second, first) };
+        let (Recurrence { source, unfolded, destination, is_guess }, value_heads) = (tokens.pages, self.value_heads);
         let (channels, area) = (self.channels(), self.size * self.size);
-        let (earlier, states_before) = before.split_at((TAPS - 1) * channels);
-        let (latest, states) = after.split_at_mut(earlier.len());
-
-        // Row `row` of the earlier inputs followed by this step's, unless it is from before position 0.
-        let input = |row: usize| match row.checked_sub(TAPS - 1) {
-            Some(token) => Some(&tokens.mixed[token * channels..][..channels]),
-            None => (tokens.position > 0).then(|| &earlier[row * channels..][..channels]),
+        let (before, [states, inputs_after, rates_after]) = match source {
+            Some(source) => {
+                let pages = pool.get_disjoint_mut([source, destination].map(|page| self.place(page)));
+                let [before, after] =
+                    pages.expect("a step reads one page and writes another").map(|page| self.parts(page));
+                (Some(before.map(|part| &*part)), after)
+            }
+            None => (None, self.parts(&mut pool[self.place(destination)])),
         };
-        let convolved = &mut workspace[..tokens.mixed.len()];
+        let all = unfolded + tokens.mixed.len() / channels;
+        // The state is written once it has taken in this many tokens, and the inputs of the others are kept.
+        let settled = if is_guess { unfolded } else { all };
+
+        // Row `row` of the page's inputs followed by this step's, unless it is from before position 0.
+        let input = |row: usize| match row.checked_sub(TAPS - 1 + unfolded) {
+            Some(token) => Some(&tokens.mixed[token * channels..][..channels]),
+            None => before.map(|[_, inputs, _]| &inputs[row * channels..][..channels]),
+        };
+        let convolved = &mut workspace[..all * channels];
         let rows = convolved.par_chunks_mut(channels).enumerate().with_min_len(PARALLEL_GRAIN.div_ceil(channels));
         rows.for_each(|(token, row)| {
             let inputs = std::array::from_fn(|tap| input(token + tap));
             dispatch!(backend, |simd| self.convolve(simd, inputs, row))
         });
-        for (row, latest) in (tokens.mixed.len() / channels..).zip(latest.chunks_exact_mut(channels)) {
-            copy_or_clear(input(row), latest);
+        for (row, kept) in (settled..all + TAPS - 1).zip(inputs_after.chunks_exact_mut(channels)) {
+            copy_or_clear(input(row), kept);
         }
+        let earlier = before.map_or(&[][..], |[_, _, rates]| &rates.as_chunks().0[..unfolded * value_heads]);
+        let own = tokens.alpha.iter().zip(tokens.beta).map(|(&alpha, &beta)| [alpha, beta]);
+        let rates: Vec<_> = earlier.iter().copied().chain(own).collect();
+        let kept = rates[settled * value_heads..].as_flattened();
+        rates_after[..kept.len()].copy_from_slice(kept);
 
-        let (convolved, width) = (&*convolved, self.value_heads * self.size);
+        let (inputs, width) = (Inputs { convolved, rates: &rates }, value_heads * self.size);
         for_each_strip_beside(output, width, self.size, states, |mut strip, state| {
             let head = strip.columns().start / self.size;
-            copy_or_clear((tokens.position > 0).then(|| &states_before[head * area..][..area]), state);
-            dispatch!(backend, |simd| self.run_head(simd, tokens, convolved, state, &mut strip));
+            copy_or_clear(before.map(|[states, ..]| &states[head * area..][..area]), state);
+            let run = |tokens: Range<usize>, state: &mut [f32], strip: Option<&mut Strip<'_>>| {
+                dispatch!(backend, |simd| self.run_head(simd, head, tokens, inputs, state, strip));
+            };
+            run(0..unfolded, state, None);
+            let mut copy = is_guess.then(|| state.to_vec());
+            run(unfolded..all, copy.as_deref_mut().unwrap_or(state), Some(&mut strip));
             for (token, gate) in tokens.gate.chunks_exact(width).enumerate() {
                 gate_in_place(backend, Activation::Silu, &gate[strip.columns()], strip.row(token));
             }
         });
+    }
+
+    fn place(&self, page: u32) -> Range<usize> {
+        page as usize * self.page_len..(page as usize + 1) * self.page_len
+    }
+
+    /// A page's states, inputs and rates.
+    fn parts<'p>(&self, page: &'p mut [f32]) -> [&'p mut [f32]; 3] {
+        let (states, rest) = page.split_at_mut(self.value_heads * self.size * self.size);
+        let (inputs, rates) = rest.split_at_mut((TAPS - 1 + MAX_GUESS) * self.channels());
+        [states, inputs, rates]
     }
 
     fn channels(&self) -> usize {
@@ -132,40 +172,44 @@ impl LoadedNet {
         }
     }
 
-    /// Leaves each token's normed result in `strip`, which is one head's.
+    /// Takes `tokens` into one head's `state`, and leaves each one's normed result in `strip`, if there is one.
     #[inline(always)]
     fn run_head<S: Simd>(
         &self,
         simd: S,
-        tokens: Tokens<'_>,
-        convolved: &[f32],
+        head: usize,
+        tokens: Range<usize>,
+        inputs: Inputs<'_>,
         state: &mut [f32],
-        strip: &mut Strip<'_>,
+        mut strip: Option<&mut Strip<'_>>,
     ) {
-        let Self { key_heads, value_heads, size, .. } = *self;
-        let (head, channels) = (strip.columns().start / size, self.channels());
+        let (&Self { key_heads, value_heads, size, .. }, channels) = (self, self.channels());
         let key_head = if self.tiled { head % key_heads } else { head / (value_heads / key_heads) };
         let [query, key, value] = [key_head, key_heads + key_head, 2 * key_heads + head].map(|index| index * size);
-        for first in (0..strip.rows()).step_by(PASS_TOKENS) {
-            let (pass, mut rates) = (first..strip.rows().min(first + PASS_TOKENS), [Rates::default(); PASS_TOKENS]);
+        let mut unwanted = [0.0; BAND];
+        for first in tokens.clone().step_by(PASS_TOKENS) {
+            let (pass, mut rates) = (first..tokens.end.min(first + PASS_TOKENS), [Rates::default(); PASS_TOKENS]);
             for (rates, token) in rates.iter_mut().zip(pass.clone()) {
-                let at = token * value_heads + head;
-                *rates = self.rates(head, tokens.alpha[at], tokens.beta[at]);
+                *rates = self.rates(head, inputs.rates[token * value_heads + head]);
             }
             for (column, band) in (0..size).step_by(BAND).zip(state.chunks_exact_mut(size * BAND)) {
                 for (&rates, token) in rates.iter().zip(pass.clone()) {
-                    let row = &convolved[token * channels..][..channels];
-                    let inputs = [&row[query..][..size], &row[key..][..size], &row[value + column..][..BAND]];
-                    update(simd, band, inputs, rates, &mut strip.row(token)[column..]);
+                    let row = &inputs.convolved[token * channels..][..channels];
+                    let parts = [&row[query..][..size], &row[key..][..size], &row[value + column..][..BAND]];
+                    let results = match &mut strip {
+                        Some(strip) => &mut strip.row(token - tokens.start)[column..],
+                        None => &mut unwanted,
+                    };
+                    update(simd, band, parts, rates, results);
                 }
             }
-            for token in pass {
-                self.norm.apply(strip.row(token));
+            if let Some(strip) = &mut strip {
+                pass.for_each(|token| self.norm.apply(strip.row(token - tokens.start)));
             }
         }
     }
 
-    fn rates(&self, head: usize, alpha: f32, beta: f32) -> Rates {
+    fn rates(&self, head: usize, [alpha, beta]: [f32; 2]) -> Rates {
         /// Keeping less than this would only fill the state with subnormal numbers, which are slow.
         const LEAST_KEPT: f32 = 1e-20;
         let x = alpha + self.alpha_bias[head];

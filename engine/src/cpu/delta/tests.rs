@@ -21,18 +21,29 @@ impl Case {
         Self { fixture, net, inputs }
     }
 
-    /// Runs every token, `batch` at a time, on a state that starts full of NaN. No step may touch the bank it reads.
+    /// Runs every token, `batch` at a time, on pages that start full of NaN. No step may touch the page it reads.
     fn run(&self, backend: Backend, batch: usize) -> Vec<f32> {
-        let (net, len) = (LoadedNet::load(&self.net, &self.fixture.file).unwrap(), self.net.state_len());
-        let (mut banks, mut workspace) = (vec![f32::NAN; 2 * len], vec![f32::NAN; batch * self.net.channels()]);
+        self.run_with(backend, batch, None)
+    }
+
+    /// With `wrong`, each step is a guess, and ends with that many tokens from elsewhere, which are rejected.
+    fn run_with(&self, backend: Backend, batch: usize, wrong: Option<usize>) -> Vec<f32> {
+        let (net, len) = (LoadedNet::load(&self.net, &self.fixture.file).unwrap(), self.net.page_len());
+        let mut workspace = vec![f32::NAN; (batch + MAX_GUESS) * self.net.channels()];
+        let (mut pool, mut source, mut unfolded) = (vec![f32::NAN; 2 * len], None, 0);
         let step = |position: usize| {
-            let (end, bank) = (TOKENS.min(position + batch), position / batch % 2);
-            let [mixed, gate, alpha, beta] =
-                self.inputs.each_ref().map(|all| &all[position * (all.len() / TOKENS)..end * (all.len() / TOKENS)]);
-            let (tokens, before) =
-                (Tokens { position, bank, mixed, gate, alpha, beta }, banks[bank * len..][..len].to_vec());
-            let output = guarded(gate.len(), |output| net.run(backend, tokens, &mut banks, &mut workspace, output));
-            assert!(bits(&before) == bits(&banks[bank * len..][..len]));
+            let (right, destination) = (position..TOKENS.min(position + batch), (position / batch % 2) as u32);
+            let [mixed, gate, alpha, beta] = &self.inputs.each_ref().map(|all| {
+                let row = |token: usize| &all[token * (all.len() / TOKENS)..][..all.len() / TOKENS];
+                Vec::from_iter(right.clone().chain(0..wrong.unwrap_or(0)).flat_map(row).copied())
+            });
+            let pages = Recurrence { source, unfolded, destination, is_guess: wrong.is_some() };
+            let other = net.place(1 - destination);
+            let (tokens, before) = (Tokens { pages, mixed, gate, alpha, beta }, pool[other.clone()].to_vec());
+            let mut output = guarded(gate.len(), |output| net.run(backend, tokens, &mut pool, &mut workspace, output));
+            assert!(bits(&before) == bits(&pool[other]));
+            (source, unfolded) = (Some(destination), wrong.map_or(0, |_| right.len()));
+            output.truncate(right.len() * self.net.value_heads * self.net.size);
             output
         };
         (0..TOKENS).step_by(batch).flat_map(step).collect()
@@ -92,6 +103,9 @@ fn matches_f64_arithmetic_however_it_is_batched() {
             assert!(error < 2e-6, "{backend:?} {sizes:?}: {error}");
             for batch in [1, 2, 5] {
                 assert!(bits(&case.run(backend, batch)) == bits(&whole), "{backend:?} {sizes:?} by {batch}");
+            }
+            for (batch, wrong) in [(1, 1), (5, 11), (MAX_GUESS, 0)] {
+                assert!(bits(&case.run_with(backend, batch, Some(wrong))) == bits(&whole), "{batch} and {wrong}");
             }
         }
     }

@@ -8,41 +8,65 @@ use onecopy_loader::gguf::Gguf;
 use super::KernelCheck;
 use super::trial::{ExactNorm, Trial, dot, noise_from, read, row_error, sigmoid, widen};
 use crate::Result;
-use crate::gpu::execute::cache::Cache;
 use crate::gpu::lower::fused::{Attend, KeySource};
-use crate::program::{Attention, CacheType, Norm, RopeLayout, Sequence};
+use crate::program::{Attention, Batch, CacheType, Keeping, Norm, PAGE, RopeLayout, Sequence};
 
 /// The tokens in each step: several and one, first near the start, then deep enough for one to be split.
 const STEPS: [usize; 11] = [1, 3, 1, 63, 59, 1, 61, 63, 20, 1, 1];
 const SEED: u64 = 4;
 
 /// Checks attention. `owner` is the op that fills the KV cache: this one, or else the prelude's.
-pub(super) fn check(trial: &mut Trial<'_>, cache: &mut Cache, op: &Attend, owner: &Attend) -> Result<KernelCheck> {
+pub(super) fn check(trial: &mut Trial<'_>, op: &Attend, owner: &Attend, keeping: Keeping) -> Result<KernelCheck> {
     let capacity = trial.executor.capacity;
     let width = op.attention.heads * op.attention.head_size;
     let depth = STEPS.iter().sum::<usize>().min(capacity.context);
-    let mut exact = Exact::new(trial.file, cache.is_long, depth, op, owner)?;
+    let mut exact = Exact::new(trial.file, depth, op, owner)?;
 
-    let (mut position, mut error) = (0, 0.0_f64);
-    let mut steps = STEPS.into_iter();
-    while position < depth {
-        let tokens = steps.next().unwrap_or(63).min(capacity.batch).min(depth - position);
-        let sequences = &[Sequence { cache, position, tokens, bank: 0 }];
-        let rows = |op: &Attend| noise_from(SEED, position * op.query.width, tokens * op.query.width);
+    let mut error = 0.0_f64;
+    for batch in &batches(depth, capacity.batch, keeping) {
+        let rows = |op: &Attend| {
+            let own = |sequence: &Sequence| {
+                noise_from(SEED, sequence.position * op.query.width, sequence.tokens() * op.query.width)
+            };
+            Vec::from_iter(batch.sequences.iter().flat_map(own))
+        };
         if !trial.prelude.is_empty() {
-            trial.run_prelude(sequences, owner.query.slot, &rows(owner))?;
+            trial.run_first(trial.prelude, batch, owner.query.slot, &rows(owner))?;
         }
-        let (output, trespass) = trial.transform(sequences, (op.query.slot, &rows(op)), (op.output, tokens * width))?;
-        let compared: Vec<_> = (position..position + tokens).rev().step_by(13).collect();
-        for (at, exact) in compared.iter().zip(exact.outputs(&compared)) {
-            error = error.max(trespass).max(row_error(&output[(at - position) * width..][..width], exact));
+        let (output, trespass) =
+            trial.transform(batch, (op.query.slot, &rows(op)), (op.output, batch.rows() * width))?;
+        let all = batch.with_rows().flat_map(|(sequence, rows)| rows.zip(sequence.positions()).rev().step_by(13));
+        let (rows, positions): (Vec<_>, Vec<_>) = all.unzip();
+        for (row, exact) in rows.into_iter().zip(exact.outputs(&positions)) {
+            error = error.max(trespass).max(row_error(&output[row * width..][..width], exact));
         }
-        position += tokens;
     }
     // A key's rounding moves a score by a share of its size, which a model's gains can make large.
     let rounding = if capacity.cache_type == CacheType::Q8_0 { 2e-2 } else { 2e-3 };
     let tolerance = (rounding * exact.score_size(depth)).clamp(rounding, 0.5);
     Ok(KernelCheck { kernel: "attention".into(), error, tolerance })
+}
+
+/// Steps of one text of `depth` tokens, whose pages are in reverse order. In the first three, the page that it has
+/// yet to reach holds another sequence, which has the same text and goes a token at a time.
+fn batches(depth: usize, most_rows: usize, keeping: Keeping) -> Vec<Batch> {
+    let in_pages = |positions, pages: Vec<u32>| {
+        let mut sequence = Sequence::in_first_pages(positions, [keeping]);
+        sequence.pages.tables[0].pages = pages;
+        sequence
+    };
+    let (mut batches, mut position, mut steps) = (Vec::new(), 0, STEPS.into_iter());
+    while position < depth {
+        let (tokens, step) = (steps.next().unwrap_or(63).min(most_rows).min(depth - position), batches.len());
+        let mut batch =
+            Batch::of(in_pages(position..position + tokens, (0..depth.div_ceil(PAGE) as u32).rev().collect()));
+        if step < 3 && depth > PAGE && most_rows > STEPS[1] {
+            batch.sequences.insert(0, in_pages(step..step + 1, vec![0]));
+        }
+        batches.push(batch);
+        position += tokens;
+    }
+    batches
 }
 
 /// The queries, keys, values or gates in an op's input.
@@ -60,9 +84,9 @@ impl<'a> Heads<'a> {
         Self { op, column, count, norm: None, turns: Vec::new() }
     }
 
-    fn rotated(self, file: &Gguf, is_long: bool, depth: usize, norm: &Option<Norm>) -> Result<Self> {
+    fn rotated(self, file: &Gguf, depth: usize, norm: &Option<Norm>) -> Result<Self> {
         let norm = norm.as_ref().map(|norm| ExactNorm::read(file, norm)).transpose()?;
-        let frequencies = self.op.attention.rope.frequencies(file, is_long)?;
+        let frequencies = self.op.attention.rope.frequencies(file, false)?;
         let turns = |position| frequencies.iter().map(|frequency| (position as f64 * frequency).sin_cos()).collect();
         Ok(Self { norm, turns: (0..depth).map(turns).collect(), ..self })
     }
@@ -105,15 +129,15 @@ struct Exact<'a> {
 
 impl<'a> Exact<'a> {
     /// Prepares the exact results for the first `depth` positions.
-    fn new(file: &Gguf, is_long: bool, depth: usize, op: &'a Attend, owner: &'a Attend) -> Result<Self> {
+    fn new(file: &Gguf, depth: usize, op: &'a Attend, owner: &'a Attend) -> Result<Self> {
         let (attention, Attention { kv_heads, key_norm, value_norm, .. }) = (&op.attention, &owner.attention);
         let KeySource::Columns { key, value } = owner.keys else { unreachable!("an owner has keys") };
         let queries = Heads::plain(op, op.query.column, attention.heads);
         let value_norm = value_norm.map(|epsilon| ExactNorm { gains: Vec::new(), epsilon });
         Ok(Self {
             attention,
-            queries: queries.rotated(file, is_long, depth, &attention.query_norm)?,
-            keys: Heads::plain(owner, key, *kv_heads).rotated(file, is_long, depth, key_norm)?,
+            queries: queries.rotated(file, depth, &attention.query_norm)?,
+            keys: Heads::plain(owner, key, *kv_heads).rotated(file, depth, key_norm)?,
             values: Heads { norm: value_norm, ..Heads::plain(owner, value, *kv_heads) },
             gates: op.gate.map(|column| Heads::plain(op, column, attention.heads)),
             sinks: attention.sinks.as_ref().map(|sinks| read(file, sinks)).transpose()?,
@@ -179,7 +203,7 @@ mod tests {
         let FusedOp::Attend(op @ Attend { keys: KeySource::Columns { value, .. }, .. }) = &fused[1] else {
             panic!("attention follows its projection")
         };
-        let mut exact = Exact::new(&file, false, STEPS.iter().sum(), op, op).unwrap();
+        let mut exact = Exact::new(&file, STEPS.iter().sum(), op, op).unwrap();
         // The first token sees only itself, so its results are its values.
         assert!(exact.outputs(&[0]) == [widen(&noise_from(SEED, *value, 65_535 * 32))]);
     }

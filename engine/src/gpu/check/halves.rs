@@ -30,14 +30,14 @@ fn check(context: &Context, pipeline: &wgpu::ComputePipeline) -> Result<KernelCh
     let mut transfers = TransferBuffers::new(context)?;
     context.checked(0, || {
         let mut encoder = context.device.create_command_encoder(&Default::default());
-        transfers.send(context, &mut encoder, &[(&buffer, bytemuck::cast_slice(&entries))])?;
+        transfers.send(context, &mut encoder, &[(&buffer, 0, bytemuck::cast_slice(&entries))])?;
         let group = bind_group(context, &pipeline.get_bind_group_layout(0), [buffer.as_entire_binding()]);
         let mut pass = encoder.begin_compute_pass(&Default::default());
         pass.set_pipeline(pipeline);
         pass.set_bind_group(0, &group, &[]);
         pass.dispatch_workgroups(FINITE / 64, 1, 1);
         drop(pass);
-        transfers.fetch(context, &buffer, 0..bytes)?(&mut encoder);
+        transfers.fetch(context, &[(&buffer, 0..bytes)])?(&mut encoder);
         context.wait(&context.submit(encoder.finish())?)?;
         transfers.receive(context, bytemuck::cast_slice_mut(&mut entries))
     })?;

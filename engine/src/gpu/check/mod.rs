@@ -20,10 +20,9 @@ use onecopy_shaders::Kernel;
 use serde::Serialize;
 
 use self::trial::Trial;
-pub(super) use self::trial::noise;
+pub(super) use self::trial::{batch_of, noise};
 pub use self::workbench::Workbench;
 use crate::Result;
-use crate::gpu::execute::cache::Cache;
 use crate::gpu::execute::executor::Executor;
 use crate::gpu::lower::choose::Styles;
 use crate::gpu::lower::fused::{Attend, KeySource};
@@ -134,28 +133,29 @@ impl Executor {
         found.expect("a stage whose cache is shared has attention")
     }
 
-    /// Checks each of `subjects`. Scratch and `cache` are left holding rubbish.
-    pub(super) fn check(&mut self, subjects: &[Subject], file: &Gguf, cache: &mut Cache) -> Result<Vec<KernelCheck>> {
+    /// Checks each of `subjects`. Scratch and the first pages of the pools are left holding rubbish.
+    pub(super) fn check(&mut self, subjects: &[Subject], file: &Gguf) -> Result<Vec<KernelCheck>> {
         self.pipelines.compile(&self.context, subjects.iter().flat_map(Subject::kernels))?;
         let mut transfers = TransferBuffers::new(&self.context)?;
         let check = |subject: &Subject| {
-            let (prelude, dispatches) = (&self.bind(subject.prelude.clone())?, &self.bind(subject.launches.clone())?);
+            let (prelude, dispatches) =
+                (&self.bind(subject.prelude.clone(), 0)?, &self.bind(subject.launches.clone(), 0)?);
             let lowered = subject.lowered.map(|(stage, index)| self.resident.stages[&stage].layout.ops[index].clone());
             let trial = &mut Trial { executor: self, transfers: &mut transfers, dispatches, prelude, file };
             match &lowered {
-                Some(LoweredOp::Embed { table, .. }) => projection::check_embed(trial, cache, table),
-                Some(LoweredOp::Project { op, .. }) => projection::check(trial, cache, op, subject.mode),
-                Some(LoweredOp::Attend { op, .. }) => {
+                Some(LoweredOp::Embed { table, .. }) => projection::check_embed(trial, table),
+                Some(LoweredOp::Project { op, .. }) => projection::check(trial, op, subject.mode),
+                Some(LoweredOp::Attend { op, keeping, .. }) => {
                     let owner = match op.keys {
                         KeySource::Columns { .. } => op.clone(),
                         KeySource::CacheOf { stage } => trial.executor.attention_of(stage).1.clone(),
                     };
-                    attention::check(trial, cache, op, &owner)
+                    attention::check(trial, op, &owner, *keeping)
                 }
-                Some(LoweredOp::Recur { op, .. }) => recurrence::check(trial, cache, op),
-                Some(LoweredOp::Route { op, .. }) => rows::check_route(trial, cache, op),
-                Some(LoweredOp::Formula { op, .. }) => rows::check_formula(trial, cache, op),
-                None => sampling::check(trial, cache),
+                Some(LoweredOp::Recur { op, .. }) => recurrence::check(trial, op),
+                Some(LoweredOp::Route { op, .. }) => rows::check_route(trial, op),
+                Some(LoweredOp::Formula { op, .. }) => rows::check_formula(trial, op),
+                None => sampling::check(trial),
             }
         };
         subjects.iter().map(check).collect()

@@ -8,14 +8,13 @@ use rayon::prelude::*;
 
 use super::KernelCheck;
 use super::trial::{
-    ExactNorm, Trial, finite, gated, noise, read, relative_error, row_error, sentinels, trespass, widen,
+    ExactNorm, Trial, batch_of, finite, gated, noise, read, relative_error, row_error, sentinels, trespass, widen,
 };
 use crate::Result;
-use crate::gpu::execute::cache::Cache;
-use crate::gpu::execute::inputs::{Feed, Inputs};
+use crate::gpu::execute::inputs::{Inputs, Start};
 use crate::gpu::lower::fused::{Project, Routing, ScratchSlot};
 use crate::gpu::lower::launch::Mode;
-use crate::program::{Linear, Matrix, Sequence, Table};
+use crate::program::{Input, Linear, Matrix, Output, Table};
 
 /// The rows to check: all of a small matrix, and about `enough` of a large one, spread over every lane and piece.
 fn some_rows(rows: usize, enough: usize) -> Vec<usize> {
@@ -30,15 +29,15 @@ fn decode_row(file: &Gguf, matrix: &Matrix, row: usize) -> Result<Vec<f32>> {
     finite(values, &matrix.tensor.name)
 }
 
-pub(super) fn check_embed(trial: &mut Trial<'_>, cache: &mut Cache, table: &Table) -> Result<KernelCheck> {
+pub(super) fn check_embed(trial: &mut Trial<'_>, table: &Table) -> Result<KernelCheck> {
     let (output, width) = (trial.scratch(ScratchSlot::Residual), table.matrix.columns);
     let mut error = 0.0_f64;
     for rows in some_rows(table.matrix.rows, 128).chunks(trial.executor.capacity.batch.min(63)) {
-        let tokens: Vec<_> = rows.iter().map(|&row| row as u32).collect();
-        let sequences = &[Sequence { cache, position: 0, tokens: tokens.len(), bank: 0 }];
+        let mut batch = batch_of(rows.len());
+        batch.sequences[0].input = Input::Tokens(rows.iter().map(|&row| row as u32).collect());
         let before = sentinels(&output, rows.len() * width);
-        let inputs = Inputs::new(Feed::Tokens(&tokens), sequences, &[]);
-        let after = trial.run(&inputs, sequences, &[(&output, &before)], (&output, before.len()))?;
+        trial.run_first(&[], &batch, ScratchSlot::Residual, &before)?;
+        let after = trial.run(Inputs { batch: &batch, start: Start::Tokens, outputs: &[] }, &output, before.len())?;
         error = error.max(trespass(&before, &after, rows.len() * width));
         for (&row, got) in rows.iter().zip(after.chunks(width)) {
             let exact = widen(&decode_row(trial.file, &table.matrix, row)?);
@@ -48,18 +47,20 @@ pub(super) fn check_embed(trial: &mut Trial<'_>, cache: &mut Cache, table: &Tabl
     Ok(trial.verdict(error, 1e-5))
 }
 
-pub(super) fn check(trial: &mut Trial<'_>, cache: &mut Cache, op: &Project, mode: Mode) -> Result<KernelCheck> {
+pub(super) fn check(trial: &mut Trial<'_>, op: &Project, mode: Mode) -> Result<KernelCheck> {
     let counts: &[usize] = match mode {
         // Experts take one token or a few with the same kernel.
         Mode::One if op.routed.is_some() => &[1, 3],
         Mode::One => &[1],
-        Mode::Few => &[3, 7, 8],
+        Mode::Few if op.output == ScratchSlot::Logits => &[3, 7, 8],
+        // The last is two whole tiles and a part of one.
+        Mode::Few => &[3, 7, 18],
         // This is more than one tile of every tier, and not a whole number of any.
         Mode::Many => &[69],
     };
     let mut error = 0.0_f64;
     for &tokens in counts {
-        error = error.max(error_with(trial, cache, op, tokens.min(trial.executor.capacity.batch))?);
+        error = error.max(error_with(trial, op, tokens.min(trial.executor.capacity.batch))?);
     }
     let tolerance = |kernel: &Kernel| match kernel {
         Kernel::Matmul(matmul) if matches!(matmul.tier, Tier::Int8 { .. }) => 3e-2,
@@ -70,7 +71,7 @@ pub(super) fn check(trial: &mut Trial<'_>, cache: &mut Cache, op: &Project, mode
     Ok(trial.verdict(error, tolerance))
 }
 
-fn error_with(trial: &mut Trial<'_>, cache: &mut Cache, op: &Project, tokens: usize) -> Result<f64> {
+fn error_with(trial: &mut Trial<'_>, op: &Project, tokens: usize) -> Result<f64> {
     let (columns, width, count) = (op.columns(), op.output_width(), tokens * op.rows_per_token());
     // For each row of the output, the row of the input and the expert. The output stage reads the rows that it is told.
     let sources: Vec<_> = match op.routed {
@@ -80,20 +81,21 @@ fn error_with(trial: &mut Trial<'_>, cache: &mut Cache, op: &Project, tokens: us
         None if op.output == ScratchSlot::Logits => (0..tokens).rev().map(|row| (row, 0)).collect(),
         None => (0..tokens).map(|row| (row, 0)).collect(),
     };
-    let outputs: Vec<_> = sources.iter().filter(|_| op.output == ScratchSlot::Logits).map(|&(row, _)| row).collect();
+    let gathered = sources.iter().filter(|_| op.output == ScratchSlot::Logits);
+    let outputs: Vec<_> = gathered.map(|&(row, _)| Output { sequence: 0, row, draw: None }).collect();
     let mut input = noise(2, count / op.routed.map_or(1, |routed| routed.choices_per_input) * columns);
     // Real activations pass the range of a half float.
     input.chunks_mut(columns).skip(1).step_by(2).flatten().for_each(|value| *value *= 1e6);
 
-    let sequences = &[Sequence { cache, position: 0, tokens, bank: 0 }];
+    let batch = &batch_of(tokens);
     if op.routed.is_some() {
         let choices: Vec<_> = sources.iter().flat_map(|&(_, expert)| [f32::from_bits(expert as u32), 1.0]).collect();
-        trial.run_prelude(sequences, ScratchSlot::Choices, &choices)?;
+        trial.run_first(trial.prelude, batch, ScratchSlot::Choices, &choices)?;
     }
-    let (from, to) = (trial.scratch(op.input), trial.scratch(op.output));
+    let to = trial.scratch(op.output);
     let before = sentinels(&to, count * width);
-    let inputs = Inputs::new(Feed::Kept, sequences, &outputs);
-    let after: Vec<f32> = trial.run(&inputs, sequences, &[(&from, &input), (&to, &before)], (&to, before.len()))?;
+    let start = Start::Scratch(&[(op.input, &input), (op.output, &before)]);
+    let after: Vec<f32> = trial.run(Inputs { batch, start, outputs: &outputs }, &to, before.len())?;
 
     let mut normed: Vec<_> = input.chunks(columns).map(widen).collect();
     if let Some(norm) = &op.norm {

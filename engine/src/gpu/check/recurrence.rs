@@ -6,29 +6,50 @@ use onecopy_shaders::Activation;
 use super::KernelCheck;
 use super::trial::{ExactNorm, Trial, dot, gated, noise, read, row_error, sigmoid, widen};
 use crate::Result;
-use crate::gpu::execute::cache::Cache;
 use crate::gpu::lower::fused::Recur;
-use crate::program::{DeltaNet, Sequence, TAPS};
+use crate::program::{Batch, DeltaNet, MAX_GUESS, Recurrence, Sequence, TAPS};
 
-/// The tokens in each step: fewer than the convolution spans, and more than a chunk but no multiple of one.
-const STEPS: [usize; 6] = [1, 1, 2, 19, 1, 3];
+/// The tokens in each step, and how many are accepted if it is a guess. Some steps are shorter than the convolution,
+/// and some are more than a chunk but no multiple of one.
+const STEPS: [(usize, Option<usize>); 9] = [
+    (2, Some(1)),
+    (1, None),
+    (2, None),
+    (19, None),
+    (MAX_GUESS, Some(11)),
+    (3, Some(3)),
+    (5, Some(1)),
+    (1, None),
+    (3, None),
+];
 
-pub(super) fn check(trial: &mut Trial<'_>, cache: &mut Cache, op: &Recur) -> Result<KernelCheck> {
+pub(super) fn check(trial: &mut Trial<'_>, op: &Recur) -> Result<KernelCheck> {
     let (row, width) = (op.mixed.width, op.net.value_heads * op.net.size);
     let mut exact = Exact::new(trial.file, op)?;
-    let mut error = 0.0_f64;
-    for (step, tokens) in STEPS.into_iter().enumerate() {
+    let (mut error, mut source, mut unfolded) = (0.0_f64, None, 0);
+    for (step, (tokens, accepted)) in (0..).zip(STEPS) {
         let tokens = tokens.min(trial.executor.capacity.batch);
-        let sequences = &[Sequence { cache, position: exact.rows.len(), tokens, bank: step % 2 }];
-        let input = noise(step as u64, tokens * row);
-        let (output, trespass) = trial.transform(sequences, (op.mixed.slot, &input), (op.output, tokens * width))?;
-        for (input, got) in input.chunks(row).zip(output.chunks(width)) {
+        let pages = Recurrence { source, unfolded, destination: step % 2, is_guess: accepted.is_some() };
+        let mut sequence = Sequence::in_first_pages(0..tokens, []);
+        sequence.pages.recurrence = Some(pages);
+        let (batch, input) = (&Batch::of(sequence), noise(step.into(), tokens * row));
+        let (output, trespass) = trial.transform(batch, (op.mixed.slot, &input), (op.output, tokens * width))?;
+        (source, unfolded) = (Some(pages.destination), accepted.unwrap_or(0).min(tokens));
+        // Rows after the accepted ones are compared on a copy, which the next step does not see.
+        let mut rejected = None;
+        for (token, (input, got)) in input.chunks(row).zip(output.chunks(width)).enumerate() {
+            let exact = if pages.is_guess && token >= unfolded {
+                rejected.get_or_insert_with(|| exact.clone())
+            } else {
+                &mut exact
+            };
             error = error.max(trespass).max(row_error(got, exact.step(widen(input))));
         }
     }
     Ok(trial.verdict(error, 2e-3))
 }
 
+#[derive(Clone)]
 struct Exact<'a> {
     op: &'a Recur,
     taps: Vec<f64>,

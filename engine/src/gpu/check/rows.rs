@@ -1,23 +1,23 @@
 //! The kernels that have a workgroup for each token: routing and formulas.
 
 use super::KernelCheck;
-use super::trial::{ExactNorm, Trial, gated, noise, read, relative_error, row_error, sentinels, trespass, widen};
+use super::trial::{
+    ExactNorm, Trial, batch_of, gated, noise, read, relative_error, row_error, sentinels, trespass, widen,
+};
 use crate::Result;
-use crate::gpu::execute::cache::Cache;
-use crate::gpu::execute::inputs::{Feed, Inputs};
+use crate::gpu::execute::inputs::{Inputs, Start};
 use crate::gpu::lower::fused::{Formula, Route, ScratchSlot, Term};
-use crate::program::Sequence;
 
 const TOKENS: usize = 5;
 
-pub(super) fn check_route(trial: &mut Trial<'_>, cache: &mut Cache, op: &Route) -> Result<KernelCheck> {
+pub(super) fn check_route(trial: &mut Trial<'_>, op: &Route) -> Result<KernelCheck> {
     let (tokens, experts, used) = (TOKENS.min(trial.executor.capacity.batch), op.routing.experts, op.routing.used);
     let mut input = noise(6, tokens * op.scores.width);
     // The second token's scores have many ties.
     input.iter_mut().skip(op.scores.width).take(op.scores.width).for_each(|score| *score = score.round() + 0.5);
-    let sequences = &[Sequence { cache, position: 0, tokens, bank: 0 }];
+    let batch = &batch_of(tokens);
     let (choices, mut error) =
-        trial.transform(sequences, (op.scores.slot, &input), (ScratchSlot::Choices, 2 * tokens * used))?;
+        trial.transform(batch, (op.scores.slot, &input), (ScratchSlot::Choices, 2 * tokens * used))?;
     let scales = op.scales.as_ref().map_or_else(|| Ok(vec![1.0; experts]), |scales| read(trial.file, scales))?;
     for (row, choices) in input.chunks(op.scores.width).zip(choices.chunks(2 * used)) {
         let scores = widen(&row[op.scores.column..][..experts]);
@@ -33,10 +33,10 @@ pub(super) fn check_route(trial: &mut Trial<'_>, cache: &mut Cache, op: &Route) 
     Ok(trial.verdict(error, 1e-4))
 }
 
-pub(super) fn check_formula(trial: &mut Trial<'_>, cache: &mut Cache, op: &Formula) -> Result<KernelCheck> {
+pub(super) fn check_formula(trial: &mut Trial<'_>, op: &Formula) -> Result<KernelCheck> {
     let (tokens, width, slots) = (TOKENS.min(trial.executor.capacity.batch), op.width, op.slots());
-    let buffers: Vec<_> = slots.iter().map(|&slot| trial.scratch(slot)).collect();
-    let mut contents = vec![sentinels(&buffers[0], tokens * width)];
+    let output = trial.scratch(op.output);
+    let mut contents = vec![sentinels(&output, tokens * width)];
     for (index, &slot) in slots.iter().enumerate().skip(1) {
         let row = |term: &Term| match *term {
             Term::Row(place) | Term::Number(place) if place.slot == slot => place.width,
@@ -46,10 +46,10 @@ pub(super) fn check_formula(trial: &mut Trial<'_>, cache: &mut Cache, op: &Formu
         };
         contents.push(noise(10 + index as u64, tokens * op.terms.iter().map(row).max().unwrap_or(0)));
     }
-    let sequences = &[Sequence { cache, position: 0, tokens, bank: 0 }];
-    let writes: Vec<_> = buffers.iter().zip(contents.iter().map(Vec::as_slice)).collect();
+    let batch = &batch_of(tokens);
+    let writes: Vec<_> = slots.iter().copied().zip(contents.iter().map(Vec::as_slice)).collect();
     let after =
-        trial.run(&Inputs::new(Feed::Kept, sequences, &[]), sequences, &writes, (&buffers[0], contents[0].len()))?;
+        trial.run(Inputs { batch, start: Start::Scratch(&writes), outputs: &[] }, &output, contents[0].len())?;
 
     let content = |slot| &contents[slots.iter().position(|&known| known == slot).expect("it lists its slots")];
     let mut error = trespass(&contents[0], &after, tokens * width);
@@ -110,7 +110,7 @@ mod tests {
         let launches = launches(&lowered, 2, Mode::Few, executor.styles, &executor.context.profile);
         executor.pipelines.compile(&executor.context, launches.iter().map(|launch| &launch.kernel)).unwrap();
         let (dispatches, transfers) =
-            (&executor.bind(launches).unwrap(), &mut TransferBuffers::new(&executor.context).unwrap());
+            (&executor.bind(launches, 0).unwrap(), &mut TransferBuffers::new(&executor.context).unwrap());
         let mut trial = Trial { executor, transfers, dispatches, prelude: &[], file: &bench.file };
 
         // Each token has one of these for all experts, and then the last two tokens have a mixture.
@@ -118,9 +118,9 @@ mod tests {
         let (width, used) = (op.scores.width, op.routing.used);
         let alike = odd.into_iter().flat_map(|score| vec![score; width]);
         let scores: Vec<_> = alike.chain(odd.into_iter().cycle().take(2 * width)).collect();
-        let sequences = &[Sequence { cache: &mut bench.cache, position: 0, tokens: 8, bank: 0 }];
+        let batch = &batch_of(8);
         let (choices, trespass) =
-            trial.transform(sequences, (op.scores.slot, &scores), (ScratchSlot::Choices, 8 * 2 * used)).unwrap();
+            trial.transform(batch, (op.scores.slot, &scores), (ScratchSlot::Choices, 8 * 2 * used)).unwrap();
         assert_eq!(trespass, 0.0);
         for token in choices.chunks(2 * used) {
             let experts: BTreeSet<_> = token.iter().step_by(2).map(|expert| expert.to_bits() as usize).collect();

@@ -1,37 +1,43 @@
 //! The sampling kernels, which must sample the token that the CPU samples from the same logits and noise.
 
 use super::KernelCheck;
-use super::trial::{Trial, noise};
-use crate::gpu::execute::cache::Cache;
-use crate::gpu::execute::inputs::{Feed, Inputs};
+use super::trial::{Trial, batch_of, noise};
+use crate::gpu::execute::inputs::{Inputs, Start};
 use crate::gpu::lower::fused::ScratchSlot;
-use crate::program::Sequence;
+use crate::program::{MAX_LOGIT_ROWS, Output};
 use crate::sample::Draw;
 use crate::{Result, Sampling};
 
-pub(super) fn check(trial: &mut Trial<'_>, cache: &mut Cache) -> Result<KernelCheck> {
+pub(super) fn check(trial: &mut Trial<'_>) -> Result<KernelCheck> {
     let unfiltered = Sampling { top_k: 0, top_p: 1.0, min_p: 0.0, ..Sampling::default() };
     let penalised = Sampling { repeat_penalty: 2.0, frequency_penalty: 0.5, ..Sampling::greedy() };
-    let mut wrong = false;
     let all_rules =
         [Sampling::greedy(), penalised, Sampling::default(), unfiltered, Sampling { top_p: 0.5, ..unfiltered }];
-    for (seed, rules) in (0..20).zip(all_rules.into_iter().cycle()) {
-        // The noise is cubed, so that a few stand out, as in a model's logits.
-        let logits: Vec<_> = noise(seed, trial.executor.vocabulary).into_iter().map(|x| x.powi(3) * 2.0).collect();
-        let best = Draw { rules: &Sampling::greedy(), recent: &[], noise: [0; 2] }.sample(&mut logits.clone());
-        let draw = Draw { rules: &rules, recent: &[best], noise: rules.noise(seed as usize) };
-        wrong |= trial.sample(cache, &logits, &draw)? != draw.sample(&mut logits.clone());
+    let mut wrong = false;
+    // One row alone, as many as a round has, and a few.
+    for seeds in [0..1, 1..1 + MAX_LOGIT_ROWS, 9..9 + MAX_LOGIT_ROWS, 17..20] {
+        let (mut all_logits, mut draws, mut expected) = (Vec::new(), Vec::new(), Vec::new());
+        for seed in seeds {
+            // The noise is cubed, so that a few stand out, as in a model's logits.
+            let logits = noise(seed as u64, trial.executor.vocabulary).into_iter().map(|x| x.powi(3) * 2.0);
+            let (mut logits, rules) = (Vec::from_iter(logits), all_rules[seed % all_rules.len()]);
+            let best = Draw::after(Sampling::greedy(), &[], 0).sample(&mut logits);
+            let draw = Draw { rules, recent: vec![best], noise: rules.noise(seed) };
+            all_logits.extend(&logits);
+            expected.push(draw.sample(&mut logits));
+            draws.push(draw);
+        }
+        wrong |= trial.sample(&all_logits, &draws)? != expected;
     }
     Ok(KernelCheck { kernel: "sampling".into(), error: f64::from(wrong), tolerance: 0.0 })
 }
 
 impl Trial<'_> {
-    pub(super) fn sample(&mut self, cache: &mut Cache, logits: &[f32], draw: &Draw<'_>) -> Result<u32> {
-        let sequences = &[Sequence { cache, position: 0, tokens: 1, bank: 0 }];
-        let mut inputs = Inputs::new(Feed::Kept, sequences, &[]);
-        inputs.add_draw(draw, logits.len());
-        let (from, to) = (self.scratch(ScratchSlot::Logits), self.executor.resident.sampled.clone());
-        Ok(self.run(&inputs, sequences, &[(&from, logits)], (&to, 1))?[0])
+    /// Samples a token from each row of `logits`.
+    fn sample(&mut self, logits: &[f32], draws: &[Draw]) -> Result<Vec<u32>> {
+        let outputs: Vec<_> = draws.iter().map(|draw| Output { sequence: 0, row: 0, draw: Some(draw) }).collect();
+        let (batch, start) = (&batch_of(draws.len()), Start::Scratch(&[(ScratchSlot::Logits, logits)]));
+        self.run(Inputs { batch, start, outputs: &outputs }, &self.executor.resident.sampled.clone(), draws.len())
     }
 }
 
@@ -46,15 +52,15 @@ mod tests {
     use crate::sample::tests::{assert_draws_follow_the_rules, random_rules};
     use crate::synthetic::Shape;
 
-    fn with_sampler(vocabulary: u32, test: impl FnOnce(&mut dyn FnMut(&[f32], &Draw<'_>) -> u32)) {
+    fn with_sampler(vocabulary: u32, test: impl FnOnce(&mut dyn FnMut(&[f32], &Draw) -> u32)) {
         let mut bench =
             bench(as_hardware(), &Shape { vocabulary, ..Shape::awkward(Format::Q8_0, Format::Q8_0) }, CAPACITY);
         let (executor, launches) = (&mut bench.executor, launch::sampling(vocabulary));
         executor.pipelines.compile(&executor.context, launches.iter().map(|launch| &launch.kernel)).unwrap();
         let (dispatches, transfers) =
-            (&executor.bind(launches).unwrap(), &mut TransferBuffers::new(&executor.context).unwrap());
+            (&executor.bind(launches, 0).unwrap(), &mut TransferBuffers::new(&executor.context).unwrap());
         let mut trial = Trial { executor, transfers, dispatches, prelude: &[], file: &bench.file };
-        test(&mut |logits, draw| trial.sample(&mut bench.cache, logits, draw).unwrap());
+        test(&mut |logits, draw| trial.sample(logits, std::slice::from_ref(draw)).unwrap()[0]);
     }
 
     #[test]
@@ -74,7 +80,7 @@ mod tests {
                 let mut likely: Vec<u32> = (0..40_001).collect();
                 likely.sort_by(|&a, &b| logits[b as usize].total_cmp(&logits[a as usize]));
                 let recent = [likely[0], likely[2], likely[0], likely[40_000]];
-                let draw = Draw { rules: &rules, recent: &recent, noise: rules.noise(7) };
+                let draw = Draw { rules, recent: recent.to_vec(), noise: rules.noise(7) };
                 assert_eq!(sample(&logits, &draw), draw.sample(&mut logits.clone()), "{rules:?}");
             }
         });
@@ -87,7 +93,7 @@ mod tests {
                 for rules in [Sampling::greedy(), Sampling::default()] {
                     let mut logits = noise(1, 333);
                     logits[at] = value;
-                    assert_eq!(sample(&logits, &Draw { rules: &rules, recent: &[], noise: [1, 2] }), u32::MAX);
+                    assert_eq!(sample(&logits, &Draw { rules, recent: vec![], noise: [1, 2] }), u32::MAX);
                 }
             }
         });

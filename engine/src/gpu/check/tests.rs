@@ -35,7 +35,7 @@ pub fn bench(profile: Profile, shape: &Shape, capacity: Capacity) -> Workbench {
 
 fn run(bench: &mut Workbench, subjects: &[Subject]) -> Vec<KernelCheck> {
     assert!(!subjects.is_empty());
-    bench.executor.check(subjects, &bench.file, &mut bench.cache).unwrap()
+    bench.executor.check(subjects, &bench.file).unwrap()
 }
 
 #[track_caller]
@@ -45,14 +45,14 @@ fn assert_passed(checks: &[KernelCheck]) {
 }
 
 fn poison_cache(bench: &Workbench) {
-    for buffer in bench.cache.pieces.values().flatten().map(|piece| piece.allocation.buffer()) {
+    for buffer in bench.executor.pools.values().flat_map(|pool| &pool.pieces).map(|piece| piece.allocation.buffer()) {
         bench.executor.context.queue.write_buffer(buffer, 0, &vec![0xff; buffer.size() as usize]);
     }
 }
 
 fn named(bench: &Workbench, name: &str) -> Vec<Subject> {
     let mut subjects = bench.executor.subjects(Group::Fixed, bench.executor.styles);
-    subjects.retain(|subject| subject.launches[0].kernel.name() == name);
+    subjects.retain(|subject| subject.launches.iter().any(|launch| launch.kernel.name() == name));
     subjects
 }
 
@@ -127,7 +127,7 @@ fn mixed_formats_split_across_bindings_and_staged_as_on_a_card() {
     let mut bench = Workbench::new(&gpu, profile, &shape, Capacity { context: 1024, batch: 64, ..CAPACITY }).unwrap();
     let pieces = |lowered: &LoweredOp| match lowered {
         LoweredOp::Embed { pieces, .. } | LoweredOp::Project { pieces, .. } => pieces.len(),
-        LoweredOp::Attend { pieces, .. } => pieces.len(),
+        LoweredOp::Attend { .. } => bench.executor.pools[&1].pieces.len(),
         _ => 1,
     };
     let ops = bench.executor.resident.stages.values().flat_map(|stage| &stage.layout.ops);
@@ -252,6 +252,6 @@ fn a_destroyed_device_is_an_error() {
     let subjects = named(&bench, "embed");
     assert_passed(&run(&mut bench, &subjects));
     bench.executor.context.device.destroy();
-    let error = bench.executor.check(&subjects, &bench.file, &mut bench.cache).unwrap_err();
+    let error = bench.executor.check(&subjects, &bench.file).unwrap_err();
     assert!(matches!(error, crate::Error::DeviceLost { .. } | crate::Error::Device { .. }), "{error}");
 }

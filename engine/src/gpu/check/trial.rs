@@ -5,13 +5,12 @@ use onecopy_loader::quant::Format;
 use onecopy_shaders::Activation;
 
 use super::KernelCheck;
-use crate::gpu::execute::cache::{Cache, commands_for};
 use crate::gpu::execute::executor::Executor;
-use crate::gpu::execute::inputs::{Feed, Inputs};
+use crate::gpu::execute::inputs::{Inputs, Start};
 use crate::gpu::lower::fused::ScratchSlot;
-use crate::gpu::queue::command::{CommandList, Dispatch};
+use crate::gpu::queue::command::Dispatch;
 use crate::gpu::queue::transfer::TransferBuffers;
-use crate::program::{Norm, Sequence, Vector};
+use crate::program::{Batch, Norm, Sequence, Vector};
 use crate::{Error, Result};
 
 pub struct Trial<'a> {
@@ -24,50 +23,44 @@ pub struct Trial<'a> {
 }
 
 impl Trial<'_> {
-    /// Sets the start of each of `buffers`, runs, and returns the first `count` numbers of `result`.
-    pub fn run<T: bytemuck::Pod>(
-        &mut self,
-        inputs: &Inputs<'_>,
-        sequences: &[Sequence<'_, Cache>],
-        buffers: &[(&wgpu::Buffer, &[f32])],
-        (result, count): (&wgpu::Buffer, usize),
-    ) -> Result<Vec<T>> {
-        let Executor { context, resident, recorder, .. } = &mut *self.executor;
+    /// Runs, and returns the first `count` numbers of `result`.
+    pub fn run<T: bytemuck::Pod>(&mut self, inputs: Inputs<'_>, result: &wgpu::Buffer, count: usize) -> Result<Vec<T>> {
         let mut values = vec![T::zeroed(); count];
+        let mut list = self.executor.command_list(inputs, &[(self.dispatches, inputs.batch.rows())], self.transfers)?;
+        let Executor { context, recorder, .. } = &mut *self.executor;
         context.checked(0, || {
-            let mut encoder = context.device.create_command_encoder(&Default::default());
-            let mut writes = inputs.record(resident, &mut encoder);
-            writes.extend(buffers.iter().map(|&(buffer, values)| (buffer, bytemuck::cast_slice(values))));
-            self.transfers.send(context, &mut encoder, &writes)?;
-            let tokens = sequences.iter().map(|sequence| sequence.tokens).sum();
-            let commands = commands_for(self.dispatches, tokens, sequences);
-            let closing = Some(self.transfers.fetch(context, result, 0..size_of_val(&values[..]) as u64)?);
-            recorder.run(context, CommandList { opening: Some(encoder), commands, closing })?;
+            list.closing = Some(self.transfers.fetch(context, &[(result, 0..size_of_val(&values[..]) as u64)])?);
+            recorder.run(context, list)?;
             self.transfers.receive(context, bytemuck::cast_slice_mut(&mut values))
         })?;
         Ok(values)
     }
 
-    /// Runs the prelude alone, after setting the start of `slot`.
-    pub fn run_prelude(&mut self, sequences: &[Sequence<'_, Cache>], slot: ScratchSlot, values: &[f32]) -> Result<()> {
-        let buffer = self.scratch(slot);
+    /// Runs other `dispatches` alone, after setting the start of `slot`.
+    pub fn run_first(
+        &mut self,
+        dispatches: &[Dispatch],
+        batch: &Batch,
+        slot: ScratchSlot,
+        values: &[f32],
+    ) -> Result<()> {
+        let (buffer, slots) = (self.scratch(slot), [(slot, values)]);
         let (executor, transfers) = (&mut *self.executor, &mut *self.transfers);
-        let mut prelude = Trial { executor, transfers, dispatches: self.prelude, prelude: &[], file: self.file };
-        let inputs = Inputs::new(Feed::Kept, sequences, &[]);
-        prelude.run::<u32>(&inputs, sequences, &[(&buffer, values)], (&buffer, 1)).map(drop)
+        let mut first = Trial { executor, transfers, dispatches, prelude: &[], file: self.file };
+        first.run::<u32>(Inputs { batch, start: Start::Scratch(&slots), outputs: &[] }, &buffer, 1).map(drop)
     }
 
-    /// Runs on `values` in `from`, and returns `count` numbers from `to`, and 1 if it wrote past them.
+    /// Runs on `input`, and returns `count` numbers from `to`, and 1 if it wrote past them.
     pub fn transform(
         &mut self,
-        sequences: &[Sequence<'_, Cache>],
-        (from, values): (ScratchSlot, &[f32]),
+        batch: &Batch,
+        input: (ScratchSlot, &[f32]),
         (to, count): (ScratchSlot, usize),
     ) -> Result<(Vec<f32>, f64)> {
-        let (from, to) = (self.scratch(from), self.scratch(to));
-        let before = sentinels(&to, count);
-        let inputs = Inputs::new(Feed::Kept, sequences, &[]);
-        let mut after = self.run(&inputs, sequences, &[(&from, values), (&to, &before)], (&to, before.len()))?;
+        let buffer = self.scratch(to);
+        let before = sentinels(&buffer, count);
+        let inputs = Inputs { batch, start: Start::Scratch(&[input, (to, &before)]), outputs: &[] };
+        let mut after = self.run(inputs, &buffer, before.len())?;
         let trespass = trespass(&before, &after, count);
         after.truncate(count);
         Ok((after, trespass))
@@ -82,6 +75,11 @@ impl Trial<'_> {
         let kernel = self.dispatches.last().map(|dispatch| dispatch.launch.kernel.to_string()).unwrap_or_default();
         KernelCheck { kernel, error, tolerance }
     }
+}
+
+/// A batch of this many rows, for kernels that keep no state.
+pub fn batch_of(tokens: usize) -> Batch {
+    Batch::of(Sequence::in_first_pages(0..tokens, []))
 }
 
 /// Random numbers with a root mean square of 1, which are the same for the same seed.
@@ -135,6 +133,7 @@ pub fn read(file: &Gguf, vector: &Vector) -> Result<Vec<f64>> {
 }
 
 /// An RMS norm in `f64`. It has no gain if `gains` is empty.
+#[derive(Clone)]
 pub struct ExactNorm {
     pub gains: Vec<f64>,
     pub epsilon: f32,

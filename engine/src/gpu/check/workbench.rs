@@ -7,7 +7,6 @@ use onecopy_loader::gguf::Gguf;
 use super::{Group, KernelCheck};
 use crate::device::Gpu;
 use crate::gpu::device::context::Context;
-use crate::gpu::execute::cache::Cache;
 use crate::gpu::execute::executor::Executor;
 use crate::gpu::lower::choose::Styles;
 use crate::gpu::lower::profile::Profile;
@@ -17,7 +16,6 @@ use crate::{Result, families};
 
 pub struct Workbench {
     pub(in crate::gpu) executor: Executor,
-    pub(in crate::gpu) cache: Cache,
     pub(in crate::gpu) file: Arc<Gguf>,
 }
 
@@ -32,7 +30,7 @@ impl Workbench {
         let stages: Vec<_> = (0..program.stages.len()).collect();
         let mut executor = Executor::allocate(Arc::new(context), &program, &stages, capacity)?;
         executor.fill(&WeightReader { file: &file, release: false, progress: &|_| true })?;
-        Ok(Self { cache: executor.new_cache()?, executor, file })
+        Ok(Self { executor, file })
     }
 
     /// Checks the kernels that the rule chooses, or `every` variant that the device supports.
@@ -45,7 +43,7 @@ impl Workbench {
         for (group, styles) in [(Group::MatVec, matvecs), (Group::Matmul, matmuls)] {
             subjects.extend(styles.into_iter().flat_map(|styles| self.executor.subjects(group, styles)));
         }
-        let checks = self.executor.check(&subjects, &self.file, &mut self.cache)?;
+        let checks = self.executor.check(&subjects, &self.file)?;
         Ok([vec![self.executor.check_halves()?], checks].concat())
     }
 }

@@ -71,12 +71,16 @@ impl Context {
         (result, errors.into_iter().flatten().next())
     }
 
+    /// Fails if `size` more bytes would pass the caller's budget.
+    pub fn require_budget(&self, label: &str, size: u64) -> Result<()> {
+        let refusal =
+            || Error::DoesNotFit(format!("the budget for {} has no room for more {label}; raise it", self.info.name));
+        self.allocator.is_within_budget(size).then_some(()).ok_or_else(refusal)
+    }
+
     /// Allocates a storage buffer on the first heap that has room.
     pub fn allocate(&self, label: &str, size: u64) -> Result<Allocation> {
-        if !self.allocator.is_within_budget(size) {
-            let device = &self.info.name;
-            return Err(Error::DoesNotFit(format!("the budget for {device} has no room for more {label}; raise it")));
-        }
+        self.require_budget(label, size)?;
         let Some(raw) = &self.raw else {
             let buffer = self.checked(size, || Ok(self.device.create_buffer(&storage_descriptor(label, size))))?;
             return Ok(self.allocator.count(Backing::Portable(buffer)));
@@ -98,6 +102,16 @@ impl Context {
         let usage = usage | wgpu::BufferUsages::COPY_DST;
         let descriptor = wgpu::BufferDescriptor { label: Some(label), size, usage, mapped_at_creation: false };
         self.checked(size, || Ok(self.device.create_buffer(&descriptor)))
+    }
+
+    /// As [`Self::small_buffer`], with `bytes` that wgpu writes ahead of the queue's next submission.
+    pub fn filled_buffer(&self, label: &str, bytes: &[u8], usage: wgpu::BufferUsages) -> Result<wgpu::Buffer> {
+        let buffer = self.small_buffer(label, bytes.len() as u64, usage)?;
+        self.checked(bytes.len() as u64, || {
+            self.queue.write_buffer(&buffer, 0, bytes);
+            Ok(())
+        })?;
+        Ok(buffer)
     }
 
     pub fn submit(&self, commands: wgpu::CommandBuffer) -> Result<Submission> {
@@ -147,6 +161,16 @@ impl Context {
         }
         let cause = cause.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
         Error::Device { device: self.info.name.clone(), cause }
+    }
+
+    /// The error for a step that `error` has cut short, after which the device's state cannot be trusted.
+    pub fn fatal(&self, error: Error) -> Error {
+        match error {
+            Error::Device { .. } | Error::DeviceLost { .. } => error,
+            // `OutOfMemory` would have a load plan again with less, which cannot help in the middle of a step.
+            Error::OutOfMemory { .. } => self.failure("it ran out of memory in the middle of a step"),
+            other => self.failure(other),
+        }
     }
 
     pub fn is_lost(&self) -> bool {

@@ -1,55 +1,65 @@
 //! Runs some of a program's stages on one GPU.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
-use super::cache::{Cache, commands_for};
-use super::inputs::{Feed, Inputs};
+use super::inputs::Inputs;
+use super::pool::StagePool;
 use super::resident::Resident;
-use crate::Result;
 use crate::gpu::device::context::Context;
 use crate::gpu::device::pipelines::Pipelines;
 use crate::gpu::lower::choose::{KernelChoice, Styles};
 use crate::gpu::lower::fused::ScratchSlot;
 use crate::gpu::lower::launch::{self, Launch, Mode};
-use crate::gpu::lower::workload::Extent;
-use crate::gpu::queue::command::{CommandList, Dispatch};
+use crate::gpu::lower::work::WorkLists;
+use crate::gpu::queue::command::{Command, Dispatch};
 use crate::gpu::queue::forecast::CostByKind;
 use crate::gpu::queue::recorder::{ListNumber, Recorder};
 use crate::gpu::queue::stopwatch::{KernelTime, Stopwatch};
 use crate::gpu::queue::transfer::TransferBuffers;
-use crate::program::{Capacity, MAX_LOGIT_ROWS, MAX_MATVEC_TOKENS, Program, Sequence, WeightReader};
-use crate::sample::Draw;
-
-/// What a step reads back. The last two run the output stage, which must be among the step's.
-#[derive(Debug, Clone, Copy)]
-pub enum Fetch<'a> {
-    Nothing,
-    Residual,
-    /// The logits of these rows, of which there are at most [`MAX_LOGIT_ROWS`].
-    Logits(&'a [usize]),
-    /// The token that is sampled from the last row's logits. It is `u32::MAX` if a logit was not finite.
-    Token(&'a Draw<'a>),
-}
+use crate::program::{
+    Arithmetic, Batch, Capacity, Input, Keeping, MATVEC_TILE, MAX_GUESS, MAX_LOGIT_ROWS, MAX_SEQUENCES, Output,
+    Program, Sequence, WeightReader, rows_of_each,
+};
+use crate::sample::MAX_PENALTY_WINDOW;
+use crate::{Error, Result};
 
 /// A step that has been queued. It runs even if this is dropped.
-pub struct Ticket {
+pub struct QueuedStep {
     transfers: TransferBuffers,
     list: ListNumber,
+    /// How many numbers it reads back of each part of [`Fetched`].
+    counts: [usize; 3],
+}
+
+/// What a step has read back.
+pub struct Fetched {
+    /// The residual stream, if it was asked for.
+    pub residual: Vec<f32>,
+    /// `[rows, vocabulary]`, for the outputs that are not sampled.
+    pub logits: Vec<f32>,
+    /// A token for each output that is sampled. It is `u32::MAX` if a logit was not finite.
+    pub tokens: Vec<u32>,
 }
 
 /// A list of dispatches that is bound once and recorded at every step.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 enum Section {
     Stage(usize, Mode, Styles),
-    Sampling,
+    /// The output stage and the sampling of one round.
+    Output(usize, Mode, Styles),
+    Sampling(usize),
 }
 
 pub struct Executor {
     pub(in crate::gpu) resident: Resident,
+    /// The pool of each stage that keeps state.
+    pub(in crate::gpu) pools: BTreeMap<usize, StagePool>,
+    /// The list that copies the pool that was last resized.
+    pub(super) last_resize: ListNumber,
     pub(in crate::gpu) pipelines: Pipelines,
     pub(in crate::gpu) recorder: Recorder,
     pub(in crate::gpu) styles: Styles,
@@ -63,11 +73,19 @@ pub struct Executor {
 }
 
 impl Executor {
-    /// Takes the memory for `stages`. [`Self::fill`] must follow.
+    /// Takes the memory for `stages`, with pools for one sequence. [`Self::fill`] must follow.
     pub fn allocate(context: Arc<Context>, program: &Program, stages: &[usize], capacity: Capacity) -> Result<Self> {
+        let (resident, mut pipelines) =
+            (Resident::allocate(&context, program, stages, capacity)?, Pipelines::default());
+        let layouts = resident.stages.iter().filter_map(|(&index, stage)| Some((index, stage.layout.pool.as_ref()?)));
+        let pools = layouts.map(|(index, layout)| {
+            Ok((index, StagePool::new(&context, &mut pipelines, layout, layout.keeping.share(capacity))?))
+        });
         Ok(Self {
-            resident: Resident::allocate(&context, program, stages, capacity)?,
-            pipelines: Pipelines::default(),
+            pools: pools.collect::<Result<_>>()?,
+            last_resize: ListNumber::default(),
+            resident,
+            pipelines,
             recorder: Recorder::new(),
             styles: Styles::by_rule(&context.profile),
             sections: HashMap::new(),
@@ -89,9 +107,9 @@ impl Executor {
         KernelChoice { device: self.context.info.name.clone(), matvec: self.styles.matvec, matmul: self.styles.matmul }
     }
 
-    pub fn new_cache(&mut self) -> Result<Cache> {
-        let stages = self.resident.stages.iter().map(|(&index, stage)| (index, &stage.layout.cache[..]));
-        Cache::new(&self.context, &mut self.pipelines, stages)
+    /// As [`Context::fatal`].
+    pub fn fatal(&self, error: Error) -> Error {
+        self.context.fatal(error)
     }
 
     #[cfg(test)]
@@ -109,110 +127,139 @@ impl Executor {
         self.recorder.stopwatch.take().into_iter().flat_map(Stopwatch::into_totals)
     }
 
-    /// How many of `tokens` a step at `position` may take without any one dispatch running too long: for the driver,
-    /// or for a frame's `allowance`.
-    pub fn step_limit(&mut self, position: usize, mut tokens: usize, allowance: Option<Duration>) -> Result<usize> {
-        /// A step of fewer tokens would not make a matmul shorter.
-        const FEWEST: usize = 16;
-        if tokens <= allowance.map_or(FEWEST, |_| MAX_MATVEC_TOKENS) {
-            return Ok(tokens);
+    /// How many of the first `rows` tokens of `sequences` a step may take without any one dispatch running too long: for
+    /// the driver, or for a frame's `allowance`. Each sequence is the positions that it has yet to cache.
+    pub fn step_limit(
+        &mut self,
+        sequences: &[Range<usize>],
+        mut rows: usize,
+        arithmetic: Arithmetic,
+        allowance: Option<Duration>,
+    ) -> Result<usize> {
+        // A step of fewer rows than this would not make a projection shorter.
+        let fewest = if arithmetic == Arithmetic::Matmul { 16 } else { MATVEC_TILE };
+        if rows <= allowance.map_or(fewest, |_| MATVEC_TILE) && rows <= sequences[0].len() {
+            return Ok(rows);
         }
         let body = self.resident.stages.keys().filter(|&&stage| stage != self.output_stage);
-        let sections: Vec<_> = body.map(|&stage| Section::Stage(stage, Mode::Many, self.styles)).collect();
+        let mode = Mode::new(if rows <= MATVEC_TILE { Arithmetic::MatVec } else { arithmetic }, rows);
+        let sections: Vec<_> = body.map(|&stage| Section::Stage(stage, mode, self.styles)).collect();
         self.prepare(&sections)?;
-        // The longest dispatch, as a share of what it may take.
-        let longest = |tokens| {
-            let launches = sections.iter().flat_map(|section| &self.sections[section]).map(|dispatch| &dispatch.launch);
-            let share = |launch: &Arc<Launch>| {
-                let workload = launch.workload(Extent { tokens, position })?;
-                let seconds = || self.recorder.forecast.seconds(&CostByKind::new(&launch.kernel, workload));
+        let keepings: BTreeSet<_> = self.pools.values().map(|pool| pool.layout.keeping).collect();
+        // The longest dispatch of those that count, as a share of what it may take.
+        let longest = |rows: usize, counts: fn(&&Command) -> bool| {
+            let taken =
+                sequences.iter().zip(rows_of_each(sequences, rows)).map(|(own, count)| own.start..own.start + count);
+            let sequences = taken.map(|positions| Sequence::in_first_pages(positions, keepings.iter().copied()));
+            let batch = Batch { sequences: sequences.collect(), arithmetic };
+            let sections: Vec<_> = sections.iter().map(|section| (&self.sections[section][..], rows)).collect();
+            let share = |command: &Command| {
                 // A dispatch may take half of the allowance, so that a frame can be filled, and a wrong forecast does
                 // not overfill it.
-                let of_frame = allowance.map_or(0.0, |allowance| seconds() / (allowance.as_secs_f64() / 2.0));
-                Some(of_frame.max(workload.cost as f64 / self.recorder.pace.dispatch_budget() as f64))
+                let of_frame = allowance.map_or(0.0, |allowance| {
+                    self.recorder.forecast.seconds(&CostByKind::of(command)) / (allowance.as_secs_f64() / 2.0)
+                });
+                of_frame.max(command.workload.cost as f64 / self.recorder.pace.dispatch_budget() as f64)
             };
-            launches.filter_map(share).fold(0.0, f64::max)
+            self.commands(&sections, &mut WorkLists::new(&batch)).iter().filter(counts).map(share).fold(0.0, f64::max)
         };
-        while tokens > FEWEST && longest(tokens) > 1.0 {
-            tokens = tokens.next_power_of_two() / 2;
+        while rows > fewest && longest(rows, |_| true) > 1.0 {
+            rows = rows.next_power_of_two() / 2;
         }
-        Ok(if allowance.is_some() && longest(tokens) > 2.0 { MAX_MATVEC_TOKENS } else { tokens })
+        if allowance.is_some() && rows > MATVEC_TILE && longest(rows, |_| true) > 2.0 {
+            rows = MATVEC_TILE;
+        }
+        // Attention is one dispatch for all sequences, and does get shorter with fewer of those.
+        while rows > sequences[0].len() && longest(rows, |command| command.piece.is_some()) > 1.0 {
+            rows = sequences[0].len().max(rows / 2);
+        }
+        Ok(rows)
     }
 
-    /// Queues a step over consecutive `stages`. With no `sequences` it is the output stage alone, on what the last
-    /// step left.
-    pub fn enqueue(
-        &mut self,
-        stages: Range<usize>,
-        feed: Feed<'_>,
-        sequences: &[Sequence<'_, Cache>],
-        fetch: Fetch<'_>,
-    ) -> Result<Ticket> {
-        let tokens: usize = sequences.iter().map(|sequence| sequence.tokens).sum();
-        let outputs = match fetch {
-            Fetch::Nothing | Fetch::Residual => &[],
-            Fetch::Logits(rows) => rows,
-            Fetch::Token(_) => &[tokens - 1],
-        };
-        // Kernels do not check their indices.
-        let Capacity { batch, context, .. } = self.capacity;
-        let rows = if sequences.is_empty() { batch } else { tokens };
-        assert!(tokens <= batch && outputs.len() <= MAX_LOGIT_ROWS && outputs.iter().all(|&row| row < rows));
-        assert!(sequences.iter().all(|own| own.tokens > 0 && own.position + own.tokens <= context && own.bank <= 1));
-
+    /// Queues consecutive `stages`, and then the output stage for the outputs of `inputs`, in rounds. Only the last
+    /// round may have rows that are not sampled, since each round writes over the logits of the one before.
+    pub fn enqueue(&mut self, stages: Range<usize>, inputs: Inputs<'_>, with_residual: bool) -> Result<QueuedStep> {
+        self.assert_in_range(inputs);
+        let (rows, outputs) = (inputs.batch.rows(), inputs.outputs);
+        let mode = Mode::new(inputs.batch.arithmetic, rows);
         // Each section is paired with the number of rows that it runs on.
-        let body = stages
-            .filter(|&stage| stage != self.output_stage)
-            .map(|stage| (Section::Stage(stage, Mode::of(tokens), self.styles), tokens));
-        let output = (Section::Stage(self.output_stage, Mode::of(outputs.len()), self.styles), outputs.len());
-        let sampling = (Section::Sampling, usize::from(matches!(fetch, Fetch::Token(_))));
-        let (sections, rows): (Vec<_>, Vec<_>) = body.chain([output, sampling]).filter(|&(_, rows)| rows > 0).unzip();
-        self.prepare(&sections)?;
-        let each = sections.iter().zip(rows);
-        let commands =
-            each.flat_map(|(section, rows)| commands_for(&self.sections[section], rows, sequences)).collect();
-
-        let mut inputs = Inputs::new(feed, sequences, outputs);
-        if let Fetch::Token(draw) = fetch {
-            inputs.add_draw(draw, self.vocabulary);
+        let mut sections: Vec<_> = stages.map(|stage| (Section::Stage(stage, mode, self.styles), rows)).collect();
+        let mut logit_rows = 0..0;
+        for (round, outputs) in outputs.chunks(MAX_LOGIT_ROWS).enumerate() {
+            assert!(logit_rows.is_empty());
+            logit_rows = outputs.partition_point(|output| output.draw.is_some())..outputs.len();
+            sections.push((Section::Output(round, Mode::of(outputs.len()), self.styles), outputs.len()));
+            sections.extend((logit_rows.start > 0).then_some((Section::Sampling(round), logit_rows.start)));
         }
+        self.prepare(&Vec::from_iter(sections.iter().map(|&(section, _)| section)))?;
+
         let mut transfers = self.spare_transfers.pop().map_or_else(|| TransferBuffers::new(&self.context), Ok)?;
-        let (context, resident) = (&*self.context, &self.resident);
-        let list = context.checked(0, || {
-            let mut opening = context.device.create_command_encoder(&Default::default());
-            let writes = inputs.record(resident, &mut opening);
-            transfers.send(context, &mut opening, &writes)?;
-            let mut numbers = |from, count: usize| transfers.fetch(context, from, 0..4 * count as u64);
-            let closing = match fetch {
-                Fetch::Nothing => None,
-                Fetch::Residual => Some(numbers(resident.scratch(ScratchSlot::Residual), tokens * self.width)?),
-                Fetch::Logits(rows) => {
-                    Some(numbers(resident.scratch(ScratchSlot::Logits), rows.len() * self.vocabulary)?)
+        let sections: Vec<_> = sections.iter().map(|(section, rows)| (&self.sections[section][..], *rows)).collect();
+        let mut list = self.command_list(inputs, &sections, &mut transfers)?;
+        let parts = [
+            (self.resident.reserved(ScratchSlot::Residual), 0..if with_residual { rows * self.width } else { 0 }),
+            (
+                self.resident.reserved(ScratchSlot::Logits),
+                logit_rows.start * self.vocabulary..logit_rows.end * self.vocabulary,
+            ),
+            (Some(&self.resident.sampled), 0..outputs.len() - logit_rows.len()),
+        ];
+        let regions =
+            parts.iter().filter_map(|(buffer, at)| Some(((*buffer)?, 4 * at.start as u64..4 * at.end as u64)));
+        list.closing = Some(transfers.fetch(&self.context, &Vec::from_iter(regions))?);
+        let counts = parts.map(|(_, numbers)| numbers.len());
+        Ok(QueuedStep { transfers, list: self.recorder.enqueue(list)?, counts })
+    }
+
+    /// Kernels do not check their indices, so all that a batch tells them is checked here. Work lists take their pages
+    /// from its tables, and panic at a position that a table lacks.
+    fn assert_in_range(&self, Inputs { batch, outputs, .. }: Inputs<'_>) {
+        let (Capacity { batch: most_rows, context, .. }, rows) = (self.capacity, batch.rows());
+        assert!((1..=most_rows).contains(&rows) && batch.sequences.len() <= MAX_SEQUENCES);
+        assert!(batch.arithmetic == Arithmetic::Matmul || rows <= MAX_SEQUENCES);
+        // A token that the host has yet to see is one more recent token.
+        let unseen =
+            |output: &Output<'_>| usize::from(matches!(batch.sequences[output.sequence].input, Input::Sampled(_)));
+        let recent =
+            Vec::from_iter(outputs.iter().filter_map(|output| Some(output.draw?.recent.len() + unseen(output))));
+        assert!(recent.len() <= MAX_SEQUENCES && recent.iter().all(|&count| count <= MAX_PENALTY_WINDOW));
+        assert!(outputs.iter().all(|output| output.row < rows));
+        // Pools of one kind may differ in size while they are being resized.
+        let mut sizes = BTreeMap::new();
+        for pool in self.pools.values() {
+            let size = sizes.entry(pool.layout.keeping).or_insert(pool.pages);
+            *size = pool.pages.min(*size);
+        }
+        for sequence in &batch.sequences {
+            assert!(sequence.tokens() > 0 && sequence.positions().end <= context);
+            assert!(!matches!(sequence.input, Input::Sampled(MAX_SEQUENCES..)));
+            for (&keeping, &size) in &sizes {
+                let is_in_pool = |page: &u32| (*page as usize) < size;
+                if keeping == Keeping::Recurrent {
+                    let own = sequence.pages.recurrence();
+                    assert!(own.source.iter().chain([&own.destination]).all(is_in_pool));
+                    assert!(own.source != Some(own.destination));
+                    assert!(own.unfolded <= own.source.map_or(0, |_| MAX_GUESS));
+                    assert!(!own.is_guess || sequence.tokens() <= MAX_GUESS);
+                } else {
+                    assert!(sequence.pages.table(keeping).pages.iter().all(is_in_pool));
                 }
-                Fetch::Token(_) => {
-                    let (fetch, from) = (numbers(&resident.sampled, 1)?, resident.sampled.clone());
-                    let own = sequences[sequences.len() - 1].cache.sampled.clone();
-                    Some(Box::new(move |encoder: &mut wgpu::CommandEncoder| {
-                        encoder.copy_buffer_to_buffer(&from, 0, &own, 0, 4);
-                        fetch(encoder);
-                    }) as _)
-                }
-            };
-            Ok(CommandList { opening: Some(opening), commands, closing })
-        })?;
-        Ok(Ticket { transfers, list: self.recorder.enqueue(list)? })
+            }
+        }
     }
 
     /// Ready once the step is done.
-    pub fn status(&mut self, ticket: &Ticket) -> Poll<Result<()>> {
-        self.recorder.status(ticket.list)
+    pub fn status(&mut self, step: &QueuedStep) -> Poll<Result<()>> {
+        self.recorder.status(step.list)
     }
 
-    /// Fills `into` with what a finished step has fetched. It must be exactly that size.
-    pub fn receive<T: bytemuck::Pod>(&mut self, mut ticket: Ticket, into: &mut [T]) -> Result<()> {
-        self.context.checked(0, || ticket.transfers.receive(&self.context, bytemuck::cast_slice_mut(into)))?;
-        self.spare_transfers.push(ticket.transfers);
-        Ok(())
+    /// What a finished step has read back.
+    pub fn receive(&mut self, QueuedStep { mut transfers, counts, .. }: QueuedStep) -> Result<Fetched> {
+        let mut residual = vec![0.0; counts.iter().sum()];
+        self.context.checked(0, || transfers.receive(&self.context, bytemuck::cast_slice_mut(&mut residual)))?;
+        self.spare_transfers.push(transfers);
+        let tokens = bytemuck::cast_slice::<f32, u32>(&residual.split_off(counts[0] + counts[1])).to_vec();
+        Ok(Fetched { logits: residual.split_off(counts[0]), residual, tokens })
     }
 
     /// Returns once the step that [`Self::status`] last found pending is done, or has failed.
@@ -237,12 +284,14 @@ impl Executor {
 
     /// Compiles and binds those of `sections` that have not run before.
     fn prepare(&mut self, sections: &[Section]) -> Result<()> {
+        let of_stage = |stage, mode, styles| {
+            let ops = self.resident.stages[&stage].layout.ops.iter();
+            ops.flat_map(|lowered| launch::launches(lowered, stage, mode, styles, &self.context.profile)).collect()
+        };
         let launches = |section: &Section| match *section {
-            Section::Stage(stage, mode, styles) => {
-                let ops = self.resident.stages[&stage].layout.ops.iter();
-                ops.flat_map(|lowered| launch::launches(lowered, stage, mode, styles, &self.context.profile)).collect()
-            }
-            Section::Sampling => launch::sampling(self.vocabulary as u32),
+            Section::Stage(stage, mode, styles) => of_stage(stage, mode, styles),
+            Section::Output(_, mode, styles) => of_stage(self.output_stage, mode, styles),
+            Section::Sampling(_) => launch::sampling(self.vocabulary as u32),
         };
         let missing = sections.iter().filter(|section| !self.sections.contains_key(section));
         let missing: Vec<(_, Vec<Launch>)> = missing.map(|section| (*section, launches(section))).collect();
@@ -252,15 +301,19 @@ impl Executor {
         let kernels = missing.iter().flat_map(|(_, launches)| launches).map(|launch| &launch.kernel);
         self.pipelines.compile_apart(&self.context, kernels)?;
         for (section, launches) in missing {
-            let dispatches = self.bind(launches)?;
+            let round = match section {
+                Section::Stage(..) => 0,
+                Section::Output(round, ..) | Section::Sampling(round) => round,
+            };
+            let dispatches = self.bind(launches, round)?;
             self.sections.insert(section, dispatches);
         }
         Ok(())
     }
 
-    /// Binds launches whose kernels have been compiled.
-    pub(in crate::gpu) fn bind(&mut self, launches: Vec<Launch>) -> Result<Vec<Dispatch>> {
-        let bind = |launch| self.resident.bind(&self.context, &mut self.pipelines, launch);
-        self.context.checked(0, || Ok(launches.into_iter().map(bind).collect()))
+    /// Binds launches whose kernels have been compiled, for this `round` of the output stage.
+    pub(in crate::gpu) fn bind(&mut self, launches: Vec<Launch>, round: usize) -> Result<Vec<Dispatch>> {
+        let bind = |launch| self.resident.bind(&self.context, &mut self.pipelines, launch, round);
+        self.context.checked(0, || launches.into_iter().map(bind).collect())
     }
 }

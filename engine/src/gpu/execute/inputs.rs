@@ -1,91 +1,158 @@
-//! What a step sends to the device before its first dispatch.
+//! Turns a batch into a list of commands, with all that must reach the device before the first of them.
 
-use bytemuck::{bytes_of, cast_slice};
+use std::borrow::Cow;
 
-use super::cache::Cache;
-use super::resident::Resident;
-use super::uniforms::{SamplerHeader, SequenceUniform, StepUniform};
+use bytemuck::{Pod, cast_slice};
+
+use super::executor::Executor;
+use super::uniforms::{DrawRecord, StepUniform};
+use crate::Result;
 use crate::gpu::lower::fused::ScratchSlot;
-use crate::program::Sequence;
-use crate::sample::Draw;
+use crate::gpu::lower::work::WorkLists;
+use crate::gpu::queue::command::{Command, CommandList, Dispatch};
+use crate::gpu::queue::transfer::TransferBuffers;
+use crate::program::{Batch, Input, MAX_LOGIT_ROWS, Output};
 
-/// What a step starts from.
+/// What a step on one GPU starts from.
 #[derive(Debug, Clone, Copy)]
-pub enum Feed<'a> {
-    Tokens(&'a [u32]),
-    /// The token that was last sampled for the step's one sequence.
-    Sampled,
+pub enum Start<'a> {
+    /// The batch's own input.
+    Tokens,
     /// The residual stream and the tokens' rows of each of the program's tables, all `[tokens, width]`.
     Residual(&'a [f32], &'a [&'a [f32]]),
-    /// The scratch that the last step left.
-    Kept,
+    /// The scratch that the last step left, after these numbers are written to the start of their slots.
+    Scratch(&'a [(ScratchSlot, &'a [f32])]),
 }
 
+/// What one GPU is to know of a step.
+#[derive(Debug, Clone, Copy)]
 pub struct Inputs<'a> {
-    feed: Feed<'a>,
-    sequences: &'a [Sequence<'a, Cache>],
-    step: StepUniform,
-    uniforms: Vec<SequenceUniform>,
-    /// The sampler's header and the recent tokens. It is empty unless a token is to be sampled.
-    sampler: Vec<u8>,
-    /// Whether the token being fed counts as recent for penalties, although the host has yet to see it.
-    penalises_sampled: bool,
+    pub batch: &'a Batch,
+    pub start: Start<'a>,
+    /// The rows that go through the output stage, those that are sampled first.
+    pub outputs: &'a [Output<'a>],
 }
 
-impl<'a> Inputs<'a> {
-    /// `outputs` are the rows whose logits are wanted.
-    pub fn new(feed: Feed<'a>, sequences: &'a [Sequence<'a, Cache>], outputs: &[usize]) -> Self {
-        let mut step = StepUniform { outputs: outputs.len() as u32, ..Default::default() };
-        step.output_rows.iter_mut().zip(outputs).for_each(|(slot, &row)| *slot = row as u32);
-        let uniform = |sequence: &Sequence<'_, Cache>| {
-            let [tokens, position, bank] = [sequence.tokens, sequence.position, sequence.bank].map(|n| n as u32);
-            step.tokens += tokens;
-            SequenceUniform {
-                first_row: step.tokens - tokens,
-                tokens,
-                position,
-                bank,
-                is_long: sequence.cache.is_long.into(),
-            }
-        };
-        let uniforms = sequences.iter().map(uniform).collect();
-        Self { feed, sequences, step, uniforms, sampler: Vec::new(), penalises_sampled: false }
+/// What is written to the start of each buffer, and then copied from the tokens that the last batch sampled.
+#[derive(Default)]
+struct Opening<'a> {
+    writes: Vec<(&'a wgpu::Buffer, Cow<'a, [u8]>)>,
+    /// The index of a sampled token, the buffer and the index that it goes to, and how many follow in both.
+    copies: Vec<(usize, &'a wgpu::Buffer, usize, usize)>,
+}
+
+impl<'a> Opening<'a> {
+    fn write<T: Pod>(&mut self, buffer: &'a wgpu::Buffer, values: &[T]) {
+        self.writes.push((buffer, cast_slice(values).to_vec().into()));
     }
 
-    pub fn add_draw(&mut self, draw: &Draw<'_>, vocabulary: usize) {
-        self.penalises_sampled = matches!(self.feed, Feed::Sampled) && draw.rules.penalty_window() > 0;
-        let header = SamplerHeader::new(draw, self.penalises_sampled.into(), vocabulary);
-        self.sampler = [bytes_of(&header), cast_slice(draw.recent)].concat();
+    fn lend<T: Pod>(&mut self, buffer: &'a wgpu::Buffer, values: &'a [T]) {
+        self.writes.push((buffer, cast_slice(values).into()));
     }
 
-    /// Records the copies within the device, and returns the bytes to send to the start of each buffer.
-    pub fn record<'b>(
-        &'b self,
-        resident: &'b Resident,
-        encoder: &mut wgpu::CommandEncoder,
-    ) -> Vec<(&'b wgpu::Buffer, &'b [u8])> {
-        let mut writes = vec![(&resident.step, bytes_of(&self.step))];
-        let sequences = self.sequences.iter().zip(&self.uniforms);
-        writes.extend(sequences.map(|(sequence, uniform)| (&sequence.cache.sequence, bytes_of(uniform))));
-        let sampled = || &self.sequences[0].cache.sampled;
-        match self.feed {
-            Feed::Tokens(tokens) => writes.push((&resident.tokens, cast_slice(tokens))),
-            Feed::Residual(residual, tables) => {
-                writes.push((resident.scratch(ScratchSlot::Residual), cast_slice(residual)));
-                let wanted = |(table, rows): (usize, &&'b [f32])| {
-                    Some((resident.reserved(ScratchSlot::Table(table))?, cast_slice(rows)))
-                };
-                writes.extend(tables.iter().enumerate().filter_map(wanted));
+    fn copy_sampled(&mut self, from: usize, buffer: &'a wgpu::Buffer, to: usize) {
+        match self.copies.last_mut() {
+            Some((first, same, at, count)) if *same == buffer && (*first + *count, *at + *count) == (from, to) => {
+                *count += 1;
             }
-            Feed::Sampled => encoder.copy_buffer_to_buffer(sampled(), 0, &resident.tokens, 0, 4),
-            Feed::Kept => {}
+            _ => self.copies.push((from, buffer, to, 1)),
         }
-        if !self.sampler.is_empty() {
-            writes.push((&resident.sampler, &self.sampler));
+    }
+}
+
+impl Executor {
+    /// The list that sends `inputs`, and runs each of `sections` on its number of rows. It has no closing yet.
+    pub(in crate::gpu) fn command_list(
+        &self,
+        inputs: Inputs<'_>,
+        sections: &[(&[Dispatch], usize)],
+        transfers: &mut TransferBuffers,
+    ) -> Result<CommandList> {
+        let mut lists = WorkLists::new(inputs.batch);
+        let commands = self.commands(sections, &mut lists);
+        let mut opening = Opening::default();
+        for (kind, list) in &lists.made {
+            opening.lend(&self.resident.work[kind], &list.words);
         }
-        if self.penalises_sampled {
-            encoder.copy_buffer_to_buffer(sampled(), 0, &resident.sampler, self.sampler.len() as u64, 4);
+        self.add_start(inputs, &mut opening);
+        self.add_outputs(inputs, &mut opening);
+
+        let context = &*self.context;
+        context.checked(0, || {
+            let mut encoder = context.device.create_command_encoder(&Default::default());
+            let writes: Vec<_> = opening.writes.iter().map(|(buffer, bytes)| (*buffer, 0, &bytes[..])).collect();
+            transfers.send(context, &mut encoder, &writes)?;
+            for &(from, buffer, to, count) in &opening.copies {
+                let [from, to, size] = [from, to, count].map(|tokens| 4 * tokens as u64);
+                encoder.copy_buffer_to_buffer(&self.resident.sampled, from, buffer, to, size);
+            }
+            Ok(CommandList { opening: Some(encoder), commands, closing: None })
+        })
+    }
+
+    /// A command for each dispatch that has work, or for each piece of its pool.
+    pub(super) fn commands(&self, sections: &[(&[Dispatch], usize)], lists: &mut WorkLists<'_>) -> Vec<Command> {
+        let mut commands = Vec::new();
+        for (dispatch, rows) in sections.iter().flat_map(|&(all, rows)| all.iter().map(move |one| (one, rows))) {
+            let each = dispatch.launch.workloads(rows, dispatch.launch.pool.map(|stage| &self.pools[&stage]), lists);
+            commands.extend(each.map(|(piece, workload)| Command {
+                dispatch: dispatch.clone(),
+                piece: piece.cloned(),
+                workload,
+            }));
         }
-        writes
+        commands
+    }
+
+    fn add_start<'a>(&'a self, Inputs { batch, start, .. }: Inputs<'a>, opening: &mut Opening<'a>) {
+        let resident = &self.resident;
+        match start {
+            Start::Tokens => {
+                if batch.sequences.iter().any(|sequence| matches!(sequence.input, Input::Tokens(_))) {
+                    opening.write(&resident.tokens, &batch.tokens());
+                }
+                for (sequence, rows) in batch.with_rows() {
+                    if let Input::Sampled(index) = sequence.input {
+                        opening.copy_sampled(index, &resident.tokens, rows.start);
+                    }
+                }
+            }
+            Start::Residual(residual, tables) => {
+                opening.lend(resident.scratch(ScratchSlot::Residual), residual);
+                for (table, rows) in tables.iter().enumerate() {
+                    if let Some(buffer) = resident.reserved(ScratchSlot::Table(table)) {
+                        opening.lend(buffer, rows);
+                    }
+                }
+            }
+            Start::Scratch(slots) => {
+                slots.iter().for_each(|&(slot, values)| opening.lend(resident.scratch(slot), values))
+            }
+        }
+    }
+
+    /// Adds each round's uniform, and the draws with their recent tokens.
+    fn add_outputs<'a>(&'a self, Inputs { batch, outputs, .. }: Inputs<'_>, opening: &mut Opening<'a>) {
+        // The layers read the first round's uniform, so it is written even if there is no output.
+        let rounds = outputs.chunks(MAX_LOGIT_ROWS).chain(outputs.is_empty().then_some(outputs));
+        for (round, outputs) in rounds.enumerate() {
+            let [count, first_output, tokens] = [outputs.len(), round * MAX_LOGIT_ROWS, batch.rows()].map(|n| n as u32);
+            let mut step = StepUniform { outputs: count, first_output, tokens, ..Default::default() };
+            step.output_rows.iter_mut().zip(outputs).for_each(|(slot, output)| *slot = output.row as u32);
+            opening.write(&self.resident.steps[round], &[step]);
+        }
+        let (mut draws, mut recent) = (Vec::new(), Vec::new());
+        for (sequence, draw) in outputs.iter().map_while(|output| Some((output.sequence, output.draw?))) {
+            let first = recent.len();
+            recent.extend(&draw.recent);
+            // The token being fed counts as recent, although the host has yet to see it.
+            if let (Input::Sampled(index), 1..) = (&batch.sequences[sequence].input, draw.rules.penalty_window()) {
+                opening.copy_sampled(*index, &self.resident.recent, recent.len());
+                recent.push(0);
+            }
+            draws.push(DrawRecord::new(draw, first..recent.len(), self.vocabulary));
+        }
+        opening.write(&self.resident.draws, &draws);
+        opening.write::<u32>(&self.resident.recent, &recent);
     }
 }

@@ -1,8 +1,8 @@
 //! What an executor keeps on its device: weights, scratch, and the dispatches that are bound to them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
-use super::uniforms::{SamplerHeader, StepUniform};
+use super::uniforms::{DrawRecord, StepUniform};
 use super::weights::{StagingRing, Weights};
 use crate::Result;
 use crate::gpu::device::context::Context;
@@ -11,9 +11,13 @@ use crate::gpu::device::pipelines::Pipelines;
 use crate::gpu::lower::fused::ScratchSlot;
 use crate::gpu::lower::launch::{Launch, Resource};
 use crate::gpu::lower::layout::StageLayout;
+use crate::gpu::lower::work::WorkKind;
 use crate::gpu::queue::command::Dispatch;
-use crate::program::{Capacity, Program, WeightReader};
+use crate::program::{Capacity, MAX_LOGIT_ROWS, MAX_SEQUENCES, Program, WeightReader};
 use crate::sample::MAX_PENALTY_WINDOW;
+
+/// The most rounds of the output stage in one list of commands: those that sample, and one more for logits.
+const ROUNDS: usize = MAX_SEQUENCES / MAX_LOGIT_ROWS + 1;
 
 pub struct ResidentStage {
     pub layout: StageLayout,
@@ -24,10 +28,16 @@ pub struct Resident {
     pub stages: BTreeMap<usize, ResidentStage>,
     /// The scratch buffers by [`ScratchSlot::index`], with `None` for a slot that no stage uses.
     scratch: Vec<Option<Allocation>>,
-    pub step: wgpu::Buffer,
+    /// The uniform of each round of the output stage. The layers read the first.
+    pub steps: Vec<wgpu::Buffer>,
     pub tokens: wgpu::Buffer,
-    pub sampler: wgpu::Buffer,
+    /// A buffer for each kind of work list that a bound dispatch takes.
+    pub work: HashMap<WorkKind, wgpu::Buffer>,
+    pub draws: wgpu::Buffer,
+    pub recent: wgpu::Buffer,
+    /// The tokens of the last batch that sampled any.
     pub sampled: wgpu::Buffer,
+    capacity: Capacity,
 }
 
 impl Resident {
@@ -48,14 +58,21 @@ impl Resident {
             Ok((stage, ResidentStage { weights: Weights::allocate(context, &layout.packs)?, layout }))
         });
         use wgpu::BufferUsages as Usage;
-        let sampler_bytes = (size_of::<SamplerHeader>() + 4 * MAX_PENALTY_WINDOW).next_multiple_of(16);
+        let step =
+            |_| context.small_buffer("step", size_of::<StepUniform>().next_multiple_of(16) as u64, Usage::UNIFORM);
+        let per_draw = |label, bytes: usize| {
+            context.small_buffer(label, (MAX_SEQUENCES * bytes) as u64, Usage::STORAGE | Usage::COPY_SRC)
+        };
         Ok(Self {
             stages: stages.collect::<Result<_>>()?,
             scratch,
-            step: context.small_buffer("step", size_of::<StepUniform>().next_multiple_of(16) as u64, Usage::UNIFORM)?,
+            steps: (0..ROUNDS).map(step).collect::<Result<_>>()?,
             tokens: context.small_buffer("tokens", 4 * capacity.batch as u64, Usage::STORAGE)?,
-            sampler: context.small_buffer("sampler", sampler_bytes as u64, Usage::STORAGE)?,
-            sampled: context.small_buffer("sampled", 4, Usage::STORAGE | Usage::COPY_SRC)?,
+            work: HashMap::new(),
+            draws: per_draw("draws", size_of::<DrawRecord>())?,
+            recent: per_draw("recent tokens", 4 * MAX_PENALTY_WINDOW)?,
+            sampled: per_draw("sampled", 4)?,
+            capacity,
         })
     }
 
@@ -76,17 +93,30 @@ impl Resident {
         self.scratch.get(slot.index())?.as_ref().map(Allocation::buffer)
     }
 
-    /// Binds a launch whose kernel has been compiled.
-    pub fn bind(&self, context: &Context, pipelines: &mut Pipelines, launch: Launch) -> Dispatch {
+    /// Binds a launch whose kernel has been compiled, to the uniform of this `round`.
+    pub fn bind(
+        &mut self,
+        context: &Context,
+        pipelines: &mut Pipelines,
+        launch: Launch,
+        round: usize,
+    ) -> Result<Dispatch> {
+        if let Some(kind) = launch.work().filter(|kind| !self.work.contains_key(kind)) {
+            let buffer =
+                context.small_buffer("work list", kind.most_bytes(self.capacity), wgpu::BufferUsages::STORAGE)?;
+            self.work.insert(kind, buffer);
+        }
         let buffers = launch.resources.iter().map(|resource| match *resource {
             Resource::Pack { stage, pack } => self.stages[&stage].weights.binding(pack),
             Resource::Scratch(slot) => self.scratch(slot).as_entire_binding(),
-            Resource::Step => self.step.as_entire_binding(),
+            Resource::Step => self.steps[round].as_entire_binding(),
             Resource::Tokens => self.tokens.as_entire_binding(),
-            Resource::Sampler => self.sampler.as_entire_binding(),
+            Resource::Work(kind) => self.work[&kind].as_entire_binding(),
+            Resource::Draws => self.draws.as_entire_binding(),
+            Resource::Recent => self.recent.as_entire_binding(),
             Resource::Sampled => self.sampled.as_entire_binding(),
         });
         let group = pipelines.bind(context, launch.kernel.bind_groups()[0], buffers.collect());
-        Dispatch { pipeline: pipelines.get(&launch.kernel).clone(), group, launch: launch.into() }
+        Ok(Dispatch { pipeline: pipelines.get(&launch.kernel).clone(), group, launch: launch.into() })
     }
 }

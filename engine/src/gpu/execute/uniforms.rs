@@ -1,5 +1,7 @@
 //! What the host tells the kernels at each step. Tests compare these layouts with the WGSL's.
 
+use std::ops::Range;
+
 use bytemuck::{Pod, Zeroable};
 
 use crate::program::MAX_LOGIT_ROWS;
@@ -11,24 +13,14 @@ use crate::sample::Draw;
 pub struct StepUniform {
     pub output_rows: [u32; MAX_LOGIT_ROWS],
     pub outputs: u32,
+    pub first_output: u32,
     pub tokens: u32,
 }
 
-/// `Sequence` in `common/sequence.wgsl`.
+/// `Draw` in `common/sampling.wgsl`.
 #[derive(Debug, Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct SequenceUniform {
-    pub first_row: u32,
-    pub tokens: u32,
-    pub position: u32,
-    pub bank: u32,
-    pub is_long: u32,
-}
-
-/// `Sampler` in `common/sampling.wgsl`, up to the recent tokens that follow it.
-#[derive(Debug, Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct SamplerHeader {
+pub struct DrawRecord {
     pub temperature: f32,
     pub top_k: u32,
     pub top_p: f32,
@@ -38,12 +30,13 @@ pub struct SamplerHeader {
     pub repeat_penalty: f32,
     pub presence_penalty: f32,
     pub frequency_penalty: f32,
+    pub first_recent: u32,
     pub recent_count: u32,
 }
 
-impl SamplerHeader {
-    /// The header for one draw. `unseen` counts recent tokens that only the device knows yet.
-    pub fn new(draw: &Draw<'_>, unseen: usize, vocabulary: usize) -> Self {
+impl DrawRecord {
+    /// `recent` is where the draw's recent tokens are among those of the whole batch.
+    pub fn new(draw: &Draw, recent: Range<usize>, vocabulary: usize) -> Self {
         let rules = draw.rules;
         Self {
             temperature: rules.temperature,
@@ -55,7 +48,8 @@ impl SamplerHeader {
             repeat_penalty: rules.repeat_penalty,
             presence_penalty: rules.presence_penalty,
             frequency_penalty: rules.frequency_penalty,
-            recent_count: (draw.recent.len() + unseen) as u32,
+            first_recent: recent.start as u32,
+            recent_count: recent.len() as u32,
         }
     }
 }
@@ -64,40 +58,41 @@ impl SamplerHeader {
 mod tests {
     use std::mem::offset_of;
 
-    use onecopy_shaders::Kernel;
     use wgpu::naga;
 
     use super::*;
+    use crate::gpu::lower::work::{AppendItem, AttentionItem, MergeItem, RecurrenceItem};
 
-    /// Each member's name and offset.
-    fn members(source: &str, name: &str) -> Vec<(String, usize)> {
-        let module = naga::front::wgsl::parse_str(source).unwrap();
+    /// Each member's name and offset in a WGSL struct, and its size.
+    fn layout(name: &str) -> (Vec<(String, usize)>, usize) {
+        let mut files = onecopy_shaders::sources().into_iter();
+        let from_there = files.find_map(|file| Some(&file[file.find(&format!("struct {name} {{"))?..])).unwrap();
+        let module = naga::front::wgsl::parse_str(from_there.split_inclusive('}').next().unwrap()).unwrap();
         let (_, found) = module.types.iter().find(|(_, kind)| kind.name.as_deref() == Some(name)).unwrap();
-        let naga::TypeInner::Struct { members, .. } = &found.inner else { panic!("{name} is no struct") };
-        members.iter().map(|member| (member.name.clone().unwrap(), member.offset as usize)).collect()
+        let naga::TypeInner::Struct { members, span } = &found.inner else { panic!("{name} is no struct") };
+        (members.iter().map(|member| (member.name.clone().unwrap(), member.offset as usize)).collect(), *span as usize)
     }
 
-    fn declaration(name: &str) -> &'static str {
-        let file = onecopy_shaders::sources()
-            .into_iter()
-            .find_map(|file| Some(&file[file.find(&format!("struct {name} {{"))?..]));
-        file.unwrap().split_inclusive('}').next().unwrap()
-    }
-
-    macro_rules! offsets {
-        ($kind:ty: $($field:ident),*) => { vec![$((stringify!($field).to_owned(), offset_of!($kind, $field))),*] };
+    macro_rules! layout {
+        ($kind:ty: $($field:ident),*) => {
+            (vec![$((stringify!($field).to_owned(), offset_of!($kind, $field))),*], size_of::<$kind>())
+        };
     }
 
     #[test]
     fn rust_and_wgsl_lay_them_out_alike() {
-        assert_eq!(members(declaration("Step"), "Step"), offsets!(StepUniform: output_rows, outputs, tokens));
-        assert_eq!(
-            members(declaration("Sequence"), "Sequence"),
-            offsets!(SequenceUniform: first_row, tokens, position, bank, is_long)
-        );
-        let mut sampler = offsets!(SamplerHeader: temperature, top_k, top_p, log_min_p, seed, filters, repeat_penalty,
-            presence_penalty, frequency_penalty, recent_count);
-        sampler.push(("recent".into(), size_of::<SamplerHeader>()));
-        assert_eq!(members(&Kernel::Scan { vocabulary: 9 }.source(), "Sampler"), sampler);
+        // A step is not in an array, so the padding at its end need not be sent.
+        assert_eq!(layout("Step").0, layout!(StepUniform: output_rows, outputs, first_output, tokens).0);
+        let draw = layout!(DrawRecord: temperature, top_k, top_p, log_min_p, seed, filters, repeat_penalty,
+            presence_penalty, frequency_penalty, first_recent, recent_count);
+        assert_eq!(layout("Draw"), draw);
+        assert_eq!(layout("AppendItem"), layout!(AppendItem: row, position, page, is_long));
+        let item = layout!(AttentionItem: row, position, is_long, first_query, last_query, start, end, table, slot);
+        assert_eq!(layout("AttentionItem"), item);
+        let stride = format!("let at = index * {}u;", size_of::<AttentionItem>() / 4);
+        assert!(onecopy_shaders::sources().iter().any(|file| file.contains(&stride)));
+        assert_eq!(layout("MergeItem"), layout!(MergeItem: row, first_slot, slots));
+        let item = layout!(RecurrenceItem: first_row, tokens, source, unfolded, destination, is_guess);
+        assert_eq!(layout("RecurrenceItem"), item);
     }
 }

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::fused::{Project, ScratchSlot};
 use super::pack::ProjectionPiece;
 use super::profile::Profile;
+use super::work::TILE;
 
 /// How mat-vec, the kernel of decoding, divides its work.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
@@ -52,9 +53,9 @@ impl MatmulStyle {
 pub struct KernelChoice {
     /// The GPU's name.
     pub device: String,
-    /// The kernel for a step of up to 8 tokens.
+    /// The kernel for decode, and for a prompt of up to 8 tokens.
     pub matvec: MatVecStyle,
-    /// The kernel for a step of more tokens.
+    /// The kernel for a longer prompt.
     pub matmul: MatmulStyle,
 }
 
@@ -189,16 +190,9 @@ pub fn attention(heads: Heads, scale: f32, decode: bool, profile: &Profile) -> A
     let mut most_queries = if decode { 16 } else { 8 };
     loop {
         let queries = if decode { heads.group.div_ceil(heads.group.div_ceil(most_queries)) } else { most_queries };
-        let kernel = Attention {
-            heads,
-            scale: scale.into(),
-            decode,
-            coherent: decode && heads.inputs.key.is_some() && profile.coherent,
-            queries,
-            threads: 128,
-        };
+        let kernel = Attention { heads, scale: scale.into(), decode, coherent: false, queries, threads: TILE as u32 };
         if kernel.shared_bytes() <= shared_budget(profile) || most_queries == 1 {
-            return kernel;
+            return Attention { coherent: kernel.appends() && profile.coherent, ..kernel };
         }
         most_queries /= 2;
     }

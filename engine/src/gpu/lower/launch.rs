@@ -1,32 +1,38 @@
 //! The dispatches that run a lowered op, as plain data.
 
-use onecopy_shaders::{Embed, Grouping, Heads, Kernel, Operand, Prepare, Projection};
+use onecopy_shaders::{Attention, Embed, Grouping, Heads, Kernel, Operand, Prepare, Projection};
 
 use super::choose::{self, Styles};
 use super::fused::{Attend, KeySource, Project, Routing, ScratchSlot};
 use super::layout::LoweredOp;
 use super::pack::ProjectionPiece;
 use super::profile::Profile;
-use crate::program::MAX_MATVEC_TOKENS;
+use super::work::{MOST_UNSPLIT, WorkKind};
+use crate::program::{Arithmetic, Keeping, MATVEC_TILE};
 
 /// Which kernels a step's tokens go through.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Mode {
     /// A single token goes through mat-vec.
     One,
-    /// Up to [`MAX_MATVEC_TOKENS`] tokens go through mat-vec together.
+    /// Several tokens go through mat-vec, [`MATVEC_TILE`] at a time.
     Few,
-    /// More tokens go through matmul.
+    /// The tokens go through matmul.
     Many,
 }
 
 impl Mode {
-    pub fn of(tokens: usize) -> Self {
-        match tokens {
-            ..=1 => Self::One,
-            2..=MAX_MATVEC_TOKENS => Self::Few,
-            _ => Self::Many,
+    pub fn new(arithmetic: Arithmetic, rows: usize) -> Self {
+        match (arithmetic, rows) {
+            (Arithmetic::MatVec, ..=1) => Self::One,
+            (Arithmetic::MatVec, _) => Self::Few,
+            (Arithmetic::Matmul, _) => Self::Many,
         }
+    }
+
+    /// The mode for this many tokens of one sequence.
+    pub fn of(tokens: usize) -> Self {
+        Self::new(Arithmetic::for_tokens(tokens), tokens)
     }
 }
 
@@ -37,30 +43,26 @@ pub enum Resource {
     Scratch(ScratchSlot),
     Step,
     Tokens,
-    Sampler,
+    Work(WorkKind),
+    Draws,
+    Recent,
     Sampled,
 }
 
-/// Names one piece of a session's cache.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct CacheAt {
-    pub stage: usize,
-    pub piece: usize,
-}
-
-/// One dispatch. If it has a `cache` piece, it is repeated for each sequence that it applies to.
+/// One dispatch, or one for each piece of its pool.
 #[derive(Debug, Clone)]
 pub struct Launch {
     pub kernel: Kernel,
     pub resources: Vec<Resource>,
-    pub cache: Option<CacheAt>,
+    /// The stage whose pool of pages it binds.
+    pub pool: Option<usize>,
     /// Present if the kernel's rows are the tokens' choices of experts, and not the tokens.
     pub grouping: Option<Grouping>,
 }
 
 impl Launch {
     fn new(kernel: Kernel, resources: impl IntoIterator<Item = Resource>) -> Self {
-        Self { kernel, resources: resources.into_iter().collect(), cache: None, grouping: None }
+        Self { kernel, resources: resources.into_iter().collect(), pool: None, grouping: None }
     }
 
     /// A launch that binds a pack of weights, and then these scratch buffers.
@@ -69,6 +71,18 @@ impl Launch {
             kernel,
             [Resource::Pack { stage, pack }].into_iter().chain(slots.iter().copied().map(Resource::Scratch)),
         )
+    }
+
+    /// A launch that binds a pack of weights, its input, a work list, and then its outputs.
+    fn listed(kernel: Kernel, stage: usize, pack: usize, work: WorkKind, slots: &[ScratchSlot]) -> Self {
+        let mut launch = Self::on(kernel, stage, pack, slots);
+        launch.resources.insert(2, Resource::Work(work));
+        launch
+    }
+
+    /// The kind of work list that it takes, if any.
+    pub fn work(&self) -> Option<WorkKind> {
+        self.resources.iter().find_map(|resource| if let Resource::Work(kind) = *resource { Some(kind) } else { None })
     }
 }
 
@@ -83,13 +97,10 @@ pub fn launches(lowered: &LoweredOp, stage: usize, mode: Mode, styles: Styles, p
             let each = pieces.iter().map(|piece| project(op, piece, stage, mode, styles, profile, &mut prepared));
             each.flatten().collect()
         }
-        LoweredOp::Attend { ref op, pack, ref pieces } => {
-            let each = pieces.iter().enumerate();
-            each.flat_map(|(piece, heads)| attend(op, CacheAt { stage, piece }, pack, *heads, mode, profile)).collect()
-        }
+        LoweredOp::Attend { ref op, pack, heads, keeping } => attend(op, (stage, pack), heads, keeping, mode, profile),
         LoweredOp::Recur { ref op, pack, kernel } => {
-            let launch = Launch::on(Kernel::DeltaNet(kernel), stage, pack, &[op.mixed.slot, op.output]);
-            vec![Launch { cache: Some(CacheAt { stage, piece: 0 }), ..launch }]
+            let (kernel, slots) = (Kernel::DeltaNet(kernel), [op.mixed.slot, op.output]);
+            vec![Launch { pool: Some(stage), ..Launch::listed(kernel, stage, pack, WorkKind::Recurrence, &slots) }]
         }
         LoweredOp::Route { ref op, pack, kernel } => {
             let route = Launch::on(Kernel::Route(kernel), stage, pack, &[op.scores.slot, ScratchSlot::Choices]);
@@ -107,12 +118,17 @@ pub fn group(routing: Routing, styles: Styles) -> Launch {
     Launch::new(Kernel::Group(routing.grouping(styles.matmul.expert_tile())), resources)
 }
 
-/// The launches that sample a token from the first row of the logits.
+/// The launches that sample a token from each of the first rows of the logits.
 pub fn sampling(vocabulary: u32) -> Vec<Launch> {
-    let shared = [Resource::Sampler, Resource::Scratch(ScratchSlot::Logits), Resource::Scratch(ScratchSlot::Chunks)];
+    let shared = [
+        Resource::Draws,
+        Resource::Step,
+        Resource::Scratch(ScratchSlot::Logits),
+        Resource::Scratch(ScratchSlot::Chunks),
+    ];
     let own = [Resource::Scratch(ScratchSlot::Candidates), Resource::Sampled];
     vec![
-        Launch::new(Kernel::Scan { vocabulary }, shared),
+        Launch::new(Kernel::Scan { vocabulary }, shared.into_iter().chain([Resource::Recent])),
         Launch::new(Kernel::Sample { vocabulary }, shared.into_iter().chain(own)),
     ]
 }
@@ -146,7 +162,7 @@ fn project(
     };
     if mode != Mode::Many {
         // A few tokens seldom share an expert, so each choice has workgroups of its own.
-        let tokens = if mode == Mode::One || grouping.is_some() { 1 } else { MAX_MATVEC_TOKENS as u32 };
+        let tokens = if mode == Mode::One || grouping.is_some() { 1 } else { MATVEC_TILE as u32 };
         let kernel = choose::matvec(op, piece, tokens, styles.matvec, profile);
         return vec![multiply(Kernel::MatVec(kernel), op.input)];
     }
@@ -164,25 +180,37 @@ fn project(
     prepare.into_iter().chain([multiply(Kernel::Matmul(kernel), ScratchSlot::Operand)]).collect()
 }
 
-/// The launches for one piece's heads. `own` names the piece in this stage's cache, even if it reads another stage's.
-fn attend(op: &Attend, own: CacheAt, pack: usize, heads: Heads, mode: Mode, profile: &Profile) -> Vec<Launch> {
-    let cache = match op.keys {
-        KeySource::Columns { .. } => own,
-        KeySource::CacheOf { stage } => CacheAt { stage, ..own },
+/// Sequences of one token have a kernel of their own. A launch whose work list is empty is not dispatched.
+fn attend(
+    op: &Attend,
+    (stage, pack): (usize, usize),
+    heads: Heads,
+    keeping: Keeping,
+    mode: Mode,
+    profile: &Profile,
+) -> Vec<Launch> {
+    let (Heads { window, group, .. }, slots) = (heads, [op.query.slot, op.output, ScratchSlot::Partials]);
+    let owner = match op.keys {
+        KeySource::Columns { .. } => stage,
+        KeySource::CacheOf { stage } => stage,
     };
-    let slots = [op.query.slot, op.output, ScratchSlot::Partials];
-    let launch =
-        |kernel, slots: &[ScratchSlot]| Launch { cache: Some(cache), ..Launch::on(kernel, own.stage, pack, slots) };
-    let attention =
-        |decode| launch(Kernel::Attention(choose::attention(heads, op.attention.scale, decode, profile)), &slots);
-    let mut launches = vec![attention(true)];
-    // A short window is never split.
-    launches.extend((heads.splits(heads.positions - 1, 1) > 1).then(|| launch(Kernel::Merge(heads), &slots)));
-    if mode != Mode::One {
-        launches.extend((cache == own).then(|| launch(Kernel::Append(heads), &slots[..1])));
-        launches.push(attention(false));
-    }
-    launches
+    let in_pool =
+        |kernel, work, slots| Launch { pool: Some(owner), ..Launch::listed(kernel, stage, pack, work, slots) };
+    let [decode, tiled] = [true, false].map(|decode| choose::attention(heads, op.attention.scale, decode, profile));
+    let attention = |kernel @ Attention { queries, decode, .. }| {
+        in_pool(Kernel::Attention(kernel), WorkKind::Attention { keeping, window, group, queries, decode }, &slots)
+    };
+    let with_decode = !decode.appends();
+    let launches = [
+        (owner == stage && (with_decode || mode != Mode::One))
+            .then(|| in_pool(Kernel::Append(heads), WorkKind::Append { keeping, with_decode }, &slots[..1])),
+        Some(attention(decode)),
+        window
+            .is_none_or(|window| window as usize > MOST_UNSPLIT)
+            .then(|| Launch::listed(Kernel::Merge(heads), stage, pack, WorkKind::Merge { window }, &slots)),
+        (mode != Mode::One).then(|| attention(tiled)),
+    ];
+    launches.into_iter().flatten().collect()
 }
 
 #[cfg(test)]
@@ -190,23 +218,49 @@ mod tests {
     use super::*;
     use crate::families;
     use crate::gpu::lower::layout::StageLayout;
-    use crate::gpu::lower::workload::Extent;
-    use crate::program::{CacheType, Capacity};
+    use crate::gpu::lower::work::WorkLists;
+    use crate::program::{Batch, CacheType, Capacity, MAX_SEQUENCES, Sequence};
     use crate::synthetic::Shape;
 
-    /// The names of the kernels that decode and sample one token at `position`, in order.
-    fn decode_kernels(shape: &Shape, position: usize, profile: &Profile) -> Vec<&'static str> {
+    fn all_launches(shape: &Shape, context: usize, mode: Mode, profile: &Profile) -> Vec<Launch> {
         let program = families::build(shape.build().unwrap().header()).unwrap();
-        let capacity = Capacity { context: 8192, batch: 512, cache_type: CacheType::F16 };
+        let capacity = Capacity { context, batch: 512.min(context), cache_type: CacheType::F16 };
         let mut all = Vec::new();
         for stage in 0..program.stages.len() {
             for lowered in StageLayout::new(&program, stage, true, capacity, profile).unwrap().ops {
-                all.extend(launches(&lowered, stage, Mode::One, Styles::by_rule(profile), profile));
+                all.extend(launches(&lowered, stage, mode, Styles::by_rule(profile), profile));
             }
         }
-        all.extend(sampling(shape.vocabulary));
-        let dispatched = all.iter().filter(|launch| launch.workload(Extent { tokens: 1, position }).is_some());
-        dispatched.map(|launch| launch.kernel.name()).collect()
+        [all, sampling(shape.vocabulary)].concat()
+    }
+
+    /// The names of the kernels that decode and sample a token for sequences at `positions`, in order.
+    fn decode_kernels(shape: &Shape, positions: &[usize], profile: &Profile) -> Vec<&'static str> {
+        let sequences = positions.iter().map(|&at| Sequence::in_first_pages(at..at + 1, [Keeping::Everything]));
+        let batch = Batch { sequences: sequences.collect(), arithmetic: Arithmetic::MatVec };
+        let (rows, lists) = (batch.rows(), &mut WorkLists::new(&batch));
+        let all = all_launches(shape, 8192, Mode::new(batch.arithmetic, rows), profile).into_iter();
+        all.filter(|launch| launch.workload(rows, 8, lists).is_some()).map(|launch| launch.kernel.name()).collect()
+    }
+
+    #[test]
+    fn no_kernel_depends_on_the_context() {
+        for shape in crate::synthetic::KINDS.iter().map(|kind| Shape::small(kind)).chain([Shape::LLAMA_8B]) {
+            for mode in [Mode::One, Mode::Few, Mode::Many] {
+                let [short, others @ ..] = [12, 300, 8192, 1 << 20].map(|context| {
+                    let all = all_launches(&shape, context, mode, &Profile::example());
+                    Vec::from_iter(all.into_iter().map(|launch| launch.kernel))
+                });
+                assert!(others.iter().all(|kernels| *kernels == short), "{shape:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn many_sequences_take_the_dispatches_of_one() {
+        let positions = Vec::from_iter((0..MAX_SEQUENCES).map(|index| index * 200));
+        let [many, one] = [&positions[..], &[4096]].map(|at| decode_kernels(&Shape::LLAMA_1B, at, &Profile::example()));
+        assert_eq!(many, one);
     }
 
     #[test]
@@ -230,7 +284,7 @@ mod tests {
                 vec![logits; embedding_bindings],
                 vec!["scan", "pick"],
             ];
-            assert_eq!(decode_kernels(&shape, position, &profile), expected.concat(), "{shape:?} at {position}");
+            assert_eq!(decode_kernels(&shape, &[position], &profile), expected.concat(), "{shape:?} at {position}");
         }
     }
 }

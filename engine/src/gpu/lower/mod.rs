@@ -1,9 +1,10 @@
 //! Lowers a stage of a program to a list of dispatches. All of it is pure, and none of it knows wgpu.
 //!
 //! 1. [`fuse`] joins the stage's ops into the few [`fused`] ops that kernels exist for.
-//! 2. [`layout`] splits those to fit the bindings of a device's [`profile`], and sizes weights, cache and scratch.
+//! 2. [`layout`] splits those to fit the bindings of a device's [`profile`], and sizes weights, pages and scratch.
 //! 3. [`launch`] lists the kernels and their buffers, with the variants that [`choose`] gives.
-//! 4. [`workload`] works out each launch's grid and cost for the tokens of one step.
+//! 4. For one batch, [`work`] lists what the kernels that keep state are to do, and [`workload`] gives each launch's
+//!    grid and cost.
 //!
 //! The planner takes its figures from the same layouts, so they cannot drift from what is allocated.
 
@@ -14,4 +15,5 @@ pub mod launch;
 pub mod layout;
 pub mod pack;
 pub mod profile;
+pub mod work;
 pub mod workload;

@@ -1,29 +1,15 @@
 //! The grid of a launch for a step, and what it costs.
 
-use onecopy_shaders::{Heads, Kernel, Projection, SAMPLING_CHUNK};
+use onecopy_shaders::{Kernel, PAGE, Projection, SAMPLING_CHUNK};
 
 use super::launch::Launch;
-use crate::program::Sequence;
+use super::work::WorkLists;
 
 /// The cost of reading one weight from memory, in multiply-adds.
 const READ: u64 = 8;
 /// How many times slower than a matmul's these kernels' multiply-adds are. A recurrence waits at every token.
 const ATTENTION: u64 = 4;
 const RECURRENCE: u64 = 64;
-
-/// The tokens that a dispatch works on: the whole step's, or one sequence's.
-#[derive(Debug, Clone, Copy)]
-pub struct Extent {
-    pub tokens: usize,
-    /// The position of the first token.
-    pub position: usize,
-}
-
-impl Extent {
-    pub fn of<Cache>(sequence: &Sequence<'_, Cache>) -> Self {
-        Self { tokens: sequence.tokens, position: sequence.position }
-    }
-}
 
 /// A dispatch's grid of workgroups, and an estimate of what it costs.
 #[derive(Debug, Clone, Copy)]
@@ -36,49 +22,54 @@ pub struct Workload {
 }
 
 impl Launch {
-    /// The launch's grid and cost for `extent`, or `None` if it is not dispatched for those tokens.
-    pub fn workload(&self, extent: Extent) -> Option<Workload> {
-        let (tokens, position, decode) = (extent.tokens as u32, extent.position as u32, extent.tokens == 1);
+    /// The launch's grid and cost for `tokens` rows of the batch of `lists`, or `None` if that has no work for it.
+    /// `heads` are the key-value heads in the piece of the pool that it binds.
+    pub fn workload(&self, tokens: usize, heads: u32, lists: &mut WorkLists<'_>) -> Option<Workload> {
+        let (tokens, list) = (tokens as u32, self.work().map(|kind| lists.get(kind)));
+        let (items, seen, visited) = list.map_or((1, 0, 0), |list| (list.items, list.seen, list.visited));
+        if items == 0 {
+            return None;
+        }
         let rows = self.grouping.map_or(tokens, |grouping| grouping.rows(tokens));
         let light = |grid| Some(Workload { grid, cost: 0, bytes: 0 });
         match &self.kernel {
             Kernel::Embed(embed) => light([embed.columns.div_ceil(64 * 64), tokens, 1]),
             Kernel::Prepare(_) | Kernel::Route(_) | Kernel::Rowwise(_) => light([rows, 1, 1]),
+            Kernel::MatVec(matvec) if matvec.tokens > 1 => {
+                let tiles = tokens.div_ceil(matvec.tokens);
+                Some(self.weighted([tiles, matvec.groups(), 1], &matvec.projection, tiles, tokens))
+            }
             Kernel::MatVec(matvec) => {
                 let passes = self.grouping.map_or(1, |grouping| tokens * grouping.used);
-                let tokens = tokens.clamp(passes, matvec.tokens * passes);
-                Some(self.weighted([matvec.groups(), passes, 1], &matvec.projection, passes, tokens))
+                Some(self.weighted([matvec.groups(), passes, 1], &matvec.projection, passes, passes))
             }
             Kernel::Matmul(matmul) => {
                 let tiles = rows.div_ceil(matmul.tokens);
                 let passes = self.grouping.map_or(1, |grouping| grouping.experts.min(tokens * grouping.used));
                 Some(self.weighted([tiles, matmul.groups(), 1], &matmul.projection, passes, tiles * matmul.tokens))
             }
-            Kernel::Append(heads) if !decode => light([heads.append_groups(), tokens, 1]),
-            Kernel::Attention(attention) if attention.decode == decode => {
-                let heads @ Heads { group, kv_heads, head_size, positions, .. } = attention.heads;
-                let (tiles, seen) = ((tokens * group).div_ceil(attention.queries), heads.seen(position, tokens).into());
+            Kernel::Append(layer) => light([layer.append_groups(heads), items, 1]),
+            Kernel::Attention(attention) => {
+                let per_number = 2 * READ * seen + ATTENTION * u64::from(attention.queries) * visited;
+                let position_bytes = attention.heads.plane_bytes().iter().sum::<u64>() / u64::from(PAGE);
                 Some(Workload {
-                    grid: [tiles, kv_heads, heads.splits(position, tokens)],
-                    cost: 2
-                        * seen
-                        * u64::from(kv_heads * head_size)
-                        * (2 * READ + ATTENTION * u64::from(tiles * attention.queries)),
-                    bytes: (heads.plane_bytes().iter().sum::<u64>() / u64::from(positions)).saturating_mul(seen),
+                    grid: [items, heads, 1],
+                    cost: per_number.saturating_mul(2 * u64::from(heads) * u64::from(attention.heads.head_size)),
+                    bytes: position_bytes * u64::from(heads) * seen,
                 })
             }
-            Kernel::Merge(heads) if heads.splits(position, tokens) > 1 => light([heads.kv_heads * heads.group, 1, 1]),
-            Kernel::Append(_) | Kernel::Attention(_) | Kernel::Merge(_) => None,
+            Kernel::Merge(layer) => light([layer.kv_heads * layer.group, items, 1]),
             Kernel::DeltaNet(net) => {
                 let numbers = u64::from(net.value_heads * net.size * net.size);
                 Some(Workload {
-                    grid: [net.value_heads, 1, 1],
+                    grid: [net.value_heads, items, 1],
                     cost: numbers * RECURRENCE * u64::from(tokens),
-                    bytes: 8 * numbers,
+                    bytes: 8 * numbers * u64::from(items),
                 })
             }
-            Kernel::Scan { vocabulary } => light([vocabulary.div_ceil(SAMPLING_CHUNK), 1, 1]),
-            Kernel::Group(_) | Kernel::Sample { .. } | Kernel::Probe(_) | Kernel::Halves => light([1, 1, 1]),
+            Kernel::Scan { vocabulary } => light([vocabulary.div_ceil(SAMPLING_CHUNK), tokens, 1]),
+            Kernel::Sample { .. } => light([tokens, 1, 1]),
+            Kernel::Group(_) | Kernel::Probe(_) | Kernel::Halves => light([1, 1, 1]),
         }
     }
 

@@ -1,10 +1,10 @@
 //! Dispatches that are bound to their buffers, and the lists in which they are queued.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::gpu::device::memory::Allocation;
 use crate::gpu::lower::launch::Launch;
-use crate::gpu::lower::layout::CachePiece;
 use crate::gpu::lower::workload::Workload;
 
 /// A launch with its pipeline and its buffers bound.
@@ -15,17 +15,18 @@ pub struct Dispatch {
     pub group: wgpu::BindGroup,
 }
 
-/// One buffer of a session's cache, with the bind group through which kernels reach it.
-pub struct BoundCachePiece {
-    pub layout: CachePiece,
+/// One buffer of a stage's pool of pages, with the bind group through which kernels reach it.
+pub struct PoolPiece {
+    /// The key-value heads that it has of every page.
+    pub heads: Range<u32>,
     pub allocation: Allocation,
     pub group: wgpu::BindGroup,
 }
 
-/// One use of a dispatch. While it waits to be submitted its cache stays allocated, and counted.
+/// One use of a dispatch. While it waits to be submitted its piece of a pool stays allocated, and counted.
 pub struct Command {
     pub dispatch: Dispatch,
-    pub cache: Option<Arc<BoundCachePiece>>,
+    pub piece: Option<Arc<PoolPiece>>,
     pub workload: Workload,
 }
 
@@ -33,8 +34,8 @@ impl Command {
     pub fn record(&self, pass: &mut wgpu::ComputePass<'_>) {
         pass.set_pipeline(&self.dispatch.pipeline);
         pass.set_bind_group(0, &self.dispatch.group, &[]);
-        if let Some(cache) = &self.cache {
-            pass.set_bind_group(1, &cache.group, &[]);
+        if let Some(piece) = &self.piece {
+            pass.set_bind_group(1, &piece.group, &[]);
         }
         let [x, y, z] = self.workload.grid;
         pass.dispatch_workgroups(x, y, z);
@@ -50,4 +51,11 @@ pub struct CommandList {
     pub opening: Option<wgpu::CommandEncoder>,
     pub commands: Vec<Command>,
     pub closing: Option<Closing>,
+}
+
+impl CommandList {
+    /// A list that has only copies.
+    pub fn of_copies(closing: Closing) -> Self {
+        Self { opening: None, commands: Vec::new(), closing: Some(closing) }
+    }
 }

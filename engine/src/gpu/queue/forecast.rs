@@ -46,7 +46,7 @@ impl CostByKind {
         Self::new(&command.dispatch.launch.kernel, command.workload)
     }
 
-    pub fn new(kernel: &Kernel, workload: Workload) -> Self {
+    fn new(kernel: &Kernel, workload: Workload) -> Self {
         let cost = workload.cost as f64;
         let (kind, cost) = match kernel {
             Kernel::MatVec(matvec) if matvec.tokens == 1 => (Kind::MatVecOfOne, cost),

@@ -152,11 +152,7 @@ impl Recorder {
 
     fn attempt(&mut self, context: &Context, work: impl FnOnce(&mut Self) -> Result<()>) {
         if self.failure.is_none() && self.finished < self.queued {
-            // `OutOfMemory` would have a load plan again with less, which cannot help in the middle of a step.
-            self.failure = work(self).err().map(|error| match error {
-                Error::OutOfMemory { .. } => context.failure("it ran out of memory in the middle of a step"),
-                other => other,
-            });
+            self.failure = work(self).err().map(|error| context.fatal(error));
         }
     }
 

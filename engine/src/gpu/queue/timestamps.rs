@@ -49,7 +49,7 @@ impl Timestamps {
             self.passes = index + 1;
         }
         encoder.resolve_query_set(&self.queries, 0..2 * self.passes, &self.resolved, 0);
-        self.transfers.fetch(context, &self.resolved, 0..16 * u64::from(self.passes))?(encoder);
+        self.transfers.fetch(context, &[(&self.resolved, 0..16 * u64::from(self.passes))])?(encoder);
         Ok(())
     }
 

@@ -9,8 +9,13 @@ use crate::Result;
 use crate::gpu::device::context::Context;
 use crate::gpu::device::opened::Opened;
 
-/// The buffers' first size, which holds everything that a decode step sends or gets.
+/// The buffers' first size, which holds all that a decode step usually sends or gets.
 const SMALLEST: u64 = 16 << 10;
+
+/// Some bytes of a buffer.
+pub type Region<'a> = (&'a wgpu::Buffer, Range<u64>);
+/// Bytes to upload, with the buffer and the offset that they go to.
+pub type Write<'a> = (&'a wgpu::Buffer, u64, &'a [u8]);
 
 /// Makes a buffer that is mapped for writing and can be copied from.
 pub fn upload_buffer(context: &Context, size: u64) -> Result<wgpu::Buffer> {
@@ -34,39 +39,27 @@ pub struct TransferBuffers {
 
 impl TransferBuffers {
     pub fn new(context: &Context) -> Result<Self> {
+        Self::with_size(context, SMALLEST)
+    }
+
+    pub fn with_size(context: &Context, bytes: u64) -> Result<Self> {
         Ok(Self {
-            upload: upload_buffer(context, SMALLEST)?,
-            readback: readback_buffer(context, SMALLEST)?,
+            upload: upload_buffer(context, bytes)?,
+            readback: readback_buffer(context, bytes)?,
             fetched: 0,
             _opened: context.opened.clone(),
         })
     }
 
-    /// Records a copy of each of `writes` to the start of its buffer. Call it once a step.
-    pub fn send(
-        &mut self,
-        context: &Context,
-        encoder: &mut wgpu::CommandEncoder,
-        writes: &[(&wgpu::Buffer, &[u8])],
-    ) -> Result<()> {
-        self.send_at(context, encoder, 0, writes)
-    }
-
-    /// As [`Self::send`], but to `offset` in each buffer.
-    pub fn send_at(
-        &mut self,
-        context: &Context,
-        encoder: &mut wgpu::CommandEncoder,
-        offset: u64,
-        writes: &[(&wgpu::Buffer, &[u8])],
-    ) -> Result<()> {
-        let size = writes.iter().map(|(_, bytes)| bytes.len() as u64).sum();
+    /// Records a copy of each of `writes`. Call it once a step.
+    pub fn send(&mut self, context: &Context, encoder: &mut wgpu::CommandEncoder, writes: &[Write<'_>]) -> Result<()> {
+        let size = writes.iter().map(|(_, _, bytes)| bytes.len() as u64).sum();
         if self.upload.size() < size {
             self.upload = upload_buffer(context, size)?;
         }
         let mut mapped = self.upload.get_mapped_range_mut(..).map_err(|error| context.failure(error))?;
         let mut at = 0;
-        for (to, bytes) in writes {
+        for &(to, offset, bytes) in writes.iter().filter(|(_, _, bytes)| !bytes.is_empty()) {
             mapped.slice(at..at + bytes.len()).copy_from_slice(bytes);
             encoder.copy_buffer_to_buffer(&self.upload, at as u64, to, offset, bytes.len() as u64);
             at += bytes.len();
@@ -77,17 +70,26 @@ impl TransferBuffers {
         Ok(())
     }
 
-    /// Returns a closing that copies these `bytes` of `from` for [`Self::receive`]. Call it at most once a step.
-    pub fn fetch(&mut self, context: &Context, from: &wgpu::Buffer, bytes: Range<u64>) -> Result<Closing> {
-        let size = bytes.end - bytes.start;
+    /// Returns a closing that copies `regions`, one after another, for [`Self::receive`]. Call it at most once a step.
+    pub fn fetch(&mut self, context: &Context, regions: &[Region<'_>]) -> Result<Closing> {
+        let regions = regions.iter().filter(|(_, bytes)| !bytes.is_empty());
+        let regions: Vec<_> =
+            regions.map(|(from, bytes)| ((*from).clone(), bytes.start, bytes.end - bytes.start)).collect();
+        let size = regions.iter().map(|(_, _, size)| size).sum();
         if self.readback.size() < size {
             self.readback = readback_buffer(context, size)?;
         }
         self.fetched = size;
-        let (from, to) = (from.clone(), self.readback.clone());
+        let to = self.readback.clone();
         Ok(Box::new(move |encoder| {
-            encoder.copy_buffer_to_buffer(&from, bytes.start, &to, 0, size);
-            encoder.map_buffer_on_submit(&to, wgpu::MapMode::Read, ..size, |_| ());
+            let mut at = 0;
+            for (from, start, size) in regions {
+                encoder.copy_buffer_to_buffer(&from, start, &to, at, size);
+                at += size;
+            }
+            if size > 0 {
+                encoder.map_buffer_on_submit(&to, wgpu::MapMode::Read, ..size, |_| ());
+            }
         }))
     }
 

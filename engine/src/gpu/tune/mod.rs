@@ -14,7 +14,6 @@ use self::race::Race;
 pub use self::store::Store;
 use self::store::digest;
 use super::check::{Group, KernelCheck, Subject};
-use crate::gpu::execute::cache::Cache;
 use crate::gpu::execute::executor::Executor;
 use crate::gpu::lower::choose::{MatmulStyle, Styles};
 use crate::gpu::lower::launch::Mode;
@@ -38,8 +37,6 @@ pub enum Progress<'a> {
 /// What tuning needs beside the executor.
 pub struct Tuning<'a> {
     pub file: &'a Gguf,
-    /// Any session's cache, which is left holding rubbish.
-    pub cache: &'a mut Cache,
     pub store: &'a mut Store,
     pub tell: &'a dyn Fn(Progress<'_>) -> Result<()>,
     /// After this time, further candidates are left for the next load, unless none has been right.
@@ -196,7 +193,7 @@ impl Tuning<'_> {
         }
         let tried = self.under_suspicion(group, styles, |own| {
             match executor.pipelines.compile(&executor.context, subjects.iter().flat_map(Subject::kernels)) {
-                Ok(()) => executor.check(&subjects, own.file, own.cache).map(Ok),
+                Ok(()) => executor.check(&subjects, own.file).map(Ok),
                 Err(refusal) => Ok(Err(refusal)),
             }
         })?;
@@ -227,11 +224,11 @@ impl Tuning<'_> {
         }
         let mut race = Race::new(executor, right, tokens)?;
         for (index, &styles) in right.iter().enumerate() {
-            self.under_suspicion(group, styles, |own| race.run(executor, own.cache, index))?;
+            self.under_suspicion(group, styles, |_| race.run(executor, index))?;
         }
         // The candidates take turns, because a GPU's clock rises as it warms.
         for index in (0..right.len()).cycle().take((ROUNDS - 1) * right.len()) {
-            race.run(executor, self.cache, index)?;
+            race.run(executor, index)?;
         }
         Ok(right[race.winner()])
     }

@@ -1,18 +1,16 @@
 //! Times styles against each other on a model's own weights.
 
 use crate::Result;
-use crate::gpu::check::noise;
-use crate::gpu::execute::cache::{Cache, commands_for};
+use crate::gpu::check::{batch_of, noise};
 use crate::gpu::execute::executor::Executor;
-use crate::gpu::execute::inputs::{Feed, Inputs};
+use crate::gpu::execute::inputs::{Inputs, Start};
 use crate::gpu::lower::choose::Styles;
 use crate::gpu::lower::launch::{self, Launch, Mode};
 use crate::gpu::lower::layout::LoweredOp;
-use crate::gpu::lower::workload::Extent;
-use crate::gpu::queue::command::CommandList;
+use crate::gpu::lower::work::WorkLists;
 use crate::gpu::queue::transfer::TransferBuffers;
 use crate::platform::Instant;
-use crate::program::Sequence;
+use crate::program::{Arithmetic, Output};
 
 /// The first candidate stands unless another is this much faster, which is more than the noise.
 const MARGIN: f64 = 0.97;
@@ -31,7 +29,8 @@ impl Race {
     /// Prepares to time `candidates` on a step of up to `tokens`.
     pub fn new(executor: &mut Executor, candidates: &[Styles], tokens: usize) -> Result<Self> {
         executor.styles = candidates[0];
-        let tokens = executor.step_limit(0, tokens, None)?;
+        let tokens =
+            executor.step_limit(std::slice::from_ref(&(0..tokens)), tokens, Arithmetic::for_tokens(tokens), None)?;
         Ok(Self {
             tokens,
             courses: courses(executor, candidates, tokens),
@@ -43,22 +42,17 @@ impl Race {
     }
 
     /// Times the candidate at `index` once.
-    pub fn run(&mut self, executor: &mut Executor, cache: &mut Cache, index: usize) -> Result<()> {
+    pub fn run(&mut self, executor: &mut Executor, index: usize) -> Result<()> {
         let (course, tokens) = (&self.courses[index], self.tokens);
         executor.pipelines.compile(&executor.context, course.iter().map(|launch| &launch.kernel))?;
-        let dispatches = executor.bind(course.clone())?;
-        let Executor { context, resident, recorder, .. } = executor;
-        let sequences = &[Sequence { cache, position: 0, tokens, bank: 0 }];
-        let inputs = Inputs::new(Feed::Residual(&self.residual, &[]), sequences, &[0]);
-        context.checked(0, || {
-            let mut encoder = context.device.create_command_encoder(&Default::default());
-            let writes = inputs.record(resident, &mut encoder);
-            self.transfers.send(context, &mut encoder, &writes)?;
-            let (commands, started) = (commands_for(&dispatches, tokens, sequences), Instant::now());
-            recorder.run(context, CommandList { opening: Some(encoder), commands, closing: None })?;
-            self.seconds[index] = self.seconds[index].min(started.elapsed().as_secs_f64());
-            Ok(())
-        })
+        let dispatches = executor.bind(course.clone(), 0)?;
+        let outputs = &[Output { sequence: 0, row: 0, draw: None }];
+        let inputs = Inputs { batch: &batch_of(tokens), start: Start::Residual(&self.residual, &[]), outputs };
+        let (list, started) =
+            (executor.command_list(inputs, &[(&dispatches, tokens)], &mut self.transfers)?, Instant::now());
+        executor.recorder.run(&executor.context, list)?;
+        self.seconds[index] = self.seconds[index].min(started.elapsed().as_secs_f64());
+        Ok(())
     }
 
     pub fn winner(&self) -> usize {
@@ -70,7 +64,7 @@ impl Race {
 /// so no cache holds them. The output stage, which would outweigh a layer or two, comes in only after all layers.
 fn courses(executor: &Executor, candidates: &[Styles], tokens: usize) -> Vec<Vec<Launch>> {
     let (mode, mut budget) = (Mode::of(tokens), executor.recorder.pace.submission_budget() / 2);
-    let mut lists = vec![Vec::new(); candidates.len()];
+    let (batch, mut lists) = (batch_of(tokens), vec![Vec::new(); candidates.len()]);
     for (&stage, resident) in &executor.resident.stages {
         if budget == 0 && lists[0].len() >= 4 || stage == executor.output_stage && mode == Mode::Many {
             break;
@@ -84,7 +78,7 @@ fn courses(executor: &Executor, candidates: &[Styles], tokens: usize) -> Vec<Vec
             let launches = |styles| launch::launches(lowered, stage, mode, styles, &executor.context.profile);
             let workload = launches(candidates[0])
                 .into_iter()
-                .filter_map(|launch| launch.workload(Extent { tokens, position: 0 }));
+                .filter_map(|launch| launch.workload(tokens, 0, &mut WorkLists::new(&batch)));
             budget = budget.saturating_sub(workload.map(|workload| workload.cost).sum());
             lists.iter_mut().zip(candidates).for_each(|(list, &styles)| list.extend(launches(styles)));
         }

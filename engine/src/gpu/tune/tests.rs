@@ -34,10 +34,7 @@ fn tune_within(patience: Duration, bench: &mut Workbench, folder: &Path) -> Resu
         Ok(())
     };
     let store = &mut Store::open(Some(folder), &bench.executor.context.info);
-    bench.executor.choose_kernels(
-        None,
-        Some(Tuning { file: &bench.file, cache: &mut bench.cache, store, tell: &tell, patience }),
-    )?;
+    bench.executor.choose_kernels(None, Some(Tuning { file: &bench.file, store, tell: &tell, patience }))?;
     let mut events = events.into_inner();
     events.sort_unstable();
     events.dedup();

@@ -3,12 +3,16 @@
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::{MAX_GRID, StageLayout, reach};
+use super::reach::{self, Told};
+use super::{MAX_GRID, StageLayout};
 use crate::gpu::lower::choose::Styles;
 use crate::gpu::lower::launch::{Launch, Mode, Resource, launches, sampling};
 use crate::gpu::lower::profile::{Cooperative, Profile};
-use crate::gpu::lower::workload::Extent;
-use crate::program::{CacheType, Capacity, MAX_LOGIT_ROWS, MAX_MATVEC_TOKENS, Program};
+use crate::gpu::lower::work::WorkLists;
+use crate::program::{
+    Arithmetic, Batch, CacheType, Capacity, Input, Keeping, MATVEC_TILE, MAX_GUESS, MAX_LOGIT_ROWS, MAX_SEQUENCES,
+    PageTable, Pages, Program, Recurrence, Sequence, Wanted,
+};
 use crate::synthetic::KINDS;
 use crate::synthetic::Shape;
 use crate::{Error, Format, Result};
@@ -41,55 +45,102 @@ pub fn assert_in_range(program: &Program, seed: u64) -> bool {
     };
     let most = capacity.batch.min(capacity.context);
     let styles = any(random, &Styles::supported(&profile).concat());
-    for tokens in [1, most.min(MAX_MATVEC_TOKENS), most] {
+    // The pools are those of one sequence, or of several if the device can bind them.
+    let is_bound = |shares: &usize| {
+        let mut pools = layouts.iter().flat_map(|layout| &layout.pool);
+        pools.all(|pool| pool.cut(shares * pool.keeping.share(capacity), &profile).is_some())
+    };
+    let shares = Some(any(random, &[1, 3, 40])).filter(is_bound).unwrap_or(1);
+    let sequences = MAX_SEQUENCES.min(capacity.batch);
+    for (count, tokens) in
+        [(1, 1), (1, most.min(MATVEC_TILE)), (1, most), (sequences, 1), (sequences, capacity.batch / sequences)]
+    {
+        let sequence = |_| any_sequence(random, program, capacity, tokens.min(most), shares);
+        let batch = Batch { sequences: (0..count).map(sequence).collect(), arithmetic: Arithmetic::for_tokens(tokens) };
+        let lists = &mut WorkLists::new(&batch);
         for (stage, layout) in layouts.iter().enumerate() {
             let is_output = stage == layouts.len() - 1;
-            let rows = if is_output { tokens.min(MAX_LOGIT_ROWS) } else { tokens };
-            let extent = Extent { tokens: rows, position: capacity.context - tokens };
-            let body = layout.ops.iter().flat_map(|lowered| launches(lowered, stage, Mode::of(rows), styles, &profile));
+            let rows = if is_output { batch.rows().min(MAX_LOGIT_ROWS) } else { batch.rows() };
+            let mode = if is_output { Mode::of(rows) } else { Mode::new(batch.arithmetic, rows) };
+            let body = layout.ops.iter().flat_map(|lowered| launches(lowered, stage, mode, styles, &profile));
             let sampler = if is_output { sampling(program.vocabulary as u32) } else { Vec::new() };
-            let step = Step { layouts: &layouts, stage, extent, rows, batch: capacity.batch, profile: &profile };
-            body.chain(sampler).for_each(|launch| step.assert_holds(&launch));
+            let bounds = Bounds { layouts: &layouts, stage, rows, capacity, shares, profile: &profile };
+            body.chain(sampler).for_each(|launch| bounds.assert_holds(&launch, lists));
         }
     }
     true
 }
 
-struct Step<'a> {
+/// A sequence at the end of the context or anywhere else, in the last pages of pools of this many `shares`.
+fn any_sequence(
+    random: &mut ChaCha8Rng,
+    program: &Program,
+    capacity: Capacity,
+    tokens: usize,
+    shares: usize,
+) -> Sequence {
+    let (deepest, anywhere) = (capacity.context - tokens, random.next_u32() as usize);
+    let (position, mut pages) = (any(random, &[deepest, anywhere % (deepest + 1)]), Pages::default());
+    for keeping in program.keepings(capacity) {
+        let last = (shares * keeping.share(capacity) - 1) as u32;
+        if keeping == Keeping::Recurrent {
+            let (source, is_guess) = (Some(last - 1), tokens <= MAX_GUESS);
+            pages.recurrence = Some(Recurrence { source, unfolded: MAX_GUESS, destination: last, is_guess });
+        } else {
+            let keys = keeping.needed(position).start..keeping.written(position..position + tokens).end;
+            let own = (0..=last).rev().take(keys.len()).collect();
+            pages.tables.push(PageTable { keeping, first: keys.start, pages: own });
+        }
+    }
+    Sequence { input: Input::Tokens(vec![0; tokens]), position, is_long: false, pages, wanted: Wanted::Nothing }
+}
+
+/// The buffers that one stage's launches have.
+struct Bounds<'a> {
     layouts: &'a [StageLayout],
     stage: usize,
-    extent: Extent,
     /// The tokens that the stage gives results for.
     rows: usize,
-    batch: usize,
+    capacity: Capacity,
+    /// The sequences that each pool has room for.
+    shares: usize,
     profile: &'a Profile,
 }
 
-impl Step<'_> {
-    fn assert_holds(&self, launch: &Launch) {
-        let Some(workload) = launch.workload(self.extent) else { return };
-        assert!(
-            workload.grid.iter().all(|&side| (1..=MAX_GRID).contains(&(side as usize))),
-            "{workload:?} of {launch:?}"
-        );
-        let outputs = self.rows as u64 * launch.grouping.map_or(1, |grouping| u64::from(grouping.used));
-        let reach = reach::of(&launch.kernel, workload.grid, self.extent, outputs);
-        assert!(reach.shared_bytes <= self.profile.shared_bytes, "{launch:?}");
+impl Bounds<'_> {
+    fn assert_holds(&self, launch: &Launch, lists: &mut WorkLists<'_>) {
+        let pool = launch.pool.map(|stage| self.layouts[stage].pool.as_ref().unwrap());
+        let pages = pool.map_or(0, |pool| self.shares * pool.keeping.share(self.capacity));
+        // A pool's pieces are alike but for the last, which has the last heads and may have fewer.
+        let pieces = pool.map(|pool| pool.cut(pages, self.profile).unwrap()).unwrap_or_default();
+        for heads in [pieces.first(), pieces.last()].map(|piece| piece.unwrap_or(&(0..0))) {
+            let Some(workload) = launch.workload(self.rows, heads.len() as u32, lists) else { return };
+            let is_in_grid = |&side: &u32| (1..=MAX_GRID).contains(&(side as usize));
+            assert!(workload.grid.iter().all(is_in_grid), "{workload:?} of {launch:?}");
+            let tokens = self.rows as u64;
+            let outputs = tokens * launch.grouping.map_or(1, |grouping| u64::from(grouping.used));
+            let work = launch.work().map_or(&[][..], |kind| &lists.get(kind).words);
+            let reach = reach::of(&launch.kernel, workload.grid, Told { tokens, outputs, work, heads });
+            assert!(reach.shared_bytes <= self.profile.shared_bytes, "{launch:?}");
 
-        let buffers = launch.resources.iter().map(|resource| match *resource {
-            Resource::Pack { stage, pack } => self.layouts[stage].packs[pack].bytes,
-            Resource::Scratch(slot) => self.layouts[self.stage].scratch[slot.index()],
-            Resource::Tokens => 4 * self.batch as u64,
-            Resource::Sampled => 4,
-            Resource::Step | Resource::Sampler => 0,
-        });
-        let piece = launch.cache.map(|at| &self.layouts[at.stage].cache[at.piece]);
-        assert!(piece.is_none_or(|piece| piece.bytes() <= self.profile.max_buffer), "{launch:?}");
-        let planes = piece.iter().flat_map(|piece| &piece.planes).map(|plane| plane.end - plane.start);
-        let (sizes, ends): (Vec<_>, _) = (buffers.chain(planes).collect(), [reach.buffers, reach.cache].concat());
-        // No binding passes 1 GiB, so an index that is inside one has not passed 32 bits either.
-        let fits = |(end, size): (&u64, &u64)| end <= size && *size <= self.profile.max_binding;
-        assert!(ends.len() == sizes.len() && ends.iter().zip(&sizes).all(fits), "{ends:?} in {sizes:?}: {launch:?}");
+            let buffers = launch.resources.iter().map(|resource| match *resource {
+                Resource::Pack { stage, pack } => self.layouts[stage].packs[pack].bytes,
+                Resource::Scratch(slot) => self.layouts[self.stage].scratch[slot.index()],
+                Resource::Work(kind) => kind.most_bytes(self.capacity),
+                Resource::Tokens => 4 * self.capacity.batch as u64,
+                Resource::Sampled => 4 * MAX_SEQUENCES as u64,
+                Resource::Step | Resource::Draws | Resource::Recent => 0,
+            });
+            let planes = pool.iter().flat_map(|pool| &pool.planes).map(|bytes| bytes * (pages * heads.len()) as u64);
+            assert!(planes.clone().sum::<u64>() <= self.profile.max_buffer, "{launch:?}");
+            let (sizes, ends): (Vec<_>, _) = (buffers.chain(planes).collect(), [reach.buffers, reach.pool].concat());
+            // No binding passes 1 GiB, so an index that is inside one has not passed 32 bits either.
+            let fits = |(end, size): (&u64, &u64)| end <= size && *size <= self.profile.max_binding;
+            assert!(
+                ends.len() == sizes.len() && ends.iter().zip(&sizes).all(fits),
+                "{ends:?} in {sizes:?}: {launch:?}"
+            );
+        }
     }
 }
 

@@ -12,12 +12,12 @@ mod state;
 
 use onecopy_shaders::{self as kernels, Epilogue, Heads};
 
-pub use self::state::CachePiece;
+pub use self::state::PoolLayout;
 use super::fuse::fuse;
 use super::fused::{Attend, Formula, FusedOp, Project, Recur, Route, ScratchSlot};
 use super::pack::{ALIGNMENT, Pack, ProjectionPiece};
 use super::profile::Profile;
-use crate::program::{Capacity, Linear, Op, Program, StageBytes, Table};
+use crate::program::{Capacity, Keeping, Linear, Op, Program, StageBytes, Table};
 use crate::{Error, Result};
 
 /// Every matmul's tile of tokens divides this, so scratch has room for a whole last tile.
@@ -27,6 +27,7 @@ const MAX_GRID: usize = 65_535;
 
 /// A fused op with its kernels' constants for one device. Each `pack` is an index into [`StageLayout::packs`].
 #[derive(Debug, Clone)]
+#[allow(clippy::large_enum_variant, reason = "a stage has a handful")]
 pub enum LoweredOp {
     /// The table is laid out as a projection, and its packs are stage `owner`'s: the output stage's, if they are tied.
     Embed {
@@ -38,11 +39,11 @@ pub enum LoweredOp {
         op: Project,
         pieces: Vec<ProjectionPiece>,
     },
-    /// Each piece of the cache has some of the heads.
     Attend {
         op: Attend,
         pack: usize,
-        pieces: Vec<Heads>,
+        heads: Heads,
+        keeping: Keeping,
     },
     Recur {
         op: Recur,
@@ -65,8 +66,8 @@ pub enum LoweredOp {
 pub struct StageLayout {
     pub ops: Vec<LoweredOp>,
     pub packs: Vec<Pack>,
-    /// The pieces of KV cache or recurrent state that each session needs.
-    pub cache: Vec<CachePiece>,
+    /// Its KV cache or recurrent state, if it has any of its own.
+    pub pool: Option<PoolLayout>,
     /// The bytes of each scratch buffer, by [`ScratchSlot::index`].
     pub scratch: Vec<u64>,
 }
@@ -117,13 +118,13 @@ impl StageLayout {
         builder.finish()
     }
 
-    pub fn bytes(&self) -> StageBytes {
-        StageBytes {
-            weights: self.packs.iter().map(|pack| pack.bytes).sum(),
-            cache: self.cache.iter().map(CachePiece::bytes).sum(),
-            checkpoint: self.cache.iter().map(|piece| piece.checkpointed(0).end).sum(),
-            scratch: self.scratch.clone(),
+    pub fn bytes(&self, capacity: Capacity) -> StageBytes {
+        let weights = self.packs.iter().map(|pack| pack.bytes).sum();
+        let mut bytes = StageBytes { weights, scratch: self.scratch.clone(), ..StageBytes::default() };
+        if let Some(pool) = &self.pool {
+            bytes.add_pool(pool.keeping, pool.page_bytes(), capacity);
         }
+        bytes
     }
 }
 

@@ -26,8 +26,8 @@ impl LayoutBuilder<'_> {
         let width = op.output_width();
         if op.output == ScratchSlot::Logits {
             self.reserve(ScratchSlot::Logits, MAX_LOGIT_ROWS * width * 4);
-            self.reserve(ScratchSlot::Chunks, width.div_ceil(SAMPLING_CHUNK as usize) * 12);
-            self.reserve(ScratchSlot::Candidates, width * 8);
+            self.reserve(ScratchSlot::Chunks, MAX_LOGIT_ROWS * width.div_ceil(SAMPLING_CHUNK as usize) * 12);
+            self.reserve(ScratchSlot::Candidates, MAX_LOGIT_ROWS * width * 8);
         } else {
             self.reserve_rows(op.output, op.rows_per_token() * width);
             self.reserve_operand(&op);

@@ -1,23 +1,39 @@
 //! How far each kernel reaches into each of its buffers, worked out from its WGSL and not from the layout.
 
+use std::collections::BTreeSet;
+use std::ops::Range;
+
 use onecopy_shaders::{
-    Attention, Columns, Decoder, DeltaNet, Embed, HeadInputs, Heads, Kernel, MatVec, Matmul, Norm, Operand,
+    Attention, Columns, Decoder, DeltaNet, Embed, HeadInputs, Heads, Kernel, MatVec, Matmul, Norm, Operand, PAGE,
     PackedMatrix, Prepare, Projection, Route, Rowwise, SAMPLING_CHUNK, Term,
 };
 
-use crate::gpu::lower::workload::Extent;
+use crate::gpu::lower::work::{AppendItem, AttentionItem, MergeItem, NONE, RecurrenceItem};
 
-/// A dispatch's furthest bytes in the order of its bindings. Uniforms and the sampler count as 0.
+/// A dispatch's furthest bytes in the order of its bindings. Uniforms count as 0, and so do draws and recent
+/// tokens, which the executor counts at each step.
 #[derive(Debug, Default)]
 pub struct Reach {
     pub buffers: Vec<u64>,
-    pub cache: Vec<u64>,
+    pub pool: Vec<u64>,
     pub shared_bytes: u32,
 }
 
-/// Panics if the kernel's constants break what its code assumes. `outputs` are the rows that a projection writes.
-pub fn of(kernel: &Kernel, grid: [u32; 3], extent: Extent, outputs: u64) -> Reach {
-    let (grid, tokens) = (grid.map(u64::from), extent.tokens as u64);
+/// What a dispatch is told beside its grid.
+#[derive(Debug, Clone, Copy)]
+pub struct Told<'a> {
+    pub tokens: u64,
+    /// The rows that a projection writes.
+    pub outputs: u64,
+    /// The words of its work list.
+    pub work: &'a [u32],
+    /// The key-value heads in its piece of the pool.
+    pub heads: &'a Range<u32>,
+}
+
+/// Panics if the kernel's constants or its work list break what its code assumes.
+pub fn of(kernel: &Kernel, grid: [u32; 3], told: Told<'_>) -> Reach {
+    let (grid, Told { tokens, outputs, work, .. }) = (grid.map(u64::from), told);
     let plain = |buffers| Reach { buffers, ..Reach::default() };
     match *kernel {
         Kernel::Embed(Embed { table, columns, tile_rows, rows, .. }) => {
@@ -28,8 +44,10 @@ pub fn of(kernel: &Kernel, grid: [u32; 3], extent: Extent, outputs: u64) -> Reac
                 Some(stack) => (grid[1].div_ceil(stack.choices_per_input.into()), grid[1]),
                 None => (tokens, if gather { outputs } else { tokens }),
             };
-            // One pass over the weights takes every token.
-            assert!(projection.experts.is_some() || (grid[1] == 1 && (1..=matvec.tokens.into()).contains(&outputs)));
+            // The tiles take every token, and none is empty. A step lists rows to gather for just one tile.
+            let tiles = if matvec.tokens == 1 { 1 } else { grid[0] };
+            assert!(projection.experts.is_some() || tiles == outputs.div_ceil(matvec.tokens.into()));
+            assert!(!gather || tiles == 1);
             let weights = weights(projection).max(gain(norm, projection.columns));
             let mut buffers = vec![weights, 0, floats(inputs, projection.columns), output(projection, outputs)];
             buffers.extend(projection.experts.map(|_| 8 * grid[1]));
@@ -48,13 +66,52 @@ pub fn of(kernel: &Kernel, grid: [u32; 3], extent: Extent, outputs: u64) -> Reac
             buffers.extend(projection.experts.map(|_| 8 * rows));
             plain(buffers)
         }
-        Kernel::Append(heads) => attention(heads, extent, 1, 2),
-        Kernel::Merge(heads) => attention(heads, extent, heads.splits(extent.position as u32, 1).into(), 4),
-        Kernel::Attention(kernel @ Attention { heads, threads, queries, .. }) => {
-            assert!(heads.head_size / 4 <= threads && queries <= 16);
-            Reach { shared_bytes: kernel.shared_bytes(), ..attention(heads, extent, grid[2], 4) }
+        Kernel::Append(heads) => {
+            let items: &[AppendItem] = items(work, grid[1]);
+            let (rows, pages) = (beyond(items, |item| item.row), beyond(items, |item| item.page));
+            attention(heads, told, [rows, pages, 0], 3)
         }
-        Kernel::DeltaNet(net) => delta_net(net, tokens),
+        Kernel::Merge(heads) => {
+            let items: &[MergeItem] = items(work, grid[1]);
+            assert!(items.iter().all(|item| item.slots > 0) && grid[0] <= (heads.kv_heads * heads.group).into());
+            let (rows, slots) =
+                (beyond(items, |item| item.row), beyond(items, |item| item.first_slot + item.slots - 1));
+            Reach { pool: Vec::new(), ..attention(heads, told, [rows, 0, slots], 5) }
+        }
+        Kernel::Attention(kernel @ Attention { heads, threads, queries, .. }) => {
+            assert!(heads.head_size / 4 <= threads && queries <= 16 && PAGE.is_multiple_of(threads));
+            let items: &[AttentionItem] = items(work, grid[0]);
+            let is_sound = |item: &AttentionItem| {
+                let appended = !kernel.appends() || item.end <= item.position + 1;
+                let is_masked = heads.window.is_some() || item.start.is_multiple_of(threads);
+                let fits_its_slot = item.slot == NONE || item.last_query < heads.group;
+                appended
+                    && is_masked
+                    && fits_its_slot
+                    && item.start < item.end
+                    && item.last_query - item.first_query < queries
+            };
+            assert!(items.iter().all(is_sound) && grid[1] <= told.heads.len() as u64);
+            // No two workgroups write one partial result, or append one token.
+            let split = items.iter().filter(|item| item.slot != NONE).map(|item| (item.slot, item.first_query));
+            let appending =
+                items.iter().filter(|item| kernel.appends() && item.end > item.position).map(|item| (item.row, 0));
+            for written in [Vec::from_iter(split), Vec::from_iter(appending)] {
+                assert_eq!(BTreeSet::from_iter(&written).len(), written.len());
+            }
+            // Neighbours with one table read the same pages, so only the ends of each run are looked at.
+            let runs = items.chunk_by(|a, b| a.table == b.table && a.row == b.row);
+            let pages = runs.flat_map(|run| {
+                let keys = run[0].start / PAGE..run[run.len() - 1].end.div_ceil(PAGE);
+                assert!(run.iter().all(|item| item.start / PAGE >= keys.start && item.end.div_ceil(PAGE) <= keys.end));
+                keys.map(|key| u64::from(work[run[0].table.wrapping_add(key) as usize]) + 1)
+            });
+            let rows = beyond(items, |item| item.row + item.last_query / heads.group);
+            let slots = beyond(items, |item| if item.slot == NONE { 0 } else { item.slot });
+            let reach = attention(heads, told, [rows, pages.max().unwrap(), slots], 5);
+            Reach { shared_bytes: kernel.shared_bytes(), ..reach }
+        }
+        Kernel::DeltaNet(net) => delta_net(net, items(work, grid[1])),
         Kernel::Route(Route { experts, used, scores, scales_at }) => {
             // Ranks are a permutation of the experts, and a workgroup has at least 64 lanes.
             assert!((1..=experts.min(64)).contains(&used));
@@ -70,10 +127,11 @@ pub fn of(kernel: &Kernel, grid: [u32; 3], extent: Extent, outputs: u64) -> Reac
             Reach { shared_bytes: 8 * grouping.experts + 4, ..plain(vec![8 * choices, 0, 8 * rows]) }
         }
         Kernel::Rowwise(ref formula) => plain(rowwise(formula, grid[0])),
-        Kernel::Scan { vocabulary } => plain(vec![0, floats(1, vocabulary), 12 * grid[0]]),
+        Kernel::Scan { vocabulary } => plain(vec![0, 0, floats(grid[1], vocabulary), 12 * grid[0] * grid[1], 0]),
         Kernel::Sample { vocabulary } => {
             let chunks = vocabulary.div_ceil(SAMPLING_CHUNK);
-            plain(vec![0, floats(1, vocabulary), floats(3, chunks), floats(2, vocabulary), 4])
+            let per_row = [vocabulary, 3 * chunks, 2 * vocabulary, 1].map(|numbers| floats(grid[0], numbers));
+            plain([0, 0].into_iter().chain(per_row).collect())
         }
         Kernel::Probe(_) | Kernel::Halves => unreachable!("no model uses it"),
     }
@@ -132,14 +190,21 @@ fn operand(form: Operand, rows: u64, columns: u32) -> u64 {
     }
 }
 
-/// How far an attention kernel reaches into its first `bindings` buffers, and into its cache.
-fn attention(heads: Heads, extent: Extent, splits: u64, bindings: usize) -> Reach {
-    let Heads { head_size, group, all_kv_heads, kv_heads, positions, inputs, .. } = heads;
+/// The first `count` items of a work list.
+fn items<Item: bytemuck::Pod>(work: &[u32], count: u64) -> &[Item] {
+    bytemuck::cast_slice(&work[..count as usize * size_of::<Item>() / 4])
+}
+
+/// One more than the largest `index` of any item.
+fn beyond<Item>(items: &[Item], index: impl Fn(&Item) -> u32) -> u64 {
+    u64::from(items.iter().map(index).max().unwrap()) + 1
+}
+
+/// How far an attention kernel reaches into its first `bindings` buffers, and into its piece of the pool.
+fn attention(heads: Heads, told: Told<'_>, [tokens, pages, slots]: [u64; 3], bindings: usize) -> Reach {
+    let Heads { head_size, group, kv_heads: end, inputs, .. } = heads;
     let HeadInputs { width, rope_dimensions, .. } = inputs;
-    let (tokens, end) = (extent.tokens as u64, heads.first_kv_head + kv_heads);
-    assert!(head_size % 32 == 0 && rope_dimensions % 8 == 0 && rope_dimensions <= head_size && end <= all_kv_heads);
-    assert!(positions % 32 == 0 && heads.seen(extent.position as u32, tokens as u32) <= positions);
-    assert!(heads.window.is_some() || extent.position + extent.tokens <= positions as usize);
+    assert!(head_size % 32 == 0 && rope_dimensions % 8 == 0 && rope_dimensions <= head_size && told.heads.end <= end);
 
     let sinks = inputs.sinks_at.map_or(0, |at| vector(at, (end * group).into()));
     let gains = gain(inputs.query_norm, head_size).max(gain(inputs.key_norm, head_size));
@@ -150,16 +215,24 @@ fn attention(heads: Heads, extent: Extent, splits: u64, bindings: usize) -> Reac
     let buffers = [
         vector(0, rope_dimensions.into()).max(sinks).max(gains),
         projected.max().unwrap(),
-        floats(tokens, all_kv_heads * group * head_size),
-        floats(splits * u64::from(end * group), head_size + 4),
+        4 * told.work.len() as u64,
+        floats(tokens, end * group * head_size),
+        floats(slots * u64::from(end * group), head_size + 4),
     ];
-    let numbers = u64::from(kv_heads) * u64::from(positions) * u64::from(head_size);
-    let cache = if heads.q8_0 { vec![numbers, numbers, numbers / 32 * 4] } else { vec![2 * numbers; 2] };
-    Reach { buffers: buffers[..bindings].into(), cache, shared_bytes: 0 }
+    let numbers = pages * told.heads.len() as u64 * u64::from(PAGE * head_size);
+    let pool = if heads.q8_0 { vec![numbers, numbers, numbers / 32 * 4] } else { vec![2 * numbers; 2] };
+    Reach { buffers: buffers[..bindings].into(), pool, shared_bytes: 0 }
 }
 
-fn delta_net(net: DeltaNet, tokens: u64) -> Reach {
-    let DeltaNet { key_heads, value_heads, size, width, .. } = net;
+fn delta_net(net: DeltaNet, items: &[RecurrenceItem]) -> Reach {
+    let DeltaNet { key_heads, value_heads, size, width, kept_rows, .. } = net;
+    let tokens = beyond(items, |item| item.first_row + item.tokens - 1);
+    let pages =
+        beyond(items, |item| if item.source == NONE { item.destination } else { item.source.max(item.destination) });
+    assert!(items.iter().all(|item| item.unfolded <= if item.source == NONE { 0 } else { kept_rows }));
+    assert!(
+        items.iter().all(|item| item.source != item.destination && (item.is_guess == 0 || item.tokens <= kept_rows))
+    );
     assert!(size % 32 == 0 && size <= 128 && value_heads % key_heads == 0);
     let (channels, values) = ((2 * key_heads + value_heads) * size, value_heads * size);
     let weights = [(net.taps_at, 4 * channels), (net.decay_at, value_heads), (net.alpha_bias_at, value_heads)];
@@ -170,8 +243,13 @@ fn delta_net(net: DeltaNet, tokens: u64) -> Reach {
         .max(quads_within(at(net.gate), values, tokens))
         .max(within(at(net.alpha.max(net.beta)), value_heads, tokens));
     Reach {
-        buffers: vec![weights, projected, floats(tokens, values)],
-        cache: vec![2 * (floats(3, channels) + floats(size.into(), values))],
+        buffers: vec![weights, projected, size_of_val(items) as u64, floats(tokens, values)],
+        pool: vec![
+            pages
+                * (floats(3, channels)
+                    + floats(size.into(), values)
+                    + floats(kept_rows.into(), channels + 4 * value_heads)),
+        ],
         shared_bytes: net.shared_bytes(),
     }
 }

@@ -1,102 +1,85 @@
-//! Lays out the ops that keep state for each session: attention's KV cache, and DeltaNet's recurrent state.
+//! Lays out the ops that keep state between steps: attention's KV cache, and DeltaNet's recurrent state.
 
 use std::ops::Range;
 
-use onecopy_shaders::{self as kernels, HeadInputs, Heads, MAX_SPLITS};
+use onecopy_shaders::{self as kernels, HeadInputs, Heads};
 
 use super::{LayoutBuilder, LoweredOp, MAX_GRID};
+use crate::gpu::lower::choose;
 use crate::gpu::lower::fused::{Attend, KeySource, Recur, ScratchSlot};
-use crate::gpu::lower::pack::{ALIGNMENT, Item, Pack};
-use crate::program::{CacheType, RopeLayout};
+use crate::gpu::lower::pack::{Item, Pack};
+use crate::gpu::lower::profile::Profile;
+use crate::gpu::lower::work::{WorkKind, most_splits};
+use crate::program::{CacheType, Keeping, MAX_GUESS, RopeLayout};
 use crate::{Error, Result};
 
-/// The layout of one buffer of a session's KV cache or recurrent state.
+/// The layout of one stage's pool of pages. A piece of it is one buffer, `[plane][page][head]`.
 #[derive(Debug, Clone)]
-pub struct CachePiece {
-    /// The ranges of the buffer that a kernel binds separately.
-    pub planes: Vec<Range<u64>>,
+pub struct PoolLayout {
     pub keeping: Keeping,
+    /// The key-value heads, between which the pool can be cut. Recurrent state counts as one.
+    pub heads: u32,
+    /// The bytes that one head has in one page, for each of the planes that a kernel binds separately. The first is
+    /// the largest.
+    pub planes: Vec<u64>,
 }
 
-/// Which positions' state a piece of cache keeps.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Keeping {
-    EveryPosition,
-    Ring,
-    /// Two banks of recurrent state, each of this many bytes.
-    Banks(u64),
-}
-
-impl CachePiece {
-    fn new(plane_bytes: Vec<u64>, keeping: Keeping) -> Self {
-        let place = |end: &mut u64, bytes: u64| {
-            let start = std::mem::replace(end, *end + bytes.next_multiple_of(ALIGNMENT));
-            Some(start..*end)
-        };
-        Self { planes: plane_bytes.into_iter().scan(0, place).collect(), keeping }
+impl PoolLayout {
+    pub fn page_bytes(&self) -> u64 {
+        u64::from(self.heads) * self.planes.iter().sum::<u64>()
     }
 
-    pub fn bytes(&self) -> u64 {
-        self.planes[self.planes.len() - 1].end
-    }
-
-    /// The bytes that a checkpoint copies, while the session's state is in `bank`.
-    pub fn checkpointed(&self, bank: usize) -> Range<u64> {
-        match self.keeping {
-            Keeping::EveryPosition => 0..0,
-            Keeping::Ring => 0..self.bytes(),
-            Keeping::Banks(bytes) => bank as u64 * bytes..(bank as u64 + 1) * bytes,
-        }
+    /// The heads in each piece of a pool of `pages`, or `None` if one head is more than the device can bind.
+    pub fn cut(&self, pages: usize, profile: &Profile) -> Option<Vec<Range<u32>>> {
+        let [largest, all] = [self.planes[0], self.planes.iter().sum()].map(|bytes| bytes * pages as u64);
+        let most = (profile.max_binding / largest).min(profile.max_buffer / all).min(self.heads.into()) as u32;
+        let piece = |first: u32| first..self.heads.min(first + most);
+        (most > 0).then(|| (0..self.heads).step_by(most as usize).map(piece).collect())
     }
 }
 
 impl LayoutBuilder<'_> {
     pub(super) fn attend(&mut self, op: Attend) -> Result<LoweredOp> {
         let (attention, capacity, mut pack) = (&op.attention, self.capacity, Pack::default());
-        let ring = attention.ring(capacity);
-        let one = Heads {
+        let keeping = Keeping::of_attention(attention.window, capacity);
+        let heads @ Heads { window, group, .. } = Heads {
             head_size: attention.head_size as u32,
             group: (attention.heads / attention.kv_heads) as u32,
-            all_kv_heads: attention.kv_heads as u32,
-            first_kv_head: 0,
-            kv_heads: 1,
-            positions: ring.unwrap_or(capacity.context).next_multiple_of(32) as u32,
-            window: attention.window.filter(|&window| window < capacity.context).map(|window| window as u32),
+            kv_heads: attention.kv_heads as u32,
+            window: attention.window.map(|window| window as u32),
             q8_0: capacity.cache_type == CacheType::Q8_0,
             inputs: head_inputs(&op, &mut pack),
         };
-        // Attention has a workgroup for every four or more of a key-value head's queries, and merging one for each head.
-        if capacity.batch * one.group as usize > 4 * MAX_GRID {
-            return Err(self.batch_too_large(format_args!("groups of {} heads", one.group)));
+        // Attention has a workgroup for each item of its list, and merging has one for each head.
+        let most_items = |decode| {
+            let queries = choose::attention(heads, attention.scale, decode, self.profile).queries;
+            WorkKind::Attention { keeping, window, group, queries, decode }.most_items(capacity)
+        };
+        if most_items(true).max(most_items(false)) > MAX_GRID {
+            return Err(self.batch_too_large(format_args!("groups of {group} heads")));
         }
         if attention.heads > MAX_GRID {
             return Err(Error::Unsupported(format!("layer of {} heads", attention.heads)));
         }
-        let keeping = if ring.is_some() { Keeping::Ring } else { Keeping::EveryPosition };
-        let single = CachePiece::new(one.plane_bytes(), keeping);
-        let most = (self.profile.max_binding / single.planes[0].end).min(self.profile.max_buffer / single.bytes());
-        if most == 0 {
+        let pool = PoolLayout { keeping, heads: heads.kv_heads, planes: heads.plane_bytes() };
+        if pool.cut(keeping.share(capacity), self.profile).is_none() {
             return Err(Error::InvalidOption(format!(
                 "at a context of {}, one head's cache is more than this GPU can bind; use a shorter context",
                 capacity.context
             )));
         }
-        let step = most.min(one.all_kv_heads.into()) as u32;
-        let piece =
-            |first_kv_head| Heads { first_kv_head, kv_heads: step.min(one.all_kv_heads - first_kv_head), ..one };
-        let pieces: Vec<_> = (0..one.all_kv_heads).step_by(step as usize).map(piece).collect();
         if let KeySource::Columns { .. } = op.keys {
-            self.layout.cache = pieces.iter().map(|heads| CachePiece::new(heads.plane_bytes(), keeping)).collect();
+            self.layout.pool = Some(pool);
         }
         self.reserve_rows(op.output, attention.heads * attention.head_size);
-        self.reserve(ScratchSlot::Partials, MAX_SPLITS as usize * one.partial_bytes() as usize);
-        Ok(LoweredOp::Attend { op, pack: self.add_pack(pack), pieces })
+        self.reserve(ScratchSlot::Partials, most_splits(capacity) * heads.partial_bytes() as usize);
+        Ok(LoweredOp::Attend { op, pack: self.add_pack(pack), heads, keeping })
     }
 
     pub(super) fn recur(&mut self, op: Recur) -> Result<LoweredOp> {
         let (net, mut pack) = (&op.net, Pack::default());
-        let bank_bytes = 4 * net.state_len() as u64;
-        if 2 * bank_bytes + ALIGNMENT > self.profile.max_binding || net.value_heads > MAX_GRID {
+        let pool = PoolLayout { keeping: Keeping::Recurrent, heads: 1, planes: vec![4 * net.page_len() as u64] };
+        if pool.cut(pool.keeping.share(self.capacity), self.profile).is_none() || net.value_heads > MAX_GRID {
             return Err(Error::Unsupported("recurrent layer: its state is more than this GPU can bind".into()));
         }
         let mut kernel = kernels::DeltaNet {
@@ -114,11 +97,12 @@ impl LayoutBuilder<'_> {
             alpha_bias_at: pack.push_vector(&net.alpha_bias),
             norm: pack.push_norm(&net.norm),
             chunk: 8,
+            kept_rows: MAX_GUESS as u32,
         };
         if kernel.shared_bytes() > self.profile.shared_bytes {
             kernel.chunk = 4;
         }
-        self.layout.cache = vec![CachePiece::new(vec![2 * bank_bytes], Keeping::Banks(bank_bytes))];
+        self.layout.pool = Some(pool);
         self.reserve_rows(op.output, net.value_heads * net.size);
         Ok(LoweredOp::Recur { op, pack: self.add_pack(pack), kernel })
     }

@@ -1,0 +1,79 @@
+//! Generating tokens one after another.
+
+use std::fmt;
+
+use super::Session;
+use crate::sample::Masking;
+use crate::schedule::{Batcher, Completion, Goal, Lane, Masked};
+use crate::{LogitMask, RequestId, Result, Sampling};
+
+/// The tokens that a model generates. It ends after its limit or an error, and does not know end tokens: stop at one.
+///
+/// Afterwards the session has the prompt and every token yielded but the last.
+///
+/// ```no_run
+/// # fn generate(model: &onecopy::Model) -> onecopy::Result<()> {
+/// let (tokenizer, mut session) = (model.tokenizer()?, model.session()?);
+/// let mut text = onecopy::Utf8Stream::new();
+/// for token in session.generate(&tokenizer.encode("Once upon a time"), &onecopy::Sampling::default(), 100)? {
+///     print!("{}", text.push(tokenizer.piece(token?)));
+/// }
+/// # Ok(()) }
+/// ```
+#[must_use = "nothing is generated until it is iterated"]
+pub struct Generation<'a> {
+    session: &'a mut Session,
+    completion: Completion,
+    batcher: Batcher,
+    masking: Option<Masking<'a>>,
+    has_failed: bool,
+}
+
+impl Session {
+    /// Prefills `prompt`, then yields up to `limit` tokens.
+    pub fn generate(&mut self, prompt: &[u32], rules: &Sampling, limit: usize) -> Result<Generation<'_>> {
+        self.model.0.limits.admit(self.tokens().len(), prompt)?;
+        let mut completion = Completion::new(&self.model.0.limits, [self.tokens(), prompt].concat(), *rules, limit)?;
+        completion.start_on(&mut self.state, 1);
+        Ok(Generation { session: self, completion, batcher: Batcher::new(None), masking: None, has_failed: false })
+    }
+}
+
+impl<'a> Generation<'a> {
+    /// Lets `mask` change the logits of every further token, before the sampling rules apply.
+    pub fn masked(mut self, mask: impl LogitMask + 'a) -> Self {
+        self.batcher.abandon();
+        self.masking = Some(Masking::new(Box::new(mask)));
+        self
+    }
+
+    fn advance(&mut self) -> Result<u32> {
+        let Session { model, state, canceller } = &mut *self.session;
+        self.completion.check_room()?;
+        let masked = if self.masking.is_some() { Masked::Now } else { Masked::Never };
+        loop {
+            canceller.check()?;
+            let lanes = &mut [Lane { id: RequestId(0), state, goal: Goal::Generate(&mut self.completion, masked) }];
+            // The lock is released before the outcome is accepted, since a mask may use the model.
+            let mut reports = model.runner().block_on(|runner| self.batcher.poll(runner, &**model, lanes, false));
+            if let Some(outcome) = reports.remove(0).1? {
+                return self.completion.accept(outcome, self.masking.as_mut(), &[]);
+            }
+        }
+    }
+}
+
+impl Iterator for Generation<'_> {
+    type Item = Result<u32>;
+
+    fn next(&mut self) -> Option<Result<u32>> {
+        (!self.has_failed && !self.completion.is_at_limit())
+            .then(|| self.advance().inspect_err(|_| self.has_failed = true))
+    }
+}
+
+impl fmt::Debug for Generation<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Generation").field("written", &self.completion.generated().len()).finish_non_exhaustive()
+    }
+}

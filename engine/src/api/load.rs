@@ -1,0 +1,95 @@
+//! From a file to a [`Model`].
+
+use std::ops::ControlFlow;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use onecopy_loader::gguf::Gguf;
+
+use super::{Model, Origin, Shared};
+use crate::gpu::Context;
+use crate::program::{Op, Program};
+use crate::runtime::load::{Events, tell};
+use crate::runtime::planner::Planner;
+use crate::schedule::Limits;
+use crate::state::Pools;
+use crate::{LoadEvent, Options, Result};
+
+impl Planner<'_> {
+    pub fn load(self, file: Gguf, events: &Events<'_>) -> Result<Model> {
+        let contexts = vec![None; self.profiles.len()];
+        self.load_on(contexts, file, events)
+    }
+
+    /// As [`Self::load`], where `contexts` has each GPU that is open already.
+    pub(super) fn load_on(
+        mut self,
+        mut contexts: Vec<Option<Arc<Context>>>,
+        file: Gguf,
+        events: &Events<'_>,
+    ) -> Result<Model> {
+        let file = Arc::new(file);
+        let (plan, executors) = self.load_executors(&mut contexts, &file, events)?;
+        let (program @ &Program { width, vocabulary, pooling, .. }, capacity) = (&self.program, plan.capacity());
+        let pools = Pools::new(
+            program.keepings(capacity),
+            capacity,
+            plan.checkpoints.unwrap_or(0),
+            program.longest_short_text(),
+        );
+        let model = Model(Arc::new(Shared {
+            origin: Arc::try_unwrap(file).map_or_else(Origin::File, |file| Origin::Header(file.into_header())),
+            tokenizer: Default::default(),
+            #[cfg(feature = "constraints")]
+            parser_factory: Default::default(),
+            limits: Limits { context: plan.context, vocabulary, width, pooling },
+            token_bytes: program.stages.iter().flat_map(|stage| &stage.ops).map(Op::token_bytes).sum(),
+            pools: Arc::new(pools),
+            runner: Mutex::new(executors),
+            turnstile: Mutex::default(),
+            gpus: self
+                .options
+                .gpus
+                .iter()
+                .zip(contexts)
+                .filter_map(|(gpu, context)| Some((gpu.clone(), context?)))
+                .collect(),
+            plan,
+        }));
+        if model.0.gpus.iter().any(|(gpu, _)| gpu.adopted.is_some()) {
+            model.warm_up_while(|| tell(events, LoadEvent::WarmingUp))?;
+        }
+        Ok(model)
+    }
+}
+
+impl Model {
+    /// Loads the GGUF file at `path`, or the shards that it is one of.
+    pub fn open(path: impl AsRef<Path>, options: &Options) -> Result<Self> {
+        Self::load(Gguf::open(path)?, options, |_| ControlFlow::Continue(()))
+    }
+
+    /// Loads `file` as [`plan`](crate::plan()) would place it. `events` can cancel the load by breaking.
+    ///
+    /// ```no_run
+    /// # fn load(bytes: Vec<u8>, stop: &std::sync::atomic::AtomicBool) -> onecopy::Result<()> {
+    /// use std::ops::ControlFlow;
+    /// use std::sync::atomic::Ordering;
+    /// use onecopy::{Gguf, LoadEvent, Model, Options};
+    ///
+    /// let model = Model::load(Gguf::from_bytes(bytes)?, &Options::on("auto")?, |event| {
+    ///     if let LoadEvent::Progress { done, total, .. } = event {
+    ///         eprint!("\r{}%", 100 * done / total);
+    ///     }
+    ///     if stop.load(Ordering::Relaxed) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    /// })?;
+    /// # Ok(()) }
+    /// ```
+    pub fn load(
+        file: Gguf,
+        options: &Options,
+        events: impl Fn(LoadEvent<'_>) -> ControlFlow<()> + Sync,
+    ) -> Result<Self> {
+        Planner::new(file.header(), options)?.load(file, &events)
+    }
+}

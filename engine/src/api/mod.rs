@@ -1,0 +1,204 @@
+//! The public facades: a loaded model, and the sessions, generations, chats and schedulers that share it.
+
+#[cfg(test)]
+mod adopted_tests;
+mod canceller;
+mod chat;
+#[cfg(test)]
+mod chat_tests;
+mod embedding;
+#[cfg(test)]
+mod family_tests;
+mod generation;
+#[cfg(test)]
+mod guess_tests;
+mod load;
+#[cfg(test)]
+mod loss_tests;
+#[cfg(test)]
+mod placement_tests;
+#[cfg(test)]
+mod property_tests;
+mod scheduler;
+#[cfg(test)]
+mod scheduler_tests;
+mod session;
+mod tenant;
+#[cfg(test)]
+mod tests;
+mod warm_up;
+
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
+
+pub use canceller::Canceller;
+pub use chat::{Chat, Replying};
+pub use generation::Generation;
+pub use scheduler::Scheduler;
+pub use session::Session;
+
+use crate::cpu::CpuKernels;
+use crate::device::{Gpu, host_memory};
+use crate::gpu::{KernelChoice, KernelTime};
+use crate::plan::Plan;
+use crate::platform::Instant;
+use crate::runtime::{Allowance, Executors};
+use crate::schedule::{Host, Limits};
+use crate::state::Pools;
+use crate::{Gguf, Header, Pooling, Result, Sampling, Tokenizer, gpu};
+
+/// A model's weights on their devices. Clones share them, between threads too, and any number of [`Session`]s can use
+/// them. Its memory is freed when the last clone, session, chat and scheduler have been dropped.
+#[derive(Clone)]
+pub struct Model(Arc<Shared>);
+
+struct Shared {
+    plan: Plan,
+    origin: Origin,
+    tokenizer: OnceLock<Result<Tokenizer>>,
+    /// The vocabulary as a trie, which the first constraint builds and all of them share.
+    #[cfg(feature = "constraints")]
+    parser_factory: OnceLock<Result<llguidance::ParserFactory>>,
+    limits: Limits,
+    token_bytes: u64,
+    /// The page numbers. They are apart from the runner's lock, so that dropping a session never stalls a frame.
+    pools: Arc<Pools>,
+    /// Sessions take turns with the scratch memory.
+    runner: Mutex<Executors>,
+    /// Held by the thread that is next in line. A mutex is not fair, so without this one thread would take the runner
+    /// again after each step.
+    turnstile: Mutex<()>,
+    /// The GPUs that have any stage, so that their memory can be asked about without the runner's lock.
+    gpus: Vec<(Gpu, Arc<gpu::Context>)>,
+}
+
+enum Origin {
+    Header(Header),
+    /// The file stays open, because the CPU reads rows of it at every step.
+    File(Arc<Gguf>),
+}
+
+impl Model {
+    /// The plan that says where the model runs.
+    pub fn plan(&self) -> &Plan {
+        &self.0.plan
+    }
+
+    /// Its file's metadata and list of tensors.
+    pub fn header(&self) -> &Header {
+        match &self.0.origin {
+            Origin::Header(header) => header,
+            Origin::File(file) => file.header(),
+        }
+    }
+
+    /// Its tokenizer, which the first call builds.
+    pub fn tokenizer(&self) -> Result<&Tokenizer> {
+        self.0.tokenizer.get_or_init(|| Ok(Tokenizer::new(self.header().metadata())?)).as_ref().map_err(Clone::clone)
+    }
+
+    #[cfg(feature = "constraints")]
+    pub(crate) fn parser_factory(&self) -> &OnceLock<Result<llguidance::ParserFactory>> {
+        &self.0.parser_factory
+    }
+
+    /// The default rules, with those that its file sets in `general.sampling` in their place. A new [`Chat`](crate::Chat)
+    /// has them. A value that is out of range is left out.
+    pub fn sampling(&self) -> Sampling {
+        Sampling::of_file(self.header().metadata()).0
+    }
+
+    /// The pooling that its file asks for, if it is a model for [embeddings](Self::embed). Such a model generates no
+    /// text.
+    pub fn pooling(&self) -> Option<Pooling> {
+        self.0.limits.pooling
+    }
+
+    /// How many numbers a hidden state has, and so an embedding.
+    pub fn width(&self) -> usize {
+        self.0.limits.width
+    }
+
+    /// How many tokens it knows, and so how many logits each position has.
+    pub fn vocabulary(&self) -> usize {
+        self.0.limits.vocabulary
+    }
+
+    /// The bytes of weights that decoding one token reads.
+    pub fn bytes_per_token(&self) -> u64 {
+        self.0.token_bytes
+    }
+
+    /// The bytes that it holds on all GPUs now, as its plan counts it, with every session's cache.
+    pub fn gpu_bytes(&self) -> u64 {
+        self.0.gpus.iter().map(|(_, context)| context.allocator.held() + gpu::FIXED_BYTES).sum()
+    }
+
+    /// The most memory that its weights, scratch and caches have taken at once on all GPUs.
+    pub fn peak_gpu_bytes(&self) -> u64 {
+        self.0.gpus.iter().map(|(_, context)| context.allocator.peak()).sum()
+    }
+
+    /// The kernels in use on each GPU.
+    pub fn kernel_choices(&self) -> Vec<KernelChoice> {
+        self.runner().devices.gpus().map(|gpu| gpu.kernel_choice()).collect()
+    }
+
+    /// How the CPU runs its layers, if it has any or the output.
+    pub fn cpu_kernels(&self) -> Option<CpuKernels> {
+        self.runner().devices.cpu.kernels()
+    }
+
+    /// Runs `work`, and returns the time that each GPU kernel took in it, longest first. Steps are slower meanwhile.
+    pub fn profile(&self, work: impl FnOnce() -> Result<()>) -> Result<Vec<KernelTime>> {
+        let started = self.runner().devices.gpus().try_for_each(|gpu| gpu.start_timing());
+        let worked = started.and_then(|()| work());
+        let mut times: Vec<_> = self.runner().devices.gpus().flat_map(|gpu| gpu.stop_timing()).collect();
+        times.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
+        worked.map(|()| times)
+    }
+
+    /// Waits for the runner, which itself knows whether a panic has left a step half done.
+    fn runner(&self) -> MutexGuard<'_, Executors> {
+        let _next = self.0.turnstile.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut runner = self.0.runner.lock().unwrap_or_else(PoisonError::into_inner);
+        runner.devices.allowance = None;
+        self.shrink_pools(&mut runner);
+        runner
+    }
+
+    /// The runner for a frame, unless another thread has it.
+    fn runner_within(&self, allowance: Allowance) -> Option<MutexGuard<'_, Executors>> {
+        let mut runner = match self.0.runner.try_lock() {
+            Ok(runner) => runner,
+            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            Err(TryLockError::WouldBlock) => return None,
+        };
+        runner.devices.allowance = Some(allowance);
+        Some(runner)
+    }
+}
+
+impl Host for Model {
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
+    /// Other programs may have taken memory since the plan.
+    fn has_room_for(&self, sequences: usize) -> bool {
+        let (plan, sequences) = (self.plan(), sequences as u64);
+        let has_room = |(gpu, _): &(Gpu, _)| {
+            let own = plan.devices.iter().find(|device| device.index == Some(gpu.info.index));
+            gpu.free_bytes()
+                .is_none_or(|free| free / 100 * 97 >= own.map_or(0, |device| sequences * device.bytes.cache))
+        };
+        let in_ram = plan.pools.last().map_or(0, |ram| sequences * (ram.bytes.cache + ram.checkpoint_bytes));
+        self.0.gpus.iter().all(has_room) && host_memory().is_ok_and(|ram| ram.available >= in_ram + ram.total / 32)
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Model").field("plan", self.plan()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,56 @@
+//! Runs every kind of step once before anybody waits for it.
+
+use super::Model;
+use crate::program::{Arithmetic, Input, MATVEC_TILE, MAX_LOGIT_ROWS, Wanted};
+use crate::runtime::Runner;
+use crate::sample::Draw;
+use crate::schedule::{Feed, submit};
+use crate::{Result, Sampling, gpu};
+
+/// A step of this many tokens goes through the matmul kernels.
+const MANY: usize = 32;
+/// A position that is deep enough that attention is split, and takes a share of the time that can be measured.
+const DEPTH: usize = 1024;
+
+impl Model {
+    /// Compiles and times every kernel now, so that no [`poll`](crate::Chat::poll) has to. It takes a dozen short steps,
+    /// and a session meanwhile. A load onto [the caller's device](crate::device::Gpu::adopt) ends with this.
+    pub fn warm_up(&self) -> Result<()> {
+        self.warm_up_while(|| Ok(()))
+    }
+
+    /// As [`Self::warm_up`], but it calls `go_on` before each step, and stops at an error.
+    pub(super) fn warm_up_while(&self, go_on: impl Fn() -> Result<()>) -> Result<()> {
+        let (mut session, plan) = (self.session()?, self.plan());
+        let state = &mut session.state;
+        // The first time round a driver may still be compiling, so only the second is timed.
+        for wait in [gpu::Executor::wait, gpu::Executor::rehearse] {
+            for (depth, count) in [0, DEPTH].into_iter().flat_map(|depth| [1, MATVEC_TILE, MANY].map(|n| (depth, n))) {
+                go_on()?;
+                let runner = &mut *self.runner();
+                let count = count.min(plan.batch);
+                let wanted = match (depth, count) {
+                    (0, 1) => Wanted::Tokens(vec![Draw::after(Sampling::default(), &[], 0)]),
+                    (0, 1..=MAX_LOGIT_ROWS) => Wanted::Logits(count),
+                    _ => Wanted::Nothing,
+                };
+                // The depth is reached by steps that are never run, so its pages hold rubbish and outcomes mean nothing.
+                state.go_back(0);
+                for skipped in vec![0; depth.min(plan.context - count)].chunks(plan.batch) {
+                    runner.block_on(|runner| {
+                        state.prepare(Input::Tokens(skipped.to_vec()), Wanted::Nothing, false, runner)
+                    })?;
+                    state.commit(skipped);
+                }
+                // Tokens that were all alike would all choose the same experts.
+                let input = Input::Tokens((0..count).map(|at| (at % self.vocabulary()) as u32).collect());
+                let ticket = runner.block_with(wait, |runner| {
+                    let feed = Feed { state, input: input.clone(), wanted: wanted.clone(), is_tentative: false };
+                    submit(runner, vec![feed], Arithmetic::for_tokens(count))
+                })?;
+                runner.block_with(wait, |runner| runner.poll(&ticket, |_, _| ()))?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,232 @@
+//! A step as plain data. Prefill, decode, many requests and a speculative guess differ only in its numbers.
+
+use std::ops::Range;
+
+use super::{Keeping, PAGE};
+use crate::sample::Draw;
+
+/// The tokens in one tile of a GPU's mat-vec kernels, in which a lane keeps each token's sums in registers. A longer
+/// prompt goes through the matmul kernels.
+pub const MATVEC_TILE: usize = 8;
+
+/// The most rows of logits that one round of the output stage computes. Each row is as long as the vocabulary, and the
+/// output stage has only mat-vec kernels. `step.wgsl` has room for just this many.
+pub const MAX_LOGIT_ROWS: usize = 8;
+const _: () = assert!(MAX_LOGIT_ROWS == 8 && MAX_LOGIT_ROWS <= MATVEC_TILE);
+
+/// The most sequences in a batch. It is also the most tokens that a batch samples, and the most in a mat-vec batch.
+pub const MAX_SEQUENCES: usize = 32;
+
+/// The most tokens in a guess. A page of recurrent state has room for the inputs of this many.
+pub const MAX_GUESS: usize = 16;
+
+/// One pass over the weights. Its rows are its sequences' tokens, in order.
+#[derive(Debug, Clone)]
+pub struct Batch {
+    pub sequences: Vec<Sequence>,
+    pub arithmetic: Arithmetic,
+}
+
+/// The kernels that a batch's projections go through on a GPU.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Arithmetic {
+    /// Nothing is rounded below `f32`.
+    MatVec,
+    /// It is faster for many rows, and may round its factors.
+    Matmul,
+}
+
+/// One sequence's consecutive tokens within a batch.
+#[derive(Debug, Clone)]
+pub struct Sequence {
+    pub input: Input,
+    /// The position of the first token. The pages hold the earlier positions; what they hold from here on is stale.
+    pub position: usize,
+    /// Whether RoPE takes its factors for a long text.
+    pub is_long: bool,
+    pub pages: Pages,
+    pub wanted: Wanted,
+}
+
+#[derive(Debug, Clone)]
+pub enum Input {
+    Tokens(Vec<u32>),
+    /// One token that the host has yet to see: the one at this index of those that the last batch samples.
+    Sampled(usize),
+}
+
+/// Where a sequence's state is in the pools.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Pages {
+    /// A table for each way in which the model keeps keys and values.
+    pub tables: Vec<PageTable>,
+    pub recurrence: Option<Recurrence>,
+}
+
+/// The pages of a KV cache that a step reads or writes.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct PageTable {
+    pub keeping: Keeping,
+    /// The first of `pages` has the positions from `first * PAGE` on.
+    pub first: usize,
+    pub pages: Vec<u32>,
+}
+
+/// The pages of recurrent state that a step reads and writes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Recurrence {
+    /// The page to read. A text starts from zeros, and so has none.
+    pub source: Option<u32>,
+    /// How many of the inputs that a guess kept in `source` were accepted. They are folded in first.
+    pub unfolded: usize,
+    pub destination: u32,
+    /// Whether `destination` gets the state from before the step's tokens and keeps their inputs, so that any number
+    /// of them can be accepted. Otherwise it gets the state after them.
+    pub is_guess: bool,
+}
+
+/// What a sequence wants back from its batch.
+#[derive(Debug, Clone)]
+pub enum Wanted {
+    Nothing,
+    /// A token sampled after each of its last rows, one for each draw.
+    Tokens(Vec<Draw>),
+    /// The logits of this many of its last rows.
+    Logits(usize),
+    /// Every row's hidden state.
+    Hidden,
+}
+
+/// One result of a batch for one of its sequences. All its numbers are finite.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Outcome {
+    Token(u32),
+    /// One row's logits.
+    Logits(Vec<f32>),
+    /// `[tokens, width]`
+    Hidden(Vec<f32>),
+}
+
+/// A row of a batch that goes through the output stage.
+#[derive(Debug, Clone, Copy)]
+pub struct Output<'a> {
+    /// The index of its sequence in the batch.
+    pub sequence: usize,
+    pub row: usize,
+    /// How its token is sampled. With none, its logits are wanted.
+    pub draw: Option<&'a Draw>,
+}
+
+impl Arithmetic {
+    /// The faster arithmetic for a prompt of this many tokens.
+    pub fn for_tokens(tokens: usize) -> Self {
+        if tokens <= MATVEC_TILE { Self::MatVec } else { Self::Matmul }
+    }
+}
+
+/// How many of a batch's `rows` the first few `sequences` get, if each in turn takes all of its positions that it can.
+pub fn rows_of_each(sequences: &[Range<usize>], rows: usize) -> impl Iterator<Item = usize> {
+    sequences.iter().scan(rows, |left, positions| {
+        let count = positions.len().min(*left);
+        *left -= count;
+        (count > 0).then_some(count)
+    })
+}
+
+impl Batch {
+    /// A batch of one sequence.
+    pub fn of(sequence: Sequence) -> Self {
+        Self { arithmetic: Arithmetic::for_tokens(sequence.tokens()), sequences: vec![sequence] }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.sequences.iter().map(Sequence::tokens).sum()
+    }
+
+    /// Each sequence with its rows.
+    pub fn with_rows(&self) -> impl Iterator<Item = (&Sequence, Range<usize>)> {
+        self.sequences.iter().scan(0, |end, sequence| {
+            *end += sequence.tokens();
+            Some((sequence, *end - sequence.tokens()..*end))
+        })
+    }
+
+    /// Each row's token, with 0 in place of one that is yet to be sampled.
+    pub fn tokens(&self) -> Vec<u32> {
+        let each = self.sequences.iter().map(|sequence| match &sequence.input {
+            Input::Tokens(tokens) => &tokens[..],
+            Input::Sampled(_) => &[0],
+        });
+        each.flatten().copied().collect()
+    }
+
+    /// The rows that go through the output stage: all that are sampled, and then those whose logits are wanted.
+    pub fn outputs(&self) -> Vec<Output<'_>> {
+        let mut outputs = Vec::new();
+        for (index, (sequence, rows)) in self.with_rows().enumerate() {
+            let draws = match &sequence.wanted {
+                Wanted::Nothing | Wanted::Hidden => continue,
+                Wanted::Tokens(draws) => draws.iter().map(Some).collect(),
+                Wanted::Logits(count) => vec![None; *count],
+            };
+            assert!(draws.len() <= rows.len(), "a sequence wants more rows than it has");
+            let each = (rows.end - draws.len()..).zip(draws);
+            outputs.extend(each.map(|(row, draw)| Output { sequence: index, row, draw }));
+        }
+        outputs.sort_by_key(|output| output.draw.is_none());
+        outputs
+    }
+}
+
+impl Input {
+    pub fn tokens(&self) -> usize {
+        match self {
+            Self::Tokens(tokens) => tokens.len(),
+            Self::Sampled(_) => 1,
+        }
+    }
+}
+
+impl Sequence {
+    /// A sequence of zeros at `positions` that wants nothing back, and has the first pages of each of `keepings` in
+    /// order. It is for callers that run kernels without a model, or only ask what a step would cost.
+    pub fn in_first_pages(positions: Range<usize>, keepings: impl IntoIterator<Item = Keeping>) -> Self {
+        let mut pages = Pages::default();
+        for keeping in keepings {
+            if keeping == Keeping::Recurrent {
+                pages.recurrence = Some(Recurrence { source: None, unfolded: 0, destination: 0, is_guess: false });
+            } else {
+                let all = 0..positions.end.div_ceil(PAGE) as u32;
+                pages.tables.push(PageTable { keeping, first: 0, pages: all.collect() });
+            }
+        }
+        let input = Input::Tokens(vec![0; positions.len()]);
+        Self { input, position: positions.start, is_long: false, pages, wanted: Wanted::Nothing }
+    }
+
+    pub fn tokens(&self) -> usize {
+        self.input.tokens()
+    }
+
+    pub fn positions(&self) -> Range<usize> {
+        self.position..self.position + self.tokens()
+    }
+}
+
+impl Pages {
+    pub fn table(&self, keeping: Keeping) -> &PageTable {
+        self.tables.iter().find(|table| table.keeping == keeping).expect("a sequence has a table for each KV cache")
+    }
+
+    pub fn recurrence(&self) -> Recurrence {
+        self.recurrence.expect("a recurrent model's sequence has pages of state")
+    }
+}
+
+impl PageTable {
+    /// The page that has the positions from `key * PAGE` on.
+    #[inline(always)]
+    pub fn page(&self, key: usize) -> u32 {
+        self.pages[key - self.first]
+    }
+}

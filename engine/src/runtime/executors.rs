@@ -1,0 +1,153 @@
+//! A model's executors, which all its sequences take turns with. They are the [`Runner`] of a real model.
+//!
+//! A caller that can wait uses [`Executors::block_on`]. One that cannot gives the GPUs a frame's work and comes back.
+
+use std::ops::Range;
+use std::task::{Poll, ready};
+
+use super::devices::Devices;
+use super::flight::Flight;
+use super::moves::Moves;
+use super::runner::{Runner, Stub, Ticket};
+use crate::plan::Target;
+use crate::program::{Arithmetic, Batch, Keeping, MATVEC_TILE, MAX_SEQUENCES, Outcome};
+use crate::state::{PageMemory, StoredPage};
+use crate::{Error, Result, gpu};
+
+pub struct Executors {
+    pub devices: Devices,
+    /// The moves of pages that come before the next batch.
+    moves: Moves,
+    /// The batches whose outcomes are yet to be taken. Each begins once all before it are launched.
+    flights: Vec<Flight>,
+    /// The last batch that sampled any token.
+    last_to_sample: Stub,
+    /// After one error, every later call fails with it.
+    failure: Option<Error>,
+    /// Whether work has begun and not returned, which is found only after a panic.
+    is_working: bool,
+    batch: usize,
+}
+
+impl Executors {
+    pub fn new(devices: Devices, batch: usize) -> Self {
+        Self {
+            devices,
+            moves: Moves::default(),
+            flights: Vec::new(),
+            last_to_sample: Stub::default(),
+            failure: None,
+            is_working: false,
+            batch,
+        }
+    }
+
+    /// Repeats `work` until it is ready, waiting for the GPUs in between.
+    pub fn block_on<T>(&mut self, work: impl FnMut(&mut Self) -> Poll<T>) -> T {
+        self.block_with(gpu::Executor::wait, work)
+    }
+
+    pub fn block_with<T>(&mut self, wait: fn(&mut gpu::Executor), mut work: impl FnMut(&mut Self) -> Poll<T>) -> T {
+        loop {
+            match work(self) {
+                Poll::Ready(result) => return result,
+                Poll::Pending => self.devices.gpus().for_each(wait),
+            }
+        }
+    }
+
+    /// Takes the flight at `index` a little further, or else the first before it that is not launched.
+    fn advance(&mut self, index: usize) -> Poll<Result<()>> {
+        let next = self.flights[..index].iter().position(|flight| !flight.is_launched()).unwrap_or(index);
+        self.unless_failed(|this| this.flights[next].advance(&mut this.devices))
+    }
+
+    fn unless_failed(&mut self, work: impl FnOnce(&mut Self) -> Poll<Result<()>>) -> Poll<Result<()>> {
+        if self.is_working {
+            self.failure.get_or_insert(Error::Device { device: "the model".into(), cause: "a step panicked".into() });
+        }
+        self.failure.clone().map_or(Ok(()), Err)?;
+        self.is_working = true;
+        let progress = work(self);
+        self.is_working = false;
+        progress.map_err(|error| self.failure.insert(error).clone())
+    }
+}
+
+impl Runner for Executors {
+    fn batch_limit(&mut self, sequences: &[Range<usize>], most: usize, arithmetic: Arithmetic) -> Result<usize> {
+        /// The CPU's stages cannot be cut, so they get few tokens in a frame.
+        const ON_CPU_IN_A_FRAME: usize = 16;
+        let (batch, allowance) = (self.batch, self.devices.allowance.map(|allowance| allowance.time));
+        let most = if allowance.is_some() && self.devices.cpu.kernels().is_some() { ON_CPU_IN_A_FRAME } else { most };
+        let rows: usize = sequences.iter().map(Range::len).sum();
+        let wished =
+            rows.min(most).min(batch).min(if arithmetic == Arithmetic::MatVec { MAX_SEQUENCES } else { batch });
+        let limit =
+            self.devices.gpus().try_fold(wished, |rows, gpu| gpu.step_limit(sequences, rows, arithmetic, allowance))?;
+        // A few tokens left over would go through other kernels, and then timing would change the last digits.
+        Ok(match rows - limit {
+            _ if allowance.is_some() || arithmetic == Arithmetic::MatVec => limit,
+            1..=MATVEC_TILE if rows <= batch => rows,
+            1..=MATVEC_TILE if limit > 2 * MATVEC_TILE + 1 => rows - (MATVEC_TILE + 1),
+            _ => limit,
+        })
+    }
+
+    fn can_follow(&self, ticket: &Ticket) -> bool {
+        // Only a GPU that has both ends of the model holds a sampled token where the embedding can read it.
+        matches!(self.devices.segments[..], [(Target::Gpu(_), _)]) && self.last_to_sample.is_of(ticket)
+    }
+
+    fn submit(&mut self, batch: Batch) -> Result<Ticket> {
+        self.failure.clone().map_or(Ok(()), Err)?;
+        self.flights.retain(|flight| !(flight.stub.is_abandoned() && flight.is_launched()));
+        let (ticket, index) = (Ticket::default(), self.flights.len());
+        let samples = batch.outputs().iter().any(|output| output.draw.is_some());
+        self.flights.push(Flight::new(batch, ticket.stub(), &mut self.moves, &mut self.devices)?);
+        if samples {
+            self.last_to_sample = ticket.stub();
+        }
+        // The layers are started now, so that a GPU has them while the host is busy. An error comes with the ticket.
+        while !self.flights[index].is_past_its_layers() && matches!(self.advance(index), Poll::Ready(Ok(()))) {}
+        Ok(ticket)
+    }
+
+    fn poll(&mut self, ticket: &Ticket, mut each: impl FnMut(usize, Result<Outcome>)) -> Poll<Result<()>> {
+        let index = self.flights.iter().position(|flight| flight.stub.is_of(ticket)).expect("the batch is not done");
+        loop {
+            self.flights[index].outcomes.drain(..).for_each(|(sequence, outcome)| each(sequence, outcome));
+            if self.flights[index].is_done() {
+                self.flights.remove(index);
+                return Poll::Ready(Ok(()));
+            }
+            ready!(self.advance(index))?;
+        }
+    }
+}
+
+impl PageMemory for Executors {
+    fn resize(&mut self, keeping: Keeping, pages: usize, used: usize) -> Poll<Result<()>> {
+        // What has yet to reach an executor may use a page that is free by now, and so would not be kept.
+        while let Some(index) = self.flights.iter().position(|flight| !flight.is_launched()) {
+            ready!(self.advance(index))?;
+        }
+        ready!(self.unless_failed(|this| this.moves.advance(&mut this.devices)))?;
+        for gpu in self.devices.gpus() {
+            ready!(gpu.resize(keeping, pages, used))?;
+        }
+        Poll::Ready(self.devices.cpu.pools.resize(keeping, pages, used))
+    }
+
+    fn copy(&mut self, keeping: Keeping, from: u32, to: u32) {
+        self.moves.copy(keeping, from, to);
+    }
+
+    fn store(&mut self, keeping: Keeping, page: u32) -> Result<StoredPage> {
+        self.moves.store(&self.devices, keeping, page)
+    }
+
+    fn load(&mut self, keeping: Keeping, stored: &StoredPage, page: u32) -> Result<()> {
+        self.moves.load(&self.devices, keeping, stored, page)
+    }
+}

@@ -1,0 +1,166 @@
+//! One batch on its way through the executors. It can be left between any two of them, and taken up again.
+
+use std::ops::Range;
+use std::task::{Poll, ready};
+
+use super::devices::Devices;
+use super::moves::Moves;
+use super::runner::Stub;
+use crate::gpu::{Fetched, Inputs, QueuedStep, Start};
+use crate::plan::Target;
+use crate::program::{Batch, MAX_LOGIT_ROWS, Outcome, Wanted};
+use crate::sample::require_finite;
+use crate::{Error, Result};
+
+pub struct Flight {
+    pub stub: Stub,
+    batch: Batch,
+    /// The moves of pages that must be made before it begins.
+    moves: Moves,
+    /// The stages before the output stage that have been neither run nor queued.
+    stages: Range<usize>,
+    /// The outputs that have been neither computed nor queued.
+    outputs: Range<usize>,
+    /// The residual stream while it is on the host.
+    residual: Vec<f32>,
+    /// Its rows of the tables that stay in the file.
+    table_rows: Vec<f32>,
+    /// Whether hidden states are wanted, and have not been taken from the residual stream.
+    owes_hidden: bool,
+    /// What a GPU is doing for it, with that GPU's index and the outputs that it is for.
+    queued: Option<(usize, QueuedStep, Range<usize>)>,
+    /// The outcomes that nobody has taken yet, each with the index of its sequence.
+    pub outcomes: Vec<(usize, Result<Outcome>)>,
+}
+
+impl Flight {
+    /// An input stage on the CPU runs at once. It reads the model's file, and so is the one stage that can fail while
+    /// the executors are sound. Only if that succeeds does it take the `moves`.
+    pub fn new(batch: Batch, stub: Stub, moves: &mut Moves, devices: &mut Devices) -> Result<Self> {
+        let (mut stages, mut residual) = (0..devices.output().1, Vec::new());
+        let mut table_rows = vec![0.0; devices.tables.len(batch.rows())];
+        if devices.segments[0].0 == Target::Cpu {
+            residual.resize(batch.rows() * devices.width, 0.0);
+            devices.cpu.run(0..1, &batch, &mut table_rows, &mut residual)?;
+            stages.start = 1;
+        }
+        let outputs = 0..batch.outputs().len();
+        let owes_hidden = batch.sequences.iter().any(|sequence| matches!(sequence.wanted, Wanted::Hidden));
+        Ok(Self {
+            stub,
+            batch,
+            stages,
+            moves: std::mem::take(moves),
+            table_rows,
+            outputs,
+            residual,
+            owes_hidden,
+            queued: None,
+            outcomes: Vec::new(),
+        })
+    }
+
+    pub fn is_past_its_layers(&self) -> bool {
+        self.stages.is_empty()
+    }
+
+    /// Whether it needs nothing more of the executors' scratch, so that another batch can begin.
+    pub fn is_launched(&self) -> bool {
+        self.is_past_its_layers() && (self.outputs.is_empty() || self.stub.is_abandoned())
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.is_launched() && self.queued.is_none() && !self.owes_hidden
+    }
+
+    /// Does the next thing: takes in what a GPU has done, runs or queues some stages, or gives some outcomes.
+    pub fn advance(&mut self, devices: &mut Devices) -> Poll<Result<()>> {
+        ready!(self.moves.advance(devices))?;
+        if let Some((index, step, _)) = &self.queued {
+            ready!(devices.gpu(*index).status(step))?;
+        }
+        if let Some((index, step, outputs)) = self.queued.take() {
+            let fetched = devices.gpu(index).receive(step).map_err(|error| devices.gpu(index).fatal(error))?;
+            self.take_in(fetched, outputs, devices.vocabulary);
+        } else if !self.stages.is_empty() {
+            ready!(self.run_layers(devices))?;
+        } else if std::mem::take(&mut self.owes_hidden) {
+            self.give_hidden(devices);
+        } else {
+            ready!(self.run_output(devices))?;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn run_layers(&mut self, devices: &mut Devices) -> Poll<Result<()>> {
+        let (target, run) =
+            &devices.segments[devices.segments.partition_point(|(_, run)| run.end <= self.stages.start)];
+        let (target, mut stages) = (*target, self.stages.start..run.end.min(self.stages.end));
+        match target {
+            Target::Gpu(index) => self.enqueue(devices, index, stages.clone())?,
+            Target::Cpu => {
+                ready!(devices.turn_of_the_cpu());
+                stages.end = if devices.allowance.is_some() { stages.start + 1 } else { stages.end };
+                devices.cpu.run(stages.clone(), &self.batch, &mut self.table_rows, &mut self.residual)?;
+            }
+        }
+        self.stages.start = stages.end;
+        Poll::Ready(Ok(()))
+    }
+
+    fn run_output(&mut self, devices: &mut Devices) -> Poll<Result<()>> {
+        if let (Target::Gpu(index), stage) = devices.output() {
+            return Poll::Ready(self.enqueue(devices, index, stage..stage));
+        }
+        ready!(devices.turn_of_the_cpu());
+        let outputs =
+            &self.batch.outputs()[self.outputs.start..self.outputs.end.min(self.outputs.start + MAX_LOGIT_ROWS)];
+        let outcomes = devices.cpu.outcomes(&self.batch, &self.residual, outputs)?;
+        self.outcomes.extend(outputs.iter().map(|output| output.sequence).zip(outcomes));
+        self.outputs.start += outputs.len();
+        Poll::Ready(Ok(()))
+    }
+
+    /// Queues `stages` on a GPU, and the next outputs if the output stage follows them there. Logits are megabytes a
+    /// row, so only one round of them is under way at a time.
+    fn enqueue(&mut self, devices: &mut Devices, index: usize, stages: Range<usize>) -> Result<()> {
+        let (all, (output_target, output_stage)) = (self.batch.outputs(), devices.output());
+        let (ends_layers, has_output) = (stages.end == output_stage, output_target == Target::Gpu(index));
+        let left = &all[self.outputs.clone()];
+        let sampled = left.partition_point(|output| output.draw.is_some());
+        let count =
+            if ends_layers && has_output { left.len().min((sampled + 1).next_multiple_of(MAX_LOGIT_ROWS)) } else { 0 };
+        let is_needed_elsewhere = !ends_layers || self.owes_hidden || !has_output && !left.is_empty();
+
+        let (tables, gpu) = (devices.tables.split(&self.table_rows, self.batch.rows()), devices.gpu(index));
+        let start = match stages.start {
+            0 => Start::Tokens,
+            _ if stages.is_empty() && self.residual.is_empty() => Start::Scratch(&[]),
+            _ => Start::Residual(&self.residual, &tables),
+        };
+        let inputs = Inputs { batch: &self.batch, start, outputs: &left[..count] };
+        let step = gpu.enqueue(stages, inputs, is_needed_elsewhere).map_err(|error| gpu.fatal(error))?;
+        self.queued = Some((index, step, self.outputs.start..self.outputs.start + count));
+        self.outputs.start += count;
+        Ok(())
+    }
+
+    fn take_in(&mut self, Fetched { residual, logits, tokens }: Fetched, outputs: Range<usize>, vocabulary: usize) {
+        self.residual = residual;
+        let token =
+            |token: u32| ((token as usize) < vocabulary).then_some(Outcome::Token(token)).ok_or(Error::NonFiniteLogits);
+        let row = |row: &[f32]| require_finite(row).map(|()| Outcome::Logits(row.to_vec()));
+        let outcomes = tokens.into_iter().map(token).chain(logits.chunks_exact(vocabulary).map(row));
+        self.outcomes.extend(self.batch.outputs()[outputs].iter().map(|output| output.sequence).zip(outcomes));
+    }
+
+    fn give_hidden(&mut self, devices: &Devices) {
+        for (index, (sequence, rows)) in self.batch.with_rows().enumerate() {
+            if let Wanted::Hidden = sequence.wanted {
+                let mut states = self.residual[rows.start * devices.width..rows.end * devices.width].to_vec();
+                states.chunks_exact_mut(devices.width).for_each(|row| devices.final_norm.apply(row));
+                self.outcomes.push((index, require_finite(&states).map(|()| Outcome::Hidden(states))));
+            }
+        }
+    }
+}

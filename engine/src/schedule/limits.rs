@@ -1,0 +1,39 @@
+//! What the scheduler is told of a model, and what it asks of the machine.
+
+use crate::platform::Instant;
+use crate::{Error, Pooling, Result};
+
+#[derive(Debug, Clone, Copy)]
+pub struct Limits {
+    pub context: usize,
+    pub vocabulary: usize,
+    /// The width of a hidden state.
+    pub width: usize,
+    /// How hidden states are pooled, if it is a model for embeddings.
+    pub pooling: Option<Pooling>,
+}
+
+/// All that a decision depends on beside the requests and the runner.
+pub trait Host: Sync {
+    fn now(&self) -> Instant;
+
+    /// Whether the machine has the memory for this many more sequences now.
+    fn has_room_for(&self, sequences: usize) -> bool;
+}
+
+impl Limits {
+    /// Checks that `tokens` are in the vocabulary and fit the context after `len` others.
+    pub fn admit(&self, len: usize, tokens: &[u32]) -> Result<()> {
+        let (needed, Self { context, vocabulary, .. }) = (len + tokens.len(), *self);
+        if tokens.is_empty() {
+            return Err(Error::EmptyPrompt);
+        }
+        if needed > context {
+            return Err(Error::ContextFull { needed, context });
+        }
+        match tokens.iter().find(|&&token| token as usize >= vocabulary) {
+            Some(&token) => Err(Error::NoSuchToken { token, vocabulary }),
+            None => Ok(()),
+        }
+    }
+}

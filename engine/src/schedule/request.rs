@@ -1,0 +1,92 @@
+//! What a scheduler is asked, and what it answers.
+
+use std::fmt;
+use std::time::Duration;
+
+use crate::{Error, LogitMask, Reply, ReplySplitter, Sampling};
+
+/// A prompt to be continued.
+#[non_exhaustive]
+pub struct Request {
+    /// How tokens are sampled.
+    pub sampling: Sampling,
+    /// The most tokens to generate. The default is as many as the context holds.
+    pub limit: usize,
+    /// A mask that changes the logits of the answer's tokens. Reasoning is left free.
+    pub mask: Option<Box<dyn LogitMask>>,
+    /// The request reuses only what requests with the same salt have left in a session.
+    pub cache_salt: Option<String>,
+    pub(super) prompt: Vec<u32>,
+    pub(super) splitter: ReplySplitter,
+}
+
+impl Request {
+    /// `splitter` turns the tokens after `prompt` into text, and says where that ends.
+    pub fn new(prompt: Vec<u32>, splitter: ReplySplitter) -> Self {
+        Self { sampling: Sampling::default(), limit: usize::MAX, mask: None, cache_salt: None, prompt, splitter }
+    }
+}
+
+impl fmt::Debug for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Request").field("sampling", &self.sampling).field("limit", &self.limit).finish_non_exhaustive()
+    }
+}
+
+/// Names a request within its scheduler.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct RequestId(pub(crate) u64);
+
+/// News of one request.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Event {
+    /// The request that this event belongs to.
+    pub id: RequestId,
+    /// What happened.
+    pub kind: EventKind,
+}
+
+/// A request's last event is one `Finished` or one `Failed`, unless it is cancelled.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum EventKind {
+    /// The next part of the request's reply.
+    Text(Reply),
+    /// The request's embedding, which is not normalised.
+    Embedding(Vec<f32>),
+    /// The request is done.
+    Finished(Summary),
+    /// The request cannot go on.
+    Failed(Error),
+}
+
+/// How a request went.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Summary {
+    /// Why it ended.
+    pub ending: Ending,
+    /// The length of its prompt.
+    pub prompt_tokens: usize,
+    /// How many of the prompt's tokens were already in a session's KV cache, and so were not prefilled.
+    pub reused_tokens: usize,
+    /// Every token that was sampled, including an end token.
+    pub written: Vec<u32>,
+    /// The time from getting a session until its first token. Other requests' turns count too.
+    pub prefill: Duration,
+    /// The time from its first token until its end.
+    pub decode: Duration,
+}
+
+/// Why a reply ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Ending {
+    /// It reached an end token or a stop string.
+    Complete,
+    /// It reached the request's limit.
+    Limit,
+    /// The context has no room for more.
+    ContextFull,
+}

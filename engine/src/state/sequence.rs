@@ -1,0 +1,144 @@
+//! One sequence's tokens, and the pages that cache them.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::task::{Poll, ready};
+
+use super::table::Table;
+use super::{PageMemory, Pools};
+use crate::Result;
+use crate::program::{Input, Keeping, MAX_GUESS, Pages, Sequence, Wanted};
+
+/// A clone is a fork. It shares every page, and either of the two copies a page before writing to it.
+#[derive(Clone)]
+pub struct SequenceState {
+    pools: Arc<Pools>,
+    tokens: Vec<u32>,
+    /// How many of the tokens the pages have: all, unless they are being prefilled again.
+    cached: usize,
+    /// Whether the pages were filled with RoPE's factors for a long text.
+    is_long: bool,
+    tables: Vec<Table>,
+    /// The lengths to keep within reach, oldest first.
+    checkpoints: Vec<usize>,
+    /// The step that was last prepared, until it is committed. Preparing another gives it up.
+    open: Option<OpenStep>,
+}
+
+#[derive(Clone, Copy)]
+struct OpenStep {
+    tokens: usize,
+    is_guess: bool,
+}
+
+impl SequenceState {
+    /// An empty sequence, with a table for each of the pools.
+    pub(super) fn new(pools: Arc<Pools>, tables: Vec<Table>) -> Self {
+        Self { pools, tokens: Vec::new(), cached: 0, is_long: false, tables, checkpoints: Vec::new(), open: None }
+    }
+
+    pub fn pools(&self) -> &Arc<Pools> {
+        &self.pools
+    }
+
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    /// How many of its tokens the pages have.
+    pub fn cached(&self) -> usize {
+        self.cached
+    }
+
+    /// The positions of this many tokens after the cached ones.
+    pub fn next_positions(&self, tokens: usize) -> Range<usize> {
+        self.cached..self.cached + tokens
+    }
+
+    /// How many cached tokens are valid for a text of `len` tokens. Phi-3 rotates all of a text by other factors once
+    /// it is long.
+    pub fn cached_for(&self, len: usize) -> usize {
+        if self.is_long == self.pools.longest_short_text.is_some_and(|most| len > most) { self.cached } else { 0 }
+    }
+
+    /// Empties the cache if it does not serve a text of `len` tokens.
+    pub fn aim_at(&mut self, len: usize) {
+        let is_long = self.pools.longest_short_text.is_some_and(|most| len > most);
+        if std::mem::replace(&mut self.is_long, is_long) != is_long {
+            self.truncate_cache(0);
+        }
+    }
+
+    /// Whether it has recurrent state, which exists only between steps.
+    pub fn is_recurrent(&self) -> bool {
+        self.tables.iter().any(|table| table.keeping() == Keeping::Recurrent)
+    }
+
+    /// Keeps `len` within reach, in place of the oldest checkpoint if there are too many. It may lie ahead, provided
+    /// that with recurrent state a step will end there.
+    pub fn checkpoint(&mut self, len: usize) {
+        if len > 0 && !self.checkpoints.contains(&len) {
+            self.checkpoints.push(len);
+            self.checkpoints.drain(..self.checkpoints.len().saturating_sub(self.pools.checkpoints));
+        }
+    }
+
+    /// The longest length, up to `len`, that it can go back to.
+    pub fn rewind_point(&self, len: usize) -> usize {
+        let len = len.min(self.cached);
+        let points = self.checkpoints.iter().copied().filter(|&point| point < len).chain([len]);
+        points.filter(|&point| self.tables.iter().all(|table| table.reaches(point))).max().unwrap_or(0)
+    }
+
+    /// Goes back to the rewind point for `len`, which takes no work until the next step.
+    pub fn go_back(&mut self, len: usize) {
+        let point = self.rewind_point(len);
+        self.tokens.truncate(point);
+        self.truncate_cache(point);
+    }
+
+    fn truncate_cache(&mut self, len: usize) {
+        (self.cached, self.open) = (len, None);
+        self.checkpoints.retain(|&point| point <= len);
+        self.tables.iter_mut().for_each(|table| table.truncate(len));
+    }
+
+    /// Gets pages for `input` after its cached tokens, and returns its part of a batch. The sequence stays as long as it
+    /// is until [`Self::commit`], so a step that is given up leaves no trace.
+    ///
+    /// Of a step that `is_tentative`, any first few tokens can be committed. Of another, all must be or none.
+    pub fn prepare(
+        &mut self,
+        input: Input,
+        wanted: Wanted,
+        is_tentative: bool,
+        memory: &mut impl PageMemory,
+    ) -> Poll<Result<Sequence>> {
+        let (tokens, capacity) = (input.tokens(), self.pools.capacity);
+        let (positions, is_guess) = (self.next_positions(tokens), is_tentative && tokens > 1);
+        assert!(positions.end <= capacity.context && tokens <= capacity.batch && (!is_guess || tokens <= MAX_GUESS));
+        // A window can go back by a batch, even from before a step that was queued ahead.
+        let floor = positions.end.saturating_sub(capacity.batch + 1);
+        let mut pages = Pages::default();
+        self.open = None;
+        for table in &mut self.tables {
+            ready!(table.prepare(positions.clone(), floor, &self.checkpoints, memory))?;
+            table.describe(positions.clone(), is_guess, &mut pages);
+        }
+        self.open = Some(OpenStep { tokens, is_guess });
+        Poll::Ready(Ok(Sequence { input, position: positions.start, is_long: self.is_long, pages, wanted }))
+    }
+
+    /// Settles the step that was last prepared, and has been submitted: its first tokens are `accepted`, and the others
+    /// are forgotten. Only the tables change, so it takes no pass over the weights and asks nothing of an executor.
+    pub fn commit(&mut self, accepted: &[u32]) {
+        let OpenStep { tokens, is_guess } = self.open.take().expect("a step is open");
+        assert!(accepted.len() <= tokens && (is_guess || accepted.is_empty() || accepted.len() == tokens));
+        if is_guess {
+            let positions = self.next_positions(tokens);
+            self.tables.iter_mut().for_each(|table| table.accept_guess(positions.clone(), accepted.len()));
+        }
+        self.tokens.extend(accepted.iter().skip(self.tokens.len() - self.cached));
+        self.cached += accepted.len();
+    }
+}
