@@ -208,7 +208,7 @@ fn clear(context: &Context, pool: &StagePool) -> Result<()> {
         context.checked(0, || {
             let mut encoder = context.device.create_command_encoder(&Default::default());
             encoder.clear_buffer(piece.allocation.buffer(), 0, None);
-            context.submit(encoder.finish()).map(drop)
+            context.submit([encoder.finish()]).map(drop)
         })
     })
 }

@@ -38,7 +38,7 @@ fn check(context: &Context, pipeline: &wgpu::ComputePipeline) -> Result<KernelCh
         pass.dispatch_workgroups(FINITE / 64, 1, 1);
         drop(pass);
         transfers.fetch(context, &[(&buffer, 0..bytes)])?(&mut encoder);
-        context.wait(&context.submit(encoder.finish())?)?;
+        context.wait(&context.submit([encoder.finish()])?)?;
         transfers.receive(context, bytemuck::cast_slice_mut(&mut entries))
     })?;
     let exact = |word: u32| [word, word >> 16].map(|bits| f16::from_bits(bits as u16).to_f32());

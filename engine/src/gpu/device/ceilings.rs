@@ -58,7 +58,7 @@ pub fn ceilings(gpu: &Gpu) -> Result<Ceilings> {
             }
             drop(pass);
             let (commands, started) = (encoder.finish(), Instant::now());
-            context.wait(&context.submit(commands)?)?;
+            context.wait(&context.submit([commands])?)?;
             Ok(started.elapsed().as_secs_f64())
         })
     };

@@ -114,10 +114,10 @@ impl Context {
         Ok(buffer)
     }
 
-    pub fn submit(&self, commands: wgpu::CommandBuffer) -> Result<Submission> {
+    pub fn submit(&self, commands: impl IntoIterator<Item = wgpu::CommandBuffer>) -> Result<Submission> {
         let mut submitted = self.submitted.lock().unwrap_or_else(PoisonError::into_inner);
         let number = *submitted + 1;
-        let submit = || self.queue.submit([commands]);
+        let submit = || self.queue.submit(commands);
         let index = match &self.raw {
             Some(raw) => raw.signalling(number, submit),
             None => submit(),

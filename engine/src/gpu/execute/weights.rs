@@ -120,7 +120,7 @@ impl<'a> StagingRing<'a> {
                 let mut encoder = context.device.create_command_encoder(&Default::default());
                 encoder.copy_buffer_to_buffer(&staging, 0, to, start, size);
                 encoder.map_buffer_on_submit(&staging, wgpu::MapMode::Write, .., |_| ());
-                context.submit(encoder.finish())
+                context.submit([encoder.finish()])
             })?;
             self.busy.push_back((staging, submission));
             items = later;

@@ -19,13 +19,21 @@ use crate::{Error, Result};
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ListNumber(u64);
 
-/// One submission: all or part of a command list.
+/// All or part of one command list, which has been recorded.
 struct Slice {
-    submission: Submission,
-    cost: u64,
-    by_kind: CostByKind,
+    commands: Vec<Command>,
+    recorded: wgpu::CommandBuffer,
     timestamps: Option<Timestamps>,
     ends_list: bool,
+}
+
+/// The slices of one submission, while the device has them.
+struct InFlight {
+    submission: Submission,
+    cost: u64,
+    /// Each slice's costs, with its timestamps if it is timed.
+    slices: Vec<(CostByKind, Option<Timestamps>)>,
+    ended_lists: u64,
 }
 
 pub struct Recorder {
@@ -34,7 +42,7 @@ pub struct Recorder {
     pub stopwatch: Option<Stopwatch>,
     /// The lists that are not wholly submitted. The oldest is first, here and in `in_flight`.
     queue: VecDeque<CommandList>,
-    in_flight: VecDeque<Slice>,
+    in_flight: VecDeque<InFlight>,
     queued: ListNumber,
     finished: ListNumber,
     /// What [`Self::status`] was last asked about.
@@ -42,6 +50,12 @@ pub struct Recorder {
     spare_timestamps: Vec<Timestamps>,
     /// Sessions count on what was queued, so after one failure nothing on the device can be trusted.
     failure: Option<Error>,
+}
+
+impl Slice {
+    fn by_kind(&self) -> CostByKind {
+        self.commands.iter().map(CostByKind::of).sum()
+    }
 }
 
 impl Recorder {
@@ -91,7 +105,8 @@ impl Recorder {
         self.attempt(context, |this| {
             while let Some(list) = this.queue.front() {
                 let count = fitting(&list.commands, this.pace.submission_budget() as f64, |c| c.workload.cost as f64);
-                this.submit(context, count, false)?;
+                let slice = this.record(context, count, false)?;
+                this.submit(context, vec![slice])?;
             }
             while this.finished < this.awaited {
                 this.wait_for_oldest(context)?;
@@ -110,7 +125,10 @@ impl Recorder {
             }
             while let Some(list) = this.queue.front() {
                 let count = fitting(&list.commands, SECONDS, |command| this.forecast.seconds(&CostByKind::of(command)));
-                let (by_kind, started) = (this.submit(context, count, true)?, Instant::now());
+                let slice = this.record(context, count, true)?;
+                let by_kind = slice.by_kind();
+                this.submit(context, vec![slice])?;
+                let started = Instant::now();
                 this.wait_for_oldest(context)?;
                 if !Timestamps::exist_on(context) {
                     this.forecast.learn(&by_kind, started.elapsed().as_secs_f64());
@@ -123,7 +141,7 @@ impl Recorder {
     /// Takes note of what the device has finished, without waiting.
     pub fn look(&mut self, context: &Context) {
         self.attempt(context, |this| {
-            while this.in_flight.front().map_or(Ok(false), |slice| context.is_done(&slice.submission))? {
+            while this.in_flight.front().map_or(Ok(false), |oldest| context.is_done(&oldest.submission))? {
                 this.retire_oldest(context, false)?;
             }
             Ok(())
@@ -131,22 +149,27 @@ impl Recorder {
     }
 
     /// Submits about `allowance` of work, and at least a dispatch, unless the device is more than that behind.
+    ///
+    /// It is all one submission, since some drivers hold up a second until the first has run.
     pub fn release(&mut self, context: &Context, allowance: Duration) {
         let allowance = allowance.as_secs_f64();
-        if self.in_flight.iter().map(|slice| self.forecast.seconds(&slice.by_kind)).sum::<f64>() >= allowance {
+        let unfinished = self.in_flight.iter().flat_map(|submitted| &submitted.slices);
+        if unfinished.map(|(by_kind, _)| self.forecast.seconds(by_kind)).sum::<f64>() >= allowance {
             return;
         }
         self.attempt(context, |this| {
-            let mut left = allowance;
-            while let Some(list) = this.queue.front() {
+            let (mut left, mut slices) = (allowance, Vec::new());
+            // The stopwatch has timestamps for just one slice.
+            while let Some(list) = this.queue.front().filter(|_| this.stopwatch.is_none() || slices.is_empty()) {
                 let seconds = |command: &Command| this.forecast.seconds(&CostByKind::of(command));
                 if left < allowance && list.commands.first().is_some_and(|first| seconds(first) > left) {
                     break;
                 }
-                let by_kind = this.submit(context, fitting(&list.commands, left, seconds), true)?;
-                left -= this.forecast.seconds(&by_kind);
+                let slice = this.record(context, fitting(&list.commands, left, seconds), true)?;
+                left -= this.forecast.seconds(&slice.by_kind());
+                slices.push(slice);
             }
-            Ok(())
+            if slices.is_empty() { Ok(()) } else { this.submit(context, slices) }
         });
     }
 
@@ -156,20 +179,12 @@ impl Recorder {
         }
     }
 
-    /// Submits the first `count` commands of the oldest list, and its closing if they are all.
-    fn submit(&mut self, context: &Context, count: usize, is_timed: bool) -> Result<CostByKind> {
-        let commands = context.checked(0, || self.record_and_submit(context, count, is_timed))?;
-        if let Some(mut stopwatch) = self.stopwatch.take() {
-            while !self.in_flight.is_empty() {
-                self.wait_for_oldest(context)?;
-            }
-            stopwatch.collect(context, &commands)?;
-            self.stopwatch = Some(stopwatch);
-        }
-        Ok(commands.iter().map(CostByKind::of).sum())
+    /// Records the first `count` commands of the oldest list, and its closing if they are all.
+    fn record(&mut self, context: &Context, count: usize, is_timed: bool) -> Result<Slice> {
+        context.checked(0, || self.encode(context, count, is_timed))
     }
 
-    fn record_and_submit(&mut self, context: &Context, count: usize, is_timed: bool) -> Result<Vec<Command>> {
+    fn encode(&mut self, context: &Context, count: usize, is_timed: bool) -> Result<Slice> {
         let mut list = self.queue.pop_front().expect("a list is queued");
         let commands: Vec<_> = list.commands.drain(..count).collect();
         let new_encoder = || context.device.create_command_encoder(&Default::default());
@@ -192,14 +207,31 @@ impl Recorder {
         } else if let Some(closing) = list.closing {
             closing(&mut encoder);
         }
-        let recorded = encoder.finish();
+        Ok(Slice { commands, recorded: encoder.finish(), timestamps, ends_list })
+    }
+
+    fn submit(&mut self, context: &Context, slices: Vec<Slice>) -> Result<()> {
+        let ended_lists = slices.iter().filter(|slice| slice.ends_list).count() as u64;
+        let (mut commands, mut recorded, mut timings) = (Vec::new(), Vec::new(), Vec::new());
+        for slice in slices {
+            timings.push((slice.by_kind(), slice.timestamps));
+            commands.extend(slice.commands);
+            recorded.push(slice.recorded);
+        }
         if self.in_flight.is_empty() {
             self.pace.started(Instant::now());
         }
-        let (cost, by_kind) =
-            (commands.iter().map(|command| command.workload.cost).sum(), commands.iter().map(CostByKind::of).sum());
-        self.in_flight.push_back(Slice { submission: context.submit(recorded)?, cost, by_kind, timestamps, ends_list });
-        Ok(commands)
+        let (submission, cost) =
+            (context.checked(0, || context.submit(recorded))?, commands.iter().map(|own| own.workload.cost).sum());
+        self.in_flight.push_back(InFlight { submission, cost, slices: timings, ended_lists });
+        if let Some(mut stopwatch) = self.stopwatch.take() {
+            while !self.in_flight.is_empty() {
+                self.wait_for_oldest(context)?;
+            }
+            stopwatch.collect(context, &commands)?;
+            self.stopwatch = Some(stopwatch);
+        }
+        Ok(())
     }
 
     fn wait_for_oldest(&mut self, context: &Context) -> Result<()> {
@@ -211,13 +243,15 @@ impl Recorder {
     }
 
     fn retire_oldest(&mut self, context: &Context, waited: bool) -> Result<()> {
-        let slice = self.in_flight.pop_front().expect("a slice is in flight");
-        self.pace.finished(slice.cost, waited, Instant::now());
-        if let Some(mut timestamps) = slice.timestamps {
-            self.forecast.learn(&slice.by_kind, timestamps.read(context)?[0]);
-            self.spare_timestamps.push(timestamps);
+        let oldest = self.in_flight.pop_front().expect("a submission is in flight");
+        self.pace.finished(oldest.cost, waited, Instant::now());
+        for (by_kind, timestamps) in oldest.slices {
+            if let Some(mut timestamps) = timestamps {
+                self.forecast.learn(&by_kind, timestamps.read(context)?[0]);
+                self.spare_timestamps.push(timestamps);
+            }
         }
-        self.finished.0 += u64::from(slice.ends_list);
+        self.finished.0 += oldest.ended_lists;
         Ok(())
     }
 }
@@ -238,11 +272,26 @@ mod tests {
     use super::*;
     use crate::gpu::lower::profile::Profile;
 
+    fn empty() -> CommandList {
+        CommandList { opening: None, commands: Vec::new(), closing: None }
+    }
+
+    #[test]
+    fn a_frame_makes_one_submission_however_many_lists_it_ends() {
+        let gpu = crate::testing::gpu();
+        let (context, mut recorder) = (Context::open(&gpu, Profile::of(&gpu)).unwrap(), Recorder::new());
+        let [.., last] = [(); 3].map(|()| recorder.enqueue(empty()).unwrap());
+        (0..2).for_each(|_| recorder.release(&context, Duration::from_millis(1)));
+        assert_eq!(recorder.in_flight.len(), 1);
+        context.wait(&recorder.in_flight[0].submission).unwrap();
+        recorder.look(&context);
+        assert!(matches!(recorder.status(last), Poll::Ready(Ok(()))));
+    }
+
     #[test]
     fn the_time_after_a_list_that_nobody_waited_for_is_not_counted_as_work() {
         let gpu = crate::testing::gpu();
         let (context, mut recorder) = (Context::open(&gpu, Profile::of(&gpu)).unwrap(), Recorder::new());
-        let empty = || CommandList { opening: None, commands: Vec::new(), closing: None };
         recorder.enqueue(empty()).unwrap();
         recorder.release(&context, Duration::from_millis(1));
         context.wait(&recorder.in_flight[0].submission).unwrap();
