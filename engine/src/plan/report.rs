@@ -23,8 +23,8 @@ pub struct Plan {
     pub batch: usize,
     /// How the KV cache is stored.
     pub cache_type: CacheType,
-    /// How many copies of its sliding windows and recurrent state a session may keep: three, or as many as there is RAM
-    /// left for. None if the model has no such state.
+    /// How many checkpoints of its sliding windows and recurrent state a session may keep: three, or as many as there is
+    /// RAM left for. None if the model has no such state.
     pub checkpoints: Option<usize>,
     /// How many layers the model has.
     pub layers: usize,
@@ -99,8 +99,8 @@ pub struct Pool {
     pub name: String,
     /// What the plan puts there.
     pub bytes: Usage,
-    /// The most that one session's checkpoints add to that: its copies of sliding windows and recurrent state. They
-    /// are in the system's RAM, and are allocated as they are taken.
+    /// The most that one session's checkpoints add to that: its earlier pages of sliding windows and recurrent
+    /// state. They are in the system's RAM, which is allocated as they move there.
     pub checkpoint_bytes: u64,
     /// The bytes that are then left, beside the headroom.
     pub free: u64,
