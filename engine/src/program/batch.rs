@@ -120,7 +120,12 @@ pub struct Output<'a> {
 impl Arithmetic {
     /// The faster arithmetic for a prompt of this many tokens.
     pub fn for_tokens(tokens: usize) -> Self {
-        if tokens <= MATVEC_TILE { Self::MatVec } else { Self::Matmul }
+        Self::Matmul.for_rows(tokens)
+    }
+
+    /// This arithmetic, unless a batch of this many rows is too short for matmul.
+    pub fn for_rows(self, rows: usize) -> Self {
+        if rows <= MATVEC_TILE { Self::MatVec } else { self }
     }
 }
 

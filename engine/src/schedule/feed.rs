@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::task::{Poll, ready};
 
 use crate::Result;
-use crate::program::{Arithmetic, Batch, Input, MATVEC_TILE, MAX_SEQUENCES, Wanted, rows_of_each};
+use crate::program::{Arithmetic, Batch, Input, MAX_SEQUENCES, Wanted, rows_of_each};
 use crate::runtime::{Runner, Ticket};
 use crate::state::SequenceState;
 
@@ -29,7 +29,7 @@ pub fn cut(
 ) -> Result<(Vec<usize>, Arithmetic)> {
     let sequences = &sequences[..sequences.len().min(MAX_SEQUENCES)];
     let rows = runner.batch_limit(sequences, most, arithmetic)?;
-    Ok((rows_of_each(sequences, rows).collect(), if rows <= MATVEC_TILE { Arithmetic::MatVec } else { arithmetic }))
+    Ok((rows_of_each(sequences, rows).collect(), arithmetic.for_rows(rows)))
 }
 
 /// Gets the feeds their pages and submits them. If this is pending or fails, no sequence has gained a token.

@@ -15,7 +15,7 @@ pub struct Pools {
     /// The most checkpoints that a sequence keeps.
     pub(super) checkpoints: usize,
     /// The most tokens that a text can have before RoPE takes its long factors, if it has any.
-    pub(super) longest_short_text: Option<usize>,
+    longest_short_text: Option<usize>,
 }
 
 pub struct Pool {
@@ -51,6 +51,11 @@ impl Pools {
             Arc::new(Pool { keeping, share, counts: Mutex::new(Counts { size: share, ..Counts::default() }) })
         };
         Self { each: keepings.into_iter().map(pool).collect(), capacity, checkpoints, longest_short_text }
+    }
+
+    /// Whether RoPE takes its long factors for a text of `len` tokens.
+    pub(super) fn is_long(&self, len: usize) -> bool {
+        self.longest_short_text.is_some_and(|most| len > most)
     }
 
     /// Lowers the size of each pool that is at least twice what it needs with one sequence more, and calls `shrink` with

@@ -58,12 +58,12 @@ impl SequenceState {
     /// How many cached tokens are valid for a text of `len` tokens. Phi-3 rotates all of a text by other factors once
     /// it is long.
     pub fn cached_for(&self, len: usize) -> usize {
-        if self.is_long == self.pools.longest_short_text.is_some_and(|most| len > most) { self.cached } else { 0 }
+        if self.is_long == self.pools.is_long(len) { self.cached } else { 0 }
     }
 
     /// Empties the cache if it does not serve a text of `len` tokens.
     pub fn aim_at(&mut self, len: usize) {
-        let is_long = self.pools.longest_short_text.is_some_and(|most| len > most);
+        let is_long = self.pools.is_long(len);
         if std::mem::replace(&mut self.is_long, is_long) != is_long {
             self.truncate_cache(0);
         }

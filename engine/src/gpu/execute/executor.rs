@@ -142,7 +142,7 @@ impl Executor {
             return Ok(rows);
         }
         let body = self.resident.stages.keys().filter(|&&stage| stage != self.output_stage);
-        let mode = Mode::new(if rows <= MATVEC_TILE { Arithmetic::MatVec } else { arithmetic }, rows);
+        let mode = Mode::new(arithmetic.for_rows(rows), rows);
         let sections: Vec<_> = body.map(|&stage| Section::Stage(stage, mode, self.styles)).collect();
         self.prepare(&sections)?;
         let keepings: BTreeSet<_> = self.pools.values().map(|pool| pool.layout.keeping).collect();

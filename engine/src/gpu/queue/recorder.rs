@@ -22,6 +22,7 @@ pub struct ListNumber(u64);
 /// All or part of one command list, which has been recorded.
 struct Slice {
     commands: Vec<Command>,
+    by_kind: CostByKind,
     recorded: wgpu::CommandBuffer,
     timestamps: Option<Timestamps>,
     ends_list: bool,
@@ -50,12 +51,6 @@ pub struct Recorder {
     spare_timestamps: Vec<Timestamps>,
     /// Sessions count on what was queued, so after one failure nothing on the device can be trusted.
     failure: Option<Error>,
-}
-
-impl Slice {
-    fn by_kind(&self) -> CostByKind {
-        self.commands.iter().map(CostByKind::of).sum()
-    }
 }
 
 impl Recorder {
@@ -126,7 +121,7 @@ impl Recorder {
             while let Some(list) = this.queue.front() {
                 let count = fitting(&list.commands, SECONDS, |command| this.forecast.seconds(&CostByKind::of(command)));
                 let slice = this.record(context, count, true)?;
-                let by_kind = slice.by_kind();
+                let by_kind = slice.by_kind;
                 this.submit(context, vec![slice])?;
                 let started = Instant::now();
                 this.wait_for_oldest(context)?;
@@ -166,7 +161,7 @@ impl Recorder {
                     break;
                 }
                 let slice = this.record(context, fitting(&list.commands, left, seconds), true)?;
-                left -= this.forecast.seconds(&slice.by_kind());
+                left -= this.forecast.seconds(&slice.by_kind);
                 slices.push(slice);
             }
             if slices.is_empty() { Ok(()) } else { this.submit(context, slices) }
@@ -207,14 +202,15 @@ impl Recorder {
         } else if let Some(closing) = list.closing {
             closing(&mut encoder);
         }
-        Ok(Slice { commands, recorded: encoder.finish(), timestamps, ends_list })
+        let by_kind = commands.iter().map(CostByKind::of).sum();
+        Ok(Slice { commands, by_kind, recorded: encoder.finish(), timestamps, ends_list })
     }
 
     fn submit(&mut self, context: &Context, slices: Vec<Slice>) -> Result<()> {
         let ended_lists = slices.iter().filter(|slice| slice.ends_list).count() as u64;
         let (mut commands, mut recorded, mut timings) = (Vec::new(), Vec::new(), Vec::new());
         for slice in slices {
-            timings.push((slice.by_kind(), slice.timestamps));
+            timings.push((slice.by_kind, slice.timestamps));
             commands.extend(slice.commands);
             recorded.push(slice.recorded);
         }
