@@ -51,7 +51,7 @@ fn check_plan(program: &Program, random: &mut ChaCha8Rng) -> Result<()> {
         cpu_expert_layers: any(random, &[0, 0, 1, 999]),
         spill: any(random, &[true, true, true, false]),
     };
-    let plan = plan::plan(&|capacity| footprint(program, capacity, &profiles), &machine, &demands)?;
+    let plan = plan::plan(&|capacity| footprint(program, capacity, &profiles, None), &machine, &demands)?;
     let count = |of: fn(&DevicePlan) -> usize| plan.devices.iter().map(of).sum::<usize>();
     assert_eq!(count(|device| device.layers.len()), plan.layers, "{plan:?}");
     assert_eq!([count(|device| device.input.into()), count(|device| device.output.into())], [1, 1], "{plan:?}");

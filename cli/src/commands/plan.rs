@@ -54,6 +54,17 @@ pub fn run(mut args: Args) -> Result<()> {
     for device in &plan.devices {
         writeln!(out, "  {}: {}", label(device), parts(&plan, device))?;
     }
+    if let (Some(streaming), Some(gpu)) = (plan.streaming, plan.devices.first()) {
+        let parts = [("layers", streaming.layer_tokens), ("experts", streaming.expert_tokens)];
+        let parts = parts.map(|(part, tokens)| tokens.map(|tokens| format!("{part} from {tokens} tokens")));
+        let (parts, ring) = (Vec::from_iter(parts.into_iter().flatten()).join(" and "), mib(streaming.ring_bytes));
+        writeln!(out, "  {} prefills the CPU's {parts}, through {ring} of its scratch", label(gpu))?;
+    } else if let [_, .., cpu] = &plan.devices[..]
+        && cpu.index.is_none()
+        && !(cpu.layers.is_empty() && cpu.experts.is_empty())
+    {
+        writeln!(out, "  the CPU prefills its own part, with no help from a GPU")?;
+    }
     writeln!(out, "\nMemory")?;
     for pool in &plan.pools {
         print_pool(&mut out, pool)?;

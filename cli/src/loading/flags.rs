@@ -35,6 +35,12 @@ pub struct ModelArgs {
     /// Fail rather than run any layer or expert on the CPU
     #[arg(long)]
     no_spill: bool,
+    /// Prefill the CPU's layers on the GPU once each weight would serve N tokens of a batch [default: 16]
+    #[arg(long, value_name = "N")]
+    stream_tokens: Option<usize>,
+    /// Prefill the CPU's layers on the CPU, and keep no GPU memory for streaming them
+    #[arg(long, conflicts_with = "stream_tokens")]
+    no_stream: bool,
     /// The share of each pool of memory to leave free
     #[arg(long, value_name = "PERCENT", default_value_t = Options::default().headroom * 100.0)]
     headroom: f64,
@@ -99,6 +105,7 @@ impl ModelArgs {
         options.gpu_layers = self.gpu_layers.and_then(|layers| layers.0);
         options.cpu_expert_layers = if self.cpu_moe { usize::MAX } else { self.n_cpu_moe.unwrap_or(0) };
         options.spill = !self.no_spill || self.devices.lists_cpu();
+        options.stream_tokens = if self.no_stream { Some(usize::MAX) } else { self.stream_tokens };
         options.headroom = self.headroom / 100.0;
         options.threads = self.threads;
         options.tune = self.tune == Switch::On;

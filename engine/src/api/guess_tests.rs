@@ -15,7 +15,7 @@ const SCRIPT: [(usize, usize); 8] =
     [(3, 1), (MAX_GUESS - 1, MAX_GUESS - 1), (MAX_GUESS - 1, 0), (0, 0), (9, 8), (1, 1), (12, 4), (2, 0)];
 
 /// Runs `guess` tentatively in one batch, and returns the token that is sampled after each of its tokens.
-fn verify(session: &mut Session, guess: &[u32], rules: Sampling) -> Vec<u32> {
+pub(super) fn verify(session: &mut Session, guess: &[u32], rules: Sampling) -> Vec<u32> {
     let (text, mut sampled) = ([session.tokens(), guess].concat(), Vec::new());
     let draws = Vec::from_iter((session.tokens().len()..text.len()).map(|last| Draw::after(rules, &text[..=last], 0)));
     let runner = &mut *session.model.runner();

@@ -23,6 +23,8 @@ mod scheduler;
 #[cfg(test)]
 mod scheduler_tests;
 mod session;
+#[cfg(test)]
+mod stream_tests;
 mod tenant;
 #[cfg(test)]
 mod tests;

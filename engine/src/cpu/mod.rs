@@ -11,6 +11,7 @@ mod experts;
 #[cfg(test)]
 mod fixture;
 mod footprint;
+mod lend;
 mod linear;
 mod matmul;
 mod pools;
@@ -29,8 +30,10 @@ use rayon::prelude::*;
 pub use self::elementwise::LoadedNorm;
 pub use self::footprint::stage_bytes;
 use self::footprint::{TABLES, page_bytes};
+pub use self::matmul::Tiles;
 use self::pools::StagePools;
 use self::simd::Backend;
+pub use self::simd::LANES;
 use self::stage::{LoadedStage, Shared};
 pub use self::tables::Tables;
 use crate::platform::{Buffer, Threads, physical_cores};
@@ -92,6 +95,23 @@ impl Executor {
     /// How it runs its stages, or `None` if it holds only the input stage.
     pub fn kernels(&self) -> Option<CpuKernels> {
         Some(CpuKernels { instructions: self.shared.backend.name(), threads: self.threads.as_ref()?.count() })
+    }
+
+    pub fn stage(&self, index: usize) -> &LoadedStage {
+        &self.stages[&index]
+    }
+
+    /// Runs `work`, whose parallel iterators use its threads.
+    pub fn on_threads(&self, work: impl FnOnce() -> Result<()> + Send) -> Result<()> {
+        within(self.threads.as_ref(), work)
+    }
+
+    /// Lends one of a stage's pages to `write`, on its threads.
+    pub fn write_page(&mut self, stage: usize, page: u32, write: impl FnOnce(&mut [u8]) + Send) -> Result<()> {
+        within(self.threads.as_ref(), || {
+            write(self.pools.page_mut(stage, page));
+            Ok(())
+        })
     }
 
     /// Runs `stages`, which it holds and which are not the output stage, on `residual`: `[tokens, width]`. The input stage

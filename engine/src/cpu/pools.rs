@@ -36,6 +36,16 @@ impl StagePools {
         &mut self.0.get_mut(&stage).expect("a stage that keeps state has a pool").memory
     }
 
+    /// One stage's part of a page.
+    pub fn page(&self, stage: usize, page: u32) -> &[u8] {
+        &self.0[&stage].memory.as_slice()[self.0[&stage].place(page)]
+    }
+
+    pub(super) fn page_mut(&mut self, stage: usize, page: u32) -> &mut [u8] {
+        let place = self.0[&stage].place(page);
+        &mut self.of_stage(stage).as_mut_slice()[place]
+    }
+
     fn of_kind(&mut self, keeping: Keeping) -> impl Iterator<Item = &mut StagePool> {
         self.0.values_mut().filter(move |pool| pool.keeping == keeping)
     }

@@ -33,13 +33,13 @@ pub struct LoadedStage {
     pub index: usize,
     pub stage: Stage,
     /// The weights of each op.
-    weights: Vec<Weights>,
+    pub(super) weights: Vec<Weights>,
     /// The scratch buffer of each value, if it needs one.
     buffers: Vec<Option<usize>>,
 }
 
 /// What one op holds. An embedding stays in the file.
-enum Weights {
+pub(super) enum Weights {
     None,
     Factor(f32),
     Norm(LoadedNorm),

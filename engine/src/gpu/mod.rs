@@ -22,6 +22,8 @@ pub use device::context::Context;
 pub use execute::executor::{Executor, Fetched, QueuedStep};
 pub use execute::inputs::{Inputs, Start};
 pub use execute::paging::PageStaging;
+pub use execute::stream::layout::{STREAM_TOKENS, streamed_bytes};
+pub use execute::stream::ring::Ring;
 pub use lower::choose::{KernelChoice, MatVecStyle, MatmulStyle};
 pub use lower::profile::Profile;
 pub use queue::pace::SUBMISSION;

@@ -1,9 +1,10 @@
 //! What a model needs on each device, and which of its stages belong together.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::{Target, Usage};
-use crate::program::StageBytes;
+use super::{Streamed, Target, Usage};
+use crate::program::{StageBytes, StreamedBytes};
 
 /// A model's sizes on each device. They come from the code that allocates.
 #[derive(Debug, Clone)]
@@ -18,6 +19,8 @@ pub struct Footprint {
     pub input_on_cpu: bool,
     pub gpus: Vec<DeviceFootprint>,
     pub cpu: DeviceFootprint,
+    /// What the best GPU needs for each stage that it could stream.
+    pub streamable: BTreeMap<usize, StreamedBytes>,
 }
 
 #[derive(Debug, Clone)]
@@ -43,6 +46,7 @@ pub struct RunningUsage {
     weights: u64,
     cache: u64,
     scratch: Vec<u64>,
+    ring: Vec<u64>,
     fixed: u64,
 }
 
@@ -51,15 +55,25 @@ impl RunningUsage {
         for stage in stages.into_iter().map(|stage| &device.stages[stage]) {
             (self.weights, self.cache, self.fixed) =
                 (self.weights + stage.weights, self.cache + stage.cache, device.fixed);
-            self.scratch.resize(self.scratch.len().max(stage.scratch.len()), 0);
-            self.scratch.iter_mut().zip(&stage.scratch).for_each(|(largest, &bytes)| *largest = bytes.max(*largest));
+            widen(&mut self.scratch, &stage.scratch);
         }
         self
     }
 
     pub fn usage(&self) -> Usage {
-        Usage { weights: self.weights, cache: self.cache, scratch: self.scratch.iter().sum::<u64>() + self.fixed }
+        let scratch = self.scratch.iter().sum::<u64>() + self.ring_bytes() + self.fixed;
+        Usage { weights: self.weights, cache: self.cache, scratch }
     }
+
+    pub fn ring_bytes(&self) -> u64 {
+        self.ring.iter().sum()
+    }
+}
+
+/// Makes each of some shared buffers large enough for one more use.
+fn widen(largest: &mut Vec<u64>, sizes: &[u64]) {
+    largest.resize(largest.len().max(sizes.len()), 0);
+    largest.iter_mut().zip(sizes).for_each(|(largest, &bytes)| *largest = bytes.max(*largest));
 }
 
 impl Footprint {
@@ -67,9 +81,19 @@ impl Footprint {
         self.cpu.stages.len() - 1
     }
 
-    pub fn usage(&self, target: Target, stages: &[usize]) -> Usage {
+    /// What `target` needs before it has any stage of its own, if the `streamed` ones are streamed.
+    pub fn for_streaming(&self, target: Target, streamed: &Streamed) -> RunningUsage {
+        let mut usage = RunningUsage::default();
+        for stage in streamed.keys().filter(|_| target == Target::STREAMING) {
+            widen(&mut usage.scratch, &self.streamable[stage].scratch);
+            widen(&mut usage.ring, &self.streamable[stage].ring);
+        }
+        usage
+    }
+
+    pub fn usage(&self, target: Target, stages: &[usize], streamed: &Streamed) -> Usage {
         let device = self.on(target);
-        let mut usage = RunningUsage::default().with(device, stages.iter().copied()).usage();
+        let mut usage = self.for_streaming(target, streamed).with(device, stages.iter().copied()).usage();
         if self.tied && stages.first() == Some(&0) && stages.last() == Some(&self.output_stage()) {
             usage.weights -= device.stages[0].weights;
         }

@@ -14,8 +14,8 @@ mod tests;
 
 pub(crate) use footprint::{DeviceFootprint, Footprint, Layer};
 pub(crate) use machine::Machine;
-pub(crate) use placement::{Placement, Target};
-pub use report::{ContextChoice, DevicePlan, Overflow, Plan, Pool, Usage};
+pub(crate) use placement::{Placement, Streamed, Target};
+pub use report::{ContextChoice, DevicePlan, Overflow, Plan, Pool, Streaming, Usage};
 
 use crate::program::{CacheType, Capacity};
 use crate::{Error, Result};

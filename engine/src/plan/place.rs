@@ -6,8 +6,7 @@
 //!
 //! A token reads few of a layer's experts, so they gain the least from a GPU's memory, and are dealt after all else.
 
-use super::footprint::RunningUsage;
-use super::{Demands, Footprint, Machine, Placement, Target};
+use super::{Demands, Footprint, Machine, Placement, Streamed, Target};
 
 /// Stages that go to one device together.
 struct StageGroup {
@@ -17,20 +16,52 @@ struct StageGroup {
 }
 
 /// The fastest placement that fits and is as `demands` ask.
+///
+/// If that leaves layers on the CPU, the best GPU makes room for a ring to stream them through, unless it would then
+/// hold no layer, or not those that were asked for.
 pub fn place(footprint: &Footprint, machine: &Machine, demands: &Demands) -> Option<Placement> {
+    let streamable = |placement: &Placement| -> Streamed {
+        let on_cpu = footprint.streamable.iter().filter(|&(&stage, _)| placement.targets[stage] == Target::Cpu);
+        on_cpu.map(|(&stage, bytes)| (stage, bytes.least_rows)).collect()
+    };
+    let holds_a_layer =
+        |placement: &Placement| placement.targets[1..footprint.output_stage()].contains(&Target::STREAMING);
+    let plain = place_beside(footprint, machine, demands, &Streamed::new())?;
+    let mut reserved = streamable(&plain);
+    if reserved.is_empty() || !holds_a_layer(&plain) {
+        return Some(plain);
+    }
+    // The ring may push further stages out, which may need a larger one.
+    while let Some(placement) = place_beside(footprint, machine, demands, &reserved).filter(holds_a_layer) {
+        let streamed = streamable(&placement);
+        if streamed.keys().all(|stage| reserved.contains_key(stage)) {
+            return Some(Placement { streamed, ..placement });
+        }
+        reserved.extend(streamed);
+    }
+    Some(plain)
+}
+
+/// The fastest placement that leaves room for streaming the `reserved` stages.
+pub fn place_beside(
+    footprint: &Footprint,
+    machine: &Machine,
+    demands: &Demands,
+    reserved: &Streamed,
+) -> Option<Placement> {
     let (groups, all_or_none) = (groups(footprint, demands), demands.gpu_layers.is_some());
     let gpus = if demands.gpu_layers == Some(0) { 0 } else { machine.gpus.len() };
     let outputs = (0..gpus).map(Target::Gpu).chain([Target::Cpu]);
     // A GPU that shares RAM adds its scratch to it, so where RAM is what runs out, the CPU alone may still manage.
     let tries = outputs.flat_map(|output| {
-        [true, false].map(|share_ram| deal(footprint, machine, &groups, all_or_none, output, share_ram))
+        [true, false].map(|share_ram| deal(footprint, machine, &groups, all_or_none, output, share_ram, reserved))
     });
     let mut best = tries.flatten().reduce(|best, next| if next.merit > best.merit { next } else { best })?;
 
     let first = best.targets[1];
     if first != Target::Cpu && best.is_whole_on(first) && !footprint.input_on_cpu {
         let targets = vec![first; best.targets.len()];
-        if fits(footprint, machine, &targets) {
+        if fits(footprint, machine, &targets, &Streamed::new()) {
             best.targets = targets;
         }
     }
@@ -62,6 +93,7 @@ fn deal(
     all_or_none: bool,
     output: Target,
     share_ram: bool,
+    reserved: &Streamed,
 ) -> Option<Placement> {
     let output_stage = footprint.output_stage();
     let mut targets = vec![Target::Cpu; output_stage + 1];
@@ -69,8 +101,9 @@ fn deal(
     let mut groups = groups.iter().peekable();
     let mut ram = if share_ram { machine.ram } else { 0 };
     for (index, (gpu, device)) in machine.gpus.iter().zip(&footprint.gpus).enumerate() {
-        let mut total_so_far =
-            RunningUsage::default().with(device, (output == Target::Gpu(index)).then_some(output_stage));
+        let mut total_so_far = footprint
+            .for_streaming(Target::Gpu(index), reserved)
+            .with(device, (output == Target::Gpu(index)).then_some(output_stage));
         // Experts never take the output's place.
         let output_is_placed = matches!(output, Target::Gpu(other) if other <= index);
         while let Some(group) = groups.peek().filter(|group| !group.experts || output_is_placed) {
@@ -84,7 +117,7 @@ fn deal(
         }
         ram = ram.saturating_sub(total_so_far.usage().total().saturating_sub(gpu.dedicated));
     }
-    if all_or_none && groups.next().is_some() || !fits(footprint, machine, &targets) {
+    if all_or_none && groups.next().is_some() || !fits(footprint, machine, &targets, reserved) {
         return None;
     }
     // A stage is worth the bytes that a token reads of it. The output stage is worth a quarter less, because a GPU
@@ -92,13 +125,13 @@ fn deal(
     let worth = |stage: usize| footprint.token_bytes[stage] * if stage == output_stage { 3 } else { 4 };
     let read_on = |gpu| (0..=output_stage).filter(|&stage| targets[stage] == Target::Gpu(gpu)).map(worth).sum();
     let each: Vec<u64> = (0..machine.gpus.len()).map(read_on).collect();
-    Some(Placement { merit: [each.iter().sum()].into_iter().chain(each).collect(), targets })
+    Some(Placement { merit: [each.iter().sum()].into_iter().chain(each).collect(), targets, streamed: Streamed::new() })
 }
 
-fn fits(footprint: &Footprint, machine: &Machine, targets: &[Target]) -> bool {
+fn fits(footprint: &Footprint, machine: &Machine, targets: &[Target], streamed: &Streamed) -> bool {
     let total = |target| {
         let stages: Vec<_> = (0..targets.len()).filter(|&stage| targets[stage] == target).collect();
-        footprint.usage(target, &stages).total()
+        footprint.usage(target, &stages, streamed).total()
     };
     let mut ram = total(Target::Cpu);
     for (index, gpu) in machine.gpus.iter().enumerate() {

@@ -1,5 +1,7 @@
 //! Which device runs each stage.
 
+use std::collections::BTreeMap;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Target {
     /// The GPU at this index among the machine's.
@@ -7,10 +9,19 @@ pub enum Target {
     Cpu,
 }
 
+impl Target {
+    /// The GPU that streams the CPU's stages, if any does: the best one.
+    pub const STREAMING: Self = Self::Gpu(0);
+}
+
+/// The CPU's stages that are streamed for long batches, each with the fewest rows in such a batch.
+pub type Streamed = BTreeMap<usize, usize>;
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Placement {
     /// The device of each stage.
     pub targets: Vec<Target>,
+    pub streamed: Streamed,
     /// Ranks placements, with larger being faster: the worth of the stages on all GPUs, then on each in order.
     pub merit: Vec<u64>,
 }

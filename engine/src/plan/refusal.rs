@@ -1,7 +1,7 @@
 //! Why there is no plan, and what would give one.
 
-use super::place::place;
-use super::{Demands, Footprint, Machine, Overflow, Target};
+use super::place::place_beside;
+use super::{Demands, Footprint, Machine, Overflow, Streamed, Target};
 use crate::{Error, Result};
 
 /// Fails if the layers asked for on GPUs would part a cache from a layer that reads it.
@@ -23,7 +23,8 @@ pub fn check_gpu_layers(footprint: &Footprint, demands: &Demands) -> Result<()> 
 
 pub fn does_not_fit(footprint: &Footprint, machine: &Machine, context: usize, demands: &Demands) -> Error {
     let layers = &footprint.layers;
-    if let Some(free) = place(footprint, machine, &Demands { gpu_layers: None, cpu_expert_layers: 0, ..*demands }) {
+    let unasked = Demands { gpu_layers: None, cpu_expert_layers: 0, ..*demands };
+    if let Some(free) = place_beside(footprint, machine, &unasked, &Streamed::new()) {
         let on_cpu = |stage: usize| free.targets[stage] == Target::Cpu;
         let asked = [
             demands.gpu_layers.map(|asked| format!("{} layers on GPUs", asked.min(layers.len()))),

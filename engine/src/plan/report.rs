@@ -34,6 +34,8 @@ pub struct Plan {
     pub pools: Vec<Pool>,
     /// Present if the best GPU cannot hold the whole model.
     pub overflow: Option<Overflow>,
+    /// Present if the first of `devices` prefills layers or experts that the CPU holds.
+    pub streaming: Option<Streaming>,
     #[serde(skip)]
     pub(crate) placement: Placement,
 }
@@ -120,6 +122,18 @@ pub struct Overflow {
     pub device_that_fits: Option<usize>,
     /// The most weights that it would hold at this context.
     pub weight_bytes_that_fit: u64,
+}
+
+/// How a GPU prefills what the CPU holds: for a long batch, the weights pass through a ring of its memory.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Streaming {
+    /// The size of the ring, which is part of that GPU's scratch.
+    pub ring_bytes: u64,
+    /// The fewest tokens in a batch for which layers are streamed, their experts aside. None if they never are.
+    pub layer_tokens: Option<usize>,
+    /// The same for experts, each of which serves only some of the tokens.
+    pub expert_tokens: Option<usize>,
 }
 
 impl DevicePlan {

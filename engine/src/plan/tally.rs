@@ -1,6 +1,8 @@
 //! Adds up what a placement takes on each device and in each pool of memory.
 
-use super::{ContextChoice, DevicePlan, Footprint, Layer, Machine, Overflow, Placement, Plan, Pool, Target, Usage};
+use super::{
+    ContextChoice, DevicePlan, Footprint, Layer, Machine, Overflow, Placement, Plan, Pool, Streaming, Target, Usage,
+};
 use crate::device::DeviceKind;
 use crate::program::{CHECKPOINTS, Capacity};
 
@@ -19,7 +21,7 @@ impl Plan {
         let gpus = machine.gpus.iter().enumerate().map(|(index, gpu)| (Target::Gpu(index), Some(gpu)));
         for (target, gpu) in gpus.chain([(Target::Cpu, None)]) {
             let stages = placement.stages_on(target);
-            let bytes = footprint.usage(target, &stages);
+            let bytes = footprint.usage(target, &stages, &placement.streamed);
             let (own, shared) = bytes.split(gpu.map_or(0, |gpu| gpu.dedicated));
             in_ram = in_ram + shared;
             if let Some(gpu) = gpu.filter(|gpu| gpu.dedicated > 0) {
@@ -56,6 +58,16 @@ impl Plan {
         let checkpoints = left.checked_div(each).map(|room| room.min(CHECKPOINTS as u64) as usize);
         let taken = checkpoints.unwrap_or(0) as u64 * each;
         pools.push(Pool { name: "system RAM".into(), bytes: in_ram, checkpoint_bytes: taken, free: left - taken });
+        let least_rows = |of_experts: bool| {
+            let has_experts = |stage| footprint.layers.iter().any(|layer| layer.experts == Some(stage));
+            let own = placement.streamed.iter().filter(|&(&stage, _)| has_experts(stage) == of_experts);
+            own.map(|(_, &rows)| rows).max()
+        };
+        let streaming = (!placement.streamed.is_empty()).then(|| Streaming {
+            ring_bytes: footprint.for_streaming(Target::STREAMING, &placement.streamed).ring_bytes(),
+            layer_tokens: least_rows(false),
+            expert_tokens: least_rows(true),
+        });
         let Capacity { context, batch, cache_type } = capacity;
         let layers = footprint.layers.len();
         Self {
@@ -69,6 +81,7 @@ impl Plan {
             devices,
             pools,
             overflow,
+            streaming,
             placement,
         }
     }

@@ -46,7 +46,7 @@ fn plan_on(shape: &Shape, gpus: &[DeviceInfo], free_ram: u64, demands: Demands) 
     let program = families::build(shape.build()?.header())?;
     let profile = Profile::example();
     let machine = Machine::new(HostMemory { total: 16_000 * MIB, available: free_ram * MIB }, gpus.iter(), 0.03);
-    plan(&|capacity| footprint(&program, capacity, &vec![profile; gpus.len()]), &machine, &demands)
+    plan(&|capacity| footprint(&program, capacity, &vec![profile; gpus.len()], None), &machine, &demands)
 }
 
 fn layers_on_gpus(plan: &Plan) -> Vec<usize> {
@@ -64,13 +64,13 @@ fn the_14b_on_real_layouts() {
         ("680M, 16 GiB carve-out", vec![carve_out(15_300, 15_170)], 3000, vec![48], 0..1),
         ("680M, 4 GiB carve-out", vec![carve_out(3840, 13_939)], 12_000, vec![48], 5600..5750),
         ("680M, 256 MiB carve-out", vec![carve_out(243, 14_930)], 14_000, vec![48], 9330..9450),
-        ("780M, small shared heap", vec![carve_out(243, 7778)], 14_000, vec![43], 8900..9200),
+        ("780M, small shared heap", vec![carve_out(243, 7778)], 14_000, vec![42], 8900..9300),
         ("680M, RADV", vec![radv(5200, 10_400, 0)], 14_000, vec![48], 9330..9450),
         ("Strix Halo, RADV", vec![radv(42_863, 85_729, 85_729)], 2000, vec![48], 0..1),
         ("Iris Xe, ANV", vec![iris(10_600)], 14_000, vec![48], 9330..9450),
-        ("Iris Xe, Windows", vec![iris(8034)], 14_000, vec![44], 8900..9200),
+        ("Iris Xe, Windows", vec![iris(8034)], 14_000, vec![43], 8900..9300),
         ("7900 XTX", vec![card(23_900)], 1000, vec![48], 0..1),
-        ("RTX 4060", vec![card(7066)], 14_000, vec![39], 2100..2500),
+        ("RTX 4060", vec![card(7066)], 14_000, vec![38], 2300..2600),
         ("RTX 4060 and Iris Xe", vec![card(7066), iris(8034)], 14_000, vec![39, 9], 2100..2500),
         ("no GPU", vec![], 14_000, vec![], 8900..9100),
     ] {
@@ -143,8 +143,22 @@ fn the_output_displaces_a_layer_or_two_but_not_its_own_size() {
         let plan = plan_on(&Shape::QWEN_14B, &[card(mib)], 14_000, AT_4096).unwrap();
         (plan.devices[0].layers.len(), plan.devices[0].output)
     };
-    // Every layer takes 8,381 MiB with its cache and the scratch, and the output 609 more.
-    assert_eq!([7066, 8650, 9150].map(on_gpu), [(39, false), (48, false), (47, true)]);
+    // Every layer takes 8,381 MiB with its cache and the scratch, and the output 609 more. A ring takes a layer's room.
+    assert_eq!([7066, 8650, 9150].map(on_gpu), [(38, false), (48, false), (46, true)]);
+}
+
+#[test]
+fn a_ring_is_small_whatever_the_model_and_gives_way_to_layers_that_were_asked_for() {
+    let streaming = |shape, demands| plan_on(shape, &[card(7066)], 30_000, demands).unwrap().streaming;
+    let [dense, mixture] = [&Shape::QWEN_14B, &Shape::QWEN_35B_A3B].map(|shape| streaming(shape, AT_4096).unwrap());
+    // A window of 64 MiB, 48 of staging, and for attention 16 of pages and 3 to read them back.
+    assert_eq!((dense.ring_bytes.div_ceil(MIB), dense.layer_tokens, dense.expert_tokens), (131, Some(16), None));
+    // A token uses 8 of 256 experts.
+    assert_eq!((mixture.ring_bytes.div_ceil(MIB), mixture.layer_tokens, mixture.expert_tokens), (112, None, Some(512)));
+    assert_eq!(streaming(&Shape::QWEN_35B_A3B, Demands { batch: 256, ..AT_4096 }), None);
+    for layers in [0, 39] {
+        assert_eq!(streaming(&Shape::QWEN_14B, Demands { gpu_layers: Some(layers), ..AT_4096 }), None);
+    }
 }
 
 #[test]
@@ -167,10 +181,10 @@ fn a_mixture_gives_up_its_experts_first() {
         working.map(|device| (device.layers, device.experts, device.output)).collect::<Vec<_>>()
     };
     assert_eq!(parts(&[card(23_900)]), [(0..40, 0..40, true)]);
-    assert_eq!(parts(&[card(7066)]), [(0..40, 29..40, true), (0..0, 0..29, false)]);
+    assert_eq!(parts(&[card(7066)]), [(0..40, 30..40, true), (0..0, 0..30, false)]);
     assert_eq!(
         parts(&[card(7066), gpu(Integrated, &[(8034, 0, true)])]),
-        [(0..40, 29..40, true), (0..0, 13..29, false), (0..0, 0..13, false)]
+        [(0..40, 30..40, true), (0..0, 14..30, false), (0..0, 0..14, false)]
     );
     assert_eq!(parts(&[card(1700)]), [(0..40, 0..0, true), (0..0, 0..40, false)]);
     let [(on_gpu, none, _), (on_cpu, experts, _)] = &parts(&[card(700)])[..] else { panic!("not two devices") };
@@ -282,6 +296,7 @@ prop_compose! {
             input_on_cpu,
             gpus: vec![DeviceFootprint { stages: stages(output.0.weights), fixed }; gpus],
             cpu: DeviceFootprint { stages: stages(0), fixed: 0 },
+            streamable: Default::default(),
         }
     }
 }

@@ -138,6 +138,11 @@ pub fn rows_of_each(sequences: &[Range<usize>], rows: usize) -> impl Iterator<It
     })
 }
 
+/// The positions that those sequences then have in the batch.
+pub fn first_rows(sequences: &[Range<usize>], rows: usize) -> impl Iterator<Item = Range<usize>> {
+    sequences.iter().zip(rows_of_each(sequences, rows)).map(|(own, count)| own.start..own.start + count)
+}
+
 impl Batch {
     /// A batch of one sequence.
     pub fn of(sequence: Sequence) -> Self {

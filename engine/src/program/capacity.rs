@@ -36,6 +36,17 @@ pub struct StageBytes {
     pub scratch: Vec<u64>,
 }
 
+/// The memory that a GPU needs to stream one stage, whose weights and pages the CPU holds.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct StreamedBytes {
+    /// The fewest rows in a batch for which it is streamed.
+    pub least_rows: usize,
+    /// As in [`StageBytes`], and shared with the GPU's own stages.
+    pub scratch: Vec<u64>,
+    /// The size of each part of the ring. Streamed stages share them in the same way.
+    pub ring: Vec<u64>,
+}
+
 impl StageBytes {
     /// Counts a pool whose pages have `page_bytes` each.
     pub fn add_pool(&mut self, keeping: Keeping, page_bytes: u64, capacity: Capacity) {

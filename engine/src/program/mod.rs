@@ -13,10 +13,10 @@ mod weights;
 
 pub use batch::{
     Arithmetic, Batch, Input, MATVEC_TILE, MAX_GUESS, MAX_LOGIT_ROWS, MAX_SEQUENCES, Outcome, Output, PageTable, Pages,
-    Recurrence, Sequence, Wanted, rows_of_each,
+    Recurrence, Sequence, Wanted, first_rows, rows_of_each,
 };
 pub use builder::{Builder, MAX_DIMENSION, has_shape};
-pub use capacity::{CacheType, Capacity, StageBytes};
+pub use capacity::{CacheType, Capacity, StageBytes, StreamedBytes};
 pub use contents::Contents;
 pub use keeping::{Keeping, PAGE};
 pub use op::{

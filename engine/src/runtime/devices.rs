@@ -1,13 +1,13 @@
 //! The executors that a model's stages are on, and the time that a frame allows them.
 
 use std::ops::Range;
-use std::task::Poll;
+use std::task::{Poll, ready};
 use std::time::Duration;
 
 use crate::plan::Target;
 use crate::platform::Instant;
-use crate::program::Program;
-use crate::{cpu, gpu};
+use crate::program::{Program, Role};
+use crate::{Result, cpu, gpu};
 
 /// What one call of `poll` may spend.
 #[derive(Debug, Clone, Copy)]
@@ -35,12 +35,16 @@ impl Allowance {
     }
 }
 
+/// Runs of stages on one executor. The last has the output stage.
+pub type Segments = Vec<(Target, Range<usize>)>;
+
 pub struct Devices {
     /// An executor for each of the plan's GPUs, or `None` for one that has no stage.
     gpus: Vec<Option<gpu::Executor>>,
     pub cpu: cpu::Executor,
-    /// Runs of stages on one executor. The last has the output stage.
-    pub segments: Vec<(Target, Range<usize>)>,
+    /// Where the stages are held.
+    pub segments: Segments,
+    roles: Vec<Role>,
     /// The time that the present frame may spend, or `None` while the caller can wait.
     pub allowance: Option<Allowance>,
     pub tables: cpu::Tables,
@@ -57,16 +61,12 @@ impl Devices {
         cpu: cpu::Executor,
         final_norm: cpu::LoadedNorm,
     ) -> Self {
-        let mut end = 0;
-        let segments = targets.chunk_by(PartialEq::eq).map(|run| {
-            end += run.len();
-            (run[0], end - run.len()..end)
-        });
         let Program { width, vocabulary, .. } = *program;
         Self {
             gpus,
             cpu,
-            segments: segments.collect(),
+            segments: runs(targets).map(|(&target, stages)| (target, stages)).collect(),
+            roles: program.stages.iter().map(|stage| stage.role).collect(),
             allowance: None,
             tables: cpu::Tables(program.tables.clone()),
             final_norm,
@@ -93,10 +93,55 @@ impl Devices {
         self.segments.last().map(|(target, stages)| (*target, stages.end - 1)).expect("there is an output stage")
     }
 
+    /// The ring through which the CPU's stages are streamed, if there is one.
+    pub fn ring(&self) -> Option<&gpu::Ring> {
+        Some(&self.gpus.first()?.as_ref()?.ring).filter(|ring| !ring.is_empty())
+    }
+
+    /// Where the stages run for a matmul batch that counts as `rows` long, and has these positions of its sequences.
+    pub fn route(&self, rows: usize, sequences: &[Range<usize>]) -> Segments {
+        let Some(ring) = self.ring() else { return self.segments.clone() };
+        // Streamed attention has page numbers of its own, so it shares no run with a GPU's own attention.
+        let mut is_renumbered = false;
+        let held = self.segments.iter().flat_map(|(target, stages)| stages.clone().map(|stage| (*target, stage)));
+        let places = Vec::from_iter(held.map(|(target, stage)| {
+            let is_streamed = ring.takes(stage, rows, sequences);
+            if let Role::Attention { .. } = self.roles[stage] {
+                is_renumbered = is_streamed;
+            }
+            (if is_streamed { Target::STREAMING } else { target }, is_renumbered)
+        }));
+        runs(&places).map(|(&(target, _), stages)| (target, stages)).collect()
+    }
+
+    /// Whether the CPU would run no layer of such a batch, because all of its own are streamed.
+    pub fn streams_all(&self, rows: usize, sequences: &[Range<usize>]) -> bool {
+        let layers = 1..self.output().1;
+        let is_cpus = |(target, run): &(Target, Range<usize>)| {
+            *target == Target::Cpu && run.clone().any(|stage| layers.contains(&stage))
+        };
+        self.ring().is_some() && !self.route(rows, sequences).iter().any(is_cpus)
+    }
+
+    /// Takes a step that is streaming on the GPU at `index` a little further.
+    pub fn stream(&mut self, index: usize, step: &mut gpu::QueuedStep) -> Poll<Result<()>> {
+        ready!(self.turn_of_the_cpu());
+        let gpu = self.gpus[index].as_mut().expect("a GPU with stages has an executor");
+        gpu.stream(step, &mut self.cpu, self.allowance.is_none()).map_err(|error| gpu.fatal(error))
+    }
+
     /// Ready if the CPU may run a stage now.
     pub fn turn_of_the_cpu(&mut self) -> Poll<()> {
         let Some(allowance) = &mut self.allowance else { return Poll::Ready(()) };
         let has_computed = std::mem::replace(&mut allowance.has_computed, true);
         if allowance.time.is_zero() || has_computed && allowance.is_spent() { Poll::Pending } else { Poll::Ready(()) }
     }
+}
+
+/// Each run of equal `values`, with its indices.
+fn runs<T: PartialEq>(values: &[T]) -> impl Iterator<Item = (&T, Range<usize>)> {
+    values.chunk_by(PartialEq::eq).scan(0, |end, run| {
+        *end += run.len();
+        Some((&run[0], *end - run.len()..*end))
+    })
 }

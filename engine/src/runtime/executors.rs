@@ -9,8 +9,9 @@ use super::devices::Devices;
 use super::flight::Flight;
 use super::moves::Moves;
 use super::runner::{Runner, Stub, Ticket};
+use super::span::Span;
 use crate::plan::Target;
-use crate::program::{Arithmetic, Batch, Keeping, MATVEC_TILE, MAX_SEQUENCES, Outcome};
+use crate::program::{Arithmetic, Batch, Keeping, MATVEC_TILE, MAX_SEQUENCES, Outcome, Sequence, first_rows};
 use crate::state::{PageMemory, StoredPage};
 use crate::{Error, Result, gpu};
 
@@ -27,6 +28,7 @@ pub struct Executors {
     /// Whether work has begun and not returned, which is found only after a panic.
     is_working: bool,
     batch: usize,
+    span: Span,
 }
 
 impl Executors {
@@ -39,6 +41,7 @@ impl Executors {
             failure: None,
             is_working: false,
             batch,
+            span: Span::default(),
         }
     }
 
@@ -78,20 +81,38 @@ impl Runner for Executors {
     fn batch_limit(&mut self, sequences: &[Range<usize>], most: usize, arithmetic: Arithmetic) -> Result<usize> {
         /// The CPU's stages cannot be cut, so they get few tokens in a frame.
         const ON_CPU_IN_A_FRAME: usize = 16;
-        let (batch, allowance) = (self.batch, self.devices.allowance.map(|allowance| allowance.time));
-        let most = if allowance.is_some() && self.devices.cpu.kernels().is_some() { ON_CPU_IN_A_FRAME } else { most };
+        let (batch, devices) = (self.batch, &mut self.devices);
+        let (allowance, is_matmul) =
+            (devices.allowance.map(|allowance| allowance.time), arithmetic == Arithmetic::Matmul);
         let rows: usize = sequences.iter().map(Range::len).sum();
-        let wished =
-            rows.min(most).min(batch).min(if arithmetic == Arithmetic::MatVec { MAX_SEQUENCES } else { batch });
-        let limit =
-            self.devices.gpus().try_fold(wished, |rows, gpu| gpu.step_limit(sequences, rows, arithmetic, allowance))?;
+        let wished = rows.min(most).min(batch).min(if is_matmul { batch } else { MAX_SEQUENCES });
+        let paced = |devices: &mut Devices, rows: usize| {
+            devices.gpus().try_fold(rows, |rows, gpu| gpu.step_limit(sequences, rows, arithmetic, allowance))
+        };
+        if allowance.is_some() && devices.cpu.kernels().is_some() {
+            let streams_all = |devices: &Devices, rows: usize| {
+                is_matmul && devices.streams_all(rows, &Vec::from_iter(first_rows(sequences, rows)))
+            };
+            let limit = if streams_all(devices, wished) { paced(devices, wished)? } else { wished };
+            return if streams_all(devices, limit) { Ok(limit) } else { paced(devices, limit.min(ON_CPU_IN_A_FRAME)) };
+        }
+        if allowance.is_some() || !is_matmul {
+            return paced(devices, wished);
+        }
         // A few tokens left over would go through other kernels, and then timing would change the last digits.
-        Ok(match rows - limit {
-            _ if allowance.is_some() || arithmetic == Arithmetic::MatVec => limit,
+        let evened = |rows: usize, limit: usize| match rows - limit {
             1..=MATVEC_TILE if rows <= batch => rows,
             1..=MATVEC_TILE if limit > 2 * MATVEC_TILE + 1 => rows - (MATVEC_TILE + 1),
             _ => limit,
-        })
+        };
+        if devices.ring().is_none() {
+            return Ok(evened(rows, paced(devices, wished)?));
+        }
+        self.span.next_part(rows, evened(rows, wished), |left| Ok(evened(left, paced(devices, left)?)))
+    }
+
+    fn streams(&self) -> bool {
+        self.devices.ring().is_some()
     }
 
     fn can_follow(&self, ticket: &Ticket) -> bool {
@@ -104,7 +125,14 @@ impl Runner for Executors {
         self.flights.retain(|flight| !(flight.stub.is_abandoned() && flight.is_launched()));
         let (ticket, index) = (Ticket::default(), self.flights.len());
         let samples = batch.outputs().iter().any(|output| output.draw.is_some());
-        self.flights.push(Flight::new(batch, ticket.stub(), &mut self.moves, &mut self.devices)?);
+        let route = match batch.arithmetic {
+            Arithmetic::MatVec => self.devices.segments.clone(),
+            Arithmetic::Matmul => {
+                let positions = Vec::from_iter(batch.sequences.iter().map(Sequence::positions));
+                self.devices.route(self.span.submit(batch.rows()), &positions)
+            }
+        };
+        self.flights.push(Flight::new(batch, route, ticket.stub(), &mut self.moves, &mut self.devices)?);
         if samples {
             self.last_to_sample = ticket.stub();
         }

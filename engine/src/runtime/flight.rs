@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::task::{Poll, ready};
 
-use super::devices::Devices;
+use super::devices::{Devices, Segments};
 use super::moves::Moves;
 use super::runner::Stub;
 use crate::gpu::{Fetched, Inputs, QueuedStep, Start};
@@ -15,6 +15,8 @@ use crate::{Error, Result};
 pub struct Flight {
     pub stub: Stub,
     batch: Batch,
+    /// Where its stages run.
+    route: Segments,
     /// The moves of pages that must be made before it begins.
     moves: Moves,
     /// The stages before the output stage that have been neither run nor queued.
@@ -36,7 +38,7 @@ pub struct Flight {
 impl Flight {
     /// An input stage on the CPU runs at once. It reads the model's file, and so is the one stage that can fail while
     /// the executors are sound. Only if that succeeds does it take the `moves`.
-    pub fn new(batch: Batch, stub: Stub, moves: &mut Moves, devices: &mut Devices) -> Result<Self> {
+    pub fn new(batch: Batch, route: Segments, stub: Stub, moves: &mut Moves, devices: &mut Devices) -> Result<Self> {
         let (mut stages, mut residual) = (0..devices.output().1, Vec::new());
         let mut table_rows = vec![0.0; devices.tables.len(batch.rows())];
         if devices.segments[0].0 == Target::Cpu {
@@ -49,6 +51,7 @@ impl Flight {
         Ok(Self {
             stub,
             batch,
+            route,
             stages,
             moves: std::mem::take(moves),
             table_rows,
@@ -66,7 +69,8 @@ impl Flight {
 
     /// Whether it needs nothing more of the executors' scratch, so that another batch can begin.
     pub fn is_launched(&self) -> bool {
-        self.is_past_its_layers() && (self.outputs.is_empty() || self.stub.is_abandoned())
+        let is_streaming = self.queued.as_ref().is_some_and(|(_, step, _)| step.is_streaming());
+        self.is_past_its_layers() && !is_streaming && (self.outputs.is_empty() || self.stub.is_abandoned())
     }
 
     pub fn is_done(&self) -> bool {
@@ -76,7 +80,10 @@ impl Flight {
     /// Does the next thing: takes in what a GPU has done, runs or queues some stages, or gives some outcomes.
     pub fn advance(&mut self, devices: &mut Devices) -> Poll<Result<()>> {
         ready!(self.moves.advance(devices))?;
-        if let Some((index, step, _)) = &self.queued {
+        if let Some((index, step, _)) = &mut self.queued {
+            if step.is_streaming() {
+                return devices.stream(*index, step);
+            }
             ready!(devices.gpu(*index).status(step))?;
         }
         if let Some((index, step, outputs)) = self.queued.take() {
@@ -92,10 +99,15 @@ impl Flight {
         Poll::Ready(Ok(()))
     }
 
+    /// Where `stage` runs, and the end of its run there.
+    fn run_of(&self, stage: usize) -> (Target, usize) {
+        let (target, run) = &self.route[self.route.partition_point(|(_, run)| run.end <= stage)];
+        (*target, run.end)
+    }
+
     fn run_layers(&mut self, devices: &mut Devices) -> Poll<Result<()>> {
-        let (target, run) =
-            &devices.segments[devices.segments.partition_point(|(_, run)| run.end <= self.stages.start)];
-        let (target, mut stages) = (*target, self.stages.start..run.end.min(self.stages.end));
+        let (target, end) = self.run_of(self.stages.start);
+        let mut stages = self.stages.start..end.min(self.stages.end);
         match target {
             Target::Gpu(index) => self.enqueue(devices, index, stages.clone())?,
             Target::Cpu => {
@@ -130,12 +142,16 @@ impl Flight {
         let sampled = left.partition_point(|output| output.draw.is_some());
         let count =
             if ends_layers && has_output { left.len().min((sampled + 1).next_multiple_of(MAX_LOGIT_ROWS)) } else { 0 };
-        let is_needed_elsewhere = !ends_layers || self.owes_hidden || !has_output && !left.is_empty();
+        let is_needed_elsewhere = if ends_layers {
+            self.owes_hidden || !has_output && !left.is_empty()
+        } else {
+            self.run_of(stages.end).0 != Target::Gpu(index)
+        };
 
         let (tables, gpu) = (devices.tables.split(&self.table_rows, self.batch.rows()), devices.gpu(index));
         let start = match stages.start {
             0 => Start::Tokens,
-            _ if stages.is_empty() && self.residual.is_empty() => Start::Scratch(&[]),
+            _ if self.residual.is_empty() => Start::Scratch(&[]),
             _ => Start::Residual(&self.residual, &tables),
         };
         let inputs = Inputs { batch: &self.batch, start, outputs: &left[..count] };

@@ -5,14 +5,26 @@ use crate::plan::{DeviceFootprint, Footprint, Layer};
 use crate::program::{Capacity, Keys, Op, Program, Role};
 use crate::{Result, cpu};
 
-pub fn footprint(program: &Program, capacity: Capacity, profiles: &[Profile]) -> Result<Footprint> {
+/// `stream_tokens` is as in [`Options`](crate::Options).
+pub fn footprint(
+    program: &Program,
+    capacity: Capacity,
+    profiles: &[Profile],
+    stream_tokens: Option<usize>,
+) -> Result<Footprint> {
     let stages = 0..program.stages.len();
     let on_gpu = |profile| {
         let stages = stages.clone().map(|stage| gpu::stage_bytes(program, stage, capacity, profile));
         Ok(DeviceFootprint { stages: stages.collect::<Result<_>>()?, fixed: gpu::FIXED_BYTES })
     };
     let on_cpu = stages.clone().map(|stage| cpu::stage_bytes(program, stage, capacity)).collect();
+    // A software device runs on the CPU's own cores, and is slower than the CPU's kernels.
+    let streaming = profiles
+        .first()
+        .and_then(|best| Some((best, stream_tokens.or((!best.software).then_some(gpu::STREAM_TOKENS))?)));
+    let streamable = streaming.map(|(profile, tokens)| gpu::streamed_bytes(program, capacity, profile, tokens));
     Ok(Footprint {
+        streamable: streamable.transpose()?.unwrap_or_default(),
         layers: layers(program),
         token_bytes: program.stages.iter().map(|stage| stage.ops.iter().map(Op::token_bytes).sum()).collect(),
         tied: program.ties_embedding(),

@@ -12,7 +12,7 @@ use super::devices::Devices;
 use super::planner::Planner;
 use crate::device::Gpu;
 use crate::gpu::{self, Context, KernelCheck, PATIENCE, Progress, Setback, Store, Tuning};
-use crate::plan::{Plan, Target};
+use crate::plan::{Plan, Streamed, Target};
 use crate::program::{Matrix, WeightReader};
 use crate::{Error, Result, cpu};
 
@@ -184,7 +184,9 @@ impl Planner<'_> {
                     context.insert(Arc::new(Context::open(&gpu, self.profiles[index])?))
                 }
             };
-            gpu::Executor::allocate(context.clone(), &self.program, &stages, plan.capacity()).map(Some)
+            let streamed =
+                if Target::Gpu(index) == Target::STREAMING { &plan.placement.streamed } else { &Streamed::new() };
+            gpu::Executor::with_ring(context.clone(), &self.program, &stages, streamed, plan.capacity()).map(Some)
         };
         contexts
             .iter_mut()

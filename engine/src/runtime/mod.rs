@@ -9,6 +9,7 @@ mod moves;
 pub mod options;
 pub mod planner;
 mod runner;
+mod span;
 
 pub use devices::Allowance;
 pub use executors::Executors;

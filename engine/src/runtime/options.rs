@@ -30,6 +30,9 @@ pub struct Options {
     pub cpu_expert_layers: usize,
     /// Whether layers or experts that do not fit on the GPUs may run on the CPU.
     pub spill: bool,
+    /// The best GPU prefills layers and experts that the CPU holds, once a batch is long enough for each of their
+    /// weights to serve this many tokens. The default is 16, or never on a software device. `usize::MAX` is never.
+    pub stream_tokens: Option<usize>,
     /// The share of each pool of memory to leave free.
     pub headroom: f64,
     /// How many threads run the layers on the CPU. The default is one for each physical core.
@@ -53,6 +56,7 @@ impl Default for Options {
             gpu_layers: None,
             cpu_expert_layers: 0,
             spill: true,
+            stream_tokens: None,
             headroom: 0.03,
             threads: None,
             tune: true,

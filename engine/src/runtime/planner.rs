@@ -63,6 +63,7 @@ impl<'a> Planner<'a> {
             cpu_expert_layers,
             spill,
         };
-        crate::plan::plan(&|capacity| footprint(&self.program, capacity, &self.profiles), &self.machine, &demands)
+        let sizer = |capacity| footprint(&self.program, capacity, &self.profiles, self.options.stream_tokens);
+        crate::plan::plan(&sizer, &self.machine, &demands)
     }
 }

@@ -16,6 +16,11 @@ pub trait Runner: PageMemory {
     /// is the positions that it has yet to cache.
     fn batch_limit(&mut self, sequences: &[Range<usize>], most: usize, arithmetic: Arithmetic) -> Result<usize>;
 
+    /// Whether a long batch streams weights to a GPU. Halving such a batch saves little of its time.
+    fn streams(&self) -> bool {
+        false
+    }
+
     /// Whether the next batch can take the tokens that this one samples, before the host has seen them.
     fn can_follow(&self, ticket: &Ticket) -> bool;
 

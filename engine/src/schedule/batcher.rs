@@ -146,7 +146,10 @@ impl Batcher {
         let mut lanes: Vec<_> =
             lanes.iter_mut().zip(needs).filter(|(_, own)| *own == need).map(|(lane, _)| lane).collect();
 
-        let most = if decodes { usize::MAX } else { self.sharing.chunk_tokens(has_decodes || others_wait) };
+        // Chunks that were sized by the clock could stay too short for streaming to pay, and so never get faster.
+        let is_shared = has_decodes || others_wait;
+        let is_whole = decodes || runner.streams() && !is_shared;
+        let most = if is_whole { usize::MAX } else { self.sharing.chunk_tokens(is_shared) };
         let unfed: Vec<_> = lanes.iter().map(|lane| lane.state.next_positions(lane.unfed().len())).collect();
         let failed = |lanes: &[&mut Lane<'_>], error: crate::Error| {
             lanes.iter().map(|lane| (lane.id, Err(error.clone()))).collect::<Vec<_>>()

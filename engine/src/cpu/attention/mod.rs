@@ -9,6 +9,7 @@ mod softmax;
 #[cfg(test)]
 mod tests;
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use onecopy_loader::gguf::Gguf;
@@ -21,7 +22,7 @@ use super::elementwise::{LoadedNorm, PARALLEL_GRAIN, gate_in_place, inverse_rms,
 use super::simd::{Backend, Simd, dispatch};
 use super::strips::{Strip, for_each_strip};
 use crate::Result;
-use crate::program::{Activation, Attention, Capacity, Keeping, MAX_HEAD_SIZE, Norm, PAGE, PageTable};
+use crate::program::{Activation, Attention, Capacity, Keeping, MAX_HEAD_SIZE, Norm, PAGE, PageTable, Vector};
 
 /// The bytes in one page of its KV cache.
 pub fn page_bytes(attention: &Attention, capacity: Capacity) -> u64 {
@@ -44,7 +45,7 @@ pub struct LoadedAttention {
     /// Which of a sequence's page tables it uses.
     pub keeping: Keeping,
     /// RoPE's frequencies for a short text and for a long one.
-    frequencies: [Vec<f64>; 2],
+    pub frequencies: [Vec<f64>; 2],
     query_norm: Option<LoadedNorm>,
     key_norm: Option<LoadedNorm>,
     sinks: Option<Vec<f32>>,
@@ -77,6 +78,14 @@ impl LoadedAttention {
             key_norm: norm(&attention.key_norm)?,
             sinks: attention.sinks.as_ref().map(|sinks| sinks.read(file)).transpose()?,
         })
+    }
+
+    /// Each vector of `attention`, which it was loaded from, with its values.
+    pub fn vectors<'a>(&'a self, attention: &'a Attention) -> Vec<(&'a Vector, Cow<'a, [f32]>)> {
+        let norms = [(&attention.query_norm, &self.query_norm), (&attention.key_norm, &self.key_norm)];
+        let gains = norms.into_iter().filter_map(|(norm, held)| Some((&norm.as_ref()?.gain, &held.as_ref()?.gain)));
+        let all = gains.chain(attention.sinks.as_ref().zip(self.sinks.as_ref()));
+        all.map(|(vector, held)| (vector, held.into())).collect()
     }
 
     /// Appends the tokens to their pages of `pool`, and attends. `output` has the query's shape.

@@ -8,6 +8,7 @@
 #[cfg(test)]
 mod tests;
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use onecopy_loader::gguf::Gguf;
@@ -17,7 +18,7 @@ use super::elementwise::{LoadedNorm, PARALLEL_GRAIN, gate_in_place, multiply, su
 use super::simd::{Backend, Floats, LANES, Simd, dispatch};
 use super::strips::{Strip, for_each_strip_beside};
 use crate::Result;
-use crate::program::{Activation, DeltaNet, MAX_GUESS, Recurrence, TAPS};
+use crate::program::{Activation, DeltaNet, MAX_GUESS, Recurrence, TAPS, Vector};
 
 const BAND: usize = 2 * LANES;
 /// The tokens that a band takes in before the next band's turn.
@@ -73,6 +74,17 @@ impl LoadedNet {
         let (decay, alpha_bias) = (net.decay.read(file)?, net.alpha_bias.read(file)?);
         let norm = LoadedNorm::load(&net.norm, file)?;
         Ok(Self { key_heads, value_heads, size, tiled, page_len: net.page_len(), taps, decay, alpha_bias, norm })
+    }
+
+    /// Each vector of `net`, which it was loaded from, with its values in the file's order.
+    pub fn vectors<'a>(&'a self, net: &'a DeltaNet) -> Vec<(&'a Vector, Cow<'a, [f32]>)> {
+        let taps = (0..self.taps.len()).map(|at| self.taps[at % TAPS * self.channels() + at / TAPS]);
+        vec![
+            (&net.taps, taps.collect()),
+            (&net.decay, self.decay[..].into()),
+            (&net.alpha_bias, self.alpha_bias[..].into()),
+            (&net.norm.gain, self.norm.gain[..].into()),
+        ]
     }
 
     /// `workspace` holds `mixed` and a guess more, and `output` has the gate's shape.

@@ -22,11 +22,11 @@ use crate::program::{Activation, Experts, WeightReader};
 
 pub struct LoadedExperts {
     sizes: Sizes,
-    gate: LoadedLinear,
-    up: LoadedLinear,
-    down: LoadedLinear,
+    pub gate: LoadedLinear,
+    pub up: LoadedLinear,
+    pub down: LoadedLinear,
     activation: Activation,
-    scales: Option<Vec<f32>>,
+    pub scales: Option<Vec<f32>>,
 }
 
 #[derive(Debug, Clone, Copy)]

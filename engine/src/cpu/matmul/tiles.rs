@@ -50,6 +50,11 @@ impl Tiles {
         Ok(Self { format, rows, columns, tile_bytes, data })
     }
 
+    /// The bytes of a unit whose fields are two bytes long. The others' are four.
+    pub fn half_fields(&self) -> Range<usize> {
+        half_fields(self.format)
+    }
+
     /// The tiles that hold `rows`, which start at a tile's edge.
     pub fn holding(&self, rows: Range<usize>) -> std::slice::ChunksExact<'_, u8> {
         let bytes = rows.start / LANES * self.tile_bytes..rows.end.div_ceil(LANES) * self.tile_bytes;

@@ -9,6 +9,9 @@ use std::time::Duration;
 use super::inputs::Inputs;
 use super::pool::StagePool;
 use super::resident::Resident;
+use super::stream::ring::Ring;
+use super::stream::tasks::Stream;
+use super::stream::visits::renumber;
 use crate::gpu::device::context::Context;
 use crate::gpu::device::pipelines::Pipelines;
 use crate::gpu::lower::choose::{KernelChoice, Styles};
@@ -22,17 +25,25 @@ use crate::gpu::queue::stopwatch::{KernelTime, Stopwatch};
 use crate::gpu::queue::transfer::TransferBuffers;
 use crate::program::{
     Arithmetic, Batch, Capacity, Input, Keeping, MATVEC_TILE, MAX_GUESS, MAX_LOGIT_ROWS, MAX_SEQUENCES, Output,
-    Program, Sequence, WeightReader, rows_of_each,
+    Program, Sequence, WeightReader, first_rows,
 };
 use crate::sample::MAX_PENALTY_WINDOW;
 use crate::{Error, Result};
 
-/// A step that has been queued. It runs even if this is dropped.
+/// A step that has been queued. Once it is no longer streaming, it runs even if this is dropped.
 pub struct QueuedStep {
     transfers: TransferBuffers,
-    list: ListNumber,
+    /// A step that streams nothing is one list, and so has no tasks.
+    pub(super) stream: Stream,
     /// How many numbers it reads back of each part of [`Fetched`].
     counts: [usize; 3],
+}
+
+impl QueuedStep {
+    /// Whether it needs more calls of [`Executor::stream`], before which the GPU must be given nothing else.
+    pub fn is_streaming(&self) -> bool {
+        !self.stream.is_done()
+    }
 }
 
 /// What a step has read back.
@@ -56,8 +67,9 @@ enum Section {
 
 pub struct Executor {
     pub(in crate::gpu) resident: Resident,
-    /// The pool of each stage that keeps state.
+    /// The pool of each stage that keeps its state here.
     pub(in crate::gpu) pools: BTreeMap<usize, StagePool>,
+    pub ring: Ring,
     /// The list that copies the pool that was last resized.
     pub(super) last_resize: ListNumber,
     pub(in crate::gpu) pipelines: Pipelines,
@@ -75,14 +87,27 @@ pub struct Executor {
 impl Executor {
     /// Takes the memory for `stages`, with pools for one sequence. [`Self::fill`] must follow.
     pub fn allocate(context: Arc<Context>, program: &Program, stages: &[usize], capacity: Capacity) -> Result<Self> {
-        let (resident, mut pipelines) =
-            (Resident::allocate(&context, program, stages, capacity)?, Pipelines::default());
-        let layouts = resident.stages.iter().filter_map(|(&index, stage)| Some((index, stage.layout.pool.as_ref()?)));
+        Self::with_ring(context, program, stages, &BTreeMap::new(), capacity)
+    }
+
+    /// As [`Self::allocate`], with a ring for the `streamed` stages, each of which comes with its fewest rows.
+    pub fn with_ring(
+        context: Arc<Context>,
+        program: &Program,
+        stages: &[usize],
+        streamed: &BTreeMap<usize, usize>,
+        capacity: Capacity,
+    ) -> Result<Self> {
+        let resident =
+            Resident::allocate(&context, program, stages, &Vec::from_iter(streamed.keys().copied()), capacity)?;
+        let mut pipelines = Pipelines::default();
+        let layouts = stages.iter().filter_map(|index| Some((*index, resident.stages[index].layout.pool.as_ref()?)));
         let pools = layouts.map(|(index, layout)| {
             Ok((index, StagePool::new(&context, &mut pipelines, layout, layout.keeping.share(capacity))?))
         });
         Ok(Self {
             pools: pools.collect::<Result<_>>()?,
+            ring: Ring::allocate(&context, &mut pipelines, &resident, streamed, capacity)?,
             last_resize: ListNumber::default(),
             resident,
             pipelines,
@@ -101,6 +126,11 @@ impl Executor {
 
     pub fn fill(&mut self, reader: &WeightReader<'_>) -> Result<()> {
         self.resident.fill(&self.context, reader)
+    }
+
+    /// The pool that a stage's dispatches bind.
+    pub(super) fn pool(&self, stage: usize) -> &StagePool {
+        self.pools.get(&stage).unwrap_or_else(|| &self.ring.pools[&stage])
     }
 
     pub fn kernel_choice(&self) -> KernelChoice {
@@ -141,15 +171,17 @@ impl Executor {
         if rows <= allowance.map_or(fewest, |_| MATVEC_TILE) && rows <= sequences[0].len() {
             return Ok(rows);
         }
-        let body = self.resident.stages.keys().filter(|&&stage| stage != self.output_stage);
+        let may_stream = arithmetic.for_rows(rows) == Arithmetic::Matmul;
+        let body = self.resident.stages.iter().filter(|(_, own)| may_stream || !own.is_streamed());
+        let body = body.map(|(stage, _)| stage).filter(|&&stage| stage != self.output_stage);
         let mode = Mode::new(arithmetic.for_rows(rows), rows);
         let sections: Vec<_> = body.map(|&stage| Section::Stage(stage, mode, self.styles)).collect();
         self.prepare(&sections)?;
-        let keepings: BTreeSet<_> = self.pools.values().map(|pool| pool.layout.keeping).collect();
+        let keepings: BTreeSet<_> =
+            self.pools.values().chain(self.ring.pools.values()).map(|pool| pool.layout.keeping).collect();
         // The longest dispatch of those that count, as a share of what it may take.
         let longest = |rows: usize, counts: fn(&&Command) -> bool| {
-            let taken =
-                sequences.iter().zip(rows_of_each(sequences, rows)).map(|(own, count)| own.start..own.start + count);
+            let taken = first_rows(sequences, rows);
             let sequences = taken.map(|positions| Sequence::in_first_pages(positions, keepings.iter().copied()));
             let batch = Batch { sequences: sequences.collect(), arithmetic };
             let sections: Vec<_> = sections.iter().map(|section| (&self.sections[section][..], rows)).collect();
@@ -178,8 +210,21 @@ impl Executor {
 
     /// Queues consecutive `stages`, and then the output stage for the outputs of `inputs`, in rounds. Only the last
     /// round may have rows that are not sampled, since each round writes over the logits of the one before.
+    ///
+    /// The batch has one numbering of pages, so the stages that have attention or recurrence are all streamed or all not.
     pub fn enqueue(&mut self, stages: Range<usize>, inputs: Inputs<'_>, with_residual: bool) -> Result<QueuedStep> {
-        self.assert_in_range(inputs);
+        let streams = stages.clone().any(|stage| self.resident.stages[&stage].is_streamed());
+        assert!(!streams || inputs.batch.arithmetic == Arithmetic::Matmul);
+        let visited = || self.ring.pools.range(stages.clone()).map(|(_, pool)| pool);
+        let renumbered = visited().next().map(|_| renumber(inputs.batch, visited().map(|pool| pool.layout.keeping)));
+        let (batch, visits) = renumbered.unzip();
+        let inputs = Inputs { batch: batch.as_ref().unwrap_or(inputs.batch), ..inputs };
+        if batch.is_some() {
+            assert!(self.pools.range(stages.clone()).next().is_none());
+            self.assert_in_range(inputs, visited());
+        } else {
+            self.assert_in_range(inputs, self.pools.values());
+        }
         let (rows, outputs) = (inputs.batch.rows(), inputs.outputs);
         let mode = Mode::new(inputs.batch.arithmetic, rows);
         // Each section is paired with the number of rows that it runs on.
@@ -208,12 +253,21 @@ impl Executor {
             parts.iter().filter_map(|(buffer, at)| Some(((*buffer)?, 4 * at.start as u64..4 * at.end as u64)));
         list.closing = Some(transfers.fetch(&self.context, &Vec::from_iter(regions))?);
         let counts = parts.map(|(_, numbers)| numbers.len());
-        Ok(QueuedStep { transfers, list: self.recorder.enqueue(list)?, counts })
+        let stream = if streams {
+            self.stream_of(list, rows, &visits.unwrap_or_default())
+        } else {
+            Stream::after(self.recorder.enqueue(list)?)
+        };
+        Ok(QueuedStep { transfers, stream, counts })
     }
 
     /// Kernels do not check their indices, so all that a batch tells them is checked here. Work lists take their pages
     /// from its tables, and panic at a position that a table lacks.
-    fn assert_in_range(&self, Inputs { batch, outputs, .. }: Inputs<'_>) {
+    fn assert_in_range<'a>(
+        &self,
+        Inputs { batch, outputs, .. }: Inputs<'_>,
+        pools: impl Iterator<Item = &'a StagePool>,
+    ) {
         let (Capacity { batch: most_rows, context, .. }, rows) = (self.capacity, batch.rows());
         assert!((1..=most_rows).contains(&rows) && batch.sequences.len() <= MAX_SEQUENCES);
         assert!(batch.arithmetic == Arithmetic::Matmul || rows <= MAX_SEQUENCES);
@@ -226,7 +280,7 @@ impl Executor {
         assert!(outputs.iter().all(|output| output.row < rows));
         // Pools of one kind may differ in size while they are being resized.
         let mut sizes = BTreeMap::new();
-        for pool in self.pools.values() {
+        for pool in pools {
             let size = sizes.entry(pool.layout.keeping).or_insert(pool.pages);
             *size = pool.pages.min(*size);
         }
@@ -248,9 +302,9 @@ impl Executor {
         }
     }
 
-    /// Ready once the step is done.
+    /// Ready once a step that is not streaming is done.
     pub fn status(&mut self, step: &QueuedStep) -> Poll<Result<()>> {
-        self.recorder.status(step.list)
+        self.recorder.status(step.stream.last)
     }
 
     /// What a finished step has read back.

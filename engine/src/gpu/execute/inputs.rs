@@ -94,7 +94,7 @@ impl Executor {
     pub(super) fn commands(&self, sections: &[(&[Dispatch], usize)], lists: &mut WorkLists<'_>) -> Vec<Command> {
         let mut commands = Vec::new();
         for (dispatch, rows) in sections.iter().flat_map(|&(all, rows)| all.iter().map(move |one| (one, rows))) {
-            let each = dispatch.launch.workloads(rows, dispatch.launch.pool.map(|stage| &self.pools[&stage]), lists);
+            let each = dispatch.launch.workloads(rows, dispatch.launch.pool.map(|stage| self.pool(stage)), lists);
             commands.extend(each.map(|(piece, workload)| Command {
                 dispatch: dispatch.clone(),
                 piece: piece.cloned(),

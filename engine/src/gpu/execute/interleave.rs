@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use onecopy_loader::gguf::Gguf;
 use wgpu::WriteOnly;
 
 use crate::Result;
@@ -9,7 +10,7 @@ use crate::gpu::lower::pack::{CHUNK, Item, tile_bytes};
 use crate::program::{Matrix, Vector, WeightReader};
 
 /// How much is read at a time. It is small enough to stay in a core's cache between the read and the write.
-const READ_BYTES: u64 = 512 << 10;
+pub const READ_BYTES: u64 = 512 << 10;
 
 /// What items are read from, by any number of threads.
 pub trait Source: Sync {
@@ -26,6 +27,16 @@ impl Source for WeightReader<'_> {
 
     fn values(&self, vector: &Vector) -> Result<Vec<f32>> {
         vector.read(self.file)
+    }
+}
+
+impl Source for Gguf {
+    fn rows(&self, matrix: &Matrix, rows: Range<usize>, into: &mut Vec<u8>) -> Result<()> {
+        matrix.read_rows(self, rows, into)
+    }
+
+    fn values(&self, vector: &Vector) -> Result<Vec<f32>> {
+        vector.read(self)
     }
 }
 
@@ -51,15 +62,19 @@ impl Item {
                 interleave(matrix, *tile, spare, into);
             }
             Self::Turns(rope) => {
-                let turns = |radians: f64| ((radians / std::f64::consts::TAU).rem_euclid(1.0) * 2f64.powi(32)).round();
                 let [short, long] =
                     [false, true].map(|is_long| rope.frequencies_from(|own| source.values(own), is_long));
-                let turns: Vec<_> = short?.into_iter().chain(long?).map(|f| turns(f) as u64 as u32).collect();
-                into.copy_from_slice(bytemuck::cast_slice(&turns));
+                into.copy_from_slice(bytemuck::cast_slice(&turns(&[short?, long?])));
             }
         }
         Ok(())
     }
+}
+
+/// What [`Item::Turns`] holds for these frequencies, which are in radians.
+pub fn turns(frequencies: &[Vec<f64>; 2]) -> Vec<u32> {
+    let turns = |radians: f64| ((radians / std::f64::consts::TAU).rem_euclid(1.0) * 2f64.powi(32)).round();
+    frequencies.iter().flatten().map(|&radians| turns(radians) as u64 as u32).collect()
 }
 
 /// Writes `rows` in the layout that `common/weights.wgsl` describes. A last tile is filled up with zeros.

@@ -6,5 +6,6 @@ pub mod interleave;
 pub mod paging;
 pub mod pool;
 pub mod resident;
+pub mod stream;
 pub mod uniforms;
 pub mod weights;

@@ -14,6 +14,8 @@ use crate::gpu::queue::command::{Closing, PoolPiece};
 use crate::gpu::queue::transfer::Region;
 use crate::{Error, Result};
 
+/// A clone has the same buffers.
+#[derive(Clone)]
 pub struct StagePool {
     pub layout: PoolLayout,
     pub pages: usize,

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use super::stream::layout::{BufferBytes, streamed_layout};
 use super::uniforms::{DrawRecord, StepUniform};
 use super::weights::{StagingRing, Weights};
 use crate::Result;
@@ -21,13 +22,21 @@ const ROUNDS: usize = MAX_SEQUENCES / MAX_LOGIT_ROWS + 1;
 
 pub struct ResidentStage {
     pub layout: StageLayout,
-    weights: Weights,
+    /// A streamed stage has none. Each of its packs is put in the window just before it is read.
+    weights: Option<Weights>,
+}
+
+impl ResidentStage {
+    pub fn is_streamed(&self) -> bool {
+        self.weights.is_none()
+    }
 }
 
 pub struct Resident {
     pub stages: BTreeMap<usize, ResidentStage>,
     /// The scratch buffers by [`ScratchSlot::index`], with `None` for a slot that no stage uses.
     scratch: Vec<Option<Allocation>>,
+    window: Option<Allocation>,
     /// The uniform of each round of the output stage. The layers read the first.
     pub steps: Vec<wgpu::Buffer>,
     pub tokens: wgpu::Buffer,
@@ -42,11 +51,19 @@ pub struct Resident {
 
 impl Resident {
     /// Takes all the memory and reads nothing, so that a refusal comes before the slow part.
-    pub fn allocate(context: &Context, program: &Program, stages: &[usize], capacity: Capacity) -> Result<Self> {
+    pub fn allocate(
+        context: &Context,
+        program: &Program,
+        stages: &[usize],
+        streamed: &[usize],
+        capacity: Capacity,
+    ) -> Result<Self> {
         let with_output = stages.contains(&(program.stages.len() - 1));
         let layouts =
             stages.iter().map(|&stage| StageLayout::new(program, stage, with_output, capacity, &context.profile));
-        let layouts = layouts.collect::<Result<Vec<_>>>()?;
+        let visitors = streamed.iter().map(|&stage| streamed_layout(program, stage, capacity, &context.profile));
+        let layouts = layouts.chain(visitors).collect::<Result<Vec<_>>>()?;
+        let window = layouts[stages.len()..].iter().map(|layout| BufferBytes::of(layout).window).max();
         let slots = layouts.iter().map(|layout| layout.scratch.len()).max().unwrap_or(0);
         let scratch = (0..slots).map(|slot| {
             let size =
@@ -54,8 +71,9 @@ impl Resident {
             size.map(|size| context.allocate("scratch", size)).transpose()
         });
         let scratch = scratch.collect::<Result<_>>()?;
-        let stages = stages.iter().zip(layouts).map(|(&stage, layout)| {
-            Ok((stage, ResidentStage { weights: Weights::allocate(context, &layout.packs)?, layout }))
+        let stages = stages.iter().chain(streamed).zip(layouts).map(|(&stage, layout)| {
+            let weights = (!streamed.contains(&stage)).then(|| Weights::allocate(context, &layout.packs));
+            Ok((stage, ResidentStage { weights: weights.transpose()?, layout }))
         });
         use wgpu::BufferUsages as Usage;
         let step =
@@ -66,6 +84,7 @@ impl Resident {
         Ok(Self {
             stages: stages.collect::<Result<_>>()?,
             scratch,
+            window: window.map(|size| context.allocate("window", size)).transpose()?,
             steps: (0..ROUNDS).map(step).collect::<Result<_>>()?,
             tokens: context.small_buffer("tokens", 4 * capacity.batch as u64, Usage::STORAGE)?,
             work: HashMap::new(),
@@ -78,10 +97,14 @@ impl Resident {
 
     pub fn fill(&mut self, context: &Context, reader: &WeightReader<'_>) -> Result<()> {
         let mut ring = StagingRing::new(context);
-        for stage in self.stages.values_mut() {
-            stage.weights.fill(&stage.layout.packs, reader, &mut ring)?;
+        for ResidentStage { layout, weights } in self.stages.values_mut() {
+            weights.iter_mut().try_for_each(|weights| weights.fill(&layout.packs, reader, &mut ring))?;
         }
         ring.finish()
+    }
+
+    pub fn window(&self) -> &Allocation {
+        self.window.as_ref().expect("a GPU that streams has a window")
     }
 
     pub fn scratch(&self, slot: ScratchSlot) -> &wgpu::Buffer {
@@ -107,7 +130,10 @@ impl Resident {
             self.work.insert(kind, buffer);
         }
         let buffers = launch.resources.iter().map(|resource| match *resource {
-            Resource::Pack { stage, pack } => self.stages[&stage].weights.binding(pack),
+            Resource::Pack { stage, pack } => match &self.stages[&stage] {
+                ResidentStage { weights: Some(weights), .. } => weights.binding(pack),
+                ResidentStage { layout, .. } => self.window().range(0..layout.packs[pack].bytes),
+            },
             Resource::Scratch(slot) => self.scratch(slot).as_entire_binding(),
             Resource::Step => self.steps[round].as_entire_binding(),
             Resource::Tokens => self.tokens.as_entire_binding(),

@@ -1,6 +1,6 @@
 //! Queues a device's work, submits it in slices of bounded length, and follows those until they are done.
 //!
-//! Nothing is submitted until somebody [waits](Recorder::wait), or [releases](Recorder::release) a frame's worth.
+//! Nothing is submitted until somebody [waits](Recorder::wait), [flushes](Recorder::flush), or [releases](Recorder::release) a frame's worth.
 
 use std::collections::VecDeque;
 use std::task::Poll;
@@ -35,6 +35,8 @@ struct InFlight {
     /// Each slice's costs, with its timestamps if it is timed.
     slices: Vec<(CostByKind, Option<Timestamps>)>,
     ended_lists: u64,
+    /// Whether it shares its time with a stream's uploads, and so cannot show that the device is slow.
+    is_streamed: bool,
 }
 
 pub struct Recorder {
@@ -98,16 +100,27 @@ impl Recorder {
         // Finished slices are retired first, or the time since a step was abandoned would be taken for slowness.
         self.look(context);
         self.attempt(context, |this| {
-            while let Some(list) = this.queue.front() {
-                let count = fitting(&list.commands, this.pace.submission_budget() as f64, |c| c.workload.cost as f64);
-                let slice = this.record(context, count, false)?;
-                this.submit(context, vec![slice])?;
-            }
+            this.submit_all(context)?;
             while this.finished < this.awaited {
                 this.wait_for_oldest(context)?;
             }
             Ok(())
         });
+    }
+
+    /// Submits everything, so that the device works while the host prepares more of a stream.
+    pub fn flush(&mut self, context: &Context) {
+        self.attempt(context, |this| this.submit_all(context));
+        self.in_flight.iter_mut().for_each(|submitted| submitted.is_streamed = true);
+    }
+
+    fn submit_all(&mut self, context: &Context) -> Result<()> {
+        while let Some(list) = self.queue.front() {
+            let count = fitting(&list.commands, self.pace.submission_budget() as f64, |c| c.workload.cost as f64);
+            let slice = self.record(context, count, false)?;
+            self.submit(context, vec![slice])?;
+        }
+        Ok(())
     }
 
     /// As [`Self::wait`], but slice by slice, so that the forecast learns from each.
@@ -219,7 +232,7 @@ impl Recorder {
         }
         let (submission, cost) =
             (context.checked(0, || context.submit(recorded))?, commands.iter().map(|own| own.workload.cost).sum());
-        self.in_flight.push_back(InFlight { submission, cost, slices: timings, ended_lists });
+        self.in_flight.push_back(InFlight { submission, cost, slices: timings, ended_lists, is_streamed: false });
         if let Some(mut stopwatch) = self.stopwatch.take() {
             while !self.in_flight.is_empty() {
                 self.wait_for_oldest(context)?;
@@ -240,7 +253,7 @@ impl Recorder {
 
     fn retire_oldest(&mut self, context: &Context, waited: bool) -> Result<()> {
         let oldest = self.in_flight.pop_front().expect("a submission is in flight");
-        self.pace.finished(oldest.cost, waited, Instant::now());
+        self.pace.finished(oldest.cost, waited && !oldest.is_streamed, Instant::now());
         for (by_kind, timestamps) in oldest.slices {
             if let Some(mut timestamps) = timestamps {
                 self.forecast.learn(&by_kind, timestamps.read(context)?[0]);

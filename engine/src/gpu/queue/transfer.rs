@@ -24,7 +24,7 @@ pub fn upload_buffer(context: &Context, size: u64) -> Result<wgpu::Buffer> {
     context.checked(size, || Ok(context.device.create_buffer(&descriptor)))
 }
 
-fn readback_buffer(context: &Context, size: u64) -> Result<wgpu::Buffer> {
+pub fn readback_buffer(context: &Context, size: u64) -> Result<wgpu::Buffer> {
     context.small_buffer("readback", size, wgpu::BufferUsages::MAP_READ)
 }
 
