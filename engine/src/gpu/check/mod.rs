@@ -84,6 +84,7 @@ impl Executor {
         for (&stage, resident) in &self.resident.stages {
             for (index, lowered) in resident.layout.ops.iter().enumerate() {
                 let modes: &[_] = match (group, lowered) {
+                    (Group::MatVec, _) if resident.is_streamed() => &[],
                     (Group::MatVec, LoweredOp::Project { .. }) => &[Mode::One, Mode::Few],
                     (Group::Matmul, LoweredOp::Project { .. }) if stage != self.output_stage => &[Mode::Many],
                     (Group::Fixed, LoweredOp::Project { .. }) => &[],

@@ -27,10 +27,10 @@ impl Trial<'_> {
     pub fn run<T: bytemuck::Pod>(&mut self, inputs: Inputs<'_>, result: &wgpu::Buffer, count: usize) -> Result<Vec<T>> {
         let mut values = vec![T::zeroed(); count];
         let mut list = self.executor.command_list(inputs, &[(self.dispatches, inputs.batch.rows())], self.transfers)?;
-        let Executor { context, recorder, .. } = &mut *self.executor;
+        let context = &self.executor.context.clone();
         context.checked(0, || {
             list.closing = Some(self.transfers.fetch(context, &[(result, 0..size_of_val(&values[..]) as u64)])?);
-            recorder.run(context, list)?;
+            self.executor.run_from_file(list, inputs.batch.rows(), self.file)?;
             self.transfers.receive(context, bytemuck::cast_slice_mut(&mut values))
         })?;
         Ok(values)

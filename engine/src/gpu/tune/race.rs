@@ -65,7 +65,7 @@ impl Race {
 fn courses(executor: &Executor, candidates: &[Styles], tokens: usize) -> Vec<Vec<Launch>> {
     let (mode, mut budget) = (Mode::of(tokens), executor.recorder.pace.submission_budget() / 2);
     let (batch, mut lists) = (batch_of(tokens), vec![Vec::new(); candidates.len()]);
-    for (&stage, resident) in &executor.resident.stages {
+    for (&stage, resident) in executor.resident.stages.iter().filter(|(_, resident)| !resident.is_streamed()) {
         if budget == 0 && lists[0].len() >= 4 || stage == executor.output_stage && mode == Mode::Many {
             break;
         }
