@@ -154,6 +154,15 @@ fn plan_needs_only_the_header() {
         "{printed}"
     );
     assert!(text(&succeeds(&mut command()).stderr).contains("truncated: it has 20000 of"));
+
+    let streaming = || {
+        let mut command = command();
+        command.args(["--stream-tokens", "24"]);
+        command
+    };
+    assert_eq!(json(&mut streaming())["streaming"]["layer_tokens"], 24);
+    assert!(stdout(&mut streaming()).contains("prefills the CPU's layers from 24 tokens"));
+    assert!(stdout(command().arg("--no-stream")).contains("the CPU prefills its own part"));
 }
 
 #[test]

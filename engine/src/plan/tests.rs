@@ -68,7 +68,7 @@ fn the_14b_on_real_layouts() {
         ("680M, RADV", vec![radv(5200, 10_400, 0)], 14_000, vec![48], 9330..9450),
         ("Strix Halo, RADV", vec![radv(42_863, 85_729, 85_729)], 2000, vec![48], 0..1),
         ("Iris Xe, ANV", vec![iris(10_600)], 14_000, vec![48], 9330..9450),
-        ("Iris Xe, Windows", vec![iris(8034)], 14_000, vec![43], 8900..9300),
+        ("Iris Xe, Windows", vec![iris(8034)], 14_000, vec![44], 8900..9300),
         ("7900 XTX", vec![card(23_900)], 1000, vec![48], 0..1),
         ("RTX 4060", vec![card(7066)], 14_000, vec![38], 2300..2600),
         ("RTX 4060 and Iris Xe", vec![card(7066), iris(8034)], 14_000, vec![39, 9], 2100..2500),
@@ -154,7 +154,7 @@ fn a_ring_is_small_whatever_the_model_and_gives_way_to_layers_that_were_asked_fo
     // A window of 64 MiB, 48 of staging, and for attention 16 of pages and 3 to read them back.
     assert_eq!((dense.ring_bytes.div_ceil(MIB), dense.layer_tokens, dense.expert_tokens), (131, Some(16), None));
     // A token uses 8 of 256 experts.
-    assert_eq!((mixture.ring_bytes.div_ceil(MIB), mixture.layer_tokens, mixture.expert_tokens), (112, None, Some(512)));
+    assert_eq!((mixture.ring_bytes.div_ceil(MIB), mixture.layer_tokens, mixture.expert_tokens), (113, None, Some(512)));
     assert_eq!(streaming(&Shape::QWEN_35B_A3B, Demands { batch: 256, ..AT_4096 }), None);
     for layers in [0, 39] {
         assert_eq!(streaming(&Shape::QWEN_14B, Demands { gpu_layers: Some(layers), ..AT_4096 }), None);
@@ -186,7 +186,7 @@ fn a_mixture_gives_up_its_experts_first() {
         parts(&[card(7066), gpu(Integrated, &[(8034, 0, true)])]),
         [(0..40, 30..40, true), (0..0, 14..30, false), (0..0, 0..14, false)]
     );
-    assert_eq!(parts(&[card(1700)]), [(0..40, 0..0, true), (0..0, 0..40, false)]);
+    assert_eq!(parts(&[card(1850)]), [(0..40, 0..0, true), (0..0, 0..40, false)]);
     let [(on_gpu, none, _), (on_cpu, experts, _)] = &parts(&[card(700)])[..] else { panic!("not two devices") };
     assert!(!on_cpu.is_empty() && on_cpu.end == on_gpu.start && none.is_empty() && *experts == (0..40));
 }
