@@ -5,7 +5,8 @@ use std::ops::ControlFlow;
 use onecopy_loader::quant::Format;
 
 use super::scheduler_tests::{assert_serves_as_alone, in_frames, request};
-use super::tests::{assert_close, options, prompt};
+use super::stream_tests::dispatches;
+use super::tests::{ON_CPU, ON_GPU, all_logits, assert_close, options, prompt};
 use crate::runtime::planner::Planner;
 use crate::synthetic::KINDS;
 use crate::synthetic::Shape;
@@ -86,6 +87,25 @@ fn a_split_before_the_shared_caches_changes_nothing() {
         schedulers.iter_mut().zip(&mut events).for_each(|(scheduler, events)| *events += in_frames(scheduler).len());
     }
     assert!(events.iter().all(|&events| events <= 5), "{events:?}");
+}
+
+#[test]
+fn the_last_feed_forward_network_runs_only_for_the_rows_that_are_wanted() {
+    let (tokens, session) = (prompt(40), || ON_GPU.session().unwrap());
+    let all = dispatches(&ON_GPU, || drop(ON_GPU.embed(&tokens, crate::Pooling::Mean).unwrap()));
+    assert!(dispatches(&ON_GPU, || session().feed(&tokens).unwrap()) + 2 <= all);
+
+    // With all 40 rows wanted, none is left out.
+    let expected = all_logits(&ON_CPU, &tokens, 40);
+    for first in [39, 29] {
+        let [on_cpu, on_gpu] = [&ON_CPU, &ON_GPU].map(|model| {
+            let mut got = Vec::new();
+            model.session().unwrap().logits_from(&tokens, first, |logits| got.extend_from_slice(logits)).unwrap();
+            got
+        });
+        assert_eq!(on_cpu, expected[first * 333..]);
+        assert_close(&on_gpu, &on_cpu);
+    }
 }
 
 #[test]

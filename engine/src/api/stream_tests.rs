@@ -28,7 +28,7 @@ fn streaming(gpu_layers: usize) -> Options {
 }
 
 /// The dispatches of the layers and the output in `work`.
-fn dispatches(model: &Model, work: impl FnOnce()) -> u64 {
+pub(super) fn dispatches(model: &Model, work: impl FnOnce()) -> u64 {
     let work = || {
         work();
         Ok(())

@@ -23,6 +23,8 @@ impl Model {
     pub(super) fn warm_up_while(&self, go_on: impl Fn() -> Result<()>) -> Result<()> {
         let (mut session, plan) = (self.session()?, self.plan());
         let state = &mut session.state;
+        // These steps are too short to stream experts, but asking about a batch compiles all that it could stream.
+        self.runner().batch_limit(std::slice::from_ref(&(0..MANY.min(plan.batch))), MANY, Arithmetic::Matmul)?;
         // The first time round a driver may still be compiling, so only the second is timed.
         for wait in [gpu::Executor::wait, gpu::Executor::rehearse] {
             for (depth, count) in [0, DEPTH].into_iter().flat_map(|depth| [1, MATVEC_TILE, MANY].map(|n| (depth, n))) {
@@ -32,6 +34,8 @@ impl Model {
                 let wanted = match (depth, count) {
                     (0, 1) => Wanted::Tokens(vec![Draw::after(Sampling::default(), &[], 0)]),
                     (0, 1..=MAX_LOGIT_ROWS) => Wanted::Logits(count),
+                    // A batch that wants nothing leaves out the last feed-forward network.
+                    (0, _) => Wanted::Hidden,
                     _ => Wanted::Nothing,
                 };
                 // The depth is reached by steps that are never run, so its pages hold rubbish and outcomes mean nothing.

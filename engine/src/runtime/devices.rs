@@ -93,6 +93,11 @@ impl Devices {
         self.segments.last().map(|(target, stages)| (*target, stages.end - 1)).expect("there is an output stage")
     }
 
+    /// The last stage before the output, if it keeps no state.
+    pub fn last_feed_forward(&self) -> Option<usize> {
+        Some(self.output().1 - 1).filter(|&stage| matches!(self.roles[stage], Role::FeedForward { .. }))
+    }
+
     /// The ring through which the CPU's stages are streamed, if there is one.
     pub fn ring(&self) -> Option<&gpu::Ring> {
         Some(&self.gpus.first()?.as_ref()?.ring).filter(|ring| !ring.is_empty())

@@ -5,6 +5,7 @@ use std::task::{Poll, ready};
 
 use super::devices::{Devices, Segments};
 use super::moves::Moves;
+use super::narrow::{gather, kept_rows, narrow};
 use super::runner::Stub;
 use crate::gpu::{Fetched, Inputs, QueuedStep, Start};
 use crate::plan::Target;
@@ -21,6 +22,8 @@ pub struct Flight {
     moves: Moves,
     /// The stages before the output stage that have been neither run nor queued.
     stages: Range<usize>,
+    /// The only rows that the last of those stages needs, until the batch is narrowed to them.
+    kept: Option<Vec<Range<usize>>>,
     /// The outputs that have been neither computed nor queued.
     outputs: Range<usize>,
     /// The residual stream while it is on the host.
@@ -48,11 +51,18 @@ impl Flight {
         }
         let outputs = 0..batch.outputs().len();
         let owes_hidden = batch.sequences.iter().any(|sequence| matches!(sequence.wanted, Wanted::Hidden));
+        let mut kept = None;
+        match devices.last_feed_forward() {
+            Some(stage) if outputs.is_empty() && !owes_hidden => stages.end = stage,
+            Some(_) => kept = kept_rows(&batch),
+            None => {}
+        }
         Ok(Self {
             stub,
             batch,
             route,
             stages,
+            kept,
             moves: std::mem::take(moves),
             table_rows,
             outputs,
@@ -106,8 +116,19 @@ impl Flight {
     }
 
     fn run_layers(&mut self, devices: &mut Devices) -> Poll<Result<()>> {
+        if let Some(kept) = self.kept.take_if(|_| self.stages.len() == 1) {
+            let rows = self.batch.rows();
+            // A GPU has read back only these rows.
+            if self.residual.len() == rows * devices.width {
+                self.residual = gather(&self.residual, rows, &kept);
+            }
+            let tables = devices.tables.split(&self.table_rows, rows).into_iter();
+            self.table_rows = tables.flat_map(|table| gather(table, rows, &kept)).collect();
+            self.route.clone_from(&devices.segments);
+            narrow(&mut self.batch, &kept);
+        }
         let (target, end) = self.run_of(self.stages.start);
-        let mut stages = self.stages.start..end.min(self.stages.end);
+        let mut stages = self.stages.start..end.min(self.stages.end - usize::from(self.kept.is_some()));
         match target {
             Target::Gpu(index) => self.enqueue(devices, index, stages.clone())?,
             Target::Cpu => {
@@ -136,8 +157,8 @@ impl Flight {
     /// Queues `stages` on a GPU, and the next outputs if the output stage follows them there. Logits are megabytes a
     /// row, so only one round of them is under way at a time.
     fn enqueue(&mut self, devices: &mut Devices, index: usize, stages: Range<usize>) -> Result<()> {
-        let (all, (output_target, output_stage)) = (self.batch.outputs(), devices.output());
-        let (ends_layers, has_output) = (stages.end == output_stage, output_target == Target::Gpu(index));
+        let (all, has_output) = (self.batch.outputs(), devices.output().0 == Target::Gpu(index));
+        let ends_layers = stages.end == self.stages.end;
         let left = &all[self.outputs.clone()];
         let sampled = left.partition_point(|output| output.draw.is_some());
         let count =
@@ -147,6 +168,9 @@ impl Flight {
         } else {
             self.run_of(stages.end).0 != Target::Gpu(index)
         };
+        let whole = 0..if is_needed_elsewhere { self.batch.rows() } else { 0 };
+        let kept = self.kept.as_deref().filter(|_| stages.end + 1 == self.stages.end);
+        let fetched_rows = kept.unwrap_or(std::slice::from_ref(&whole));
 
         let (tables, gpu) = (devices.tables.split(&self.table_rows, self.batch.rows()), devices.gpu(index));
         let start = match stages.start {
@@ -155,7 +179,7 @@ impl Flight {
             _ => Start::Residual(&self.residual, &tables),
         };
         let inputs = Inputs { batch: &self.batch, start, outputs: &left[..count] };
-        let step = gpu.enqueue(stages, inputs, is_needed_elsewhere).map_err(|error| gpu.fatal(error))?;
+        let step = gpu.enqueue(stages, inputs, fetched_rows).map_err(|error| gpu.fatal(error))?;
         self.queued = Some((index, step, self.outputs.start..self.outputs.start + count));
         self.outputs.start += count;
         Ok(())

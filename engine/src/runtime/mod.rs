@@ -6,6 +6,7 @@ mod flight;
 pub mod footprint;
 pub mod load;
 mod moves;
+mod narrow;
 pub mod options;
 pub mod planner;
 mod runner;

@@ -48,7 +48,7 @@ impl QueuedStep {
 
 /// What a step has read back.
 pub struct Fetched {
-    /// The residual stream, if it was asked for.
+    /// The rows of the residual stream that were asked for.
     pub residual: Vec<f32>,
     /// `[rows, vocabulary]`, for the outputs that are not sampled.
     pub logits: Vec<f32>,
@@ -209,10 +209,16 @@ impl Executor {
     }
 
     /// Queues consecutive `stages`, and then the output stage for the outputs of `inputs`, in rounds. Only the last
-    /// round may have rows that are not sampled, since each round writes over the logits of the one before.
+    /// round may have rows that are not sampled, since each round writes over the logits of the one before. The
+    /// step reads back the `fetched_rows` of the residual stream.
     ///
     /// The batch has one numbering of pages, so the stages that have attention or recurrence are all streamed or all not.
-    pub fn enqueue(&mut self, stages: Range<usize>, inputs: Inputs<'_>, with_residual: bool) -> Result<QueuedStep> {
+    pub fn enqueue(
+        &mut self,
+        stages: Range<usize>,
+        inputs: Inputs<'_>,
+        fetched_rows: &[Range<usize>],
+    ) -> Result<QueuedStep> {
         let streams = stages.clone().any(|stage| self.resident.stages[&stage].is_streamed());
         assert!(!streams || inputs.batch.arithmetic == Arithmetic::Matmul);
         let visited = || self.ring.pools.range(stages.clone()).map(|(_, pool)| pool);
@@ -241,18 +247,18 @@ impl Executor {
         let mut transfers = self.spare_transfers.pop().map_or_else(|| TransferBuffers::new(&self.context), Ok)?;
         let sections: Vec<_> = sections.iter().map(|(section, rows)| (&self.sections[section][..], *rows)).collect();
         let mut list = self.command_list(inputs, &sections, &mut transfers)?;
+        let residual = Vec::from_iter(fetched_rows.iter().map(|rows| rows.start * self.width..rows.end * self.width));
+        let logits = logit_rows.start * self.vocabulary..logit_rows.end * self.vocabulary;
         let parts = [
-            (self.resident.reserved(ScratchSlot::Residual), 0..if with_residual { rows * self.width } else { 0 }),
-            (
-                self.resident.reserved(ScratchSlot::Logits),
-                logit_rows.start * self.vocabulary..logit_rows.end * self.vocabulary,
-            ),
-            (Some(&self.resident.sampled), 0..outputs.len() - logit_rows.len()),
+            (self.resident.reserved(ScratchSlot::Residual), residual),
+            (self.resident.reserved(ScratchSlot::Logits), Vec::from([logits])),
+            (Some(&self.resident.sampled), Vec::from_iter(Some(0..outputs.len() - logit_rows.len()))),
         ];
-        let regions =
-            parts.iter().filter_map(|(buffer, at)| Some(((*buffer)?, 4 * at.start as u64..4 * at.end as u64)));
+        let regions = parts.iter().flat_map(|(buffer, all)| {
+            all.iter().filter_map(|at| Some(((*buffer)?, 4 * at.start as u64..4 * at.end as u64)))
+        });
         list.closing = Some(transfers.fetch(&self.context, &Vec::from_iter(regions))?);
-        let counts = parts.map(|(_, numbers)| numbers.len());
+        let counts = parts.map(|(_, all)| all.iter().map(Range::len).sum());
         let stream = if streams {
             self.stream_of(list, rows, &visits.unwrap_or_default())
         } else {
