@@ -10,12 +10,21 @@ use wgpu::WriteOnly;
 use crate::cpu::{LANES, Tiles};
 use crate::gpu::lower::pack::CHUNK;
 
+/// The bytes of a unit that are not simply words.
+struct Fields {
+    halves: Range<usize>,
+    /// The bytes at its start that are indices into a table, which the GPU holds as bit planes.
+    indices: usize,
+}
+
 /// Writes these `rows`, which start at the edge of a `tile`, as `interleave` would from the file.
 pub fn retile(matrix: &Tiles, rows: Range<usize>, tile: usize, mut into: WriteOnly<'_, [u8]>) {
-    let (format, halves) = (matrix.format, matrix.half_fields());
-    let (unit_bytes, lanes) = (format.unit_bytes(), tile.min(LANES));
+    let (format, lanes) = (matrix.format, tile.min(LANES));
+    let (unit_bytes, indices) = (format.unit_bytes(), format.table().map_or(0, |_| format.unit_weights() / 2));
+    let fields = Fields { halves: matrix.half_fields(), indices };
     // One unit of a whole tile. It stays in the first-level cache, and goes out in one run of writes.
-    let mut unit = vec![0; tile * unit_bytes];
+    let mut unit = vec![0_u32; tile * unit_bytes / 4];
+    let unit: &mut [u8] = bytemuck::cast_slice_mut(&mut unit);
     for first in rows.step_by(tile) {
         let sources = Vec::from_iter(matrix.holding(first..matrix.rows.min(first + tile)));
         if sources.len() * LANES < tile {
@@ -24,55 +33,66 @@ pub fn retile(matrix: &Tiles, rows: Range<usize>, tile: usize, mut into: WriteOn
         for start in (0..sources[0].len()).step_by(LANES * unit_bytes) {
             for (index, source) in sources.iter().enumerate() {
                 let (source, own) = (&source[start..][..LANES * unit_bytes], first % LANES..first % LANES + lanes);
-                match lanes {
-                    // With constant lanes, the copies are of a known size.
-                    LANES => move_unit(source, &halves, 0..LANES, tile, index * LANES, &mut unit),
-                    _ => move_unit(source, &halves, own, tile, 0, &mut unit),
-                }
+                move_unit(source, &fields, own, tile, index * LANES, unit);
             }
-            // Every chunk of indices becomes planes by itself, whichever row it is of.
-            if format.table().is_some() {
-                let indices = format.unit_weights() / 2;
-                unit[..tile * indices].chunks_exact_mut(indices).for_each(|chunks| format.split_into_planes(chunks));
-            }
-            into.split_off(..unit.len()).expect("sized by `tile_bytes`").copy_from_slice(&unit);
+            into.split_off(..unit.len()).expect("sized by `tile_bytes`").copy_from_slice(unit);
         }
     }
 }
 
 /// Moves some `lanes` of one of the CPU's units to the GPU's unit of `tile` rows, from its `row` on.
-#[inline(always)]
-fn move_unit(source: &[u8], halves: &Range<usize>, lanes: Range<usize>, tile: usize, row: usize, unit: &mut [u8]) {
-    let mut put = |at: usize, size: usize, fields: &[u8]| {
-        unit[tile * at + row * size..][..lanes.len() * size]
-            .copy_from_slice(&fields[lanes.start * size..lanes.end * size]);
-    };
-    let (chunks, rest) = source.as_chunks::<{ LANES * CHUNK }>();
-    for (at, chunk) in (0..).step_by(CHUNK).zip(chunks) {
-        let mut words: [[u32; LANES]; 4] = bytemuck::pod_read_unaligned(chunk);
-        if at < halves.end && halves.start < at + CHUNK {
-            words = std::array::from_fn(|word| joined(words[word], halves.contains(&(at + 4 * word))));
+///
+/// The compiler turns these loops into shuffles of vectors. If it knew their length, it would unroll them into single moves.
+#[inline(never)]
+fn move_unit(source: &[u8], fields: &Fields, lanes: Range<usize>, tile: usize, row: usize, unit: &mut [u8]) {
+    let (halves, count, unit_bytes) = (&fields.halves, lanes.len(), source.len() / LANES);
+    let (chunks_end, words_end) = (unit_bytes / CHUNK * CHUNK, unit_bytes / 4 * 4);
+    let place = |at: usize, size: usize| tile * at + row * size..tile * at + (row + count) * size;
+    let words = |at: usize| &bytemuck::cast_slice::<_, u32>(&source[LANES * at..][..4 * LANES])[lanes.clone()];
+    let shorts = |at: usize| &bytemuck::cast_slice::<_, u16>(&source[LANES * at..][..2 * LANES])[lanes.clone()];
+    let join = |at: usize, into: &mut [u32]| {
+        for ((word, &first), &second) in into.iter_mut().zip(shorts(at)).zip(shorts(at + 2)) {
+            *word = u32::from(first) | u32::from(second) << 16;
         }
-        let rows: [[u32; 4]; LANES] = std::array::from_fn(|lane| words.map(|words| words[lane]));
-        put(at, CHUNK, bytemuck::bytes_of(&rows));
+    };
+    let mut joined = [[0; LANES]; 4];
+    for at in (0..chunks_end).step_by(CHUNK) {
+        let mut four = [words(at), words(at + 4), words(at + 8), words(at + 12)];
+        if at < halves.end && halves.start < at + CHUNK {
+            for ((at, own), joined) in (at..).step_by(4).zip(&mut four).zip(&mut joined) {
+                if halves.contains(&at) {
+                    join(at, joined);
+                    *own = &joined[..count];
+                }
+            }
+        }
+        let rows: &mut [[u32; 4]] = bytemuck::cast_slice_mut(&mut unit[place(at, CHUNK)]);
+        let rows = rows.iter_mut().zip(four[0]).zip(four[1]).zip(four[2]).zip(four[3]);
+        if at < fields.indices {
+            rows.for_each(|((((row, a), b), c), d)| *row = planes([*a, *b, *c, *d]));
+        } else {
+            rows.for_each(|((((row, a), b), c), d)| *row = [*a, *b, *c, *d]);
+        }
     }
-    let (words, half) = rest.as_chunks::<{ LANES * 4 }>();
-    for (at, word) in (chunks.len() * CHUNK..).step_by(4).zip(words) {
-        put(at, 4, bytemuck::bytes_of(&joined(bytemuck::pod_read_unaligned(word), halves.contains(&at))));
+    for at in (chunks_end..words_end).step_by(4) {
+        let into = bytemuck::cast_slice_mut(&mut unit[place(at, 4)]);
+        if halves.contains(&at) { join(at, into) } else { into.copy_from_slice(words(at)) }
     }
-    if !half.is_empty() {
-        put(source.len() / LANES - 2, 2, half);
+    if words_end < unit_bytes {
+        unit[place(words_end, 2)].copy_from_slice(bytemuck::cast_slice(shorts(words_end)));
     }
 }
 
-/// A word for each lane. If the vector `is_halves`, it has every lane's first half and then every lane's second.
+/// `Format::split_into_planes` for one chunk, in the 32-bit arithmetic that vectors of these words have.
 #[inline(always)]
-fn joined(vector: [u32; LANES], is_halves: bool) -> [u32; LANES] {
-    if !is_halves {
-        return vector;
-    }
-    let [first, second]: [[u16; LANES]; 2] = bytemuck::cast(vector);
-    bytemuck::cast::<[[u16; 2]; LANES], _>(std::array::from_fn(|lane| [first[lane], second[lane]]))
+fn planes([a, b, c, d]: [u32; 4]) -> [u32; 4] {
+    let swap = |low: u32, high: u32, shift: u32, mask: u32| {
+        let bits = (low >> shift ^ high) & mask;
+        [low ^ bits << shift, high ^ bits]
+    };
+    let ([a, c], [b, d]) = (swap(a, c, 2, 0x3333_3333), swap(b, d, 2, 0x3333_3333));
+    let ([a, b], [c, d]) = (swap(a, b, 1, 0x5555_5555), swap(c, d, 1, 0x5555_5555));
+    [a, b, c, d]
 }
 
 #[cfg(test)]
