@@ -16,7 +16,7 @@ use crate::Result;
 pub use crate::cpu::CpuKernels;
 use crate::device::Gpu;
 use crate::gpu::{self, Profile};
-pub use crate::gpu::{Ceilings, KernelCheck, KernelChoice, KernelTime, MatVecStyle, ceilings};
+pub use crate::gpu::{AttentionStyle, Ceilings, KernelCheck, KernelChoice, KernelTime, MatVecStyle, ceilings};
 use crate::program::{CacheType, Capacity};
 use crate::synthetic::RICHEST_KINDS;
 pub use crate::synthetic::Shape;
@@ -34,7 +34,7 @@ pub enum Coverage {
 /// Runs the kernels on `gpu` with random weights, and compares each with `f64` arithmetic on the CPU.
 pub fn check_kernels(gpu: &Gpu, coverage: Coverage) -> Result<Vec<KernelCheck>> {
     let profile = Profile::of(gpu);
-    let capacity = |cache_type| Capacity { context: 320, batch: 80, cache_type };
+    let capacity = |cache_type| Capacity { context: 320, batch: 136, cache_type };
     let usual = Shape::awkward(Format::Q4_K, Format::Q6_K);
     let mut checks =
         gpu::Workbench::new(gpu, profile, &usual, capacity(CacheType::F16))?.check(coverage == Coverage::Everything)?;

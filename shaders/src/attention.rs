@@ -67,9 +67,24 @@ impl Heads {
     pub(crate) fn constants(&self) -> Value {
         context! {
             page => PAGE,
+            chunk_quads => self.chunk_quads(),
             piece_quads => if self.q8_0 { 8 } else { 2 },
             ..merge_maps([value(self), value(self.inputs)])
         }
+    }
+
+    /// The quads of a key in one 16-byte chunk: 4 as bytes, or 2 as halves.
+    pub(crate) fn chunk_quads(&self) -> u32 {
+        if self.q8_0 { 4 } else { 2 }
+    }
+
+    /// The query heads that one workgroup takes, if each of their quads has this many `lanes`.
+    pub(crate) fn per_workgroup(&self, lanes: u32) -> u32 {
+        (256 / (lanes * self.head_size / 4)).clamp(1, self.kv_heads * self.group)
+    }
+
+    pub(crate) fn groups(&self, per_workgroup: u32) -> u32 {
+        (self.kv_heads * self.group).div_ceil(per_workgroup)
     }
 
     /// The workgroups that append one token to this many of the key-value heads.
@@ -83,15 +98,38 @@ impl Heads {
     }
 }
 
-/// Attention for the items of a work list.
+/// The joining of each token's partial results.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Merge {
+    /// The heads that it finishes.
+    pub heads: Heads,
+    /// Whether several lanes share each quad's splits, which suits few tokens that have many.
+    pub is_parallel: bool,
+}
+
+impl Merge {
+    fn split_lanes(&self) -> u32 {
+        if self.is_parallel { (1024 / self.heads.head_size).min(8) } else { 1 }
+    }
+
+    /// The workgroups for one token.
+    pub fn groups(&self) -> u32 {
+        self.heads.groups(self.heads.per_workgroup(self.split_lanes()))
+    }
+
+    pub(crate) fn constants(&self) -> Value {
+        let split_lanes = self.split_lanes();
+        context! { split_lanes, group_heads => self.heads.per_workgroup(split_lanes), ..self.heads.constants() }
+    }
+}
+
+/// Attention for sequences of one token.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Attention {
     /// The heads that it attends with.
     pub heads: Heads,
     /// The factor of each query-key product.
     pub scale: Float,
-    /// Whether it is for decode: it takes the sequences that have just one token.
-    pub decode: bool,
     /// Whether to declare the cache coherent, as Vulkan asks where lanes read what others have just appended.
     pub coherent: bool,
     /// The queries in a workgroup, up to 16.
@@ -103,7 +141,7 @@ pub struct Attention {
 impl Attention {
     /// Whether it stores its token's key and value itself. It can if no other workgroup reads them.
     pub fn appends(&self) -> bool {
-        self.decode && self.heads.inputs.key.is_some() && self.queries >= self.heads.group
+        self.heads.inputs.key.is_some() && self.queries >= self.heads.group
     }
 
     /// The workgroup memory that it declares.
@@ -113,8 +151,8 @@ impl Attention {
 
     pub(crate) fn constants(&self) -> Value {
         let Self { coherent, queries, threads, .. } = *self;
-        // Each turn of the loop over a key takes 8 quads, of which a 16-byte chunk holds 4 as bytes or 2 as halves.
-        let chunk_quads = if self.heads.q8_0 { 4 } else { 2 };
+        // Each turn of the loop over a key takes 8 quads.
+        let chunk_quads = self.heads.chunk_quads();
         let key_quads =
             (0..8).map(|index| context! { index, chunk => index / chunk_quads, quad => index % chunk_quads });
         context! {
@@ -124,6 +162,7 @@ impl Attention {
             threads,
             scale => value(self.scale),
             bundles => vectors(queries),
+            value_loads => if queries <= 4 { 8 } else { 4 },
             key_chunks => 8 / chunk_quads,
             key_quads => key_quads.collect::<Value>(),
             ..self.heads.constants()

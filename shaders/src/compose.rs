@@ -17,27 +17,41 @@ macro_rules! files {
 
 const FILES: &[(&str, &str)] = files![
     "common/activations.wgsl",
+    "common/appending.wgsl",
+    "common/attention_items.wgsl",
+    "common/attention_tiles.wgsl",
+    "common/cooperative.wgsl",
     "common/dequantize.wgsl",
+    "common/dots.wgsl",
     "common/exact_halves.wgsl",
     "common/fields.wgsl",
     "common/half_tiles.wgsl",
+    "common/half_weights.wgsl",
+    "common/head_input.wgsl",
     "common/head_output.wgsl",
     "common/heads.wgsl",
     "common/kv_cache.wgsl",
     "common/kv_cache_f16.wgsl",
     "common/kv_cache_q8_0.wgsl",
+    "common/partials.wgsl",
     "common/planes.wgsl",
     "common/projection.wgsl",
     "common/register_tiles.wgsl",
     "common/rope.wgsl",
+    "common/rotated_queries.wgsl",
     "common/round_block.wgsl",
     "common/rounded.wgsl",
+    "common/rounds.wgsl",
     "common/sampling.wgsl",
     "common/step.wgsl",
+    "common/token_items.wgsl",
     "common/vectors.wgsl",
     "common/weights.wgsl",
     "kernels/append.wgsl",
     "kernels/attention.wgsl",
+    "kernels/attention_coop.wgsl",
+    "kernels/attention_tiled.wgsl",
+    "kernels/delta_gate.wgsl",
     "kernels/delta_net.wgsl",
     "kernels/embed.wgsl",
     "kernels/group.wgsl",
@@ -46,9 +60,11 @@ const FILES: &[(&str, &str)] = files![
     "kernels/matmul_coop.wgsl",
     "kernels/matmul_int8.wgsl",
     "kernels/matvec.wgsl",
+    "kernels/matvec_dot4.wgsl",
     "kernels/merge.wgsl",
     "kernels/prepare.wgsl",
     "kernels/probe.wgsl",
+    "kernels/rotate.wgsl",
     "kernels/route.wgsl",
     "kernels/rowwise.wgsl",
     "kernels/sample.wgsl",
@@ -65,9 +81,10 @@ static TEMPLATES: LazyLock<Environment<'static>> = LazyLock::new(|| {
     templates.set_formatter(|out, _, value| Ok(out.write_str(value.to_string().trim_end_matches('\n'))?));
     templates.set_loader(|path| Ok(file(path).map(str::to_owned)));
     // A kernel's constants may turn these on.
-    for switch in ["signed_bytes", "rounds_weights", "coherent"] {
+    for switch in ["signed_bytes", "rounds_weights", "coherent", "matrices", "dot4"] {
         templates.add_global(switch, false);
     }
+    templates.add_global("step_binding", 1);
     unroll::add_functions(&mut templates);
     templates
 });
@@ -89,6 +106,7 @@ pub fn sources() -> Vec<&'static str> {
 pub fn recipe() -> Vec<&'static str> {
     let code = [
         include_str!("attention.rs"),
+        include_str!("cooperative.rs"),
         include_str!("decoder.rs"),
         include_str!("delta_net.rs"),
         include_str!("experts.rs"),
@@ -96,6 +114,8 @@ pub fn recipe() -> Vec<&'static str> {
         include_str!("matvec.rs"),
         include_str!("projection.rs"),
         include_str!("rowwise.rs"),
+        include_str!("spirv.rs"),
+        include_str!("tiled_attention.rs"),
         include_str!("unroll.rs"),
     ];
     sources().into_iter().chain(code).collect()

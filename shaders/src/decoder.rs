@@ -18,6 +18,8 @@ pub struct Decoder {
     pub scale_weights: u32,
     /// Whether a span has biases as well as scales.
     pub biased: bool,
+    /// The signed byte whose weight is about zero.
+    pub middle: u32,
     #[serde(skip)]
     pub(crate) source: &'static str,
 }
@@ -56,7 +58,7 @@ pub enum DecoderKind {
 }
 
 macro_rules! decoders {
-    ($($name:literal, $kind:ident, $unit_spans:literal, $unit_bytes:literal, $scale_weights:literal, $biased:literal;)*) => {
+    ($($name:literal, $kind:ident, $unit_spans:literal, $unit_bytes:literal, $scale_weights:literal, $biased:literal, $middle:literal;)*) => {
         &[$(Decoder {
             name: $name,
             kind: DecoderKind::$kind,
@@ -64,6 +66,7 @@ macro_rules! decoders {
             unit_bytes: $unit_bytes,
             scale_weights: $scale_weights,
             biased: $biased,
+            middle: $middle,
             source: include_str!(concat!("../wgsl/quant/", $name, ".wgsl")),
         }),*]
     };
@@ -72,23 +75,23 @@ macro_rules! decoders {
 impl Decoder {
     /// Every format that the kernels read.
     pub const ALL: &[Self] = decoders! {
-        // name, kind, unit_spans, unit_bytes, scale_weights, biased
-        "f32",    Float,    1, 256, 32, false;
-        "f16",    Float,    1, 128, 32, false;
-        "bf16",   Float,    1, 128, 32, false;
-        "q4_0",   Unsigned, 1,  36, 32, true;
-        "q4_1",   Unsigned, 1,  40, 32, true;
-        "q5_0",   Unsigned, 1,  44, 32, true;
-        "q5_1",   Unsigned, 1,  48, 32, true;
-        "q8_0",   Signed,   1,  68, 32, false;
-        "q2_k",   Unsigned, 4,  84, 16, true;
-        "q3_k",   Unsigned, 4, 110, 16, true;
-        "q4_k",   Unsigned, 4, 144, 32, true;
-        "q5_k",   Unsigned, 4, 176, 32, true;
-        "q6_k",   Unsigned, 4, 210, 16, true;
-        "iq4_nl", Unsigned, 1,  36, 32, true;
-        "iq4_xs", Unsigned, 4, 136, 32, true;
-        "mxfp4",  Unsigned, 1,  34, 32, true;
+        // name, kind, unit_spans, unit_bytes, scale_weights, biased, middle
+        "f32",    Float,    1, 256, 32, false,  0;
+        "f16",    Float,    1, 128, 32, false,  0;
+        "bf16",   Float,    1, 128, 32, false,  0;
+        "q4_0",   Unsigned, 1,  36, 32, true,   8;
+        "q4_1",   Unsigned, 1,  40, 32, true,   8;
+        "q5_0",   Unsigned, 1,  44, 32, true,  16;
+        "q5_1",   Unsigned, 1,  48, 32, true,  16;
+        "q8_0",   Signed,   1,  68, 32, false,  0;
+        "q2_k",   Unsigned, 4,  84, 16, true,   2;
+        "q3_k",   Unsigned, 4, 110, 16, true,   4;
+        "q4_k",   Unsigned, 4, 144, 32, true,   8;
+        "q5_k",   Unsigned, 4, 176, 32, true,  16;
+        "q6_k",   Unsigned, 4, 210, 16, true,  32;
+        "iq4_nl", Unsigned, 1,  36, 32, true,   0;
+        "iq4_xs", Unsigned, 4, 136, 32, true,   0;
+        "mxfp4",  Unsigned, 1,  34, 32, true,  19;
     };
 
     /// The decoder of this format, in any letter case.

@@ -37,6 +37,9 @@ pub struct DeltaNet {
     pub norm: Norm,
     /// The tokens whose convolution and norms are computed at once, up to 16.
     pub chunk: u32,
+    /// The workgroups that share each head's value dimensions: 1, or 4 with heads of 128. With more than one, the norm
+    /// and the gate are left to a kernel of their own.
+    pub strips: u32,
     /// The tokens of a guess whose inputs a page of state has room for.
     pub kept_rows: u32,
 }
@@ -44,10 +47,15 @@ pub struct DeltaNet {
 impl DeltaNet {
     /// The workgroup memory that it declares.
     pub fn shared_bytes(&self) -> u32 {
-        self.chunk * (12 * self.size + 16) + 64 * self.size
+        self.chunk * (12 * self.size + 16) + 8 * self.slices() * self.size / self.strips
+    }
+
+    /// The lanes that share the key dimensions of each four value dimensions.
+    fn slices(&self) -> u32 {
+        if self.strips == 1 { 8 } else { 16 }
     }
 
     pub(crate) fn constants(&self) -> Value {
-        context! { rows => self.size / 8, ..value(self) }
+        context! { slices => self.slices(), rows => self.size / self.slices(), ..value(self) }
     }
 }

@@ -6,7 +6,8 @@ use serde::Serialize;
 use crate::compose::compose;
 use crate::unroll::{SpanRead, value};
 use crate::{
-    Attention, DeltaNet, Grouping, Heads, MatVec, Matmul, Norm, Operand, PackedMatrix, Probe, Route, Rowwise, Tier,
+    Attention, DeltaNet, Grouping, Heads, MatVec, Matmul, Matrices, Merge, Norm, Operand, PackedMatrix, Probe, Rotate,
+    Route, Rowwise, Tier, TiledAttention,
 };
 
 /// Logits that one workgroup of [`Kernel::Scan`] summarises.
@@ -74,14 +75,14 @@ pub struct Prepare {
 impl Prepare {
     fn constants(&self) -> Value {
         let Self { columns, choices_per_input, .. } = *self;
-        let (operand, side) = match self.operand {
-            Operand::F32 => ("f32", 0),
-            Operand::Int8 => ("int8", 0),
-            Operand::F16 { side } => ("f16", side),
+        let (operand, side, top) = match self.operand {
+            Operand::F32 => ("f32", 0, 0),
+            Operand::Int8 => ("int8", 0, 0),
+            Operand::F16 { side, top } => ("f16", side, top),
         };
         // These are the quads in each of a span's two blocks of 32 values.
         let blocks = value([0..8, 8..16].map(Vec::<u32>::from_iter));
-        context! { columns, operand, side, choices_per_input, blocks, norm => value(self.norm) }
+        context! { columns, operand, side, top, choices_per_input, blocks, norm => value(self.norm) }
     }
 }
 
@@ -95,8 +96,11 @@ pub enum Kernel {
     Matmul(Matmul),
     Append(Heads),
     Attention(Attention),
-    Merge(Heads),
+    Rotate(Rotate),
+    TiledAttention(TiledAttention),
+    Merge(Merge),
     DeltaNet(DeltaNet),
+    DeltaGate(DeltaNet),
     Route(Route),
     Group(Grouping),
     Rowwise(Rowwise),
@@ -129,15 +133,20 @@ impl Kernel {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Embed(_) => "embed",
+            Self::MatVec(MatVec { dot4: true, .. }) => "matvec_dot4",
             Self::MatVec(_) => "matvec",
             Self::Prepare(_) => "prepare",
             Self::Matmul(Matmul { tier: Tier::Portable { .. }, .. }) => "matmul",
             Self::Matmul(Matmul { tier: Tier::Int8 { .. }, .. }) => "matmul_int8",
-            Self::Matmul(Matmul { tier: Tier::Cooperative { .. }, .. }) => "matmul_coop",
+            Self::Matmul(Matmul { tier: Tier::Cooperative(_), .. }) => "matmul_coop",
             Self::Append(_) => "append",
             Self::Attention(_) => "attention",
+            Self::Rotate(_) => "rotate",
+            Self::TiledAttention(TiledAttention { matrices: None, .. }) => "attention_tiled",
+            Self::TiledAttention(_) => "attention_coop",
             Self::Merge(_) => "merge",
             Self::DeltaNet(_) => "delta_net",
+            Self::DeltaGate(_) => "delta_gate",
             Self::Route(_) => "route",
             Self::Group(_) => "group",
             Self::Rowwise(_) => "rowwise",
@@ -154,12 +163,14 @@ impl Kernel {
         let pool = |heads: &Heads| Binding::of_pool(heads.plane_bytes().len());
         match self {
             Self::Prepare(Prepare { choices_per_input: Some(_), .. }) => vec![&[Read, Read, Write, Read]],
-            Self::Embed(_) | Self::Prepare(_) | Self::Route(_) => vec![&[Read, Read, Write]],
+            Self::Embed(_) | Self::Prepare(_) | Self::DeltaGate(_) | Self::Route(_) => vec![&[Read, Read, Write]],
             Self::MatVec(MatVec { projection, .. }) | Self::Matmul(Matmul { projection, .. }) => {
                 vec![&[Read, Uniform, Read, Write, Read][..4 + usize::from(projection.experts.is_some())]]
             }
             Self::Append(heads) => vec![&[Read, Read, Read], pool(heads)],
             Self::Attention(Attention { heads, .. }) => vec![&[Read, Read, Read, Write, Write], pool(heads)],
+            Self::Rotate(_) => vec![&[Read, Read, Read, Write, Uniform]],
+            Self::TiledAttention(TiledAttention { heads, .. }) => vec![&[Read, Uniform, Read, Write], pool(heads)],
             Self::Merge(_) => vec![&[Read, Read, Read, Write, Write]],
             Self::DeltaNet(_) => vec![&[Read, Read, Read, Write], Binding::of_pool(1)],
             Self::Group(_) => vec![&[Read, Uniform, Write]],
@@ -182,9 +193,12 @@ impl Kernel {
             Self::Matmul(matmul) => matmul.constants(),
             Self::Probe(probe) => probe.constants(),
             Self::Halves => context! {},
-            Self::Append(heads) | Self::Merge(heads) => heads.constants(),
+            Self::Append(heads) => heads.constants(),
+            Self::Rotate(rotate) => rotate.constants(),
+            Self::TiledAttention(attention) => attention.constants(),
+            Self::Merge(merge) => merge.constants(),
             Self::Attention(attention) => attention.constants(),
-            Self::DeltaNet(net) => net.constants(),
+            Self::DeltaNet(net) | Self::DeltaGate(net) => net.constants(),
             Self::Route(route) => value(route),
             Self::Group(grouping) => value(grouping),
             Self::Rowwise(rowwise) => rowwise.constants(),
@@ -194,6 +208,25 @@ impl Kernel {
         };
         compose(if matches!(self, Self::Sample { .. }) { "sample" } else { self.name() }, constants)
     }
+
+    /// The cooperative matrices that it uses, if any.
+    pub fn matrices(&self) -> Option<Matrices> {
+        match self {
+            Self::Matmul(Matmul { tier: Tier::Cooperative(tiling), .. }) => Some(tiling.matrices),
+            Self::TiledAttention(attention) => attention.matrices,
+            _ => None,
+        }
+    }
+
+    /// Its SPIR-V, if it uses cooperative matrices. Such a kernel is not valid as WGSL alone.
+    pub fn spirv(&self) -> Option<Vec<u32>> {
+        self.matrices().map(|matrices| crate::spirv::compile(&self.source(), self.entry_point(), matrices.height))
+    }
+
+    /// The name by which a pipeline is to call it.
+    pub fn entry_point(&self) -> &'static str {
+        if self.matrices().is_some_and(Matrices::is_narrow) { Matrices::NARROW_ENTRY_POINT } else { "main" }
+    }
 }
 
 /// Its name, and enough of its formats and shape to tell it from a model's other kernels.
@@ -202,14 +235,15 @@ impl fmt::Display for Kernel {
         f.write_str(self.name())?;
         match self {
             Self::Embed(embed) => write!(f, " {}", embed.table.format.name),
-            Self::MatVec(MatVec { projection, tokens: 1, .. }) | Self::Matmul(Matmul { projection, .. }) => {
-                write!(f, " {projection}")
+            Self::MatVec(MatVec { projection, tokens: 1, .. }) => write!(f, " {projection}"),
+            Self::MatVec(MatVec { projection, tokens, .. }) | Self::Matmul(Matmul { projection, tokens, .. }) => {
+                write!(f, " {projection}, tiles of {tokens} tokens")
             }
-            Self::MatVec(MatVec { projection, tokens, .. }) => write!(f, " {projection}, tiles of {tokens} tokens"),
             Self::Prepare(prepare) => {
                 write!(f, " {}{}", prepare.columns, if prepare.norm.is_some() { " with norm" } else { "" })
             }
-            Self::Attention(attention) => f.write_str(if attention.decode { ", one token" } else { ", tiled" }),
+            Self::Attention(_) => f.write_str(", one token"),
+            Self::TiledAttention(attention) => write!(f, ", tiles of {} queries", attention.queries),
             Self::Rowwise(rowwise) => write!(f, " {}, {} terms", rowwise.width, rowwise.terms.len()),
             _ => Ok(()),
         }

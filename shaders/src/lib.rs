@@ -5,6 +5,7 @@
 
 mod attention;
 mod compose;
+mod cooperative;
 mod decoder;
 mod delta_net;
 mod experts;
@@ -13,10 +14,13 @@ mod matvec;
 mod probe;
 mod projection;
 mod rowwise;
+mod spirv;
+mod tiled_attention;
 mod unroll;
 
-pub use attention::{Attention, HeadInputs, Heads, PAGE};
+pub use attention::{Attention, HeadInputs, Heads, Merge, PAGE};
 pub use compose::{recipe, sources};
+pub use cooperative::{Matrices, Tiling};
 pub use decoder::{Decoder, DecoderKind};
 pub use delta_net::DeltaNet;
 pub use experts::{ExpertStack, Grouping, Route};
@@ -25,3 +29,4 @@ pub use matvec::MatVec;
 pub use probe::{Probe, ProbeTask};
 pub use projection::{Epilogue, Matmul, Norm, Operand, PackedMatrix, Part, Projection, Tier};
 pub use rowwise::{Activation, Columns, Rowwise, Term};
+pub use tiled_attention::{Rotate, TiledAttention};

@@ -26,6 +26,8 @@ pub struct MatVec {
     pub slices: u32,
     /// The spans that a lane takes in one round, a power of two.
     pub spans: u32,
+    /// Whether it multiplies with packed dot products, for which every format must dequantize to bytes.
+    pub dot4: bool,
 }
 
 impl MatVec {
@@ -38,13 +40,15 @@ impl MatVec {
     pub fn shared_bytes(&self) -> u32 {
         let (threads, spans) = (self.lanes * self.slices, self.slices * self.spans);
         let streams = self.projection.part_matrices();
-        self.tokens * (spans * 19 * 16 + threads * streams * 4)
+        let span_bytes = if self.dot4 { 2 * (80 + 4) } else { 17 * 16 + 2 * 16 };
+        self.tokens * (spans * span_bytes + threads * streams * 4)
     }
 
     pub(crate) fn constants(&self) -> Value {
-        let Self { gather, tokens, slices, spans, .. } = *self;
+        let Self { gather, tokens, slices, spans, dot4, .. } = *self;
         let shared = self.projection.constants(self.lanes, 1, |streams| self.round(streams));
-        context! { gather, tokens, slices, spans, norm => value(self.norm), ..shared }
+        let item_quads = if dot4 { HALF_QUADS } else { 4 };
+        context! { gather, tokens, slices, spans, dot4, item_quads, signed_bytes => dot4, norm => value(self.norm), ..shared }
     }
 
     /// What a lane does in one round: the `reads` of all its spans, and then each of their `halves`.
@@ -69,6 +73,7 @@ impl MatVec {
             id,
             stream: stream.index,
             matrix,
+            at: format!("{}u", matrix.at),
             row,
             unit: format!("min({unit}, {}u)", matrix.row_units - 1),
             index,
@@ -85,10 +90,13 @@ impl MatVec {
         let bunches = tokens.chunks(if self.tokens <= 4 { 4 } else { 2 }).map(|bunch| {
             let is_present = if bunch[0] == 0 { "true".into() } else { format!("{}u < token_count()", bunch[0]) };
             let inputs = quads.clone().flat_map(|quad| bunch.iter().map(move |&token| input(token, quad, reads)));
-            context! { is_present, inputs => inputs.collect::<Value>() }
+            match self.dot4 {
+                true => context! { is_present, tokens => bunch.iter().map(|&token| planes(token, reads)).collect::<Value>() },
+                false => context! { is_present, inputs => inputs.collect::<Value>() },
+            }
         });
         let dequantizes = value(if half == 0 { reads } else { &[] });
-        context! { span, dequantizes, weights => weights.collect::<Value>(), bunches => bunches.collect::<Value>() }
+        context! { span, index => half, a => 2 * half, b => 2 * half + 1, dequantizes, weights => weights.collect::<Value>(), bunches => bunches.collect::<Value>() }
     }
 }
 
@@ -114,4 +122,13 @@ fn input(token: u32, quad: u32, reads: &[SpanRead]) -> Value {
     });
     let name = format!("x_{token}_{}", quad % HALF_QUADS);
     context! { name, token, quad, quarter => quad / 4, products => products.collect::<Value>() }
+}
+
+/// The argument of the template's `multiply_token`: a token, and where each stream's product goes.
+fn planes(token: u32, reads: &[SpanRead]) -> Value {
+    let product = |read: &SpanRead| {
+        let (sum, span) = (format!("sums[{token}][{}]", read.stream), format!("span_{}", read.id));
+        context! { sum, span, format => value(read.matrix.format) }
+    };
+    context! { index => token, products => reads.iter().map(product).collect::<Value>() }
 }

@@ -7,7 +7,7 @@ use minijinja::{Value, context};
 use serde::Serialize;
 
 use crate::unroll::{SpanRead, elements, value};
-use crate::{Activation, Decoder, DecoderKind, ExpertStack, Float};
+use crate::{Activation, Decoder, DecoderKind, ExpertStack, Float, Tiling};
 
 /// A matrix within a dispatch's weights. Offsets count 16-byte chunks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
@@ -161,12 +161,7 @@ pub enum Tier {
         rows_per_lane: u32,
     },
     /// `f16` cooperative matrices with `f32` sums.
-    Cooperative {
-        /// The side of the device's square matrices: 8 or 16.
-        side: u32,
-        /// The device's largest subgroup, up to 128.
-        subgroup: u32,
-    },
+    Cooperative(Tiling),
 }
 
 /// The form in which a matmul reads its input.
@@ -180,6 +175,8 @@ pub enum Operand {
     F16 {
         /// The side of a tile.
         side: u32,
+        /// Each token is scaled so that its largest value is just below this power of two.
+        top: u32,
     },
 }
 
@@ -189,7 +186,7 @@ impl Operand {
         match self {
             Self::F32 => 4 * columns,
             Self::Int8 => 96 * columns.div_ceil(64),
-            Self::F16 { side } => 2 * (columns.next_multiple_of(64) + side),
+            Self::F16 { side, .. } => 2 * (columns.next_multiple_of(64) + side),
         }
     }
 }
@@ -206,15 +203,15 @@ pub struct Matmul {
 }
 
 impl Matmul {
-    /// The workgroup memory that the cooperative tier declares, at most.
-    pub const COOPERATIVE_SHARED_BYTES: u32 = 128 * (18 * 8 + 16 * 4);
-
     /// The form of its input.
     pub fn operand(&self) -> Operand {
         match self.tier {
             Tier::Portable { .. } => Operand::F32,
             Tier::Int8 { .. } => Operand::Int8,
-            Tier::Cooperative { side, .. } => Operand::F16 { side },
+            // A half holds the sum of 64 products of inputs below 8 with weights up to 127.
+            Tier::Cooperative(Tiling { matrices, half_sums, .. }) => {
+                Operand::F16 { side: matrices.side, top: if half_sums { 3 } else { 14 } }
+            }
         }
     }
 
@@ -227,13 +224,13 @@ impl Matmul {
     fn rows(&self) -> (u32, u32) {
         match self.tier {
             Tier::Portable { rows_per_lane } | Tier::Int8 { rows_per_lane } => (64, rows_per_lane),
-            Tier::Cooperative { .. } => (128 / self.projection.part_matrices(), 1),
+            Tier::Cooperative(tiling) => (tiling.rows / self.projection.part_matrices(), 1),
         }
     }
 
     pub(crate) fn constants(&self) -> Value {
         match self.tier {
-            Tier::Cooperative { side, subgroup } => self.cooperative_constants(side, subgroup.max(side)),
+            Tier::Cooperative(tiling) => tiling.constants(&self.projection, self.tokens),
             Tier::Portable { .. } => {
                 let quarters = (0..4).map(|at| context! { column => 16 * at, quads => elements(4 * at..4 * at + 4) });
                 context! { quarters => quarters.collect::<Value>(), ..self.register_tile_constants() }
@@ -241,7 +238,7 @@ impl Matmul {
             Tier::Int8 { .. } => {
                 // Each half of a span has a scale of the input's, and two quarters: `a` and `b`.
                 let halves = (0..2).map(|index| context! { index, a => 2 * index, b => 2 * index + 1 });
-                context! { signed_bytes => true, halves => halves.collect::<Value>(), ..self.register_tile_constants() }
+                context! { dot4 => true, signed_bytes => true, halves => halves.collect::<Value>(), ..self.register_tile_constants() }
             }
         }
     }
@@ -261,22 +258,5 @@ impl Matmul {
             context! { lane_rows, reads => streams.iter().map(read).collect::<Value>() }
         });
         context! { tokens => self.tokens, ..shared }
-    }
-
-    fn cooperative_constants(&self, side: u32, subgroup_rows: u32) -> Value {
-        let (lanes, rows_per_lane) = self.rows();
-        let read = |stream: &Stream| value(SpanRead::new(0, stream.index, stream.matrix, "expert_row + row", "span"));
-        let reads = |streams: &[Stream]| context! { reads => streams.iter().map(read).collect::<Value>() };
-        context! {
-            side,
-            subgroup_rows,
-            tokens => self.tokens,
-            row_tiles => subgroup_rows / side,
-            token_tiles => self.tokens / side,
-            span_tiles => 64 / side,
-            // The weights become halves again, so nothing is gained by unpacking them exactly.
-            rounds_weights => true,
-            ..self.projection.constants(lanes, rows_per_lane, reads)
-        }
     }
 }

@@ -65,6 +65,8 @@ pub struct SpanRead {
     /// Which of the lane's sums its products go to.
     pub stream: u32,
     pub matrix: PackedMatrix,
+    /// A WGSL expression for the offset of the matrix.
+    pub at: String,
     /// A WGSL expression for the row within the matrix.
     pub row: String,
     /// A WGSL expression for the unit within the row.
@@ -78,7 +80,7 @@ impl SpanRead {
     pub fn new(id: u32, stream: u32, matrix: PackedMatrix, row: &str, span: &str) -> Self {
         let unit_spans = matrix.format.unit_spans;
         let (unit, index) = (format!("{span} / {unit_spans}u"), format!("{span} % {unit_spans}u"));
-        Self { id: id.to_string(), stream, matrix, row: row.to_owned(), unit, index }
+        Self { id: id.to_string(), stream, matrix, at: format!("{}u", matrix.at), row: row.to_owned(), unit, index }
     }
 }
 

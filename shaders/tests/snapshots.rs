@@ -1,4 +1,4 @@
-//! The WGSL that three kernels render to is checked in under `snapshots/`, so that a reviewer sees what a change to a
+//! The WGSL that four kernels render to is checked in under `snapshots/`, so that a reviewer sees what a change to a
 //! template does. Each has the parameters that an RTX 4060 gets for the attention block of Llama 3 8B in Q4_K.
 //!
 //! To accept a change: `ONECOPY_UPDATE_SNAPSHOTS=1 cargo test -p onecopy-shaders --test snapshots`.
@@ -7,6 +7,8 @@ use std::fs;
 use std::path::Path;
 
 use onecopy_shaders::*;
+
+const MATRICES: Matrices = Matrices { height: 16, side: 16, subgroup: 32 };
 
 /// The module's top-level items, without comments, and indented by their brackets.
 fn items(source: &str) -> Vec<String> {
@@ -76,14 +78,23 @@ fn matvec() {
         lanes: 64,
         slices: 4,
         spans: 4,
+        dot4: false,
     };
     assert_snapshot("matvec_q4_k", Kernel::MatVec(matvec));
 }
 
 #[test]
 fn matmul() {
-    let tier = Tier::Cooperative { side: 16, subgroup: 32 };
-    assert_snapshot("matmul_q4_k", Kernel::Matmul(Matmul { projection: output_projection(), tier, tokens: 64 }));
+    let tier = Tier::Cooperative(Tiling {
+        matrices: MATRICES,
+        rows: 128,
+        slices: 1,
+        share_rows: 64,
+        share_tokens: 64,
+        stages_input: true,
+        half_sums: false,
+    });
+    assert_snapshot("matmul_q4_k", Kernel::Matmul(Matmul { projection: output_projection(), tier, tokens: 128 }));
 }
 
 #[test]
@@ -104,6 +115,8 @@ fn attention() {
     };
     let heads = Heads { head_size: 128, group: 4, kv_heads: 8, window: None, q8_0: false, inputs };
     let scale = 128f32.sqrt().recip().into();
-    let attention = Attention { heads, scale, decode: true, coherent: true, queries: 4, threads: 128 };
+    let attention = Attention { heads, scale, coherent: true, queries: 4, threads: 128 };
     assert_snapshot("attention", Kernel::Attention(attention));
+    let tiled = TiledAttention { heads, scale, queries: 64, positions: 64, matrices: Some(MATRICES) };
+    assert_snapshot("attention_coop", Kernel::TiledAttention(tiled));
 }

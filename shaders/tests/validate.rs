@@ -12,9 +12,11 @@ use onecopy_shaders::*;
 
 /// naga can write invalid SPIR-V for valid WGSL, and a driver may do anything with that.
 fn check_spirv(kernel: &Kernel, module: &Module, info: &ModuleInfo) {
+    let amended = kernel.spirv();
     let Some(program) = std::env::var_os("ONECOPY_TEST_SPIRV_VAL") else { return };
-    let words = spv::write_vec(module, info, &spv::Options { lang_version: (1, 6), ..Default::default() }, None);
-    let bytes = Vec::from_iter(words.unwrap().into_iter().flat_map(u32::to_le_bytes));
+    let options = spv::Options { lang_version: (1, 6), ..Default::default() };
+    let words = amended.unwrap_or_else(|| spv::write_vec(module, info, &options, None).unwrap());
+    let bytes = Vec::from_iter(words.into_iter().flat_map(u32::to_le_bytes));
     let mut command = Command::new(program);
     command.args(["--target-env", "vulkan1.3", "-"]).stdin(Stdio::piped()).stderr(Stdio::piped());
     let mut validator = command.spawn().unwrap();
@@ -30,7 +32,7 @@ fn check(kernel: Kernel) -> u32 {
     let module = naga::front::wgsl::parse_str(&source);
     let module = module.unwrap_or_else(|error| panic!("{kernel:?}\n{}", error.emit_to_string(&source)));
     let mut capabilities = Capabilities::empty();
-    if matches!(kernel, Kernel::Matmul(Matmul { tier: Tier::Cooperative { .. }, .. })) {
+    if kernel.matrices().is_some() {
         capabilities |= Capabilities::COOPERATIVE_MATRIX | Capabilities::SHADER_FLOAT16 | Capabilities::SUBGROUP;
     }
     if matches!(kernel, Kernel::Attention(Attention { coherent: true, .. })) {
@@ -60,6 +62,35 @@ fn check(kernel: Kernel) -> u32 {
         assert_eq!(declared, described, "{:?} in {kernel:?}", variable.name);
     }
     shared_bytes
+}
+
+/// The matrices of lavapipe, Intel, NVIDIA and AMD.
+fn matrices() -> [Matrices; 4] {
+    [(8, 8, 8), (8, 16, 16), (16, 16, 32), (16, 16, 64)].map(|(height, side, subgroup)| Matrices {
+        height,
+        side,
+        subgroup,
+    })
+}
+
+/// Tilings of 64 tokens: with slices, with a staged input, and with both kinds of sums.
+fn tilings() -> [Tiling; 4] {
+    let [lavapipe, intel, nvidia, amd] = matrices();
+    let plain = Tiling {
+        matrices: amd,
+        rows: 128,
+        slices: 1,
+        share_rows: 64,
+        share_tokens: 32,
+        stages_input: false,
+        half_sums: false,
+    };
+    [
+        Tiling { matrices: lavapipe, rows: 32, slices: 4, share_rows: 16, ..plain },
+        Tiling { matrices: intel, rows: 64, share_rows: 16, ..plain },
+        Tiling { matrices: nvidia, stages_input: true, half_sums: true, ..plain },
+        plain,
+    ]
 }
 
 fn norms() -> [Option<Norm>; 2] {
@@ -112,8 +143,8 @@ fn matvec() {
             (norms()[1], true, 8, 16, 4, 1),
             (norms()[1], false, 8, 128, 1, 1),
         ] {
-            let projection = projection.clone();
-            let matvec = MatVec { projection, norm, gather, tokens, lanes, slices, spans };
+            let (dot4, projection) = (projection.is_integer() && lanes <= 32, projection.clone());
+            let matvec = MatVec { projection, norm, gather, tokens, lanes, slices, spans, dot4 };
             assert_eq!(matvec.shared_bytes(), check(Kernel::MatVec(matvec)));
         }
     }
@@ -121,24 +152,18 @@ fn matvec() {
 
 #[test]
 fn matmul() {
-    for projection in Decoder::ALL.iter().flat_map(projections) {
-        for (tier, tokens) in [
-            (Tier::Portable { rows_per_lane: 2 }, 4),
-            (Tier::Int8 { rows_per_lane: 2 }, 4),
-            (Tier::Cooperative { side: 8, subgroup: 4 }, 16),
-            (Tier::Cooperative { side: 16, subgroup: 64 }, 64),
-        ] {
-            if projection.is_integer() || !matches!(tier, Tier::Int8 { .. }) {
-                let shared_bytes = check(Kernel::Matmul(Matmul { projection: projection.clone(), tier, tokens }));
-                assert!(shared_bytes <= Matmul::COOPERATIVE_SHARED_BYTES);
-            }
-        }
+    for (turn, projection) in Decoder::ALL.iter().flat_map(projections).enumerate() {
+        let matmul = |tier, tokens| check(Kernel::Matmul(Matmul { projection: projection.clone(), tier, tokens }));
+        matmul(Tier::Portable { rows_per_lane: 2 }, 4);
+        projection.is_integer().then(|| matmul(Tier::Int8 { rows_per_lane: 2 }, 4));
+        let tiling = tilings()[turn % 4];
+        assert_eq!(tiling.shared_bytes(64), matmul(Tier::Cooperative(tiling), 64));
     }
 }
 
 #[test]
 fn prepare() {
-    for operand in [Operand::F32, Operand::Int8, Operand::F16 { side: 8 }, Operand::F16 { side: 16 }] {
+    for operand in [Operand::F32, Operand::Int8, Operand::F16 { side: 8, top: 3 }, Operand::F16 { side: 16, top: 14 }] {
         for (norm, choices_per_input) in norms().into_iter().flat_map(|norm| [(norm, None), (norm, Some(3))]) {
             check(Kernel::Prepare(Prepare { columns: 96, norm, operand, choices_per_input }));
         }
@@ -154,12 +179,10 @@ fn experts_and_every_epilogue() {
         let parts = vec![Part { matrices, rows: 96, output_column: 0 }];
         let experts = Some(ExpertStack { first: 4, count: 6, choices_per_input: 3 });
         let projection = Projection { columns: 512, tile_rows: 32, parts, epilogue, output_width: 96, experts };
-        for tier in [
-            Tier::Portable { rows_per_lane: 1 },
-            Tier::Int8 { rows_per_lane: 1 },
-            Tier::Cooperative { side: 16, subgroup: 64 },
-        ] {
-            check(Kernel::Matmul(Matmul { projection: projection.clone(), tier, tokens: 16 }));
+        for tier in
+            [Tier::Portable { rows_per_lane: 1 }, Tier::Int8 { rows_per_lane: 1 }, Tier::Cooperative(tilings()[3])]
+        {
+            check(Kernel::Matmul(Matmul { projection: projection.clone(), tier, tokens: 32 }));
         }
         check(Kernel::MatVec(MatVec {
             projection,
@@ -169,6 +192,7 @@ fn experts_and_every_epilogue() {
             lanes: 32,
             slices: 2,
             spans: 4,
+            dot4: false,
         }));
     }
     for scales_at in [None, Some(0)] {
@@ -204,10 +228,15 @@ fn attention() {
             };
             let heads = Heads { head_size, group: 7, kv_heads: 4, window: rich.then_some(13), q8_0, inputs };
             own.then(|| check(Kernel::Append(heads)));
-            check(Kernel::Merge(heads));
-            for decode in [false, true] {
-                let attention = Attention { heads, scale: 0.125.into(), decode, coherent: decode, queries, threads };
-                assert_eq!(attention.shared_bytes(), check(Kernel::Attention(attention)));
+            check(Kernel::Merge(Merge { heads, is_parallel: rich }));
+            let scale = 0.125.into();
+            let attention = Attention { heads, scale, coherent: own, queries, threads };
+            assert_eq!(attention.shared_bytes(), check(Kernel::Attention(attention)));
+            let portable = TiledAttention { heads, scale, queries: 8, positions: threads, matrices: None };
+            let matrices = Some(matrices()[usize::from(q8_0) * 2 + usize::from(half_split)]);
+            for tiled in [portable, TiledAttention { queries: 32, positions: 64, matrices, ..portable }] {
+                check(Kernel::Rotate(tiled.rotation()));
+                assert_eq!(tiled.shared_bytes(), check(Kernel::TiledAttention(tiled)));
             }
         }
     }
@@ -215,7 +244,7 @@ fn attention() {
 
 #[test]
 fn delta_net() {
-    for (size, tiled, chunk) in [(32, false, 8), (128, true, 4)] {
+    for (size, tiled, chunk, strips) in [(32, false, 8, 1), (128, true, 4, 1), (128, false, 8, 4)] {
         let net = DeltaNet {
             key_heads: 2,
             value_heads: 6,
@@ -231,8 +260,10 @@ fn delta_net() {
             alpha_bias_at: 48,
             norm: norms()[1].unwrap(),
             chunk,
+            strips,
             kept_rows: 16,
         };
+        check(Kernel::DeltaGate(net));
         assert!(net.shared_bytes() == check(Kernel::DeltaNet(net)) && net.shared_bytes() <= 16 << 10);
     }
 }

@@ -72,6 +72,7 @@ enum Switch {
 #[derive(Debug, Clone, Copy, clap::ValueEnum)]
 enum MatmulArg {
     Cooperative,
+    Halves,
     Int8,
     Portable,
     Narrow,
@@ -112,6 +113,7 @@ impl ModelArgs {
         options.tuning_folder = cache_folder().map(|folder| folder.join("kernels"));
         options.matmul = self.matmul.map(|style| match style {
             MatmulArg::Cooperative => MatmulStyle::Cooperative,
+            MatmulArg::Halves => MatmulStyle::Halves,
             MatmulArg::Int8 => MatmulStyle::Int8,
             MatmulArg::Portable => MatmulStyle::Portable,
             MatmulArg::Narrow => MatmulStyle::Narrow,

@@ -6,6 +6,8 @@ mod canceller;
 mod chat;
 #[cfg(test)]
 mod chat_tests;
+#[cfg(test)]
+mod cut_tests;
 mod embedding;
 #[cfg(test)]
 mod family_tests;

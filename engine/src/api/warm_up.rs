@@ -23,8 +23,7 @@ impl Model {
     pub(super) fn warm_up_while(&self, go_on: impl Fn() -> Result<()>) -> Result<()> {
         let (mut session, plan) = (self.session()?, self.plan());
         let state = &mut session.state;
-        // These steps are too short to stream experts, but asking about a batch compiles all that it could stream.
-        self.runner().batch_limit(std::slice::from_ref(&(0..MANY.min(plan.batch))), MANY, Arithmetic::Matmul)?;
+        self.runner().devices.gpus().try_for_each(gpu::Executor::compile_layers)?;
         // The first time round a driver may still be compiling, so only the second is timed.
         for wait in [gpu::Executor::wait, gpu::Executor::rehearse] {
             for (depth, count) in [0, DEPTH].into_iter().flat_map(|depth| [1, MATVEC_TILE, MANY].map(|n| (depth, n))) {

@@ -184,7 +184,7 @@ fn sequences_in_one_batch_across_executors_match_each_alone() {
 
     let mut parts = [load(&[0, 1, 4], 3).1, load(&[2, 3, 5], 2).1];
     let mut step = |sequences: [Sequence; 2]| {
-        let batch = Batch { sequences: sequences.into(), arithmetic: Arithmetic::MatVec };
+        let batch = Batch { sequences: sequences.into(), arithmetic: Arithmetic::MatVec, uncut: None };
         let mut residual = vec![f32::NAN; batch.rows() * WIDTH];
         for (part, stages) in [(0, 0..2), (1, 2..4), (0, 4..5)] {
             parts[part].run(stages, &batch, &mut [], &mut residual).unwrap();

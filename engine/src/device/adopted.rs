@@ -14,7 +14,7 @@ use crate::{Error, Result};
 pub struct Wishes {
     /// Timestamps, with which a frame's work is measured, a cache of compiled kernels, and coherent buffers.
     pub features: wgpu::Features,
-    /// Cooperative matrices, which make prefill faster. They need [`wgpu::ExperimentalFeatures::enabled`].
+    /// Cooperative matrices, which make prefill faster, and all that their kernels use. They need [`wgpu::ExperimentalFeatures::enabled`].
     pub experimental_features: wgpu::Features,
     /// wgpu's defaults, with larger buffers and workgroup memory.
     pub limits: wgpu::Limits,

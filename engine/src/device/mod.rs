@@ -26,9 +26,11 @@ pub use visibility::Visibility;
 use crate::platform::System;
 pub use crate::platform::{HostMemory, host_memory, peak_resident_bytes};
 
-/// What the kernel that uses cooperative matrices needs.
-pub(crate) const COOPERATIVE_FEATURES: wgpu::Features =
-    wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(wgpu::Features::SHADER_F16).union(wgpu::Features::SUBGROUP);
+/// What the kernels that use cooperative matrices need. They reach the driver as SPIR-V.
+pub(crate) const COOPERATIVE_FEATURES: wgpu::Features = wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX
+    .union(wgpu::Features::SHADER_F16)
+    .union(wgpu::Features::SUBGROUP)
+    .union(wgpu::Features::PASSTHROUGH_SHADERS);
 
 /// A device that a model can run on: one of [`gpus`], which each model opens for itself, or [the caller's](Self::adopt).
 #[derive(Debug, Clone)]

@@ -12,10 +12,13 @@ use super::listing::Report;
 use super::{DeviceKind, Features, Float, MatrixShape, PciAddress, SubgroupSizes, Uuid};
 
 static INSTANCE: LazyLock<wgpu::Instance> = LazyLock::new(|| {
+    // Without this flag wgpu hides WSL's driver and some releases of RADV.
+    let mut flags = wgpu::InstanceFlags::ALLOW_UNDERLYING_NONCOMPLIANT_ADAPTER;
+    // wgpu gives the driver its labels only through the extension for debugging, which this turns on.
+    flags.set(wgpu::InstanceFlags::DEBUG, std::env::var_os("ONECOPY_LABELS").is_some_and(|value| value == "1"));
     wgpu::Instance::new(wgpu::InstanceDescriptor {
         backends: wgpu::Backends::VULKAN,
-        // Without this flag wgpu hides WSL's driver and some releases of RADV.
-        flags: wgpu::InstanceFlags::ALLOW_UNDERLYING_NONCOMPLIANT_ADAPTER,
+        flags,
         ..wgpu::InstanceDescriptor::new_without_display_handle()
     })
 });

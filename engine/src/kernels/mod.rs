@@ -43,6 +43,7 @@ mod norm;
 mod operation;
 mod weights;
 
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::{Arc, Weak};
 
@@ -54,7 +55,8 @@ pub use self::weights::Weights;
 use crate::device::Gpu;
 use crate::gpu::device::memory::Allocation;
 use crate::gpu::device::pipelines::Pipelines;
-use crate::gpu::lower::choose::Styles;
+use crate::gpu::lower::fused::ScratchSlot;
+use crate::gpu::lower::styles::{AttentionStyle, Styles};
 use crate::gpu::{Context, Profile};
 use crate::{Error, MatmulStyle, Result};
 
@@ -67,8 +69,8 @@ pub struct Kernels {
     styles: Styles,
     pipelines: Pipelines,
     steps: StepTable,
-    /// The largest scratch buffer so far. Kernels share it, since a queue runs their passes one after another.
-    scratch: Weak<Allocation>,
+    /// The largest buffer so far for each slot. Kernels share them, since a queue runs their passes one after another.
+    scratch: HashMap<ScratchSlot, Weak<Allocation>>,
 }
 
 impl Kernels {
@@ -89,12 +91,15 @@ impl Kernels {
         let gpu = Gpu::adopt(adapter, device, queue, u64::MAX)?;
         let context = Arc::new(Context::open(&gpu, Profile::of(&gpu))?);
         call::require_device(&context)?;
-        let (styles, steps) = (Styles::by_rule(&context.profile), StepTable::new(&context)?);
-        Ok(Self { context, styles, pipelines: Pipelines::default(), steps, scratch: Weak::new() })
+        // Nothing checks these kernels on first use, so attention has matrices only if they are asked for.
+        let styles = Styles { attention: AttentionStyle::Portable, ..Styles::by_rule(&context.profile) };
+        let steps = StepTable::new(&context)?;
+        Ok(Self { context, styles, pipelines: Pipelines::default(), steps, scratch: HashMap::new() })
     }
 
     /// Sets the arithmetic that each [`Matmul`] made from now on uses for more than 8 tokens. Until then it is the
-    /// fastest that the device's features suggest.
+    /// fastest that the device's features suggest. An [`Attention`] is in `f32`, unless this has set a style with
+    /// cooperative matrices.
     ///
     /// ```no_run
     /// # fn f(kernels: &mut onecopy::kernels::Kernels) -> onecopy::Result<()> {
@@ -106,21 +111,24 @@ impl Kernels {
     /// # Errors
     /// [`Error::InvalidOption`] if the device cannot run it.
     pub fn set_matmul_style(&mut self, matmul: MatmulStyle) -> Result<()> {
-        let styles = Styles { matmul, ..self.styles };
+        let styles = Styles::with_prefill(self.styles.matvec, matmul);
         if !styles.is_supported(&self.context.profile) {
-            return Err(Error::InvalidOption(format!("{} has no cooperative matrices", self.context.info.name)));
+            return Err(Error::InvalidOption(format!(
+                "{} has no cooperative matrices for that style",
+                self.context.info.name
+            )));
         }
         self.styles = styles;
         Ok(())
     }
 
     /// A scratch buffer of at least `bytes`.
-    fn scratch(&mut self, bytes: u64) -> Result<Arc<Allocation>> {
-        let scratch = match self.scratch.upgrade() {
+    fn scratch(&mut self, slot: ScratchSlot, bytes: u64) -> Result<Arc<Allocation>> {
+        let scratch = match self.scratch.get(&slot).and_then(Weak::upgrade) {
             Some(scratch) if scratch.buffer().size() >= bytes => scratch,
             _ => Arc::new(self.context.allocate("scratch", bytes)?),
         };
-        self.scratch = Arc::downgrade(&scratch);
+        self.scratch.insert(slot, Arc::downgrade(&scratch));
         Ok(scratch)
     }
 }

@@ -20,6 +20,7 @@ use crate::gpu::lower::fused::{FusedOp, ScratchSlot};
 use crate::gpu::lower::launch::{Launch, Mode, Resource, launches};
 use crate::gpu::lower::layout::{StageLayout, TOKEN_TILE};
 use crate::gpu::lower::pack::ALIGNMENT;
+use crate::gpu::lower::profile::Profile;
 use crate::gpu::lower::work::WorkLists;
 use crate::program::{Batch, Capacity, Sequence};
 use crate::{CacheType, Error, Result};
@@ -51,7 +52,9 @@ impl Outline {
         if width > widest {
             return Err(Error::InvalidShape(format!("a token of {width} numbers is more than this device's {widest}")));
         }
-        Ok(MAX_BATCH.min(widest / width * TOKEN_TILE))
+        // Attention's partial results are larger than its output.
+        let tiles = if self.context > 0 { (widest / width / 2).max(1) } else { widest / width };
+        Ok(MAX_BATCH.min(tiles * TOKEN_TILE))
     }
 }
 
@@ -62,8 +65,8 @@ pub struct Operation {
     weights: Weights,
     /// Attention's KV cache. It is one sequence's, whose pages are in order.
     pool: Option<StagePool>,
-    /// A matmul's operand or attention's partial results. Nothing in it outlasts a batch.
-    scratch: Option<Arc<Allocation>>,
+    /// Its operand and partial results, if it has any. Nothing in them outlasts a batch.
+    scratch: HashMap<ScratchSlot, Arc<Allocation>>,
     steps: StepTable,
     /// What a storage binding's offset must be a multiple of.
     alignment: u32,
@@ -99,10 +102,11 @@ impl Operation {
             .as_ref()
             .map(|pool| StagePool::new(&context, &mut kernels.pipelines, pool, pool.keeping.share(capacity)));
         let pool = pool.transpose()?;
-        let needs = [ScratchSlot::Operand, ScratchSlot::Partials]
-            .into_iter()
-            .filter_map(|slot| layout.scratch.get(slot.index()));
-        let scratch = needs.max().filter(|&&bytes| bytes > 0).map(|&bytes| kernels.scratch(bytes)).transpose()?;
+        let scratch = [ScratchSlot::Operand, ScratchSlot::Partials].into_iter().filter_map(|slot| {
+            let bytes = *layout.scratch.get(slot.index()).filter(|&&bytes| bytes > 0)?;
+            Some(kernels.scratch(slot, bytes).map(|buffer| (slot, buffer)))
+        });
+        let scratch = scratch.collect::<Result<_>>()?;
 
         let mut ring = StagingRing::new(&context);
         weights.fill(&layout.packs, source, &mut ring)?;
@@ -158,15 +162,13 @@ impl Operation {
                 }
                 None => None,
             };
-            let resources = launch.resources.iter().map(|resource| match (*resource, &self.scratch, &work) {
+            let resources = launch.resources.iter().map(|resource| match (*resource, &work) {
                 (Resource::Pack { pack, .. }, ..) => self.weights.binding(pack),
                 (Resource::Step, ..) => self.steps.binding(tokens),
                 (Resource::Scratch(INPUT), ..) => input.clone(),
                 (Resource::Scratch(OUTPUT), ..) => output.clone(),
-                (Resource::Scratch(ScratchSlot::Operand | ScratchSlot::Partials), Some(scratch), _) => {
-                    scratch.buffer().as_entire_binding()
-                }
-                (Resource::Work(_), _, Some(work)) => work.as_entire_binding(),
+                (Resource::Scratch(slot), _) => self.scratch[&slot].buffer().as_entire_binding(),
+                (Resource::Work(_), Some(work)) => work.as_entire_binding(),
                 (other, ..) => unreachable!("no public kernel uses {other:?}"),
             });
             let group =
@@ -191,8 +193,9 @@ impl fmt::Debug for Operation {
 /// Compiles the kernels for every number of tokens, so that recording has nothing left to compile.
 fn compile(kernels: &mut Kernels, layout: &StageLayout) -> Result<HashMap<Mode, Vec<CompiledLaunch>>> {
     let Kernels { context, styles, pipelines, .. } = kernels;
-    let modes = [Mode::One, Mode::Few, Mode::Many]
-        .map(|mode| (mode, launches(&layout.ops[0], 0, mode, *styles, &context.profile)));
+    // Without dot products, mat-vec rounds nothing, as `Matmul::record` promises.
+    let profile = Profile { fast_dot4: false, ..context.profile };
+    let modes = Mode::ALL.map(|mode| (mode, launches(&layout.ops[0], 0, mode, *styles, &profile)));
     pipelines.compile(context, modes.iter().flat_map(|(_, launches)| launches).map(|launch| &launch.kernel))?;
     let mut dispatch = |launch: Launch| CompiledLaunch {
         layout: pipelines.layout(context, launch.kernel.bind_groups()[0]).clone(),

@@ -143,8 +143,8 @@ fn the_output_displaces_a_layer_or_two_but_not_its_own_size() {
         let plan = plan_on(&Shape::QWEN_14B, &[card(mib)], 14_000, AT_4096).unwrap();
         (plan.devices[0].layers.len(), plan.devices[0].output)
     };
-    // Every layer takes 8,381 MiB with its cache and the scratch, and the output 609 more. A ring takes a layer's room.
-    assert_eq!([7066, 8650, 9150].map(on_gpu), [(38, false), (48, false), (46, true)]);
+    // Every layer takes about 8,400 MiB with its cache and the scratch, and the output 609 more. A ring takes a layer's room.
+    assert_eq!([7066, 8680, 9150].map(on_gpu), [(38, false), (48, false), (46, true)]);
 }
 
 #[test]

@@ -17,6 +17,9 @@ const _: () = assert!(MAX_LOGIT_ROWS == 8 && MAX_LOGIT_ROWS <= MATVEC_TILE);
 /// The most sequences in a batch. It is also the most tokens that a batch samples, and the most in a mat-vec batch.
 pub const MAX_SEQUENCES: usize = 32;
 
+/// A batch is cut at multiples of this many tokens, so that no tile of attention's queries is divided.
+pub const CUT_MULTIPLE: usize = 64;
+
 /// The most tokens in a guess. A page of recurrent state has room for the inputs of this many.
 pub const MAX_GUESS: usize = 16;
 
@@ -25,12 +28,14 @@ pub const MAX_GUESS: usize = 16;
 pub struct Batch {
     pub sequences: Vec<Sequence>,
     pub arithmetic: Arithmetic,
+    /// If it is part of a longer batch of its one sequence, that batch's positions. A GPU computes it as it would have there.
+    pub uncut: Option<Range<usize>>,
 }
 
 /// The kernels that a batch's projections go through on a GPU.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Arithmetic {
-    /// Nothing is rounded below `f32`.
+    /// Activations keep at least 16 bits.
     MatVec,
     /// It is faster for many rows, and may round its factors.
     Matmul,
@@ -146,7 +151,7 @@ pub fn first_rows(sequences: &[Range<usize>], rows: usize) -> impl Iterator<Item
 impl Batch {
     /// A batch of one sequence.
     pub fn of(sequence: Sequence) -> Self {
-        Self { arithmetic: Arithmetic::for_tokens(sequence.tokens()), sequences: vec![sequence] }
+        Self { arithmetic: Arithmetic::for_tokens(sequence.tokens()), sequences: vec![sequence], uncut: None }
     }
 
     pub fn rows(&self) -> usize {

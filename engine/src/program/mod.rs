@@ -12,8 +12,8 @@ mod stage_builder;
 mod weights;
 
 pub use batch::{
-    Arithmetic, Batch, Input, MATVEC_TILE, MAX_GUESS, MAX_LOGIT_ROWS, MAX_SEQUENCES, Outcome, Output, PageTable, Pages,
-    Recurrence, Sequence, Wanted, first_rows, rows_of_each,
+    Arithmetic, Batch, CUT_MULTIPLE, Input, MATVEC_TILE, MAX_GUESS, MAX_LOGIT_ROWS, MAX_SEQUENCES, Outcome, Output,
+    PageTable, Pages, Recurrence, Sequence, Wanted, first_rows, rows_of_each,
 };
 pub use builder::{Builder, MAX_DIMENSION, has_shape};
 pub use capacity::{CacheType, Capacity, StageBytes, StreamedBytes};

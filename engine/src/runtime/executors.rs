@@ -11,7 +11,9 @@ use super::moves::Moves;
 use super::runner::{Runner, Stub, Ticket};
 use super::span::Span;
 use crate::plan::Target;
-use crate::program::{Arithmetic, Batch, Keeping, MATVEC_TILE, MAX_SEQUENCES, Outcome, Sequence, first_rows};
+use crate::program::{
+    Arithmetic, Batch, CUT_MULTIPLE, Keeping, MATVEC_TILE, MAX_SEQUENCES, Outcome, Sequence, first_rows,
+};
 use crate::state::{PageMemory, StoredPage};
 use crate::{Error, Result, gpu};
 
@@ -105,10 +107,14 @@ impl Runner for Executors {
             1..=MATVEC_TILE if limit > 2 * MATVEC_TILE + 1 => rows - (MATVEC_TILE + 1),
             _ => limit,
         };
-        if devices.ring().is_none() {
-            return Ok(evened(rows, paced(devices, wished)?));
+        if devices.gpus().next().is_none() {
+            return Ok(evened(rows, wished));
         }
-        self.span.next_part(rows, evened(rows, wished), |left| Ok(evened(left, paced(devices, left)?)))
+        let most = (most / CUT_MULTIPLE).max(1) * CUT_MULTIPLE;
+        // Each part of a span streams all of its weights again, so a span that has to be short is not made longer.
+        let whole = rows.min(batch).min(if devices.ring().is_some() { most } else { batch });
+        let cut = |left| Ok(evened(left, paced(devices, left)?.min(most)));
+        self.span.next_part(sequences[0].start, rows, evened(rows, whole), cut)
     }
 
     fn streams(&self) -> bool {
@@ -120,7 +126,7 @@ impl Runner for Executors {
         matches!(self.devices.segments[..], [(Target::Gpu(_), _)]) && self.last_to_sample.is_of(ticket)
     }
 
-    fn submit(&mut self, batch: Batch) -> Result<Ticket> {
+    fn submit(&mut self, mut batch: Batch) -> Result<Ticket> {
         self.failure.clone().map_or(Ok(()), Err)?;
         self.flights.retain(|flight| !(flight.stub.is_abandoned() && flight.is_launched()));
         let (ticket, index) = (Ticket::default(), self.flights.len());
@@ -129,7 +135,9 @@ impl Runner for Executors {
             Arithmetic::MatVec => self.devices.segments.clone(),
             Arithmetic::Matmul => {
                 let positions = Vec::from_iter(batch.sequences.iter().map(Sequence::positions));
-                self.devices.route(self.span.submit(batch.rows()), &positions)
+                let span = self.span.submit(positions[0].start..positions[0].start + batch.rows());
+                batch.uncut = (positions.len() == 1).then(|| span.clone());
+                self.devices.route(span.len(), &positions)
             }
         };
         self.flights.push(Flight::new(batch, route, ticket.stub(), &mut self.moves, &mut self.devices)?);

@@ -26,7 +26,7 @@ pub fn kept_rows(batch: &Batch) -> Option<Vec<Range<usize>>> {
 
 /// Drops all but the `kept` rows of a batch.
 pub fn narrow(batch: &mut Batch, kept: &[Range<usize>]) {
-    batch.arithmetic = Arithmetic::MatVec;
+    (batch.arithmetic, batch.uncut) = (Arithmetic::MatVec, None);
     for (sequence, rows) in batch.sequences.iter_mut().zip(kept) {
         if let Input::Tokens(tokens) = &mut sequence.input {
             sequence.position += tokens.drain(..tokens.len() - rows.len()).len();

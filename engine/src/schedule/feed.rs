@@ -42,7 +42,7 @@ pub fn submit(runner: &mut impl Runner, feeds: Vec<Feed<'_>>, arithmetic: Arithm
         }
         sequences.push(sequence);
     }
-    let ticket = runner.submit(Batch { sequences, arithmetic })?;
+    let ticket = runner.submit(Batch { sequences, arithmetic, uncut: None })?;
     known.into_iter().for_each(|(state, tokens)| state.commit(&tokens));
     Poll::Ready(Ok(ticket))
 }

@@ -9,56 +9,10 @@ fn pack_halves(x: vec2<f32>) -> u32 {
     return halves.x | (halves.y << 16u);
 }
 
-@group(0) @binding(0) var<storage, read> weights: array<vec4<u32>>;
-@group(0) @binding(1) var<storage, read> projected: array<vec4<f32>>;
-const PROJECTED_QUADS = 6144u / 4u;
 const HEAD_SIZE = 128u;
 const HEAD_QUADS = HEAD_SIZE / 4u;
 const GROUP = 4u;
 const HEADS = 8u * GROUP;
-
-fn head_at(row: u32, column: u32, head: u32) -> u32 {
-    return row * PROJECTED_QUADS + column / 4u + head * HEAD_QUADS;
-}
-
-const ROTATED_QUADS = 128u / 4u;
-var<private> is_long: u32;
-
-fn angles(position: u32, four_pairs: u32) -> vec4<f32> {
-    let turns = weights[is_long * (ROTATED_QUADS / 2u) + four_pairs];
-    return vec4<f32>(bitcast<vec4<i32>>(turns * position)) * (6.283185307179586 / 4294967296.0);
-}
-
-fn query_quad(at: u32, quad: u32) -> vec4<f32> {
-    return projected[at + quad];
-}
-
-fn rotated_query(at: u32, quad: u32, position: u32) -> vec4<f32> {
-    let x = query_quad(at, quad);
-    if quad >= ROTATED_QUADS {
-        return x;
-    }
-    let four = angles(position, quad / 2u);
-    let angle = select(four.xy, four.zw, quad % 2u == 1u);
-    let turned = x * cos(angle).xxyy + vec4(-x.y, x.x, -x.w, x.z) * sin(angle).xxyy;
-    return turned * 1e0f;
-}
-
-fn key_quad(at: u32, quad: u32) -> vec4<f32> {
-    return projected[at + quad];
-}
-
-fn rotated_key(at: u32, quad: u32, position: u32) -> vec4<f32> {
-    let x = key_quad(at, quad);
-    if quad >= ROTATED_QUADS {
-        return x;
-    }
-    let four = angles(position, quad / 2u);
-    let angle = select(four.xy, four.zw, quad % 2u == 1u);
-    let turned = x * cos(angle).xxyy + vec4(-x.y, x.x, -x.w, x.z) * sin(angle).xxyy;
-    return turned * 1e0f;
-}
-
 struct Piece { first_kv_head: u32, kv_heads: u32 }
 @group(1) @binding(0) var<uniform> bound: Piece;
 @coherent @group(1) @binding(1) var<storage, read_write> keys: array<vec4<u32>>;
@@ -104,6 +58,52 @@ fn read_value(sheet: u32, position: u32, quad: u32) -> vec4<f32> {
     return unpack_quad(values[value_at(sheet, position, quad)]);
 }
 
+@group(0) @binding(0) var<storage, read> weights: array<vec4<u32>>;
+@group(0) @binding(1) var<storage, read> projected: array<vec4<f32>>;
+const PROJECTED_QUADS = 6144u / 4u;
+
+fn head_at(row: u32, column: u32, head: u32) -> u32 {
+    return row * PROJECTED_QUADS + column / 4u + head * HEAD_QUADS;
+}
+
+const ROTATED_QUADS = 128u / 4u;
+var<private> is_long: u32;
+
+fn angles(position: u32, four_pairs: u32) -> vec4<f32> {
+    let turns = weights[is_long * (ROTATED_QUADS / 2u) + four_pairs];
+    return vec4<f32>(bitcast<vec4<i32>>(turns * position)) * (6.283185307179586 / 4294967296.0);
+}
+
+fn query_quad(at: u32, quad: u32) -> vec4<f32> {
+    return projected[at + quad];
+}
+
+fn rotated_query(at: u32, quad: u32, position: u32) -> vec4<f32> {
+    let x = query_quad(at, quad);
+    if quad >= ROTATED_QUADS {
+        return x;
+    }
+    let four = angles(position, quad / 2u);
+    let angle = select(four.xy, four.zw, quad % 2u == 1u);
+    let turned = x * cos(angle).xxyy + vec4(-x.y, x.x, -x.w, x.z) * sin(angle).xxyy;
+    return turned * 1e0f;
+}
+
+fn key_quad(at: u32, quad: u32) -> vec4<f32> {
+    return projected[at + quad];
+}
+
+fn rotated_key(at: u32, quad: u32, position: u32) -> vec4<f32> {
+    let x = key_quad(at, quad);
+    if quad >= ROTATED_QUADS {
+        return x;
+    }
+    let four = angles(position, quad / 2u);
+    let angle = select(four.xy, four.zw, quad % 2u == 1u);
+    let turned = x * cos(angle).xxyy + vec4(-x.y, x.x, -x.w, x.z) * sin(angle).xxyy;
+    return turned * 1e0f;
+}
+
 const HEAD_PIECES = HEAD_QUADS / PIECE_QUADS;
 
 fn append(row: u32, position: u32, page: u32, head: u32, piece: u32) {
@@ -120,19 +120,6 @@ fn append(row: u32, position: u32, page: u32, head: u32, piece: u32) {
     write_piece(sheet_of(page, head), position, piece, key, value);
 }
 
-@group(0) @binding(3) var<storage, read_write> output: array<vec4<f32>>;
-@group(0) @binding(4) var<storage, read_write> partials: array<vec4<f32>>;
-const PARTIAL_QUADS = HEAD_QUADS + 1u;
-
-fn partial_at(slot: u32, head: u32) -> u32 {
-    return (slot * HEADS + head) * PARTIAL_QUADS;
-}
-
-fn write_head(row: u32, head: u32, quad: u32, sum: vec4<f32>, peak: f32, mass: f32) {
-    var result = sum / mass;
-    output[(row * HEADS + head) * HEAD_QUADS + quad] = result;
-}
-
 struct AttentionItem {
     row: u32,
     position: u32,
@@ -143,20 +130,40 @@ struct AttentionItem {
     end: u32,
     table: u32,
     slot: u32,
-}
-
-@group(0) @binding(2) var<storage, read> work: array<u32>;
-
-fn item_at(index: u32) -> AttentionItem {
-    let at = index * 9u;
-    return AttentionItem(work[at + 0u], work[at + 1u], work[at + 2u], work[at + 3u], work[at + 4u], work[at + 5u], work[at + 6u], work[at + 7u], work[at + 8u], );
+    splits: u32,
 }
 
 const UNSPLIT = 0xffffffffu;
+@group(0) @binding(2) var<storage, read> work: array<u32>;
+
+fn item_at(index: u32) -> AttentionItem {
+    let at = index * 10u;
+    return AttentionItem(work[at + 0u], work[at + 1u], work[at + 2u], work[at + 3u], work[at + 4u], work[at + 5u], work[at + 6u], work[at + 7u], work[at + 8u], work[at + 9u], );
+}
+
+fn query_head(kv_head: u32, query: u32) -> u32 {
+    return (bound.first_kv_head + kv_head) * GROUP + query % GROUP;
+}
+
+@group(0) @binding(3) var<storage, read_write> partials: array<vec4<f32>>;
+const PARTIAL_QUADS = HEAD_QUADS + 1u;
+
+fn partial_at(slot: u32, head: u32) -> u32 {
+    return (slot * HEADS + head) * PARTIAL_QUADS;
+}
+
+@group(0) @binding(4) var<storage, read_write> output: array<vec4<f32>>;
+
+fn write_head(row: u32, head: u32, quad: u32, sum: vec4<f32>, peak: f32, mass: f32) {
+    var result = sum / mass;
+    output[(row * HEADS + head) * HEAD_QUADS + quad] = result;
+}
+
 const THREADS = 128u;
 const QUERIES = 4u;
 const BUNDLES = 1u;
 const POSITION_LANES = THREADS / HEAD_QUADS;
+const TURN_POSITIONS = 8u * POSITION_LANES;
 const FOLD = 8u;
 const FOLDS = THREADS / FOLD;
 const MASKED = -1e38;
@@ -386,12 +393,8 @@ fn scores_at(sheet: u32, position: u32) -> Bundles {
     return scores;
 }
 
-fn query_head(kv_head: u32, query: u32) -> u32 {
-    return (bound.first_kv_head + kv_head) * GROUP + query % GROUP;
-}
-
 fn query_at(item: AttentionItem, kv_head: u32, query: u32) -> u32 {
-    return head_at(item.row + query / GROUP, 0u, query_head(kv_head, query));
+    return head_at(item.row, 0u, query_head(kv_head, query));
 }
 
 @compute @workgroup_size(THREADS)
@@ -408,26 +411,21 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     storageBarrier();
     for (var i = local; i < QUERIES * HEAD_QUADS; i += THREADS) {
         let query = min(first_query + i / HEAD_QUADS, last_query);
-        query_quads[i] = rotated_query(query_at(item, head, query), i % HEAD_QUADS, item.position + query / GROUP) * 8.8388346e-2f;
+        query_quads[i] = rotated_query(query_at(item, head, query), i % HEAD_QUADS, item.position) * 8.8388346e-2f;
     }
     workgroupBarrier();
     let quad = local % HEAD_QUADS;
     let position_lane = local / HEAD_QUADS;
     var peaks: Bundles;
     peaks[0] = vec4(MASKED);
-    let newest_0 = item.position + (first_query + 0u + vec4(0u, 1u, 2u, 3u)) / GROUP;
     var masses = Bundles();
     var mixed = array<vec4<f32>, QUERIES>();
     for (var tile = item.start / THREADS * THREADS; tile < end; tile += THREADS) {
         let sheet = sheet_of(work[item.table + tile / PAGE], head);
         let position = tile + local;
-        var scores = Bundles();
+        var scores = Bundles(vec4(MASKED), );
         if position >= item.start && position < end {
             scores = scores_at(sheet, position);
-        }
-        {
-            var seen = vec4(position) <= min(newest_0, vec4(end - 1u));
-            scores[0] = select(vec4(MASKED), scores[0], seen);
         }
         let tile_peaks = largest(scores, local);
         {
@@ -444,39 +442,71 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         }
         workgroupBarrier();
         if position_lane < POSITION_LANES {
-            for (var at = tile + position_lane; at < min(tile + THREADS, end); at += 4u * POSITION_LANES) {
+            for (var at = tile + position_lane; at < min(tile + THREADS, end); at += TURN_POSITIONS) {
                 let i = at - tile;
                 let value_0 = read_value(sheet, clamp(at + 0u * POSITION_LANES, 0u, end - 1u), quad);
                 let value_1 = read_value(sheet, clamp(at + 1u * POSITION_LANES, 0u, end - 1u), quad);
                 let value_2 = read_value(sheet, clamp(at + 2u * POSITION_LANES, 0u, end - 1u), quad);
                 let value_3 = read_value(sheet, clamp(at + 3u * POSITION_LANES, 0u, end - 1u), quad);
-                if THREADS % (4u * POSITION_LANES) == 0u || i + 0u * POSITION_LANES < THREADS {
+                let value_4 = read_value(sheet, clamp(at + 4u * POSITION_LANES, 0u, end - 1u), quad);
+                let value_5 = read_value(sheet, clamp(at + 5u * POSITION_LANES, 0u, end - 1u), quad);
+                let value_6 = read_value(sheet, clamp(at + 6u * POSITION_LANES, 0u, end - 1u), quad);
+                let value_7 = read_value(sheet, clamp(at + 7u * POSITION_LANES, 0u, end - 1u), quad);
+                if THREADS % TURN_POSITIONS == 0u || i + 0u * POSITION_LANES < THREADS {
                     let mass_0 = shared_tile[0u * THREADS + i + 0u * POSITION_LANES];
                     mixed[0] = fma(value_0, vec4(mass_0[0]), mixed[0]);
                     mixed[1] = fma(value_0, vec4(mass_0[1]), mixed[1]);
                     mixed[2] = fma(value_0, vec4(mass_0[2]), mixed[2]);
                     mixed[3] = fma(value_0, vec4(mass_0[3]), mixed[3]);
                 }
-                if THREADS % (4u * POSITION_LANES) == 0u || i + 1u * POSITION_LANES < THREADS {
+                if THREADS % TURN_POSITIONS == 0u || i + 1u * POSITION_LANES < THREADS {
                     let mass_0 = shared_tile[0u * THREADS + i + 1u * POSITION_LANES];
                     mixed[0] = fma(value_1, vec4(mass_0[0]), mixed[0]);
                     mixed[1] = fma(value_1, vec4(mass_0[1]), mixed[1]);
                     mixed[2] = fma(value_1, vec4(mass_0[2]), mixed[2]);
                     mixed[3] = fma(value_1, vec4(mass_0[3]), mixed[3]);
                 }
-                if THREADS % (4u * POSITION_LANES) == 0u || i + 2u * POSITION_LANES < THREADS {
+                if THREADS % TURN_POSITIONS == 0u || i + 2u * POSITION_LANES < THREADS {
                     let mass_0 = shared_tile[0u * THREADS + i + 2u * POSITION_LANES];
                     mixed[0] = fma(value_2, vec4(mass_0[0]), mixed[0]);
                     mixed[1] = fma(value_2, vec4(mass_0[1]), mixed[1]);
                     mixed[2] = fma(value_2, vec4(mass_0[2]), mixed[2]);
                     mixed[3] = fma(value_2, vec4(mass_0[3]), mixed[3]);
                 }
-                if THREADS % (4u * POSITION_LANES) == 0u || i + 3u * POSITION_LANES < THREADS {
+                if THREADS % TURN_POSITIONS == 0u || i + 3u * POSITION_LANES < THREADS {
                     let mass_0 = shared_tile[0u * THREADS + i + 3u * POSITION_LANES];
                     mixed[0] = fma(value_3, vec4(mass_0[0]), mixed[0]);
                     mixed[1] = fma(value_3, vec4(mass_0[1]), mixed[1]);
                     mixed[2] = fma(value_3, vec4(mass_0[2]), mixed[2]);
                     mixed[3] = fma(value_3, vec4(mass_0[3]), mixed[3]);
+                }
+                if THREADS % TURN_POSITIONS == 0u || i + 4u * POSITION_LANES < THREADS {
+                    let mass_0 = shared_tile[0u * THREADS + i + 4u * POSITION_LANES];
+                    mixed[0] = fma(value_4, vec4(mass_0[0]), mixed[0]);
+                    mixed[1] = fma(value_4, vec4(mass_0[1]), mixed[1]);
+                    mixed[2] = fma(value_4, vec4(mass_0[2]), mixed[2]);
+                    mixed[3] = fma(value_4, vec4(mass_0[3]), mixed[3]);
+                }
+                if THREADS % TURN_POSITIONS == 0u || i + 5u * POSITION_LANES < THREADS {
+                    let mass_0 = shared_tile[0u * THREADS + i + 5u * POSITION_LANES];
+                    mixed[0] = fma(value_5, vec4(mass_0[0]), mixed[0]);
+                    mixed[1] = fma(value_5, vec4(mass_0[1]), mixed[1]);
+                    mixed[2] = fma(value_5, vec4(mass_0[2]), mixed[2]);
+                    mixed[3] = fma(value_5, vec4(mass_0[3]), mixed[3]);
+                }
+                if THREADS % TURN_POSITIONS == 0u || i + 6u * POSITION_LANES < THREADS {
+                    let mass_0 = shared_tile[0u * THREADS + i + 6u * POSITION_LANES];
+                    mixed[0] = fma(value_6, vec4(mass_0[0]), mixed[0]);
+                    mixed[1] = fma(value_6, vec4(mass_0[1]), mixed[1]);
+                    mixed[2] = fma(value_6, vec4(mass_0[2]), mixed[2]);
+                    mixed[3] = fma(value_6, vec4(mass_0[3]), mixed[3]);
+                }
+                if THREADS % TURN_POSITIONS == 0u || i + 7u * POSITION_LANES < THREADS {
+                    let mass_0 = shared_tile[0u * THREADS + i + 7u * POSITION_LANES];
+                    mixed[0] = fma(value_7, vec4(mass_0[0]), mixed[0]);
+                    mixed[1] = fma(value_7, vec4(mass_0[1]), mixed[1]);
+                    mixed[2] = fma(value_7, vec4(mass_0[2]), mixed[2]);
+                    mixed[3] = fma(value_7, vec4(mass_0[3]), mixed[3]);
                 }
             }
         }
@@ -509,7 +539,7 @@ fn write(item: AttentionItem, query: u32, kv_head: u32, quad: u32, bundle: u32, 
     }
     let head = query_head(kv_head, query);
     if item.slot == UNSPLIT {
-        write_head(item.row + query / GROUP, head, quad, sum, peak, mass);
+        write_head(item.row, head, quad, sum, peak, mass);
         return;
     }
     let at = partial_at(item.slot, head);

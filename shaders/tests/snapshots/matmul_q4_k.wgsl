@@ -1,6 +1,10 @@
 enable f16;
 enable wgpu_cooperative_matrix;
 diagnostic(off, derivative_uniformity);
+const TILE_HEIGHT = 16u;
+alias LeftTile = coop_mat16x16<f16, A>;
+alias RightTile = coop_mat16x16<f16, B>;
+alias SumTile = coop_mat16x16<f32, C>;
 
 fn unpack_halves(word: u32) -> vec2<f32> {
     let raised = (~((word & 0x7c007c00u) + 0x7c007c00u) >> 5u) & 0x04000400u;
@@ -11,6 +15,7 @@ fn unpack_halves(word: u32) -> vec2<f32> {
 const TILE_ROWS = 32u;
 struct Unit { at: u32, lane: u32 }
 alias Stored = array<vec4<u32>, 4>;
+struct Loaded { head: vec4<u32>, stored: Stored }
 struct Span { bytes: array<vec4<u32>, 4>, scale: vec4<f32>, bias: vec4<f32> }
 
 fn locate(matrix_at: u32, row_units: u32, unit_bytes: u32, row: u32, unit: u32) -> Unit {
@@ -25,10 +30,12 @@ fn low_nibbles(words: vec4<u32>) -> vec4<u32> {
     return words & vec4(0x0f0f0f0fu);
 }
 
+fn high_nibbles(words: vec4<u32>) -> vec4<u32> {
+    return (words >> vec4(4u)) & vec4(0x0f0f0f0fu);
+}
+
 fn nibble_span(a: vec4<u32>, b: vec4<u32>, scale: vec2<f32>, bias: vec2<f32>) -> Span {
-    let high = vec4(0xf0f0f0f0u);
-    let lowered = scale * vec2(1.0, 1.0 / 16.0);
-    return Span(array(low_nibbles(a), low_nibbles(b), a & high, b & high), lowered.xxyy, bias.xxyy);
+    return Span(array(low_nibbles(a), low_nibbles(b), high_nibbles(a), high_nibbles(b)), scale.xxyy, bias.xxyy);
 }
 
 fn k_factors(head: vec4<u32>, index: u32) -> vec4<f32> {
@@ -74,10 +81,17 @@ fn output_row(input_row: u32) -> u32 {
     return select(NO_ROW, input_row, input_row < this_step.tokens);
 }
 
-fn finish_0(token: u32, row: u32, products: array<f32, 1>) {
+fn addend_0(token: u32, row: u32) -> f32 {
+    if token != NO_ROW {
+        return output[token * 4096u + 0u + row];
+    }
+    return 0.0;
+}
+
+fn finish_0(token: u32, row: u32, addend: f32, products: array<f32, 1>) {
     var value_0 = products[0];
     let at = token * 4096u + 0u + row;
-    output[at] += value_0;
+    output[at] = addend + value_0;
 }
 
 const SIDE = 16u;
@@ -92,22 +106,90 @@ fn half_quad_at(token: u32, quad: u32) -> u32 {
     return half_tile_at(token / SIDE, quad / SIDE_QUADS) + token % SIDE * SIDE_QUADS + quad % SIDE_QUADS;
 }
 
+struct HalfFactors { middle: f16, scale: f16, bias: f16 }
+
+fn half_factors(scale: f32, bias: f32, middle: f32) -> HalfFactors {
+    return HalfFactors(f16(9.0 + middle / 128.0), f16(scale * 128.0), f16(fma(middle, scale, bias)));
+}
+
+fn half_quad(signed_bytes: u32, factors: HalfFactors) -> vec4<f16> {
+    let pairs = (vec2(signed_bytes, signed_bytes >> 8u) & vec2(0x00ff00ffu)) ^ vec2(0x48804880u);
+    return fma(bitcast<vec4<f16>>(pairs) - factors.middle, vec4(factors.scale), vec4(factors.bias));
+}
+
 @group(0) @binding(2) var<storage, read> input: array<vec4<f16>>;
-const TOKENS = 64u;
 const THREADS = 128u;
+const TOKENS = 128u;
+const ROWS = 128u;
 const LANES = 128u;
-const SUBGROUP_ROWS = 32u;
-const ROW_STRIDE = 18u;
-alias WeightTile = coop_mat16x16<f16, A>;
-alias InputTile = coop_mat16x16<f16, B>;
-alias SumTile = coop_mat16x16<f32, C>;
-var<workgroup> decoded: array<vec4<f16>, THREADS * ROW_STRIDE>;
-var<workgroup> products: array<f32, SIDE * THREADS>;
+const SLICES = 1u;
+const SLOTS = SLICES * ROWS;
+const SHARE_ROWS = 64u;
+const SHARE_TOKENS = 64u;
+const ROUNDS = (ROW_SPANS + SLICES - 1u) / SLICES;
+const SPAN_STRIDE = 18u;
+const PRODUCT_STRIDE = SLOTS + 4u;
+var<workgroup> decoded: array<vec4<f16>, SLOTS * SPAN_STRIDE>;
+var<workgroup> staged: array<vec4<f16>, TOKENS * SPAN_STRIDE>;
+var<workgroup> products: array<f32, SIDE * PRODUCT_STRIDE>;
+
+fn pair_of(pair: u32) -> vec2<u32> {
+    let token = pair / (8u * SIDE) * SIDE + pair / (SIDE_QUADS / 2u) % SIDE;
+    return vec2(token, pair % (8u * SIDE) / (SIDE * SIDE_QUADS / 2u) * SIDE_QUADS + pair % (SIDE_QUADS / 2u) * 2u);
+}
+
+fn product(token: u32, row: u32) -> f32 {
+    var sum = products[token * PRODUCT_STRIDE + row];
+    return sum;
+}
+
+fn load_0(stream: u32, row: u32, span: u32) -> Loaded {
+    if true {
+        let unit_0 = locate(0u, 16u, 144u, expert_row + row, span / 4u);
+        let index_0 = span % 4u;
+        let head_0 = q4_k_head(unit_0);
+        let stored_0 = q4_k_load(unit_0, index_0);
+        return Loaded(head_0, stored_0);
+    }
+    return Loaded();
+}
+
+fn decode_0(stream: u32, row: u32, span: u32, loaded: Loaded, to: u32) {
+    if true {
+        let span_0 = q4_k_span(loaded.head, loaded.stored, span % 4u);
+        let factors_0 = half_factors(span_0.scale[0], span_0.bias[0], 8.0);
+        let factors_1 = half_factors(span_0.scale[1], span_0.bias[1], 8.0);
+        let factors_2 = half_factors(span_0.scale[2], span_0.bias[2], 8.0);
+        let factors_3 = half_factors(span_0.scale[3], span_0.bias[3], 8.0);
+        decoded[to + 0u] = half_quad(span_0.bytes[0][0], factors_0);
+        decoded[to + 1u] = half_quad(span_0.bytes[0][1], factors_0);
+        decoded[to + 2u] = half_quad(span_0.bytes[0][2], factors_0);
+        decoded[to + 3u] = half_quad(span_0.bytes[0][3], factors_0);
+        decoded[to + 4u] = half_quad(span_0.bytes[1][0], factors_1);
+        decoded[to + 5u] = half_quad(span_0.bytes[1][1], factors_1);
+        decoded[to + 6u] = half_quad(span_0.bytes[1][2], factors_1);
+        decoded[to + 7u] = half_quad(span_0.bytes[1][3], factors_1);
+        decoded[to + 8u] = half_quad(span_0.bytes[2][0], factors_2);
+        decoded[to + 9u] = half_quad(span_0.bytes[2][1], factors_2);
+        decoded[to + 10u] = half_quad(span_0.bytes[2][2], factors_2);
+        decoded[to + 11u] = half_quad(span_0.bytes[2][3], factors_2);
+        decoded[to + 12u] = half_quad(span_0.bytes[3][0], factors_3);
+        decoded[to + 13u] = half_quad(span_0.bytes[3][1], factors_3);
+        decoded[to + 14u] = half_quad(span_0.bytes[3][2], factors_3);
+        decoded[to + 15u] = half_quad(span_0.bytes[3][3], factors_3);
+    }
+}
 
 fn part_0(group: u32, first_token: u32, local: u32, subgroup: u32) {
     let lane = local % LANES;
     let row = min(group * LANES + lane, 4095u);
-    let first_row = subgroup * SUBGROUP_ROWS;
+    let stream = local % ROWS / LANES;
+    let slice = local / ROWS % SLICES;
+    let decodes = THREADS == SLOTS || local < SLOTS;
+    let first_slot = subgroup % (SLOTS / SHARE_ROWS) * SHARE_ROWS;
+    let share = subgroup / (SLOTS / SHARE_ROWS);
+    let share_token = first_token + share * SHARE_TOKENS;
+    let multiplies = share < TOKENS / SHARE_TOKENS && (share == 0u || output_row(share_token) != NO_ROW);
     var sums_0_0 = SumTile();
     var sums_0_1 = SumTile();
     var sums_0_2 = SumTile();
@@ -116,159 +198,388 @@ fn part_0(group: u32, first_token: u32, local: u32, subgroup: u32) {
     var sums_1_1 = SumTile();
     var sums_1_2 = SumTile();
     var sums_1_3 = SumTile();
-    for (var span = 0u; span < ROW_SPANS; span++) {
-        if local / LANES == 0u {
-            let unit_0 = locate(0u, 16u, 144u, expert_row + row, span / 4u);
-            let index_0 = span % 4u;
-            let head_0 = q4_k_head(unit_0);
-            let stored_0 = q4_k_load(unit_0, index_0);
-            let span_0 = q4_k_span(head_0, stored_0, index_0);
-            decoded[local * ROW_STRIDE + 0u] = vec4<f16>(fma(vec4<f32>(unpack4xU8(span_0.bytes[0][0])), vec4(span_0.scale[0]), vec4(span_0.bias[0])));
-            decoded[local * ROW_STRIDE + 1u] = vec4<f16>(fma(vec4<f32>(unpack4xU8(span_0.bytes[0][1])), vec4(span_0.scale[0]), vec4(span_0.bias[0])));
-            decoded[local * ROW_STRIDE + 2u] = vec4<f16>(fma(vec4<f32>(unpack4xU8(span_0.bytes[0][2])), vec4(span_0.scale[0]), vec4(span_0.bias[0])));
-            decoded[local * ROW_STRIDE + 3u] = vec4<f16>(fma(vec4<f32>(unpack4xU8(span_0.bytes[0][3])), vec4(span_0.scale[0]), vec4(span_0.bias[0])));
-            decoded[local * ROW_STRIDE + 4u] = vec4<f16>(fma(vec4<f32>(unpack4xU8(span_0.bytes[1][0])), vec4(span_0.scale[1]), vec4(span_0.bias[1])));
-            decoded[local * ROW_STRIDE + 5u] = vec4<f16>(fma(vec4<f32>(unpack4xU8(span_0.bytes[1][1])), vec4(span_0.scale[1]), vec4(span_0.bias[1])));
-            decoded[local * ROW_STRIDE + 6u] = vec4<f16>(fma(vec4<f32>(unpack4xU8(span_0.bytes[1][2])), vec4(span_0.scale[1]), vec4(span_0.bias[1])));
-            decoded[local * ROW_STRIDE + 7u] = vec4<f16>(fma(vec4<f32>(unpack4xU8(span_0.bytes[1][3])), vec4(span_0.scale[1]), vec4(span_0.bias[1])));
-            decoded[local * ROW_STRIDE + 8u] = vec4<f16>(fma(vec4<f32>(unpack4xU8(span_0.bytes[2][0])), vec4(span_0.scale[2]), vec4(span_0.bias[2])));
-            decoded[local * ROW_STRIDE + 9u] = vec4<f16>(fma(vec4<f32>(unpack4xU8(span_0.bytes[2][1])), vec4(span_0.scale[2]), vec4(span_0.bias[2])));
-            decoded[local * ROW_STRIDE + 10u] = vec4<f16>(fma(vec4<f32>(unpack4xU8(span_0.bytes[2][2])), vec4(span_0.scale[2]), vec4(span_0.bias[2])));
-            decoded[local * ROW_STRIDE + 11u] = vec4<f16>(fma(vec4<f32>(unpack4xU8(span_0.bytes[2][3])), vec4(span_0.scale[2]), vec4(span_0.bias[2])));
-            decoded[local * ROW_STRIDE + 12u] = vec4<f16>(fma(vec4<f32>(unpack4xU8(span_0.bytes[3][0])), vec4(span_0.scale[3]), vec4(span_0.bias[3])));
-            decoded[local * ROW_STRIDE + 13u] = vec4<f16>(fma(vec4<f32>(unpack4xU8(span_0.bytes[3][1])), vec4(span_0.scale[3]), vec4(span_0.bias[3])));
-            decoded[local * ROW_STRIDE + 14u] = vec4<f16>(fma(vec4<f32>(unpack4xU8(span_0.bytes[3][2])), vec4(span_0.scale[3]), vec4(span_0.bias[3])));
-            decoded[local * ROW_STRIDE + 15u] = vec4<f16>(fma(vec4<f32>(unpack4xU8(span_0.bytes[3][3])), vec4(span_0.scale[3]), vec4(span_0.bias[3])));
+    var sums_2_0 = SumTile();
+    var sums_2_1 = SumTile();
+    var sums_2_2 = SumTile();
+    var sums_2_3 = SumTile();
+    var sums_3_0 = SumTile();
+    var sums_3_1 = SumTile();
+    var sums_3_2 = SumTile();
+    var sums_3_3 = SumTile();
+    var loaded = Loaded();
+    if decodes {
+        loaded = load_0(stream, row, min(slice, ROW_SPANS - 1u));
+    }
+    let from_0 = half_quad_at(first_token + pair_of(local).x, pair_of(local).y) + half_tile_at(0u * THREADS / (8u * SIDE), 0u * (64u / SIDE));
+    var pair_0 = array(input[from_0], input[from_0 + 1u]);
+    let from_1 = half_quad_at(first_token + pair_of(local).x, pair_of(local).y) + half_tile_at(1u * THREADS / (8u * SIDE), 0u * (64u / SIDE));
+    var pair_1 = array(input[from_1], input[from_1 + 1u]);
+    let from_2 = half_quad_at(first_token + pair_of(local).x, pair_of(local).y) + half_tile_at(2u * THREADS / (8u * SIDE), 0u * (64u / SIDE));
+    var pair_2 = array(input[from_2], input[from_2 + 1u]);
+    let from_3 = half_quad_at(first_token + pair_of(local).x, pair_of(local).y) + half_tile_at(3u * THREADS / (8u * SIDE), 0u * (64u / SIDE));
+    var pair_3 = array(input[from_3], input[from_3 + 1u]);
+    let from_4 = half_quad_at(first_token + pair_of(local).x, pair_of(local).y) + half_tile_at(4u * THREADS / (8u * SIDE), 0u * (64u / SIDE));
+    var pair_4 = array(input[from_4], input[from_4 + 1u]);
+    let from_5 = half_quad_at(first_token + pair_of(local).x, pair_of(local).y) + half_tile_at(5u * THREADS / (8u * SIDE), 0u * (64u / SIDE));
+    var pair_5 = array(input[from_5], input[from_5 + 1u]);
+    let from_6 = half_quad_at(first_token + pair_of(local).x, pair_of(local).y) + half_tile_at(6u * THREADS / (8u * SIDE), 0u * (64u / SIDE));
+    var pair_6 = array(input[from_6], input[from_6 + 1u]);
+    let from_7 = half_quad_at(first_token + pair_of(local).x, pair_of(local).y) + half_tile_at(7u * THREADS / (8u * SIDE), 0u * (64u / SIDE));
+    var pair_7 = array(input[from_7], input[from_7 + 1u]);
+    for (var round = 0u; round < ROUNDS; round++) {
+        if decodes {
+            let span = min(round * SLICES + slice, ROW_SPANS - 1u);
+            decode_0(stream, row, span, loaded, local * SPAN_STRIDE);
+            loaded = load_0(stream, row, min(span + SLICES, ROW_SPANS - 1u));
+        }
+        staged[(pair_of(local).x + 0u * THREADS / 8u) * SPAN_STRIDE + pair_of(local).y + 0u] = pair_0[0];
+        staged[(pair_of(local).x + 0u * THREADS / 8u) * SPAN_STRIDE + pair_of(local).y + 1u] = pair_0[1];
+        staged[(pair_of(local).x + 1u * THREADS / 8u) * SPAN_STRIDE + pair_of(local).y + 0u] = pair_1[0];
+        staged[(pair_of(local).x + 1u * THREADS / 8u) * SPAN_STRIDE + pair_of(local).y + 1u] = pair_1[1];
+        staged[(pair_of(local).x + 2u * THREADS / 8u) * SPAN_STRIDE + pair_of(local).y + 0u] = pair_2[0];
+        staged[(pair_of(local).x + 2u * THREADS / 8u) * SPAN_STRIDE + pair_of(local).y + 1u] = pair_2[1];
+        staged[(pair_of(local).x + 3u * THREADS / 8u) * SPAN_STRIDE + pair_of(local).y + 0u] = pair_3[0];
+        staged[(pair_of(local).x + 3u * THREADS / 8u) * SPAN_STRIDE + pair_of(local).y + 1u] = pair_3[1];
+        staged[(pair_of(local).x + 4u * THREADS / 8u) * SPAN_STRIDE + pair_of(local).y + 0u] = pair_4[0];
+        staged[(pair_of(local).x + 4u * THREADS / 8u) * SPAN_STRIDE + pair_of(local).y + 1u] = pair_4[1];
+        staged[(pair_of(local).x + 5u * THREADS / 8u) * SPAN_STRIDE + pair_of(local).y + 0u] = pair_5[0];
+        staged[(pair_of(local).x + 5u * THREADS / 8u) * SPAN_STRIDE + pair_of(local).y + 1u] = pair_5[1];
+        staged[(pair_of(local).x + 6u * THREADS / 8u) * SPAN_STRIDE + pair_of(local).y + 0u] = pair_6[0];
+        staged[(pair_of(local).x + 6u * THREADS / 8u) * SPAN_STRIDE + pair_of(local).y + 1u] = pair_6[1];
+        staged[(pair_of(local).x + 7u * THREADS / 8u) * SPAN_STRIDE + pair_of(local).y + 0u] = pair_7[0];
+        staged[(pair_of(local).x + 7u * THREADS / 8u) * SPAN_STRIDE + pair_of(local).y + 1u] = pair_7[1];
+        let from_0 = half_quad_at(first_token + pair_of(local).x, pair_of(local).y) + half_tile_at(0u * THREADS / (8u * SIDE), min(round + 1u, ROUNDS - 1u) * (64u / SIDE));
+        pair_0 = array(input[from_0], input[from_0 + 1u]);
+        let from_1 = half_quad_at(first_token + pair_of(local).x, pair_of(local).y) + half_tile_at(1u * THREADS / (8u * SIDE), min(round + 1u, ROUNDS - 1u) * (64u / SIDE));
+        pair_1 = array(input[from_1], input[from_1 + 1u]);
+        let from_2 = half_quad_at(first_token + pair_of(local).x, pair_of(local).y) + half_tile_at(2u * THREADS / (8u * SIDE), min(round + 1u, ROUNDS - 1u) * (64u / SIDE));
+        pair_2 = array(input[from_2], input[from_2 + 1u]);
+        let from_3 = half_quad_at(first_token + pair_of(local).x, pair_of(local).y) + half_tile_at(3u * THREADS / (8u * SIDE), min(round + 1u, ROUNDS - 1u) * (64u / SIDE));
+        pair_3 = array(input[from_3], input[from_3 + 1u]);
+        let from_4 = half_quad_at(first_token + pair_of(local).x, pair_of(local).y) + half_tile_at(4u * THREADS / (8u * SIDE), min(round + 1u, ROUNDS - 1u) * (64u / SIDE));
+        pair_4 = array(input[from_4], input[from_4 + 1u]);
+        let from_5 = half_quad_at(first_token + pair_of(local).x, pair_of(local).y) + half_tile_at(5u * THREADS / (8u * SIDE), min(round + 1u, ROUNDS - 1u) * (64u / SIDE));
+        pair_5 = array(input[from_5], input[from_5 + 1u]);
+        let from_6 = half_quad_at(first_token + pair_of(local).x, pair_of(local).y) + half_tile_at(6u * THREADS / (8u * SIDE), min(round + 1u, ROUNDS - 1u) * (64u / SIDE));
+        pair_6 = array(input[from_6], input[from_6 + 1u]);
+        let from_7 = half_quad_at(first_token + pair_of(local).x, pair_of(local).y) + half_tile_at(7u * THREADS / (8u * SIDE), min(round + 1u, ROUNDS - 1u) * (64u / SIDE));
+        pair_7 = array(input[from_7], input[from_7 + 1u]);
+        workgroupBarrier();
+        let span = round * SLICES + first_slot / ROWS % SLICES;
+        if multiplies && (ROW_SPANS % SLICES == 0u || span < ROW_SPANS) {
+            {
+                let w_0 = coopLoadT<LeftTile>(&decoded[(first_slot + 0u * TILE_HEIGHT) * SPAN_STRIDE + 0u * SIDE_QUADS], SPAN_STRIDE);
+                let w_1 = coopLoadT<LeftTile>(&decoded[(first_slot + 1u * TILE_HEIGHT) * SPAN_STRIDE + 0u * SIDE_QUADS], SPAN_STRIDE);
+                let w_2 = coopLoadT<LeftTile>(&decoded[(first_slot + 2u * TILE_HEIGHT) * SPAN_STRIDE + 0u * SIDE_QUADS], SPAN_STRIDE);
+                let w_3 = coopLoadT<LeftTile>(&decoded[(first_slot + 3u * TILE_HEIGHT) * SPAN_STRIDE + 0u * SIDE_QUADS], SPAN_STRIDE);
+                let x_0 = coopLoad<RightTile>(&staged[(share * SHARE_TOKENS + 0u * SIDE) * SPAN_STRIDE + 0u * SIDE_QUADS], SPAN_STRIDE);
+                sums_0_0 = coopMultiplyAdd(w_0, x_0, sums_0_0);
+                sums_1_0 = coopMultiplyAdd(w_1, x_0, sums_1_0);
+                sums_2_0 = coopMultiplyAdd(w_2, x_0, sums_2_0);
+                sums_3_0 = coopMultiplyAdd(w_3, x_0, sums_3_0);
+                let x_1 = coopLoad<RightTile>(&staged[(share * SHARE_TOKENS + 1u * SIDE) * SPAN_STRIDE + 0u * SIDE_QUADS], SPAN_STRIDE);
+                sums_0_1 = coopMultiplyAdd(w_0, x_1, sums_0_1);
+                sums_1_1 = coopMultiplyAdd(w_1, x_1, sums_1_1);
+                sums_2_1 = coopMultiplyAdd(w_2, x_1, sums_2_1);
+                sums_3_1 = coopMultiplyAdd(w_3, x_1, sums_3_1);
+                let x_2 = coopLoad<RightTile>(&staged[(share * SHARE_TOKENS + 2u * SIDE) * SPAN_STRIDE + 0u * SIDE_QUADS], SPAN_STRIDE);
+                sums_0_2 = coopMultiplyAdd(w_0, x_2, sums_0_2);
+                sums_1_2 = coopMultiplyAdd(w_1, x_2, sums_1_2);
+                sums_2_2 = coopMultiplyAdd(w_2, x_2, sums_2_2);
+                sums_3_2 = coopMultiplyAdd(w_3, x_2, sums_3_2);
+                let x_3 = coopLoad<RightTile>(&staged[(share * SHARE_TOKENS + 3u * SIDE) * SPAN_STRIDE + 0u * SIDE_QUADS], SPAN_STRIDE);
+                sums_0_3 = coopMultiplyAdd(w_0, x_3, sums_0_3);
+                sums_1_3 = coopMultiplyAdd(w_1, x_3, sums_1_3);
+                sums_2_3 = coopMultiplyAdd(w_2, x_3, sums_2_3);
+                sums_3_3 = coopMultiplyAdd(w_3, x_3, sums_3_3);
+            }
+            {
+                let w_0 = coopLoadT<LeftTile>(&decoded[(first_slot + 0u * TILE_HEIGHT) * SPAN_STRIDE + 1u * SIDE_QUADS], SPAN_STRIDE);
+                let w_1 = coopLoadT<LeftTile>(&decoded[(first_slot + 1u * TILE_HEIGHT) * SPAN_STRIDE + 1u * SIDE_QUADS], SPAN_STRIDE);
+                let w_2 = coopLoadT<LeftTile>(&decoded[(first_slot + 2u * TILE_HEIGHT) * SPAN_STRIDE + 1u * SIDE_QUADS], SPAN_STRIDE);
+                let w_3 = coopLoadT<LeftTile>(&decoded[(first_slot + 3u * TILE_HEIGHT) * SPAN_STRIDE + 1u * SIDE_QUADS], SPAN_STRIDE);
+                let x_0 = coopLoad<RightTile>(&staged[(share * SHARE_TOKENS + 0u * SIDE) * SPAN_STRIDE + 1u * SIDE_QUADS], SPAN_STRIDE);
+                sums_0_0 = coopMultiplyAdd(w_0, x_0, sums_0_0);
+                sums_1_0 = coopMultiplyAdd(w_1, x_0, sums_1_0);
+                sums_2_0 = coopMultiplyAdd(w_2, x_0, sums_2_0);
+                sums_3_0 = coopMultiplyAdd(w_3, x_0, sums_3_0);
+                let x_1 = coopLoad<RightTile>(&staged[(share * SHARE_TOKENS + 1u * SIDE) * SPAN_STRIDE + 1u * SIDE_QUADS], SPAN_STRIDE);
+                sums_0_1 = coopMultiplyAdd(w_0, x_1, sums_0_1);
+                sums_1_1 = coopMultiplyAdd(w_1, x_1, sums_1_1);
+                sums_2_1 = coopMultiplyAdd(w_2, x_1, sums_2_1);
+                sums_3_1 = coopMultiplyAdd(w_3, x_1, sums_3_1);
+                let x_2 = coopLoad<RightTile>(&staged[(share * SHARE_TOKENS + 2u * SIDE) * SPAN_STRIDE + 1u * SIDE_QUADS], SPAN_STRIDE);
+                sums_0_2 = coopMultiplyAdd(w_0, x_2, sums_0_2);
+                sums_1_2 = coopMultiplyAdd(w_1, x_2, sums_1_2);
+                sums_2_2 = coopMultiplyAdd(w_2, x_2, sums_2_2);
+                sums_3_2 = coopMultiplyAdd(w_3, x_2, sums_3_2);
+                let x_3 = coopLoad<RightTile>(&staged[(share * SHARE_TOKENS + 3u * SIDE) * SPAN_STRIDE + 1u * SIDE_QUADS], SPAN_STRIDE);
+                sums_0_3 = coopMultiplyAdd(w_0, x_3, sums_0_3);
+                sums_1_3 = coopMultiplyAdd(w_1, x_3, sums_1_3);
+                sums_2_3 = coopMultiplyAdd(w_2, x_3, sums_2_3);
+                sums_3_3 = coopMultiplyAdd(w_3, x_3, sums_3_3);
+            }
+            {
+                let w_0 = coopLoadT<LeftTile>(&decoded[(first_slot + 0u * TILE_HEIGHT) * SPAN_STRIDE + 2u * SIDE_QUADS], SPAN_STRIDE);
+                let w_1 = coopLoadT<LeftTile>(&decoded[(first_slot + 1u * TILE_HEIGHT) * SPAN_STRIDE + 2u * SIDE_QUADS], SPAN_STRIDE);
+                let w_2 = coopLoadT<LeftTile>(&decoded[(first_slot + 2u * TILE_HEIGHT) * SPAN_STRIDE + 2u * SIDE_QUADS], SPAN_STRIDE);
+                let w_3 = coopLoadT<LeftTile>(&decoded[(first_slot + 3u * TILE_HEIGHT) * SPAN_STRIDE + 2u * SIDE_QUADS], SPAN_STRIDE);
+                let x_0 = coopLoad<RightTile>(&staged[(share * SHARE_TOKENS + 0u * SIDE) * SPAN_STRIDE + 2u * SIDE_QUADS], SPAN_STRIDE);
+                sums_0_0 = coopMultiplyAdd(w_0, x_0, sums_0_0);
+                sums_1_0 = coopMultiplyAdd(w_1, x_0, sums_1_0);
+                sums_2_0 = coopMultiplyAdd(w_2, x_0, sums_2_0);
+                sums_3_0 = coopMultiplyAdd(w_3, x_0, sums_3_0);
+                let x_1 = coopLoad<RightTile>(&staged[(share * SHARE_TOKENS + 1u * SIDE) * SPAN_STRIDE + 2u * SIDE_QUADS], SPAN_STRIDE);
+                sums_0_1 = coopMultiplyAdd(w_0, x_1, sums_0_1);
+                sums_1_1 = coopMultiplyAdd(w_1, x_1, sums_1_1);
+                sums_2_1 = coopMultiplyAdd(w_2, x_1, sums_2_1);
+                sums_3_1 = coopMultiplyAdd(w_3, x_1, sums_3_1);
+                let x_2 = coopLoad<RightTile>(&staged[(share * SHARE_TOKENS + 2u * SIDE) * SPAN_STRIDE + 2u * SIDE_QUADS], SPAN_STRIDE);
+                sums_0_2 = coopMultiplyAdd(w_0, x_2, sums_0_2);
+                sums_1_2 = coopMultiplyAdd(w_1, x_2, sums_1_2);
+                sums_2_2 = coopMultiplyAdd(w_2, x_2, sums_2_2);
+                sums_3_2 = coopMultiplyAdd(w_3, x_2, sums_3_2);
+                let x_3 = coopLoad<RightTile>(&staged[(share * SHARE_TOKENS + 3u * SIDE) * SPAN_STRIDE + 2u * SIDE_QUADS], SPAN_STRIDE);
+                sums_0_3 = coopMultiplyAdd(w_0, x_3, sums_0_3);
+                sums_1_3 = coopMultiplyAdd(w_1, x_3, sums_1_3);
+                sums_2_3 = coopMultiplyAdd(w_2, x_3, sums_2_3);
+                sums_3_3 = coopMultiplyAdd(w_3, x_3, sums_3_3);
+            }
+            {
+                let w_0 = coopLoadT<LeftTile>(&decoded[(first_slot + 0u * TILE_HEIGHT) * SPAN_STRIDE + 3u * SIDE_QUADS], SPAN_STRIDE);
+                let w_1 = coopLoadT<LeftTile>(&decoded[(first_slot + 1u * TILE_HEIGHT) * SPAN_STRIDE + 3u * SIDE_QUADS], SPAN_STRIDE);
+                let w_2 = coopLoadT<LeftTile>(&decoded[(first_slot + 2u * TILE_HEIGHT) * SPAN_STRIDE + 3u * SIDE_QUADS], SPAN_STRIDE);
+                let w_3 = coopLoadT<LeftTile>(&decoded[(first_slot + 3u * TILE_HEIGHT) * SPAN_STRIDE + 3u * SIDE_QUADS], SPAN_STRIDE);
+                let x_0 = coopLoad<RightTile>(&staged[(share * SHARE_TOKENS + 0u * SIDE) * SPAN_STRIDE + 3u * SIDE_QUADS], SPAN_STRIDE);
+                sums_0_0 = coopMultiplyAdd(w_0, x_0, sums_0_0);
+                sums_1_0 = coopMultiplyAdd(w_1, x_0, sums_1_0);
+                sums_2_0 = coopMultiplyAdd(w_2, x_0, sums_2_0);
+                sums_3_0 = coopMultiplyAdd(w_3, x_0, sums_3_0);
+                let x_1 = coopLoad<RightTile>(&staged[(share * SHARE_TOKENS + 1u * SIDE) * SPAN_STRIDE + 3u * SIDE_QUADS], SPAN_STRIDE);
+                sums_0_1 = coopMultiplyAdd(w_0, x_1, sums_0_1);
+                sums_1_1 = coopMultiplyAdd(w_1, x_1, sums_1_1);
+                sums_2_1 = coopMultiplyAdd(w_2, x_1, sums_2_1);
+                sums_3_1 = coopMultiplyAdd(w_3, x_1, sums_3_1);
+                let x_2 = coopLoad<RightTile>(&staged[(share * SHARE_TOKENS + 2u * SIDE) * SPAN_STRIDE + 3u * SIDE_QUADS], SPAN_STRIDE);
+                sums_0_2 = coopMultiplyAdd(w_0, x_2, sums_0_2);
+                sums_1_2 = coopMultiplyAdd(w_1, x_2, sums_1_2);
+                sums_2_2 = coopMultiplyAdd(w_2, x_2, sums_2_2);
+                sums_3_2 = coopMultiplyAdd(w_3, x_2, sums_3_2);
+                let x_3 = coopLoad<RightTile>(&staged[(share * SHARE_TOKENS + 3u * SIDE) * SPAN_STRIDE + 3u * SIDE_QUADS], SPAN_STRIDE);
+                sums_0_3 = coopMultiplyAdd(w_0, x_3, sums_0_3);
+                sums_1_3 = coopMultiplyAdd(w_1, x_3, sums_1_3);
+                sums_2_3 = coopMultiplyAdd(w_2, x_3, sums_2_3);
+                sums_3_3 = coopMultiplyAdd(w_3, x_3, sums_3_3);
+            }
         }
         workgroupBarrier();
-        if first_row < THREADS {
-            {
-                let w_0 = coopLoadT<WeightTile>(&decoded[(first_row + 0u * SIDE) * ROW_STRIDE + 0u * SIDE_QUADS], ROW_STRIDE);
-                let w_1 = coopLoadT<WeightTile>(&decoded[(first_row + 1u * SIDE) * ROW_STRIDE + 0u * SIDE_QUADS], ROW_STRIDE);
-                let x_0 = coopLoad<InputTile>(&input[half_tile_at(first_token / SIDE + 0u, span * (64u / SIDE) + 0u)], SIDE_QUADS);
-                sums_0_0 = coopMultiplyAdd(w_0, x_0, sums_0_0);
-                sums_1_0 = coopMultiplyAdd(w_1, x_0, sums_1_0);
-                let x_1 = coopLoad<InputTile>(&input[half_tile_at(first_token / SIDE + 1u, span * (64u / SIDE) + 0u)], SIDE_QUADS);
-                sums_0_1 = coopMultiplyAdd(w_0, x_1, sums_0_1);
-                sums_1_1 = coopMultiplyAdd(w_1, x_1, sums_1_1);
-                let x_2 = coopLoad<InputTile>(&input[half_tile_at(first_token / SIDE + 2u, span * (64u / SIDE) + 0u)], SIDE_QUADS);
-                sums_0_2 = coopMultiplyAdd(w_0, x_2, sums_0_2);
-                sums_1_2 = coopMultiplyAdd(w_1, x_2, sums_1_2);
-                let x_3 = coopLoad<InputTile>(&input[half_tile_at(first_token / SIDE + 3u, span * (64u / SIDE) + 0u)], SIDE_QUADS);
-                sums_0_3 = coopMultiplyAdd(w_0, x_3, sums_0_3);
-                sums_1_3 = coopMultiplyAdd(w_1, x_3, sums_1_3);
+    }
+    for (var turn = 0u; turn < TOKENS / SIDE; turn++) {
+        let token_0 = min(local / LANES + 0u * (THREADS / LANES), SIDE - 1u);
+        let to_0 = output_row(first_token + turn * SIDE + token_0);
+        let stores_0 = to_0 != NO_ROW && group * LANES + lane == row && local < SIDE * LANES;
+        let exponent_0 = input[half_quad_at(first_token + turn * SIDE + token_0, EXPONENT_QUAD)].x;
+        let addend_of_0 = addend_0(select(NO_ROW, to_0, stores_0), row);
+        let token_1 = min(local / LANES + 1u * (THREADS / LANES), SIDE - 1u);
+        let to_1 = output_row(first_token + turn * SIDE + token_1);
+        let stores_1 = to_1 != NO_ROW && group * LANES + lane == row && local < SIDE * LANES;
+        let exponent_1 = input[half_quad_at(first_token + turn * SIDE + token_1, EXPONENT_QUAD)].x;
+        let addend_of_1 = addend_0(select(NO_ROW, to_1, stores_1), row);
+        let token_2 = min(local / LANES + 2u * (THREADS / LANES), SIDE - 1u);
+        let to_2 = output_row(first_token + turn * SIDE + token_2);
+        let stores_2 = to_2 != NO_ROW && group * LANES + lane == row && local < SIDE * LANES;
+        let exponent_2 = input[half_quad_at(first_token + turn * SIDE + token_2, EXPONENT_QUAD)].x;
+        let addend_of_2 = addend_0(select(NO_ROW, to_2, stores_2), row);
+        let token_3 = min(local / LANES + 3u * (THREADS / LANES), SIDE - 1u);
+        let to_3 = output_row(first_token + turn * SIDE + token_3);
+        let stores_3 = to_3 != NO_ROW && group * LANES + lane == row && local < SIDE * LANES;
+        let exponent_3 = input[half_quad_at(first_token + turn * SIDE + token_3, EXPONENT_QUAD)].x;
+        let addend_of_3 = addend_0(select(NO_ROW, to_3, stores_3), row);
+        let token_4 = min(local / LANES + 4u * (THREADS / LANES), SIDE - 1u);
+        let to_4 = output_row(first_token + turn * SIDE + token_4);
+        let stores_4 = to_4 != NO_ROW && group * LANES + lane == row && local < SIDE * LANES;
+        let exponent_4 = input[half_quad_at(first_token + turn * SIDE + token_4, EXPONENT_QUAD)].x;
+        let addend_of_4 = addend_0(select(NO_ROW, to_4, stores_4), row);
+        let token_5 = min(local / LANES + 5u * (THREADS / LANES), SIDE - 1u);
+        let to_5 = output_row(first_token + turn * SIDE + token_5);
+        let stores_5 = to_5 != NO_ROW && group * LANES + lane == row && local < SIDE * LANES;
+        let exponent_5 = input[half_quad_at(first_token + turn * SIDE + token_5, EXPONENT_QUAD)].x;
+        let addend_of_5 = addend_0(select(NO_ROW, to_5, stores_5), row);
+        let token_6 = min(local / LANES + 6u * (THREADS / LANES), SIDE - 1u);
+        let to_6 = output_row(first_token + turn * SIDE + token_6);
+        let stores_6 = to_6 != NO_ROW && group * LANES + lane == row && local < SIDE * LANES;
+        let exponent_6 = input[half_quad_at(first_token + turn * SIDE + token_6, EXPONENT_QUAD)].x;
+        let addend_of_6 = addend_0(select(NO_ROW, to_6, stores_6), row);
+        let token_7 = min(local / LANES + 7u * (THREADS / LANES), SIDE - 1u);
+        let to_7 = output_row(first_token + turn * SIDE + token_7);
+        let stores_7 = to_7 != NO_ROW && group * LANES + lane == row && local < SIDE * LANES;
+        let exponent_7 = input[half_quad_at(first_token + turn * SIDE + token_7, EXPONENT_QUAD)].x;
+        let addend_of_7 = addend_0(select(NO_ROW, to_7, stores_7), row);
+        let token_8 = min(local / LANES + 8u * (THREADS / LANES), SIDE - 1u);
+        let to_8 = output_row(first_token + turn * SIDE + token_8);
+        let stores_8 = to_8 != NO_ROW && group * LANES + lane == row && local < SIDE * LANES;
+        let exponent_8 = input[half_quad_at(first_token + turn * SIDE + token_8, EXPONENT_QUAD)].x;
+        let addend_of_8 = addend_0(select(NO_ROW, to_8, stores_8), row);
+        let token_9 = min(local / LANES + 9u * (THREADS / LANES), SIDE - 1u);
+        let to_9 = output_row(first_token + turn * SIDE + token_9);
+        let stores_9 = to_9 != NO_ROW && group * LANES + lane == row && local < SIDE * LANES;
+        let exponent_9 = input[half_quad_at(first_token + turn * SIDE + token_9, EXPONENT_QUAD)].x;
+        let addend_of_9 = addend_0(select(NO_ROW, to_9, stores_9), row);
+        let token_10 = min(local / LANES + 10u * (THREADS / LANES), SIDE - 1u);
+        let to_10 = output_row(first_token + turn * SIDE + token_10);
+        let stores_10 = to_10 != NO_ROW && group * LANES + lane == row && local < SIDE * LANES;
+        let exponent_10 = input[half_quad_at(first_token + turn * SIDE + token_10, EXPONENT_QUAD)].x;
+        let addend_of_10 = addend_0(select(NO_ROW, to_10, stores_10), row);
+        let token_11 = min(local / LANES + 11u * (THREADS / LANES), SIDE - 1u);
+        let to_11 = output_row(first_token + turn * SIDE + token_11);
+        let stores_11 = to_11 != NO_ROW && group * LANES + lane == row && local < SIDE * LANES;
+        let exponent_11 = input[half_quad_at(first_token + turn * SIDE + token_11, EXPONENT_QUAD)].x;
+        let addend_of_11 = addend_0(select(NO_ROW, to_11, stores_11), row);
+        let token_12 = min(local / LANES + 12u * (THREADS / LANES), SIDE - 1u);
+        let to_12 = output_row(first_token + turn * SIDE + token_12);
+        let stores_12 = to_12 != NO_ROW && group * LANES + lane == row && local < SIDE * LANES;
+        let exponent_12 = input[half_quad_at(first_token + turn * SIDE + token_12, EXPONENT_QUAD)].x;
+        let addend_of_12 = addend_0(select(NO_ROW, to_12, stores_12), row);
+        let token_13 = min(local / LANES + 13u * (THREADS / LANES), SIDE - 1u);
+        let to_13 = output_row(first_token + turn * SIDE + token_13);
+        let stores_13 = to_13 != NO_ROW && group * LANES + lane == row && local < SIDE * LANES;
+        let exponent_13 = input[half_quad_at(first_token + turn * SIDE + token_13, EXPONENT_QUAD)].x;
+        let addend_of_13 = addend_0(select(NO_ROW, to_13, stores_13), row);
+        let token_14 = min(local / LANES + 14u * (THREADS / LANES), SIDE - 1u);
+        let to_14 = output_row(first_token + turn * SIDE + token_14);
+        let stores_14 = to_14 != NO_ROW && group * LANES + lane == row && local < SIDE * LANES;
+        let exponent_14 = input[half_quad_at(first_token + turn * SIDE + token_14, EXPONENT_QUAD)].x;
+        let addend_of_14 = addend_0(select(NO_ROW, to_14, stores_14), row);
+        let token_15 = min(local / LANES + 15u * (THREADS / LANES), SIDE - 1u);
+        let to_15 = output_row(first_token + turn * SIDE + token_15);
+        let stores_15 = to_15 != NO_ROW && group * LANES + lane == row && local < SIDE * LANES;
+        let exponent_15 = input[half_quad_at(first_token + turn * SIDE + token_15, EXPONENT_QUAD)].x;
+        let addend_of_15 = addend_0(select(NO_ROW, to_15, stores_15), row);
+        if share == turn / (SHARE_TOKENS / SIDE) {
+            if turn % (SHARE_TOKENS / SIDE) == 0u {
+                coopStore(sums_0_0, &products[first_slot + 0u * TILE_HEIGHT], PRODUCT_STRIDE);
+                coopStore(sums_1_0, &products[first_slot + 1u * TILE_HEIGHT], PRODUCT_STRIDE);
+                coopStore(sums_2_0, &products[first_slot + 2u * TILE_HEIGHT], PRODUCT_STRIDE);
+                coopStore(sums_3_0, &products[first_slot + 3u * TILE_HEIGHT], PRODUCT_STRIDE);
             }
-            {
-                let w_0 = coopLoadT<WeightTile>(&decoded[(first_row + 0u * SIDE) * ROW_STRIDE + 1u * SIDE_QUADS], ROW_STRIDE);
-                let w_1 = coopLoadT<WeightTile>(&decoded[(first_row + 1u * SIDE) * ROW_STRIDE + 1u * SIDE_QUADS], ROW_STRIDE);
-                let x_0 = coopLoad<InputTile>(&input[half_tile_at(first_token / SIDE + 0u, span * (64u / SIDE) + 1u)], SIDE_QUADS);
-                sums_0_0 = coopMultiplyAdd(w_0, x_0, sums_0_0);
-                sums_1_0 = coopMultiplyAdd(w_1, x_0, sums_1_0);
-                let x_1 = coopLoad<InputTile>(&input[half_tile_at(first_token / SIDE + 1u, span * (64u / SIDE) + 1u)], SIDE_QUADS);
-                sums_0_1 = coopMultiplyAdd(w_0, x_1, sums_0_1);
-                sums_1_1 = coopMultiplyAdd(w_1, x_1, sums_1_1);
-                let x_2 = coopLoad<InputTile>(&input[half_tile_at(first_token / SIDE + 2u, span * (64u / SIDE) + 1u)], SIDE_QUADS);
-                sums_0_2 = coopMultiplyAdd(w_0, x_2, sums_0_2);
-                sums_1_2 = coopMultiplyAdd(w_1, x_2, sums_1_2);
-                let x_3 = coopLoad<InputTile>(&input[half_tile_at(first_token / SIDE + 3u, span * (64u / SIDE) + 1u)], SIDE_QUADS);
-                sums_0_3 = coopMultiplyAdd(w_0, x_3, sums_0_3);
-                sums_1_3 = coopMultiplyAdd(w_1, x_3, sums_1_3);
+            if turn % (SHARE_TOKENS / SIDE) == 1u {
+                coopStore(sums_0_1, &products[first_slot + 0u * TILE_HEIGHT], PRODUCT_STRIDE);
+                coopStore(sums_1_1, &products[first_slot + 1u * TILE_HEIGHT], PRODUCT_STRIDE);
+                coopStore(sums_2_1, &products[first_slot + 2u * TILE_HEIGHT], PRODUCT_STRIDE);
+                coopStore(sums_3_1, &products[first_slot + 3u * TILE_HEIGHT], PRODUCT_STRIDE);
             }
-            {
-                let w_0 = coopLoadT<WeightTile>(&decoded[(first_row + 0u * SIDE) * ROW_STRIDE + 2u * SIDE_QUADS], ROW_STRIDE);
-                let w_1 = coopLoadT<WeightTile>(&decoded[(first_row + 1u * SIDE) * ROW_STRIDE + 2u * SIDE_QUADS], ROW_STRIDE);
-                let x_0 = coopLoad<InputTile>(&input[half_tile_at(first_token / SIDE + 0u, span * (64u / SIDE) + 2u)], SIDE_QUADS);
-                sums_0_0 = coopMultiplyAdd(w_0, x_0, sums_0_0);
-                sums_1_0 = coopMultiplyAdd(w_1, x_0, sums_1_0);
-                let x_1 = coopLoad<InputTile>(&input[half_tile_at(first_token / SIDE + 1u, span * (64u / SIDE) + 2u)], SIDE_QUADS);
-                sums_0_1 = coopMultiplyAdd(w_0, x_1, sums_0_1);
-                sums_1_1 = coopMultiplyAdd(w_1, x_1, sums_1_1);
-                let x_2 = coopLoad<InputTile>(&input[half_tile_at(first_token / SIDE + 2u, span * (64u / SIDE) + 2u)], SIDE_QUADS);
-                sums_0_2 = coopMultiplyAdd(w_0, x_2, sums_0_2);
-                sums_1_2 = coopMultiplyAdd(w_1, x_2, sums_1_2);
-                let x_3 = coopLoad<InputTile>(&input[half_tile_at(first_token / SIDE + 3u, span * (64u / SIDE) + 2u)], SIDE_QUADS);
-                sums_0_3 = coopMultiplyAdd(w_0, x_3, sums_0_3);
-                sums_1_3 = coopMultiplyAdd(w_1, x_3, sums_1_3);
+            if turn % (SHARE_TOKENS / SIDE) == 2u {
+                coopStore(sums_0_2, &products[first_slot + 0u * TILE_HEIGHT], PRODUCT_STRIDE);
+                coopStore(sums_1_2, &products[first_slot + 1u * TILE_HEIGHT], PRODUCT_STRIDE);
+                coopStore(sums_2_2, &products[first_slot + 2u * TILE_HEIGHT], PRODUCT_STRIDE);
+                coopStore(sums_3_2, &products[first_slot + 3u * TILE_HEIGHT], PRODUCT_STRIDE);
             }
-            {
-                let w_0 = coopLoadT<WeightTile>(&decoded[(first_row + 0u * SIDE) * ROW_STRIDE + 3u * SIDE_QUADS], ROW_STRIDE);
-                let w_1 = coopLoadT<WeightTile>(&decoded[(first_row + 1u * SIDE) * ROW_STRIDE + 3u * SIDE_QUADS], ROW_STRIDE);
-                let x_0 = coopLoad<InputTile>(&input[half_tile_at(first_token / SIDE + 0u, span * (64u / SIDE) + 3u)], SIDE_QUADS);
-                sums_0_0 = coopMultiplyAdd(w_0, x_0, sums_0_0);
-                sums_1_0 = coopMultiplyAdd(w_1, x_0, sums_1_0);
-                let x_1 = coopLoad<InputTile>(&input[half_tile_at(first_token / SIDE + 1u, span * (64u / SIDE) + 3u)], SIDE_QUADS);
-                sums_0_1 = coopMultiplyAdd(w_0, x_1, sums_0_1);
-                sums_1_1 = coopMultiplyAdd(w_1, x_1, sums_1_1);
-                let x_2 = coopLoad<InputTile>(&input[half_tile_at(first_token / SIDE + 2u, span * (64u / SIDE) + 3u)], SIDE_QUADS);
-                sums_0_2 = coopMultiplyAdd(w_0, x_2, sums_0_2);
-                sums_1_2 = coopMultiplyAdd(w_1, x_2, sums_1_2);
-                let x_3 = coopLoad<InputTile>(&input[half_tile_at(first_token / SIDE + 3u, span * (64u / SIDE) + 3u)], SIDE_QUADS);
-                sums_0_3 = coopMultiplyAdd(w_0, x_3, sums_0_3);
-                sums_1_3 = coopMultiplyAdd(w_1, x_3, sums_1_3);
+            if turn % (SHARE_TOKENS / SIDE) == 3u {
+                coopStore(sums_0_3, &products[first_slot + 0u * TILE_HEIGHT], PRODUCT_STRIDE);
+                coopStore(sums_1_3, &products[first_slot + 1u * TILE_HEIGHT], PRODUCT_STRIDE);
+                coopStore(sums_2_3, &products[first_slot + 2u * TILE_HEIGHT], PRODUCT_STRIDE);
+                coopStore(sums_3_3, &products[first_slot + 3u * TILE_HEIGHT], PRODUCT_STRIDE);
             }
         }
         workgroupBarrier();
-    }
-    if first_row < THREADS {
-        coopStore(sums_0_0, &products[first_row + 0u * SIDE], THREADS);
-        coopStore(sums_1_0, &products[first_row + 1u * SIDE], THREADS);
-    }
-    workgroupBarrier();
-    for (var i = local / LANES; i < SIDE; i += THREADS / LANES) {
-        let token = first_token + 0u * SIDE + i;
-        if output_row(token) != NO_ROW && group * LANES + lane == row {
-            let scale = exp2(f32(input[half_quad_at(token, EXPONENT_QUAD)].x));
-            finish_0(output_row(token), row, array(
-                products[i * THREADS + 0u * LANES + lane] * scale,
+        if stores_0 {
+            let scale = exp2(f32(exponent_0));
+            finish_0(to_0, row, addend_of_0, array(
+                product(token_0, 0u * LANES + lane) * scale,
             ));
         }
-    }
-    workgroupBarrier();
-    if first_row < THREADS {
-        coopStore(sums_0_1, &products[first_row + 0u * SIDE], THREADS);
-        coopStore(sums_1_1, &products[first_row + 1u * SIDE], THREADS);
-    }
-    workgroupBarrier();
-    for (var i = local / LANES; i < SIDE; i += THREADS / LANES) {
-        let token = first_token + 1u * SIDE + i;
-        if output_row(token) != NO_ROW && group * LANES + lane == row {
-            let scale = exp2(f32(input[half_quad_at(token, EXPONENT_QUAD)].x));
-            finish_0(output_row(token), row, array(
-                products[i * THREADS + 0u * LANES + lane] * scale,
+        if stores_1 {
+            let scale = exp2(f32(exponent_1));
+            finish_0(to_1, row, addend_of_1, array(
+                product(token_1, 0u * LANES + lane) * scale,
             ));
         }
-    }
-    workgroupBarrier();
-    if first_row < THREADS {
-        coopStore(sums_0_2, &products[first_row + 0u * SIDE], THREADS);
-        coopStore(sums_1_2, &products[first_row + 1u * SIDE], THREADS);
-    }
-    workgroupBarrier();
-    for (var i = local / LANES; i < SIDE; i += THREADS / LANES) {
-        let token = first_token + 2u * SIDE + i;
-        if output_row(token) != NO_ROW && group * LANES + lane == row {
-            let scale = exp2(f32(input[half_quad_at(token, EXPONENT_QUAD)].x));
-            finish_0(output_row(token), row, array(
-                products[i * THREADS + 0u * LANES + lane] * scale,
+        if stores_2 {
+            let scale = exp2(f32(exponent_2));
+            finish_0(to_2, row, addend_of_2, array(
+                product(token_2, 0u * LANES + lane) * scale,
             ));
         }
-    }
-    workgroupBarrier();
-    if first_row < THREADS {
-        coopStore(sums_0_3, &products[first_row + 0u * SIDE], THREADS);
-        coopStore(sums_1_3, &products[first_row + 1u * SIDE], THREADS);
-    }
-    workgroupBarrier();
-    for (var i = local / LANES; i < SIDE; i += THREADS / LANES) {
-        let token = first_token + 3u * SIDE + i;
-        if output_row(token) != NO_ROW && group * LANES + lane == row {
-            let scale = exp2(f32(input[half_quad_at(token, EXPONENT_QUAD)].x));
-            finish_0(output_row(token), row, array(
-                products[i * THREADS + 0u * LANES + lane] * scale,
+        if stores_3 {
+            let scale = exp2(f32(exponent_3));
+            finish_0(to_3, row, addend_of_3, array(
+                product(token_3, 0u * LANES + lane) * scale,
             ));
         }
+        if stores_4 {
+            let scale = exp2(f32(exponent_4));
+            finish_0(to_4, row, addend_of_4, array(
+                product(token_4, 0u * LANES + lane) * scale,
+            ));
+        }
+        if stores_5 {
+            let scale = exp2(f32(exponent_5));
+            finish_0(to_5, row, addend_of_5, array(
+                product(token_5, 0u * LANES + lane) * scale,
+            ));
+        }
+        if stores_6 {
+            let scale = exp2(f32(exponent_6));
+            finish_0(to_6, row, addend_of_6, array(
+                product(token_6, 0u * LANES + lane) * scale,
+            ));
+        }
+        if stores_7 {
+            let scale = exp2(f32(exponent_7));
+            finish_0(to_7, row, addend_of_7, array(
+                product(token_7, 0u * LANES + lane) * scale,
+            ));
+        }
+        if stores_8 {
+            let scale = exp2(f32(exponent_8));
+            finish_0(to_8, row, addend_of_8, array(
+                product(token_8, 0u * LANES + lane) * scale,
+            ));
+        }
+        if stores_9 {
+            let scale = exp2(f32(exponent_9));
+            finish_0(to_9, row, addend_of_9, array(
+                product(token_9, 0u * LANES + lane) * scale,
+            ));
+        }
+        if stores_10 {
+            let scale = exp2(f32(exponent_10));
+            finish_0(to_10, row, addend_of_10, array(
+                product(token_10, 0u * LANES + lane) * scale,
+            ));
+        }
+        if stores_11 {
+            let scale = exp2(f32(exponent_11));
+            finish_0(to_11, row, addend_of_11, array(
+                product(token_11, 0u * LANES + lane) * scale,
+            ));
+        }
+        if stores_12 {
+            let scale = exp2(f32(exponent_12));
+            finish_0(to_12, row, addend_of_12, array(
+                product(token_12, 0u * LANES + lane) * scale,
+            ));
+        }
+        if stores_13 {
+            let scale = exp2(f32(exponent_13));
+            finish_0(to_13, row, addend_of_13, array(
+                product(token_13, 0u * LANES + lane) * scale,
+            ));
+        }
+        if stores_14 {
+            let scale = exp2(f32(exponent_14));
+            finish_0(to_14, row, addend_of_14, array(
+                product(token_14, 0u * LANES + lane) * scale,
+            ));
+        }
+        if stores_15 {
+            let scale = exp2(f32(exponent_15));
+            finish_0(to_15, row, addend_of_15, array(
+                product(token_15, 0u * LANES + lane) * scale,
+            ));
+        }
+        workgroupBarrier();
     }
-    workgroupBarrier();
 }
 
 @compute @workgroup_size(THREADS)

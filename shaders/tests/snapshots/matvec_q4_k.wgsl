@@ -1,9 +1,21 @@
+const ITEM_QUADS = 4u;
+const SPAN_STRIDE = 17u;
+var<workgroup> staged: array<vec4<f32>, TOKENS * ROUND_SPANS * SPAN_STRIDE>;
+var<workgroup> quarter_sums: array<f32, TOKENS * ROUND_ITEMS>;
+
+fn stage_item(item: u32, x: array<vec4<f32>, ITEM_QUADS>) {
+    staged[item * 4u + item / 4u + 0u] = x[0];
+    staged[item * 4u + item / 4u + 1u] = x[1];
+    staged[item * 4u + item / 4u + 2u] = x[2];
+    staged[item * 4u + item / 4u + 3u] = x[3];
+    let sum = x[0] + x[1] + x[2] + x[3];
+    quarter_sums[item] = sum.x + sum.y + sum.z + sum.w;
+}
+
 fn unpack_halves(word: u32) -> vec2<f32> {
     let raised = (~((word & 0x7c007c00u) + 0x7c007c00u) >> 5u) & 0x04000400u;
     return unpack2x16float(word | raised) - unpack2x16float((word & 0x80008000u) | raised);
 }
-
-@group(0) @binding(0) var<storage, read> weights: array<vec4<u32>>;
 
 fn add_dot(sum: f32, a: vec4<f32>, b: vec4<f32>) -> f32 {
     return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
@@ -13,9 +25,11 @@ fn first_dot(a: vec4<f32>, b: vec4<f32>) -> f32 {
     return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, a.x * b.x)));
 }
 
+@group(0) @binding(0) var<storage, read> weights: array<vec4<u32>>;
 const TILE_ROWS = 32u;
 struct Unit { at: u32, lane: u32 }
 alias Stored = array<vec4<u32>, 4>;
+struct Loaded { head: vec4<u32>, stored: Stored }
 struct Span { bytes: array<vec4<u32>, 4>, scale: vec4<f32>, bias: vec4<f32> }
 
 fn locate(matrix_at: u32, row_units: u32, unit_bytes: u32, row: u32, unit: u32) -> Unit {
@@ -71,10 +85,17 @@ const ROW_SPANS = (COLUMNS + 63u) / 64u;
 const NO_ROW = 0xffffffffu;
 const expert_row = 0u;
 
-fn finish_0(token: u32, row: u32, products: array<f32, 1>) {
+fn addend_0(token: u32, row: u32) -> f32 {
+    if token != NO_ROW {
+        return output[token * 4096u + 0u + row];
+    }
+    return 0.0;
+}
+
+fn finish_0(token: u32, row: u32, addend: f32, products: array<f32, 1>) {
     var value_0 = products[0];
     let at = token * 4096u + 0u + row;
-    output[at] += value_0;
+    output[at] = addend + value_0;
 }
 
 @group(0) @binding(2) var<storage, read> input: array<vec4<f32>>;
@@ -85,12 +106,10 @@ const SPANS = 4u;
 const STREAMS = 1u;
 const THREADS = LANES * SLICES;
 const ROUND_SPANS = SLICES * SPANS;
-const ROUND_QUARTERS = ROUND_SPANS * 4u;
-const SPAN_STRIDE = 17u;
-var<workgroup> staged: array<vec4<f32>, TOKENS * ROUND_SPANS * SPAN_STRIDE>;
-var<workgroup> quarter_sums: array<f32, TOKENS * ROUND_QUARTERS>;
+const ROUND_ITEMS = ROUND_SPANS * 16u / ITEM_QUADS;
+const ROUNDS = (ROW_SPANS + ROUND_SPANS - 1u) / ROUND_SPANS;
 var<workgroup> products: array<f32, TOKENS * STREAMS * THREADS>;
-var<workgroup> squares: array<f32, TOKENS * ROUND_QUARTERS>;
+var<workgroup> squares: array<f32, TOKENS * ROUND_ITEMS>;
 const first_token = 0u;
 
 fn token_count() -> u32 {
@@ -98,11 +117,11 @@ fn token_count() -> u32 {
 }
 
 fn stage(first_span: u32, local: u32) {
-    for (var item = local; item < token_count() * ROUND_QUARTERS; item += THREADS) {
+    for (var item = local; item < token_count() * ROUND_ITEMS; item += THREADS) {
         let token = 0u;
         let row = first_token + token;
-        let first = first_span * 16u + (item - token * ROUND_QUARTERS) * 4u;
-        var x = array<vec4<f32>, 4>();
+        let first = first_span * 16u + (item - token * ROUND_ITEMS) * ITEM_QUADS;
+        var x = array<vec4<f32>, ITEM_QUADS>();
         var square = select(squares[item], 0.0, first_span == 0u);
         if COLUMNS % (64u * ROUND_SPANS) == 0u || first < COLUMNS / 4u {
             x[0] = input[row * (COLUMNS / 4u) + first + 0u];
@@ -110,12 +129,7 @@ fn stage(first_span: u32, local: u32) {
             x[2] = input[row * (COLUMNS / 4u) + first + 2u];
             x[3] = input[row * (COLUMNS / 4u) + first + 3u];
         }
-        staged[item * 4u + item / 4u + 0u] = x[0];
-        staged[item * 4u + item / 4u + 1u] = x[1];
-        staged[item * 4u + item / 4u + 2u] = x[2];
-        staged[item * 4u + item / 4u + 3u] = x[3];
-        let sum = x[0] + x[1] + x[2] + x[3];
-        quarter_sums[item] = sum.x + sum.y + sum.z + sum.w;
+        stage_item(item, x);
     }
 }
 
@@ -136,27 +150,48 @@ fn part_0(group: u32, local: u32) {
     let slice = local / LANES;
     let row = min(group * LANES + lane, 4095u);
     var sums = array<array<f32, STREAMS>, TOKENS>();
-    for (var round = 0u; round < (ROW_SPANS + ROUND_SPANS - 1u) / ROUND_SPANS; round++) {
-        let run = round * SLICES + slice;
+    var run = slice;
+    var loaded_0_0 = Loaded();
+    var loaded_0_1 = Loaded();
+    var loaded_0_2 = Loaded();
+    var loaded_0_3 = Loaded();
+    {
         let unit_0_0 = locate(0u, 16u, 144u, expert_row + row, min(run * 1u + 0u, 15u));
         let index_0_0 = 0u;
         let head_0_0 = q4_k_head(unit_0_0);
         let stored_0_0 = q4_k_load(unit_0_0, index_0_0);
+        loaded_0_0 = Loaded(head_0_0, stored_0_0);
+    }
+    {
         let unit_0_1 = locate(0u, 16u, 144u, expert_row + row, min(run * 1u + 0u, 15u));
         let index_0_1 = 1u;
         let head_0_1 = q4_k_head(unit_0_1);
         let stored_0_1 = q4_k_load(unit_0_1, index_0_1);
+        loaded_0_1 = Loaded(head_0_1, stored_0_1);
+    }
+    {
         let unit_0_2 = locate(0u, 16u, 144u, expert_row + row, min(run * 1u + 0u, 15u));
         let index_0_2 = 2u;
         let head_0_2 = q4_k_head(unit_0_2);
         let stored_0_2 = q4_k_load(unit_0_2, index_0_2);
+        loaded_0_2 = Loaded(head_0_2, stored_0_2);
+    }
+    {
         let unit_0_3 = locate(0u, 16u, 144u, expert_row + row, min(run * 1u + 0u, 15u));
         let index_0_3 = 3u;
         let head_0_3 = q4_k_head(unit_0_3);
         let stored_0_3 = q4_k_load(unit_0_3, index_0_3);
+        loaded_0_3 = Loaded(head_0_3, stored_0_3);
+    }
+    let rounds = select(ROUNDS, 0u, this_step.tokens == 0u);
+    for (var round = 0u; round < rounds; round++) {
         stage(round * ROUND_SPANS, local);
         workgroupBarrier();
         if ROW_SPANS % ROUND_SPANS == 0u || run * SPANS < ROW_SPANS {
+            let unit_0_0 = locate(0u, 16u, 144u, expert_row + row, min(run * 1u + 0u, 15u));
+            let index_0_0 = 0u;
+            let head_0_0 = loaded_0_0.head;
+            let stored_0_0 = loaded_0_0.stored;
             let span_0_0 = q4_k_span(head_0_0, stored_0_0, index_0_0);
             {
                 let span = slice * SPANS + 0u;
@@ -178,7 +213,7 @@ fn part_0(group: u32, local: u32) {
                     dots[0][0] = add_dot(dots[0][0], w_0_2, x_0_2);
                     let x_0_3 = staged[(0u * ROUND_SPANS + span) * SPAN_STRIDE + 3u];
                     dots[0][0] = add_dot(dots[0][0], w_0_3, x_0_3);
-                    sums[0][0] = fma(quarter_sums[0u * ROUND_QUARTERS + span * 4u + 0u], span_0_0.bias[0], sums[0][0]);
+                    sums[0][0] = fma(quarter_sums[0u * ROUND_ITEMS + span * 4u + 0u], span_0_0.bias[0], sums[0][0]);
                     let x_0_4 = staged[(0u * ROUND_SPANS + span) * SPAN_STRIDE + 4u];
                     dots[0][0] = add_dot(dots[0][0], w_0_4, x_0_4);
                     let x_0_5 = staged[(0u * ROUND_SPANS + span) * SPAN_STRIDE + 5u];
@@ -188,7 +223,7 @@ fn part_0(group: u32, local: u32) {
                     let x_0_7 = staged[(0u * ROUND_SPANS + span) * SPAN_STRIDE + 7u];
                     dots[0][0] = add_dot(dots[0][0], w_0_7, x_0_7);
                     sums[0][0] = fma(dots[0][0], span_0_0.scale[1], sums[0][0]);
-                    sums[0][0] = fma(quarter_sums[0u * ROUND_QUARTERS + span * 4u + 1u], span_0_0.bias[1], sums[0][0]);
+                    sums[0][0] = fma(quarter_sums[0u * ROUND_ITEMS + span * 4u + 1u], span_0_0.bias[1], sums[0][0]);
                 }
             }
             {
@@ -211,7 +246,7 @@ fn part_0(group: u32, local: u32) {
                     dots[0][0] = add_dot(dots[0][0], w_0_2, x_0_2);
                     let x_0_3 = staged[(0u * ROUND_SPANS + span) * SPAN_STRIDE + 11u];
                     dots[0][0] = add_dot(dots[0][0], w_0_3, x_0_3);
-                    sums[0][0] = fma(quarter_sums[0u * ROUND_QUARTERS + span * 4u + 2u], span_0_0.bias[2], sums[0][0]);
+                    sums[0][0] = fma(quarter_sums[0u * ROUND_ITEMS + span * 4u + 2u], span_0_0.bias[2], sums[0][0]);
                     let x_0_4 = staged[(0u * ROUND_SPANS + span) * SPAN_STRIDE + 12u];
                     dots[0][0] = add_dot(dots[0][0], w_0_4, x_0_4);
                     let x_0_5 = staged[(0u * ROUND_SPANS + span) * SPAN_STRIDE + 13u];
@@ -221,9 +256,13 @@ fn part_0(group: u32, local: u32) {
                     let x_0_7 = staged[(0u * ROUND_SPANS + span) * SPAN_STRIDE + 15u];
                     dots[0][0] = add_dot(dots[0][0], w_0_7, x_0_7);
                     sums[0][0] = fma(dots[0][0], span_0_0.scale[3], sums[0][0]);
-                    sums[0][0] = fma(quarter_sums[0u * ROUND_QUARTERS + span * 4u + 3u], span_0_0.bias[3], sums[0][0]);
+                    sums[0][0] = fma(quarter_sums[0u * ROUND_ITEMS + span * 4u + 3u], span_0_0.bias[3], sums[0][0]);
                 }
             }
+            let unit_0_1 = locate(0u, 16u, 144u, expert_row + row, min(run * 1u + 0u, 15u));
+            let index_0_1 = 1u;
+            let head_0_1 = loaded_0_1.head;
+            let stored_0_1 = loaded_0_1.stored;
             let span_0_1 = q4_k_span(head_0_1, stored_0_1, index_0_1);
             {
                 let span = slice * SPANS + 1u;
@@ -245,7 +284,7 @@ fn part_0(group: u32, local: u32) {
                     dots[0][0] = add_dot(dots[0][0], w_0_2, x_0_2);
                     let x_0_3 = staged[(0u * ROUND_SPANS + span) * SPAN_STRIDE + 3u];
                     dots[0][0] = add_dot(dots[0][0], w_0_3, x_0_3);
-                    sums[0][0] = fma(quarter_sums[0u * ROUND_QUARTERS + span * 4u + 0u], span_0_1.bias[0], sums[0][0]);
+                    sums[0][0] = fma(quarter_sums[0u * ROUND_ITEMS + span * 4u + 0u], span_0_1.bias[0], sums[0][0]);
                     let x_0_4 = staged[(0u * ROUND_SPANS + span) * SPAN_STRIDE + 4u];
                     dots[0][0] = add_dot(dots[0][0], w_0_4, x_0_4);
                     let x_0_5 = staged[(0u * ROUND_SPANS + span) * SPAN_STRIDE + 5u];
@@ -255,7 +294,7 @@ fn part_0(group: u32, local: u32) {
                     let x_0_7 = staged[(0u * ROUND_SPANS + span) * SPAN_STRIDE + 7u];
                     dots[0][0] = add_dot(dots[0][0], w_0_7, x_0_7);
                     sums[0][0] = fma(dots[0][0], span_0_1.scale[1], sums[0][0]);
-                    sums[0][0] = fma(quarter_sums[0u * ROUND_QUARTERS + span * 4u + 1u], span_0_1.bias[1], sums[0][0]);
+                    sums[0][0] = fma(quarter_sums[0u * ROUND_ITEMS + span * 4u + 1u], span_0_1.bias[1], sums[0][0]);
                 }
             }
             {
@@ -278,7 +317,7 @@ fn part_0(group: u32, local: u32) {
                     dots[0][0] = add_dot(dots[0][0], w_0_2, x_0_2);
                     let x_0_3 = staged[(0u * ROUND_SPANS + span) * SPAN_STRIDE + 11u];
                     dots[0][0] = add_dot(dots[0][0], w_0_3, x_0_3);
-                    sums[0][0] = fma(quarter_sums[0u * ROUND_QUARTERS + span * 4u + 2u], span_0_1.bias[2], sums[0][0]);
+                    sums[0][0] = fma(quarter_sums[0u * ROUND_ITEMS + span * 4u + 2u], span_0_1.bias[2], sums[0][0]);
                     let x_0_4 = staged[(0u * ROUND_SPANS + span) * SPAN_STRIDE + 12u];
                     dots[0][0] = add_dot(dots[0][0], w_0_4, x_0_4);
                     let x_0_5 = staged[(0u * ROUND_SPANS + span) * SPAN_STRIDE + 13u];
@@ -288,9 +327,13 @@ fn part_0(group: u32, local: u32) {
                     let x_0_7 = staged[(0u * ROUND_SPANS + span) * SPAN_STRIDE + 15u];
                     dots[0][0] = add_dot(dots[0][0], w_0_7, x_0_7);
                     sums[0][0] = fma(dots[0][0], span_0_1.scale[3], sums[0][0]);
-                    sums[0][0] = fma(quarter_sums[0u * ROUND_QUARTERS + span * 4u + 3u], span_0_1.bias[3], sums[0][0]);
+                    sums[0][0] = fma(quarter_sums[0u * ROUND_ITEMS + span * 4u + 3u], span_0_1.bias[3], sums[0][0]);
                 }
             }
+            let unit_0_2 = locate(0u, 16u, 144u, expert_row + row, min(run * 1u + 0u, 15u));
+            let index_0_2 = 2u;
+            let head_0_2 = loaded_0_2.head;
+            let stored_0_2 = loaded_0_2.stored;
             let span_0_2 = q4_k_span(head_0_2, stored_0_2, index_0_2);
             {
                 let span = slice * SPANS + 2u;
@@ -312,7 +355,7 @@ fn part_0(group: u32, local: u32) {
                     dots[0][0] = add_dot(dots[0][0], w_0_2, x_0_2);
                     let x_0_3 = staged[(0u * ROUND_SPANS + span) * SPAN_STRIDE + 3u];
                     dots[0][0] = add_dot(dots[0][0], w_0_3, x_0_3);
-                    sums[0][0] = fma(quarter_sums[0u * ROUND_QUARTERS + span * 4u + 0u], span_0_2.bias[0], sums[0][0]);
+                    sums[0][0] = fma(quarter_sums[0u * ROUND_ITEMS + span * 4u + 0u], span_0_2.bias[0], sums[0][0]);
                     let x_0_4 = staged[(0u * ROUND_SPANS + span) * SPAN_STRIDE + 4u];
                     dots[0][0] = add_dot(dots[0][0], w_0_4, x_0_4);
                     let x_0_5 = staged[(0u * ROUND_SPANS + span) * SPAN_STRIDE + 5u];
@@ -322,7 +365,7 @@ fn part_0(group: u32, local: u32) {
                     let x_0_7 = staged[(0u * ROUND_SPANS + span) * SPAN_STRIDE + 7u];
                     dots[0][0] = add_dot(dots[0][0], w_0_7, x_0_7);
                     sums[0][0] = fma(dots[0][0], span_0_2.scale[1], sums[0][0]);
-                    sums[0][0] = fma(quarter_sums[0u * ROUND_QUARTERS + span * 4u + 1u], span_0_2.bias[1], sums[0][0]);
+                    sums[0][0] = fma(quarter_sums[0u * ROUND_ITEMS + span * 4u + 1u], span_0_2.bias[1], sums[0][0]);
                 }
             }
             {
@@ -345,7 +388,7 @@ fn part_0(group: u32, local: u32) {
                     dots[0][0] = add_dot(dots[0][0], w_0_2, x_0_2);
                     let x_0_3 = staged[(0u * ROUND_SPANS + span) * SPAN_STRIDE + 11u];
                     dots[0][0] = add_dot(dots[0][0], w_0_3, x_0_3);
-                    sums[0][0] = fma(quarter_sums[0u * ROUND_QUARTERS + span * 4u + 2u], span_0_2.bias[2], sums[0][0]);
+                    sums[0][0] = fma(quarter_sums[0u * ROUND_ITEMS + span * 4u + 2u], span_0_2.bias[2], sums[0][0]);
                     let x_0_4 = staged[(0u * ROUND_SPANS + span) * SPAN_STRIDE + 12u];
                     dots[0][0] = add_dot(dots[0][0], w_0_4, x_0_4);
                     let x_0_5 = staged[(0u * ROUND_SPANS + span) * SPAN_STRIDE + 13u];
@@ -355,9 +398,13 @@ fn part_0(group: u32, local: u32) {
                     let x_0_7 = staged[(0u * ROUND_SPANS + span) * SPAN_STRIDE + 15u];
                     dots[0][0] = add_dot(dots[0][0], w_0_7, x_0_7);
                     sums[0][0] = fma(dots[0][0], span_0_2.scale[3], sums[0][0]);
-                    sums[0][0] = fma(quarter_sums[0u * ROUND_QUARTERS + span * 4u + 3u], span_0_2.bias[3], sums[0][0]);
+                    sums[0][0] = fma(quarter_sums[0u * ROUND_ITEMS + span * 4u + 3u], span_0_2.bias[3], sums[0][0]);
                 }
             }
+            let unit_0_3 = locate(0u, 16u, 144u, expert_row + row, min(run * 1u + 0u, 15u));
+            let index_0_3 = 3u;
+            let head_0_3 = loaded_0_3.head;
+            let stored_0_3 = loaded_0_3.stored;
             let span_0_3 = q4_k_span(head_0_3, stored_0_3, index_0_3);
             {
                 let span = slice * SPANS + 3u;
@@ -379,7 +426,7 @@ fn part_0(group: u32, local: u32) {
                     dots[0][0] = add_dot(dots[0][0], w_0_2, x_0_2);
                     let x_0_3 = staged[(0u * ROUND_SPANS + span) * SPAN_STRIDE + 3u];
                     dots[0][0] = add_dot(dots[0][0], w_0_3, x_0_3);
-                    sums[0][0] = fma(quarter_sums[0u * ROUND_QUARTERS + span * 4u + 0u], span_0_3.bias[0], sums[0][0]);
+                    sums[0][0] = fma(quarter_sums[0u * ROUND_ITEMS + span * 4u + 0u], span_0_3.bias[0], sums[0][0]);
                     let x_0_4 = staged[(0u * ROUND_SPANS + span) * SPAN_STRIDE + 4u];
                     dots[0][0] = add_dot(dots[0][0], w_0_4, x_0_4);
                     let x_0_5 = staged[(0u * ROUND_SPANS + span) * SPAN_STRIDE + 5u];
@@ -389,7 +436,7 @@ fn part_0(group: u32, local: u32) {
                     let x_0_7 = staged[(0u * ROUND_SPANS + span) * SPAN_STRIDE + 7u];
                     dots[0][0] = add_dot(dots[0][0], w_0_7, x_0_7);
                     sums[0][0] = fma(dots[0][0], span_0_3.scale[1], sums[0][0]);
-                    sums[0][0] = fma(quarter_sums[0u * ROUND_QUARTERS + span * 4u + 1u], span_0_3.bias[1], sums[0][0]);
+                    sums[0][0] = fma(quarter_sums[0u * ROUND_ITEMS + span * 4u + 1u], span_0_3.bias[1], sums[0][0]);
                 }
             }
             {
@@ -412,7 +459,7 @@ fn part_0(group: u32, local: u32) {
                     dots[0][0] = add_dot(dots[0][0], w_0_2, x_0_2);
                     let x_0_3 = staged[(0u * ROUND_SPANS + span) * SPAN_STRIDE + 11u];
                     dots[0][0] = add_dot(dots[0][0], w_0_3, x_0_3);
-                    sums[0][0] = fma(quarter_sums[0u * ROUND_QUARTERS + span * 4u + 2u], span_0_3.bias[2], sums[0][0]);
+                    sums[0][0] = fma(quarter_sums[0u * ROUND_ITEMS + span * 4u + 2u], span_0_3.bias[2], sums[0][0]);
                     let x_0_4 = staged[(0u * ROUND_SPANS + span) * SPAN_STRIDE + 12u];
                     dots[0][0] = add_dot(dots[0][0], w_0_4, x_0_4);
                     let x_0_5 = staged[(0u * ROUND_SPANS + span) * SPAN_STRIDE + 13u];
@@ -422,18 +469,50 @@ fn part_0(group: u32, local: u32) {
                     let x_0_7 = staged[(0u * ROUND_SPANS + span) * SPAN_STRIDE + 15u];
                     dots[0][0] = add_dot(dots[0][0], w_0_7, x_0_7);
                     sums[0][0] = fma(dots[0][0], span_0_3.scale[3], sums[0][0]);
-                    sums[0][0] = fma(quarter_sums[0u * ROUND_QUARTERS + span * 4u + 3u], span_0_3.bias[3], sums[0][0]);
+                    sums[0][0] = fma(quarter_sums[0u * ROUND_ITEMS + span * 4u + 3u], span_0_3.bias[3], sums[0][0]);
                 }
             }
         }
-        workgroupBarrier();
+        run += SLICES;
+        if round + 1u < rounds {
+            {
+                let unit_0_0 = locate(0u, 16u, 144u, expert_row + row, min(run * 1u + 0u, 15u));
+                let index_0_0 = 0u;
+                let head_0_0 = q4_k_head(unit_0_0);
+                let stored_0_0 = q4_k_load(unit_0_0, index_0_0);
+                loaded_0_0 = Loaded(head_0_0, stored_0_0);
+            }
+            {
+                let unit_0_1 = locate(0u, 16u, 144u, expert_row + row, min(run * 1u + 0u, 15u));
+                let index_0_1 = 1u;
+                let head_0_1 = q4_k_head(unit_0_1);
+                let stored_0_1 = q4_k_load(unit_0_1, index_0_1);
+                loaded_0_1 = Loaded(head_0_1, stored_0_1);
+            }
+            {
+                let unit_0_2 = locate(0u, 16u, 144u, expert_row + row, min(run * 1u + 0u, 15u));
+                let index_0_2 = 2u;
+                let head_0_2 = q4_k_head(unit_0_2);
+                let stored_0_2 = q4_k_load(unit_0_2, index_0_2);
+                loaded_0_2 = Loaded(head_0_2, stored_0_2);
+            }
+            {
+                let unit_0_3 = locate(0u, 16u, 144u, expert_row + row, min(run * 1u + 0u, 15u));
+                let index_0_3 = 3u;
+                let head_0_3 = q4_k_head(unit_0_3);
+                let stored_0_3 = q4_k_load(unit_0_3, index_0_3);
+                loaded_0_3 = Loaded(head_0_3, stored_0_3);
+            }
+            workgroupBarrier();
+        }
     }
     products[(0u * STREAMS + 0u) * THREADS + local] = sums[0][0];
     workgroupBarrier();
     for (var token = slice; token < token_count(); token += SLICES) {
         let scale = norm_scale(token);
         if group * LANES + lane == row {
-            finish_0(first_token + token, row, array(
+            let to = first_token + token;
+            finish_0(to, row, addend_0(to, row), array(
                 product(token, 0u, lane) * scale,
             ));
         }

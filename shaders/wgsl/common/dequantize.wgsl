@@ -1,8 +1,13 @@
 // The macros through which kernels call a decoder, whichever kind it is. Each `read` is a `SpanRead` from Rust.
 
+// Declares unit_ID, which is all that a span of floats needs.
+#macro locate_span(read)
+let unit_{{ read.id }} = locate({{ read.at }}, {{ read.matrix.row_units }}u, {{ read.matrix.format.unit_bytes }}u, {{ read.row }}, {{ read.unit }});
+#endmacro
+
 // Starts the loads of a span.
 #macro load_span(read)
-let unit_{{ read.id }} = locate({{ read.matrix.at }}u, {{ read.matrix.row_units }}u, {{ read.matrix.format.unit_bytes }}u, {{ read.row }}, {{ read.unit }});
+{{ locate_span(read) }}
 #if read.matrix.format.kind != "float"
 let index_{{ read.id }} = {{ read.index }};
 let head_{{ read.id }} = {{ read.matrix.format.name }}_head(unit_{{ read.id }});

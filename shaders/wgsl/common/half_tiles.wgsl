@@ -1,4 +1,5 @@
 // Activations as halves, in square tiles that a cooperative matrix loads whole: [token tile][column tile][token][quad].
+// A quad is in the order x, z, y, w, as `half_weights.wgsl` leaves the weights.
 // Each token is divided by a power of two so that it cannot overflow. The exponent is in a tile after the last column.
 
 const SIDE = {{ side }}u;

@@ -1,18 +1,10 @@
 // Where attention's results go.
 
 #include "common/activations.wgsl"
+#include "common/partials.wgsl"
 
 // The output is [tokens, heads, HEAD_SIZE].
-@group(0) @binding(3) var<storage, read_write> output: array<vec4<f32>>;
-// The splits leave their results for `merge` as [slot, heads, PARTIAL_QUADS].
-@group(0) @binding(4) var<storage, read_write> partials: array<vec4<f32>>;
-
-// What a split leaves for a head: its weighted values, then its largest score and its total weight.
-const PARTIAL_QUADS = HEAD_QUADS + 1u;
-
-fn partial_at(slot: u32, head: u32) -> u32 {
-    return (slot * HEADS + head) * PARTIAL_QUADS;
-}
+@group(0) @binding(4) var<storage, read_write> output: array<vec4<f32>>;
 
 // Finishes one quad of a head. `sum` adds up weighted values and `mass` the weights, each being exp(score - peak).
 fn write_head(row: u32, head: u32, quad: u32, sum: vec4<f32>, peak: f32, mass: f32) {

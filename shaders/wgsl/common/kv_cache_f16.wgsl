@@ -30,3 +30,14 @@ fn read_key(sheet: u32, position: u32, chunk: u32) -> array<vec4<f32>, 2> {
 fn read_value(sheet: u32, position: u32, quad: u32) -> vec4<f32> {
     return unpack_quad(values[value_at(sheet, position, quad)]);
 }
+
+#if matrices
+fn key_halves(sheet: u32, position: u32, chunk: u32) -> array<vec4<f16>, 2> {
+    let halves = keys[key_at(sheet, position, chunk)];
+    return array(bitcast<vec4<f16>>(halves.xy), bitcast<vec4<f16>>(halves.zw));
+}
+
+fn value_halves(sheet: u32, position: u32, quad: u32) -> vec4<f16> {
+    return bitcast<vec4<f16>>(values[value_at(sheet, position, quad)]);
+}
+#endif

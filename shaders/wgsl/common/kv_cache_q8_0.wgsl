@@ -40,3 +40,19 @@ fn read_value(sheet: u32, position: u32, quad: u32) -> vec4<f32> {
     let scale = unpack_halves(scales[scale_at(sheet, position, quad / 8u)]).y;
     return vec4<f32>(unpack4xI8(values[value_at(sheet, position, quad)])) * scale;
 }
+
+#if matrices
+// What is too large is clamped, as in a cache of halves. A NaN stays one.
+fn to_halves(x: vec4<f32>) -> vec4<f16> {
+    return vec4<f16>(select(x, sign(x) * 65504.0, abs(x) > vec4(65504.0)));
+}
+
+fn key_halves(sheet: u32, position: u32, chunk: u32) -> array<vec4<f16>, 4> {
+    let key = read_key(sheet, position, chunk);
+    return array(to_halves(key[0]), to_halves(key[1]), to_halves(key[2]), to_halves(key[3]));
+}
+
+fn value_halves(sheet: u32, position: u32, quad: u32) -> vec4<f16> {
+    return to_halves(read_value(sheet, position, quad));
+}
+#endif

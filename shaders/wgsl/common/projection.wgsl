@@ -43,8 +43,18 @@ fn output_row(input_row: u32) -> u32 {
 #endif
 
 #for part in parts
+// Gives what one row's result is to be added to. It is apart from `finish` so that a kernel can load it early.
+fn addend_{{ part.index }}(token: u32, row: u32) -> f32 {
+    #if epilogue.kind == "accumulate"
+    if token != NO_ROW {
+        return output[token * {{ output_width }}u + {{ part.output_column }}u + row];
+    }
+    #endif
+    return 0.0;
+}
+
 // Applies the bias and the epilogue to one row's products, one for each of the part's matrices, and stores the result.
-fn finish_{{ part.index }}(token: u32, row: u32, products: array<f32, {{ part.matrices | length }}>) {
+fn finish_{{ part.index }}(token: u32, row: u32, addend: f32, products: array<f32, {{ part.matrices | length }}>) {
     #for matrix in part.matrices
     var value_{{ loop.index0 }} = products[{{ loop.index0 }}];
     #if matrix.bias_at is not none
@@ -55,7 +65,7 @@ fn finish_{{ part.index }}(token: u32, row: u32, products: array<f32, {{ part.ma
     #if epilogue.kind == "store"
     output[at] = value_0;
     #elif epilogue.kind == "accumulate"
-    output[at] += value_0;
+    output[at] = addend + value_0;
     #elif epilogue.kind == "softcap"
     output[at] = softcap(value_0, {{ epilogue.by }});
     #else

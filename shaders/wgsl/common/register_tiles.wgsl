@@ -32,7 +32,7 @@ fn part_{{ part.index }}(group: u32, first_token: u32, lane: u32) {
         #for t in range(tokens)
         let token_{{ t }} = output_row(first_token + {{ t }}u);
         if token_{{ t }} != NO_ROW {
-            finish_{{ part.index }}(token_{{ t }}, row_{{ row.stream }}, array({{ row.sums[t] }}));
+            finish_{{ part.index }}(token_{{ t }}, row_{{ row.stream }}, addend_{{ part.index }}(token_{{ t }}, row_{{ row.stream }}), array({{ row.sums[t] }}));
         }
         #endfor
     }

@@ -8,4 +8,4 @@ struct Step {
     tokens: u32,
 }
 
-@group(0) @binding(1) var<uniform> this_step: Step;
+@group(0) @binding({{ step_binding }}) var<uniform> this_step: Step;

@@ -22,6 +22,9 @@ struct Unit { at: u32, lane: u32 }
 // naga makes a SPIR-V type of each alias, so passing this as a plain array gives an invalid module.
 alias Stored = array<vec4<u32>, 4>;
 
+// What a lane has loaded of a span of integers, and has yet to dequantize.
+struct Loaded { head: vec4<u32>, stored: Stored }
+
 // A span is 64 weights, a byte each. Those of quarter q are `scale[q] * byte + bias[q]`.
 struct Span { bytes: array<vec4<u32>, 4>, scale: vec4<f32>, bias: vec4<f32> }
 

@@ -1,11 +1,8 @@
 // Stores tokens' keys and values in their pages. Grid: (pieces of the bound heads / 64, items).
 
 #include "common/kv_cache.wgsl"
-
-// One token, and the page that has its position.
-struct AppendItem { row: u32, position: u32, page: u32, is_long: u32 }
-
-@group(0) @binding(2) var<storage, read> work: array<AppendItem>;
+#include "common/appending.wgsl"
+#include "common/token_items.wgsl"
 
 @compute @workgroup_size(64)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(global_invocation_id) id: vec3<u32>) {

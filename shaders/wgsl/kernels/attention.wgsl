@@ -1,46 +1,23 @@
-// Causal attention with an online softmax, so that no score matrix exists.
+// Attention for sequences of one token, with an online softmax, so that no score matrix exists.
 //
-// A workgroup takes one item of the host's work list: up to QUERIES queries of one sequence that share a key-value head
-// (a token's heads, then the next token's), and a range of positions. It walks those a tile of THREADS at a time. For
-// scores a lane owns a position; for values it owns four dimensions of every few positions. Nothing depends on the
-// size of a subgroup.
+// A workgroup takes one item of the work list: up to QUERIES heads of the token, and a range of positions. It walks those
+// a tile of THREADS at a time. For scores a lane owns a position; for values it owns four dimensions of every few
+// positions. Nothing depends on the size of a subgroup.
 // Grid: (items, the bound key-value heads).
 
 #include "common/kv_cache.wgsl"
+#include "common/appending.wgsl"
+#include "common/attention_items.wgsl"
 #include "common/head_output.wgsl"
 
-struct AttentionItem {
-    // The row and the position of the sequence's first token in this step.
-    row: u32,
-    position: u32,
-    is_long: u32,
-    // Queries are numbered token * GROUP + head, from that token on.
-    first_query: u32,
-    last_query: u32,
-    // The positions to attend over are start..end.
-    start: u32,
-    end: u32,
-    // Position p is in page work[table + p / PAGE]. The sum may wrap, since a table leaves out pages that nothing sees.
-    table: u32,
-    // The slot of `partials` for the result, or UNSPLIT if the item has all the positions that its queries see.
-    slot: u32,
-}
-
-// The items come first, and then the sequences' page tables. A default device has no binding to spare for those.
-@group(0) @binding(2) var<storage, read> work: array<u32>;
-
-fn item_at(index: u32) -> AttentionItem {
-    let at = index * 9u;
-    return AttentionItem({% for word in range(9) %}work[at + {{ word }}u], {% endfor %});
-}
-
-const UNSPLIT = 0xffffffffu;
 const THREADS = {{ threads }}u;
 const QUERIES = {{ queries }}u;
 // A bundle is four queries, whose scores make one vector.
 const BUNDLES = {{ bundles | length }}u;
 // A value takes HEAD_QUADS lanes, so this many positions are weighted side by side.
 const POSITION_LANES = THREADS / HEAD_QUADS;
+// A lane loads several values before it waits for any.
+const TURN_POSITIONS = {{ value_loads }}u * POSITION_LANES;
 // A reduction over all lanes takes two stages: FOLD values become one, and then the FOLDS results do.
 const FOLD = 8u;
 const FOLDS = THREADS / FOLD;
@@ -104,12 +81,8 @@ fn scores_at(sheet: u32, position: u32) -> Bundles {
     return scores;
 }
 
-fn query_head(kv_head: u32, query: u32) -> u32 {
-    return (bound.first_kv_head + kv_head) * GROUP + query % GROUP;
-}
-
 fn query_at(item: AttentionItem, kv_head: u32, query: u32) -> u32 {
-    return head_at(item.row + query / GROUP, {{ query }}u, query_head(kv_head, query));
+    return head_at(item.row, {{ query }}u, query_head(kv_head, query));
 }
 
 @compute @workgroup_size(THREADS)
@@ -130,7 +103,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     #endif
     for (var i = local; i < QUERIES * HEAD_QUADS; i += THREADS) {
         let query = min(first_query + i / HEAD_QUADS, last_query);
-        query_quads[i] = rotated_query(query_at(item, head, query), i % HEAD_QUADS, item.position + query / GROUP) * {{ scale }};
+        query_quads[i] = rotated_query(query_at(item, head, query), i % HEAD_QUADS, item.position) * {{ scale }};
     }
     #if query_norm
     // The divisor of a query's norm is applied to its scores, so the queries need no second pass.
@@ -155,7 +128,6 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     var peaks: Bundles;
     #for b in bundles
     peaks[{{ b }}] = vec4(MASKED);
-    let newest_{{ b }} = item.position + (first_query + {{ b.first }}u + vec4(0u, 1u, 2u, 3u)) / GROUP;
     #endfor
     var masses = Bundles();
     var mixed = array<vec4<f32>, QUERIES>();
@@ -164,19 +136,13 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     for (var tile = item.start / THREADS * THREADS; tile < end; tile += THREADS) {
         let sheet = sheet_of(work[item.table + tile / PAGE], head);
         let position = tile + local;
-        var scores = Bundles();
+        var scores = Bundles({% for b in bundles %}vec4(MASKED), {% endfor %});
         if position >= item.start && position < end {
             scores = scores_at(sheet, position);
+            #for b in bundles if query_norm
+            scores[{{ b }}] *= norm_{{ b }};
+            #endfor
         }
-        #for b in bundles
-        {
-            var seen = vec4(position) <= min(newest_{{ b }}, vec4(end - 1u));
-            #if window
-            seen &= vec4(position + {{ window }}u) > newest_{{ b }};
-            #endif
-            scores[{{ b }}] = select(vec4(MASKED), scores[{{ b }}]{% if query_norm %} * norm_{{ b }}{% endif %}, seen);
-        }
-        #endfor
 
         let tile_peaks = largest(scores, local);
         #for b in bundles
@@ -198,16 +164,16 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         if position_lane < POSITION_LANES {
             #if window
             // Whole turns of the loop that lie before the window are skipped.
-            let unseen = (max(item.start, tile) - tile) / (4u * POSITION_LANES) * (4u * POSITION_LANES);
+            let unseen = (max(item.start, tile) - tile) / TURN_POSITIONS * TURN_POSITIONS;
             #endif
             // The loop counts positions and not turns, which keeps compilers from unrolling it further.
-            for (var at = tile + position_lane{{ " + unseen" if window }}; at < min(tile + THREADS, end); at += 4u * POSITION_LANES) {
+            for (var at = tile + position_lane{{ " + unseen" if window }}; at < min(tile + THREADS, end); at += TURN_POSITIONS) {
                 let i = at - tile;
-                #for u in range(4)
+                #for u in range(value_loads)
                 let value_{{ u }} = read_value(sheet, clamp(at + {{ u }}u * POSITION_LANES, {{ "item.start" if window else "0u" }}, end - 1u), quad);
                 #endfor
-                #for u in range(4)
-                if THREADS % (4u * POSITION_LANES) == 0u || i + {{ u }}u * POSITION_LANES < THREADS {
+                #for u in range(value_loads)
+                if THREADS % TURN_POSITIONS == 0u || i + {{ u }}u * POSITION_LANES < THREADS {
                     #for b in bundles
                     let mass_{{ b }} = shared_tile[{{ b }}u * THREADS + i + {{ u }}u * POSITION_LANES];
                     #endfor
@@ -255,7 +221,7 @@ fn write(item: AttentionItem, query: u32, kv_head: u32, quad: u32, bundle: u32, 
     }
     let head = query_head(kv_head, query);
     if item.slot == UNSPLIT {
-        write_head(item.row + query / GROUP, head, quad, sum, peak, mass);
+        write_head(item.row, head, quad, sum, peak, mass);
         return;
     }
     let at = partial_at(item.slot, head);

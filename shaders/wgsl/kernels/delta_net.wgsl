@@ -1,11 +1,12 @@
 // Gated DeltaNet, whole: the convolution, the norms, the recurrence and the gate, for any number of tokens.
 //
-// A workgroup holds one value head's state in registers from its first token to its last: a lane has four value
-// dimensions of ROWS key dimensions. All that does not depend on the state is done for CHUNK tokens at once.
+// A workgroup holds one value head's state, or a strip of its value dimensions, in registers from its first token to its
+// last: a lane has four value dimensions of ROWS key dimensions. All that does not depend on the state is done for CHUNK
+// tokens at once.
 //
 // A guess may be accepted only in part, and a state cannot go back. So a guess writes the state from before its own
 // tokens, and keeps their inputs beside it. The next step folds the accepted ones in, ahead of its own.
-// Grid: (value heads, items).
+// Grid: (value heads, items, strips).
 
 #include "common/vectors.wgsl"
 #include "common/activations.wgsl"
@@ -36,7 +37,8 @@ const SIZE = {{ size }}u;
 const QUADS = SIZE / 4u;
 const ROWS = {{ rows }}u;
 const SLICES = SIZE / ROWS;
-const THREADS = SLICES * QUADS;
+const STRIP_QUADS = QUADS / {{ strips }}u;
+const THREADS = SLICES * STRIP_QUADS;
 const CHUNK = {{ chunk }}u;
 const KEY_HEADS = {{ key_heads }}u;
 const VALUE_HEADS = {{ value_heads }}u;
@@ -144,17 +146,17 @@ fn keep_inputs(item: RecurrenceItem, settled: u32, head: u32, slice: u32, quad: 
     }
 }
 
-// Adds up the eight slices' shares of a product, for this lane's quad.
+// Adds up the slices' shares of a product, for this lane's quad.
 #macro sum_of_slices(shares)
-{% for i in range(8) %}{{ " + " if i }}{{ shares }}[{{ i }}u * QUADS + quad]{% endfor %}
+{% for i in range(slices) %}{{ " + " if i }}{{ shares }}[{{ i }}u * STRIP_QUADS + local % STRIP_QUADS]{% endfor %}
 #endmacro
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) local: u32) {
     let head = group.x;
     let item = work[group.y];
-    let quad = local % QUADS;
-    let slice = local / QUADS;
+    let quad = group.z * STRIP_QUADS + local % STRIP_QUADS;
+    let slice = local / STRIP_QUADS;
     let own = 3u * CHANNEL_QUADS + (head * SIZE + slice * ROWS) * QUADS + quad;
     #for r in range(rows)
     var s_{{ r }} = vec4(0.0);
@@ -167,7 +169,9 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     let tokens = item.unfolded + item.tokens;
     // The state is written once it has taken in this many tokens, so a chunk ends there.
     let settled = select(tokens, item.unfolded, item.is_guess != 0u);
-    keep_inputs(item, settled, head, slice, quad);
+    if group.z == 0u {
+        keep_inputs(item, settled, head, local / QUADS, local % QUADS);
+    }
 
     var first = 0u;
     loop {
@@ -180,8 +184,12 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
             break;
         }
         let count = min(CHUNK, select(tokens, settled, first < settled) - first);
-        for (var line = slice; line < count * 3u; line += SLICES) {
-            mixed[line * QUADS + quad] = convolved(item, first + line / 3u, channel(head, line % 3u, quad));
+        // A token has a whole query and key, and the strip's part of a value.
+        for (var job = local; job < count * (2u * QUADS + STRIP_QUADS); job += THREADS) {
+            let token = job / (2u * QUADS + STRIP_QUADS);
+            let part = job % (2u * QUADS + STRIP_QUADS) / QUADS;
+            let own = job % (2u * QUADS + STRIP_QUADS) % QUADS + select(0u, group.z * STRIP_QUADS, part == 2u);
+            mixed[(token * 3u + part) * QUADS + own] = convolved(item, first + token, channel(head, part, own));
         }
         workgroupBarrier();
         if local < count * 4u {
@@ -228,9 +236,12 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
                 continue;
             }
             let row = row_of(item, first + token);
+            var result = mixed[(token * 3u + 2u) * QUADS + quad];
+            #if strips == 1
             let gain = vector_quad({{ norm.gain_at }}u, quad) * inverseSqrt(square(token, 2u) / f32(SIZE) + {{ norm.epsilon }});
-            let gate = projected[row * PROJECTED_QUADS + {{ gate }}u / 4u + head * QUADS + quad];
-            output[(row * VALUE_HEADS + head) * QUADS + quad] = gated_silu(gate, mixed[(token * 3u + 2u) * QUADS + quad] * gain);
+            result = gated_silu(projected[row * PROJECTED_QUADS + {{ gate }}u / 4u + head * QUADS + quad], result * gain);
+            #endif
+            output[(row * VALUE_HEADS + head) * QUADS + quad] = result;
         }
         workgroupBarrier();
         first += count;

@@ -6,11 +6,6 @@
 // The input is [tokens rounded up to a whole tile, ROW_SPANS].
 @group(0) @binding(2) var<storage, read> input: array<RoundedSpan>;
 
-fn add_dot16(sum: i32, a: vec4<u32>, b: vec4<u32>) -> i32 {
-    let half = dot4I8Packed(a.y, b.y) + (dot4I8Packed(a.x, b.x) + sum);
-    return dot4I8Packed(a.w, b.w) + (dot4I8Packed(a.z, b.z) + half);
-}
-
 // Adds the product of 32 values of token `t` with stream `s`. They are quarters `a` and `b` of the span.
 #macro multiply_half(t, s, format, half, a, b)
 let first = add_dot16(0, span_{{ s }}.bytes[{{ a }}], x.bytes[{{ a }}]);

@@ -1,7 +1,7 @@
 //! One run's results, as `--json` prints them.
 
 use onecopy::device::{DeviceInfo, DeviceKind};
-use onecopy::diagnostics::{Ceilings, CpuKernels, KernelChoice, KernelTime, MatVecStyle};
+use onecopy::diagnostics::{AttentionStyle, Ceilings, CpuKernels, KernelChoice, KernelTime, MatVecStyle};
 use onecopy::plan::DevicePlan;
 use onecopy::{CacheType, MatmulStyle};
 use serde::Serialize;
@@ -43,14 +43,26 @@ pub struct Device {
     pub share: String,
     pub matvec: Option<MatVecStyle>,
     pub matmul: Option<MatmulStyle>,
+    pub attention: Option<AttentionStyle>,
 }
 
 impl Device {
     pub fn new(plan: &DevicePlan, share: String, info: Option<&DeviceInfo>, kernels: Option<KernelChoice>) -> Self {
+        let attention = kernels.as_ref().map(|kernels| kernels.attention);
         let (matvec, matmul) = kernels.map(|kernels| (kernels.matvec, kernels.matmul)).unzip();
         let driver = info.map(|info| format!("{} {}", info.driver.name, info.driver.version));
         let (layers, expert_layers) = (plan.layers.len(), plan.experts.len());
-        Self { name: plan.name.clone(), kind: plan.kind, driver, layers, expert_layers, share, matvec, matmul }
+        Self {
+            name: plan.name.clone(),
+            kind: plan.kind,
+            driver,
+            layers,
+            expert_layers,
+            share,
+            matvec,
+            matmul,
+            attention,
+        }
     }
 }
 

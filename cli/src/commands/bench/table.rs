@@ -47,7 +47,8 @@ fn summary(reports: &[Report]) -> Vec<Row> {
     row("Driver", &|report| joined(report, |device| device.driver.clone()));
     row("Kernels", &|report| {
         joined(report, |device| {
-            Some(format!("{:?} mat-vec, {:?} matmul", device.matvec?, device.matmul?).to_lowercase())
+            let (matvec, matmul, attention) = (device.matvec?, device.matmul?, device.attention?);
+            Some(format!("{matvec:?} mat-vec, {matmul:?} matmul, {attention:?} attention").to_lowercase())
         })
     });
 

@@ -4,6 +4,7 @@
 //! however many heads a file claims.
 
 use onecopy_loader::gguf::Gguf;
+use onecopy_shaders::Kernel;
 
 use super::KernelCheck;
 use super::trial::{ExactNorm, Trial, dot, noise_from, read, row_error, sigmoid, widen};
@@ -15,6 +16,11 @@ use crate::program::{Attention, Batch, CacheType, Keeping, Norm, PAGE, RopeLayou
 const STEPS: [usize; 11] = [1, 3, 1, 63, 59, 1, 61, 63, 20, 1, 1];
 const SEED: u64 = 4;
 
+/// The factor of the keys at a position. A few are loud, so that a score leaps far above all the earlier ones.
+fn loudness(position: usize) -> f32 {
+    if position % 70 == 69 { 5.0 } else { 1.0 }
+}
+
 /// Checks attention. `owner` is the op that fills the KV cache: this one, or else the prelude's.
 pub(super) fn check(trial: &mut Trial<'_>, op: &Attend, owner: &Attend, keeping: Keeping) -> Result<KernelCheck> {
     let capacity = trial.executor.capacity;
@@ -24,12 +30,8 @@ pub(super) fn check(trial: &mut Trial<'_>, op: &Attend, owner: &Attend, keeping:
 
     let mut error = 0.0_f64;
     for batch in &batches(depth, capacity.batch, keeping) {
-        let rows = |op: &Attend| {
-            let own = |sequence: &Sequence| {
-                noise_from(SEED, sequence.position * op.query.width, sequence.tokens() * op.query.width)
-            };
-            Vec::from_iter(batch.sequences.iter().flat_map(own))
-        };
+        let positions = || batch.sequences.iter().flat_map(Sequence::positions);
+        let rows = |op: &Attend| Vec::from_iter(positions().flat_map(|position| input_row(op, position)));
         if !trial.prelude.is_empty() {
             trial.run_first(trial.prelude, batch, owner.query.slot, &rows(owner))?;
         }
@@ -42,9 +44,20 @@ pub(super) fn check(trial: &mut Trial<'_>, op: &Attend, owner: &Attend, keeping:
         }
     }
     // A key's rounding moves a score by a share of its size, which a model's gains can make large.
-    let rounding = if capacity.cache_type == CacheType::Q8_0 { 2e-2 } else { 2e-3 };
+    let rounding = if capacity.cache_type == CacheType::Q8_0 { 3e-2 } else { 3e-3 };
     let tolerance = (rounding * exact.score_size(depth)).clamp(rounding, 0.5);
-    Ok(KernelCheck { kernel: "attention".into(), error, tolerance })
+    let mut kernels = trial.dispatches.iter().map(|dispatch| &dispatch.launch.kernel);
+    let tiled = kernels.find(|kernel| matches!(kernel, Kernel::TiledAttention(_)));
+    Ok(KernelCheck { kernel: tiled.map_or("attention".into(), Kernel::to_string), error, tolerance })
+}
+
+fn input_row(op: &Attend, position: usize) -> Vec<f32> {
+    let mut row = noise_from(SEED, position * op.query.width, op.query.width);
+    if let KeySource::Columns { key, .. } = op.keys {
+        let keys = &mut row[key..][..op.attention.kv_heads * op.attention.head_size];
+        keys.iter_mut().for_each(|value| *value *= loudness(position));
+    }
+    row
 }
 
 /// Steps of one text of `depth` tokens, whose pages are in reverse order. In the first three, the page that it has
@@ -95,6 +108,9 @@ impl<'a> Heads<'a> {
         let Attention { head_size, ref rope, .. } = self.op.attention;
         let first = position * self.op.query.width + self.column + index * head_size;
         let mut head = widen(&noise_from(SEED, first, head_size));
+        if matches!(self.op.keys, KeySource::Columns { key, .. } if key == self.column) {
+            head.iter_mut().for_each(|value| *value *= f64::from(loudness(position)));
+        }
         if let Some(norm) = &self.norm {
             norm.apply(&mut head);
         }

@@ -24,10 +24,10 @@ pub(super) use self::trial::{batch_of, noise};
 pub use self::workbench::Workbench;
 use crate::Result;
 use crate::gpu::execute::executor::Executor;
-use crate::gpu::lower::choose::Styles;
 use crate::gpu::lower::fused::{Attend, KeySource};
 use crate::gpu::lower::launch::{self, Launch, Mode};
 use crate::gpu::lower::layout::LoweredOp;
+use crate::gpu::lower::styles::Styles;
 use crate::gpu::queue::transfer::TransferBuffers;
 
 /// How one kernel's results compare with exact arithmetic.
@@ -72,8 +72,14 @@ impl Subject {
 pub enum Group {
     MatVec,
     Matmul,
+    Attention,
     /// The kernels that are the same in every style.
     Fixed,
+}
+
+impl Group {
+    /// The groups that have variants, in the order of [`Styles::supported`].
+    pub const VARIED: [Self; 3] = [Self::MatVec, Self::Matmul, Self::Attention];
 }
 
 impl Executor {
@@ -85,15 +91,19 @@ impl Executor {
             for (index, lowered) in resident.layout.ops.iter().enumerate() {
                 let modes: &[_] = match (group, lowered) {
                     (Group::MatVec, _) if resident.is_streamed() => &[],
-                    (Group::MatVec, LoweredOp::Project { .. }) => &[Mode::One, Mode::Few],
-                    (Group::Matmul, LoweredOp::Project { .. }) if stage != self.output_stage => &[Mode::Many],
+                    (Group::MatVec, LoweredOp::Project { .. }) => &Mode::ALL[..2],
+                    (Group::Matmul, LoweredOp::Project { .. }) if stage != self.output_stage => &Mode::ALL[2..],
+                    (Group::Attention, LoweredOp::Attend { .. }) => &Mode::ALL[2..],
                     (Group::Fixed, LoweredOp::Project { .. }) => &[],
                     // Routing's sort depends on the style, and is checked with the matmuls.
                     (Group::Fixed, LoweredOp::Route { .. }) => &[Mode::One],
+                    (Group::Fixed, LoweredOp::Attend { .. }) => &[Mode::of(self.capacity.batch).min(Mode::Few)],
+                    (Group::Fixed, LoweredOp::Recur { .. }) => &Mode::ALL,
                     (Group::Fixed, _) => &[Mode::of(self.capacity.batch)],
                     _ => &[],
                 };
-                subjects.extend(modes.iter().filter(reachable).map(|&mode| Subject {
+                // Where two modes have the same kernels, the one with more tokens is kept.
+                subjects.extend(modes.iter().rev().filter(reachable).map(|&mode| Subject {
                     lowered: Some((stage, index)),
                     mode,
                     prelude: self.prelude(lowered, mode, styles),
@@ -116,7 +126,7 @@ impl Executor {
 
     fn prelude(&self, lowered: &LoweredOp, mode: Mode, styles: Styles) -> Vec<Launch> {
         match lowered {
-            LoweredOp::Project { op, .. } if mode == Mode::Many => {
+            LoweredOp::Project { op, .. } if mode.is_matmul() => {
                 op.routed.iter().map(|routed| launch::group(routed.routing, styles)).collect()
             }
             LoweredOp::Attend { op: Attend { keys: KeySource::CacheOf { stage }, .. }, .. } => {

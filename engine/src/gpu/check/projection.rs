@@ -14,6 +14,7 @@ use crate::Result;
 use crate::gpu::execute::inputs::{Inputs, Start};
 use crate::gpu::lower::fused::{Project, Routing, ScratchSlot};
 use crate::gpu::lower::launch::Mode;
+use crate::gpu::lower::tiles::Length;
 use crate::program::{Input, Linear, Matrix, Output, Table};
 
 /// The rows to check: all of a small matrix, and about `enough` of a large one, spread over every lane and piece.
@@ -55,8 +56,10 @@ pub(super) fn check(trial: &mut Trial<'_>, op: &Project, mode: Mode) -> Result<K
         Mode::Few if op.output == ScratchSlot::Logits => &[3, 7, 8],
         // The last is two whole tiles and a part of one.
         Mode::Few => &[3, 7, 18],
-        // This is more than one tile of every tier, and not a whole number of any.
-        Mode::Many => &[69],
+        // Each is more than one tile of every tier, and not a whole number of any.
+        Mode::Many(Length::Short) => &[21],
+        Mode::Many(Length::Medium) => &[37],
+        Mode::Many(Length::Long) => &[133],
     };
     let mut error = 0.0_f64;
     for &tokens in counts {
@@ -64,7 +67,8 @@ pub(super) fn check(trial: &mut Trial<'_>, op: &Project, mode: Mode) -> Result<K
     }
     let tolerance = |kernel: &Kernel| match kernel {
         Kernel::Matmul(matmul) if matches!(matmul.tier, Tier::Int8 { .. }) => 3e-2,
-        Kernel::Matmul(matmul) if matches!(matmul.tier, Tier::Cooperative { .. }) => 4e-3,
+        Kernel::Matmul(matmul) if matches!(matmul.tier, Tier::Cooperative(_)) => 4e-3,
+        Kernel::MatVec(matvec) if matvec.dot4 => 1e-3,
         _ => 1e-4,
     };
     let tolerance = trial.dispatches.iter().map(|dispatch| tolerance(&dispatch.launch.kernel)).fold(0.0, f64::max);
@@ -84,6 +88,8 @@ fn error_with(trial: &mut Trial<'_>, op: &Project, tokens: usize) -> Result<f64>
     let gathered = sources.iter().filter(|_| op.output == ScratchSlot::Logits);
     let outputs: Vec<_> = gathered.map(|&(row, _)| Output { sequence: 0, row, draw: None }).collect();
     let mut input = noise(2, count / op.routed.map_or(1, |routed| routed.choices_per_input) * columns);
+    let norm = op.norm.as_ref().map(|norm| ExactNorm::read(trial.file, norm)).transpose()?;
+    norm.iter().for_each(|norm| offset_gains(&mut input, &norm.gains));
     // Real activations pass the range of a half float.
     input.chunks_mut(columns).skip(1).step_by(2).flatten().for_each(|value| *value *= 1e6);
 
@@ -98,8 +104,7 @@ fn error_with(trial: &mut Trial<'_>, op: &Project, tokens: usize) -> Result<f64>
     let after: Vec<f32> = trial.run(Inputs { batch, start, outputs: &outputs }, &to, before.len())?;
 
     let mut normed: Vec<_> = input.chunks(columns).map(widen).collect();
-    if let Some(norm) = &op.norm {
-        let norm = ExactNorm::read(trial.file, norm)?;
+    if let Some(norm) = norm {
         normed.iter_mut().for_each(|row| norm.apply(row));
     }
     // For each row of the output, pairs of the number that it has and the exact one.
@@ -132,6 +137,16 @@ fn error_with(trial: &mut Trial<'_>, op: &Project, tokens: usize) -> Result<f64>
     let floor = if op.epilogue == Epilogue::Accumulate { 0.1 } else { 1e-9 };
     let errors = pairs.into_iter().map(|pairs| relative_error(pairs.into_iter(), floor));
     Ok(errors.fold(trespass(&before, &after, count * width), f64::max))
+}
+
+/// Scales each column against its gain, so that a kernel rounds numbers of one size. A trained model's gains differ a
+/// hundredfold, and the error would otherwise tell of them and not of the kernel.
+fn offset_gains(input: &mut [f32], gains: &[f64]) {
+    let mut sizes = Vec::from_iter(gains.iter().map(|gain| gain.abs()));
+    let median = sizes.select_nth_unstable_by(gains.len() / 2, f64::total_cmp).1.max(1e-9);
+    for (value, gain) in input.iter_mut().zip(gains.iter().cycle()) {
+        *value *= (median / gain.abs().max(median / 16.0)) as f32;
+    }
 }
 
 /// One of eight experts from the first to the last, of which some get several tiles of choices and some few.

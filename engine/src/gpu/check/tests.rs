@@ -9,24 +9,33 @@ use onecopy_shaders::{Decoder, DecoderKind, Kernel, Matmul, Tier};
 use super::{Group, KernelCheck, Subject, Workbench};
 use crate::device::DeviceKind;
 use crate::gpu::device::context::Context;
-use crate::gpu::lower::choose::{MatmulStyle, Styles};
+use crate::gpu::lower::launch::Mode;
 use crate::gpu::lower::layout::LoweredOp;
 use crate::gpu::lower::profile::Profile;
+use crate::gpu::lower::styles::{MatmulStyle, Styles};
+use crate::gpu::lower::tiles::Length;
 use crate::program::{CacheType, Capacity};
 use crate::synthetic::Shape;
 use crate::testing;
 
-pub const CAPACITY: Capacity = Capacity { context: 320, batch: 80, cache_type: CacheType::F16 };
+pub const CAPACITY: Capacity = Capacity { context: 320, batch: 136, cache_type: CacheType::F16 };
 
 /// The test device, lowered as a hardware GPU would be.
 pub fn as_hardware() -> Profile {
     let gpu = testing::gpu();
-    Profile { software: false, tile_rows: 32, compute_units: 4, ..Profile::of(&gpu) }
+    Profile {
+        software: false,
+        fast_dot4: true,
+        has_few_registers: false,
+        tile_rows: 32,
+        compute_units: 4,
+        ..Profile::of(&gpu)
+    }
 }
 
 /// The kernels of a software device, which compile soonest.
 pub fn as_software() -> Profile {
-    Profile { software: true, tile_rows: 8, ..as_hardware() }
+    Profile { software: true, fast_dot4: false, tile_rows: 8, ..as_hardware() }
 }
 
 pub fn bench(profile: Profile, shape: &Shape, capacity: Capacity) -> Workbench {
@@ -56,6 +65,12 @@ fn named(bench: &Workbench, name: &str) -> Vec<Subject> {
     subjects
 }
 
+/// Attention for a prompt in the rule's style, which is the one with matrices if the device has any.
+fn prefill_attention(bench: &Workbench) -> impl Iterator<Item = Subject> + use<> {
+    let subjects = bench.executor.subjects(Group::Attention, bench.executor.styles);
+    subjects.into_iter().filter(|subject| subject.mode == Mode::Many(Length::Long))
+}
+
 #[test]
 fn the_two_tables_of_formats_agree() {
     assert_eq!(Decoder::ALL.len(), Format::ALL.len());
@@ -74,21 +89,31 @@ fn the_two_tables_of_formats_agree() {
 fn every_format_in_every_kernel() {
     for (turn, &format) in Format::ALL.iter().enumerate() {
         let mut bench = bench(as_hardware(), &Shape::awkward(format, format), CAPACITY);
-        let [matvecs, mut matmuls] = Styles::supported(&bench.executor.context.profile);
-        // Portable differs from narrow only in its tile, and floats have no int8 kernel.
+        let [matvecs, mut matmuls, _] = Styles::supported(&bench.executor.context.profile);
+        // Portable differs from narrow only in its tile and halves from cooperative in its sums, and floats have no int8
+        // kernel.
         let float = Decoder::named(format.name()).unwrap().kind == DecoderKind::Float;
-        matmuls
-            .retain(|styles| styles.matmul != MatmulStyle::Portable && !(float && styles.matmul == MatmulStyle::Int8));
+        matmuls.retain(|styles| match styles.matmul {
+            MatmulStyle::Int8 => !float,
+            style => matches!(style, MatmulStyle::Cooperative | MatmulStyle::Narrow),
+        });
         let down = |group, styles| {
-            bench.executor.subjects(group, styles).into_iter().find(|subject| subject.lowered == Some((2, 1))).unwrap()
+            bench.executor.subjects(group, styles).into_iter().filter(|subject| subject.lowered == Some((2, 1)))
         };
         let mut subjects = named(&bench, "embed");
-        subjects.push(down(Group::MatVec, matvecs[turn % matvecs.len()]));
-        subjects.extend(matmuls.into_iter().map(|styles| down(Group::Matmul, styles)));
+        let one = down(Group::MatVec, matvecs[turn % matvecs.len()]).find(|subject| subject.mode == Mode::One).unwrap();
+        let mut with_dot4 = one.clone();
+        let Kernel::MatVec(matvec) = &mut with_dot4.launches[0].kernel else { panic!("decode is mat-vec") };
+        matvec.dot4 = !float;
+        subjects.extend([one, with_dot4]);
+        subjects.extend(matmuls.into_iter().flat_map(|styles| down(Group::Matmul, styles).next()));
         for launch in subjects.iter_mut().flat_map(|subject| &mut subject.launches) {
             match &mut launch.kernel {
                 Kernel::MatVec(matvec) => matvec.spans = 1,
-                Kernel::Matmul(Matmul { tier: Tier::Cooperative { side, .. }, tokens, .. }) => *tokens = *side,
+                Kernel::Matmul(Matmul { tier: Tier::Cooperative(tiling), tokens, .. }) => {
+                    let side = tiling.matrices.side;
+                    (*tokens, tiling.share_tokens, tiling.stages_input) = (side, side, false);
+                }
                 Kernel::Matmul(matmul) => matmul.tokens = 1,
                 _ => {}
             }
@@ -103,16 +128,19 @@ fn every_format_in_every_kernel() {
 fn every_variant_at_full_size() {
     for (turn, format) in [Format::F16, Format::Q4_K].into_iter().enumerate() {
         let mut bench = bench(as_hardware(), &Shape { family: "qwen2", ..Shape::awkward(format, format) }, CAPACITY);
-        let [matvecs, matmuls] = Styles::supported(&bench.executor.context.profile);
+        let [matvecs, matmuls, _] = Styles::supported(&bench.executor.context.profile);
         let mut subjects = Vec::new();
         for (index, styles) in matvecs.into_iter().enumerate() {
-            // The subjects come in pairs: one token, then a few.
+            // The subjects come in pairs: a few tokens, then one.
             let all = bench.executor.subjects(Group::MatVec, styles);
             subjects.extend([2 * (turn + index), 2 * (turn + index + 2) + 1].map(|at| all[at % all.len()].clone()));
         }
         for (index, styles) in matmuls.into_iter().enumerate() {
             let all = bench.executor.subjects(Group::Matmul, styles);
-            subjects.push(all[(turn + index) % all.len()].clone());
+            for (length, mode) in Mode::ALL.into_iter().enumerate() {
+                let own = Vec::from_iter(all.iter().filter(|subject| subject.mode == mode));
+                subjects.extend(own.iter().cycle().nth(turn + index + length).map(|&subject| subject.clone()));
+            }
         }
         assert_passed(&run(&mut bench, &subjects));
     }
@@ -151,7 +179,8 @@ fn a_device_with_no_raw_access_default_limits_and_every_guard() {
     };
     let mut context = Context::open(&testing::gpu(), profile).unwrap();
     context.raw = None;
-    let mut bench = Workbench::on(context, &Shape::awkward(Format::Q8_0, Format::Q8_0), CAPACITY).unwrap();
+    let mut bench =
+        Workbench::on(context, Shape::awkward(Format::Q8_0, Format::Q8_0).build().unwrap(), CAPACITY).unwrap();
     let mut subjects = bench.executor.subjects(Group::Fixed, bench.executor.styles);
     subjects.extend(bench.executor.subjects(Group::MatVec, bench.executor.styles).into_iter().take(2));
     subjects.extend(bench.executor.subjects(Group::Matmul, bench.executor.styles).into_iter().skip(1).take(1));
@@ -163,7 +192,7 @@ fn a_row_takes_several_rounds() {
     // 37 blocks of 256: more than any style takes in one round, and a multiple of no number of slices.
     let mut bench =
         bench(as_hardware(), &Shape { hidden: 37 * 256, ..Shape::awkward(Format::Q4_K, Format::Q4_K) }, CAPACITY);
-    let [matvecs, _] = Styles::supported(&bench.executor.context.profile);
+    let [matvecs, ..] = Styles::supported(&bench.executor.context.profile);
     let mut subjects: Vec<_> =
         matvecs[..2].iter().flat_map(|&styles| bench.executor.subjects(Group::MatVec, styles)).collect();
     subjects.retain(|subject| subject.lowered == Some((2, 1)));
@@ -178,15 +207,20 @@ fn attention_of_every_shape_over_a_cache_full_of_nan() {
         ("qwen2", 14, 2, 64, 64, F16),
         ("qwen2", 6, 2, 96, 48, Q8_0),
         ("llama", 18, 1, 128, 64, F16),
+        ("llama", 4, 2, 256, 256, Q8_0),
         ("qwen2", 2, 1, 512, 128, F16),
     ] {
         let shape =
             Shape { family, heads, kv_heads, head_size, rope_dimensions, ..Shape::awkward(Format::Q8_0, Format::Q8_0) };
-        let mut bench =
-            bench(Profile { shared_bytes: 16 << 10, ..as_hardware() }, &shape, Capacity { cache_type, ..CAPACITY });
-        poison_cache(&bench);
-        let subjects = named(&bench, "attention");
-        assert_passed(&run(&mut bench, &subjects));
+        let capacity = Capacity { cache_type, ..CAPACITY };
+        let mut least = bench(Profile { shared_bytes: 16 << 10, cooperative: None, ..as_hardware() }, &shape, capacity);
+        let mut best = bench(as_hardware(), &shape, capacity);
+        for (subjects, bench) in
+            [(named(&least, "attention"), &mut least), (prefill_attention(&best).collect(), &mut best)]
+        {
+            poison_cache(bench);
+            assert_passed(&run(bench, &subjects));
+        }
     }
 }
 
@@ -199,20 +233,31 @@ fn what_each_family_adds_over_a_cache_full_of_nan() {
         ("qwen35moe", CacheType::F16),
         ("gpt-oss", CacheType::F16),
     ] {
-        let profile = Profile { shared_bytes: 16 << 10, ..as_hardware() };
+        let profile = as_hardware();
+        let profile = Profile { shared_bytes: profile.cooperative.map_or(16 << 10, |_| 32 << 10), ..profile };
         let mut bench = bench(profile, &Shape::small(kind), Capacity { cache_type, ..CAPACITY });
         poison_cache(&bench);
-        let mut subjects = bench.executor.subjects(Group::Fixed, bench.executor.styles);
+        let mut subjects = Vec::from_iter(prefill_attention(&bench));
+        subjects.extend(bench.executor.subjects(Group::Fixed, bench.executor.styles));
         subjects.retain(|subject| subject.lowered.is_some());
         assert_passed(&run(&mut bench, &subjects));
     }
 }
 
 #[test]
+fn a_large_card_takes_a_recurrence_in_strips() {
+    let shape = Shape { delta_size: 128, ..Shape::small("qwen35") };
+    let mut bench = bench(Profile { compute_units: 96, ..as_hardware() }, &shape, CAPACITY);
+    poison_cache(&bench);
+    let subjects = named(&bench, "delta_gate");
+    assert_passed(&run(&mut bench, &subjects));
+}
+
+#[test]
 fn experts_in_every_variant_and_split_across_bindings() {
     let routed = |subject: &Subject| subject.launches[0].grouping.is_some();
     let mut whole = bench(as_hardware(), &Shape::small("gpt-oss"), CAPACITY);
-    let [matvecs, matmuls] = Styles::supported(&whole.executor.context.profile);
+    let [matvecs, matmuls, _] = Styles::supported(&whole.executor.context.profile);
     let mut subjects = Vec::new();
     for (group, all) in [(Group::MatVec, matvecs), (Group::Matmul, matmuls)] {
         for (turn, styles) in all.into_iter().enumerate() {
@@ -228,6 +273,31 @@ fn experts_in_every_variant_and_split_across_bindings() {
     let subjects = [Group::MatVec, Group::Matmul].map(first_routed);
     assert!(subjects[0].launches.len() > 1);
     assert_passed(&run(&mut split, &subjects));
+}
+
+/// In a trained model, a column with a huge gain may have weights that all but ignore it.
+#[test]
+fn outlying_gains_fail_no_kernel_that_rounds_its_input() {
+    let shape = Shape::awkward(Format::Q8_0, Format::Q8_0);
+    let file = testing::altered(
+        &shape,
+        |_| (),
+        |name, bytes| {
+            if name.ends_with("attn_norm.weight") {
+                bytes.chunks_mut(4 * 32).for_each(|block| block[..4].copy_from_slice(&300_f32.to_le_bytes()));
+            } else if name.contains("attn_") {
+                // A block is a half and 32 bytes.
+                bytes.chunks_mut(34).for_each(|block| block[2] = 0);
+            }
+        },
+    );
+    let context = Context::open(&testing::gpu(), Profile { cooperative: None, ..as_hardware() }).unwrap();
+    let mut bench = Workbench::on(context, file, CAPACITY).unwrap();
+    let first = |group| bench.executor.subjects(group, bench.executor.styles).remove(0);
+    let subjects = [Group::MatVec, Group::Matmul].map(first);
+    let names = subjects.each_ref().map(|subject| subject.launches.last().unwrap().kernel.name());
+    assert_eq!(names, ["matvec_dot4", "matmul_int8"]);
+    assert_passed(&run(&mut bench, &subjects));
 }
 
 #[test]

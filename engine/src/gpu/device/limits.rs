@@ -1,12 +1,16 @@
 //! Reads a device's limits and features into a [`Profile`].
 
-use crate::device::{COOPERATIVE_FEATURES, DeviceKind, Gpu};
-use crate::gpu::lower::profile::{Cooperative, MAX_BUFFER, Profile};
+use onecopy_shaders::Matrices;
+
+use crate::device::{COOPERATIVE_FEATURES, DeviceKind, Float, Gpu, MatrixShape};
+use crate::gpu::lower::profile::{MAX_BUFFER, Profile};
 
 /// The most weights in one dispatch on an app's device: about a millisecond of an integrated GPU's bandwidth.
 const FRAME_PIECE_BYTES: u64 = 64 << 20;
 /// The compute units to assume where the driver does not say. It is enough for the largest cards.
 const MANY_COMPUTE_UNITS: u32 = 96;
+/// The workgroup memory that the cooperative kernels need.
+const COOPERATIVE_SHARED_BYTES: u32 = 32 << 10;
 
 impl Profile {
     pub fn of(gpu: &Gpu) -> Self {
@@ -18,6 +22,11 @@ impl Profile {
             },
         );
         let max_buffer = limits.max_buffer_size.min(MAX_BUFFER);
+        let cooperative = matrices(gpu, features, &limits);
+        let sums_halves = |Matrices { height, side, .. }| {
+            let wanted = MatrixShape { m: height, n: side, k: side, input: Float::F16, accumulator: Float::F16 };
+            info.features.matrices.contains(&wanted)
+        };
         Self {
             max_binding: limits.max_storage_buffer_binding_size.min(max_buffer),
             max_buffer,
@@ -31,28 +40,35 @@ impl Profile {
             tile_rows: info.features.subgroups.map_or(32, |sizes| sizes.max.next_power_of_two().clamp(8, 32) as usize),
             software: info.kind == DeviceKind::Software,
             fast_dot4: info.features.int8_dot,
-            cooperative: Cooperative::of(gpu, features, &limits),
+            has_few_registers: info.features.subgroups.is_some_and(|sizes| sizes.min < 32),
+            cooperative,
+            // AMD's and Intel's matrices are no faster with them.
+            half_sums: cooperative.is_some_and(sums_halves) && !matches!(info.vendor_id, 0x1002 | 0x8086),
             coherent: features.contains(wgpu::Features::MEMORY_DECORATION_COHERENT),
             guarded: false,
         }
     }
 }
 
-impl Cooperative {
-    fn of(Gpu { info, adapter, .. }: &Gpu, features: wgpu::Features, limits: &wgpu::Limits) -> Option<Self> {
-        use wgpu::CooperativeScalarType::{F16, F32};
-        let fits = limits.max_compute_workgroup_storage_size >= onecopy_shaders::Matmul::COOPERATIVE_SHARED_BYTES;
-        if !fits || info.features.matrices.is_empty() || !features.contains(COOPERATIVE_FEATURES) {
-            return None;
-        }
-        let shapes = adapter.cooperative_matrix_properties().into_iter();
-        let square = shapes.filter(|shape| {
-            let alike = shape.m_size == shape.n_size && shape.m_size == shape.k_size && matches!(shape.m_size, 8 | 16);
-            alike && shape.ab_type == F16 && shape.cr_type == F32 && !shape.saturating_accumulation
-        });
-        let side = square.map(|shape| shape.m_size).max()?;
-        let largest_subgroup = adapter.get_info().subgroup_max_size;
-        // lavapipe emulates them with a lane for each column, and its compiler crashes if there are more lanes.
-        (info.kind != DeviceKind::Software || largest_subgroup == side).then_some(Self { side, largest_subgroup })
+/// The largest matrices that the kernels have a use for: squares, or Intel's 8 × 16 × 16. An Arc A770 has only
+/// 8 × 8 × 16, and is left to its dot products.
+fn matrices(Gpu { info, adopted, .. }: &Gpu, features: wgpu::Features, limits: &wgpu::Limits) -> Option<Matrices> {
+    let sizes = info.features.subgroups?;
+    if limits.max_compute_workgroup_storage_size < COOPERATIVE_SHARED_BYTES || !features.contains(COOPERATIVE_FEATURES)
+    {
+        return None;
     }
+    let usable = info.features.matrices.iter().filter_map(|shape| {
+        let subgroup = match (shape.m, shape.n, shape.k) {
+            // lavapipe emulates them with a lane for each column, and its compiler crashes if there are more lanes.
+            _ if info.kind == DeviceKind::Software && sizes.max != shape.n => return None,
+            (16, 16, 16) | (8, 8, 8) if sizes.max <= 4 * shape.n => sizes.max,
+            // Only on a device of our own can a pipeline require a size.
+            (8, 16, 16) if adopted.is_none() && (sizes.min..=sizes.max).contains(&16) => 16,
+            _ => return None,
+        };
+        let is_mixed = shape.input == Float::F16 && shape.accumulator == Float::F32;
+        is_mixed.then_some(Matrices { height: shape.m, side: shape.n, subgroup })
+    });
+    usable.max_by_key(|matrices| (matrices.side, matrices.height))
 }

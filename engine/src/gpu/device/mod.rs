@@ -2,6 +2,7 @@
 
 pub mod ceilings;
 pub mod context;
+mod creation;
 mod limits;
 pub mod memory;
 pub mod opened;

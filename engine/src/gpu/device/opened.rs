@@ -2,9 +2,9 @@
 //!
 //! Vulkan's loader can crash if one thread opens a device while another destroys one (KhronosGroup/Vulkan-Loader#2018).
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use super::creation;
 use crate::device::{COOPERATIVE_FEATURES, Gpu};
 use crate::gpu::lower::profile::Profile;
 use crate::{Error, Result};
@@ -62,11 +62,8 @@ fn request_device(gpu: &Gpu, profile: &Profile) -> Result<(wgpu::Device, wgpu::Q
         },
         ..Default::default()
     };
-    // wgpu panics if the driver refuses a feature that it had offered.
-    let opened = catch_unwind(AssertUnwindSafe(|| pollster::block_on(gpu.adapter.request_device(&descriptor))));
-    let failed = |cause| Error::Device { device: gpu.info.name.clone(), cause };
-    let opened = opened.map_err(|_| failed("its driver refused a feature that it offers; update it".into()))?;
-    opened.map_err(|error| failed(error.to_string()))
+    creation::create(&gpu.adapter, &descriptor, profile.guarded)
+        .map_err(|error| Error::Device { device: gpu.info.name.clone(), cause: error.to_string() })
 }
 
 #[cfg(test)]

@@ -114,19 +114,10 @@ fn compile(
     layouts: &[wgpu::BindGroupLayout],
     cache: Option<&wgpu::PipelineCache>,
 ) -> Result<wgpu::ComputePipeline> {
-    let (device, label) = (&context.device, Some(kernel.name()));
-    let source = wgpu::ShaderSource::Wgsl(kernel.source().into());
-    let checks = if context.profile.guarded {
-        wgpu::ShaderRuntimeChecks::checked()
-    } else {
-        wgpu::ShaderRuntimeChecks::unchecked()
-    };
+    let (device, name) = (&context.device, kernel.to_string());
+    let label = Some(name.as_str());
     context.checked(0, || {
-        #[allow(unsafe_code, reason = "naga's bounds checks and loop counters are dear in the inner loops")]
-        // SAFETY: every shape and offset in a kernel comes from the layout that also sized its buffers, whoever
-        // records it checks tokens and positions, every loop is counted, and no divisor is zero.
-        let module =
-            unsafe { device.create_shader_module_trusted(wgpu::ShaderModuleDescriptor { label, source }, checks) };
+        let module = module(context, kernel, label);
         let bind_group_layouts: &[_] = &layouts.iter().map(Some).collect::<Vec<_>>();
         let layout = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
             label,
@@ -137,7 +128,7 @@ fn compile(
             label,
             layout: Some(&layout),
             module: &module,
-            entry_point: Some("main"),
+            entry_point: Some(kernel.entry_point()),
             compilation_options: wgpu::PipelineCompilationOptions {
                 constants: &[],
                 zero_initialize_workgroup_memory: context.profile.guarded,
@@ -145,4 +136,28 @@ fn compile(
             cache,
         }))
     })
+}
+
+#[allow(unsafe_code, reason = "naga's bounds checks and loop counters are dear in the inner loops")]
+fn module(context: &Context, kernel: &Kernel, label: wgpu::Label<'_>) -> wgpu::ShaderModule {
+    use wgpu::ShaderRuntimeChecks as Checks;
+    // SAFETY: every shape and offset in a kernel comes from the layout that also sized its buffers, whoever records it
+    // checks tokens and positions, every loop is counted, and no divisor is zero. SPIR-V comes from a module that naga
+    // has validated, with the bindings that the kernel lists.
+    unsafe {
+        if let Some(words) = kernel.spirv() {
+            // Only Metal reads the size.
+            let main =
+                wgpu::PassthroughShaderEntryPoint { name: kernel.entry_point().into(), workgroup_size: (0, 0, 0) };
+            return context.device.create_shader_module_passthrough(wgpu::ShaderModuleDescriptorPassthrough {
+                label,
+                entry_points: vec![main].into(),
+                spirv: Some(words.into()),
+                ..Default::default()
+            });
+        }
+        let source = wgpu::ShaderSource::Wgsl(kernel.source().into());
+        let checks = if context.profile.guarded { Checks::checked() } else { Checks::unchecked() };
+        context.device.create_shader_module_trusted(wgpu::ShaderModuleDescriptor { label, source }, checks)
+    }
 }

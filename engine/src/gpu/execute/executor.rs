@@ -14,9 +14,9 @@ use super::stream::tasks::Stream;
 use super::stream::visits::renumber;
 use crate::gpu::device::context::Context;
 use crate::gpu::device::pipelines::Pipelines;
-use crate::gpu::lower::choose::{KernelChoice, Styles};
 use crate::gpu::lower::fused::ScratchSlot;
 use crate::gpu::lower::launch::{self, Launch, Mode};
+use crate::gpu::lower::styles::{KernelChoice, Styles};
 use crate::gpu::lower::work::WorkLists;
 use crate::gpu::queue::command::{Command, Dispatch};
 use crate::gpu::queue::forecast::CostByKind;
@@ -24,8 +24,8 @@ use crate::gpu::queue::recorder::{ListNumber, Recorder};
 use crate::gpu::queue::stopwatch::{KernelTime, Stopwatch};
 use crate::gpu::queue::transfer::TransferBuffers;
 use crate::program::{
-    Arithmetic, Batch, Capacity, Input, Keeping, MATVEC_TILE, MAX_GUESS, MAX_LOGIT_ROWS, MAX_SEQUENCES, Output,
-    Program, Sequence, WeightReader, first_rows,
+    Arithmetic, Batch, CUT_MULTIPLE, Capacity, Input, Keeping, MATVEC_TILE, MAX_GUESS, MAX_LOGIT_ROWS, MAX_SEQUENCES,
+    Output, Program, Sequence, WeightReader, first_rows,
 };
 use crate::sample::MAX_PENALTY_WINDOW;
 use crate::{Error, Result};
@@ -134,7 +134,8 @@ impl Executor {
     }
 
     pub fn kernel_choice(&self) -> KernelChoice {
-        KernelChoice { device: self.context.info.name.clone(), matvec: self.styles.matvec, matmul: self.styles.matmul }
+        let Styles { matvec, matmul, attention } = self.styles;
+        KernelChoice { device: self.context.info.name.clone(), matvec, matmul, attention }
     }
 
     /// As [`Context::fatal`].
@@ -166,24 +167,25 @@ impl Executor {
         arithmetic: Arithmetic,
         allowance: Option<Duration>,
     ) -> Result<usize> {
-        // A step of fewer rows than this would not make a projection shorter.
-        let fewest = if arithmetic == Arithmetic::Matmul { 16 } else { MATVEC_TILE };
+        // Within a frame, a step of fewer rows than 16 would not make a projection shorter.
+        let fewest = match (arithmetic, allowance) {
+            (Arithmetic::MatVec, _) => MATVEC_TILE,
+            (Arithmetic::Matmul, None) => CUT_MULTIPLE,
+            (Arithmetic::Matmul, Some(_)) => 16,
+        };
         if rows <= allowance.map_or(fewest, |_| MATVEC_TILE) && rows <= sequences[0].len() {
             return Ok(rows);
         }
-        let may_stream = arithmetic.for_rows(rows) == Arithmetic::Matmul;
-        let body = self.resident.stages.iter().filter(|(_, own)| may_stream || !own.is_streamed());
-        let body = body.map(|(stage, _)| stage).filter(|&&stage| stage != self.output_stage);
-        let mode = Mode::new(arithmetic.for_rows(rows), rows);
-        let sections: Vec<_> = body.map(|&stage| Section::Stage(stage, mode, self.styles)).collect();
-        self.prepare(&sections)?;
         let keepings: BTreeSet<_> =
             self.pools.values().chain(self.ring.pools.values()).map(|pool| pool.layout.keeping).collect();
+        let uncut = rows;
         // The longest dispatch of those that count, as a share of what it may take.
-        let longest = |rows: usize, counts: fn(&&Command) -> bool| {
+        let mut longest = |rows: usize, counts: fn(&&Command) -> bool| -> Result<f64> {
+            let length = if allowance.is_some() { rows } else { uncut };
+            let sections = self.layers(Mode::new(arithmetic.for_rows(length), length))?;
             let taken = first_rows(sequences, rows);
             let sequences = taken.map(|positions| Sequence::in_first_pages(positions, keepings.iter().copied()));
-            let batch = Batch { sequences: sequences.collect(), arithmetic };
+            let batch = Batch { sequences: sequences.collect(), arithmetic, uncut: None };
             let sections: Vec<_> = sections.iter().map(|section| (&self.sections[section][..], rows)).collect();
             let share = |command: &Command| {
                 // A dispatch may take half of the allowance, so that a frame can be filled, and a wrong forecast does
@@ -193,19 +195,34 @@ impl Executor {
                 });
                 of_frame.max(command.workload.cost as f64 / self.recorder.pace.dispatch_budget() as f64)
             };
-            self.commands(&sections, &mut WorkLists::new(&batch)).iter().filter(counts).map(share).fold(0.0, f64::max)
+            let commands = self.commands(&sections, &mut WorkLists::new(&batch));
+            Ok(commands.iter().filter(counts).map(share).fold(0.0, f64::max))
         };
-        while rows > fewest && longest(rows, |_| true) > 1.0 {
+        while rows > fewest && longest(rows, |_| true)? > 1.0 {
             rows = rows.next_power_of_two() / 2;
         }
-        if allowance.is_some() && rows > MATVEC_TILE && longest(rows, |_| true) > 2.0 {
+        if allowance.is_some() && rows > MATVEC_TILE && longest(rows, |_| true)? > 2.0 {
             rows = MATVEC_TILE;
         }
         // Attention is one dispatch for all sequences, and does get shorter with fewer of those.
-        while rows > sequences[0].len() && longest(rows, |command| command.piece.is_some()) > 1.0 {
+        while rows > sequences[0].len() && longest(rows, |command| command.piece.is_some())? > 1.0 {
             rows = sequences[0].len().max(rows / 2);
         }
         Ok(rows)
+    }
+
+    /// Compiles the layers' kernels for steps of every length.
+    pub fn compile_layers(&mut self) -> Result<()> {
+        let longest = Mode::of(self.capacity.batch);
+        Mode::ALL.into_iter().filter(|&mode| mode <= longest).try_for_each(|mode| self.layers(mode).map(drop))
+    }
+
+    /// The section of every stage but the output's that could run in `mode`, compiled and bound.
+    fn layers(&mut self, mode: Mode) -> Result<Vec<Section>> {
+        let stages = self.resident.stages.iter().filter(|(_, own)| mode.is_matmul() || !own.is_streamed());
+        let stages = stages.map(|(&stage, _)| stage).filter(|&stage| stage != self.output_stage);
+        let sections = Vec::from_iter(stages.map(|stage| Section::Stage(stage, mode, self.styles)));
+        self.prepare(&sections).map(|()| sections)
     }
 
     /// Queues consecutive `stages`, and then the output stage for the outputs of `inputs`, in rounds. Only the last
@@ -232,7 +249,7 @@ impl Executor {
             self.assert_in_range(inputs, self.pools.values());
         }
         let (rows, outputs) = (inputs.batch.rows(), inputs.outputs);
-        let mode = Mode::new(inputs.batch.arithmetic, rows);
+        let mode = Mode::new(inputs.batch.arithmetic, inputs.batch.uncut.as_ref().map_or(rows, Range::len));
         // Each section is paired with the number of rows that it runs on.
         let mut sections: Vec<_> = stages.map(|stage| (Section::Stage(stage, mode, self.styles), rows)).collect();
         let mut logit_rows = 0..0;

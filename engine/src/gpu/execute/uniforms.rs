@@ -61,7 +61,7 @@ mod tests {
     use wgpu::naga;
 
     use super::*;
-    use crate::gpu::lower::work::{AppendItem, AttentionItem, MergeItem, RecurrenceItem};
+    use crate::gpu::lower::work::{AttentionItem, MergeItem, RecurrenceItem, TokenItem};
 
     /// Each member's name and offset in a WGSL struct, and its size.
     fn layout(name: &str) -> (Vec<(String, usize)>, usize) {
@@ -86,8 +86,9 @@ mod tests {
         let draw = layout!(DrawRecord: temperature, top_k, top_p, log_min_p, seed, filters, repeat_penalty,
             presence_penalty, frequency_penalty, first_recent, recent_count);
         assert_eq!(layout("Draw"), draw);
-        assert_eq!(layout("AppendItem"), layout!(AppendItem: row, position, page, is_long));
-        let item = layout!(AttentionItem: row, position, is_long, first_query, last_query, start, end, table, slot);
+        assert_eq!(layout("TokenItem"), layout!(TokenItem: row, position, page, is_long));
+        let item =
+            layout!(AttentionItem: row, position, is_long, first_query, last_query, start, end, table, slot, splits);
         assert_eq!(layout("AttentionItem"), item);
         let stride = format!("let at = index * {}u;", size_of::<AttentionItem>() / 4);
         assert!(onecopy_shaders::sources().iter().any(|file| file.contains(&stride)));

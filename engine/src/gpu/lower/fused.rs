@@ -9,7 +9,7 @@ use crate::program::{self, Attention, DeltaNet, Linear, Norm, Table, Vector};
 pub enum ScratchSlot {
     Residual,
     Logits,
-    /// A matmul's input, in the form that its tier reads.
+    /// A matmul's input or tiled attention's queries, in the form that the kernel reads.
     Operand,
     /// What each split of attention leaves for the merge.
     Partials,

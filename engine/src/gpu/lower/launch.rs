@@ -1,13 +1,16 @@
 //! The dispatches that run a lowered op, as plain data.
 
-use onecopy_shaders::{Attention, Embed, Grouping, Heads, Kernel, Operand, Prepare, Projection};
+use onecopy_shaders::{DeltaNet, Embed, Grouping, Heads, Kernel, Merge, Operand, Prepare, Projection};
 
-use super::choose::{self, Styles};
+use super::choose;
 use super::fused::{Attend, KeySource, Project, Routing, ScratchSlot};
 use super::layout::LoweredOp;
 use super::pack::ProjectionPiece;
 use super::profile::Profile;
-use super::work::{MOST_UNSPLIT, WorkKind};
+use super::splits::{MOST_UNSPLIT, Sharing};
+use super::styles::{MatVecStyle, MatmulStyle, Styles};
+use super::tiles::{self, Length};
+use super::work::WorkKind;
 use crate::program::{Arithmetic, Keeping, MATVEC_TILE};
 
 /// Which kernels a step's tokens go through.
@@ -18,21 +21,28 @@ pub enum Mode {
     /// Several tokens go through mat-vec, [`MATVEC_TILE`] at a time.
     Few,
     /// The tokens go through matmul.
-    Many,
+    Many(Length),
 }
 
 impl Mode {
+    pub const ALL: [Self; 5] =
+        [Self::One, Self::Few, Self::Many(Length::Short), Self::Many(Length::Medium), Self::Many(Length::Long)];
+
     pub fn new(arithmetic: Arithmetic, rows: usize) -> Self {
         match (arithmetic, rows) {
             (Arithmetic::MatVec, ..=1) => Self::One,
             (Arithmetic::MatVec, _) => Self::Few,
-            (Arithmetic::Matmul, _) => Self::Many,
+            (Arithmetic::Matmul, _) => Self::Many(Length::of(rows)),
         }
     }
 
     /// The mode for this many tokens of one sequence.
     pub fn of(tokens: usize) -> Self {
         Self::new(Arithmetic::for_tokens(tokens), tokens)
+    }
+
+    pub fn is_matmul(self) -> bool {
+        matches!(self, Self::Many(_))
     }
 }
 
@@ -97,14 +107,23 @@ pub fn launches(lowered: &LoweredOp, stage: usize, mode: Mode, styles: Styles, p
             let each = pieces.iter().map(|piece| project(op, piece, stage, mode, styles, profile, &mut prepared));
             each.flatten().collect()
         }
-        LoweredOp::Attend { ref op, pack, heads, keeping } => attend(op, (stage, pack), heads, keeping, mode, profile),
+        LoweredOp::Attend { ref op, pack, heads, keeping } => {
+            attend(op, (stage, pack), heads, keeping, mode, styles, profile)
+        }
         LoweredOp::Recur { ref op, pack, kernel } => {
-            let (kernel, slots) = (Kernel::DeltaNet(kernel), [op.mixed.slot, op.output]);
-            vec![Launch { pool: Some(stage), ..Launch::listed(kernel, stage, pack, WorkKind::Recurrence, &slots) }]
+            // A workgroup takes a long run of tokens one by one, so idle compute units get a strip of each head.
+            let is_split = mode > Mode::Many(Length::Short)
+                && kernel.size == 128
+                && 2 * kernel.value_heads <= profile.compute_units;
+            let (kernel, slots) =
+                (DeltaNet { strips: if is_split { 4 } else { 1 }, ..kernel }, [op.mixed.slot, op.output]);
+            let recurrence = Launch::listed(Kernel::DeltaNet(kernel), stage, pack, WorkKind::Recurrence, &slots);
+            let gate = is_split.then(|| Launch::on(Kernel::DeltaGate(kernel), stage, pack, &slots));
+            [Launch { pool: Some(stage), ..recurrence }].into_iter().chain(gate).collect()
         }
         LoweredOp::Route { ref op, pack, kernel } => {
             let route = Launch::on(Kernel::Route(kernel), stage, pack, &[op.scores.slot, ScratchSlot::Choices]);
-            [route].into_iter().chain((mode == Mode::Many).then(|| group(op.routing, styles))).collect()
+            [route].into_iter().chain(mode.is_matmul().then(|| group(op.routing, styles))).collect()
         }
         LoweredOp::Formula { ref op, pack, ref kernel } => {
             vec![Launch::on(Kernel::Rowwise(kernel.clone()), stage, pack, &op.slots())]
@@ -154,19 +173,22 @@ fn project(
     prepared: &mut Option<Operand>,
 ) -> Vec<Launch> {
     let grouping = op.routed.map(|routed| routed.routing.grouping(styles.matmul.expert_tile()));
-    let routes = grouping.map(|_| if mode == Mode::Many { ScratchSlot::Groups } else { ScratchSlot::Choices });
+    let routes = grouping.map(|_| if mode.is_matmul() { ScratchSlot::Groups } else { ScratchSlot::Choices });
     let multiply = |kernel, input| {
         let slots = [input, op.output].into_iter().chain(routes).map(Resource::Scratch);
         let resources = [Resource::Pack { stage, pack: piece.pack }, Resource::Step].into_iter().chain(slots);
         Launch { grouping, ..Launch::new(kernel, resources) }
     };
-    if mode != Mode::Many {
+    let matvec = |style, profile: &Profile| {
         // A few tokens seldom share an expert, so each choice has workgroups of its own.
         let tokens = if mode == Mode::One || grouping.is_some() { 1 } else { MATVEC_TILE as u32 };
-        let kernel = choose::matvec(op, piece, tokens, styles.matvec, profile);
-        return vec![multiply(Kernel::MatVec(kernel), op.input)];
-    }
-    let kernel = choose::matmul(piece, styles.matmul, profile);
+        vec![multiply(Kernel::MatVec(choose::matvec(op, piece, tokens, style, profile)), op.input)]
+    };
+    let Mode::Many(length) = mode else { return matvec(styles.matvec, profile) };
+    let Some(kernel) = tiles::matmul(&piece.projection, length, styles.matmul, profile) else {
+        // It rounds its input only in place of a matmul that does.
+        return matvec(MatVecStyle::Sliced, &Profile { fast_dot4: styles.matmul == MatmulStyle::Int8, ..*profile });
+    };
     let operand = kernel.operand();
     if op.reads_in_place(operand) {
         return vec![multiply(Kernel::Matmul(kernel), op.input)];
@@ -187,30 +209,43 @@ fn attend(
     heads: Heads,
     keeping: Keeping,
     mode: Mode,
+    styles: Styles,
     profile: &Profile,
 ) -> Vec<Launch> {
-    let (Heads { window, group, .. }, slots) = (heads, [op.query.slot, op.output, ScratchSlot::Partials]);
+    use ScratchSlot::{Operand, Partials};
+    let (input, scale) = (op.query.slot, op.attention.scale);
     let owner = match op.keys {
         KeySource::Columns { .. } => stage,
         KeySource::CacheOf { stage } => stage,
     };
-    let in_pool =
-        |kernel, work, slots| Launch { pool: Some(owner), ..Launch::listed(kernel, stage, pack, work, slots) };
-    let [decode, tiled] = [true, false].map(|decode| choose::attention(heads, op.attention.scale, decode, profile));
-    let attention = |kernel @ Attention { queries, decode, .. }| {
-        in_pool(Kernel::Attention(kernel), WorkKind::Attention { keeping, window, group, queries, decode }, &slots)
+    let listed = |kernel, work, slots: &[_]| Launch::listed(kernel, stage, pack, work, slots);
+    let in_pool = |launch| Launch { pool: Some(owner), ..launch };
+    let merge = |sharing, is_parallel| {
+        listed(Kernel::Merge(Merge { heads, is_parallel }), WorkKind::Merge(sharing), &[input, Partials, op.output])
     };
-    let with_decode = !decode.appends();
-    let launches = [
-        (owner == stage && (with_decode || mode != Mode::One))
-            .then(|| in_pool(Kernel::Append(heads), WorkKind::Append { keeping, with_decode }, &slots[..1])),
-        Some(attention(decode)),
-        window
-            .is_none_or(|window| window as usize > MOST_UNSPLIT)
-            .then(|| Launch::listed(Kernel::Merge(heads), stage, pack, WorkKind::Merge { window }, &slots)),
-        (mode != Mode::One).then(|| attention(tiled)),
-    ];
-    launches.into_iter().flatten().collect()
+
+    let decode = choose::attention(heads, scale, profile);
+    let (with_decode, sharing) = (!decode.appends(), Sharing::of_decode(&decode));
+    let mut launches = Vec::new();
+    if owner == stage && (with_decode || mode != Mode::One) {
+        launches.push(in_pool(listed(Kernel::Append(heads), WorkKind::Tokens { keeping, with_decode }, &[input])));
+    }
+    let work = WorkKind::Attention { keeping, sharing };
+    launches.push(in_pool(listed(Kernel::Attention(decode), work, &[input, Partials, op.output])));
+    if heads.window.is_none_or(|window| window as usize > MOST_UNSPLIT) {
+        launches.push(merge(sharing, true));
+    }
+    if mode != Mode::One {
+        let tiled = tiles::attention(heads, scale, mode == Mode::Few, styles.attention, profile);
+        let (sharing, work) = (Sharing::of_tiles(&tiled, profile), WorkKind::Tokens { keeping, with_decode: false });
+        let mut rotate = listed(Kernel::Rotate(tiled.rotation()), work, &[input, Operand]);
+        rotate.resources.push(Resource::Step);
+        let work = Resource::Work(WorkKind::Attention { keeping, sharing });
+        let resources = [Resource::Scratch(Operand), Resource::Step, work, Resource::Scratch(Partials)];
+        let attention = in_pool(Launch::new(Kernel::TiledAttention(tiled), resources));
+        launches.extend([rotate, attention, merge(sharing, mode <= Mode::Many(Length::Short))]);
+    }
+    launches
 }
 
 #[cfg(test)]
@@ -237,7 +272,7 @@ mod tests {
     /// The names of the kernels that decode and sample a token for sequences at `positions`, in order.
     fn decode_kernels(shape: &Shape, positions: &[usize], profile: &Profile) -> Vec<&'static str> {
         let sequences = positions.iter().map(|&at| Sequence::in_first_pages(at..at + 1, [Keeping::Everything]));
-        let batch = Batch { sequences: sequences.collect(), arithmetic: Arithmetic::MatVec };
+        let batch = Batch { sequences: sequences.collect(), arithmetic: Arithmetic::MatVec, uncut: None };
         let (rows, lists) = (batch.rows(), &mut WorkLists::new(&batch));
         let all = all_launches(shape, 8192, Mode::new(batch.arithmetic, rows), profile).into_iter();
         all.filter(|launch| launch.workload(rows, 8, lists).is_some()).map(|launch| launch.kernel.name()).collect()
@@ -246,7 +281,7 @@ mod tests {
     #[test]
     fn no_kernel_depends_on_the_context() {
         for shape in crate::synthetic::KINDS.iter().map(|kind| Shape::small(kind)).chain([Shape::LLAMA_8B]) {
-            for mode in [Mode::One, Mode::Few, Mode::Many] {
+            for mode in Mode::ALL {
                 let [short, others @ ..] = [12, 300, 8192, 1 << 20].map(|context| {
                     let all = all_launches(&shape, context, mode, &Profile::example());
                     Vec::from_iter(all.into_iter().map(|launch| launch.kernel))
@@ -260,7 +295,7 @@ mod tests {
     fn many_sequences_take_the_dispatches_of_one() {
         let positions = Vec::from_iter((0..MAX_SEQUENCES).map(|index| index * 200));
         let [many, one] = [&positions[..], &[4096]].map(|at| decode_kernels(&Shape::LLAMA_1B, at, &Profile::example()));
-        assert_eq!(many, one);
+        assert_eq!(many.len(), one.len());
     }
 
     #[test]

@@ -1,5 +1,7 @@
 //! What a device can do, as the plain data that layout and kernel choice depend on.
 
+use onecopy_shaders::Matrices;
+
 /// Every Vulkan driver allocates this much at once, and offsets within it fit a kernel's 32 bits.
 pub const MAX_BUFFER: u64 = 1 << 30;
 
@@ -19,18 +21,16 @@ pub struct Profile {
     pub software: bool,
     /// Whether a packed int8 dot product is one instruction.
     pub fast_dot4: bool,
-    pub cooperative: Option<Cooperative>,
+    /// Whether a lane has only 128 registers at best, as on Intel's chips. Those are the ones with subgroups under 32.
+    pub has_few_registers: bool,
+    pub cooperative: Option<Matrices>,
+    /// Whether those matrices can also be summed in `f16`, on a chip that may do so faster.
+    pub half_sums: bool,
     /// Whether buffers can be declared coherent. If not, WGSL's own barrier is all there is.
     pub coherent: bool,
-    /// Whether to keep naga's bounds checks, loop counters and zeroed workgroup memory. The kernels need none of them.
+    /// Whether to keep bounds checks, loop counters and zeroed workgroup memory, in all but the cooperative kernels. No
+    /// kernel needs them.
     pub guarded: bool,
-}
-
-/// Square cooperative matrices of `f16` with `f32` sums.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Cooperative {
-    pub side: u32,
-    pub largest_subgroup: u32,
 }
 
 impl Profile {
@@ -46,7 +46,9 @@ impl Profile {
             tile_rows: 32,
             software: false,
             fast_dot4: true,
+            has_few_registers: false,
             cooperative: None,
+            half_sums: false,
             coherent: true,
             guarded: false,
         }

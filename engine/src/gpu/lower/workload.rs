@@ -1,6 +1,6 @@
 //! The grid of a launch for a step, and what it costs.
 
-use onecopy_shaders::{Kernel, PAGE, Projection, SAMPLING_CHUNK};
+use onecopy_shaders::{Attention, Kernel, PAGE, Projection, SAMPLING_CHUNK, TiledAttention};
 
 use super::launch::Launch;
 use super::work::WorkLists;
@@ -49,24 +49,27 @@ impl Launch {
                 Some(self.weighted([tiles, matmul.groups(), 1], &matmul.projection, passes, tiles * matmul.tokens))
             }
             Kernel::Append(layer) => light([layer.append_groups(heads), items, 1]),
-            Kernel::Attention(attention) => {
-                let per_number = 2 * READ * seen + ATTENTION * u64::from(attention.queries) * visited;
-                let position_bytes = attention.heads.plane_bytes().iter().sum::<u64>() / u64::from(PAGE);
+            Kernel::Rotate(rotate) => light([rotate.groups(), items, 1]),
+            &Kernel::Attention(Attention { heads: layer, queries, .. })
+            | &Kernel::TiledAttention(TiledAttention { heads: layer, queries, .. }) => {
+                let per_number = 2 * READ * seen + ATTENTION * u64::from(queries) * visited;
+                let position_bytes = layer.plane_bytes().iter().sum::<u64>() / u64::from(PAGE);
                 Some(Workload {
                     grid: [items, heads, 1],
-                    cost: per_number.saturating_mul(2 * u64::from(heads) * u64::from(attention.heads.head_size)),
+                    cost: per_number.saturating_mul(2 * u64::from(heads) * u64::from(layer.head_size)),
                     bytes: position_bytes * u64::from(heads) * seen,
                 })
             }
-            Kernel::Merge(layer) => light([layer.kv_heads * layer.group, items, 1]),
+            Kernel::Merge(merge) => light([merge.groups(), items, 1]),
             Kernel::DeltaNet(net) => {
                 let numbers = u64::from(net.value_heads * net.size * net.size);
                 Some(Workload {
-                    grid: [net.value_heads, items, 1],
+                    grid: [net.value_heads, items, net.strips],
                     cost: numbers * RECURRENCE * u64::from(tokens),
                     bytes: 8 * numbers * u64::from(items),
                 })
             }
+            Kernel::DeltaGate(net) => light([net.value_heads, tokens, 1]),
             Kernel::Scan { vocabulary } => light([vocabulary.div_ceil(SAMPLING_CHUNK), tokens, 1]),
             Kernel::Sample { .. } => light([tokens, 1, 1]),
             Kernel::Group(_) | Kernel::Probe(_) | Kernel::Halves => light([1, 1, 1]),

@@ -52,8 +52,8 @@ impl CostByKind {
             Kernel::MatVec(matvec) if matvec.tokens == 1 => (Kind::MatVecOfOne, cost),
             Kernel::MatVec(_) => (Kind::MatVecOfFew, cost),
             Kernel::Matmul(_) => (Kind::Matmul, cost),
-            Kernel::Attention(attention) if attention.decode => (Kind::DecodeAttention, cost),
-            Kernel::Attention(_) => (Kind::Attention, cost),
+            Kernel::Attention(_) => (Kind::DecodeAttention, cost),
+            Kernel::TiledAttention(_) => (Kind::Attention, cost),
             Kernel::DeltaNet(_) => (Kind::Recurrence, cost),
             _ => (Kind::Light, LIGHT_WORKGROUP * workload.grid.map(f64::from).iter().product::<f64>()),
         };

@@ -5,6 +5,7 @@ mod store;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use onecopy_loader::gguf::Gguf;
@@ -15,8 +16,8 @@ pub use self::store::Store;
 use self::store::digest;
 use super::check::{Group, KernelCheck, Subject};
 use crate::gpu::execute::executor::Executor;
-use crate::gpu::lower::choose::{MatmulStyle, Styles};
 use crate::gpu::lower::launch::Mode;
+use crate::gpu::lower::styles::{AttentionStyle, MatmulStyle, Styles};
 use crate::platform::Instant;
 use crate::{Error, Result};
 
@@ -25,8 +26,6 @@ pub const PATIENCE: Duration = Duration::from_millis(3500);
 /// The tokens that matmul is timed on: enough to fill a large GPU, and few enough to be quick on a small one.
 const TIMED_TOKENS: usize = 256;
 const ROUNDS: usize = 3;
-/// The groups that have variants.
-const GROUPS: [Group; 2] = [Group::MatVec, Group::Matmul];
 
 pub enum Progress<'a> {
     Step { done: usize, total: usize },
@@ -58,17 +57,21 @@ impl From<Error> for Setback {
 }
 
 impl Executor {
-    /// Uses the `forced` matmul style, if there is one. With `tuning`, checks every kernel and times the other styles.
+    /// Uses the `forced` style for all of prefill, if there is one. With `tuning`, checks every kernel and times the
+    /// other styles.
     pub fn choose_kernels(&mut self, forced: Option<MatmulStyle>, tuning: Option<Tuning<'_>>) -> Result<(), Setback> {
         let mut candidates = Styles::worth_timing(&self.context.profile);
         candidates[1].extend(Styles::last_resort(&self.context.profile));
         if let Some(matmul) = forced {
-            self.styles.matmul = matmul;
+            self.styles = Styles::with_prefill(self.styles.matvec, matmul);
             candidates[1] = vec![self.styles];
+            candidates[2] = vec![self.styles];
             if !self.styles.is_supported(&self.context.profile) {
-                return Err(
-                    Error::InvalidOption(format!("{} has no cooperative matrices", self.context.info.name)).into()
-                );
+                return Err(Error::InvalidOption(format!(
+                    "{} has no cooperative matrices for that style",
+                    self.context.info.name
+                ))
+                .into());
             }
         }
         let Some(mut tuning) = tuning else { return Ok(()) };
@@ -84,8 +87,8 @@ impl Executor {
 }
 
 impl Tuning<'_> {
-    /// Sets the executor's styles. `candidates` are for mat-vec and for matmul, each with the rule's choice first.
-    fn run(&mut self, executor: &mut Executor, mut candidates: [Vec<Styles>; 2]) -> Result<(), Setback> {
+    /// Sets the executor's styles. `candidates` are for each of [`Group::VARIED`], with the rule's choice first.
+    fn run(&mut self, executor: &mut Executor, mut candidates: [Vec<Styles>; 3]) -> Result<(), Setback> {
         let started = Instant::now();
         let total = candidates.iter().map(Vec::len).sum::<usize>() + 2;
         if let Some(wrong) = self.first_wrong(executor, Group::Fixed, executor.styles, 0, total)? {
@@ -98,7 +101,7 @@ impl Tuning<'_> {
             }
             self.store.set_passed(digest(&Kernel::Halves));
         }
-        let shapes = GROUPS.map(|group| executor.subjects(group, executor.styles));
+        let shapes = Group::VARIED.map(|group| executor.subjects(group, executor.styles));
         let shapes: Vec<_> = shapes.iter().flatten().map(Subject::kernels).collect();
         if self.recall(executor, digest(&(&shapes, &candidates))) {
             return Ok(());
@@ -110,21 +113,21 @@ impl Tuning<'_> {
             return Ok(());
         }
 
-        // The two groups take turns, so that each gets its share of the time.
-        let turns = (0..total).flat_map(|turn| [(0, turn), (1, turn)]);
+        // The groups take turns, so that each gets its share of the time.
+        let turns = (0..total).flat_map(|turn| [(0, turn), (1, turn), (2, turn)]);
         let turns = turns.filter_map(|(group, turn)| Some((group, *candidates[group].get(turn)?)));
-        let (mut right, mut last_wrong, mut is_final) = ([Vec::new(), Vec::new()], None, true);
+        let (mut right, mut last_wrong, mut is_final) = ([const { Vec::new() }; 3], None, true);
         let last_resort = Styles::last_resort(&executor.context.profile);
         for (done, (group, styles)) in turns.chain(suspects.iter().copied()).enumerate() {
             // A suspect and the last resort are spares, which are tried only while their group has no right style.
             let is_spare = !candidates[group].contains(&styles) || Some(styles) == last_resort;
             let is_late =
-                started.elapsed() > self.patience && !self.unchecked(executor, GROUPS[group], styles).is_empty();
+                started.elapsed() > self.patience && !self.unchecked(executor, Group::VARIED[group], styles).is_empty();
             if (is_spare || is_late) && !right[group].is_empty() {
                 is_final &= is_spare;
                 continue;
             }
-            match self.first_wrong(executor, GROUPS[group], styles, done + 1, total)? {
+            match self.first_wrong(executor, Group::VARIED[group], styles, done + 1, total)? {
                 Some(wrong) => (self.tell)(Progress::Dropped(last_wrong.insert(wrong)))?,
                 None => right[group].push(styles),
             }
@@ -134,9 +137,17 @@ impl Tuning<'_> {
         }
         (self.tell)(Progress::Step { done: total - 1, total })?;
         let tokens = TIMED_TOKENS.min(executor.capacity.batch);
-        right[1].truncate(if Mode::of(tokens) == Mode::Many { usize::MAX } else { 1 });
-        let matvec = self.fastest(executor, Group::MatVec, &right[0], 1)?.matvec;
-        executor.styles = Styles { matvec, matmul: self.fastest(executor, Group::Matmul, &right[1], tokens)?.matmul };
+        if !Mode::of(tokens).is_matmul() {
+            right[1..].iter_mut().for_each(|styles| styles.truncate(1));
+        }
+        // A race compiles whole layers, so no style that has been dropped may be left in use.
+        executor.styles =
+            Styles { matvec: right[0][0].matvec, matmul: right[1][0].matmul, attention: right[2][0].attention };
+        executor.styles = Styles {
+            matvec: self.fastest(executor, Group::MatVec, &right[0], 1)?.matvec,
+            matmul: self.fastest(executor, Group::Matmul, &right[1], tokens)?.matmul,
+            attention: self.fastest(executor, Group::Attention, &right[2], tokens)?.attention,
+        };
         if is_final {
             self.store.set_styles(key, executor.styles);
         }
@@ -150,15 +161,16 @@ impl Tuning<'_> {
     }
 
     /// Removes the suspects, and returns each with its group's index. They are a last resort, the oldest first.
-    fn take_suspects(&self, candidates: &mut [Vec<Styles>; 2]) -> Result<Vec<(usize, Styles)>> {
-        let since = |group: usize, styles| self.store.suspected_since(&variant(GROUPS[group], styles));
+    fn take_suspects(&self, candidates: &mut [Vec<Styles>; 3]) -> Result<Vec<(usize, Styles)>> {
+        let since = |group: usize, styles| self.store.suspected_since(&suspect(Group::VARIED[group], styles));
         let mut suspects = Vec::new();
         for (group, all) in candidates.iter_mut().enumerate() {
             suspects.extend(all.extract_if(.., |styles| since(group, *styles).is_some()).map(|styles| (group, styles)));
         }
         suspects.sort_by_key(|&(group, styles)| since(group, styles));
-        for &(group, styles) in suspects.iter().filter(|(group, _)| !candidates[*group].is_empty()) {
-            (self.tell)(Progress::Dropped(&unfinished(GROUPS[group], styles)))?;
+        let avoided = suspects.iter().filter(|(group, _)| !candidates[*group].is_empty());
+        for name in BTreeSet::from_iter(avoided.map(|&(group, styles)| suspect(Group::VARIED[group], styles))) {
+            (self.tell)(Progress::Dropped(&unfinished(&name)))?;
         }
         Ok(suspects)
     }
@@ -183,12 +195,17 @@ impl Tuning<'_> {
             return Ok(None);
         }
         (self.tell)(Progress::Step { done, total })?;
-        let all = digest(&subjects.iter().map(Subject::kernels).collect::<Vec<_>>());
+        let kernels_of =
+            |group, styles| digest(&Vec::from_iter(executor.subjects(group, styles).iter().map(Subject::kernels)));
+        let all = kernels_of(group, styles);
+        // Each refusal costs the device, so a compiler that has refused the plainest matrices is not asked for others.
+        let plainest = Styles { matmul: MatmulStyle::Cooperative, ..styles };
+        let is_hopeless = uses_matrices(group, styles) && self.store.has_broken(kernels_of(Group::Matmul, plainest));
         let uncompiled = match group {
             Group::Fixed => failed("compiling the kernels that have no variants".into()),
             _ => failed(format!("compiling {}", variant(group, styles))),
         };
-        if self.store.has_broken(all) {
+        if is_hopeless || self.store.has_broken(all) {
             return Ok(Some(uncompiled));
         }
         let tried = self.under_suspicion(group, styles, |own| {
@@ -222,7 +239,7 @@ impl Tuning<'_> {
         if let [only] = right {
             return Ok(*only);
         }
-        let mut race = Race::new(executor, right, tokens)?;
+        let mut race = Race::new(executor, group, right, tokens)?;
         for (index, &styles) in right.iter().enumerate() {
             self.under_suspicion(group, styles, |_| race.run(executor, index))?;
         }
@@ -243,11 +260,11 @@ impl Tuning<'_> {
         if group == Group::Fixed {
             return Ok(attempt(self)?);
         }
-        let name = variant(group, styles);
+        let name = suspect(group, styles);
         self.store.suspect(&name);
         match attempt(self) {
             Err(loss @ (Error::DeviceLost { .. } | Error::Device { .. })) => {
-                Err(Setback::Lost(unfinished(group, styles), loss))
+                Err(Setback::Lost(unfinished(&name), loss))
             }
             outcome => {
                 self.store.acquit(&name);
@@ -257,10 +274,25 @@ impl Tuning<'_> {
     }
 }
 
-/// A variant's name, such as `cooperative matmul`. The tuning file has these names.
+fn uses_matrices(group: Group, styles: Styles) -> bool {
+    match group {
+        Group::Matmul => styles.matmul.is_cooperative(),
+        Group::Attention => styles.attention == AttentionStyle::Cooperative,
+        Group::MatVec | Group::Fixed => false,
+    }
+}
+
+/// The name under which the tuning file suspects a variant. All that use cooperative matrices have one, since a driver
+/// that crashes on some would crash a further start on each of the others.
+fn suspect(group: Group, styles: Styles) -> String {
+    if uses_matrices(group, styles) { "cooperative matrices".into() } else { variant(group, styles) }
+}
+
+/// A variant's name, such as `int8 matmul`.
 fn variant(group: Group, styles: Styles) -> String {
     match group {
         Group::MatVec => format!("{:?} mat-vec", styles.matvec).to_lowercase(),
+        Group::Attention => format!("{:?} attention", styles.attention).to_lowercase(),
         _ => format!("{:?} matmul", styles.matmul).to_lowercase(),
     }
 }
@@ -269,8 +301,8 @@ fn failed(kernel: String) -> KernelCheck {
     KernelCheck { kernel, error: 1.0, tolerance: 0.0 }
 }
 
-fn unfinished(group: Group, styles: Styles) -> KernelCheck {
-    failed(format!("{}, whose last try did not finish", variant(group, styles)))
+fn unfinished(variant: &str) -> KernelCheck {
+    failed(format!("{variant}, whose last try did not finish"))
 }
 
 fn unusable(executor: &Executor, wrong: &KernelCheck) -> Error {

@@ -15,7 +15,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use serde::{Deserialize, Serialize};
 
 use crate::device::DeviceInfo;
-use crate::gpu::lower::choose::Styles;
+use crate::gpu::lower::styles::Styles;
 
 const VERSION: u64 = 1;
 /// A file of more bytes than this is dropped and begun again. A model's pipelines take about 1 MiB.
@@ -212,7 +212,7 @@ fn replace(path: &Path, extension: &str, bytes: &[u8]) -> io::Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::gpu::lower::choose::{MatVecStyle, MatmulStyle};
+    use crate::gpu::lower::styles::{MatVecStyle, MatmulStyle};
 
     /// The files are as the first release wrote them.
     #[test]
@@ -225,7 +225,7 @@ mod tests {
         let open = || Store { record: Record::stored(Some(&path), device), path: Some(path.clone()), changed: false };
         open().suspect("int8 matmul");
         let store = open();
-        let styles = Styles { matvec: MatVecStyle::Whole, matmul: MatmulStyle::Narrow };
+        let styles = Styles::with_prefill(MatVecStyle::Whole, MatmulStyle::Narrow);
         assert_eq!((store.styles(0x967d_b18f_a167_624f), store.record.passed.len()), (Some(styles), 10));
         assert!(store.has_passed(0x1916_bdf4_e492_13a0) && store.suspected_since("int8 matmul").is_some());
         assert_eq!(store.pipelines().as_deref(), Some(&pipelines[16..]));

@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use onecopy_loader::gguf::Gguf;
 use onecopy_loader::quant::Format;
+use onecopy_shaders::Matrices;
 
 use super::store::digest;
 use super::{Progress, Setback, Store, Tuning};
 use crate::gpu::check::tests::{CAPACITY, as_hardware, as_software, bench};
 use crate::gpu::check::{Group, Workbench};
-use crate::gpu::lower::choose::{MatmulStyle, Styles};
-use crate::gpu::lower::profile::{Cooperative, Profile};
+use crate::gpu::lower::profile::Profile;
+use crate::gpu::lower::styles::{AttentionStyle, MatmulStyle, Styles};
 use crate::synthetic::Shape;
 
 fn small(profile: Profile) -> Workbench {
@@ -68,10 +69,12 @@ fn tuning_is_remembered_and_its_files_cannot_do_harm() {
     // A device that claims matrices which it was not opened with, so that the rule's own choice fails.
     let mut claims = small(Profile { cooperative: None, ..as_software() });
     let profile = &mut Arc::get_mut(&mut claims.executor.context).unwrap().profile;
-    (profile.software, profile.cooperative) = (false, Some(Cooperative { side: 16, largest_subgroup: 64 }));
-    claims.executor.styles.matmul = MatmulStyle::Cooperative;
+    (profile.half_sums, profile.fast_dot4) = (false, true);
+    (profile.software, profile.cooperative) = (false, Some(Matrices { height: 16, side: 16, subgroup: 64 }));
+    claims.executor.styles = Styles::by_rule(profile);
     assert_eq!(tune(&mut claims, folder.path()).unwrap(), ["dropped", "step"]);
     assert_ne!(claims.executor.styles.matmul, MatmulStyle::Cooperative);
+    assert_eq!(claims.executor.styles.attention, AttentionStyle::Portable);
 }
 
 #[test]

@@ -1,13 +1,14 @@
 //! Whatever a header says, every dispatch that is laid out for it stays inside its buffers and the device's limits.
 
+use onecopy_shaders::Matrices;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::reach::{self, Told};
 use super::{MAX_GRID, StageLayout};
-use crate::gpu::lower::choose::Styles;
 use crate::gpu::lower::launch::{Launch, Mode, Resource, launches, sampling};
-use crate::gpu::lower::profile::{Cooperative, Profile};
+use crate::gpu::lower::profile::Profile;
+use crate::gpu::lower::styles::Styles;
 use crate::gpu::lower::work::WorkLists;
 use crate::program::{
     Arithmetic, Batch, CacheType, Capacity, Input, Keeping, MATVEC_TILE, MAX_GUESS, MAX_LOGIT_ROWS, MAX_SEQUENCES,
@@ -23,9 +24,22 @@ pub fn any<T: Copy>(random: &mut ChaCha8Rng, choices: &[T]) -> T {
 
 pub fn any_profile(random: &mut ChaCha8Rng) -> Profile {
     let (max_binding, max_buffer) = any(random, &[(1 << 30, 1 << 30), (128 << 20, 256 << 20)]);
-    let cooperative = any(random, &[None, Some(8), Some(16)]).map(|side| Cooperative { side, largest_subgroup: 64 });
-    let (shared_bytes, tile_rows) = (any(random, &[16 << 10, 64 << 10]), any(random, &[8, 16, 32]));
-    Profile { max_binding, max_buffer, cooperative, shared_bytes, tile_rows, ..Profile::example() }
+    let (shared_bytes, tile_rows) = (any(random, &[16 << 10, 32 << 10, 64 << 10]), any(random, &[8, 16, 32]));
+    let (height, side, subgroup) =
+        any(random, &[(8, 8, 8), (8, 8, 32), (8, 16, 16), (16, 16, 16), (16, 16, 32), (16, 16, 64)]);
+    let cooperative =
+        (shared_bytes > 16 << 10 && any(random, &[false, true, true])).then_some(Matrices { height, side, subgroup });
+    Profile {
+        max_binding,
+        max_buffer,
+        cooperative,
+        half_sums: cooperative.is_some(),
+        shared_bytes,
+        tile_rows,
+        compute_units: any(random, &[1, 12, 132]),
+        has_few_registers: subgroup < 32,
+        ..Profile::example()
+    }
 }
 
 /// Checks `program` on a device and with a capacity that `seed` chooses. Returns false if it is refused there.
@@ -34,7 +48,7 @@ pub fn assert_in_range(program: &Program, seed: u64) -> bool {
     let (profile, with_output) = (any_profile(random), any(random, &[false, true]));
     let capacity = Capacity {
         context: any(random, &[1, 33, 300, 8192, 1 << 22]),
-        batch: any(random, &[1, 9, 65, 512, 4096]),
+        batch: any(random, &[1, 9, 65, 130, 512, 4096]),
         cache_type: any(random, &[CacheType::F16, CacheType::Q8_0]),
     };
     let layouts = (0..program.stages.len()).map(|at| StageLayout::new(program, at, with_output, capacity, &profile));
@@ -56,7 +70,11 @@ pub fn assert_in_range(program: &Program, seed: u64) -> bool {
         [(1, 1), (1, most.min(MATVEC_TILE)), (1, most), (sequences, 1), (sequences, capacity.batch / sequences)]
     {
         let sequence = |_| any_sequence(random, program, capacity, tokens.min(most), shares);
-        let batch = Batch { sequences: (0..count).map(sequence).collect(), arithmetic: Arithmetic::for_tokens(tokens) };
+        let batch = Batch {
+            sequences: (0..count).map(sequence).collect(),
+            arithmetic: Arithmetic::for_tokens(tokens),
+            uncut: None,
+        };
         let lists = &mut WorkLists::new(&batch);
         for (stage, layout) in layouts.iter().enumerate() {
             let is_output = stage == layouts.len() - 1;

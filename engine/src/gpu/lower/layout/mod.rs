@@ -20,7 +20,7 @@ use super::profile::Profile;
 use crate::program::{Capacity, Keeping, Linear, Op, Program, StageBytes, Table};
 use crate::{Error, Result};
 
-/// Every matmul's tile of tokens divides this, so scratch has room for a whole last tile.
+/// Every register tile's tokens divide this, so scratch has room for a whole last tile.
 pub const TOKEN_TILE: usize = 64;
 /// The most workgroups along a side of a grid.
 const MAX_GRID: usize = 65_535;

@@ -5,9 +5,10 @@ use std::ops::Range;
 use onecopy_shaders::{DecoderKind, ExpertStack, Operand, PackedMatrix, Part, Projection, SAMPLING_CHUNK};
 
 use super::{LayoutBuilder, LoweredOp, MAX_GRID, TOKEN_TILE};
-use crate::gpu::lower::choose::MatmulStyle;
 use crate::gpu::lower::fused::{Project, ScratchSlot};
 use crate::gpu::lower::pack::{ALIGNMENT, Item, Pack, ProjectionPiece, decoder, tile_bytes};
+use crate::gpu::lower::styles::MatmulStyle;
+use crate::gpu::lower::tiles::LONGEST_TILE;
 use crate::program::{Linear, MAX_LOGIT_ROWS};
 use crate::{Error, Format, Result};
 
@@ -38,10 +39,10 @@ impl LayoutBuilder<'_> {
     /// Reserves room for the matmul's input in any style, so that tuning cannot change the plan.
     fn reserve_operand(&mut self, op: &Project) {
         let has_f32 = op.parts.iter().flatten().any(|linear| linear.matrix.format == Format::F32);
-        let cooperative = if has_f32 { Operand::F32 } else { Operand::F16 { side: 16 } };
+        let cooperative = if has_f32 { Operand::F32 } else { Operand::F16 { side: 16, top: 0 } };
         for (style, operand) in [
             (MatmulStyle::Cooperative, cooperative),
-            (MatmulStyle::Cooperative, Operand::F16 { side: 16 }),
+            (MatmulStyle::Cooperative, Operand::F16 { side: 16, top: 0 }),
             (MatmulStyle::Int8, Operand::Int8),
             (MatmulStyle::Portable, Operand::F32),
         ] {
@@ -49,6 +50,7 @@ impl LayoutBuilder<'_> {
             let rows = match op.routed {
                 Some(routed) => routed.routing.grouping(style.expert_tile()).rows(batch as u32) as usize,
                 None if op.reads_in_place(operand) => 0,
+                None if matches!(operand, Operand::F16 { .. }) => batch.next_multiple_of(LONGEST_TILE as usize),
                 None => batch.next_multiple_of(TOKEN_TILE),
             };
             self.reserve(ScratchSlot::Operand, rows * operand.row_bytes(op.columns() as u32) as usize);

@@ -4,9 +4,9 @@ use onecopy_shaders as kernels;
 
 use super::{LayoutBuilder, LoweredOp, MAX_GRID};
 use crate::Result;
-use crate::gpu::lower::choose::MatmulStyle;
 use crate::gpu::lower::fused::{Formula, Route, ScratchSlot, Term};
 use crate::gpu::lower::pack::Pack;
+use crate::gpu::lower::styles::MatmulStyle;
 
 impl LayoutBuilder<'_> {
     pub(super) fn route(&mut self, op: Route) -> Result<LoweredOp> {

@@ -9,7 +9,9 @@ use crate::gpu::lower::choose;
 use crate::gpu::lower::fused::{Attend, KeySource, Recur, ScratchSlot};
 use crate::gpu::lower::pack::{Item, Pack};
 use crate::gpu::lower::profile::Profile;
-use crate::gpu::lower::work::{WorkKind, most_splits};
+use crate::gpu::lower::splits::Sharing;
+use crate::gpu::lower::styles::AttentionStyle;
+use crate::gpu::lower::tiles::{self, MOST_QUERIES};
 use crate::program::{CacheType, Keeping, MAX_GUESS, RopeLayout};
 use crate::{Error, Result};
 
@@ -42,7 +44,7 @@ impl LayoutBuilder<'_> {
     pub(super) fn attend(&mut self, op: Attend) -> Result<LoweredOp> {
         let (attention, capacity, mut pack) = (&op.attention, self.capacity, Pack::default());
         let keeping = Keeping::of_attention(attention.window, capacity);
-        let heads @ Heads { window, group, .. } = Heads {
+        let heads @ Heads { group, .. } = Heads {
             head_size: attention.head_size as u32,
             group: (attention.heads / attention.kv_heads) as u32,
             kv_heads: attention.kv_heads as u32,
@@ -50,12 +52,15 @@ impl LayoutBuilder<'_> {
             q8_0: capacity.cache_type == CacheType::Q8_0,
             inputs: head_inputs(&op, &mut pack),
         };
-        // Attention has a workgroup for each item of its list, and merging has one for each head.
-        let most_items = |decode| {
-            let queries = choose::attention(heads, attention.scale, decode, self.profile).queries;
-            WorkKind::Attention { keeping, window, group, queries, decode }.most_items(capacity)
-        };
-        if most_items(true).max(most_items(false)) > MAX_GRID {
+        // There is room for every style, so that tuning cannot change the plan.
+        let tiled =
+            [(true, AttentionStyle::Portable), (false, AttentionStyle::Portable), (false, AttentionStyle::Cooperative)];
+        let tiled =
+            tiled.map(|(is_short, style)| tiles::attention(heads, attention.scale, is_short, style, self.profile));
+        let mut sharings = Vec::from_iter(tiled.iter().map(|kernel| Sharing::of_tiles(kernel, self.profile)));
+        sharings.push(Sharing::of_decode(&choose::attention(heads, attention.scale, self.profile)));
+        // Attention has a workgroup for each item of its list, and merging has up to one for each head.
+        if sharings.iter().any(|sharing| sharing.most_items(capacity) > MAX_GRID) {
             return Err(self.batch_too_large(format_args!("groups of {group} heads")));
         }
         if attention.heads > MAX_GRID {
@@ -72,7 +77,12 @@ impl LayoutBuilder<'_> {
             self.layout.pool = Some(pool);
         }
         self.reserve_rows(op.output, attention.heads * attention.head_size);
-        self.reserve(ScratchSlot::Partials, most_splits(capacity) * heads.partial_bytes() as usize);
+        // The last tile reads past the last query.
+        let queries = capacity.batch * attention.heads + MOST_QUERIES as usize;
+        self.reserve(ScratchSlot::Operand, 4 * queries * attention.head_size);
+        for sharing in sharings {
+            self.reserve(ScratchSlot::Partials, sharing.most_slots(capacity) * heads.partial_bytes() as usize);
+        }
         Ok(LoweredOp::Attend { op, pack: self.add_pack(pack), heads, keeping })
     }
 
@@ -97,6 +107,7 @@ impl LayoutBuilder<'_> {
             alpha_bias_at: pack.push_vector(&net.alpha_bias),
             norm: pack.push_norm(&net.norm),
             chunk: 8,
+            strips: 1,
             kept_rows: MAX_GUESS as u32,
         };
         if kernel.shared_bytes() > self.profile.shared_bytes {

@@ -1,14 +1,15 @@
 //! How far each kernel reaches into each of its buffers, worked out from its WGSL and not from the layout.
 
-use std::collections::BTreeSet;
+mod attention;
+
 use std::ops::Range;
 
 use onecopy_shaders::{
-    Attention, Columns, Decoder, DeltaNet, Embed, HeadInputs, Heads, Kernel, MatVec, Matmul, Norm, Operand, PAGE,
-    PackedMatrix, Prepare, Projection, Route, Rowwise, SAMPLING_CHUNK, Term,
+    Columns, Decoder, DeltaNet, Embed, Kernel, MatVec, Matmul, Norm, Operand, PackedMatrix, Prepare, Projection, Route,
+    Rowwise, SAMPLING_CHUNK, Term, Tier,
 };
 
-use crate::gpu::lower::work::{AppendItem, AttentionItem, MergeItem, NONE, RecurrenceItem};
+use crate::gpu::lower::work::{NONE, RecurrenceItem};
 
 /// A dispatch's furthest bytes in the order of its bindings. Uniforms count as 0, and so do draws and recent
 /// tokens, which the executor counts at each step.
@@ -64,54 +65,23 @@ pub fn of(kernel: &Kernel, grid: [u32; 3], told: Told<'_>) -> Reach {
             let input = operand(matmul.operand(), rows, projection.columns);
             let mut buffers = vec![weights(projection), 0, input, output(projection, outputs)];
             buffers.extend(projection.experts.map(|_| 8 * rows));
-            plain(buffers)
+            let Tier::Cooperative(tiling) = matmul.tier else { return plain(buffers) };
+            // Lanes stage whole tiles of the input, two quads each.
+            let (threads, tile_pairs) = (tiling.threads(tile), 8 * tiling.matrices.side);
+            let stages_evenly = tiling.slices == 1 && threads % tile_pairs == 0 && 8 * tile % threads == 0;
+            assert!(threads <= 256 && tiling.share_rows <= tiling.rows && (stages_evenly || !tiling.stages_input));
+            Reach { shared_bytes: tiling.shared_bytes(tile), ..plain(buffers) }
         }
-        Kernel::Append(heads) => {
-            let items: &[AppendItem] = items(work, grid[1]);
-            let (rows, pages) = (beyond(items, |item| item.row), beyond(items, |item| item.page));
-            attention(heads, told, [rows, pages, 0], 3)
-        }
-        Kernel::Merge(heads) => {
-            let items: &[MergeItem] = items(work, grid[1]);
-            assert!(items.iter().all(|item| item.slots > 0) && grid[0] <= (heads.kv_heads * heads.group).into());
-            let (rows, slots) =
-                (beyond(items, |item| item.row), beyond(items, |item| item.first_slot + item.slots - 1));
-            Reach { pool: Vec::new(), ..attention(heads, told, [rows, 0, slots], 5) }
-        }
-        Kernel::Attention(kernel @ Attention { heads, threads, queries, .. }) => {
-            assert!(heads.head_size / 4 <= threads && queries <= 16 && PAGE.is_multiple_of(threads));
-            let items: &[AttentionItem] = items(work, grid[0]);
-            let is_sound = |item: &AttentionItem| {
-                let appended = !kernel.appends() || item.end <= item.position + 1;
-                let is_masked = heads.window.is_some() || item.start.is_multiple_of(threads);
-                let fits_its_slot = item.slot == NONE || item.last_query < heads.group;
-                appended
-                    && is_masked
-                    && fits_its_slot
-                    && item.start < item.end
-                    && item.last_query - item.first_query < queries
-            };
-            assert!(items.iter().all(is_sound) && grid[1] <= told.heads.len() as u64);
-            // No two workgroups write one partial result, or append one token.
-            let split = items.iter().filter(|item| item.slot != NONE).map(|item| (item.slot, item.first_query));
-            let appending =
-                items.iter().filter(|item| kernel.appends() && item.end > item.position).map(|item| (item.row, 0));
-            for written in [Vec::from_iter(split), Vec::from_iter(appending)] {
-                assert_eq!(BTreeSet::from_iter(&written).len(), written.len());
-            }
-            // Neighbours with one table read the same pages, so only the ends of each run are looked at.
-            let runs = items.chunk_by(|a, b| a.table == b.table && a.row == b.row);
-            let pages = runs.flat_map(|run| {
-                let keys = run[0].start / PAGE..run[run.len() - 1].end.div_ceil(PAGE);
-                assert!(run.iter().all(|item| item.start / PAGE >= keys.start && item.end.div_ceil(PAGE) <= keys.end));
-                keys.map(|key| u64::from(work[run[0].table.wrapping_add(key) as usize]) + 1)
-            });
-            let rows = beyond(items, |item| item.row + item.last_query / heads.group);
-            let slots = beyond(items, |item| if item.slot == NONE { 0 } else { item.slot });
-            let reach = attention(heads, told, [rows, pages.max().unwrap(), slots], 5);
-            Reach { shared_bytes: kernel.shared_bytes(), ..reach }
-        }
+        Kernel::Append(heads) => attention::append(heads, grid, told),
+        Kernel::Rotate(rotate) => attention::rotate(rotate, grid, told),
+        Kernel::Attention(kernel) => attention::decode(kernel, grid, told),
+        Kernel::TiledAttention(kernel) => attention::tiled(kernel, grid, told),
+        Kernel::Merge(merge) => attention::merge(merge, grid, told),
         Kernel::DeltaNet(net) => delta_net(net, items(work, grid[1])),
+        Kernel::DeltaGate(DeltaNet { value_heads, size, width, gate, norm, .. }) => {
+            let gates = quads_within(Columns { width, column: gate }, value_heads * size, grid[1]);
+            plain(vec![gain(Some(norm), size), gates, floats(grid[1], value_heads * size)])
+        }
         Kernel::Route(Route { experts, used, scores, scales_at }) => {
             // Ranks are a permutation of the experts, and a workgroup has at least 64 lanes.
             assert!((1..=experts.min(64)).contains(&used));
@@ -186,7 +156,7 @@ fn operand(form: Operand, rows: u64, columns: u32) -> u64 {
     match form {
         Operand::F32 => floats(rows, columns),
         Operand::Int8 => rows * spans * 96,
-        Operand::F16 { side } => rows.next_multiple_of(side.into()) * (64 * spans + u64::from(side)) * 2,
+        Operand::F16 { side, .. } => rows.next_multiple_of(side.into()) * (64 * spans + u64::from(side)) * 2,
     }
 }
 
@@ -198,30 +168,6 @@ fn items<Item: bytemuck::Pod>(work: &[u32], count: u64) -> &[Item] {
 /// One more than the largest `index` of any item.
 fn beyond<Item>(items: &[Item], index: impl Fn(&Item) -> u32) -> u64 {
     u64::from(items.iter().map(index).max().unwrap()) + 1
-}
-
-/// How far an attention kernel reaches into its first `bindings` buffers, and into its piece of the pool.
-fn attention(heads: Heads, told: Told<'_>, [tokens, pages, slots]: [u64; 3], bindings: usize) -> Reach {
-    let Heads { head_size, group, kv_heads: end, inputs, .. } = heads;
-    let HeadInputs { width, rope_dimensions, .. } = inputs;
-    assert!(head_size % 32 == 0 && rope_dimensions % 8 == 0 && rope_dimensions <= head_size && told.heads.end <= end);
-
-    let sinks = inputs.sinks_at.map_or(0, |at| vector(at, (end * group).into()));
-    let gains = gain(inputs.query_norm, head_size).max(gain(inputs.key_norm, head_size));
-    let columns = [(Some(inputs.query), group), (inputs.gate, group), (inputs.key, 1), (inputs.value, 1)];
-    let projected = columns.into_iter().filter_map(|(column, each)| {
-        Some(quads_within(Columns { width, column: column? }, end * each * head_size, tokens))
-    });
-    let buffers = [
-        vector(0, rope_dimensions.into()).max(sinks).max(gains),
-        projected.max().unwrap(),
-        4 * told.work.len() as u64,
-        floats(tokens, end * group * head_size),
-        floats(slots * u64::from(end * group), head_size + 4),
-    ];
-    let numbers = pages * told.heads.len() as u64 * u64::from(PAGE * head_size);
-    let pool = if heads.q8_0 { vec![numbers, numbers, numbers / 32 * 4] } else { vec![2 * numbers; 2] };
-    Reach { buffers: buffers[..bindings].into(), pool, shared_bytes: 0 }
 }
 
 fn delta_net(net: DeltaNet, items: &[RecurrenceItem]) -> Reach {
