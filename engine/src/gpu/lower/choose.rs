@@ -34,8 +34,10 @@ pub fn matvec(op: &Project, piece: &ProjectionPiece, tokens: u32, style: MatVecS
     // Nor does a whole short row: given one run and no slices, AMD's compiler decodes all of it first, and spills.
     let is_one_run = row_spans <= spans && threads > lanes;
     let spans = if tokens > 1 || !projection.is_integer() || is_one_run { 1 } else { spans };
-    // One token is bound by memory anyway. One style stays in `f32`, in case a driver gets dot products wrong.
-    let dot4 = tokens > 1 && profile.fast_dot4 && projection.is_integer() && style != MatVecStyle::Whole;
+    // One token needs dot products only on a card whose memory outruns its conversions, so timing decides. One style stays
+    // in `f32`, in case a driver gets them wrong.
+    let wants_dot4 = style == MatVecStyle::Deep || style == MatVecStyle::Sliced && tokens > 1;
+    let dot4 = wants_dot4 && profile.fast_dot4 && projection.is_integer();
     let mut kernel = MatVec { projection, norm: piece.norm, gather, tokens, lanes, slices: 1, spans, dot4 };
     let mut most_slices = threads / lanes;
     loop {

@@ -11,7 +11,7 @@ use super::profile::Profile;
 pub enum MatVecStyle {
     /// Several lanes share a row, in workgroups narrow enough to give every compute unit some.
     Sliced,
-    /// The same, with twice the lanes on each row.
+    /// The same, with twice the lanes on each row, and packed dot products where they are fast.
     Deep,
     /// A lane has a whole row: the least overhead, where there are rows enough.
     Whole,

@@ -82,16 +82,12 @@ fn cooperative(
     };
     let mut tiling =
         Tiling { matrices, rows: 128, slices: 1, share_rows, share_tokens, stages_input: false, half_sums };
-    // Every compute unit is to have work. Long batches get it from shorter tiles, and others from slices of them.
-    let groups = |rows| projection.groups(rows / projection.part_matrices());
-    let (is_long, is_dense) = (length == Length::Long, projection.experts.is_none());
-    if is_dense && is_long && groups(tiling.rows) * (length.usual_tokens() / tokens) < profile.compute_units {
-        (tiling.rows, tiling.share_rows) = (64, share_rows.min(32));
-    }
     while tiling.threads(tokens) > MOST_THREADS {
         tiling.rows /= 2;
     }
-    while is_dense && !is_long && tiling.rows > 32 && groups(tiling.rows) < 2 * profile.compute_units {
+    // Few tokens are bound by memory, which needs every compute unit at work.
+    let fills = |rows| projection.groups(rows / projection.part_matrices()) >= 2 * profile.compute_units;
+    while length != Length::Long && projection.experts.is_none() && tiling.rows > 32 && !fills(tiling.rows) {
         (tiling.rows, tiling.slices) = (tiling.rows / 2, tiling.slices * 2);
     }
     // Staging the input takes registers, which Intel's lack, workgroup memory, and lanes for a whole tile of it.
@@ -150,14 +146,14 @@ mod tests {
 
     /// An RTX 4060, a Radeon RX 7900 XTX and an Arc B580, whose driver does not count its units.
     #[test]
-    fn a_down_projection_has_four_passes_for_512_tokens_and_a_workgroup_for_every_unit() {
+    fn a_down_projection_has_four_passes_for_512_tokens_and_many_workgroups_for_32() {
         for profile in [card(16, 32, 24), card(16, 64, 96), card(8, 16, 96)] {
             for (down, tokens) in [(4096, 14_336), (2048, 8192)].into_iter().flat_map(|down| [(down, 32), (down, 512)])
             {
                 let length = Length::of(tokens as usize);
                 let kernel = matmul(&projection("q4_k", down.0, down.1), length, MatmulStyle::Cooperative, &profile);
                 let (passes, groups) = kernel.map(|kernel| (tokens / kernel.tokens, kernel.groups())).unwrap();
-                assert!(passes <= 4 && passes * groups >= profile.compute_units.min(down.0 / 32), "{profile:?}");
+                assert!(passes <= 4 && passes * groups >= profile.compute_units.min(64), "{profile:?}");
             }
         }
     }
