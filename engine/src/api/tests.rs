@@ -234,6 +234,8 @@ fn a_pool_that_outgrows_a_binding_is_cut_anew_and_keeps_its_pages() {
     let mut planner = Planner::new(file.header(), &options).unwrap();
     // One head has 96 KiB of keys for each session, so the three are in one piece, then in two, and then in three.
     planner.profiles[0].max_binding = 600 << 10;
+    // The partial results of more splits would not fit such a binding.
+    planner.profiles[0].compute_units = 1;
     let model = planner.load(file, &|_| ControlFlow::Continue(())).unwrap();
     let mut first = model.session().unwrap();
     let expected = first.logits(&prompt(300)).unwrap();
