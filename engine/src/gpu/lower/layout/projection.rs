@@ -8,7 +8,7 @@ use super::{LayoutBuilder, LoweredOp, MAX_GRID, TOKEN_TILE};
 use crate::gpu::lower::fused::{Project, ScratchSlot};
 use crate::gpu::lower::pack::{ALIGNMENT, Item, Pack, ProjectionPiece, decoder, tile_bytes};
 use crate::gpu::lower::styles::MatmulStyle;
-use crate::gpu::lower::tiles::LONGEST_TILE;
+use crate::gpu::lower::tiles::{LONGEST_TILE, Length};
 use crate::program::{Linear, MAX_LOGIT_ROWS};
 use crate::{Error, Format, Result};
 
@@ -50,7 +50,9 @@ impl LayoutBuilder<'_> {
             let rows = match op.routed {
                 Some(routed) => routed.routing.grouping(style.expert_tile()).rows(batch as u32) as usize,
                 None if op.reads_in_place(operand) => 0,
-                None if matches!(operand, Operand::F16 { .. }) => batch.next_multiple_of(LONGEST_TILE as usize),
+                None if matches!(operand, Operand::F16 { .. }) && Length::of(batch) == Length::Long => {
+                    batch.next_multiple_of(LONGEST_TILE as usize)
+                }
                 None => batch.next_multiple_of(TOKEN_TILE),
             };
             self.reserve(ScratchSlot::Operand, rows * operand.row_bytes(op.columns() as u32) as usize);
