@@ -244,7 +244,7 @@ fn attention() {
 
 #[test]
 fn delta_net() {
-    for (size, tiled, chunk, strips) in [(32, false, 8, 1), (128, true, 4, 1), (128, false, 8, 4)] {
+    for (size, tiled, chunk, strips) in [(32, false, 8, 1), (128, true, 4, 1), (128, false, 4, 4)] {
         let net = DeltaNet {
             key_heads: 2,
             value_heads: 6,
