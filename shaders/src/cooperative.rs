@@ -16,6 +16,8 @@ pub struct Matrices {
     pub side: u32,
     /// The most lanes that a kernel's subgroups may have.
     pub subgroup: u32,
+    /// Whether halves are stored to workgroup memory as 32-bit words.
+    pub stages_words: bool,
 }
 
 impl Matrices {

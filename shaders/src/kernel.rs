@@ -220,7 +220,7 @@ impl Kernel {
 
     /// Its SPIR-V, if it uses cooperative matrices. Such a kernel is not valid as WGSL alone.
     pub fn spirv(&self) -> Option<Vec<u32>> {
-        self.matrices().map(|matrices| crate::spirv::compile(&self.source(), self.entry_point(), matrices.height))
+        self.matrices().map(|matrices| crate::spirv::compile(&self.source(), self.entry_point(), matrices))
     }
 
     /// The name by which a pipeline is to call it.

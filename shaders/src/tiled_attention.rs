@@ -31,7 +31,7 @@ impl TiledAttention {
 
     /// The subgroups that share a head's dimensions and a tile's positions, and the queries that each takes. They have up
     /// to 256 lanes between them.
-    fn shares(&self, matrices @ Matrices { height, side, subgroup }: Matrices) -> (u32, u32) {
+    fn shares(&self, matrices @ Matrices { height, side, subgroup, .. }: Matrices) -> (u32, u32) {
         // Every head is a multiple of 32 rows. Intel's registers need a large one shared more widely.
         let row_shares =
             if matrices.is_narrow() && self.heads.head_size.is_multiple_of(256) { 64 } else { 32 } / height;

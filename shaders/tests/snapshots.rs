@@ -8,7 +8,7 @@ use std::path::Path;
 
 use onecopy_shaders::*;
 
-const MATRICES: Matrices = Matrices { height: 16, side: 16, subgroup: 32 };
+const MATRICES: Matrices = Matrices { height: 16, side: 16, subgroup: 32, stages_words: false };
 
 /// The module's top-level items, without comments, and indented by their brackets.
 fn items(source: &str) -> Vec<String> {

@@ -70,6 +70,7 @@ fn matrices() -> [Matrices; 4] {
         height,
         side,
         subgroup,
+        stages_words: subgroup == 32,
     })
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use onecopy_loader::gguf::Gguf;
 use onecopy_loader::quant::Format;
-use onecopy_shaders::{Decoder, DecoderKind, Kernel, Matmul, Tier};
+use onecopy_shaders::{Decoder, DecoderKind, Kernel, Matmul, Matrices, Tier};
 
 use super::{Group, KernelCheck, Subject, Workbench};
 use crate::device::DeviceKind;
@@ -31,6 +31,12 @@ pub fn as_hardware() -> Profile {
         compute_units: 4,
         ..Profile::of(&gpu)
     }
+}
+
+/// The same, with any matrices' factors staged as on NVIDIA's cards, or as on the others.
+fn staging(stages_words: bool) -> Profile {
+    let profile = as_hardware();
+    Profile { cooperative: profile.cooperative.map(|matrices| Matrices { stages_words, ..matrices }), ..profile }
 }
 
 /// The kernels of a software device, which compile soonest.
@@ -127,7 +133,8 @@ fn every_format_in_every_kernel() {
 #[test]
 fn every_variant_at_full_size() {
     for (turn, format) in [Format::F16, Format::Q4_K].into_iter().enumerate() {
-        let mut bench = bench(as_hardware(), &Shape { family: "qwen2", ..Shape::awkward(format, format) }, CAPACITY);
+        let mut bench =
+            bench(staging(turn == 1), &Shape { family: "qwen2", ..Shape::awkward(format, format) }, CAPACITY);
         let [matvecs, matmuls, _] = Styles::supported(&bench.executor.context.profile);
         let mut subjects = Vec::new();
         for (index, styles) in matvecs.into_iter().enumerate() {
@@ -214,7 +221,7 @@ fn attention_of_every_shape_over_a_cache_full_of_nan() {
             Shape { family, heads, kv_heads, head_size, rope_dimensions, ..Shape::awkward(Format::Q8_0, Format::Q8_0) };
         let capacity = Capacity { cache_type, ..CAPACITY };
         let mut least = bench(Profile { shared_bytes: 16 << 10, cooperative: None, ..as_hardware() }, &shape, capacity);
-        let mut best = bench(as_hardware(), &shape, capacity);
+        let mut best = bench(staging(head_size > 64), &shape, capacity);
         for (subjects, bench) in
             [(named(&least, "attention"), &mut least), (prefill_attention(&best).collect(), &mut best)]
         {

@@ -58,6 +58,8 @@ fn matrices(Gpu { info, adopted, .. }: &Gpu, features: wgpu::Features, limits: &
     {
         return None;
     }
+    // Only NVIDIA's matrix units have this shape.
+    let stages_words = info.features.matrices.iter().any(|shape| (shape.m, shape.n, shape.k) == (16, 8, 16));
     let usable = info.features.matrices.iter().filter_map(|shape| {
         let subgroup = match (shape.m, shape.n, shape.k) {
             // lavapipe emulates them with a lane for each column, and its compiler crashes if there are more lanes.
@@ -68,7 +70,7 @@ fn matrices(Gpu { info, adopted, .. }: &Gpu, features: wgpu::Features, limits: &
             _ => return None,
         };
         let is_mixed = shape.input == Float::F16 && shape.accumulator == Float::F32;
-        is_mixed.then_some(Matrices { height: shape.m, side: shape.n, subgroup })
+        is_mixed.then_some(Matrices { height: shape.m, side: shape.n, subgroup, stages_words })
     });
     usable.max_by_key(|matrices| (matrices.side, matrices.height))
 }

@@ -140,7 +140,7 @@ mod tests {
     }
 
     fn card(height: u32, subgroup: u32, compute_units: u32) -> Profile {
-        let cooperative = Some(Matrices { height, side: 16, subgroup });
+        let cooperative = Some(Matrices { height, side: 16, subgroup, stages_words: false });
         Profile { cooperative, compute_units, shared_bytes: 48 << 10, ..Profile::example() }
     }
 

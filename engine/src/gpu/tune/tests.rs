@@ -70,7 +70,8 @@ fn tuning_is_remembered_and_its_files_cannot_do_harm() {
     let mut claims = small(Profile { cooperative: None, ..as_software() });
     let profile = &mut Arc::get_mut(&mut claims.executor.context).unwrap().profile;
     (profile.half_sums, profile.fast_dot4) = (false, true);
-    (profile.software, profile.cooperative) = (false, Some(Matrices { height: 16, side: 16, subgroup: 64 }));
+    (profile.software, profile.cooperative) =
+        (false, Some(Matrices { height: 16, side: 16, subgroup: 64, stages_words: false }));
     claims.executor.styles = Styles::by_rule(profile);
     assert_eq!(tune(&mut claims, folder.path()).unwrap(), ["dropped", "step"]);
     assert_ne!(claims.executor.styles.matmul, MatmulStyle::Cooperative);

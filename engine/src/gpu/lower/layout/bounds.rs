@@ -27,8 +27,8 @@ pub fn any_profile(random: &mut ChaCha8Rng) -> Profile {
     let (shared_bytes, tile_rows) = (any(random, &[16 << 10, 32 << 10, 64 << 10]), any(random, &[8, 16, 32]));
     let (height, side, subgroup) =
         any(random, &[(8, 8, 8), (8, 8, 32), (8, 16, 16), (16, 16, 16), (16, 16, 32), (16, 16, 64)]);
-    let cooperative =
-        (shared_bytes > 16 << 10 && any(random, &[false, true, true])).then_some(Matrices { height, side, subgroup });
+    let matrices = Matrices { height, side, subgroup, stages_words: false };
+    let cooperative = (shared_bytes > 16 << 10 && any(random, &[false, true, true])).then_some(matrices);
     Profile {
         max_binding,
         max_buffer,
