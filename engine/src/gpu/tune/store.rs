@@ -51,15 +51,16 @@ struct Record {
 /// long for each further strike.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 struct Suspicion {
-    /// How many tries in a row did not finish.
+    /// How many tries did not finish.
     strikes: u32,
-    /// When the last try began, in seconds since 1970.
+    /// When the last try began, in seconds since 1970, or 0 if that one finished.
     since: u64,
 }
 
 impl Suspicion {
     fn holds_at(self, now: u64) -> bool {
-        now.abs_diff(self.since) < 8_u64.saturating_pow(self.strikes.saturating_sub(1)).saturating_mul(24 * 60 * 60)
+        let days = 8_u64.saturating_pow(self.strikes.saturating_sub(1));
+        self.since != 0 && now.abs_diff(self.since) < days.saturating_mul(24 * 60 * 60)
     }
 }
 
@@ -128,8 +129,13 @@ impl Store {
         self.change_suspects(|suspects| _ = suspects.insert(variant.to_owned(), Suspicion { strikes, since: now() }));
     }
 
+    /// Takes back the last strike. Earlier ones still count, since other kernels of that name may be the ones that fail.
     pub fn acquit(&mut self, variant: &str) {
-        self.change_suspects(|suspects| _ = suspects.remove(variant));
+        let strikes = self.record.suspects.get(variant).map_or(0, |held| held.strikes.saturating_sub(1));
+        self.change_suspects(|suspects| match strikes {
+            0 => _ = suspects.remove(variant),
+            _ => _ = suspects.insert(variant.to_owned(), Suspicion { strikes, since: 0 }),
+        });
     }
 
     /// A folder that cannot be written fails [`Self::save`] too, which reports it.
@@ -229,6 +235,17 @@ mod tests {
         assert_eq!((store.styles(0x967d_b18f_a167_624f), store.record.passed.len()), (Some(styles), 10));
         assert!(store.has_passed(0x1916_bdf4_e492_13a0) && store.suspected_since("int8 matmul").is_some());
         assert_eq!(store.pipelines().as_deref(), Some(&pipelines[16..]));
+    }
+
+    #[test]
+    fn a_pass_between_two_failures_does_not_shorten_the_second_suspicion() {
+        let mut store = Store { record: Record::default(), path: None, changed: false };
+        store.suspect("cooperative matrices");
+        store.suspect("cooperative matrices");
+        store.acquit("cooperative matrices");
+        assert_eq!(store.suspected_since("cooperative matrices"), None);
+        store.suspect("cooperative matrices");
+        assert!(store.record.suspects["cooperative matrices"].holds_at(now() + 7 * 24 * 3600));
     }
 
     #[test]
