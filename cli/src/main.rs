@@ -56,6 +56,9 @@ fn main() -> ExitCode {
     quieten_mesa();
     guard_panics();
     text::print_logs();
+    if std::env::var_os("ONECOPY_LABELS").is_some_and(|value| value == "1") {
+        onecopy::device::label_pipelines();
+    }
     let result = match parse().command {
         Command::Run(args) => commands::run::run(*args),
         #[cfg(feature = "serve")]

@@ -22,6 +22,8 @@ pub use diagnosis::{Card, Diagnosis, Finding, Problem, Severity, diagnose};
 pub use ids::{PciAddress, Uuid};
 pub use info::{DeviceInfo, DeviceKind, Driver, Features, Float, Heap, MatrixShape, SubgroupSizes};
 pub use visibility::Visibility;
+#[doc(hidden)]
+pub use vulkan::label_pipelines;
 
 use crate::platform::System;
 pub use crate::platform::{HostMemory, host_memory, peak_resident_bytes};

@@ -3,6 +3,7 @@
 #![allow(unsafe_code, reason = "wgpu has no query for budgets, UUIDs or accelerated dot products")]
 
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use ash::{amd, ext, khr, nv, vk};
 use wgpu::hal::api::Vulkan;
@@ -11,11 +12,18 @@ use super::heaps::{Budget, RawHeap};
 use super::listing::Report;
 use super::{DeviceKind, Features, Float, MatrixShape, PciAddress, SubgroupSizes, Uuid};
 
+static LABELS: AtomicBool = AtomicBool::new(false);
+
+/// Names each pipeline after its kernel, for a GPU debugger. It must be called before any device is listed.
+pub fn label_pipelines() {
+    LABELS.store(true, Ordering::Relaxed);
+}
+
 static INSTANCE: LazyLock<wgpu::Instance> = LazyLock::new(|| {
     // Without this flag wgpu hides WSL's driver and some releases of RADV.
     let mut flags = wgpu::InstanceFlags::ALLOW_UNDERLYING_NONCOMPLIANT_ADAPTER;
     // wgpu gives the driver its labels only through the extension for debugging, which this turns on.
-    flags.set(wgpu::InstanceFlags::DEBUG, std::env::var_os("ONECOPY_LABELS").is_some_and(|value| value == "1"));
+    flags.set(wgpu::InstanceFlags::DEBUG, LABELS.load(Ordering::Relaxed));
     wgpu::Instance::new(wgpu::InstanceDescriptor {
         backends: wgpu::Backends::VULKAN,
         flags,
