@@ -111,14 +111,7 @@ impl Kernels {
     /// # Errors
     /// [`Error::InvalidOption`] if the device cannot run it.
     pub fn set_matmul_style(&mut self, matmul: MatmulStyle) -> Result<()> {
-        let styles = Styles::with_prefill(self.styles.matvec, matmul);
-        if !styles.is_supported(&self.context.profile) {
-            return Err(Error::InvalidOption(format!(
-                "{} has no cooperative matrices for that style",
-                self.context.info.name
-            )));
-        }
-        self.styles = styles;
+        self.styles = self.styles.forcing(matmul, &self.context.profile, &self.context.info.name)?;
         Ok(())
     }
 

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::profile::Profile;
+use crate::{Error, Result};
 
 /// How mat-vec, the kernel of decoding, divides its work.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
@@ -128,6 +129,15 @@ impl Styles {
     pub fn with_prefill(matvec: MatVecStyle, matmul: MatmulStyle) -> Self {
         let attention = if matmul.is_cooperative() { AttentionStyle::Cooperative } else { AttentionStyle::Portable };
         Self { matvec, matmul, attention }
+    }
+
+    /// These styles with `matmul` for all of prefill, or an error if the named `device` cannot run that.
+    pub fn forcing(self, matmul: MatmulStyle, profile: &Profile, device: &str) -> Result<Self> {
+        let styles = Self::with_prefill(self.matvec, matmul);
+        if !styles.is_supported(profile) {
+            return Err(Error::InvalidOption(format!("{device} has no cooperative matrices for that style")));
+        }
+        Ok(styles)
     }
 
     pub fn is_supported(&self, profile: &Profile) -> bool {

@@ -63,16 +63,9 @@ impl Executor {
         let mut candidates = Styles::worth_timing(&self.context.profile);
         candidates[1].extend(Styles::last_resort(&self.context.profile));
         if let Some(matmul) = forced {
-            self.styles = Styles::with_prefill(self.styles.matvec, matmul);
+            self.styles = self.styles.forcing(matmul, &self.context.profile, &self.context.info.name)?;
             candidates[1] = vec![self.styles];
             candidates[2] = vec![self.styles];
-            if !self.styles.is_supported(&self.context.profile) {
-                return Err(Error::InvalidOption(format!(
-                    "{} has no cooperative matrices for that style",
-                    self.context.info.name
-                ))
-                .into());
-            }
         }
         let Some(mut tuning) = tuning else { return Ok(()) };
         self.pipelines.keep_compiled(&self.context, tuning.store.pipelines());
