@@ -34,7 +34,7 @@ pub enum Coverage {
 /// Runs the kernels on `gpu` with random weights, and compares each with `f64` arithmetic on the CPU.
 pub fn check_kernels(gpu: &Gpu, coverage: Coverage) -> Result<Vec<KernelCheck>> {
     let profile = Profile::of(gpu);
-    let capacity = |cache_type| Capacity { context: 320, batch: 136, cache_type };
+    let capacity = |cache_type| Capacity::whole(320, 136, cache_type);
     let usual = Shape::awkward(Format::Q4_K, Format::Q6_K);
     let mut checks =
         gpu::Workbench::new(gpu, profile, &usual, capacity(CacheType::F16))?.check(coverage == Coverage::Everything)?;

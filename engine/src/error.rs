@@ -29,7 +29,7 @@ pub enum Error {
     #[error("{device} failed: {cause}")]
     #[non_exhaustive]
     Device { device: String, cause: String },
-    #[error("{needed} tokens do not fit a context of {context}; use a longer context or a shorter prompt")]
+    #[error("the text has {needed} tokens, which exceeds the available context size of {context}")]
     #[non_exhaustive]
     ContextFull { needed: usize, context: usize },
     #[error("token {token} is outside the vocabulary of {vocabulary}")]

@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 
 use onecopy_loader::overrides::Overrides;
 
-use crate::{ChatTemplate, Error, Header, Options, Result, Sampling, Tokenizer, supports};
+use crate::{CacheType, ChatTemplate, Error, Header, Options, Plan, Result, Sampling, Tokenizer, families, supports};
 
 /// The tokenizer of a model that can be run. If the model and its tokenizer are both at fault, the error names both.
 pub fn runnable(header: &Header) -> Result<Tokenizer> {
@@ -57,4 +57,31 @@ pub fn explain(mut error: Error, options: &Options, reason: &str) -> Error {
         *cause += &format!(" (only the CPU is in use, because {reason})");
     }
     error
+}
+
+/// The longest context that a model was trained for, or that its YaRN scaling gives.
+pub fn model_context(header: &Header) -> Result<usize> {
+    Ok(families::build(header)?.context)
+}
+
+/// What would give a text of `needed` tokens the room that it lacks in a `context`, beside shortening it. The context is
+/// what a `setting` says, or with none what the memory holds.
+pub fn remedies(plan: &Plan, needed: usize, context: usize, setting: Option<&str>) -> Vec<String> {
+    if needed > plan.model_context {
+        return Vec::new();
+    }
+    if let Some(setting) = setting {
+        return vec![format!("raise {setting}")];
+    }
+    let cache: u64 = plan.devices.iter().map(|device| device.bytes.cache).sum();
+    let more = cache / plan.context as u64 * needed.saturating_sub(plan.context) as u64;
+    let is_gpu_full = needed > plan.context && plan.pools.last().is_some_and(|ram| ram.free > more);
+    let has_gpu = plan.devices.iter().any(|device| device.index.is_some() && !device.layers.is_empty());
+    let q8_0_fits = plan.cache_type == CacheType::F16 && needed * 17 <= context * 32;
+    let remedies = [
+        (has_gpu && is_gpu_full).then(|| format!("start with --ctx {needed} or more, which moves layers to the CPU")),
+        q8_0_fits.then(|| "start with --cache-type q8_0".to_owned()),
+        Some("free some memory".to_owned()),
+    ];
+    remedies.into_iter().flatten().collect()
 }

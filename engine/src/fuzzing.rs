@@ -44,6 +44,7 @@ fn check_plan(program: &Program, random: &mut ChaCha8Rng) -> Result<()> {
     let machine = Machine::new(HostMemory { total: ram, available: ram }, gpus.iter(), 0.03);
     let demands = Demands {
         context: any(random, &[None, None, Some(1), Some(300), Some(1 << 22)]),
+        outgrows_context: any(random, &[false, true]),
         model_context: program.context,
         batch: any(random, &[1, 65, 512, 4096]),
         cache_type: any(random, &[CacheType::F16, CacheType::Q8_0]),

@@ -4,9 +4,10 @@ use std::io::Write;
 
 use onecopy_loader::gguf::{Metadata, Writer};
 
-use crate::Gguf;
 use crate::device::{Gpu, Visibility, choose, gpus};
+use crate::runtime::planner::Planner;
 use crate::synthetic::Shape;
+use crate::{Gguf, Header, Options};
 
 /// The device that `ONECOPY_DEVICE` names, or the best there is. With none, the test fails.
 pub fn gpu() -> Gpu {
@@ -16,6 +17,11 @@ pub fn gpu() -> Gpu {
         .into_iter()
         .next()
         .expect("this test needs a Vulkan device; a software one will do")
+}
+
+/// A planner with a ledger of its own, so that a test which makes its machine small takes nothing from other tests' models.
+pub fn planner_alone<'a>(header: &Header, options: &'a Options) -> Planner<'a> {
+    Planner::in_ledger(header, options, &Default::default(), &[]).unwrap()
 }
 
 /// The token that [`with_text`] ends on.
@@ -28,6 +34,11 @@ pub fn with_text(shape: &Shape) -> Gguf {
 
 /// As [`with_text`], with changes to its keys, and to the bytes of each tensor by its name.
 pub fn altered(shape: &Shape, keys: impl Fn(&mut Metadata), data: impl Fn(&str, &mut [u8])) -> Gguf {
+    Gguf::from_bytes(bytes(shape, keys, data)).unwrap()
+}
+
+/// The file that [`altered`] reads.
+pub fn bytes(shape: &Shape, keys: impl Fn(&mut Metadata), data: impl Fn(&str, &mut [u8])) -> Vec<u8> {
     let (model, count) = (shape.build().unwrap(), shape.vocabulary as usize);
     let (bytes, words) = ((0..256).map(|byte| format!("<0x{byte:02X}>")), (0..).map(|word| format!("▁w{word}")));
     let tokens = ["<unk>", "<s>", "</s>"].map(String::from).into_iter().chain(bytes).chain(["▁".into()]).chain(words);
@@ -50,5 +61,5 @@ pub fn altered(shape: &Shape, keys: impl Fn(&mut Metadata), data: impl Fn(&str, 
         data(&tensor.name, &mut bytes);
         writer.write_all(&bytes).unwrap();
     }
-    Gguf::from_bytes(writer.finish().unwrap()).unwrap()
+    writer.finish().unwrap()
 }

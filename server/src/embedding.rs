@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::admission::{Admitted, Target};
 use crate::failure::{Failure, Outcome};
 use crate::http::body::Arrival;
-use crate::pool::{Loaded, Submission, Update};
+use crate::pool::{Context, Loaded, Submission, Update};
 use crate::service::Service;
 
 /// This is OpenAI's limit too.
@@ -53,8 +53,11 @@ impl EmbeddingRequest {
         let Self { target, inputs, truncates, dimensions, normalises } = self;
         let (request, lease) = target.admit(service, arrival).await?;
         let loaded = lease.clone();
-        let encode = move |(index, text): (usize, String)| encode(&loaded, index, &text, truncates);
-        let work = move || inputs.into_iter().enumerate().map(encode).collect::<Outcome<Vec<_>>>();
+        let work = move || {
+            let context = loaded.context();
+            let encode = |(index, text): (usize, String)| encode(&loaded, &context, index, &text, truncates);
+            inputs.into_iter().enumerate().map(encode).collect::<Outcome<Vec<_>>>()
+        };
         let (request, inputs) = request.prepare(service, work).await?;
         let tokens = inputs.iter().map(Vec::len).sum();
         let pooling = lease.model.pooling().unwrap_or(Pooling::Last);
@@ -74,19 +77,19 @@ impl EmbeddingRequest {
     }
 }
 
-fn encode(loaded: &Loaded, index: usize, text: &str, truncates: bool) -> Outcome<Vec<u32>> {
-    let (tokenizer, context) = (&loaded.tokenizer, loaded.model.plan().context);
+fn encode(loaded: &Loaded, context: &Context<'_>, index: usize, text: &str, truncates: bool) -> Outcome<Vec<u32>> {
+    let (tokenizer, most) = (&loaded.tokenizer, context.tokens());
     loaded.warn_if_unwritable([text]);
     let mut tokens = tokenizer.encode_for_embedding(text);
     match tokens.len() {
         0 => return Err(Failure::bad_request(format!("input {index} is empty"))),
-        count if count <= context => {}
+        count if count <= most => {}
         count if truncates => {
             // A closing EOS stays, since its state is the embedding.
             let closing = usize::from(tokenizer.is_end(tokens[count - 1]));
-            tokens.drain(context - closing..count - closing);
+            tokens.drain(most - closing..count - closing);
         }
-        count => return Err(Failure::too_long(&format!("input {index}"), count, context)),
+        count => return Err(context.too_long(&format!("input {index}"), count, false)),
     }
     Ok(tokens)
 }

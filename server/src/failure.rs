@@ -38,9 +38,12 @@ impl Failure {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
     }
 
-    pub fn too_long(what: &str, tokens: usize, context: usize) -> Self {
-        let remedy = "shorten it, or raise num_ctx or the server's --ctx";
-        Self::bad_request(format!("{what} has {tokens} tokens and the context holds {context}; {remedy}"))
+    /// Agents shorten their history only after an error that they know, so this has Anthropic's words, llama.cpp's and
+    /// OpenAI's code.
+    pub fn too_long(what: &str, tokens: usize, context: usize, remedies: &[String]) -> Self {
+        let remedies: String = remedies.iter().map(|remedy| format!(", or {remedy}")).collect();
+        let counts = format!("{what} is too long: {tokens} tokens > {context} maximum");
+        Self::bad_request(format!("{counts}; it exceeds the available context size, so shorten it{remedies}"))
             .with_code("context_length_exceeded")
     }
 
@@ -81,7 +84,10 @@ fn status_of(error: &Error) -> StatusCode {
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         match error {
-            Error::ContextFull { needed, context, .. } => Self::too_long("the prompt", needed, context),
+            // Its length was checked on its way in, so memory has gone since.
+            Error::ContextFull { needed, context, .. } => {
+                Self::too_long("prompt", needed, context, &["free some memory".into()])
+            }
             _ => Self::new(status_of(&error), error.to_string()),
         }
     }

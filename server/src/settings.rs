@@ -13,7 +13,7 @@ pub struct Settings {
     pub address: Address,
     /// Who may ask.
     pub access: Access,
-    /// How many requests a model works on together, as far as there is memory for their KV caches.
+    /// How many requests a model works on together, as far as there is memory for their texts.
     pub parallel: usize,
     /// How many more may wait. Further requests get status 503.
     pub max_queue: usize,

@@ -50,6 +50,13 @@ pub fn run(mut args: Args) -> Result<()> {
     let first = choice.gpus.first().map_or("the CPU", |gpu| &gpu.info().name);
     writeln!(out, "First choice: {first}, because {}", choice.reason)?;
     writeln!(out, "Context: {}{}", plan.context, context_reason(&plan))?;
+    if plan.reserved_context < plan.context {
+        writeln!(
+            out,
+            "  The load takes {}, and the rest of the cache is taken as it fills",
+            mib(plan.reserved_bytes())
+        )?;
+    }
     writeln!(out, "\nWhat runs where")?;
     for device in &plan.devices {
         writeln!(out, "  {}: {}", label(device), parts(&plan, device))?;

@@ -1,7 +1,7 @@
 //! `onecopy serve`: the flags of Ollama's and OpenAI's HTTP APIs.
 
 use std::ffi::{OsStr, OsString};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -41,7 +41,7 @@ pub struct Args {
     /// Print a line for every request, and not only for those that fail here
     #[arg(short, long)]
     verbose: bool,
-    /// Requests that a model works on together, as far as there is memory for their contexts
+    /// Requests that a model works on together, as far as there is memory for their texts
     #[arg(long, env = "OLLAMA_NUM_PARALLEL", value_name = "N", default_value_t = DEFAULT_PARALLEL)]
     #[arg(value_parser = value_parser!(u16).range(0..=256))]
     parallel: u16,
@@ -51,6 +51,9 @@ pub struct Args {
     /// The most models that are loaded at once
     #[arg(long, env = "OLLAMA_MAX_LOADED_MODELS", value_name = "N", default_value_t = DEFAULT_LOADED_MODELS)]
     max_loaded_models: u16,
+    /// Keep up to SIZE of prompts on disk, such as 10GiB, so that they are not read again after a restart or an unload
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    prompt_cache: Option<u64>,
     #[command(flatten)]
     access: AccessArgs,
     #[command(flatten)]
@@ -77,6 +80,13 @@ fn unless_empty(flag: clap::Arg) -> clap::Arg {
     if ollamas.and_then(std::env::var_os).is_some_and(|value| value.is_empty()) { flag.env(None) } else { flag }
 }
 
+/// A bare number other than 0 is refused, since llama.cpp's like flags mean MiB by it and others bytes.
+fn size(text: &str) -> Result<u64, &'static str> {
+    let has_unit = text.trim().ends_with(|letter: char| letter.is_ascii_alphabetic());
+    let bytes = parse_size::parse_size(text.trim()).ok().filter(|&bytes| has_unit || bytes == 0);
+    bytes.ok_or("it should be a number with a unit, such as 500MiB or 10GB")
+}
+
 pub fn run(args: Args) -> Result<()> {
     onecopy_server::limit_allocator();
     let AccessArgs { api_key, origins, host_names } = args.access;
@@ -93,7 +103,10 @@ pub fn run(args: Args) -> Result<()> {
         drain_timeout: Duration::from_secs(args.drain_timeout.into()),
         verbose: args.verbose,
     };
-    let mut server = Server::bind(settings, store::environment(), args.placement)?;
+    let folder = || store::cache_folder().context("there is no folder for --prompt-cache; set ONECOPY_CACHE");
+    let prompt_cache = args.prompt_cache.filter(|&bytes| bytes > 0);
+    let prompt_cache = prompt_cache.map(|bytes| anyhow::Ok((folder()?.join("prompts"), bytes))).transpose()?;
+    let mut server = Server::bind(settings, store::environment(), Loader { placement: args.placement, prompt_cache })?;
     for argument in &args.models {
         let (name, model) = split(argument)?;
         let local = store::resolve(model)?;
@@ -106,10 +119,17 @@ pub fn run(args: Args) -> Result<()> {
     server.run()
 }
 
-impl ModelLoader for ModelArgs {
+struct Loader {
+    placement: ModelArgs,
+    prompt_cache: Option<(PathBuf, u64)>,
+}
+
+impl ModelLoader for Loader {
     fn options(&self) -> Result<(Options, String)> {
-        let choice = self.devices.choose()?;
-        Ok((self.options(&choice), choice.reason))
+        let choice = self.placement.devices.choose()?;
+        let mut options = self.placement.options(&choice);
+        options.prompt_cache.clone_from(&self.prompt_cache);
+        Ok((options, choice.reason))
     }
 
     fn load(&self, file: Gguf, options: &Options, reason: &str, cancelled: &AtomicBool) -> Result<Model> {

@@ -14,7 +14,7 @@ use crate::text::note;
 pub struct ModelArgs {
     #[command(flatten)]
     pub devices: DeviceArgs,
-    /// The context length [default: 8192, or down to 4096 if that keeps more on the GPU]
+    /// The context length, whose memory is reserved [default: the model's, or what fits, taken as it fills]
     #[arg(short, long, visible_alias = "ctx-size", value_name = "N")]
     pub ctx: Option<usize>,
     /// The most tokens in one prefill step

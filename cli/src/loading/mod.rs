@@ -14,7 +14,7 @@ use onecopy_store::model::{Preset, Preview};
 
 pub use self::flags::ModelArgs;
 use self::wording::summary;
-pub use self::wording::{context_reason, experts_are_apart, label, limit, share};
+pub use self::wording::{context_reason, experts_are_apart, label, limit, other_remedies, share};
 use crate::ctrl_c::{self, Catch};
 use crate::store;
 use crate::text::{mib, note, warn_of};
@@ -87,7 +87,7 @@ pub fn load_unless(
         match event {
             _ if is_cancelled(&event) => return ControlFlow::Break(()),
             LoadEvent::Planned(plan) if tokens > plan.context => {
-                too_long.get_or_init(|| plan.context);
+                too_long.get_or_init(|| (plan.context, other_remedies(plan, tokens, plan.context)));
                 return ControlFlow::Break(());
             }
             LoadEvent::Planned(plan) => {
@@ -119,8 +119,8 @@ pub fn load_unless(
         ControlFlow::Continue(())
     });
     [bar.get(), tuning_bar.get()].into_iter().flatten().for_each(ProgressBar::finish_and_clear);
-    if let Some(context) = too_long.get() {
-        anyhow::bail!("the prompt has {tokens} tokens and the context holds {context}; raise --ctx or shorten it");
+    if let Some((context, remedies)) = too_long.get() {
+        anyhow::bail!("the prompt has {tokens} tokens and the context holds {context}; shorten it{remedies}");
     }
     Ok(loaded.map_err(|error| frontend::explain(error, options, reason))?)
 }

@@ -2,7 +2,7 @@
 
 use onecopy::device::DeviceKind;
 use onecopy::plan::{ContextChoice, DevicePlan};
-use onecopy::{Options, Plan};
+use onecopy::{Options, Plan, frontend};
 
 use crate::text::mib;
 
@@ -17,14 +17,21 @@ pub fn summary(plan: &Plan, options: &Options, reason: &str) -> String {
             working.iter().map(share).collect::<Vec<_>>().join(", ")
         }
     };
-    let total = plan.devices.iter().map(|device| device.bytes.total()).sum();
+    let more = match plan.devices.iter().map(|device| device.bytes.total()).sum::<u64>() - plan.reserved_bytes() {
+        0 => String::new(),
+        bytes => format!(", {} more as the context fills", mib(bytes)),
+    };
     let checkpoints = match plan.pools.iter().map(|pool| pool.checkpoint_bytes).sum::<u64>() {
         _ if plan.checkpoints == Some(0) => " and no RAM left for checkpoints, so a chat may be read again".into(),
         0 => String::new(),
         bytes => format!(" and up to {} for checkpoints", mib(bytes.next_multiple_of(1 << 20))),
     };
     let limit = limit(plan, options).map(|limit| format!("; {limit}")).unwrap_or_default();
-    format!("{place}; {}{checkpoints}, context {}{}{limit}", mib(total), plan.context, context_reason(plan))
+    let context = match options.context.filter(|&asked| asked < plan.context) {
+        Some(asked) => format!("{asked} (up to {} with num_ctx)", plan.context),
+        None => format!("{}{}", plan.context, context_reason(plan)),
+    };
+    format!("{place}; {}{more}{checkpoints}, context {context}{limit}", mib(plan.reserved_bytes()))
 }
 
 /// How much of the model one of several devices computes.
@@ -60,11 +67,16 @@ pub fn limit(plan: &Plan, options: &Options) -> Option<String> {
 
 pub fn context_reason(plan: &Plan) -> &'static str {
     match plan.context_choice {
-        ContextChoice::Default => " (the default)",
         ContextChoice::ModelLimit => " (the model's limit)",
-        ContextChoice::Shortened => " (shortened from the default, so that more fits)",
+        ContextChoice::Default | ContextChoice::Shortened => " (as much as fits)",
         _ => "",
     }
+}
+
+/// What to do about a text of `needed` tokens that does not fit a `context`. It follows "shorten it".
+pub fn other_remedies(plan: &Plan, needed: usize, context: usize) -> String {
+    let setting = (plan.context_choice == ContextChoice::Asked).then_some("--ctx");
+    frontend::remedies(plan, needed, context, setting).iter().map(|remedy| format!(", or {remedy}")).collect()
 }
 
 pub fn label(device: &DevicePlan) -> String {

@@ -10,7 +10,8 @@ use crate::{
     ReplySplitter, Request, RequestId, Result, Sampling, Scheduler, Summary,
 };
 
-/// A conversation: its messages, and a session that has them in its KV cache. Each turn prefills only what is new.
+/// A conversation: its messages, which its model's cache has read. Each turn prefills only what no chat or request of
+/// that model has.
 ///
 /// Either [ask](Self::ask) and iterate, which waits for each part of the reply, or [send](Self::send) and then
 /// [poll](Self::poll) once a frame, which never waits.
@@ -27,6 +28,8 @@ pub struct Chat {
     pub limit: usize,
     /// A reply ends before any of these.
     pub stops: Vec<String>,
+    /// It shares cached text only with chats and requests that have the same salt.
+    pub cache_salt: Option<String>,
     model: Model,
     template: ChatTemplate,
     scheduler: Scheduler,
@@ -67,6 +70,7 @@ impl Chat {
             sampling: model.sampling(),
             limit: usize::MAX,
             stops: Vec::new(),
+            cache_salt: None,
             model: model.clone(),
             template,
             scheduler: Scheduler::for_one_client(model.session()?, Some(USUAL_CHUNK)),
@@ -115,6 +119,7 @@ impl Chat {
         let mut request = Request::new(prompt, splitter.with_tools(&self.template, &self.options.tools));
         (request.sampling, request.limit, request.mask) =
             (self.sampling, self.limit, self.mask.take().map(Masking::into_mask));
+        request.cache_salt.clone_from(&self.cache_salt);
         self.scheduler.submit(request)
     }
 
@@ -181,9 +186,9 @@ impl Chat {
                     continue;
                 }
                 EventKind::Finished(summary) => {
-                    let (needed, context) = (summary.prompt_tokens + summary.written.len(), self.model.plan().context);
-                    self.failure =
-                        (summary.ending == Ending::ContextFull).then_some(Error::ContextFull { needed, context });
+                    let context = summary.prompt_tokens + summary.written.len() - 1;
+                    self.failure = (summary.ending == Ending::ContextFull)
+                        .then_some(Error::ContextFull { needed: context + 1, context });
                     self.summary = Some(summary);
                 }
                 EventKind::Failed(error) => self.failure = Some(error),

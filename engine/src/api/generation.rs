@@ -34,7 +34,9 @@ impl Session {
     pub fn generate(&mut self, prompt: &[u32], rules: &Sampling, limit: usize) -> Result<Generation<'_>> {
         self.model.0.limits.admit(self.tokens().len(), prompt)?;
         let mut completion = Completion::new(&self.model.0.limits, [self.tokens(), prompt].concat(), *rules, limit)?;
-        completion.start_on(&mut self.state, 1);
+        self.state.aim_at(completion.len());
+        let cached = self.state.cached();
+        completion.mark = (completion.len() > cached + 1).then(|| cached.max(completion.unchanging_len()));
         Ok(Generation { session: self, completion, batcher: Batcher::new(None), masking: None, has_failed: false })
     }
 }
@@ -53,6 +55,10 @@ impl<'a> Generation<'a> {
         let masked = if self.masking.is_some() { Masked::Now } else { Masked::Never };
         loop {
             canceller.check()?;
+            // A checkpoint may lie ahead, provided that a step of recurrent state ends there.
+            if let Some(mark) = self.completion.mark.take_if(|mark| *mark == state.cached() || !state.is_recurrent()) {
+                state.checkpoint(mark);
+            }
             let lanes = &mut [Lane { id: RequestId(0), state, goal: Goal::Generate(&mut self.completion, masked) }];
             // The lock is released before the outcome is accepted, since a mask may use the model.
             let mut reports = model.runner().block_on(|runner| self.batcher.poll(runner, &**model, lanes, false));

@@ -11,8 +11,9 @@ use crate::gpu::Context;
 use crate::program::{Op, Program};
 use crate::runtime::load::{Events, tell};
 use crate::runtime::planner::Planner;
+use crate::runtime::prompt_cache;
 use crate::schedule::Limits;
-use crate::state::Pools;
+use crate::state::{Pools, Rules};
 use crate::{LoadEvent, Options, Result};
 
 impl Planner<'_> {
@@ -29,14 +30,16 @@ impl Planner<'_> {
         events: &Events<'_>,
     ) -> Result<Model> {
         let file = Arc::new(file);
-        let (plan, executors) = self.load_executors(&mut contexts, &file, events)?;
-        let (program @ &Program { width, vocabulary, pooling, .. }, capacity) = (&self.program, plan.capacity());
-        let pools = Pools::new(
-            program.keepings(capacity),
-            capacity,
-            plan.checkpoints.unwrap_or(0),
-            program.longest_short_text(),
-        );
+        let (plan, account, executors) = self.load_executors(&mut contexts, &file, events)?;
+        let program @ &Program { width, vocabulary, pooling, .. } = &self.program;
+        let rules = Rules {
+            capacity: plan.capacity(),
+            reserves: self.options.context.is_some(),
+            checkpoints: plan.checkpoints.unwrap_or(0),
+            longest_short_text: program.longest_short_text(),
+        };
+        let disk = prompt_cache::open(self.options, &file, program, &plan)?;
+        let pools = Pools::new(rules, plan.costs.clone(), account, disk);
         let model = Model(Arc::new(Shared {
             origin: Arc::try_unwrap(file).map_or_else(Origin::File, |file| Origin::Header(file.into_header())),
             tokenizer: Default::default(),
@@ -55,7 +58,10 @@ impl Planner<'_> {
                 .filter_map(|(gpu, context)| Some((gpu.clone(), context?)))
                 .collect(),
             plan,
+            has_lost_a_tenant: false.into(),
+            is_asked_for_memory: false.into(),
         }));
+        model.0.pools.account.belongs_to(Arc::<Shared>::downgrade(&model.0));
         if model.0.gpus.iter().any(|(gpu, _)| gpu.adopted.is_some()) {
             model.warm_up_while(|| tell(events, LoadEvent::WarmingUp))?;
         }

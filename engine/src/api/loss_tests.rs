@@ -6,7 +6,6 @@ use std::sync::{Arc, Mutex};
 use super::adopted_tests::{BUDGET, adopt};
 use super::tests::{ON_CPU, generated, options, shape};
 use crate::gpu::{Context, Profile};
-use crate::runtime::planner::Planner;
 use crate::{Error, LoadEvent, Model, Options, Result, Sampling, testing};
 
 /// Destroys the device of `lost` just before the first variant is compiled. Returns the kernels that were dropped too.
@@ -20,7 +19,7 @@ fn load(options: &Options, context: Option<Context>, lost: Option<wgpu::Device>)
         }
         ControlFlow::Continue(())
     };
-    let model = Planner::new(file.header(), options).unwrap().load_on(vec![context.map(Arc::new)], file, &events);
+    let model = testing::planner_alone(file.header(), options).load_on(vec![context.map(Arc::new)], file, &events);
     (model, dropped.into_inner().unwrap())
 }
 

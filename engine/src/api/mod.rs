@@ -17,6 +17,9 @@ mod guess_tests;
 mod load;
 #[cfg(test)]
 mod loss_tests;
+mod memory;
+#[cfg(test)]
+mod memory_tests;
 #[cfg(test)]
 mod placement_tests;
 #[cfg(test)]
@@ -33,6 +36,7 @@ mod tests;
 mod warm_up;
 
 use std::fmt;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
 
 pub use canceller::Canceller;
@@ -42,7 +46,7 @@ pub use scheduler::Scheduler;
 pub use session::Session;
 
 use crate::cpu::CpuKernels;
-use crate::device::{Gpu, host_memory};
+use crate::device::Gpu;
 use crate::gpu::{KernelChoice, KernelTime};
 use crate::plan::Plan;
 use crate::platform::Instant;
@@ -65,8 +69,6 @@ struct Shared {
     parser_factory: OnceLock<Result<llguidance::ParserFactory>>,
     limits: Limits,
     token_bytes: u64,
-    /// The page numbers. They are apart from the runner's lock, so that dropping a session never stalls a frame.
-    pools: Arc<Pools>,
     /// Sessions take turns with the scratch memory.
     runner: Mutex<Executors>,
     /// Held by the thread that is next in line. A mutex is not fair, so without this one thread would take the runner
@@ -74,6 +76,12 @@ struct Shared {
     turnstile: Mutex<()>,
     /// The GPUs that have any stage, so that their memory can be asked about without the runner's lock.
     gpus: Vec<(Gpu, Arc<gpu::Context>)>,
+    /// The page numbers. They are apart from the runner's lock, so that dropping a session never stalls a frame. They
+    /// are dropped after the runner, so that the ledger counts its memory until that is free.
+    pools: Arc<Pools>,
+    /// Whether a session has been dropped, or another model has asked for memory, while the runner could not act on that.
+    has_lost_a_tenant: AtomicBool,
+    is_asked_for_memory: AtomicBool,
 }
 
 enum Origin {
@@ -167,19 +175,25 @@ impl Model {
         let _next = self.0.turnstile.lock().unwrap_or_else(PoisonError::into_inner);
         let mut runner = self.0.runner.lock().unwrap_or_else(PoisonError::into_inner);
         runner.devices.allowance = None;
-        self.shrink_pools(&mut runner);
+        self.0.tidy(&mut runner);
         runner
     }
 
     /// The runner for a frame, unless another thread has it.
     fn runner_within(&self, allowance: Allowance) -> Option<MutexGuard<'_, Executors>> {
-        let mut runner = match self.0.runner.try_lock() {
-            Ok(runner) => runner,
-            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
-            Err(TryLockError::WouldBlock) => return None,
-        };
+        let mut runner = self.0.try_runner()?;
         runner.devices.allowance = Some(allowance);
         Some(runner)
+    }
+}
+
+impl Shared {
+    fn try_runner(&self) -> Option<MutexGuard<'_, Executors>> {
+        match self.runner.try_lock() {
+            Ok(runner) => Some(runner),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
     }
 }
 
@@ -188,16 +202,8 @@ impl Host for Model {
         Instant::now()
     }
 
-    /// Other programs may have taken memory since the plan.
-    fn has_room_for(&self, sequences: usize) -> bool {
-        let (plan, sequences) = (self.plan(), sequences as u64);
-        let has_room = |(gpu, _): &(Gpu, _)| {
-            let own = plan.devices.iter().find(|device| device.index == Some(gpu.info.index));
-            gpu.free_bytes()
-                .is_none_or(|free| free / 100 * 97 >= own.map_or(0, |device| sequences * device.bytes.cache))
-        };
-        let in_ram = plan.pools.last().map_or(0, |ram| sequences * (ram.bytes.cache + ram.checkpoint_bytes));
-        self.0.gpus.iter().all(has_room) && host_memory().is_ok_and(|ram| ram.available >= in_ram + ram.total / 32)
+    fn others_are_working(&self) -> bool {
+        self.0.pools.account.others_are_working()
     }
 }
 

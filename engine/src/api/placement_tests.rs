@@ -7,7 +7,6 @@ use onecopy_loader::quant::Format;
 use super::scheduler_tests::{assert_serves_as_alone, in_frames, request};
 use super::stream_tests::dispatches;
 use super::tests::{ON_CPU, ON_GPU, all_logits, assert_close, options, prompt};
-use crate::runtime::planner::Planner;
 use crate::synthetic::KINDS;
 use crate::synthetic::Shape;
 use crate::{Model, Options, Scheduler, testing};
@@ -52,7 +51,7 @@ fn experts_on_another_gpu_and_the_cpu_change_nothing() {
     let (shape, options) = (exact("qwen35moe", 3), Options { cpu_expert_layers: 1, ..options(2) });
     let file = shape.build().unwrap();
     let one_layers_experts = crate::plan(file.header(), &Options { cpu_expert_layers: 2, ..options.clone() }).unwrap();
-    let mut planner = Planner::new(file.header(), &options).unwrap();
+    let mut planner = testing::planner_alone(file.header(), &options);
     planner.machine.gpus[0].limit(one_layers_experts.devices[0].bytes.total());
     let model = planner.load(file, &|_| ControlFlow::Continue(())).unwrap();
     let parts = model.plan().devices.iter().map(|device| (device.layers.clone(), device.experts.clone()));

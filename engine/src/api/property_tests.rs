@@ -142,7 +142,8 @@ fn check(kind: &str) {
         }
         drop(world);
         assert_guesses_change_nothing(model);
-        assert!(model.0.pools.usage().iter().all(|&usage| usage == (0, 0)));
+        model.clear_cache();
+        assert!(model.0.pools.usage().iter().all(|[used, owed, _]| used + owed == 0));
     }
 }
 

@@ -9,15 +9,21 @@ use crate::runtime::Allowance;
 use crate::schedule::Requests;
 use crate::{Error, Event, Model, Pooling, Request, RequestId, Result, Session, gpu};
 
-/// The most sessions in a scheduler. Each has a KV cache, and far fewer fill any GPU.
+/// The most requests that a scheduler runs at once. Far fewer fill any GPU.
 const MAX_SESSIONS: usize = 256;
+/// How long a step sleeps if all its requests wait for another scheduler or model.
+const PAUSE: Duration = Duration::from_millis(2);
 
 /// Serves many requests with one model, on the thread that calls it.
 ///
-/// Up to 32 requests decode in one batch. A long prompt is prefilled in chunks, between which the others go on. Each
-/// request gets the session that already has the most of its prompt, so a conversation's next turn prefills only what
-/// is new. Unless a request continues all of an earlier prompt, it reuses only whole blocks of 16 tokens, so that it
-/// cannot guess another's token by token. Requests for which there is no session wait, in order.
+/// Up to 32 requests decode in one batch. A long prompt is prefilled in chunks, between which the others go on.
+///
+/// All the schedulers and chats of a model share one cache, so a request prefills only what none of them has read.
+/// Unless it continues all of an earlier prompt, it reuses only whole blocks of 16 tokens, so that it cannot guess
+/// another's token by token.
+///
+/// When memory runs out, requests wait, in order, and the newest may be prefilled again. One that would not fit even
+/// alone fails with [`Error::ContextFull`].
 ///
 /// ```no_run
 /// # fn serve(model: &onecopy::Model) -> onecopy::Result<()> {
@@ -46,17 +52,18 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    /// It takes one session now, and more as requests need them, up to `most_sessions` and while memory allows.
+    /// It runs up to `most_sessions` requests at once, while memory allows. It reserves what one
+    /// [session](Model::session) does, and takes more as requests fill that.
     pub fn new(model: &Model, most_sessions: usize) -> Result<Self> {
         if !(1..=MAX_SESSIONS).contains(&most_sessions) {
             let problem = format!("the number of sessions is {most_sessions}; it must be from 1 to {MAX_SESSIONS}");
             return Err(Error::InvalidOption(problem));
         }
         let Session { model, state, .. } = model.session()?;
-        Ok(Self { requests: Requests::shared(model.0.limits, state, most_sessions), model })
+        Ok(Self { requests: Requests::shared(model.0.limits, state.reservation().clone(), most_sessions), model })
     }
 
-    /// A scheduler of one session for one client, whose requests may thus reuse every token, those that `session`
+    /// A scheduler for one client, whose requests may thus reuse every token, those that `session`
     /// already has included.
     ///
     /// A step of prefill takes about `chunk`. With none it takes a whole batch, so that where a prompt is cut does not
@@ -69,15 +76,15 @@ impl Scheduler {
 
     /// Queues `request`. What is wrong with it, such as a prompt longer than the context, is an error here.
     pub fn submit(&mut self, request: Request) -> Result<RequestId> {
-        self.requests.submit(request, &*self.model)
+        self.requests.submit(request)
     }
 
     /// Queues what [`Model::embed`] does.
     pub fn submit_embedding(&mut self, tokens: Vec<u32>, pooling: Pooling) -> Result<RequestId> {
-        self.requests.submit_embedding(tokens, pooling, &*self.model)
+        self.requests.submit_embedding(tokens, pooling)
     }
 
-    /// Stops a request, which has no more events. Its session keeps its KV cache. A request that has ended is left
+    /// Stops a request, which has no more events. What it has read stays in the cache. A request that has ended is left
     /// alone.
     pub fn cancel(&mut self, id: RequestId) {
         self.cut_short(id);
@@ -94,12 +101,12 @@ impl Scheduler {
         self.running() + self.waiting() == 0
     }
 
-    /// How many requests have a session.
+    /// How many requests are being prefilled or decoded.
     pub fn running(&self) -> usize {
         self.requests.running()
     }
 
-    /// How many requests are waiting for a session.
+    /// How many requests are waiting for their turn, or for memory.
     pub fn waiting(&self) -> usize {
         self.requests.waiting()
     }
@@ -111,6 +118,9 @@ impl Scheduler {
         if !self.is_idle() {
             let reports =
                 self.model.runner().block_on(|runner| self.requests.advance(runner, true, &*self.model, &mut events));
+            if reports.is_empty() && events.is_empty() {
+                std::thread::sleep(PAUSE);
+            }
             self.requests.conclude(reports, true, &*self.model, &mut events);
         }
         events
@@ -128,12 +138,18 @@ impl Scheduler {
             } else {
                 self.requests.advance(&mut *runner, false, &*self.model, &mut events)
             };
-            let Poll::Ready(reports) = progress else {
+            let reports = if let Poll::Ready(reports) = progress { reports } else { Vec::new() };
+            if reports.is_empty() {
                 runner.devices.gpus().for_each(|gpu| gpu.release(allowance.time));
                 break;
-            };
+            }
             drop(runner);
+            // A batch that found no pages took no time, so a frame would never end if it tried again.
+            let has_failed = reports.iter().all(|(_, report)| report.is_err());
             self.requests.conclude(reports, false, &*self.model, &mut events);
+            if has_failed {
+                break;
+            }
             allowance = allowance.after_a_batch();
         }
         events

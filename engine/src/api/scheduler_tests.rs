@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::tests::{ON_CPU, ON_GPU, assert_close, prompt};
+use super::tests::{ON_CPU, ON_GPU, assert_close, load, options, prompt};
 use crate::testing::END;
 use crate::{
     Ending, Error, Event, EventKind, Model, Pooling, ReplySplitter, Request, RequestId, Sampling, Scheduler, Summary,
@@ -12,6 +12,16 @@ use crate::{
 pub(super) fn request(model: &Model, prompt: &[u32], limit: usize) -> Request {
     let mut request = Request::new(prompt.to_vec(), ReplySplitter::raw(model.tokenizer().unwrap()));
     (request.sampling, request.limit) = (Sampling { seed: prompt.len() as u64, ..Sampling::default() }, limit);
+    request
+}
+
+/// A salt that keeps what other tests have left in a model's cache out of sight.
+pub(super) fn own_salt() -> Option<String> {
+    Some(crate::frontend::random().to_string())
+}
+
+fn with_salt(mut request: Request, salt: &Option<String>) -> Request {
+    request.cache_salt.clone_from(salt);
     request
 }
 
@@ -51,15 +61,16 @@ pub(super) fn assert_serves_as_alone(
     mut advance: impl FnMut(&mut Scheduler) -> Vec<Event>,
 ) {
     let prompts = [prompt(40)[1..].to_vec(), vec![5], prompt(35)];
-    let mut scheduler = Scheduler::new(model, 2).unwrap();
+    let (mut scheduler, salt) = (Scheduler::new(model, 2).unwrap(), own_salt());
+    let salted = |prompt: &[u32], limit| with_salt(request(model, prompt, limit), &salt);
     for (prompt, limit) in prompts.iter().zip([6, 4, 20]) {
-        scheduler.submit(request(model, prompt, limit)).unwrap();
+        scheduler.submit(salted(prompt, limit)).unwrap();
     }
     let generated: Vec<_> = finish(&mut scheduler, &mut advance).into_iter().map(|summary| summary.written).collect();
     assert_eq!(generated, [(0, 6), (1, 4), (2, 20)].map(|(index, limit)| alone(reference, &prompts[index], limit)));
 
     let next = [&prompt(33)[..], &[4, 5, 6]].concat();
-    scheduler.submit(request(model, &next, 3)).unwrap();
+    scheduler.submit(salted(&next, 3)).unwrap();
     let summary = finish(&mut scheduler, &mut advance).remove(0);
     assert!((16..=32).contains(&summary.reused_tokens), "{summary:?}");
     assert_eq!(summary.written, alone(reference, &next, 3));
@@ -75,6 +86,7 @@ fn requests_get_what_they_would_alone() {
 
 /// Counts each request's tokens, and forbids the end.
 fn counted(mut request: Request, tokens: std::sync::mpsc::Sender<usize>, name: usize) -> Request {
+    request.cache_salt = own_salt();
     request.mask = Some(Box::new(move |_: &[u32], logits: &mut [f32]| {
         logits[END as usize] = f32::NEG_INFINITY;
         tokens.send(name).unwrap();
@@ -116,7 +128,7 @@ fn thirty_two_requests_with_their_own_rules_get_what_they_would_alone() {
     let generated = |model: &Model, sessions, masked: usize| {
         let mut scheduler = Scheduler::new(model, sessions).unwrap();
         for (index, prompt) in prompts.iter().enumerate() {
-            let mut request = request(model, prompt, 6 + index % 3);
+            let mut request = with_salt(request(model, prompt, 6 + index % 3), &own_salt());
             (request.sampling.repeat_last_n, request.sampling.presence_penalty) = (index % 4, 5.0);
             request.mask = (index < masked).then(|| Box::new(|_: &[u32], _: &mut [f32]| ()) as _);
             scheduler.submit(request).unwrap();
@@ -130,8 +142,8 @@ fn thirty_two_requests_with_their_own_rules_get_what_they_would_alone() {
 }
 
 #[test]
-fn each_conversation_keeps_its_session() {
-    let mut scheduler = Scheduler::new(&ON_CPU, 2).unwrap();
+fn every_conversation_is_kept_however_few_run_at_once() {
+    let mut scheduler = Scheduler::new(&load(&options(0)), 1).unwrap();
     let mut turn = |prompt: &[u32]| {
         scheduler.submit(request(&ON_CPU, prompt, 5)).unwrap();
         finish(&mut scheduler, Scheduler::step).remove(0)
@@ -139,26 +151,24 @@ fn each_conversation_keeps_its_session() {
     // They share their first tokens, as any two chats do.
     let mut chats = [7, 8, 9].map(|own| [&prompt(4)[..], &[own; 30]].concat());
     for round in 0..3 {
-        for chat in &mut chats[..2] {
+        for chat in &mut chats {
             let summary = turn(chat);
             // The last token of the answer, and the three that follow it.
             assert_eq!(summary.prompt_tokens - summary.reused_tokens, if round == 0 { 34 } else { 4 });
             chat.extend(summary.written.into_iter().chain([20, 21, 22]));
         }
     }
-    // A third takes the place of the one that has been silent the longest.
-    assert_eq!(turn(&chats[2]).reused_tokens, 0);
-    assert_eq!(turn(&chats[1]).reused_tokens, chats[1].len() - 4);
 }
 
 #[test]
 fn only_who_knows_all_of_a_prompt_reuses_more_than_whole_blocks() {
-    let first = prompt(37);
+    let (model, first) = (load(&options(0)), prompt(37));
     let answer = alone(&ON_CPU, &first, 20);
     let all = [&first[..], &answer].concat();
     assert_eq!(all.len(), 57);
     let reused = |salts: [Option<&str>; 2], second: Vec<u32>| {
-        let mut scheduler = Scheduler::new(&ON_CPU, 1).unwrap();
+        model.clear_cache();
+        let mut scheduler = Scheduler::new(&model, 1).unwrap();
         for ((prompt, limit), salt) in [(&first, 20), (&second, 1)].into_iter().zip(salts) {
             let mut salted = request(&ON_CPU, prompt, limit);
             salted.cache_salt = salt.map(Into::into);
@@ -176,7 +186,7 @@ fn only_who_knows_all_of_a_prompt_reuses_more_than_whole_blocks() {
 
 #[test]
 fn a_text_that_was_embedded_is_reused_by_nobody() {
-    let mut scheduler = Scheduler::new(&ON_CPU, 1).unwrap();
+    let mut scheduler = Scheduler::new(&load(&options(0)), 1).unwrap();
     scheduler.submit_embedding(prompt(40), Pooling::Mean).unwrap();
     scheduler.submit(request(&ON_CPU, &prompt(50), 1)).unwrap();
     assert_eq!(finish(&mut scheduler, Scheduler::step)[1].reused_tokens, 0);

@@ -10,7 +10,7 @@ use super::{Canceller, Model};
 use crate::program::{Arithmetic, Input, Outcome, Wanted};
 use crate::runtime::Runner;
 use crate::schedule::{Feed, cut, submit};
-use crate::state::{Admission, SequenceState};
+use crate::state::{Reservation, SequenceState};
 use crate::{Error, Result};
 
 /// The tokens that a model has been fed so far, and its KV cache of them. A call that fails keeps the steps that it
@@ -34,11 +34,11 @@ pub struct Session {
 }
 
 impl Model {
-    /// A new, empty session, with room for a whole context. The plan has that for one; each further one takes more.
+    /// A new, empty session. If [a context was asked for](crate::Options::context), it reserves room for a whole one:
+    /// the plan has that for one session, and each further one takes more. Otherwise it takes memory as it fills.
     pub fn session(&self) -> Result<Session> {
-        let mut admission = Admission::new(&self.0.pools, 1);
-        let state = self.runner().block_on(|runner| admission.poll(runner))?.remove(0);
-        Ok(Session { model: Tenant::of(self), state, canceller: Canceller::new() })
+        let reservation = self.runner().block_on(|runner| Reservation::new(&self.0.pools, runner))?;
+        Ok(Session { model: Tenant::of(self), state: SequenceState::new(&reservation), canceller: Canceller::new() })
     }
 
     /// Feeds several of its sessions together, and returns the logits after each one's last token. Up to 32 sessions
@@ -118,7 +118,7 @@ impl Session {
     /// Another session with the same tokens and checkpoints. It takes no work and no memory: the two share their KV
     /// cache, and each copies at most one page of it, of 256 positions, before adding to it.
     ///
-    /// A session and its forks share its room for one context. A step that finds that full takes more memory, and
+    /// A session and its forks share the room that it has reserved. A step that finds that full takes more memory, and
     /// fails if there is none.
     pub fn fork(&mut self) -> Result<Self> {
         Ok(Self { model: Tenant::of(&self.model), state: self.state.clone(), canceller: Canceller::new() })

@@ -9,7 +9,6 @@ use super::adopted_tests::{BUDGET, adopt};
 use super::guess_tests::verify;
 use super::scheduler_tests::{assert_serves_as_alone, in_frames, request};
 use super::tests::{ON_CPU, all_logits, assert_close, options, prompt, shape};
-use crate::runtime::planner::Planner;
 use crate::synthetic::Shape;
 use crate::{CacheType, Error, LoadEvent, Model, Options, Scheduler, Session, testing};
 
@@ -150,7 +149,7 @@ fn quantized_matrices_in_many_pieces_pass_the_first_use_check_and_give_what_resi
     let [model, whole] = [1, 2].map(|layers| {
         let options = Options { tune: layers == 1, stream_tokens: Some(1), ..streaming(layers) };
         let file = shape.build().unwrap();
-        let mut planner = Planner::new(file.header(), &options).unwrap();
+        let mut planner = testing::planner_alone(file.header(), &options);
         (planner.profiles[0].max_binding, planner.profiles[0].max_buffer) = (1 << 20, 1 << 20);
         let events = |event: LoadEvent<'_>| {
             assert!(!matches!(event, LoadEvent::KernelDropped { .. }), "{event:?}");
@@ -170,7 +169,7 @@ fn a_software_device_streams_only_if_asked_and_a_full_one_never() {
     let file = shape().build().unwrap();
     let plan = |software, stream_tokens, room| {
         let options = Options { stream_tokens, ..streaming(1) };
-        let mut planner = Planner::new(file.header(), &options).unwrap();
+        let mut planner = testing::planner_alone(file.header(), &options);
         planner.profiles[0].software = software;
         planner.machine.gpus[0].limit(room);
         planner.plan().unwrap()

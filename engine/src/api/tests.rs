@@ -6,7 +6,6 @@ use std::sync::{LazyLock, Mutex};
 use onecopy_loader::quant::Format;
 use rayon::prelude::*;
 
-use crate::runtime::planner::Planner;
 use crate::synthetic::Shape;
 use crate::{Error, LoadEvent, Model, Options, Pooling, Sampling, testing};
 
@@ -203,7 +202,7 @@ fn a_model_split_across_devices_says_the_same() {
     let one_layer = crate::plan(file.header(), &Options { gpu_layers: Some(1), ..options.clone() }).unwrap().devices[0]
         .bytes
         .total();
-    let mut planner = Planner::new(file.header(), &options).unwrap();
+    let mut planner = testing::planner_alone(file.header(), &options);
     planner.machine.gpus.iter_mut().for_each(|gpu| gpu.limit(one_layer));
     let model = planner.load(file, &|_| ControlFlow::Continue(())).unwrap();
     assert_eq!(model.plan().devices.iter().map(|device| device.layers.clone()).collect::<Vec<_>>(), [2..3, 1..2, 0..1]);
@@ -231,7 +230,7 @@ fn the_plan_is_what_is_allocated() {
 #[test]
 fn a_pool_that_outgrows_a_binding_is_cut_anew_and_keeps_its_pages() {
     let (file, options) = (testing::with_text(&Shape { layers: 1, heads: 3, kv_heads: 3, ..shape() }), options(1));
-    let mut planner = Planner::new(file.header(), &options).unwrap();
+    let mut planner = testing::planner_alone(file.header(), &options);
     // One head has 96 KiB of keys for each session, so the three are in one piece, then in two, and then in three.
     planner.profiles[0].max_binding = 600 << 10;
     // The partial results of more splits would not fit such a binding.
@@ -255,13 +254,13 @@ fn a_pool_that_outgrows_a_binding_is_cut_anew_and_keeps_its_pages() {
 fn a_refused_allocation_leads_to_a_smaller_plan() {
     let shape = Shape { layers: 6, vocabulary: 333, hidden: 16_384, ..shape() };
     let (file, mut options) = (shape.build().unwrap(), Options { batch: 8, ..options(1) });
-    let promised = Planner::new(file.header(), &options).unwrap().machine;
+    let promised = testing::planner_alone(file.header(), &options).machine;
     // The planner is promised all of the device, which then grants four layers' worth.
     let heaps = &mut options.gpus[0].info.heaps;
     heaps.iter_mut().for_each(|heap| (heap.free, heap.dedicated) = (0, 0));
     let first = options.gpus[0].info.usable_heaps()[0];
     options.gpus[0].info.heaps[first].free = 75 << 20;
-    let mut planner = Planner::new(file.header(), &options).unwrap();
+    let mut planner = testing::planner_alone(file.header(), &options);
     planner.machine = promised;
 
     let told = Mutex::new(Vec::new());

@@ -9,8 +9,9 @@ use crate::{Result, Sampling, gpu};
 
 /// A step of this many tokens goes through the matmul kernels.
 const MANY: usize = 32;
-/// A position that is deep enough that attention is split, and takes a share of the time that can be measured.
-const DEPTH: usize = 1024;
+/// A position that is deep enough that attention is split, and takes a share of the time that can be measured. It is
+/// within the pages that every model starts with.
+const DEPTH: usize = 1024 - MANY;
 
 impl Model {
     /// Compiles and times every kernel now, so that no [`poll`](crate::Chat::poll) has to. It takes a dozen short steps,
@@ -40,9 +41,8 @@ impl Model {
                 // The depth is reached by steps that are never run, so its pages hold rubbish and outcomes mean nothing.
                 state.go_back(0);
                 for skipped in vec![0; depth.min(plan.context - count)].chunks(plan.batch) {
-                    runner.block_on(|runner| {
-                        state.prepare(Input::Tokens(skipped.to_vec()), Wanted::Nothing, false, runner)
-                    })?;
+                    let mut prepare = |runner: &mut _| state.prepare(skipped.len(), false, runner);
+                    runner.block_on(|runner| self.0.pools.with_room(runner, &mut prepare))?;
                     state.commit(skipped);
                 }
                 // Tokens that were all alike would all choose the same experts.

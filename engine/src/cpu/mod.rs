@@ -61,7 +61,7 @@ pub struct CpuKernels {
 }
 
 impl Executor {
-    /// Loads these of the program's `stages`, with pools for one sequence. The default is a thread for each physical core.
+    /// Loads these of the program's `stages`, with the least pools. The default is a thread for each physical core.
     pub fn load(
         program: &Program,
         stages: &[usize],
@@ -77,7 +77,7 @@ impl Executor {
             scratch_bytes.resize(scratch_bytes.len().max(bytes.scratch.len()), 0);
             scratch_bytes.iter_mut().zip(&bytes.scratch).for_each(|(largest, &bytes)| *largest = bytes.max(*largest));
             for (op, keeping) in program.stages[stage].ops.iter().filter_map(|op| Some((op, op.keeping(capacity)?))) {
-                pools.add(stage, keeping, page_bytes(op, capacity), keeping.share(capacity))?;
+                pools.add(stage, keeping, page_bytes(op, capacity), keeping.least_pages(capacity))?;
             }
         }
         scratch_bytes.get_mut(TABLES).into_iter().for_each(|bytes| *bytes = 0);

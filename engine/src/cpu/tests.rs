@@ -154,7 +154,7 @@ fn load(stages: &[usize], threads: usize) -> (Program, Executor) {
 }
 
 const WIDTH: usize = 256;
-const CAPACITY: Capacity = Capacity { context: 300, batch: 6, cache_type: CacheType::F16 };
+const CAPACITY: Capacity = Capacity::whole(300, 6, CacheType::F16);
 
 /// These tokens from `position` on, all within `page` of the KV cache. Every row's logits are wanted.
 fn sequence(tokens: &[u32], position: usize, page: u32) -> Sequence {

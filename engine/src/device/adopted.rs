@@ -4,7 +4,7 @@ use ash::vk::{DriverId, MemoryPropertyFlags};
 
 use super::heaps::RawHeap;
 use super::listing::{self, Report};
-use super::{COOPERATIVE_FEATURES, Gpu, vulkan};
+use super::{Budget, COOPERATIVE_FEATURES, Gpu, vulkan};
 use crate::platform::System;
 use crate::{Error, Result};
 
@@ -64,7 +64,7 @@ impl Gpu {
         let system = System::real();
         let (_, info) = listing::list(&[report(adapter, budget)], |address| system.card_facts(address)).remove(0);
         let adopted = Some((device.clone(), queue.clone()));
-        Ok(Self { info, adapter: adapter.clone(), adopted, budget: Some(budget) })
+        Ok(Self { info, adapter: adapter.clone(), adopted, budget: Some(Budget::for_each_model(budget)) })
     }
 }
 

@@ -16,6 +16,8 @@ mod vulkan;
 #[cfg(windows)]
 mod windows;
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 pub use adopted::{Wishes, wishes};
 pub use choice::{Choice, choose};
 pub use diagnosis::{Card, Diagnosis, Finding, Problem, Severity, diagnose};
@@ -40,7 +42,26 @@ pub struct Gpu {
     pub(crate) info: DeviceInfo,
     pub(crate) adapter: wgpu::Adapter,
     pub(crate) adopted: Option<(wgpu::Device, wgpu::Queue)>,
-    pub(crate) budget: Option<u64>,
+    pub(crate) budget: Option<Budget>,
+}
+
+/// The most that a caller lets models take of a GPU.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Budget {
+    pub bytes: u64,
+    /// Models whose budgets have the same number share one. With none, each has its own.
+    pub number: Option<u64>,
+}
+
+impl Budget {
+    pub fn for_each_model(bytes: u64) -> Self {
+        Self { bytes, number: None }
+    }
+
+    pub fn next_number() -> u64 {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        NEXT.fetch_add(1, Ordering::Relaxed)
+    }
 }
 
 impl Gpu {
@@ -52,12 +73,19 @@ impl Gpu {
     /// The same device, of which a model and all its sessions may take at most `bytes`.
     #[must_use]
     pub fn with_budget(self, bytes: u64) -> Self {
-        Self { budget: Some(bytes), ..self }
+        Self { budget: Some(Budget::for_each_model(bytes)), ..self }
     }
 
-    /// What this process may still allocate, as of now. `None` on another back end than Vulkan.
+    /// The same device, of which all the models that are loaded on it or on its clones may take at most `bytes` between
+    /// them. This replaces any other budget.
+    #[must_use]
+    pub fn with_shared_budget(self, bytes: u64) -> Self {
+        Self { budget: Some(Budget { bytes, number: Some(Budget::next_number()) }), ..self }
+    }
+
+    /// What this process may still allocate, as of now. `None` if the driver does not say.
     pub(crate) fn free_bytes(&self) -> Option<u64> {
-        let heaps = vulkan::heaps_of(&self.adapter)?;
+        let heaps = vulkan::heaps_of(&self.adapter).filter(|_| self.info.reports_budget)?;
         Some(self.info.usable_heaps().into_iter().filter_map(|heap| heaps.get(heap)).map(heaps::RawHeap::free).sum())
     }
 }

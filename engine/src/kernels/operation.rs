@@ -92,7 +92,7 @@ impl Operation {
         let context = kernels.context.clone();
         call::require_device(&context)?;
         let batch = outline.batch(context.profile.max_binding)?;
-        let capacity = Capacity { context: outline.context, batch, cache_type: outline.cache_type };
+        let capacity = Capacity::whole(outline.context, batch, outline.cache_type);
         let layout = StageLayout::of_op(op, capacity, &context.profile)?;
 
         // All the memory is taken first, so that a refusal comes before the slow part.

@@ -126,7 +126,7 @@ impl Footprint {
         runs
     }
 
-    fn on(&self, target: Target) -> &DeviceFootprint {
+    pub fn on(&self, target: Target) -> &DeviceFootprint {
         match target {
             Target::Gpu(gpu) => &self.gpus[gpu],
             Target::Cpu => &self.cpu,

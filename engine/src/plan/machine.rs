@@ -1,6 +1,6 @@
 //! A machine as pools of memory, each counted once.
 
-use super::{Plan, Target};
+use super::{Amounts, GpuId, Memory, Target};
 use crate::device::{DeviceInfo, DeviceKind, HostMemory};
 
 /// The RAM to leave for the program itself, its tokenizer and the driver's compiler.
@@ -17,6 +17,7 @@ pub struct Machine {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct GpuMemory {
+    pub id: GpuId,
     pub name: String,
     /// Its index in the list of devices.
     pub index: usize,
@@ -28,33 +29,38 @@ pub struct GpuMemory {
 }
 
 impl Machine {
-    pub fn new<'a>(host: HostMemory, gpus: impl Iterator<Item = &'a DeviceInfo>, headroom: f64) -> Self {
+    pub fn new(host: HostMemory, gpus: impl Iterator<Item: Into<GpuMemory>>, headroom: f64) -> Self {
         let share = |bytes: u64| (bytes as f64 * headroom) as u64;
-        let gpu = |info: &DeviceInfo| {
-            let heaps = info.usable_heaps().into_iter().map(|heap| info.heaps[heap]);
-            let (dedicated, free) =
-                heaps.fold((0, 0), |(dedicated, free), heap| (dedicated + heap.dedicated, free + heap.free));
-            let shared = free - dedicated;
-            let (name, index, kind) = (info.name.clone(), info.index, info.kind);
-            GpuMemory { name, index, kind, dedicated: dedicated - share(dedicated), shared: shared - share(shared) }
-        };
-        Self { ram: host.available.saturating_sub(share(host.total) + PROCESS_BYTES), gpus: gpus.map(gpu).collect() }
+        let gpus = gpus.map(Into::into).map(|gpu: GpuMemory| GpuMemory {
+            dedicated: gpu.dedicated - share(gpu.dedicated),
+            shared: gpu.shared - share(gpu.shared),
+            ..gpu
+        });
+        Self { ram: host.available.saturating_sub(share(host.total) + PROCESS_BYTES), gpus: gpus.collect() }
     }
 
-    /// Counts as free what a model with this plan and `sessions` sessions holds at most.
-    pub fn take_back(&mut self, plan: &Plan, sessions: u64) {
-        let add = |pool: &mut u64, bytes: u64| *pool = pool.saturating_add(bytes);
-        for device in &plan.devices {
-            let further = device.bytes.cache.saturating_mul(sessions.saturating_sub(1));
-            // Further caches go where the plan's last bytes went.
-            let in_ram = if device.in_ram > 0 { device.in_ram.saturating_add(further) } else { 0 };
-            add(&mut self.ram, in_ram);
-            if let Some(gpu) = self.gpus.iter_mut().find(|gpu| Some(gpu.index) == device.index) {
-                add(&mut gpu.shared, in_ram);
-                add(&mut gpu.dedicated, device.bytes.total().saturating_add(further) - in_ram);
-            }
+    /// Whether it has room for these `bytes` on each of its GPUs, and then on the CPU.
+    pub fn holds(&self, bytes: &[u64]) -> bool {
+        let shared = || self.gpus.iter().zip(bytes).map(|(gpu, bytes)| (gpu, bytes.saturating_sub(gpu.dedicated)));
+        shared().all(|(gpu, bytes)| bytes <= gpu.shared)
+            && shared().map(|(_, bytes)| bytes).sum::<u64>() + bytes[self.gpus.len()] <= self.ram
+    }
+
+    pub fn amounts(&self) -> Amounts {
+        let of_gpu = |gpu: &GpuMemory| {
+            [(Memory::Dedicated(gpu.id), gpu.dedicated), (Memory::Gpu(gpu.id), gpu.dedicated + gpu.shared)]
+        };
+        self.gpus.iter().flat_map(of_gpu).chain([(Memory::Ram, self.ram)]).collect()
+    }
+
+    /// Leaves out what other models have.
+    pub fn set_aside(&mut self, taken: &Amounts) {
+        self.ram = self.ram.saturating_sub(taken.of(Memory::Ram));
+        for gpu in &mut self.gpus {
+            let left = (gpu.dedicated + gpu.shared).saturating_sub(taken.of(Memory::Gpu(gpu.id)));
+            gpu.dedicated = gpu.dedicated.saturating_sub(taken.of(Memory::Dedicated(gpu.id)));
+            gpu.limit(left);
         }
-        plan.pools.iter().for_each(|pool| add(&mut self.ram, pool.checkpoint_bytes.saturating_mul(sessions)));
     }
 
     /// Where the whole model should be.
@@ -63,7 +69,24 @@ impl Machine {
     }
 }
 
+impl From<&DeviceInfo> for GpuMemory {
+    fn from(info: &DeviceInfo) -> Self {
+        let heaps = info.usable_heaps().into_iter().map(|heap| info.heaps[heap]);
+        let (dedicated, free) =
+            heaps.fold((0, 0), |(dedicated, free), heap| (dedicated + heap.dedicated, free + heap.free));
+        let (id, name, index, kind) = (GpuId::of(info), info.name.clone(), info.index, info.kind);
+        Self { id, name, index, kind, dedicated, shared: free - dedicated }
+    }
+}
+
 impl GpuMemory {
+    /// Counts as free what models hold.
+    pub fn take_back(&mut self, held: &Amounts) {
+        let dedicated = held.of(Memory::Dedicated(self.id));
+        self.dedicated += dedicated;
+        self.shared += held.of(Memory::Gpu(self.id)) - dedicated;
+    }
+
     /// All that it can hold while `ram` is free.
     pub fn room(&self, ram: u64) -> u64 {
         self.dedicated + self.shared.min(ram)

@@ -2,6 +2,9 @@
 
 // Everything here is a pure function of sizes.
 
+mod amounts;
+mod context;
+mod costs;
 mod footprint;
 mod machine;
 mod place;
@@ -12,21 +15,27 @@ mod tally;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use amounts::{Amounts, GpuId, Memory};
+pub(crate) use context::longest;
+pub(crate) use costs::Costs;
 pub(crate) use footprint::{DeviceFootprint, Footprint, Layer};
-pub(crate) use machine::Machine;
+pub(crate) use machine::{GpuMemory, Machine};
 pub(crate) use placement::{Placement, Streamed, Target};
 pub use report::{ContextChoice, DevicePlan, Overflow, Plan, Pool, Streaming, Usage};
 
 use crate::program::{CacheType, Capacity};
 use crate::{Error, Result};
 
-/// With no context asked for, a plan takes the first of these that keeps as much on the GPU as the last does.
+/// With no context asked for, the layers are placed for the first of these that keeps as much on the GPU as the last
+/// does. The context then grows into the memory that is left.
 const CONTEXTS: [usize; 5] = [8192, 7168, 6144, 5120, 4096];
 
 /// What the caller's options ask of a plan.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Demands {
     pub context: Option<usize>,
+    /// Whether a context that was asked for may grow too.
+    pub outgrows_context: bool,
     /// The longest context that the model was trained for.
     pub model_context: usize,
     pub batch: usize,
@@ -38,7 +47,7 @@ pub(crate) struct Demands {
 
 impl Demands {
     fn capacity(&self, context: usize) -> Capacity {
-        Capacity { context, batch: self.batch.min(context), cache_type: self.cache_type }
+        Capacity::whole(context, self.batch.min(context), self.cache_type)
     }
 }
 
@@ -85,16 +94,19 @@ pub(crate) fn plan(sizer: &Sizer<'_>, machine: &Machine, demands: &Demands) -> R
         return Err(refusal::does_not_fit(&footprint, machine, capacity.context, demands));
     };
 
-    let context_choice = match demands.context {
-        Some(_) => ContextChoice::Asked,
-        None if capacity.context < contexts[0] => ContextChoice::Shortened,
-        None if capacity.context < CONTEXTS[0] => ContextChoice::ModelLimit,
-        None => ContextChoice::Default,
-    };
-    let overflow = overflow(sizer, &footprint, machine, demands, capacity)?;
+    let overflow = overflow(sizer, &footprint, machine, demands, capacity);
     if !demands.spill && placement.computes_on(Target::Cpu) {
         return Err(refusal::spills(&footprint, machine, demands, overflow));
     }
+    let grows = demands.context.is_none() || demands.outgrows_context;
+    let grown = grows.then(|| context::grown(sizer, machine, demands, &placement, capacity));
+    let (capacity, footprint) = grown.flatten().unwrap_or((capacity, footprint));
+    let context_choice = match demands.context {
+        Some(_) => ContextChoice::Asked,
+        None if capacity.context == demands.model_context => ContextChoice::ModelLimit,
+        None if capacity.context < CONTEXTS[0] => ContextChoice::Shortened,
+        None => ContextChoice::Default,
+    };
     Ok(Plan::new(&footprint, machine, placement, capacity, context_choice, demands.model_context, overflow))
 }
 
@@ -105,30 +117,24 @@ fn overflow(
     machine: &Machine,
     demands: &Demands,
     capacity: Capacity,
-) -> Result<Option<Overflow>> {
-    const STEP: usize = 256;
-    let Some(gpu) = machine.gpus.first() else { return Ok(None) };
+) -> Option<Overflow> {
+    let gpu = machine.gpus.first()?;
     let holds = |footprint: &Footprint, index: usize| {
         footprint.whole_on(Target::Gpu(index)).total() <= machine.gpus[index].room(machine.ram)
     };
     if holds(footprint, 0) {
-        return Ok(None);
+        return None;
     }
     let (needs, room) = (footprint.whole_on(Target::Gpu(0)), gpu.room(machine.ram));
-    let fits = |capacity| sizer(capacity).map(|footprint| holds(&footprint, 0));
-    // The longest multiple of STEP that fits is in `steps`, or there is none.
-    let mut steps = 0..if needs.weights < room { capacity.context.div_ceil(STEP) } else { 1 };
-    while steps.len() > 1 {
-        let middle = steps.start.midpoint(steps.end);
-        steps = if fits(demands.capacity(middle * STEP))? { middle..steps.end } else { steps.start..middle };
-    }
-    Ok(Some(Overflow {
+    let fits = |capacity| sizer(capacity).is_ok_and(|footprint| holds(&footprint, 0));
+    let context = longest(0..capacity.context, |context| needs.weights < room && fits(demands.capacity(context)));
+    Some(Overflow {
         missing_bytes: needs.total() - room,
-        context_that_fits: (steps.start > 0).then_some(steps.start * STEP),
-        q8_0_cache_fits: fits(Capacity { cache_type: CacheType::Q8_0, ..capacity })?,
+        context_that_fits: (context > 0).then_some(context),
+        q8_0_cache_fits: fits(Capacity { cache_type: CacheType::Q8_0, ..capacity }),
         device_that_fits: (1..machine.gpus.len())
             .find(|&other| machine.gpus[other].kind <= gpu.kind && holds(footprint, other))
             .map(|other| machine.gpus[other].index),
         weight_bytes_that_fit: room.saturating_sub(needs.cache + needs.scratch),
-    }))
+    })
 }

@@ -133,13 +133,5 @@ fn fits(footprint: &Footprint, machine: &Machine, targets: &[Target], streamed: 
         let stages: Vec<_> = (0..targets.len()).filter(|&stage| targets[stage] == target).collect();
         footprint.usage(target, &stages, streamed).total()
     };
-    let mut ram = total(Target::Cpu);
-    for (index, gpu) in machine.gpus.iter().enumerate() {
-        let shared = total(Target::Gpu(index)).saturating_sub(gpu.dedicated);
-        if shared > gpu.shared {
-            return false;
-        }
-        ram += shared;
-    }
-    ram <= machine.ram
+    machine.holds(&Vec::from_iter((0..machine.gpus.len()).map(Target::Gpu).chain([Target::Cpu]).map(total)))
 }

@@ -2,7 +2,7 @@
 
 use super::place::place_beside;
 use super::{Demands, Footprint, Machine, Overflow, Streamed, Target};
-use crate::{Error, Result};
+use crate::{CacheType, Error, Result};
 
 /// Fails if the layers asked for on GPUs would part a cache from a layer that reads it.
 pub fn check_gpu_layers(footprint: &Footprint, demands: &Demands) -> Result<()> {
@@ -48,9 +48,15 @@ pub fn does_not_fit(footprint: &Footprint, machine: &Machine, context: usize, de
         0 => String::new(),
         mib => format!(" and {mib} MiB of GPUs' own memory"),
     };
+    let room = machine.ram + machine.gpus.iter().map(|gpu| gpu.dedicated).sum::<u64>();
+    let other_remedies = match demands.cache_type {
+        _ if needs.weights >= room => "",
+        CacheType::F16 => "a shorter context, a q8_0 cache or ",
+        CacheType::Q8_0 => "a shorter context or ",
+    };
     Error::DoesNotFit(format!(
         "the model does not fit: at a context of {context} it needs {} MiB ({} for its cache), and there \
-         are {} MiB of RAM{own} to use; close other programs, or use a shorter context, a q8_0 cache or a smaller file",
+         are {} MiB of RAM{own} to use; close other programs, or use {other_remedies}a smaller file",
         needs.total() >> 20,
         needs.cache >> 20,
         machine.ram >> 20,

@@ -5,19 +5,21 @@ use std::ops::{Add, Range};
 
 use serde::Serialize;
 
-use super::Placement;
+use super::{Costs, Placement};
 use crate::device::DeviceKind;
 use crate::program::{CacheType, Capacity};
 
-/// Where a model runs and what it takes, for one session.
+/// Where a model runs and what it takes once one session has filled its context.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Plan {
     /// The most tokens in each session.
     pub context: usize,
+    /// The tokens whose KV cache is allocated by the load. The rest is taken as it fills.
+    pub reserved_context: usize,
     /// Why the context has that length.
     pub context_choice: ContextChoice,
-    /// The longest context that the model was trained for.
+    /// The longest context that the model was trained for, or that its YaRN scaling gives.
     pub model_context: usize,
     /// The most tokens in one step.
     pub batch: usize,
@@ -38,6 +40,8 @@ pub struct Plan {
     pub streaming: Option<Streaming>,
     #[serde(skip)]
     pub(crate) placement: Placement,
+    #[serde(skip)]
+    pub(crate) costs: Vec<Costs>,
 }
 
 /// Why a plan has its context.
@@ -47,11 +51,11 @@ pub struct Plan {
 pub enum ContextChoice {
     /// The caller asked for it.
     Asked,
-    /// It is the default length.
+    /// It is what the memory holds, which is 8,192 or more, and less than the model's limit.
     Default,
-    /// The model was trained for less than the default.
+    /// It is the model's limit.
     ModelLimit,
-    /// It is less than the default, so that the model fits, or more of it fits on the GPU.
+    /// It is under 8,192 and the model's limit, so that the model fits, or more of it fits on the GPU.
     Shortened,
 }
 
@@ -73,7 +77,7 @@ pub struct DevicePlan {
     pub input: bool,
     /// Whether it computes the logits.
     pub output: bool,
-    /// The memory that it allocates.
+    /// The memory that it allocates, with a full context.
     pub bytes: Usage,
     /// The most bytes that it could allocate, beside the headroom.
     pub room: u64,
@@ -193,7 +197,18 @@ impl fmt::Display for Overflow {
 }
 
 impl Plan {
+    /// The bytes that the load allocates on all devices, before the context grows.
+    pub fn reserved_bytes(&self) -> u64 {
+        self.reserved_by_device().iter().sum()
+    }
+
+    /// Those bytes for each of the machine's GPUs, and then for the CPU.
+    pub(crate) fn reserved_by_device(&self) -> Vec<u64> {
+        self.costs.iter().map(|costs| costs.held(|keeping| keeping.least_pages(self.capacity()))).collect()
+    }
+
     pub(crate) fn capacity(&self) -> Capacity {
-        Capacity { context: self.context, batch: self.batch, cache_type: self.cache_type }
+        let Self { context, reserved_context: reserved, batch, cache_type, .. } = *self;
+        Capacity { context, reserved, batch, cache_type }
     }
 }

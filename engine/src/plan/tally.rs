@@ -1,7 +1,8 @@
 //! Adds up what a placement takes on each device and in each pool of memory.
 
 use super::{
-    ContextChoice, DevicePlan, Footprint, Layer, Machine, Overflow, Placement, Plan, Pool, Streaming, Target, Usage,
+    ContextChoice, Costs, DevicePlan, Footprint, Layer, Machine, Overflow, Placement, Plan, Pool, Streaming, Target,
+    Usage,
 };
 use crate::device::DeviceKind;
 use crate::program::{CHECKPOINTS, Capacity};
@@ -68,10 +69,11 @@ impl Plan {
             layer_tokens: least_rows(false),
             expert_tokens: least_rows(true),
         });
-        let Capacity { context, batch, cache_type } = capacity;
+        let Capacity { context, reserved, batch, cache_type } = capacity;
         let layers = footprint.layers.len();
         Self {
             context,
+            reserved_context: reserved,
             context_choice,
             model_context,
             batch,
@@ -82,6 +84,7 @@ impl Plan {
             pools,
             overflow,
             streaming,
+            costs: Costs::of_each_device(footprint, &placement),
             placement,
         }
     }

@@ -3,7 +3,6 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::machine::GpuMemory;
 use super::place::place;
 use super::*;
 use crate::device::DeviceKind::{self, Discrete, Integrated};
@@ -17,6 +16,7 @@ use crate::synthetic::Shape;
 const MIB: u64 = 1 << 20;
 const DEMANDS: Demands = Demands {
     context: None,
+    outgrows_context: false,
     model_context: 32_768,
     batch: 512,
     cache_type: CacheType::F16,
@@ -103,23 +103,30 @@ fn an_embedding_is_held_once_or_left_in_the_file() {
 }
 
 #[test]
-fn the_default_context_shrinks_only_to_keep_more_on_the_gpu() {
-    let chosen = |mib, demands| {
-        plan_on(&Shape::QWEN_14B, &[card(mib)], 14_000, demands).map(|plan| (plan.context, plan.context_choice))
-    };
-    assert_eq!(chosen(23_900, DEMANDS).unwrap(), (8192, ContextChoice::Default));
-    assert_eq!(chosen(23_900, Demands { model_context: 2048, ..DEMANDS }).unwrap(), (2048, ContextChoice::ModelLimit));
-    // 97% of it is 9,506 MiB: 8,148 of weights, under 100 of scratch, and 192 of cache for every 1,024 positions.
-    assert_eq!(chosen(9800, DEMANDS).unwrap(), (6144, ContextChoice::Shortened));
-    assert_eq!(chosen(100, DEMANDS).unwrap(), (8192, ContextChoice::Default));
-    assert_eq!(chosen(9800, Demands { context: Some(9000), ..DEMANDS }).unwrap(), (9000, ContextChoice::Asked));
+fn the_default_context_is_the_models_or_what_fits_and_costs_the_gpu_no_layer() {
+    let plan = |mib, demands| plan_on(&Shape::QWEN_14B, &[card(mib)], 14_000, demands).unwrap();
+    let chosen =
+        |mib, demands| Some(plan(mib, demands)).map(|plan| (plan.context, plan.reserved_context, plan.context_choice));
+    assert_eq!(chosen(23_900, DEMANDS), Some((32_768, 1024, ContextChoice::ModelLimit)));
+    assert_eq!(chosen(23_900, Demands { model_context: 512, ..DEMANDS }), Some((512, 512, ContextChoice::ModelLimit)));
+    // 97% of it is 9,506 MiB: 8,148 of weights, under 100 of scratch, and 49 for every 256 positions, with one layer twice.
+    assert_eq!(chosen(9800, DEMANDS), Some((6400, 1024, ContextChoice::Shortened)));
+    // 97% of it is 13,580 MiB, and the embedding takes 418 more.
+    assert_eq!(chosen(14_000, DEMANDS), Some((25_600, 1024, ContextChoice::Default)));
+    let asked = Demands { context: Some(9000), ..DEMANDS };
+    assert_eq!(chosen(9800, asked), Some((9000, 9000, ContextChoice::Asked)));
+    assert_eq!(chosen(14_000, Demands { outgrows_context: true, ..asked }), Some((25_600, 9000, ContextChoice::Asked)));
+    for mib in (3000..12_000).step_by(900) {
+        let (grown, short) = (plan(mib, DEMANDS), plan(mib, AT_4096));
+        assert!(layers_on_gpus(&grown) == layers_on_gpus(&short) && grown.context >= 4096, "{mib}: {grown:?}");
+    }
 }
 
 #[test]
 fn a_second_card_that_would_hold_it_all_is_named_and_costs_no_context() {
     let plan =
         plan_on(&Shape::QWEN_14B, &[card(7066), DeviceInfo { index: 1, ..card(23_900) }], 14_000, DEMANDS).unwrap();
-    assert_eq!((plan.context, plan.overflow.unwrap().device_that_fits), (8192, Some(1)));
+    assert!(plan.context >= 8192 && plan.overflow.unwrap().device_that_fits == Some(1), "{plan:?}");
 }
 
 #[test]
@@ -269,7 +276,7 @@ prop_compose! {
     /// A stage's sizes, and the bytes that a token reads of it. They are very unequal, which a greedy planner finds
     /// hardest.
     fn any_stage()(weights in 1..60_u64, cache in 0..20_u64, scratch in 0..30_u64, checkpoint in 0..3_u64, share in 1..9_u64) -> (StageBytes, u64) {
-        (StageBytes { weights, cache, checkpoint, scratch: vec![scratch] }, weights.div_ceil(share))
+        (StageBytes { weights, cache, checkpoint, page: None, scratch: vec![scratch] }, weights.div_ceil(share))
     }
 }
 
@@ -306,7 +313,7 @@ prop_compose! {
     fn any_machine()(ram in 0..600_u64, dedicated in prop::array::uniform3(0..200_u64), shared in 0..300_u64) -> Machine {
         let gpu = |(index, dedicated)| {
             let (kind, shared) = if index == 2 { (Integrated, shared) } else { (Discrete, 0) };
-            GpuMemory { name: String::new(), index, kind, dedicated, shared }
+            GpuMemory { id: GpuId::default(), name: String::new(), index, kind, dedicated, shared }
         };
         Machine { ram, gpus: dedicated.into_iter().enumerate().map(gpu).collect() }
     }

@@ -3,6 +3,7 @@
 mod buffer;
 #[cfg(not(windows))]
 pub mod linux;
+mod private;
 mod threads;
 #[cfg(windows)]
 mod windows;
@@ -15,6 +16,7 @@ use serde::Serialize;
 pub use self::buffer::Buffer;
 #[cfg(not(windows))]
 pub use self::linux::System;
+pub use self::private::{create_private_file, create_private_folder};
 pub use self::threads::{Threads, physical_cores};
 #[cfg(windows)]
 pub use self::windows::System;

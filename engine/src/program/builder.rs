@@ -165,7 +165,9 @@ impl<'a> Builder<'a> {
         let vocabulary = rows.first().copied().filter(|first| rows.iter().all(|rows| rows == first));
         let vocabulary = vocabulary
             .ok_or_else(|| Error::InvalidModel("its embedding and its output have different vocabularies".into()))?;
-        let context = self.positive::<u32>("context_length", None)? as usize;
+        // A file that has had YaRN added may still give the context from before that.
+        let stretched = self.stages.iter().filter_map(|stage| stage.attention()?.0.rope.yarn_context());
+        let context = stretched.fold(self.positive::<u32>("context_length", None)? as usize, usize::max);
         let pooling = match self.key::<u32>("pooling_type")? {
             None | Some(0) => None,
             Some(1) => Some(Pooling::Mean),

@@ -19,9 +19,18 @@ pub enum CacheType {
 pub struct Capacity {
     /// The most positions in one sequence.
     pub context: usize,
+    /// The positions that the pools of pages have room for from the start.
+    pub reserved: usize,
     /// The most tokens in one step.
     pub batch: usize,
     pub cache_type: CacheType,
+}
+
+impl Capacity {
+    /// The pools start with room for a whole context.
+    pub const fn whole(context: usize, batch: usize, cache_type: CacheType) -> Self {
+        Self { context, reserved: context, batch, cache_type }
+    }
 }
 
 /// The memory that one stage needs on one executor.
@@ -32,6 +41,8 @@ pub struct StageBytes {
     pub cache: u64,
     /// The most that one checkpoint moves to the system's RAM: a window's pages, or a recurrent state.
     pub checkpoint: u64,
+    /// The kind of its pool, if it has one, and the bytes in one page of that.
+    pub page: Option<(Keeping, u64)>,
     /// The size of each scratch buffer. An executor's stages share them, so each is as large as its largest use.
     pub scratch: Vec<u64>,
 }
@@ -50,6 +61,7 @@ pub struct StreamedBytes {
 impl StageBytes {
     /// Counts a pool whose pages have `page_bytes` each.
     pub fn add_pool(&mut self, keeping: Keeping, page_bytes: u64, capacity: Capacity) {
+        self.page = Some((keeping, page_bytes));
         self.cache += keeping.share(capacity) as u64 * page_bytes;
         self.checkpoint += keeping.checkpoint_pages() as u64 * page_bytes;
     }

@@ -1,9 +1,8 @@
 //! The state that ops keep between steps. All of it is in pages, and each sequence has a table of the ones that it uses.
 
-use std::collections::BTreeSet;
 use std::ops::Range;
 
-use super::{Capacity, Keys, Op, Program};
+use super::{Capacity, Keys, Op};
 
 /// The positions in a page of the KV cache.
 pub const PAGE: usize = 256;
@@ -56,6 +55,16 @@ impl Keeping {
         }
     }
 
+    /// The most pages that a sequence of up to `len` tokens holds.
+    pub fn pages_for(self, len: usize, capacity: Capacity) -> usize {
+        if self == Self::Recurrent { self.share(capacity) } else { self.share(capacity).min(len.div_ceil(PAGE)) }
+    }
+
+    /// The pages that a pool starts with, and never has fewer than.
+    pub fn least_pages(self, capacity: Capacity) -> usize {
+        self.pages_for(capacity.reserved, capacity)
+    }
+
     /// The most pages that a checkpoint keeps after its sequence has let go of them.
     pub fn checkpoint_pages(self) -> usize {
         match self {
@@ -90,12 +99,5 @@ impl Op {
             | Self::Scale { .. }
             | Self::Softcap { .. } => None,
         }
-    }
-}
-
-impl Program {
-    /// The kinds of page that its sequences have.
-    pub fn keepings(&self, capacity: Capacity) -> BTreeSet<Keeping> {
-        self.stages.iter().flat_map(|stage| &stage.ops).filter_map(|op| op.keeping(capacity)).collect()
     }
 }

@@ -33,6 +33,9 @@ pub const WIDTH_MULTIPLE: usize = 32;
 
 /// The most tables that a program leaves in the file.
 pub const MAX_TABLES: usize = 2;
+/// The longest context. It is far above any model's, and small enough that positions times heads fit a kernel's 32
+/// bits.
+pub const MAX_CONTEXT: usize = 1 << 22;
 /// The most checkpoints that a session keeps.
 pub const CHECKPOINTS: usize = 3;
 
@@ -46,7 +49,7 @@ pub struct Program {
     /// The width of the residual stream.
     pub width: usize,
     pub vocabulary: usize,
-    /// The longest context that the model was trained for.
+    /// The longest context that the model was trained for, or that its YaRN scaling gives.
     pub context: usize,
     /// How hidden states are pooled, if it is a model for embeddings.
     pub pooling: Option<Pooling>,

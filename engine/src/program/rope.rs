@@ -47,6 +47,11 @@ impl Rope {
         Self { layout, dimensions, base, stretch: 1.0, yarn: None, magnitude: 1.0, factors: None, long_factors: None }
     }
 
+    /// The context that YaRN stretches the original one to.
+    pub fn yarn_context(&self) -> Option<usize> {
+        self.yarn.map(|yarn| (yarn.original as f64 * f64::from(self.stretch)) as usize)
+    }
+
     /// Each pair's angle for one position, in radians. A text that `is_long` has the long factors.
     pub fn frequencies(&self, file: &Gguf, is_long: bool) -> Result<Vec<f64>> {
         self.frequencies_from(|factors| factors.read(file), is_long)

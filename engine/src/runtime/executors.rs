@@ -7,10 +7,11 @@ use std::task::{Poll, ready};
 
 use super::devices::Devices;
 use super::flight::Flight;
-use super::moves::Moves;
+use super::moves::{Direction, Moves};
 use super::runner::{Runner, Stub, Ticket};
 use super::span::Span;
 use crate::plan::Target;
+use crate::platform::Instant;
 use crate::program::{
     Arithmetic, Batch, CUT_MULTIPLE, Keeping, MATVEC_TILE, MAX_SEQUENCES, Outcome, Sequence, first_rows,
 };
@@ -29,6 +30,7 @@ pub struct Executors {
     failure: Option<Error>,
     /// Whether work has begun and not returned, which is found only after a panic.
     is_working: bool,
+    last_work: Option<Instant>,
     batch: usize,
     span: Span,
 }
@@ -42,6 +44,7 @@ impl Executors {
             last_to_sample: Stub::default(),
             failure: None,
             is_working: false,
+            last_work: None,
             batch,
             span: Span::default(),
         }
@@ -64,7 +67,9 @@ impl Executors {
     /// Takes the flight at `index` a little further, or else the first before it that is not launched.
     fn advance(&mut self, index: usize) -> Poll<Result<()>> {
         let next = self.flights[..index].iter().position(|flight| !flight.is_launched()).unwrap_or(index);
-        self.unless_failed(|this| this.flights[next].advance(&mut this.devices))
+        let progress = self.unless_failed(|this| this.flights[next].advance(&mut this.devices));
+        self.last_work = Some(Instant::now());
+        progress
     }
 
     fn unless_failed(&mut self, work: impl FnOnce(&mut Self) -> Poll<Result<()>>) -> Poll<Result<()>> {
@@ -121,6 +126,10 @@ impl Runner for Executors {
         self.devices.ring().is_some()
     }
 
+    fn last_work(&self) -> Option<Instant> {
+        self.last_work
+    }
+
     fn can_follow(&self, ticket: &Ticket) -> bool {
         // Only a GPU that has both ends of the model holds a sampled token where the embedding can read it.
         matches!(self.devices.segments[..], [(Target::Gpu(_), _)]) && self.last_to_sample.is_of(ticket)
@@ -165,10 +174,7 @@ impl Runner for Executors {
 impl PageMemory for Executors {
     fn resize(&mut self, keeping: Keeping, pages: usize, used: usize) -> Poll<Result<()>> {
         // What has yet to reach an executor may use a page that is free by now, and so would not be kept.
-        while let Some(index) = self.flights.iter().position(|flight| !flight.is_launched()) {
-            ready!(self.advance(index))?;
-        }
-        ready!(self.unless_failed(|this| this.moves.advance(&mut this.devices)))?;
+        ready!(self.flush())?;
         for gpu in self.devices.gpus() {
             ready!(gpu.resize(keeping, pages, used))?;
         }
@@ -179,11 +185,18 @@ impl PageMemory for Executors {
         self.moves.copy(keeping, from, to);
     }
 
-    fn store(&mut self, keeping: Keeping, page: u32) -> Result<StoredPage> {
-        self.moves.store(&self.devices, keeping, page)
+    fn store(&mut self, keeping: Keeping, page: u32, stored: &StoredPage) -> Result<()> {
+        self.moves.transfer(&self.devices, keeping, page, stored, Direction::ToRam)
     }
 
     fn load(&mut self, keeping: Keeping, stored: &StoredPage, page: u32) -> Result<()> {
-        self.moves.load(&self.devices, keeping, stored, page)
+        self.moves.transfer(&self.devices, keeping, page, stored, Direction::ToPool)
+    }
+
+    fn flush(&mut self) -> Poll<Result<()>> {
+        while let Some(index) = self.flights.iter().position(|flight| !flight.is_launched()) {
+            ready!(self.advance(index))?;
+        }
+        self.unless_failed(|this| this.moves.advance(&mut this.devices))
     }
 }

@@ -12,8 +12,9 @@ use super::devices::Devices;
 use super::planner::Planner;
 use crate::device::Gpu;
 use crate::gpu::{self, Context, KernelCheck, PATIENCE, Progress, Setback, Store, Tuning};
-use crate::plan::{Plan, Streamed, Target};
+use crate::plan::{GpuId, Memory, Plan, Streamed, Target};
 use crate::program::{Matrix, WeightReader};
+use crate::state::Account;
 use crate::{Error, Result, cpu};
 
 /// The progress of a load.
@@ -72,9 +73,9 @@ impl Planner<'_> {
         contexts: &mut [Option<Arc<Context>>],
         file: &Arc<Gguf>,
         events: &Events<'_>,
-    ) -> Result<(Plan, Executors)> {
+    ) -> Result<(Plan, Account, Executors)> {
         let mut losses = HashSet::new();
-        let (plan, gpus, cpu) = loop {
+        let (plan, account, gpus, cpu) = loop {
             match self.try_to_load(contexts, file, events) {
                 Ok(executors) => break executors,
                 // The tuning avoids that variant now. It comes up again only if no other is left.
@@ -88,7 +89,7 @@ impl Planner<'_> {
         let final_norm = cpu::LoadedNorm::load(self.program.final_norm(), file)?;
         let executors =
             Executors::new(Devices::new(&self.program, &plan.placement.targets, gpus, cpu, final_norm), plan.batch);
-        Ok((plan, executors))
+        Ok((plan, account, executors))
     }
 
     /// Plans, allocates, reads the weights and chooses kernels.
@@ -97,12 +98,12 @@ impl Planner<'_> {
         contexts: &mut [Option<Arc<Context>>],
         file: &Arc<Gguf>,
         events: &Events<'_>,
-    ) -> Result<(Plan, Vec<Option<gpu::Executor>>, cpu::Executor), Setback> {
-        let (plan, mut gpus) = loop {
-            let plan = self.plan()?;
+    ) -> Result<(Plan, Account, Vec<Option<gpu::Executor>>, cpu::Executor), Setback> {
+        let (plan, account, mut gpus) = loop {
+            let (plan, account) = self.plan_and_account()?;
             tell(events, LoadEvent::Planned(&plan))?;
             match self.allocate(&plan, contexts) {
-                Ok(gpus) => break (plan, gpus),
+                Ok(gpus) => break (plan, account, gpus),
                 Err((index, Error::OutOfMemory { .. })) => {
                     // The GPU is opened anew for the next try, so that its count of what was granted starts again.
                     let granted = contexts[index].take().map_or(0, |context: Arc<Context>| context.allocator.peak());
@@ -136,7 +137,7 @@ impl Planner<'_> {
         }
         let on_cpu = plan.placement.stages_on(Target::Cpu);
         let cpu = cpu::Executor::load(&self.program, &on_cpu, plan.capacity(), self.options.threads, &reader)?;
-        Ok((plan, gpus, cpu))
+        Ok((plan, account, gpus, cpu))
     }
 
     fn choose_kernels(
@@ -164,7 +165,7 @@ impl Planner<'_> {
         }
     }
 
-    /// Takes all that `plan` needs on each GPU, one sequence's pages included. An error comes with the GPU's index.
+    /// Takes all that `plan` needs on each GPU, its first pages included. An error comes with the GPU's index.
     fn allocate(
         &self,
         plan: &Plan,
@@ -178,9 +179,14 @@ impl Planner<'_> {
             let context = match context {
                 Some(context) => context,
                 None => {
+                    let mut gpu = self.options.gpus[index].clone();
                     // The allocator counts neither transfers nor wgpu's own blocks, so they come off the budget.
-                    let (gpu, beside) = (self.options.gpus[index].clone(), self.transfer_bytes + gpu::FIXED_BYTES);
-                    let gpu = Gpu { budget: gpu.budget.map(|bytes| bytes.saturating_sub(beside)), ..gpu };
+                    let beside = self.transfer_bytes + gpu::FIXED_BYTES;
+                    gpu.budget.iter_mut().for_each(|budget| budget.bytes = budget.bytes.saturating_sub(beside));
+                    // The heaps were measured with other models' spare memory in them.
+                    if let Some(&heap) = gpu.info.usable_heaps().first().filter(|_| gpu.info.reports_budget) {
+                        gpu.info.heaps[heap].free += self.spare.of(Memory::Gpu(GpuId::of(&gpu.info)));
+                    }
                     context.insert(Arc::new(Context::open(&gpu, self.profiles[index])?))
                 }
             };

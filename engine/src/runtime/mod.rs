@@ -9,6 +9,7 @@ mod moves;
 mod narrow;
 pub mod options;
 pub mod planner;
+pub mod prompt_cache;
 mod runner;
 mod span;
 

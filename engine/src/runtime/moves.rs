@@ -3,12 +3,10 @@
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
-use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{Poll, ready};
 
 use super::devices::Devices;
 use crate::plan::Target;
-use crate::platform::Buffer;
 use crate::program::Keeping;
 use crate::state::StoredPage;
 use crate::{Result, gpu};
@@ -38,7 +36,7 @@ struct Transfer {
 }
 
 #[derive(Clone, Copy)]
-enum Direction {
+pub enum Direction {
     ToRam,
     ToPool,
 }
@@ -48,18 +46,7 @@ impl Moves {
         self.queue.push_back(Move::Copy { keeping, from, to });
     }
 
-    pub fn store(&mut self, devices: &Devices, keeping: Keeping, page: u32) -> Result<StoredPage> {
-        let bytes: usize = parts(devices, keeping).map(|(_, bytes)| bytes).sum();
-        let stored = Arc::new(Mutex::new(Buffer::with_large_pages(bytes as u64)?));
-        self.transfer(devices, keeping, page, &stored, Direction::ToRam)?;
-        Ok(stored)
-    }
-
-    pub fn load(&mut self, devices: &Devices, keeping: Keeping, stored: &StoredPage, page: u32) -> Result<()> {
-        self.transfer(devices, keeping, page, stored, Direction::ToPool)
-    }
-
-    fn transfer(
+    pub fn transfer(
         &mut self,
         devices: &Devices,
         keeping: Keeping,
@@ -111,7 +98,7 @@ fn parts(devices: &Devices, keeping: Keeping) -> impl Iterator<Item = (Target, u
 impl Transfer {
     fn advance(&self, devices: &mut Devices, staging: &mut BTreeMap<usize, gpu::PageStaging>) -> Poll<Result<()>> {
         let Self { keeping, page, target, start, direction, .. } = *self;
-        let mut stored = self.stored.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut stored = self.stored.bytes();
         let bytes = &mut stored.as_mut_slice()[self.place.clone()];
         let Target::Gpu(index) = target else {
             devices.cpu.pools.zip_page(

@@ -1,11 +1,9 @@
 use std::path::PathBuf;
 
 use crate::device::{Gpu, Visibility, choose};
+use crate::program::MAX_CONTEXT;
 use crate::{CacheType, Error, MatmulStyle, Result};
 
-/// The longest context. It is far above any model's, and small enough that positions times heads fit a kernel's 32
-/// bits.
-const MAX_CONTEXT: usize = 1 << 22;
 /// The largest batch. A step's tokens are one side of its kernels' grids, which devices limit.
 const MAX_BATCH: usize = 4096;
 const MAX_THREADS: usize = 1024;
@@ -16,9 +14,14 @@ const MAX_THREADS: usize = 1024;
 pub struct Options {
     /// The GPUs to use, best first: see [`crate::device::choose`]. With none, the CPU does everything.
     pub gpus: Vec<Gpu>,
-    /// The most tokens in each session. The default is 8,192 or the model's limit, or down to 4,096 if that keeps more
-    /// of the model on the GPU.
+    /// The most tokens in each session, which reserves room for them all.
+    ///
+    /// By default memory is taken as it fills, up to the model's own limit or to what fits. Layers leave a GPU only to
+    /// make room for the first 4,096 tokens.
     pub context: Option<usize>,
+    /// Whether a `context` is only what is reserved, so that the limit is still the default one if that is more.
+    #[doc(hidden)]
+    pub outgrows_context: bool,
     /// The most tokens in one step.
     pub batch: usize,
     /// How the KV cache is stored.
@@ -42,6 +45,9 @@ pub struct Options {
     pub tune: bool,
     /// Where to remember the tuning and the compiled kernels. With none, every load tunes again.
     pub tuning_folder: Option<PathBuf>,
+    /// A folder in which prefixes are kept over restarts, and the most bytes that it may hold.
+    #[doc(hidden)]
+    pub prompt_cache: Option<(PathBuf, u64)>,
     /// The arithmetic of prefill on GPUs, in place of the fastest.
     pub matmul: Option<MatmulStyle>,
 }
@@ -51,6 +57,7 @@ impl Default for Options {
         Self {
             gpus: Vec::new(),
             context: None,
+            outgrows_context: false,
             batch: 512,
             cache_type: CacheType::default(),
             gpu_layers: None,
@@ -61,6 +68,7 @@ impl Default for Options {
             threads: None,
             tune: true,
             tuning_folder: None,
+            prompt_cache: None,
             matmul: None,
         }
     }

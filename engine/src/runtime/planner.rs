@@ -1,13 +1,23 @@
-//! Gives the planner what it needs: a header's program, and this machine's memory as of now.
+//! Gives the planner what it needs: a header's program, and this machine's memory as of now, less what the ledger has
+//! promised to other models.
+
+use std::sync::Arc;
 
 use onecopy_loader::gguf::Header;
 
 use super::footprint::footprint;
-use crate::device::{HostMemory, host_memory};
+use super::prompt_cache::transit_bytes;
+use crate::device::{Budget, Gpu, HostMemory, host_memory};
 use crate::gpu::{self, Profile};
-use crate::plan::{Demands, Machine, Plan};
+use crate::plan::{Amounts, Demands, GpuId, GpuMemory, Machine, Memory, Plan};
 use crate::program::Program;
+use crate::state::{Account, LEDGER, Ledger, Record, Terms};
 use crate::{Options, Result, families};
+
+/// What the program itself may yet take of the RAM, as a request is read and answered.
+const WORKING_BYTES: u64 = 32 << 20;
+/// What a driver may take of a GPU's headroom, for kernels and commands, before that counts as another program's use.
+const DRIVER_BYTES: u64 = 256 << 20;
 
 /// Succeeds if the header's family, tensor types and shapes can be run, on a machine with the memory.
 pub fn supports(header: &Header) -> Result<()> {
@@ -15,13 +25,17 @@ pub fn supports(header: &Header) -> Result<()> {
 }
 
 /// Where a model would run, from its header alone. No device is opened and nothing is allocated.
+///
+/// What loaded models have been promised counts as taken, and what they keep only for later requests as free.
 pub fn plan(header: &Header, options: &Options) -> Result<Plan> {
     Planner::new(header, options)?.plan()
 }
 
-/// As [`plan`], if the models that have the plans `loaded` were dropped first, each with `sessions` sessions.
+/// As [`plan`], if the models that have the plans `loaded` were dropped first. They count with all that they hold now,
+/// however many `sessions` that is.
+#[expect(unused_variables, reason = "the ledger knows each model's sessions")]
 pub fn plan_without(header: &Header, options: &Options, loaded: &[Plan], sessions: usize) -> Result<Plan> {
-    Planner::without(header, options, loaded, sessions)?.plan()
+    Planner::in_ledger(header, options, &LEDGER, loaded)?.plan()
 }
 
 pub struct Planner<'a> {
@@ -30,32 +44,68 @@ pub struct Planner<'a> {
     pub host: HostMemory,
     /// The bytes that a budget must leave for uploads and readback.
     pub transfer_bytes: u64,
+    /// The memory that other models leave, whatever the budgets are.
     pub machine: Machine,
     pub profiles: Vec<Profile>,
+    ledger: Arc<Ledger>,
+    /// What other models keep, and what they have beside that and would give back.
+    kept: Amounts,
+    pub spare: Amounts,
+    /// The number of each GPU's budget.
+    budgets: Vec<Option<u64>>,
+    /// What is to stay free of each memory that can be measured.
+    margins: Amounts,
 }
 
 impl<'a> Planner<'a> {
     pub fn new(header: &Header, options: &'a Options) -> Result<Self> {
-        Self::without(header, options, &[], 0)
+        Self::in_ledger(header, options, &LEDGER, &[])
     }
 
-    fn without(header: &Header, options: &'a Options, loaded: &[Plan], sessions: usize) -> Result<Self> {
+    /// Plans beside the models of `ledger`, but for those that have the `dropped` plans.
+    pub fn in_ledger(header: &Header, options: &'a Options, ledger: &Arc<Ledger>, dropped: &[Plan]) -> Result<Self> {
         options.validate()?;
-        let (program, host) = (families::build(header)?, host_memory()?);
-        let mut machine = Machine::new(host, options.gpus.iter().map(|gpu| &gpu.info), options.headroom);
-        loaded.iter().for_each(|plan| machine.take_back(plan, sessions as u64));
-        let transfer_bytes = gpu::transfer_bytes(&program, options.batch.min(options.context.unwrap_or(usize::MAX)));
-        for (memory, gpu) in machine.gpus.iter_mut().zip(&options.gpus) {
-            memory.limit(gpu.budget.unwrap_or(u64::MAX).saturating_sub(transfer_bytes));
+        let (program, host, records) = (families::build(header)?, host_memory()?, ledger.records());
+        let visible: Amounts = records.iter().map(Record::visible).sum();
+        let mut staying = records;
+        for plan in dropped {
+            let is_its = |record: &Record| record.holder().is_some_and(|holder| holder.has_plan(plan));
+            staying.iter().position(is_its).map(|place| staying.swap_remove(place));
         }
-        let profiles = options.gpus.iter().map(Profile::of).collect();
-        Ok(Self { program, options, host, transfer_bytes, machine, profiles })
+        let spare: Amounts = staying.iter().map(Record::spare).sum();
+        let kept = staying.iter().map(Record::promised).sum::<Amounts>() - &spare;
+
+        // The headroom is a share of what there would be with no model loaded, so that it holds for all of them together.
+        let gpus = Vec::from_iter(options.gpus.iter().map(|gpu| without_models(gpu, &visible)));
+        let in_transit = options.prompt_cache.as_ref().map_or(0, |_| transit_bytes(&program, options.cache_type));
+        let available = (host.available + visible.of(Memory::Ram)).saturating_sub(in_transit);
+        let mut machine = Machine::new(HostMemory { available, ..host }, gpus.iter().cloned(), options.headroom);
+        machine.set_aside(&kept);
+        let share = |bytes: u64| (bytes as f64 * options.headroom) as u64;
+        let margin = |gpu: &GpuMemory| (Memory::Gpu(gpu.id), share(gpu.room(u64::MAX)).saturating_sub(DRIVER_BYTES));
+        let margins =
+            gpus.iter().map(margin).chain([(Memory::Ram, share(host.total) + WORKING_BYTES + in_transit)]).collect();
+
+        let longest = options.context.filter(|_| !options.outgrows_context).unwrap_or(usize::MAX);
+        let transfer_bytes = gpu::transfer_bytes(&program, options.batch.min(longest));
+        let number = |gpu: &Gpu| gpu.budget.map(|budget| budget.number.unwrap_or_else(Budget::next_number));
+        let budgets = options.gpus.iter().map(number).collect();
+        let (profiles, ledger) = (options.gpus.iter().map(Profile::of).collect(), ledger.clone());
+        Ok(Self { program, options, host, transfer_bytes, machine, profiles, ledger, kept, spare, budgets, margins })
+    }
+
+    /// Each GPU's budget, if it has one, with its bytes.
+    fn budgets(&self) -> impl Iterator<Item = Option<(Memory, u64)>> {
+        let each = self.budgets.iter().zip(&self.options.gpus);
+        each.map(|(&number, gpu)| Some((Memory::Budget(number?), gpu.budget?.bytes)))
     }
 
     pub fn plan(&self) -> Result<Plan> {
-        let Options { context, batch, cache_type, gpu_layers, cpu_expert_layers, spill, .. } = *self.options;
+        let Options { context, outgrows_context, batch, cache_type, gpu_layers, cpu_expert_layers, spill, .. } =
+            *self.options;
         let demands = Demands {
             context,
+            outgrows_context,
             model_context: self.program.context,
             batch,
             cache_type,
@@ -63,7 +113,58 @@ impl<'a> Planner<'a> {
             cpu_expert_layers,
             spill,
         };
+        let mut machine = self.machine.clone();
+        for (memory, budget) in machine.gpus.iter_mut().zip(self.budgets()) {
+            let left =
+                |(budget, bytes): (Memory, u64)| bytes.saturating_sub(self.kept.of(budget) + self.transfer_bytes);
+            memory.limit(budget.map_or(u64::MAX, left));
+        }
         let sizer = |capacity| footprint(&self.program, capacity, &self.profiles, self.options.stream_tokens);
-        crate::plan::plan(&sizer, &self.machine, &demands)
+        crate::plan::plan(&sizer, &machine, &demands)
     }
+
+    /// A plan, and an account that has been promised what its load takes. Other models give back what that needs.
+    pub fn plan_and_account(&mut self) -> Result<(Plan, Account)> {
+        loop {
+            let (plan, account) = (self.plan()?, self.ledger.open(self.terms()));
+            let bytes = plan.reserved_by_device();
+            if self.spare.iter().all(|(_, bytes)| bytes == 0) || account.clear_room_for(&bytes) {
+                account.begin(&bytes);
+                return Ok((plan, account));
+            }
+            // What was spare has been put to use since.
+            let spare = std::mem::take(&mut self.spare);
+            self.machine.set_aside(&spare);
+            self.kept = spare + &self.kept;
+        }
+    }
+
+    fn terms(&self) -> Terms {
+        let ceiling = self.machine.amounts();
+        let ceiling = ceiling.iter().map(|(memory, bytes)| (memory, bytes + self.kept.of(memory)));
+        let of_gpu = |(gpu, number): (&GpuMemory, &Option<u64>)| (gpu.id, number.zip(Some(self.transfer_bytes)));
+        let gpus = self.options.gpus.clone();
+        let gauge = move || {
+            let on_gpus = gpus.iter().filter_map(|gpu| Some((Memory::Gpu(GpuId::of(&gpu.info)), gpu.free_bytes()?)));
+            let in_ram = host_memory().ok().map(|host| (Memory::Ram, host.available));
+            on_gpus.chain(in_ram).collect()
+        };
+        Terms {
+            ceiling: ceiling.chain(self.budgets().flatten()).collect(),
+            gpus: self.machine.gpus.iter().zip(&self.budgets).map(of_gpu).collect(),
+            gauge: Box::new(gauge),
+            margins: self.margins.clone(),
+        }
+    }
+}
+
+/// A GPU's memory if the models that hold the `visible` bytes were dropped.
+fn without_models(gpu: &Gpu, visible: &Amounts) -> GpuMemory {
+    let mut memory = GpuMemory::from(&gpu.info);
+    // A driver that does not say what is in use has not counted them. And they may have been loaded since it was asked.
+    if let Some(free) = gpu.free_bytes().filter(|_| visible.of(Memory::Gpu(memory.id)) > 0) {
+        memory.limit(free);
+        memory.take_back(visible);
+    }
+    memory
 }

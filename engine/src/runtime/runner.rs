@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 use std::task::Poll;
 
 use crate::Result;
+use crate::platform::Instant;
 use crate::program::{Arithmetic, Batch, Outcome};
 use crate::state::PageMemory;
 
@@ -20,6 +21,9 @@ pub trait Runner: PageMemory {
     fn streams(&self) -> bool {
         false
     }
+
+    /// When it last took any batch further.
+    fn last_work(&self) -> Option<Instant>;
 
     /// Whether the next batch can take the tokens that this one samples, before the host has seen them.
     fn can_follow(&self, ticket: &Ticket) -> bool;

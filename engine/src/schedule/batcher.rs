@@ -78,11 +78,6 @@ impl Batcher {
         Self { sharing: Sharing::new(chunk), present: None, ahead: None }
     }
 
-    /// Whether a batch has been submitted, and has not been reported.
-    pub fn is_busy(&self) -> bool {
-        self.present.is_some()
-    }
-
     /// Forgets every batch. The tokens of one that was queued ahead are thus never committed.
     pub fn abandon(&mut self) {
         (self.present, self.ahead) = (None, None);
@@ -222,7 +217,7 @@ impl Lane<'_> {
     fn need(&mut self) -> Need {
         match &mut self.goal {
             Goal::Generate(completion, _) => {
-                completion.aim(self.state);
+                self.state.aim_at(completion.len());
                 let arithmetic = Arithmetic::for_tokens(completion.unfed(self.state).len());
                 if completion.is_prefilling(self.state) { Need::Prefill(arithmetic) } else { Need::Decode }
             }

@@ -1,14 +1,10 @@
 //! A prompt and the tokens that have been generated after it.
 
 use super::Limits;
-use crate::program::{MATVEC_TILE, Outcome};
+use crate::program::Outcome;
 use crate::sample::{Draw, Masking};
-use crate::state::SequenceState;
+use crate::state::{REWRITTEN_TOKENS, SequenceState};
 use crate::{Error, Result, Sampling};
-
-/// How many tokens before a prompt's end its checkpoint is. A chat template may rewrite the opening of the last answer,
-/// which is a few tokens, and this many take just one more pass of the mat-vec kernels to prefill again.
-pub const REWRITTEN_TOKENS: usize = MATVEC_TILE;
 
 /// A prompt and the tokens that have been generated after it. Its sequence has cached a prefix of them.
 pub struct Completion {
@@ -17,8 +13,8 @@ pub struct Completion {
     limit: usize,
     context: usize,
     rules: Sampling,
-    /// The length at which its sequence is to get a checkpoint, until that has been asked for.
-    mark: Option<usize>,
+    /// The next length at which its sequence is to get a checkpoint.
+    pub mark: Option<usize>,
 }
 
 impl Completion {
@@ -31,12 +27,13 @@ impl Completion {
         Ok(Self { prompt_len: prompt.len(), tokens: prompt, limit, context: limits.context, rules, mark: None })
     }
 
-    /// Starts on a sequence that has cached a prefix of the prompt, short of its last token. The checkpoint is at a
-    /// multiple of `block`, where a later request can use it.
-    pub fn start_on(&mut self, state: &mut SequenceState, block: usize) {
-        state.aim_at(self.prompt_len);
-        let (had, unchanging) = (state.cached(), self.prompt_len.saturating_sub(REWRITTEN_TOKENS));
-        self.mark = (self.prompt_len > had + 1).then(|| had.max(unchanging / block * block));
+    /// The length of its prompt without the end, which the next turn's prompt may not have.
+    pub fn unchanging_len(&self) -> usize {
+        self.prompt_len.saturating_sub(REWRITTEN_TOKENS)
+    }
+
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
     }
 
     pub fn prompt(&self) -> &[u32] {
@@ -77,18 +74,11 @@ impl Completion {
         state.cached_for(self.len() + 1) == self.len()
     }
 
-    /// Readies its sequence for the next step, and asks for the checkpoint when it is time.
-    pub fn aim(&mut self, state: &mut SequenceState) {
-        state.aim_at(self.len());
-        if let Some(mark) = self.mark.take_if(|mark| *mark == state.cached() || !state.is_recurrent()) {
-            state.checkpoint(mark);
-        }
-    }
-
     /// The tokens that the next step may take. Recurrent state exists only between steps, so a step stops at its
     /// checkpoint.
     pub fn unfed(&self, state: &SequenceState) -> &[u32] {
-        &self.tokens[state.cached()..self.mark.unwrap_or(self.len())]
+        let stop = self.mark.filter(|&mark| mark > state.cached() && state.is_recurrent());
+        &self.tokens[state.cached()..stop.unwrap_or(self.len())]
     }
 
     /// The draw for the token that follows its own tokens and `unseen` more, which only a GPU knows yet.

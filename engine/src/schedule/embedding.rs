@@ -15,6 +15,11 @@ impl EmbeddingSum {
         Self { pooling, sum: vec![0.0; width], count: 0 }
     }
 
+    /// Forgets the hidden states so far.
+    pub fn restart(&mut self) {
+        *self = Self::new(self.sum.len(), self.pooling);
+    }
+
     /// Takes in the next tokens' hidden states, `[tokens, width]`.
     pub fn add(&mut self, states: &[f32]) {
         for state in states.chunks_exact(self.sum.len()) {

@@ -7,21 +7,25 @@ use std::task::{Poll, ready};
 use std::time::Duration;
 
 use super::{Host, Limits};
-use crate::platform::{Buffer, Instant};
+use crate::plan::{Amounts, Costs, Memory};
+use crate::platform::Instant;
 use crate::program::{
     Arithmetic, Batch, CacheType, Capacity, Input, Keeping, MAX_SEQUENCES, Outcome, PAGE, Sequence, Wanted,
 };
 use crate::runtime::{Runner, Stub, Ticket};
 use crate::sample::Draw;
-use crate::state::{Admission, PageMemory, Pools, SequenceState, StoredPage};
+use crate::state::{Disk, Ledger, PageMemory, Pools, Reservation, Rules, SequenceState, StoredPage, Terms};
 use crate::{Error, Result};
 
-pub const CAPACITY: Capacity = Capacity { context: 2000, batch: 200, cache_type: CacheType::F16 };
+pub const CAPACITY: Capacity = Capacity::whole(2000, 200, CacheType::F16);
 pub const LIMITS: Limits = Limits { context: CAPACITY.context, vocabulary: 333, width: 1, pooling: None };
 pub const KEEPINGS: [Keeping; 3] = [Keeping::Everything, Keeping::Window(300), Keeping::Recurrent];
 /// The time that a batch takes, and what each of its rows adds.
 const BATCH_TIME: Duration = Duration::from_millis(10);
 const ROW_TIME: Duration = Duration::from_millis(1);
+/// A page is shared among this many layers.
+const LAYERS: usize = 8;
+pub const PAGE_BYTES: u64 = 4 * PAGE as u64;
 const RUBBISH: [u32; PAGE] = [u32::MAX; PAGE];
 
 fn digest(start: u32, tokens: &[u32]) -> u32 {
@@ -36,13 +40,19 @@ pub fn next_token(text: &[u32], draw: &Draw) -> u32 {
 #[derive(Clone)]
 pub struct Clock(Arc<Mutex<Instant>>);
 
+impl Clock {
+    pub fn pass(&self, time: Duration) {
+        *self.0.lock().unwrap() += time;
+    }
+}
+
 impl Host for Clock {
     fn now(&self) -> Instant {
         *self.0.lock().unwrap()
     }
 
-    fn has_room_for(&self, _: usize) -> bool {
-        true
+    fn others_are_working(&self) -> bool {
+        false
     }
 }
 
@@ -53,8 +63,9 @@ pub struct Fake {
     pub pools: Arc<Pools>,
     /// A page of recurrent state is the digest of a text, and then a guess's tokens.
     pub pages: BTreeMap<Keeping, Vec<[u32; PAGE]>>,
-    /// The most sequences that it grants memory for.
+    /// The most pages of a kind that it grants, whatever the ledger says.
     pub room: usize,
+    ram: usize,
     /// Whether every other answer is pending, as in frames.
     pub stalls: bool,
     has_stalled: bool,
@@ -67,13 +78,46 @@ pub struct Fake {
     outcomes: Vec<(Stub, Duration, Outcomes)>,
 }
 
+/// How a fake model is loaded.
+pub struct Setup {
+    pub capacity: Capacity,
+    /// The pages that there is RAM for, of all kinds.
+    pub ram: usize,
+    pub disk: Option<Disk>,
+}
+
+impl Setup {
+    /// A context that is taken as it fills.
+    pub fn growing(ram: usize) -> Self {
+        Self { capacity: Capacity { reserved: PAGE, ..CAPACITY }, ram, disk: None }
+    }
+}
+
 impl Fake {
-    /// The first of `keepings` must be [`Keeping::Everything`], from which it learns each text.
+    /// It reserves whole contexts, and has all the memory that it wants.
     pub fn new(keepings: &[Keeping]) -> Self {
+        Self::with(keepings, Setup { capacity: CAPACITY, ram: 1 << 20, disk: None })
+    }
+
+    /// The first of `keepings` must be [`Keeping::Everything`], from which it learns each text.
+    pub fn with(keepings: &[Keeping], Setup { capacity, ram, disk }: Setup) -> Self {
+        let pages = keepings.iter().map(|&keeping| (keeping, vec![PAGE_BYTES / LAYERS as u64; LAYERS]));
+        let costs = Costs { pages: pages.collect(), ..Costs::default() };
+        let ceiling = Amounts::from_iter([(Memory::Ram, ram as u64 * PAGE_BYTES)]);
+        let terms = Terms { ceiling, gpus: Vec::new(), gauge: Box::new(Amounts::default), margins: Amounts::default() };
+        let account = Arc::<Ledger>::default().open(terms);
+        account.begin(&[costs.held(|keeping| keeping.least_pages(capacity))]);
+        let rules = Rules {
+            capacity,
+            reserves: capacity.reserved == capacity.context,
+            checkpoints: 3,
+            longest_short_text: None,
+        };
         Self {
             clock: Clock(Arc::new(Mutex::new(Instant::now()))),
-            pools: Arc::new(Pools::new(keepings.iter().copied(), CAPACITY, 3, None)),
-            pages: keepings.iter().map(|&keeping| (keeping, vec![RUBBISH; keeping.share(CAPACITY)])).collect(),
+            pools: Arc::new(Pools::new(rules, vec![costs], account, disk)),
+            pages: keepings.iter().map(|&keeping| (keeping, vec![RUBBISH; keeping.least_pages(capacity)])).collect(),
+            ram,
             room: usize::MAX,
             stalls: false,
             has_stalled: false,
@@ -94,9 +138,27 @@ impl Fake {
         }
     }
 
+    pub fn reservation(&mut self) -> Reservation {
+        let pools = self.pools.clone();
+        self.block_on(|fake| Reservation::new(&pools, fake)).unwrap()
+    }
+
     pub fn sequence(&mut self) -> SequenceState {
-        let mut admission = Admission::new(&self.pools, 1);
-        self.block_on(|fake| admission.poll(fake)).unwrap().remove(0)
+        SequenceState::new(&self.reservation())
+    }
+
+    /// Lets `begin` shrink the pools.
+    pub fn shrink(&mut self, begin: impl FnOnce(&Pools, &mut Self)) {
+        let pools = self.pools.clone();
+        self.block_on(|fake| pools.finish_resizes(fake)).unwrap();
+        begin(&pools, self);
+        self.block_on(|fake| pools.finish_resizes(fake)).unwrap();
+    }
+
+    fn assert_within_ram(&self) {
+        let held =
+            self.pages.values().map(Vec::len).sum::<usize>() + (self.pools.account.stored() / PAGE_BYTES) as usize;
+        assert!(held <= self.ram, "{held} pages in RAM for {}", self.ram);
     }
 
     fn stall(&mut self) -> Poll<()> {
@@ -162,6 +224,10 @@ impl Runner for Fake {
         Ok(rows.min(most).min(if arithmetic == Arithmetic::MatVec { MAX_SEQUENCES } else { CAPACITY.batch }))
     }
 
+    fn last_work(&self) -> Option<Instant> {
+        None
+    }
+
     fn can_follow(&self, ticket: &Ticket) -> bool {
         self.outcomes.last().is_some_and(|(stub, ..)| stub.is_of(ticket))
     }
@@ -198,7 +264,7 @@ impl Runner for Fake {
     fn poll(&mut self, ticket: &Ticket, mut each: impl FnMut(usize, Result<Outcome>)) -> Poll<Result<()>> {
         ready!(self.stall());
         let (_, time, outcomes) = self.outcomes.iter_mut().rfind(|(stub, ..)| stub.is_of(ticket)).unwrap();
-        *self.clock.0.lock().unwrap() += *time;
+        self.clock.pass(*time);
         outcomes.drain(..).for_each(|(index, outcome)| each(index, Ok(outcome)));
         Poll::Ready(Ok(()))
     }
@@ -206,7 +272,7 @@ impl Runner for Fake {
 
 impl PageMemory for Fake {
     fn resize(&mut self, keeping: Keeping, pages: usize, used: usize) -> Poll<Result<()>> {
-        if pages > self.room.saturating_mul(keeping.share(CAPACITY)) {
+        if pages > self.room {
             return Poll::Ready(Err(Error::DoesNotFit("no room".into())));
         }
         ready!(self.stall());
@@ -214,6 +280,7 @@ impl PageMemory for Fake {
         self.resizes += 1;
         pool.truncate(used);
         pool.resize(pages, RUBBISH);
+        self.assert_within_ram();
         Poll::Ready(Ok(()))
     }
 
@@ -222,15 +289,19 @@ impl PageMemory for Fake {
         self.copies += 1;
     }
 
-    fn store(&mut self, keeping: Keeping, page: u32) -> Result<StoredPage> {
-        let mut stored = Buffer::new(4 * PAGE as u64)?;
-        stored.as_mut_slice().copy_from_slice(self.page(keeping, page));
+    fn store(&mut self, keeping: Keeping, page: u32, stored: &StoredPage) -> Result<()> {
+        stored.bytes().as_mut_slice().copy_from_slice(self.page(keeping, page));
         self.stores += 1;
-        Ok(Arc::new(Mutex::new(stored)))
+        self.assert_within_ram();
+        Ok(())
     }
 
     fn load(&mut self, keeping: Keeping, stored: &StoredPage, page: u32) -> Result<()> {
-        self.page(keeping, page).copy_from_slice(stored.lock().unwrap().as_slice());
+        self.page(keeping, page).copy_from_slice(stored.bytes().as_slice());
         Ok(())
+    }
+
+    fn flush(&mut self) -> Poll<Result<()>> {
+        Poll::Ready(Ok(()))
     }
 }

@@ -33,10 +33,14 @@ pub fn cut(
 }
 
 /// Gets the feeds their pages and submits them. If this is pending or fails, no sequence has gained a token.
-pub fn submit(runner: &mut impl Runner, feeds: Vec<Feed<'_>>, arithmetic: Arithmetic) -> Poll<Result<Ticket>> {
+pub fn submit(runner: &mut impl Runner, mut feeds: Vec<Feed<'_>>, arithmetic: Arithmetic) -> Poll<Result<Ticket>> {
+    let pools = feeds[0].state.pools().clone();
+    ready!(pools.with_room(runner, |runner| {
+        feeds.iter_mut().try_for_each(|feed| feed.state.prepare(feed.input.tokens(), feed.is_tentative, runner))
+    }))?;
     let (mut sequences, mut known) = (Vec::with_capacity(feeds.len()), Vec::new());
     for Feed { state, input, wanted, is_tentative } in feeds {
-        let sequence = ready!(state.prepare(input, wanted, is_tentative, runner))?;
+        let sequence = state.describe(input, wanted);
         if let (Input::Tokens(tokens), false) = (&sequence.input, is_tentative) {
             known.push((state, tokens.clone()));
         }

@@ -4,16 +4,32 @@ use super::{Completion, EmbeddingSum, Ending, EventKind, Goal, Limits, Masked, R
 use crate::platform::Instant;
 use crate::program::Outcome;
 use crate::sample::Masking;
-use crate::state::SequenceState;
-use crate::{Pooling, ReplySplitter, Result};
+use crate::state::{Author, Wait};
+use crate::{Error, Pooling, ReplySplitter, Result};
 
 /// A request that the scheduler has accepted, and the figures for its summary.
 pub struct Job {
     pub id: RequestId,
     pub task: Task,
-    reused: usize,
-    started: Instant,
+    pub author: Author,
+    /// Its waits for other requests to prefill what it shares with them. Only the last may not be over.
+    pub waits: Vec<Wait>,
+    /// How often in a row it has run out of pages before its first batch. It then asks for as many more, for copies.
+    pub false_starts: usize,
+    pub reuse: Reuse,
+    /// When it was first given pages, and how many tokens those had cached.
+    start: Option<(Instant, usize)>,
     first_token: Option<Instant>,
+}
+
+/// Which prefixes a job may start from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Reuse {
+    Any,
+    /// The disk has failed it.
+    InMemory,
+    /// Every token's hidden state is wanted, or there is no memory for a checkpoint beside its own pages.
+    Nothing,
 }
 
 /// What a job is to compute.
@@ -24,17 +40,17 @@ pub enum Task {
 
 /// A reply that is being generated.
 pub struct TextTask {
-    completion: Completion,
-    pub cache_salt: Option<String>,
+    pub completion: Completion,
     splitter: ReplySplitter,
     masking: Option<Masking<'static>>,
 }
 
 impl Task {
     pub fn generate(limits: &Limits, request: Request) -> Result<Self> {
-        let Request { sampling, limit, mask, cache_salt, prompt, splitter } = request;
-        let completion = Completion::new(limits, prompt, sampling, limit)?;
-        Ok(Self::Generate(Box::new(TextTask { completion, cache_salt, splitter, masking: mask.map(Masking::new) })))
+        let Request { sampling, limit, context, mask, prompt, splitter, .. } = request;
+        let completion =
+            Completion::new(&Limits { context: context.min(limits.context), ..*limits }, prompt, sampling, limit)?;
+        Ok(Self::Generate(Box::new(TextTask { completion, splitter, masking: mask.map(Masking::new) })))
     }
 
     pub fn embed(limits: &Limits, tokens: Vec<u32>, pooling: Pooling) -> Result<Self> {
@@ -58,8 +74,17 @@ impl Task {
 }
 
 impl Job {
-    pub fn new(id: RequestId, task: Task, now: Instant) -> Self {
-        Self { id, task, reused: 0, started: now, first_token: None }
+    pub fn new(id: RequestId, task: Task, author: Author) -> Self {
+        let reuse = if let Task::Generate(_) = task { Reuse::Any } else { Reuse::Nothing };
+        Self { id, task, author, waits: Vec::new(), false_starts: 0, reuse, start: None, first_token: None }
+    }
+
+    /// Its prompt and what has been generated after it, all of which must be cached before it can go on.
+    pub fn tokens(&self) -> &[u32] {
+        match &self.task {
+            Task::Generate(text) => text.completion.tokens(),
+            Task::Embed { tokens, .. } => tokens,
+        }
     }
 
     pub fn prompt(&self) -> &[u32] {
@@ -75,14 +100,19 @@ impl Job {
             .then(|| self.finish(Ending::Limit, now))
     }
 
-    /// Starts on a sequence that has cached a prefix of its prompt. For an embedding that is empty, since every
-    /// token's hidden state is needed.
-    pub fn start_on(&mut self, state: &mut SequenceState, block: usize, now: Instant) {
-        match &mut self.task {
-            Task::Generate(text) => text.completion.start_on(state, block),
-            Task::Embed { tokens, .. } => state.aim_at(tokens.len()),
+    /// Starts on a sequence that has `cached` tokens, or goes on after it had to give one up. For an embedding there are
+    /// none, since every token's hidden state is needed.
+    pub fn start(&mut self, cached: usize, now: Instant) {
+        if let Task::Embed { pooled, .. } = &mut self.task {
+            pooled.restart();
         }
-        (self.reused, self.started) = (state.cached(), now);
+        self.start.get_or_insert((now, cached));
+    }
+
+    /// Takes note that the pages which it was to start from could not be read.
+    pub fn give_up_on_disk(&mut self) {
+        self.reuse = Reuse::InMemory;
+        self.start.take_if(|_| self.first_token.is_none());
     }
 
     /// Takes in an outcome of a batch, after which its sequence has `cached` tokens, and returns the events that follow.
@@ -120,12 +150,22 @@ impl Job {
     }
 
     /// Its last events if it ends now. The summary counts only the `prefilled` tokens of the prompt.
-    pub fn cut_short(&self, prefilled: usize, now: Instant) -> Vec<EventKind> {
+    pub fn cut_short(&self, ending: Ending, prefilled: usize, now: Instant) -> Vec<EventKind> {
         let held_back =
             if let Task::Generate(task) = &self.task { task.splitter.clone().finish() } else { <_>::default() };
-        let summary = Summary { prompt_tokens: prefilled.min(self.prompt().len()), ..self.summary(Ending::Limit, now) };
+        let prefilled = if self.first_token.is_some() { usize::MAX } else { prefilled };
+        let summary = Summary { prompt_tokens: prefilled.min(self.prompt().len()), ..self.summary(ending, now) };
         let text = (!held_back.is_empty()).then_some(EventKind::Text(held_back));
         text.into_iter().chain([EventKind::Finished(summary)]).collect()
+    }
+
+    /// Its last events if there is the memory for only `context` tokens.
+    pub fn refuse(&self, context: usize, now: Instant) -> Vec<EventKind> {
+        let needed = self.tokens().len();
+        match self.first_token {
+            Some(_) => self.cut_short(Ending::ContextFull, needed, now),
+            None => vec![EventKind::Failed(Error::ContextFull { needed, context: context.min(needed - 1) })],
+        }
     }
 
     fn finish(&self, ending: Ending, now: Instant) -> EventKind {
@@ -133,17 +173,17 @@ impl Job {
     }
 
     fn summary(&self, ending: Ending, now: Instant) -> Summary {
-        let first_token = self.first_token.unwrap_or(now);
+        let ((started, reused_tokens), first_token) = (self.start.unwrap_or((now, 0)), self.first_token.unwrap_or(now));
         Summary {
             ending,
             prompt_tokens: self.prompt().len(),
-            reused_tokens: self.reused,
+            reused_tokens,
             written: if let Task::Generate(text) = &self.task {
                 text.completion.generated().to_vec()
             } else {
                 Vec::new()
             },
-            prefill: first_token - self.started,
+            prefill: first_token - started,
             decode: now - first_token,
         }
     }

@@ -17,8 +17,8 @@ pub struct Limits {
 pub trait Host: Sync {
     fn now(&self) -> Instant;
 
-    /// Whether the machine has the memory for this many more sequences now.
-    fn has_room_for(&self, sequences: usize) -> bool;
+    /// Whether another model is running batches, and so will give memory back.
+    fn others_are_working(&self) -> bool;
 }
 
 impl Limits {

@@ -3,25 +3,32 @@
 //!
 //! | File | Decides |
 //! |---|---|
-//! | `requests.rs`, `slots.rs` | Which request gets which sequence, and how much of its prompt is reused |
+//! | `requests.rs` | Which requests have pages, and which wait |
+//! | `slot.rs` | What a request starts from, and where its text is kept for others |
 //! | `batcher.rs`, `sharing.rs` | Which sequences are in the next batch, and whether one is queued ahead |
 //! | `feed.rs` | How many tokens of each are in it |
 //! | `job.rs`, `completion.rs`, `embedding.rs` | What becomes of each outcome |
 
 mod batcher;
 mod completion;
+#[cfg(test)]
+mod disk_tests;
 mod embedding;
 #[cfg(test)]
 mod fake;
+#[cfg(test)]
+mod fake_server;
 mod feed;
 mod job;
 mod limits;
 #[cfg(test)]
 mod paging_tests;
+#[cfg(test)]
+mod prefix_tests;
 mod request;
 mod requests;
 mod sharing;
-mod slots;
+mod slot;
 #[cfg(test)]
 mod tests;
 
@@ -31,5 +38,5 @@ pub use embedding::EmbeddingSum;
 pub use feed::{Feed, cut, submit};
 pub use limits::{Host, Limits};
 pub use request::{Ending, Event, EventKind, Request, RequestId, Summary};
-pub use requests::Requests;
+pub use requests::{IDLE, Requests};
 pub use sharing::USUAL_CHUNK;

@@ -8,7 +8,7 @@ use super::{Feed, submit};
 use crate::program::{Arithmetic, Input, Keeping, MAX_GUESS, Outcome, Wanted};
 use crate::runtime::Runner;
 use crate::sample::Draw;
-use crate::state::{PageMemory, SequenceState};
+use crate::state::{Pools, SequenceState};
 use crate::{Error, Result, Sampling};
 
 /// Runs `tokens` in one batch, and asserts that the runner saw them after just the sequence's own.
@@ -29,12 +29,8 @@ fn feed(fake: &mut Fake, state: &mut SequenceState, count: usize) -> Result<()> 
     tokens.chunks(CAPACITY.batch).try_for_each(|tokens| step(fake, state, tokens, false))
 }
 
-fn trim(fake: &mut Fake) {
-    fake.pools.clone().trim(|keeping, pages, used| fake.block_on(|fake| fake.resize(keeping, pages, used)).unwrap());
-}
-
 fn used(fake: &Fake) -> Vec<usize> {
-    fake.pools.usage().into_iter().map(|(used, _)| used).collect()
+    fake.pools.usage().into_iter().map(|[used, ..]| used).collect()
 }
 
 #[test]
@@ -73,7 +69,7 @@ fn a_window_lets_go_of_its_pages_and_a_checkpoint_leaves_the_pool_only_when_it_m
 #[test]
 fn forks_that_run_out_of_memory_lose_nothing_and_take_nothing_from_another_sequence() {
     let fake = &mut Fake::new(&KEEPINGS[..1]);
-    fake.room = 2;
+    fake.room = 16;
     let (mut first, mut other) = (fake.sequence(), fake.sequence());
     feed(fake, &mut first, 1900).unwrap();
     let mut fork = first.clone();
@@ -124,15 +120,15 @@ proptest! {
                 7 => feed(fake, state, room.min(1)).unwrap(),
                 _ => feed(fake, state, room.min(amount)).unwrap(),
             }
-            trim(fake);
+            fake.shrink(Pools::trim);
             prop_assert!(all.iter().all(|(state, checkpoint)| state.rewind_point(*checkpoint) == *checkpoint));
-            for (keeping, (used, promised)) in KEEPINGS.iter().zip(fake.pools.usage()) {
-                prop_assert!(used <= promised && promised <= all.len() * keeping.share(CAPACITY));
+            for (keeping, [used, owed, size]) in KEEPINGS.iter().zip(fake.pools.usage()) {
+                prop_assert!(used + owed <= size.min(all.len() * keeping.share(CAPACITY)));
             }
         }
         drop(all);
-        trim(fake);
-        prop_assert_eq!(fake.pools.usage(), vec![(0, 0); kinds]);
+        fake.shrink(Pools::trim);
+        prop_assert!(fake.pools.usage().iter().all(|[used, owed, _]| used + owed == 0));
         prop_assert!(fake.pages.iter().all(|(keeping, pages)| pages.len() < 2 * keeping.share(CAPACITY)));
     }
 }

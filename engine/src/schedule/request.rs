@@ -12,9 +12,11 @@ pub struct Request {
     pub sampling: Sampling,
     /// The most tokens to generate. The default is as many as the context holds.
     pub limit: usize,
+    /// The most tokens in its prompt and its answer together. The default is the model's whole context.
+    pub context: usize,
     /// A mask that changes the logits of the answer's tokens. Reasoning is left free.
     pub mask: Option<Box<dyn LogitMask>>,
-    /// The request reuses only what requests with the same salt have left in a session.
+    /// The request reuses only what requests with the same salt have left in the cache.
     pub cache_salt: Option<String>,
     pub(super) prompt: Vec<u32>,
     pub(super) splitter: ReplySplitter,
@@ -23,7 +25,8 @@ pub struct Request {
 impl Request {
     /// `splitter` turns the tokens after `prompt` into text, and says where that ends.
     pub fn new(prompt: Vec<u32>, splitter: ReplySplitter) -> Self {
-        Self { sampling: Sampling::default(), limit: usize::MAX, mask: None, cache_salt: None, prompt, splitter }
+        let (limit, context) = (usize::MAX, usize::MAX);
+        Self { sampling: Sampling::default(), limit, context, mask: None, cache_salt: None, prompt, splitter }
     }
 }
 
@@ -69,11 +72,11 @@ pub struct Summary {
     pub ending: Ending,
     /// The length of its prompt.
     pub prompt_tokens: usize,
-    /// How many of the prompt's tokens were already in a session's KV cache, and so were not prefilled.
+    /// How many of the prompt's tokens were already in the model's KV cache, and so were not prefilled.
     pub reused_tokens: usize,
     /// Every token that was sampled, including an end token.
     pub written: Vec<u32>,
-    /// The time from getting a session until its first token. Other requests' turns count too.
+    /// The time from its start until its first token. Other requests' turns count too.
     pub prefill: Duration,
     /// The time from its first token until its end.
     pub decode: Duration,
@@ -87,6 +90,6 @@ pub enum Ending {
     Complete,
     /// It reached the request's limit.
     Limit,
-    /// The context has no room for more.
+    /// The context has no room for more, or the memory has none even with no other request.
     ContextFull,
 }

@@ -1,112 +1,132 @@
 //! A scheduler's requests, from their submission to their last event.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Poll, ready};
 use std::time::Duration;
 
 use rayon::prelude::*;
 
 use super::batcher::Report;
-use super::job::{Job, Task};
-use super::slots::{self, Slot};
-use super::{Batcher, Event, EventKind, Host, Lane, Limits, Request, RequestId, USUAL_CHUNK};
+use super::job::{Job, Reuse, Task};
+use super::slot::{Slot, Start};
+use super::{Batcher, Ending, Event, EventKind, Host, Lane, Limits, Request, RequestId, USUAL_CHUNK};
+use crate::platform::Instant;
 use crate::program::Outcome;
 use crate::runtime::Runner;
-use crate::state::{Admission, Pools, SequenceState};
+use crate::state::{Author, Reservation, SequenceState, is_shortage};
 use crate::{Pooling, Result};
+
+/// Once pages have run out, no request starts for this many batches, unless another ends. Each try measures the machine.
+const BATCHES_BETWEEN_TRIES: u64 = 16;
+/// A request fails if it has run out of pages this often without a batch in between, though there seemed to be room.
+const MOST_FALSE_STARTS: usize = 4;
+/// While no request could run, pages are read from the disk for about this long at a time.
+const RESTORING: Duration = Duration::from_millis(250);
+/// A request that lacks pages which somebody else holds is refused, once no batch at all has run for this long.
+pub const IDLE: Duration = Duration::from_secs(1);
 
 pub struct Requests {
     limits: Limits,
-    pools: Arc<Pools>,
+    reservation: Reservation,
+    /// The client that all requests are from, if they are from one.
+    client: Option<u64>,
     slots: Vec<Slot>,
     most_slots: usize,
-    growth: Growth,
+    /// The oldest is first.
     waiting: VecDeque<Job>,
     batcher: Batcher,
     /// How many requests and batches there have been.
     submitted: u64,
     batches: u64,
+    /// The number of batches before which no request starts beside the running ones.
+    next_try: u64,
+    /// Whether the last batch has been asked for and is not done. If it waits for a pool, no new request takes its pages.
+    is_under_way: bool,
 }
 
-/// Whether to try for more sequences.
-enum Growth {
-    Allowed,
-    /// The pools are part of the way to their new size.
-    UnderWay(Admission),
-    /// There was no memory, so it is not tried again until the next request.
-    Refused,
+fn new_client() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
 impl Requests {
-    /// Starts with one sequence, and makes more as requests need them, up to `most_slots`.
-    pub fn shared(limits: Limits, first: SequenceState, most_slots: usize) -> Self {
-        Self::new(limits, Slot::new(first), most_slots, Some(USUAL_CHUNK))
-    }
-
-    /// One sequence for one client, whose requests may reuse every token. `chunk` is as for [`Batcher::new`].
-    pub fn for_one_client(limits: Limits, state: SequenceState, chunk: Option<Duration>) -> Self {
-        Self::new(limits, Slot::for_one_client(state), 1, chunk)
-    }
-
-    fn new(limits: Limits, slot: Slot, most_slots: usize, chunk: Option<Duration>) -> Self {
+    /// Runs up to `most_slots` requests at once.
+    pub fn shared(limits: Limits, reservation: Reservation, most_slots: usize) -> Self {
         Self {
             limits,
-            pools: slot.state.pools().clone(),
-            slots: vec![slot],
+            reservation,
+            client: None,
+            slots: Vec::new(),
             most_slots,
-            growth: Growth::Allowed,
             waiting: VecDeque::new(),
-            batcher: Batcher::new(chunk),
+            batcher: Batcher::new(Some(USUAL_CHUNK)),
             submitted: 0,
             batches: 0,
+            next_try: 0,
+            is_under_way: false,
         }
     }
 
-    pub fn submit(&mut self, request: Request, host: &impl Host) -> Result<RequestId> {
-        Task::generate(&self.limits, request).map(|task| self.queue(task, host))
+    /// Runs the requests of one client, who may reuse every token of them and of `state`. `chunk` is as for
+    /// [`Batcher::new`].
+    pub fn for_one_client(limits: Limits, mut state: SequenceState, chunk: Option<Duration>) -> Self {
+        let (client, reservation, len) = (Some(new_client()), state.reservation().clone(), state.cached());
+        reservation.pools().prefixes().keep(&mut state, &Author { salt: None, client }, len, false);
+        Self { client, batcher: Batcher::new(chunk), ..Self::shared(limits, reservation, 1) }
     }
 
-    pub fn submit_embedding(&mut self, tokens: Vec<u32>, pooling: Pooling, host: &impl Host) -> Result<RequestId> {
-        Task::embed(&self.limits, tokens, pooling).map(|task| self.queue(task, host))
+    pub fn submit(&mut self, mut request: Request) -> Result<RequestId> {
+        let salt = request.cache_salt.take();
+        Task::generate(&self.limits, request).map(|task| self.queue(task, salt))
     }
 
-    fn queue(&mut self, task: Task, host: &impl Host) -> RequestId {
+    pub fn submit_embedding(&mut self, tokens: Vec<u32>, pooling: Pooling) -> Result<RequestId> {
+        Task::embed(&self.limits, tokens, pooling).map(|task| self.queue(task, None))
+    }
+
+    fn queue(&mut self, task: Task, salt: Option<String>) -> RequestId {
         self.submitted += 1;
-        if let Growth::Refused = self.growth {
-            self.growth = Growth::Allowed;
-        }
-        self.waiting.push_back(Job::new(RequestId(self.submitted), task, host.now()));
+        // A request that has had to give up its pages may take back every one of its tokens.
+        let author = Author { salt, client: self.client.or_else(|| Some(new_client())) };
+        self.waiting.push_back(Job::new(RequestId(self.submitted), task, author));
         RequestId(self.submitted)
     }
 
     /// Stops a request, and returns the last events that it would have had if its limit had been here. Its slot is
     /// free at once, even if it is in a batch, since the runner takes later batches after that one.
     pub fn cancel(&mut self, id: RequestId, host: &impl Host) -> Vec<Event> {
-        let running = |slot: &mut Slot| Some((slot.job.take_if(|job| job.id == id)?, slot.state.tokens().len()));
-        let found = self.slots.iter_mut().find_map(running).or_else(|| {
+        let running = self.remove(id).map(|slot| (slot.state.tokens().len(), slot.leave()));
+        let found = running.or_else(|| {
             let place = self.waiting.iter().position(|job| job.id == id)?;
-            Some((self.waiting.remove(place)?, 0))
+            Some((0, self.waiting.remove(place)?))
         });
-        if self.waiting.is_empty() {
-            self.growth = Growth::Allowed;
-        }
-        if self.running() == 0 {
+        if self.slots.is_empty() {
             self.batcher.abandon();
+            self.is_under_way = false;
         }
-        let kinds = found.into_iter().flat_map(|(job, prefilled)| job.cut_short(prefilled, host.now()));
+        let kinds = found.into_iter().flat_map(|(prefilled, job)| job.cut_short(Ending::Limit, prefilled, host.now()));
         kinds.map(|kind| Event { id, kind }).collect()
     }
 
+    /// Takes a request out of its slot, and gives up the room that was kept for it.
+    fn remove(&mut self, id: RequestId) -> Option<Slot> {
+        let slot = self.slots.remove(self.slots.iter().position(|slot| slot.job.id == id)?);
+        self.reservation.expect_only(&aims(&self.slots));
+        self.next_try = 0;
+        Some(slot)
+    }
+
     pub fn running(&self) -> usize {
-        self.slots.iter().filter(|slot| slot.job.is_some()).count()
+        self.slots.len()
     }
 
     pub fn waiting(&self) -> usize {
         self.waiting.len()
     }
 
-    /// Takes the present batch further, or the next. Ready with the reports for [`Self::conclude`].
+    /// Takes the present batch further, or the next. Ready with the reports for [`Self::conclude`], of which there are none
+    /// if every request waits for another scheduler or model.
     pub fn advance(
         &mut self,
         runner: &mut impl Runner,
@@ -114,89 +134,128 @@ impl Requests {
         host: &impl Host,
         events: &mut Vec<Event>,
     ) -> Poll<Vec<Report>> {
-        if !self.batcher.is_busy() || matches!(self.growth, Growth::UnderWay(_)) {
+        self.attend(host.now());
+        if !self.is_under_way {
+            let is_pending = self.seat(runner, host, events).is_pending() || self.restore(runner, host).is_pending();
             // Pools grow a layer in each frame, so there the running requests go on meanwhile.
-            if self.seat(runner, host, events).is_pending() && (may_wait || self.running() == 0) {
+            if is_pending && (may_wait || self.slots.is_empty()) {
                 return Poll::Pending;
             }
         }
-        let lanes = self.slots.iter_mut().filter_map(|Slot { state, job, last_batch, .. }| {
-            let job = job.as_mut()?;
-            Some((*last_batch, Lane { id: job.id, state, goal: job.task.goal() }))
-        });
+        self.attend(host.now());
+        let lanes =
+            self.slots.iter_mut().filter(|slot| !slot.is_restoring()).map(|Slot { state, job, last_batch, .. }| {
+                (*last_batch, Lane { id: job.id, state, goal: job.task.goal() })
+            });
         let mut lanes = Vec::from_iter(lanes);
         lanes.sort_by_key(|(last_batch, lane)| (*last_batch, lane.id));
         let mut lanes = Vec::from_iter(lanes.into_iter().map(|(_, lane)| lane));
-        self.batcher.poll(runner, host, &mut lanes, !self.waiting.is_empty())
+        let reports = self.batcher.poll(runner, host, &mut lanes, !self.waiting.is_empty());
+        self.is_under_way = reports.is_pending();
+        self.attend(host.now());
+        reports
     }
 
-    /// Gives waiting requests their sequences.
+    fn attend(&mut self, now: Instant) {
+        self.slots.iter_mut().for_each(|slot| slot.attend(now));
+    }
+
+    /// Gives waiting requests their pages, in order. One that waits for another's prefill lets later ones pass.
     fn seat(&mut self, runner: &mut impl Runner, host: &impl Host, events: &mut Vec<Event>) -> Poll<()> {
-        while let Some(job) = self.waiting.front() {
-            if let Some(kind) = job.skip(host.now()) {
-                events.push(Event { id: job.id, kind });
-                self.waiting.pop_front();
+        let mut place = 0;
+        while let Some(job) = self.waiting.get_mut(place) {
+            let (id, now) = (job.id, host.now());
+            let last_events = if let Some(kind) = job.skip(now) {
+                vec![kind]
+            } else if self.slots.len() == self.most_slots || !self.slots.is_empty() && self.batches < self.next_try {
+                break;
+            } else if let Some(start) = Start::find(job, &self.reservation, now) {
+                let (len, mut all) = (job.tokens().len(), aims(&self.slots));
+                all.push((&start.state, len));
+                let Err(error) = ready!(self.reservation.expect(&all, job.false_starts, runner)) else {
+                    let job = self.waiting.remove(place).expect("it is at this place");
+                    self.slots.push(Slot::new(job, start, self.client.is_some(), now));
+                    continue;
+                };
+                drop(start);
+                self.reservation.expect_only(&aims(&self.slots));
+                let alone = self.reservation.pools().longest_text();
+                match error {
+                    error if !is_shortage(&error) => vec![EventKind::Failed(error)],
+                    _ if len > alone => job.refuse(alone, now),
+                    _ if !self.slots.is_empty() || others_are_working(runner, host) => {
+                        self.next_try = self.batches + BATCHES_BETWEEN_TRIES;
+                        break;
+                    }
+                    _ if job.reuse != Reuse::Nothing => {
+                        job.reuse = Reuse::Nothing;
+                        continue;
+                    }
+                    _ => job.refuse(self.reservation.longest_text(), now),
+                }
+            } else {
+                place += 1;
                 continue;
-            }
-            let free = self.slots.iter().enumerate().filter(|(_, slot)| slot.job.is_none());
-            let fits: Vec<_> = free.map(|(index, slot)| slot.fit(index, job)).collect();
-            let slot = match slots::harmless(&fits) {
-                None => ready!(self.grow(runner, host)).or_else(|| slots::stalest(&fits)),
-                harmless => harmless,
             };
-            let Some(slot) = slot else { return Poll::Ready(()) };
-            self.slots[slot].take(self.waiting.pop_front().expect("it is at the front"), host.now());
+            events.extend(last_events.into_iter().map(|kind| Event { id, kind }));
+            self.waiting.remove(place);
         }
-        self.growth = Growth::Allowed;
         Poll::Ready(())
     }
 
-    /// Adds slots with new sequences, and returns the first one's index. There is one for each request that lacks a
-    /// slot, or as many as memory allows. With none, requests wait for each other.
-    fn grow(&mut self, runner: &mut impl Runner, host: &impl Host) -> Poll<Option<usize>> {
-        let first = self.slots.len();
-        let admit = |mut count: usize| {
-            while count > 0 && !host.has_room_for(count) {
-                count /= 2;
+    /// Reads a page from the disk for the first request that lacks any, or more if no other could run meanwhile. If that
+    /// fails, the request starts again without the disk, and so meets any fault of a device's in a batch.
+    fn restore(&mut self, runner: &mut impl Runner, host: &impl Host) -> Poll<()> {
+        let started = host.now();
+        while let Some(slot) = self.slots.iter_mut().find(|slot| slot.is_restoring()) {
+            if !ready!(slot.restore(runner)).unwrap_or(false) {
+                let id = slot.job.id;
+                self.send_back(id).give_up_on_disk();
             }
-            if count == 0 { Growth::Refused } else { Growth::UnderWay(Admission::new(&self.pools, count)) }
-        };
-        if let Growth::Allowed = self.growth {
-            let lacking = (self.running() + self.waiting()).saturating_sub(first);
-            self.growth = admit(lacking.max(1).min(self.most_slots - first));
+            if !self.slots.iter().all(Slot::is_restoring) || host.now() - started > RESTORING {
+                break;
+            }
         }
-        while let Growth::UnderWay(admission) = &mut self.growth {
-            self.growth = match ready!(admission.poll(runner)) {
-                Ok(sequences) => {
-                    self.slots.extend(sequences.into_iter().map(Slot::new));
-                    Growth::Allowed
-                }
-                Err(_) => admit(admission.count() / 2),
-            };
-        }
-        Poll::Ready((first < self.slots.len()).then_some(first))
+        Poll::Ready(())
+    }
+
+    /// Has a request give up its pages and wait. It will find those that nobody has needed meanwhile.
+    fn send_back(&mut self, id: RequestId) -> &mut Job {
+        let slot = self.remove(id).expect("it has a slot");
+        let is_false_start = slot.last_batch == 0 && self.slots.is_empty() && !slot.is_restoring();
+        let (mut job, place) = (slot.leave(), self.waiting.partition_point(|earlier| earlier.id < id));
+        job.false_starts += usize::from(is_false_start);
+        self.waiting.insert(place, job);
+        &mut self.waiting[place]
     }
 
     /// Turns a batch's reports into events. The runner should be free meanwhile, since masks are the caller's code.
     pub fn conclude(&mut self, mut reports: Vec<Report>, may_wait: bool, host: &impl Host, events: &mut Vec<Event>) {
+        let has_run_out = reports.iter().any(|(_, report)| report.as_ref().is_err_and(is_shortage));
+        let newest = self.slots.iter().map(|slot| &slot.job).max_by_key(|job| job.id);
+        if let Some(job) = newest.filter(|job| has_run_out && job.false_starts < MOST_FALSE_STARTS) {
+            self.send_back(job.id);
+            self.next_try = self.batches + BATCHES_BETWEEN_TRIES;
+            return;
+        }
         self.batches += 1;
         let masked = reports.iter().filter(|(_, report)| matches!(report, Ok(Some(Outcome::Logits(_))))).count();
         let reported = self.slots.iter_mut().filter_map(|slot| {
-            let place = reports.iter().position(|(id, _)| slot.job.as_ref().is_some_and(|job| job.id == *id))?;
+            let place = reports.iter().position(|(id, _)| slot.job.id == *id)?;
             Some((slot, reports.swap_remove(place)))
         });
         let accept = |(slot, (id, report)): (&mut Slot, Report)| {
-            let kinds = match (report, &mut slot.job) {
-                (Err(error), _) => vec![EventKind::Failed(error)],
-                (Ok(Some(outcome)), Some(job)) => job.accept(outcome, slot.state.cached(), host.now()),
-                (Ok(_), _) => Vec::new(),
+            let kinds = match report {
+                Err(error) => vec![EventKind::Failed(error)],
+                Ok(outcome) => {
+                    slot.pass_marks();
+                    outcome.map_or(Vec::new(), |outcome| slot.job.accept(outcome, slot.state.cached(), host.now()))
+                }
             };
-            slot.last_batch = self.batches;
-            if let Some(EventKind::Finished(_) | EventKind::Failed(_)) = kinds.last() {
-                slot.job = None;
-            }
+            (slot.last_batch, slot.job.false_starts) = (self.batches, 0);
             kinds.into_iter().map(move |kind| Event { id, kind })
         };
+        let first = events.len();
         // A mask takes a millisecond on a large vocabulary, during which the GPU has nothing to do. But a frame must
         // not wait for rayon's pool, which the app may be keeping busy.
         if may_wait && masked > 1 {
@@ -204,5 +263,20 @@ impl Requests {
         } else {
             events.extend(reported.flat_map(accept));
         }
+        for Event { id, kind } in &events[first..] {
+            if let EventKind::Finished(_) | EventKind::Failed(_) = kind {
+                self.remove(*id).map(Slot::leave);
+            }
+        }
     }
+}
+
+/// Each slot's sequence, with the length that it must reach before its next token.
+fn aims(slots: &[Slot]) -> Vec<(&SequenceState, usize)> {
+    slots.iter().map(|slot| (&slot.state, slot.job.tokens().len())).collect()
+}
+
+/// Whether any other scheduler, session or model is at work.
+fn others_are_working(runner: &impl Runner, host: &impl Host) -> bool {
+    runner.last_work().is_some_and(|time| host.now() - time < IDLE) || host.others_are_working()
 }

@@ -1,20 +1,41 @@
-//! Which pages each sequence has. This is only the bookkeeping: the executors hold the bytes, behind [`PageMemory`].
+//! Which pages each sequence has, and whose memory they are in. This is only the bookkeeping: the executors hold the
+//! bytes, behind [`PageMemory`].
 //!
 //! | Type | Is |
 //! |---|---|
-//! | [`Pools`] | A model's page numbers, and how many of them are promised |
-//! | `Reservation` | The pages promised to a sequence and its forks |
-//! | `Table` | One sequence's pages of one kind |
-//! | [`SequenceState`] | A sequence's tokens, tables and checkpoints |
+//! | [`SequenceState`] | A sequence's tokens, checkpoints, and a `Table` of each kind of page |
+//! | [`Reservation`] | The pages promised to some sequences |
+//! | `Prefixes`, [`Prefills`] | The texts that later requests can start from, and those that soon will be |
+//! | [`Pools`] | All of a model's pages. `room.rs` decides what gives way when they run out |
+//! | [`Disk`] | The prefixes that outlive the model |
+//! | [`Ledger`], [`Account`] | The memory promised to every model, and to one |
 
-mod admission;
+mod disk;
+mod ledger;
 mod memory;
 mod pool;
+mod pools;
+mod prefills;
+mod prefixes;
 mod reservation;
+mod room;
 mod sequence;
 mod table;
+mod text;
 
-pub use admission::Admission;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use disk::{Disk, ModelKey, Restore};
+pub use ledger::{Account, Holder, LEDGER, Ledger, Record, Terms};
 pub use memory::{PageMemory, StoredPage};
-pub use pool::Pools;
+pub use pools::{Pools, Rules};
+pub use prefills::{Prefill, Prefills, Wait};
+pub use reservation::Reservation;
+pub use room::{Obstacle, is_shortage};
 pub use sequence::SequenceState;
+pub use text::{Author, REWRITTEN_TOKENS, Text, whole_blocks};
+
+/// Pages are given back while a panic unwinds, so a poisoned lock must still open.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,122 +1,198 @@
-//! A model's page numbers. Each pool has a lock of its own, so a sequence can be dropped while a step runs.
+//! The numbers of one kind of page, and who has been promised the free ones.
+//!
+//! Each pool has a lock of its own, so a sequence can be dropped while a step runs. Only the holder of the
+//! [`PageMemory`](super::PageMemory) takes pages, so between its calls the counts can only fall.
 
-use std::collections::BTreeSet;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::task::{Poll, ready};
+use std::collections::{BTreeSet, HashMap};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
 
-use super::PageMemory;
-use crate::Result;
+use super::lock;
 use crate::program::{Capacity, Keeping};
-
-/// A pool for each way in which a model keeps state, and the limits that its sequences have.
-pub struct Pools {
-    pub(super) each: Vec<Arc<Pool>>,
-    pub capacity: Capacity,
-    /// The most checkpoints that a sequence keeps.
-    pub(super) checkpoints: usize,
-    /// The most tokens that a text can have before RoPE takes its long factors, if it has any.
-    longest_short_text: Option<usize>,
-}
 
 pub struct Pool {
     pub keeping: Keeping,
     /// The most pages that one sequence holds.
     pub share: usize,
+    /// The size that it starts with, and never goes below.
+    pub least: usize,
     counts: Mutex<Counts>,
 }
 
 #[derive(Default)]
-struct Counts {
-    /// The pages that every executor has room for.
-    size: usize,
-    /// The pages that reservations may take. It is never more than `size`, so taking one of them cannot fail.
-    promised: usize,
-    /// No page from here on is in use, and of those before it, only `free` are not.
-    end: u32,
+pub struct Counts {
+    /// The pages that every executor has room for. It is never less than those in use and those that are owed.
+    pub size: usize,
+    /// The pages that have been written since the last resize.
+    pub touched: usize,
+    /// Where each page in use keeps its number. The last is in use.
+    numbers: Vec<Option<Arc<AtomicU32>>>,
+    /// The gaps in `numbers`.
     free: BTreeSet<u32>,
-    /// Whether a refusal has left some layers larger than `size`.
-    is_uneven: bool,
+    claims: HashMap<u64, Claim>,
+    /// The free pages that all claims are owed.
+    owed: usize,
 }
 
-impl Pools {
-    /// Pools with room for one sequence, as executors have once they are loaded.
-    pub fn new(
-        keepings: impl IntoIterator<Item = Keeping>,
-        capacity: Capacity,
-        checkpoints: usize,
-        longest_short_text: Option<usize>,
-    ) -> Self {
-        let pool = |keeping: Keeping| {
-            let share = keeping.share(capacity);
-            Arc::new(Pool { keeping, share, counts: Mutex::new(Counts { size: share, ..Counts::default() }) })
-        };
-        Self { each: keepings.into_iter().map(pool).collect(), capacity, checkpoints, longest_short_text }
+/// What one [`Reservation`](super::Reservation) may count on.
+#[derive(Default, Clone, Copy)]
+struct Claim {
+    /// The pages that it may always have.
+    standing: usize,
+    /// How many of those that it has taken are still in use.
+    taken: usize,
+    /// The further pages that its prompts are about to take.
+    upcoming: usize,
+}
+
+/// A counted reference to a page, which goes back to its pool with the last of them.
+#[derive(Clone)]
+pub struct Page(Arc<Taken>);
+
+struct Taken {
+    /// It changes when the pool is compacted.
+    number: Arc<AtomicU32>,
+    pool: Arc<Pool>,
+    claim: u64,
+}
+
+impl Claim {
+    fn owed(self) -> usize {
+        self.standing.saturating_sub(self.taken).max(self.upcoming)
+    }
+}
+
+impl Counts {
+    pub fn used(&self) -> usize {
+        self.numbers.len() - self.free.len()
     }
 
-    /// Whether RoPE takes its long factors for a text of `len` tokens.
-    pub(super) fn is_long(&self, len: usize) -> bool {
-        self.longest_short_text.is_some_and(|most| len > most)
+    /// No page from here on is in use.
+    pub fn end(&self) -> usize {
+        self.numbers.len()
     }
 
-    /// Lowers the size of each pool that is at least twice what it needs with one sequence more, and calls `shrink` with
-    /// what [`PageMemory::resize`] takes. Pages are never renumbered, so a pool keeps all up to its last one in use.
-    pub fn trim(&self, mut shrink: impl FnMut(Keeping, usize, usize)) {
-        for pool in &self.each {
-            let mut counts = pool.counts();
-            let used = counts.end as usize;
-            let needed = (counts.promised + pool.share).max(used);
-            let size = if 2 * needed <= counts.size { needed } else { counts.size };
-            if std::mem::take(&mut counts.is_uneven) | (size < std::mem::replace(&mut counts.size, size)) {
-                drop(counts);
-                shrink(pool.keeping, size, used);
-            }
+    /// The pages that are in use or owed.
+    pub fn needed(&self) -> usize {
+        self.used() + self.owed
+    }
+
+    pub fn owed_to(&self, claim: u64) -> usize {
+        self.claims.get(&claim).map_or(0, |claim| claim.owed())
+    }
+
+    /// How many pages it is short of giving `claim` this many.
+    pub fn lacks(&self, claim: u64, pages: usize) -> usize {
+        (self.needed() + pages).saturating_sub(self.size + self.owed_to(claim))
+    }
+
+    /// Keeps this many free pages for `claim`, or else returns how many it is short of that.
+    pub fn expect(&mut self, claim: u64, pages: usize) -> Result<(), usize> {
+        none_lacking(self.lacks(claim, pages))?;
+        self.change(claim, |claim| claim.upcoming = pages);
+        Ok(())
+    }
+
+    fn change(&mut self, claim: u64, change: impl FnOnce(&mut Claim)) {
+        if let Some(claim) = self.claims.get_mut(&claim) {
+            self.owed -= claim.owed();
+            change(claim);
+            self.owed += claim.owed();
         }
     }
 
-    /// How many pages of each pool are in use, and how many are promised.
-    #[cfg(test)]
-    pub fn usage(&self) -> Vec<(usize, usize)> {
-        let usage = |counts: MutexGuard<'_, Counts>| (counts.end as usize - counts.free.len(), counts.promised);
-        self.each.iter().map(|pool| usage(pool.counts())).collect()
+    fn release(&mut self, number: u32) {
+        self.numbers[number as usize] = None;
+        self.free.insert(number);
+        while self.numbers.pop_if(|last| last.is_none()).is_some() {
+            self.free.pop_last();
+        }
     }
 }
 
 impl Pool {
-    fn counts(&self) -> MutexGuard<'_, Counts> {
-        self.counts.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn new(keeping: Keeping, capacity: Capacity) -> Self {
+        let least = keeping.least_pages(capacity);
+        let counts = Mutex::new(Counts { size: least, ..Counts::default() });
+        Self { keeping, share: keeping.share(capacity), least, counts }
     }
 
-    /// Promises `pages` more, and first grows if it must. Only the holder of `memory` promises or takes pages, so while
-    /// the lock is released the counts can only fall.
-    pub fn promise(&self, pages: usize, memory: &mut impl PageMemory) -> Poll<Result<()>> {
-        let Counts { size, promised, end, .. } = *self.counts();
-        if promised + pages > size {
-            let resized = ready!(memory.resize(self.keeping, promised + pages, end as usize));
-            resized.inspect_err(|_| self.counts().is_uneven = true)?;
-            self.counts().size = promised + pages;
-        }
-        self.counts().promised += pages;
-        Poll::Ready(Ok(()))
+    pub fn counts(&self) -> MutexGuard<'_, Counts> {
+        lock(&self.counts)
     }
 
-    pub fn withdraw_promise(&self, pages: usize) {
-        self.counts().promised -= pages;
-    }
-
-    /// Takes a page that has been promised. The lowest goes first, so that growing copies little and the end can go.
-    pub fn take(&self) -> u32 {
+    /// Starts a claim that may always have `standing` pages, or else returns how many it is short of that.
+    pub fn open(&self, claim: u64, standing: usize) -> Result<(), usize> {
         let mut counts = self.counts();
-        counts.free.pop_first().unwrap_or_else(|| {
-            counts.end += 1;
-            counts.end - 1
-        })
+        none_lacking(counts.lacks(claim, standing))?;
+        counts.claims.entry(claim).or_default();
+        counts.change(claim, |claim| claim.standing = standing);
+        Ok(())
     }
 
-    pub fn give_back(&self, page: u32) {
+    pub fn close(&self, claim: u64) {
         let counts = &mut *self.counts();
-        counts.free.insert(page);
-        while counts.end > 0 && counts.free.remove(&(counts.end - 1)) {
-            counts.end -= 1;
+        counts.owed -= counts.claims.remove(&claim).map_or(0, Claim::owed);
+    }
+
+    /// Takes a page, whose contents are rubbish: no kernel uses a position that has not been written. The lowest goes
+    /// first, so that growing copies little.
+    pub fn take(self: &Arc<Self>, claim: u64) -> Option<Page> {
+        let mut counts = self.counts();
+        none_lacking(counts.lacks(claim, 1)).ok()?;
+        counts.change(claim, |claim| (claim.taken, claim.upcoming) = (claim.taken + 1, claim.upcoming.max(1) - 1));
+        let place = counts.free.pop_first().unwrap_or_else(|| {
+            counts.numbers.push(None);
+            counts.end() as u32 - 1
+        });
+        let number = Arc::new(AtomicU32::new(place));
+        counts.numbers[place as usize] = Some(number.clone());
+        counts.touched = counts.touched.max(counts.end());
+        Some(Page(Arc::new(Taken { number, pool: self.clone(), claim })))
+    }
+
+    /// Lowers its size to what is needed, or to `size` if that is more. The pages beyond get lower numbers, and `copy` is
+    /// told the old one and the new. Returns the new size, if it has one.
+    pub fn shrink(&self, size: usize, mut copy: impl FnMut(u32, u32)) -> Option<usize> {
+        let mut counts = self.counts();
+        let size = Some(size.max(counts.needed()).max(self.least)).filter(|&size| size < counts.size)?;
+        while counts.end() > size {
+            let (from, to) = (counts.end() as u32 - 1, counts.free.pop_first().expect("fewer than `size` are in use"));
+            counts.numbers[to as usize] = counts.numbers[from as usize].clone();
+            counts.numbers[to as usize].iter().for_each(|number| number.store(to, Ordering::Relaxed));
+            counts.release(from);
+            copy(from, to);
         }
+        counts.size = size;
+        Some(size)
+    }
+}
+
+fn none_lacking(pages: usize) -> Result<(), usize> {
+    if pages == 0 { Ok(()) } else { Err(pages) }
+}
+
+impl Page {
+    /// Its number, which holds until room is next made in any pool.
+    pub fn number(&self) -> u32 {
+        self.0.number.load(Ordering::Relaxed)
+    }
+
+    /// Whether another table has it too, so that it must be copied before it is written.
+    pub fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+
+    /// Its address, which tells it from other pages, and how many references it has.
+    pub fn references(&self) -> (usize, usize) {
+        (Arc::as_ptr(&self.0).addr(), Arc::strong_count(&self.0))
+    }
+}
+
+impl Drop for Taken {
+    fn drop(&mut self) {
+        let mut counts = self.pool.counts();
+        counts.release(self.number.load(Ordering::Relaxed));
+        counts.change(self.claim, |claim| claim.taken -= 1);
     }
 }

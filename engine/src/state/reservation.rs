@@ -1,104 +1,101 @@
-//! Counted pages, and the promise under which a sequence and its forks take them.
+//! The promise under which some sequences take pages: a session and its forks, or a scheduler's requests.
 //!
-//! A new sequence is promised all that it can ever hold. Its forks share that promise, since they share its pages, and
-//! enlarge it once they have outgrown it. So forks never take what another sequence was promised.
+//! They may take more than they were promised, but never what others were.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Poll, ready};
 
-use super::PageMemory;
-use super::pool::Pool;
+use super::pool::Page;
+use super::room::Shortage;
+use super::{Obstacle, PageMemory, Pools, SequenceState};
 use crate::Result;
+use crate::program::Keeping;
 
-/// One sequence's part in a reservation. A clone is a fork's part in the same one.
-pub struct Reservation(Arc<Shared>);
-
-struct Shared {
-    pool: Arc<Pool>,
-    counts: Mutex<Counts>,
-}
-
-struct Counts {
-    sequences: usize,
-    promised: usize,
-    used: usize,
-}
-
-/// A counted reference to a page, which goes back to its pool with the last of them.
+/// Clones share it.
 #[derive(Clone)]
-pub struct Page(Arc<Taken>);
+pub struct Reservation(Arc<Claimant>);
 
-struct Taken {
-    number: u32,
-    under: Arc<Shared>,
-}
-
-impl Shared {
-    fn counts(&self) -> MutexGuard<'_, Counts> {
-        self.counts.lock().unwrap_or_else(PoisonError::into_inner)
-    }
+struct Claimant {
+    pools: Arc<Pools>,
+    /// Names its claim in each pool.
+    claim: u64,
 }
 
 impl Reservation {
-    /// A reservation for each of `count` new sequences.
-    pub fn several(pool: &Arc<Pool>, count: usize, memory: &mut impl PageMemory) -> Poll<Result<Vec<Self>>> {
-        ready!(pool.promise(count * pool.share, memory))?;
-        let counts = || Mutex::new(Counts { sequences: 1, promised: pool.share, used: 0 });
-        Poll::Ready(Ok((0..count).map(|_| Self(Arc::new(Shared { pool: pool.clone(), counts: counts() }))).collect()))
+    /// Waits for the pools to have room for one whole context, if the model reserves that.
+    pub fn new(pools: &Arc<Pools>, memory: &mut impl PageMemory) -> Poll<Result<Self>> {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        let claim = NEXT.fetch_add(1, Ordering::Relaxed);
+        let reservation = Self(Arc::new(Claimant { pools: pools.clone(), claim }));
+        let standing = Vec::from_iter(pools.each.iter().map(|pool| pools.standing(pool)));
+        pools.check_room(claim, &standing)?;
+        ready!(pools.with_room(memory, |_| {
+            pools.each.iter().zip(&standing).try_for_each(|(pool, &pages)| {
+                pool.open(claim, pages).map_err(|pages| reservation.short(pool.keeping, pages, None))
+            })
+        }))?;
+        Poll::Ready(Ok(reservation))
     }
 
-    pub fn pool(&self) -> &Pool {
-        &self.0.pool
+    pub fn pools(&self) -> &Arc<Pools> {
+        &self.0.pools
     }
 
-    /// Takes a page, whose contents are rubbish. No kernel uses a position that has not been written.
-    pub fn take(&self, memory: &mut impl PageMemory) -> Poll<Result<Page>> {
-        let (pool, mut counts) = (self.pool(), self.0.counts());
-        if counts.used == counts.promised {
-            // Growing copies the pool, so it is by half or more. But no sequence needs more than its share.
-            let Counts { sequences, promised, .. } = *counts;
-            let more = pool.share.max(promised / 2).min((sequences * pool.share).saturating_sub(promised)).max(1);
-            drop(counts);
-            ready!(pool.promise(more, memory))?;
-            counts = self.0.counts();
-            counts.promised += more;
+    /// Takes a page, which is to be a copy of `shared` if there is one.
+    pub(super) fn take(&self, keeping: Keeping, shared: Option<&Page>) -> Result<Page, Obstacle> {
+        self.pools().pool(keeping).take(self.0.claim).ok_or_else(|| self.short(keeping, 1, shared))
+    }
+
+    fn short(&self, keeping: Keeping, pages: usize, shared: Option<&Page>) -> Obstacle {
+        Obstacle::Short(Shortage {
+            keeping,
+            claim: self.0.claim,
+            pages,
+            shared: shared.map(|page| page.references().0),
+        })
+    }
+
+    /// The pages of each pool that these sequences have yet to take, each to reach the length that comes with it.
+    fn lacking(&self, sequences: &[(&SequenceState, usize)]) -> Vec<usize> {
+        let in_pool = |index| sequences.iter().map(|(state, len)| state.lacks(index, *len)).sum();
+        (0..self.pools().each.len()).map(in_pool).collect()
+    }
+
+    /// Makes room for these of its sequences to reach the lengths that come with them, and keeps it for them, with
+    /// `spare` more pages in each pool.
+    pub fn expect(
+        &self,
+        sequences: &[(&SequenceState, usize)],
+        spare: usize,
+        memory: &mut impl PageMemory,
+    ) -> Poll<Result<()>> {
+        let Claimant { pools, claim } = &*self.0;
+        let lacking = Vec::from_iter(self.lacking(sequences).into_iter().map(|pages| pages + spare));
+        pools.check_room(*claim, &lacking)?;
+        pools.with_room(memory, |_| {
+            pools.each.iter().zip(&lacking).try_for_each(|(pool, &pages)| {
+                pool.counts().expect(*claim, pages).map_err(|pages| self.short(pool.keeping, pages, None))
+            })
+        })
+    }
+
+    /// Keeps no more room than these of its sequences need.
+    pub fn expect_only(&self, sequences: &[(&SequenceState, usize)]) {
+        for (pool, pages) in self.pools().each.iter().zip(self.lacking(sequences)) {
+            // More than was kept may not be there, and is then found when it is needed.
+            let _ = pool.counts().expect(self.0.claim, pages);
         }
-        counts.used += 1;
-        Poll::Ready(Ok(Page(Arc::new(Taken { number: pool.take(), under: self.0.clone() }))))
+    }
+
+    /// The longest text that one of its sequences could have now, if it had no other.
+    pub fn longest_text(&self) -> usize {
+        self.pools().longest_text_for(self.0.claim)
     }
 }
 
-impl Clone for Reservation {
-    fn clone(&self) -> Self {
-        self.0.counts().sequences += 1;
-        Self(self.0.clone())
-    }
-}
-
-impl Drop for Reservation {
+impl Drop for Claimant {
     fn drop(&mut self) {
-        let (pool, mut counts) = (self.pool(), self.0.counts());
-        counts.sequences -= 1;
-        let kept = counts.promised.min(counts.sequences * pool.share).max(counts.used);
-        pool.withdraw_promise(std::mem::replace(&mut counts.promised, kept) - kept);
-    }
-}
-
-impl Page {
-    pub fn number(&self) -> u32 {
-        self.0.number
-    }
-
-    /// Whether another sequence has it too, so that it must be copied before it is written.
-    pub fn is_shared(&self) -> bool {
-        Arc::strong_count(&self.0) > 1
-    }
-}
-
-impl Drop for Taken {
-    fn drop(&mut self) {
-        let mut counts = self.under.counts();
-        counts.used -= 1;
-        self.under.pool.give_back(self.number);
+        self.pools.each.iter().for_each(|pool| pool.close(self.claim));
     }
 }

@@ -2,17 +2,15 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::task::{Poll, ready};
 
-use super::table::Table;
-use super::{PageMemory, Pools};
-use crate::Result;
+use super::pool::Page;
+use super::table::{Entry, Table};
+use super::{Obstacle, PageMemory, Pools, Reservation};
 use crate::program::{Input, Keeping, MAX_GUESS, Pages, Sequence, Wanted};
 
 /// A clone is a fork. It shares every page, and either of the two copies a page before writing to it.
 #[derive(Clone)]
 pub struct SequenceState {
-    pools: Arc<Pools>,
     tokens: Vec<u32>,
     /// How many of the tokens the pages have: all, unless they are being prefilled again.
     cached: usize,
@@ -23,6 +21,7 @@ pub struct SequenceState {
     checkpoints: Vec<usize>,
     /// The step that was last prepared, until it is committed. Preparing another gives it up.
     open: Option<OpenStep>,
+    reservation: Reservation,
 }
 
 #[derive(Clone, Copy)]
@@ -32,13 +31,46 @@ struct OpenStep {
 }
 
 impl SequenceState {
-    /// An empty sequence, with a table for each of the pools.
-    pub(super) fn new(pools: Arc<Pools>, tables: Vec<Table>) -> Self {
-        Self { pools, tokens: Vec::new(), cached: 0, is_long: false, tables, checkpoints: Vec::new(), open: None }
+    /// An empty sequence.
+    pub fn new(reservation: &Reservation) -> Self {
+        let tables = reservation.pools().each.iter().map(|pool| Table::new(pool.keeping));
+        Self::of(reservation, Vec::new(), false, tables.collect())
+    }
+
+    /// A sequence whose `tables`, one for each pool, have cached its `tokens`.
+    pub(super) fn of(reservation: &Reservation, tokens: Vec<u32>, is_long: bool, tables: Vec<Table>) -> Self {
+        let (cached, reservation) = (tokens.len(), reservation.clone());
+        Self { tokens, cached, is_long, tables, checkpoints: Vec::new(), open: None, reservation }
+    }
+
+    pub fn reservation(&self) -> &Reservation {
+        &self.reservation
     }
 
     pub fn pools(&self) -> &Arc<Pools> {
-        &self.pools
+        self.reservation.pools()
+    }
+
+    /// Its cached tokens, whether they have RoPE's long factors, and tables that share their pages. It must never be
+    /// forked afterwards, since both would then add to its last page.
+    pub(super) fn lend(&mut self) -> (Vec<u32>, bool, Vec<Table>) {
+        let tables = self.tables.iter_mut().map(|table| table.lend(self.cached)).collect();
+        (self.tokens[..self.cached].to_vec(), self.is_long, tables)
+    }
+
+    pub(super) fn tables(&self) -> &[Table] {
+        &self.tables
+    }
+
+    /// Gives it a page that has been filled for it.
+    pub(super) fn insert(&mut self, keeping: Keeping, key: usize, page: Page) {
+        let table = self.tables.iter_mut().find(|table| table.keeping == keeping).expect("each pool has a table");
+        table.entries.insert(key, Entry::of(page));
+    }
+
+    /// How many more pages it takes from the pool at this index to reach `len` tokens.
+    pub(super) fn lacks(&self, pool: usize, len: usize) -> usize {
+        self.tables[pool].lacks(self.cached, len.max(self.cached), self.pools().capacity)
     }
 
     pub fn tokens(&self) -> &[u32] {
@@ -58,12 +90,12 @@ impl SequenceState {
     /// How many cached tokens are valid for a text of `len` tokens. Phi-3 rotates all of a text by other factors once
     /// it is long.
     pub fn cached_for(&self, len: usize) -> usize {
-        if self.is_long == self.pools.is_long(len) { self.cached } else { 0 }
+        if self.is_long == self.pools().is_long(len) { self.cached } else { 0 }
     }
 
     /// Empties the cache if it does not serve a text of `len` tokens.
     pub fn aim_at(&mut self, len: usize) {
-        let is_long = self.pools.is_long(len);
+        let is_long = self.pools().is_long(len);
         if std::mem::replace(&mut self.is_long, is_long) != is_long {
             self.truncate_cache(0);
         }
@@ -71,7 +103,7 @@ impl SequenceState {
 
     /// Whether it has recurrent state, which exists only between steps.
     pub fn is_recurrent(&self) -> bool {
-        self.tables.iter().any(|table| table.keeping() == Keeping::Recurrent)
+        self.tables.iter().any(|table| table.keeping == Keeping::Recurrent)
     }
 
     /// Keeps `len` within reach, in place of the oldest checkpoint if there are too many. It may lie ahead, provided
@@ -79,7 +111,7 @@ impl SequenceState {
     pub fn checkpoint(&mut self, len: usize) {
         if len > 0 && !self.checkpoints.contains(&len) {
             self.checkpoints.push(len);
-            self.checkpoints.drain(..self.checkpoints.len().saturating_sub(self.pools.checkpoints));
+            self.checkpoints.drain(..self.checkpoints.len().saturating_sub(self.pools().checkpoints));
         }
     }
 
@@ -103,30 +135,29 @@ impl SequenceState {
         self.tables.iter_mut().for_each(|table| table.truncate(len));
     }
 
-    /// Gets pages for `input` after its cached tokens, and returns its part of a batch. The sequence stays as long as it
-    /// is until [`Self::commit`], so a step that is given up leaves no trace.
+    /// Gets pages for a step of this many tokens after its cached ones. The sequence stays as long as it is until
+    /// [`Self::commit`], so a step that is given up leaves no trace.
     ///
     /// Of a step that `is_tentative`, any first few tokens can be committed. Of another, all must be or none.
-    pub fn prepare(
-        &mut self,
-        input: Input,
-        wanted: Wanted,
-        is_tentative: bool,
-        memory: &mut impl PageMemory,
-    ) -> Poll<Result<Sequence>> {
-        let (tokens, capacity) = (input.tokens(), self.pools.capacity);
+    pub fn prepare(&mut self, tokens: usize, is_tentative: bool, memory: &mut impl PageMemory) -> Result<(), Obstacle> {
+        let capacity = self.pools().capacity;
         let (positions, is_guess) = (self.next_positions(tokens), is_tentative && tokens > 1);
         assert!(positions.end <= capacity.context && tokens <= capacity.batch && (!is_guess || tokens <= MAX_GUESS));
         // A window can go back by a batch, even from before a step that was queued ahead.
         let floor = positions.end.saturating_sub(capacity.batch + 1);
-        let mut pages = Pages::default();
         self.open = None;
         for table in &mut self.tables {
-            ready!(table.prepare(positions.clone(), floor, &self.checkpoints, memory))?;
-            table.describe(positions.clone(), is_guess, &mut pages);
+            table.prepare(positions.clone(), floor, &self.checkpoints, &self.reservation, memory)?;
         }
         self.open = Some(OpenStep { tokens, is_guess });
-        Poll::Ready(Ok(Sequence { input, position: positions.start, is_long: self.is_long, pages, wanted }))
+        Ok(())
+    }
+
+    /// Its part of a batch, for the step that has just been prepared.
+    pub fn describe(&self, input: Input, wanted: Wanted) -> Sequence {
+        let (OpenStep { tokens, is_guess }, mut pages) = (self.open.expect("a step is open"), Pages::default());
+        self.tables.iter().for_each(|table| table.describe(self.next_positions(tokens), is_guess, &mut pages));
+        Sequence { input, position: self.cached, is_long: self.is_long, pages, wanted }
     }
 
     /// Settles the step that was last prepared, and has been submitted: its first tokens are `accepted`, and the others

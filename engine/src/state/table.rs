@@ -6,105 +6,147 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::task::{Poll, ready};
 
-use super::reservation::{Page, Reservation};
-use super::{PageMemory, StoredPage};
-use crate::Result;
-use crate::program::{Keeping, PageTable, Pages, Recurrence};
+use super::pool::Page;
+use super::{Obstacle, PageMemory, Reservation, StoredPage};
+use crate::program::{Capacity, Keeping, PageTable, Pages, Recurrence};
 
 #[derive(Clone)]
 pub struct Table {
-    /// The pages by their [`Keeping`]'s keys. They are dropped before the reservation that they were taken under.
-    entries: BTreeMap<usize, Entry>,
-    reservation: Reservation,
+    pub keeping: Keeping,
+    /// The pages by their [`Keeping`]'s keys.
+    pub entries: BTreeMap<usize, Entry>,
 }
 
 /// A page that is in the pool, or in the system's RAM, or in both if it has been loaded and not written since.
 #[derive(Clone)]
-struct Entry {
-    in_pool: Option<Page>,
-    in_ram: Option<StoredPage>,
+pub struct Entry {
+    pub in_pool: Option<Page>,
+    pub in_ram: Option<StoredPage>,
     /// For recurrent state, as [`Recurrence::unfolded`].
     unfolded: usize,
+    /// Those who share the page read no position from here on, so this table alone may write those in place.
+    appends_from: Option<usize>,
 }
 
 impl Table {
-    pub fn new(reservation: Reservation) -> Self {
-        Self { entries: BTreeMap::new(), reservation }
-    }
-
-    pub fn keeping(&self) -> Keeping {
-        self.reservation.pool().keeping
+    pub fn new(keeping: Keeping) -> Self {
+        Self { keeping, entries: BTreeMap::new() }
     }
 
     /// Whether a sequence that has `len` tokens or more could go on from `len`.
     pub fn reaches(&self, len: usize) -> bool {
-        let keeping = self.keeping();
-        keeping == Keeping::Everything || keeping.needed(len).all(|key| self.entries.contains_key(&key))
+        self.keeping == Keeping::Everything || self.keeping.needed(len).all(|key| self.entries.contains_key(&key))
     }
 
     /// Lets go of all that lies after `len` tokens.
     pub fn truncate(&mut self, len: usize) {
-        self.entries.split_off(&self.keeping().needed(len).end);
+        self.entries.split_off(&self.keeping.needed(len).end);
+    }
+
+    /// A table that shares the pages of its first `len` tokens, and only reads them.
+    pub fn prefix(&self, len: usize) -> Self {
+        let needed = self.keeping.needed(len);
+        let first = if self.keeping == Keeping::Recurrent { needed.start } else { 0 };
+        let shared = |(&key, entry): (&usize, &Entry)| (key, Entry { appends_from: None, ..entry.clone() });
+        Self { keeping: self.keeping, entries: self.entries.range(first..needed.end).map(shared).collect() }
+    }
+
+    /// As [`Self::prefix`], for all of its `len` tokens. It can still add to its last page without a copy.
+    pub fn lend(&mut self, len: usize) -> Self {
+        let last = self.keeping.needed(len).last().and_then(|key| self.entries.get_mut(&key));
+        if let Some(last) = last.filter(|last| last.appends_from.is_some() || last.is_unshared()) {
+            last.appends_from = last.appends_from.max(Some(len));
+        }
+        self.prefix(len)
+    }
+
+    /// How many more pages it takes from the pool to go from `cached` tokens to `len`, copies aside.
+    pub fn lacks(&self, cached: usize, len: usize, capacity: Capacity) -> usize {
+        let in_pool = |first| self.entries.range(first..).filter(|(_, entry)| entry.in_pool.is_some()).count();
+        let (first, end) = (self.keeping.needed(cached).start, self.keeping.needed(len).end);
+        match self.keeping {
+            Keeping::Everything => end.saturating_sub(self.entries.len()),
+            Keeping::Recurrent => self.keeping.share(capacity).saturating_sub(in_pool(first)),
+            // It lets go of earlier pages as it takes later ones.
+            window => {
+                (end - first).saturating_sub(in_pool(first)).min(window.share(capacity).saturating_sub(in_pool(0)))
+            }
+        }
     }
 
     /// Gets ready for a step on `positions`: the pages that it reads are in the pool, and those that it writes are this
-    /// sequence's alone. A window keeps what lets it go back to a length of `floor`. If this is pending or fails, the
-    /// table still serves the lengths that it must.
+    /// sequence's alone. A window keeps what lets it go back to a length of `floor`. After an obstacle, the table still
+    /// serves the lengths that it must.
     pub fn prepare(
         &mut self,
         positions: Range<usize>,
         floor: usize,
         checkpoints: &[usize],
+        reservation: &Reservation,
         memory: &mut impl PageMemory,
-    ) -> Poll<Result<()>> {
-        let keeping = self.keeping();
+    ) -> Result<(), Obstacle> {
+        let keeping = self.keeping;
         let (read, written) = (keeping.needed(positions.start), keeping.written(positions.clone()));
         self.truncate(positions.start);
         if keeping != Keeping::Everything {
             let oldest = keeping.needed(if keeping == Keeping::Recurrent { positions.start } else { floor }).start;
             let is_checkpointed = |key: &usize| checkpoints.iter().any(|&len| keeping.needed(len).contains(key));
             self.entries.retain(|key, _| *key >= oldest || is_checkpointed(key));
-            self.make_room(read.start, read.len() + (written.end - written.start.max(read.end)), memory)?;
+            let count = read.len() + (written.end - written.start.max(read.end));
+            self.keep_to_share(read.start, count, reservation, memory)?;
             for (_, entry) in self.entries.range_mut(read) {
                 if let (None, Some(stored)) = (&entry.in_pool, &entry.in_ram) {
-                    let page = ready!(self.reservation.take(memory))?;
+                    let page = reservation.take(keeping, None)?;
                     memory.load(keeping, stored, page.number())?;
                     entry.in_pool = Some(page);
                 }
             }
         }
         for key in written {
-            let page = match self.entries.get(&key).map(Entry::page) {
-                Some(own) if !own.is_shared() => own.clone(),
+            match self.entries.get_mut(&key) {
+                Some(own) if own.appends_from.is_some_and(|from| from <= positions.start) => own.in_ram = None,
+                Some(own) if own.is_unshared() => (own.in_ram, own.appends_from) = (None, None),
                 begun => {
-                    let page = ready!(self.reservation.take(memory))?;
-                    begun.into_iter().for_each(|shared| memory.copy(keeping, shared.number(), page.number()));
-                    page
+                    let shared = begun.map(|entry| entry.page());
+                    let page = reservation.take(keeping, shared)?;
+                    shared.into_iter().for_each(|shared| memory.copy(keeping, shared.number(), page.number()));
+                    self.entries.insert(key, Entry::of(page));
                 }
-            };
-            self.entries.insert(key, Entry { in_pool: Some(page), in_ram: None, unfolded: 0 });
-        }
-        Poll::Ready(Ok(()))
-    }
-
-    /// Moves the oldest pages before `first` to RAM, until its share has room for `count` pages from there on.
-    fn make_room(&mut self, first: usize, count: usize, memory: &mut impl PageMemory) -> Result<()> {
-        let (keeping, spare) = (self.keeping(), self.reservation.pool().share - count);
-        let in_pool = self.entries.range_mut(..first).filter(|(_, entry)| entry.in_pool.is_some());
-        for (_, entry) in in_pool.rev().skip(spare) {
-            if entry.in_ram.is_none() {
-                entry.in_ram = Some(memory.store(keeping, entry.page().number())?);
             }
-            entry.in_pool = None;
         }
         Ok(())
     }
 
+    /// Moves the oldest pages before `first` to RAM, until its share has room for `count` pages from there on. They are
+    /// only checkpoints, so one that there is no RAM for is let go.
+    fn keep_to_share(
+        &mut self,
+        first: usize,
+        count: usize,
+        reservation: &Reservation,
+        memory: &mut impl PageMemory,
+    ) -> crate::Result<()> {
+        let (keeping, pools) = (self.keeping, reservation.pools());
+        let in_pool = self.entries.range_mut(..first).filter(|(_, entry)| entry.in_pool.is_some());
+        for (_, entry) in in_pool.rev().skip(pools.pool(keeping).share - count) {
+            if entry.in_ram.is_none() {
+                entry.in_ram = pools.store(keeping, entry.page(), memory)?;
+            }
+            entry.in_pool = None;
+        }
+        self.forget_lost_pages();
+        Ok(())
+    }
+
+    /// Forgets the pages that are neither in the pool nor in RAM.
+    pub fn forget_lost_pages(&mut self) {
+        self.entries.retain(|_, entry| entry.in_pool.is_some() || entry.in_ram.is_some());
+    }
+
     /// Adds what a batch is told of this table, for the step on `positions` that it is ready for.
     pub fn describe(&self, positions: Range<usize>, is_guess: bool, pages: &mut Pages) {
-        let (keeping, number) = (self.keeping(), |entry: &Entry| entry.page().number());
+        let (keeping, number) = (self.keeping, |entry: &Entry| entry.page().number());
         if keeping == Keeping::Recurrent {
             let source = self.entries.get(&positions.start);
             pages.recurrence = Some(Recurrence {
@@ -123,7 +165,7 @@ impl Table {
     /// Takes note that of a guess on `positions`, the first `accepted` tokens stand. A KV cache needs nothing done,
     /// since later positions are written over. Recurrent state is yet to take those tokens in.
     pub fn accept_guess(&mut self, positions: Range<usize>, accepted: usize) {
-        if self.keeping() == Keeping::Recurrent && accepted > 0 {
+        if self.keeping == Keeping::Recurrent && accepted > 0 {
             let written = self.entries.remove(&positions.end).expect("the guess was prepared");
             self.entries.insert(positions.start + accepted, Entry { unfolded: accepted, ..written });
         }
@@ -131,7 +173,20 @@ impl Table {
 }
 
 impl Entry {
+    pub fn of(page: Page) -> Self {
+        Self { in_pool: Some(page), in_ram: None, unfolded: 0, appends_from: None }
+    }
+
     fn page(&self) -> &Page {
         self.in_pool.as_ref().expect("the pages of a step have been loaded")
+    }
+
+    fn is_unshared(&self) -> bool {
+        self.in_pool.as_ref().is_some_and(|page| !page.is_shared())
+    }
+
+    /// Whether its page in the pool is the one at this address.
+    pub fn is_at(&self, address: usize) -> bool {
+        self.in_pool.as_ref().is_some_and(|page| page.references().0 == address)
     }
 }

@@ -130,6 +130,12 @@ impl Gguf {
         &self.path
     }
 
+    /// Each shard's stamp as it was opened. There are none if its bytes are not a file's.
+    #[doc(hidden)]
+    pub fn opened_stamps(&self) -> Vec<Stamp> {
+        if let Data::Files(parts) = &self.data { parts.iter().map(|part| part.stamp).collect() } else { Vec::new() }
+    }
+
     /// The metadata and the list of tensors.
     pub fn header(&self) -> &Header {
         &self.header

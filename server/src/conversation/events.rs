@@ -23,6 +23,8 @@ pub enum Event {
 pub struct End {
     pub summary: Summary,
     pub prompt: Vec<u32>,
+    /// How many of a chat's oldest messages were left out.
+    pub truncated: usize,
     /// How long the request waited for its model.
     pub load_time: Duration,
     /// The time since the request arrived.
@@ -33,6 +35,7 @@ pub struct End {
 pub struct Events {
     pub(super) admitted: Admitted,
     pub(super) prompt: Vec<u32>,
+    pub(super) truncated: usize,
     pub(super) updates: Updates,
     /// The JSON so far, where the answer must be a tool call.
     pub(super) call: Option<String>,
@@ -54,7 +57,8 @@ impl Events {
         loop {
             if let Some(summary) = self.ended.take() {
                 let (load_time, total_time) = (self.admitted.load_time, self.admitted.total_time());
-                return Ok(Event::End(End { summary, prompt: take(&mut self.prompt), load_time, total_time }));
+                let (prompt, truncated) = (take(&mut self.prompt), self.truncated);
+                return Ok(Event::End(End { summary, prompt, truncated, load_time, total_time }));
             }
             let mut reply = Reply::default();
             match self.updates.next().await? {

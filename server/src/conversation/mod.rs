@@ -4,6 +4,9 @@ mod begun;
 mod events;
 mod prompt;
 pub mod schema;
+mod truncation;
+
+use std::sync::Arc;
 
 use onecopy::{Constraint, Request, frontend};
 use onecopy_loader::overrides::Overrides;
@@ -15,7 +18,7 @@ pub use self::prompt::Prompt;
 use crate::admission::Target;
 use crate::failure::{Failure, Outcome};
 use crate::http::body::Arrival;
-use crate::pool::{Lease, Submission};
+use crate::pool::{Lease, ModelPool, Submission};
 use crate::service::Service;
 
 /// Stop strings are limited because their matcher takes far more memory than they do.
@@ -46,6 +49,8 @@ pub struct Conversation {
     pub overrides: Overrides,
     pub form: Form,
     pub cache_salt: Option<String>,
+    /// Whether a chat that does not fit loses its oldest turns, and is not refused.
+    pub truncates: bool,
 }
 
 /// A conversation as the engine takes it.
@@ -54,6 +59,14 @@ struct Prepared {
     prompt: Vec<u32>,
     /// The JSON that the conversation has begun, where the answer must be a tool call.
     call: Option<String>,
+    /// How many messages were left out.
+    truncated: usize,
+}
+
+enum Preparation {
+    Ready(Box<Prepared>),
+    /// Its prompt has this many tokens, which would fit if its model were loaded with fewer others.
+    Crowded(usize),
 }
 
 impl Conversation {
@@ -66,37 +79,73 @@ impl Conversation {
             let limit = format!("stop may have {MAX_STOPS} strings, of {} KiB in all", MAX_STOP_BYTES >> 10);
             return Err(Failure::bad_request(limit));
         }
-        let (admitted, lease) = self.target.admit(service, arrival).await?;
-        let loaded = lease.clone();
-        let (admitted, Prepared { request, prompt, call }) =
-            admitted.prepare(service, move || self.prepare(&loaded)).await?;
-        let updates = lease.submit(Submission::Generate(Box::new(request)));
-        Ok(Events { admitted, prompt, updates, call, ended: None, metrics: Some(service.metrics.clone()) })
+        let ((mut admitted, mut lease), this) = (self.target.admit(service, arrival).await?, Arc::new(self));
+        loop {
+            let (conversation, loaded, pool, preparation);
+            (conversation, loaded, pool) = (this.clone(), lease.clone(), service.pool.clone());
+            (admitted, preparation) = admitted.prepare(service, move || conversation.prepare(&loaded, &pool)).await?;
+            match preparation {
+                Preparation::Ready(prepared) => {
+                    let Prepared { request, prompt, call, truncated } = *prepared;
+                    let (updates, metrics) =
+                        (lease.submit(Submission::Generate(Box::new(request))), service.metrics.clone());
+                    return Ok(Events {
+                        admitted,
+                        prompt,
+                        updates,
+                        call,
+                        truncated,
+                        ended: None,
+                        metrics: Some(metrics),
+                    });
+                }
+                Preparation::Crowded(tokens) => {
+                    drop(lease);
+                    lease = this.target.lease(service, tokens, &mut admitted).await?;
+                }
+            }
+        }
     }
 
-    fn prepare(self, loaded: &Lease) -> Outcome<Prepared> {
+    fn prepare(&self, loaded: &Lease, pool: &ModelPool) -> Outcome<Preparation> {
         let name = &self.target.name;
         if loaded.model.pooling().is_some() {
             return Err(Failure::bad_request(format!("{name} makes embeddings, and does not support generation")));
         }
-        let Encoded { prompt, splitter, begun } = self.prompt.encode(name, loaded)?;
-        if prompt.len() > loaded.model.plan().context {
-            return Err(Failure::too_long("the prompt", prompt.len(), loaded.model.plan().context));
+        let (overrides, context) = (self.overrides.clone().over(&loaded.preset.overrides), loaded.context());
+        let (limit, encode) =
+            (overrides.limit.flatten().unwrap_or(usize::MAX), |prompt: Prompt| prompt.encode(name, loaded));
+        loaded.warn_if_unwritable(self.prompt.texts());
+        let mut encoded = (encode(self.prompt.clone())?, 0);
+        let tokens = encoded.0.prompt.len();
+        let fits_alone =
+            || pool.context_alone(loaded.model.header(), loaded.placement).is_ok_and(|most| most >= tokens);
+        if context.lacks_memory_for(tokens) && loaded.placement.needed_context == 0 && fits_alone() {
+            return Ok(Preparation::Crowded(tokens));
         }
-        let overrides = self.overrides.over(&loaded.preset.overrides);
+        if self.truncates && tokens > context.tokens() {
+            encoded = self.prompt.truncated(context.tokens(), limit, encode)?.unwrap_or(encoded);
+        }
+        let (Encoded { prompt, splitter, begun }, truncated) = encoded;
+        if prompt.len() > context.tokens() {
+            let shortest = || self.prompt.truncated(0, 0, encode).ok().flatten();
+            let can_truncate =
+                !self.truncates && shortest().is_some_and(|(short, _)| short.prompt.len() <= context.tokens());
+            return Err(context.too_long("prompt", prompt.len(), can_truncate));
+        }
         // Stops are not sought in a call.
         let stops = if matches!(self.form, Form::Call(_)) { &[] } else { overrides.stops() };
         let mut request = Request::new(prompt.clone(), splitter.with_stops(stops));
         (request.sampling, request.cache_salt) =
-            (frontend::sampling(loaded.model.sampling(), &overrides)?, self.cache_salt);
-        request.limit = overrides.limit.flatten().unwrap_or(usize::MAX);
+            (frontend::sampling(loaded.model.sampling(), &overrides)?, self.cache_salt.clone());
+        (request.limit, request.context) = (limit, context.allowed);
         let mut call = matches!(self.form, Form::Call(_)).then(String::new);
-        if let Form::Json(schema) | Form::Call(schema) = self.form {
-            let fresh = Constraint::json_schema(&loaded.model, &schema::closed(schema))?;
+        if let Form::Json(schema) | Form::Call(schema) = &self.form {
+            let fresh = Constraint::json_schema(&loaded.model, &schema::closed(schema.clone()))?;
             let (constraint, json) = begun::continuing(fresh, &begun)?;
             call.iter_mut().for_each(|call| call.push_str(json));
             request.mask = Some(Box::new(constraint));
         }
-        Ok(Prepared { request, prompt, call })
+        Ok(Preparation::Ready(Box::new(Prepared { request, prompt, call, truncated })))
     }
 }

@@ -5,6 +5,7 @@ use onecopy::{ChatOptions, Message, ReplySplitter, Role, Tokenizer};
 use crate::failure::{Failure, Outcome};
 use crate::pool::Lease;
 
+#[derive(Clone)]
 pub enum Prompt {
     /// Control tokens' spellings in it become those tokens.
     Raw(String),
@@ -27,7 +28,7 @@ pub struct Encoded {
 }
 
 impl Prompt {
-    fn texts(&self) -> Vec<&String> {
+    pub fn texts(&self) -> Vec<&String> {
         match self {
             Self::Raw(text) => vec![text],
             Self::Tokens(_) => Vec::new(),
@@ -38,7 +39,6 @@ impl Prompt {
 
     pub fn encode(self, name: &str, loaded: &Lease) -> Outcome<Encoded> {
         let (tokenizer, preset) = (&loaded.tokenizer, &loaded.preset);
-        loaded.warn_if_unwritable(self.texts());
         let template = || {
             let template = loaded.template.as_ref().map_err(Failure::clone)?.as_ref();
             template.ok_or_else(|| Failure::bad_request(format!("{name} has no chat template; send it a raw prompt")))

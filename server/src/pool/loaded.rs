@@ -8,7 +8,6 @@ use onecopy::diagnostics::Shape;
 use onecopy::plan::{ContextChoice, DevicePlan};
 use onecopy::{ChatTemplate, Error, Gguf, Header, Model, Options, Plan, Sampling, Tokenizer, frontend};
 use onecopy_store::catalog::Entry;
-use onecopy_store::model::family_number;
 
 use super::worker::Worker;
 use crate::failure::{Failure, Outcome};
@@ -22,13 +21,29 @@ pub trait ModelLoader: Send + Sync + 'static {
     fn load(&self, file: Gguf, options: &Options, reason: &str, cancelled: &AtomicBool) -> Result<Model>;
 }
 
-/// What a request asks of the way that its model is loaded: `num_ctx` and `num_gpu`.
+/// What a request asks of the way that its model is loaded.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Placement {
-    pub context: Option<usize>,
+    /// Ollama's `num_gpu`.
     pub gpu_layers: Option<usize>,
-    /// The context if none is asked for: the server's, or the one that is stored under the model's name.
+    /// The context to reserve: the server's, or the one that is stored under the model's name.
     pub usual_context: Option<usize>,
+    /// The tokens that must fit, even if other models have to go. No layer leaves a GPU for them.
+    pub needed_context: usize,
+}
+
+impl Placement {
+    /// The loader's options for a model with this `header`, with what is asked in their place.
+    pub fn options(self, loader: &dyn ModelLoader, header: &Header) -> Result<(Options, String)> {
+        let (mut options, reason) = loader.options()?;
+        options.context =
+            self.usual_context.zip(frontend::model_context(header).ok()).map(|(usual, most)| usual.min(most));
+        // A request's `num_ctx` may be more than the usual context.
+        options.outgrows_context = true;
+        // Clients send `num_gpu` whatever the machine has.
+        options.gpu_layers = self.gpu_layers.filter(|_| !options.gpus.is_empty()).or(options.gpu_layers);
+        Ok((options, reason))
+    }
 }
 
 /// What a model would do better with more of.
@@ -63,26 +78,14 @@ impl Opened {
         Ok(Self { name: entry.name.clone(), file, tokenizer, template, asked })
     }
 
-    /// The loader's options, with what the request asks for in their place.
-    fn options(&self, loader: &dyn ModelLoader, asked: Placement) -> Result<(Options, String)> {
-        let (mut options, reason) = loader.options()?;
-        let context = asked.context.or(asked.usual_context);
-        options.context = context.map(|context| context.min(trained_context(self.file.header())));
-        // Clients send `num_gpu` whatever the machine has.
-        options.gpu_layers = asked.gpu_layers.filter(|_| !options.gpus.is_empty()).or(options.gpu_layers);
-        Ok((options, reason))
-    }
-
     /// Fails if it could not be loaded even with the models of these plans gone.
-    pub fn check(&self, loader: &dyn ModelLoader, loaded: &[Plan], sessions: usize) -> Result<()> {
-        let (options, reason) = self.options(loader, self.asked)?;
-        let planned = onecopy::plan_without(self.file.header(), &options, loaded, sessions);
-        Ok(planned.map(drop).map_err(|error| frontend::explain(error, &options, &reason))?)
+    pub fn check(&self, loader: &dyn ModelLoader, loaded: &[Plan]) -> Result<()> {
+        plan_alone(loader, self.file.header(), self.asked, loaded).map(drop)
     }
 
     /// Whether unloading another model could give this one a better plan.
     pub fn shortage(&self, loader: &dyn ModelLoader) -> Result<Option<Shortage>> {
-        let (options, _) = self.options(loader, self.asked)?;
+        let (options, _) = self.asked.options(loader, self.file.header())?;
         let plan = match onecopy::plan(self.file.header(), &options) {
             Err(Error::DoesNotFit(_)) => return Ok(Some(Shortage::AnyMemory)),
             plan => plan?,
@@ -93,6 +96,9 @@ impl Opened {
         let is_as_asked = options.gpu_layers.is_some() || cpu.is_some_and(only_pinned);
         let is_split = !is_as_asked && plan.overflow.is_some_and(|overflow| overflow.device_that_fits.is_none());
         let lack = if options.gpus.is_empty() { Shortage::AnyMemory } else { Shortage::GpuMemory };
+        if plan.context < self.asked.needed_context {
+            return Ok(Some(Shortage::AnyMemory));
+        }
         Ok((is_split || plan.context_choice == ContextChoice::Shortened).then_some(lack))
     }
 
@@ -102,15 +108,13 @@ impl Opened {
         cancelled: &AtomicBool,
         start: impl FnOnce(&Model) -> Result<Worker>,
     ) -> Result<Loaded> {
-        let (unasked, _) = self.options(loader, Placement { context: None, usual_context: None, ..self.asked })?;
-        let default_context = onecopy::plan(self.file.header(), &unasked).map_or(0, |plan| plan.context);
-        let (options, reason) = self.options(loader, self.asked)?;
+        let (options, reason) = self.asked.options(loader, self.file.header())?;
         log::info!("loading {}", self.name);
         let model = loader.load(self.file, &options, &reason, cancelled)?;
         let worker = start(&model)?;
         let Self { tokenizer, template, .. } = self;
         let has_gpu = !options.gpus.is_empty();
-        Ok(Loaded { worker, model, tokenizer, template, default_context, has_gpu })
+        Ok(Loaded { worker, model, tokenizer, template, has_gpu })
     }
 }
 
@@ -120,21 +124,15 @@ pub struct Loaded {
     pub model: Model,
     pub tokenizer: Tokenizer,
     pub template: Outcome<Option<ChatTemplate>>,
-    /// The context that the planner would have given it.
-    default_context: usize,
     has_gpu: bool,
 }
 
 impl Loaded {
-    /// A request that names no context takes a longer one than usual, which saves a reload, but not a shorter one.
+    /// Whether it serves as it is. A request's `num_ctx` is only a limit, and so has no say.
     pub fn suits(&self, asked: Placement) -> bool {
         let plan = self.model.plan();
-        let trained = trained_context(self.model.header());
-        let context_suits = match (asked.context, asked.usual_context) {
-            (Some(context), _) => plan.context == context.min(trained),
-            (None, Some(usual)) => plan.context >= usual.min(trained),
-            (None, None) => plan.context_choice != ContextChoice::Asked || plan.context >= self.default_context,
-        };
+        let context_suits = asked.usual_context.is_none_or(|usual| plan.context >= usual.min(plan.model_context))
+            && (asked.needed_context == 0 || self.model.context_that_fits() >= asked.needed_context);
         let on_gpus: usize = plan.devices.iter().filter(|each| each.index.is_some()).map(|gpu| gpu.layers.len()).sum();
         context_suits && asked.gpu_layers.is_none_or(|layers| !self.has_gpu || layers.min(plan.layers) == on_gpus)
     }
@@ -143,11 +141,18 @@ impl Loaded {
         frontend::unwritable_warning(&self.tokenizer, texts).inspect(|warning| log::warn!("{warning}"));
     }
 
-    /// What the plan gives the CPU, if that computes anything.
+    /// What the CPU holds, if it computes anything.
     pub fn cpu_bytes(&self) -> u64 {
-        let devices = self.model.plan().devices.iter();
-        devices.filter(|device| device.index.is_none() && device.computes()).map(|cpu| cpu.bytes.total()).sum()
+        let computes = self.model.plan().devices.iter().any(|device| device.index.is_none() && device.computes());
+        if computes { self.model.cpu_bytes() } else { 0 }
     }
+}
+
+/// The plan that a model would have if those with the `loaded` plans were gone.
+pub fn plan_alone(loader: &dyn ModelLoader, header: &Header, asked: Placement, loaded: &[Plan]) -> Result<Plan> {
+    let (options, reason) = asked.options(loader, header)?;
+    let planned = onecopy::plan_without(header, &options, loaded, 1);
+    Ok(planned.map_err(|error| frontend::explain(error, &options, &reason))?)
 }
 
 /// Succeeds if there are still `count` GPUs, and each can be opened and takes the weights of a tiny model.
@@ -161,8 +166,4 @@ pub fn probe_gpus(loader: &dyn ModelLoader, count: usize) -> Result<()> {
         Model::load(shape.build()?, &options, |_| ControlFlow::Continue(()))?;
     }
     Ok(())
-}
-
-fn trained_context(header: &Header) -> usize {
-    family_number(header, "context_length").unwrap_or(usize::MAX)
 }

@@ -6,6 +6,7 @@
 //! a busy model to go.
 
 mod allocator;
+mod context;
 mod line;
 mod loaded;
 mod resident;
@@ -17,7 +18,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context as _, Result, ensure};
+use onecopy::{Header, Plan};
 use onecopy_store::Environment;
 use onecopy_store::catalog::Entry;
 use onecopy_store::model::Preset;
@@ -25,9 +27,10 @@ use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 pub use self::allocator::limit_allocator;
+pub use self::context::{Context, Setting};
 use self::line::{Line, Place};
 pub use self::loaded::{Loaded, ModelLoader, Placement};
-use self::loaded::{Opened, Shortage, probe_gpus};
+use self::loaded::{Opened, Shortage, plan_alone, probe_gpus};
 pub use self::resident::Wanted;
 use self::resident::{Resident, spelling};
 use self::worker::{Fault, Worker, is_fault};
@@ -82,6 +85,9 @@ pub struct Lease {
     loaded: Arc<Loaded>,
     /// The settings that are stored under the name that the model was asked for by.
     pub preset: Preset,
+    pub placement: Placement,
+    /// The context that the request or the operator has set.
+    setting: Option<Setting>,
     _claim: Claim,
 }
 
@@ -100,6 +106,10 @@ impl Drop for Eviction<'_> {
 }
 
 impl Lease {
+    pub fn context(&self) -> Context<'_> {
+        Context::new(&self.model, self.setting)
+    }
+
     /// Hands work to the model's thread, which holds the lease until that has ended.
     pub fn submit(self: &Arc<Self>, submission: Submission) -> Updates {
         self.worker.submit(self.clone(), submission)
@@ -182,9 +192,24 @@ impl ModelPool {
         self.state.borrow().residents.iter().filter_map(status).collect()
     }
 
+    /// The context of a request that sets none, for a model that has these stored settings.
+    pub fn usual_context(&self, preset: &Preset) -> Option<Setting> {
+        let all =
+            [(self.context, "--ctx"), (preset.context, "num_ctx"), (self.ollamas_context, "OLLAMA_CONTEXT_LENGTH")];
+        all.into_iter().find_map(|(tokens, name)| Some(Setting { tokens: tokens?, name }))
+    }
+
+    fn plans(&self) -> Vec<Plan> {
+        self.state.borrow().residents.iter().map(|resident| resident.plan.clone()).collect()
+    }
+
+    /// The context that would fit if a model were loaded with no other. It blocks.
+    pub fn context_alone(&self, header: &Header, placement: Placement) -> Result<usize> {
+        Ok(plan_alone(&*self.loader, header, placement, &self.plans())?.context)
+    }
+
     /// Loads the model if need be. A load that has begun is finished, even if this is dropped.
-    pub async fn lease(self: &Arc<Self>, mut wanted: Wanted) -> Outcome<Lease> {
-        wanted.placement.usual_context = self.context.or(wanted.entry.model.preset().context).or(self.ollamas_context);
+    pub async fn lease(self: &Arc<Self>, wanted: Wanted) -> Outcome<Lease> {
         if let Some(lease) = self.lease_loaded(&wanted) {
             return Ok(lease);
         }
@@ -253,20 +278,20 @@ impl ModelPool {
             state.residents.iter_mut().for_each(|each| each.is_retired |= wanted.outdates(each));
             true
         });
-        found.map(|(loaded, id)| self.lease_of(loaded, id, &wanted.entry))
+        found.map(|(loaded, id)| self.lease_of(loaded, id, wanted))
     }
 
-    fn lease_of(self: &Arc<Self>, loaded: Arc<Loaded>, id: u64, entry: &Entry) -> Lease {
-        Lease { loaded, preset: entry.model.preset().clone(), _claim: Claim { pool: self.clone(), id } }
+    fn lease_of(self: &Arc<Self>, loaded: Arc<Loaded>, id: u64, wanted: &Wanted) -> Lease {
+        let (preset, &Wanted { placement, context: setting, .. }) = (wanted.entry.model.preset().clone(), wanted);
+        Lease { loaded, preset, placement, setting, _claim: Claim { pool: self.clone(), id } }
     }
 
     /// Fails for a model that would not load even alone, so that no other goes for it.
     async fn open(self: &Arc<Self>, wanted: &Wanted) -> Outcome<Opened> {
         let (pool, entry, placement) = (self.clone(), wanted.entry.clone(), wanted.placement);
-        let plans: Vec<_> = self.state.borrow().residents.iter().map(|resident| resident.plan.clone()).collect();
         blocking(move || {
             let opened = Opened::new(&entry, placement)?;
-            opened.check(&*pool.loader, &plans, pool.parallel())?;
+            opened.check(&*pool.loader, &pool.plans())?;
             Ok(opened)
         })
         .await
@@ -313,7 +338,7 @@ impl ModelPool {
         let resident = Resident {
             id,
             names: wanted.names().into(),
-            weights: wanted.weights,
+            weights: wanted.weights.clone(),
             entry: wanted.entry.clone(),
             plan: loaded.model.plan().clone(),
             loaded: Some(loaded.clone()),
@@ -327,7 +352,7 @@ impl ModelPool {
             state.fault.take_if(|_| resident.uses_gpu());
             state.residents.push(resident);
         });
-        Ok(self.lease_of(loaded, id, &wanted.entry))
+        Ok(self.lease_of(loaded, id, &wanted))
     }
 
     /// A reset takes every program's work on the GPU with it, so all the models there go.

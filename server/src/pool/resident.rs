@@ -8,6 +8,7 @@ use onecopy::Plan;
 use onecopy_store::catalog::Entry;
 use tokio::time::Instant;
 
+use super::Setting;
 use super::loaded::{Loaded, Placement};
 use crate::catalog::{Weights, tagged};
 use crate::keep_alive::KeepAlive;
@@ -19,6 +20,7 @@ pub struct Wanted {
     pub entry: Entry,
     pub weights: Weights,
     pub placement: Placement,
+    pub context: Option<Setting>,
     pub keep_alive: Option<KeepAlive>,
 }
 

@@ -4,9 +4,11 @@
 
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, mpsc};
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use onecopy::{Error, Event, EventKind, Model, Pooling, Reply, Request, RequestId, Scheduler, Summary};
@@ -14,6 +16,12 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use crate::failure::{Failure, Outcome};
 use crate::metrics::Metrics;
+
+/// How long an idle model waits for a request between two pages that it writes to the disk, and once it has none to write.
+const WHILE_SAVING: Duration = Duration::from_millis(1);
+const WHILE_RESTING: Duration = Duration::from_secs(2);
+/// How long an unload waits for the prompt cache to be written. The program's end waits a little longer than this.
+const LAST_SAVE: Duration = Duration::from_secs(8);
 
 /// What a model's thread is asked to do.
 pub enum Submission {
@@ -75,8 +83,16 @@ impl Worker {
     ) -> Result<Self> {
         let ((sender, orders), occupancy) = (mpsc::channel(), Arc::<Occupancy>::default());
         let scheduler = Scheduler::new(model, parallel)?;
-        let mut driver =
-            Driver { scheduler, orders, clients: HashMap::new(), refused: None, occupancy: occupancy.clone(), metrics };
+        let mut driver = Driver {
+            model: model.clone(),
+            scheduler,
+            orders,
+            clients: HashMap::new(),
+            refused: None,
+            has_warned: false,
+            occupancy: occupancy.clone(),
+            metrics,
+        };
         let work = move || {
             let Err(fault) = catch_unwind(AssertUnwindSafe(|| driver.work())).unwrap_or(Err(Fault::Crash)) else {
                 return;
@@ -127,11 +143,14 @@ pub fn is_fault(error: &Error) -> bool {
 
 /// Steps the scheduler, and passes each of its events to the client that it is for.
 struct Driver {
+    model: Model,
     scheduler: Scheduler,
     orders: mpsc::Receiver<Order>,
     clients: HashMap<RequestId, Client>,
     /// The client whose submission met a fault on its way in.
     refused: Option<Client>,
+    /// Whether it has told of a failure to write the prompt cache.
+    has_warned: bool,
     occupancy: Arc<Occupancy>,
     metrics: Arc<Metrics>,
 }
@@ -141,7 +160,7 @@ impl Driver {
     fn work(&mut self) -> Result<(), Fault> {
         loop {
             if self.scheduler.is_idle() {
-                let Ok(order) = self.orders.recv() else { return Ok(()) };
+                let Some(order) = self.idle() else { return Ok(()) };
                 self.admit(order)?;
             }
             while let Ok(order) = self.orders.try_recv() {
@@ -156,6 +175,34 @@ impl Driver {
             self.publish_occupancy();
             events.into_iter().try_for_each(|event| self.pass_on(event))?;
         }
+    }
+
+    /// Writes the prompt cache and gives memory back, until there is an order or the worker is dropped.
+    fn idle(&mut self) -> Option<Order> {
+        let mut is_saving = true;
+        loop {
+            match self.orders.recv_timeout(if is_saving { WHILE_SAVING } else { WHILE_RESTING }) {
+                Ok(order) => return Some(order),
+                Err(RecvTimeoutError::Timeout) if is_saving => is_saving = self.save(),
+                Err(RecvTimeoutError::Timeout) => self.model.rest(),
+                Err(RecvTimeoutError::Disconnected) => break,
+            }
+        }
+        let started = Instant::now();
+        while started.elapsed() < LAST_SAVE && self.save() {
+            thread::sleep(WHILE_SAVING);
+        }
+        None
+    }
+
+    /// Returns whether there may be more to write.
+    fn save(&mut self) -> bool {
+        self.model.save_prompts().unwrap_or_else(|error| {
+            if !std::mem::replace(&mut self.has_warned, true) {
+                log::warn!("cannot write the prompt cache ({error}), so some prompts will be read again");
+            }
+            false
+        })
     }
 
     fn admit(&mut self, (submission, client): Order) -> Result<(), Fault> {

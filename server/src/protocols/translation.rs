@@ -30,6 +30,14 @@ pub fn finish_reason(end: &End) -> &'static str {
     if matches!(end.summary.ending, Ending::Complete) { "stop" } else { "length" }
 }
 
+/// Says in the last part of an answer how many messages were left out, if any were.
+pub fn with_truncation(mut last: Value, end: &End) -> Value {
+    if end.truncated > 0 {
+        last["truncated_messages"] = end.truncated.into();
+    }
+    last
+}
+
 /// Nothing is sent before the first event, so that whatever fails until then has its own status.
 pub async fn respond<E: Encoder>(mut events: Events, mut encoder: E, streams: bool) -> Outcome<Response> {
     let mut event = events.next().await?;

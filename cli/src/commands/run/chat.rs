@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use onecopy::{Scheduler, Session};
+use onecopy::{Plan, Scheduler, Session};
 
 use super::answer::{Answer, Ending, Timings};
 use super::conversation::Conversation;
@@ -11,6 +11,7 @@ use super::editor::{Editor, Input};
 use super::settings::Settings;
 use super::template::parse_thinking;
 use crate::ctrl_c::Catch;
+use crate::loading::other_remedies;
 use crate::text::note;
 
 const HELP: &str = r#"/clear         Start again, with the same system message
@@ -33,16 +34,16 @@ pub struct Chat<'a> {
     settings: Settings,
     /// Ctrl-C stops an answer, or the prefill of a long message, and not the program.
     ctrl_c: Catch,
-    context: usize,
+    plan: Plan,
     /// The length of the conversation after the last answer.
     used: usize,
     timings: Option<Timings>,
 }
 
 impl<'a> Chat<'a> {
-    pub fn new(conversation: Conversation<'a>, session: Session, context: usize, settings: Settings) -> Result<Self> {
+    pub fn new(conversation: Conversation<'a>, session: Session, plan: Plan, settings: Settings) -> Result<Self> {
         let scheduler = Scheduler::for_one_client(session, Some(PREFILL_CHUNK));
-        Ok(Self { conversation, scheduler, settings, ctrl_c: Catch::new()?, context, used: 0, timings: None })
+        Ok(Self { conversation, scheduler, settings, ctrl_c: Catch::new()?, plan, used: 0, timings: None })
     }
 
     pub fn run(mut self, mut editor: Editor) -> Result<()> {
@@ -81,7 +82,7 @@ impl<'a> Chat<'a> {
             ("think", level) => self.conversation.think(parse_thinking(level.as_deref().unwrap_or("on"))?),
             ("stats", None) => {
                 let turns = turns(self.conversation.turns());
-                note(format_args!("context: {} of {} tokens, {turns}", self.used, self.context));
+                note(format_args!("context: {} of {} tokens, {turns}", self.used, self.plan.context));
                 self.timings.into_iter().for_each(note);
             }
             ("clear" | "stats", Some(_)) => bail!("/{command} takes nothing after it"),
@@ -110,7 +111,7 @@ impl<'a> Chat<'a> {
                 break ending;
             }
             answer.screen.end_line()?;
-            if !make_room(&mut self.conversation, self.context, answer.tokens.len())? {
+            if !make_room(&mut self.conversation, self.plan.context, answer.tokens.len())? {
                 break ending;
             }
             prompt = self.conversation.prompt()?;
@@ -122,8 +123,9 @@ impl<'a> Chat<'a> {
             Ending::Interrupted if used == prompt.len() => note("\nStopped."),
             Ending::Interrupted => note("Stopped."),
             Ending::ContextFull => note(format_args!(
-                "This turn alone fills the context of {} tokens, so the answer is cut short; --ctx sets a longer one.",
-                self.context
+                "This turn alone fills the context of {} tokens, so the answer is cut short; ask for less{}.",
+                used - 1,
+                other_remedies(&self.plan, used, used - 1)
             )),
             Ending::Limit => note(format_args!("Stopped at the limit of {} tokens.", used - prompt.len())),
             Ending::Complete => {}
@@ -133,7 +135,7 @@ impl<'a> Chat<'a> {
             note("There was no answer, so that message is left out of the conversation.");
         } else {
             self.conversation.record(reply);
-            self.used = used.min(self.context);
+            self.used = used.min(self.plan.context);
         }
         self.timings = Some(timings);
         // Asking again after /clear gives another answer, and the first seed still decides the whole chat.
@@ -143,13 +145,14 @@ impl<'a> Chat<'a> {
 
     fn fitted_prompt(&mut self) -> Result<Vec<u32>> {
         let mut prompt = self.conversation.prompt()?;
-        let reserve = (self.context / RESERVE_PARTS).min(self.settings.limit.unwrap_or(usize::MAX));
-        if prompt.len() + reserve > self.context && make_room(&mut self.conversation, self.context, 0)? {
+        let reserve = (self.plan.context / RESERVE_PARTS).min(self.settings.limit.unwrap_or(usize::MAX));
+        if prompt.len() + reserve > self.plan.context && make_room(&mut self.conversation, self.plan.context, 0)? {
             prompt = self.conversation.prompt()?;
         }
-        if prompt.len() > self.context {
-            let (tokens, context) = (self.conversation.shortest_prompt()?, self.context);
-            bail!("the message needs {tokens} tokens and the context holds {context}; raise --ctx or shorten it");
+        if prompt.len() > self.plan.context {
+            let (tokens, context) = (self.conversation.shortest_prompt()?, self.plan.context);
+            let remedies = other_remedies(&self.plan, tokens, context);
+            bail!("the message needs {tokens} tokens and the context holds {context}; shorten it{remedies}");
         }
         Ok(prompt)
     }

@@ -80,18 +80,18 @@ pub fn run(mut args: Args) -> Result<()> {
         if settings.verbose {
             note(format_args!("load: {:.2} s; seed {}", started.elapsed().as_secs_f64(), settings.sampling.seed));
         }
-        anyhow::Ok((session, model.plan().context))
+        anyhow::Ok((session, model.plan().clone()))
     };
     let prompt = match conversation {
         Some(conversation) if chats => {
-            let (session, context) = start(0)?;
+            let (session, plan) = start(0)?;
             let history = store::cache_folder().filter(|_| !args.no_history).map(|folder| folder.join("history"));
-            return Chat::new(conversation, session, context, settings)?.run(Editor::new(history)?);
+            return Chat::new(conversation, session, plan, settings)?.run(Editor::new(history)?);
         }
         conversation => encode(read_prompt(&args)?, &tokenizer, conversation)?,
     };
 
-    let (mut session, context) = start(prompt.len())?;
+    let (mut session, plan) = start(prompt.len())?;
     if let Some(path) = &args.save_logits {
         let bytes: Vec<_> = session.logits(&prompt)?.into_iter().flat_map(f32::to_le_bytes).collect();
         let partial = path.with_added_extension(format!("{}.partial", std::process::id()));
@@ -104,9 +104,11 @@ pub fn run(mut args: Args) -> Result<()> {
     let mut answer =
         if args.raw { Answer::raw(&tokenizer, &settings) } else { Answer::new(&tokenizer, &settings, &prompt) };
     let ending = answer.generate(&mut Scheduler::for_one_client(session, None), &prompt, None);
+    let needed = prompt.len() + answer.tokens.len();
     answer.finish(ending.as_ref().ok())?;
     if let Ending::ContextFull = ending? {
-        bail!("the answer is cut short: it fills the context of {context} tokens; raise --ctx or shorten the prompt");
+        let (context, remedies) = (needed - 1, loading::other_remedies(&plan, needed, needed - 1));
+        bail!("the answer is cut short: it fills the context of {context} tokens; shorten the prompt{remedies}");
     }
     Ok(())
 }

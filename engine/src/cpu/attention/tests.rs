@@ -83,7 +83,7 @@ impl Case {
     }
 
     fn session(&self, backend: Backend, cache_type: CacheType, batch: usize) -> Session<'_> {
-        let capacity = Capacity { context: self.tokens, batch, cache_type };
+        let capacity = Capacity::whole(self.tokens, batch, cache_type);
         let pages = Keeping::of_attention(self.attention.window, capacity).share(capacity);
         Session {
             case: self,

@@ -18,7 +18,7 @@ use crate::program::{CacheType, Capacity};
 use crate::synthetic::Shape;
 use crate::testing;
 
-pub const CAPACITY: Capacity = Capacity { context: 320, batch: 136, cache_type: CacheType::F16 };
+pub const CAPACITY: Capacity = Capacity::whole(320, 136, CacheType::F16);
 
 /// The test device, lowered as a hardware GPU would be.
 pub fn as_hardware() -> Profile {

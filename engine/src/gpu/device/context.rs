@@ -47,7 +47,7 @@ impl Context {
             device.set_device_lost_callback(move |_, _| flag.store(true, Ordering::Relaxed));
             raw = Raw::new(&device, &queue);
         }
-        let allocator = Allocator::new(&gpu.info, gpu.budget);
+        let allocator = Allocator::new(&gpu.info, gpu.budget.map(|budget| budget.bytes));
         let (info, submitted) = (gpu.info.clone(), Mutex::new(0));
         Ok(Self { device, queue, info, profile, raw, allocator, lost, submitted, opened })
     }

@@ -85,7 +85,7 @@ pub struct Executor {
 }
 
 impl Executor {
-    /// Takes the memory for `stages`, with pools for one sequence. [`Self::fill`] must follow.
+    /// Takes the memory for `stages`, with the least pools. [`Self::fill`] must follow.
     pub fn allocate(context: Arc<Context>, program: &Program, stages: &[usize], capacity: Capacity) -> Result<Self> {
         Self::with_ring(context, program, stages, &BTreeMap::new(), capacity)
     }
@@ -103,7 +103,7 @@ impl Executor {
         let mut pipelines = Pipelines::default();
         let layouts = stages.iter().filter_map(|index| Some((*index, resident.stages[index].layout.pool.as_ref()?)));
         let pools = layouts.map(|(index, layout)| {
-            Ok((index, StagePool::new(&context, &mut pipelines, layout, layout.keeping.share(capacity))?))
+            Ok((index, StagePool::new(&context, &mut pipelines, layout, layout.keeping.least_pages(capacity))?))
         });
         Ok(Self {
             pools: pools.collect::<Result<_>>()?,

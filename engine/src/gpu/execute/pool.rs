@@ -27,9 +27,7 @@ impl StagePool {
     pub fn new(context: &Context, pipelines: &mut Pipelines, layout: &PoolLayout, pages: usize) -> Result<Self> {
         let too_large = || {
             let device = &context.info.name;
-            Error::DoesNotFit(format!(
-                "{device} cannot bind the caches of more sessions; use fewer, or a shorter context"
-            ))
+            Error::DoesNotFit(format!("{device} cannot bind a larger KV cache; use fewer sessions, or shorter ones"))
         };
         let pieces = layout.cut(pages, &context.profile).ok_or_else(too_large)?.into_iter().map(|heads| {
             let sheets = (pages * heads.len()) as u64;

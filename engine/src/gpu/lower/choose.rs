@@ -78,7 +78,7 @@ mod tests {
     fn a_short_row_is_sliced_by_spans() {
         let program =
             families::build(Shape::awkward(crate::Format::Q4_K, crate::Format::Q4_K).build().unwrap().header());
-        let (capacity, profile) = (Capacity { context: 64, batch: 8, cache_type: CacheType::F16 }, Profile::example());
+        let (capacity, profile) = (Capacity::whole(64, 8, CacheType::F16), Profile::example());
         let layout = StageLayout::new(&program.unwrap(), 1, true, capacity, &profile).unwrap();
         let LoweredOp::Project { op, pieces } = &layout.ops[0] else { panic!("a layer starts with a projection") };
         let kernel = matvec(op, &pieces[0], 1, MatVecStyle::Sliced, &profile);
@@ -89,7 +89,7 @@ mod tests {
     #[test]
     fn each_matvec_style_has_the_same_tiles_on_a_software_device() {
         let program = families::build(Shape::LLAMA_1B.build().unwrap().header()).unwrap();
-        let (capacity, profile) = (Capacity { context: 64, batch: 8, cache_type: CacheType::F16 }, Profile::example());
+        let (capacity, profile) = (Capacity::whole(64, 8, CacheType::F16), Profile::example());
         let layout = StageLayout::new(&program, 1, true, capacity, &profile).unwrap();
         let [matvecs, ..] = Styles::supported(&profile);
         for (styles, mode) in matvecs.into_iter().flat_map(|styles| [(styles, Mode::One), (styles, Mode::Few)]) {
@@ -106,7 +106,7 @@ mod tests {
     #[test]
     fn every_matrix_gives_each_simd_of_a_large_card_a_wave() {
         let profile = Profile { compute_units: 96, shared_bytes: 64 << 10, ..Profile::example() };
-        let capacity = Capacity { context: 4096, batch: 512, cache_type: CacheType::F16 };
+        let capacity = Capacity::whole(4096, 512, CacheType::F16);
         for shape in [Shape::LLAMA_1B, Shape::LLAMA_8B] {
             let program = families::build(shape.build().unwrap().header()).unwrap();
             let layouts =

@@ -259,7 +259,7 @@ mod tests {
 
     fn all_launches(shape: &Shape, context: usize, mode: Mode, profile: &Profile) -> Vec<Launch> {
         let program = families::build(shape.build().unwrap().header()).unwrap();
-        let capacity = Capacity { context, batch: 512.min(context), cache_type: CacheType::F16 };
+        let capacity = Capacity::whole(context, 512.min(context), CacheType::F16);
         let mut all = Vec::new();
         for stage in 0..program.stages.len() {
             for lowered in StageLayout::new(&program, stage, true, capacity, profile).unwrap().ops {

@@ -16,7 +16,7 @@ use crate::http::fields::Fields;
 use crate::http::response::{joined, json_response};
 use crate::keep_alive::KeepAlive;
 use crate::protocols::messages::{self, ONLY_TEXT};
-use crate::protocols::translation::{Encoder, finish_reason, respond};
+use crate::protocols::translation::{Encoder, finish_reason, respond, with_truncation};
 use crate::service::Service;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -74,8 +74,9 @@ async fn answer(service: &Service, posted: Posted, route: Route, prompt: Option<
     let reason = match prompt {
         Some(prompt) => {
             let streams = fields.take("stream")?.unwrap_or(true);
-            let cache_salt = fields.text("cache_salt")?;
-            let events = Conversation { target, prompt, overrides, form, cache_salt }.start(service, arrival).await?;
+            let (cache_salt, truncates) = (fields.text("cache_salt")?, fields.or_default("truncate")?);
+            let conversation = Conversation { target, prompt, overrides, form, cache_salt, truncates };
+            let events = conversation.start(service, arrival).await?;
             return respond(events, lines, streams).await;
         }
         None if target.keep_alive == Some(KeepAlive::NOT_AT_ALL) => {
@@ -143,7 +144,7 @@ impl Encoder for Lines {
         if self.route == Route::Generate {
             figures["context"] = [&end.prompt[..], &summary.written].concat().into();
         }
-        joined(self.object(reply), figures)
+        with_truncation(joined(self.object(reply), figures), end)
     }
 
     fn part(&mut self, reply: Reply) -> String {

@@ -19,7 +19,6 @@ use crate::admission::Target;
 use crate::failure::{Failure, Outcome};
 use crate::http::fields::Fields;
 use crate::http::response::json_response;
-use crate::pool::Placement;
 
 /// The release whose API this follows. Clients choose features by it.
 const VERSION: &str = "0.24.0";
@@ -71,18 +70,18 @@ fn model_name(fields: &mut Fields) -> Outcome<String> {
 
 /// Reads `model`, `keep_alive` and `options`.
 fn target(fields: &mut Fields) -> Outcome<(Target, Overrides)> {
-    let (mut placement, mut rules) = (Placement::default(), Overrides::default());
+    let (mut target, mut rules) = (Target::default(), Overrides::default());
     for (name, value) in fields.or_default::<Fields>("options")?.0.iter().filter(|(_, value)| !value.is_null()) {
         let taken = match name.as_str() {
-            "num_ctx" => overrides::count(value).map(|count| placement.context = count.filter(|&count| count > 0)),
-            "num_gpu" => overrides::count(value).map(|count| placement.gpu_layers = count),
+            "num_ctx" => overrides::count(value).map(|count| target.context = count.filter(|&count| count > 0)),
+            "num_gpu" => overrides::count(value).map(|count| target.gpu_layers = count),
             _ => rules.set(name, value),
         };
         if let Err(Unusable::ShouldBe(kind)) = taken {
             return Err(Failure::bad_request(format!("the option {name} should be {kind}")));
         }
     }
-    Ok((Target { name: model_name(fields)?, placement, keep_alive: fields.take("keep_alive")? }, rules))
+    Ok((Target { name: model_name(fields)?, keep_alive: fields.take("keep_alive")?, ..target }, rules))
 }
 
 fn timestamp(time: SystemTime) -> String {

@@ -15,6 +15,7 @@ use super::{model_name, timestamp};
 use crate::failure::{Failure, Outcome, blocking};
 use crate::http::body::Posted;
 use crate::http::response::{joined, json_response};
+use crate::pool::{Context, ModelPool, Placement};
 use crate::service::Service;
 
 fn details(entry: &Entry) -> Value {
@@ -43,10 +44,11 @@ pub async fn ps(State(service): State<Arc<Service>>) -> Response {
         let working = plan.devices.iter().filter(|device| device.computes());
         let devices =
             working.map(|device| json!({ "name": device.name, "kind": device.kind, "layers": device.layers.len() }));
+        let context = Context::new(&status.loaded.model, service.pool.usual_context(status.entry.model.preset()));
         let state = json!({
             "expires_at": timestamp(SystemTime::now() + status.time_left),
             "size_vram": on_gpus,
-            "context_length": plan.context,
+            "context_length": context.tokens(),
             "devices": devices.collect::<Value>(),
         });
         joined(listed(status.entry, on_gpus + status.loaded.cpu_bytes()), state)
@@ -67,6 +69,9 @@ pub async fn show(State(service): State<Arc<Service>>, mut posted: Posted) -> Ou
         let tensors = header.tensors().iter();
         let tensors =
             tensors.map(|each| json!({ "name": each.name, "type": each.kind.to_string(), "shape": each.dims }));
+        let (context, mut model_info) = (context(&service.pool, &entry, &header, &preset), model_info(&header, &entry));
+        // Clients take their window from this key, and would send more than fits.
+        model_info.extend(context.map(|tokens| (format!("{}.context_length", entry.family), tokens.into())));
         let mut shown = json!({
             "modelfile": modelfile,
             "parameters": table.join("\n"),
@@ -74,7 +79,9 @@ pub async fn show(State(service): State<Arc<Service>>, mut posted: Posted) -> Ou
             "system": preset.system,
             "messages": preset.to_json().get("messages"),
             "details": details(&entry),
-            "model_info": model_info(&header, &entry),
+            "model_info": model_info,
+            "context_length": context,
+            "model_context": frontend::model_context(&header).ok(),
             "tensors": tensors.collect::<Value>(),
             "capabilities": capabilities(&header, template),
             "modified_at": timestamp(entry.modified),
@@ -83,6 +90,15 @@ pub async fn show(State(service): State<Arc<Service>>, mut posted: Posted) -> Ou
         Ok(json_response(&shown))
     })
     .await
+}
+
+/// The context that a request with no `num_ctx` can have, if the model would load at all.
+fn context(pool: &ModelPool, entry: &Entry, header: &Header, preset: &Preset) -> Option<usize> {
+    let usual_context = pool.usual_context(preset).map(|usual| usual.tokens);
+    let alone = pool.context_alone(header, Placement { usual_context, ..Placement::default() }).ok();
+    let now = pool.survey(|status| (status.entry.name == entry.name).then(|| status.loaded.model.context_that_fits()));
+    let fits = now.into_iter().chain([alone]).max()??;
+    Some(fits.min(usual_context.unwrap_or(usize::MAX)))
 }
 
 /// The stored parameters by Ollama's names, with a row for each stop string.

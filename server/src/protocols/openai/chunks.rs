@@ -10,7 +10,7 @@ use super::{error_body, unix_seconds};
 use crate::conversation::End;
 use crate::failure::Failure;
 use crate::http::response::joined;
-use crate::protocols::translation::{Encoder, finish_reason};
+use crate::protocols::translation::{Encoder, finish_reason, with_truncation};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Route {
@@ -99,6 +99,7 @@ impl Encoder for Chunks {
     const STREAM_TYPE: &'static str = "text/event-stream";
 
     fn whole(&mut self, reply: Reply, end: &End) -> Value {
+        self.common = with_truncation(self.common.take(), end);
         let choice = self.choice(reply, false, Some(end));
         joined(self.object("chat.completion", json!([choice])), json!({ "usage": usage(end) }))
     }
@@ -109,6 +110,7 @@ impl Encoder for Chunks {
     }
 
     fn last_part(&mut self, end: &End) -> String {
+        self.common = with_truncation(self.common.take(), end);
         let choice = self.choice(Reply::default(), true, Some(end));
         let usage = if self.reports_usage { self.event(json!([]), usage(end)) } else { String::new() };
         format!("{}{usage}data: [DONE]\n\n", self.event(json!([choice]), Value::Null))

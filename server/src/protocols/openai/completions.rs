@@ -78,7 +78,9 @@ async fn answer(service: &Service, posted: Posted, route: Route, prompt: Prompt,
     let reports_usage = fields.or_default::<Fields>("stream_options")?.or_default("include_usage")?;
     let chunks = Chunks::new(route, target.name.clone(), reports_usage);
     let (cache_salt, streams) = (fields.text("cache_salt")?, fields.or_default("stream")?);
-    let events = Conversation { target, prompt, overrides, form, cache_salt }.start(service, arrival).await?;
+    let truncates = fields.or_default("truncate")?;
+    let events =
+        Conversation { target, prompt, overrides, form, cache_salt, truncates }.start(service, arrival).await?;
     respond(events, chunks, streams).await
 }
 

@@ -1,5 +1,7 @@
 //! Whatever a header says, every dispatch that is laid out for it stays inside its buffers and the device's limits.
 
+use std::collections::BTreeSet;
+
 use onecopy_shaders::Matrices;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -46,11 +48,11 @@ pub fn any_profile(random: &mut ChaCha8Rng) -> Profile {
 pub fn assert_in_range(program: &Program, seed: u64) -> bool {
     let random = &mut ChaCha8Rng::seed_from_u64(seed);
     let (profile, with_output) = (any_profile(random), any(random, &[false, true]));
-    let capacity = Capacity {
-        context: any(random, &[1, 33, 300, 8192, 1 << 22]),
-        batch: any(random, &[1, 9, 65, 130, 512, 4096]),
-        cache_type: any(random, &[CacheType::F16, CacheType::Q8_0]),
-    };
+    let capacity = Capacity::whole(
+        any(random, &[1, 33, 300, 8192, 1 << 22]),
+        any(random, &[1, 9, 65, 130, 512, 4096]),
+        any(random, &[CacheType::F16, CacheType::Q8_0]),
+    );
     let layouts = (0..program.stages.len()).map(|at| StageLayout::new(program, at, with_output, capacity, &profile));
     let layouts = match layouts.collect::<Result<Vec<_>>>() {
         Ok(layouts) => layouts,
@@ -99,7 +101,8 @@ fn any_sequence(
 ) -> Sequence {
     let (deepest, anywhere) = (capacity.context - tokens, random.next_u32() as usize);
     let (position, mut pages) = (any(random, &[deepest, anywhere % (deepest + 1)]), Pages::default());
-    for keeping in program.keepings(capacity) {
+    let ops = program.stages.iter().flat_map(|stage| &stage.ops);
+    for keeping in BTreeSet::from_iter(ops.filter_map(|op| op.keeping(capacity))) {
         let last = (shares * keeping.share(capacity) - 1) as u32;
         if keeping == Keeping::Recurrent {
             let (source, is_guess) = (Some(last - 1), tokens <= MAX_GUESS);

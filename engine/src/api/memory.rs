@@ -1,0 +1,114 @@
+//! How much memory a model has, and how it gives that back: to its caller, to other models, and when idle.
+
+use std::io;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use super::{Model, Shared};
+use crate::plan::{Amounts, Plan};
+use crate::platform::Instant;
+use crate::runtime::{Executors, Runner};
+use crate::schedule::IDLE;
+use crate::state::Holder;
+
+/// An idle model keeps a prefix for this long, and its last one for good.
+const PREFIX_LIFE: Duration = Duration::from_secs(600);
+
+impl Model {
+    /// The longest text that it has the memory for now, if no other request or session has any. That is
+    /// [the plan's context](Plan::context), unless other models or programs have taken memory since.
+    pub fn context_that_fits(&self) -> usize {
+        self.0.pools.longest_text()
+    }
+
+    /// The bytes that it holds in the CPU's layers and in checkpoints now, as its plan counts them.
+    pub fn cpu_bytes(&self) -> u64 {
+        self.0.pools.cpu_bytes()
+    }
+
+    /// Forgets the prompts and answers that are kept for later requests, and frees all the memory that no request or
+    /// session has. It waits for the GPUs.
+    pub fn clear_cache(&self) {
+        let runner = &mut *self.runner();
+        self.0.pools.prefixes().0.clear();
+        self.0.pools.tighten(runner);
+        self.0.finish_resizes(runner);
+    }
+
+    /// Takes the writing of its prefixes to the disk a page further, and returns whether there may be more to write. It
+    /// never waits for the disk. It is to be called when no request is running, since it may read a page from a GPU.
+    #[doc(hidden)]
+    pub fn save_prompts(&self) -> io::Result<bool> {
+        let Some(disk) = &self.0.pools.disk else { return Ok(false) };
+        self.runner().block_on(|runner| disk.save_next(&self.0.pools, runner)).map_err(io::Error::other)?
+    }
+
+    /// Frees what an idle model should not keep: most of its free pages, old prefixes, and any that other programs need
+    /// the memory of. It is to be called every few seconds.
+    #[doc(hidden)]
+    pub fn rest(&self) {
+        let (runner, pools) = (&mut *self.runner(), &self.0.pools);
+        let has_expired = pools.prefixes().expire(PREFIX_LIFE);
+        if has_expired {
+            pools.tighten(runner);
+        } else {
+            pools.trim(runner);
+        }
+        self.0.finish_resizes(runner);
+        while pools.spare().0.iter().any(|(_, bytes)| bytes > 0)
+            && pools.account.is_overdrawn()
+            && self.0.give_back_with(runner)
+        {}
+    }
+}
+
+impl Shared {
+    /// If a device has failed, the next batch says so.
+    fn finish_resizes(&self, runner: &mut Executors) -> bool {
+        runner.block_on(|runner| self.pools.finish_resizes(runner)).is_ok()
+    }
+
+    fn give_back_with(&self, runner: &mut Executors) -> bool {
+        self.finish_resizes(runner) && self.pools.give_back(runner) && self.finish_resizes(runner)
+    }
+
+    /// Does what had to be put off until the runner was free and allowed to wait.
+    pub(super) fn tidy(&self, runner: &mut Executors) {
+        if self.is_asked_for_memory.swap(false, Ordering::Relaxed) {
+            self.give_back_with(runner);
+        }
+        if self.finish_resizes(runner) && self.has_lost_a_tenant.swap(false, Ordering::Relaxed) {
+            self.pools.trim(runner);
+            self.finish_resizes(runner);
+        }
+    }
+}
+
+impl Holder for Shared {
+    fn spare(&self) -> (Amounts, Option<Instant>) {
+        self.pools.spare()
+    }
+
+    /// The caller has its own model's runner, so waiting for this one could be a deadlock.
+    fn give_back(&self) -> bool {
+        let Some(mut runner) = self.try_runner() else {
+            self.is_asked_for_memory.store(true, Ordering::Relaxed);
+            return false;
+        };
+        let allowance = runner.devices.allowance.take();
+        let has_given = self.give_back_with(&mut runner);
+        runner.devices.allowance = allowance;
+        has_given
+    }
+
+    fn is_working(&self) -> bool {
+        self.try_runner().is_none_or(|runner| runner.last_work().is_some_and(|time| time.elapsed() < IDLE))
+    }
+
+    /// Two plans for one load differ in the memory that they found free.
+    fn has_plan(&self, plan: &Plan) -> bool {
+        let weights =
+            |plan: &Plan| Vec::from_iter(plan.devices.iter().map(|device| (device.index, device.bytes.weights)));
+        weights(&self.plan) == weights(plan)
+    }
+}

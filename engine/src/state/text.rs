@@ -1,0 +1,68 @@
+//! How much of one text another may reuse. Whatever a client can observe of the cache follows from this alone.
+
+/// A part of another's tokens is reused only in whole blocks of this many. If a client could tell from its count or its
+/// speed that one more token was the same, it could read that text by guessing a token at a time.
+pub const BLOCK: usize = 16;
+
+/// How many tokens before a prompt's end its checkpoint is. A chat template may rewrite the opening of the last answer,
+/// which is a few tokens, and this many take just one more pass of the mat-vec kernels to prefill again.
+pub const REWRITTEN_TOKENS: usize = crate::program::MATVEC_TILE;
+
+/// Who a text is from.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Author {
+    /// Texts with different salts share nothing.
+    pub salt: Option<String>,
+    /// Texts with the same number are one client's, who may reuse every token of them.
+    pub client: Option<u64>,
+}
+
+/// Some of a prompt, or all of it and some of its answer.
+#[derive(Debug, Clone)]
+pub struct Text {
+    pub tokens: Vec<u32>,
+    /// Whether its keys have RoPE's factors for a long text.
+    pub is_long: bool,
+    pub prompt_len: usize,
+    pub author: Author,
+}
+
+impl Text {
+    /// How many of `tokens` their `author` may take from it. The last is always run, since its logits are needed.
+    pub fn shared_with(&self, tokens: &[u32], is_long: bool, author: &Author) -> usize {
+        if self.author.salt != author.salt || self.is_long != is_long {
+            return 0;
+        }
+        let same = common_len(&self.tokens, tokens);
+        let shared = match same {
+            _ if author.client.is_some() && self.author.client == author.client => same,
+            _ if same < self.prompt_len => whole_blocks(same),
+            _ if same < self.tokens.len() => whole_blocks(same).max(self.prompt_len),
+            all => all,
+        };
+        shared.min(tokens.len() - 1)
+    }
+
+    /// Whether it begins with the first `len` tokens of `other`, and would have the same pages for them.
+    pub fn begins_with(&self, other: &Self, len: usize) -> bool {
+        (&self.author.salt, self.is_long) == (&other.author.salt, other.is_long)
+            && self.tokens.starts_with(&other.tokens[..len])
+    }
+
+    /// Whether its prompt goes on from that of `other`.
+    pub fn is_later_turn_of(&self, other: &Self) -> bool {
+        let unchanging = other.prompt_len.saturating_sub(REWRITTEN_TOKENS).min(other.tokens.len());
+        self.prompt_len > other.prompt_len && self.begins_with(other, unchanging)
+    }
+}
+
+pub fn whole_blocks(tokens: usize) -> usize {
+    tokens / BLOCK * BLOCK
+}
+
+/// Runs of tokens are compared first, which is several times as fast as one at a time.
+fn common_len(one: &[u32], other: &[u32]) -> usize {
+    const RUN: usize = 256;
+    let runs = one.chunks_exact(RUN).zip(other.chunks_exact(RUN)).take_while(|(a, b)| a == b).count();
+    runs * RUN + one[runs * RUN..].iter().zip(&other[runs * RUN..]).take_while(|(a, b)| a == b).count()
+}
