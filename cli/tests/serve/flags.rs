@@ -74,6 +74,7 @@ fn wrong_flags_and_files_stop_it_at_once() {
     home.write("broken.gguf", &TINY[..TINY.len() - 1000]);
     for (args, status, words) in [
         (&["--api-key", ""][..], 2, "API key"),
+        (&["--prompt-cache", "500"], 2, "with a unit"),
         (&["--ctx", "0"], 2, "context is 0"),
         (&["a b=tiny.gguf"], 2, "cannot be a model's name"),
         (&["tiny.gguf", "TINY=tiny.gguf"], 2, "two models"),

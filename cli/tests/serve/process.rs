@@ -35,7 +35,12 @@ impl Server {
     }
 
     pub fn at(home: Home, args: &[&str]) -> Self {
-        let mut process = command(&home, args).spawn().unwrap();
+        let command = command(&home, args);
+        Self::of(home, command)
+    }
+
+    pub fn of(home: Home, mut command: Command) -> Self {
+        let mut process = command.spawn().unwrap();
         let (lines, (sender, log)) = (BufReader::new(process.stderr.take().unwrap()).lines(), channel());
         std::thread::spawn(move || lines.map_while(Result::ok).try_for_each(|line| sender.send(line)));
         let mut server = Self { home, process, client: Client { address: String::new() }, log };

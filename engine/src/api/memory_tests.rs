@@ -43,9 +43,8 @@ fn promised(ledger: &Ledger) -> u64 {
 /// What a model takes at first, and what its whole context adds to that, with room to resize.
 fn sizes(shape: &Shape, options: &Options) -> (u64, u64) {
     let plan = crate::plan(file(shape).header(), options).unwrap();
-    let [total, cache] = [|bytes: crate::plan::Usage| bytes.total(), |bytes: crate::plan::Usage| bytes.cache]
-        .map(|part| plan.devices.iter().map(|device| part(device.bytes)).sum::<u64>());
-    (plan.reserved_bytes(), total - plan.reserved_bytes() + cache / u64::from(shape.layers))
+    let peak: u64 = plan.costs.iter().map(|costs| costs.peak(|keeping| keeping.share(plan.capacity()))).sum();
+    (plan.reserved_bytes(), peak - plan.reserved_bytes())
 }
 
 fn topic(number: usize, len: usize) -> Vec<u32> {
@@ -63,7 +62,7 @@ fn a_context_takes_memory_as_it_fills_and_gives_it_back() {
     sessions[1].feed(&prompt(1100)).unwrap();
     assert!(model.gpu_bytes() > first);
     // The pages of the second move down, into the room that the first has left.
-    let [_, mut second, ..] = sessions;
+    let mut second = sessions.into_iter().nth(1).unwrap();
     let expected = second.fork().unwrap().logits(&[1]).unwrap();
     model.clear_cache();
     assert_eq!(model.gpu_bytes(), first + plan.devices[0].bytes.cache / 16);
@@ -89,7 +88,7 @@ fn chats_share_a_system_message_even_when_they_start_in_one_frame() {
     assert_eq!(chats.map(|chat| chat.summary().unwrap().reused_tokens), [0, 304, 0]);
 }
 
-/// Eight requests, of which any two of the longer ones are more than the memory holds.
+/// Eight requests of up to half a context each, four at a time, in the memory for little more than one context.
 #[test]
 fn under_scarce_memory_requests_get_the_text_of_fresh_sessions_and_every_page_comes_back() {
     for (family, advance) in
@@ -100,6 +99,7 @@ fn under_scarce_memory_requests_get_the_text_of_fresh_sessions_and_every_page_co
         let ((first, more), roomy) = (sizes(&shape, &options), load(&shape, &options));
         let ram = first + more + more / 4;
         let model = load_within(ram, &ledger, &shape, &options);
+        assert_eq!(model.plan().reserved_bytes(), first);
         let (random, mut scheduler) = (&mut ChaCha8Rng::seed_from_u64(1), Scheduler::new(&model, 4).unwrap());
         let prompts = Vec::from_iter((0..8).map(|own| {
             [topic(own % 2, random.random_range(1..9) * 256 - 20), topic(2 + own, random.random_range(1..30))].concat()

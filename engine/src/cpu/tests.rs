@@ -298,7 +298,7 @@ fn the_input_stage_looks_up_every_table() {
 
 #[test]
 fn a_page_survives_growth_a_copy_and_a_stay_in_ram() {
-    let (mut fixture, capacity) = (Fixture::new(), Capacity { context: 1000, ..CAPACITY });
+    let (mut fixture, capacity) = (Fixture::new(), Capacity { context: 1000, reserved: 1000, ..CAPACITY });
     let (program, keepings) = (stateful_program(&mut fixture), [Keeping::Window(3), Keeping::Recurrent]);
     let sizes =
         [2, 3, 4].map(|stage| stage_bytes(&program, stage, capacity)).map(|bytes| (bytes.cache, bytes.checkpoint));

@@ -69,6 +69,8 @@ pub struct Fake {
     /// Whether every other answer is pending, as in frames.
     pub stalls: bool,
     has_stalled: bool,
+    /// Whether it keeps nothing and always samples one token, so that it takes no time.
+    pub is_hollow: bool,
     /// Every batch so far, with the time at which it was submitted.
     pub log: Vec<(Instant, Batch)>,
     pub copies: usize,
@@ -121,6 +123,7 @@ impl Fake {
             room: usize::MAX,
             stalls: false,
             has_stalled: false,
+            is_hollow: false,
             log: Vec::new(),
             copies: 0,
             stores: 0,
@@ -221,7 +224,7 @@ fn assert_no_race(batch: &Batch) {
 impl Runner for Fake {
     fn batch_limit(&mut self, sequences: &[Range<usize>], most: usize, arithmetic: Arithmetic) -> Result<usize> {
         let rows: usize = sequences.iter().map(Range::len).sum();
-        Ok(rows.min(most).min(if arithmetic == Arithmetic::MatVec { MAX_SEQUENCES } else { CAPACITY.batch }))
+        Ok(rows.min(most).min(if arithmetic == Arithmetic::MatVec { MAX_SEQUENCES } else { self.pools.capacity.batch }))
     }
 
     fn last_work(&self) -> Option<Instant> {
@@ -233,6 +236,12 @@ impl Runner for Fake {
     }
 
     fn submit(&mut self, batch: Batch) -> Result<Ticket> {
+        if self.is_hollow {
+            let (ticket, outputs) = (Ticket::default(), batch.outputs());
+            let outcomes = outputs.iter().map(|output| (output.sequence, Outcome::Token(3)));
+            self.outcomes = vec![(ticket.stub(), BATCH_TIME, outcomes.collect())];
+            return Ok(ticket);
+        }
         assert_no_race(&batch);
         let mut outcomes = Vec::new();
         for (index, sequence) in batch.sequences.iter().enumerate() {
@@ -276,6 +285,9 @@ impl PageMemory for Fake {
             return Poll::Ready(Err(Error::DoesNotFit("no room".into())));
         }
         ready!(self.stall());
+        if self.is_hollow {
+            return Poll::Ready(Ok(()));
+        }
         let pool = self.pages.get_mut(&keeping).unwrap();
         self.resizes += 1;
         pool.truncate(used);
@@ -285,12 +297,16 @@ impl PageMemory for Fake {
     }
 
     fn copy(&mut self, keeping: Keeping, from: u32, to: u32) {
-        *self.page(keeping, to) = *self.page(keeping, from);
+        if !self.is_hollow {
+            *self.page(keeping, to) = *self.page(keeping, from);
+        }
         self.copies += 1;
     }
 
     fn store(&mut self, keeping: Keeping, page: u32, stored: &StoredPage) -> Result<()> {
-        stored.bytes().as_mut_slice().copy_from_slice(self.page(keeping, page));
+        if !self.is_hollow {
+            stored.bytes().as_mut_slice().copy_from_slice(self.page(keeping, page));
+        }
         self.stores += 1;
         self.assert_within_ram();
         Ok(())

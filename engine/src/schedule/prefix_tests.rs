@@ -6,7 +6,8 @@ use proptest::test_runner::RngSeed;
 use super::Requests;
 use super::fake::{CAPACITY, Fake, KEEPINGS, LIMITS, Setup};
 use super::fake_server::{Server, expected, request, text};
-use crate::program::Keeping;
+use crate::platform::Instant;
+use crate::program::{Capacity, Keeping};
 use crate::{Ending, Error, Pooling};
 
 fn growing(keepings: &[Keeping], ram: usize, slots: usize) -> Server {
@@ -146,6 +147,42 @@ fn a_full_reservation_needs_no_page_for_a_copy() {
         let first = text(0, 1900);
         server.reused(&first, 9);
         assert_eq!(server.reused(&[&first[..], &expected(&first, 9), &text(1, 50)].concat(), 9), 1908);
+    }
+}
+
+#[test]
+fn a_chat_that_has_reserved_its_context_loses_no_text_to_another() {
+    let fake = Fake::with(&KEEPINGS[..1], Setup { capacity: CAPACITY, ram: 18, disk: None });
+    let mut server = Server::on(fake, 1);
+    server.reused(&text(0, 1900), 1);
+    let other = Requests::shared(LIMITS, server.fake.reservation(), 1);
+    let first = std::mem::replace(&mut server.requests, other);
+    (1..4).for_each(|topic| _ = server.reused(&text(topic, 1900), 1));
+    server.requests = first;
+    assert_eq!(server.reused(&text(0, 1900), 1), 1899);
+}
+
+/// Prints the scheduler's own time, for a prompt that is new and then for its next turn. Nothing is computed.
+#[test]
+#[ignore = "a benchmark, for a release build"]
+fn scheduling_time() {
+    for (keepings, len) in [&KEEPINGS[..1], &KEEPINGS].into_iter().flat_map(|kinds| [(kinds, 10_000), (kinds, 100_000)])
+    {
+        let (prompt, capacity) =
+            (text(0, len + 50), Capacity { context: 1 << 17, reserved: 1024, batch: 512, ..CAPACITY });
+        let times = (0..30).map(|_| {
+            let mut server = Server::on(Fake::with(keepings, Setup { capacity, ram: 10_000, disk: None }), 4);
+            server.fake.is_hollow = true;
+            [(len, 0), (len + 50, len)].map(|(len, reused)| {
+                let started = Instant::now();
+                let id = server.submit(&prompt[..len], 1, false);
+                server.finish();
+                assert_eq!(server.summaries[&id].reused_tokens, reused);
+                started.elapsed()
+            })
+        });
+        let [new, next] = times.reduce(|a, b| [a[0].min(b[0]), a[1].min(b[1])]).unwrap();
+        println!("{len} tokens, {} kinds of page: {new:?} when new, {next:?} for the next turn", keepings.len());
     }
 }
 

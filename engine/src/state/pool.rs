@@ -183,6 +183,12 @@ impl Page {
         Arc::strong_count(&self.0) > 1
     }
 
+    /// The claim that it was taken under, and how many of that one's pages could go before they would be owed to it again.
+    pub fn claim(&self) -> (u64, usize) {
+        let beyond = |claim: &Claim| claim.taken.saturating_sub(claim.standing);
+        (self.0.claim, self.0.pool.counts().claims.get(&self.0.claim).map_or(usize::MAX, beyond))
+    }
+
     /// Its address, which tells it from other pages, and how many references it has.
     pub fn references(&self) -> (usize, usize) {
         (Arc::as_ptr(&self.0).addr(), Arc::strong_count(&self.0))

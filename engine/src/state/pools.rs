@@ -121,7 +121,7 @@ impl Pools {
 
     /// The sizes that the pools would need with no prefixes, if `claim` were to take `more` pages of each.
     fn sizes_without_prefixes(&self, claim: Option<u64>) -> impl Fn(&dyn Fn(&Pool) -> usize) -> Sizes {
-        let unused = self.prefixes().unused().in_pool;
+        let unused = self.prefixes().unused(claim).in_pool;
         move |more| {
             self.sizes(|pool| {
                 let counts = pool.counts();
@@ -163,7 +163,7 @@ impl Pools {
 
     /// As [`Holder::spare`](super::Holder::spare).
     pub fn spare(&self) -> (Amounts, Option<Instant>) {
-        let in_ram = self.prefixes().unused().in_ram;
+        let in_ram = self.prefixes().unused(None).in_ram;
         let stored = in_ram.into_iter().map(|(keeping, pages)| pages as u64 * self.page_bytes(keeping)).sum();
         let spare = self.account.surplus(&self.promise_for(&self.sizes_without_prefixes(None)(&|_| 0)), stored);
         let has_free_pages = self.sizes(|pool| pool.counts().needed()) != self.sizes(|pool| pool.counts().size);

@@ -9,6 +9,7 @@ use std::time::Duration;
 use super::table::{Entry, Table};
 use super::text::{Author, Text};
 use super::{Reservation, SequenceState, StoredPage};
+use crate::plan::Memory;
 use crate::platform::Instant;
 use crate::program::{Keeping, PAGE};
 
@@ -37,11 +38,18 @@ pub struct Prefixes(pub Vec<Prefix>);
 /// What only prefixes hold.
 #[derive(Default)]
 pub struct Unused {
-    /// The addresses of such pages, in the pools and in RAM.
+    /// The addresses of such pages in the pools.
     addresses: HashSet<usize>,
     /// How many are in each pool, and how many of each kind are in RAM.
     pub in_pool: HashMap<Keeping, usize>,
     pub in_ram: HashMap<Keeping, usize>,
+}
+
+impl Unused {
+    /// Whether dropping prefixes would free any of this `memory`, perhaps once a pool has shrunk.
+    pub fn has_any(&self, memory: Memory) -> bool {
+        !self.in_pool.is_empty() || memory == Memory::Ram && !self.in_ram.is_empty()
+    }
 }
 
 impl Prefix {
@@ -79,6 +87,9 @@ impl Prefixes {
 
     /// Keeps what `state` has cached of a prompt of `prompt_len` tokens and its answer.
     pub fn keep(&mut self, state: &mut SequenceState, author: &Author, prompt_len: usize, mut is_parting: bool) {
+        if state.cached() == 0 {
+            return;
+        }
         let (tokens, is_long, tables) = state.lend();
         let text = Text { tokens, is_long, prompt_len, author: author.clone() };
         let mut new = Prefix { text, tables, used: Instant::now(), is_parting, is_offered: false };
@@ -95,7 +106,6 @@ impl Prefixes {
         self.0.push(new);
         self.thin(MOST_SHORT, |old| old.text.tokens.len() < PAGE);
         self.thin(MOST, |_| true);
-        self.forget_empty();
     }
 
     /// Of those for which `is_counted` holds, keeps the `most` that were used last.
@@ -114,28 +124,37 @@ impl Prefixes {
         self.0.retain(|prefix| !prefix.text.tokens.is_empty());
     }
 
-    pub fn unused(&self) -> Unused {
-        let (mut seen, mut unused) = (HashMap::<usize, usize>::new(), Unused::default());
+    /// What `asker` would gain from, or with none, any other model. A page that would only go back to another's
+    /// reservation does not count, so that a chat which has reserved its context keeps its text.
+    pub fn unused(&self, asker: Option<u64>) -> Unused {
+        let (mut seen, mut freed, mut unused) = (HashMap::new(), HashMap::new(), Unused::default());
+        let mut is_last = |(address, references): (usize, usize)| {
+            let seen = seen.entry(address).or_insert(0);
+            *seen += 1;
+            *seen == references
+        };
         for table in self.0.iter().flat_map(|prefix| &prefix.tables) {
-            for entry in table.entries.values() {
-                let in_pool = entry.in_pool.as_ref().map(|page| (page.references(), &mut unused.in_pool));
-                let in_ram = entry.in_ram.as_ref().map(|page| (page.references(), &mut unused.in_ram));
-                for ((address, references), counts) in in_pool.into_iter().chain(in_ram) {
-                    let seen = seen.entry(address).or_default();
-                    *seen += 1;
-                    if *seen == references && unused.addresses.insert(address) {
-                        *counts.entry(table.keeping).or_default() += 1;
-                    }
+            for entry in table.entries.values().rev() {
+                if entry.in_ram.as_ref().is_some_and(|page| is_last(page.references())) {
+                    *unused.in_ram.entry(table.keeping).or_default() += 1;
+                }
+                let Some(page) = entry.in_pool.as_ref().filter(|page| is_last(page.references())) else { continue };
+                let (claim, beyond) = page.claim();
+                let freed = freed.entry((table.keeping, claim)).or_insert(0);
+                if asker == Some(claim) || *freed < beyond {
+                    *freed += 1;
+                    unused.addresses.insert(page.references().0);
+                    *unused.in_pool.entry(table.keeping).or_default() += 1;
                 }
             }
         }
         unused
     }
 
-    /// Frees up to `pages` that keep everything: the least recently used, and of a prefix the last first. The `spared`
+    /// Frees up to this many `unused` pages that keep everything: the least recently used, and of a prefix the last first. The `spared`
     /// prefixes that were used last stay. Returns whether any prefix is shorter.
-    pub fn evict_pages(&mut self, mut pages: usize, spared: usize) -> bool {
-        let (unused, old, mut has_evicted) = (self.unused(), self.0.len().saturating_sub(spared), false);
+    pub fn evict_pages(&mut self, mut pages: usize, unused: &Unused, spared: usize) -> bool {
+        let (old, mut has_evicted) = (self.0.len().saturating_sub(spared), false);
         for prefix in &mut self.0[..old] {
             let Some(table) = prefix.tables.iter().find(|table| table.keeping == Keeping::Everything) else { break };
             let mut kept = table.entries.len();

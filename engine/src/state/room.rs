@@ -15,7 +15,6 @@ use std::time::Duration;
 use super::ledger::Appetite;
 use super::pool::{Page, Pool};
 use super::pools::Sizes;
-use super::prefixes::Unused;
 use super::{PageMemory, Pools, StoredPage, lock};
 use crate::plan::Memory;
 use crate::platform::Instant;
@@ -104,7 +103,7 @@ impl Pools {
 
     /// Takes one step towards ending a shortage, or fails if there is none left to take.
     fn relieve(&self, shortage: Shortage, memory: &mut impl PageMemory) -> Result<()> {
-        let Shortage { keeping, pages, shared, .. } = shortage;
+        let Shortage { keeping, claim, pages, shared } = shortage;
         let unused = (keeping != Keeping::Everything).then(|| self.prefixes().oldest_unused(keeping));
         if let Some(Some(address)) = unused {
             return self.move_out(keeping, address, memory);
@@ -117,13 +116,9 @@ impl Pools {
         let wishes = Vec::from_iter(sizes.iter().map(|sizes| self.promise_for(sizes)));
         let evict = |short: Option<Memory>, spared| {
             let mut prefixes = self.prefixes();
-            if keeping == Keeping::Everything && prefixes.evict_pages(pages, spared) {
-                return true;
-            }
-            let Unused { in_pool, in_ram, .. } = prefixes.unused();
-            let would_help =
-                short.is_some_and(|short| !in_pool.is_empty() || short == Memory::Ram && !in_ram.is_empty());
-            would_help && prefixes.evict_oldest(spared)
+            let unused = prefixes.unused(Some(claim));
+            keeping == Keeping::Everything && prefixes.evict_pages(pages, &unused, spared)
+                || short.is_some_and(|short| unused.has_any(short)) && prefixes.evict_oldest(spared)
         };
         match self.ask(&wishes, 0, evict, || self.shrink(memory, |pool| (pool.keeping != keeping).then_some(0))) {
             Answer::Granted(index) => self.begin_resize(keeping, size, sizes[index][&keeping], Some(shortage)),
@@ -188,7 +183,7 @@ impl Pools {
         let (wish, bytes) = ([self.promise_for(&self.promised_sizes())], self.page_bytes(keeping));
         let evict = |_, spared| {
             let mut prefixes = self.prefixes();
-            !prefixes.unused().in_ram.is_empty() && prefixes.evict_oldest(spared)
+            !prefixes.unused(None).in_ram.is_empty() && prefixes.evict_oldest(spared)
         };
         loop {
             match self.ask(&wish, bytes, evict, || false) {
@@ -290,9 +285,9 @@ impl Pools {
     pub fn give_back(&self, memory: &mut impl PageMemory) -> bool {
         let evict = || {
             let mut prefixes = self.prefixes();
-            let Unused { in_pool, in_ram, .. } = prefixes.unused();
-            let pages = in_pool.get(&Keeping::Everything).map_or(0, |pages| pages.div_ceil(PARTS_GIVEN_BACK));
-            prefixes.evict_pages(pages, 0) || !(in_pool.is_empty() && in_ram.is_empty()) && prefixes.evict_oldest(0)
+            let unused = prefixes.unused(None);
+            let pages = unused.in_pool.get(&Keeping::Everything).map_or(0, |pages| pages.div_ceil(PARTS_GIVEN_BACK));
+            prefixes.evict_pages(pages, &unused, 0) || unused.has_any(Memory::Ram) && prefixes.evict_oldest(0)
         };
         self.tighten(memory) || evict() | self.tighten(memory)
     }

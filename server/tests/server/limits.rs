@@ -51,7 +51,7 @@ fn bodies_together_have_a_limit_too() {
 fn a_prompt_is_never_cut_and_an_answer_ends_with_the_context() {
     let server = Server::with(&[("tiny", &repeating("x"))], |setup| setup.options.context = Some(40));
     let long = json!({ "model": "tiny", "messages": user(&"a".repeat(100)), "truncate": true });
-    server.post("/api/chat", long).fails(400, "has 120 tokens and the context holds 40");
+    server.post("/api/chat", long).fails(400, "prompt is too long: 120 tokens > 40 maximum");
     let full = server.ask("/api/generate", json!({ "prompt": "a", "raw": true, "options": { "num_predict": -1 } }));
     assert_eq!((&full["done_reason"], &full["response"]), (&json!("length"), &json!("x".repeat(38))));
 }

@@ -213,7 +213,7 @@ fn embeddings_are_unit_vectors_in_the_order_of_their_inputs() {
     assert!(short.len() == 8 && (short.iter().map(|value| value * value).sum::<f64>() - 1.0).abs() < 1e-5);
 
     let long = json!({ "model": "tiny", "input": ["a", "a".repeat(30)] });
-    server.post("/api/embed", long.clone()).fails(400, "input 1 has 32 tokens and the context holds 16");
+    server.post("/api/embed", long.clone()).fails(400, "input 1 is too long: 32 tokens > 16 maximum");
     assert_eq!(server.ask("/api/embed", merged(long, json!({ "truncate": true })))["prompt_eval_count"], 3 + 16);
     server.post("/api/embed", json!({ "model": "tiny", "input": "a", "dimensions": 257 })).fails(400, "has 256");
     server.post("/api/generate", json!({ "model": "tiny", "prompt": "a" })).fails(400, "makes embeddings");

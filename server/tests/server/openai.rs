@@ -184,7 +184,7 @@ fn errors_have_openais_shape() {
         server.post(CHAT, chat(fields)).fails_as_openai(400, words);
     }
     let long = server.post(CHAT, chat(json!({ "messages": user(&"a".repeat(40)), "stream": true })));
-    assert_eq!(long.fails_as_openai(400, "has 49 tokens and the context holds 32"), "context_length_exceeded");
+    assert_eq!(long.fails_as_openai(400, "49 tokens > 32 maximum"), "context_length_exceeded");
     server.post("/v1/completions", json!({ "model": "tiny", "prompt": ["a", "b"] })).fails_as_openai(400, "one prompt");
     server.send("POST", CHAT, &[], b"{").fails_as_openai(400, "not JSON");
     server.get("/v1/responses").fails_as_openai(404, "no route");

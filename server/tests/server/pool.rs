@@ -36,21 +36,6 @@ fn a_model_stays_for_as_long_as_it_is_asked_to() {
 }
 
 #[test]
-fn the_context_is_the_requests_or_else_the_servers() {
-    let server = Server::tiny(|setup| setup.options.context = Some(128));
-    let after = |context: Value| {
-        load(&server, "tiny", json!({ "options": { "num_ctx": context } }));
-        (
-            server.get("/api/ps").json()["models"][0]["context_length"].as_u64().unwrap(),
-            server.metric("model_loads") as u8,
-        )
-    };
-    let asked = [json!(null), json!(128), json!(64), json!(null), json!(256), json!(null), json!(1e9), json!(1e9)];
-    let expected = [(128, 1), (128, 1), (64, 2), (128, 3), (256, 4), (256, 4), (131_072, 5), (131_072, 5)];
-    assert_eq!(asked.map(after), expected);
-}
-
-#[test]
 fn the_least_recently_used_makes_room() {
     let [a, b, c] = ["a", "b", "c"].map(|word| saying(&[word]));
     let server = Server::with(&[("a", &a), ("b", &b), ("c", &c)], |setup| setup.settings.max_loaded_models = 2);
@@ -123,10 +108,13 @@ fn a_request_that_could_never_fit_unloads_nothing() {
     (shape.head_size, shape.format, shape.richer_format) = (512, Format::Q4_0, Format::Q4_0);
     let mut huge = TinyModel::of(&shape);
     huge.metadata.set("llama.context_length", 1_u32 << 22);
-    let server = Server::with(&[("tiny", &TINY), ("huge", &huge.bytes())], |setup| setup.options.context = Some(32));
-    ["tiny", "huge"].into_iter().for_each(|model| drop(load(&server, model, json!({}))));
-    server.post("/api/generate", json!({ "model": "huge", "options": { "num_ctx": 1 << 22 } })).fails(400, "not fit");
-    assert_eq!(server.loaded(), ["tiny:latest", "huge:latest"]);
+    let (home, huge) = (Home::with(&[("tiny", &TINY)]), huge.bytes());
+    home.create("short/latest", &[("model", &huge), ("params", br#"{"num_ctx":32}"#)]);
+    home.create("long/latest", &[("model", &huge), ("params", br#"{"num_ctx":4194304}"#)]);
+    let server = Server::at(home, as_usual);
+    ["tiny", "short"].into_iter().for_each(|model| drop(load(&server, model, json!({}))));
+    server.post("/api/generate", json!({ "model": "long" })).fails(400, "not fit");
+    assert_eq!(server.loaded(), ["tiny:latest", "short:latest"]);
 }
 
 #[test]
@@ -146,11 +134,13 @@ fn an_eviction_ends_when_its_client_leaves() {
 #[test]
 fn a_reload_that_waits_holds_up_no_other_model() {
     let models = [("endless", &repeating("a")[..]), ("idle", &saying(&["a"])), ("tiny", &TINY)];
-    let server = Server::with(&models, |setup| setup.settings.max_loaded_models = 2);
+    let server = Server::with(&models, |setup| {
+        (setup.settings.max_loaded_models, setup.options.gpus) = (2, onecopy::Options::on(&gpu()).unwrap().gpus);
+    });
     load(&server, "idle", json!({}));
     let busy = server.begin("/api/generate", endless());
     server.reaches("model_running", 1);
-    let reload = server.begin("/api/generate", json!({ "model": "endless", "options": { "num_ctx": 64 } }));
+    let reload = server.begin("/api/generate", json!({ "model": "endless", "options": { "num_gpu": 1 } }));
     server.reaches("requests_in_progress", 2);
     assert_eq!(server.ask("/api/generate", json!({ "prompt": "a" }))["eval_count"], 12);
     drop(busy);

@@ -159,7 +159,7 @@ fn mixed_formats_split_across_bindings_and_staged_as_on_a_card() {
     gpu.info.kind = DeviceKind::Discrete;
     let profile = Profile { max_binding: 200 << 10, max_buffer: 300 << 10, cooperative: None, ..as_software() };
     let shape = Shape { vocabulary: 1500, kv_heads: 2, tied: false, ..Shape::awkward(Format::Q4_K, Format::Q6_K) };
-    let mut bench = Workbench::new(&gpu, profile, &shape, Capacity { context: 1024, batch: 64, ..CAPACITY }).unwrap();
+    let mut bench = Workbench::new(&gpu, profile, &shape, Capacity::whole(1024, 64, CAPACITY.cache_type)).unwrap();
     let pieces = |lowered: &LoweredOp| match lowered {
         LoweredOp::Embed { pieces, .. } | LoweredOp::Project { pieces, .. } => pieces.len(),
         LoweredOp::Attend { .. } => bench.executor.pools[&1].pieces.len(),

@@ -75,6 +75,7 @@ impl Disk {
             return Poll::Ready(Ok(started.map(|()| true)));
         }
         let Some((missing, name, time)) = self.next_missing(pools, &writer.tried) else {
+            writer.tried.clear();
             return Poll::Ready(Ok(Ok(false)));
         };
         writer.tried.clone_from(&name);
