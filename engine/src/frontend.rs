@@ -4,7 +4,10 @@ use std::hash::{BuildHasher, RandomState};
 
 use onecopy_loader::overrides::Overrides;
 
-use crate::{CacheType, ChatTemplate, Error, Header, Options, Plan, Result, Sampling, Tokenizer, families, supports};
+use crate::{
+    CacheType, ChatOptions, ChatTemplate, Error, Header, Message, Model, Options, Plan, Result, Role, Sampling,
+    Tokenizer, families, supports,
+};
 
 /// The tokenizer of a model that can be run. If the model and its tokenizer are both at fault, the error names both.
 pub fn runnable(header: &Header) -> Result<Tokenizer> {
@@ -22,6 +25,20 @@ pub fn chat_template(header: &Header, tokenizer: &Tokenizer) -> Result<Option<(C
     }
     let name = ChatTemplate::built_in_name_for(header.metadata(), tokenizer)?;
     Ok(name.and_then(|name| Some((ChatTemplate::built_in(name, tokenizer)?, Some(name)))))
+}
+
+/// How much of a chat's `prompt` is the same whatever its user says, for [`Request::preamble`](crate::Request::preamble).
+/// It is 0 for a model that has no use for that.
+pub fn preamble_len(
+    (model, tokenizer, template): (&Model, &Tokenizer, &ChatTemplate),
+    messages: &[Message],
+    options: &ChatOptions,
+    prompt: &[u32],
+) -> usize {
+    let system = messages.iter().take_while(|message| message.role == Role::System).cloned();
+    let encode = |_| template.encode_with(tokenizer, &Vec::from_iter(system.chain([Message::user(".")])), options).ok();
+    let other = model.plan().checkpoints.and_then(encode).unwrap_or_default();
+    other.iter().zip(prompt).take_while(|(a, b)| a == b).count()
 }
 
 /// A model's `defaults` with `overrides` in their place, and a new seed unless those fix one.

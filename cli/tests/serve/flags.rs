@@ -74,7 +74,6 @@ fn wrong_flags_and_files_stop_it_at_once() {
     home.write("broken.gguf", &TINY[..TINY.len() - 1000]);
     for (args, status, words) in [
         (&["--api-key", ""][..], 2, "API key"),
-        (&["--prompt-cache", "500"], 2, "with a unit"),
         (&["--ctx", "0"], 2, "context is 0"),
         (&["a b=tiny.gguf"], 2, "cannot be a model's name"),
         (&["tiny.gguf", "TINY=tiny.gguf"], 2, "two models"),
@@ -82,6 +81,12 @@ fn wrong_flags_and_files_stop_it_at_once() {
     ] {
         ends_with_status(status, &mut command(&home, args).into(), &[words]);
     }
+}
+
+#[test]
+fn a_size_with_no_unit_is_refused() {
+    let refusal = command(&Home::with(&[]), &["--prompt-cache", "500"]).output().unwrap();
+    assert!(refusal.status.code() == Some(2) && String::from_utf8_lossy(&refusal.stderr).contains("with a unit"));
 }
 
 #[test]

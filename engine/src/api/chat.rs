@@ -3,6 +3,7 @@
 use std::fmt;
 use std::time::{Duration, SystemTime};
 
+use crate::frontend::preamble_len;
 use crate::sample::Masking;
 use crate::schedule::USUAL_CHUNK;
 use crate::{
@@ -116,10 +117,11 @@ impl Chat {
         // These are checked before the mask is given away, so that it is still there for another try.
         self.sampling.validate().and_then(|()| self.model.0.limits.admit(0, &prompt))?;
         let splitter = ReplySplitter::new(tokenizer, &prompt).with_stops(&self.stops);
+        let preamble = preamble_len((&self.model, tokenizer, &self.template), &self.messages, &self.options, &prompt);
         let mut request = Request::new(prompt, splitter.with_tools(&self.template, &self.options.tools));
         (request.sampling, request.limit, request.mask) =
             (self.sampling, self.limit, self.mask.take().map(Masking::into_mask));
-        request.cache_salt.clone_from(&self.cache_salt);
+        (request.cache_salt, request.preamble) = (self.cache_salt.clone(), preamble);
         self.scheduler.submit(request)
     }
 

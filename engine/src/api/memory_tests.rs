@@ -88,6 +88,18 @@ fn chats_share_a_system_message_even_when_they_start_in_one_frame() {
     assert_eq!(chats.map(|chat| chat.summary().unwrap().reused_tokens), [0, 304, 0]);
 }
 
+#[test]
+fn a_second_chat_on_recurrent_state_starts_after_the_system_message() {
+    let model = load(&Shape { vocabulary: 333, ..Shape::small("qwen35") }, &growing(0));
+    let reused = ["a", "b"].map(|name| {
+        let mut chat = model.chat().unwrap();
+        (chat.messages, chat.limit) = (vec![Message::system("x".repeat(300))], 1);
+        chat.ask(name.repeat(200)).unwrap().for_each(|part| _ = part.unwrap());
+        chat.summary().unwrap().reused_tokens
+    });
+    assert_eq!(reused, [0, 304]);
+}
+
 /// Eight requests of up to half a context each, four at a time, in the memory for little more than one context.
 #[test]
 fn under_scarce_memory_requests_get_the_text_of_fresh_sessions_and_every_page_comes_back() {

@@ -75,21 +75,16 @@ impl Planner<'_> {
         events: &Events<'_>,
     ) -> Result<(Plan, Account, Executors)> {
         let mut losses = HashSet::new();
-        let (plan, account, gpus, cpu) = loop {
+        loop {
             match self.try_to_load(contexts, file, events) {
-                Ok(executors) => break executors,
+                Ok(loaded) => return Ok(loaded),
                 // The tuning avoids that variant now. It comes up again only if no other is left.
                 Err(Setback::Lost(check, loss)) if losses.insert((check.kernel.clone(), loss.to_string())) => {
                     contexts.fill(None)
                 }
                 Err(Setback::Lost(_, error) | Setback::Failed(error)) => return Err(error),
             }
-        };
-        contexts.iter_mut().zip(&gpus).filter(|(_, gpu)| gpu.is_none()).for_each(|(context, _)| *context = None);
-        let final_norm = cpu::LoadedNorm::load(self.program.final_norm(), file)?;
-        let executors =
-            Executors::new(Devices::new(&self.program, &plan.placement.targets, gpus, cpu, final_norm), plan.batch);
-        Ok((plan, account, executors))
+        }
     }
 
     /// Plans, allocates, reads the weights and chooses kernels.
@@ -98,7 +93,7 @@ impl Planner<'_> {
         contexts: &mut [Option<Arc<Context>>],
         file: &Arc<Gguf>,
         events: &Events<'_>,
-    ) -> Result<(Plan, Account, Vec<Option<gpu::Executor>>, cpu::Executor), Setback> {
+    ) -> Result<(Plan, Account, Executors), Setback> {
         let (plan, account, mut gpus) = loop {
             let (plan, account) = self.plan_and_account()?;
             tell(events, LoadEvent::Planned(&plan))?;
@@ -137,7 +132,11 @@ impl Planner<'_> {
         }
         let on_cpu = plan.placement.stages_on(Target::Cpu);
         let cpu = cpu::Executor::load(&self.program, &on_cpu, plan.capacity(), self.options.threads, &reader)?;
-        Ok((plan, account, gpus, cpu))
+        contexts.iter_mut().zip(&gpus).filter(|(_, gpu)| gpu.is_none()).for_each(|(context, _)| *context = None);
+        let final_norm = cpu::LoadedNorm::load(self.program.final_norm(), file)?;
+        let devices = Devices::new(&self.program, &plan.placement.targets, gpus, cpu, final_norm);
+        let executors = Executors::new(devices, plan.batch);
+        Ok((plan, account, executors))
     }
 
     fn choose_kernels(

@@ -51,6 +51,12 @@ impl Server {
         Self { fake, requests, summaries: BTreeMap::new(), failures: BTreeMap::new(), embeddings: Vec::new() }
     }
 
+    /// Goes on with a new scheduler on the same model, and returns the old one.
+    pub fn take_another_scheduler(&mut self) -> Requests {
+        self.summaries.clear();
+        std::mem::replace(&mut self.requests, Requests::shared(LIMITS, self.fake.reservation(), 1))
+    }
+
     pub fn submit(&mut self, prompt: &[u32], limit: usize, is_masked: bool) -> RequestId {
         let mut request = request(prompt, limit);
         let only_ten = |_: &[u32], logits: &mut [f32]| logits[10] = 100.0;

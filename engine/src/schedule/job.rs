@@ -41,16 +41,17 @@ pub enum Task {
 /// A reply that is being generated.
 pub struct TextTask {
     pub completion: Completion,
+    pub preamble: usize,
     splitter: ReplySplitter,
     masking: Option<Masking<'static>>,
 }
 
 impl Task {
     pub fn generate(limits: &Limits, request: Request) -> Result<Self> {
-        let Request { sampling, limit, context, mask, prompt, splitter, .. } = request;
+        let Request { sampling, limit, context, mask, preamble, prompt, splitter, .. } = request;
         let completion =
             Completion::new(&Limits { context: context.min(limits.context), ..*limits }, prompt, sampling, limit)?;
-        Ok(Self::Generate(Box::new(TextTask { completion, splitter, masking: mask.map(Masking::new) })))
+        Ok(Self::Generate(Box::new(TextTask { completion, preamble, splitter, masking: mask.map(Masking::new) })))
     }
 
     pub fn embed(limits: &Limits, tokens: Vec<u32>, pooling: Pooling) -> Result<Self> {

@@ -3,8 +3,7 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::Requests;
-use super::fake::{CAPACITY, Fake, KEEPINGS, LIMITS, Setup};
+use super::fake::{CAPACITY, Fake, KEEPINGS, Setup};
 use super::fake_server::{Server, expected, request, text};
 use crate::platform::Instant;
 use crate::program::{Capacity, Keeping};
@@ -30,6 +29,16 @@ fn an_agent_that_returns_from_subtasks_reads_nothing_twice() {
         // Where there is no checkpoint, the first subtask is what shows that prompts part there.
         assert_eq!(subtasks, [vec![if kinds == 1 { 800 } else { 0 }], vec![800; 39]].concat());
         assert_eq!(server.reused(&agent, 20), 1519);
+    }
+}
+
+#[test]
+fn a_preamble_that_is_known_is_read_once_on_every_kind_of_model() {
+    for mut server in every_kind(1) {
+        let mut first = request(&[text(0, 810), text(1, 900)].concat(), 1);
+        first.preamble = 810;
+        server.requests.submit(first).unwrap();
+        assert_eq!(server.reused(&[text(0, 810), text(2, 90)].concat(), 1), 800);
     }
 }
 
@@ -65,8 +74,7 @@ fn nobody_waits_long_for_a_scheduler_that_is_not_called() {
     let mut server = growing(&KEEPINGS[..1], 10_000, 1);
     server.submit(&text(0, 1900), 1, false);
     server.poll();
-    let other = Requests::shared(LIMITS, server.fake.reservation(), 1);
-    let _paused = std::mem::replace(&mut server.requests, other);
+    let _paused = server.take_another_scheduler();
     server.submit(&text(0, 1900), 1, false);
     server.poll();
     assert_eq!((server.requests.waiting(), server.fake.log.len()), (1, 1));
@@ -155,10 +163,10 @@ fn a_chat_that_has_reserved_its_context_loses_no_text_to_another() {
     let fake = Fake::with(&KEEPINGS[..1], Setup { capacity: CAPACITY, ram: 18, disk: None });
     let mut server = Server::on(fake, 1);
     server.reused(&text(0, 1900), 1);
-    let other = Requests::shared(LIMITS, server.fake.reservation(), 1);
-    let first = std::mem::replace(&mut server.requests, other);
+    let first = server.take_another_scheduler();
     (1..4).for_each(|topic| _ = server.reused(&text(topic, 1900), 1));
     server.requests = first;
+    server.summaries.clear();
     assert_eq!(server.reused(&text(0, 1900), 1), 1899);
 }
 

@@ -18,6 +18,9 @@ pub struct Request {
     pub mask: Option<Box<dyn LogitMask>>,
     /// The request reuses only what requests with the same salt have left in the cache.
     pub cache_salt: Option<String>,
+    /// How many of the prompt's first tokens other prompts are likely to share, such as a system message's. A model that
+    /// needs [checkpoints](crate::Plan::checkpoints) takes one there. Otherwise the second such prompt is read whole too.
+    pub preamble: usize,
     pub(super) prompt: Vec<u32>,
     pub(super) splitter: ReplySplitter,
 }
@@ -26,7 +29,16 @@ impl Request {
     /// `splitter` turns the tokens after `prompt` into text, and says where that ends.
     pub fn new(prompt: Vec<u32>, splitter: ReplySplitter) -> Self {
         let (limit, context) = (usize::MAX, usize::MAX);
-        Self { sampling: Sampling::default(), limit, context, mask: None, cache_salt: None, prompt, splitter }
+        Self {
+            sampling: Sampling::default(),
+            limit,
+            context,
+            mask: None,
+            cache_salt: None,
+            preamble: 0,
+            prompt,
+            splitter,
+        }
     }
 }
 

@@ -62,7 +62,7 @@ impl Start {
 }
 
 impl Slot {
-    /// Its prompt is kept just before its end, and where it parts from another if no checkpoint is there yet. Those
+    /// Its prompt is kept just before its end, after its preamble, and where it parts from another. Those
     /// lengths are whole blocks, so that anybody can use them, unless it `is_one_clients`.
     pub fn new(mut job: Job, Start { state, common, restore }: Start, is_one_clients: bool, now: Instant) -> Self {
         job.start(state.cached(), now);
@@ -70,14 +70,12 @@ impl Slot {
             let (tokens, pools, author) = (job.tokens().to_vec(), state.pools(), job.author.clone());
             let text = Text { is_long: pools.is_long(tokens.len()), tokens, prompt_len: job.prompt().len(), author };
             let (prefill, unchanging) = (pools.prefills.begin(text, now), task.completion.unchanging_len());
-            let (end, parting) =
-                (if is_one_clients { unchanging } else { whole_blocks(unchanging) }, whole_blocks(common));
+            let end = if is_one_clients { unchanging } else { whole_blocks(unchanging) };
             if end > state.cached() {
                 prefill.mark(end, false);
             }
-            if parting >= state.cached() + WORTH_SHARING {
-                prefill.mark(parting, true);
-            }
+            let partings = [common, task.preamble.min(unchanging)].map(whole_blocks).into_iter();
+            partings.filter(|&len| len >= state.cached() + WORTH_SHARING).for_each(|len| prefill.mark(len, true));
             Some(prefill)
         } else {
             None

@@ -126,7 +126,7 @@ impl Conversation {
         if self.truncates && tokens > context.tokens() {
             encoded = self.prompt.truncated(context.tokens(), limit, encode)?.unwrap_or(encoded);
         }
-        let (Encoded { prompt, splitter, begun }, truncated) = encoded;
+        let (Encoded { prompt, splitter, begun, preamble }, truncated) = encoded;
         if prompt.len() > context.tokens() {
             let shortest = || self.prompt.truncated(0, 0, encode).ok().flatten();
             let can_truncate =
@@ -138,7 +138,7 @@ impl Conversation {
         let mut request = Request::new(prompt.clone(), splitter.with_stops(stops));
         (request.sampling, request.cache_salt) =
             (frontend::sampling(loaded.model.sampling(), &overrides)?, self.cache_salt.clone());
-        (request.limit, request.context) = (limit, context.allowed);
+        (request.limit, request.context, request.preamble) = (limit, context.allowed, preamble);
         let mut call = matches!(self.form, Form::Call(_)).then(String::new);
         if let Form::Json(schema) | Form::Call(schema) = &self.form {
             let fresh = Constraint::json_schema(&loaded.model, &schema::closed(schema.clone()))?;

@@ -1,6 +1,6 @@
 //! From what a client sent to the prompt's tokens, and the splitter for the tokens that are generated.
 
-use onecopy::{ChatOptions, Message, ReplySplitter, Role, Tokenizer};
+use onecopy::{ChatOptions, Message, ReplySplitter, Role, Tokenizer, frontend};
 
 use crate::failure::{Failure, Outcome};
 use crate::pool::Lease;
@@ -25,6 +25,8 @@ pub struct Encoded {
     pub splitter: ReplySplitter,
     /// What a last message that is being continued has of its answer.
     pub begun: String,
+    /// As [`onecopy::Request::preamble`].
+    pub preamble: usize,
 }
 
 impl Prompt {
@@ -58,7 +60,8 @@ impl Prompt {
             });
             messages
         };
-        let raw = |prompt| Ok(Encoded { prompt, splitter: ReplySplitter::raw(tokenizer), begun: String::new() });
+        let raw =
+            |prompt| Ok(Encoded { prompt, splitter: ReplySplitter::raw(tokenizer), begun: String::new(), preamble: 0 });
         match self {
             Self::Raw(text) => raw(tokenizer.encode(&text)),
             Self::Tokens(tokens) => raw(tokens),
@@ -70,7 +73,10 @@ impl Prompt {
                 let messages = with_stored(messages, if earlier.is_empty() { &preset.messages } else { &[] });
                 let tokens = template()?.encode_with(tokenizer, &messages, &options)?;
                 let splitter = ReplySplitter::new(tokenizer, &tokens);
-                Ok(Encoded { prompt: after(earlier, tokens, tokenizer), splitter, begun: String::new() })
+                let prompt = after(earlier, tokens, tokenizer);
+                let preamble =
+                    frontend::preamble_len((&loaded.model, tokenizer, template()?), &messages, &options, &prompt);
+                Ok(Encoded { prompt, splitter, begun: String::new(), preamble })
             }
             Self::Chat(messages, options) => {
                 let (template, mut messages) = (template()?, with_stored(messages, &preset.messages));
@@ -91,7 +97,9 @@ impl Prompt {
                         (ReplySplitter::new(tokenizer, &prompt), prompt, String::new())
                     }
                 };
-                Ok(Encoded { prompt, splitter: splitter.with_tools(template, &options.tools), begun })
+                let preamble =
+                    frontend::preamble_len((&loaded.model, tokenizer, template), &messages, &options, &prompt);
+                Ok(Encoded { prompt, splitter: splitter.with_tools(template, &options.tools), begun, preamble })
             }
         }
     }

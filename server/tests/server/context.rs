@@ -7,9 +7,17 @@ use serde_json::{Value, json};
 
 use crate::running::{Server, as_usual};
 
-/// A raw prompt of this many tokens, for which nothing is generated.
-fn only_read(model: &str, tokens: usize) -> Value {
-    json!({ "model": model, "prompt": "x".repeat(tokens - 2), "raw": true, "stream": false, "options": { "num_predict": 0 } })
+/// A raw prompt of this many tokens.
+fn raw(model: &str, tokens: usize) -> Value {
+    json!({ "model": model, "prompt": "x".repeat(tokens - 2), "raw": true })
+}
+
+/// Waits until a prompt is being prefilled, and then leaves, since a long one would take minutes.
+fn starts(server: &Server, tokens: usize) {
+    let client = server.begin("/api/generate", raw("tiny", tokens));
+    server.reaches(r#"model_running{model="tiny:latest"}"#, 1);
+    drop(client);
+    server.reaches(r#"model_running{model="tiny:latest"}"#, 0);
 }
 
 fn shown(server: &Server, model: &str) -> usize {
@@ -39,15 +47,17 @@ fn num_ctx_limits_one_request_and_reloads_nothing() {
 #[test]
 fn a_refusal_has_words_that_agents_know_and_advises_only_what_helps() {
     let server = Server::tiny(|setup| setup.options.context = Some(128));
-    let refusal = |body: Value| server.post("/api/generate", body).json()["error"].as_str().unwrap().to_owned();
+    let refusal = |body: Value| {
+        let answer: Value = serde_json::from_str(&server.post("/api/generate", body).body).unwrap();
+        answer["error"].as_str().unwrap().to_owned()
+    };
     let words = |tokens, most| {
         format!(
             "prompt is too long: {tokens} tokens > {most} maximum; it exceeds the available context size, so shorten it"
         )
     };
-    assert_eq!(refusal(only_read("tiny", 200)), words(200, 128) + ", or raise --ctx");
-    let limited =
-        |tokens, context: usize| merged(only_read("tiny", tokens), json!({ "options": { "num_ctx": context } }));
+    assert_eq!(refusal(raw("tiny", 200)), words(200, 128) + ", or raise --ctx");
+    let limited = |tokens, context: usize| merged(raw("tiny", tokens), json!({ "options": { "num_ctx": context } }));
     assert_eq!(refusal(limited(200, 199)), words(200, 199) + ", or raise num_ctx");
     assert_eq!(refusal(limited(131_073, 1 << 20)), words(131_073, 131_072));
 }
@@ -58,15 +68,15 @@ fn a_prompt_that_fits_only_alone_has_other_models_unloaded() {
         let budgeted = onecopy::Options::on(&gpu()).unwrap().gpus.remove(0).with_shared_budget(120 << 20);
         (setup.options.gpus, setup.options.spill) = (vec![budgeted], false);
     });
-    ["other", "tiny"].into_iter().for_each(|model| _ = server.post("/api/generate", only_read(model, 9)).json());
+    ["other", "tiny"].into_iter().for_each(|model| _ = server.post("/api/generate", json!({ "model": model })).json());
     let beside = server.get("/api/ps").json()["models"][1]["context_length"].as_u64().unwrap() as usize;
     let alone = shown(&server, "tiny");
     assert!(8192 < beside && beside < alone && alone < 131_072, "{beside}, {alone}");
 
-    server.post("/api/generate", only_read("tiny", alone + 1)).fails(400, "or free some memory");
-    assert_eq!(server.post("/api/generate", only_read("tiny", beside)).json()["prompt_eval_count"], beside);
+    server.post("/api/generate", raw("tiny", alone + 1)).fails(400, "or free some memory");
+    starts(&server, beside);
     assert_eq!(server.loaded(), ["other:latest", "tiny:latest"]);
-    assert_eq!(server.post("/api/generate", only_read("tiny", alone)).json()["prompt_eval_count"], alone);
+    starts(&server, alone);
     assert_eq!(server.loaded(), ["tiny:latest"]);
 }
 
@@ -75,11 +85,11 @@ fn truncate_leaves_out_whole_turns_and_says_how_many_messages() {
     let server = Server::with(&[("tiny", &saying(&["Hi"]))], |setup| setup.options.context = Some(400));
     let said = |role: &str, len: usize| json!({ "role": role, "content": "x".repeat(len) });
     let call = json!({ "role": "assistant", "tool_calls": [{ "function": { "name": "f", "arguments": {} } }] });
-    let (system, last) = (said("system", 9), [said("user", 9), call.clone(), said("tool", 9)]);
+    let (system, last) = ([said("system", 9)], [said("user", 9), call.clone(), said("tool", 9)]);
     let (old, recent) =
         ([said("user", 9), call, said("tool", 200), said("assistant", 9)], [said("user", 50), said("assistant", 50)]);
     let chat = |turns: &[&[Value]], more: Value| {
-        merged(json!({ "model": "tiny", "messages": ([&[system.clone()], &turns.concat()[..]].concat()) }), more)
+        merged(json!({ "model": "tiny", "messages": ([&system[..], &turns.concat()].concat()) }), more)
     };
     let fitting = server.ask("/api/chat", chat(&[&recent, &last], json!({ "truncate": true })));
     assert_eq!(fitting.get("truncated_messages"), None);
@@ -109,7 +119,8 @@ fn truncate_leaves_out_whole_turns_and_says_how_many_messages() {
 #[test]
 fn with_nothing_set_the_context_is_the_models_and_takes_no_memory_yet() {
     let server = Server::tiny(as_usual);
-    assert_eq!(server.post("/api/generate", only_read("tiny", 100_000)).json()["prompt_eval_count"], 100_000);
+    server.ask("/api/generate", raw("tiny", 9));
     let listed = server.get("/api/ps").json()["models"][0].take();
     assert!(listed["context_length"] == 131_072 && listed["size"].as_u64().unwrap() < 32 << 20, "{listed}");
+    starts(&server, 100_000);
 }
