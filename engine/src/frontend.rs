@@ -96,7 +96,8 @@ pub fn remedies(plan: &Plan, needed: usize, context: usize, setting: Option<&str
     let has_gpu = plan.devices.iter().any(|device| device.index.is_some() && !device.layers.is_empty());
     let q8_0_fits = plan.cache_type == CacheType::F16 && needed * 17 <= context * 32;
     let remedies = [
-        (has_gpu && is_gpu_full).then(|| format!("start with --ctx {needed} or more, which moves layers to the CPU")),
+        (has_gpu && is_gpu_full && plan.may_move_layers)
+            .then(|| format!("start with --ctx {needed} or more, which moves layers to the CPU")),
         q8_0_fits.then(|| "start with --cache-type q8_0".to_owned()),
         Some("free some memory".to_owned()),
     ];

@@ -12,7 +12,7 @@ use crate::pool::{Lease, Placement, Setting, Wanted};
 use crate::service::Service;
 
 /// The model that a request names, and how it wants it loaded.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Target {
     pub name: String,
     /// Ollama's `num_ctx` and `num_gpu`.
@@ -29,21 +29,14 @@ pub struct Admitted {
     pub load_time: Duration,
 }
 
-impl Admitted {
-    /// Tokenizing cannot be stopped, so the request keeps its place until that is done, even if its client has left.
-    pub async fn prepare<T: Send + 'static>(
-        self,
-        service: &Service,
-        work: impl FnOnce() -> Outcome<T> + Send + 'static,
-    ) -> Outcome<(Self, T)> {
-        let turn = service.preparations.clone().acquire_owned().await;
-        blocking(move || {
-            let _turn = turn;
-            work().map(|done| (self, done))
-        })
-        .await
-    }
+/// What comes of making a request ready for its model.
+pub enum Preparation<T> {
+    Ready(T),
+    /// It should have a context of this many tokens, for which other models must go.
+    Crowded(usize),
+}
 
+impl Admitted {
     pub fn total_time(&self) -> Duration {
         self.arrival.time.elapsed()
     }
@@ -56,13 +49,35 @@ impl Target {
         Ok((admitted, lease))
     }
 
-    /// Waits for the model, with room for `needed_context` tokens if unloading others gives that.
-    pub async fn lease(
+    /// As [`Self::admit`], and then has `prepare` tokenize the request. That cannot be stopped, so the request keeps its
+    /// place until it is done, even if its client has left.
+    pub async fn admit_and_prepare<T: Send + 'static>(
         &self,
         service: &Service,
-        needed_context: usize,
-        admitted: &mut Admitted,
-    ) -> Outcome<Arc<Lease>> {
+        arrival: Arrival,
+        prepare: impl Fn(&Lease) -> Outcome<Preparation<T>> + Send + Sync + 'static,
+    ) -> Outcome<(Admitted, Arc<Lease>, T)> {
+        let ((mut admitted, mut lease), prepare) = (self.admit(service, arrival).await?, Arc::new(prepare));
+        loop {
+            let (turn, prepare) = (service.preparations.clone().acquire_owned().await, prepare.clone());
+            let preparation;
+            (admitted, lease, preparation) = blocking(move || {
+                let _turn = turn;
+                prepare(&lease).map(|preparation| (admitted, lease, preparation))
+            })
+            .await?;
+            match preparation {
+                Preparation::Ready(prepared) => return Ok((admitted, lease, prepared)),
+                Preparation::Crowded(tokens) => {
+                    drop(lease);
+                    lease = self.lease(service, tokens, &mut admitted).await?;
+                }
+            }
+        }
+    }
+
+    /// Waits for the model, with room for `needed_context` tokens if unloading others gives that.
+    async fn lease(&self, service: &Service, needed_context: usize, admitted: &mut Admitted) -> Outcome<Arc<Lease>> {
         let (started, &Self { gpu_layers, keep_alive, .. }) = (Instant::now(), self);
         let (entry, weights) = service.catalog.find_weights(&self.name).await?;
         let usual = service.pool.usual_context(entry.model.preset());

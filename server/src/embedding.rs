@@ -2,13 +2,13 @@
 
 use std::collections::VecDeque;
 
-use onecopy::Pooling;
+use onecopy::{Pooling, Tokenizer};
 use serde_json::Value;
 
-use crate::admission::{Admitted, Target};
+use crate::admission::{Admitted, Preparation, Target};
 use crate::failure::{Failure, Outcome};
 use crate::http::body::Arrival;
-use crate::pool::{Context, Loaded, Submission, Update};
+use crate::pool::{Context, Lease, Submission, Update};
 use crate::service::Service;
 
 /// This is OpenAI's limit too.
@@ -51,14 +51,18 @@ pub struct Embeddings {
 impl EmbeddingRequest {
     pub async fn embed(self, service: &Service, arrival: Arrival) -> Outcome<Embeddings> {
         let Self { target, inputs, truncates, dimensions, normalises } = self;
-        let (request, lease) = target.admit(service, arrival).await?;
-        let loaded = lease.clone();
-        let work = move || {
-            let context = loaded.context();
-            let encode = |(index, text): (usize, String)| encode(&loaded, &context, index, &text, truncates);
-            inputs.into_iter().enumerate().map(encode).collect::<Outcome<Vec<_>>>()
+        let name = target.name.clone();
+        let prepare = move |loaded: &Lease| {
+            loaded.warn_if_unwritable(&inputs);
+            let inputs = Vec::from_iter(inputs.iter().map(|text| loaded.tokenizer.encode_for_embedding(text)));
+            let (longest, context) = (inputs.iter().map(Vec::len).max().unwrap_or(0), loaded.context());
+            if let Some(tokens) = loaded.context_to_ask_for(&name, longest, 0) {
+                return Ok(Preparation::Crowded(tokens));
+            }
+            let fitted = |(index, tokens)| fitted(&loaded.tokenizer, &context, index, tokens, truncates);
+            inputs.into_iter().enumerate().map(fitted).collect::<Outcome<Vec<_>>>().map(Preparation::Ready)
         };
-        let (request, inputs) = request.prepare(service, work).await?;
+        let (request, lease, inputs) = target.admit_and_prepare(service, arrival, prepare).await?;
         let tokens = inputs.iter().map(Vec::len).sum();
         let pooling = lease.model.pooling().unwrap_or(Pooling::Last);
 
@@ -77,10 +81,14 @@ impl EmbeddingRequest {
     }
 }
 
-fn encode(loaded: &Loaded, context: &Context<'_>, index: usize, text: &str, truncates: bool) -> Outcome<Vec<u32>> {
-    let (tokenizer, most) = (&loaded.tokenizer, context.tokens());
-    loaded.warn_if_unwritable([text]);
-    let mut tokens = tokenizer.encode_for_embedding(text);
+fn fitted(
+    tokenizer: &Tokenizer,
+    context: &Context<'_>,
+    index: usize,
+    mut tokens: Vec<u32>,
+    truncates: bool,
+) -> Outcome<Vec<u32>> {
+    let most = context.tokens();
     match tokens.len() {
         0 => return Err(Failure::bad_request(format!("input {index} is empty"))),
         count if count <= most => {}

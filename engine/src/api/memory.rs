@@ -8,8 +8,7 @@ use super::{Model, Shared};
 use crate::plan::{Amounts, Plan};
 use crate::platform::Instant;
 use crate::runtime::{Executors, Runner};
-use crate::schedule::IDLE;
-use crate::state::Holder;
+use crate::state::{Holder, IDLE};
 
 /// An idle model keeps a prefix for this long, and its last one for good.
 const PREFIX_LIFE: Duration = Duration::from_secs(600);

@@ -2,15 +2,16 @@
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::scheduler_tests::{alone, finish, in_frames, request};
 use super::tests::{options, prompt, shape};
-use crate::plan::Memory;
+use crate::plan::{Amounts, Memory};
 use crate::runtime::planner::Planner;
-use crate::state::{Ledger, Record};
+use crate::state::{Ledger, Record, Terms};
 use crate::synthetic::Shape;
 use crate::{Error, EventKind, Gguf, Message, Model, Options, Scheduler, testing};
 
@@ -162,6 +163,48 @@ fn two_models_take_turns_with_the_memory_for_one_context() {
         "{event:?}"
     );
     assert!(matches!(other.session().unwrap().feed(&long), Err(Error::DoesNotFit(_))));
+}
+
+#[test]
+fn steady_requests_to_one_model_do_not_starve_another() {
+    let (shape, options, ledger) = (Shape { layers: 4, ..shape() }, growing(0), Arc::default());
+    let (first, more) = sizes(&shape, &options);
+    let models = [(); 2].map(|()| load_within(2 * first + more, &ledger, &shape, &options));
+    let [mut busy, mut other] = models.each_ref().map(|model| Scheduler::new(model, 8).unwrap());
+    for round in 0..400 {
+        // Six requests of a page each are always there, which is more than the model started with.
+        while busy.running() + busy.waiting() < 6 {
+            busy.submit(request(&models[0], &[7], 2 + round % 7 + busy.running())).unwrap();
+        }
+        busy.step();
+        if round == 3 {
+            other.submit(request(&models[1], &prompt(4000), 1)).unwrap();
+        }
+        other.step();
+        if other.running() > 0 {
+            return assert!(round > 3, "it had no need to wait");
+        }
+    }
+    panic!("it never started");
+}
+
+#[test]
+fn a_pool_that_is_growing_is_not_taken_for_another_programs_memory() {
+    let free = Arc::new(AtomicU64::new(100));
+    let (gauge, ceiling) = (free.clone(), Amounts::from_iter([(Memory::Ram, 100)]));
+    let gauge = Box::new(move || Amounts::from_iter([(Memory::Ram, gauge.load(Ordering::Relaxed))]));
+    let account =
+        Arc::<Ledger>::default().open(Terms { ceiling, gpus: Vec::new(), gauge, margins: Amounts::default() });
+    account.begin(&[60]);
+    let is_overdrawn = |now_free: u64, visible: u64, is_changing| {
+        free.store(now_free, Ordering::Relaxed);
+        account.settle(&[60], &[visible], is_changing);
+        account.is_overdrawn()
+    };
+    assert_eq!(
+        [is_overdrawn(45, 10, true), is_overdrawn(40, 60, false), is_overdrawn(45, 10, false)],
+        [false, false, true]
+    );
 }
 
 #[test]

@@ -76,12 +76,12 @@ impl Scheduler {
 
     /// Queues `request`. What is wrong with it, such as a prompt longer than the context, is an error here.
     pub fn submit(&mut self, request: Request) -> Result<RequestId> {
-        self.requests.submit(request)
+        self.requests.submit(request, &*self.model)
     }
 
     /// Queues what [`Model::embed`] does.
     pub fn submit_embedding(&mut self, tokens: Vec<u32>, pooling: Pooling) -> Result<RequestId> {
-        self.requests.submit_embedding(tokens, pooling)
+        self.requests.submit_embedding(tokens, pooling, &*self.model)
     }
 
     /// Stops a request, which has no more events. What it has read stays in the cache. A request that has ended is left

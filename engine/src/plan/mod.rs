@@ -107,7 +107,7 @@ pub(crate) fn plan(sizer: &Sizer<'_>, machine: &Machine, demands: &Demands) -> R
         None if capacity.context < CONTEXTS[0] => ContextChoice::Shortened,
         None => ContextChoice::Default,
     };
-    Ok(Plan::new(&footprint, machine, placement, capacity, context_choice, demands.model_context, overflow))
+    Ok(Plan::new(&footprint, machine, placement, capacity, context_choice, demands, overflow))
 }
 
 /// By how much the best GPU is too small for the whole model, if it is, and what would fit.

@@ -42,6 +42,9 @@ pub struct Plan {
     pub(crate) placement: Placement,
     #[serde(skip)]
     pub(crate) costs: Vec<Costs>,
+    /// Whether a longer context that was asked for could move layers to the CPU.
+    #[serde(skip)]
+    pub(crate) may_move_layers: bool,
 }
 
 /// Why a plan has its context.

@@ -1,8 +1,8 @@
 //! Adds up what a placement takes on each device and in each pool of memory.
 
 use super::{
-    ContextChoice, Costs, DevicePlan, Footprint, Layer, Machine, Overflow, Placement, Plan, Pool, Streaming, Target,
-    Usage,
+    ContextChoice, Costs, Demands, DevicePlan, Footprint, Layer, Machine, Overflow, Placement, Plan, Pool, Streaming,
+    Target, Usage,
 };
 use crate::device::DeviceKind;
 use crate::program::{CHECKPOINTS, Capacity};
@@ -14,7 +14,7 @@ impl Plan {
         placement: Placement,
         capacity: Capacity,
         context_choice: ContextChoice,
-        model_context: usize,
+        demands: &Demands,
         overflow: Option<Overflow>,
     ) -> Self {
         let (mut devices, mut pools, mut in_ram) = (Vec::new(), Vec::new(), Usage::default());
@@ -75,7 +75,7 @@ impl Plan {
             context,
             reserved_context: reserved,
             context_choice,
-            model_context,
+            model_context: demands.model_context,
             batch,
             cache_type,
             checkpoints,
@@ -85,6 +85,7 @@ impl Plan {
             overflow,
             streaming,
             costs: Costs::of_each_device(footprint, &placement),
+            may_move_layers: demands.spill && demands.gpu_layers.is_none(),
             placement,
         }
     }

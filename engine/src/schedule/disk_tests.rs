@@ -120,7 +120,7 @@ fn salts_part_the_disk_too_and_its_files_are_private() {
     let reused = [Some("a secret"), None, Some(""), Some("a secret")].map(|salt| {
         let (mut server, mut salted) = (start(folder.path(), ROOMY, 1, ""), request(&text(0, 600), 1));
         salted.cache_salt = salt.map(Into::into);
-        let id = server.requests.submit(salted).unwrap();
+        let id = server.requests.submit(salted, &server.fake.clock).unwrap();
         server.finish();
         save(&mut server).unwrap();
         server.summaries[&id].reused_tokens

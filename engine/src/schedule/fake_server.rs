@@ -61,7 +61,7 @@ impl Server {
         let mut request = request(prompt, limit);
         let only_ten = |_: &[u32], logits: &mut [f32]| logits[10] = 100.0;
         request.mask = is_masked.then(|| Box::new(only_ten) as _);
-        self.requests.submit(request).unwrap()
+        self.requests.submit(request, &self.fake.clock).unwrap()
     }
 
     pub fn poll(&mut self) {

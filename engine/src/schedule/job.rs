@@ -1,10 +1,12 @@
 //! One request, from its submission to its last event.
 
+use std::sync::Arc;
+
 use super::{Completion, EmbeddingSum, Ending, EventKind, Goal, Limits, Masked, Request, RequestId, Summary};
 use crate::platform::Instant;
 use crate::program::Outcome;
 use crate::sample::Masking;
-use crate::state::{Author, Wait};
+use crate::state::{Author, Place, Wait};
 use crate::{Error, Pooling, ReplySplitter, Result};
 
 /// A request that the scheduler has accepted, and the figures for its summary.
@@ -12,6 +14,9 @@ pub struct Job {
     pub id: RequestId,
     pub task: Task,
     pub author: Author,
+    pub arrived: Instant,
+    /// Its place in the line for memory, while it waits for some.
+    pub place: Option<Arc<Place>>,
     /// Its waits for other requests to prefill what it shares with them. Only the last may not be over.
     pub waits: Vec<Wait>,
     /// How often in a row it has run out of pages before its first batch. It then asks for as many more, for copies.
@@ -75,9 +80,20 @@ impl Task {
 }
 
 impl Job {
-    pub fn new(id: RequestId, task: Task, author: Author) -> Self {
+    pub fn new(id: RequestId, task: Task, author: Author, arrived: Instant) -> Self {
         let reuse = if let Task::Generate(_) = task { Reuse::Any } else { Reuse::Nothing };
-        Self { id, task, author, waits: Vec::new(), false_starts: 0, reuse, start: None, first_token: None }
+        Self {
+            id,
+            task,
+            author,
+            arrived,
+            place: None,
+            waits: Vec::new(),
+            false_starts: 0,
+            reuse,
+            start: None,
+            first_token: None,
+        }
     }
 
     /// Its prompt and what has been generated after it, all of which must be cached before it can go on.
@@ -107,6 +123,7 @@ impl Job {
         if let Task::Embed { pooled, .. } = &mut self.task {
             pooled.restart();
         }
+        self.place = None;
         self.start.get_or_insert((now, cached));
     }
 

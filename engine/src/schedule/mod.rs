@@ -38,5 +38,5 @@ pub use embedding::EmbeddingSum;
 pub use feed::{Feed, cut, submit};
 pub use limits::{Host, Limits};
 pub use request::{Ending, Event, EventKind, Request, RequestId, Summary};
-pub use requests::{IDLE, Requests};
+pub use requests::Requests;
 pub use sharing::USUAL_CHUNK;

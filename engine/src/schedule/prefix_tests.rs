@@ -33,11 +33,32 @@ fn an_agent_that_returns_from_subtasks_reads_nothing_twice() {
 }
 
 #[test]
+fn an_agent_returns_from_a_subtask_that_began_with_its_whole_history() {
+    for mut server in every_kind(1) {
+        let mut subtask = text(0, 1000);
+        for turn in 1..20 {
+            server.reused(&subtask, 9);
+            subtask.extend([expected(&subtask, 9), text(turn, 30)].concat());
+        }
+        assert_eq!(server.reused(&[&subtask[..1009], &text(40, 50)].concat(), 1), 1008);
+    }
+}
+
+#[test]
+fn a_client_cannot_tell_which_of_its_texts_another_has_gone_on_from() {
+    let (mut server, known) = (growing(&KEEPINGS[..1], 10_000, 1), text(0, 320));
+    let guesses = [7, 8, 9].map(|guess| [&known[..], &[guess]].concat());
+    guesses.iter().for_each(|guess| _ = server.reused(guess, 1));
+    server.reused(&[&guesses[1][..], &text(1, 50)].concat(), 1);
+    assert_eq!(guesses.map(|guess| server.reused(&[&guess[..], &[4, 4]].concat(), 1)), [321; 3]);
+}
+
+#[test]
 fn a_preamble_that_is_known_is_read_once_on_every_kind_of_model() {
     for mut server in every_kind(1) {
         let mut first = request(&[text(0, 810), text(1, 900)].concat(), 1);
         first.preamble = 810;
-        server.requests.submit(first).unwrap();
+        server.requests.submit(first, &server.fake.clock).unwrap();
         assert_eq!(server.reused(&[text(0, 810), text(2, 90)].concat(), 1), 800);
     }
 }
@@ -89,7 +110,7 @@ fn salts_part_prefixes_and_prefills() {
     let ids = [Some("a"), Some("b"), None, Some("a")].map(|salt| {
         let mut salted = request(&text(0, 330), 1);
         salted.cache_salt = salt.map(Into::into);
-        server.requests.submit(salted).unwrap()
+        server.requests.submit(salted, &server.fake.clock).unwrap()
     });
     server.finish();
     assert_eq!(ids.map(|id| server.summaries[&id].reused_tokens), [0, 0, 0, 329]);
@@ -107,17 +128,17 @@ fn the_least_recently_used_pages_go_first_and_a_prefix_loses_its_end() {
 }
 
 #[test]
-fn old_prefixes_take_a_quarter_of_the_memory_and_a_conversation_few_checkpoints() {
+fn old_prefixes_take_half_of_the_memory_and_a_conversation_only_so_many_checkpoints() {
     let mut server = growing(&KEEPINGS[..1], 1000, 1);
     (0..200).for_each(|topic| _ = server.reused(&text(topic, 700), 1));
-    assert!((200..=250).contains(&server.fake.pools.usage()[0][2]), "{:?}", server.fake.pools.usage());
+    assert!((400..=500).contains(&server.fake.pools.usage()[0][2]), "{:?}", server.fake.pools.usage());
 
     let (mut server, mut chat) = (growing(&KEEPINGS, 10_000, 1), text(0, 300));
-    for turn in 1..40 {
+    for turn in 1..43 {
         assert_eq!(server.reused(&chat, 9), if turn == 1 { 0 } else { chat.len() - 31 });
         chat.extend([expected(&chat, 9), text(turn, 30)].concat());
     }
-    assert!(server.fake.pools.prefixes().0.len() <= 10);
+    assert!(server.fake.pools.prefixes().0.len() <= 66);
 }
 
 #[test]
@@ -232,7 +253,7 @@ proptest! {
                     server.requests.cancel(id, &server.fake.clock);
                 }
                 6 => {
-                    server.requests.submit_embedding(text(0, long), Pooling::First).unwrap();
+                    server.requests.submit_embedding(text(0, long), Pooling::First, &server.fake.clock).unwrap();
                     embeddings += 1;
                 }
                 7 => server.fake.shrink(|pools, fake| _ = pools.give_back(fake)),

@@ -14,7 +14,7 @@ use super::{Batcher, Ending, Event, EventKind, Host, Lane, Limits, Request, Requ
 use crate::platform::Instant;
 use crate::program::Outcome;
 use crate::runtime::Runner;
-use crate::state::{Author, Reservation, SequenceState, is_shortage};
+use crate::state::{Author, IDLE, Reservation, SequenceState, is_shortage};
 use crate::{Pooling, Result};
 
 /// Once pages have run out, no request starts for this many batches, unless another ends. Each try measures the machine.
@@ -23,8 +23,6 @@ const BATCHES_BETWEEN_TRIES: u64 = 16;
 const MOST_FALSE_STARTS: usize = 4;
 /// While no request could run, pages are read from the disk for about this long at a time.
 const RESTORING: Duration = Duration::from_millis(250);
-/// A request that lacks pages which somebody else holds is refused, once no batch at all has run for this long.
-pub const IDLE: Duration = Duration::from_secs(1);
 
 pub struct Requests {
     limits: Limits,
@@ -43,6 +41,19 @@ pub struct Requests {
     next_try: u64,
     /// Whether the last batch has been asked for and is not done. If it waits for a pool, no new request takes its pages.
     is_under_way: bool,
+}
+
+/// What comes of trying to start a request.
+enum Try {
+    Starts(Box<Start>),
+    /// These are its last events.
+    Ends(Vec<EventKind>),
+    /// It asks for less now.
+    Again,
+    /// It waits for another's prefill.
+    LetsOthersPass,
+    /// It waits for a slot or for memory, and so do all after it.
+    Waits,
 }
 
 fn new_client() -> u64 {
@@ -76,20 +87,20 @@ impl Requests {
         Self { client, batcher: Batcher::new(chunk), ..Self::shared(limits, reservation, 1) }
     }
 
-    pub fn submit(&mut self, mut request: Request) -> Result<RequestId> {
+    pub fn submit(&mut self, mut request: Request, host: &impl Host) -> Result<RequestId> {
         let salt = request.cache_salt.take();
-        Task::generate(&self.limits, request).map(|task| self.queue(task, salt))
+        Task::generate(&self.limits, request).map(|task| self.queue(task, salt, host))
     }
 
-    pub fn submit_embedding(&mut self, tokens: Vec<u32>, pooling: Pooling) -> Result<RequestId> {
-        Task::embed(&self.limits, tokens, pooling).map(|task| self.queue(task, None))
+    pub fn submit_embedding(&mut self, tokens: Vec<u32>, pooling: Pooling, host: &impl Host) -> Result<RequestId> {
+        Task::embed(&self.limits, tokens, pooling).map(|task| self.queue(task, None, host))
     }
 
-    fn queue(&mut self, task: Task, salt: Option<String>) -> RequestId {
+    fn queue(&mut self, task: Task, salt: Option<String>, host: &impl Host) -> RequestId {
         self.submitted += 1;
         // A request that has had to give up its pages may take back every one of its tokens.
         let author = Author { salt, client: self.client.or_else(|| Some(new_client())) };
-        self.waiting.push_back(Job::new(RequestId(self.submitted), task, author));
+        self.waiting.push_back(Job::new(RequestId(self.submitted), task, author, host.now()));
         RequestId(self.submitted)
     }
 
@@ -158,49 +169,65 @@ impl Requests {
 
     fn attend(&mut self, now: Instant) {
         self.slots.iter_mut().for_each(|slot| slot.attend(now));
+        self.waiting.iter().flat_map(|job| &job.place).for_each(|place| place.pulse.beat(now));
     }
 
     /// Gives waiting requests their pages, in order. One that waits for another's prefill lets later ones pass.
     fn seat(&mut self, runner: &mut impl Runner, host: &impl Host, events: &mut Vec<Event>) -> Poll<()> {
-        let mut place = 0;
-        while let Some(job) = self.waiting.get_mut(place) {
-            let (id, now) = (job.id, host.now());
-            let last_events = if let Some(kind) = job.skip(now) {
-                vec![kind]
-            } else if self.slots.len() == self.most_slots || !self.slots.is_empty() && self.batches < self.next_try {
-                break;
-            } else if let Some(start) = Start::find(job, &self.reservation, now) {
-                let (len, mut all) = (job.tokens().len(), aims(&self.slots));
-                all.push((&start.state, len));
-                let Err(error) = ready!(self.reservation.expect(&all, job.false_starts, runner)) else {
-                    let job = self.waiting.remove(place).expect("it is at this place");
-                    self.slots.push(Slot::new(job, start, self.client.is_some(), now));
-                    continue;
-                };
-                drop(start);
-                self.reservation.expect_only(&aims(&self.slots));
-                let alone = self.reservation.pools().longest_text();
-                match error {
-                    error if !is_shortage(&error) => vec![EventKind::Failed(error)],
-                    _ if len > alone => job.refuse(alone, now),
-                    _ if !self.slots.is_empty() || others_are_working(runner, host) => {
-                        self.next_try = self.batches + BATCHES_BETWEEN_TRIES;
-                        break;
-                    }
-                    _ if job.reuse != Reuse::Nothing => {
-                        job.reuse = Reuse::Nothing;
-                        continue;
-                    }
-                    _ => job.refuse(self.reservation.longest_text(), now),
+        let mut index = 0;
+        while let Some(id) = self.waiting.get(index).map(|job| job.id) {
+            match ready!(self.try_to_start(index, runner, host)) {
+                Try::Starts(start) => {
+                    let job = self.waiting.remove(index).expect("it is at this index");
+                    self.slots.push(Slot::new(job, *start, self.client.is_some(), host.now()));
                 }
-            } else {
-                place += 1;
-                continue;
-            };
-            events.extend(last_events.into_iter().map(|kind| Event { id, kind }));
-            self.waiting.remove(place);
+                Try::Ends(last_events) => {
+                    events.extend(last_events.into_iter().map(|kind| Event { id, kind }));
+                    self.waiting.remove(index);
+                }
+                Try::Again => {}
+                Try::LetsOthersPass => index += 1,
+                Try::Waits => break,
+            }
         }
         Poll::Ready(())
+    }
+
+    fn try_to_start(&mut self, index: usize, runner: &mut impl Runner, host: &impl Host) -> Poll<Try> {
+        let (job, reservation, now) = (&mut self.waiting[index], &self.reservation, host.now());
+        if let Some(kind) = job.skip(now) {
+            return Poll::Ready(Try::Ends(vec![kind]));
+        }
+        let is_too_soon = !self.slots.is_empty() && self.batches < self.next_try;
+        if self.slots.len() == self.most_slots
+            || is_too_soon
+            || reservation.pools().account.is_preceded(job.arrived, now)
+        {
+            return Poll::Ready(Try::Waits);
+        }
+        let Some(start) = Start::find(job, reservation, now) else { return Poll::Ready(Try::LetsOthersPass) };
+        let (len, mut all) = (job.tokens().len(), aims(&self.slots));
+        all.push((&start.state, len));
+        let Err(error) = ready!(reservation.expect(&all, job.false_starts, runner)) else {
+            return Poll::Ready(Try::Starts(Box::new(start)));
+        };
+        job.place = Some(reservation.join_line(&all, job.arrived, now));
+        drop(start);
+        reservation.expect_only(&aims(&self.slots));
+        let alone = reservation.pools().longest_text();
+        Poll::Ready(match error {
+            error if !is_shortage(&error) => Try::Ends(vec![EventKind::Failed(error)]),
+            _ if len > alone => Try::Ends(job.refuse(alone, now)),
+            _ if !self.slots.is_empty() || others_are_working(runner, host) => {
+                self.next_try = self.batches + BATCHES_BETWEEN_TRIES;
+                Try::Waits
+            }
+            _ if job.reuse != Reuse::Nothing => {
+                job.reuse = Reuse::Nothing;
+                Try::Again
+            }
+            _ => Try::Ends(job.refuse(reservation.longest_text(), now)),
+        })
     }
 
     /// Reads a page from the disk for the first request that lacks any, or more if no other could run meanwhile. If that

@@ -68,7 +68,8 @@ impl Slot {
         job.start(state.cached(), now);
         let prefill = if let Task::Generate(task) = &job.task {
             let (tokens, pools, author) = (job.tokens().to_vec(), state.pools(), job.author.clone());
-            let text = Text { is_long: pools.is_long(tokens.len()), tokens, prompt_len: job.prompt().len(), author };
+            let is_long = pools.is_long(tokens.len());
+            let text = Text::new(tokens, is_long, job.prompt().len(), author);
             let (prefill, unchanging) = (pools.prefills.begin(text, now), task.completion.unchanging_len());
             let end = if is_one_clients { unchanging } else { whole_blocks(unchanging) };
             if end > state.cached() {
@@ -101,7 +102,7 @@ impl Slot {
     /// Tells those who wait for its prefill that it goes on, and learns where the next of them needs a checkpoint.
     pub fn attend(&mut self, now: Instant) {
         if let (Some(prefill), Task::Generate(task)) = (&self.prefill, &mut self.job.task) {
-            prefill.attend(now);
+            prefill.pulse.beat(now);
             task.completion.mark = prefill.next_mark(self.state.cached());
         }
     }

@@ -6,13 +6,13 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock, Mutex, Weak};
 
-use super::lock;
+use super::{Pulse, lock};
 use crate::Plan;
 use crate::plan::{Amounts, GpuId, Memory};
 use crate::platform::Instant;
 
-/// Unused prefixes make a model grow only until it has this part of the memory that its load left.
-const THRIFTY_PARTS: u64 = 4;
+/// Unused prefixes make a model grow only until it has one part in this many of the memory that its load left.
+const THRIFTY_PARTS: u64 = 2;
 
 pub static LEDGER: LazyLock<Arc<Ledger>> = LazyLock::new(Arc::default);
 
@@ -25,11 +25,23 @@ pub struct Record {
     promised: Amounts,
     /// The part of that which the system counts as used. RAM is counted only once it is written.
     visible: Amounts,
+    /// Whether it is being loaded or resized, so that the system may count anything up to its promise.
+    is_changing: bool,
     /// What it was promised by its load, and never gives back.
     least: Amounts,
     /// The bytes of its pages that have left their pools for the system's RAM.
     stored: u64,
     holder: Option<Weak<dyn Holder>>,
+    /// Its requests that wait for memory.
+    line: Vec<Weak<Place>>,
+}
+
+/// A request's place in the line for memory, which all models share. It lasts until it is dropped.
+pub struct Place {
+    arrived: Instant,
+    /// What it lacks, if that is more than its own model's pages.
+    short: Option<Memory>,
+    pub pulse: Pulse,
 }
 
 /// A loaded model, as other models see it. The ledger is not locked during these calls.
@@ -68,7 +80,7 @@ pub struct Account {
 /// How much of the room a request may take.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Appetite {
-    /// A small part, since there are old prefixes that could go instead.
+    /// Only a part, since there are old prefixes that could go instead.
     Thrifty,
     Whole,
 }
@@ -109,6 +121,10 @@ impl Record {
 
     pub fn visible(&self) -> Amounts {
         self.visible.iter().chain([(Memory::Ram, self.stored)]).collect()
+    }
+
+    fn most_visible(&self) -> Amounts {
+        if self.is_changing { self.promised() } else { self.visible() }
     }
 
     pub fn holder(&self) -> Option<Arc<dyn Holder>> {
@@ -157,14 +173,16 @@ impl Account {
         records.iter().filter(|&(&number, _)| number != self.number).map(|(_, record)| record.clone()).collect()
     }
 
-    /// The room if other models keep `taken`, and the gauge reads `free`.
-    fn room_beside(&self, records: &BTreeMap<u64, Record>, taken: &Amounts, free: &Amounts) -> Room<'_> {
-        let visible: Amounts = records.values().map(Record::visible).sum();
-        let ours = |memory, free: u64| (free + visible.of(memory)).saturating_sub(self.terms.margins.of(memory));
+    /// The most that all models may hold between them now.
+    fn measure(&self) -> Amounts {
+        let visible = || lock(&self.ledger.0).values().map(Record::most_visible).sum::<Amounts>();
+        // A model may grow or shrink meanwhile, which must not look like another program's use.
+        let (before, free, after) = (visible(), (self.terms.gauge)(), visible());
         let most = self.terms.ceiling.iter().map(|(memory, ceiling)| {
-            (memory, free.known(memory).map_or(ceiling, |free| ceiling.min(ours(memory, free))))
+            let ours = free.known(memory).map(|free| free + before.of(memory).max(after.of(memory)));
+            (memory, ours.map_or(ceiling, |ours| ceiling.min(ours.saturating_sub(self.terms.margins.of(memory)))))
         });
-        Room { terms: &self.terms, most: most.collect::<Amounts>() - taken, own: records[&self.number].promised() }
+        most.collect()
     }
 
     pub fn room(&self, others: Others) -> Room<'_> {
@@ -173,18 +191,18 @@ impl Account {
             Others::GiveBackSpare => record.promised() - &record.spare(),
             Others::AreIdle => record.least.clone(),
         };
-        let (taken, free) = (self.others().iter().map(kept).sum(), (self.terms.gauge)());
-        self.room_beside(&lock(&self.ledger.0), &taken, &free)
+        let most = self.measure() - &self.others().iter().map(kept).sum();
+        Room { terms: &self.terms, most, own: self.with_record(|record| record.promised()) }
     }
 
     /// Is promised the first of `wishes` that there is room for, with `stored` more in RAM, and returns its index.
     /// Otherwise it returns the memory that the last one lacks.
     pub fn ask(&self, wishes: &[Vec<u64>], stored: u64, appetite: Appetite) -> Result<usize, Memory> {
-        let free = (self.terms.gauge)();
-        let mut records = lock(&self.ledger.0);
+        let (all, mut records) = (self.measure(), lock(&self.ledger.0));
         let others = records.iter().filter(|&(&number, _)| number != self.number);
-        let mut room = self.room_beside(&records, &others.map(|(_, record)| record.promised()).sum(), &free);
+        let most = all - &others.map(|(_, record)| record.promised()).sum();
         let record = records.get_mut(&self.number).expect("an account has a record until it is dropped");
+        let mut room = Room { terms: &self.terms, most, own: record.promised() };
         if appetite == Appetite::Thrifty {
             let part = |(memory, most): (Memory, u64)| match (memory, record.least.of(memory)) {
                 (Memory::Dedicated(_), _) => (memory, most),
@@ -224,14 +242,14 @@ impl Account {
     /// Is promised what a plan takes at first, which the planner has found room for.
     pub fn begin(&self, bytes: &[u64]) {
         let least = self.terms.spread(bytes, &self.room(Others::KeepAll).most);
-        self.with_record(|record| (record.promised, record.least) = (least.clone(), least));
+        self.with_record(|record| (record.promised, record.least, record.is_changing) = (least.clone(), least, true));
     }
 
     /// Lowers its promise to `bytes`, of which the system counts the `visible` ones as used.
-    pub fn settle(&self, bytes: &[u64], visible: &[u64]) {
+    pub fn settle(&self, bytes: &[u64], visible: &[u64], is_changing: bool) {
         self.with_record(|record| {
             let [promised, visible] = [bytes, visible].map(|bytes| self.terms.spread(bytes, &record.promised));
-            (record.promised, record.visible) = (promised, visible);
+            (record.promised, record.visible, record.is_changing) = (promised, visible, is_changing);
         });
     }
 
@@ -265,6 +283,29 @@ impl Account {
         }));
         lenders.sort_by_key(|(used, _)| *used);
         lenders.iter().any(|(_, holder)| holder.give_back())
+    }
+
+    /// Has later requests wait for one that `arrived` then, and is `short` of memory.
+    pub fn join_line(&self, arrived: Instant, short: Option<Memory>, now: Instant) -> Arc<Place> {
+        let place = Arc::new(Place { arrived, short, pulse: Pulse::new(now) });
+        self.with_record(|record| {
+            record.line.retain(|place| place.strong_count() > 0);
+            record.line.push(Arc::downgrade(&place));
+        });
+        place
+    }
+
+    /// Whether a request that `arrived` then must let an earlier one have memory that this model holds.
+    pub fn is_preceded(&self, arrived: Instant, now: Instant) -> bool {
+        let records = lock(&self.ledger.0);
+        let own = &records[&self.number];
+        let has_grown_in = |memory| own.promised().of(memory) > own.least.of(memory);
+        records.iter().any(|(&number, record)| {
+            let mut earlier = record.line.iter().filter_map(Weak::upgrade).filter(|place| place.arrived < arrived);
+            earlier.any(|place| {
+                place.pulse.is_alive(now) && (number == self.number || place.short.is_some_and(has_grown_in))
+            })
+        })
     }
 
     pub fn others_are_working(&self) -> bool {

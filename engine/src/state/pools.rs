@@ -8,8 +8,7 @@ use super::pool::Pool;
 use super::prefixes::Prefixes;
 use super::room::Resizes;
 use super::{Account, Disk, Prefills, lock};
-use crate::Result;
-use crate::plan::{Amounts, Costs, longest};
+use crate::plan::{Amounts, Costs, Memory, longest};
 use crate::platform::Instant;
 use crate::program::{Capacity, Keeping};
 
@@ -111,7 +110,7 @@ impl Pools {
         let touched = |keeping| self.pool(keeping).counts().touched;
         let has_run = self.each.iter().any(|pool| touched(pool.keeping) > 0);
         visible[self.costs.len() - 1] = if has_run { cpu.held(touched) } else { cpu.weights };
-        self.account.settle(&self.promise_for(&sizes), &visible);
+        self.account.settle(&self.promise_for(&sizes), &visible, self.next_resize().is_some());
     }
 
     /// The bytes that the CPU holds, with the pages of every device that are in RAM.
@@ -132,15 +131,15 @@ impl Pools {
     }
 
     /// Fails unless `claim` could have these further pages of each pool, once all that is unused has been given back.
-    /// So what cannot be met costs no model its prefixes.
-    pub(super) fn check_room(&self, claim: u64, pages: &[usize]) -> Result<()> {
+    /// So what cannot be met costs no model its prefixes. The error is the memory that is short, if the ledger knows.
+    pub(super) fn check_room(&self, claim: u64, pages: &[usize]) -> Result<(), Option<Memory>> {
         if self.each.iter().zip(pages).all(|(pool, &pages)| pool.counts().lacks(claim, pages) == 0) {
             return Ok(());
         }
         let more = Sizes::from_iter(self.each.iter().map(|pool| pool.keeping).zip(pages.iter().copied()));
         let sizes = self.sizes_without_prefixes(Some(claim))(&|pool| more[&pool.keeping]);
         let fits = self.account.room(Others::GiveBackSpare).fit(&self.promise_for(&sizes), 0);
-        fits.map_err(Some).and(self.may_have(&sizes).then_some(()).ok_or(None)).map_err(Self::refusal)
+        fits.map_err(Some).and(self.may_have(&sizes).then_some(()).ok_or(None))
     }
 
     /// The longest text for whose `sizes` there would be room.

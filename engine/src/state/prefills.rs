@@ -2,14 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Duration;
 
-use super::lock;
 use super::text::{Author, Text, whole_blocks};
+use super::{Pulse, lock};
 use crate::platform::Instant;
-
-/// Nobody waits for a prefill whose scheduler has not been called for this long, since its caller may be the one waiting.
-const STALLED: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Prefills(Mutex<Vec<Weak<Prefill>>>);
@@ -18,8 +14,7 @@ pub struct Prefill {
     text: Text,
     /// The lengths at which it is to be kept as a prefix, and for each whether prompts part there.
     marks: Mutex<BTreeMap<usize, bool>>,
-    /// When its scheduler was last called.
-    attended: Mutex<Instant>,
+    pub pulse: Pulse,
 }
 
 /// A request's wait for another's prefill to reach a length.
@@ -32,7 +27,7 @@ impl Prefills {
     /// It is listed until the result is dropped.
     pub fn begin(&self, text: Text, now: Instant) -> Arc<Prefill> {
         let (prefill, mut all) =
-            (Arc::new(Prefill { text, marks: Mutex::default(), attended: now.into() }), lock(&self.0));
+            (Arc::new(Prefill { text, marks: Mutex::default(), pulse: Pulse::new(now) }), lock(&self.0));
         all.retain(|prefill| prefill.strong_count() > 0);
         all.push(Arc::downgrade(&prefill));
         prefill
@@ -81,10 +76,6 @@ impl Prefill {
         let passed = std::mem::replace(&mut *marks, later);
         passed.into_values().reduce(|one, other| one || other).map(keep);
     }
-
-    pub fn attend(&self, now: Instant) {
-        *lock(&self.attended) = now;
-    }
 }
 
 impl Wait {
@@ -93,8 +84,8 @@ impl Wait {
     }
 
     pub fn is_over(&self, now: Instant) -> bool {
-        self.prefill.upgrade().is_none_or(|prefill| {
-            !lock(&prefill.marks).contains_key(&self.len) || now.duration_since(*lock(&prefill.attended)) > STALLED
-        })
+        self.prefill
+            .upgrade()
+            .is_none_or(|prefill| !lock(&prefill.marks).contains_key(&self.len) || !prefill.pulse.is_alive(now))
     }
 }

@@ -17,8 +17,11 @@ use crate::program::{Keeping, PAGE};
 const MOST: usize = 256;
 /// The most that are shorter than a page, each of which takes a whole page to save little time.
 const MOST_SHORT: usize = 16;
-/// The most checkpoints and abandoned answers that are kept of one conversation's earlier turns.
-const MOST_EARLIER: usize = 8;
+/// The most checkpoints and abandoned answers that are kept of one conversation's earlier turns, which leave two each. An
+/// agent may come back to one from a subtask that began with its whole history.
+const MOST_EARLIER: usize = 64;
+/// The same where all the turns are known to be one client's.
+const MOST_EARLIER_IN_A_CHAT: usize = 6;
 
 pub struct Prefix {
     pub text: Text,
@@ -86,23 +89,27 @@ impl Prefixes {
     }
 
     /// Keeps what `state` has cached of a prompt of `prompt_len` tokens and its answer.
-    pub fn keep(&mut self, state: &mut SequenceState, author: &Author, prompt_len: usize, mut is_parting: bool) {
+    pub fn keep(&mut self, state: &mut SequenceState, author: &Author, prompt_len: usize, is_parting: bool) {
         if state.cached() == 0 {
             return;
         }
         let (tokens, is_long, tables) = state.lend();
-        let text = Text { tokens, is_long, prompt_len, author: author.clone() };
+        let text = Text::new(tokens, is_long, prompt_len, author.clone());
         let mut new = Prefix { text, tables, used: Instant::now(), is_parting, is_offered: false };
         // A window that reaches back to an earlier prefix now will have moved on by the next turn.
         let serves_shorter = state.pools().keep_everything();
         self.0.retain(|old| {
             let (len, is_same) = (old.text.tokens.len(), old.text.tokens.len() == new.text.tokens.len());
             let is_covered = (serves_shorter || is_same) && new.text.begins_with(&old.text, len);
-            is_parting |= is_covered && is_same && old.is_parting;
+            if is_covered {
+                new.is_parting |= is_same && old.is_parting;
+                new.text.ends.extend(old.text.ends.range(..=len));
+            }
             !is_covered
         });
-        new.is_parting = is_parting;
-        self.thin(MOST_EARLIER, |old| !old.is_parting && new.text.is_later_turn_of(&old.text));
+        let is_earlier = |old: &Prefix| !old.is_parting && new.text.is_later_turn_of(&old.text);
+        self.thin(MOST_EARLIER, is_earlier);
+        self.thin(MOST_EARLIER_IN_A_CHAT, |old| is_earlier(old) && old.text.author == new.text.author);
         self.0.push(new);
         self.thin(MOST_SHORT, |old| old.text.tokens.len() < PAGE);
         self.thin(MOST, |_| true);

@@ -3,7 +3,7 @@
 //! | In turn | Costs |
 //! |---|---|
 //! | A checkpoint that only prefixes hold moves to the system's RAM | A copy |
-//! | The pool grows, within a small part of the free memory | A copy |
+//! | The pool grows, within half of the free memory | A copy |
 //! | Old prefixes go | Perhaps a prefill |
 //! | The pool grows into all the free memory, which other pools and models add their free pages to | A copy |
 //! | Any prefix of any model goes, the least recently used first | Probably a prefill |
@@ -226,9 +226,11 @@ impl Pools {
         let mut resizes = lock(&self.resizes);
         let resize = resizes.entry(keeping).or_default();
         (resize.target, resize.cause, resize.largest) = (Some(to), cause, resize.largest.max(from).max(to));
+        drop(resizes);
+        self.settle();
     }
 
-    fn next_resize(&self) -> Option<(Keeping, usize)> {
+    pub(super) fn next_resize(&self) -> Option<(Keeping, usize)> {
         lock(&self.resizes).iter().find_map(|(&keeping, resize)| Some((keeping, resize.target?)))
     }
 

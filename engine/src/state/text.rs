@@ -1,5 +1,7 @@
 //! How much of one text another may reuse. Whatever a client can observe of the cache follows from this alone.
 
+use std::collections::BTreeSet;
+
 /// A part of another's tokens is reused only in whole blocks of this many. If a client could tell from its count or its
 /// speed that one more token was the same, it could read that text by guessing a token at a time.
 pub const BLOCK: usize = 16;
@@ -25,21 +27,26 @@ pub struct Text {
     pub is_long: bool,
     pub prompt_len: usize,
     pub author: Author,
+    /// The lengths of the whole prompts and answers that it begins with: its own, and those of texts that it has replaced.
+    /// Without those, a client could tell that its text had been replaced, and so that another had gone on from it.
+    pub ends: BTreeSet<usize>,
 }
 
 impl Text {
+    pub fn new(tokens: Vec<u32>, is_long: bool, prompt_len: usize, author: Author) -> Self {
+        let ends = if tokens.len() < prompt_len { BTreeSet::new() } else { [prompt_len, tokens.len()].into() };
+        Self { tokens, is_long, prompt_len, author, ends }
+    }
+
     /// How many of `tokens` their `author` may take from it. The last is always run, since its logits are needed.
     pub fn shared_with(&self, tokens: &[u32], is_long: bool, author: &Author) -> usize {
         if self.author.salt != author.salt || self.is_long != is_long {
             return 0;
         }
         let same = common_len(&self.tokens, tokens);
-        let shared = match same {
-            _ if author.client.is_some() && self.author.client == author.client => same,
-            _ if same < self.prompt_len => whole_blocks(same),
-            _ if same < self.tokens.len() => whole_blocks(same).max(self.prompt_len),
-            all => all,
-        };
+        let is_its_own = author.client.is_some() && self.author.client == author.client;
+        let last_end = self.ends.range(..=same).next_back().copied().unwrap_or(0);
+        let shared = if is_its_own { same } else { whole_blocks(same).max(last_end) };
         shared.min(tokens.len() - 1)
     }
 

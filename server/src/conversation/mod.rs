@@ -6,8 +6,6 @@ mod prompt;
 pub mod schema;
 mod truncation;
 
-use std::sync::Arc;
-
 use onecopy::{Constraint, Request, frontend};
 use onecopy_loader::overrides::Overrides;
 use serde_json::Value;
@@ -15,10 +13,10 @@ use serde_json::Value;
 pub use self::events::{End, Event, Events};
 use self::prompt::Encoded;
 pub use self::prompt::Prompt;
-use crate::admission::Target;
+use crate::admission::{Preparation, Target};
 use crate::failure::{Failure, Outcome};
 use crate::http::body::Arrival;
-use crate::pool::{Lease, ModelPool, Submission};
+use crate::pool::{Lease, Submission};
 use crate::service::Service;
 
 /// Stop strings are limited because their matcher takes far more memory than they do.
@@ -63,12 +61,6 @@ struct Prepared {
     truncated: usize,
 }
 
-enum Preparation {
-    Ready(Box<Prepared>),
-    /// Its prompt has this many tokens, which would fit if its model were loaded with fewer others.
-    Crowded(usize),
-}
-
 impl Conversation {
     /// Waits for the model, and hands it the prompt.
     pub async fn start(self, service: &Service, arrival: Arrival) -> Outcome<Events> {
@@ -79,35 +71,14 @@ impl Conversation {
             let limit = format!("stop may have {MAX_STOPS} strings, of {} KiB in all", MAX_STOP_BYTES >> 10);
             return Err(Failure::bad_request(limit));
         }
-        let ((mut admitted, mut lease), this) = (self.target.admit(service, arrival).await?, Arc::new(self));
-        loop {
-            let (conversation, loaded, pool, preparation);
-            (conversation, loaded, pool) = (this.clone(), lease.clone(), service.pool.clone());
-            (admitted, preparation) = admitted.prepare(service, move || conversation.prepare(&loaded, &pool)).await?;
-            match preparation {
-                Preparation::Ready(prepared) => {
-                    let Prepared { request, prompt, call, truncated } = *prepared;
-                    let (updates, metrics) =
-                        (lease.submit(Submission::Generate(Box::new(request))), service.metrics.clone());
-                    return Ok(Events {
-                        admitted,
-                        prompt,
-                        updates,
-                        call,
-                        truncated,
-                        ended: None,
-                        metrics: Some(metrics),
-                    });
-                }
-                Preparation::Crowded(tokens) => {
-                    drop(lease);
-                    lease = this.target.lease(service, tokens, &mut admitted).await?;
-                }
-            }
-        }
+        let target = self.target.clone();
+        let (admitted, lease, Prepared { request, prompt, call, truncated }) =
+            target.admit_and_prepare(service, arrival, move |lease| self.prepare(lease)).await?;
+        let updates = lease.submit(Submission::Generate(Box::new(request)));
+        Ok(Events { admitted, prompt, updates, call, truncated, ended: None, metrics: Some(service.metrics.clone()) })
     }
 
-    fn prepare(&self, loaded: &Lease, pool: &ModelPool) -> Outcome<Preparation> {
+    fn prepare(&self, loaded: &Lease) -> Outcome<Preparation<Prepared>> {
         let name = &self.target.name;
         if loaded.model.pooling().is_some() {
             return Err(Failure::bad_request(format!("{name} makes embeddings, and does not support generation")));
@@ -118,17 +89,16 @@ impl Conversation {
         loaded.warn_if_unwritable(self.prompt.texts());
         let mut encoded = (encode(self.prompt.clone())?, 0);
         let tokens = encoded.0.prompt.len();
-        let fits_alone =
-            || pool.context_alone(loaded.model.header(), loaded.placement).is_ok_and(|most| most >= tokens);
-        if context.lacks_memory_for(tokens) && loaded.placement.needed_context == 0 && fits_alone() {
+        if let Some(tokens) = loaded.context_to_ask_for(name, tokens, limit) {
             return Ok(Preparation::Crowded(tokens));
         }
-        if self.truncates && tokens > context.tokens() {
-            encoded = self.prompt.truncated(context.tokens(), limit, encode)?.unwrap_or(encoded);
+        let room = truncation::room(context.tokens(), limit);
+        if self.truncates && tokens > room {
+            encoded = self.prompt.truncated(room, encode)?.unwrap_or(encoded);
         }
         let (Encoded { prompt, splitter, begun, preamble }, truncated) = encoded;
         if prompt.len() > context.tokens() {
-            let shortest = || self.prompt.truncated(0, 0, encode).ok().flatten();
+            let shortest = || self.prompt.truncated(0, encode).ok().flatten();
             let can_truncate =
                 !self.truncates && shortest().is_some_and(|(short, _)| short.prompt.len() <= context.tokens());
             return Err(context.too_long("prompt", prompt.len(), can_truncate));
@@ -146,6 +116,6 @@ impl Conversation {
             call.iter_mut().for_each(|call| call.push_str(json));
             request.mask = Some(Box::new(constraint));
         }
-        Ok(Preparation::Ready(Box::new(Prepared { request, prompt, call, truncated })))
+        Ok(Preparation::Ready(Prepared { request, prompt, call, truncated }))
     }
 }

@@ -8,6 +8,11 @@ use crate::failure::Outcome;
 /// Old turns also make way for an answer of one part in this many of the context.
 const ANSWER_PARTS: usize = 8;
 
+/// The longest prompt that leaves enough of `context` for an answer of up to `limit` tokens.
+pub fn room(context: usize, limit: usize) -> usize {
+    context - limit.min(context / ANSWER_PARTS)
+}
+
 /// Where a chat can start: at each later message of the user's, unless that stands between a tool call and its result.
 fn turn_starts(messages: &[Message]) -> Vec<usize> {
     let (mut starts, mut is_result_ahead) = (Vec::new(), false);
@@ -29,16 +34,15 @@ fn from(messages: &[Message], start: usize) -> Vec<Message> {
 }
 
 impl Prompt {
-    /// Encodes as many of the last turns as leave room in `context` for an answer of up to `limit` tokens, or else the last
-    /// alone, which may not fit. With that comes the number of messages that were left out.
+    /// Encodes as many of the last turns as fit `room`, or else the last alone. With that comes the number of messages that
+    /// were left out. It is `None` if there is no turn to leave out.
     pub fn truncated(
         &self,
-        context: usize,
-        limit: usize,
+        room: usize,
         encode: impl Fn(Self) -> Outcome<Encoded>,
     ) -> Outcome<Option<(Encoded, usize)>> {
         let Self::Chat(messages, options) = self else { return Ok(None) };
-        let (starts, room) = (turn_starts(messages), context - limit.min(context / ANSWER_PARTS));
+        let starts = turn_starts(messages);
         let encode_from = |start| encode(Self::Chat(from(messages, start), options.clone()));
         let too_long =
             starts.partition_point(|&start| !encode_from(start).is_ok_and(|short| short.prompt.len() <= room));

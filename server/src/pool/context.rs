@@ -31,11 +31,6 @@ impl<'a> Context<'a> {
         self.allowed.min(self.fits)
     }
 
-    /// Whether only memory is what a text of this many tokens lacks.
-    pub fn lacks_memory_for(&self, tokens: usize) -> bool {
-        self.fits < tokens && tokens <= self.allowed
-    }
-
     /// The failure for `what`, which has too many `tokens`. Where `"truncate": true` would help, it says so.
     pub fn too_long(&self, what: &str, tokens: usize, can_truncate: bool) -> Failure {
         let plan = self.model.plan();

@@ -43,6 +43,8 @@ use crate::settings::Settings;
 
 /// After a lost device, a load balancer sends no request that would show it to be back. So it is tried this often.
 const RETRY: Duration = Duration::from_secs(15);
+/// Other models also make way for an answer of one part in this many of the context.
+const ANSWER_PARTS: usize = 4;
 /// How long the program's end waits for a step or a load to stop.
 const CLOSING: Duration = Duration::from_secs(10);
 
@@ -85,10 +87,10 @@ pub struct Lease {
     loaded: Arc<Loaded>,
     /// The settings that are stored under the name that the model was asked for by.
     pub preset: Preset,
-    pub placement: Placement,
+    placement: Placement,
     /// The context that the request or the operator has set.
     setting: Option<Setting>,
-    _claim: Claim,
+    claim: Claim,
 }
 
 struct Claim {
@@ -108,6 +110,18 @@ impl Drop for Eviction<'_> {
 impl Lease {
     pub fn context(&self) -> Context<'_> {
         Context::new(&self.model, self.setting)
+    }
+
+    /// If a text needs more memory than there is, and would get more with other models gone, the context to ask for.
+    /// `answer` is the most tokens that may be generated after its `prompt`. It blocks.
+    pub fn context_to_ask_for(&self, name: &str, prompt: usize, answer: usize) -> Option<usize> {
+        let context = self.context();
+        let wanted = context.allowed.min(prompt + answer.min(context.tokens() / ANSWER_PARTS));
+        if wanted <= context.tokens() || prompt > context.allowed || self.placement.needed_context > 0 {
+            return None;
+        }
+        let alone = self.claim.pool.context_alone(name, self.model.header(), self.placement).ok()?;
+        (alone >= prompt && alone > context.tokens()).then(|| wanted.min(alone))
     }
 
     /// Hands work to the model's thread, which holds the lease until that has ended.
@@ -203,8 +217,16 @@ impl ModelPool {
         self.state.borrow().residents.iter().map(|resident| resident.plan.clone()).collect()
     }
 
-    /// The context that would fit if a model were loaded with no other. It blocks.
-    pub fn context_alone(&self, header: &Header, placement: Placement) -> Result<usize> {
+    /// The context that the model of this name would have if it were loaded with no other. It blocks.
+    pub fn context_alone(&self, name: &str, header: &Header, placement: Placement) -> Result<usize> {
+        // What its memory would come to when free is an estimate, which must not cause reloads that change nothing.
+        if let [only] = &self.state.borrow().residents[..]
+            && let Some(loaded) =
+                only.loaded.as_ref().filter(|_| only.came_alone && only.names.contains(&spelling(name)))
+            && loaded.suits(placement)
+        {
+            return Ok(loaded.model.context_that_fits());
+        }
         Ok(plan_alone(&*self.loader, header, placement, &self.plans())?.context)
     }
 
@@ -283,7 +305,7 @@ impl ModelPool {
 
     fn lease_of(self: &Arc<Self>, loaded: Arc<Loaded>, id: u64, wanted: &Wanted) -> Lease {
         let (preset, &Wanted { placement, context: setting, .. }) = (wanted.entry.model.preset().clone(), wanted);
-        Lease { loaded, preset, placement, setting, _claim: Claim { pool: self.clone(), id } }
+        Lease { loaded, preset, placement, setting, claim: Claim { pool: self.clone(), id } }
     }
 
     /// Fails for a model that would not load even alone, so that no other goes for it.
@@ -341,6 +363,7 @@ impl ModelPool {
             weights: wanted.weights.clone(),
             entry: wanted.entry.clone(),
             plan: loaded.model.plan().clone(),
+            came_alone: self.state.borrow().residents.is_empty(),
             loaded: Some(loaded.clone()),
             leases: 1,
             keep_alive: wanted.keep_alive.unwrap_or(self.settings.keep_alive),

@@ -50,6 +50,8 @@ pub struct Resident {
     /// The [`spelling`] of each name that it was asked for by, which its file may not outlive.
     pub names: BTreeSet<String>,
     pub plan: Plan,
+    /// Whether no other model was there when it was loaded.
+    pub came_alone: bool,
     /// This is `None` while it is being unloaded.
     pub loaded: Option<Arc<Loaded>>,
     pub leases: usize,

@@ -74,10 +74,13 @@ fn a_prompt_that_fits_only_alone_has_other_models_unloaded() {
     assert!(8192 < beside && beside < alone && alone < 131_072, "{beside}, {alone}");
 
     server.post("/api/generate", raw("tiny", alone + 1)).fails(400, "or free some memory");
-    starts(&server, beside);
+    starts(&server, beside / 2);
     assert_eq!(server.loaded(), ["other:latest", "tiny:latest"]);
     starts(&server, alone);
     assert_eq!(server.loaded(), ["tiny:latest"]);
+    let refusal = server.post("/api/generate", raw("tiny", alone + 1));
+    assert!(refusal.status == 400 && !refusal.body.contains("--ctx"), "{}", refusal.body);
+    assert_eq!((server.metric("model_loads"), shown(&server, "tiny")), (3.0, alone));
 }
 
 #[test]

@@ -21,7 +21,7 @@ use super::text::Text;
 /// The most texts that a request is compared with.
 const MOST_TEXTS: usize = 1024;
 /// No text's file is larger, since no context is longer.
-const MOST_TEXT_BYTES: u64 = 8 * crate::program::MAX_CONTEXT as u64;
+const MOST_TEXT_BYTES: u64 = 9 * crate::program::MAX_CONTEXT as u64;
 
 pub struct Disk {
     folder: Folder,

@@ -38,9 +38,11 @@ pub fn anonymous(author: &Author) -> Author {
     Author { salt: Some(hex(salted)), client: None }
 }
 
-/// Its hashed salt, and then as little-endian `u32`s whether it is long, its prompt's length and its tokens.
+/// Its hashed salt, and then as little-endian `u32`s whether it is long, its prompt's length, how many ends it has, those,
+/// and its tokens.
 pub fn encode(text: &Text) -> Vec<u8> {
-    let numbers = [text.is_long.into(), text.prompt_len as u32].into_iter().chain(text.tokens.iter().copied());
+    let lengths = [text.is_long.into(), text.prompt_len, text.ends.len()].into_iter().chain(text.ends.iter().copied());
+    let numbers = lengths.map(|len| len as u32).chain(text.tokens.iter().copied());
     text.author.salt.iter().flat_map(|salt| salt.bytes()).chain(numbers.flat_map(u32::to_le_bytes)).collect()
 }
 
@@ -48,8 +50,10 @@ pub fn decode(contents: &[u8]) -> Option<Text> {
     let (salt, numbers) = contents.split_at_checked(SALT_DIGITS)?;
     let mut numbers = numbers.as_chunks().0.iter().copied().map(u32::from_le_bytes);
     let (is_long, prompt_len) = (numbers.next()? != 0, numbers.next()? as usize);
+    let count = numbers.next()? as usize;
+    let ends = numbers.by_ref().take(count).map(|end| end as usize).collect();
     let author = Author { salt: Some(String::from_utf8(salt.to_vec()).ok()?), client: None };
-    Some(Text { tokens: numbers.collect(), is_long, prompt_len, author })
+    Some(Text { tokens: numbers.collect(), is_long, prompt_len, author, ends })
 }
 
 pub struct Names<'a> {

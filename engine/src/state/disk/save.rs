@@ -17,11 +17,13 @@ use crate::state::{PageMemory, Pools, StoredPage, Text, lock};
 
 #[derive(Default)]
 pub struct Writer {
+    /// It is never waited for, since a disk may hang.
     thread: Option<JoinHandle<io::Result<()>>>,
     /// The page that is on its way to RAM, with its file's name and time.
     fetching: Option<(StoredPage, String, SystemTime)>,
-    /// The file that was last tried. If that is missing still, the disk has no room for the rest of its text.
-    tried: String,
+    /// The text that was last worked on, and how many of its files have been tried. If one of those is missing still, the
+    /// disk has no room for the rest.
+    tried: (String, usize),
 }
 
 /// A later page of a text counts as a little older, so that a text loses its end first.
@@ -42,12 +44,6 @@ impl Writer {
 
     fn join(&mut self) -> io::Result<()> {
         self.thread.take().map_or(Ok(()), |thread| thread.join().unwrap_or_else(|_| Err(io::Error::other("a panic"))))
-    }
-}
-
-impl Drop for Writer {
-    fn drop(&mut self) {
-        let _ = self.join();
     }
 }
 
@@ -74,11 +70,10 @@ impl Disk {
             let started = writer.start(move || folder.write(&name, stored.bytes().as_slice(), time));
             return Poll::Ready(Ok(started.map(|()| true)));
         }
-        let Some((missing, name, time)) = self.next_missing(pools, &writer.tried) else {
-            writer.tried.clear();
+        let Some((missing, name, time)) = self.next_missing(pools, &mut writer.tried) else {
+            writer.tried = Default::default();
             return Poll::Ready(Ok(Ok(false)));
         };
-        writer.tried.clone_from(&name);
         let (keeping, entry) = match missing {
             Missing::Page(keeping, entry) => (keeping, entry),
             Missing::Text(contents) => {
@@ -98,7 +93,7 @@ impl Disk {
     }
 
     /// The first file that the disk lacks of the newest prefix that lacks any, with its name and its time.
-    fn next_missing(&self, pools: &Pools, tried: &str) -> Option<(Missing, String, SystemTime)> {
+    fn next_missing(&self, pools: &Pools, tried: &mut (String, usize)) -> Option<(Missing, String, SystemTime)> {
         let mut prefixes = pools.prefixes();
         for prefix in
             prefixes.0.iter_mut().rev().filter(|prefix| !prefix.is_offered && prefix.text.tokens.len() >= PAGE)
@@ -108,17 +103,17 @@ impl Disk {
             let pages = prefix.tables.iter().flat_map(|table| {
                 table.entries.range(table.keeping.needed(len)).map(|(&key, entry)| (table.keeping, key, entry))
             });
-            let mut files = pages.enumerate().map(|(place, (keeping, key, entry))| {
+            let pages = pages.enumerate().map(|(place, (keeping, key, entry))| {
                 (Missing::Page(keeping, entry.clone()), names.of_page(keeping, key), time_of_page(time, place))
             });
-            let missing = match self.folder.touch(&names.of_text(), time) {
-                false => Some((Missing::Text(encode(&text)), names.of_text(), time)),
-                true => files.find(|(_, name, time)| !self.folder.touch(name, *time)),
-            };
-            match missing.filter(|(_, name, _)| name != tried) {
-                Some(missing) => return Some(missing),
-                None => self.remember(text.clone(), pools),
+            let mut files =
+                [(Missing::Text(encode(&text)), names.of_text(), time)].into_iter().chain(pages).enumerate();
+            let missing = files.find(|(_, (_, name, time))| !self.folder.touch(name, *time));
+            if let Some((place, file)) = missing.filter(|&(place, _)| tried.0 != names.of_text() || place >= tried.1) {
+                *tried = (names.of_text(), place + 1);
+                return Some(file);
             }
+            self.remember(text.clone(), pools);
             prefix.is_offered = true;
         }
         None
@@ -128,8 +123,8 @@ impl Disk {
     fn remember(&self, text: Text, pools: &Pools) {
         let mut texts = lock(&self.texts);
         let is_covered = |old: &mut Text| {
-            text.begins_with(old, old.tokens.len())
-                && (pools.keep_everything() || old.tokens.len() == text.tokens.len())
+            let serves_for_it = pools.keep_everything() && old.ends.is_subset(&text.ends);
+            (serves_for_it || old.tokens.len() == text.tokens.len()) && text.begins_with(old, old.tokens.len())
         };
         for old in texts.extract_if(.., is_covered).filter(|old| old.tokens.len() < text.tokens.len()) {
             let (names, len) = (self.names(&old), old.tokens.len());
