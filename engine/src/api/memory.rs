@@ -56,7 +56,7 @@ impl Model {
         self.0.finish_resizes(runner);
         while pools.spare().0.iter().any(|(_, bytes)| bytes > 0)
             && pools.account.is_overdrawn()
-            && self.0.give_back_with(runner)
+            && self.0.give_back_with(0.0, runner)
         {}
     }
 }
@@ -67,14 +67,14 @@ impl Shared {
         runner.block_on(|runner| self.pools.finish_resizes(runner)).is_ok()
     }
 
-    fn give_back_with(&self, runner: &mut Executors) -> bool {
-        self.finish_resizes(runner) && self.pools.give_back(runner) && self.finish_resizes(runner)
+    fn give_back_with(&self, part: f64, runner: &mut Executors) -> bool {
+        self.finish_resizes(runner) && self.pools.give_back(part, runner) && self.finish_resizes(runner)
     }
 
     /// Does what had to be put off until the runner was free and allowed to wait.
     pub(super) fn tidy(&self, runner: &mut Executors) {
         if self.is_asked_for_memory.swap(false, Ordering::Relaxed) {
-            self.give_back_with(runner);
+            self.give_back_with(0.0, runner);
         }
         if self.finish_resizes(runner) && self.has_lost_a_tenant.swap(false, Ordering::Relaxed) {
             self.pools.trim(runner);
@@ -89,13 +89,13 @@ impl Holder for Shared {
     }
 
     /// The caller has its own model's runner, so waiting for this one could be a deadlock.
-    fn give_back(&self) -> bool {
+    fn give_back(&self, part: f64) -> bool {
         let Some(mut runner) = self.try_runner() else {
             self.is_asked_for_memory.store(true, Ordering::Relaxed);
             return false;
         };
         let allowance = runner.devices.allowance.take();
-        let has_given = self.give_back_with(&mut runner);
+        let has_given = self.give_back_with(part, &mut runner);
         runner.devices.allowance = allowance;
         has_given
     }

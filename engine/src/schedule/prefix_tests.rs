@@ -256,7 +256,7 @@ proptest! {
                     server.requests.submit_embedding(text(0, long), Pooling::First, &server.fake.clock).unwrap();
                     embeddings += 1;
                 }
-                7 => server.fake.shrink(|pools, fake| _ = pools.give_back(fake)),
+                7 => server.fake.shrink(|pools, fake| _ = pools.give_back(0.0, fake)),
                 _ => (0..short).for_each(|_| server.poll()),
             }
         }

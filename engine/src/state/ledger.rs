@@ -49,8 +49,9 @@ pub trait Holder: Send + Sync {
     /// What it could give back now, and when the oldest prefix in that was used. Free pages count as never used.
     fn spare(&self) -> (Amounts, Option<Instant>);
 
-    /// Gives back some of its spare memory, or if it is busy, does so at its next step. Returns whether it has.
-    fn give_back(&self) -> bool;
+    /// Gives back its free pages, or else about this `part` of its spare memory. If it is busy, it gives back some at its
+    /// next step. Returns whether it has.
+    fn give_back(&self, part: f64) -> bool;
 
     /// Whether it is running batches, so that waiting for its memory makes sense.
     fn is_working(&self) -> bool;
@@ -75,6 +76,13 @@ pub struct Account {
     ledger: Arc<Ledger>,
     number: u64,
     terms: Terms,
+}
+
+/// A memory that has too little room, and by how many bytes.
+#[derive(Debug, Clone, Copy)]
+pub struct Lack {
+    pub memory: Memory,
+    bytes: u64,
 }
 
 /// How much of the room a request may take.
@@ -154,12 +162,12 @@ impl Terms {
 impl Room<'_> {
     /// What `bytes` and `stored` more in RAM would count against, or else the memory that they do not fit. What has been
     /// promised always fits.
-    pub fn fit(&self, bytes: &[u64], stored: u64) -> Result<Amounts, Memory> {
+    pub fn fit(&self, bytes: &[u64], stored: u64) -> Result<Amounts, Lack> {
         let most = Amounts::from_iter(self.most.iter().map(|(memory, most)| (memory, most.max(self.own.of(memory)))));
         let wanted = self.terms.spread(bytes, &most);
         let all = wanted.clone() + &Amounts::from_iter([(Memory::Ram, stored)]);
         let short = all.iter().find(|&(memory, bytes)| bytes > most.of(memory));
-        short.map_or(Ok(wanted), |(memory, _)| Err(memory))
+        short.map_or(Ok(wanted), |(memory, bytes)| Err(Lack { memory, bytes: bytes - most.of(memory) }))
     }
 }
 
@@ -197,7 +205,7 @@ impl Account {
 
     /// Is promised the first of `wishes` that there is room for, with `stored` more in RAM, and returns its index.
     /// Otherwise it returns the memory that the last one lacks.
-    pub fn ask(&self, wishes: &[Vec<u64>], stored: u64, appetite: Appetite) -> Result<usize, Memory> {
+    pub fn ask(&self, wishes: &[Vec<u64>], stored: u64, appetite: Appetite) -> Result<usize, Lack> {
         let (all, mut records) = (self.measure(), lock(&self.ledger.0));
         let others = records.iter().filter(|&(&number, _)| number != self.number);
         let most = all - &others.map(|(_, record)| record.promised()).sum();
@@ -210,14 +218,14 @@ impl Account {
             };
             room.most = room.most.iter().map(part).collect();
         }
-        let mut short = Memory::Ram;
+        let mut short = Lack { memory: Memory::Ram, bytes: stored };
         for (index, bytes) in wishes.iter().enumerate() {
             match room.fit(bytes, record.stored + stored) {
                 Ok(promised) => {
                     (record.promised, record.stored) = (promised, record.stored + stored);
                     return Ok(index);
                 }
-                Err(memory) => short = memory,
+                Err(lack) => short = lack,
             }
         }
         Err(short)
@@ -273,16 +281,17 @@ impl Account {
         self.with_record(|record| record.holder = Some(holder));
     }
 
-    /// Has another model give back some `memory`, the least recently used first, but none that was used after `before`.
+    /// Has another model give back what is lacking, the least recently used first, but none that was used after `before`.
     /// Returns whether one has.
-    pub fn reclaim(&self, memory: Memory, before: Option<Instant>) -> bool {
+    pub fn reclaim(&self, Lack { memory, bytes }: Lack, before: Option<Instant>) -> bool {
         let holders = self.others().into_iter().filter_map(|record| record.holder());
         let mut lenders = Vec::from_iter(holders.filter_map(|holder| {
             let (spare, used) = holder.spare();
-            (spare.of(memory) > 0 && (before.is_none() || used <= before)).then_some((used, holder))
+            (spare.of(memory) > 0 && (before.is_none() || used <= before))
+                .then(|| (used, bytes as f64 / spare.of(memory) as f64, holder))
         }));
-        lenders.sort_by_key(|(used, _)| *used);
-        lenders.iter().any(|(_, holder)| holder.give_back())
+        lenders.sort_by_key(|(used, ..)| *used);
+        lenders.iter().any(|(_, part, holder)| holder.give_back(*part))
     }
 
     /// Has later requests wait for one that `arrived` then, and is `short` of memory.

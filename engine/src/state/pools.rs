@@ -139,7 +139,7 @@ impl Pools {
         let more = Sizes::from_iter(self.each.iter().map(|pool| pool.keeping).zip(pages.iter().copied()));
         let sizes = self.sizes_without_prefixes(Some(claim))(&|pool| more[&pool.keeping]);
         let fits = self.account.room(Others::GiveBackSpare).fit(&self.promise_for(&sizes), 0);
-        fits.map_err(Some).and(self.may_have(&sizes).then_some(()).ok_or(None))
+        fits.map_err(|lack| Some(lack.memory)).and(self.may_have(&sizes).then_some(()).ok_or(None))
     }
 
     /// The longest text for whose `sizes` there would be room.

@@ -25,8 +25,8 @@ use crate::{Error, Result};
 const RECENT_PREFIXES: usize = 32;
 /// How long a size that a device has refused is not tried again. A try copies much of the pool, twice.
 const REFUSAL_LASTS: Duration = Duration::from_secs(10);
-/// A model that is asked for memory gives back this part of its unused pages, since each time it copies the rest.
-const PARTS_GIVEN_BACK: usize = 4;
+/// The least part of its unused pages that a model gives back, since each time it copies the rest.
+const LEAST_GIVEN_BACK: f64 = 0.25;
 
 /// Why pages could not be had just now.
 pub enum Obstacle {
@@ -145,7 +145,7 @@ impl Pools {
             return if evict(None, 0) { Answer::Changed } else { Answer::Refused(None) };
         }
         let granted = match self.account.ask(wishes, stored, Appetite::Thrifty) {
-            Err(short) if evict(Some(short), RECENT_PREFIXES) => return Answer::Changed,
+            Err(short) if evict(Some(short.memory), RECENT_PREFIXES) => return Answer::Changed,
             thrifty => thrifty.or_else(|_| self.account.ask(wishes, stored, Appetite::Whole)),
         };
         let short = match granted {
@@ -153,8 +153,8 @@ impl Pools {
             Err(short) => short,
         };
         let reclaim = |before| self.account.reclaim(short, before);
-        let has_changed = shrink() || reclaim(self.oldest_use()) || evict(Some(short), 0) || reclaim(None);
-        if has_changed { Answer::Changed } else { Answer::Refused(Some(short)) }
+        let has_changed = shrink() || reclaim(self.oldest_use()) || evict(Some(short.memory), 0) || reclaim(None);
+        if has_changed { Answer::Changed } else { Answer::Refused(Some(short.memory)) }
     }
 
     pub(super) fn refusal(short: Option<Memory>) -> Error {
@@ -283,12 +283,14 @@ impl Pools {
         self.shrink(memory, |_| Some(0))
     }
 
-    /// Begins to give back the free pages, or with none, some that only prefixes hold. Returns whether anything goes.
-    pub fn give_back(&self, memory: &mut impl PageMemory) -> bool {
+    /// Begins to give back the free pages, or with none, this `part` of those that only prefixes hold. Returns whether
+    /// anything goes.
+    pub fn give_back(&self, part: f64, memory: &mut impl PageMemory) -> bool {
         let evict = || {
             let mut prefixes = self.prefixes();
             let unused = prefixes.unused(None);
-            let pages = unused.in_pool.get(&Keeping::Everything).map_or(0, |pages| pages.div_ceil(PARTS_GIVEN_BACK));
+            let pages = unused.in_pool.get(&Keeping::Everything).map_or(0, |&pages| pages);
+            let pages = (pages as f64 * part.max(LEAST_GIVEN_BACK)).ceil() as usize;
             prefixes.evict_pages(pages, &unused, 0) || unused.has_any(Memory::Ram) && prefixes.evict_oldest(0)
         };
         self.tighten(memory) || evict() | self.tighten(memory)
