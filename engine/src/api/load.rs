@@ -59,7 +59,7 @@ impl Planner<'_> {
                 .collect(),
             plan,
             has_lost_a_tenant: false.into(),
-            is_asked_for_memory: false.into(),
+            demand: Mutex::default(),
         }));
         model.0.pools.account.belongs_to(Arc::<Shared>::downgrade(&model.0));
         if model.0.gpus.iter().any(|(gpu, _)| gpu.adopted.is_some()) {

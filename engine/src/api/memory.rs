@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::atomic::Ordering;
+use std::sync::{MutexGuard, PoisonError};
 use std::time::Duration;
 
 use super::{Model, Shared};
@@ -12,6 +13,14 @@ use crate::state::{Holder, IDLE};
 
 /// An idle model keeps a prefix for this long, and its last one for good.
 const PREFIX_LIFE: Duration = Duration::from_secs(600);
+
+/// What another model has asked for while the runner was busy.
+#[derive(Default)]
+pub struct Demand {
+    /// The part of the spare memory to give back, until that has been done.
+    part: Option<f64>,
+    made: Option<Instant>,
+}
 
 impl Model {
     /// The longest text that it has the memory for now, if no other request or session has any. That is
@@ -62,6 +71,10 @@ impl Model {
 }
 
 impl Shared {
+    fn demand(&self) -> MutexGuard<'_, Demand> {
+        self.demand.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// If a device has failed, the next batch says so.
     fn finish_resizes(&self, runner: &mut Executors) -> bool {
         runner.block_on(|runner| self.pools.finish_resizes(runner)).is_ok()
@@ -73,9 +86,8 @@ impl Shared {
 
     /// Does what had to be put off until the runner was free and allowed to wait.
     pub(super) fn tidy(&self, runner: &mut Executors) {
-        if self.is_asked_for_memory.swap(false, Ordering::Relaxed) {
-            self.give_back_with(0.0, runner);
-        }
+        let demanded = self.demand().part.take();
+        demanded.map(|part| self.give_back_with(part, runner));
         if self.finish_resizes(runner) && self.has_lost_a_tenant.swap(false, Ordering::Relaxed) {
             self.pools.trim(runner);
             self.finish_resizes(runner);
@@ -91,17 +103,20 @@ impl Holder for Shared {
     /// The caller has its own model's runner, so waiting for this one could be a deadlock.
     fn give_back(&self, part: f64) -> bool {
         let Some(mut runner) = self.try_runner() else {
-            self.is_asked_for_memory.store(true, Ordering::Relaxed);
+            *self.demand() = Demand { part: Some(part), made: Some(Instant::now()) };
             return false;
         };
+        self.demand().part = None;
         let allowance = runner.devices.allowance.take();
         let has_given = self.give_back_with(part, &mut runner);
         runner.devices.allowance = allowance;
         has_given
     }
 
+    /// It counts as working if it was too busy to give memory back just now, so that whoever asked tries again.
     fn is_working(&self) -> bool {
-        self.try_runner().is_none_or(|runner| runner.last_work().is_some_and(|time| time.elapsed() < IDLE))
+        let Some(runner) = self.try_runner() else { return true };
+        runner.last_work().max(self.demand().made).is_some_and(|time| time.elapsed() < IDLE)
     }
 
     /// Two plans for one load differ in the memory that they found free.

@@ -79,9 +79,9 @@ struct Shared {
     /// The page numbers. They are apart from the runner's lock, so that dropping a session never stalls a frame. They
     /// are dropped after the runner, so that the ledger counts its memory until that is free.
     pools: Arc<Pools>,
-    /// Whether a session has been dropped, or another model has asked for memory, while the runner could not act on that.
+    /// Whether a session has been dropped since the pools were last trimmed.
     has_lost_a_tenant: AtomicBool,
-    is_asked_for_memory: AtomicBool,
+    demand: Mutex<memory::Demand>,
 }
 
 enum Origin {

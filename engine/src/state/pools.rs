@@ -130,15 +130,15 @@ impl Pools {
         }
     }
 
-    /// Fails unless `claim` could have these further pages of each pool, once all that is unused has been given back.
-    /// So what cannot be met costs no model its prefixes. The error is the memory that is short, if the ledger knows.
-    pub(super) fn check_room(&self, claim: u64, pages: &[usize]) -> Result<(), Option<Memory>> {
+    /// Fails unless `claim` could have these further pages of each pool, once its model has no unused prefix.
+    /// So what cannot be met costs no prefix. The error is the memory that is short, if the ledger knows.
+    pub(super) fn check_room(&self, claim: u64, pages: &[usize], others: Others) -> Result<(), Option<Memory>> {
         if self.each.iter().zip(pages).all(|(pool, &pages)| pool.counts().lacks(claim, pages) == 0) {
             return Ok(());
         }
         let more = Sizes::from_iter(self.each.iter().map(|pool| pool.keeping).zip(pages.iter().copied()));
         let sizes = self.sizes_without_prefixes(Some(claim))(&|pool| more[&pool.keeping]);
-        let fits = self.account.room(Others::GiveBackSpare).fit(&self.promise_for(&sizes), 0);
+        let fits = self.account.room(others).fit(&self.promise_for(&sizes), 0);
         fits.map_err(|lack| Some(lack.memory)).and(self.may_have(&sizes).then_some(()).ok_or(None))
     }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Poll, ready};
 
+use super::ledger::Others;
 use super::pool::Page;
 use super::room::Shortage;
 use super::{Obstacle, PageMemory, Place, Pools, SequenceState};
@@ -30,7 +31,7 @@ impl Reservation {
         let claim = NEXT.fetch_add(1, Ordering::Relaxed);
         let reservation = Self(Arc::new(Claimant { pools: pools.clone(), claim }));
         let standing = Vec::from_iter(pools.each.iter().map(|pool| pools.standing(pool)));
-        pools.check_room(claim, &standing).map_err(Pools::refusal)?;
+        pools.check_room(claim, &standing, Others::GiveBackSpare).map_err(Pools::refusal)?;
         ready!(pools.with_room(memory, |_| {
             pools.each.iter().zip(&standing).try_for_each(|(pool, &pages)| {
                 pool.open(claim, pages).map_err(|pages| reservation.short(pool.keeping, pages, None))
@@ -73,7 +74,7 @@ impl Reservation {
     ) -> Poll<Result<()>> {
         let Claimant { pools, claim } = &*self.0;
         let lacking = Vec::from_iter(self.lacking(sequences).into_iter().map(|pages| pages + spare));
-        pools.check_room(*claim, &lacking).map_err(Pools::refusal)?;
+        pools.check_room(*claim, &lacking, Others::GiveBackSpare).map_err(Pools::refusal)?;
         pools.with_room(memory, |_| {
             pools.each.iter().zip(&lacking).try_for_each(|(pool, &pages)| {
                 pool.counts().expect(*claim, pages).map_err(|pages| self.short(pool.keeping, pages, None))
@@ -83,7 +84,7 @@ impl Reservation {
 
     /// Has later requests of any scheduler wait, for one that `arrived` then and that [`Self::expect`] has no room for.
     pub fn join_line(&self, sequences: &[(&SequenceState, usize)], arrived: Instant, now: Instant) -> Arc<Place> {
-        let short = self.pools().check_room(self.0.claim, &self.lacking(sequences)).err().flatten();
+        let short = self.pools().check_room(self.0.claim, &self.lacking(sequences), Others::KeepAll).err().flatten();
         self.pools().account.join_line(arrived, short, now)
     }
 

@@ -108,11 +108,12 @@ impl Pools {
         if let Some(Some(address)) = unused {
             return self.move_out(keeping, address, memory);
         }
-        // Growing copies the pool, so it is by half if there is the room.
+        // Growing copies the pool, so it is by half, or else by a quarter and so on, as there is the room.
         let size = self.pool(keeping).counts().size;
+        let steps = std::iter::successors(Some(size / 2), |&more| (more > pages).then_some(more / 2));
         let grown =
             |more: usize| self.promised_sizes().into_iter().chain([(keeping, size + pages.max(more))]).collect();
-        let sizes = Vec::from_iter([size / 2, size / 8, 0].map(grown).into_iter().filter(|sizes| self.may_have(sizes)));
+        let sizes = Vec::from_iter(steps.map(grown).filter(|sizes| self.may_have(sizes)));
         let wishes = Vec::from_iter(sizes.iter().map(|sizes| self.promise_for(sizes)));
         let evict = |short: Option<Memory>, spared| {
             let mut prefixes = self.prefixes();
