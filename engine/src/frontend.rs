@@ -4,6 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 
 use onecopy_loader::overrides::Overrides;
 
+use crate::plan::Pool;
 use crate::{
     CacheType, ChatOptions, ChatTemplate, Error, Header, Message, Model, Options, Plan, Result, Role, Sampling,
     Tokenizer, families, supports,
@@ -92,14 +93,19 @@ pub fn remedies(plan: &Plan, needed: usize, context: usize, setting: Option<&str
     }
     let cache: u64 = plan.devices.iter().map(|device| device.bytes.cache).sum();
     let more = cache / plan.context as u64 * needed.saturating_sub(plan.context) as u64;
-    let is_gpu_full = needed > plan.context && plan.pools.last().is_some_and(|ram| ram.free > more);
+    // Growing holds a part of the cache twice.
+    let is_full = |pool: &Pool| pool.bytes.cache > 0 && pool.free <= more + pool.bytes.cache;
+    // With no pool full, the plan's limit is what a GPU can bind.
+    let (is_past_plan, is_any_full) = (needed > plan.context, plan.pools.iter().any(is_full));
+    let is_gpu_full = is_past_plan && is_any_full && plan.pools.last().is_some_and(|ram| ram.free > more);
     let has_gpu = plan.devices.iter().any(|device| device.index.is_some() && !device.layers.is_empty());
     let q8_0_fits = plan.cache_type == CacheType::F16 && needed * 17 <= context * 32;
     let remedies = [
         (has_gpu && is_gpu_full && plan.may_move_layers)
             .then(|| format!("start with --ctx {needed} or more, which moves layers to the CPU")),
         q8_0_fits.then(|| "start with --cache-type q8_0".to_owned()),
-        Some("free some memory".to_owned()),
+        (!is_past_plan).then(|| "free some memory".to_owned()),
+        (is_past_plan && is_any_full).then(|| "free some memory and load the model again".to_owned()),
     ];
     remedies.into_iter().flatten().collect()
 }

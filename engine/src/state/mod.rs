@@ -19,6 +19,7 @@ mod prefills;
 mod prefixes;
 mod pulse;
 mod reservation;
+mod resize;
 mod room;
 mod sequence;
 mod table;

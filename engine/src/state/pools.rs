@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use super::ledger::Others;
 use super::pool::Pool;
 use super::prefixes::Prefixes;
-use super::room::Resizes;
+use super::resize::Resizes;
 use super::{Account, Disk, Prefills, lock};
 use crate::plan::{Amounts, Costs, Memory, longest};
 use crate::platform::Instant;

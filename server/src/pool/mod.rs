@@ -7,12 +7,13 @@
 
 mod allocator;
 mod context;
+mod lease;
 mod line;
 mod loaded;
 mod resident;
 mod worker;
 
-use std::ops::{ControlFlow, Deref};
+use std::ops::ControlFlow;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -28,6 +29,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 pub use self::allocator::limit_allocator;
 pub use self::context::{Context, Setting};
+pub use self::lease::Lease;
 use self::line::{Line, Place};
 pub use self::loaded::{Loaded, ModelLoader, Placement};
 use self::loaded::{Opened, Shortage, plan_alone, probe_gpus};
@@ -43,8 +45,6 @@ use crate::settings::Settings;
 
 /// After a lost device, a load balancer sends no request that would show it to be back. So it is tried this often.
 const RETRY: Duration = Duration::from_secs(15);
-/// Other models also make way for an answer of one part in this many of the context.
-const ANSWER_PARTS: usize = 4;
 /// How long the program's end waits for a step or a load to stop.
 const CLOSING: Duration = Duration::from_secs(10);
 
@@ -81,69 +81,12 @@ pub struct Status<'a> {
     pub time_left: Duration,
 }
 
-/// Keeps a model loaded.
-pub struct Lease {
-    /// This is declared first so that it is dropped first: the pool's must be the last reference when it unloads.
-    loaded: Arc<Loaded>,
-    /// The settings that are stored under the name that the model was asked for by.
-    pub preset: Preset,
-    placement: Placement,
-    /// The context that the request or the operator has set.
-    setting: Option<Setting>,
-    claim: Claim,
-}
-
-struct Claim {
-    pool: Arc<ModelPool>,
-    id: u64,
-}
-
 /// Holds a model's new requests back. If whoever wanted it gone leaves, it stays.
 struct Eviction<'a>(&'a ModelPool, u64);
 
 impl Drop for Eviction<'_> {
     fn drop(&mut self) {
         self.0.change(self.1, |resident| resident.evictions -= 1);
-    }
-}
-
-impl Lease {
-    pub fn context(&self) -> Context<'_> {
-        Context::new(&self.model, self.setting)
-    }
-
-    /// If a text needs more memory than there is, and would get more with other models gone, the context to ask for.
-    /// `answer` is the most tokens that may be generated after its `prompt`. It blocks.
-    pub fn context_to_ask_for(&self, name: &str, prompt: usize, answer: usize) -> Option<usize> {
-        let context = self.context();
-        let wanted = context.allowed.min(prompt + answer.min(context.tokens() / ANSWER_PARTS));
-        if wanted <= context.tokens() || prompt > context.allowed || self.placement.needed_context > 0 {
-            return None;
-        }
-        let alone = self.claim.pool.context_alone(name, self.model.header(), self.placement).ok()?;
-        (alone >= prompt && alone > context.tokens()).then(|| wanted.min(alone))
-    }
-
-    /// Hands work to the model's thread, which holds the lease until that has ended.
-    pub fn submit(self: &Arc<Self>, submission: Submission) -> Updates {
-        self.worker.submit(self.clone(), submission)
-    }
-}
-
-impl Deref for Lease {
-    type Target = Loaded;
-
-    fn deref(&self) -> &Loaded {
-        &self.loaded
-    }
-}
-
-impl Drop for Claim {
-    fn drop(&mut self) {
-        self.pool.change(self.id, |resident| {
-            resident.leases -= 1;
-            resident.last_used = Instant::now();
-        });
     }
 }
 
@@ -300,12 +243,7 @@ impl ModelPool {
             state.residents.iter_mut().for_each(|each| each.is_retired |= wanted.outdates(each));
             true
         });
-        found.map(|(loaded, id)| self.lease_of(loaded, id, wanted))
-    }
-
-    fn lease_of(self: &Arc<Self>, loaded: Arc<Loaded>, id: u64, wanted: &Wanted) -> Lease {
-        let (preset, &Wanted { placement, context: setting, .. }) = (wanted.entry.model.preset().clone(), wanted);
-        Lease { loaded, preset, placement, setting, claim: Claim { pool: self.clone(), id } }
+        found.map(|(loaded, id)| Lease::new(self, id, loaded, wanted))
     }
 
     /// Fails for a model that would not load even alone, so that no other goes for it.
@@ -375,7 +313,7 @@ impl ModelPool {
             state.fault.take_if(|_| resident.uses_gpu());
             state.residents.push(resident);
         });
-        Ok(self.lease_of(loaded, id, &wanted))
+        Ok(Lease::new(self, id, loaded, &wanted))
     }
 
     /// A reset takes every program's work on the GPU with it, so all the models there go.
