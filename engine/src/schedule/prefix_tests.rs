@@ -195,23 +195,25 @@ fn a_chat_that_has_reserved_its_context_loses_no_text_to_another() {
 #[test]
 #[ignore = "a benchmark, for a release build"]
 fn scheduling_time() {
-    for (keepings, len) in [&KEEPINGS[..1], &KEEPINGS].into_iter().flat_map(|kinds| [(kinds, 10_000), (kinds, 100_000)])
-    {
-        let (prompt, capacity) =
-            (text(0, len + 50), Capacity { context: 1 << 17, reserved: 1024, batch: 512, ..CAPACITY });
-        let times = (0..30).map(|_| {
-            let mut server = Server::on(Fake::with(keepings, Setup { capacity, ram: 10_000, disk: None }), 4);
-            server.fake.is_hollow = true;
-            [(len, 0), (len + 50, len)].map(|(len, reused)| {
-                let started = Instant::now();
-                let id = server.submit(&prompt[..len], 1, false);
-                server.finish();
-                assert_eq!(server.summaries[&id].reused_tokens, reused);
-                started.elapsed()
-            })
-        });
-        let [new, next] = times.reduce(|a, b| [a[0].min(b[0]), a[1].min(b[1])]).unwrap();
-        println!("{len} tokens, {} kinds of page: {new:?} when new, {next:?} for the next turn", keepings.len());
+    let capacity = Capacity { context: 1 << 17, reserved: 1024, batch: 512, ..CAPACITY };
+    let time = |keepings: &[Keeping], len: usize| {
+        let mut server = Server::on(Fake::with(keepings, Setup { capacity, ram: 10_000, disk: None }), 4);
+        server.fake.is_hollow = true;
+        [(text(0, len), 0), (text(0, len + 50), len)].map(|(prompt, reused)| {
+            let started = Instant::now();
+            let id = server.submit(&prompt, 1, false);
+            server.finish();
+            assert_eq!(server.summaries[&id].reused_tokens, reused);
+            started.elapsed()
+        })
+    };
+    for keepings in [&KEEPINGS[..1], &KEEPINGS] {
+        // The lengths take turns, so that a slow spell of the machine falls on both.
+        let rounds = Vec::from_iter((0..500).map(|_| [10_000, 100_000].map(|len| time(keepings, len))));
+        for (turn, name) in ["a new prompt", "its next turn"].into_iter().enumerate() {
+            let [short, long] = [0, 1].map(|len| rounds.iter().map(|round| round[len][turn]).min().unwrap());
+            println!("{keepings:?}, {name}: {short:.0?} at 10,000 tokens, {long:.0?} at 100,000");
+        }
     }
 }
 
