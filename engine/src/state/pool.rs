@@ -25,6 +25,8 @@ pub struct Counts {
     pub size: usize,
     /// The pages that have been written since the last resize.
     pub touched: usize,
+    /// How often it has shrunk, which gives some pages other numbers.
+    pub compactions: u64,
     /// Where each page in use keeps its number. The last is in use.
     numbers: Vec<Option<Arc<AtomicU32>>>,
     /// The gaps in `numbers`.
@@ -163,7 +165,7 @@ impl Pool {
             counts.release(from);
             copy(from, to);
         }
-        counts.size = size;
+        (counts.size, counts.compactions) = (size, counts.compactions + 1);
         Some(size)
     }
 }

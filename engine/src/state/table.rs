@@ -9,13 +9,16 @@ use std::ops::Range;
 
 use super::pool::Page;
 use super::{Obstacle, PageMemory, Reservation, StoredPage};
-use crate::program::{Capacity, Keeping, PageTable, Pages, Recurrence};
+use crate::program::{Capacity, Keeping, PAGE, PageTable, Pages, Recurrence};
 
 #[derive(Clone)]
 pub struct Table {
     pub keeping: Keeping,
     /// The pages by their [`Keeping`]'s keys.
     pub entries: BTreeMap<usize, Entry>,
+    /// For a table that keeps everything, its first pages' numbers as of this many of the pool's compactions. Each batch
+    /// needs them all, and a long prompt has many batches, so they are not looked up again.
+    listed: (Vec<u32>, u64),
 }
 
 /// A page that is in the pool, or in the system's RAM, or in both if it has been loaded and not written since.
@@ -31,7 +34,7 @@ pub struct Entry {
 
 impl Table {
     pub fn new(keeping: Keeping) -> Self {
-        Self { keeping, entries: BTreeMap::new() }
+        Self { keeping, entries: BTreeMap::new(), listed: Default::default() }
     }
 
     /// Whether a sequence that has `len` tokens or more could go on from `len`.
@@ -42,6 +45,7 @@ impl Table {
     /// Lets go of all that lies after `len` tokens.
     pub fn truncate(&mut self, len: usize) {
         self.entries.split_off(&self.keeping.needed(len).end);
+        self.listed.0.truncate(len / PAGE);
     }
 
     /// A table that shares the pages of its first `len` tokens, and only reads them.
@@ -49,7 +53,7 @@ impl Table {
         let needed = self.keeping.needed(len);
         let first = if self.keeping == Keeping::Recurrent { needed.start } else { 0 };
         let shared = |(&key, entry): (&usize, &Entry)| (key, Entry { appends_from: None, ..entry.clone() });
-        Self { keeping: self.keeping, entries: self.entries.range(first..needed.end).map(shared).collect() }
+        Self { entries: self.entries.range(first..needed.end).map(shared).collect(), ..Self::new(self.keeping) }
     }
 
     /// As [`Self::prefix`], for all of its `len` tokens. It can still add to its last page without a copy.
@@ -115,7 +119,18 @@ impl Table {
                 }
             }
         }
+        if keeping == Keeping::Everything {
+            self.list_numbers(reservation.pools().pool(keeping).counts().compactions);
+        }
         Ok(())
+    }
+
+    fn list_numbers(&mut self, compactions: u64) {
+        let (numbers, as_of) = &mut self.listed;
+        if std::mem::replace(as_of, compactions) != compactions {
+            numbers.clear();
+        }
+        numbers.extend(self.entries.range(numbers.len()..).map(|(_, entry)| entry.page().number()));
     }
 
     /// Moves the oldest pages before `first` to RAM, until its share has room for `count` pages from there on. They are
@@ -158,7 +173,9 @@ impl Table {
         } else {
             let first = keeping.needed(positions.start).start;
             let own = self.entries.range(first..).map(|(_, entry)| number(entry));
-            pages.tables.push(PageTable { keeping, first, pages: own.collect() });
+            debug_assert!(keeping != Keeping::Everything || own.clone().eq(self.listed.0.iter().copied()));
+            let own = if keeping == Keeping::Everything { self.listed.0.clone() } else { own.collect() };
+            pages.tables.push(PageTable { keeping, first, pages: own });
         }
     }
 
