@@ -169,6 +169,13 @@ fn only_what_cannot_fit_alone_is_refused_and_that_costs_no_prefix() {
 }
 
 #[test]
+fn an_answer_of_eight_pages_has_its_pool_copied_twice() {
+    let mut server = growing(&KEEPINGS[..1], 10_000, 1);
+    server.reused(&text(0, 10), 1900);
+    assert_eq!(server.fake.resizes, 2);
+}
+
+#[test]
 fn a_full_reservation_needs_no_page_for_a_copy() {
     for kinds in 1..=KEEPINGS.len() {
         let ram = KEEPINGS[..kinds].iter().map(|keeping| keeping.share(CAPACITY)).sum();

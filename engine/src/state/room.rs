@@ -19,6 +19,8 @@ use crate::{Error, Result};
 
 /// The prefixes that were used last, which go only when memory has run out.
 const RECENT_PREFIXES: usize = 32;
+/// The pages of KV cache that a small pool grows by. By half, it would be copied for almost every page.
+const USUAL_GROWTH: usize = 4;
 /// The least part of its unused pages that a model gives back, since each time it copies the rest.
 const LEAST_GIVEN_BACK: f64 = 0.25;
 
@@ -89,7 +91,8 @@ impl Pools {
         }
         // Growing copies the pool, so it is by half, or else by a quarter and so on, as there is the room.
         let size = self.pool(keeping).counts().size;
-        let steps = std::iter::successors(Some(size / 2), |&more| (more > pages).then_some(more / 2));
+        let most = if keeping == Keeping::Recurrent { size / 2 } else { USUAL_GROWTH.max(size / 2) };
+        let steps = std::iter::successors(Some(most), |&more| (more > pages).then_some(more / 2));
         let grown =
             |more: usize| self.promised_sizes().into_iter().chain([(keeping, size + pages.max(more))]).collect();
         let sizes = Vec::from_iter(steps.map(grown).filter(|sizes| self.may_have(sizes)));
