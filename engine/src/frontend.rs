@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 
 use onecopy_loader::overrides::Overrides;
 
-use crate::plan::Pool;
+use crate::plan::Usage;
 use crate::{
     CacheType, ChatOptions, ChatTemplate, Error, Header, Message, Model, Options, Plan, Result, Role, Sampling,
     Tokenizer, families, supports,
@@ -94,9 +94,12 @@ pub fn remedies(plan: &Plan, needed: usize, context: usize, setting: Option<&str
     let cache: u64 = plan.devices.iter().map(|device| device.bytes.cache).sum();
     let more = cache / plan.context as u64 * needed.saturating_sub(plan.context) as u64;
     // Growing holds a part of the cache twice.
-    let is_full = |pool: &Pool| pool.bytes.cache > 0 && pool.free <= more + pool.bytes.cache;
-    // With no pool full, the plan's limit is what a GPU can bind.
-    let (is_past_plan, is_any_full) = (needed > plan.context, plan.pools.iter().any(is_full));
+    let is_full = |bytes: Usage, free: u64| bytes.cache > 0 && free <= more + bytes.cache;
+    // A budget, or an integrated GPU's share of RAM, can run out before any pool does.
+    let is_any_full = plan.pools.iter().any(|pool| is_full(pool.bytes, pool.free))
+        || plan.devices.iter().any(|device| is_full(device.bytes, device.room.saturating_sub(device.bytes.total())));
+    // With nothing full, the plan's limit is what a GPU can bind.
+    let is_past_plan = needed > plan.context;
     let is_gpu_full = is_past_plan && is_any_full && plan.pools.last().is_some_and(|ram| ram.free > more);
     let has_gpu = plan.devices.iter().any(|device| device.index.is_some() && !device.layers.is_empty());
     let q8_0_fits = plan.cache_type == CacheType::F16 && needed * 17 <= context * 32;

@@ -2,13 +2,13 @@
 
 use std::collections::VecDeque;
 
-use onecopy::{Pooling, Tokenizer};
+use onecopy::Pooling;
 use serde_json::Value;
 
 use crate::admission::{Admitted, Preparation, Target};
 use crate::failure::{Failure, Outcome};
 use crate::http::body::Arrival;
-use crate::pool::{Context, Lease, Submission, Update};
+use crate::pool::{Lease, Submission, Update};
 use crate::service::Service;
 
 /// This is OpenAI's limit too.
@@ -51,15 +51,14 @@ pub struct Embeddings {
 impl EmbeddingRequest {
     pub async fn embed(self, service: &Service, arrival: Arrival) -> Outcome<Embeddings> {
         let Self { target, inputs, truncates, dimensions, normalises } = self;
-        let name = target.name.clone();
         let prepare = move |loaded: &Lease| {
             loaded.warn_if_unwritable(&inputs);
             let inputs = Vec::from_iter(inputs.iter().map(|text| loaded.tokenizer.encode_for_embedding(text)));
-            let (longest, context) = (inputs.iter().map(Vec::len).max().unwrap_or(0), loaded.context());
-            if let Some(tokens) = loaded.context_to_ask_for(&name, longest, 0) {
+            let (longest, most) = (inputs.iter().map(Vec::len).max().unwrap_or(0), loaded.context().tokens());
+            if let Some(tokens) = loaded.context_to_ask_for(longest, 0, truncates) {
                 return Ok(Preparation::Crowded(tokens));
             }
-            let fitted = |(index, tokens)| fitted(&loaded.tokenizer, &context, index, tokens, truncates);
+            let fitted = |(index, tokens)| fitted(loaded, most, index, tokens, truncates);
             inputs.into_iter().enumerate().map(fitted).collect::<Outcome<Vec<_>>>().map(Preparation::Ready)
         };
         let (request, lease, inputs) = target.admit_and_prepare(service, arrival, prepare).await?;
@@ -81,23 +80,16 @@ impl EmbeddingRequest {
     }
 }
 
-fn fitted(
-    tokenizer: &Tokenizer,
-    context: &Context<'_>,
-    index: usize,
-    mut tokens: Vec<u32>,
-    truncates: bool,
-) -> Outcome<Vec<u32>> {
-    let most = context.tokens();
+fn fitted(loaded: &Lease, most: usize, index: usize, mut tokens: Vec<u32>, truncates: bool) -> Outcome<Vec<u32>> {
     match tokens.len() {
         0 => return Err(Failure::bad_request(format!("input {index} is empty"))),
         count if count <= most => {}
         count if truncates => {
             // A closing EOS stays, since its state is the embedding.
-            let closing = usize::from(tokenizer.is_end(tokens[count - 1]));
+            let closing = usize::from(loaded.tokenizer.is_end(tokens[count - 1]));
             tokens.drain(most - closing..count - closing);
         }
-        count => return Err(context.too_long(&format!("input {index}"), count, false)),
+        count => return Err(loaded.too_long(&format!("input {index}"), count, false)),
     }
     Ok(tokens)
 }

@@ -89,7 +89,7 @@ impl Conversation {
         loaded.warn_if_unwritable(self.prompt.texts());
         let mut encoded = (encode(self.prompt.clone())?, 0);
         let tokens = encoded.0.prompt.len();
-        if let Some(tokens) = loaded.context_to_ask_for(name, tokens, limit) {
+        if let Some(tokens) = loaded.context_to_ask_for(tokens, limit, self.truncates) {
             return Ok(Preparation::Crowded(tokens));
         }
         let room = truncation::room(context.tokens(), limit);
@@ -101,7 +101,7 @@ impl Conversation {
             let shortest = || self.prompt.truncated(0, encode).ok().flatten();
             let can_truncate =
                 !self.truncates && shortest().is_some_and(|(short, _)| short.prompt.len() <= context.tokens());
-            return Err(context.too_long("prompt", prompt.len(), can_truncate));
+            return Err(loaded.too_long("prompt", prompt.len(), can_truncate));
         }
         // Stops are not sought in a call.
         let stops = if matches!(self.form, Form::Call(_)) { &[] } else { overrides.stops() };

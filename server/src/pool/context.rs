@@ -31,8 +31,12 @@ impl<'a> Context<'a> {
         self.allowed.min(self.fits)
     }
 
-    /// The failure for `what`, which has too many `tokens`. Where `"truncate": true` would help, it says so.
-    pub fn too_long(&self, what: &str, tokens: usize, can_truncate: bool) -> Failure {
+    /// What it would be if the memory held at least `tokens`.
+    pub(super) fn with_room_for(self, tokens: usize) -> Self {
+        Self { fits: self.fits.max(tokens), ..self }
+    }
+
+    pub(super) fn too_long(&self, what: &str, tokens: usize, can_truncate: bool) -> Failure {
         let plan = self.model.plan();
         let raise = |setting: Setting| frontend::remedies(plan, tokens, self.allowed, Some(setting.name));
         let raise = self.setting.filter(|_| tokens > self.allowed).map(raise).unwrap_or_default();

@@ -7,6 +7,7 @@ use onecopy_store::model::Preset;
 use tokio::time::Instant;
 
 use super::{Context, Loaded, ModelPool, Placement, Setting, Submission, Updates, Wanted};
+use crate::failure::Failure;
 
 /// Other models also make way for an answer of one part in this many of the context.
 const ANSWER_PARTS: usize = 4;
@@ -15,7 +16,9 @@ const ANSWER_PARTS: usize = 4;
 pub struct Lease {
     /// This is declared first so that it is dropped first: the pool's must be the last reference when it unloads.
     loaded: Arc<Loaded>,
-    /// The settings that are stored under the name that the model was asked for by.
+    /// The name that the model was asked for by.
+    name: String,
+    /// The settings that are stored under that name.
     pub preset: Preset,
     placement: Placement,
     /// The context that the request or the operator has set.
@@ -32,7 +35,7 @@ impl Lease {
     /// The resident that has this `id` must have counted it.
     pub(super) fn new(pool: &Arc<ModelPool>, id: u64, loaded: Arc<Loaded>, wanted: &Wanted) -> Self {
         let (preset, &Wanted { placement, context: setting, .. }) = (wanted.entry.model.preset().clone(), wanted);
-        Self { loaded, preset, placement, setting, claim: Claim { pool: pool.clone(), id } }
+        Self { loaded, name: wanted.name.clone(), preset, placement, setting, claim: Claim { pool: pool.clone(), id } }
     }
 
     pub fn context(&self) -> Context<'_> {
@@ -41,14 +44,26 @@ impl Lease {
 
     /// If a text needs more memory than there is, and would get more with other models gone, the context to ask for.
     /// `answer` is the most tokens that may be generated after its `prompt`. It blocks.
-    pub fn context_to_ask_for(&self, name: &str, prompt: usize, answer: usize) -> Option<usize> {
-        let context = self.context();
+    pub fn context_to_ask_for(&self, prompt: usize, answer: usize, truncates: bool) -> Option<usize> {
+        let (context, least) = (self.context(), if truncates { 0 } else { prompt });
         let wanted = context.allowed.min(prompt + answer.min(context.tokens() / ANSWER_PARTS));
-        if wanted <= context.tokens() || prompt > context.allowed || self.placement.needed_context > 0 {
+        if wanted <= context.tokens() || least > context.allowed || self.placement.needed_context > 0 {
             return None;
         }
-        let alone = self.claim.pool.context_alone(name, self.model.header(), self.placement).ok()?;
-        (alone >= prompt && alone > context.tokens()).then(|| wanted.min(alone))
+        let alone = self.context_alone()?;
+        (alone >= least && alone > context.tokens()).then(|| wanted.min(alone))
+    }
+
+    /// The failure for `what`, which has too many `tokens`. Its limit is what would be accepted, for which other models
+    /// may have to go. Where `"truncate": true` would help, it says so. It blocks.
+    pub fn too_long(&self, what: &str, tokens: usize, can_truncate: bool) -> Failure {
+        // It is an estimate, which a text that was refused may have proved wrong.
+        let alone = self.context_alone().filter(|&alone| alone < tokens);
+        self.context().with_room_for(alone.unwrap_or(0)).too_long(what, tokens, can_truncate)
+    }
+
+    fn context_alone(&self) -> Option<usize> {
+        self.claim.pool.context_alone(&self.name, self.model.header(), self.placement).ok()
     }
 
     /// Hands work to the model's thread, which holds the lease until that has ended.

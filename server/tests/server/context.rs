@@ -62,8 +62,8 @@ fn a_refusal_has_words_that_agents_know_and_advises_only_what_helps() {
     assert_eq!(refusal(limited(131_073, 1 << 20)), words(131_073, 131_072));
 }
 
-#[test]
-fn a_prompt_that_fits_only_alone_has_other_models_unloaded() {
+/// Two models on one budget, with the context that "tiny" has beside the other, and that it would have alone.
+fn crowded() -> (Server, usize, usize) {
     let server = Server::with(&[("other", &saying(&["a"])), ("tiny", &TINY)], |setup| {
         let budgeted = onecopy::Options::on(&gpu()).unwrap().gpus.remove(0).with_shared_budget(120 << 20);
         (setup.options.gpus, setup.options.spill) = (vec![budgeted], false);
@@ -72,15 +72,32 @@ fn a_prompt_that_fits_only_alone_has_other_models_unloaded() {
     let beside = server.get("/api/ps").json()["models"][1]["context_length"].as_u64().unwrap() as usize;
     let alone = shown(&server, "tiny");
     assert!(8192 < beside && beside < alone && alone < 131_072, "{beside}, {alone}");
+    (server, beside, alone)
+}
 
-    server.post("/api/generate", raw("tiny", alone + 1)).fails(400, "or free some memory");
+#[test]
+fn a_prompt_that_fits_only_alone_has_other_models_unloaded() {
+    let (server, beside, alone) = crowded();
+    let remedies = "shorten it, or start with --cache-type q8_0, or free some memory and load the model again";
+    let words = format!("> {alone} maximum; it exceeds the available context size, so {remedies}");
+    server.post("/api/generate", raw("tiny", alone + 1)).fails(400, &words);
     starts(&server, beside / 2);
     assert_eq!(server.loaded(), ["other:latest", "tiny:latest"]);
     starts(&server, alone);
     assert_eq!(server.loaded(), ["tiny:latest"]);
-    let refusal = server.post("/api/generate", raw("tiny", alone + 1));
-    assert!(refusal.status == 400 && !refusal.body.contains("--ctx"), "{}", refusal.body);
+    server.post("/api/generate", raw("tiny", alone + 1)).fails(400, &words);
     assert_eq!((server.metric("model_loads"), shown(&server, "tiny")), (3.0, alone));
+}
+
+#[test]
+fn other_models_are_unloaded_before_a_chat_is_truncated() {
+    let (server, beside, alone) = crowded();
+    let said = |role: &str, len: usize| json!({ "role": role, "content": "x".repeat(len) });
+    let messages = [said("user", alone), said("assistant", 9), said("user", beside)];
+    let client = server.begin("/api/chat", json!({ "model": "tiny", "messages": messages, "truncate": true }));
+    server.reaches(r#"model_running{model="tiny:latest"}"#, 1);
+    drop(client);
+    assert_eq!(server.loaded(), ["tiny:latest"]);
 }
 
 #[test]
