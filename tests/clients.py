@@ -204,8 +204,8 @@ class OpenAiPackage(unittest.TestCase):
     def test_errors(self):
         with self.assertRaises(openai.NotFoundError):
             self.client.chat.completions.create(model="absent", messages=QUESTION)
-        with self.assertRaisesRegex(openai.BadRequestError, "too long: 200000 tokens > 131072 maximum") as raised:
-            self.client.completions.create(model="talker", prompt=[5] * 200000, stream=True)
+        with self.assertRaisesRegex(openai.BadRequestError, "too long: 9000 tokens > 8192 maximum") as raised:
+            self.client.completions.create(model="talker", prompt=[5] * 9000, stream=True)
         self.assertEqual(raised.exception.code, "context_length_exceeded")
 
 
