@@ -5,6 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use onecopy_loader::overrides::Overrides;
 
 use crate::plan::Usage;
+use crate::state::common_len;
 use crate::{
     CacheType, ChatOptions, ChatTemplate, Error, Header, Message, Model, Options, Plan, Result, Role, Sampling,
     Tokenizer, families, supports,
@@ -39,7 +40,7 @@ pub fn preamble_len(
     let system = messages.iter().take_while(|message| message.role == Role::System).cloned();
     let encode = |_| template.encode_with(tokenizer, &Vec::from_iter(system.chain([Message::user(".")])), options).ok();
     let other = model.plan().checkpoints.and_then(encode).unwrap_or_default();
-    other.iter().zip(prompt).take_while(|(a, b)| a == b).count()
+    common_len(&other, prompt)
 }
 
 /// A model's `defaults` with `overrides` in their place, and a new seed unless those fix one.

@@ -54,11 +54,11 @@ impl EmbeddingRequest {
         let prepare = move |loaded: &Lease| {
             loaded.warn_if_unwritable(&inputs);
             let inputs = Vec::from_iter(inputs.iter().map(|text| loaded.tokenizer.encode_for_embedding(text)));
-            let (longest, most) = (inputs.iter().map(Vec::len).max().unwrap_or(0), loaded.context().tokens());
-            if let Some(tokens) = loaded.context_to_ask_for(longest, 0, truncates) {
+            let (longest, context) = (inputs.iter().map(Vec::len).max().unwrap_or(0), loaded.context());
+            if let Some(tokens) = loaded.context_to_ask_for(&context, longest, 0, truncates) {
                 return Ok(Preparation::Crowded(tokens));
             }
-            let fitted = |(index, tokens)| fitted(loaded, most, index, tokens, truncates);
+            let fitted = |(index, tokens)| fitted(loaded, context.tokens(), index, tokens, truncates);
             inputs.into_iter().enumerate().map(fitted).collect::<Outcome<Vec<_>>>().map(Preparation::Ready)
         };
         let (request, lease, inputs) = target.admit_and_prepare(service, arrival, prepare).await?;

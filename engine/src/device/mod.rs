@@ -16,8 +16,6 @@ mod vulkan;
 #[cfg(windows)]
 mod windows;
 
-use std::sync::atomic::{AtomicU64, Ordering};
-
 pub use adopted::{Wishes, wishes};
 pub use choice::{Choice, choose};
 pub use diagnosis::{Card, Diagnosis, Finding, Problem, Severity, diagnose};
@@ -27,8 +25,8 @@ pub use visibility::Visibility;
 #[doc(hidden)]
 pub use vulkan::label_pipelines;
 
-use crate::platform::System;
 pub use crate::platform::{HostMemory, host_memory, peak_resident_bytes};
+use crate::platform::{System, unique_number};
 
 /// What the kernels that use cooperative matrices need. They reach the driver as SPIR-V.
 pub(crate) const COOPERATIVE_FEATURES: wgpu::Features = wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX
@@ -57,11 +55,6 @@ impl Budget {
     pub fn for_each_model(bytes: u64) -> Self {
         Self { bytes, number: None }
     }
-
-    pub fn next_number() -> u64 {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
-        NEXT.fetch_add(1, Ordering::Relaxed)
-    }
 }
 
 impl Gpu {
@@ -80,7 +73,7 @@ impl Gpu {
     /// them. This replaces any other budget.
     #[must_use]
     pub fn with_shared_budget(self, bytes: u64) -> Self {
-        Self { budget: Some(Budget { bytes, number: Some(Budget::next_number()) }), ..self }
+        Self { budget: Some(Budget { bytes, number: Some(unique_number()) }), ..self }
     }
 
     /// What this process may still allocate, as of now. `None` if the driver does not say.

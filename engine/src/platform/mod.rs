@@ -8,6 +8,7 @@ mod threads;
 #[cfg(windows)]
 mod windows;
 
+use std::sync::atomic::{AtomicU64, Ordering};
 /// The clock that the engine times itself by.
 pub use std::time::Instant;
 
@@ -35,6 +36,12 @@ pub struct HostMemory {
 /// The system's RAM as of now.
 pub fn host_memory() -> Result<HostMemory> {
     System::real().host_memory()
+}
+
+/// A number that no other call in this process returns.
+pub fn unique_number() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
 /// The most RAM that this process has held at once, if the system says.

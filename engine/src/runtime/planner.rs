@@ -7,9 +7,10 @@ use onecopy_loader::gguf::Header;
 
 use super::footprint::footprint;
 use super::prompt_cache::transit_bytes;
-use crate::device::{Budget, Gpu, HostMemory, host_memory};
+use crate::device::{Gpu, HostMemory, host_memory};
 use crate::gpu::{self, Profile};
 use crate::plan::{Amounts, Demands, GpuId, GpuMemory, Machine, Memory, Plan};
+use crate::platform::unique_number;
 use crate::program::Program;
 use crate::state::{Account, LEDGER, Ledger, Record, Terms};
 use crate::{Options, Result, families};
@@ -88,7 +89,7 @@ impl<'a> Planner<'a> {
 
         let longest = options.context.filter(|_| !options.outgrows_context).unwrap_or(usize::MAX);
         let transfer_bytes = gpu::transfer_bytes(&program, options.batch.min(longest));
-        let number = |gpu: &Gpu| gpu.budget.map(|budget| budget.number.unwrap_or_else(Budget::next_number));
+        let number = |gpu: &Gpu| gpu.budget.map(|budget| budget.number.unwrap_or_else(unique_number));
         let budgets = options.gpus.iter().map(number).collect();
         let (profiles, ledger) = (options.gpus.iter().map(Profile::of).collect(), ledger.clone());
         Ok(Self { program, options, host, transfer_bytes, machine, profiles, ledger, kept, spare, budgets, margins })

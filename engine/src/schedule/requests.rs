@@ -1,7 +1,6 @@
 //! A scheduler's requests, from their submission to their last event.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Poll, ready};
 use std::time::Duration;
 
@@ -11,7 +10,7 @@ use super::batcher::Report;
 use super::job::{Job, Reuse, Task};
 use super::slot::{Slot, Start};
 use super::{Batcher, Ending, Event, EventKind, Host, Lane, Limits, Request, RequestId, USUAL_CHUNK};
-use crate::platform::Instant;
+use crate::platform::{Instant, unique_number};
 use crate::program::Outcome;
 use crate::runtime::Runner;
 use crate::state::{Author, IDLE, Reservation, SequenceState, is_shortage};
@@ -56,11 +55,6 @@ enum Try {
     Waits,
 }
 
-fn new_client() -> u64 {
-    static NEXT: AtomicU64 = AtomicU64::new(0);
-    NEXT.fetch_add(1, Ordering::Relaxed)
-}
-
 impl Requests {
     /// Runs up to `most_slots` requests at once.
     pub fn shared(limits: Limits, reservation: Reservation, most_slots: usize) -> Self {
@@ -82,7 +76,7 @@ impl Requests {
     /// Runs the requests of one client, who may reuse every token of them and of `state`. `chunk` is as for
     /// [`Batcher::new`].
     pub fn for_one_client(limits: Limits, mut state: SequenceState, chunk: Option<Duration>) -> Self {
-        let (client, reservation, len) = (Some(new_client()), state.reservation().clone(), state.cached());
+        let (client, reservation, len) = (Some(unique_number()), state.reservation().clone(), state.cached());
         reservation.pools().prefixes().keep(&mut state, &Author { salt: None, client }, len, false);
         Self { client, batcher: Batcher::new(chunk), ..Self::shared(limits, reservation, 1) }
     }
@@ -99,7 +93,7 @@ impl Requests {
     fn queue(&mut self, task: Task, salt: Option<String>, host: &impl Host) -> RequestId {
         self.submitted += 1;
         // A request that has had to give up its pages may take back every one of its tokens.
-        let author = Author { salt, client: self.client.or_else(|| Some(new_client())) };
+        let author = Author { salt, client: self.client.or_else(|| Some(unique_number())) };
         self.waiting.push_back(Job::new(RequestId(self.submitted), task, author, host.now()));
         RequestId(self.submitted)
     }

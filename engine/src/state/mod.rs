@@ -36,7 +36,7 @@ pub use pulse::{IDLE, Pulse};
 pub use reservation::Reservation;
 pub use room::{Obstacle, is_shortage};
 pub use sequence::SequenceState;
-pub use text::{Author, REWRITTEN_TOKENS, Text, whole_blocks};
+pub use text::{Author, REWRITTEN_TOKENS, Text, common_len, whole_blocks};
 
 /// Pages are given back while a panic unwinds, so a poisoned lock must still open.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

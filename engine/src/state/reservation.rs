@@ -3,7 +3,6 @@
 //! They may take more than they were promised, but never what others were.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Poll, ready};
 
 use super::ledger::Others;
@@ -11,7 +10,7 @@ use super::pool::Page;
 use super::room::Shortage;
 use super::{Obstacle, PageMemory, Place, Pools, SequenceState};
 use crate::Result;
-use crate::platform::Instant;
+use crate::platform::{Instant, unique_number};
 use crate::program::Keeping;
 
 /// Clones share it.
@@ -27,8 +26,7 @@ struct Claimant {
 impl Reservation {
     /// Waits for the pools to have room for one whole context, if the model reserves that.
     pub fn new(pools: &Arc<Pools>, memory: &mut impl PageMemory) -> Poll<Result<Self>> {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
-        let claim = NEXT.fetch_add(1, Ordering::Relaxed);
+        let claim = unique_number();
         let reservation = Self(Arc::new(Claimant { pools: pools.clone(), claim }));
         let standing = Vec::from_iter(pools.each.iter().map(|pool| pools.standing(pool)));
         pools.check_room(claim, &standing, Others::GiveBackSpare).map_err(Pools::refusal)?;

@@ -67,8 +67,8 @@ pub fn whole_blocks(tokens: usize) -> usize {
     tokens / BLOCK * BLOCK
 }
 
-/// Runs of tokens are compared first, which is several times as fast as one at a time.
-fn common_len(one: &[u32], other: &[u32]) -> usize {
+/// How many first tokens are the same. Runs are compared first, which is several times as fast as one token at a time.
+pub fn common_len(one: &[u32], other: &[u32]) -> usize {
     const RUN: usize = 256;
     let runs = one.chunks_exact(RUN).zip(other.chunks_exact(RUN)).take_while(|(a, b)| a == b).count();
     runs * RUN + one[runs * RUN..].iter().zip(&other[runs * RUN..]).take_while(|(a, b)| a == b).count()

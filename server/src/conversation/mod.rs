@@ -89,7 +89,7 @@ impl Conversation {
         loaded.warn_if_unwritable(self.prompt.texts());
         let mut encoded = (encode(self.prompt.clone())?, 0);
         let tokens = encoded.0.prompt.len();
-        if let Some(tokens) = loaded.context_to_ask_for(tokens, limit, self.truncates) {
+        if let Some(tokens) = loaded.context_to_ask_for(&context, tokens, limit, self.truncates) {
             return Ok(Preparation::Crowded(tokens));
         }
         let room = truncation::room(context.tokens(), limit);

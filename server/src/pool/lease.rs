@@ -42,10 +42,16 @@ impl Lease {
         Context::new(&self.model, self.setting)
     }
 
-    /// If a text needs more memory than there is, and would get more with other models gone, the context to ask for.
+    /// If a text needs more than its `context` holds, and would get more with other models gone, the context to ask for.
     /// `answer` is the most tokens that may be generated after its `prompt`. It blocks.
-    pub fn context_to_ask_for(&self, prompt: usize, answer: usize, truncates: bool) -> Option<usize> {
-        let (context, least) = (self.context(), if truncates { 0 } else { prompt });
+    pub fn context_to_ask_for(
+        &self,
+        context: &Context<'_>,
+        prompt: usize,
+        answer: usize,
+        truncates: bool,
+    ) -> Option<usize> {
+        let least = if truncates { 0 } else { prompt };
         let wanted = context.allowed.min(prompt + answer.min(context.tokens() / ANSWER_PARTS));
         if wanted <= context.tokens() || least > context.allowed || self.placement.needed_context > 0 {
             return None;
