@@ -7,13 +7,14 @@ use std::time::Duration;
 use super::scheduler_tests::{assert_serves_as_alone, in_frames};
 use super::tests::{ON_CPU, generated, load, options, shape};
 use crate::device::Gpu;
+use crate::gpu::device::opened::open_as_an_app;
 use crate::{Error, LoadEvent, Message, Model, Options, Sampling, testing};
 
 pub const BUDGET: u64 = 48 << 20;
 
 pub fn adopt(budget: u64) -> (wgpu::Device, Options) {
     let adapter = testing::gpu().adapter;
-    let (device, queue) = pollster::block_on(adapter.request_device(&Default::default())).unwrap();
+    let (device, queue) = open_as_an_app(&adapter);
     // wgpu frees some of its own buffers only after a first submission.
     queue.submit([]);
     let gpus = vec![Gpu::adopt(&adapter, &device, &queue, budget).unwrap()];

@@ -1,10 +1,13 @@
 //! An app's side: its device and its buffers. Its error handler is wgpu's own, which panics.
 
+use std::sync::Mutex;
+
 use onecopy::device::{Visibility, choose, gpus};
 use onecopy::kernels::Kernels;
 use onecopy::wgpu::util::{BufferInitDescriptor, DeviceExt};
 use onecopy::wgpu::{self, BufferUsages};
 
+#[derive(Clone)]
 pub struct App {
     adapter: wgpu::Adapter,
     pub device: wgpu::Device,
@@ -13,13 +16,18 @@ pub struct App {
 
 impl App {
     /// On the device that `ONECOPY_DEVICE` names, or the best there is. With none, the test fails.
+    ///
+    /// Vulkan's loader can crash if one thread destroys a device while another opens one or labels a buffer
+    /// (KhronosGroup/Vulkan-Loader#2018). So devices are opened one at a time, and live as long as the process.
     pub fn new() -> Self {
+        static OPENED: Mutex<Vec<App>> = Mutex::new(Vec::new());
+        let mut opened = OPENED.lock().unwrap();
         let named = std::env::var("ONECOPY_DEVICE").map(|list| choose(&list, &Visibility::default()).unwrap().gpus);
         let gpu = named.unwrap_or_else(|_| gpus()).into_iter().next().expect("this test needs a Vulkan device");
         let adapters = pollster::block_on(wgpu::Instance::default().enumerate_adapters(wgpu::Backends::VULKAN));
         let adapter = adapters.into_iter().find(|adapter| adapter.get_info().name == gpu.info().name).unwrap();
         let (device, queue) = pollster::block_on(adapter.request_device(&Default::default())).unwrap();
-        Self { adapter, device, queue }
+        opened.push_mut(Self { adapter, device, queue }).clone()
     }
 
     pub fn try_kernels(&self) -> onecopy::Result<Kernels> {

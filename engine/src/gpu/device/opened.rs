@@ -66,6 +66,15 @@ fn request_device(gpu: &Gpu, profile: &Profile) -> Result<(wgpu::Device, wgpu::Q
         .map_err(|error| Error::Device { device: gpu.info.name.clone(), cause: error.to_string() })
 }
 
+/// Opens a device with wgpu's defaults. It is never destroyed, since whoever dropped it last would not wait for a turn.
+#[cfg(test)]
+pub fn open_as_an_app(adapter: &wgpu::Adapter) -> (wgpu::Device, wgpu::Queue) {
+    let _turn = turn();
+    let handles = pollster::block_on(adapter.request_device(&Default::default())).unwrap();
+    std::mem::forget(handles.clone());
+    handles
+}
+
 #[cfg(test)]
 mod tests {
     use std::time::Duration;
