@@ -57,6 +57,26 @@ impl Observer {
         self.tell(Event::Notice(&line.to_string()))
     }
 
+    /// Runs the download of a model's drafter, and then that of the model, which can do without it.
+    ///
+    /// A model that is here is never pulled again, so the drafter goes first: a pull that is cut short resumes both.
+    pub(crate) fn drafter_then_model<D, M>(
+        &self,
+        drafter: impl FnOnce() -> Result<Option<D>>,
+        model: impl FnOnce() -> Result<M>,
+    ) -> Result<(Option<D>, M)> {
+        match drafter() {
+            Ok(drafter) => Ok((drafter, model()?)),
+            Err(error) if matches!(error.downcast_ref(), Some(Error::Cancelled)) => Err(error),
+            Err(error) => {
+                let model = model()?;
+                let outcome = "the model has no drafter until you remove it and pull it again";
+                self.say(format_args!("warning: {outcome}: {error:#}"))?;
+                Ok((None, model))
+            }
+        }
+    }
+
     /// Says `why`, and waits until `ready` gives something.
     pub(crate) fn wait<T>(&self, why: impl Display, mut ready: impl FnMut() -> Result<Option<T>>) -> Result<T> {
         self.say(&why)?;

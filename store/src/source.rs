@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::io::ErrorKind;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 use onecopy_loader::gguf::Header;
@@ -11,6 +11,7 @@ use onecopy_loader::gguf::Header;
 use crate::convert::Conversion;
 use crate::environment::Environment;
 use crate::error::Error;
+use crate::hub::drafters::{self, Scope};
 use crate::hub::{HubSettings, Repo, quants};
 use crate::local::Stores;
 use crate::model::{LocalModel, Preset, Preview};
@@ -72,13 +73,20 @@ impl Source {
         match self {
             Self::Local(local) => Ok(*local),
             Self::Gguf { repo, files } => {
-                let paths = files.iter().map(|file| repo.fetch(file)).collect::<Result<Vec<_>>>()?;
-                Ok(LocalModel::at(&paths[0]))
+                let drafter = drafters::choose(&files[0], &Vec::from_iter(repo.files()), Scope::Repository);
+                let drafter = || drafter.map(|drafter| fetch_shards(&repo, &drafter.files)).transpose();
+                let (drafter, path) = repo.observer.drafter_then_model(drafter, || fetch_shards(&repo, &files))?;
+                Ok(LocalModel::with_drafter(path, drafter))
             }
             Self::Checkpoint { repo, conversion } => conversion.run(&repo).map(LocalModel::at),
             Self::Registry(model) => model.pull(),
         }
     }
+}
+
+/// Gives the path of the first.
+fn fetch_shards(repo: &Repo, files: &[impl AsRef<str>]) -> Result<PathBuf> {
+    Ok(files.iter().map(|file| repo.fetch(file.as_ref())).collect::<Result<Vec<_>>>()?.swap_remove(0))
 }
 
 fn locate(environment: &Environment, model: &OsStr, observer: Observer) -> Result<Source> {

@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use crate::convert::{Conversion, Precision};
 use crate::environment::Environment;
 use crate::error::Error;
+use crate::hub::drafters::{self, Scope};
 use crate::hub::{Cache, HubSettings, quants};
 use crate::local::Stores;
 use crate::model::{Named, StoreKind};
@@ -43,14 +44,24 @@ fn ours(environment: &Environment, name: &str) -> Result<Option<u64>> {
     caches.find_map(|cache| from_hub(&cache, &name).transpose()).transpose()
 }
 
-/// Deletes the GGUF files of that quant, or its conversion. A repository's checkpoint goes with its last conversion.
+/// Deletes the GGUF files of that quant, or its conversion. A drafter goes with the last model that uses it, and a
+/// repository's checkpoint with its last conversion.
 fn from_hub(cache: &Cache, name: &HubName) -> Result<Option<u64>> {
     let (receipts, mut freed) = (cache.receipts(), Vec::new());
     for commit in BTreeSet::from_iter(receipts.iter().map(|receipt| &receipt.commit)) {
         let (present, ours) = (cache.files(commit), receipts.iter().filter(|receipt| receipt.commit == *commit));
-        let variants = quants::variants(present.keys().chain(ours.clone().map(|one| &one.name)).map(String::as_str));
+        let names = Vec::from_iter(present.keys().chain(ours.clone().map(|one| &one.name)).map(String::as_str));
+        let variants = quants::variants(names.iter().copied());
         let files = quants::named(&variants, name).map_or(&[][..], |variant| &variant.files);
-        for receipt in ours.filter(|receipt| files.contains(&receipt.name.as_str())) {
+        for receipt in ours.clone().filter(|receipt| files.contains(&receipt.name.as_str())) {
+            freed.extend(cache.discard(receipt)?);
+        }
+        // The model itself is left if another program fetched it.
+        let present = cache.files(commit);
+        let left = variants.iter().filter(|model| model.files != files || present.contains_key(model.files[0]));
+        let used = left.filter_map(|model| drafters::choose(model.files[0], &names, Scope::Repository));
+        let used = Vec::from_iter(used.flat_map(|drafter| drafter.files));
+        for receipt in ours.filter(|one| drafters::is_drafter(&one.name) && !used.contains(&one.name.as_str())) {
             freed.extend(cache.discard(receipt)?);
         }
     }
@@ -58,7 +69,8 @@ fn from_hub(cache: &Cache, name: &HubName) -> Result<Option<u64>> {
         freed.extend(Conversion::discard(&cache.converted(precision.name()))?);
         let needs_it = |other: &Precision| Conversion::is_done_or_running(&cache.converted(other.name()));
         if !Precision::ALL.iter().map(needs_it).collect::<Result<Vec<_>>>()?.contains(&true) {
-            for receipt in receipts.iter().filter(|receipt| !quants::is_model(&receipt.name)) {
+            let is_checkpoint = |file: &str| !quants::is_model(file) && !drafters::is_drafter(file);
+            for receipt in receipts.iter().filter(|receipt| is_checkpoint(&receipt.name)) {
                 freed.extend(cache.discard(receipt)?);
             }
         }

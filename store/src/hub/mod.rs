@@ -2,6 +2,7 @@
 
 mod access;
 mod cache;
+pub mod drafters;
 pub mod quants;
 mod receipts;
 mod repo;

@@ -9,15 +9,17 @@ use crate::error::Error;
 use crate::names::HubName;
 
 const DEFAULT_QUANT: &str = "Q4_K_M";
+/// How the names of drafters begin, whether or not we can use them, and those of what macOS leaves beside a copied file.
+const OTHER_PREFIXES: [&str; 5] = ["mtp-", "eagle3-", "dflash-", "dspark-", "._"];
 
-/// A GGUF file other than a vision projector, a draft module, an importance matrix or what macOS leaves beside a copied file.
+/// A GGUF file other than a vision projector, a drafter, an importance matrix or what macOS leaves beside a copied file.
 pub fn is_model(path: &str) -> bool {
     let name = file_name(path).to_ascii_lowercase();
-    let is_other = name.contains("mmproj") || name.starts_with("mtp-") || name.starts_with("._");
+    let is_other = name.contains("mmproj") || OTHER_PREFIXES.iter().any(|prefix| name.starts_with(prefix));
     name.ends_with(".gguf") && !is_other && !(name.contains("imatrix") && quant_in(&name).is_none())
 }
 
-/// One of the models in a repository.
+/// One of the models or drafters in a repository.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Variant<'a> {
     /// Its file, or those of its shards that are there, in order.
@@ -38,8 +40,13 @@ impl<'a> Variant<'a> {
 }
 
 pub fn variants<'a>(files: impl Iterator<Item = &'a str>) -> Vec<Variant<'a>> {
+    grouped(files.filter(|path| is_model(path)))
+}
+
+/// Puts the shards of each file together.
+pub(super) fn grouped<'a>(files: impl Iterator<Item = &'a str>) -> Vec<Variant<'a>> {
     let mut by_first = BTreeMap::<String, BTreeSet<&str>>::new();
-    for path in files.filter(|path| is_model(path)) {
+    for path in files {
         let first = ShardName::parse(path).and_then(|shard| shard.siblings().next());
         by_first.entry(first.unwrap_or_else(|| path.to_owned())).or_default().insert(path);
     }
@@ -101,17 +108,17 @@ fn listed<'a>(labels: impl Iterator<Item = &'a str>) -> String {
     Vec::from_iter(labels).join(", ")
 }
 
-fn file_name(path: &str) -> &str {
+pub(super) fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
 /// The quant in the file's name, or else in its nearest folder's.
-fn quant(path: &str) -> Option<&str> {
+pub(super) fn quant(path: &str) -> Option<&str> {
     path.rsplit('/').find_map(quant_in)
 }
 
 /// The last part of `name` that reads as a quant: `Q4_K_M`, `iq4_xs`, `UD-Q4_K_XL`, `bf16`.
-fn quant_in(name: &str) -> Option<&str> {
+pub(super) fn quant_in(name: &str) -> Option<&str> {
     let upper = name.to_ascii_uppercase();
     let starts_quant = |&at: &usize| {
         let number = ["Q", "IQ", "TQ", "F", "BF", "FP", "MXFP", "NVFP"].map(|kind| upper[at..].strip_prefix(kind));

@@ -4,13 +4,15 @@ use std::collections::HashSet;
 
 use super::folder::{self, Found};
 use crate::convert::Precision;
+use crate::hub::drafters::Scope;
 use crate::hub::{Cache, HubSettings};
 use crate::names::{HubName, RepoId};
 
 pub fn find(settings: &HubSettings, name: &HubName) -> Option<Found> {
     Cache::spellings(settings, &name.repo).find_map(|repo| {
         let cache = Cache::new(settings, &repo);
-        let downloaded = cache.snapshots().iter().find_map(|commit| folder::find(&cache.snapshot(commit), &repo, name));
+        let within = |commit: &String| folder::find(&cache.snapshot(commit), &repo, name, Scope::Repository);
+        let downloaded = cache.snapshots().iter().find_map(within);
         downloaded.or_else(|| converted(&cache, &repo, Precision::from_quant(name.quant.as_deref())?))
     })
 }
@@ -21,8 +23,8 @@ pub fn all(settings: &HubSettings) -> Vec<Found> {
         let cache = Cache::new(settings, &repo);
         // Snapshots of several commits link to the same blobs.
         let mut blobs = HashSet::new();
-        let downloaded =
-            cache.snapshots().into_iter().flat_map(|commit| folder::all(&cache.snapshot(&commit), Some(&repo)));
+        let within = |commit: String| folder::all(&cache.snapshot(&commit), Some(&repo), Scope::Repository);
+        let downloaded = cache.snapshots().into_iter().flat_map(within);
         all.extend(downloaded.filter(|found| blobs.insert((found.path.canonicalize().ok(), found.is_whole))));
         all.extend(Precision::ALL.into_iter().filter_map(|precision| converted(&cache, &repo, precision)));
     }
@@ -31,5 +33,6 @@ pub fn all(settings: &HubSettings) -> Vec<Found> {
 
 fn converted(cache: &Cache, repo: &RepoId, precision: Precision) -> Option<Found> {
     let path = cache.converted(precision.name());
-    path.is_file().then(|| Found { name: Some(format!("{repo}:{}", precision.name())), path, is_whole: true })
+    let name = Some(format!("{repo}:{}", precision.name()));
+    path.is_file().then_some(Found { name, path, is_whole: true, drafter: None })
 }

@@ -3,7 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use crate::disk::files_under;
+use crate::hub::drafters::{self, Scope};
 use crate::hub::quants::{self, Variant};
+use crate::model::LocalModel;
 use crate::names::{HubName, RepoId};
 
 /// A model's file, or the first of its shards that is there.
@@ -13,6 +15,7 @@ pub struct Found {
     pub path: PathBuf,
     /// Whether all of its shards are there.
     pub is_whole: bool,
+    pub drafter: Option<PathBuf>,
 }
 
 impl Found {
@@ -20,25 +23,54 @@ impl Found {
     pub fn full_name(&self) -> Option<String> {
         self.name.as_ref().map(|name| format!("hf.co/{name}"))
     }
+
+    pub fn model(&self) -> LocalModel {
+        LocalModel::with_drafter(self.path.clone(), self.drafter.clone())
+    }
 }
 
 /// The model that `name` asks for, if all of it is here. `repo` is how the folder spells its repository.
-pub fn find(folder: &Path, repo: &RepoId, name: &HubName) -> Option<Found> {
+pub fn find(folder: &Path, repo: &RepoId, name: &HubName, scope: Scope) -> Option<Found> {
     let files = files_under(folder);
-    let variants = quants::variants(files.keys().map(String::as_str));
-    Some(found(folder, Some(repo), quants::named(&variants, name)?, &variants)).filter(|found| found.is_whole)
+    let contents = Contents::of(folder, files.keys().map(String::as_str), scope);
+    Some(contents.found(Some(repo), quants::named(&contents.variants, name)?)).filter(|found| found.is_whole)
 }
 
-pub fn all(folder: &Path, repo: Option<&RepoId>) -> Vec<Found> {
-    let files = files_under(folder);
-    let variants = quants::variants(files.keys().map(String::as_str));
-    variants.iter().map(|variant| found(folder, repo, variant, &variants)).collect()
+pub fn all(folder: &Path, repo: Option<&RepoId>, scope: Scope) -> Vec<Found> {
+    among(folder, files_under(folder).keys().map(String::as_str), repo, scope)
 }
 
-fn found(folder: &Path, repo: Option<&RepoId>, variant: &Variant<'_>, all: &[Variant<'_>]) -> Found {
-    Found {
-        name: repo.map(|repo| format!("{repo}:{}", variant.label(all))),
-        path: folder.join(variant.files[0].split('/').collect::<PathBuf>()),
-        is_whole: variant.missing().is_none(),
+/// The models among some of a folder's files.
+pub fn among<'a>(
+    folder: &'a Path,
+    files: impl Iterator<Item = &'a str>,
+    repo: Option<&RepoId>,
+    scope: Scope,
+) -> Vec<Found> {
+    let contents = Contents::of(folder, files, scope);
+    contents.variants.iter().map(|variant| contents.found(repo, variant)).collect()
+}
+
+struct Contents<'a> {
+    folder: &'a Path,
+    files: Vec<&'a str>,
+    variants: Vec<Variant<'a>>,
+    scope: Scope,
+}
+
+impl<'a> Contents<'a> {
+    fn of(folder: &'a Path, files: impl Iterator<Item = &'a str>, scope: Scope) -> Self {
+        let files = Vec::from_iter(files);
+        Self { folder, variants: quants::variants(files.iter().copied()), files, scope }
+    }
+
+    fn found(&self, repo: Option<&RepoId>, variant: &Variant<'a>) -> Found {
+        let path = |variant: &Variant<'_>| self.folder.join(variant.files[0].split('/').collect::<PathBuf>());
+        Found {
+            name: repo.map(|repo| format!("{repo}:{}", variant.label(&self.variants))),
+            path: path(variant),
+            is_whole: variant.missing().is_none(),
+            drafter: drafters::choose(variant.files[0], &self.files, self.scope).as_ref().map(path),
+        }
     }
 }

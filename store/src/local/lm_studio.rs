@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::folder::{self, Found};
 use crate::disk::{children, distinct, read_small};
-use crate::hub::quants;
+use crate::hub::drafters::Scope;
 use crate::names::{HubName, RepoId};
 
 /// The models' folder of each of LM Studio's homes: the one that it points to, today's default and the older one.
@@ -38,7 +38,7 @@ pub fn find(roots: &[PathBuf], name: &HubName) -> Option<Found> {
     };
     roots.iter().flat_map(|root| spelt(root, &name.repo.owner)).find_map(|(owner, folder)| {
         let repos = spelt(&folder, &name.repo.name);
-        repos.iter().find_map(|(repo, folder)| folder::find(folder, &RepoId::new(&owner, repo)?, name))
+        repos.iter().find_map(|(repo, folder)| folder::find(folder, &RepoId::new(&owner, repo)?, name, Scope::Folder))
     })
 }
 
@@ -50,7 +50,9 @@ pub fn all(roots: &[PathBuf]) -> Vec<Found> {
         for (owner, folder) in &owners {
             let repos = children(folder).unwrap_or_default();
             all.extend(loose(folder, &repos));
-            all.extend(repos.iter().flat_map(|(name, folder)| folder::all(folder, RepoId::new(owner, name).as_ref())));
+            for (name, folder) in &repos {
+                all.extend(folder::all(folder, RepoId::new(owner, name).as_ref(), Scope::Folder));
+            }
         }
     }
     all
@@ -59,10 +61,5 @@ pub fn all(roots: &[PathBuf]) -> Vec<Found> {
 /// Models that were put above any repository's folder.
 fn loose(folder: &Path, children: &[(String, PathBuf)]) -> Vec<Found> {
     let files = children.iter().filter(|(_, path)| path.is_file()).map(|(name, _)| name.as_str());
-    let found = |variant: quants::Variant<'_>| Found {
-        name: None,
-        path: folder.join(variant.files[0]),
-        is_whole: variant.missing().is_none(),
-    };
-    quants::variants(files).into_iter().map(found).collect()
+    folder::among(folder, files, None, Scope::Folder)
 }

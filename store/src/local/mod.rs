@@ -13,7 +13,7 @@ use anyhow::Context;
 use crate::environment::Environment;
 use crate::error::Error;
 use crate::hub::HubSettings;
-use crate::model::{Listing, LocalModel, Named, StoreKind};
+use crate::model::{Listing, Named, StoreKind};
 use crate::names::HubName;
 use crate::{ollama, registry};
 
@@ -56,7 +56,7 @@ impl Stores {
         let theirs = || lm_studio::find(&self.lm_studio, &on_hub).filter(|_| !name.contains("://"));
         let found = downloaded.map(|file| (StoreKind::Cache, file)).or_else(|| Some((StoreKind::LmStudio, theirs()?)));
         Ok(found.and_then(|(store, file)| {
-            Some(Named { name: file.full_name()?, store, model: LocalModel::at(file.path), manifest: None })
+            Some(Named { name: file.full_name()?, store, model: file.model(), manifest: None })
         }))
     }
 
@@ -67,7 +67,8 @@ impl Stores {
 
     /// Every model, by store and then by name. No weights or headers are read.
     pub fn listings(&self) -> Vec<Listing> {
-        let files = self.files().map(|(store, folder::Found { name, path, is_whole })| {
+        let files = self.files().map(|(store, file)| {
+            let (model, folder::Found { name, path, is_whole, .. }) = (file.model(), file);
             // A name that leads to another copy is no use. One that leads nowhere yet gets the missing shards.
             let leads_here = |name: &String| match self.find(name) {
                 Ok(Some(found)) => found.model.path() == path,
@@ -75,7 +76,7 @@ impl Stores {
                 Err(_) => false,
             };
             let name = name.filter(leads_here).unwrap_or_else(|| path.display().to_string());
-            Listing { name, store, model: Ok(LocalModel::at(path)) }
+            Listing { name, store, model: Ok(model) }
         });
         let pulled = self.pulled.listings().map(|listing| match (&listing.model, self.ollama.find(&listing.name)) {
             (Ok(model), Some(_)) => Listing { name: model.path().display().to_string(), ..listing },

@@ -6,6 +6,8 @@ use onecopy_loader::gguf::{Gguf, Header, Stamp};
 use onecopy_loader::{Error, Result};
 
 use super::preset::Preset;
+use crate::disk::children;
+use crate::hub::drafters::{self, Scope};
 
 /// A model's files, and the settings that its store keeps beside them.
 #[derive(Debug, Clone)]
@@ -32,9 +34,15 @@ impl Preview {
 }
 
 impl LocalModel {
-    /// A plain file, with no settings.
+    /// A plain file, with no settings. Its drafter is an `mtp-*.gguf` file beside it that has its name.
     pub fn at(path: impl Into<PathBuf>) -> Self {
-        Self { files: vec![path.into()], preset: Preset::default() }
+        let path = path.into();
+        let drafter = drafter_beside(&path);
+        Self::with_drafter(path, drafter)
+    }
+
+    pub(crate) fn with_drafter(path: PathBuf, drafter: Option<PathBuf>) -> Self {
+        Self { files: vec![path], preset: Preset { drafter, ..Preset::default() } }
     }
 
     /// Its file, or one of its shards.
@@ -80,4 +88,12 @@ impl LocalModel {
             },
         }
     }
+}
+
+fn drafter_beside(model: &Path) -> Option<PathBuf> {
+    let beside = children(&model.with_file_name(".")).ok()?;
+    let files = beside.iter().filter(|(name, path)| drafters::is_drafter(name) && path.is_file());
+    let names = Vec::from_iter(files.map(|(name, _)| name.as_str()));
+    let drafter = drafters::choose(model.file_name()?.to_str()?, &names, Scope::Folder)?;
+    Some(model.with_file_name(drafter.files[0]))
 }

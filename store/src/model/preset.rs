@@ -1,5 +1,7 @@
 //! What a store keeps beside a model's weights.
 
+use std::path::PathBuf;
+
 use onecopy_loader::Message;
 use onecopy_loader::gguf::{Header, Value};
 use onecopy_loader::overrides::Overrides;
@@ -7,7 +9,7 @@ use serde_json::{Map, json};
 
 use super::facts::{family_number, to_json};
 
-/// How a model's publisher wants it run. Flags override each part, and a plain file has none.
+/// How a model's publisher wants it run. Flags override each part, and a plain file has at most a drafter.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Preset {
     /// The system message.
@@ -18,6 +20,8 @@ pub struct Preset {
     pub overrides: Overrides,
     /// The context length.
     pub context: Option<usize>,
+    /// The GGUF drafter that came with the model, if it is on this machine. It has not been opened, and may be unusable.
+    pub drafter: Option<PathBuf>,
     /// A line for each other thing that the store has and that is not used, for `--verbose`.
     pub unused: Vec<String>,
     /// A line for each such thing whose absence may change the answers.

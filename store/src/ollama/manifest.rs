@@ -65,9 +65,22 @@ pub fn blob_name(digits: &str) -> String {
 pub fn read(path: &Path, blobs: &Path) -> Result<LocalModel> {
     let blobs = Blobs(blobs);
     let layers = blobs.layers(manifest_in(path)?)?;
-    let (weights, preset) = interpret(&layers, |layer| bytes(&blobs.path(&layer.digest)?, "blob"))?;
+    let (weights, mut preset) = interpret(&layers, |layer| bytes(&blobs.path(&layer.digest)?, "blob"))?;
     let files = weights.iter().map(|layer| blobs.path(&layer.digest)).collect::<Result<_>>()?;
+    if let Some(layer) = drafter(&layers) {
+        preset.drafter = blobs.path(&layer.digest).ok();
+        if preset.drafter.is_none() {
+            preset
+                .unused
+                .push("the model's drafter is not here; to fetch it, remove the model and pull it again".into());
+        }
+    }
     Ok(LocalModel { files, preset })
+}
+
+/// The layer that holds the model's own drafter.
+pub fn drafter(layers: &[Layer]) -> Option<&Layer> {
+    layers.iter().rfind(|layer| layer.kind() == "draft")
 }
 
 /// The layers that hold the weights, and the settings in the small ones, which `read` fetches.
@@ -94,8 +107,7 @@ pub fn interpret(layers: &[Layer], read: impl Fn(&Layer) -> Result<Vec<u8>>) -> 
                 "Ollama's Go template is not used: the chat template is the GGUF file's, or else its family's".into(),
             ),
             "projector" => preset.unused.push("the vision projector is skipped: only text is read".into()),
-            "draft" => preset.unused.push("the draft model is skipped".into()),
-            "license" => {}
+            "draft" | "license" => {}
             other => {
                 preset.warnings.push(format!("the model has a layer of the unknown type {other:?}; it is skipped"))
             }

@@ -15,7 +15,7 @@ use crate::names::OllamaName;
 use crate::ollama::manifest::{self, Layer, Manifest};
 use crate::progress::{Event, Observer};
 
-/// The layers that are fetched beside the weights. A vision projector or a draft model would take gigabytes, and never be read.
+/// The layers that are fetched beside the weights and the drafter. A vision projector would take gigabytes, and never be read.
 const SMALL_KINDS: [&str; 5] = ["system", "params", "messages", "template", "license"];
 /// A real model has about five, or one for each shard.
 const MAX_BLOBS: usize = 1024;
@@ -23,6 +23,7 @@ const MAX_BLOBS: usize = 1024;
 pub struct Published {
     pub weights: Vec<Blob>,
     pub preset: Preset,
+    drafter: Option<Blob>,
     small: Vec<Blob>,
     /// The manifest is kept as it came, so that its digest is the one that Ollama shows.
     manifest: Vec<u8>,
@@ -40,7 +41,10 @@ impl Blob {
     fn of(layer: &Layer) -> Result<Self> {
         let size = layer.size.context("its manifest gives no size for a layer")?;
         let (kind, most) = (layer.kind(), MAX_SMALL_FILE >> 20);
-        ensure!(kind == "model" || size <= MAX_SMALL_FILE, "its {kind} layer is larger than {most} MiB");
+        ensure!(
+            matches!(kind, "model" | "draft") || size <= MAX_SMALL_FILE,
+            "its {kind} layer is larger than {most} MiB"
+        );
         Ok(Self { id: id_of(&layer.digest)?, size })
     }
 
@@ -66,10 +70,12 @@ impl Published {
             let small = small.map(Blob::of).collect::<Result<Vec<_>>>()?;
             let (weights, preset) = manifest::interpret(&layers, |layer| remote.small_blob(&layer.digest))?;
             ensure!(weights.len() + small.len() <= MAX_BLOBS, "it has more than {MAX_BLOBS} layers");
-            Ok((weights.into_iter().map(Blob::of).collect::<Result<_>>()?, small, preset))
+            let drafter = manifest::drafter(&layers).map(Blob::of).transpose()?;
+            Ok((weights.into_iter().map(Blob::of).collect::<Result<_>>()?, drafter, small, preset))
         };
-        let (weights, small, preset) = examine().with_context(|| format!("cannot use {name} from the registry"))?;
-        Ok(Self { weights, preset, small, manifest, name, remote, folder: Folder::new(settings) })
+        let (weights, drafter, small, preset) =
+            examine().with_context(|| format!("cannot use {name} from the registry"))?;
+        Ok(Self { weights, preset, drafter, small, manifest, name, remote, folder: Folder::new(settings) })
     }
 
     /// Part of a blob, without downloading the rest.
@@ -80,24 +86,31 @@ impl Published {
         }
     }
 
-    /// Downloads what our folder lacks. The model gets its name only when every blob is there and checked.
+    /// Downloads what our folder lacks. The model gets its name only when every blob that it needs is there and checked.
     pub fn pull(&self) -> Result<LocalModel> {
-        let (name, client) = (&self.name, &self.remote.client);
-        let (observer, job) = (&client.observer, format!("pulling {name}"));
+        let (name, observer) = (&self.name, &self.remote.client.observer);
         let pending = self.folder.begin(name, &self.manifest, observer)?;
-        let (title, mut seen) = (format!("Downloading {name}"), HashSet::new());
-        let weights = self.weights.iter().map(|blob| (blob, Some(title.as_str())));
-        for (blob, title) in weights.chain(self.small.iter().map(|blob| (blob, None))) {
-            if seen.insert((blob.id.as_str(), blob.size)) {
-                // Tags share blobs.
-                let _lock = disk::lock(&self.folder.lock_of(&blob.name()), &job, observer)?;
-                let download = Download { client, url: &self.remote.url(&blob.id), id: &blob.id, size: blob.size };
-                let downloaded = download.to(&self.folder.blob(&blob.name()), title, || Ok(()));
-                downloaded.with_context(|| format!("cannot download {name}"))?;
-            }
-        }
+        let drafter = |blob| self.download(blob, Some(&format!("Downloading the drafter of {name}")));
+        let model = || {
+            let (title, mut seen) = (format!("Downloading {name}"), HashSet::new());
+            let weights = self.weights.iter().map(|blob| (blob, Some(title.as_str())));
+            let blobs = weights.chain(self.small.iter().map(|blob| (blob, None)));
+            let mut distinct = blobs.filter(|(blob, _)| seen.insert((blob.id.as_str(), blob.size)));
+            let downloaded = distinct.try_for_each(|(blob, title)| self.download(blob, title));
+            downloaded.with_context(|| format!("cannot download {name}"))
+        };
+        observer.drafter_then_model(|| self.drafter.as_ref().map(drafter).transpose(), model)?;
         observer.tell(Event::Status("writing manifest"))?;
         pending.finish(observer)
+    }
+
+    fn download(&self, blob: &Blob, title: Option<&str>) -> Result<()> {
+        let client = &self.remote.client;
+        // Tags share blobs.
+        let _lock =
+            disk::lock(&self.folder.lock_of(&blob.name()), &format!("pulling {}", self.name), &client.observer)?;
+        let download = Download { client, url: &self.remote.url(&blob.id), id: &blob.id, size: blob.size };
+        download.to(&self.folder.blob(&blob.name()), title, || Ok(()))
     }
 }
 

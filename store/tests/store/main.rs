@@ -2,6 +2,7 @@
 
 mod conversion;
 mod downloads;
+mod drafters;
 mod names;
 mod registry;
 mod removal;

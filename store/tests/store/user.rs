@@ -53,12 +53,12 @@ impl User {
         Stores::scan(&self.environment()).listings().is_empty()
     }
 
-    fn environment(&self) -> Environment {
+    pub fn environment(&self) -> Environment {
         let variables = self.variables.clone();
         Environment::new(Some(self.home.clone()), move |name| variables.get(name).cloned())
     }
 
-    fn observer(&self) -> Observer {
+    pub fn observer(&self) -> Observer {
         let notices = self.notices.clone();
         Observer::new(move |event| {
             if let Event::Notice(line) = event {

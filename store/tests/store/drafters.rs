@@ -1,0 +1,238 @@
+//! Fetching, finding and removing a model's own drafter.
+
+use std::fs;
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+
+use onecopy_store::model::LocalModel;
+use onecopy_store::{Error, Event, Observer, Stores, catalog};
+use onecopy_testkit::hub::{Files, Hub, MODEL, REPO, Reply, gguf, sha256};
+use onecopy_testkit::registry::{TINY_MANIFEST, push, with_layers};
+
+use crate::user::{User, fails, user};
+
+/// A repository in which each file holds its own name, so that a test can tell them apart.
+fn hub(names: &[&str]) -> Hub {
+    Hub::new(names.iter().map(|&name| (name, gguf(name, 8))))
+}
+
+fn resolve(user: &User, model: &str) -> LocalModel {
+    onecopy_store::resolve(&user.environment(), model.as_ref(), user.observer()).unwrap()
+}
+
+/// The model's drafter, which every way of asking must agree on.
+fn drafter(user: &User, model: &str) -> Option<PathBuf> {
+    let local = resolve(user, model);
+    let presets = [local.open().unwrap().1, local.outline().unwrap().preset, user.preview(model).unwrap().preset];
+    assert!(presets.iter().all(|preset| preset.drafter == local.preset().drafter), "{model}: {presets:?}");
+    local.preset().drafter.clone()
+}
+
+fn drafter_bytes(user: &User, model: &str) -> Option<Vec<u8>> {
+    drafter(user, model).map(|path| fs::read(path).unwrap())
+}
+
+/// The same model and drafter in a repository and in the registry, each with the name that pulls it.
+fn in_both_places(draft: &[u8]) -> [(Hub, &'static str); 2] {
+    let repository = Hub::new([("tiny-Q4_K_M.gguf", MODEL.clone()), ("mtp-tiny.gguf", draft.to_vec())]);
+    [(repository, "hf.co/acme/tiny"), (with_layers(&[("model", &MODEL), ("draft", draft)]), "tiny")]
+}
+
+fn refuse(hub: &Hub, bytes: &[u8]) {
+    let bytes = bytes.to_vec();
+    hub.tamper(move |_, reply| {
+        if reply.body == bytes {
+            *reply = Reply::new(404, &[], "");
+        }
+    });
+}
+
+#[test]
+fn a_drafter_is_pulled_with_progress_found_offline_and_removed() {
+    // It is larger than any layer of settings may be.
+    let draft = vec![7; 17 << 20];
+    for (hub, name) in in_both_places(&draft) {
+        assert!(user(&hub).preview(name).unwrap().preset.drafter.is_none() && hub.stored("").is_empty());
+        let (sender, totals) = std::sync::mpsc::channel();
+        let observer = Observer::new(move |event| {
+            if let Event::Started { total, .. } = event {
+                sender.send(total as usize).unwrap();
+            }
+            ControlFlow::Continue(())
+        });
+        let entry = catalog::pull(&user(&hub).environment(), name, &observer).unwrap();
+        assert_eq!(Vec::from_iter(totals.try_iter()), [draft.len(), MODEL.len()]);
+        assert!(fs::read(entry.model.preset().drafter.as_ref().unwrap()).unwrap() == draft);
+        assert!(entry.model.preset().unused.is_empty());
+
+        hub.requests();
+        let offline = user(&hub).set("HF_HUB_OFFLINE", "1");
+        assert_eq!(drafter(&offline, name), entry.model.preset().drafter);
+        let listings = Stores::scan(&offline.environment()).listings();
+        assert!(listings.len() == 1 && listings[0].model.as_ref().unwrap().preset() == entry.model.preset());
+        assert_eq!(offline.remove(name).unwrap() as usize, MODEL.len() + draft.len());
+        assert!(hub.left().is_empty() && hub.requests().is_empty());
+    }
+}
+
+#[test]
+fn a_model_is_usable_when_its_drafter_does_not_come() {
+    let draft = gguf("draft", 5000);
+    for (hub, name) in in_both_places(&draft) {
+        refuse(&hub, &draft);
+        let user = user(&hub);
+        assert_eq!(drafter(&user, name), None);
+        let notices = user.notices.take();
+        assert!(notices.len() == 1 && notices[0].contains("no drafter until you remove it and pull"), "{notices:?}");
+
+        hub.behave();
+        user.remove(name).unwrap();
+        assert!(hub.left().is_empty());
+        assert_eq!(drafter_bytes(&user, name), Some(draft.clone()));
+    }
+}
+
+#[test]
+fn a_pull_that_is_cut_short_is_resumed_or_removed_with_its_drafter() {
+    let draft = gguf("draft", 5000);
+    for (hub, name) in in_both_places(&draft) {
+        // It cancels only once, so the pull must not take that for a failure of the drafter and go on.
+        let mut size = Some(draft.len() as u64);
+        let cancel = Observer::new(move |event| match event {
+            Event::Advanced { completed, .. } if size.take_if(|size| *size == completed).is_some() => {
+                ControlFlow::Break(())
+            }
+            _ => ControlFlow::Continue(()),
+        });
+        assert!(matches!(catalog::pull(&user(&hub).environment(), name, &cancel), Err(Error::Cancelled)));
+        assert_eq!(user(&hub).remove(name).unwrap() as usize, draft.len());
+        assert!(hub.left().is_empty());
+
+        refuse(&hub, &MODEL);
+        fails(user(&hub).pull(name), "cannot download");
+        hub.behave();
+        hub.requests();
+        assert_eq!(drafter_bytes(&user(&hub), name), Some(draft.clone()));
+        assert_eq!(hub.ranges().len(), 1, "only the weights are left to fetch");
+    }
+}
+
+#[test]
+fn a_draft_layer_is_used_if_its_blob_is_there_and_explained_if_not() {
+    let mut files = Files::new();
+    let manifest = push(&mut files, TINY_MANIFEST, &[("model", &MODEL), ("draft", b"no GGUF")]).to_string();
+    for store in ["", "onecopy/registry/v1/"] {
+        let hub = Hub::new(files.clone());
+        hub.write(&format!("{store}manifests/registry.ollama.ai/library/tiny/latest"), &manifest);
+        hub.write(&format!("{store}blobs/sha256-{}", sha256(&MODEL)), &*MODEL);
+        let preset = resolve(&user(&hub), "tiny").open().unwrap().1;
+        assert!(preset.drafter.is_none() && preset.warnings.is_empty());
+        assert_eq!(preset.unused, ["the model's drafter is not here; to fetch it, remove the model and pull it again"]);
+
+        let blob = hub.write(&format!("{store}blobs/sha256-{}", sha256(b"no GGUF")), b"no GGUF");
+        assert_eq!(drafter(&user(&hub), "tiny"), Some(blob));
+        assert!(hub.requests().is_empty());
+    }
+}
+
+#[test]
+fn of_a_repositorys_drafters_only_the_best_is_fetched() {
+    let quants = ["mtp-a-BF16.gguf", "MTP/mtp-a-Q4_0.gguf", "MTP/mtp-a-Q4_K_M.gguf", "MTP/mtp-a-Q8_0.gguf"];
+    for (model, others, expected) in [
+        ("a-Q4_K_M.gguf", &quants[..], Some("MTP/mtp-a-Q4_K_M.gguf")),
+        ("a-UD-IQ3_XXS.gguf", &quants, Some("MTP/mtp-a-Q4_0.gguf")),
+        ("a-Q6_K.gguf", &quants, Some("MTP/mtp-a-Q4_0.gguf")),
+        ("a-F16.gguf", &quants, Some("mtp-a-BF16.gguf")),
+        ("a-Q4_0.gguf", &["mtp-a.gguf", "MTP/mtp-a-Q8_0.gguf", "MTP/mtp-a-F16.gguf"], Some("mtp-a.gguf")),
+        ("chat/a-Q4_0.gguf", &["base/mtp-a-Q4_0.gguf", "chat/mtp-a-Q8_0.gguf"], Some("chat/mtp-a-Q8_0.gguf")),
+        ("a-Q4_0.gguf", &["mtp-a-other-Q4_0.gguf", "mtp-a-Q8_0.gguf"], Some("mtp-a-Q8_0.gguf")),
+        ("a-qat-Q4_0.gguf", &["a-qat-Q8_0.gguf", "mtp-a.gguf", "MTP/a-F16-MTP.gguf"], Some("mtp-a.gguf")),
+        ("a-Q4_0.gguf", &["b-Q4_0.gguf", "mtp-b-Q4_0.gguf"], None),
+        ("a-Q4_0.gguf", &["mtp-a-Q4_0-00001-of-00002.gguf", "mtp-a.txt"], None),
+        ("a-Q4_0.gguf", &["eagle3-a-Q4_0.gguf", "dflash-a-Q4_0.gguf"], None),
+    ] {
+        let hub = hub(&[&[model], others].concat());
+        let found = drafter_bytes(&user(&hub), &format!("{REPO}:{model}"));
+        assert!(found == expected.map(|name| gguf(name, 8)), "{model} among {others:?}");
+        assert_eq!(hub.stored(".gguf").len(), 1 + expected.iter().len(), "{model} among {others:?}");
+    }
+}
+
+#[test]
+fn every_shard_of_a_drafter_comes_and_goes() {
+    let hub = hub(&["a-Q4_K_M.gguf", "mtp-a-00001-of-00002.gguf", "mtp-a-00002-of-00002.gguf"]);
+    assert!(drafter(&user(&hub), REPO).unwrap().ends_with("mtp-a-00001-of-00002.gguf"));
+    assert_eq!(hub.stored(".gguf").len(), 3);
+    user(&hub).remove(REPO).unwrap();
+    assert!(hub.left().is_empty());
+}
+
+#[test]
+fn other_kinds_of_drafter_are_not_taken_for_models() {
+    let hub = hub(&["a-Q4_K_M.gguf", "eagle3-a-Q4_K_M.gguf", "DFlash-a-Q4_K_M.gguf", "dspark-a-Q8_0.gguf"]);
+    assert!(user(&hub).pull(REPO).unwrap().ends_with("a-Q4_K_M.gguf"));
+    fails(user(&hub).pull("acme/tiny:Q8_0"), "has no Q8_0 file");
+}
+
+#[test]
+fn a_drafter_goes_with_the_last_model_that_uses_it() {
+    let hub = hub(&["a-Q4_0.gguf", "a-Q8_0.gguf", "a-F16.gguf", "b-Q2_K.gguf", "mtp-a-Q8_0.gguf", "mtp-a-F16.gguf"]);
+    let (user, name) = (user(&hub), |quant: &str| format!("{REPO}:{quant}"));
+    let [shared, same, own, none] = ["Q4_0", "Q8_0", "F16", "Q2_K"].map(|quant| drafter(&user, &name(quant)));
+    assert!(shared == same && shared != own && none.is_none());
+    let are_there = || [&shared, &own].map(|path| path.as_ref().unwrap().exists());
+    for (quant, expected) in [("Q8_0", [true, true]), ("F16", [true, false]), ("Q4_0", [false, false])] {
+        user.remove(&name(quant)).unwrap();
+        assert_eq!(are_there(), expected, "{quant}");
+    }
+    assert_eq!(hub.stored(".gguf").len(), 1);
+}
+
+#[test]
+fn a_drafter_that_another_tool_fetched_is_used_and_never_removed() {
+    let hub = Hub::with_model();
+    let theirs = PathBuf::from(user(&hub).pull(REPO).unwrap()).with_file_name("mtp-tiny.gguf");
+    fs::write(&theirs, "theirs").unwrap();
+    assert_eq!(drafter(&user(&hub), REPO).as_ref(), Some(&theirs));
+    user(&hub).remove(REPO).unwrap();
+    assert!(theirs.exists());
+}
+
+#[test]
+fn a_file_is_paired_only_with_a_drafter_of_its_name_beside_it() {
+    let hub = hub(&[]);
+    let drafters = ["mtp-gemma-4-31B-it.gguf", "MTP-Qwen3.5-9B-Q4_0.gguf", "mtp-qwen3.5-9b.bf16.gguf"];
+    let [gemma, small, large] = drafters.map(|name| hub.write(&format!("models/{name}"), "x"));
+    for other in ["MTP/mtp-llama.gguf", "mtp-llama.gguf/x", "eagle3-llama.gguf", "mtp-llama-2.gguf", "mtp-.gguf"] {
+        hub.write(&format!("models/{other}"), "x");
+    }
+    for (model, expected) in [
+        ("gemma-4-31b-it-UD-Q4_K_XL.gguf", Some(&gemma)),
+        ("gemma-4-31B-it.gguf", Some(&gemma)),
+        ("gemma-4-31B-it-Q8_0-00002-of-00003.gguf", Some(&gemma)),
+        ("Qwen3.5-9B.Q5_K_M.gguf", Some(&small)),
+        ("Qwen3.5-9B-F16.gguf", Some(&large)),
+        ("gemma-4-31B-Q4_0.gguf", None),
+        ("gemma-4-31B-it-tuned-Q4_0.gguf", None),
+        ("gemma-4-31B-it-Q4_0-tuned.gguf", None),
+        ("Qwen3.5-4B-Q4_0.gguf", None),
+        ("llama-Q4_0.gguf", None),
+        ("mtp-gemma-4-31B-it.gguf", None),
+    ] {
+        let path = hub.write(&format!("models/{model}"), "x");
+        assert_eq!(resolve(&user(&hub), path.to_str().unwrap()).preset().drafter.as_ref(), expected, "{model}");
+    }
+}
+
+#[test]
+fn lm_studios_model_is_paired_as_a_file_is() {
+    let hub = hub(&[]);
+    let write = |name: &str| hub.write(&format!(".lmstudio/models/acme/tiny/{name}"), &*MODEL);
+    for name in ["tiny-Q4_K_M.gguf", "mtp-other.gguf", "MTP/mtp-tiny.gguf"] {
+        write(name);
+    }
+    assert_eq!(drafter(&user(&hub), REPO), None);
+    let beside = write("mtp-tiny-Q8_0.gguf");
+    assert_eq!(drafter(&user(&hub), REPO), Some(beside));
+    assert!(hub.requests().is_empty());
+}
