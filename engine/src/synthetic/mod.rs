@@ -1,5 +1,7 @@
 //! Models with random weights, which need no file: real sizes for timing, and small ones for checking kernels.
 
+#[cfg(test)]
+pub mod drafters;
 mod keys;
 mod small;
 mod tensors;
