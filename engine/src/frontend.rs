@@ -1,14 +1,17 @@
 //! What onecopy's command line and its server both do with the library. None of it is part of the documented API.
 
 use std::hash::{BuildHasher, RandomState};
+use std::path::Path;
+use std::sync::Arc;
 
 use onecopy_loader::overrides::Overrides;
 
 use crate::plan::Usage;
+use crate::runtime::drafter::head_in;
 use crate::state::common_len;
 use crate::{
-    CacheType, ChatOptions, ChatTemplate, Error, Header, Message, Model, Options, Plan, Result, Role, Sampling,
-    Tokenizer, families, supports,
+    CacheType, ChatOptions, ChatTemplate, Draft, Drafts, Error, Gguf, Header, Message, Model, Options, Plan, Result,
+    Role, Sampling, Tokenizer, families, supports,
 };
 
 /// The tokenizer of a model that can be run. If the model and its tokenizer are both at fault, the error names both.
@@ -18,6 +21,24 @@ pub fn runnable(header: &Header) -> Result<Tokenizer> {
         (Err(Error::InvalidModel(model)), Err(tokenizer)) => Err(Error::InvalidModel(format!("{model}; {tokenizer}"))),
         (model, tokenizer) => model.and(tokenizer.map_err(Error::from)),
     }
+}
+
+/// The drafter in `file`, if it can draft for the model that has this `header`.
+pub fn drafter(header: &Header, file: Arc<Gguf>) -> Result<Draft> {
+    head_in(&file, header, &families::build(header)?).map(|_| Draft::Model(file))
+}
+
+/// What `auto` means for a model that came with the drafter at `path`. If that cannot be used, a warning says why.
+pub fn own_drafter(header: &Header, path: Option<&Path>) -> (Draft, Option<String>) {
+    match path.map(|path| drafter(header, Gguf::open(path)?.into())) {
+        Some(Err(error)) => (Draft::Auto, Some(format!("the drafter that came with the model is not used: {error}"))),
+        found => (found.and_then(Result::ok).unwrap_or_default(), None),
+    }
+}
+
+/// The warning to give if a drafter has failed.
+pub fn drafter_warning(drafts: &Drafts) -> Option<String> {
+    drafts.failure.as_ref().map(|cause| format!("the drafter failed, so the answer went on without it: {cause}"))
 }
 
 /// The file's own template, or else the built-in one of its family and that one's name.

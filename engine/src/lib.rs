@@ -68,10 +68,10 @@ pub use onecopy_loader::{
 pub use plan::Plan;
 pub use program::{CacheType, Pooling};
 pub use runtime::load::LoadEvent;
-pub use runtime::options::Options;
+pub use runtime::options::{Draft, Options};
 pub use runtime::planner::{plan, plan_without, supports};
 pub use sample::{LogitMask, Sampling};
-pub use schedule::{Ending, Event, EventKind, Request, RequestId, Summary};
+pub use schedule::{Drafts, Ending, Event, EventKind, Request, RequestId, Summary};
 /// The version of serde_json that tools, their arguments and schemas must come from.
 pub use serde_json;
 /// The version of wgpu that a caller's device must come from.

@@ -23,6 +23,8 @@ pub struct Totals {
     pub prompt_tokens: usize,
     pub reused_tokens: usize,
     pub generated_tokens: usize,
+    pub drafted_tokens: usize,
+    pub accepted_tokens: usize,
     pub prefill: Duration,
     pub decode: Duration,
     /// How many first tokens came within each of [`BUCKETS`].
@@ -44,6 +46,8 @@ impl Metrics {
             totals.prompt_tokens += summary.prompt_tokens;
             totals.reused_tokens += summary.reused_tokens;
             totals.generated_tokens += summary.written.len();
+            totals.drafted_tokens += summary.drafts.drafted;
+            totals.accepted_tokens += summary.drafts.accepted;
             totals.prefill += summary.prefill;
             totals.decode += summary.decode;
         });

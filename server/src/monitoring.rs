@@ -51,6 +51,8 @@ pub async fn metrics(State(service): State<Arc<Service>>) -> Response {
     page.counter("prompt_tokens", "Tokens in the prompts of finished requests.", totals.prompt_tokens);
     page.counter("prompt_tokens_reused", "Those of them that were already in a cache.", totals.reused_tokens);
     page.counter("generated_tokens", "Tokens written for finished requests.", totals.generated_tokens);
+    page.counter("draft_tokens", "Tokens that were guessed for them.", totals.drafted_tokens);
+    page.counter("draft_tokens_accepted", "Those that were right, and so saved a pass.", totals.accepted_tokens);
     page.counter("prefill_seconds", "Time that finished requests spent in prefill.", totals.prefill.as_secs_f64());
     page.counter("decode_seconds", "Time that finished requests spent in decode.", totals.decode.as_secs_f64());
     page.counter("model_loads", "Models that were loaded.", totals.loads);

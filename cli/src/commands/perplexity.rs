@@ -61,7 +61,7 @@ pub fn run(mut args: Args) -> Result<()> {
         bail!("the text has {} tokens, fewer than a window of {window}; lower --ctx", tokens.len());
     }
     let windows = (tokens.len() / window).min(args.chunks.map_or(usize::MAX, |chunks| chunks as usize));
-    let model = args.placement.load(file, window)?;
+    let model = args.placement.load(file, onecopy::Draft::Off, window)?;
     if let Some(&token) = tokens.iter().find(|&&token| token as usize >= model.vocabulary()) {
         bail!("token {token} is outside the vocabulary of {}", model.vocabulary());
     }

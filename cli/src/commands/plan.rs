@@ -9,7 +9,7 @@ use onecopy::frontend::explain;
 use onecopy::plan::{DevicePlan, Plan, Pool};
 use serde::Serialize;
 
-use crate::loading::{self, ModelArgs, context_reason, label};
+use crate::loading::{self, DraftArgs, ModelArgs, context_reason, label};
 use crate::text::{mib, print_json};
 
 const BAR_CELLS: u64 = 50;
@@ -25,6 +25,8 @@ pub struct Args {
     json: bool,
     #[command(flatten)]
     placement: ModelArgs,
+    #[command(flatten)]
+    draft: DraftArgs,
 }
 
 #[derive(Serialize)]
@@ -40,7 +42,7 @@ pub fn run(mut args: Args) -> Result<()> {
     loading::runnable(&header)?;
     args.placement.adopt(&preset);
     let choice = args.placement.devices.choose()?;
-    let options = args.placement.options(&choice);
+    let options = args.placement.options(&choice, args.draft.for_model(&header, &preset)?);
     let plan = onecopy::plan(&header, &options).map_err(|error| explain(error, &options, &choice.reason))?;
     loading::warn_if_untrained(&plan);
     if args.json {
@@ -72,6 +74,7 @@ pub fn run(mut args: Args) -> Result<()> {
     {
         writeln!(out, "  the CPU prefills its own part, with no help from a GPU")?;
     }
+    loading::drafter(&plan).into_iter().try_for_each(|line| writeln!(out, "  {line}"))?;
     writeln!(out, "\nMemory")?;
     for pool in &plan.pools {
         print_pool(&mut out, pool)?;

@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::value_parser;
-use onecopy::{Gguf, Model, Options};
+use onecopy::{Draft, Gguf, Model, Options, frontend};
 use onecopy_server::{Access, Address, KeepAlive, ModelLoader, Server, Settings};
 
 use crate::arguments::wrong_usage;
-use crate::loading::{self, ModelArgs};
+use crate::loading::{self, DraftArgs, ModelArgs};
 use crate::store;
 
 const DEFAULT_PARALLEL: u16 = 4;
@@ -58,6 +58,8 @@ pub struct Args {
     access: AccessArgs,
     #[command(flatten)]
     placement: ModelArgs,
+    #[command(flatten)]
+    draft: DraftArgs,
 }
 
 #[derive(Debug, clap::Args)]
@@ -106,28 +108,36 @@ pub fn run(args: Args) -> Result<()> {
     let folder = || store::cache_folder().context("there is no folder for --prompt-cache; set ONECOPY_CACHE");
     let prompt_cache = args.prompt_cache.filter(|&bytes| bytes > 0);
     let prompt_cache = prompt_cache.map(|bytes| anyhow::Ok((folder()?.join("prompts"), bytes))).transpose()?;
-    let mut server = Server::bind(settings, store::environment(), Loader { placement: args.placement, prompt_cache })?;
+    let draft = args.draft.open()?;
+    let loader = Loader { placement: args.placement, draft: draft.clone(), prompt_cache };
+    let (mut server, mut matches) = (Server::bind(settings, store::environment(), loader)?, Vec::new());
     for argument in &args.models {
         let (name, model) = split(argument)?;
         let local = store::resolve(model)?;
-        local.open().with_context(|| format!("cannot load {model:?}"))?;
+        let (file, _) = local.open().with_context(|| format!("cannot load {model:?}"))?;
+        if let Draft::Model(drafter) = &draft {
+            matches.push(frontend::drafter(file.header(), drafter.clone()));
+        }
         if let Some(name) = name {
             server.offer(name, local)?;
         }
     }
+    // A drafter must suit one of the models that are named with it.
+    matches.into_iter().reduce(Result::or).transpose()?;
     server.stop_on_signals().context("cannot catch signals")?;
     server.run()
 }
 
 struct Loader {
     placement: ModelArgs,
+    draft: Draft,
     prompt_cache: Option<(PathBuf, u64)>,
 }
 
 impl ModelLoader for Loader {
     fn options(&self) -> Result<(Options, String)> {
         let choice = self.placement.devices.choose()?;
-        let mut options = self.placement.options(&choice);
+        let mut options = self.placement.options(&choice, self.draft.clone());
         options.prompt_cache.clone_from(&self.prompt_cache);
         Ok((options, choice.reason))
     }

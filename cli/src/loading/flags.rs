@@ -1,7 +1,7 @@
 //! The flags of every command that loads or plans a model.
 
 use onecopy::device::Choice;
-use onecopy::{CacheType, MatmulStyle, Options};
+use onecopy::{CacheType, Draft, MatmulStyle, Options};
 use onecopy_store::model::Preset;
 
 use crate::arguments::OrDefault;
@@ -47,7 +47,7 @@ pub struct ModelArgs {
     /// Threads for layers on the CPU [default: the physical cores]
     #[arg(short, long, value_name = "N")]
     threads: Option<usize>,
-    /// Check and time the kernels on a GPU's first use; off chooses them by rule
+    /// Check and time the kernels on a GPU's first use, and time speculation; off goes by rule, so that a run repeats
     #[arg(
         long,
         env = "ONECOPY_TUNE",
@@ -94,7 +94,7 @@ impl ModelArgs {
         }
     }
 
-    pub fn options(&self, choice: &Choice) -> Options {
+    pub fn options(&self, choice: &Choice, draft: Draft) -> Options {
         let mut options = Options::default();
         options.gpus = choice.gpus.clone();
         options.context = self.ctx;
@@ -109,6 +109,7 @@ impl ModelArgs {
         options.stream_tokens = if self.no_stream { Some(usize::MAX) } else { self.stream_tokens };
         options.headroom = self.headroom / 100.0;
         options.threads = self.threads;
+        options.draft = draft;
         options.tune = self.tune == Switch::On;
         options.tuning_folder = cache_folder().map(|folder| folder.join("kernels"));
         options.matmul = self.matmul.map(|style| match style {

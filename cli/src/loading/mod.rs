@@ -1,5 +1,6 @@
 //! Opening and loading a model, and what the user is told meanwhile.
 
+mod draft;
 mod flags;
 mod wording;
 
@@ -9,12 +10,13 @@ use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
-use onecopy::{Gguf, Header, LoadEvent, Model, Options, Plan, Sampling, Tokenizer, frontend};
+use onecopy::{Draft, Gguf, Header, LoadEvent, Model, Options, Plan, Sampling, Tokenizer, frontend};
 use onecopy_store::model::{Preset, Preview};
 
+pub use self::draft::DraftArgs;
 pub use self::flags::ModelArgs;
 use self::wording::summary;
-pub use self::wording::{context_reason, experts_are_apart, label, limit, other_remedies, share};
+pub use self::wording::{context_reason, drafter, experts_are_apart, label, limit, other_remedies, share};
 use crate::ctrl_c::{self, Catch};
 use crate::store;
 use crate::text::{mib, note, warn_of};
@@ -52,9 +54,9 @@ pub fn sampling(header: &Header) -> Sampling {
 
 impl ModelArgs {
     /// Chooses the devices and loads the model. A context shorter than `tokens` fails before anything is allocated.
-    pub fn load(&self, file: Gguf, tokens: usize) -> Result<Model> {
+    pub fn load(&self, file: Gguf, draft: Draft, tokens: usize) -> Result<Model> {
         let choice = self.devices.choose()?;
-        load(file, &self.options(&choice), &choice.reason, tokens)
+        load(file, &self.options(&choice, draft), &choice.reason, tokens)
     }
 }
 
@@ -92,6 +94,7 @@ pub fn load_unless(
             }
             LoadEvent::Planned(plan) => {
                 note(summary(plan, options, reason));
+                drafter(plan).into_iter().for_each(note);
                 warn_if_untrained(plan);
             }
             LoadEvent::Refused { device, granted, .. } => {

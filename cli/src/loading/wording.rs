@@ -1,7 +1,7 @@
 //! A plan in words.
 
 use onecopy::device::DeviceKind;
-use onecopy::plan::{ContextChoice, DevicePlan};
+use onecopy::plan::{ContextChoice, DevicePlan, DrafterKind};
 use onecopy::{Options, Plan, frontend};
 
 use crate::text::mib;
@@ -32,6 +32,21 @@ pub fn summary(plan: &Plan, options: &Options, reason: &str) -> String {
         None => format!("{}{}", plan.context, context_reason(plan)),
     };
     format!("{place}; {}{more}{checkpoints}, context {context}{limit}", mib(plan.reserved_bytes()))
+}
+
+/// Where the model's drafter runs, or why it does not, if there is one.
+pub fn drafter(plan: &Plan) -> Option<String> {
+    let drafter = plan.drafter.as_ref()?;
+    let name = match drafter.kind {
+        DrafterKind::Block => "the model's draft block",
+        DrafterKind::Assistant => "the model's assistant",
+        _ => "the small model",
+    };
+    Some(match (&drafter.left_out, drafter.device.as_deref()) {
+        (Some(why), _) => format!("{name} does not draft: {why}"),
+        (None, None | Some("CPU")) => format!("{name} drafts on the CPU, in {}", mib(drafter.bytes)),
+        (None, Some(device)) => format!("{name} drafts on {device}, in {}", mib(drafter.bytes)),
+    })
 }
 
 /// How much of the model one of several devices computes.

@@ -27,7 +27,7 @@ fn prefill(model: &Model, paces: &[usize]) -> (Vec<Outcome>, usize) {
             submit(runner, vec![feed], arithmetic)
         });
         let ticket = ticket.unwrap();
-        runner.block_on(|runner| runner.poll(&ticket, |_, outcome| outcomes.push(outcome.unwrap()))).unwrap();
+        runner.block_on(|runner| runner.poll(&ticket, &mut |_, outcome| outcomes.push(outcome.unwrap()))).unwrap();
     }
     (outcomes, steps)
 }

@@ -1,10 +1,13 @@
 //! Generating tokens one after another.
 
-use std::fmt;
+use std::{fmt, vec};
 
 use super::Session;
+use crate::program::Outcome;
 use crate::sample::Masking;
-use crate::schedule::{Batcher, Completion, Goal, Lane, Masked};
+use crate::schedule::draft::Drafters;
+use crate::schedule::{Batcher, Completion, Goal, Host, Lane, Masked};
+use crate::state::Author;
 use crate::{LogitMask, RequestId, Result, Sampling};
 
 /// The tokens that a model generates. It ends after its limit or an error, and does not know end tokens: stop at one.
@@ -25,6 +28,9 @@ pub struct Generation<'a> {
     session: &'a mut Session,
     completion: Completion,
     batcher: Batcher,
+    drafters: Drafters,
+    /// What is left of the last batch's outcomes. They are accepted only as they are asked for.
+    outcomes: vec::IntoIter<Result<Outcome>>,
     masking: Option<Masking<'a>>,
     has_failed: bool,
 }
@@ -37,7 +43,9 @@ impl Session {
         self.state.aim_at(completion.len());
         let cached = self.state.cached();
         completion.mark = (completion.len() > cached + 1).then(|| cached.max(completion.unchanging_len()));
-        Ok(Generation { session: self, completion, batcher: Batcher::new(None), masking: None, has_failed: false })
+        let (batcher, drafters, outcomes) =
+            (Batcher::new(None), self.model.drafters(&Author::default()), <_>::default());
+        Ok(Generation { session: self, completion, batcher, drafters, outcomes, masking: None, has_failed: false })
     }
 }
 
@@ -45,6 +53,7 @@ impl<'a> Generation<'a> {
     /// Lets `mask` change the logits of every further token, before the sampling rules apply.
     pub fn masked(mut self, mask: impl LogitMask + 'a) -> Self {
         self.batcher.abandon();
+        self.completion.set_draft(Vec::new());
         self.masking = Some(Masking::new(Box::new(mask)));
         self
     }
@@ -53,17 +62,25 @@ impl<'a> Generation<'a> {
         let Session { model, state, canceller } = &mut *self.session;
         self.completion.check_room()?;
         let masked = if self.masking.is_some() { Masked::Now } else { Masked::Never };
+        canceller.check()?;
+        if !self.completion.has_next_outcome() {
+            self.outcomes = <_>::default();
+        }
         loop {
-            canceller.check()?;
+            if let Some(outcome) = self.outcomes.next() {
+                return self.completion.accept(outcome?, state, self.masking.as_mut(), &[]);
+            }
             // A checkpoint may lie ahead, provided that a step of recurrent state ends there.
             if let Some(mark) = self.completion.mark.take_if(|mark| *mark == state.cached() || !state.is_recurrent()) {
                 state.checkpoint(mark);
             }
-            let lanes = &mut [Lane { id: RequestId(0), state, goal: Goal::Generate(&mut self.completion, masked) }];
-            // The lock is released before the outcome is accepted, since a mask may use the model.
+            let goal = Goal::Generate { completion: &mut self.completion, masked, drafters: &mut self.drafters };
+            let lanes = &mut [Lane { id: RequestId(0), state, goal }];
+            // The lock is released before an outcome is accepted, since a mask may use the model.
             let mut reports = model.runner().block_on(|runner| self.batcher.poll(runner, &**model, lanes, false));
-            if let Some(outcome) = reports.remove(0).1? {
-                return self.completion.accept(outcome, self.masking.as_mut(), &[]);
+            self.outcomes = reports.remove(0).outcomes.into_iter();
+            if self.outcomes.as_slice().is_empty() {
+                canceller.check()?;
             }
         }
     }

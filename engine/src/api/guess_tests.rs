@@ -28,7 +28,7 @@ pub(super) fn verify(session: &mut Session, guess: &[u32], rules: Sampling) -> V
             ticket.unwrap(),
             |outcome| if let Ok(Outcome::Token(token)) = outcome { token } else { panic!("{outcome:?}") },
         );
-    runner.block_on(|runner| runner.poll(&ticket, |_, outcome| sampled.push(token(outcome)))).unwrap();
+    runner.block_on(|runner| runner.poll(&ticket, &mut |_, outcome| sampled.push(token(outcome)))).unwrap();
     sampled
 }
 

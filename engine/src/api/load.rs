@@ -13,8 +13,9 @@ use crate::runtime::load::{Events, tell};
 use crate::runtime::planner::Planner;
 use crate::runtime::prompt_cache;
 use crate::schedule::Limits;
-use crate::state::{Pools, Rules};
-use crate::{LoadEvent, Options, Result};
+use crate::schedule::draft::StepTimes;
+use crate::state::{Pools, Reservation, Rules};
+use crate::{Draft, LoadEvent, Options, Plan, Result};
 
 impl Planner<'_> {
     pub fn load(self, file: Gguf, events: &Events<'_>) -> Result<Model> {
@@ -25,11 +26,47 @@ impl Planner<'_> {
     /// As [`Self::load`], where `contexts` has each GPU that is open already.
     pub(super) fn load_on(
         mut self,
-        mut contexts: Vec<Option<Arc<Context>>>,
-        file: Gguf,
+        contexts: Vec<Option<Arc<Context>>>,
+        mut file: Gguf,
         events: &Events<'_>,
     ) -> Result<Model> {
-        let file = Arc::new(file);
+        match &self.options.draft {
+            Draft::Model(drafter) if self.program.head.is_some() => file.attach(drafter.clone()),
+            // A head reads rows of the embedding from the file, which would keep a second copy of every weight.
+            Draft::Auto if file.path().as_os_str().is_empty() && !self.options.gpus.is_empty() => {
+                self.drafter = self.drafter.map(|drafter| drafter.left_out("the model is not a file"));
+            }
+            _ => {}
+        }
+        self.load_shared(contexts, Arc::new(file), events)
+    }
+
+    /// Loads the small model that `plan` has found room for, if any. `best` is the best GPU, if the model has opened that.
+    fn load_small_model(
+        &self,
+        plan: &Plan,
+        best: Option<Arc<Context>>,
+        events: &Events<'_>,
+    ) -> Result<Option<(Model, Reservation)>> {
+        let (Draft::Model(file), Some(own)) = (&self.options.draft, plan.drafters_plan()) else { return Ok(None) };
+        let options = self.options_for_drafter(own.placement.targets[1]);
+        // The caller has been told of one plan and one total, which are the model's.
+        let events = |event: LoadEvent<'_>| match event {
+            LoadEvent::Planned(_) | LoadEvent::Progress { .. } => ControlFlow::Continue(()),
+            event => events(event),
+        };
+        let contexts = vec![best; options.gpus.len()];
+        let model = self.for_drafter(file.header(), &options)?.load_shared(contexts, file.clone(), &events)?;
+        let reservation = model.session()?.state.reservation().clone();
+        Ok(Some((model, reservation)))
+    }
+
+    fn load_shared(
+        mut self,
+        mut contexts: Vec<Option<Arc<Context>>>,
+        file: Arc<Gguf>,
+        events: &Events<'_>,
+    ) -> Result<Model> {
         let (plan, account, executors) = self.load_executors(&mut contexts, &file, events)?;
         let program @ &Program { width, vocabulary, pooling, .. } = &self.program;
         let rules = Rules {
@@ -40,6 +77,7 @@ impl Planner<'_> {
         };
         let disk = prompt_cache::open(self.options, &file, program, &plan)?;
         let pools = Pools::new(rules, plan.costs.clone(), account, disk);
+        let small_model = self.load_small_model(&plan, contexts.first().cloned().flatten(), events)?;
         let model = Model(Arc::new(Shared {
             origin: Arc::try_unwrap(file).map_or_else(Origin::File, |file| Origin::Header(file.into_header())),
             tokenizer: Default::default(),
@@ -47,6 +85,9 @@ impl Planner<'_> {
             parser_factory: Default::default(),
             limits: Limits { context: plan.context, vocabulary, width, pooling },
             token_bytes: program.stages.iter().flat_map(|stage| &stage.ops).map(Op::token_bytes).sum(),
+            speculates: !matches!(self.options.draft, Draft::Off),
+            small_model,
+            step_times: StepTimes::new(self.options.tune).into(),
             pools: Arc::new(pools),
             runner: Mutex::new(executors),
             turnstile: Mutex::default(),

@@ -31,12 +31,13 @@ impl Model {
 
     /// The bytes that it holds in the CPU's layers and in checkpoints now, as its plan counts them.
     pub fn cpu_bytes(&self) -> u64 {
-        self.0.pools.cpu_bytes()
+        self.0.pools.cpu_bytes() + self.small_model().map_or(0, Self::cpu_bytes)
     }
 
     /// Forgets the prompts and answers that are kept for later requests, and frees all the memory that no request or
     /// session has. It waits for the GPUs.
     pub fn clear_cache(&self) {
+        self.small_model().into_iter().for_each(Self::clear_cache);
         let runner = &mut *self.runner();
         self.0.pools.prefixes().0.clear();
         self.0.pools.tighten(runner);
@@ -55,6 +56,7 @@ impl Model {
     /// the memory of. It is to be called every few seconds.
     #[doc(hidden)]
     pub fn rest(&self) {
+        self.small_model().into_iter().for_each(Self::rest);
         let (runner, pools) = (&mut *self.runner(), &self.0.pools);
         let has_expired = pools.prefixes().expire(PREFIX_LIFE);
         if has_expired {

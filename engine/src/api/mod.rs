@@ -8,12 +8,17 @@ mod chat;
 mod chat_tests;
 #[cfg(test)]
 mod cut_tests;
+#[cfg(test)]
+mod draft_tests;
+mod drafter;
 mod embedding;
 #[cfg(test)]
 mod family_tests;
 mod generation;
 #[cfg(test)]
 mod guess_tests;
+#[cfg(test)]
+mod head_tests;
 mod load;
 #[cfg(test)]
 mod loss_tests;
@@ -45,14 +50,16 @@ pub use generation::Generation;
 pub use scheduler::Scheduler;
 pub use session::Session;
 
+use self::drafter::ModelDrafter;
 use crate::cpu::CpuKernels;
 use crate::device::Gpu;
 use crate::gpu::{KernelChoice, KernelTime};
 use crate::plan::Plan;
 use crate::platform::Instant;
 use crate::runtime::{Allowance, Executors};
+use crate::schedule::draft::{Drafter, Drafters, HeadDrafter, Lookup, StepTimes};
 use crate::schedule::{Host, Limits};
-use crate::state::Pools;
+use crate::state::{Author, Pools, Reservation};
 use crate::{Gguf, Header, Pooling, Result, Sampling, Tokenizer, gpu};
 
 /// A model's weights on their devices. Clones share them, between threads too, and any number of [`Session`]s can use
@@ -69,6 +76,10 @@ struct Shared {
     parser_factory: OnceLock<Result<llguidance::ParserFactory>>,
     limits: Limits,
     token_bytes: u64,
+    /// Whether completions draft at all, and the small model that they draft with, if any.
+    speculates: bool,
+    small_model: Option<(Model, Reservation)>,
+    step_times: Mutex<StepTimes>,
     /// Sessions take turns with the scratch memory.
     runner: Mutex<Executors>,
     /// Held by the thread that is next in line. A mutex is not fair, so without this one thread would take the runner
@@ -170,6 +181,14 @@ impl Model {
         worked.map(|()| times)
     }
 
+    fn has_head(&self) -> bool {
+        self.plan().drafter.as_ref().is_some_and(|drafter| drafter.left_out.is_none() && drafter.own.is_none())
+    }
+
+    fn small_model(&self) -> Option<&Self> {
+        self.0.small_model.as_ref().map(|(model, _)| model)
+    }
+
     /// Waits for the runner, which itself knows whether a panic has left a step half done.
     fn runner(&self) -> MutexGuard<'_, Executors> {
         let _next = self.0.turnstile.lock().unwrap_or_else(PoisonError::into_inner);
@@ -204,6 +223,21 @@ impl Host for Model {
 
     fn others_are_working(&self) -> bool {
         self.0.pools.account.others_are_working()
+    }
+
+    fn drafters(&self, author: &Author) -> Drafters {
+        let mut each: Vec<Box<dyn Drafter>> = Vec::new();
+        each.extend(self.0.speculates.then(|| Box::<Lookup>::default() as _));
+        match &self.0.small_model {
+            Some((model, reservation)) => each.push(Box::new(ModelDrafter::new(model, reservation, author))),
+            None if self.has_head() => each.push(Box::<HeadDrafter>::default()),
+            None => {}
+        }
+        Drafters::new(each)
+    }
+
+    fn step_times(&self) -> MutexGuard<'_, StepTimes> {
+        self.0.step_times.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

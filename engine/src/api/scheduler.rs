@@ -111,8 +111,8 @@ impl Scheduler {
         self.requests.waiting()
     }
 
-    /// Takes one pass over the weights, and waits for it: a token for each request that is decoding, or up to about two
-    /// seconds of prefill. If it is idle, this returns at once.
+    /// Takes one pass over the weights, and waits for it: a token or more for each request that is decoding, or up to
+    /// about two seconds of prefill. If it is idle, this returns at once.
     pub fn step(&mut self) -> Vec<Event> {
         let mut events = Vec::new();
         if !self.is_idle() {
@@ -145,7 +145,7 @@ impl Scheduler {
             }
             drop(runner);
             // A batch that found no pages took no time, so a frame would never end if it tried again.
-            let has_failed = reports.iter().all(|(_, report)| report.is_err());
+            let has_failed = reports.iter().all(|report| report.failure().is_some());
             self.requests.conclude(reports, false, &*self.model, &mut events);
             if has_failed {
                 break;

@@ -9,6 +9,7 @@ use super::tenant::Tenant;
 use super::{Canceller, Model};
 use crate::program::{Arithmetic, Input, Outcome, Wanted};
 use crate::runtime::Runner;
+use crate::schedule::draft::inform_head;
 use crate::schedule::{Feed, cut, submit};
 use crate::state::{Reservation, SequenceState};
 use crate::{Error, Result};
@@ -89,16 +90,21 @@ impl Model {
                 });
                 submit(runner, parts.collect(), arithmetic)
             })?;
-            feeds.iter_mut().zip(counts).for_each(|((_, unfed), count)| *unfed = &unfed[count..]);
-
-            let mut failure = None;
+            let fed =
+                feeds.iter_mut().zip(counts).map(|((_, unfed), count)| unfed.split_off(..count).expect("it was cut"));
+            let (fed, mut for_head, mut failure) = (Vec::from_iter(fed), Vec::new(), None);
             runner.block_on(|runner| {
-                let progress = runner.poll(&ticket, |_, outcome| match outcome {
+                let progress = runner.poll(&ticket, &mut |index, outcome| match outcome {
                     Ok(Outcome::Logits(numbers) | Outcome::Hidden(numbers)) if failure.is_none() => each(numbers),
+                    Ok(Outcome::ForHead(states)) => for_head.push((index, states)),
                     outcome => failure = failure.take().or(outcome.err()),
                 });
                 failure.take().map_or(progress, |error| Poll::Ready(Err(error)))
             })?;
+            for (index, states) in for_head {
+                let state = &mut feeds[index].0.state;
+                inform_head(runner, state, fed[index], state.cached(), states);
+            }
         }
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! Runs every kind of step once before anybody waits for it.
 
 use super::Model;
-use crate::program::{Arithmetic, Input, MATVEC_TILE, MAX_LOGIT_ROWS, Wanted};
+use crate::program::{Arithmetic, Batch, Input, MATVEC_TILE, MAX_LOGIT_ROWS, Wanted};
 use crate::runtime::Runner;
 use crate::sample::Draw;
 use crate::schedule::{Feed, submit};
@@ -17,6 +17,7 @@ impl Model {
     /// Compiles and times every kernel now, so that no [`poll`](crate::Chat::poll) has to. It takes a dozen short steps,
     /// and a session meanwhile. A load onto [the caller's device](crate::device::Gpu::adopt) ends with this.
     pub fn warm_up(&self) -> Result<()> {
+        self.small_model().map_or(Ok(()), Self::warm_up)?;
         self.warm_up_while(|| Ok(()))
     }
 
@@ -25,6 +26,7 @@ impl Model {
         let (mut session, plan) = (self.session()?, self.plan());
         let state = &mut session.state;
         self.runner().devices.gpus().try_for_each(gpu::Executor::compile_layers)?;
+        let sampled = || Wanted::Tokens(vec![Draw::after(Sampling::default(), &[], 0)]);
         // The first time round a driver may still be compiling, so only the second is timed.
         for wait in [gpu::Executor::wait, gpu::Executor::rehearse] {
             for (depth, count) in [0, DEPTH].into_iter().flat_map(|depth| [1, MATVEC_TILE, MANY].map(|n| (depth, n))) {
@@ -32,7 +34,7 @@ impl Model {
                 let runner = &mut *self.runner();
                 let count = count.min(plan.batch);
                 let wanted = match (depth, count) {
-                    (0, 1) => Wanted::Tokens(vec![Draw::after(Sampling::default(), &[], 0)]),
+                    (0, 1) => sampled(),
                     (0, 1..=MAX_LOGIT_ROWS) => Wanted::Logits(count),
                     // A batch that wants nothing leaves out the last feed-forward network.
                     (0, _) => Wanted::Hidden,
@@ -51,7 +53,14 @@ impl Model {
                     let feed = Feed { state, input: input.clone(), wanted: wanted.clone(), is_tentative: false };
                     submit(runner, vec![feed], Arithmetic::for_tokens(count))
                 })?;
-                runner.block_with(wait, |runner| runner.poll(&ticket, |_, _| ()))?;
+                runner.block_with(wait, |runner| runner.poll(&ticket, &mut |_, _| ()))?;
+            }
+            if self.has_head() {
+                let runner = &mut *self.runner();
+                let (hidden, appends) = (vec![0.0; self.width()], runner.has_head_with_cache());
+                let input = Input::Paired { tokens: vec![0], hidden, appends };
+                let ticket = runner.submit(Batch::of(state.describe_for_head(state.cached() - 1, input, sampled())))?;
+                runner.block_with(wait, |runner| runner.poll(&ticket, &mut |_, _| ()))?;
             }
         }
         Ok(())

@@ -16,7 +16,7 @@ pub const FIRST_VALUE: usize = 3;
 
 /// The memory that `program`'s stage number `stage` takes on the CPU.
 pub fn stage_bytes(program: &Program, stage: usize, capacity: Capacity) -> StageBytes {
-    let stage = &program.stages[stage];
+    let (stage, has_weights) = (program.stage(stage), stage > 0 && program.lender(stage).is_none());
     let tokens = if stage.role == Role::Output { MAX_LOGIT_ROWS } else { capacity.batch } as u64;
     let mut bytes = StageBytes { scratch: vec![0; FIRST_VALUE], ..StageBytes::default() };
     let mut scratch = |buffer: usize, needed: u64| {
@@ -29,7 +29,7 @@ pub fn stage_bytes(program: &Program, stage: usize, capacity: Capacity) -> Stage
         }
     }
     for op in &stage.ops {
-        if stage.role != Role::Input {
+        if has_weights {
             bytes.weights += op.matrices().into_iter().map(Tiles::bytes).sum::<u64>();
             bytes.weights += vectors(op).into_iter().map(|vector| (vector.len * size_of::<f32>()) as u64).sum::<u64>();
         }

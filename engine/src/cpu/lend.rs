@@ -41,7 +41,7 @@ impl LoadedStage {
 
     fn linears(&self) -> impl Iterator<Item = (&Linear, &LoadedLinear)> {
         self.stage.ops.iter().zip(&self.weights).flat_map(|pair| match pair {
-            (Op::Matmul { linear, .. }, Weights::Linear(held)) => vec![(linear, held)],
+            (Op::Matmul { linear, .. }, Weights::Linear(held)) => vec![(linear, &**held)],
             (Op::Experts { experts, .. }, Weights::Experts(held)) => {
                 vec![(&experts.gate, &held.gate), (&experts.up, &held.up), (&experts.down, &held.down)]
             }

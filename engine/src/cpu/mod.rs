@@ -69,26 +69,30 @@ impl Executor {
         thread_count: Option<usize>,
         reader: &WeightReader<'_>,
     ) -> Result<Self> {
-        let computes = stages.iter().any(|&stage| program.stages[stage].role != Role::Input);
+        let computes = stages.iter().any(|&stage| program.stage(stage).role != Role::Input);
         let threads = computes.then(|| start_threads(thread_count)).transpose()?;
         let (mut scratch_bytes, mut pools) = (Vec::new(), StagePools::default());
         for &stage in stages {
             let bytes = stage_bytes(program, stage, capacity);
             scratch_bytes.resize(scratch_bytes.len().max(bytes.scratch.len()), 0);
             scratch_bytes.iter_mut().zip(&bytes.scratch).for_each(|(largest, &bytes)| *largest = bytes.max(*largest));
-            for (op, keeping) in program.stages[stage].ops.iter().filter_map(|op| Some((op, op.keeping(capacity)?))) {
+            for (op, keeping) in program.stage(stage).ops.iter().filter_map(|op| Some((op, op.keeping(capacity)?))) {
                 pools.add(stage, keeping, page_bytes(op, capacity), keeping.least_pages(capacity))?;
             }
         }
         scratch_bytes.get_mut(TABLES).into_iter().for_each(|bytes| *bytes = 0);
         let shared = Shared {
             backend: Backend::fastest(),
-            file: stages.iter().any(|&stage| program.stages[stage].role == Role::Input).then(|| reader.file.clone()),
+            file: stages.iter().any(|&stage| program.stage(stage).role == Role::Input).then(|| reader.file.clone()),
             tables: Tables(program.tables.clone()),
             scratch: scratch_bytes.into_iter().map(Buffer::new).collect::<Result<_>>()?,
         };
-        let load = |&index: &usize| Ok((index, LoadedStage::load(index, &program.stages[index], capacity, reader)?));
-        let stages = within(threads.as_ref(), || stages.iter().map(load).collect::<Result<_>>())?;
+        let load = |mut loaded: BTreeMap<usize, LoadedStage>, &index: &usize| {
+            let lender = program.lender(index).map(|lender| &loaded[&lender]);
+            loaded.insert(index, LoadedStage::load(index, program.stage(index), lender, capacity, reader)?);
+            Ok(loaded)
+        };
+        let stages = within(threads.as_ref(), || stages.iter().try_fold(BTreeMap::new(), load))?;
         Ok(Self { stages, pools, shared, threads })
     }
 
@@ -131,16 +135,26 @@ impl Executor {
         })
     }
 
-    /// Runs the output stage, which it holds, for up to `MAX_LOGIT_ROWS` of a batch's `outputs`, and samples those that
+    /// Runs one of a head's stages, which may change the width of `residual`.
+    pub fn run_in_head(&mut self, stage: usize, batch: &Batch, residual: &mut Vec<f32>) -> Result<()> {
+        let stage = &self.stages[&stage];
+        within(self.threads.as_ref(), || {
+            stage.receive(&mut self.shared, residual);
+            residual.resize(batch.rows() * stage.stage.stream_width(), 0.0);
+            stage.run(&mut self.shared, batch, &mut self.pools, &mut [], residual)
+        })
+    }
+
+    /// Runs an output `stage`, which it holds, for up to `MAX_LOGIT_ROWS` of a batch's `outputs`, and samples those that
     /// have a draw. Logits that are not finite fail only their own row.
     pub fn outcomes(
         &mut self,
+        stage: usize,
         batch: &Batch,
         residual: &[f32],
         outputs: &[Output<'_>],
     ) -> Result<Vec<Result<Outcome>>> {
-        let last = self.stages.values().next_back().filter(|last| last.stage.role == Role::Output);
-        let last = last.expect("the output stage was loaded");
+        let last = &self.stages[&stage];
         let (width, vocabulary) = (residual.len() / batch.rows(), last.stage.widths[last.stage.result().0]);
         let rows = outputs.iter().flat_map(|output| &residual[output.row * width..][..width]);
         let (rows, mut logits) = (Vec::from_iter(rows.copied()), vec![0.0; outputs.len() * vocabulary]);

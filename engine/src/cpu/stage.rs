@@ -43,7 +43,8 @@ pub(super) enum Weights {
     None,
     Factor(f32),
     Norm(LoadedNorm),
-    Linear(LoadedLinear),
+    /// A head may share the model's output matrix.
+    Linear(Arc<LoadedLinear>),
     Attention(Box<LoadedAttention>),
     DeltaNet(Box<LoadedNet>),
     Experts(Box<LoadedExperts>),
@@ -55,7 +56,7 @@ impl Weights {
         Ok(match op {
             Op::Scale { factor, .. } => Self::Factor(factor.read(file)?[0]),
             Op::RmsNorm { norm, .. } => Self::Norm(LoadedNorm::load(norm, file)?),
-            Op::Matmul { linear, .. } => Self::Linear(LoadedLinear::load(linear, reader)?),
+            Op::Matmul { linear, .. } => Self::Linear(LoadedLinear::load(linear, reader)?.into()),
             Op::Attention { attention, .. } => {
                 Self::Attention(LoadedAttention::load(attention, capacity, file)?.into())
             }
@@ -69,8 +70,21 @@ impl Weights {
 }
 
 impl LoadedStage {
-    pub fn load(index: usize, stage: &Stage, capacity: Capacity, reader: &WeightReader<'_>) -> Result<Self> {
-        let weights = stage.ops.iter().map(|op| Weights::load(op, capacity, reader)).collect::<Result<_>>()?;
+    /// A stage that has a `lender` takes that one's matrix.
+    pub fn load(
+        index: usize,
+        stage: &Stage,
+        lender: Option<&Self>,
+        capacity: Capacity,
+        reader: &WeightReader<'_>,
+    ) -> Result<Self> {
+        let lent = lender.into_iter().flat_map(|lender| &lender.weights).find_map(|weights| match weights {
+            Weights::Linear(linear) => Some(linear),
+            _ => None,
+        });
+        let load =
+            |op| lent.map_or_else(|| Weights::load(op, capacity, reader), |lent| Ok(Weights::Linear(lent.clone())));
+        let weights = stage.ops.iter().map(load).collect::<Result<_>>()?;
         Ok(Self { index, stage: stage.clone(), weights, buffers: value_buffers(stage) })
     }
 
@@ -116,7 +130,8 @@ impl LoadedStage {
                 (&Op::RmsNorm { input, .. }, Weights::Norm(norm)) => {
                     elementwise::rms_norm(backend, read(input), norm, output);
                 }
-                (&Op::Matmul { input, .. }, Weights::Linear(LoadedLinear { matrix, bias })) => {
+                (&Op::Matmul { input, .. }, Weights::Linear(linear)) => {
+                    let LoadedLinear { matrix, bias } = &**linear;
                     if matmul::takes_quantized_input(matrix.format) && quantized_value.replace(input) != Some(input) {
                         matmul::quantize(backend, read(input), matrix.columns, quantized.as_mut_slice());
                     }
@@ -133,7 +148,15 @@ impl LoadedStage {
                         let (query, gate) = (read_rows(query, &own), gate.map(|gate| read_rows(gate, &own)));
                         let (position, is_long, table) =
                             (sequence.position, sequence.is_long, sequence.pages.table(attention.keeping));
-                        let tokens = attention::Tokens { position, is_long, table, query, appended, gate };
+                        let tokens = attention::Tokens {
+                            position,
+                            lead: sequence.lead(),
+                            is_long,
+                            table,
+                            query,
+                            appended,
+                            gate,
+                        };
                         let (pool, output) = (pools.of_stage(owner), &mut output[span(value, &own)]);
                         attention.run(backend, tokens, pool.as_mut_slice(), workspace.as_mut_slice(), output);
                     }

@@ -166,7 +166,8 @@ fn sequence(tokens: &[u32], position: usize, page: u32) -> Sequence {
 fn logits(executor: &mut Executor, batch: &Batch, residual: &[f32]) -> Vec<f32> {
     let row =
         |outcome: Result<Outcome>| if let Ok(Outcome::Logits(row)) = outcome { row } else { panic!("{outcome:?}") };
-    executor.outcomes(batch, residual, &batch.outputs()).unwrap().into_iter().flat_map(row).collect()
+    let output = *executor.stages.keys().last().unwrap();
+    executor.outcomes(output, batch, residual, &batch.outputs()).unwrap().into_iter().flat_map(row).collect()
 }
 
 #[test]
@@ -256,6 +257,7 @@ fn stateful_program(fixture: &mut Fixture) -> Program {
         Stage { role, ops: delta, widths: vec![WIDTH, 3 * WIDTH, 1, WIDTH] },
     ];
     Program {
+        head: None,
         stages,
         tables: vec![first, second],
         width: WIDTH,

@@ -1,9 +1,10 @@
 //! The families read files as llama.cpp writes them today. This respells what Ollama and older converters wrote, and
 //! leaves out the tensors that text does not need.
 
+use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 
-use onecopy_loader::gguf::Header;
+use onecopy_loader::gguf::{Header, Tensor};
 
 use crate::program::Contents;
 use crate::{Error, Result};
@@ -53,6 +54,65 @@ fn leave_out_draft_layers(file: &mut Contents<'_>) -> Result<()> {
     file.set("block_count", blocks - drafts);
     file.tensors.retain(|name, _| !in_layer(name).is_some_and(|(layer, _)| (blocks - drafts..blocks).contains(&layer)));
     Ok(())
+}
+
+/// Qwen3.5's draft block alone, as the last of the blocks, if the file has one.
+pub fn draft_block(header: &Header) -> Result<Option<Contents<'_>>> {
+    let mut file = Contents::new(header)?;
+    let (true, Some(blocks)) = (["qwen35", "qwen35moe"].contains(&file.family), file.key::<u32>("block_count")?) else {
+        return Ok(None);
+    };
+    // Of several blocks, the first drafts one token ahead.
+    let layer = blocks.saturating_sub(file.key("nextn_predict_layers")?.unwrap_or(0));
+    let all = std::mem::take(&mut file.tensors);
+    file.tensors
+        .extend(all.clone().into_iter().filter(|(name, _)| in_layer(name).is_some_and(|(own, _)| own == layer)));
+    if file.tensors.is_empty() {
+        ollamas_draft_block(&mut file, &all, layer);
+    }
+    // A key with a value for each layer may have none for the block.
+    let kv_heads = file.key::<Vec<u32>>("attention.head_count_kv").ok().flatten().and_then(|all| all.into_iter().max());
+    kv_heads.into_iter().for_each(|most| file.set("attention.head_count_kv", most));
+    file.set("block_count", layer.saturating_add(1));
+    Ok((!file.tensors.is_empty()).then_some(file))
+}
+
+/// Ollama's older files have the checkpoint's names, its gains without their 1, and a tensor for each expert.
+fn ollamas_draft_block<'a>(file: &mut Contents<'a>, all: &BTreeMap<String, &'a Tensor>, layer: u32) {
+    const NAMES: [(&str, &str); 7] = [
+        ("fc", "eh_proj"),
+        ("pre_fc_norm_embedding", "enorm"),
+        ("pre_fc_norm_hidden", "hnorm"),
+        ("norm", "shared_head_norm"),
+        ("shared_head.norm", "shared_head_norm"),
+        ("embed_tokens", "embed_tokens"),
+        ("shared_head.head", "shared_head_head"),
+    ];
+    file.gain_offset = 1.0;
+    let mut add = |name: String, tensor| file.tensors.insert(format!("blk.{layer}.{name}"), tensor);
+    for (theirs, ours) in NAMES {
+        all.get(&format!("mtp.{theirs}.weight")).map(|tensor| add(format!("nextn.{ours}.weight"), *tensor));
+    }
+    for (name, tensor) in all {
+        name.strip_prefix("mtp.layers.0.")
+            .filter(|own| !own.starts_with("mlp.experts."))
+            .map(|own| add(own.into(), tensor));
+    }
+    for part in ["gate", "up", "down"] {
+        let expert = |index| all.get(&format!("mtp.layers.0.mlp.experts.{index}.{part}_proj.weight")).copied();
+        if let Some(first) = expert(0) {
+            add(format!("ffn_{part}_exps.weight"), first);
+            file.further_experts
+                .insert(format!("blk.{layer}.ffn_{part}_exps.weight"), (1..).map_while(expert).collect());
+        }
+    }
+}
+
+/// The file, if it is Gemma 4's assistant. Its centroids would only spare some of the output matrix.
+pub fn assistant(header: &Header) -> Result<Option<Contents<'_>>> {
+    let mut file = Contents::new(header)?;
+    file.tensors.retain(|name, _| !name.starts_with("masked_embd_"));
+    Ok(["gemma4-assistant", "gemma4_assistant"].contains(&file.family).then_some(file))
 }
 
 fn gemma3(file: &mut Contents<'_>) -> Result<()> {

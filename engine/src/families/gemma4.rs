@@ -4,12 +4,13 @@ use std::f32::consts::FRAC_1_SQRT_2;
 
 use super::{blocks, keys};
 use crate::program::{
-    Activation, Attention, Builder, Keys, Linear, Norm, Role, Rope, RopeLayout, Selection, StageBuilder, Value, Vector,
+    Activation, Attention, Builder, Head, Keys, Linear, Norm, Program, Role, Rope, RopeLayout, Selection, StageBuilder,
+    Value, Vector,
 };
 use crate::{Error, Result};
 
-pub fn build(model: &mut Builder<'_>) -> Result<()> {
-    let (layers, epsilon) = (model.layers()?, keys::norm_epsilon(model)?);
+/// The attention of a global layer, and of a sliding one.
+fn kinds_of_attention(model: &mut Builder<'_>, epsilon: f32) -> Result<[Attention; 2]> {
     let global = Attention { scale: 1.0, value_norm: Some(epsilon), ..keys::attention(model, RopeLayout::HalfSplit)? };
     if global.rope.factors.is_none() {
         return Err(Error::InvalidModel("it has no \"rope_freqs.weight\" to say how much of a head rotates".into()));
@@ -18,6 +19,12 @@ pub fn build(model: &mut Builder<'_>) -> Result<()> {
     let dimensions = model.count_or("rope.dimension_count_swa", head_size)?;
     let rope = Rope::plain(RopeLayout::HalfSplit, dimensions, model.positive("rope.freq_base_swa", Some(10_000.0))?);
     let local = Attention { head_size, rope, window: Some(model.count("attention.sliding_window")?), ..global.clone() };
+    Ok([global, local])
+}
+
+pub fn build(model: &mut Builder<'_>) -> Result<()> {
+    let (layers, epsilon) = (model.layers()?, keys::norm_epsilon(model)?);
+    let [global, local] = kinds_of_attention(model, epsilon)?;
     let (sliding, kv_heads) = (keys::sliding_layers(model, 6)?, keys::kv_heads(model)?);
     let first_sharing = layers.saturating_sub(model.optional_count("attention.shared_kv_layers")?.unwrap_or(0));
     let layer_inputs = LayerInputs::new(model, epsilon)?;
@@ -30,23 +37,64 @@ pub fn build(model: &mut Builder<'_>) -> Result<()> {
         let attention = Attention { kv_heads: model.size("attention.head_count_kv", kv_heads[layer])?, ..kind.clone() };
         let no_owner = || Error::InvalidModel(format!("layer {layer} shares a cache that no earlier layer has"));
         let shared = (layer >= first_sharing).then(|| owner.ok_or_else(no_owner)).transpose()?;
-        let stage = blocks::residual(model, Role::Attention { layer }, ("attn_norm", epsilon), |stage, x| {
-            let x = self_attention(stage, x, attention, shared, epsilon)?;
-            stage.rms_norm(x, "post_attention_norm", epsilon)
-        })?;
+        let stage = add_layer(model, layer, attention, shared, layer_inputs.as_ref())?;
         *owner = shared.or(Some(stage));
-
-        model.stage(Role::FeedForward { layer }, |stage| {
-            let x = feed_forward(stage, epsilon)?;
-            let mut x = stage.add(Value::RESIDUAL, x);
-            if let Some(inputs) = &layer_inputs {
-                let branch = inputs.branch(stage, x, layer)?;
-                x = stage.add(x, branch);
-            }
-            Ok(stage.optional_vector("layer_output_scale.weight", &[1])?.map_or(x, |factor| stage.scale(x, factor)))
-        })?;
     }
     blocks::output(model, epsilon)
+}
+
+/// The assistant that drafts for `program`. Its narrow layers have only queries, and read the model's last caches.
+pub fn assistant(model: &mut Builder<'_>, program: &Program) -> Result<Head> {
+    let (width, epsilon) = (model.width(), keys::norm_epsilon(model)?);
+    let (kinds, sliding) = (kinds_of_attention(model, epsilon)?, keys::sliding_layers(model, 6)?);
+    if program.stages.iter().any(|stage| stage.attention().is_some_and(|(own, _)| own.window == Some(1))) {
+        return Err(Error::InvalidModel("the model's sliding window leaves it no key to see".into()));
+    }
+    model.stage(Role::Bridge, |stage| stage.linear(Value::RESIDUAL, "nextn.pre_projection", Some(width)))?;
+    for (layer, &slides) in sliding.iter().enumerate().take(model.layers()?) {
+        let cache = program.stages.iter().enumerate().rev().find_map(|(index, stage)| match stage.attention()? {
+            (owner, Keys::Own { .. }) if owner.window.is_some() == slides => Some((index, owner)),
+            _ => None,
+        });
+        let no_cache = || Error::InvalidModel(format!("its layer {layer} reads a kind of cache that the model lacks"));
+        let (stage, &Attention { kv_heads, window, .. }) = cache.ok_or_else(no_cache)?;
+        add_layer(
+            model,
+            layer,
+            Attention { kv_heads, window, ..kinds[usize::from(slides)].clone() },
+            Some(stage),
+            None,
+        )?;
+    }
+    model.stage(Role::Bridge, |stage| stage.rms_norm(Value::RESIDUAL, "output_norm", epsilon))?;
+    model.stage(Role::Output, |stage| stage.linear(Value::RESIDUAL, "token_embd", None))?;
+    model.stage(Role::Bridge, |stage| stage.linear(Value::RESIDUAL, "nextn.post_projection", Some(program.width)))?;
+    model.finish_head(program, program.embedding().clone(), None)
+}
+
+/// Adds a layer, which may read the cache of the `shared` stage. Returns the index of its attention's stage.
+fn add_layer(
+    model: &mut Builder<'_>,
+    layer: usize,
+    attention: Attention,
+    shared: Option<usize>,
+    layer_inputs: Option<&LayerInputs>,
+) -> Result<usize> {
+    let epsilon = keys::norm_epsilon(model)?;
+    let index = blocks::residual(model, Role::Attention { layer }, ("attn_norm", epsilon), |stage, x| {
+        let x = self_attention(stage, x, attention, shared, epsilon)?;
+        stage.rms_norm(x, "post_attention_norm", epsilon)
+    })?;
+    model.stage(Role::FeedForward { layer }, |stage| {
+        let x = feed_forward(stage, epsilon)?;
+        let mut x = stage.add(Value::RESIDUAL, x);
+        if let Some(inputs) = layer_inputs {
+            let branch = inputs.branch(stage, x, layer)?;
+            x = stage.add(x, branch);
+        }
+        Ok(stage.optional_vector("layer_output_scale.weight", &[1])?.map_or(x, |factor| stage.scale(x, factor)))
+    })?;
+    Ok(index)
 }
 
 fn self_attention(

@@ -2,6 +2,7 @@
 
 mod blocks;
 mod dialect;
+mod drafters;
 mod gemma3;
 mod gemma4;
 mod gpt_oss;
@@ -20,6 +21,7 @@ use std::collections::BTreeMap;
 use onecopy_loader::gguf::Header;
 use onecopy_loader::quant::Format;
 
+pub use self::drafters::{head_beside, own_head};
 use crate::program::{Builder, Contents, Program};
 use crate::{Error, Result};
 

@@ -2,7 +2,10 @@
 
 use super::{blocks, keys};
 use crate::Result;
-use crate::program::{Activation, Attention, Builder, DeltaNet, Keys, Role, RopeLayout, StageBuilder, TAPS, Value};
+use crate::program::{
+    Activation, Attention, Builder, DeltaNet, Head, Keys, Linear, Matrix, Norm, Program, Role, RopeLayout,
+    StageBuilder, TAPS, Table, Value,
+};
 
 pub fn build(model: &mut Builder<'_>) -> Result<()> {
     // For text, the three sections of its RoPE all have the token's position, which makes it the ordinary one.
@@ -22,6 +25,35 @@ pub fn build(model: &mut Builder<'_>) -> Result<()> {
         blocks::residual(model, Role::FeedForward { layer }, ("post_attention_norm", epsilon), feed_forward)?;
     }
     blocks::output(model, epsilon)
+}
+
+/// The block that drafts for `program`: one more layer of attention. What its file lacks is the model's own.
+pub fn draft_block(model: &mut Builder<'_>, program: &Program) -> Result<Head> {
+    let (attention, epsilon) = (keys::attention(model, RopeLayout::HalfSplit)?, keys::norm_epsilon(model)?);
+    let (layer, width) = (model.layers()? - 1, program.width);
+    let name = |own: &str| format!("blk.{layer}.nextn.{own}");
+    let weight = |own: &str| format!("{}.weight", name(own));
+    let norm = |model: &mut Builder<'_>, own| model.vector(&weight(own), &[width]).map(|gain| Norm { gain, epsilon });
+    let matrix = |model: &mut Builder<'_>, own, models: &Matrix| match model.has(&weight(own)) {
+        true => model.matrix(&weight(own), width, None, 1),
+        false => Ok(models.clone()),
+    };
+    let norms = [norm(model, "enorm")?, norm(model, "hnorm")?];
+    let embedding = Table { matrix: matrix(model, "embed_tokens", &program.embedding().matrix)?, scale: 1.0 };
+    let output = Linear { matrix: matrix(model, "shared_head_head", program.output_matrix())?, bias: None };
+    let final_norm = match model.has(&weight("shared_head_norm")) {
+        true => norm(model, "shared_head_norm")?,
+        false => program.final_norm().clone(),
+    };
+
+    model.stage(Role::Bridge, |stage| stage.linear(Value::RESIDUAL, &name("eh_proj"), Some(width)))?;
+    blocks::residual(model, Role::Attention { layer }, ("attn_norm", epsilon), |stage, x| {
+        gated_attention(stage, x, &attention, epsilon)
+    })?;
+    blocks::residual(model, Role::FeedForward { layer }, ("post_attention_norm", epsilon), feed_forward)?;
+    model.stage(Role::Bridge, |stage| Ok(stage.norm(Value::RESIDUAL, final_norm)))?;
+    model.stage(Role::Output, |stage| Ok(stage.matmul(Value::RESIDUAL, output)))?;
+    model.finish_head(program, embedding, Some(norms))
 }
 
 fn gated_attention(stage: &mut StageBuilder<'_, '_>, x: Value, attention: &Attention, epsilon: f32) -> Result<Value> {

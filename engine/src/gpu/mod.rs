@@ -47,6 +47,8 @@ pub fn stage_bytes(program: &Program, stage: usize, capacity: Capacity, profile:
 /// steps.
 pub fn transfer_bytes(program: &Program, batch: usize) -> u64 {
     let looked_up: usize = program.tables.iter().map(|table| table.matrix.columns).sum();
-    let step = batch * (2 * program.width + looked_up) + MAX_LOGIT_ROWS * program.vocabulary;
+    // A head takes two rows for each token.
+    let rows = if program.head.is_some() { 3 } else { 2 };
+    let step = batch * (rows * program.width + looked_up) + MAX_LOGIT_ROWS * program.vocabulary;
     6 * WGPU_BLOCK_BYTES + 2 * 4 * step as u64
 }

@@ -11,8 +11,10 @@ use crate::program::{StageBytes, StreamedBytes};
 pub struct Footprint {
     /// The layers, which lie between the input stage and the output stage.
     pub layers: Vec<Layer>,
-    /// The bytes that one token reads of each stage's matrices.
+    /// The bytes that one token reads of the matrices of each of the model's own stages.
     pub token_bytes: Vec<u64>,
+    /// The stages of its draft head, which follow those. Each may have to be with one of the model's.
+    pub head: Vec<Option<usize>>,
     /// Whether the input stage shares the output stage's weights when both are on one device.
     pub tied: bool,
     /// Whether the input stage reads tables that stay in the file, which only the CPU can do.
@@ -78,7 +80,7 @@ fn widen(largest: &mut Vec<u64>, sizes: &[u64]) {
 
 impl Footprint {
     pub fn output_stage(&self) -> usize {
-        self.cpu.stages.len() - 1
+        self.token_bytes.len() - 1
     }
 
     /// What `target` needs before it has any stage of its own, if the `streamed` ones are streamed.
@@ -94,7 +96,7 @@ impl Footprint {
     pub fn usage(&self, target: Target, stages: &[usize], streamed: &Streamed) -> Usage {
         let device = self.on(target);
         let mut usage = self.for_streaming(target, streamed).with(device, stages.iter().copied()).usage();
-        if self.tied && stages.first() == Some(&0) && stages.last() == Some(&self.output_stage()) {
+        if self.tied && stages.first() == Some(&0) && stages.contains(&self.output_stage()) {
             usage.weights -= device.stages[0].weights;
         }
         usage

@@ -63,6 +63,17 @@ impl Machine {
         }
     }
 
+    /// Leaves out these `bytes` on its first few GPUs, and then on the CPU.
+    pub fn take(&mut self, bytes: &[u64]) {
+        let Some((&on_cpu, on_gpus)) = bytes.split_last() else { return };
+        self.ram = self.ram.saturating_sub(on_cpu);
+        for (gpu, &bytes) in self.gpus.iter_mut().zip(on_gpus) {
+            let shared = bytes.saturating_sub(gpu.dedicated);
+            (gpu.dedicated, gpu.shared) = (gpu.dedicated.saturating_sub(bytes), gpu.shared.saturating_sub(shared));
+            self.ram = self.ram.saturating_sub(shared);
+        }
+    }
+
     /// Where the whole model should be.
     pub fn preferred(&self) -> Target {
         if self.gpus.is_empty() { Target::Cpu } else { Target::Gpu(0) }

@@ -21,14 +21,15 @@ pub(crate) use costs::Costs;
 pub(crate) use footprint::{DeviceFootprint, Footprint, Layer};
 pub(crate) use machine::{GpuMemory, Machine};
 pub(crate) use placement::{Placement, Streamed, Target};
-pub use report::{ContextChoice, DevicePlan, Overflow, Plan, Pool, Streaming, Usage};
+pub use report::{ContextChoice, DevicePlan, DrafterKind, DrafterPlan, Overflow, Plan, Pool, Streaming, Usage};
 
 use crate::program::{CacheType, Capacity};
 use crate::{Error, Result};
 
 /// With no context asked for, the layers are placed for the first of these that keeps as much on the GPU as the last
 /// does. The context then grows into the memory that is left.
-const CONTEXTS: [usize; 5] = [8192, 7168, 6144, 5120, 4096];
+const CONTEXTS: [usize; 5] = [USUAL_CONTEXT, 7168, 6144, 5120, 4096];
+pub(crate) const USUAL_CONTEXT: usize = 8192;
 
 /// What the caller's options ask of a plan.
 #[derive(Debug, Clone, Copy)]
@@ -98,13 +99,14 @@ pub(crate) fn plan(sizer: &Sizer<'_>, machine: &Machine, demands: &Demands) -> R
     if !demands.spill && placement.computes_on(Target::Cpu) {
         return Err(refusal::spills(&footprint, machine, demands, overflow));
     }
+    let placement = place::add_head(&footprint, machine, demands, placement).ok_or_else(DrafterPlan::no_room)?;
     let grows = demands.context.is_none() || demands.outgrows_context;
     let grown = grows.then(|| context::grown(sizer, machine, demands, &placement, capacity));
     let (capacity, footprint) = grown.flatten().unwrap_or((capacity, footprint));
     let context_choice = match demands.context {
         Some(_) => ContextChoice::Asked,
         None if capacity.context == demands.model_context => ContextChoice::ModelLimit,
-        None if capacity.context < CONTEXTS[0] => ContextChoice::Shortened,
+        None if capacity.context < USUAL_CONTEXT => ContextChoice::Shortened,
         None => ContextChoice::Default,
     };
     Ok(Plan::new(&footprint, machine, placement, capacity, context_choice, demands, overflow))

@@ -68,6 +68,28 @@ pub fn place_beside(
     Some(best)
 }
 
+/// `placement` with the stages of the model's head, if they fit in what it leaves. They go with the stages whose caches or
+/// weights they read, or else as many as can on the CPU.
+pub fn add_head(
+    footprint: &Footprint,
+    machine: &Machine,
+    demands: &Demands,
+    placement: Placement,
+) -> Option<Placement> {
+    if footprint.head.is_empty() {
+        return Some(placement);
+    }
+    let home = footprint.head.iter().flatten().next().map_or(footprint.output_stage(), |&stage| stage);
+    let with_the_free_on = |target| {
+        let own = footprint.head.iter().map(|companion| companion.map_or(target, |stage| placement.targets[stage]));
+        Vec::from_iter(placement.targets.iter().copied().chain(own))
+    };
+    let mut tries =
+        [placement.targets[home]].into_iter().chain(demands.spill.then_some(Target::Cpu)).map(with_the_free_on);
+    let targets = tries.find(|targets| fits(footprint, machine, targets, &placement.streamed))?;
+    Some(Placement { targets, ..placement })
+}
+
 /// What may go on GPUs, in the order in which they take it. Layers that were asked for by number stay whole.
 fn groups(footprint: &Footprint, demands: &Demands) -> Vec<StageGroup> {
     let layers = &footprint.layers;

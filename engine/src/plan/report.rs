@@ -6,6 +6,7 @@ use std::ops::{Add, Range};
 use serde::Serialize;
 
 use super::{Costs, Placement};
+use crate::Error;
 use crate::device::DeviceKind;
 use crate::program::{CacheType, Capacity};
 
@@ -38,6 +39,8 @@ pub struct Plan {
     pub overflow: Option<Overflow>,
     /// Present if the first of `devices` prefills layers or experts that the CPU holds.
     pub streaming: Option<Streaming>,
+    /// Present if the model has [a drafter](crate::Options::draft) beside the lookup.
+    pub drafter: Option<DrafterPlan>,
     #[serde(skip)]
     pub(crate) placement: Placement,
     #[serde(skip)]
@@ -143,6 +146,50 @@ pub struct Streaming {
     pub expert_tokens: Option<usize>,
 }
 
+/// A drafter's part in a plan. It gets only what no layer of the model wants.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct DrafterPlan {
+    /// What it is.
+    pub kind: DrafterKind,
+    /// The name of the GPU that it runs on, or `CPU`. None if it is left out.
+    pub device: Option<String>,
+    /// The weights of a block or an assistant, which are among the plan's. For a model, all that its load takes beside those.
+    pub bytes: u64,
+    /// Why it is not used, if it is not.
+    pub left_out: Option<String>,
+    /// A small model's own plan.
+    #[serde(skip)]
+    pub(crate) own: Option<Box<Plan>>,
+}
+
+/// The drafters that have weights.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum DrafterKind {
+    /// Qwen3.5's draft block.
+    Block,
+    /// Gemma 4's assistant.
+    Assistant,
+    /// A small model with the same vocabulary.
+    Model,
+}
+
+impl DrafterPlan {
+    pub(crate) fn of(kind: DrafterKind) -> Self {
+        Self { kind, device: None, bytes: 0, left_out: None, own: None }
+    }
+
+    pub(crate) fn left_out(self, why: impl ToString) -> Self {
+        Self { left_out: Some(why.to_string()), ..Self::of(self.kind) }
+    }
+
+    pub(crate) fn no_room() -> Error {
+        Error::DoesNotFit("there is no room for it beside the model".into())
+    }
+}
+
 impl DevicePlan {
     /// Whether it does more than look up the embedding.
     pub fn computes(&self) -> bool {
@@ -208,6 +255,11 @@ impl Plan {
     /// Those bytes for each of the machine's GPUs, and then for the CPU.
     pub(crate) fn reserved_by_device(&self) -> Vec<u64> {
         self.costs.iter().map(|costs| costs.held(|keeping| keeping.least_pages(self.capacity()))).collect()
+    }
+
+    /// The plan of the small model that drafts for it.
+    pub(crate) fn drafters_plan(&self) -> Option<&Self> {
+        self.drafter.as_ref()?.own.as_deref()
     }
 
     pub(crate) fn capacity(&self) -> Capacity {

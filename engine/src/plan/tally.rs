@@ -84,6 +84,7 @@ impl Plan {
             pools,
             overflow,
             streaming,
+            drafter: None,
             costs: Costs::of_each_device(footprint, &placement),
             may_move_layers: demands.spill && demands.gpu_layers.is_none(),
             placement,

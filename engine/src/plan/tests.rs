@@ -297,6 +297,7 @@ prop_compose! {
             cache_owner: index.saturating_sub(reach.saturating_sub(8)),
         });
         Footprint {
+            head: Vec::new(),
             layers: layers.collect(),
             token_bytes: [0].into_iter().chain(token_bytes).collect(),
             tied,

@@ -58,6 +58,16 @@ pub enum Input {
     Tokens(Vec<u32>),
     /// One token that the host has yet to see: the one at this index of those that the last batch samples.
     Sampled(usize),
+    /// Tokens for the model's [`Head`](super::Head), with the hidden state before each, `[tokens, width]`. Such a
+    /// sequence is alone in its batch. If it wants nothing, only the head's KV cache is filled.
+    ///
+    /// A head that `appends` nothing takes one token, which has no key in the model's cache. The sequence's position is
+    /// then that of the last key, and the token is at the one after.
+    Paired {
+        tokens: Vec<u32>,
+        hidden: Vec<f32>,
+        appends: bool,
+    },
 }
 
 /// Where a sequence's state is in the pools.
@@ -110,6 +120,8 @@ pub enum Outcome {
     Logits(Vec<f32>),
     /// `[tokens, width]`
     Hidden(Vec<f32>),
+    /// The hidden states of its last rows, which a model with a head adds to what is wanted. They are not checked.
+    ForHead(Vec<Vec<f32>>),
 }
 
 /// A row of a batch that goes through the output stage.
@@ -154,6 +166,10 @@ impl Batch {
         Self { arithmetic: Arithmetic::for_tokens(sequence.tokens()), sequences: vec![sequence], uncut: None }
     }
 
+    pub fn is_for_head(&self) -> bool {
+        matches!(self.sequences[0].input, Input::Paired { .. })
+    }
+
     pub fn rows(&self) -> usize {
         self.sequences.iter().map(Sequence::tokens).sum()
     }
@@ -169,7 +185,7 @@ impl Batch {
     /// Each row's token, with 0 in place of one that is yet to be sampled.
     pub fn tokens(&self) -> Vec<u32> {
         let each = self.sequences.iter().map(|sequence| match &sequence.input {
-            Input::Tokens(tokens) => &tokens[..],
+            Input::Tokens(tokens) | Input::Paired { tokens, .. } => &tokens[..],
             Input::Sampled(_) => &[0],
         });
         each.flatten().copied().collect()
@@ -193,10 +209,22 @@ impl Batch {
     }
 }
 
+impl Wanted {
+    /// How many of a sequence's `rows` are needed after its last layer.
+    pub fn last_rows(&self, rows: usize) -> usize {
+        match self {
+            Self::Nothing => 0,
+            Self::Tokens(draws) => draws.len(),
+            Self::Logits(count) => *count,
+            Self::Hidden => rows,
+        }
+    }
+}
+
 impl Input {
     pub fn tokens(&self) -> usize {
         match self {
-            Self::Tokens(tokens) => tokens.len(),
+            Self::Tokens(tokens) | Self::Paired { tokens, .. } => tokens.len(),
             Self::Sampled(_) => 1,
         }
     }
@@ -225,6 +253,11 @@ impl Sequence {
 
     pub fn positions(&self) -> Range<usize> {
         self.position..self.position + self.tokens()
+    }
+
+    /// How far its tokens are ahead of the last key that each sees. RoPE and a sliding window go by the token.
+    pub fn lead(&self) -> usize {
+        usize::from(matches!(self.input, Input::Paired { appends: false, .. }))
     }
 }
 

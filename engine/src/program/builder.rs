@@ -3,7 +3,9 @@ use std::collections::HashSet;
 use onecopy_loader::gguf::{FromValue, Tensor};
 use onecopy_loader::quant::Format;
 
-use super::{Contents, MAX_TABLES, Matrix, Pooling, Program, Selection, Stage, Table, Vector, WIDTH_MULTIPLE};
+use super::{
+    Contents, Head, MAX_TABLES, Matrix, Norm, Pooling, Program, Role, Selection, Stage, Table, Vector, WIDTH_MULTIPLE,
+};
 use crate::{Error, Result};
 
 /// The most rows or columns in a matrix, and the largest size that a key may give. The largest published vocabulary has
@@ -16,6 +18,8 @@ const MAX_LAYERS: usize = 4096;
 pub struct Builder<'a> {
     file: &'a Contents<'a>,
     width: usize,
+    /// The width of the residual stream after the last stage. Only a head changes it.
+    pub(super) stream: usize,
     pub(super) stages: Vec<Stage>,
     pub(super) tables: Vec<Table>,
     used: HashSet<&'a str>,
@@ -23,9 +27,15 @@ pub struct Builder<'a> {
 
 impl<'a> Builder<'a> {
     pub fn new(file: &'a Contents<'a>) -> Result<Self> {
-        let mut builder = Self { file, width: 0, stages: Vec::new(), tables: Vec::new(), used: HashSet::new() };
+        let mut builder =
+            Self { file, width: 0, stream: 0, stages: Vec::new(), tables: Vec::new(), used: HashSet::new() };
         builder.width = builder.count("embedding_length")?;
-        Ok(builder)
+        Ok(Self { stream: builder.width, ..builder })
+    }
+
+    /// A builder for the stages of a [`Head`] of `program`.
+    pub fn after(program: &Program, file: &'a Contents<'a>) -> Result<Self> {
+        Ok(Self { stream: 2 * program.width, stages: program.stages.clone(), ..Self::new(file)? })
     }
 
     /// The width of the residual stream.
@@ -109,7 +119,12 @@ impl<'a> Builder<'a> {
     pub fn matrix(&mut self, name: &str, columns: usize, rows: Option<usize>, count: usize) -> Result<Matrix> {
         let (tensor, format) = self.take(name)?;
         let each = tensor.dims.get(1).map_or(1, |&rows| rows as usize);
-        if each == 0 || !has_shape(tensor, &[columns, rows.unwrap_or(each), count]) {
+        let further = self.file.further_experts.get(name).map_or(&[][..], Vec::as_slice);
+        if let Some(odd) = further.iter().find(|other| (&other.dims, other.kind) != (&tensor.dims, tensor.kind)) {
+            return Err(Error::InvalidModel(format!("tensor {:?} is unlike {:?}", odd.name, tensor.name)));
+        }
+        let stacked = if further.len() + 1 == count { 1 } else { count };
+        if each == 0 || !has_shape(tensor, &[columns, rows.unwrap_or(each), stacked]) {
             let rows = rows.map_or("rows".into(), |rows| rows.to_string());
             let count = if count > 1 { format!(", {count}") } else { String::new() };
             return Err(wrong_shape(tensor, &format!("[{columns}, {rows}{count}]")));
@@ -122,7 +137,9 @@ impl<'a> Builder<'a> {
                 tensor.dims
             )));
         }
-        Ok(Matrix { tensor: tensor.clone(), format, selection: Selection::all(rows), rows, columns })
+        let (tensor, further) =
+            (self.file.located(tensor), further.iter().map(|each| self.file.located(each)).collect());
+        Ok(Matrix { tensor, further, format, selection: Selection::all(rows), rows, columns })
     }
 
     /// All the numbers of tensor `name`, whose shape is `dims`, innermost first.
@@ -133,7 +150,9 @@ impl<'a> Builder<'a> {
             let dims = &dims[..dims.iter().rposition(|&side| side != 1).unwrap_or(0) + 1];
             return Err(wrong_shape(tensor, &format!("{dims:?}")));
         }
-        Ok(Vector { tensor: tensor.clone(), format, selection: Selection::all(len), len, scale: 1.0 })
+        let (tensor, offset) =
+            (self.file.located(tensor), if name.ends_with("norm.weight") { self.file.gain_offset } else { 0.0 });
+        Ok(Vector { tensor, format, selection: Selection::all(len), len, scale: 1.0, offset })
     }
 
     pub fn optional_vector(&mut self, name: &str, dims: &[usize]) -> Result<Option<Vector>> {
@@ -154,11 +173,25 @@ impl<'a> Builder<'a> {
         Ok((tensor, tensor.kind.format().ok_or_else(|| Error::Unsupported(format!("tensor type {}", tensor.kind)))?))
     }
 
-    pub fn finish(self) -> Result<Program> {
-        // A tensor that nothing reads means a variant of the family that would run, and run wrongly.
-        if let Some(spare) = self.file.tensors.values().find(|tensor| !self.used.contains(tensor.name.as_str())) {
-            return Err(self.variant(format_args!("tensor {:?}", spare.name)));
+    /// A tensor that nothing reads means a variant of the family that would run, and run wrongly.
+    fn refuse_unused(&self) -> Result<()> {
+        let spare = self.file.tensors.values().find(|tensor| !self.used.contains(tensor.name.as_str()));
+        spare.map_or(Ok(()), |spare| Err(self.variant(format_args!("tensor {:?}", spare.name))))
+    }
+
+    /// The head of `program` that has the stages which have been added [after](Self::after) it.
+    pub fn finish_head(&mut self, program: &Program, embedding: Table, norms: Option<[Norm; 2]>) -> Result<Head> {
+        self.refuse_unused()?;
+        let stages = self.stages.split_off(program.stages.len());
+        let output = stages.iter().find(|stage| stage.role == Role::Output).and_then(Stage::last_matrix);
+        if output.into_iter().chain([&embedding.matrix]).any(|matrix| matrix.rows != program.vocabulary) {
+            return Err(Error::InvalidModel(format!("its vocabulary is not of {} tokens", program.vocabulary)));
         }
+        Ok(Head { stages, embedding, norms })
+    }
+
+    pub fn finish(self) -> Result<Program> {
+        self.refuse_unused()?;
         let ends = [self.stages.first(), self.stages.last()].into_iter().flatten().filter_map(Stage::last_matrix);
         let rows: Vec<_> =
             ends.chain(self.tables.iter().map(|table| &table.matrix)).map(|matrix| matrix.rows).collect();
@@ -175,7 +208,8 @@ impl<'a> Builder<'a> {
             Some(3) => Some(Pooling::Last),
             Some(other) => return Err(self.variant(format_args!("pooling of type {other}, such as a reranker has"))),
         };
-        Ok(Program { context, pooling, stages: self.stages, tables: self.tables, width: self.width, vocabulary })
+        let Self { stages, tables, width, .. } = self;
+        Ok(Program { context, pooling, stages, tables, width, vocabulary, head: None })
     }
 }
 

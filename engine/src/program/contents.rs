@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 
-use onecopy_loader::gguf::{FromValue, Header, IntoValue, Metadata, Tensor};
+use onecopy_loader::gguf::{FromValue, Gguf, Header, IntoValue, Metadata, Tensor};
 
 use crate::{Error, Result};
 
@@ -11,7 +11,13 @@ pub struct Contents<'a> {
     /// The tensors, by the names that the family asks for. Each tensor keeps the file's name for it, which messages
     /// give.
     pub tensors: BTreeMap<String, &'a Tensor>,
-    keys: Metadata,
+    /// For a stack of experts that has a tensor for each, those after the one in `tensors`.
+    pub further_experts: BTreeMap<String, Vec<&'a Tensor>>,
+    /// What is to be added to the gains of its norms.
+    pub gain_offset: f32,
+    /// Whether it is read through another file, to which it is [attached](Gguf::attach).
+    pub is_attached: bool,
+    pub keys: Metadata,
 }
 
 impl<'a> Contents<'a> {
@@ -22,7 +28,14 @@ impl<'a> Contents<'a> {
             keys.insert(key, value.clone());
         }
         let tensors = header.tensors().iter().map(|tensor| (tensor.name.clone(), tensor)).collect();
-        Ok(Self { family, tensors, keys })
+        Ok(Self { family, tensors, further_experts: BTreeMap::new(), gain_offset: 0.0, is_attached: false, keys })
+    }
+
+    /// One of its tensors, as it is to be read.
+    pub fn located(&self, tensor: &Tensor) -> Tensor {
+        let mut located = tensor.clone();
+        located.shard += if self.is_attached { Gguf::ATTACHED } else { 0 };
+        located
     }
 
     /// The family's key `name`.

@@ -4,6 +4,7 @@ mod batch;
 mod builder;
 mod capacity;
 mod contents;
+mod head;
 mod keeping;
 mod op;
 mod reader;
@@ -18,6 +19,7 @@ pub use batch::{
 pub use builder::{Builder, MAX_DIMENSION, has_shape};
 pub use capacity::{CacheType, Capacity, StageBytes, StreamedBytes};
 pub use contents::Contents;
+pub use head::Head;
 pub use keeping::{Keeping, PAGE};
 pub use op::{
     Activation, Attention, DeltaNet, Experts, Keys, MAX_DELTA_SIZE, MAX_EXPERTS, MAX_HEAD_SIZE, MAX_USED_EXPERTS, Op,
@@ -53,6 +55,7 @@ pub struct Program {
     pub context: usize,
     /// How hidden states are pooled, if it is a model for embeddings.
     pub pooling: Option<Pooling>,
+    pub head: Option<Head>,
 }
 
 /// How the hidden states of a text's tokens become one embedding.
@@ -88,6 +91,8 @@ pub enum Role {
         layer: usize,
     },
     Output,
+    /// A norm or a change of width in a [`Head`].
+    Bridge,
 }
 
 /// An `f32` matrix of `[tokens, width]`, named within its stage.
@@ -113,6 +118,17 @@ impl Program {
         self.stages.iter().find_map(|stage| Some(stage.attention()?.0.rope.long_factors.as_ref()?.0))
     }
 
+    pub fn embedding(&self) -> &Table {
+        match self.stages[0].ops.first() {
+            Some(Op::Embed { table }) => table,
+            _ => unreachable!("every family's input stage is the embedding"),
+        }
+    }
+
+    pub fn output_matrix(&self) -> &Matrix {
+        self.stages.last().and_then(Stage::last_matrix).expect("every family's output stage has a matrix")
+    }
+
     /// Whether the embedding is the output matrix too.
     pub fn ties_embedding(&self) -> bool {
         self.stages.first().and_then(Stage::last_matrix) == self.stages.last().and_then(Stage::last_matrix)
@@ -127,6 +143,11 @@ impl Stage {
 
     pub fn result(&self) -> Value {
         Value(self.ops.len())
+    }
+
+    /// The width of the residual stream after it.
+    pub fn stream_width(&self) -> usize {
+        self.widths[if self.role == Role::Output { Value::RESIDUAL } else { self.result() }.0]
     }
 
     /// Each op with the value that it defines.

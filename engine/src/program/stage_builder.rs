@@ -26,11 +26,12 @@ impl<'a> Builder<'a> {
         role: Role,
         build: impl FnOnce(&mut StageBuilder<'_, 'a>) -> Result<Value>,
     ) -> Result<usize> {
-        let stage = Stage { role, ops: Vec::new(), widths: vec![self.width()] };
+        let stage = Stage { role, ops: Vec::new(), widths: vec![self.stream] };
         let mut building = StageBuilder { model: self, stage };
         let result = build(&mut building)?;
         let stage = building.stage;
         assert_eq!(result, stage.result(), "a stage ends with its result");
+        self.stream = stage.stream_width();
         self.stages.push(stage);
         Ok(self.stages.len() - 1)
     }
@@ -76,7 +77,7 @@ impl StageBuilder<'_, '_> {
     fn full_name(&self, name: &str) -> String {
         match self.stage.role {
             Role::Attention { layer } | Role::FeedForward { layer } => format!("blk.{layer}.{name}"),
-            Role::Input | Role::Output => name.to_owned(),
+            Role::Input | Role::Output | Role::Bridge => name.to_owned(),
         }
     }
 }

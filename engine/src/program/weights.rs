@@ -1,4 +1,5 @@
 use std::ops::Range;
+use std::sync::Arc;
 
 use onecopy_loader::gguf::{Gguf, Tensor};
 use onecopy_loader::quant::Format;
@@ -37,6 +38,8 @@ impl Selection {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Matrix {
     pub tensor: Tensor,
+    /// The tensors whose rows follow its own, if a stack of experts has one for each. All have one shape.
+    pub further: Arc<[Tensor]>,
     pub format: Format,
     pub selection: Selection,
     pub rows: usize,
@@ -64,15 +67,26 @@ impl Matrix {
         into.resize(rows.len() * self.row_bytes(), 0);
         let mut rest = &mut into[..];
         for run in self.selection.runs(rows) {
-            let bytes = rest.split_off_mut(..run.len() * self.row_bytes()).expect("the runs add up to the rows");
-            file.read(&self.tensor, self.offset_of(run.start), bytes)?;
+            let (mut start, end, each) = (self.offset_of(run.start), self.offset_of(run.end), self.tensor.bytes);
+            while start < end {
+                let tensor =
+                    ((start / each) as usize).checked_sub(1).map_or(&self.tensor, |index| &self.further[index]);
+                let len = (end - start).min(each - start % each);
+                file.read(
+                    tensor,
+                    start % each,
+                    rest.split_off_mut(..len as usize).expect("the runs add up to the rows"),
+                )?;
+                start += len;
+            }
         }
         Ok(())
     }
 
     /// Lets the system drop these rows from its file cache.
     pub fn release_rows(&self, file: &Gguf, rows: Range<usize>) {
-        if let Some(all) = self.selection.runs(rows).reduce(|first, last| first.start..last.end) {
+        let all = self.selection.runs(rows).reduce(|first, last| first.start..last.end);
+        if let Some(all) = all.filter(|_| self.further.is_empty()) {
             file.release(&self.tensor, self.offset_of(all.start)..self.offset_of(all.end));
         }
     }
@@ -89,8 +103,9 @@ pub struct Vector {
     pub format: Format,
     pub selection: Selection,
     pub len: usize,
-    /// Multiplies the file's values.
+    /// Multiplies the file's values, to which `offset` is then added.
     pub scale: f32,
+    pub offset: f32,
 }
 
 impl Vector {
@@ -99,7 +114,7 @@ impl Vector {
         let mut bytes = vec![0; self.format.bytes_for(values.len())];
         file.read(&self.tensor, 0, &mut bytes)?;
         self.format.decode(&bytes, &mut values);
-        Ok(self.selection.runs(0..self.len).flatten().map(|at| values[at] * self.scale).collect())
+        Ok(self.selection.runs(0..self.len).flatten().map(|at| values[at] * self.scale + self.offset).collect())
     }
 }
 

@@ -1,9 +1,14 @@
 //! The executors that a model's stages are on, and the time that a frame allows them.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::task::{Poll, ready};
 use std::time::Duration;
 
+use onecopy_loader::gguf::Gguf;
+
+use super::head::LoadedHead;
+use super::segments::{Segments, runs, segments};
 use crate::plan::Target;
 use crate::platform::Instant;
 use crate::program::{Program, Role};
@@ -35,20 +40,18 @@ impl Allowance {
     }
 }
 
-/// Runs of stages on one executor. The last has the output stage.
-pub type Segments = Vec<(Target, Range<usize>)>;
-
 pub struct Devices {
     /// An executor for each of the plan's GPUs, or `None` for one that has no stage.
     gpus: Vec<Option<gpu::Executor>>,
     pub cpu: cpu::Executor,
-    /// Where the stages are held.
+    /// Where the model's stages are held. The last has the output stage.
     pub segments: Segments,
     roles: Vec<Role>,
     /// The time that the present frame may spend, or `None` while the caller can wait.
     pub allowance: Option<Allowance>,
     pub tables: cpu::Tables,
     pub final_norm: cpu::LoadedNorm,
+    pub head: Option<LoadedHead>,
     pub width: usize,
     pub vocabulary: usize,
 }
@@ -59,20 +62,21 @@ impl Devices {
         targets: &[Target],
         gpus: Vec<Option<gpu::Executor>>,
         cpu: cpu::Executor,
-        final_norm: cpu::LoadedNorm,
-    ) -> Self {
+        file: &Arc<Gguf>,
+    ) -> Result<Self> {
         let Program { width, vocabulary, .. } = *program;
-        Self {
+        Ok(Self {
             gpus,
             cpu,
-            segments: runs(targets).map(|(&target, stages)| (target, stages)).collect(),
+            segments: segments(&targets[..program.stages.len()]),
             roles: program.stages.iter().map(|stage| stage.role).collect(),
             allowance: None,
             tables: cpu::Tables(program.tables.clone()),
-            final_norm,
+            final_norm: cpu::LoadedNorm::load(program.final_norm(), file)?,
+            head: LoadedHead::load(program, targets, file)?,
             width,
             vocabulary,
-        }
+        })
     }
 
     pub fn gpus(&mut self) -> impl Iterator<Item = &mut gpu::Executor> {
@@ -141,12 +145,4 @@ impl Devices {
         let has_computed = std::mem::replace(&mut allowance.has_computed, true);
         if allowance.time.is_zero() || has_computed && allowance.is_spent() { Poll::Pending } else { Poll::Ready(()) }
     }
-}
-
-/// Each run of equal `values`, with its indices.
-fn runs<T: PartialEq>(values: &[T]) -> impl Iterator<Item = (&T, Range<usize>)> {
-    values.chunk_by(PartialEq::eq).scan(0, |end, run| {
-        *end += run.len();
-        Some((&run[0], *end - run.len()..*end))
-    })
 }

@@ -5,8 +5,9 @@
 use std::ops::Range;
 use std::task::{Poll, ready};
 
-use super::devices::Devices;
+use super::devices::{Allowance, Devices};
 use super::flight::Flight;
+use super::head::LoadedHead;
 use super::moves::{Direction, Moves};
 use super::runner::{Runner, Stub, Ticket};
 use super::span::Span;
@@ -126,6 +127,14 @@ impl Runner for Executors {
         self.devices.ring().is_some()
     }
 
+    fn has_head_with_cache(&self) -> bool {
+        self.devices.head.as_ref().is_some_and(LoadedHead::has_cache)
+    }
+
+    fn allowance(&self) -> Option<Allowance> {
+        self.devices.allowance
+    }
+
     fn last_work(&self) -> Option<Instant> {
         self.last_work
     }
@@ -140,9 +149,10 @@ impl Runner for Executors {
         self.flights.retain(|flight| !(flight.stub.is_abandoned() && flight.is_launched()));
         let (ticket, index) = (Ticket::default(), self.flights.len());
         let samples = batch.outputs().iter().any(|output| output.draw.is_some());
-        let route = match batch.arithmetic {
-            Arithmetic::MatVec => self.devices.segments.clone(),
-            Arithmetic::Matmul => {
+        let route = match (&self.devices.head, batch.arithmetic) {
+            (Some(head), _) if batch.is_for_head() => head.segments.clone(),
+            (_, Arithmetic::MatVec) => self.devices.segments.clone(),
+            (_, Arithmetic::Matmul) => {
                 let positions = Vec::from_iter(batch.sequences.iter().map(Sequence::positions));
                 let span = self.span.submit(positions[0].start..positions[0].start + batch.rows());
                 batch.uncut = (positions.len() == 1).then(|| span.clone());
@@ -158,7 +168,7 @@ impl Runner for Executors {
         Ok(ticket)
     }
 
-    fn poll(&mut self, ticket: &Ticket, mut each: impl FnMut(usize, Result<Outcome>)) -> Poll<Result<()>> {
+    fn poll(&mut self, ticket: &Ticket, each: &mut dyn FnMut(usize, Result<Outcome>)) -> Poll<Result<()>> {
         let index = self.flights.iter().position(|flight| flight.stub.is_of(ticket)).expect("the batch is not done");
         loop {
             self.flights[index].outcomes.drain(..).for_each(|(sequence, outcome)| each(sequence, outcome));

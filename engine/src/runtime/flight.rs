@@ -3,13 +3,14 @@
 use std::ops::Range;
 use std::task::{Poll, ready};
 
-use super::devices::{Devices, Segments};
+use super::devices::Devices;
 use super::moves::Moves;
 use super::narrow::{gather, kept_rows, narrow};
 use super::runner::Stub;
+use super::segments::Segments;
 use crate::gpu::{Fetched, Inputs, QueuedStep, Start};
 use crate::plan::Target;
-use crate::program::{Batch, MAX_LOGIT_ROWS, Outcome, Wanted};
+use crate::program::{Batch, Input, MAX_GUESS, MAX_LOGIT_ROWS, Outcome, Wanted};
 use crate::sample::require_finite;
 use crate::{Error, Result};
 
@@ -20,7 +21,7 @@ pub struct Flight {
     route: Segments,
     /// The moves of pages that must be made before it begins.
     moves: Moves,
-    /// The stages before the output stage that have been neither run nor queued.
+    /// The stages that have been neither run nor queued: those before the output stage, or all of a head's.
     stages: Range<usize>,
     /// The only rows that the last of those stages needs, until the batch is narrowed to them.
     kept: Option<Vec<Range<usize>>>,
@@ -39,38 +40,52 @@ pub struct Flight {
 }
 
 impl Flight {
-    /// An input stage on the CPU runs at once. It reads the model's file, and so is the one stage that can fail while
-    /// the executors are sound. Only if that succeeds does it take the `moves`.
+    /// An input stage on the CPU runs at once, as does a head's embedding. They read the model's file, and so are all that
+    /// can fail while the executors are sound. Only if that succeeds does it take the `moves`.
     pub fn new(batch: Batch, route: Segments, stub: Stub, moves: &mut Moves, devices: &mut Devices) -> Result<Self> {
-        let (mut stages, mut residual) = (0..devices.output().1, Vec::new());
-        let mut table_rows = vec![0.0; devices.tables.len(batch.rows())];
-        if devices.segments[0].0 == Target::Cpu {
-            residual.resize(batch.rows() * devices.width, 0.0);
-            devices.cpu.run(0..1, &batch, &mut table_rows, &mut residual)?;
-            stages.start = 1;
-        }
-        let outputs = 0..batch.outputs().len();
-        let owes_hidden = batch.sequences.iter().any(|sequence| matches!(sequence.wanted, Wanted::Hidden));
-        let mut kept = None;
-        match devices.last_feed_forward() {
-            Some(stage) if outputs.is_empty() && !owes_hidden => stages.end = stage,
-            Some(_) => kept = kept_rows(&batch),
-            None => {}
-        }
-        Ok(Self {
+        let mut flight = Self {
             stub,
-            batch,
             route,
-            stages,
-            kept,
-            moves: std::mem::take(moves),
-            table_rows,
-            outputs,
-            residual,
-            owes_hidden,
+            stages: 0..devices.output().1,
+            kept: None,
+            moves: Moves::default(),
+            table_rows: Vec::new(),
+            outputs: 0..batch.outputs().len(),
+            residual: Vec::new(),
+            owes_hidden: false,
             queued: None,
             outcomes: Vec::new(),
-        })
+            batch,
+        };
+        if let (Input::Paired { tokens, hidden, .. }, Some(head)) = (&flight.batch.sequences[0].input, &devices.head) {
+            (flight.residual, flight.owes_hidden) = (head.pair(tokens, hidden)?, !flight.outputs.is_empty());
+            flight.stages = head.first..if flight.owes_hidden { head.end } else { head.end_of_caching };
+            flight.outputs = 0..0;
+        } else {
+            flight.begin_with_model(devices)?;
+        }
+        Ok(Self { moves: std::mem::take(moves), ..flight })
+    }
+
+    fn begin_with_model(&mut self, devices: &mut Devices) -> Result<()> {
+        let batch = &self.batch;
+        self.table_rows.resize(devices.tables.len(batch.rows()), 0.0);
+        if devices.segments[0].0 == Target::Cpu {
+            self.residual.resize(batch.rows() * devices.width, 0.0);
+            devices.cpu.run(0..1, batch, &mut self.table_rows, &mut self.residual)?;
+            self.stages.start = 1;
+        }
+        // A head needs the hidden states of the rows that have an outcome, and of all rows to fill its own cache.
+        let fills_head = devices.head.as_ref().is_some_and(|head| head.has_cache());
+        self.owes_hidden = fills_head
+            || devices.head.is_some() && !self.outputs.is_empty()
+            || batch.sequences.iter().any(|sequence| matches!(sequence.wanted, Wanted::Hidden));
+        match devices.last_feed_forward() {
+            Some(stage) if self.outputs.is_empty() && !self.owes_hidden => self.stages.end = stage,
+            Some(_) if !fills_head => self.kept = kept_rows(batch),
+            _ => {}
+        }
+        Ok(())
     }
 
     pub fn is_past_its_layers(&self) -> bool {
@@ -100,7 +115,7 @@ impl Flight {
             let fetched = devices.gpu(index).receive(step).map_err(|error| devices.gpu(index).fatal(error))?;
             self.take_in(fetched, outputs, devices.vocabulary);
         } else if !self.stages.is_empty() {
-            ready!(self.run_layers(devices))?;
+            ready!(if self.batch.is_for_head() { self.run_head(devices) } else { self.run_layers(devices) })?;
         } else if std::mem::take(&mut self.owes_hidden) {
             self.give_hidden(devices);
         } else {
@@ -141,6 +156,31 @@ impl Flight {
         Poll::Ready(Ok(()))
     }
 
+    /// Runs or queues the next of a head's stages. Its one output comes when its output stage is among them.
+    fn run_head(&mut self, devices: &mut Devices) -> Poll<Result<()>> {
+        let ((target, end), first) = (self.run_of(self.stages.start), self.stages.start);
+        let stages = first..if target == Target::Cpu { first + 1 } else { end.min(self.stages.end) };
+        let has_output = devices.head.as_ref().is_some_and(|head| stages.contains(&head.output));
+        let (batch, outputs) = (&self.batch, if has_output { self.batch.outputs() } else { Vec::new() });
+        if let Target::Gpu(index) = target {
+            let fetched = 0..if self.owes_hidden || stages.end < self.stages.end { batch.rows() } else { 0 };
+            let (gpu, inputs) =
+                (devices.gpu(index), Inputs { batch, start: Start::Residual(&self.residual, &[]), outputs: &outputs });
+            let step = gpu.enqueue(stages.clone(), inputs, &[fetched]).map_err(|error| gpu.fatal(error))?;
+            self.queued = Some((index, step, 0..outputs.len()));
+        } else {
+            ready!(devices.turn_of_the_cpu());
+            if has_output {
+                let outcomes = devices.cpu.outcomes(first, batch, &self.residual, &outputs)?;
+                self.outcomes.extend(outcomes.into_iter().map(|outcome| (0, outcome)));
+            } else {
+                devices.cpu.run_in_head(first, batch, &mut self.residual)?;
+            }
+        }
+        self.stages.start = stages.end;
+        Poll::Ready(Ok(()))
+    }
+
     fn run_output(&mut self, devices: &mut Devices) -> Poll<Result<()>> {
         if let (Target::Gpu(index), stage) = devices.output() {
             return Poll::Ready(self.enqueue(devices, index, stage..stage));
@@ -148,7 +188,7 @@ impl Flight {
         ready!(devices.turn_of_the_cpu());
         let outputs =
             &self.batch.outputs()[self.outputs.start..self.outputs.end.min(self.outputs.start + MAX_LOGIT_ROWS)];
-        let outcomes = devices.cpu.outcomes(&self.batch, &self.residual, outputs)?;
+        let outcomes = devices.cpu.outcomes(devices.output().1, &self.batch, &self.residual, outputs)?;
         self.outcomes.extend(outputs.iter().map(|output| output.sequence).zip(outcomes));
         self.outputs.start += outputs.len();
         Poll::Ready(Ok(()))
@@ -195,11 +235,23 @@ impl Flight {
     }
 
     fn give_hidden(&mut self, devices: &Devices) {
+        if self.batch.is_for_head() {
+            return self.outcomes.push((0, Ok(Outcome::Hidden(std::mem::take(&mut self.residual)))));
+        }
+        let normed = |rows: Range<usize>| {
+            let mut states = self.residual[rows.start * devices.width..rows.end * devices.width].to_vec();
+            states.chunks_exact_mut(devices.width).for_each(|row| devices.final_norm.apply(row));
+            states
+        };
         for (index, (sequence, rows)) in self.batch.with_rows().enumerate() {
             if let Wanted::Hidden = sequence.wanted {
-                let mut states = self.residual[rows.start * devices.width..rows.end * devices.width].to_vec();
-                states.chunks_exact_mut(devices.width).for_each(|row| devices.final_norm.apply(row));
+                let states = normed(rows);
                 self.outcomes.push((index, require_finite(&states).map(|()| Outcome::Hidden(states))));
+            } else if let Some(head) = &devices.head {
+                let count =
+                    if head.has_cache() { rows.len() } else { sequence.wanted.last_rows(rows.len()).min(MAX_GUESS) };
+                let states = (rows.end - count..rows.end).map(|row| normed(row..row + 1));
+                self.outcomes.push((index, Ok(Outcome::ForHead(states.collect()))));
             }
         }
     }

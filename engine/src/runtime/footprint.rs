@@ -12,7 +12,7 @@ pub fn footprint(
     profiles: &[Profile],
     stream_tokens: Option<usize>,
 ) -> Result<Footprint> {
-    let stages = 0..program.stages.len();
+    let stages = 0..program.all_stages().count();
     let on_gpu = |profile| {
         let stages = stages.clone().map(|stage| gpu::stage_bytes(program, stage, capacity, profile));
         Ok(DeviceFootprint { stages: stages.collect::<Result<_>>()?, fixed: gpu::FIXED_BYTES })
@@ -27,6 +27,7 @@ pub fn footprint(
         streamable: streamable.transpose()?.unwrap_or_default(),
         layers: layers(program),
         token_bytes: program.stages.iter().map(|stage| stage.ops.iter().map(Op::token_bytes).sum()).collect(),
+        head: stages.clone().skip(program.stages.len()).map(|stage| program.companion(stage)).collect(),
         tied: program.ties_embedding(),
         input_on_cpu: !program.tables.is_empty(),
         gpus: profiles.iter().map(on_gpu).collect::<Result<_>>()?,

@@ -110,10 +110,10 @@ impl Planner<'_> {
             }
         };
 
-        let stages = &self.program.stages;
-        let matrix_bytes = |stage: usize| -> u64 { stages[stage].matrices().map(Matrix::bytes).sum() };
-        let loads_embedding = plan.placement.targets[0] != Target::Cpu && !self.program.ties_embedding();
-        let total = (usize::from(!loads_embedding)..stages.len()).map(matrix_bytes).sum();
+        let (program, targets) = (&self.program, &plan.placement.targets);
+        let loads_embedding = targets[0] != Target::Cpu && !program.ties_embedding();
+        let loaded = (usize::from(!loads_embedding)..targets.len()).filter(|&stage| program.lender(stage).is_none());
+        let total = loaded.flat_map(|stage| program.stage(stage).matrices()).map(Matrix::bytes).sum();
         let read = AtomicU64::new(0);
         let in_ram = plan.pools.last().map_or(0, |ram| ram.bytes.total());
         let reader = WeightReader {
@@ -133,8 +133,7 @@ impl Planner<'_> {
         let on_cpu = plan.placement.stages_on(Target::Cpu);
         let cpu = cpu::Executor::load(&self.program, &on_cpu, plan.capacity(), self.options.threads, &reader)?;
         contexts.iter_mut().zip(&gpus).filter(|(_, gpu)| gpu.is_none()).for_each(|(context, _)| *context = None);
-        let final_norm = cpu::LoadedNorm::load(self.program.final_norm(), file)?;
-        let devices = Devices::new(&self.program, &plan.placement.targets, gpus, cpu, final_norm);
+        let devices = Devices::new(&self.program, &plan.placement.targets, gpus, cpu, file)?;
         let executors = Executors::new(devices, plan.batch);
         Ok((plan, account, executors))
     }

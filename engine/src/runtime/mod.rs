@@ -1,9 +1,11 @@
 //! Joins the planner and the executors: where a model's stages go, how they are loaded, and what runs a batch on them.
 
 mod devices;
+pub mod drafter;
 mod executors;
 mod flight;
 pub mod footprint;
+mod head;
 pub mod load;
 mod moves;
 mod narrow;
@@ -11,6 +13,7 @@ pub mod options;
 pub mod planner;
 pub mod prompt_cache;
 mod runner;
+mod segments;
 mod span;
 
 pub use devices::Allowance;

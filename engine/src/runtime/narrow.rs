@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::program::{Arithmetic, Batch, Input, MAX_SEQUENCES, Wanted};
+use crate::program::{Arithmetic, Batch, Input, MAX_SEQUENCES};
 
 /// The rows of each sequence that are worth keeping, if they are few enough for mat-vec and a matmul batch has more. A
 /// sequence that wants nothing keeps one, and so keeps its index.
@@ -10,15 +10,8 @@ pub fn kept_rows(batch: &Batch) -> Option<Vec<Range<usize>>> {
     if batch.arithmetic == Arithmetic::MatVec {
         return None;
     }
-    let each = batch.with_rows().map(|(sequence, rows)| {
-        let count = match &sequence.wanted {
-            Wanted::Nothing => 0,
-            Wanted::Tokens(draws) => draws.len(),
-            Wanted::Logits(count) => *count,
-            Wanted::Hidden => rows.len(),
-        };
-        rows.end - count.max(1)..rows.end
-    });
+    let each =
+        batch.with_rows().map(|(sequence, rows)| rows.end - sequence.wanted.last_rows(rows.len()).max(1)..rows.end);
     let kept = Vec::from_iter(each);
     let count: usize = kept.iter().map(Range::len).sum();
     (count <= MAX_SEQUENCES && count < batch.rows()).then_some(kept)

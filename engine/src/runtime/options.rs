@@ -1,12 +1,29 @@
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use crate::device::{Gpu, Visibility, choose};
 use crate::program::MAX_CONTEXT;
-use crate::{CacheType, Error, MatmulStyle, Result};
+use crate::{CacheType, Error, Gguf, MatmulStyle, Result};
 
 /// The largest batch. A step's tokens are one side of its kernels' grids, which devices limit.
 const MAX_BATCH: usize = 4096;
 const MAX_THREADS: usize = 1024;
+
+/// What guesses the next few tokens, so that one pass over the weights can yield several. The text is the same with any.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub enum Draft {
+    /// The lookup, and the draft block in the model's own file if it has one.
+    #[default]
+    Auto,
+    /// Each token takes a pass.
+    Off,
+    /// What followed the same tokens earlier in the text. It takes no memory.
+    Lookup,
+    /// The lookup and this file: Qwen3.5's draft block, Gemma 4's assistant, or a small model with the same vocabulary.
+    /// A load fails if it does not match.
+    Model(Arc<Gguf>),
+}
 
 /// Where and how to load a model.
 #[derive(Debug, Clone)]
@@ -40,8 +57,11 @@ pub struct Options {
     pub headroom: f64,
     /// How many threads run the layers on the CPU. The default is one for each physical core.
     pub threads: Option<usize>,
+    /// What speculates. How deep it does follows from measurements, down to not at all.
+    pub draft: Draft,
     /// Whether to check each kernel on its first use on a GPU, and time its variants. Otherwise they are chosen by
-    /// rule from the device's features, and nothing is read from or written to `tuning_folder`.
+    /// rule from the device's features, nothing is read from or written to `tuning_folder`, and the depth of
+    /// speculation follows acceptance alone.
     pub tune: bool,
     /// Where to remember the tuning and the compiled kernels. With none, every load tunes again.
     pub tuning_folder: Option<PathBuf>,
@@ -66,6 +86,7 @@ impl Default for Options {
             stream_tokens: None,
             headroom: 0.03,
             threads: None,
+            draft: Draft::Auto,
             tune: true,
             tuning_folder: None,
             prompt_cache: None,

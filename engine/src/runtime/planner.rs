@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use onecopy_loader::gguf::Header;
 
+use super::drafter;
 use super::footprint::footprint;
 use super::prompt_cache::transit_bytes;
 use crate::device::{Gpu, HostMemory, host_memory};
 use crate::gpu::{self, Profile};
-use crate::plan::{Amounts, Demands, GpuId, GpuMemory, Machine, Memory, Plan};
+use crate::plan::{Amounts, Demands, DrafterPlan, GpuId, GpuMemory, Machine, Memory, Plan};
 use crate::platform::unique_number;
 use crate::program::Program;
 use crate::state::{Account, LEDGER, Ledger, Record, Terms};
@@ -41,6 +42,8 @@ pub fn plan_without(header: &Header, options: &Options, loaded: &[Plan], session
 
 pub struct Planner<'a> {
     pub program: Program,
+    /// The drafter that has been found, before it has a place.
+    pub drafter: Option<DrafterPlan>,
     pub options: &'a Options,
     pub host: HostMemory,
     /// The bytes that a budget must leave for uploads and readback.
@@ -49,6 +52,7 @@ pub struct Planner<'a> {
     pub machine: Machine,
     pub profiles: Vec<Profile>,
     ledger: Arc<Ledger>,
+    dropped: Vec<Plan>,
     /// What other models keep, and what they have beside that and would give back.
     kept: Amounts,
     pub spare: Amounts,
@@ -66,10 +70,11 @@ impl<'a> Planner<'a> {
     /// Plans beside the models of `ledger`, but for those that have the `dropped` plans.
     pub fn in_ledger(header: &Header, options: &'a Options, ledger: &Arc<Ledger>, dropped: &[Plan]) -> Result<Self> {
         options.validate()?;
-        let (program, host, records) = (families::build(header)?, host_memory()?, ledger.records());
+        let (mut program, host, records) = (families::build(header)?, host_memory()?, ledger.records());
+        let drafter = drafter::find(header, &mut program, options)?;
         let visible: Amounts = records.iter().map(Record::visible).sum();
         let mut staying = records;
-        for plan in dropped {
+        for plan in dropped.iter().flat_map(|plan| [plan].into_iter().chain(plan.drafters_plan())) {
             let is_its = |record: &Record| record.holder().is_some_and(|holder| holder.has_plan(plan));
             staying.iter().position(is_its).map(|place| staying.swap_remove(place));
         }
@@ -92,7 +97,27 @@ impl<'a> Planner<'a> {
         let number = |gpu: &Gpu| gpu.budget.map(|budget| budget.number.unwrap_or_else(unique_number));
         let budgets = options.gpus.iter().map(number).collect();
         let (profiles, ledger) = (options.gpus.iter().map(Profile::of).collect(), ledger.clone());
-        Ok(Self { program, options, host, transfer_bytes, machine, profiles, ledger, kept, spare, budgets, margins })
+        let dropped = dropped.to_vec();
+        Ok(Self {
+            program,
+            drafter,
+            options,
+            host,
+            transfer_bytes,
+            machine,
+            profiles,
+            ledger,
+            dropped,
+            kept,
+            spare,
+            budgets,
+            margins,
+        })
+    }
+
+    /// A planner for the model's drafter, beside the same other models.
+    pub fn for_drafter<'b>(&self, header: &Header, options: &'b Options) -> Result<Planner<'b>> {
+        Planner::in_ledger(header, options, &self.ledger, &self.dropped)
     }
 
     /// Each GPU's budget, if it has one, with its bytes.
@@ -101,13 +126,14 @@ impl<'a> Planner<'a> {
         each.map(|(&number, gpu)| Some((Memory::Budget(number?), gpu.budget?.bytes)))
     }
 
-    pub fn plan(&self) -> Result<Plan> {
+    /// Plans `program` beside what a drafter takes on the first few GPUs, and then on the CPU.
+    pub(super) fn plan_on(&self, program: &Program, beside: &[u64]) -> Result<Plan> {
         let Options { context, outgrows_context, batch, cache_type, gpu_layers, cpu_expert_layers, spill, .. } =
             *self.options;
         let demands = Demands {
             context,
             outgrows_context,
-            model_context: self.program.context,
+            model_context: program.context,
             batch,
             cache_type,
             gpu_layers,
@@ -120,7 +146,8 @@ impl<'a> Planner<'a> {
                 |(budget, bytes): (Memory, u64)| bytes.saturating_sub(self.kept.of(budget) + self.transfer_bytes);
             memory.limit(budget.map_or(u64::MAX, left));
         }
-        let sizer = |capacity| footprint(&self.program, capacity, &self.profiles, self.options.stream_tokens);
+        machine.take(beside);
+        let sizer = |capacity| footprint(program, capacity, &self.profiles, self.options.stream_tokens);
         crate::plan::plan(&sizer, &machine, &demands)
     }
 

@@ -26,7 +26,7 @@ pub fn open(options: &Options, file: &Gguf, program: &Program, plan: &Plan) -> R
         file.read(tensor, 0, &mut sample)?;
         samples.extend(sample);
     }
-    let stages = program.stages.iter().zip(&plan.placement.targets);
+    let stages = program.all_stages().zip(&plan.placement.targets);
     let layout = stages.flat_map(|(stage, target)| {
         stage.ops.iter().filter_map(move |op| Some((op.keeping(plan.capacity())?, target)))
     });
@@ -38,7 +38,7 @@ pub fn open(options: &Options, file: &Gguf, program: &Program, plan: &Plan) -> R
 pub fn transit_bytes(program: &Program, cache_type: CacheType) -> u64 {
     // Pages are largest at a short context, where windows share theirs with the other layers.
     let (capacity, mut pages) = (Capacity::whole(1, 1, cache_type), BTreeMap::new());
-    let each = (0..program.stages.len()).filter_map(|stage| cpu::stage_bytes(program, stage, capacity).page);
+    let each = (0..program.all_stages().count()).filter_map(|stage| cpu::stage_bytes(program, stage, capacity).page);
     each.for_each(|(keeping, bytes)| *pages.entry(keeping).or_insert(0) += bytes);
     2 * pages.into_values().max().unwrap_or(0)
 }

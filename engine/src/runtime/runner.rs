@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::{Arc, Weak};
 use std::task::Poll;
 
+use super::Allowance;
 use crate::Result;
 use crate::platform::Instant;
 use crate::program::{Arithmetic, Batch, Outcome};
@@ -22,6 +23,16 @@ pub trait Runner: PageMemory {
         false
     }
 
+    /// Whether the model has a draft head with a KV cache of its own.
+    fn has_head_with_cache(&self) -> bool {
+        false
+    }
+
+    /// The time that the present frame may spend, or `None` while the caller can wait.
+    fn allowance(&self) -> Option<Allowance> {
+        None
+    }
+
     /// When it last took any batch further.
     fn last_work(&self) -> Option<Instant>;
 
@@ -35,7 +46,7 @@ pub trait Runner: PageMemory {
     fn submit(&mut self, batch: Batch) -> Result<Ticket>;
 
     /// Gives `each` the batch's outcomes as they come, with their sequences' indices. Ready once the batch is done.
-    fn poll(&mut self, ticket: &Ticket, each: impl FnMut(usize, Result<Outcome>)) -> Poll<Result<()>>;
+    fn poll(&mut self, ticket: &Ticket, each: &mut dyn FnMut(usize, Result<Outcome>)) -> Poll<Result<()>>;
 }
 
 /// The claim to one batch's outcomes.

@@ -156,6 +156,13 @@ impl Draw {
         Self { rules, recent: text[text.len() - known..].to_vec(), noise: rules.noise(text.len() + unseen) }
     }
 
+    /// The draw for the token that follows `text` and then `draft`.
+    pub fn after_draft(rules: Sampling, text: &[u32], draft: &[u32]) -> Self {
+        let mut draw = Self::after(rules, text, draft.len());
+        draw.recent.extend(&draft[draft.len().saturating_sub(rules.penalty_window())..]);
+        draw
+    }
+
     /// Samples a token. The logits must be finite, but for forbidden tokens', which are negative infinity.
     pub fn sample(&self, logits: &mut [f32]) -> u32 {
         self.penalise(logits);

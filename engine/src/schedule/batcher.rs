@@ -3,54 +3,33 @@
 use std::task::{Poll, ready};
 use std::time::Duration;
 
+use super::draft::{self, inform_head};
 use super::feed::{Feed, cut, submit};
+use super::lane::Need;
 use super::sharing::Sharing;
-use super::{Completion, Host, RequestId};
-use crate::Result;
+use super::{Goal, Host, Lane, Masked, RequestId};
 use crate::platform::Instant;
-use crate::program::{Arithmetic, Input, Outcome, Wanted};
+use crate::program::{Arithmetic, Input, MAX_SEQUENCES, Outcome, Wanted};
 use crate::runtime::{Runner, Ticket};
-use crate::state::SequenceState;
+use crate::state::is_shortage;
+use crate::{Error, Result};
 
-/// A sequence that is being worked on.
-pub struct Lane<'a> {
+/// What a batch has done for one lane.
+pub struct Report {
     pub id: RequestId,
-    pub state: &'a mut SequenceState,
-    pub goal: Goal<'a>,
+    /// An outcome for each row of a guess, or just one, or none if the lane only prefilled.
+    pub outcomes: Vec<Result<Outcome>>,
+    for_head: Option<Vec<Vec<f32>>>,
 }
 
-pub enum Goal<'a> {
-    Generate(&'a mut Completion, Masked),
-    /// The hidden states of these tokens.
-    Embed(&'a [u32]),
-}
+impl Report {
+    fn of(id: RequestId, failure: Option<&Error>) -> Self {
+        Self { id, outcomes: failure.cloned().map(Err).into_iter().collect(), for_head: None }
+    }
 
-/// Whether a mask must see a completion's logits, in which case the host samples from them.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Masked {
-    Never,
-    /// Not for the next token, but perhaps for the one after it.
-    Later,
-    Now,
-}
-
-/// What a batch has done for one lane: its outcome, or `None` if it only prefilled.
-pub type Report = (RequestId, Result<Option<Outcome>>);
-
-/// What a lane needs next. Only lanes that need the same share a batch, since matmul rounds and mat-vec does not.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Need {
-    Decode,
-    Prefill(Arithmetic),
-    Embed(Arithmetic),
-}
-
-impl Need {
-    fn arithmetic(self) -> Arithmetic {
-        match self {
-            Self::Decode => Arithmetic::MatVec,
-            Self::Prefill(arithmetic) | Self::Embed(arithmetic) => arithmetic,
-        }
+    /// Why the lane has got nothing. A later row's error may yet turn out to follow a wrong guess.
+    pub fn failure(&self) -> Option<&Error> {
+        self.outcomes.first()?.as_ref().err()
     }
 }
 
@@ -58,10 +37,11 @@ struct Submitted {
     ticket: Ticket,
     /// A report for each of its sequences, as far as that is known.
     reports: Vec<Report>,
-    /// The lanes that it samples a token for, in order.
+    /// The lanes that it samples a token for, in order. There are none if it has a guess, which nothing can follow.
     sampled: Vec<RequestId>,
-    /// If it prefills, its rows, and whether other lanes could have decoded meanwhile.
-    prefill: Option<(usize, bool)>,
+    rows: usize,
+    /// If it prefills, whether other lanes could have decoded meanwhile.
+    prefill: Option<bool>,
     started: Instant,
 }
 
@@ -94,15 +74,15 @@ impl Batcher {
         lanes: &mut [Lane<'_>],
         others_wait: bool,
     ) -> Poll<Vec<Report>> {
-        let is_wanted = |batch: &Submitted| batch.reports.iter().any(|(id, _)| lanes.iter().any(|lane| lane.id == *id));
+        let is_wanted = |batch: &Submitted| batch.reports.iter().any(|own| lanes.iter().any(|lane| lane.id == own.id));
         let (present, ahead) = (self.present.take().filter(is_wanted), self.ahead.take().filter(is_wanted));
         let mut present = match (present, ahead) {
             (Some(present), ahead) => {
                 self.ahead = ahead;
                 present
             }
-            (None, Some(ahead)) => confirm(ahead, lanes, host),
-            (None, None) => match ready!(self.begin(runner, host, lanes, others_wait)) {
+            (None, Some(ahead)) => confirm(ahead, lanes),
+            (None, None) => match ready!(self.begin_with_room(runner, host, lanes, others_wait)) {
                 Ok(present) => present,
                 Err(reports) => return Poll::Ready(reports),
             },
@@ -111,19 +91,56 @@ impl Batcher {
             self.ahead = self.run_ahead(&present.sampled, runner, host, lanes);
         }
         let reports = &mut present.reports;
-        match runner.poll(&present.ticket, |index, outcome| reports[index].1 = outcome.map(Some)) {
+        let progress = runner.poll(&present.ticket, &mut |index, outcome| match outcome {
+            Ok(Outcome::ForHead(states)) => reports[index].for_head = Some(states),
+            outcome => reports[index].outcomes.push(outcome),
+        });
+        match progress {
             Poll::Pending => {
                 self.present = Some(present);
                 return Poll::Pending;
             }
-            Poll::Ready(Err(error)) => reports.iter_mut().for_each(|(_, report)| *report = Err(error.clone())),
-            Poll::Ready(Ok(())) => {}
+            Poll::Ready(Err(error)) => reports.iter_mut().for_each(|own| *own = Report::of(own.id, Some(&error))),
+            Poll::Ready(Ok(())) => reports.iter_mut().for_each(|report| pass_to_head(report, runner, lanes)),
         }
-        match present.prefill {
-            Some((rows, holds_up)) => self.sharing.prefilled(rows, host.now() - present.started, holds_up),
-            None => self.sharing.decoded(host.now() - present.started),
+        let (now, time) = (host.now(), host.now() - present.started);
+        // A GPU goes on to the step that is queued ahead, whenever the caller comes back for it.
+        self.ahead.iter_mut().for_each(|ahead| ahead.started = now);
+        if let Some(holds_up) = present.prefill {
+            self.sharing.prefilled(present.rows, time, holds_up);
+        } else {
+            self.sharing.decoded(time);
+            host.step_times().decoded(present.rows, time);
         }
         Poll::Ready(present.reports)
+    }
+
+    /// As [`Self::begin`]. If memory is short, it tries once more without drafts and what their drafters hold.
+    fn begin_with_room(
+        &mut self,
+        runner: &mut impl Runner,
+        host: &impl Host,
+        lanes: &mut [Lane<'_>],
+        others_wait: bool,
+    ) -> Poll<Result<Submitted, Vec<Report>>> {
+        let mut begun = ready!(self.begin(runner, host, lanes, others_wait));
+        if begun.as_ref().is_err_and(|reports| reports.iter().filter_map(Report::failure).any(is_shortage)) {
+            let give_way = |lane: draft::Decoding<'_>| {
+                lane.completion.set_draft(Vec::new());
+                lane.drafters.give_way()
+            };
+            if lanes.iter_mut().filter_map(Lane::decoding).map(give_way).fold(false, |any, own| any | own) {
+                begun = ready!(self.begin(runner, host, lanes, others_wait));
+            }
+        }
+        for lane in lanes.iter_mut().filter_map(Lane::decoding) {
+            lane.drafters.end_round();
+            // A lane that the batch had no room for drafts anew.
+            if !lane.completion.has_next_outcome() {
+                lane.completion.set_draft(Vec::new());
+            }
+        }
+        Poll::Ready(begun)
     }
 
     /// Submits the next batch. If there is no lane, or the batch is refused, this gives the reports in its place.
@@ -138,28 +155,36 @@ impl Batcher {
         let has_decodes = needs.contains(&Need::Decode);
         let decodes = self.sharing.decodes(has_decodes, needs.iter().any(|&need| need != Need::Decode));
         let need = *needs.iter().find(|&&need| (need == Need::Decode) == decodes).ok_or(Vec::new())?;
-        let mut lanes: Vec<_> =
-            lanes.iter_mut().zip(needs).filter(|(_, own)| *own == need).map(|(lane, _)| lane).collect();
+        let lanes = lanes.iter_mut().zip(needs).filter(|(_, own)| *own == need).map(|(lane, _)| lane);
+        let mut lanes = Vec::from_iter(lanes.take(MAX_SEQUENCES));
+        let failed = |lanes: &[&mut Lane<'_>], error: Error| {
+            Vec::from_iter(lanes.iter().map(|lane| Report::of(lane.id, Some(&error))))
+        };
+        if decodes {
+            let decoding = &mut Vec::from_iter(lanes.iter_mut().filter_map(|lane| lane.decoding()));
+            ready!(draft::draft(decoding, runner, host)).map_err(|error| failed(&lanes, error))?;
+        }
 
         // Chunks that were sized by the clock could stay too short for streaming to pay, and so never get faster.
         let is_shared = has_decodes || others_wait;
         let is_whole = decodes || runner.streams() && !is_shared;
         let most = if is_whole { usize::MAX } else { self.sharing.chunk_tokens(is_shared) };
-        let unfed: Vec<_> = lanes.iter().map(|lane| lane.state.next_positions(lane.unfed().len())).collect();
-        let failed = |lanes: &[&mut Lane<'_>], error: crate::Error| {
-            lanes.iter().map(|lane| (lane.id, Err(error.clone()))).collect::<Vec<_>>()
-        };
+        let unfed = lanes.iter().map(|lane| lane.state.next_positions(lane.unfed().map(<[u32]>::len).iter().sum()));
         let (counts, arithmetic) =
-            cut(runner, &unfed, most, need.arithmetic()).map_err(|error| failed(&lanes, error))?;
+            cut(runner, &Vec::from_iter(unfed), most, need.arithmetic()).map_err(|error| failed(&lanes, error))?;
         lanes.truncate(counts.len());
 
-        let (started, ids) = (host.now(), Vec::from_iter(lanes.iter().map(|lane| lane.id)));
+        let (started, reports) = (host.now(), Vec::from_iter(lanes.iter().map(|lane| Report::of(lane.id, None))));
         let feeds: Vec<_> = lanes.iter_mut().zip(&counts).map(|(lane, &count)| lane.feed(count)).collect();
-        let is_sampled = |(_, feed): &(&RequestId, &Feed<'_>)| matches!(feed.wanted, Wanted::Tokens(_));
-        let sampled = ids.iter().zip(&feeds).filter(is_sampled).map(|(&id, _)| id).collect();
+        let has_guess = feeds.iter().any(|feed| feed.is_tentative);
+        let is_sampled = |(_, feed): &(&Report, &Feed<'_>)| !has_guess && matches!(feed.wanted, Wanted::Tokens(_));
+        let sampled = reports.iter().zip(&feeds).filter(is_sampled).map(|(report, _)| report.id).collect();
         let ticket = ready!(submit(runner, feeds, arithmetic)).map_err(|error| failed(&lanes, error))?;
-        let prefill = (!decodes).then(|| (counts.iter().sum(), has_decodes));
-        Poll::Ready(Ok(Submitted { ticket, reports: unreported(&ids), sampled, prefill, started }))
+        for (lane, count) in lanes.iter_mut().filter_map(|lane| lane.decoding()).zip(&counts).filter(|_| decodes) {
+            lane.completion.verify(count - 1);
+        }
+        let (rows, prefill) = (counts.iter().sum(), (!decodes).then_some(has_decodes));
+        Poll::Ready(Ok(Submitted { ticket, reports, sampled, rows, prefill, started }))
     }
 
     /// Queues a decode step on the tokens that are being `sampled`, if that is just what would be chosen next.
@@ -170,18 +195,25 @@ impl Batcher {
         host: &impl Host,
         lanes: &mut [Lane<'_>],
     ) -> Option<Submitted> {
+        let decoding = lanes.iter_mut().filter(|lane| sampled.contains(&lane.id)).filter_map(Lane::decoding);
+        if draft::wishes(&mut Vec::from_iter(decoding), host).iter().any(Option::is_some) {
+            return None;
+        }
         let (mut following, mut has_prefills) = (Vec::new(), false);
         for Lane { id, state, goal } in lanes {
-            match (goal, sampled.iter().position(|own| own == id)) {
-                (Goal::Generate(completion, _), Some(_)) if completion.is_one_from_its_end() => {}
-                (Goal::Generate(completion, Masked::Never), Some(index)) if completion.can_run_ahead(state) => {
+            let Goal::Generate { completion, masked, .. } = goal else {
+                has_prefills = true;
+                continue;
+            };
+            match sampled.iter().position(|own| own == id) {
+                Some(_) if completion.is_one_from_its_end() => {}
+                Some(index) if *masked == Masked::Never && completion.can_run_ahead(state) => {
                     let wanted = Wanted::Tokens(vec![completion.draw(1)]);
                     following.push((index, Feed { state, input: Input::Sampled(index), wanted, is_tentative: true }));
                 }
-                (Goal::Generate(completion, _), None) if completion.is_prefilling(state) => has_prefills = true,
-                (Goal::Embed(_), _) => has_prefills = true,
+                None if completion.is_prefilling(state) => has_prefills = true,
                 // This lane is to decode too, but cannot before the host has its token.
-                (Goal::Generate(..), _) => return None,
+                _ => return None,
             }
         }
         if following.is_empty() || !self.sharing.decodes(true, has_prefills) {
@@ -194,53 +226,26 @@ impl Batcher {
         let (_, arithmetic) =
             cut(runner, &unfed, usize::MAX, Arithmetic::MatVec).ok().filter(|(counts, _)| counts.len() == ids.len())?;
         let Poll::Ready(Ok(ticket)) = submit(runner, feeds, arithmetic) else { return None };
-        Some(Submitted { ticket, reports: unreported(&ids), sampled: ids, prefill: None, started: host.now() })
+        let reports = ids.iter().map(|&id| Report::of(id, None)).collect();
+        Some(Submitted { ticket, reports, rows: ids.len(), sampled: ids, prefill: None, started: host.now() })
     }
-}
-
-fn unreported(ids: &[RequestId]) -> Vec<Report> {
-    ids.iter().map(|&id| (id, Ok(None))).collect()
 }
 
 /// Commits the step that was queued ahead, for each of its lanes that has accepted its token and goes on.
-fn confirm(ahead: Submitted, lanes: &mut [Lane<'_>], host: &impl Host) -> Submitted {
-    for Lane { id, state, goal } in lanes {
-        if let (Goal::Generate(completion, _), true) = (goal, ahead.sampled.contains(id)) {
-            state.commit(completion.unfed(state));
-        }
+fn confirm(ahead: Submitted, lanes: &mut [Lane<'_>]) -> Submitted {
+    for lane in lanes.iter_mut().filter(|lane| ahead.sampled.contains(&lane.id)).filter_map(Lane::decoding) {
+        lane.state.commit(lane.completion.unfed(lane.state));
     }
-    Submitted { started: host.now(), ..ahead }
+    ahead
 }
 
-impl Lane<'_> {
-    /// Readies its sequence for the next batch, and says which kind that must be.
-    fn need(&mut self) -> Need {
-        match &mut self.goal {
-            Goal::Generate(completion, _) => {
-                self.state.aim_at(completion.len());
-                let arithmetic = Arithmetic::for_tokens(completion.unfed(self.state).len());
-                if completion.is_prefilling(self.state) { Need::Prefill(arithmetic) } else { Need::Decode }
-            }
-            Goal::Embed(_) => Need::Embed(Arithmetic::for_tokens(self.unfed().len())),
-        }
-    }
-
-    /// The tokens that the next batch may take.
-    fn unfed(&self) -> &[u32] {
-        match &self.goal {
-            Goal::Generate(completion, _) => completion.unfed(self.state),
-            Goal::Embed(tokens) => &tokens[self.state.cached()..],
-        }
-    }
-
-    fn feed(&mut self, count: usize) -> Feed<'_> {
-        let wanted = match &self.goal {
-            Goal::Generate(completion, _) if self.state.cached() + count < completion.len() => Wanted::Nothing,
-            Goal::Generate(_, Masked::Now) => Wanted::Logits(1),
-            Goal::Generate(completion, _) => Wanted::Tokens(vec![completion.draw(0)]),
-            Goal::Embed(_) => Wanted::Hidden,
-        };
-        let input = Input::Tokens(self.unfed()[..count].to_vec());
-        Feed { state: self.state, input, wanted, is_tentative: false }
-    }
+/// Gives the model's head the hidden states that a lane's batch has come back with, if there are any.
+fn pass_to_head(report: &mut Report, runner: &mut impl Runner, lanes: &mut [Lane<'_>]) {
+    let lane = lanes.iter_mut().find(|lane| lane.id == report.id).and_then(Lane::decoding);
+    let (Some(states), Some(draft::Decoding { completion, state, .. })) = (report.for_head.take(), lane) else {
+        return;
+    };
+    let known = if completion.has_next_outcome() { completion.len() } else { state.cached() };
+    let tokens = [&completion.tokens()[known.saturating_sub(states.len())..known], completion.draft()].concat();
+    inform_head(runner, state, &tokens, known + completion.draft().len(), states);
 }

@@ -1,6 +1,7 @@
 //! A prompt and the tokens that have been generated after it.
 
-use super::Limits;
+use super::draft::MAX_DRAFT;
+use super::{Drafts, Limits};
 use crate::program::Outcome;
 use crate::sample::{Draw, Masking};
 use crate::state::{REWRITTEN_TOKENS, SequenceState};
@@ -12,7 +13,13 @@ pub struct Completion {
     prompt_len: usize,
     limit: usize,
     context: usize,
-    rules: Sampling,
+    vocabulary: usize,
+    pub rules: Sampling,
+    /// What is guessed to follow its tokens.
+    draft: Vec<u32>,
+    /// Whether a batch has verified its last token and the draft, so that their rows wait to be committed.
+    is_verified: bool,
+    pub drafts: Drafts,
     /// The next length at which its sequence is to get a checkpoint.
     pub mark: Option<usize>,
 }
@@ -24,7 +31,9 @@ impl Completion {
         }
         rules.validate()?;
         limits.admit(0, &prompt)?;
-        Ok(Self { prompt_len: prompt.len(), tokens: prompt, limit, context: limits.context, rules, mark: None })
+        let (prompt_len, Limits { context, vocabulary, .. }) = (prompt.len(), *limits);
+        let (draft, is_verified, drafts, mark) = Default::default();
+        Ok(Self { tokens: prompt, prompt_len, limit, context, vocabulary, rules, draft, is_verified, drafts, mark })
     }
 
     /// The length of its prompt without the end, which the next turn's prompt may not have.
@@ -86,14 +95,64 @@ impl Completion {
         Draw::after(self.rules, &self.tokens, unseen)
     }
 
+    /// The draw for the token that follows its own tokens and then `draft`.
+    pub fn draw_after(&self, draft: &[u32]) -> Draw {
+        Draw::after_draft(self.rules, &self.tokens, draft)
+    }
+
+    /// The longest draft that stays within its limit and its context, and changes no factor of RoPE's.
+    pub fn room_for_draft(&self, state: &SequenceState) -> usize {
+        let most = (self.limit - self.generated().len() - 1).min(self.context - self.len()).min(MAX_DRAFT);
+        let is_alike = |depth: &usize| state.pools().is_long(self.len() + depth) == state.pools().is_long(self.len());
+        (1..=most).take_while(is_alike).count()
+    }
+
+    pub fn draft(&self) -> &[u32] {
+        &self.draft
+    }
+
+    /// A drafter's vocabulary may have more padding than the model's, so the draft ends before any such token.
+    pub fn set_draft(&mut self, mut draft: Vec<u32>) {
+        draft.truncate(draft.iter().take_while(|&&token| (token as usize) < self.vocabulary).count());
+        (self.draft, self.is_verified) = (draft, false);
+    }
+
+    /// Notes that a batch has been submitted with the first `depth` tokens of the draft.
+    pub fn verify(&mut self, depth: usize) {
+        self.draft.truncate(depth);
+        self.is_verified = depth > 0;
+        self.drafts.drafted += depth;
+    }
+
+    /// Whether its last token was drafted too, so that the batch's next outcome is what follows it.
+    pub fn has_next_outcome(&self) -> bool {
+        self.is_verified
+    }
+
     /// Appends the next token. Logits come only for a mask, which cannot forbid the `spared` tokens.
-    pub fn accept(&mut self, outcome: Outcome, masking: Option<&mut Masking<'_>>, spared: &[u32]) -> Result<u32> {
+    pub fn accept(
+        &mut self,
+        outcome: Outcome,
+        state: &mut SequenceState,
+        masking: Option<&mut Masking<'_>>,
+        spared: &[u32],
+    ) -> Result<u32> {
+        // A row of a guess is committed only now, so that the sequence never has a token that its caller has not seen.
+        if self.is_verified {
+            self.drafts.accepted += usize::from(state.is_within_a_guess());
+            state.commit(&self.tokens[self.len() - 1..]);
+        }
         let token = match (outcome, masking) {
             (Outcome::Token(token), _) => token,
             (Outcome::Logits(mut logits), Some(masking)) => masking.sample(&self.draw(0), &mut logits, spared)?,
             _ => unreachable!("a completion wants a token, or logits for its mask"),
         };
         self.tokens.push(token);
+        if self.draft.first() == Some(&token) {
+            self.draft.remove(0);
+        } else {
+            self.set_draft(Vec::new());
+        }
         Ok(token)
     }
 }

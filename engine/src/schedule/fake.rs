@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Poll, ready};
 use std::time::Duration;
 
+use super::draft::{Drafter, Drafters, StepTimes};
 use super::{Host, Limits};
 use crate::plan::{Amounts, Costs, Memory};
 use crate::platform::Instant;
@@ -14,7 +15,7 @@ use crate::program::{
 };
 use crate::runtime::{Runner, Stub, Ticket};
 use crate::sample::Draw;
-use crate::state::{Disk, Ledger, PageMemory, Pools, Reservation, Rules, SequenceState, StoredPage, Terms};
+use crate::state::{Author, Disk, Ledger, PageMemory, Pools, Reservation, Rules, SequenceState, StoredPage, Terms};
 use crate::{Error, Result};
 
 pub const CAPACITY: Capacity = Capacity::whole(2000, 200, CacheType::F16);
@@ -37,22 +38,37 @@ pub fn next_token(text: &[u32], draw: &Draw) -> u32 {
     3 + (digest(draw.noise[0], text) >> 8) % 330
 }
 
+type MakeDrafters = dyn Fn(&Clock) -> Vec<Box<dyn Drafter>> + Send + Sync;
+
 #[derive(Clone)]
-pub struct Clock(Arc<Mutex<Instant>>);
+pub struct Clock {
+    now: Arc<Mutex<Instant>>,
+    times: Arc<Mutex<StepTimes>>,
+    /// There are no drafters, unless a test sets some.
+    pub make_drafters: Arc<MakeDrafters>,
+}
 
 impl Clock {
     pub fn pass(&self, time: Duration) {
-        *self.0.lock().unwrap() += time;
+        *self.now.lock().unwrap() += time;
     }
 }
 
 impl Host for Clock {
     fn now(&self) -> Instant {
-        *self.0.lock().unwrap()
+        *self.now.lock().unwrap()
     }
 
     fn others_are_working(&self) -> bool {
         false
+    }
+
+    fn drafters(&self, _: &Author) -> Drafters {
+        Drafters::new((self.make_drafters)(self))
+    }
+
+    fn step_times(&self) -> MutexGuard<'_, StepTimes> {
+        self.times.lock().unwrap()
     }
 }
 
@@ -60,6 +76,8 @@ type Outcomes = Vec<(usize, Outcome)>;
 
 pub struct Fake {
     pub clock: Clock,
+    /// The time that a batch of so many rows takes.
+    pub batch_time: fn(usize) -> Duration,
     pub pools: Arc<Pools>,
     /// A page of recurrent state is the digest of a text, and then a guess's tokens.
     pub pages: BTreeMap<Keeping, Vec<[u32; PAGE]>>,
@@ -116,7 +134,12 @@ impl Fake {
             longest_short_text: None,
         };
         Self {
-            clock: Clock(Arc::new(Mutex::new(Instant::now()))),
+            clock: Clock {
+                now: Arc::new(Instant::now().into()),
+                times: Arc::new(StepTimes::new(true).into()),
+                make_drafters: Arc::new(|_| Vec::new()),
+            },
+            batch_time: |rows| BATCH_TIME + ROW_TIME * rows as u32,
             pools: Arc::new(Pools::new(rules, vec![costs], account, disk)),
             pages: keepings.iter().map(|&keeping| (keeping, vec![RUBBISH; keeping.least_pages(capacity)])).collect(),
             ram,
@@ -246,7 +269,7 @@ impl Runner for Fake {
         let mut outcomes = Vec::new();
         for (index, sequence) in batch.sequences.iter().enumerate() {
             let tokens = match &sequence.input {
-                Input::Tokens(tokens) => tokens.clone(),
+                Input::Tokens(tokens) | Input::Paired { tokens, .. } => tokens.clone(),
                 Input::Sampled(index) => vec![self.sampled[*index]],
             };
             let text = self.run(sequence, &tokens);
@@ -265,12 +288,12 @@ impl Runner for Fake {
             |(_, outcome): &(usize, Outcome)| if let Outcome::Token(token) = outcome { Some(*token) } else { None };
         self.sampled = outcomes.iter().filter_map(token).collect();
         let ticket = Ticket::default();
-        self.outcomes.push((ticket.stub(), BATCH_TIME + ROW_TIME * batch.rows() as u32, outcomes));
+        self.outcomes.push((ticket.stub(), (self.batch_time)(batch.rows()), outcomes));
         self.log.push((self.clock.now(), batch));
         Ok(ticket)
     }
 
-    fn poll(&mut self, ticket: &Ticket, mut each: impl FnMut(usize, Result<Outcome>)) -> Poll<Result<()>> {
+    fn poll(&mut self, ticket: &Ticket, each: &mut dyn FnMut(usize, Result<Outcome>)) -> Poll<Result<()>> {
         ready!(self.stall());
         let (_, time, outcomes) = self.outcomes.iter_mut().rfind(|(stub, ..)| stub.is_of(ticket)).unwrap();
         self.clock.pass(*time);

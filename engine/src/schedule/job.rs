@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use super::draft::Drafters;
 use super::{Completion, EmbeddingSum, Ending, EventKind, Goal, Limits, Masked, Request, RequestId, Summary};
 use crate::platform::Instant;
 use crate::program::Outcome;
 use crate::sample::Masking;
-use crate::state::{Author, Place, Wait};
+use crate::state::{Author, Place, SequenceState, Wait};
 use crate::{Error, Pooling, ReplySplitter, Result};
 
 /// A request that the scheduler has accepted, and the figures for its summary.
@@ -64,17 +65,22 @@ impl Task {
         Ok(Self::Embed { tokens, pooled: EmbeddingSum::new(limits.width, pooling) })
     }
 
-    pub fn goal(&mut self) -> Goal<'_> {
+    pub fn goal<'a>(&'a mut self, drafters: &'a mut Drafters) -> Goal<'a> {
         match self {
             Self::Generate(text) => {
-                let masked = match text.masking {
-                    None => Masked::Never,
-                    Some(_) if text.splitter.is_answering() => Masked::Now,
-                    Some(_) => Masked::Later,
-                };
-                Goal::Generate(&mut text.completion, masked)
+                Goal::Generate { masked: text.masked(), completion: &mut text.completion, drafters }
             }
             Self::Embed { tokens, .. } => Goal::Embed(tokens),
+        }
+    }
+}
+
+impl TextTask {
+    fn masked(&self) -> Masked {
+        match self.masking {
+            None => Masked::Never,
+            Some(_) if self.splitter.is_answering() => Masked::Now,
+            Some(_) => Masked::Later,
         }
     }
 }
@@ -120,8 +126,9 @@ impl Job {
     /// Starts on a sequence that has `cached` tokens, or goes on after it had to give one up. For an embedding there are
     /// none, since every token's hidden state is needed.
     pub fn start(&mut self, cached: usize, now: Instant) {
-        if let Task::Embed { pooled, .. } = &mut self.task {
-            pooled.restart();
+        match &mut self.task {
+            Task::Generate(text) => text.completion.set_draft(Vec::new()),
+            Task::Embed { pooled, .. } => pooled.restart(),
         }
         self.place = None;
         self.start.get_or_insert((now, cached));
@@ -133,16 +140,38 @@ impl Job {
         self.start.take_if(|_| self.first_token.is_none());
     }
 
-    /// Takes in an outcome of a batch, after which its sequence has `cached` tokens, and returns the events that follow.
-    pub fn accept(&mut self, outcome: Outcome, cached: usize, now: Instant) -> Vec<EventKind> {
-        match (&mut self.task, outcome) {
+    /// Takes in a batch's `outcomes` for as long as its guess was right, and returns the events that follow.
+    pub fn accept(
+        &mut self,
+        outcomes: Vec<Result<Outcome>>,
+        state: &mut SequenceState,
+        now: Instant,
+    ) -> Vec<EventKind> {
+        let masked = |task: &Task| if let Task::Generate(text) = task { Some(text.masked()) } else { None };
+        let (mut events, was_masked) = (Vec::new(), masked(&self.task));
+        for outcome in outcomes {
+            let accepted = outcome.and_then(|outcome| self.accept_one(outcome, state, now));
+            events.extend(accepted.unwrap_or_else(|error| vec![EventKind::Failed(error)]));
+            // Once a mask begins or ceases to apply, the further rows have been sampled by the wrong rules.
+            let is_over = events.last().is_some_and(EventKind::is_last) || masked(&self.task) != was_masked;
+            match &mut self.task {
+                Task::Generate(text) if text.completion.has_next_outcome() && !is_over => {}
+                Task::Generate(text) => {
+                    text.completion.set_draft(Vec::new());
+                    break;
+                }
+                Task::Embed { .. } => break,
+            }
+        }
+        events
+    }
+
+    fn accept_one(&mut self, outcome: Outcome, state: &mut SequenceState, now: Instant) -> Result<Vec<EventKind>> {
+        Ok(match (&mut self.task, outcome) {
             (Task::Generate(text), outcome) => {
                 self.first_token.get_or_insert(now);
                 let TextTask { completion, splitter, masking, .. } = &mut **text;
-                let token = match completion.accept(outcome, masking.as_mut(), splitter.reasoning_openers()) {
-                    Ok(token) => token,
-                    Err(error) => return vec![EventKind::Failed(error)],
-                };
+                let token = completion.accept(outcome, state, masking.as_mut(), splitter.reasoning_openers())?;
                 let mut part = splitter.push(token);
                 let endings = [
                     (splitter.has_ended(), Ending::Complete),
@@ -158,13 +187,13 @@ impl Job {
             }
             (Task::Embed { tokens, pooled }, Outcome::Hidden(states)) => {
                 pooled.add(&states);
-                if cached < tokens.len() {
-                    return Vec::new();
+                if state.cached() < tokens.len() {
+                    return Ok(Vec::new());
                 }
                 vec![EventKind::Embedding(pooled.embedding()), self.finish(Ending::Complete, now)]
             }
             (Task::Embed { .. }, _) => unreachable!("an embedding wants hidden states"),
-        }
+        })
     }
 
     /// Its last events if it ends now. The summary counts only the `prefilled` tokens of the prompt.
@@ -192,15 +221,16 @@ impl Job {
 
     fn summary(&self, ending: Ending, now: Instant) -> Summary {
         let ((started, reused_tokens), first_token) = (self.start.unwrap_or((now, 0)), self.first_token.unwrap_or(now));
+        let (written, drafts) = match &self.task {
+            Task::Generate(text) => (text.completion.generated().to_vec(), text.completion.drafts.clone()),
+            Task::Embed { .. } => Default::default(),
+        };
         Summary {
             ending,
             prompt_tokens: self.prompt().len(),
             reused_tokens,
-            written: if let Task::Generate(text) = &self.task {
-                text.completion.generated().to_vec()
-            } else {
-                Vec::new()
-            },
+            written,
+            drafts,
             prefill: first_token - started,
             decode: now - first_token,
         }

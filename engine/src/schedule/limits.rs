@@ -1,6 +1,10 @@
 //! What the scheduler is told of a model, and what it asks of the machine.
 
+use std::sync::MutexGuard;
+
+use super::draft::{Drafters, StepTimes};
 use crate::platform::Instant;
+use crate::state::Author;
 use crate::{Error, Pooling, Result};
 
 #[derive(Debug, Clone, Copy)]
@@ -19,6 +23,11 @@ pub trait Host: Sync {
 
     /// Whether another model is running batches, and so will give memory back.
     fn others_are_working(&self) -> bool;
+
+    /// The drafters for a new completion of this `author`'s.
+    fn drafters(&self, author: &Author) -> Drafters;
+
+    fn step_times(&self) -> MutexGuard<'_, StepTimes>;
 }
 
 impl Limits {

@@ -5,7 +5,8 @@
 //! |---|---|
 //! | `requests.rs` | Which requests have pages, and which wait |
 //! | `slot.rs` | What a request starts from, and where its text is kept for others |
-//! | `batcher.rs`, `sharing.rs` | Which sequences are in the next batch, and whether one is queued ahead |
+//! | `batcher.rs`, `lane.rs`, `sharing.rs` | Which sequences are in the next batch, and whether one is queued ahead |
+//! | `draft/` | Which tokens are guessed in it |
 //! | `feed.rs` | How many tokens of each are in it |
 //! | `job.rs`, `completion.rs`, `embedding.rs` | What becomes of each outcome |
 
@@ -13,13 +14,17 @@ mod batcher;
 mod completion;
 #[cfg(test)]
 mod disk_tests;
+pub mod draft;
 mod embedding;
 #[cfg(test)]
 mod fake;
 #[cfg(test)]
+mod fake_drafter;
+#[cfg(test)]
 mod fake_server;
 mod feed;
 mod job;
+mod lane;
 mod limits;
 #[cfg(test)]
 mod paging_tests;
@@ -32,11 +37,12 @@ mod slot;
 #[cfg(test)]
 mod tests;
 
-pub use batcher::{Batcher, Goal, Lane, Masked};
+pub use batcher::{Batcher, Report};
 pub use completion::Completion;
 pub use embedding::EmbeddingSum;
 pub use feed::{Feed, cut, submit};
+pub use lane::{Goal, Lane, Masked};
 pub use limits::{Host, Limits};
-pub use request::{Ending, Event, EventKind, Request, RequestId, Summary};
+pub use request::{Drafts, Ending, Event, EventKind, Request, RequestId, Summary};
 pub use requests::Requests;
 pub use sharing::USUAL_CHUNK;

@@ -19,7 +19,7 @@ fn step(fake: &mut Fake, state: &mut SequenceState, tokens: &[u32], is_tentative
         submit(fake, vec![Feed { state, input, wanted, is_tentative }], Arithmetic::Matmul)
     })?;
     let mut outcomes = Vec::new();
-    fake.block_on(|fake| fake.poll(&ticket, |_, outcome| outcomes.push(outcome.unwrap())))?;
+    fake.block_on(|fake| fake.poll(&ticket, &mut |_, outcome| outcomes.push(outcome.unwrap())))?;
     assert_eq!(outcomes, [Outcome::Token(next_token(&text, &draw))]);
     Ok(())
 }

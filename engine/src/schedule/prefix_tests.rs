@@ -4,6 +4,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::fake::{CAPACITY, Fake, KEEPINGS, Setup};
+use super::fake_drafter::Seer;
 use super::fake_server::{Server, expected, request, text};
 use crate::platform::Instant;
 use crate::program::{Capacity, Keeping};
@@ -232,7 +233,7 @@ proptest! {
     fn every_request_gets_its_own_text_however_scarce_memory_is_and_every_page_comes_back(
         kinds in 1..=KEEPINGS.len(),
         slots in 1..6_usize,
-        (stalls, reserves, device_refuses) in any::<(bool, bool, bool)>(),
+        (stalls, reserves, device_refuses, drafts) in any::<(bool, bool, bool, bool)>(),
         spare in prop::sample::select(vec![0, 0, 1, 3, 8, 1000]),
         acts in prop::collection::vec((0..9, 1..900_usize, 0..40_usize), 0..40),
     ) {
@@ -244,6 +245,9 @@ proptest! {
         };
         let mut server = Server::on(Fake::with(keepings, setup), slots);
         (server.fake.stalls, server.fake.room) = (stalls, if device_refuses { 9 } else { usize::MAX });
+        if drafts {
+            server.draft_with(Seer { wrong_one_in: 7, ..Seer::FREE });
+        }
         let (mut texts, mut wanted, mut embeddings) = (vec![vec![5]], Vec::new(), 0);
         for (act, long, short) in acts {
             match act {

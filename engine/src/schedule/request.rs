@@ -76,6 +76,12 @@ pub enum EventKind {
     Failed(Error),
 }
 
+impl EventKind {
+    pub(crate) fn is_last(&self) -> bool {
+        matches!(self, Self::Finished(_) | Self::Failed(_))
+    }
+}
+
 /// How a request went.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
@@ -92,6 +98,20 @@ pub struct Summary {
     pub prefill: Duration,
     /// The time from its first token until its end.
     pub decode: Duration,
+    /// What came of [speculation](crate::Options::draft).
+    pub drafts: Drafts,
+}
+
+/// How many tokens were guessed, and how many of those were right.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Drafts {
+    /// The tokens that were drafted and verified.
+    pub drafted: usize,
+    /// Those of them that were right. Each has saved a pass over the weights.
+    pub accepted: usize,
+    /// Why a drafter was given up, if one failed. The text is the same without it.
+    pub failure: Option<String>,
 }
 
 /// Why a reply ended.

@@ -148,10 +148,11 @@ impl Requests {
             }
         }
         self.attend(host.now());
-        let lanes =
-            self.slots.iter_mut().filter(|slot| !slot.is_restoring()).map(|Slot { state, job, last_batch, .. }| {
-                (*last_batch, Lane { id: job.id, state, goal: job.task.goal() })
-            });
+        let lanes = self.slots.iter_mut().filter(|slot| !slot.is_restoring()).map(
+            |Slot { state, job, drafters, last_batch, .. }| {
+                (*last_batch, Lane { id: job.id, state, goal: job.task.goal(drafters) })
+            },
+        );
         let mut lanes = Vec::from_iter(lanes);
         lanes.sort_by_key(|(last_batch, lane)| (*last_batch, lane.id));
         let mut lanes = Vec::from_iter(lanes.into_iter().map(|(_, lane)| lane));
@@ -173,7 +174,7 @@ impl Requests {
             match ready!(self.try_to_start(index, runner, host)) {
                 Try::Starts(start) => {
                     let job = self.waiting.remove(index).expect("it is at this index");
-                    self.slots.push(Slot::new(job, *start, self.client.is_some(), host.now()));
+                    self.slots.push(Slot::new(job, *start, self.client.is_some(), host));
                 }
                 Try::Ends(last_events) => {
                     events.extend(last_events.into_iter().map(|kind| Event { id, kind }));
@@ -252,7 +253,7 @@ impl Requests {
 
     /// Turns a batch's reports into events. The runner should be free meanwhile, since masks are the caller's code.
     pub fn conclude(&mut self, mut reports: Vec<Report>, may_wait: bool, host: &impl Host, events: &mut Vec<Event>) {
-        let has_run_out = reports.iter().any(|(_, report)| report.as_ref().is_err_and(is_shortage));
+        let has_run_out = reports.iter().any(|report| report.failure().is_some_and(is_shortage));
         let newest = self.slots.iter().map(|slot| &slot.job).max_by_key(|job| job.id);
         if let Some(job) = newest.filter(|job| has_run_out && job.false_starts < MOST_FALSE_STARTS) {
             self.send_back(job.id);
@@ -260,19 +261,17 @@ impl Requests {
             return;
         }
         self.batches += 1;
-        let masked = reports.iter().filter(|(_, report)| matches!(report, Ok(Some(Outcome::Logits(_))))).count();
+        let is_masked = |report: &&Report| matches!(report.outcomes[..], [Ok(Outcome::Logits(_)), ..]);
+        let masked = reports.iter().filter(is_masked).count();
         let reported = self.slots.iter_mut().filter_map(|slot| {
-            let place = reports.iter().position(|(id, _)| slot.job.id == *id)?;
+            let place = reports.iter().position(|report| slot.job.id == report.id)?;
             Some((slot, reports.swap_remove(place)))
         });
-        let accept = |(slot, (id, report)): (&mut Slot, Report)| {
-            let kinds = match report {
-                Err(error) => vec![EventKind::Failed(error)],
-                Ok(outcome) => {
-                    slot.pass_marks();
-                    outcome.map_or(Vec::new(), |outcome| slot.job.accept(outcome, slot.state.cached(), host.now()))
-                }
-            };
+        let accept = |(slot, report): (&mut Slot, Report)| {
+            if report.failure().is_none() {
+                slot.pass_marks();
+            }
+            let (id, kinds) = (report.id, slot.job.accept(report.outcomes, &mut slot.state, host.now()));
             (slot.last_batch, slot.job.false_starts) = (self.batches, 0);
             kinds.into_iter().map(move |kind| Event { id, kind })
         };
@@ -285,7 +284,7 @@ impl Requests {
             events.extend(reported.flat_map(accept));
         }
         for Event { id, kind } in &events[first..] {
-            if let EventKind::Finished(_) | EventKind::Failed(_) = kind {
+            if kind.is_last() {
                 self.remove(*id).map(Slot::leave);
             }
         }

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::task::{Poll, ready};
 
+use super::Host;
+use super::draft::Drafters;
 use super::job::{Job, Reuse, Task};
 use crate::Result;
 use crate::platform::Instant;
@@ -14,6 +16,7 @@ const WORTH_SHARING: usize = 64;
 pub struct Slot {
     pub job: Job,
     pub state: SequenceState,
+    pub drafters: Drafters,
     /// Its entry among the model's prefills, until all its tokens are cached.
     prefill: Option<Arc<Prefill>>,
     /// The pages that are yet to come from the disk. Until they have, the sequence is not whole.
@@ -64,7 +67,8 @@ impl Start {
 impl Slot {
     /// Its prompt is kept just before its end, after its preamble, and where it parts from another. Those
     /// lengths are whole blocks, so that anybody can use them, unless it `is_one_clients`.
-    pub fn new(mut job: Job, Start { state, common, restore }: Start, is_one_clients: bool, now: Instant) -> Self {
+    pub fn new(mut job: Job, Start { state, common, restore }: Start, is_one_clients: bool, host: &impl Host) -> Self {
+        let (now, drafters) = (host.now(), host.drafters(&job.author));
         job.start(state.cached(), now);
         let prefill = if let Task::Generate(task) = &job.task {
             let (tokens, pools, author) = (job.tokens().to_vec(), state.pools(), job.author.clone());
@@ -81,7 +85,7 @@ impl Slot {
         } else {
             None
         };
-        Self { job, state, prefill, restore, last_batch: 0 }
+        Self { job, state, drafters, prefill, restore, last_batch: 0 }
     }
 
     pub fn is_restoring(&self) -> bool {

@@ -11,6 +11,7 @@
 //! | [`Ledger`], [`Account`] | The memory promised to every model, and to one |
 
 mod disk;
+mod hidden;
 mod ledger;
 mod memory;
 mod pool;

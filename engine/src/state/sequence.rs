@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::hidden::LastHidden;
 use super::pool::Page;
 use super::table::{Entry, Table};
 use super::{Obstacle, PageMemory, Pools, Reservation};
@@ -22,12 +23,16 @@ pub struct SequenceState {
     /// The step that was last prepared, until it is committed. Preparing another gives it up.
     open: Option<OpenStep>,
     reservation: Reservation,
+    pub hidden: LastHidden,
 }
 
 #[derive(Clone, Copy)]
 struct OpenStep {
+    /// Its tokens that have not been committed.
     tokens: usize,
     is_guess: bool,
+    /// Whether any of a guess has been.
+    has_begun: bool,
 }
 
 impl SequenceState {
@@ -39,8 +44,8 @@ impl SequenceState {
 
     /// A sequence whose `tables`, one for each pool, have cached its `tokens`.
     pub(super) fn of(reservation: &Reservation, tokens: Vec<u32>, is_long: bool, tables: Vec<Table>) -> Self {
-        let (cached, reservation) = (tokens.len(), reservation.clone());
-        Self { tokens, cached, is_long, tables, checkpoints: Vec::new(), open: None, reservation }
+        let (cached, reservation, hidden) = (tokens.len(), reservation.clone(), LastHidden::default());
+        Self { tokens, cached, is_long, tables, checkpoints: Vec::new(), open: None, reservation, hidden }
     }
 
     pub fn reservation(&self) -> &Reservation {
@@ -149,25 +154,39 @@ impl SequenceState {
         for table in &mut self.tables {
             table.prepare(positions.clone(), floor, &self.checkpoints, &self.reservation, memory)?;
         }
-        self.open = Some(OpenStep { tokens, is_guess });
+        self.open = Some(OpenStep { tokens, is_guess, has_begun: false });
         Ok(())
     }
 
     /// Its part of a batch, for the step that has just been prepared.
     pub fn describe(&self, input: Input, wanted: Wanted) -> Sequence {
-        let (OpenStep { tokens, is_guess }, mut pages) = (self.open.expect("a step is open"), Pages::default());
+        let (OpenStep { tokens, is_guess, .. }, mut pages) = (self.open.expect("a step is open"), Pages::default());
         self.tables.iter().for_each(|table| table.describe(self.next_positions(tokens), is_guess, &mut pages));
         Sequence { input, position: self.cached, is_long: self.is_long, pages, wanted }
     }
 
-    /// Settles the step that was last prepared, and has been submitted: its first tokens are `accepted`, and the others
-    /// are forgotten. Only the tables change, so it takes no pass over the weights and asks nothing of an executor.
+    /// Whether some of a guess has been committed, and no step has been prepared since.
+    pub fn is_within_a_guess(&self) -> bool {
+        self.open.is_some_and(|step| step.has_begun)
+    }
+
+    /// A batch's sequence for the model's head, at positions that have been cached or prepared.
+    pub fn describe_for_head(&self, position: usize, input: Input, wanted: Wanted) -> Sequence {
+        let tables = self.tables.iter().filter(|table| table.keeping != Keeping::Recurrent);
+        let pages = Pages { tables: tables.map(|table| table.page_table(position)).collect(), recurrence: None };
+        Sequence { input, position, is_long: self.is_long, pages, wanted }
+    }
+
+    /// Takes the next tokens of the step that was last prepared, and has been submitted, as `accepted`. A guess can be
+    /// committed a few at a time, and the rest is forgotten. Only the tables change, so it takes no pass over the weights
+    /// and asks nothing of an executor.
     pub fn commit(&mut self, accepted: &[u32]) {
-        let OpenStep { tokens, is_guess } = self.open.take().expect("a step is open");
+        let OpenStep { tokens, is_guess, has_begun } = self.open.take().expect("a step is open");
         assert!(accepted.len() <= tokens && (is_guess || accepted.is_empty() || accepted.len() == tokens));
-        if is_guess {
-            let positions = self.next_positions(tokens);
-            self.tables.iter_mut().for_each(|table| table.accept_guess(positions.clone(), accepted.len()));
+        if is_guess && !accepted.is_empty() {
+            let written = if has_begun { self.cached } else { self.cached + tokens };
+            self.tables.iter_mut().for_each(|table| table.accept_guess(written, self.cached, accepted.len()));
+            self.open = Some(OpenStep { tokens: tokens - accepted.len(), is_guess, has_begun: true });
         }
         self.tokens.extend(accepted.iter().skip(self.tokens.len() - self.cached));
         self.cached += accepted.len();

@@ -170,21 +170,27 @@ impl Table {
                 destination: number(&self.entries[&positions.end]),
                 is_guess,
             });
+        } else if keeping == Keeping::Everything {
+            debug_assert_eq!(self.page_table(0).pages, self.listed.0);
+            pages.tables.push(PageTable { keeping, first: 0, pages: self.listed.0.clone() });
         } else {
-            let first = keeping.needed(positions.start).start;
-            let own = self.entries.range(first..).map(|(_, entry)| number(entry));
-            debug_assert!(keeping != Keeping::Everything || own.clone().eq(self.listed.0.iter().copied()));
-            let own = if keeping == Keeping::Everything { self.listed.0.clone() } else { own.collect() };
-            pages.tables.push(PageTable { keeping, first, pages: own });
+            pages.tables.push(self.page_table(positions.start));
         }
     }
 
-    /// Takes note that of a guess on `positions`, the first `accepted` tokens stand. A KV cache needs nothing done,
-    /// since later positions are written over. Recurrent state is yet to take those tokens in.
-    pub fn accept_guess(&mut self, positions: Range<usize>, accepted: usize) {
-        if self.keeping == Keeping::Recurrent && accepted > 0 {
-            let written = self.entries.remove(&positions.end).expect("the guess was prepared");
-            self.entries.insert(positions.start + accepted, Entry { unfolded: accepted, ..written });
+    /// The pages of a KV cache that a token at `position` sees, and all later ones.
+    pub fn page_table(&self, position: usize) -> PageTable {
+        let first = self.keeping.needed(position).start;
+        let pages = self.entries.range(first..).map(|(_, entry)| entry.page().number());
+        PageTable { keeping: self.keeping, first, pages: pages.collect() }
+    }
+
+    /// Takes note that after `cached` tokens, `accepted` more of a guess stand. A KV cache needs nothing done, since later
+    /// positions are written over. The recurrent state that has the key `written` is yet to take those tokens in.
+    pub fn accept_guess(&mut self, written: usize, cached: usize, accepted: usize) {
+        if self.keeping == Keeping::Recurrent {
+            let entry = self.entries.remove(&written).expect("the guess was prepared");
+            self.entries.insert(cached + accepted, Entry { unfolded: entry.unfolded + accepted, ..entry });
         }
     }
 }

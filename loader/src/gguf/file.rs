@@ -3,6 +3,7 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::header::Keys;
 use super::shards::Split;
@@ -28,6 +29,7 @@ pub struct Gguf {
     path: PathBuf,
     data: Data,
     header: Header,
+    attached: Option<Arc<Gguf>>,
 }
 
 type Generate = dyn Fn(&Tensor, u64, &mut [u8]) + Send + Sync;
@@ -66,6 +68,16 @@ impl fmt::Debug for Gguf {
 }
 
 impl Gguf {
+    /// The tensors of an [attached](Self::attach) file are read with this added to their [`Tensor::shard`].
+    #[doc(hidden)]
+    pub const ATTACHED: usize = 1 << 20;
+
+    /// Lets the tensors of `other` be read through this file, as a drafter's are through its model's.
+    #[doc(hidden)]
+    pub fn attach(&mut self, other: Arc<Self>) {
+        self.attached = Some(other);
+    }
+
     /// Reads the header and checks that the file is whole. Given any shard, such as `NAME-00002-of-00003.gguf`,
     /// it opens them all.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
@@ -76,7 +88,7 @@ impl Gguf {
     #[doc(hidden)]
     pub fn open_files(paths: &[PathBuf]) -> Result<Self> {
         let (parts, header) = open_whole(paths, Keys::All)?;
-        Ok(Self { path: paths[0].clone(), data: Data::Files(parts), header })
+        Ok(Self { path: paths[0].clone(), data: Data::Files(parts), header, attached: None })
     }
 
     /// A whole model that is already in memory, such as a `Vec<u8>` or the result of `include_bytes!`.
@@ -91,13 +103,13 @@ impl Gguf {
         if actual < expected {
             return Err(Error::Truncated { expected, actual });
         }
-        Ok(Self { path: PathBuf::new(), data: Data::Bytes(Box::new(bytes)), header })
+        Ok(Self { path: PathBuf::new(), data: Data::Bytes(Box::new(bytes)), header, attached: None })
     }
 
     /// A model with no file: `generate` is given each read's tensor and start, and fills its bytes.
     #[doc(hidden)]
     pub fn generated(header: Header, generate: impl Fn(&Tensor, u64, &mut [u8]) + Send + Sync + 'static) -> Self {
-        Self { path: PathBuf::new(), data: Data::Generated(Box::new(generate)), header }
+        Self { path: PathBuf::new(), data: Data::Generated(Box::new(generate)), header, attached: None }
     }
 
     /// The header that [`Self::open`] would give, from files whose tensor data may be missing.
@@ -150,6 +162,9 @@ impl Gguf {
     ///
     /// MXFP4 in Ollama's first layout comes in the usual one, and so only in whole blocks.
     pub fn read(&self, tensor: &Tensor, start: u64, into: &mut [u8]) -> Result<()> {
+        if let (Some(other), Some(shard)) = (&self.attached, tensor.shard.checked_sub(Self::ATTACHED)) {
+            return other.read(&Tensor { shard, ..tensor.clone() }, start, into);
+        }
         let refused = |why: &str| Error::io(&self.path, io::Error::other(format!("{why} tensor {:?}", tensor.name)));
         if start.saturating_add(into.len() as u64) > tensor.bytes {
             return Err(refused("a read passes the end of"));

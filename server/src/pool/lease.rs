@@ -69,7 +69,7 @@ impl Lease {
     }
 
     fn context_alone(&self) -> Option<usize> {
-        self.claim.pool.context_alone(&self.name, self.model.header(), self.placement).ok()
+        self.claim.pool.context_alone(&self.name, self.model.header(), self.placement, &self.draft).ok()
     }
 
     /// Hands work to the model's thread, which holds the lease until that has ended.

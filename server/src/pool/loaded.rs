@@ -6,8 +6,9 @@ use std::sync::atomic::AtomicBool;
 use anyhow::{Result, ensure};
 use onecopy::diagnostics::Shape;
 use onecopy::plan::{ContextChoice, DevicePlan};
-use onecopy::{ChatTemplate, Error, Gguf, Header, Model, Options, Plan, Sampling, Tokenizer, frontend};
+use onecopy::{ChatTemplate, Draft, Error, Gguf, Header, Model, Options, Plan, Sampling, Tokenizer, frontend};
 use onecopy_store::catalog::Entry;
+use onecopy_store::model::Preset;
 
 use super::worker::Worker;
 use crate::failure::{Failure, Outcome};
@@ -34,8 +35,9 @@ pub struct Placement {
 
 impl Placement {
     /// The loader's options for a model with this `header`, with what is asked in their place.
-    pub fn options(self, loader: &dyn ModelLoader, header: &Header) -> Result<(Options, String)> {
+    pub fn options(self, loader: &dyn ModelLoader, header: &Header, draft: &Draft) -> Result<(Options, String)> {
         let (mut options, reason) = loader.options()?;
+        options.draft = draft.clone();
         options.context =
             self.usual_context.zip(frontend::model_context(header).ok()).map(|(usual, most)| usual.min(most));
         // A request's `num_ctx` may be more than the usual context.
@@ -44,6 +46,20 @@ impl Placement {
         options.gpu_layers = self.gpu_layers.filter(|_| !options.gpus.is_empty()).or(options.gpu_layers);
         Ok((options, reason))
     }
+}
+
+/// What the operator's choice of `draft` means for one model, with a warning of each drafter that it cannot use.
+pub fn draft_for(draft: &Draft, header: &Header, preset: &Preset) -> (Draft, Vec<String>) {
+    let mismatch = match draft {
+        Draft::Model(file) => match frontend::drafter(header, file.clone()) {
+            Ok(draft) => return (draft, Vec::new()),
+            Err(mismatch) => Some(mismatch.to_string()),
+        },
+        Draft::Auto => None,
+        other => return (other.clone(), Vec::new()),
+    };
+    let (own, warning) = frontend::own_drafter(header, preset.drafter.as_deref());
+    (own, mismatch.into_iter().chain(warning).collect())
 }
 
 /// What a model would do better with more of.
@@ -60,13 +76,15 @@ pub struct Opened {
     tokenizer: Tokenizer,
     template: Outcome<Option<ChatTemplate>>,
     asked: Placement,
+    draft: Draft,
 }
 
 impl Opened {
-    pub fn new(entry: &Entry, asked: Placement) -> Result<Self> {
+    pub fn new(entry: &Entry, asked: Placement, draft: &Draft) -> Result<Self> {
         let (file, preset) = entry.model.open()?;
         let tokenizer = frontend::runnable(file.header())?;
-        tokenizer.warnings().iter().chain(&preset.warnings).for_each(|line| log::warn!("{line}"));
+        let (draft, warnings) = draft_for(draft, file.header(), &preset);
+        tokenizer.warnings().iter().chain(&preset.warnings).chain(&warnings).for_each(|line| log::warn!("{line}"));
         preset.unused.iter().for_each(|unused| log::info!("{}: {unused}", entry.name));
         Sampling::of_file(file.header().metadata()).1.iter().for_each(|line| log::warn!("{line}"));
         // Raw prompts and embeddings need no template, so a broken one fails only chats.
@@ -75,17 +93,17 @@ impl Opened {
             built_in.inspect(|name| log::info!("{} has no chat template, so {name} is used", entry.name));
             Some(template)
         });
-        Ok(Self { name: entry.name.clone(), file, tokenizer, template, asked })
+        Ok(Self { name: entry.name.clone(), file, tokenizer, template, asked, draft })
     }
 
     /// Fails if it could not be loaded even with the models of these plans gone.
     pub fn check(&self, loader: &dyn ModelLoader, loaded: &[Plan]) -> Result<()> {
-        plan_alone(loader, self.file.header(), self.asked, loaded).map(drop)
+        plan_alone(loader, self.file.header(), self.asked, &self.draft, loaded).map(drop)
     }
 
     /// Whether unloading another model could give this one a better plan.
     pub fn shortage(&self, loader: &dyn ModelLoader) -> Result<Option<Shortage>> {
-        let (options, _) = self.asked.options(loader, self.file.header())?;
+        let (options, _) = self.asked.options(loader, self.file.header(), &self.draft)?;
         let plan = match onecopy::plan(self.file.header(), &options) {
             Err(Error::DoesNotFit(_)) => return Ok(Some(Shortage::AnyMemory)),
             plan => plan?,
@@ -108,13 +126,13 @@ impl Opened {
         cancelled: &AtomicBool,
         start: impl FnOnce(&Model) -> Result<Worker>,
     ) -> Result<Loaded> {
-        let (options, reason) = self.asked.options(loader, self.file.header())?;
+        let (options, reason) = self.asked.options(loader, self.file.header(), &self.draft)?;
         log::info!("loading {}", self.name);
         let model = loader.load(self.file, &options, &reason, cancelled)?;
         let worker = start(&model)?;
-        let Self { tokenizer, template, .. } = self;
+        let Self { tokenizer, template, draft, .. } = self;
         let has_gpu = !options.gpus.is_empty();
-        Ok(Loaded { worker, model, tokenizer, template, has_gpu })
+        Ok(Loaded { worker, model, tokenizer, template, draft, has_gpu })
     }
 }
 
@@ -124,6 +142,7 @@ pub struct Loaded {
     pub model: Model,
     pub tokenizer: Tokenizer,
     pub template: Outcome<Option<ChatTemplate>>,
+    pub draft: Draft,
     has_gpu: bool,
 }
 
@@ -149,8 +168,14 @@ impl Loaded {
 }
 
 /// The plan that a model would have if those with the `loaded` plans were gone.
-pub fn plan_alone(loader: &dyn ModelLoader, header: &Header, asked: Placement, loaded: &[Plan]) -> Result<Plan> {
-    let (options, reason) = asked.options(loader, header)?;
+pub fn plan_alone(
+    loader: &dyn ModelLoader,
+    header: &Header,
+    asked: Placement,
+    draft: &Draft,
+    loaded: &[Plan],
+) -> Result<Plan> {
+    let (options, reason) = asked.options(loader, header, draft)?;
     let planned = onecopy::plan_without(header, &options, loaded, 1);
     Ok(planned.map_err(|error| frontend::explain(error, &options, &reason))?)
 }

@@ -20,7 +20,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
-use onecopy::{Header, Plan};
+use onecopy::{Draft, Header, Plan};
 use onecopy_store::Environment;
 use onecopy_store::catalog::Entry;
 use onecopy_store::model::Preset;
@@ -31,7 +31,7 @@ pub use self::allocator::limit_allocator;
 pub use self::context::{Context, Setting};
 pub use self::lease::Lease;
 use self::line::{Line, Place};
-pub use self::loaded::{Loaded, ModelLoader, Placement};
+pub use self::loaded::{Loaded, ModelLoader, Placement, draft_for};
 use self::loaded::{Opened, Shortage, plan_alone, probe_gpus};
 pub use self::resident::Wanted;
 use self::resident::{Resident, spelling};
@@ -55,6 +55,8 @@ pub struct ModelPool {
     context: Option<usize>,
     /// `OLLAMA_CONTEXT_LENGTH` does the same, but a context that is stored with a model comes first.
     ollamas_context: Option<usize>,
+    /// What the operator asked to draft with.
+    pub draft: Draft,
     metrics: Arc<Metrics>,
     state: watch::Sender<State>,
     line: Line,
@@ -117,6 +119,7 @@ impl ModelPool {
             loader,
             context: options.context,
             ollamas_context,
+            draft: options.draft,
             metrics,
             state,
             line,
@@ -161,7 +164,7 @@ impl ModelPool {
     }
 
     /// The context that the model of this name would have if it were loaded with no other. It blocks.
-    pub fn context_alone(&self, name: &str, header: &Header, placement: Placement) -> Result<usize> {
+    pub fn context_alone(&self, name: &str, header: &Header, placement: Placement, draft: &Draft) -> Result<usize> {
         // What its memory would come to when free is an estimate, which must not cause reloads that change nothing.
         if let [only] = &self.state.borrow().residents[..]
             && let Some(loaded) =
@@ -170,7 +173,7 @@ impl ModelPool {
         {
             return Ok(loaded.model.context_that_fits());
         }
-        Ok(plan_alone(&*self.loader, header, placement, &self.plans())?.context)
+        Ok(plan_alone(&*self.loader, header, placement, draft, &self.plans())?.context)
     }
 
     /// Loads the model if need be. A load that has begun is finished, even if this is dropped.
@@ -250,7 +253,7 @@ impl ModelPool {
     async fn open(self: &Arc<Self>, wanted: &Wanted) -> Outcome<Opened> {
         let (pool, entry, placement) = (self.clone(), wanted.entry.clone(), wanted.placement);
         blocking(move || {
-            let opened = Opened::new(&entry, placement)?;
+            let opened = Opened::new(&entry, placement, &pool.draft)?;
             opened.check(&*pool.loader, &pool.plans())?;
             Ok(opened)
         })

@@ -11,7 +11,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use onecopy::{Error, Event, EventKind, Model, Pooling, Reply, Request, RequestId, Scheduler, Summary};
+use onecopy::{Error, Event, EventKind, Model, Pooling, Reply, Request, RequestId, Scheduler, Summary, frontend};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use crate::failure::{Failure, Outcome};
@@ -232,6 +232,7 @@ impl Driver {
             EventKind::Embedding(vector) => Ok(Update::Embedding(vector)),
             EventKind::Finished(summary) => {
                 self.metrics.count_work(&summary);
+                frontend::drafter_warning(&summary.drafts).inspect(|warning| log::warn!("{warning}"));
                 Ok(Update::Finished(summary))
             }
             EventKind::Failed(error) if is_fault(&error) => return Err(Fault::Device(error.to_string())),

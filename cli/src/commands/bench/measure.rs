@@ -20,10 +20,10 @@ pub struct Workload {
     prompt: u32,
     /// Tokens to decode; 0 skips it
     #[arg(short = 'n', long = "n-gen", value_name = "N", default_value_t = 128)]
-    generate: u32,
+    pub generate: u32,
     /// How many times to time each
     #[arg(short, long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..=10_000))]
-    repetitions: u32,
+    pub repetitions: u32,
     /// Tokens that are already in the context
     #[arg(short, long, visible_alias = "n-depth", value_name = "N", default_value_t = 0)]
     depth: u32,
@@ -112,6 +112,7 @@ pub fn run(name: String, file: Gguf, options: &Options, reason: &str, workload: 
         depth: workload.depth,
         prefill: prefill.map(Prefill::new),
         decode: decode.map(|rate| Decode::new(rate, token_bytes, ceilings)),
+        speculation: None,
         ceilings,
         load_seconds,
         peak_host_bytes,

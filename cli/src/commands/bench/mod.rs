@@ -2,6 +2,7 @@
 
 mod measure;
 mod report;
+mod speculation;
 mod table;
 
 use std::ffi::OsString;
@@ -11,11 +12,13 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 use onecopy::device::{self, Choice};
 use onecopy::diagnostics::Shape;
-use onecopy::{Format, Gguf, Options};
+use onecopy::{Draft, Format, Gguf, Options};
 
 use self::measure::Workload;
+use self::report::Report;
+use crate::arguments::wrong_usage;
 use crate::choice::{DeviceArgs, visibility};
-use crate::loading::{self, ModelArgs};
+use crate::loading::{self, DraftArgs, ModelArgs};
 use crate::text::{note, print_json};
 
 /// Largest first.
@@ -24,8 +27,11 @@ const SHAPES: [(&str, Shape); 4] =
 /// The shapes' own formats.
 const MIX: &str = "Q4_K_M";
 
+const DRAFT_HELP: &str = "Also time two real answers of up to -n tokens, with this speculation and without";
+
 #[derive(Debug, clap::Args)]
 #[command(mut_arg("ctx", |ctx| ctx.help("The context length [default: what the timings need]")))]
+#[command(mut_arg("draft", |draft| draft.default_value("off").help(DRAFT_HELP)))]
 pub struct Args {
     /// A GGUF file, a name from `onecopy list` or a Hugging Face repository. With none, the weights are random
     model: Option<OsString>,
@@ -48,6 +54,8 @@ pub struct Args {
     markdown: bool,
     #[command(flatten)]
     placement: ModelArgs,
+    #[command(flatten)]
+    draft: DraftArgs,
 }
 
 /// One format for every matrix, or none for the mix.
@@ -64,10 +72,16 @@ fn parse_quant(name: &str) -> Result<Quant, String> {
 
 pub fn run(args: Args) -> Result<()> {
     args.workload.validate(args.placement.ctx)?;
+    let drafting = args.model.as_deref().filter(|_| !args.draft.is_off());
+    if !args.draft.is_off() && (drafting.is_none() || args.workload.generate < 2) {
+        return Err(wrong_usage(
+            "--draft needs a MODEL, since random weights write no real text, and an -n of 2 or more",
+        ));
+    }
     let choices =
         if args.all_devices { each_device(&args.placement.devices)? } else { vec![args.placement.devices.choose()?] };
     let options = |choice: &Choice| {
-        let mut options = args.placement.options(choice);
+        let mut options = args.placement.options(choice, Draft::Off);
         options.context.get_or_insert(args.workload.context());
         options
     };
@@ -92,7 +106,11 @@ pub fn run(args: Args) -> Result<()> {
     let (mut reports, mut failures) = (Vec::new(), 0);
     for choice in &choices {
         let (name, file) = open()?;
-        match measure::run(name, file, &options(choice), &choice.reason, &args.workload) {
+        let measured = measure::run(name, file, &options(choice), &choice.reason, &args.workload).and_then(|report| {
+            let speculation = drafting.map(|model| speculation::run(model, &args, choice)).transpose()?;
+            Ok(Report { speculation, ..report })
+        });
+        match measured {
             Ok(report) => reports.push(report),
             Err(error) if args.all_devices => {
                 note(format_args!(

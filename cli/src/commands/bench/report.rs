@@ -20,6 +20,8 @@ pub struct Report {
     pub depth: u32,
     pub prefill: Option<Prefill>,
     pub decode: Option<Decode>,
+    /// Measured with `--draft`.
+    pub speculation: Option<Vec<Speculation>>,
     /// Measured when one GPU has the whole model.
     pub ceilings: Option<Ceilings>,
     pub load_seconds: f64,
@@ -79,7 +81,10 @@ pub struct Rate {
 
 impl Rate {
     pub fn new(tokens: usize, seconds: Vec<f64>) -> Self {
-        let runs: Vec<_> = seconds.into_iter().map(|seconds| tokens as f64 / seconds).collect();
+        Self::of_runs(tokens, seconds.into_iter().map(|seconds| tokens as f64 / seconds).collect())
+    }
+
+    pub fn of_runs(tokens: usize, runs: Vec<f64>) -> Self {
         let mut sorted = runs.clone();
         sorted.sort_by(f64::total_cmp);
         let last = sorted.len() - 1;
@@ -117,6 +122,19 @@ impl Decode {
         let share_of_ceiling = ceilings.map(|ceilings| weight_bytes_per_second / ceilings.read_bytes_per_second);
         Self { rate, weight_bytes_per_second, share_of_ceiling }
     }
+}
+
+/// The decode of one real answer.
+#[derive(Serialize)]
+pub struct Speculation {
+    pub task: &'static str,
+    pub without: Rate,
+    pub with: Rate,
+    /// How many times as fast it is with drafts.
+    pub gain: f64,
+    /// These are of the last run.
+    pub drafted_tokens: usize,
+    pub accepted_tokens: usize,
 }
 
 /// One more run of each phase, with every kernel timed.

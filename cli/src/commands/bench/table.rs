@@ -3,7 +3,7 @@
 use onecopy::device::DeviceKind;
 use onecopy::diagnostics::KernelTime;
 
-use super::report::{Device, Rate, Report};
+use super::report::{Device, Rate, Report, Speculation};
 use crate::text::{harmless, mib};
 
 const BAR_CELLS: f64 = 20.0;
@@ -66,6 +66,16 @@ fn summary(reports: &[Report]) -> Vec<Row> {
             let spread = if rate.runs.len() > 1 { format!(" ± {:.1}%", rate.spread * 100.0) } else { String::new() };
             let compared = if reports.len() > 1 { bar(rate.tokens_per_second / best) + " " } else { String::new() };
             Some(format!("{compared}{:.1} tokens/s{spread}", rate.tokens_per_second))
+        });
+    }
+    for (index, first) in reports[0].speculation.iter().flatten().enumerate() {
+        row(&format!("Drafts for {}", first.task), &|report| {
+            let Speculation { without, with, gain, drafted_tokens, accepted_tokens, .. } =
+                &report.speculation.as_ref()?[index];
+            let (without, with) = (without.tokens_per_second, with.tokens_per_second);
+            Some(format!(
+                "{without:.1} to {with:.1} tokens/s, {gain:.2}×; {accepted_tokens} of {drafted_tokens} accepted"
+            ))
         });
     }
     row("Weights read in decode", &|report| {

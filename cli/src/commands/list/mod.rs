@@ -31,7 +31,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let options = args.placement.options(&args.placement.devices.choose()?);
+    let options = args.placement.options(&args.placement.devices.choose()?, onecopy::Draft::Off);
     let stores = Stores::scan(&store::environment());
     warn_of(stores.problems());
     let described: onecopy::Result<Vec<_>> =

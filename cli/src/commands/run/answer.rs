@@ -4,12 +4,12 @@ use std::fmt;
 use std::time::Duration;
 
 use anyhow::Result;
-use onecopy::{EventKind, Reply, ReplySplitter, Request, Scheduler, Summary, Tokenizer};
+use onecopy::{EventKind, Reply, ReplySplitter, Request, Scheduler, Summary, Tokenizer, frontend};
 
 use super::screen::Screen;
 use super::settings::Settings;
 use crate::ctrl_c::Catch;
-use crate::text::note;
+use crate::text::{note, warn_of};
 
 pub struct Answer<'a> {
     settings: &'a Settings,
@@ -57,31 +57,42 @@ impl<'a> Answer<'a> {
         let mut request = Request::new([prompt, &self.tokens].concat(), self.splitter.clone());
         request.sampling = self.settings.sampling;
         request.limit = self.settings.limit.unwrap_or(usize::MAX) - self.tokens.len();
-        let id = scheduler.submit(request)?;
+        let (id, mut shown) = (scheduler.submit(request)?, Reply::default());
         loop {
             let (is_interrupted, mut part) = (ctrl_c.is_some_and(Catch::is_pressed), Reply::default());
             for event in if is_interrupted { scheduler.cut_short(id) } else { scheduler.step() } {
                 match event.kind {
-                    EventKind::Text(text) => part = text,
-                    EventKind::Finished(summary) => return self.conclude(summary, part, is_interrupted),
+                    EventKind::Text(text) => part.push(&text),
+                    EventKind::Finished(summary) => return self.conclude(summary, &shown, part, is_interrupted),
                     EventKind::Failed(error) => return Err(error.into()),
                     _ => {}
                 }
             }
             self.show(&part)?;
+            shown.push(&part);
         }
     }
 
-    /// Shows the `last` part of a request, and takes in its summary.
-    fn conclude(&mut self, mut summary: Summary, mut last: Reply, is_interrupted: bool) -> Result<Ending> {
+    /// Shows the `last` part of a request, which follows what has been `shown` of it, and takes in its summary.
+    fn conclude(
+        &mut self,
+        mut summary: Summary,
+        shown: &Reply,
+        mut last: Reply,
+        is_interrupted: bool,
+    ) -> Result<Ending> {
         if is_interrupted || !summary.written.is_empty() {
             self.timings.add(&summary);
         }
+        warn_of(frontend::drafter_warning(&summary.drafts));
         let ending = match summary.ending {
             _ if is_interrupted => Ending::Interrupted,
             onecopy::Ending::ContextFull => {
                 // The reply may go on, so what the splitter held back, such as half a letter, must stay held back.
-                summary.written.iter().for_each(|&token| last = self.splitter.push(token));
+                last = Reply::default();
+                summary.written.iter().for_each(|&token| last.push(&self.splitter.push(token)));
+                last.reasoning.drain(..shown.reasoning.len());
+                last.answer.drain(..shown.answer.len());
                 Ending::ContextFull
             }
             onecopy::Ending::Limit => Ending::Limit,
@@ -128,6 +139,8 @@ pub struct Timings {
     reused: usize,
     prefill: Phase,
     decode: Phase,
+    drafted: usize,
+    accepted: usize,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -144,6 +157,8 @@ impl Timings {
         // The first token comes out of the prompt's own step.
         self.decode.tokens += summary.written.len().saturating_sub(1);
         self.decode.time += summary.decode;
+        self.drafted += summary.drafts.drafted;
+        self.accepted += summary.drafts.accepted;
     }
 }
 
@@ -164,6 +179,12 @@ impl fmt::Display for Timings {
         if self.reused > 0 {
             write!(f, "; {} reused", self.reused)?;
         }
-        write!(f, "\ndecode: {}", self.decode)
+        write!(f, "\ndecode: {}", self.decode)?;
+        let Self { drafted, accepted, decode: Phase { tokens, .. }, .. } = *self;
+        if drafted > 0 {
+            let (share, gain) = (100 * accepted / drafted, tokens as f64 / (tokens - accepted).max(1) as f64);
+            write!(f, "\ndraft: {accepted} of {drafted} tokens accepted ({share}%), {gain:.2} tokens a pass")?;
+        }
+        Ok(())
     }
 }

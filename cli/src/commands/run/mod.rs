@@ -25,7 +25,7 @@ use self::editor::Editor;
 use self::settings::SettingsArgs;
 use self::template::TemplateArgs;
 use crate::arguments::wrong_usage;
-use crate::loading::{self, ModelArgs};
+use crate::loading::{self, DraftArgs, ModelArgs};
 use crate::text::{note, warn_of};
 use crate::{input, store};
 
@@ -53,6 +53,8 @@ pub struct Args {
     settings: SettingsArgs,
     #[command(flatten)]
     placement: ModelArgs,
+    #[command(flatten)]
+    draft: DraftArgs,
 }
 
 pub fn run(mut args: Args) -> Result<()> {
@@ -73,9 +75,10 @@ pub fn run(mut args: Args) -> Result<()> {
     }
     let conversation =
         (!args.raw).then(|| args.template.conversation(file.header(), &tokenizer, &preset)).transpose()?;
+    let draft = args.draft.for_model(file.header(), &preset)?;
     let start = |tokens| {
         let started = Instant::now();
-        let model = args.placement.load(file, tokens)?;
+        let model = args.placement.load(file, draft, tokens)?;
         let session = model.session()?;
         if settings.verbose {
             note(format_args!("load: {:.2} s; seed {}", started.elapsed().as_secs_f64(), settings.sampling.seed));

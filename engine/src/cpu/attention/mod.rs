@@ -56,6 +56,8 @@ pub struct LoadedAttention {
 pub struct Tokens<'a> {
     /// The position of the first token.
     pub position: usize,
+    /// As [`Sequence::lead`](crate::program::Sequence::lead).
+    pub lead: usize,
     /// Whether RoPE takes its factors for a long text.
     pub is_long: bool,
     pub table: &'a PageTable,
@@ -102,7 +104,7 @@ impl LoadedAttention {
         let frequencies = &self.frequencies[usize::from(tokens.is_long)];
         let (rotations, workspace) = workspace.split_at_mut(2 * count * frequencies.len());
         let rotations = rotations.as_chunks_mut().0;
-        fill_rotations(frequencies, rope.magnitude, tokens.position, rotations);
+        fill_rotations(frequencies, rope.magnitude, tokens.position + tokens.lead, rotations);
         let step = Step { op: self, tokens, rotations, group: heads / kv_heads };
         if let Some(appended) = tokens.appended {
             let positions = tokens.position..tokens.position + count;
@@ -180,7 +182,7 @@ impl Step<'_> {
     #[inline(always)]
     fn seen(&self, token: usize) -> Range<usize> {
         let end = self.tokens.position + token + 1;
-        self.op.attention.window.map_or(0, |window| end.saturating_sub(window))..end
+        self.op.attention.window.map_or(0, |window| (end + self.tokens.lead).saturating_sub(window))..end
     }
 
     /// One token has too few heads to occupy every thread, so its pages are shared out too.

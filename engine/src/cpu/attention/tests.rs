@@ -40,8 +40,15 @@ impl Session<'_> {
         let first = attention.keeping.needed(positions.start).start;
         let pages = (first..positions.end.div_ceil(PAGE)).map(|key| order[key % order.len()]).collect();
         let table = &PageTable { keeping: attention.keeping, first, pages };
-        let tokens =
-            Tokens { position: positions.start, is_long: false, table, query: &query, gate: gate.as_deref(), appended };
+        let tokens = Tokens {
+            position: positions.start,
+            lead: 0,
+            is_long: false,
+            table,
+            query: &query,
+            gate: gate.as_deref(),
+            appended,
+        };
         guarded(query.len(), |output| attention.run(backend, tokens, pool, workspace, output))
     }
 }

@@ -91,6 +91,8 @@ impl Executor {
             for (index, lowered) in resident.layout.ops.iter().enumerate() {
                 let modes: &[_] = match (group, lowered) {
                     (Group::MatVec, _) if resident.is_streamed() => &[],
+                    (Group::MatVec, LoweredOp::Project { .. }) if stage >= self.end_of_batched => &[Mode::One],
+                    (Group::Matmul | Group::Attention, _) if stage >= self.end_of_batched => &[],
                     (Group::MatVec, LoweredOp::Project { .. }) => &Mode::ALL[..2],
                     (Group::Matmul, LoweredOp::Project { .. }) if stage != self.output_stage => &Mode::ALL[2..],
                     (Group::Attention, LoweredOp::Attend { .. }) => &Mode::ALL[2..],

@@ -24,8 +24,8 @@ use crate::gpu::queue::recorder::{ListNumber, Recorder};
 use crate::gpu::queue::stopwatch::{KernelTime, Stopwatch};
 use crate::gpu::queue::transfer::TransferBuffers;
 use crate::program::{
-    Arithmetic, Batch, CUT_MULTIPLE, Capacity, Input, Keeping, MATVEC_TILE, MAX_GUESS, MAX_LOGIT_ROWS, MAX_SEQUENCES,
-    Output, Program, Sequence, WeightReader, first_rows,
+    Arithmetic, Batch, CUT_MULTIPLE, Capacity, Head, Input, Keeping, MATVEC_TILE, MAX_GUESS, MAX_LOGIT_ROWS,
+    MAX_SEQUENCES, Output, Program, Role, Sequence, WeightReader, first_rows,
 };
 use crate::sample::MAX_PENALTY_WINDOW;
 use crate::{Error, Result};
@@ -60,9 +60,8 @@ pub struct Fetched {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 enum Section {
     Stage(usize, Mode, Styles),
-    /// The output stage and the sampling of one round.
-    Output(usize, Mode, Styles),
-    Sampling(usize),
+    Output { stage: usize, round: usize, mode: Mode, styles: Styles },
+    Sampling { round: usize },
 }
 
 pub struct Executor {
@@ -81,6 +80,10 @@ pub struct Executor {
     pub(in crate::gpu) width: usize,
     pub(in crate::gpu) vocabulary: usize,
     pub(in crate::gpu) output_stage: usize,
+    /// The role of each of the program's stages, its head's included, and the width of the residual stream after it.
+    stages: Vec<(Role, usize)>,
+    /// The stages from here on take only one token at a time.
+    pub(in crate::gpu) end_of_batched: usize,
     pub(in crate::gpu) context: Arc<Context>,
 }
 
@@ -120,6 +123,8 @@ impl Executor {
             width: program.width,
             vocabulary: program.vocabulary,
             output_stage: program.stages.len() - 1,
+            stages: program.all_stages().map(|stage| (stage.role, stage.stream_width())).collect(),
+            end_of_batched: program.stages.len() + program.head.as_ref().map_or(0, Head::caching_stages),
             context,
         })
     }
@@ -217,17 +222,18 @@ impl Executor {
         Mode::ALL.into_iter().filter(|&mode| mode <= longest).try_for_each(|mode| self.layers(mode).map(drop))
     }
 
-    /// The section of every stage but the output's that could run in `mode`, compiled and bound.
+    /// The section of every stage that could run in `mode` on all of a batch's rows, compiled and bound.
     fn layers(&mut self, mode: Mode) -> Result<Vec<Section>> {
         let stages = self.resident.stages.iter().filter(|(_, own)| mode.is_matmul() || !own.is_streamed());
-        let stages = stages.map(|(&stage, _)| stage).filter(|&stage| stage != self.output_stage);
+        let stages =
+            stages.map(|(&stage, _)| stage).filter(|&stage| stage != self.output_stage && stage < self.end_of_batched);
         let sections = Vec::from_iter(stages.map(|stage| Section::Stage(stage, mode, self.styles)));
         self.prepare(&sections).map(|()| sections)
     }
 
     /// Queues consecutive `stages`, and then the output stage for the outputs of `inputs`, in rounds. Only the last
     /// round may have rows that are not sampled, since each round writes over the logits of the one before. The
-    /// step reads back the `fetched_rows` of the residual stream.
+    /// step reads back the `fetched_rows` of the residual stream. A head's output stage is among its `stages`.
     ///
     /// The batch has one numbering of pages, so the stages that have attention or recurrence are all streamed or all not.
     pub fn enqueue(
@@ -246,25 +252,31 @@ impl Executor {
             assert!(self.pools.range(stages.clone()).next().is_none());
             self.assert_in_range(inputs, visited());
         } else {
-            self.assert_in_range(inputs, self.pools.values());
+            let is_used = |pool: &&StagePool| !inputs.batch.is_for_head() || pool.layout.keeping != Keeping::Recurrent;
+            self.assert_in_range(inputs, self.pools.values().filter(is_used));
         }
         let (rows, outputs) = (inputs.batch.rows(), inputs.outputs);
         let mode = Mode::new(inputs.batch.arithmetic, inputs.batch.uncut.as_ref().map_or(rows, Range::len));
         // Each section is paired with the number of rows that it runs on.
-        let mut sections: Vec<_> = stages.map(|stage| (Section::Stage(stage, mode, self.styles), rows)).collect();
-        let mut logit_rows = 0..0;
+        let styles = self.styles;
+        let layers = |stages: Range<usize>| stages.map(move |stage| (Section::Stage(stage, mode, styles), rows));
+        let heads_output = stages.clone().find(|&stage| self.stages[stage].0 == Role::Output);
+        let mut sections = Vec::from_iter(layers(stages.start..heads_output.unwrap_or(stages.end)));
+        let (stage, mut logit_rows) = (heads_output.unwrap_or(self.output_stage), 0..0);
         for (round, outputs) in outputs.chunks(MAX_LOGIT_ROWS).enumerate() {
             assert!(logit_rows.is_empty());
             logit_rows = outputs.partition_point(|output| output.draw.is_some())..outputs.len();
-            sections.push((Section::Output(round, Mode::of(outputs.len()), self.styles), outputs.len()));
-            sections.extend((logit_rows.start > 0).then_some((Section::Sampling(round), logit_rows.start)));
+            sections.push((Section::Output { stage, round, mode: Mode::of(outputs.len()), styles }, outputs.len()));
+            sections.extend((logit_rows.start > 0).then_some((Section::Sampling { round }, logit_rows.start)));
         }
+        sections.extend(heads_output.into_iter().flat_map(|output| layers(output + 1..stages.end)));
         self.prepare(&Vec::from_iter(sections.iter().map(|&(section, _)| section)))?;
 
         let mut transfers = self.spare_transfers.pop().map_or_else(|| TransferBuffers::new(&self.context), Ok)?;
         let sections: Vec<_> = sections.iter().map(|(section, rows)| (&self.sections[section][..], *rows)).collect();
         let mut list = self.command_list(inputs, &sections, &mut transfers)?;
-        let residual = Vec::from_iter(fetched_rows.iter().map(|rows| rows.start * self.width..rows.end * self.width));
+        let width = self.stages[stages.end - 1].1;
+        let residual = Vec::from_iter(fetched_rows.iter().map(|rows| rows.start * width..rows.end * width));
         let logits = logit_rows.start * self.vocabulary..logit_rows.end * self.vocabulary;
         let parts = [
             (self.resident.reserved(ScratchSlot::Residual), residual),
@@ -310,6 +322,8 @@ impl Executor {
         for sequence in &batch.sequences {
             assert!(sequence.tokens() > 0 && sequence.positions().end <= context);
             assert!(!matches!(sequence.input, Input::Sampled(MAX_SEQUENCES..)));
+            // Only the kernel for one token, when it appends nothing, has no other use for RoPE's position.
+            assert!(sequence.lead() == 0 || rows == 1);
             for (&keeping, &size) in &sizes {
                 let is_in_pool = |page: &u32| (*page as usize) < size;
                 if keeping == Keeping::Recurrent {
@@ -366,9 +380,10 @@ impl Executor {
             ops.flat_map(|lowered| launch::launches(lowered, stage, mode, styles, &self.context.profile)).collect()
         };
         let launches = |section: &Section| match *section {
-            Section::Stage(stage, mode, styles) => of_stage(stage, mode, styles),
-            Section::Output(_, mode, styles) => of_stage(self.output_stage, mode, styles),
-            Section::Sampling(_) => launch::sampling(self.vocabulary as u32),
+            Section::Stage(stage, mode, styles) | Section::Output { stage, mode, styles, .. } => {
+                of_stage(stage, mode, styles)
+            }
+            Section::Sampling { .. } => launch::sampling(self.vocabulary as u32),
         };
         let missing = sections.iter().filter(|section| !self.sections.contains_key(section));
         let missing: Vec<(_, Vec<Launch>)> = missing.map(|section| (*section, launches(section))).collect();
@@ -380,7 +395,7 @@ impl Executor {
         for (section, launches) in missing {
             let round = match section {
                 Section::Stage(..) => 0,
-                Section::Output(round, ..) | Section::Sampling(round) => round,
+                Section::Output { round, .. } | Section::Sampling { round } => round,
             };
             let dispatches = self.bind(launches, round)?;
             self.sections.insert(section, dispatches);

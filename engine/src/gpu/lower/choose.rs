@@ -80,7 +80,7 @@ mod tests {
             families::build(Shape::awkward(crate::Format::Q4_K, crate::Format::Q4_K).build().unwrap().header());
         let (capacity, profile) = (Capacity::whole(64, 8, CacheType::F16), Profile::example());
         let layout = StageLayout::new(&program.unwrap(), 1, true, capacity, &profile).unwrap();
-        let LoweredOp::Project { op, pieces } = &layout.ops[0] else { panic!("a layer starts with a projection") };
+        let LoweredOp::Project { op, pieces, .. } = &layout.ops[0] else { panic!("a layer starts with a projection") };
         let kernel = matvec(op, &pieces[0], 1, MatVecStyle::Sliced, &profile);
         assert_eq!((kernel.projection.columns, kernel.slices, kernel.spans), (256, 4, 1));
     }
@@ -113,7 +113,7 @@ mod tests {
                 (1..program.stages.len()).map(|stage| StageLayout::new(&program, stage, true, capacity, &profile));
             let mut projections = 0;
             for lowered in layouts.flat_map(|layout| layout.unwrap().ops) {
-                let LoweredOp::Project { op, pieces } = lowered else { continue };
+                let LoweredOp::Project { op, pieces, .. } = lowered else { continue };
                 let kernel = matvec(&op, &pieces[0], 1, Styles::by_rule(&profile).matvec, &profile);
                 let waves = kernel.groups() * (kernel.lanes * kernel.slices / 64);
                 assert!(kernel.groups() >= 96 && waves >= 192, "{kernel:?}");

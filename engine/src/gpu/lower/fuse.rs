@@ -13,7 +13,7 @@ use crate::{Error, Result};
 
 /// The fused ops that compute a stage, in order. They leave its result in the residual stream, or in the logits.
 pub fn fuse(program: &Program, stage: usize) -> Result<Vec<FusedOp>> {
-    let stage = &program.stages[stage];
+    let stage = program.stage(stage);
     let mut fuser = Fuser { program, stage, fused: Vec::new(), places: vec![None; stage.widths.len()], slots: 0 };
     fuser.finish()?;
     Ok(fuser.fused)
@@ -39,6 +39,11 @@ impl<'a> Fuser<'a> {
             (Role::Output, _) => self.alone(result, Epilogue::Store, ScratchSlot::Logits)?,
             (_, Some(&Op::Add { left: Value::RESIDUAL, right })) if self.matmul(right).is_some() => {
                 self.alone(right, Epilogue::Accumulate, ScratchSlot::Residual)?;
+            }
+            // A matmul cannot write over its own input, so its result is copied there.
+            (Role::Bridge, Some(Op::Matmul { .. })) => {
+                let (terms, width) = (vec![Term::Row(self.place(result)?)], self.stage.stream_width());
+                self.fused.push(FusedOp::Formula(Formula { terms, width, output: ScratchSlot::Residual }));
             }
             _ => drop(self.formula(result, Some(ScratchSlot::Residual))?),
         }

@@ -102,8 +102,8 @@ pub fn launches(lowered: &LoweredOp, stage: usize, mode: Mode, styles: Styles, p
         LoweredOp::Embed { ref table, owner, ref pieces } => {
             pieces.iter().map(|piece| embed(piece, table.scale, owner)).collect()
         }
-        LoweredOp::Project { ref op, ref pieces } => {
-            let mut prepared = None;
+        LoweredOp::Project { ref op, lender, ref pieces } => {
+            let (stage, mut prepared) = (lender.unwrap_or(stage), None);
             let each = pieces.iter().map(|piece| project(op, piece, stage, mode, styles, profile, &mut prepared));
             each.flatten().collect()
         }

@@ -52,9 +52,10 @@ impl Sharing {
         Self { is_decode: false, window: heads.window, group: heads.group, queries, items }
     }
 
-    /// The positions that the tokens at `positions` see between them.
-    pub fn seen(self, positions: Range<usize>) -> Range<usize> {
-        self.window.map_or(0, |window| (positions.start + 1).saturating_sub(window as usize))..positions.end
+    /// The positions that a sequence's tokens at `positions` see between them.
+    pub fn seen(self, sequence: &Sequence, positions: Range<usize>) -> Range<usize> {
+        let first = positions.start + sequence.lead();
+        self.window.map_or(0, |window| (first + 1).saturating_sub(window as usize))..positions.end
     }
 
     fn query_tiles(self, tokens: usize) -> usize {
@@ -81,7 +82,7 @@ impl Sharing {
         let own = || batch.with_rows().filter(|(_, rows)| (rows.len() == 1) == self.is_decode);
         let positions = |sequence: &Sequence| batch.uncut.clone().unwrap_or(sequence.positions());
         let tiles = |sequence: &Sequence| {
-            let seen = self.seen(positions(sequence));
+            let seen = self.seen(sequence, positions(sequence));
             (seen.start / TILE..seen.end.div_ceil(TILE), seen)
         };
         let work = |sequence| tiles(sequence).0.len() * self.query_tiles(positions(sequence).len());

@@ -166,7 +166,7 @@ fn attention(batch: &Batch, keeping: Keeping, sharing: Sharing) -> WorkList {
     let (mut items, mut tables, mut all_seen) = (Vec::new(), Vec::new(), 0);
     for Splits { sequence, rows, first_slot, ranges } in sharing.splits(batch) {
         let (position, all_queries) = (sequence.position, sequence.tokens() * group);
-        let (whole, own) = (sharing.seen(sequence.positions()), sequence.pages.table(keeping));
+        let (whole, own) = (sharing.seen(sequence, sequence.positions()), sequence.pages.table(keeping));
         let table = (tables.len() as u32).wrapping_sub((whole.start / PAGE) as u32);
         tables.extend((whole.start / PAGE..whole.end.div_ceil(PAGE)).map(|key| own.page(key)));
         all_seen += whole.len() as u64;
@@ -174,13 +174,13 @@ fn attention(batch: &Batch, keeping: Keeping, sharing: Sharing) -> WorkList {
             // The last queries see the most, so they start first.
             items.extend((0..all_queries).step_by(queries).rev().map(|first_query| {
                 let last_query = all_queries.min(first_query + queries) - 1;
-                let seen = sharing.seen(position + first_query / group..position + last_query / group + 1);
+                let seen = sharing.seen(sequence, position + first_query / group..position + last_query / group + 1);
                 let seen = seen.start.max(range.start)..seen.end.min(range.end);
                 // A tile that sees none of a split still has to say so in its slots.
                 let seen = if seen.is_empty() { 0..0 } else { seen };
                 AttentionItem {
                     row: rows.start as u32,
-                    position: position as u32,
+                    position: (position + sequence.lead()) as u32,
                     is_long: sequence.is_long.into(),
                     first_query: first_query as u32,
                     last_query: last_query as u32,

@@ -15,7 +15,7 @@ use super::{model_name, timestamp};
 use crate::failure::{Failure, Outcome, blocking};
 use crate::http::body::Posted;
 use crate::http::response::{joined, json_response};
-use crate::pool::{Context, ModelPool, Placement};
+use crate::pool::{Context, ModelPool, Placement, draft_for};
 use crate::service::Service;
 
 fn details(entry: &Entry) -> Value {
@@ -95,7 +95,9 @@ pub async fn show(State(service): State<Arc<Service>>, mut posted: Posted) -> Ou
 /// The context that a request with no `num_ctx` can have, if the model would load at all.
 fn context(pool: &ModelPool, entry: &Entry, header: &Header, preset: &Preset) -> Option<usize> {
     let usual_context = pool.usual_context(preset).map(|usual| usual.tokens);
-    let alone = pool.context_alone(&entry.name, header, Placement { usual_context, ..Placement::default() }).ok();
+    let (placement, (draft, _)) =
+        (Placement { usual_context, ..Placement::default() }, draft_for(&pool.draft, header, preset));
+    let alone = pool.context_alone(&entry.name, header, placement, &draft).ok();
     let now = pool.survey(|status| (status.entry.name == entry.name).then(|| status.loaded.model.context_that_fits()));
     let fits = now.into_iter().chain([alone]).max()??;
     Some(fits.min(usual_context.unwrap_or(usize::MAX)))

@@ -14,7 +14,7 @@ use crate::gpu::lower::styles::Styles;
 use crate::gpu::lower::work::WorkLists;
 use crate::program::{
     Arithmetic, Batch, CacheType, Capacity, Input, Keeping, MATVEC_TILE, MAX_GUESS, MAX_LOGIT_ROWS, MAX_SEQUENCES,
-    PageTable, Pages, Program, Recurrence, Sequence, Wanted,
+    PageTable, Pages, Program, Recurrence, Role, Sequence, Wanted,
 };
 use crate::synthetic::KINDS;
 use crate::synthetic::Shape;
@@ -53,7 +53,8 @@ pub fn assert_in_range(program: &Program, seed: u64) -> bool {
         any(random, &[1, 9, 65, 130, 512, 4096]),
         any(random, &[CacheType::F16, CacheType::Q8_0]),
     );
-    let layouts = (0..program.stages.len()).map(|at| StageLayout::new(program, at, with_output, capacity, &profile));
+    let layouts =
+        (0..program.all_stages().count()).map(|at| StageLayout::new(program, at, with_output, capacity, &profile));
     let layouts = match layouts.collect::<Result<Vec<_>>>() {
         Ok(layouts) => layouts,
         Err(Error::Unsupported(_) | Error::InvalidOption(_)) => return false,
@@ -79,7 +80,7 @@ pub fn assert_in_range(program: &Program, seed: u64) -> bool {
         };
         let lists = &mut WorkLists::new(&batch);
         for (stage, layout) in layouts.iter().enumerate() {
-            let is_output = stage == layouts.len() - 1;
+            let is_output = program.stage(stage).role == Role::Output;
             let rows = if is_output { batch.rows().min(MAX_LOGIT_ROWS) } else { batch.rows() };
             let mode = if is_output { Mode::of(rows) } else { Mode::new(batch.arithmetic, rows) };
             let body = layout.ops.iter().flat_map(|lowered| launches(lowered, stage, mode, styles, &profile));
@@ -101,7 +102,7 @@ fn any_sequence(
 ) -> Sequence {
     let (deepest, anywhere) = (capacity.context - tokens, random.next_u32() as usize);
     let (position, mut pages) = (any(random, &[deepest, anywhere % (deepest + 1)]), Pages::default());
-    let ops = program.stages.iter().flat_map(|stage| &stage.ops);
+    let ops = program.all_stages().flat_map(|stage| &stage.ops);
     for keeping in BTreeSet::from_iter(ops.filter_map(|op| op.keeping(capacity))) {
         let last = (shares * keeping.share(capacity) - 1) as u32;
         if keeping == Keeping::Recurrent {

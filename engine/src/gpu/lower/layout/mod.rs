@@ -17,7 +17,7 @@ use super::fuse::fuse;
 use super::fused::{Attend, Formula, FusedOp, Project, Recur, Route, ScratchSlot};
 use super::pack::{ALIGNMENT, Pack, ProjectionPiece};
 use super::profile::Profile;
-use crate::program::{Capacity, Keeping, Linear, Op, Program, StageBytes, Table};
+use crate::program::{Capacity, Keeping, Linear, Op, Program, StageBytes, Table, Value};
 use crate::{Error, Result};
 
 /// Every register tile's tokens divide this, so scratch has room for a whole last tile.
@@ -35,8 +35,10 @@ pub enum LoweredOp {
         owner: usize,
         pieces: Vec<ProjectionPiece>,
     },
+    /// Its packs are those of the `lender`, if it is a head's output and has the model's matrix.
     Project {
         op: Project,
+        lender: Option<usize>,
         pieces: Vec<ProjectionPiece>,
     },
     Attend {
@@ -89,22 +91,27 @@ impl StageLayout {
         profile: &Profile,
     ) -> Result<Self> {
         let mut builder = LayoutBuilder { layout: Self::default(), capacity, profile };
-        builder.reserve_rows(ScratchSlot::Residual, program.width);
-        for op in &program.stages[stage].ops {
+        builder.reserve_rows(ScratchSlot::Residual, program.stage(stage).widths[Value::RESIDUAL.0]);
+        for op in &program.stage(stage).ops {
             if let Op::Lookup { table, .. } = *op {
                 builder.reserve_rows(ScratchSlot::Table(table), program.tables[table].matrix.columns);
             }
         }
+        let output = program.stages.len() - 1;
+        let output_pieces = || match Self::new(program, output, true, capacity, profile)?.ops.pop() {
+            Some(LoweredOp::Project { pieces, .. }) => Ok::<_, Error>(pieces),
+            _ => unreachable!("the output stage ends with a projection"),
+        };
         for op in fuse(program, stage)? {
-            let lowered = match op {
-                FusedOp::Embed(table) if with_output && program.ties_embedding() => {
-                    let owner = program.stages.len() - 1;
-                    match Self::new(program, owner, true, capacity, profile)?.ops.pop() {
-                        Some(LoweredOp::Project { pieces, .. }) => LoweredOp::Embed { table, owner, pieces },
-                        _ => unreachable!("the output stage ends with a projection"),
-                    }
+            let lowered = match (op, program.lender(stage)) {
+                (FusedOp::Embed(table), _) if with_output && program.ties_embedding() => {
+                    LoweredOp::Embed { table, owner: output, pieces: output_pieces()? }
                 }
-                op => builder.lower(op, stage)?,
+                (FusedOp::Project(op), lender @ Some(_)) => {
+                    let pieces = output_pieces()?.into_iter().map(|piece| ProjectionPiece { norm: None, ..piece });
+                    LoweredOp::Project { op, lender, pieces: pieces.collect() }
+                }
+                (op, _) => builder.lower(op, stage)?,
             };
             builder.layout.ops.push(lowered);
         }

@@ -33,7 +33,7 @@ impl LayoutBuilder<'_> {
             self.reserve_rows(op.output, op.rows_per_token() * width);
             self.reserve_operand(&op);
         }
-        Ok(LoweredOp::Project { pieces: self.cut(&op)?, op })
+        Ok(LoweredOp::Project { pieces: self.cut(&op)?, op, lender: None })
     }
 
     /// Reserves room for the matmul's input in any style, so that tuning cannot change the plan.

@@ -1,0 +1,92 @@
+//! One sequence's part in the next batch.
+
+use super::draft::{Decoding, Drafters};
+use super::{Completion, Feed, RequestId};
+use crate::program::{Arithmetic, Input, Wanted};
+use crate::state::SequenceState;
+
+/// A sequence that is being worked on.
+pub struct Lane<'a> {
+    pub id: RequestId,
+    pub state: &'a mut SequenceState,
+    pub goal: Goal<'a>,
+}
+
+pub enum Goal<'a> {
+    Generate {
+        completion: &'a mut Completion,
+        masked: Masked,
+        drafters: &'a mut Drafters,
+    },
+    /// The hidden states of these tokens.
+    Embed(&'a [u32]),
+}
+
+/// Whether a mask must see a completion's logits, in which case the host samples from them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Masked {
+    Never,
+    /// Not for the next token, but perhaps for the one after it.
+    Later,
+    Now,
+}
+
+/// What a lane needs next. Only lanes that need the same share a batch, since matmul rounds and mat-vec does not.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Need {
+    Decode,
+    Prefill(Arithmetic),
+    Embed(Arithmetic),
+}
+
+impl Need {
+    pub fn arithmetic(self) -> Arithmetic {
+        match self {
+            Self::Decode => Arithmetic::MatVec,
+            Self::Prefill(arithmetic) | Self::Embed(arithmetic) => arithmetic,
+        }
+    }
+}
+
+impl Lane<'_> {
+    /// Readies its sequence for the next batch, and says which kind that must be.
+    pub(super) fn need(&mut self) -> Need {
+        match &mut self.goal {
+            Goal::Generate { completion, .. } => {
+                self.state.aim_at(completion.len());
+                let arithmetic = Arithmetic::for_tokens(completion.unfed(self.state).len());
+                if completion.is_prefilling(self.state) { Need::Prefill(arithmetic) } else { Need::Decode }
+            }
+            Goal::Embed(tokens) => Need::Embed(Arithmetic::for_tokens(tokens.len() - self.state.cached())),
+        }
+    }
+
+    pub(super) fn decoding(&mut self) -> Option<Decoding<'_>> {
+        let Goal::Generate { completion, drafters, .. } = &mut self.goal else { return None };
+        Some(Decoding { completion, state: self.state, drafters })
+    }
+
+    /// The tokens that the next batch may take: those that are known, and then a draft.
+    pub(super) fn unfed(&self) -> [&[u32]; 2] {
+        match &self.goal {
+            Goal::Generate { completion, .. } => [completion.unfed(self.state), completion.draft()],
+            Goal::Embed(tokens) => [&tokens[self.state.cached()..], &[]],
+        }
+    }
+
+    /// The first `count` of those tokens.
+    pub(super) fn feed(&mut self, count: usize) -> Feed<'_> {
+        let [known, draft] = self.unfed();
+        let (known, draft) = (&known[..count.min(known.len())], &draft[..count.saturating_sub(known.len())]);
+        let wanted = match &self.goal {
+            Goal::Generate { completion, .. } if self.state.cached() + count < completion.len() => Wanted::Nothing,
+            Goal::Generate { masked: Masked::Now, .. } => Wanted::Logits(1 + draft.len()),
+            Goal::Generate { completion, .. } => {
+                Wanted::Tokens((0..=draft.len()).map(|depth| completion.draw_after(&draft[..depth])).collect())
+            }
+            Goal::Embed(_) => Wanted::Hidden,
+        };
+        let (input, is_tentative) = (Input::Tokens([known, draft].concat()), !draft.is_empty());
+        Feed { state: self.state, input, wanted, is_tentative }
+    }
+}
