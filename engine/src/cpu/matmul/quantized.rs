@@ -1,5 +1,7 @@
 //! The kernels for quantized weights: byte dot products, scaled once a group.
 
+use std::array::from_fn;
+
 use super::formats::{BLOCK, Block, Coding, Quantized};
 use super::input::{CHUNK, InputBlock, InputChunk};
 use super::tiles::Tiles;
@@ -15,31 +17,46 @@ const PASS_TOKENS: usize = 64;
 pub fn multiply<S: Simd, D: Quantized>(simd: S, matrix: &Tiles, input: &[InputChunk], strip: &mut Strip<'_>) {
     const { assert!(CHUNK.is_multiple_of(D::FORMAT.unit_weights())) };
     match strip.rows() {
-        1 => compiled_for!(simd, one_token::<S, D>(simd, matrix, input.as_flattened(), strip)),
+        1 => compiled_for!(simd, few_tokens::<S, D, 1>(simd, matrix, input, strip)),
+        2 => compiled_for!(simd, few_tokens::<S, D, 2>(simd, matrix, input, strip)),
+        3..=4 => compiled_for!(simd, few_tokens::<S, D, 4>(simd, matrix, input, strip)),
         _ => compiled_for!(simd, many_tokens::<S, D>(simd, matrix, input, strip)),
     }
 }
 
-/// The kernel for decode. Memory sets the pace, so the weights are read straight through and decoded in registers.
+/// The kernel for decode and for short guesses, of up to `T` tokens. Memory sets the pace, so the weights are read
+/// straight through and decoded in registers.
 #[inline(always)]
-fn one_token<S: Simd, D: Quantized>(simd: S, matrix: &Tiles, input: &[InputBlock], strip: &mut Strip<'_>) {
+fn few_tokens<S: Simd, D: Quantized, const T: usize>(
+    simd: S,
+    matrix: &Tiles,
+    input: &[InputChunk],
+    strip: &mut Strip<'_>,
+) {
     let (unit_bytes, unit_blocks) = const { (LANES * D::FORMAT.unit_bytes(), D::FORMAT.unit_weights() / BLOCK) };
+    let (tokens, units_per_chunk) = (if T > 2 { strip.rows() } else { T }, CHUNK / BLOCK / unit_blocks);
     for (index, tile) in matrix.holding(strip.columns()).enumerate() {
-        let mut total = [Floats::splat(simd, 0.0)];
-        for (bytes, inputs) in tile.chunks_exact(unit_bytes).zip(input.chunks_exact(unit_blocks)) {
-            let unit = Unit { simd, bytes };
+        let mut totals = [Floats::splat(simd, 0.0); T];
+        for (number, bytes) in tile.chunks_exact(unit_bytes).enumerate() {
+            let (unit, chunk) = (Unit { simd, bytes }, &input[number / units_per_chunk * tokens..][..tokens]);
+            // The last token stands in for any that is missing.
+            let inputs: [_; T] =
+                from_fn(|t| &chunk[t.min(tokens - 1)][number % units_per_chunk * unit_blocks..][..unit_blocks]);
             // Blocks are taken two at a time, since they often share bytes, a nibble each.
-            for (pair, [even, odd]) in inputs.as_chunks().0.iter().enumerate() {
+            for pair in 0..unit_blocks / 2 {
                 unit.prefetch(pair, unit_blocks / 2, PREFETCH);
-                accumulate::<S, D::Coding, 1>(simd, &D::block(unit, 2 * pair), [even], &mut total);
-                accumulate::<S, D::Coding, 1>(simd, &D::block(unit, 2 * pair + 1), [odd], &mut total);
+                let (even, odd) = (2 * pair, 2 * pair + 1);
+                accumulate::<S, D::Coding, T>(simd, &D::block(unit, even), from_fn(|t| &inputs[t][even]), &mut totals);
+                accumulate::<S, D::Coding, T>(simd, &D::block(unit, odd), from_fn(|t| &inputs[t][odd]), &mut totals);
             }
         }
-        store(total[0], strip, 0, index);
+        for (token, total) in totals.into_iter().enumerate().take(tokens) {
+            store(total, strip, token, index);
+        }
     }
 }
 
-/// The kernel for several tokens. Arithmetic sets the pace, so a chunk of a tile is decoded once, and then meets a few
+/// The kernel for more tokens. Arithmetic sets the pace, so a chunk of a tile is decoded once, and then meets a few
 /// tokens at a time.
 #[inline(always)]
 fn many_tokens<S: Simd, D: Quantized>(simd: S, matrix: &Tiles, input: &[InputChunk], strip: &mut Strip<'_>) {
@@ -107,7 +124,7 @@ fn accumulate_chunk<S: Simd, C: Coding, const T: usize>(
     let totals: &mut [_; T] = totals.first_chunk_mut().expect("T tokens");
     let mut running = *totals;
     for (index, block) in (0..CHUNK / BLOCK).zip(weights) {
-        accumulate::<S, C, T>(simd, block, std::array::from_fn(|t| &inputs[t][index]), &mut running);
+        accumulate::<S, C, T>(simd, block, from_fn(|t| &inputs[t][index]), &mut running);
     }
     *totals = running;
     T
