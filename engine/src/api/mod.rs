@@ -57,7 +57,7 @@ use crate::gpu::{KernelChoice, KernelTime};
 use crate::plan::Plan;
 use crate::platform::Instant;
 use crate::runtime::{Allowance, Executors};
-use crate::schedule::draft::{Drafter, Drafters, HeadDrafter, Lookup, StepTimes};
+use crate::schedule::draft::{Drafter, Drafters, HeadDrafter, StepTimes};
 use crate::schedule::{Host, Limits};
 use crate::state::{Author, Pools, Reservation};
 use crate::{Gguf, Header, Pooling, Result, Sampling, Tokenizer, gpu};
@@ -226,14 +226,11 @@ impl Host for Model {
     }
 
     fn drafters(&self, author: &Author) -> Drafters {
-        let mut each: Vec<Box<dyn Drafter>> = Vec::new();
-        each.extend(self.0.speculates.then(|| Box::<Lookup>::default() as _));
-        match &self.0.small_model {
-            Some((model, reservation)) => each.push(Box::new(ModelDrafter::new(model, reservation, author))),
-            None if self.has_head() => each.push(Box::<HeadDrafter>::default()),
-            None => {}
-        }
-        Drafters::new(each)
+        let weights: Option<Box<dyn Drafter>> = match &self.0.small_model {
+            Some((model, reservation)) => Some(Box::new(ModelDrafter::new(model, reservation, author))),
+            None => self.has_head().then(|| Box::<HeadDrafter>::default() as _),
+        };
+        if self.0.speculates { Drafters::beside_lookup(weights) } else { Drafters::default() }
     }
 
     fn step_times(&self) -> MutexGuard<'_, StepTimes> {

@@ -196,7 +196,7 @@ impl Batcher {
         lanes: &mut [Lane<'_>],
     ) -> Option<Submitted> {
         let decoding = lanes.iter_mut().filter(|lane| sampled.contains(&lane.id)).filter_map(Lane::decoding);
-        if draft::wishes(&mut Vec::from_iter(decoding), host).iter().any(Option::is_some) {
+        if draft::would_pay(&mut Vec::from_iter(decoding), host) {
             return None;
         }
         let (mut following, mut has_prefills) = (Vec::new(), false);

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Poll, ready};
 use std::time::Duration;
 
-use super::draft::{Drafter, Drafters, StepTimes};
+use super::draft::{Drafters, StepTimes};
 use super::{Host, Limits};
 use crate::plan::{Amounts, Costs, Memory};
 use crate::platform::Instant;
@@ -38,7 +38,7 @@ pub fn next_token(text: &[u32], draw: &Draw) -> u32 {
     3 + (digest(draw.noise[0], text) >> 8) % 330
 }
 
-type MakeDrafters = dyn Fn(&Clock) -> Vec<Box<dyn Drafter>> + Send + Sync;
+type MakeDrafters = dyn Fn(&Clock) -> Drafters + Send + Sync;
 
 #[derive(Clone)]
 pub struct Clock {
@@ -64,7 +64,7 @@ impl Host for Clock {
     }
 
     fn drafters(&self, _: &Author) -> Drafters {
-        Drafters::new((self.make_drafters)(self))
+        (self.make_drafters)(self)
     }
 
     fn step_times(&self) -> MutexGuard<'_, StepTimes> {
@@ -137,7 +137,7 @@ impl Fake {
             clock: Clock {
                 now: Arc::new(Instant::now().into()),
                 times: Arc::new(StepTimes::new(true).into()),
-                make_drafters: Arc::new(|_| Vec::new()),
+                make_drafters: Arc::new(|_| Drafters::default()),
             },
             batch_time: |rows| BATCH_TIME + ROW_TIME * rows as u32,
             pools: Arc::new(Pools::new(rules, vec![costs], account, disk)),

@@ -5,7 +5,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use super::Completion;
-use super::draft::{Acceptance, Drafter, Lookup};
+use super::draft::{Acceptance, Drafter, Drafters};
 use super::fake::{Clock, next_token};
 use super::fake_server::Server;
 use crate::runtime::Runner;
@@ -38,7 +38,7 @@ impl Server {
         let has_stalled = self.fake.stalls.then_some(false);
         self.fake.clock.make_drafters = Arc::new(move |clock| {
             let seeing = Seeing { seer, clock: clock.clone(), acceptance: Acceptance::default(), has_stalled };
-            vec![Box::<Lookup>::default(), Box::new(seeing)]
+            Drafters::beside_lookup(Some(Box::new(seeing)))
         });
     }
 }

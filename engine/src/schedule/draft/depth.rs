@@ -2,13 +2,24 @@
 
 /// A draft must promise this much more speed than none, since the measurements are rough.
 const MARGIN: f64 = 1.05;
+/// A drafter that has yet to be timed is taken to be free, but gets only this depth.
+const TRIAL_DEPTH: usize = 2;
 
 /// Times, as multiples of a step with no draft.
 pub struct Costs {
     /// A step with each number of drafted tokens, from none to as many as a batch has room for.
     pub steps: Vec<f64>,
-    /// One token from each drafter.
-    pub drafters: Vec<f64>,
+    /// One token from the drafter that has weights, if that has been timed.
+    pub drafted_token: Option<f64>,
+}
+
+/// The drafters that a completion can have.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Source {
+    /// It takes no time.
+    Lookup,
+    /// A head or a small model.
+    Weights,
 }
 
 /// The tokens that a step is expected to yield with a draft of 1 token from some drafter, of 2, and so on.
@@ -28,8 +39,7 @@ impl Offer {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Wish {
-    /// The drafter's index among its completion's.
-    pub drafter: usize,
+    pub source: Source,
     pub depth: usize,
 }
 
@@ -37,22 +47,24 @@ pub struct Wish {
 ///
 /// It aims at the largest product of their speeds. Unlike the sum, that does not let one completion's long drafts slow
 /// all the others down. Each chooses in turn, knowing what those before it have chosen.
-pub fn choose(offers: &[Vec<Offer>], costs: &Costs) -> Vec<Option<Wish>> {
-    let (mut drafted, mut drafting) = (0, 0.0);
-    let choose_one = |own: &Vec<Offer>| {
-        let (time_without, mut best) = (costs.steps[drafted] + drafting, (MARGIN, None));
-        for (drafter, Offer(yields)) in own.iter().enumerate() {
-            for (depth, (tokens, step)) in (1..).zip(yields.iter().zip(&costs.steps[drafted + 1..])) {
-                let time = step + drafting + depth as f64 * costs.drafters[drafter];
-                let gain = tokens / (time / time_without).powi(offers.len() as i32);
+pub fn choose(offers: &[Vec<(Source, Offer)>], costs: &Costs) -> Vec<Option<Wish>> {
+    // The tokens that have been wished for so far, and the time that drafting them takes.
+    let mut taken = (0, 0.0);
+    let choose_one = |own: &Vec<(Source, Offer)>| {
+        let ((drafted, drafting), mut best) = (taken, (MARGIN, None));
+        for &(source, Offer(ref yields)) in own {
+            let each = if source == Source::Lookup { Some(0.0) } else { costs.drafted_token };
+            let depths = 1..=each.map_or(TRIAL_DEPTH, |_| yields.len());
+            for (depth, (tokens, step)) in depths.zip(yields.iter().zip(&costs.steps[drafted + 1..])) {
+                let all_drafting = drafting + depth as f64 * each.unwrap_or(0.0);
+                let slowing = (step + all_drafting) / (costs.steps[drafted] + drafting);
+                let gain = tokens / slowing.powi(offers.len() as i32);
                 if gain > best.0 {
-                    best = (gain, Some(Wish { drafter, depth }));
+                    (best, taken) = ((gain, Some(Wish { source, depth })), (drafted + depth, all_drafting));
                 }
             }
         }
-        best.1.inspect(|wish| {
-            (drafted, drafting) = (drafted + wish.depth, drafting + wish.depth as f64 * costs.drafters[wish.drafter]);
-        })
+        best.1
     };
     offers.iter().map(choose_one).collect()
 }

@@ -16,13 +16,14 @@ mod lookup;
 mod tests;
 mod times;
 
+use std::collections::BTreeMap;
 use std::task::{Poll, ready};
 
-pub use self::acceptance::{Acceptance, Record};
-pub use self::depth::Wish;
-use self::depth::{Offer, choose};
+pub use self::acceptance::Acceptance;
+use self::acceptance::Record;
+use self::depth::{Offer, Source, Wish, choose};
 pub use self::head::{HeadDrafter, inform_head};
-pub use self::lookup::Lookup;
+use self::lookup::Lookup;
 pub use self::times::StepTimes;
 use super::{Completion, Host};
 use crate::Result;
@@ -53,10 +54,10 @@ pub trait Drafter: Send + Sync {
     fn release(&mut self) {}
 }
 
-/// One completion's drafters, in the same order for all of a model's.
+/// One completion's drafters.
 #[derive(Default)]
 pub struct Drafters {
-    each: Vec<Box<dyn Drafter>>,
+    each: BTreeMap<Source, Box<dyn Drafter>>,
     round: Round,
 }
 
@@ -71,7 +72,10 @@ enum Round {
 }
 
 impl Drafters {
-    pub fn new(each: Vec<Box<dyn Drafter>>) -> Self {
+    /// The lookup, and a drafter that has `weights` if there is one.
+    pub fn beside_lookup(weights: Option<Box<dyn Drafter>>) -> Self {
+        let mut each = BTreeMap::from_iter(weights.map(|drafter| (Source::Weights, drafter)));
+        each.insert(Source::Lookup, Box::<Lookup>::default());
         Self { each, round: Round::Undecided }
     }
 
@@ -82,7 +86,7 @@ impl Drafters {
 
     /// Has the next step go without a draft, and the drafters without their memory. Returns whether that could help.
     pub fn give_way(&mut self) -> bool {
-        self.each.iter_mut().for_each(|drafter| drafter.release());
+        self.each.values_mut().for_each(|drafter| drafter.release());
         self.round = Round::Done;
         !self.each.is_empty()
     }
@@ -95,15 +99,19 @@ pub struct Decoding<'a> {
     pub drafters: &'a mut Drafters,
 }
 
-/// What each of a batch's completions should draft, going by their texts as they are now.
-pub fn wishes(lanes: &mut [Decoding<'_>], host: &impl Host) -> Vec<Option<Wish>> {
+/// Whether any of a batch's completions should draft, going by their texts as they are now.
+pub fn would_pay(lanes: &mut [Decoding<'_>], host: &impl Host) -> bool {
+    wishes(lanes, host).iter().any(Option::is_some)
+}
+
+fn wishes(lanes: &mut [Decoding<'_>], host: &impl Host) -> Vec<Option<Wish>> {
     let most_rows = lanes.first().map_or(0, |lane| lane.state.pools().capacity.batch.min(MAX_SEQUENCES));
     let offers = lanes.iter_mut().map(|Decoding { completion, state, drafters }| {
         let room = completion.room_for_draft(state);
-        let each = drafters.each.iter_mut().map(|drafter| drafter.forecast(completion.tokens()));
-        each.map(|chances| Offer::new(&chances[..room.min(chances.len())])).collect()
+        let each = drafters.each.iter_mut().map(|(&source, drafter)| (source, drafter.forecast(completion.tokens())));
+        each.map(|(source, chances)| (source, Offer::new(&chances[..room.min(chances.len())]))).collect()
     });
-    let offers: Vec<Vec<Offer>> = offers.collect();
+    let offers: Vec<Vec<_>> = offers.collect();
     let has_any = offers.iter().any(|own| !own.is_empty());
     let costs = has_any.then(|| host.step_times().costs(lanes.len()..=most_rows)).flatten();
     costs.map_or(vec![None; lanes.len()], |costs| choose(&offers, &costs))
@@ -122,16 +130,18 @@ pub fn draft<R: Runner>(lanes: &mut [Decoding<'_>], runner: &mut R, host: &impl 
             ready!(pools.with_room(runner, |runner| state.prepare(1 + wish.depth, true, runner)))?;
             drafters.round = Round::Drafting(wish, host.now());
         }
-        let Round::Drafting(Wish { drafter, depth }, started) = drafters.round else { continue };
-        match ready!(drafters.each[drafter].draft(runner, state, completion, depth)) {
-            Ok(tokens) if tokens.is_empty() => {}
+        let Round::Drafting(Wish { source, depth }, started) = drafters.round else { continue };
+        let drafter = drafters.each.get_mut(&source).expect("it has made an offer");
+        match ready!(drafter.draft(runner, state, completion, depth)) {
             Ok(tokens) => {
-                host.step_times().drafted(drafter, (host.now() - started) / tokens.len() as u32);
+                if source == Source::Weights && !tokens.is_empty() {
+                    host.step_times().drafted((host.now() - started) / tokens.len() as u32);
+                }
                 completion.set_draft(tokens);
             }
             // The text does not depend on a drafter, so the completion goes on without this one.
             Err(error) => {
-                drafters.each.truncate(drafter);
+                drafters.each.remove(&source);
                 completion.drafts.failure = (!is_shortage(&error)).then(|| error.to_string());
             }
         }
