@@ -22,16 +22,22 @@ pub fn small_shape(kind: &str) -> Shape {
 /// Takes `header` to a program, to its layout on a GPU and to a plan, on a machine that `seed` chooses. It fails where
 /// the engine refuses the model, and panics where the engine is wrong.
 pub fn check_header(header: &Header, seed: u64) -> Result<()> {
-    let program = families::build(header)?;
-    for matrix in program.stages.iter().flat_map(|stage| stage.matrices()) {
-        let rows = matrix.rows / matrix.selection.run * matrix.selection.stride;
-        assert_eq!((rows * matrix.row_bytes()) as u64, matrix.tensor.bytes);
-    }
-    assert_in_range(&program, seed);
+    let mut program = families::build(header)?;
+    program.head = families::own_head(header, &program).unwrap_or_default();
+    assert_within_tensors(&program, seed);
     check_plan(&program, &mut ChaCha8Rng::seed_from_u64(seed))
 }
 
-fn check_plan(program: &Program, random: &mut ChaCha8Rng) -> Result<()> {
+/// No matrix passes the end of its tensors, and no kernel the end of its buffers.
+pub(crate) fn assert_within_tensors(program: &Program, seed: u64) {
+    for matrix in program.all_stages().flat_map(|stage| stage.matrices()) {
+        let rows = matrix.rows / matrix.selection.run * matrix.selection.stride;
+        assert_eq!((rows * matrix.row_bytes()) as u64, matrix.tensor.bytes * (1 + matrix.further.len() as u64));
+    }
+    assert_in_range(program, seed);
+}
+
+pub(crate) fn check_plan(program: &Program, random: &mut ChaCha8Rng) -> Result<()> {
     let memory = |random: &mut ChaCha8Rng| any(random, &[13, 14, 16, 20, 64, 140, 1 << 10, 1 << 14, 1 << 24]) << 20;
     let gpus = Vec::from_iter((0..any(random, &[0, 1, 2, 3])).map(|index| {
         let (kind, free) = (any(random, &[DeviceKind::Discrete, DeviceKind::Integrated]), memory(random));

@@ -3,6 +3,7 @@
 mod bad_input;
 mod chat;
 mod commands;
+mod draft;
 mod embeddings;
 mod escapes;
 mod families;

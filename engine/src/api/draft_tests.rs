@@ -101,6 +101,21 @@ fn a_small_model_shares_the_gpu() {
 }
 
 #[test]
+fn a_small_model_makes_progress_in_any_frame_and_reads_a_long_prompt_only_for_a_long_answer() {
+    let shape = Shape::small("llama");
+    let options = Options { draft: twin(&shape), context: Some(1024), ..options(0) };
+    let model = Model::load(testing::with_text(&shape), &options, |_| ControlFlow::Continue(())).unwrap();
+    let drafts = |limit| {
+        let mut request = request(&model, Vec::from_iter((0..600).map(|at| 3 + at * at / 7 % 330)), limit);
+        request.mask =
+            Some(Box::new(|_: &[u32], logits: &mut [f32]| logits[testing::END as usize] = f32::NEG_INFINITY));
+        answer(&model, request, Some(Duration::from_nanos(1))).0.drafts.accepted
+    };
+    let (short, long) = (drafts(20), drafts(90));
+    assert!(short < 4 && long > 10, "{short} and {long}");
+}
+
+#[test]
 fn a_small_model_moves_no_layer() {
     let (shape, file) = (Shape::small("llama"), testing::with_text(&Shape::small("llama")));
     let alone = crate::plan(file.header(), &options(1)).unwrap();
@@ -172,4 +187,32 @@ fn a_drafter_with_other_words_is_refused_and_one_with_more_padding_is_not() {
     let types = [&[2, 3, 3][..], &[6; 256], &[1; 74], &[5; 3]].concat();
     plan(testing::altered(&larger, |keys| _ = keys.set("tokenizer.ggml.token_type", types.clone()), |_, _| ()))
         .unwrap();
+}
+
+#[test]
+fn a_mask_begins_within_a_guess_where_the_reasoning_ends() {
+    let shape = Shape::small("llama");
+    let free = plain(&load(&shape, Draft::Off, 0), prompt(20), 30);
+    let is_new = |&at: &usize| !free[..at].contains(&free[at]);
+    for end in (8..30).filter(is_new).take(4) {
+        let rename = |keys: &mut onecopy_loader::gguf::Metadata| {
+            let mut tokens = Vec::from_iter(
+                keys.require::<Vec<&str>>("tokenizer.ggml.tokens").unwrap().into_iter().map(String::from),
+            );
+            let mut types: Vec<u32> = keys.require("tokenizer.ggml.token_type").unwrap();
+            for (token, text) in [(prompt(20)[19], "<think>"), (free[end], "</think>")] {
+                (tokens[token as usize], types[token as usize]) = (text.into(), 4);
+            }
+            keys.set("tokenizer.ggml.tokens", tokens).set("tokenizer.ggml.token_type", types);
+        };
+        let file = || testing::altered(&shape, rename, |_, _| ());
+        let options = Options { draft: Draft::Model(Arc::new(file())), ..options(0) };
+        let model = Model::load(file(), &options, |_| ControlFlow::Continue(())).unwrap();
+        let mut request = Request::new(prompt(20), ReplySplitter::new(model.tokenizer().unwrap(), &prompt(20)));
+        (request.sampling, request.limit) = (RULES, end + 6);
+        request.mask = Some(Box::new(|_: &[u32], logits: &mut [f32]| logits[100] = 1e6));
+        let (summary, _) = answer(&model, request, None);
+        assert_eq!(summary.written, [&free[..=end], &[100; 5]].concat());
+        assert!(summary.drafts.accepted > 4);
+    }
 }

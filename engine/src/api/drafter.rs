@@ -12,6 +12,9 @@ use crate::{RequestId, Result, gpu};
 
 /// It catches up with a long text for about this long before each of the model's steps.
 const CATCHING_UP: Duration = Duration::from_millis(250);
+/// A short answer would not repay that. So it drafts only if it lacks at most this many tokens, and so many more for each that
+/// has been generated.
+const MOST_BEHIND: (usize, usize) = (256, 16);
 
 /// One completion's use of the small model.
 pub struct ModelDrafter {
@@ -20,9 +23,9 @@ pub struct ModelDrafter {
     author: Author,
     acceptance: Acceptance,
     batcher: Batcher,
-    /// It has none until its first draft, and none after it has had to give its memory back.
+    /// The length of the text when it was first asked, and its sequence. That is gone once it has had to give its memory back.
+    first_len: Option<usize>,
     state: Option<SequenceState>,
-    is_released: bool,
     /// The text and the draft so far, while that is under way.
     drafting: Option<Completion>,
     /// Recurrent state cannot be taken back, so a fork stays at the end of the text.
@@ -38,17 +41,9 @@ impl ModelDrafter {
             acceptance: Acceptance::default(),
             batcher: Batcher::new(Some(CATCHING_UP)),
             state: None,
-            is_released: false,
+            first_len: None,
             drafting: None,
             before_draft: None,
-        }
-    }
-
-    /// Leaves its pages to the small model's later requests, or to whoever wants their memory.
-    fn leave(&mut self) {
-        if let Some(mut state) = self.before_draft.take().or(self.state.take()) {
-            let len = state.cached();
-            self.reservation.pools().prefixes().keep(&mut state, &self.author, len, false);
         }
     }
 }
@@ -59,7 +54,7 @@ fn step(model: &Model, batcher: &mut Batcher, lane: Lane<'_>, allowance: Option<
     let Some(allowance) = allowance else {
         return Poll::Ready(model.runner().block_on(|runner| batcher.poll(runner, model, lanes, false)));
     };
-    let Some(mut runner) = model.runner_within(allowance.after_a_batch()) else { return Poll::Pending };
+    let Some(mut runner) = model.runner_within(allowance) else { return Poll::Pending };
     runner.devices.gpus().for_each(gpu::Executor::look);
     let progress = batcher.poll(&mut *runner, model, lanes, false);
     if progress.is_pending() {
@@ -70,7 +65,13 @@ fn step(model: &Model, batcher: &mut Batcher, lane: Lane<'_>, allowance: Option<
 
 impl Drafter for ModelDrafter {
     fn forecast(&mut self, text: &[u32]) -> Vec<f64> {
-        let room = if self.is_released { 0 } else { (self.model.0.limits.context + 1).saturating_sub(text.len()) };
+        let first_len = *self.first_len.get_or_insert_with(|| {
+            self.state = Some(self.reservation.pools().prefixes().find(text, &self.author, &self.reservation).0);
+            text.len()
+        });
+        let most_behind = MOST_BEHIND.0 + MOST_BEHIND.1 * (text.len() - first_len);
+        let is_near = self.state.as_ref().is_some_and(|state| text.len() <= state.cached() + most_behind);
+        let room = if is_near { (self.model.0.limits.context + 1).saturating_sub(text.len()) } else { 0 };
         self.acceptance.forecast(text).into_iter().take(room).collect()
     }
 
@@ -81,8 +82,8 @@ impl Drafter for ModelDrafter {
         completion: &Completion,
         depth: usize,
     ) -> Poll<Result<Vec<u32>>> {
-        let (text, model, reservation, author) = (completion.tokens(), &self.model, &self.reservation, &self.author);
-        let state = self.state.get_or_insert_with(|| reservation.pools().prefixes().find(text, author, reservation).0);
+        let (text, model) = (completion.tokens(), &self.model);
+        let state = self.state.as_mut().expect("it has made an offer");
         let own = match &mut self.drafting {
             Some(own) => own,
             None => {
@@ -106,14 +107,17 @@ impl Drafter for ModelDrafter {
         Poll::Ready(Ok(draft))
     }
 
+    /// Its pages are left to the small model's later requests, or to whoever wants their memory.
     fn release(&mut self) {
-        self.leave();
-        self.is_released = true;
+        if let Some(mut state) = self.before_draft.take().or(self.state.take()) {
+            let len = state.cached();
+            self.reservation.pools().prefixes().keep(&mut state, &self.author, len, false);
+        }
     }
 }
 
 impl Drop for ModelDrafter {
     fn drop(&mut self) {
-        self.leave();
+        self.release();
     }
 }

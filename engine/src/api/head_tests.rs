@@ -71,8 +71,9 @@ fn assert_head_keeps_up(model: &Model) {
     let copying = session.generate(&text[text.len() - 1..], &Sampling::greedy(), 50).unwrap().masked(copy);
     copying.take(40).for_each(|token| _ = token.unwrap());
     assert!(session.state.is_within_a_guess());
-    let mut fresh = model.session().unwrap();
-    fresh.logits(session.tokens()).unwrap();
+    // This one's cache is filled in one batch with another's.
+    let [mut other, mut fresh] = [(); 2].map(|()| model.session().unwrap());
+    model.logits(&mut [(&mut other, &[7, 8, 9]), (&mut fresh, session.tokens())]).unwrap();
     let [got, expected] = [&mut session, &mut fresh].map(|session| head_logits(model, session, &[5, 6]).concat());
     assert_close(&got, &expected);
 }
@@ -114,26 +115,27 @@ fn gemmas_assistant_on_a_gpu() {
 
 #[test]
 fn a_head_shares_the_output_matrix_and_takes_only_the_room_that_is_left() {
-    let plan = |draft: Option<Draft>, room: u64, spill: bool| {
+    let plan = |draft: Option<Draft>, room: u64, gpu_layers: Option<usize>| {
         let (file, own) = files("qwen35", Layout::Beside);
-        let options = Options { draft: draft.unwrap_or(own), spill, ..options(1) };
+        let options = Options { draft: draft.unwrap_or(own), gpu_layers, ..options(1) };
         let mut planner = testing::planner_alone(file.header(), &options);
         planner.machine.gpus[0].limit(room);
         (planner.plan().unwrap(), planner.load(file, &|_| ControlFlow::Continue(())).unwrap())
     };
-    let ((without, _), (with, model)) = (plan(Some(Draft::Off), u64::MAX, true), plan(None, u64::MAX, true));
+    let ((without, _), (with, model)) = (plan(Some(Draft::Off), u64::MAX, None), plan(None, u64::MAX, None));
     let (needed, drafter) = (without.devices[0].bytes, with.drafter.unwrap());
     let added = with.devices[0].bytes.weights - needed.weights;
     // Padding adds 15%, and a second output matrix would add 17% more.
     assert!(drafter.kind == DrafterKind::Block && added < drafter.bytes * 6 / 5, "{added}, {drafter:?}");
     assert_eq!(model.gpu_bytes(), with.devices[0].bytes.total());
 
-    let (split, model) = plan(None, needed.total() + (64 << 10), true);
-    let (own, heads) = split.placement.targets.split_at(without.placement.targets.len());
-    assert_eq!((own, heads[1]), (&without.placement.targets[..], Target::Cpu));
+    let (split, _) = plan(Some(Draft::Off), u64::MAX, Some(1));
+    let (crowded, model) = plan(None, split.devices[0].bytes.total() + (64 << 10), Some(1));
+    let (own, heads) = crowded.placement.targets.split_at(split.placement.targets.len());
+    assert_eq!((own, heads[1], heads[4]), (&split.placement.targets[..], Target::Cpu, Target::Gpu(0)));
     assert_logits_match("qwen35", &model);
 
-    let (bare, _) = plan(None, needed.total() + (64 << 10), false);
+    let (bare, _) = plan(None, needed.total() + (64 << 10), None);
     assert_eq!(bare.placement, without.placement);
     assert_eq!(bare.drafter.unwrap().left_out.unwrap(), "there is no room for it beside the model");
 }

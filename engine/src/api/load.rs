@@ -8,13 +8,14 @@ use onecopy_loader::gguf::Gguf;
 
 use super::{Model, Origin, Shared};
 use crate::gpu::Context;
+use crate::plan::DrafterPlan;
 use crate::program::{Op, Program};
 use crate::runtime::load::{Events, tell};
 use crate::runtime::planner::Planner;
 use crate::runtime::prompt_cache;
 use crate::schedule::Limits;
 use crate::schedule::draft::StepTimes;
-use crate::state::{Pools, Reservation, Rules};
+use crate::state::{Pools, Reservation, Rules, is_shortage};
 use crate::{Draft, LoadEvent, Options, Plan, Result};
 
 impl Planner<'_> {
@@ -67,7 +68,7 @@ impl Planner<'_> {
         file: Arc<Gguf>,
         events: &Events<'_>,
     ) -> Result<Model> {
-        let (plan, account, executors) = self.load_executors(&mut contexts, &file, events)?;
+        let (mut plan, account, executors) = self.load_executors(&mut contexts, &file, events)?;
         let program @ &Program { width, vocabulary, pooling, .. } = &self.program;
         let rules = Rules {
             capacity: plan.capacity(),
@@ -77,7 +78,13 @@ impl Planner<'_> {
         };
         let disk = prompt_cache::open(self.options, &file, program, &plan)?;
         let pools = Pools::new(rules, plan.costs.clone(), account, disk);
-        let small_model = self.load_small_model(&plan, contexts.first().cloned().flatten(), events)?;
+        let small_model = match self.load_small_model(&plan, contexts.first().cloned().flatten(), events) {
+            Err(error) if is_shortage(&error) => {
+                plan.drafter = plan.drafter.map(|drafter| drafter.left_out(DrafterPlan::no_room()));
+                tell(events, LoadEvent::Planned(&plan)).map(|()| None)?
+            }
+            loaded => loaded?,
+        };
         let model = Model(Arc::new(Shared {
             origin: Arc::try_unwrap(file).map_or_else(Origin::File, |file| Origin::Header(file.into_header())),
             tokenizer: Default::default(),

@@ -9,7 +9,7 @@ use super::tenant::Tenant;
 use super::{Canceller, Model};
 use crate::program::{Arithmetic, Input, Outcome, Wanted};
 use crate::runtime::Runner;
-use crate::schedule::draft::inform_head;
+use crate::schedule::draft::HeadUpdate;
 use crate::schedule::{Feed, cut, submit};
 use crate::state::{Reservation, SequenceState};
 use crate::{Error, Result};
@@ -101,10 +101,12 @@ impl Model {
                 });
                 failure.take().map_or(progress, |error| Poll::Ready(Err(error)))
             })?;
+            let mut update = HeadUpdate::default();
             for (index, states) in for_head {
                 let state = &mut feeds[index].0.state;
-                inform_head(runner, state, fed[index], state.cached(), states);
+                update.add(runner, state, fed[index], state.cached(), states);
             }
+            update.submit(runner);
         }
         Ok(())
     }

@@ -1,30 +1,36 @@
 use std::panic::catch_unwind;
 
-use onecopy_loader::gguf::{Header, IntoValue, Metadata, Value, Writer};
+use onecopy_loader::gguf::{Gguf, Header, IntoValue, Metadata, Value, Writer};
 use onecopy_loader::quant::Format;
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
 
-use super::{FAMILIES, build};
-use crate::gpu::lower::layout::bounds::assert_in_range;
+use super::{FAMILIES, build, head_beside, own_head};
+use crate::fuzzing::{assert_within_tensors, check_plan};
 use crate::program::Program;
 use crate::synthetic::KINDS;
 use crate::synthetic::Shape;
+use crate::synthetic::drafters::{Layout, gemma, qwen};
 use crate::{Error, Result};
 
 /// A header to damage. Every tensor is `f32`, so that any shape can be written.
 #[derive(Clone)]
 struct Editable {
-    family: &'static str,
+    family: String,
     keys: Vec<(String, Value)>,
     tensors: Vec<(String, Vec<u64>)>,
 }
 
 impl Editable {
     fn new(kind: &str) -> Self {
-        let shape = Shape::small(kind);
-        let file = shape.build().unwrap();
+        Self::of(&Shape::small(kind).build().unwrap())
+    }
+
+    fn of(file: &Gguf) -> Self {
+        let family = file.header().metadata().require::<&str>("general.architecture").unwrap().into();
         let keys = file.header().metadata().entries().into_iter().map(|(key, value)| (key.into(), value.clone()));
         let tensors = file.header().tensors().iter().map(|tensor| (tensor.name.clone(), tensor.dims.clone()));
-        Self { family: shape.family, keys: keys.collect(), tensors: tensors.collect() }
+        Self { family, keys: keys.collect(), tensors: tensors.collect() }
     }
 
     fn with(mut self, key: &str, value: impl IntoValue) -> Self {
@@ -46,13 +52,44 @@ impl Editable {
         self
     }
 
-    /// Builds the program, or gives `None` if no file could have this header.
-    fn build(&self) -> Option<Result<Program>> {
+    /// Changes one or two of its keys and tensors. `below` gives a random number under its argument.
+    fn damaged(&self, below: &mut impl FnMut(usize) -> usize) -> Self {
+        let (mut editable, values) = (self.clone(), odd_values());
+        for _ in 0..=below(3) / 2 {
+            let (key, tensor) = (below(editable.keys.len()), below(editable.tensors.len()));
+            let (value, size) = (values[below(values.len())].clone(), SIZES[below(SIZES.len())]);
+            let axis = below(editable.tensors[tensor].1.len());
+            match below(10) {
+                0 => drop(editable.keys.remove(key)),
+                1 => drop(editable.tensors.remove(tensor)),
+                2 => editable.tensors[tensor].1[axis] = size.into(),
+                3 => {
+                    editable.keys.push((format!("{}.{}", editable.family, OTHER_KEYS[below(OTHER_KEYS.len())]), value))
+                }
+                4 | 5 => editable = editable.clone().resized(editable.tensors[tensor].1[axis], size),
+                6 => {
+                    editable = editable.clone().resized(
+                        editable.keys[key].1.as_integer().and_then(|size| u64::try_from(size).ok()).unwrap_or(1),
+                        size,
+                    )
+                }
+                _ => editable.keys[key].1 = value,
+            }
+        }
+        editable
+    }
+
+    /// It is `None` if no file could have it.
+    fn header(&self) -> Option<Header> {
         let (mut metadata, mut bytes) = (Metadata::default(), Vec::new());
         self.keys.iter().for_each(|(key, value)| metadata.insert(key, value.clone()));
         let tensors = self.tensors.iter().map(|(name, dims)| (name.clone(), dims.clone(), Format::F32));
         Writer::new(&mut bytes, &metadata, tensors).ok()?;
-        let header = Header::parse(&bytes).ok()?;
+        Header::parse(&bytes).ok()
+    }
+
+    fn build(&self) -> Option<Result<Program>> {
+        let header = self.header()?;
         Some(catch_unwind(|| build(&header)).unwrap_or_else(|_| panic!("{:?} {:?}", self.keys, self.tensors)))
     }
 
@@ -115,47 +152,41 @@ fn a_tensor_of_another_shape_is_an_error() {
 
 #[test]
 fn a_damaged_header_is_refused_or_describes_a_model_within_its_tensors() {
-    let (values, mut state, mut outcomes) = (odd_values(), 1_u64, [0; 2]);
-    let mut below = |limit: usize| {
-        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
-        (state >> 33) as usize % limit
-    };
+    let (mut random, mut outcomes) = (ChaCha8Rng::seed_from_u64(1), [0; 2]);
     for whole in KINDS.iter().map(|kind| Editable::new(kind)) {
         for round in 0..1500 {
-            let mut editable = whole.clone();
-            for _ in 0..=below(3) / 2 {
-                let (key, tensor) = (below(editable.keys.len()), below(editable.tensors.len()));
-                let (value, size) = (values[below(values.len())].clone(), SIZES[below(SIZES.len())]);
-                let axis = below(editable.tensors[tensor].1.len());
-                match below(10) {
-                    0 => drop(editable.keys.remove(key)),
-                    1 => drop(editable.tensors.remove(tensor)),
-                    2 => editable.tensors[tensor].1[axis] = size.into(),
-                    3 => editable
-                        .keys
-                        .push((format!("{}.{}", editable.family, OTHER_KEYS[below(OTHER_KEYS.len())]), value)),
-                    4 | 5 => editable = editable.clone().resized(editable.tensors[tensor].1[axis], size),
-                    6 => {
-                        editable = editable.clone().resized(
-                            editable.keys[key].1.as_integer().and_then(|size| u64::try_from(size).ok()).unwrap_or(1),
-                            size,
-                        )
-                    }
-                    _ => editable.keys[key].1 = value,
-                }
-            }
-            let Some(built) = editable.build() else { continue };
+            let Some(built) = whole.damaged(&mut |limit| random.random_range(0..limit)).build() else { continue };
             outcomes[usize::from(built.is_ok())] += 1;
-            for matrix in built.iter().flat_map(|program| &program.stages).flat_map(|stage| stage.matrices()) {
-                let rows = matrix.rows / matrix.selection.run * matrix.selection.stride;
-                assert_eq!((rows * matrix.row_bytes()) as u64, matrix.tensor.bytes);
-            }
-            if let Ok(program) = &built {
-                assert_in_range(program, round);
-            }
+            built.iter().for_each(|program| assert_within_tensors(program, round));
         }
     }
     assert!(outcomes.iter().all(|&count| count > 1000), "{outcomes:?}");
+}
+
+#[test]
+fn so_does_a_damaged_drafter() {
+    let (mut random, mut outcomes) = (ChaCha8Rng::seed_from_u64(1), [0; 2]);
+    let (target, assistant) = gemma("gemma4");
+    for (model, drafter) in
+        [qwen("qwen35", Layout::Beside), qwen("qwen35moe", Layout::Ollama), (target, Some(assistant))]
+    {
+        let (model, drafter) =
+            (Gguf::from_bytes(model).unwrap(), drafter.map(|bytes| Gguf::from_bytes(bytes).unwrap()));
+        let (whole, mut program) = (Editable::of(drafter.as_ref().unwrap_or(&model)), build(model.header()).unwrap());
+        for round in 0..1000 {
+            let Some(header) = whole.damaged(&mut |limit| random.random_range(0..limit)).header() else { continue };
+            let head = match drafter {
+                Some(_) => head_beside(model.header(), &program, &header),
+                None => own_head(&header, &program),
+            };
+            program.head = head.unwrap_or_default();
+            outcomes[usize::from(program.head.is_some())] += 1;
+            assert_within_tensors(&program, round);
+            // A machine may well be too small.
+            let _ = check_plan(&program, &mut random);
+        }
+    }
+    assert!(outcomes.iter().all(|&count| count > 300), "{outcomes:?}");
 }
 
 #[test]

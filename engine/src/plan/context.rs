@@ -4,7 +4,7 @@ use super::{Costs, Demands, Footprint, Machine, Placement, Sizer};
 use crate::program::{CHECKPOINTS, Capacity, MAX_CONTEXT, PAGE};
 
 /// The positions that a context which nobody asked for starts with. Checking and timing kernels takes that many.
-const FIRST_POSITIONS: usize = 1024;
+pub const FIRST_POSITIONS: usize = 1024;
 
 /// The longest context that fits with no layer moved, from that of `least` up to the model's own.
 ///

@@ -16,7 +16,7 @@ mod tally;
 mod tests;
 
 pub(crate) use amounts::{Amounts, GpuId, Memory};
-pub(crate) use context::longest;
+pub(crate) use context::{FIRST_POSITIONS, longest};
 pub(crate) use costs::Costs;
 pub(crate) use footprint::{DeviceFootprint, Footprint, Layer};
 pub(crate) use machine::{GpuMemory, Machine};
@@ -99,7 +99,7 @@ pub(crate) fn plan(sizer: &Sizer<'_>, machine: &Machine, demands: &Demands) -> R
     if !demands.spill && placement.computes_on(Target::Cpu) {
         return Err(refusal::spills(&footprint, machine, demands, overflow));
     }
-    let placement = place::add_head(&footprint, machine, demands, placement).ok_or_else(DrafterPlan::no_room)?;
+    let placement = place::add_head(&footprint, machine, placement).ok_or_else(DrafterPlan::no_room)?;
     let grows = demands.context.is_none() || demands.outgrows_context;
     let grown = grows.then(|| context::grown(sizer, machine, demands, &placement, capacity));
     let (capacity, footprint) = grown.flatten().unwrap_or((capacity, footprint));

@@ -69,13 +69,8 @@ pub fn place_beside(
 }
 
 /// `placement` with the stages of the model's head, if they fit in what it leaves. They go with the stages whose caches or
-/// weights they read, or else as many as can on the CPU.
-pub fn add_head(
-    footprint: &Footprint,
-    machine: &Machine,
-    demands: &Demands,
-    placement: Placement,
-) -> Option<Placement> {
+/// weights they read. Or else as many as can go on the CPU, unless that would be all that a step has to wait for there.
+pub fn add_head(footprint: &Footprint, machine: &Machine, placement: Placement) -> Option<Placement> {
     if footprint.head.is_empty() {
         return Some(placement);
     }
@@ -84,8 +79,10 @@ pub fn add_head(
         let own = footprint.head.iter().map(|companion| companion.map_or(target, |stage| placement.targets[stage]));
         Vec::from_iter(placement.targets.iter().copied().chain(own))
     };
-    let mut tries =
-        [placement.targets[home]].into_iter().chain(demands.spill.then_some(Target::Cpu)).map(with_the_free_on);
+    let mut tries = [placement.targets[home]]
+        .into_iter()
+        .chain(placement.computes_on(Target::Cpu).then_some(Target::Cpu))
+        .map(with_the_free_on);
     let targets = tries.find(|targets| fits(footprint, machine, targets, &placement.streamed))?;
     Some(Placement { targets, ..placement })
 }

@@ -58,8 +58,8 @@ pub enum Input {
     Tokens(Vec<u32>),
     /// One token that the host has yet to see: the one at this index of those that the last batch samples.
     Sampled(usize),
-    /// Tokens for the model's [`Head`](super::Head), with the hidden state before each, `[tokens, width]`. Such a
-    /// sequence is alone in its batch. If it wants nothing, only the head's KV cache is filled.
+    /// Tokens for the model's [`Head`](super::Head), with the hidden state before each, `[tokens, width]`. Its batch is
+    /// either one such token, or only such sequences that want nothing, and then fills the head's KV cache.
     ///
     /// A head that `appends` nothing takes one token, which has no key in the model's cache. The sequence's position is
     /// then that of the last key, and the token is at the one after.

@@ -33,7 +33,10 @@ impl Program {
 
     /// The stage at this index of [`Self::all_stages`].
     pub fn stage(&self, index: usize) -> &Stage {
-        self.all_stages().nth(index).expect("the program has the stage")
+        match (index.checked_sub(self.stages.len()), &self.head) {
+            (Some(index), Some(head)) => &head.stages[index],
+            _ => &self.stages[index],
+        }
     }
 
     /// The model's output stage, if `stage` is its head's and has the same matrix.

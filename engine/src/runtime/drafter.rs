@@ -3,7 +3,7 @@
 use onecopy_loader::gguf::{Gguf, Header};
 
 use super::planner::Planner;
-use crate::plan::{DrafterKind, DrafterPlan, Plan, Target, USUAL_CONTEXT};
+use crate::plan::{DrafterKind, DrafterPlan, FIRST_POSITIONS, Plan, Target, USUAL_CONTEXT};
 use crate::program::{Head, Program};
 use crate::{Draft, Error, Options, Result, families};
 
@@ -79,11 +79,15 @@ impl Planner<'_> {
 
     /// How a small model is loaded. Its context is taken as it fills.
     pub fn options_for_drafter(&self, target: Target) -> Options {
-        let gpus = if target == Target::Cpu { Vec::new() } else { self.options.gpus[..1].to_vec() };
+        let mut gpus = if target == Target::Cpu { Vec::new() } else { self.options.gpus[..1].to_vec() };
+        // It draws on the model's own budget.
+        gpus.iter_mut().flat_map(|gpu| &mut gpu.budget).for_each(|budget| budget.number = self.budgets[0]);
         let Options { batch, cache_type, headroom, threads, tune, matmul, .. } = *self.options;
         Options {
             spill: gpus.is_empty(),
             gpus,
+            context: Some(FIRST_POSITIONS),
+            outgrows_context: true,
             draft: Draft::Off,
             tuning_folder: self.options.tuning_folder.clone(),
             batch,

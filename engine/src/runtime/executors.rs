@@ -146,7 +146,7 @@ impl Runner for Executors {
 
     fn submit(&mut self, mut batch: Batch) -> Result<Ticket> {
         self.failure.clone().map_or(Ok(()), Err)?;
-        self.flights.retain(|flight| !(flight.stub.is_abandoned() && flight.is_launched()));
+        self.flights.retain_mut(|flight| !flight.is_spent(&mut self.devices));
         let (ticket, index) = (Ticket::default(), self.flights.len());
         let samples = batch.outputs().iter().any(|output| output.draw.is_some());
         let route = match (&self.devices.head, batch.arithmetic) {

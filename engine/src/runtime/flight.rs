@@ -10,7 +10,7 @@ use super::runner::Stub;
 use super::segments::Segments;
 use crate::gpu::{Fetched, Inputs, QueuedStep, Start};
 use crate::plan::Target;
-use crate::program::{Batch, Input, MAX_GUESS, MAX_LOGIT_ROWS, Outcome, Wanted};
+use crate::program::{Batch, MAX_GUESS, MAX_LOGIT_ROWS, Outcome, Wanted};
 use crate::sample::require_finite;
 use crate::{Error, Result};
 
@@ -57,8 +57,8 @@ impl Flight {
             outcomes: Vec::new(),
             batch,
         };
-        if let (Input::Paired { tokens, hidden, .. }, Some(head)) = (&flight.batch.sequences[0].input, &devices.head) {
-            (flight.residual, flight.owes_hidden) = (head.pair(tokens, hidden)?, !flight.outputs.is_empty());
+        if let Some(head) = devices.head.as_ref().filter(|_| flight.batch.is_for_head()) {
+            (flight.residual, flight.owes_hidden) = (head.pair(&flight.batch)?, !flight.outputs.is_empty());
             flight.stages = head.first..if flight.owes_hidden { head.end } else { head.end_of_caching };
             flight.outputs = 0..0;
         } else {
@@ -100,6 +100,20 @@ impl Flight {
 
     pub fn is_done(&self) -> bool {
         self.is_launched() && self.queued.is_none() && !self.owes_hidden
+    }
+
+    /// Whether it can be forgotten. If nobody wants its outcomes, a GPU's buffers are first taken back for later steps.
+    pub fn is_spent(&mut self, devices: &mut Devices) -> bool {
+        if !(self.stub.is_abandoned() && self.is_launched()) {
+            return false;
+        }
+        if let Some((index, step, _)) =
+            self.queued.take_if(|(index, step, _)| devices.gpu(*index).status(step).is_ready())
+        {
+            // A device that has failed says so to the next batch.
+            let _ = devices.gpu(index).receive(step);
+        }
+        self.queued.is_none()
     }
 
     /// Does the next thing: takes in what a GPU has done, runs or queues some stages, or gives some outcomes.

@@ -6,7 +6,7 @@ use onecopy_loader::gguf::Gguf;
 
 use super::segments::{Segments, segments};
 use crate::plan::Target;
-use crate::program::{Program, Role, Table};
+use crate::program::{Batch, Input, Program, Role, Table};
 use crate::{Result, cpu};
 
 pub struct LoadedHead {
@@ -50,11 +50,15 @@ impl LoadedHead {
     }
 
     /// What its first stage takes: `[tokens, 2, width]`, each token's embedding and then its hidden state.
-    pub fn pair(&self, tokens: &[u32], hidden: &[f32]) -> Result<Vec<f32>> {
-        let (width, mut embedded) = (self.embedding.matrix.columns, vec![0.0; hidden.len()]);
-        self.embedding.look_up(&self.file, tokens, &mut embedded)?;
-        let pairs = embedded.chunks_exact(width).zip(hidden.chunks_exact(width));
-        let mut paired = Vec::from_iter(pairs.flat_map(<[_; 2]>::from)).concat();
+    pub fn pair(&self, batch: &Batch) -> Result<Vec<f32>> {
+        let width = self.embedding.matrix.columns;
+        let mut embedded = vec![0.0; batch.rows() * width];
+        self.embedding.look_up(&self.file, &batch.tokens(), &mut embedded)?;
+        let hidden = batch.sequences.iter().flat_map(|sequence| match &sequence.input {
+            Input::Paired { hidden, .. } => hidden.chunks_exact(width),
+            _ => unreachable!("all of a head's batch is for the head"),
+        });
+        let mut paired = Vec::from_iter(embedded.chunks_exact(width).zip(hidden).flat_map(<[_; 2]>::from)).concat();
         paired.chunks_exact_mut(width).zip(self.norms.iter().flatten().cycle()).for_each(|(row, norm)| norm.apply(row));
         Ok(paired)
     }

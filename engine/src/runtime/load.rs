@@ -21,7 +21,8 @@ use crate::{Error, Result, cpu};
 #[derive(Debug, Clone, Copy)]
 #[non_exhaustive]
 pub enum LoadEvent<'a> {
-    /// This plan is about to be allocated. Another follows each refusal, and each loss of a GPU to a kernel.
+    /// This plan is about to be allocated. Another follows each refusal, each loss of a GPU to a kernel, and a
+    /// drafter that finds its room gone.
     Planned(&'a Plan),
     /// A GPU granted less than its driver had promised, so the model is planned again within what it gave.
     #[non_exhaustive]

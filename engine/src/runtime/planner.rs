@@ -57,7 +57,7 @@ pub struct Planner<'a> {
     kept: Amounts,
     pub spare: Amounts,
     /// The number of each GPU's budget.
-    budgets: Vec<Option<u64>>,
+    pub(super) budgets: Vec<Option<u64>>,
     /// What is to stay free of each memory that can be measured.
     margins: Amounts,
 }

@@ -3,7 +3,7 @@
 use std::task::{Poll, ready};
 use std::time::Duration;
 
-use super::draft::{self, inform_head};
+use super::draft::{self, HeadUpdate};
 use super::feed::{Feed, cut, submit};
 use super::lane::Need;
 use super::sharing::Sharing;
@@ -101,7 +101,7 @@ impl Batcher {
                 return Poll::Pending;
             }
             Poll::Ready(Err(error)) => reports.iter_mut().for_each(|own| *own = Report::of(own.id, Some(&error))),
-            Poll::Ready(Ok(())) => reports.iter_mut().for_each(|report| pass_to_head(report, runner, lanes)),
+            Poll::Ready(Ok(())) => update_head(reports, runner, lanes),
         }
         let (now, time) = (host.now(), host.now() - present.started);
         // A GPU goes on to the step that is queued ahead, whenever the caller comes back for it.
@@ -239,13 +239,14 @@ fn confirm(ahead: Submitted, lanes: &mut [Lane<'_>]) -> Submitted {
     ahead
 }
 
-/// Gives the model's head the hidden states that a lane's batch has come back with, if there are any.
-fn pass_to_head(report: &mut Report, runner: &mut impl Runner, lanes: &mut [Lane<'_>]) {
-    let lane = lanes.iter_mut().find(|lane| lane.id == report.id).and_then(Lane::decoding);
-    let (Some(states), Some(draft::Decoding { completion, state, .. })) = (report.for_head.take(), lane) else {
-        return;
-    };
-    let known = if completion.has_next_outcome() { completion.len() } else { state.cached() };
-    let tokens = [&completion.tokens()[known.saturating_sub(states.len())..known], completion.draft()].concat();
-    inform_head(runner, state, &tokens, known + completion.draft().len(), states);
+fn update_head(reports: &mut [Report], runner: &mut impl Runner, lanes: &mut [Lane<'_>]) {
+    let mut update = HeadUpdate::default();
+    for (id, states) in reports.iter_mut().filter_map(|report| Some((report.id, report.for_head.take()?))) {
+        let Some(lane) = lanes.iter_mut().find(|lane| lane.id == id).and_then(Lane::decoding) else { continue };
+        let (text, draft) = (lane.completion.tokens(), lane.completion.draft());
+        let known = if lane.completion.has_next_outcome() { text.len() } else { lane.state.cached() };
+        let tokens = [&text[known.saturating_sub(states.len())..known], draft].concat();
+        update.add(runner, lane.state, &tokens, known + draft.len(), states);
+    }
+    update.submit(runner);
 }

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::fake::{Fake, KEEPINGS, PAGE_BYTES, Setup};
+use super::fake_drafter::Seer;
 use super::fake_server::{Server, expected, request, text};
 use crate::state::{Disk, ModelKey};
 
@@ -46,6 +47,18 @@ fn a_restart_keeps_conversations_and_where_they_part() {
         assert_eq!(run(start("a"), [&next_turn, &second, &third]), [1108, repeated, 800]);
         assert_eq!(run(start("b"), [&first]), [0]);
     }
+}
+
+#[test]
+fn recurrent_state_comes_back_with_the_tokens_of_a_guess_that_it_has_yet_to_fold_in() {
+    let (folder, first) = (tempfile::tempdir().unwrap(), text(0, 300));
+    let mut server = start(folder.path(), ROOMY, 3, "");
+    server.draft_with(Seer::FREE);
+    server.reused(&first, 30);
+    assert!(server.fake.log.last().unwrap().1.sequences[0].pages.recurrence().is_guess);
+    save(&mut server).unwrap();
+    let next_turn = [&first[..], &expected(&first, 30), &text(4, 20)].concat();
+    assert_eq!(run(start(folder.path(), ROOMY, 3, ""), [&next_turn]), [329]);
 }
 
 #[test]

@@ -4,7 +4,6 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::hidden::LastHidden;
-use super::pool::Page;
 use super::table::{Entry, Table};
 use super::{Obstacle, PageMemory, Pools, Reservation};
 use crate::program::{Input, Keeping, MAX_GUESS, Pages, Sequence, Wanted};
@@ -68,9 +67,9 @@ impl SequenceState {
     }
 
     /// Gives it a page that has been filled for it.
-    pub(super) fn insert(&mut self, keeping: Keeping, key: usize, page: Page) {
+    pub(super) fn insert(&mut self, keeping: Keeping, key: usize, entry: Entry) {
         let table = self.tables.iter_mut().find(|table| table.keeping == keeping).expect("each pool has a table");
-        table.entries.insert(key, Entry::of(page));
+        table.entries.insert(key, entry);
     }
 
     /// How many more pages it takes from the pool at this index to reach `len` tokens.

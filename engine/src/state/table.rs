@@ -27,7 +27,7 @@ pub struct Entry {
     pub in_pool: Option<Page>,
     pub in_ram: Option<StoredPage>,
     /// For recurrent state, as [`Recurrence::unfolded`].
-    unfolded: usize,
+    pub unfolded: usize,
     /// Those who share the page read no position from here on, so this table alone may write those in place.
     appends_from: Option<usize>,
 }
@@ -115,7 +115,7 @@ impl Table {
                     let shared = begun.map(|entry| entry.page());
                     let page = reservation.take(keeping, shared)?;
                     shared.into_iter().for_each(|shared| memory.copy(keeping, shared.number(), page.number()));
-                    self.entries.insert(key, Entry::of(page));
+                    self.entries.insert(key, Entry::of(page, 0));
                 }
             }
         }
@@ -196,8 +196,8 @@ impl Table {
 }
 
 impl Entry {
-    pub fn of(page: Page) -> Self {
-        Self { in_pool: Some(page), in_ram: None, unfolded: 0, appends_from: None }
+    pub fn of(page: Page, unfolded: usize) -> Self {
+        Self { in_pool: Some(page), in_ram: None, unfolded, appends_from: None }
     }
 
     fn page(&self) -> &Page {

@@ -51,6 +51,8 @@ impl Placement {
 /// What the operator's choice of `draft` means for one model, with a warning of each drafter that it cannot use.
 pub fn draft_for(draft: &Draft, header: &Header, preset: &Preset) -> (Draft, Vec<String>) {
     let mismatch = match draft {
+        // A client may ask for the drafter itself, which is not to be held twice.
+        Draft::Model(file) if file.header().tensors() == header.tensors() => None,
         Draft::Model(file) => match frontend::drafter(header, file.clone()) {
             Ok(draft) => return (draft, Vec::new()),
             Err(mismatch) => Some(mismatch.to_string()),

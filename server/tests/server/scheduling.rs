@@ -1,7 +1,11 @@
 //! Several requests at once, conversations, and clients that leave.
 
+use std::sync::Arc;
+
+use onecopy::{Draft, Gguf};
 use onecopy_testkit::client::{endless, merged, user};
 use onecopy_testkit::scripted::repeating;
+use onecopy_testkit::tiny::TINY;
 use serde_json::{Value, json};
 
 use crate::running::{Server, as_usual};
@@ -83,4 +87,17 @@ fn a_prompt_is_reused_in_blocks_and_only_under_its_salt() {
         server.ask("/api/generate", json!({ "prompt": "a", "cache_salt": salt }))["prompt_eval_cached_count"] != 0
     };
     assert_eq!(["c", "c", "d"].map(by_ollama), [false, true, false]);
+}
+
+#[test]
+fn metrics_count_drafts_and_a_drafter_serves_only_the_models_that_it_suits() {
+    let (again, drafter) = (repeating(" again"), Arc::new(Gguf::from_bytes(TINY.clone()).unwrap()));
+    let server =
+        Server::with(&[("again", &again), ("tiny", &TINY)], |setup| setup.options.draft = Draft::Model(drafter));
+    let ask =
+        |model| server.ask("/api/generate", json!({ "model": model, "prompt": "a", "options": { "num_predict": 40 } }));
+    assert_eq!(ask("again")["response"].as_str().unwrap().matches("again").count(), 40);
+    let [drafted, accepted] = ["draft_tokens_total", "draft_tokens_accepted_total"].map(|name| server.metric(name));
+    assert!(accepted > 25.0 && drafted == accepted, "{accepted} of {drafted}");
+    assert_eq!(ask("tiny")["done"], true);
 }

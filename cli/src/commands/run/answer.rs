@@ -181,8 +181,8 @@ impl fmt::Display for Timings {
         }
         write!(f, "\ndecode: {}", self.decode)?;
         let Self { drafted, accepted, decode: Phase { tokens, .. }, .. } = *self;
-        if drafted > 0 {
-            let (share, gain) = (100 * accepted / drafted, tokens as f64 / (tokens - accepted).max(1) as f64);
+        if let Some(share) = (100 * accepted).checked_div(drafted) {
+            let gain = tokens as f64 / (tokens - accepted) as f64;
             write!(f, "\ndraft: {accepted} of {drafted} tokens accepted ({share}%), {gain:.2} tokens a pass")?;
         }
         Ok(())

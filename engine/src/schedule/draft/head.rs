@@ -4,34 +4,46 @@ use std::task::{Poll, ready};
 
 use super::{Acceptance, Completion, Drafter};
 use crate::Result;
-use crate::program::{Batch, Input, Outcome, Wanted};
+use crate::program::{Arithmetic, Batch, Input, MAX_SEQUENCES, Outcome, Sequence, Wanted};
 use crate::runtime::{Runner, Ticket};
 use crate::state::SequenceState;
 
-/// Takes in the hidden `states` of a batch's last rows, whose `tokens` lie before position `end` of a sequence.
+/// Passes on to a model's head the hidden states that a batch has come back with.
 ///
-/// A head's own KV cache is in the sequence's pages, which others may come to share. So it is filled at once, whether or
+/// A head's own KV cache is in the sequences' pages, which others may come to share. So it is filled at once, whether or
 /// not anything will be drafted.
-pub fn inform_head(
-    runner: &mut impl Runner,
-    state: &mut SequenceState,
-    tokens: &[u32],
-    end: usize,
-    states: Vec<Vec<f32>>,
-) {
-    if states.is_empty() {
-        return;
+#[derive(Default)]
+pub struct HeadUpdate(Vec<Sequence>);
+
+impl HeadUpdate {
+    /// Adds the `states` of a sequence's last rows, whose `tokens` lie before position `end`.
+    pub fn add(
+        &mut self,
+        runner: &impl Runner,
+        state: &mut SequenceState,
+        tokens: &[u32],
+        end: usize,
+        states: Vec<Vec<f32>>,
+    ) {
+        let Some((last, earlier)) = states.split_last() else { return };
+        if runner.has_head_with_cache() {
+            // A text's first token has no state before it, and that of a prefix's last token has not been kept.
+            let (start, zeros) = (end - states.len(), vec![0.0; last.len()]);
+            let hidden = [state.hidden.before(start).unwrap_or(&zeros), &earlier.concat()].concat();
+            let input = Input::Paired { tokens: tokens[tokens.len() - states.len()..].to_vec(), hidden, appends: true };
+            self.0.push(state.describe_for_head(start, input, Wanted::Nothing));
+        }
+        state.hidden.replace(end, states);
     }
-    if runner.has_head_with_cache() {
-        // A text's first token has no state before it, and that of a prefix's last token has not been kept.
-        let (positions, zeros) = (end - states.len()..end, vec![0.0; states[0].len()]);
-        let first = state.hidden.before(positions.start).unwrap_or(&zeros);
-        let hidden = first.iter().chain(states[..states.len() - 1].iter().flatten()).copied().collect();
-        let input = Input::Paired { tokens: tokens[tokens.len() - states.len()..].to_vec(), hidden, appends: true };
-        // Whatever is wrong here is met again, and told, by the next batch or draft.
-        let _ = runner.submit(Batch::of(state.describe_for_head(positions.start, input, Wanted::Nothing)));
+
+    pub fn submit(self, runner: &mut impl Runner) {
+        let rows: usize = self.0.iter().map(Sequence::tokens).sum();
+        let arithmetic = if rows <= MAX_SEQUENCES { Arithmetic::MatVec } else { Arithmetic::Matmul };
+        if rows > 0 {
+            // Whatever is wrong here is met again, and told, by the next batch or draft.
+            let _ = runner.submit(Batch { sequences: self.0, arithmetic, uncut: None });
+        }
     }
-    state.hidden.replace(end, states);
 }
 
 #[derive(Default)]

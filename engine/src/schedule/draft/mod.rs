@@ -22,7 +22,7 @@ use std::task::{Poll, ready};
 pub use self::acceptance::Acceptance;
 use self::acceptance::Record;
 use self::depth::{Offer, Source, Wish, choose};
-pub use self::head::{HeadDrafter, inform_head};
+pub use self::head::{HeadDrafter, HeadUpdate};
 use self::lookup::Lookup;
 pub use self::times::StepTimes;
 use super::{Completion, Host};

@@ -83,13 +83,14 @@ impl<'a> Names<'a> {
         self.of_tokens(self.text.tokens.len(), TEXT_SUFFIX)
     }
 
-    /// The page that has this key in a table of the text's.
-    pub fn of_page(&self, keeping: Keeping, key: usize) -> String {
+    /// The page that has this key in a table of the text's. Recurrent state may have tokens `unfolded`, and its bytes do
+    /// not say how many.
+    pub fn of_page(&self, keeping: Keeping, key: usize, unfolded: usize) -> String {
         let end = self.text.tokens.len().min((key + 1) * PAGE);
         match keeping {
             Keeping::Everything => self.of_tokens(end, ".keys"),
             Keeping::Window(window) => self.of_tokens(end, &format!(".window{window}")),
-            Keeping::Recurrent => self.of_tokens(key, ".state"),
+            Keeping::Recurrent => self.of_tokens(key, &format!(".state{unfolded}")),
         }
     }
 }

@@ -6,15 +6,22 @@ use std::task::{Poll, ready};
 use std::time::SystemTime;
 
 use super::Disk;
-use super::names::anonymous;
+use super::names::{Names, anonymous};
 use super::save::time_of_page;
 use crate::Result;
-use crate::program::{Keeping, PAGE};
-use crate::state::table::Table;
+use crate::program::{Keeping, MAX_GUESS, PAGE};
+use crate::state::table::{Entry, Table};
 use crate::state::{Author, PageMemory, SequenceState, StoredPage, lock};
 
-/// The pages that a sequence has yet to get: each one's kind, key and file.
-pub struct Restore(VecDeque<(Keeping, usize, String)>);
+/// The pages that a sequence has yet to get.
+pub struct Restore(VecDeque<PageFile>);
+
+struct PageFile {
+    keeping: Keeping,
+    key: usize,
+    unfolded: usize,
+    name: String,
+}
 
 impl Disk {
     /// If the disk has `least` or more of `tokens`, gives `state` as many as it can, and returns the pages that those lack.
@@ -39,17 +46,17 @@ impl Disk {
                     keeping.needed(len).skip(if keeping == Keeping::Everything { held } else { 0 })
                 };
                 let each = pools.each.iter().flat_map(move |pool| keys(pool.keeping).map(|key| (pool.keeping, key)));
-                each.map(|(keeping, key)| (keeping, key, names.of_page(keeping, key)))
+                each.map(|(keeping, key)| self.page_file(&names, keeping, key))
             };
-            let len = match pages(len).find(|(.., name)| !self.folder.has(name)) {
+            let len = match pages(len).find(|file| !self.folder.has(&file.name)) {
                 None => len,
-                Some((_, key, _)) if pools.keep_everything() && key * PAGE >= least => key * PAGE,
+                Some(PageFile { key, .. }) if pools.keep_everything() && key * PAGE >= least => key * PAGE,
                 Some(_) => continue,
             };
             let now = SystemTime::now();
             self.folder.touch(&names.of_text(), now);
-            let earlier = (0..held).map(|key| names.of_page(Keeping::Everything, key));
-            for (place, name) in earlier.chain(pages(len).map(|(.., name)| name)).enumerate() {
+            let earlier = (0..held).map(|key| names.of_page(Keeping::Everything, key, 0));
+            for (place, name) in earlier.chain(pages(len).map(|file| file.name)).enumerate() {
                 self.folder.touch(&name, time_of_page(now, place));
             }
             let kept = |table: &Table| match table.keeping {
@@ -62,6 +69,13 @@ impl Disk {
         }
         (None, common)
     }
+
+    /// The file of a page, which may not be there. Of the forms that recurrent state can have, any will do.
+    fn page_file(&self, names: &Names<'_>, keeping: Keeping, key: usize) -> PageFile {
+        let file = |unfolded| PageFile { keeping, key, unfolded, name: names.of_page(keeping, key, unfolded) };
+        let after_guesses = (1..=MAX_GUESS).filter(|_| keeping == Keeping::Recurrent);
+        after_guesses.map(file).find(|file| self.folder.has(&file.name)).unwrap_or_else(|| file(0))
+    }
 }
 
 impl Restore {
@@ -72,7 +86,7 @@ impl Restore {
     /// Gives `state` its next page. It is false if that one's file is not sound, and `state` is then of no use.
     pub fn advance(&mut self, state: &mut SequenceState, memory: &mut impl PageMemory) -> Poll<Result<bool>> {
         let (reservation, mut page) = (state.reservation().clone(), None);
-        let (pools, Some((keeping, key, name))) = (reservation.pools(), self.0.front()) else {
+        let (pools, Some(PageFile { keeping, key, unfolded, name })) = (reservation.pools(), self.0.front()) else {
             return Poll::Ready(Ok(true));
         };
         // The last page must have left RAM before this one takes its place.
@@ -83,7 +97,7 @@ impl Restore {
             return Poll::Ready(Ok(false));
         }
         memory.load(*keeping, &stored, page.number())?;
-        state.insert(*keeping, *key, page);
+        state.insert(*keeping, *key, Entry::of(page, *unfolded));
         self.0.pop_front();
         Poll::Ready(Ok(true))
     }

@@ -104,7 +104,11 @@ impl Disk {
                 table.entries.range(table.keeping.needed(len)).map(|(&key, entry)| (table.keeping, key, entry))
             });
             let pages = pages.enumerate().map(|(place, (keeping, key, entry))| {
-                (Missing::Page(keeping, entry.clone()), names.of_page(keeping, key), time_of_page(time, place))
+                (
+                    Missing::Page(keeping, entry.clone()),
+                    names.of_page(keeping, key, entry.unfolded),
+                    time_of_page(time, place),
+                )
             });
             let mut files =
                 [(Missing::Text(encode(&text)), names.of_text(), time)].into_iter().chain(pages).enumerate();
@@ -129,7 +133,7 @@ impl Disk {
         for old in texts.extract_if(.., is_covered).filter(|old| old.tokens.len() < text.tokens.len()) {
             let (names, len) = (self.names(&old), old.tokens.len());
             self.folder.delete(&names.of_text());
-            (len % PAGE > 0).then(|| self.folder.delete(&names.of_page(Keeping::Everything, len / PAGE)));
+            (len % PAGE > 0).then(|| self.folder.delete(&names.of_page(Keeping::Everything, len / PAGE, 0)));
         }
         texts.push(text);
         let excess = texts.len().saturating_sub(MOST_TEXTS);

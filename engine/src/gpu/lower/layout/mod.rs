@@ -98,17 +98,23 @@ impl StageLayout {
             }
         }
         let output = program.stages.len() - 1;
-        let output_pieces = || match Self::new(program, output, true, capacity, profile)?.ops.pop() {
-            Some(LoweredOp::Project { pieces, .. }) => Ok::<_, Error>(pieces),
-            _ => unreachable!("the output stage ends with a projection"),
+        // The output stage's pieces, and its scratch.
+        let output_layout = || {
+            let mut layout = Self::new(program, output, true, capacity, profile)?;
+            match layout.ops.pop() {
+                Some(LoweredOp::Project { pieces, .. }) => Ok::<_, Error>((pieces, layout.scratch)),
+                _ => unreachable!("the output stage ends with a projection"),
+            }
         };
         for op in fuse(program, stage)? {
             let lowered = match (op, program.lender(stage)) {
                 (FusedOp::Embed(table), _) if with_output && program.ties_embedding() => {
-                    LoweredOp::Embed { table, owner: output, pieces: output_pieces()? }
+                    LoweredOp::Embed { table, owner: output, pieces: output_layout()?.0 }
                 }
                 (FusedOp::Project(op), lender @ Some(_)) => {
-                    let pieces = output_pieces()?.into_iter().map(|piece| ProjectionPiece { norm: None, ..piece });
+                    let pieces;
+                    (pieces, builder.layout.scratch) = output_layout()?;
+                    let pieces = pieces.into_iter().map(|piece| ProjectionPiece { norm: None, ..piece });
                     LoweredOp::Project { op, lender, pieces: pieces.collect() }
                 }
                 (op, _) => builder.lower(op, stage)?,
