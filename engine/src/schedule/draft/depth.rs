@@ -2,6 +2,8 @@
 
 /// A draft must promise this much more speed than none, since the measurements are rough.
 const MARGIN: f64 = 1.05;
+/// A token that is less likely to be accepted is not drafted, since a noisy clock can make its row seem free.
+const LEAST_CHANCE: f64 = 0.1;
 /// A drafter that has yet to be timed is taken to be free, but gets only this depth.
 const TRIAL_DEPTH: usize = 2;
 
@@ -31,7 +33,7 @@ impl Offer {
         let yields = chances.iter().scan((1.0, 1.0), |(all_right, tokens), chance| {
             *all_right *= chance;
             *tokens += *all_right;
-            Some(*tokens)
+            (*all_right >= LEAST_CHANCE).then_some(*tokens)
         });
         Self(yields.collect())
     }
@@ -67,4 +69,16 @@ pub fn choose(offers: &[Vec<(Source, Offer)>], costs: &Costs) -> Vec<Option<Wish
         best.1
     };
     offers.iter().map(choose_one).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn unlikely_tokens_are_not_drafted_even_if_rows_seem_free() {
+        let costs = Costs { steps: vec![1.0; 16], drafted_token: None };
+        let depth = |chances| choose(&[vec![(Source::Lookup, Offer::new(chances))]], &costs)[0].map(|wish| wish.depth);
+        assert_eq!([depth(&[0.08; 15]), depth(&[0.5; 15]), depth(&[0.95; 15])], [None, Some(3), Some(15)]);
+    }
 }
