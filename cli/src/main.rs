@@ -38,7 +38,7 @@ enum Command {
     Doctor(commands::doctor::Args),
     /// List the models on this machine, and whether each fits it
     List(commands::list::Args),
-    /// Download a model and print the path of its GGUF file
+    /// Download or update a model, and print the path of its GGUF file
     Pull(commands::pull::Args),
     /// Delete models that onecopy downloaded
     Rm(commands::rm::Args),

@@ -6,13 +6,23 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+use onecopy::{Header, frontend};
 use onecopy_store::model::{LocalModel, Preview};
 use onecopy_store::{Environment, Error, Event, Observer};
 
-use crate::text::note;
+use crate::text::{note, warn_of};
 
 pub fn environment() -> Environment {
-    Environment::new(env::home_dir(), |name| env::var_os(name))
+    Environment::new(env::home_dir(), |name| env::var_os(name)).checking(usable)
+}
+
+/// A drafter cannot run alone, and is pulled for `--draft`.
+fn usable(header: &Header) -> Result<(), String> {
+    if frontend::is_head(header) {
+        Ok(())
+    } else {
+        frontend::runnable(header).map(drop).map_err(|error| error.to_string())
+    }
 }
 
 /// The folder for tunings and the chat's history: `ONECOPY_CACHE`, or `onecopy` in the system's place for caches.
@@ -30,6 +40,11 @@ pub fn resolve(model: &OsStr) -> Result<LocalModel, Error> {
     onecopy_store::resolve(&environment(), model, terminal())
 }
 
+/// As [`resolve`], but a model that was downloaded earlier is brought up to date.
+pub fn pull(model: &OsStr) -> Result<LocalModel, Error> {
+    onecopy_store::pull(&environment(), model, terminal())
+}
+
 /// What [`resolve`] would give, without downloading any weights.
 pub fn preview(model: &OsStr) -> Result<Preview, Error> {
     onecopy_store::preview(&environment(), model, terminal())
@@ -41,11 +56,14 @@ fn terminal() -> Observer {
     Observer::new(move |event| {
         match event {
             Event::Notice(line) => bar.suspend(|| note(line)),
+            Event::Warning(line) => bar.suspend(|| warn_of([line])),
             Event::Started { title, total } => {
                 note(format_args!("{title} ({})", HumanBytes(total)));
                 let style =
                     ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes}  {bytes_per_sec}  {eta} left");
-                bar = ProgressBar::new(total).with_style(style.expect("the template is valid"));
+                if !environment().is_on("HF_HUB_DISABLE_PROGRESS_BARS") {
+                    bar = ProgressBar::new(total).with_style(style.expect("the template is valid"));
+                }
             }
             Event::Advanced { completed, .. } => bar.set_position(completed),
             Event::Resumed { completed } => {

@@ -23,6 +23,11 @@ pub fn runnable(header: &Header) -> Result<Tokenizer> {
     }
 }
 
+/// Whether the file holds only a head, which drafts for another model and cannot run alone.
+pub fn is_head(header: &Header) -> bool {
+    families::is_head(header)
+}
+
 /// The drafter in `file`, if it can draft for the model that has this `header`.
 pub fn drafter(header: &Header, file: Arc<Gguf>) -> Result<Draft> {
     head_in(&file, header, &families::build(header)?).map(|_| Draft::Model(file))

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow};
 
 use crate::progress::Observer;
+use crate::text::decode_text;
 
 /// The most that is read of a manifest, a prompt or a file of settings. Real ones have a few kilobytes.
 pub const MAX_SMALL_FILE: u64 = 16 << 20;
@@ -116,6 +117,11 @@ pub fn read_small(path: &Path) -> io::Result<Vec<u8>> {
         return Err(io::Error::other(format!("it is larger than {} MiB", MAX_SMALL_FILE >> 20)));
     }
     Ok(bytes)
+}
+
+/// A small file that a person may have saved, in any of the encodings of [`decode_text`].
+pub fn read_text(path: &Path) -> io::Result<String> {
+    decode_text(&read_small(path)?).map(String::from).map_err(io::Error::other)
 }
 
 /// The names and paths of what is in a folder, in order. Names that are not Unicode are left out.

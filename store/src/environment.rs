@@ -4,6 +4,11 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use onecopy_loader::gguf::Header;
+
+/// Says from a header why its model cannot be used.
+pub type Check = fn(&Header) -> Result<(), String>;
+
 type Lookup = dyn Fn(&str) -> Option<OsString> + Send + Sync;
 
 /// A user's home folder and environment variables. A variable that is empty counts as unset.
@@ -11,12 +16,18 @@ type Lookup = dyn Fn(&str) -> Option<OsString> + Send + Sync;
 pub struct Environment {
     home: Option<PathBuf>,
     lookup: Arc<Lookup>,
+    pub(crate) check: Option<Check>,
 }
 
 impl Environment {
     /// `lookup` gives the value of a variable by its name.
     pub fn new(home: Option<PathBuf>, lookup: impl Fn(&str) -> Option<OsString> + Send + Sync + 'static) -> Self {
-        Self { home, lookup: Arc::new(lookup) }
+        Self { home, lookup: Arc::new(lookup), check: None }
+    }
+
+    /// Has the header of each model fetched before its weights, and the model refused if `check` fails.
+    pub fn checking(self, check: Check) -> Self {
+        Self { check: Some(check), ..self }
     }
 
     pub(crate) fn home(&self) -> Option<&Path> {
@@ -26,6 +37,19 @@ impl Environment {
     /// A variable's value as it is, for one that holds a path.
     pub fn raw(&self, name: &str) -> Option<OsString> {
         (self.lookup)(name).filter(|value| !value.is_empty())
+    }
+
+    /// One of Ollama's variables as Ollama reads it, without the spaces and quotes that `cmd.exe` and env files leave in.
+    pub fn ollamas(&self, name: &str) -> Option<OsString> {
+        let value = self.raw(name)?;
+        let unquoted = value.to_str().map(|text| text.trim().trim_matches(['"', '\'']).into());
+        Some(unquoted.unwrap_or(value)).filter(|value| !value.is_empty())
+    }
+
+    /// Whether a variable is true to the hub's own client.
+    pub fn is_on(&self, name: &str) -> bool {
+        self.text(name)
+            .is_some_and(|value| ["1", "on", "yes", "true"].iter().any(|word| value.eq_ignore_ascii_case(word)))
     }
 
     /// A variable's value, without the white space around it.

@@ -6,7 +6,7 @@
 //!
 //! | To | Use |
 //! |---|---|
-//! | Get the model that a user's argument names, be it a path or a name | [`resolve`], [`preview`] |
+//! | Get the model that a user's argument names, be it a path or a name | [`resolve`], [`pull`], [`preview`] |
 //! | List, find, pull and delete by name alone, as a server's clients may | [`catalog`] |
 //! | See every model in every store, damaged ones too | [`Stores`] |
 
@@ -25,12 +25,14 @@ mod progress;
 mod registry;
 mod source;
 mod text;
+mod update;
 
 pub use disk::replace_file;
-pub use environment::Environment;
+pub use environment::{Check, Environment};
 pub use error::Error;
 pub use local::Stores;
 pub use names::OllamaName;
 pub use progress::{Event, Observer};
 pub use source::{preview, resolve};
 pub use text::decode_text;
+pub use update::pull;

@@ -12,7 +12,7 @@ use anyhow::Result;
 use crate::error::Error;
 
 /// The time between two events of one job, and so between the chances to cancel it.
-const INTERVAL: Duration = Duration::from_millis(100);
+pub(crate) const INTERVAL: Duration = Duration::from_millis(100);
 
 /// One piece of news of a download or a conversion.
 #[derive(Debug, Clone, Copy)]
@@ -20,6 +20,8 @@ const INTERVAL: Duration = Duration::from_millis(100);
 pub enum Event<'a> {
     /// A line that a person should see, such as the cause of a wait.
     Notice(&'a str),
+    /// Something was left undone, and the work goes on without it.
+    Warning(&'a str),
     /// The stage that the work is at, in the words of Ollama's `/api/pull`. It is repeated while the work waits.
     Status(&'a str),
     /// A job of `total` bytes begins, which is long enough to be worth a progress bar.
@@ -57,9 +59,18 @@ impl Observer {
         self.tell(Event::Notice(&line.to_string()))
     }
 
+    pub(crate) fn warn(&self, line: impl Display) -> Result<()> {
+        self.tell(Event::Warning(&line.to_string()))
+    }
+
+    /// Turns a failure to delete what a download has made needless into a warning.
+    pub(crate) fn tidied<T>(&self, result: Result<T>) -> Result<()> {
+        result.map(drop).or_else(|error| self.warn(format_args!("files that are not needed are left: {error:#}")))
+    }
+
     /// Runs the download of a model's drafter, and then that of the model, which can do without it.
     ///
-    /// A model that is here is never pulled again, so the drafter goes first: a pull that is cut short resumes both.
+    /// Running a model that is here makes no request, so the drafter goes first: a run that is cut short resumes both.
     pub(crate) fn drafter_then_model<D, M>(
         &self,
         drafter: impl FnOnce() -> Result<Option<D>>,
@@ -70,8 +81,9 @@ impl Observer {
             Err(error) if matches!(error.downcast_ref(), Some(Error::Cancelled)) => Err(error),
             Err(error) => {
                 let model = model()?;
-                let outcome = "the model has no drafter until you remove it and pull it again";
-                self.say(format_args!("warning: {outcome}: {error:#}"))?;
+                self.warn(format_args!(
+                    "the model's drafter did not arrive, and the next pull tries again: {error:#}"
+                ))?;
                 Ok((None, model))
             }
         }

@@ -8,46 +8,36 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail};
 use onecopy_loader::gguf::Header;
 
-use crate::convert::Conversion;
+use crate::convert::{Conversion, Precision};
 use crate::environment::Environment;
 use crate::error::Error;
 use crate::hub::drafters::{self, Scope};
 use crate::hub::{HubSettings, Repo, quants};
 use crate::local::Stores;
-use crate::model::{LocalModel, Preset, Preview};
+use crate::model::{LocalModel, Named, Preset, Preview};
 use crate::names::{HubName, OllamaName};
 use crate::progress::Observer;
 use crate::registry::{Blob, Published};
 
 /// The model that a path or a name leads to, downloaded and converted first if need be.
 pub fn resolve(environment: &Environment, model: &OsStr, observer: Observer) -> Result<LocalModel, Error> {
-    Ok(locate(environment, model, observer)?.fetch()?)
+    Ok(locate(environment, model, observer)?.fetch(environment)?)
 }
 
 /// What [`resolve`] would give, without downloading any weights.
 pub fn preview(environment: &Environment, model: &OsStr, observer: Observer) -> Result<Preview, Error> {
-    Ok(preview_of(locate(environment, model, observer)?, model)?)
-}
-
-fn preview_of(source: Source, model: &OsStr) -> Result<Preview> {
-    let (header, preset) = match source {
-        Source::Local(local) => return local.preview().with_context(|| format!("cannot load {model:?}")),
-        Source::Gguf { repo, files } => {
-            let header = |file: &String| remote_header(file, repo.size(file)?, |range| repo.read_range(file, range));
-            (Header::join(files.iter().map(header))?, Preset::default())
-        }
-        Source::Checkpoint { conversion, .. } => (conversion.header()?, Preset::default()),
-        Source::Registry(model) => {
-            let header = |blob: &Blob| remote_header(&blob.name(), blob.size, |range| model.read_range(blob, range));
-            (Header::join(model.weights.iter().map(header))?, model.preset.clone())
-        }
-    };
-    Ok(Preview::of(header, preset))
+    let source = locate(environment, model, observer)?;
+    let preview = source.preview();
+    Ok(match source {
+        Source::File(_) | Source::Stored(_) => preview.with_context(|| format!("cannot load {model:?}"))?,
+        _ => preview?,
+    })
 }
 
 /// Where a model is. No weights have been downloaded yet.
 pub enum Source {
-    Local(Box<LocalModel>),
+    File(PathBuf),
+    Stored(Box<Named>),
     Gguf { repo: Repo, files: Vec<String> },
     Checkpoint { repo: Repo, conversion: Conversion },
     Registry(Box<Published>),
@@ -57,8 +47,15 @@ impl Source {
     pub fn on_hub(environment: &Environment, name: &HubName, observer: Observer) -> Result<Self> {
         let repo = Repo::open(&HubSettings::of(environment)?, name.repo.clone(), observer)?;
         if repo.files().any(quants::is_model) {
-            let files = quants::choose(repo.files(), name)?.into_iter().map(str::to_owned).collect();
+            let (files, remark) = quants::choose(repo.files(), name)?;
+            let files = files.into_iter().map(str::to_owned).collect();
+            remark.into_iter().try_for_each(|remark| repo.observer.say(remark))?;
             return Ok(Self::Gguf { repo, files });
+        }
+        if let Some(precision) = Precision::from_quant(name.quant.as_deref())
+            && let Some(converted) = Conversion::current(&repo, precision)?
+        {
+            return Ok(Self::File(converted));
         }
         let conversion = Conversion::plan(&repo, name.quant.as_deref());
         let conversion = conversion.with_context(|| format!("cannot use {}", name.repo))?;
@@ -69,30 +66,71 @@ impl Source {
         Ok(Self::Registry(Published::open(&HubSettings::of(environment)?, name, observer)?.into()))
     }
 
-    pub fn fetch(self) -> Result<LocalModel> {
+    /// Downloads what is not here, unless the environment's check refuses the model's header.
+    pub fn fetch(self, environment: &Environment) -> Result<LocalModel> {
+        if let Some(check) = environment.check
+            && let Some(name) = self.missing()?
+        {
+            let header = self.preview()?.header;
+            check(&header).map_err(|why| Error::Unsupported(format!("{name} was not downloaded: {why}")))?;
+        }
         match self {
-            Self::Local(local) => Ok(*local),
-            Self::Gguf { repo, files } => {
-                let drafter = drafters::choose(&files[0], &Vec::from_iter(repo.files()), Scope::Repository);
-                let drafter = || drafter.map(|drafter| fetch_shards(&repo, &drafter.files)).transpose();
-                let (drafter, path) = repo.observer.drafter_then_model(drafter, || fetch_shards(&repo, &files))?;
-                Ok(LocalModel::with_drafter(path, drafter))
-            }
+            Self::File(path) => Ok(LocalModel::at(path)),
+            Self::Stored(found) => Ok(found.model),
+            Self::Gguf { repo, files } => fetch_gguf(&repo, &files),
             Self::Checkpoint { repo, conversion } => conversion.run(&repo).map(LocalModel::at),
             Self::Registry(model) => model.pull(),
         }
     }
+
+    /// What to call the model, if any of its weights are still to be fetched.
+    fn missing(&self) -> Result<Option<String>> {
+        Ok(match self {
+            Self::File(_) | Self::Stored(_) => None,
+            Self::Gguf { repo, files } => {
+                let paths = files.iter().map(|file| repo.cached(file)).collect::<Result<Vec<_>>>()?;
+                paths.contains(&None).then(|| format!("{}/{}", repo.id, files[0]))
+            }
+            Self::Checkpoint { repo, .. } => Some(repo.id.to_string()),
+            Self::Registry(model) => model.weights.iter().any(|blob| !model.has(blob)).then(|| model.name.to_string()),
+        })
+    }
+
+    fn preview(&self) -> Result<Preview> {
+        let (header, preset) = match self {
+            Self::File(path) => return Ok(LocalModel::at(path).preview()?),
+            Self::Stored(found) => return Ok(found.model.preview()?),
+            Self::Gguf { repo, files } => {
+                let header =
+                    |file: &String| remote_header(file, repo.size(file)?, |range| repo.read_range(file, range));
+                (Header::join(files.iter().map(header))?, Preset::default())
+            }
+            Self::Checkpoint { conversion, .. } => (conversion.header()?, Preset::default()),
+            Self::Registry(model) => {
+                let header =
+                    |blob: &Blob| remote_header(&blob.name(), blob.size, |range| model.read_range(blob, range));
+                (Header::join(model.weights.iter().map(header))?, model.preset.clone())
+            }
+        };
+        Ok(Preview::of(header, preset))
+    }
 }
 
-/// Gives the path of the first.
-fn fetch_shards(repo: &Repo, files: &[impl AsRef<str>]) -> Result<PathBuf> {
-    Ok(files.iter().map(|file| repo.fetch(file.as_ref())).collect::<Result<Vec<_>>>()?.swap_remove(0))
+fn fetch_gguf(repo: &Repo, files: &[String]) -> Result<LocalModel> {
+    repo.record_models(files);
+    let wanted = drafters::choose(&files[0], &Vec::from_iter(repo.files()), Scope::Repository);
+    let drafter = || wanted.as_ref().map(|drafter| repo.fetch_shards(&drafter.files)).transpose();
+    let (drafter, path) = repo.observer.drafter_then_model(drafter, || repo.fetch_shards(files))?;
+    if drafter.is_some() == wanted.is_some() {
+        repo.observer.tidied(repo.discard_older(&files[0]))?;
+    }
+    Ok(LocalModel::with_drafter(path, drafter))
 }
 
-fn locate(environment: &Environment, model: &OsStr, observer: Observer) -> Result<Source> {
+pub fn locate(environment: &Environment, model: &OsStr, observer: Observer) -> Result<Source> {
     let path = Path::new(model);
     let missing = match path.metadata() {
-        Ok(_) => return Ok(Source::Local(LocalModel::at(path).into())),
+        Ok(_) => return Ok(Source::File(path.into())),
         Err(error) => error,
     };
     if let Some(text) = model.to_str()
@@ -113,7 +151,7 @@ fn locate(environment: &Environment, model: &OsStr, observer: Observer) -> Resul
 fn by_name(environment: &Environment, text: &str, observer: Observer) -> Result<Option<Source>> {
     let stores = Stores::scan(environment);
     if let Some(found) = stores.find(text)? {
-        return Ok(Some(Source::Local(found.model.into())));
+        return Ok(Some(Source::Stored(found.into())));
     }
     let name = OllamaName::parse(text).filter(|_| !text.to_lowercase().ends_with(".gguf"));
     let advice = || stores.ollama.advice_for(text).unwrap_or_default();

@@ -67,6 +67,15 @@ impl Checkpoint {
         Self { json, other: Files::new(), shapes, dtype: "BF16", sharded: false }
     }
 
+    /// As [`Self::llama`], but the engine can run it: it has one head, square matrices and a vocabulary of bytes.
+    pub fn runnable() -> Self {
+        let mut checkpoint = Self::llama().with_sentencepiece(2);
+        checkpoint.shapes.values_mut().for_each(|shape| shape.fill(WIDTH));
+        checkpoint.shapes.insert("model.embed_tokens.weight".into(), vec![VOCABULARY, WIDTH]);
+        checkpoint.json.insert("tokenizer_config.json", json!({}));
+        checkpoint.config("intermediate_size", WIDTH).config("num_attention_heads", 1).config("num_key_value_heads", 1)
+    }
+
     /// Untied, with biases.
     pub fn qwen2() -> Self {
         let mut checkpoint = Self::llama().with_biases(&[("q", 32), ("k", 16), ("v", 16)]);

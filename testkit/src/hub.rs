@@ -20,7 +20,7 @@ pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 const FILES_PER_PAGE: usize = 2;
 const LARGE_BLOB: usize = 10_000;
 
-pub static MODEL: LazyLock<Vec<u8>> = LazyLock::new(|| gguf("tiny", 25_000));
+pub static MODEL: LazyLock<Vec<u8>> = LazyLock::new(|| model("llama", "tiny"));
 
 pub type Files = BTreeMap<String, Vec<u8>>;
 
@@ -59,7 +59,8 @@ impl Reply {
 type Tamper = Box<dyn FnMut(&Request, &mut Reply) + Send>;
 
 struct State {
-    files: Files,
+    /// Each commit and its files. The last is the main branch, and only its files can be downloaded.
+    history: Mutex<Vec<(String, Arc<Files>)>>,
     storage: String,
     requests: Mutex<Vec<Request>>,
     tamper: Mutex<Tamper>,
@@ -75,9 +76,8 @@ impl Hub {
     pub fn new(files: impl IntoIterator<Item = (impl Into<String>, Vec<u8>)>) -> Self {
         let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
         let [url, storage] = listeners.each_ref().map(|listener| format!("http://{}", listener.local_addr().unwrap()));
-        let files = files.into_iter().map(|(name, bytes)| (name.into(), bytes)).collect();
         let tamper = Mutex::new(Box::new(|_: &Request, _: &mut Reply| {}) as Tamper);
-        let state = Arc::new(State { files, storage, requests: Mutex::default(), tamper });
+        let state = Arc::new(State { history: Mutex::default(), storage, requests: Mutex::default(), tamper });
         for (listener, storage) in listeners.into_iter().zip([false, true]) {
             let state = state.clone();
             thread::spawn(move || {
@@ -87,7 +87,15 @@ impl Hub {
                 }
             });
         }
-        Self { url, home: tempfile::tempdir().unwrap(), state }
+        let hub = Self { url, home: tempfile::tempdir().unwrap(), state };
+        hub.publish(COMMIT, files);
+        hub
+    }
+
+    /// Moves the main branch to `commit`, and replaces all that the registry has.
+    pub fn publish(&self, commit: &str, files: impl IntoIterator<Item = (impl Into<String>, Vec<u8>)>) {
+        let files = files.into_iter().map(|(name, bytes)| (name.into(), bytes)).collect();
+        self.state.history.lock().unwrap().push((commit.into(), Arc::new(files)));
     }
 
     /// A hub whose repository has [`MODEL`] as its one file.
@@ -115,11 +123,18 @@ impl Hub {
         large.map(|request| request.header("range").unwrap_or_default().to_owned()).collect()
     }
 
-    /// Changes the next reply from the server of large files, and no other.
+    /// As [`Self::ranges`], less those from a file's start, with which a header is read.
+    pub fn downloads(&self) -> Vec<String> {
+        self.ranges().into_iter().filter(|range| !is_for_header(range)).collect()
+    }
+
+    /// Changes the next reply from the server of large files, other than one for a header.
     pub fn tamper_once(&self, change: fn(&mut Reply)) {
         let mut change = Some(change);
         self.tamper(move |request, reply| {
-            if let Some(change) = change.take_if(|_| request.storage) {
+            if let Some(change) =
+                change.take_if(|_| request.storage && !request.header("range").is_some_and(is_for_header))
+            {
                 change(reply);
             }
         });
@@ -191,44 +206,51 @@ impl State {
     }
 
     fn answer(&self, request: &Request) -> Option<Reply> {
+        let history = self.history.lock().unwrap().clone();
+        let named = history.iter().rfind(|(commit, _)| request.target.contains(&format!("/tree/{commit}")));
+        let (commit, files) = named.or(history.last())?;
         if let Some(path) = request.target.strip_prefix("/v2/") {
             let name = path.split_once("/blobs/").map_or(path, |(_, digest)| digest);
-            return Some(match self.files.get(name)? {
+            return Some(match files.get(name)? {
                 large if large.len() > LARGE_BLOB && name != path => {
                     Reply::new(307, &[("Location", &format!("{}/content/{name}", self.storage))], "")
                 }
                 small => Reply::new(200, &[], &small[..]),
             });
         }
-        let on_branch = |route| (format!("/{route}/main"), format!("/{route}/{COMMIT}"));
+        let on_branch = |route| (format!("/{route}/main"), format!("/{route}/{commit}"));
         let routes = ["tree", "resolve"].map(on_branch);
         let target = &routes.iter().fold(request.target.clone(), |target, (from, to)| target.replace(from, to));
-        let tree = format!("/api/models/{REPO}/tree/{COMMIT}?recursive=true");
+        let tree = format!("/api/models/{REPO}/tree/{commit}?recursive=true");
         if *target == format!("/api/models/{REPO}/revision/main") {
-            return Some(Reply::new(200, &[], json!({ "sha": COMMIT }).to_string()));
+            return Some(Reply::new(200, &[], json!({ "sha": commit }).to_string()));
         }
         if let Some(cursor) = target.strip_prefix(&tree) {
             let start = cursor.strip_prefix("&cursor=").map_or(0, |start| start.parse().unwrap());
             let mut page = vec![json!({ "type": "directory", "oid": COMMIT, "size": 0, "path": "folder.gguf" })];
-            page.extend(self.files.iter().skip(start).take(FILES_PER_PAGE).map(|(name, bytes)| entry(name, bytes)));
+            page.extend(files.iter().skip(start).take(FILES_PER_PAGE).map(|(name, bytes)| entry(name, bytes)));
             let next =
                 format!("<http://{}{tree}&cursor={}>; rel=\"next\"", request.header("host")?, start + FILES_PER_PAGE);
-            let link = (start + FILES_PER_PAGE < self.files.len()).then_some(("Link", next.as_str()));
+            let link = (start + FILES_PER_PAGE < files.len()).then_some(("Link", next.as_str()));
             return Some(Reply::new(200, link.as_slice(), json!(page).to_string()));
         }
         // The hub sends large files to another host, and small ones to a relative address.
         let decoded = |name| percent_encoding::percent_decode_str(name).decode_utf8_lossy();
-        if let Some(name) = target.strip_prefix(&format!("/{REPO}/resolve/{COMMIT}/")) {
+        if let Some(name) = target.strip_prefix(&format!("/{REPO}/resolve/{commit}/")) {
             let (status, host) = if is_large(name) { (302, self.storage.as_str()) } else { (307, "") };
             let location = format!("{host}/content/{name}");
-            return Some(Reply::new(status, &[("Location", &location), ("X-Repo-Commit", COMMIT)], ""));
+            return Some(Reply::new(status, &[("Location", &location), ("X-Repo-Commit", commit)], ""));
         }
-        let bytes = self.files.get(&*decoded(target.strip_prefix("/content/")?))?;
+        let bytes = files.get(&*decoded(target.strip_prefix("/content/")?))?;
         let Some(range) = request.header("range") else { return Some(Reply::new(200, &[], &bytes[..])) };
         let (first, last) = range.strip_prefix("bytes=")?.split_once('-')?;
         let part = bytes.get(first.parse().ok()?..=last.parse().ok()?)?;
         Some(Reply::new(206, &[("Content-Range", &format!("bytes {first}-{last}/{}", bytes.len()))], part))
     }
+}
+
+fn is_for_header(range: &str) -> bool {
+    range.starts_with("bytes=0-")
 }
 
 fn is_large(name: &str) -> bool {
@@ -252,7 +274,40 @@ fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-/// A GGUF file with `name` in its header and `weights` F32 values.
+/// A model of about 100 kB with `name` in its header. It has one layer of Llama's, and a vocabulary of bytes.
+pub fn model(family: &str, name: &str) -> Vec<u8> {
+    let bytes = (0..256).map(|byte| format!("<0x{byte:02X}>"));
+    let tokens = Vec::from_iter(["<unk>", "<s>", "</s>"].map(String::from).into_iter().chain(bytes));
+    let (width, hidden, vocabulary) = (32, 128, tokens.len() as u64);
+    let mut metadata = Metadata::default();
+    metadata
+        .set("general.architecture", family)
+        .set("general.name", name)
+        .set("tokenizer.ggml.model", "llama")
+        .set("tokenizer.ggml.scores", vec![0_f32; tokens.len()])
+        .set("tokenizer.ggml.token_type", [&[2, 3, 3][..], &[6; 256]].concat())
+        .set("tokenizer.ggml.tokens", tokens)
+        .set(format!("{family}.attention.layer_norm_rms_epsilon"), 1e-5_f32);
+    let sizes = [("embedding_length", width), ("feed_forward_length", hidden), ("context_length", 512)];
+    for (key, value) in sizes.into_iter().chain([("block_count", 1), ("attention.head_count", 1)]) {
+        metadata.set(format!("{family}.{key}"), value as u32);
+    }
+    let shapes: [(&[&str], Vec<u64>); 5] = [
+        (&["token_embd"], vec![width, vocabulary]),
+        (&["output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"], vec![width]),
+        (&["blk.0.attn_q", "blk.0.attn_k", "blk.0.attn_v", "blk.0.attn_output"], vec![width, width]),
+        (&["blk.0.ffn_gate", "blk.0.ffn_up"], vec![width, hidden]),
+        (&["blk.0.ffn_down"], vec![hidden, width]),
+    ];
+    let tensors = || shapes.iter().flat_map(|(names, dims)| names.iter().map(move |name| (name, dims)));
+    let listed = tensors().map(|(name, dims)| (format!("{name}.weight"), dims.clone(), Format::F32));
+    let mut writer = Writer::new(Vec::new(), &metadata, listed).unwrap();
+    let weights = tensors().map(|(_, dims)| dims.iter().product::<u64>() as u32).sum();
+    writer.write_all(&Vec::from_iter((0..weights).flat_map(u32::to_le_bytes))).unwrap();
+    writer.finish().unwrap()
+}
+
+/// A GGUF file that is no model, with `name` in its header and `weights` F32 values.
 pub fn gguf(name: &str, weights: u32) -> Vec<u8> {
     let mut metadata = Metadata::default();
     metadata.set("general.architecture", "llama").set("general.name", name);

@@ -1,4 +1,4 @@
-//! `onecopy pull`: fetches a model without running it.
+//! `onecopy pull`: fetches or updates a model without running it.
 
 use std::ffi::OsString;
 use std::io::{self, IsTerminal, Write};
@@ -26,10 +26,10 @@ pub fn run(args: Args) -> Result<()> {
         let bytes = header.data_end();
         writeln!(out, "{family}, {} tensors, {bytes} bytes ({})", header.tensors().len(), HumanBytes(bytes))?;
     } else if out.is_terminal() {
-        writeln!(out, "{}", harmless(&store::resolve(&args.model)?.path().to_string_lossy()))?;
+        writeln!(out, "{}", harmless(&store::pull(&args.model)?.path().to_string_lossy()))?;
     } else {
         // As bytes, so that a script gets the real path even when it is not UTF-8.
-        out.write_all(store::resolve(&args.model)?.path().as_os_str().as_encoded_bytes())?;
+        out.write_all(store::pull(&args.model)?.path().as_os_str().as_encoded_bytes())?;
         writeln!(out)?;
     }
     Ok(())

@@ -22,7 +22,7 @@ fn with_blob() -> Hub {
 
 /// The first thing left to write is the conversion.
 fn with_other_conversion() -> Hub {
-    let hub = Checkpoint::llama().hub();
+    let hub = Checkpoint::runnable().hub();
     succeeds(&mut hub.pull("acme/tiny:F16"));
     hub
 }
@@ -39,7 +39,7 @@ fn a_pull_that_stops_at_any_write_ends_as_one_that_never_did() {
         (Hub::with_model, REPO, &[0, 8]),
         (with_blob, REPO, &[0]),
         (|| Hub::new(registry::files()), "tiny", &[0, 8]),
-        (|| Checkpoint::llama().hub(), REPO, &[0, 8]),
+        (|| Checkpoint::runnable().hub(), REPO, &[0, 8]),
         (with_other_conversion, REPO, &[0, 8]),
     ];
     for (setup, name, limits) in cases {

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use onecopy_testkit::checkpoint::Checkpoint;
-use onecopy_testkit::hub::{COMMIT, Hub, MODEL, REPO, assert_whole, gguf, sha256};
+use onecopy_testkit::hub::{COMMIT, Hub, MODEL, REPO, assert_whole, gguf, model, sha256};
 use onecopy_testkit::registry::{self, TINY_MANIFEST, files, folder, give_to_ollama, with_layers};
 use onecopy_testkit::tiny::TinyModel;
 use serde_json::{Value, json};
@@ -14,7 +14,7 @@ use super::process::{Processes, fails, listed, succeeds};
 #[test]
 fn progress_is_one_plain_line_off_a_terminal() {
     let stderr = Hub::with_model().pull(REPO).output().unwrap().stderr;
-    assert_eq!(String::from_utf8(stderr).unwrap(), "Downloading acme/tiny/tiny-Q4_K_M.gguf (97.81 KiB)\n");
+    assert_eq!(String::from_utf8(stderr).unwrap(), "Downloading acme/tiny/tiny-Q4_K_M.gguf (103.47 KiB)\n");
 }
 
 #[test]
@@ -28,24 +28,39 @@ fn an_existing_path_wins() {
 
 #[test]
 fn a_name_that_would_reorder_the_line_is_spelt_out() {
-    let said = Hub::new([("\u{202e}a-Q4_K_M.gguf", gguf("tiny", 8))]).pull(REPO).output().unwrap().stderr;
+    let said = Hub::new([("\u{202e}a-Q4_K_M.gguf", MODEL.clone())]).pull(REPO).output().unwrap().stderr;
     assert!(said.starts_with(br"Downloading acme/tiny/\u{202e}a-Q4_K_M.gguf"), "{}", said.escape_ascii());
 }
 
 #[test]
 fn the_header_is_known_before_the_weights_are_downloaded() {
-    let hub = Checkpoint { sharded: true, ..Checkpoint::qwen2() }.hub();
+    let hub = Checkpoint { sharded: true, ..Checkpoint::runnable() }.hub();
     let before = succeeds(hub.pull(REPO).arg("--dry-run"));
-    assert!(before.starts_with("qwen2, 15 tensors") && !hub.ranges().contains(&String::new()));
+    assert!(before.starts_with("llama, 11 tensors") && !hub.ranges().contains(&String::new()));
     let path = succeeds(&mut hub.pull(REPO));
     assert_eq!(succeeds(hub.pull(&path).arg("--dry-run")), before);
+}
+
+#[test]
+fn a_model_that_cannot_run_is_refused_from_its_header_but_a_drafter_is_pulled() {
+    let with =
+        |weights: Vec<u8>| [(with_layers(&[("model", &weights)]), "tiny"), (Hub::new([("a.gguf", weights)]), REPO)];
+    for (hub, name) in with(model("quagga", "tiny")) {
+        for command in [&["pull", name][..], &["run", name, "Hi"]] {
+            fails(&mut hub.onecopy(command), "was not downloaded: unsupported model family \"quagga\"");
+        }
+        assert!(hub.downloads().is_empty() && hub.stored("").is_empty());
+    }
+    for (hub, name) in with(model("gemma4-assistant", "tiny")) {
+        succeeds(&mut hub.pull(name));
+    }
 }
 
 #[test]
 fn a_name_is_pulled_once_and_then_found_in_every_spelling() {
     let (hub, files) = (Hub::new(files()), files());
     let output = hub.pull("tiny").output().unwrap();
-    assert_eq!(String::from_utf8(output.stderr).unwrap(), "Downloading tiny:latest (97.81 KiB)\n");
+    assert_eq!(String::from_utf8(output.stderr).unwrap(), "Downloading tiny:latest (103.47 KiB)\n");
     let path = String::from_utf8(output.stdout).unwrap();
     assert_eq!(Path::new(path.trim_end()), folder(&hub).join(format!("blobs/sha256-{}", sha256(&MODEL))));
     assert_whole(&path);
@@ -60,7 +75,7 @@ fn a_name_is_pulled_once_and_then_found_in_every_spelling() {
     for name in ["TINY:Latest", "library/tiny", "registry.ollama.ai/library/tiny", "https://ollama.com/library/tiny"] {
         assert_eq!(succeeds(&mut hub.pull(name)), path.trim_end());
     }
-    assert!(hub.requests().is_empty());
+    assert!(hub.ranges().is_empty());
     assert!(!hub.home.path().join("manifests").exists() && !hub.home.path().join("blobs").exists(), "Ollama's store");
 
     for name in ["tiny:Twin", "ollama.com/me/mine:1b"] {

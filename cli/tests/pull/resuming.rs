@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
 use onecopy_testkit::checkpoint::Checkpoint;
-use onecopy_testkit::hub::{Hub, MODEL, REPO, Reply, assert_whole, from, gguf, sha256};
+use onecopy_testkit::hub::{Hub, MODEL, REPO, Reply, assert_whole, from, model, sha256};
 use onecopy_testkit::registry::{self, files};
 use serde_json::json;
 
@@ -17,7 +17,7 @@ fn a_killed_download_leaves_no_model_and_resumes() {
     kill(hub.stalled_pull(REPO));
     assert!(hub.stored(".gguf").is_empty());
     assert_whole(&succeeds(&mut hub.pull(REPO)));
-    assert_eq!(hub.ranges(), [String::new(), from(30_000)]);
+    assert_eq!(hub.downloads(), [String::new(), from(30_000)]);
     assert!(hub.stored(".incomplete").is_empty());
 }
 
@@ -27,7 +27,7 @@ fn a_damaged_part_is_downloaded_again() {
     kill(hub.stalled_pull(REPO));
     fs::write(&hub.stored(".incomplete")[0], [0; 1000]).unwrap();
     assert_whole(&succeeds(&mut hub.pull(REPO)));
-    assert_eq!(hub.ranges(), [String::new(), from(1000), String::new()]);
+    assert_eq!(hub.downloads(), [String::new(), from(1000), String::new()]);
 }
 
 #[test]
@@ -36,7 +36,7 @@ fn a_server_that_ignores_ranges_starts_again() {
     kill(hub.stalled_pull(REPO));
     hub.tamper_once(|reply| *reply = Reply::new(200, &[], MODEL.clone()));
     assert_whole(&succeeds(&mut hub.pull(REPO)));
-    assert_eq!(hub.ranges().len(), 2);
+    assert_eq!(hub.downloads().len(), 2);
 }
 
 #[cfg(unix)]
@@ -47,7 +47,7 @@ fn a_full_disk_loses_nothing() {
     assert!(hub.stored(".gguf").is_empty());
     let kept = hub.stored(".incomplete")[0].metadata().unwrap().len();
     assert_whole(&succeeds(&mut hub.pull(REPO)));
-    assert_eq!(hub.ranges(), [String::new(), from(kept)]);
+    assert_eq!(hub.downloads(), [String::new(), from(kept)]);
 }
 
 #[test]
@@ -64,7 +64,7 @@ fn other_processes_wait_and_one_takes_over() {
     for child in others {
         assert_whole(&String::from_utf8(child.wait_with_output().unwrap().stdout).unwrap());
     }
-    assert_eq!(hub.ranges(), [String::new(), from(30_000)]);
+    assert_eq!(hub.downloads(), [String::new(), from(30_000)]);
 }
 
 #[test]
@@ -82,7 +82,7 @@ fn a_killed_pull_leaves_no_model_and_those_that_wait_take_over() {
     for child in others {
         assert_whole(&String::from_utf8(child.wait_with_output().unwrap().stdout).unwrap());
     }
-    assert_eq!(hub.ranges(), [String::new(), from(30_000)]);
+    assert_eq!(hub.downloads(), [String::new(), from(30_000)]);
     assert!(hub.stored(".incomplete").is_empty());
 }
 
@@ -94,12 +94,12 @@ fn a_full_disk_loses_nothing_from_the_registry() {
     assert_eq!(listed(&hub), json!([]));
     let kept = hub.stored(".incomplete")[0].metadata().unwrap().len();
     assert_whole(&succeeds(&mut hub.pull("tiny")));
-    assert_eq!(hub.ranges(), [String::new(), from(kept)]);
+    assert_eq!(hub.downloads(), [String::new(), from(kept)]);
 }
 
 #[test]
 fn a_conversion_happens_once_and_stands_alone() {
-    let hub = Checkpoint::llama().hub();
+    let hub = Checkpoint::runnable().hub();
     let pulls = [(); 4].map(|()| hub.pull(REPO).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap());
     let outputs = pulls.map(|child| child.wait_with_output().unwrap());
     assert!(outputs.iter().all(|output| output.status.success()));
@@ -115,13 +115,13 @@ fn a_conversion_happens_once_and_stands_alone() {
         std::path::Path::new(&succeeds(&mut hub.pull(REPO))),
         hub.home.path().join("onecopy/v1/models--acme--tiny/tiny-Q8_0.gguf")
     );
-    assert!(hub.requests().is_empty());
+    assert!(hub.ranges().is_empty() && !hub.cache().exists());
 }
 
 #[cfg(unix)]
 #[test]
 fn an_interrupted_conversion_leaves_no_model() {
-    let hub = Checkpoint::llama().hub();
+    let hub = Checkpoint::runnable().hub();
     let path = succeeds(&mut hub.pull(REPO));
     let whole = fs::read(&path).unwrap();
     fs::remove_file(&path).unwrap();
@@ -139,7 +139,7 @@ fn a_pull_under_way_is_left_alone_and_an_abandoned_one_can_go() {
     for (name, busy) in [("tiny", "is being pulled"), (REPO, "is being downloaded")] {
         let mut files = registry::files();
         files.insert("tiny-Q4_K_M.gguf".into(), MODEL.clone());
-        registry::push(&mut files, "library/other/manifests/latest", &[("model", &gguf("other", 8))]);
+        registry::push(&mut files, "library/other/manifests/latest", &[("model", &model("llama", "other"))]);
         let hub = Hub::new(files);
         succeeds(&mut hub.pull("other"));
         let pulling = hub.stalled_pull(name);

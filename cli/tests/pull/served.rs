@@ -6,7 +6,7 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use onecopy_testkit::checkpoint::Checkpoint;
-use onecopy_testkit::hub::{Hub, MODEL, REPO, gguf, sha256};
+use onecopy_testkit::hub::{Files, Hub, MODEL, REPO, gguf, model, sha256};
 use onecopy_testkit::registry::{self, TINY_MANIFEST, give_to_ollama};
 use serde_json::{Value, json};
 
@@ -86,8 +86,12 @@ fn a_pull_reports_as_ollamas_does_and_prints_nothing() {
         // Without symbolic links, a file's hash is not known.
         assert!(model["digest"] == digest || (cfg!(windows) && name != "tiny"), "{model}");
         hub.requests();
-        assert_eq!(server.pull(&name.to_uppercase()).last().unwrap()["status"], "success");
-        assert!(hub.requests().is_empty());
+        let again = Vec::from_iter(server.pull(&name.to_uppercase()));
+        assert_eq!(
+            json!([again[1]["total"], again[1]["completed"], again[2]["status"]]),
+            json!([size, size, "success"])
+        );
+        assert!(hub.ranges().is_empty());
     }
     let (mut said, mut stderr) = (String::new(), server.process.stderr.take().unwrap());
     drop(server);
@@ -96,8 +100,29 @@ fn a_pull_reports_as_ollamas_does_and_prints_nothing() {
 }
 
 #[test]
+fn a_pull_updates_a_model_unless_the_new_one_cannot_run() {
+    let hub = hub();
+    let server = Server::new(&hub);
+    let publish = |digit: &str, weights: &[u8]| {
+        let mut files = Files::from([("tiny-Q4_K_M.gguf".into(), weights.to_vec())]);
+        registry::push(&mut files, TINY_MANIFEST, &[("model", weights)]);
+        hub.publish(&digit.repeat(40), files);
+    };
+    for (digit, family, title, status, expected) in
+        [("1", "llama", "old", 200, "old"), ("2", "quagga", "odd", 400, "old"), ("3", "llama", "new", 200, "new")]
+    {
+        publish(digit, &model(family, title));
+        for name in ["tiny", "hf.co/acme/tiny"] {
+            assert_eq!(server.status("POST", "pull", name), status, "{name} {title}");
+            let shown = server.ask("POST", "show", json!({ "model": name })).1.next().unwrap();
+            assert_eq!(shown["model_info"]["general.name"], expected, "{name} {title}");
+        }
+    }
+}
+
+#[test]
 fn a_checkpoint_is_converted() {
-    let hub = Checkpoint::llama().hub();
+    let hub = Checkpoint::runnable().hub();
     let server = Server::new(&hub);
     let lines = Vec::from_iter(server.pull("hf.co/acme/tiny:latest"));
     let converted = lines.iter().rfind(|line| line["status"] == "Converting acme/tiny to Q8_0").unwrap();

@@ -14,6 +14,16 @@ pub fn own_head(header: &Header, program: &Program) -> Result<Option<Head>> {
     dialect::draft_block(header)?.map(|file| build(&file, program, qwen35::draft_block)).transpose()
 }
 
+/// Whether the file holds a head and no model.
+pub fn is_head(header: &Header) -> bool {
+    let has_block = || !has_trunk(header) && matches!(dialect::draft_block(header), Ok(Some(_)));
+    matches!(dialect::assistant(header), Ok(Some(_))) || has_block()
+}
+
+fn has_trunk(header: &Header) -> bool {
+    header.tensors().iter().any(|tensor| tensor.name.starts_with("blk.0."))
+}
+
 /// The head in a `drafter`'s file. There is none if that is a whole model, which can draft too.
 pub fn head_beside(header: &Header, program: &Program, drafter: &Header) -> Result<Option<Head>> {
     let (family, theirs) = (Contents::new(header)?.family, Contents::new(drafter)?.family);
@@ -21,11 +31,10 @@ pub fn head_beside(header: &Header, program: &Program, drafter: &Header) -> Resu
         return Err(mismatch("the model makes embeddings and not text"));
     }
     compare_vocabularies(header, drafter)?;
-    let has_trunk = drafter.tensors().iter().any(|tensor| tensor.name.starts_with("blk.0."));
     let (file, wanted, head): (_, _, fn(&mut Builder<'_>, &Program) -> Result<Head>) =
         match (dialect::assistant(drafter)?, dialect::draft_block(drafter)?) {
             (Some(file), _) => (file, "gemma4", gemma4::assistant),
-            (_, Some(file)) if !has_trunk => (file, theirs, qwen35::draft_block),
+            (_, Some(file)) if !has_trunk(drafter) => (file, theirs, qwen35::draft_block),
             _ if super::build(drafter)?.pooling.is_some() => return Err(mismatch("it makes embeddings and not text")),
             _ => return Ok(None),
         };

@@ -21,7 +21,7 @@ use std::collections::BTreeMap;
 use onecopy_loader::gguf::Header;
 use onecopy_loader::quant::Format;
 
-pub use self::drafters::{head_beside, own_head};
+pub use self::drafters::{head_beside, is_head, own_head};
 use crate::program::{Builder, Contents, Program};
 use crate::{Error, Result};
 

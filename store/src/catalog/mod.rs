@@ -12,13 +12,15 @@ pub use self::entry::Entry;
 use crate::environment::Environment;
 use crate::error::Error;
 use crate::local::Stores;
-use crate::model::{Named, StoreKind};
+use crate::model::Named;
 use crate::names::{HubName, OllamaName};
 use crate::progress::{Event, Observer};
 use crate::source::Source;
+use crate::update::update;
 
 /// The longest name that Ollama allows has 593 bytes.
 const LONGEST_NAME: usize = 1024;
+const PULLING_MANIFEST: Event<'_> = Event::Status("pulling manifest");
 
 /// The model of this name on this machine. No request is made.
 pub fn find(environment: &Environment, name: &str) -> Result<Entry, Error> {
@@ -35,23 +37,18 @@ pub fn entries(environment: &Environment) -> Vec<Entry> {
     entries
 }
 
-/// Downloads the model unless it is here: from the hub if the name starts with `hf.co/`, and otherwise, as in Ollama,
-/// from the registry. The last status is `success`.
+/// Downloads the model, or updates our copy: from the hub if the name starts with `hf.co/`, and otherwise, as in Ollama,
+/// from the registry.
 pub fn pull(environment: &Environment, name: &str, observer: &Observer) -> Result<Entry, Error> {
-    let present = match locate(&Stores::scan(environment), name) {
-        // A damaged file of ours is fetched again.
-        Ok(found) if found.store == StoreKind::Cache => Entry::of(found).ok(),
-        Ok(found) => Some(Entry::of(found)?),
-        Err(Error::NotFound(_)) => None,
+    match locate(&Stores::scan(environment), name) {
+        Ok(found) => {
+            observer.tell(PULLING_MANIFEST)?;
+            update(environment, name, found, observer)?;
+        }
+        Err(Error::NotFound(_)) => download(environment, name, observer)?,
         Err(error) => return Err(error),
-    };
-    let entry = match present {
-        Some(entry) => entry,
-        None => download(environment, name, observer).and_then(|()| find(environment, name))?,
-    };
-    // It is too late to cancel.
-    let _ = observer.tell(Event::Status("success"));
-    Ok(entry)
+    }
+    find(environment, name)
 }
 
 /// Deletes our copy of a model, or what has arrived of it, and gives the bytes freed.
@@ -61,7 +58,7 @@ pub fn remove(environment: &Environment, name: &str) -> Result<u64, Error> {
 
 fn download(environment: &Environment, name: &str, observer: &Observer) -> Result<(), Error> {
     let on_hub = HubName::parse(name).ok().flatten();
-    let start = || observer.tell(Event::Status("pulling manifest")).map(|()| observer.clone());
+    let start = || observer.tell(PULLING_MANIFEST).map(|()| observer.clone());
     let source = match (&on_hub, OllamaName::parse(name).filter(OllamaName::is_in_registry)) {
         (_, Some(in_registry)) if HubName::after_host(name).is_none() => {
             Source::in_registry(environment, in_registry, start()?)
@@ -73,7 +70,7 @@ fn download(environment: &Environment, name: &str, observer: &Observer) -> Resul
             )));
         }
     };
-    match source.and_then(Source::fetch).map_err(Error::from) {
+    match source.and_then(|source| source.fetch(environment)).map_err(Error::from) {
         Err(Error::NotFound(message)) if on_hub.is_some() && HubName::after_host(name).is_none() => {
             Err(Error::NotFound(format!("{message}; for a Hugging Face repository, write hf.co/{name}")))
         }

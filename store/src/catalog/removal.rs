@@ -1,14 +1,11 @@
 //! Deleting a model that we downloaded, and refusing to delete anybody else's.
 
-use std::collections::BTreeSet;
-
 use anyhow::{Context, Result};
 
 use crate::convert::{Conversion, Precision};
 use crate::environment::Environment;
 use crate::error::Error;
-use crate::hub::drafters::{self, Scope};
-use crate::hub::{Cache, HubSettings, quants};
+use crate::hub::{Cache, HubSettings};
 use crate::local::Stores;
 use crate::model::{Named, StoreKind};
 use crate::names::{HubName, OllamaName};
@@ -47,32 +44,12 @@ fn ours(environment: &Environment, name: &str) -> Result<Option<u64>> {
 /// Deletes the GGUF files of that quant, or its conversion. A drafter goes with the last model that uses it, and a
 /// repository's checkpoint with its last conversion.
 fn from_hub(cache: &Cache, name: &HubName) -> Result<Option<u64>> {
-    let (receipts, mut freed) = (cache.receipts(), Vec::new());
-    for commit in BTreeSet::from_iter(receipts.iter().map(|receipt| &receipt.commit)) {
-        let (present, ours) = (cache.files(commit), receipts.iter().filter(|receipt| receipt.commit == *commit));
-        let names = Vec::from_iter(present.keys().chain(ours.clone().map(|one| &one.name)).map(String::as_str));
-        let variants = quants::variants(names.iter().copied());
-        let files = quants::named(&variants, name).map_or(&[][..], |variant| &variant.files);
-        for receipt in ours.clone().filter(|receipt| files.contains(&receipt.name.as_str())) {
-            freed.extend(cache.discard(receipt)?);
-        }
-        // The model itself is left if another program fetched it.
-        let present = cache.files(commit);
-        let left = variants.iter().filter(|model| model.files != files || present.contains_key(model.files[0]));
-        let used = left.filter_map(|model| drafters::choose(model.files[0], &names, Scope::Repository));
-        let used = Vec::from_iter(used.flat_map(|drafter| drafter.files));
-        for receipt in ours.filter(|one| drafters::is_drafter(&one.name) && !used.contains(&one.name.as_str())) {
-            freed.extend(cache.discard(receipt)?);
-        }
-    }
+    let mut freed = cache.discard_named(name)?;
     if let Some(precision) = Precision::from_quant(name.quant.as_deref()) {
         freed.extend(Conversion::discard(&cache.converted(precision.name()))?);
         let needs_it = |other: &Precision| Conversion::is_done_or_running(&cache.converted(other.name()));
         if !Precision::ALL.iter().map(needs_it).collect::<Result<Vec<_>>>()?.contains(&true) {
-            let is_checkpoint = |file: &str| !quants::is_model(file) && !drafters::is_drafter(file);
-            for receipt in receipts.iter().filter(|receipt| is_checkpoint(&receipt.name)) {
-                freed.extend(cache.discard(receipt)?);
-            }
+            freed.extend(cache.discard_checkpoint(None)?);
         }
     }
     Ok(freed.into_iter().reduce(|sum, bytes| sum + bytes))

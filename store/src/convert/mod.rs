@@ -18,7 +18,7 @@ use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use onecopy_loader::gguf::{Header, Metadata, Writer};
+use onecopy_loader::gguf::{Gguf, Header, Metadata, Writer};
 use onecopy_loader::quant::Format;
 
 use self::config::Config;
@@ -26,6 +26,11 @@ use self::tensors::{Origin, Planned};
 use crate::disk::{self, cannot_write};
 use crate::error::Error;
 use crate::hub::Repo;
+
+/// The key whose value ends with the commit that was converted.
+const SOURCE_KEY: &str = "general.source.repo_url";
+/// How the names end of all the files that a conversion reads.
+const INPUTS: [&str; 4] = [".safetensors", ".json", ".jinja", ".model"];
 
 /// How the matrices are stored. Vectors are always F32.
 #[derive(Debug, Clone, Copy)]
@@ -90,7 +95,7 @@ impl Conversion {
         metadata
             .set("general.type", "model")
             .set("general.name", repo.id.name.as_str())
-            .set("general.source.repo_url", format!("https://huggingface.co/{}/tree/{}", repo.id, repo.commit))
+            .set(SOURCE_KEY, format!("https://huggingface.co/{}/tree/{}", repo.id, repo.commit))
             .set("general.file_type", precision.file_type())
             .set("general.quantization_version", 2_u32);
         config.describe(&mut metadata);
@@ -105,11 +110,20 @@ impl Conversion {
         Ok(Header::parse(&bytes)?)
     }
 
+    /// The converted file, if it is whole and was made from the files that the repository has today.
+    pub fn current(repo: &Repo, precision: Precision) -> Result<Option<PathBuf>> {
+        let path = repo.cache.converted(precision.name());
+        let Ok(file) = Gguf::open(&path) else { return Ok(None) };
+        let source = file.header().metadata().get::<&str>(SOURCE_KEY).ok().flatten().unwrap_or_default();
+        let commit = source.rsplit('/').next().unwrap_or(source);
+        Ok(repo.is_unchanged_since(commit, |name| INPUTS.iter().any(|end| name.ends_with(end)))?.then_some(path))
+    }
+
     /// Downloads the weights and writes the file, which has a temporary name until it is whole.
     pub fn run(&self, repo: &Repo) -> Result<PathBuf> {
         let path = repo.cache.converted(self.precision.name());
         let _lock = disk::lock(&path.with_extension("lock"), &format!("converting {}", repo.id), &repo.observer)?;
-        if path.is_file() {
+        if let Some(path) = Self::current(repo, self.precision)? {
             return Ok(path);
         }
         let mut shards = BTreeMap::new();
@@ -128,6 +142,7 @@ impl Conversion {
         }
         written.with_context(|| format!("cannot convert {}", repo.id))?;
         fs::rename(&temporary, &path).map_err(cannot_write(&path))?;
+        repo.observer.tidied(repo.cache.discard_checkpoint(Some(&repo.commit)))?;
         Ok(path)
     }
 

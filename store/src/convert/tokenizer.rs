@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use onecopy_loader::gguf::Metadata;
 use serde::Deserialize;
 use serde_json::Value;
@@ -13,6 +13,7 @@ use super::files::{read_json, read_optional_json, unsupported};
 use super::sentencepiece;
 use super::vocabulary::{Added, Kind, Vocabulary};
 use crate::hub::Repo;
+use crate::text::decode_text;
 
 /// Sets every `tokenizer.*` key.
 pub fn describe(repo: &Repo, config: &Config, metadata: &mut Metadata) -> Result<()> {
@@ -106,9 +107,8 @@ fn describe_roles(
 
 fn chat_template(repo: &Repo, settings: &Value) -> Result<Option<String>> {
     if repo.has("chat_template.jinja") {
-        return String::from_utf8(repo.read("chat_template.jinja")?)
-            .map(Some)
-            .context("chat_template.jinja is damaged");
+        let template = decode_text(&repo.read("chat_template.jinja")?).map(String::from);
+        return template.map(Some).map_err(|why| anyhow!("chat_template.jinja is damaged: {why}"));
     }
     let template = match &settings["chat_template"] {
         Value::Array(named) => named.iter().find(|entry| entry["name"] == "default").map(|entry| &entry["template"]),

@@ -11,6 +11,9 @@ use ureq::{Agent, Proxy, ProxyProtocol};
 
 use crate::environment::Environment;
 
+/// The most connections that one download has open.
+pub const CONNECTIONS: usize = 8;
+
 /// What makes two addresses the same server.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Origin {
@@ -44,6 +47,7 @@ impl Origin {
             .accept_encoding("identity")
             .http_status_as_error(false)
             .max_redirects(0)
+            .max_idle_connections_per_host(CONNECTIONS)
             .timeout_resolve(Some(timeout))
             .timeout_connect(Some(timeout))
             .timeout_send_request(Some(timeout))
@@ -56,21 +60,25 @@ impl Origin {
     /// `NO_PROXY` cover the names under it.
     fn proxy(&self, environment: &Environment) -> Result<Option<Proxy>> {
         let variable = |name: &str| environment.text(&name.to_ascii_lowercase()).or_else(|| environment.text(name));
-        if variable("NO_PROXY").is_some_and(|list| list.split(',').any(|entry| self.is_covered_by(entry))) {
+        if variable("NO_PROXY").is_some_and(|list| list.split([',', ' ']).any(|entry| self.is_covered_by(entry))) {
             return Ok(None);
         }
         let names = [if self.secure { "HTTPS_PROXY" } else { "HTTP_PROXY" }, "ALL_PROXY"];
         let Some((name, address)) = names.iter().find_map(|name| Some((name, variable(name)?))) else {
             return Ok(None);
         };
+        // The hub's own client lets a SOCKS proxy look up names, which this machine may be unable to.
+        let address = address.strip_prefix("socks5:").map_or(address.clone(), |rest| format!("socks5h:{rest}"));
         // The address may hold a password, so it is not repeated.
         Proxy::new(&address).map(Some).map_err(|_| anyhow!("{name} is not a proxy address; write http://HOST:PORT"))
     }
 
-    /// `entry` is from `NO_PROXY`: a domain, an address, a range of addresses or `*`.
+    /// `entry` is from `NO_PROXY`: a domain, an address, a range of addresses or `*`, with or without a scheme.
     fn is_covered_by(&self, entry: &str) -> bool {
         let entry = entry.trim().to_ascii_lowercase();
-        let domain = entry.strip_suffix(&format!(":{}", self.port)).unwrap_or(&entry).trim_start_matches(['*', '.']);
+        let scheme = if self.secure { "https://" } else { "http://" };
+        let entry = entry.strip_prefix(scheme).unwrap_or(&entry).trim_end_matches('/');
+        let domain = entry.strip_suffix(&format!(":{}", self.port)).unwrap_or(entry).trim_start_matches(['*', '.']);
         let host = self.host.trim_matches(['[', ']']);
         if let Ok(range) = entry.parse::<IpNet>() {
             return host.parse().is_ok_and(|address: IpAddr| range.contains(&address));
@@ -126,6 +134,7 @@ mod tests {
         for entry in ["*", "cdn.example.com", " Example.com", ".example.com", "*.example.com", "example.com:443"] {
             assert!(origin.is_covered_by(entry), "{entry}");
         }
+        assert!(origin.is_covered_by("https://cdn.example.com/") && !origin.is_covered_by("http://cdn.example.com"));
         for entry in ["", "ample.com", "example.com:80", "other.cdn.example.com"] {
             assert!(!origin.is_covered_by(entry), "{entry}");
         }

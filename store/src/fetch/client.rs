@@ -72,6 +72,22 @@ pub trait Api {
     fn refusal(&self, host: &str, response: &Response) -> Option<anyhow::Error>;
 }
 
+/// One address, with the agent and the headers that are meant for it. Any thread may ask it.
+#[derive(Clone)]
+pub struct Target {
+    agent: Agent,
+    url: String,
+    headers: BTreeMap<&'static str, String>,
+}
+
+impl Target {
+    pub(super) fn get(&self, range: Option<&Range<u64>>) -> Result<Response, ureq::Error> {
+        let range = range.map(|range| ("Range", format!("bytes={}-{}", range.start, range.end - 1)));
+        let headers = self.headers.clone().into_iter().chain(range);
+        headers.fold(self.agent.get(&self.url), |request, (name, value)| request.header(name, value)).call()
+    }
+}
+
 pub struct Client {
     /// The server's address, with no credentials and no slash at the end.
     pub endpoint: String,
@@ -123,16 +139,28 @@ impl Client {
 
     /// Reads a part of a file. The range must not be empty, and no hash can vouch for the bytes.
     pub fn read_range(&self, url: &str, range: Range<u64>) -> Result<Vec<u8>> {
-        self.retry(|| {
-            let response = self.get(url, Some(range.clone()))?;
-            // A server that ignores ranges sends the file from its start, and is cut off.
-            let start = self.body_start(&response, range.start)?;
-            let mut bytes = body(response, range.end - start)?;
-            if (bytes.len() as u64) < range.end - start {
-                return Err(transient("the file ended early"));
+        let (mut bytes, mut retries) = (Vec::new(), Retries::default());
+        loop {
+            let had = bytes.len();
+            let Err(error) = self.read_into(url, range.start + had as u64..range.end, &mut bytes) else {
+                return Ok(bytes);
+            };
+            if bytes.len() > had {
+                retries = Retries::default();
             }
-            Ok(bytes.split_off((range.start - start) as usize))
-        })
+            retries.allow(error, &self.observer)?;
+        }
+    }
+
+    /// Makes one try, and keeps what arrives.
+    fn read_into(&self, url: &str, range: Range<u64>, bytes: &mut Vec<u8>) -> Result<()> {
+        let response = self.get(url, Some(range.clone()))?;
+        // A server that ignores ranges sends the file from its start, and is cut off.
+        let (before, length) = (range.start - self.body_start(&response, range.start)?, range.end - range.start);
+        let mut body = response.into_body().into_reader();
+        io::copy(&mut body.by_ref().take(before), &mut io::sink()).map_err(broken)?;
+        let count = body.take(length).read_to_end(bytes).map_err(broken)?;
+        if count as u64 == length { Ok(()) } else { Err(transient("the file ended early")) }
     }
 
     /// Where in the file the body starts: at `asked`, or at 0 if the server ignored the range.
@@ -140,37 +168,36 @@ impl Client {
         if response.status() != 206 {
             return Ok(0);
         }
-        let start = || header(response, "content-range")?.strip_prefix("bytes ")?.split('-').next()?.parse().ok();
-        let start = start().filter(|start| [0, asked].contains(start));
+        let start = part_start(response).filter(|start| [0, asked].contains(start));
         start.with_context(|| format!("the server sent the wrong part of the file; check {}", self.server.variable()))
     }
 
     /// Makes one try, and follows redirects to a successful status.
     pub fn get(&self, url: &str, range: Option<Range<u64>>) -> Result<Response> {
-        self.follow(url, range, |_| {})
+        Ok(self.follow(url, range.as_ref(), |_| {})?.0)
     }
 
-    /// As [`Self::get`], showing `look` each answer on the way.
-    pub fn follow(&self, url: &str, range: Option<Range<u64>>, mut look: impl FnMut(&Response)) -> Result<Response> {
+    /// As [`Self::get`], showing `look` each answer on the way. It also gives where the last one came from.
+    pub fn follow(
+        &self,
+        url: &str,
+        range: Option<&Range<u64>>,
+        mut look: impl FnMut(&Response),
+    ) -> Result<(Response, Target)> {
         let (mut url, title, variable) = (url.to_owned(), self.server.title(), self.server.variable());
         for _ in 0..=MAX_REDIRECTS {
             let origin = Origin::of(&url).context(NOT_AN_ADDRESS)?;
             let host = &origin.host;
             ensure!(origin.secure || !self.home.secure, "{title} points to {host} without HTTPS; check {variable}");
-            let mut request = self.agent(&origin)?.get(&url);
-            for (name, value) in self.headers.iter().filter(|_| origin == self.home) {
-                request = request.header(*name, value);
-            }
-            if let Some(range) = &range {
-                request = request.header("Range", format!("bytes={}-{}", range.start, range.end - 1));
-            }
-            let mut response = request.call().map_err(|error| unreachable(host, error))?;
+            let headers = if origin == self.home { self.headers.clone() } else { BTreeMap::new() };
+            let target = Target { agent: self.agent(&origin)?, url: url.clone(), headers };
+            let mut response = target.get(range).map_err(|error| unreachable(host, error))?;
             if header(&response, MESSAGE).is_some_and(|said| self.secrets.iter().any(|secret| said.contains(secret))) {
                 response.headers_mut().remove(MESSAGE);
             }
             look(&response);
             match (response.status().as_u16(), header(&response, "location")) {
-                (200 | 206, _) => return Ok(response),
+                (200 | 206, _) => return Ok((response, target)),
                 (301..=303 | 307 | 308, Some(location)) => url = join(&url, location)?,
                 _ => return Err(self.refusal(&origin, &response)),
             }
@@ -211,12 +238,14 @@ impl Client {
     }
 }
 
-/// How long a server may stay silent.
+/// How long a server may stay silent. The hub's own client has one limit for files and one for the rest, and takes 0 as unset.
 fn timeout(environment: &Environment) -> Result<Duration> {
-    let Some(value) = environment.text("HF_HUB_DOWNLOAD_TIMEOUT") else { return Ok(Duration::from_secs(30)) };
-    let seconds = value.parse::<u32>().ok().filter(|&seconds| seconds > 0);
-    let seconds = seconds.with_context(|| format!("HF_HUB_DOWNLOAD_TIMEOUT is {value:?}; set it to whole seconds"))?;
-    Ok(Duration::from_secs(seconds.into()))
+    let seconds = |name: &str| {
+        let value = environment.text(name).unwrap_or("0".into());
+        value.parse::<u32>().ok().with_context(|| format!("{name} is {value:?}; set it to whole seconds"))
+    };
+    let for_files = Some(seconds("HF_HUB_DOWNLOAD_TIMEOUT")?).filter(|&seconds| seconds > 0).unwrap_or(30);
+    Ok(Duration::from_secs(for_files.max(seconds("HF_HUB_ETAG_TIMEOUT")?).into()))
 }
 
 /// The server's own words for a refusal, in brackets, or nothing.
@@ -255,6 +284,12 @@ pub fn body(response: Response, limit: u64) -> Result<Vec<u8>> {
 
 pub fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
+}
+
+/// Where in the file the body starts, if it is a part.
+pub(super) fn part_start(response: &Response) -> Option<u64> {
+    let range = header(response, "content-range").filter(|_| response.status() == 206)?;
+    range.strip_prefix("bytes ")?.split('-').next()?.parse().ok()
 }
 
 /// From `Retry-After: 55`, which may be a date instead, or the hub's `RateLimit: "api";r=0;t=55`.

@@ -9,15 +9,14 @@ use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
 use super::client::{self, Client, Retries};
+use super::read_ahead::ReadAhead;
 use crate::disk::{cannot_write, create_parent, size_of_file};
 use crate::progress::Progress;
 
-const BUFFER_BYTES: usize = 256 << 10;
-/// The hub's storage may refuse a request for more than 50 GB, though it has larger files.
-const MAX_REQUEST: u64 = 8 << 30;
+pub(super) const BUFFER_BYTES: usize = 256 << 10;
 
 /// What a server calls a file's content: its SHA-256, or the Git object id of one of the hub's small files.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct BlobId(String);
 
 impl BlobId {
@@ -126,29 +125,39 @@ impl Download<'_> {
 
     fn complete(&self, partial: &mut Partial, progress: &Progress) -> Result<()> {
         let (mut retries, mut furthest) = (Retries::default(), partial.length);
+        let mut ahead = ReadAhead::new(self.size);
         while partial.length < self.size {
-            let Err(error) = self.append(partial, progress) else { continue };
-            // A poor connection is given any number of tries, so long as they get somewhere.
-            if partial.length > furthest {
-                (retries, furthest) = (Retries::default(), partial.length);
+            let had = partial.length;
+            if let Some(bytes) = ahead.take(had) {
+                partial.append(&bytes)?;
+                progress.set(partial.length + ahead.waiting())?;
+            } else if let Err(error) = self.request(partial, &mut ahead, progress) {
+                if partial.length == had {
+                    ahead.narrow();
+                }
+                // A poor connection is given any number of tries, so long as they get somewhere.
+                if partial.length > furthest {
+                    (retries, furthest) = (Retries::default(), partial.length);
+                }
+                retries.allow(error, &self.client.observer)?;
             }
-            retries.allow(error, &self.client.observer)?;
         }
         Ok(())
     }
 
     /// Makes one request, which makes the file longer unless it fails.
-    fn append(&self, partial: &mut Partial, progress: &Progress) -> Result<()> {
-        let had = partial.length;
-        let wanted = had..self.size.min(had.saturating_add(MAX_REQUEST));
-        let response = self.client.get(self.url, (wanted != (0..self.size)).then_some(wanted))?;
+    fn request(&self, partial: &mut Partial, ahead: &mut ReadAhead, progress: &Progress) -> Result<()> {
+        let (had, wanted) = (partial.length, ahead.gap(partial.length));
+        let (response, target) = self.client.follow(self.url, (wanted != (0..self.size)).then_some(&wanted), |_| {})?;
         let is_part = response.status() == 206;
-        let start = self.client.body_start(&response, partial.length)?;
-        if start != partial.length {
+        let start = self.client.body_start(&response, had)?;
+        if start != had {
             partial.file.set_len(0).and_then(|()| partial.file.rewind()).map_err(cannot_write(partial.path))?;
-            (partial.hash, partial.length) = (self.new_hash(), 0);
+            (partial.hash, partial.length, *ahead) = (self.new_hash(), 0, ReadAhead::new(self.size));
+        } else if is_part {
+            ahead.start(target, wanted.end);
         }
-        progress.resume_at(start)?;
+        progress.resume_at(start + ahead.waiting())?;
 
         // One byte too many is enough to tell that the file is too long.
         let mut body = response.into_body().into_reader().take((self.size - start).saturating_add(1));
@@ -161,10 +170,8 @@ impl Download<'_> {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 Err(error) => return Err(client::broken(error)),
             };
-            partial.file.write_all(buffer).map_err(cannot_write(partial.path))?;
-            partial.hash.update(buffer);
-            partial.length += buffer.len() as u64;
-            progress.set(partial.length)?;
+            partial.append(buffer)?;
+            progress.set(partial.length + ahead.waiting())?;
         }
     }
 }
@@ -175,6 +182,15 @@ struct Partial<'a> {
     path: &'a Path,
     hash: Hash,
     length: u64,
+}
+
+impl Partial<'_> {
+    fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        self.file.write_all(bytes).map_err(cannot_write(self.path))?;
+        self.hash.update(bytes);
+        self.length += bytes.len() as u64;
+        Ok(())
+    }
 }
 
 enum Hash {

@@ -4,6 +4,7 @@ mod agent;
 pub mod client;
 mod download;
 mod endpoint;
+mod read_ahead;
 
 pub use self::client::{Api, Client};
 pub use self::download::{BlobId, Download, is_hex, partial_of, sha256};

@@ -22,6 +22,7 @@ pub struct Cache {
     locks: PathBuf,
     converted: PathBuf,
     name: String,
+    avoids_symlinks: bool,
 }
 
 impl Cache {
@@ -32,6 +33,7 @@ impl Cache {
             locks: settings.hub_cache.join(".locks").join(&folder),
             converted: converted_root(settings).join(&folder),
             name: repo.name.clone(),
+            avoids_symlinks: settings.avoids_symlinks,
         }
     }
 
@@ -62,12 +64,21 @@ impl Cache {
         for entry in fs::read_dir(self.root.join("snapshots")).into_iter().flatten().flatten() {
             let commit = entry.file_name().to_string_lossy().into_owned();
             let is_main = main.as_ref() == Some(&commit);
-            if is_main || !named.contains(&commit) {
-                found.push((Reverse((is_main, entry.metadata().and_then(|about| about.modified()).ok())), commit));
+            // We fetch only from the main branch, though another tool may have given the commit a second name.
+            if is_main || !named.contains(&commit) || self.listing(&commit).exists() {
+                // A folder's time also moves when an outdated file is deleted from it, so its listing's comes first.
+                let times = [self.listing(&commit), entry.path()].map(|path| path.metadata().ok()?.modified().ok());
+                found.push((Reverse((is_main, times)), commit));
             }
         }
         found.sort();
         found.into_iter().map(|(_, commit)| commit).collect()
+    }
+
+    /// Makes the repository's folder. The hub's own client calls one corrupt if it has no `snapshots`.
+    pub(super) fn create(&self) -> Result<()> {
+        let snapshots = self.root.join("snapshots");
+        fs::create_dir_all(&snapshots).map_err(cannot_write(&snapshots))
     }
 
     pub fn snapshot(&self, commit: &str) -> PathBuf {
@@ -106,16 +117,24 @@ impl Cache {
     pub fn publish(&self, commit: &str, name: &str, hash: &str) -> Result<()> {
         let (path, blob) = (self.file(commit, name)?, self.blob(hash));
         create_parent(&path).map_err(cannot_write(&path))?;
-        if !self.is_main(commit) {
-            disk::write_whole(&self.main(), &self.temporary_main(hash), commit.as_bytes())?;
-        }
+        self.set_main(commit, hash)?;
         let relative: PathBuf = name.split('/').map(|_| "..").chain(["..", "blobs", hash]).collect();
         let _ = fs::remove_file(&path);
         // Windows without developer mode has no symbolic links, and FAT has no links at all. Neither gets a copy.
-        symlink(&relative, &path)
+        let linked =
+            if self.avoids_symlinks { Err(io::ErrorKind::Unsupported.into()) } else { symlink(&relative, &path) };
+        linked
             .or_else(unless_full(|| fs::hard_link(&blob, &path)))
             .or_else(unless_full(|| fs::rename(&blob, &path)))
             .map_err(cannot_write(&path))
+    }
+
+    /// The caller holds the lock of `hash`.
+    pub(super) fn set_main(&self, commit: &str, hash: &str) -> Result<()> {
+        if self.is_main(commit) {
+            return Ok(());
+        }
+        disk::write_whole(&self.main(), &self.temporary_main(hash), commit.as_bytes())
     }
 
     pub(super) fn main(&self) -> PathBuf {

@@ -2,8 +2,6 @@
 
 use std::cmp::Reverse;
 
-use onecopy_loader::gguf::ShardName;
-
 use super::quants::{self, Variant, file_name, quant, quant_in};
 
 const PREFIX: &str = "mtp-";
@@ -28,8 +26,7 @@ pub fn is_drafter(path: &str) -> bool {
 pub fn choose<'a>(model: &str, files: &[&'a str], scope: Scope) -> Option<Variant<'a>> {
     let name = bare_name(model);
     let has_name = |path: &str| bare_name(&file_name(path)[PREFIX.len()..]) == name;
-    // Some publishers keep further drafters in `MTP/`, under names like a model's.
-    let is_model = |path: &&&str| quants::is_model(path) && !path.to_ascii_lowercase().starts_with("mtp/");
+    let is_model = |path: &&&str| quants::is_model(path) && !quants::is_in_drafters_folder(path);
     let is_only_model = files.iter().filter(is_model).all(|other| bare_name(other) == name);
     let is_allowed = |path: &str| match scope {
         Scope::Folder => has_name(path) && folders(path).eq(folders(model)),
@@ -51,11 +48,7 @@ fn folders(path: &str) -> impl Iterator<Item = &str> {
 
 /// A file's name in lower case, less its extension, its shard's number and its quant.
 fn bare_name(path: &str) -> String {
-    let whole = file_name(path).to_ascii_lowercase();
-    let mut name = whole.strip_suffix(".gguf").unwrap_or(&whole);
-    if ShardName::parse(name).is_some() {
-        name = name.rsplitn(4, '-').last().unwrap_or(name);
-    }
+    let name = &quants::stem(file_name(path)).to_ascii_lowercase();
     match quant_in(name).and_then(|quant| name.rsplit_once(quant)) {
         Some((before, after)) => format!("{}{after}", before.trim_end_matches(['-', '.', '_'])),
         None => name.to_owned(),

@@ -1,10 +1,13 @@
 //! The Hugging Face hub: its HTTP API, and the cache that its clients share.
 
 mod access;
+mod api;
 mod cache;
 pub mod drafters;
+mod listing;
 pub mod quants;
 mod receipts;
+mod removal;
 mod repo;
 mod settings;
 

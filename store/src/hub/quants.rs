@@ -1,4 +1,7 @@
 //! Which of a repository's GGUF files a quant names.
+//!
+//! The choice is that of llama.cpp's `-hf`, which takes the first file with the quant in its name. The one difference is
+//! that a closer match comes before an earlier one, so that `F16` is not taken for `BF16` where there are both.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,14 +11,16 @@ use onecopy_loader::gguf::ShardName;
 use crate::error::Error;
 use crate::names::HubName;
 
-const DEFAULT_QUANT: &str = "Q4_K_M";
-/// How the names of drafters begin, whether or not we can use them, and those of what macOS leaves beside a copied file.
-const OTHER_PREFIXES: [&str; 5] = ["mtp-", "eagle3-", "dflash-", "dspark-", "._"];
+/// What a name with no quant means, in order. After these, any model will do.
+const DEFAULT_QUANTS: [&str; 2] = ["Q4_K_M", "Q8_0"];
+/// How the names of drafters begin, whether or not we can use them.
+const DRAFTER_PREFIXES: [&str; 4] = ["mtp-", "eagle3-", "dflash-", "dspark-"];
 
 /// A GGUF file other than a vision projector, a drafter, an importance matrix or what macOS leaves beside a copied file.
 pub fn is_model(path: &str) -> bool {
     let name = file_name(path).to_ascii_lowercase();
-    let is_other = name.contains("mmproj") || OTHER_PREFIXES.iter().any(|prefix| name.starts_with(prefix));
+    let is_other =
+        name.contains("mmproj") || DRAFTER_PREFIXES.iter().chain(&["._"]).any(|prefix| name.starts_with(prefix));
     name.ends_with(".gguf") && !is_other && !(name.contains("imatrix") && quant_in(&name).is_none())
 }
 
@@ -27,6 +32,11 @@ pub struct Variant<'a> {
 }
 
 impl<'a> Variant<'a> {
+    /// The name of its file or first shard, whether or not that is there.
+    pub fn first(&self) -> String {
+        first_shard(self.files[0])
+    }
+
     /// The first of its shards that is not there.
     pub fn missing(&self) -> Option<String> {
         let mut there = self.files.iter();
@@ -35,8 +45,36 @@ impl<'a> Variant<'a> {
 
     /// What to write after `owner/repo:` to choose it from `all`.
     pub fn label(&self, all: &[Self]) -> &'a str {
-        quant(self.files[0]).filter(|quant| matching(all, quant) == [self]).unwrap_or(self.files[0])
+        quant(self.files[0]).filter(|quant| best(all, Some(quant)) == [self]).unwrap_or(self.files[0])
     }
+
+    /// How closely `wanted` names it, if it does.
+    fn closeness(&self, wanted: &str) -> Option<Closeness> {
+        let is_wanted = |label: &str| label.eq_ignore_ascii_case(wanted);
+        let (path, lower) = (self.first().to_ascii_lowercase(), wanted.to_ascii_lowercase());
+        let ends = ['.', '-'].map(|end| format!("{lower}{end}"));
+        let before = || ends.iter().flat_map(|end| path.match_indices(end)).map(|(at, _)| &path[..at]);
+        let holds = [
+            (Closeness::Path, self.files.contains(&wanted)),
+            (Closeness::FileName, self.files.iter().any(|path| is_wanted(path) || is_wanted(file_name(path)))),
+            (Closeness::Quant, quant(self.files[0]).is_some_and(is_wanted)),
+            (Closeness::Words, before().any(|text| !text.ends_with(|letter: char| letter.is_ascii_alphanumeric()))),
+            (Closeness::Letters, before().next().is_some()),
+        ];
+        holds.into_iter().find_map(|(closeness, holds)| holds.then_some(closeness))
+    }
+}
+
+/// The ways in which a text can name a model, the closest first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Closeness {
+    Path,
+    FileName,
+    Quant,
+    /// `Q4_K_M` names `UD-Q4_K_M` so.
+    Words,
+    /// `F16` names `BF16` so.
+    Letters,
 }
 
 pub fn variants<'a>(files: impl Iterator<Item = &'a str>) -> Vec<Variant<'a>> {
@@ -47,60 +85,95 @@ pub fn variants<'a>(files: impl Iterator<Item = &'a str>) -> Vec<Variant<'a>> {
 pub(super) fn grouped<'a>(files: impl Iterator<Item = &'a str>) -> Vec<Variant<'a>> {
     let mut by_first = BTreeMap::<String, BTreeSet<&str>>::new();
     for path in files {
-        let first = ShardName::parse(path).and_then(|shard| shard.siblings().next());
-        by_first.entry(first.unwrap_or_else(|| path.to_owned())).or_default().insert(path);
+        by_first.entry(first_shard(path)).or_default().insert(path);
     }
     by_first.into_values().map(|files| Variant { files: Vec::from_iter(files) }).collect()
 }
 
-/// Every file of the one model that has the quant, or the file name, that `name` asks for.
-pub fn choose<'a>(files: impl Iterator<Item = &'a str>, name: &HubName) -> Result<Vec<&'a str>> {
-    let (repo, wanted) = (&name.repo, name.quant.as_deref().unwrap_or(DEFAULT_QUANT));
-    let (all, shown) = (variants(files), wanted.escape_debug());
-    match matching(&all, wanted)[..] {
-        [variant] => match variant.missing() {
-            Some(shard) => bail!("{repo} lacks the shard {shard:?}; choose another quant or repository"),
-            None => Ok(variant.files.clone()),
-        },
-        [] => {
-            let choices = listed(all.iter().map(|variant| quant(variant.files[0]).unwrap_or(variant.files[0])));
-            bail!(Error::NotFound(format!("{repo} has no {shown} file; write {repo}:QUANT with one of: {choices}")))
-        }
-        ref several => {
-            let choices = listed(several.iter().map(|variant| variant.files[0]));
-            bail!(Error::NotFound(format!(
-                "{repo} has several {shown} files; write {repo}:FILE with one of: {choices}"
-            )))
-        }
-    }
+fn first_shard(path: &str) -> String {
+    ShardName::parse(path).and_then(|shard| shard.siblings().next()).unwrap_or_else(|| path.to_owned())
 }
 
-/// The one that [`choose`] would take, whole or not.
-pub fn named<'v, 'a>(all: &'v [Variant<'a>], name: &HubName) -> Option<&'v Variant<'a>> {
-    match matching(all, name.quant.as_deref().unwrap_or(DEFAULT_QUANT))[..] {
-        [variant] => Some(variant),
-        _ => None,
-    }
-}
-
-/// Those that `wanted` names best. Some publishers offer one quant both whole and in shards.
-fn matching<'v, 'a>(all: &'v [Variant<'a>], wanted: &str) -> Vec<&'v Variant<'a>> {
-    let is_wanted = |path: &&str| {
-        quant(path).into_iter().chain([*path, file_name(path)]).any(|label| label.eq_ignore_ascii_case(wanted))
+/// The files of the model that `name` asks for among all of a repository's. If it does not name just that one, a line
+/// says what else there is.
+pub fn choose<'a>(files: impl Iterator<Item = &'a str>, name: &HubName) -> Result<(Vec<&'a str>, Option<String>)> {
+    let (all, repo) = (variants(files), &name.repo);
+    let (found, shown) = (best(&all, name.quant.as_deref()), quant_of(name).escape_debug());
+    let quants = || listed(all.iter().map(|variant| quant(variant.files[0]).unwrap_or(variant.files[0])));
+    let Some(&chosen) = found.first() else {
+        bail!(Error::NotFound(format!("{repo} has no {shown} file; write {repo}:QUANT with one of: {}", quants())))
     };
-    let rank = |Variant { files }: &Variant<'_>| {
-        (files.contains(&wanted), !has_other_type(files[0]), ShardName::parse(files[0]).is_none())
+    if let Some(shard) = chosen.missing() {
+        bail!("{repo} lacks the shard {shard:?}; choose another quant or repository");
+    }
+    let taken = chosen.files[0].escape_debug();
+    let remark = match (is_exactly(chosen, name), found.len()) {
+        (true, 1) => None,
+        _ if all.len() == 1 && name.quant.is_none() => None,
+        (true, _) => {
+            let others = listed(found[1..].iter().map(|variant| variant.files[0]));
+            Some(format!("Taking {taken}, the first {shown} file of {repo}; it also has {others}"))
+        }
+        (false, _) => Some(format!("Taking {taken}, since {repo} has no plain {shown} file; it has {}", quants())),
     };
-    let mut found: Vec<_> = all.iter().filter(|variant| variant.files.iter().any(is_wanted)).collect();
-    let best = found.iter().map(|variant| rank(variant)).max();
-    found.retain(|variant| Some(rank(variant)) == best);
-    found
+    Ok((chosen.files.clone(), remark))
 }
 
-/// Whether its name marks an adapter or a vocabulary. A merged model's may too, so such a file is only the last choice.
-fn has_other_type(path: &str) -> bool {
+/// The one that `name` means, whole or not, where `here` is only some of a repository's models.
+///
+/// A default or a loose match depends on what else the repository has. So it takes `listed`, the names of all its
+/// models, and without those only an exact match counts.
+pub fn named<'v, 'a>(here: &'v [Variant<'a>], listed: &[String], name: &HubName) -> Option<&'v Variant<'a>> {
+    let all = variants(listed.iter().map(String::as_str));
+    let chosen = best(&all, name.quant.as_deref()).first().map(|variant| variant.first());
+    let exact = || best(here.iter().filter(|variant| is_exactly(variant, name)), Some(quant_of(name))).first().copied();
+    here.iter().find(|variant| Some(variant.first()) == chosen).or_else(exact)
+}
+
+fn quant_of(name: &HubName) -> &str {
+    name.quant.as_deref().unwrap_or(DEFAULT_QUANTS[0])
+}
+
+fn is_exactly(variant: &Variant<'_>, name: &HubName) -> bool {
+    variant.closeness(quant_of(name)).is_some_and(|closeness| closeness <= Closeness::Quant)
+}
+
+/// Those that `wanted`, or else the defaults, name equally well, in the order of their paths.
+fn best<'v, 'a>(all: impl IntoIterator<Item = &'v Variant<'a>>, wanted: Option<&str>) -> Vec<&'v Variant<'a>> {
+    let tags = wanted.map_or(DEFAULT_QUANTS.to_vec(), |wanted| vec![wanted]);
+    let rank = |variant: &Variant<'_>| {
+        let path = variant.files[0];
+        let matched = tags.iter().enumerate().find_map(|(place, tag)| Some((place, variant.closeness(tag)?)));
+        let (place, closeness) = matched.or(wanted.is_none().then_some((tags.len(), Closeness::Letters)))?;
+        let is_doubtful = closeness > Closeness::FileName && may_be_no_model(path);
+        // Some publishers offer one quant both whole and in shards.
+        let is_split = matched.is_some() && ShardName::parse(path).is_some();
+        Some((is_doubtful, place, closeness, variant.missing().is_some(), is_split))
+    };
+    let ranked = Vec::from_iter(all.into_iter().filter_map(|variant| Some((rank(variant)?, variant))));
+    let top = ranked.iter().map(|(rank, _)| *rank).min();
+    ranked.into_iter().filter(|(rank, _)| Some(*rank) == top).map(|(_, variant)| variant).collect()
+}
+
+/// Whether its path marks a drafter, an importance matrix, an adapter or a vocabulary. A model's may too, so such a file
+/// is only the last choice.
+fn may_be_no_model(path: &str) -> bool {
     let name = file_name(path);
-    quant_in(name).is_some_and(|quant| ["LoRA", "vocab"].iter().any(|kind| name.contains(&format!("{quant}-{kind}"))))
+    let has_type = |quant| ["LoRA", "vocab"].iter().any(|kind| name.contains(&format!("{quant}-{kind}")));
+    DRAFTER_PREFIXES.iter().chain(&["imatrix"]).any(|mark| name.contains(mark))
+        || is_in_drafters_folder(path)
+        || quant_in(name).is_some_and(has_type)
+}
+
+/// Some publishers keep further drafters in `MTP/`, under names like a model's.
+pub(super) fn is_in_drafters_folder(path: &str) -> bool {
+    path.to_ascii_lowercase().starts_with("mtp/")
+}
+
+/// A path less its extension and its shard's number.
+pub(super) fn stem(path: &str) -> &str {
+    let stem = path.rsplit_once('.').map_or(path, |(stem, _)| stem);
+    if ShardName::parse(stem).is_some() { stem.rsplitn(4, '-').last().unwrap_or(stem) } else { stem }
 }
 
 fn listed<'a>(labels: impl Iterator<Item = &'a str>) -> String {

@@ -10,10 +10,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::Cache;
-use crate::disk::{self, files_under};
+use crate::disk::{self, cannot_write, create_parent, files_under};
 use crate::fetch::{BlobId, partial_of};
 
-const FOLDER: &str = ".onecopy-v2";
+pub(super) const FOLDER: &str = ".onecopy-v2";
 const FOLDER_V1: &str = ".onecopy-v1";
 const SUFFIX: &str = ".fetched";
 
@@ -21,7 +21,9 @@ const SUFFIX: &str = ".fetched";
 pub struct Receipt {
     pub commit: String,
     pub name: String,
-    id: BlobId,
+    pub(super) id: BlobId,
+    /// The folder of its version.
+    folder: &'static str,
     path: PathBuf,
     /// Whether another tool brought the file after we had given up.
     is_overtaken: bool,
@@ -30,12 +32,15 @@ pub struct Receipt {
 impl Cache {
     /// Records a download that is about to start, unless another tool has brought its bytes.
     pub(super) fn claim(&self, commit: &str, name: &str, id: &BlobId) -> Result<()> {
-        // The hub's own client calls a repository corrupt if it has no such folder.
-        let snapshots = self.root.join("snapshots");
-        fs::create_dir_all(&snapshots).map_err(disk::cannot_write(&snapshots))?;
-        let is_ours =
-            || self.receipts().iter().any(|receipt| receipt.id.as_str() == id.as_str() && !receipt.is_overtaken);
-        if self.blob(id.as_str()).exists() && !is_ours() {
+        self.create()?;
+        let receipts = self.receipts();
+        // A mirror may have another file under the same commit. The old one is then kept track of as if it had its own.
+        if let Some(old) = receipts.iter().find(|old| old.commit == commit && old.name == name && old.id != *id) {
+            let moved = self.receipt(old.folder, &format!("{commit}-{}", old.id.as_str()), name);
+            create_parent(&moved).and_then(|()| fs::rename(&old.path, &moved)).map_err(cannot_write(&moved))?;
+        }
+        let is_ours = receipts.iter().any(|receipt| receipt.id == *id && !receipt.is_overtaken);
+        if self.blob(id.as_str()).exists() && !is_ours {
             return Ok(());
         }
         self.write_receipt(commit, name, id)
@@ -49,15 +54,17 @@ impl Cache {
 
     pub fn receipts(&self) -> Vec<Receipt> {
         let modified = |path: &Path| path.metadata().and_then(|about| about.modified()).ok();
-        let read = |folder: &str, file: String| {
+        let read = |folder: &'static str, file: String| {
             let (commit, name) = file.strip_suffix(SUFFIX)?.split_once('/')?;
             let path = self.receipt(folder, commit, name);
             let id = BlobId::parse(&fs::read_to_string(&path).ok()?)?;
             let blob = self.blob(id.as_str());
-            let written = modified(&blob).or_else(|| modified(&self.file(commit, name).ok()?));
+            // Where there are no links, the blob has moved to its name.
+            let moved = || modified(&self.file(commit, name).ok().filter(|file| !file.is_symlink())?);
+            let written = modified(&blob).or_else(moved);
             let is_newer = folder == FOLDER && written > modified(&path);
             let is_overtaken = written.is_some() && (is_newer || partial_of(&blob).exists());
-            Some(Receipt { commit: commit.to_owned(), name: name.to_owned(), id, path, is_overtaken })
+            Some(Receipt { commit: commit.to_owned(), name: name.to_owned(), id, folder, path, is_overtaken })
         };
         let within =
             |folder| files_under(&self.root.join(folder)).into_keys().filter_map(move |file| read(folder, file));
@@ -66,7 +73,7 @@ impl Cache {
 
     /// Deletes the file, and its bytes unless another name links to them. Of a file that another tool finished, it
     /// deletes only our part. Gives the bytes freed, or `None` if nothing was ours.
-    pub fn discard(&self, Receipt { commit, name, id, path, is_overtaken }: &Receipt) -> Result<Option<u64>> {
+    pub fn discard(&self, Receipt { commit, name, id, path, is_overtaken, .. }: &Receipt) -> Result<Option<u64>> {
         let lock = disk::try_lock(&self.blob_lock(id.as_str()))?;
         let _lock = lock.with_context(|| format!("{name} is being downloaded; stop that first"))?;
         let (blob, snapshots) = (self.blob(id.as_str()), self.root.join("snapshots"));
@@ -88,6 +95,9 @@ impl Cache {
         disk::prune(&self.snapshot(commit));
         if self.is_main(commit) && !self.snapshot(commit).exists() {
             disk::delete(&self.main())?;
+        }
+        if !self.snapshot(commit).exists() && files_under(&self.root.join(FOLDER).join(commit)).is_empty() {
+            self.delete_listing(commit)?;
         }
         if files_under(&self.root).is_empty() {
             disk::prune(&self.root);

@@ -8,10 +8,9 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
 
-use super::{Cache, HubSettings, access};
+use super::api::{Listed, commit_of, list};
+use super::{Cache, HubSettings, access, quants};
 use crate::disk::{self, size_of_file};
 use crate::error::Error;
 use crate::fetch::{BlobId, Client, Download, client, is_hex};
@@ -20,9 +19,6 @@ use crate::progress::Observer;
 
 /// The most that is read into memory: the largest real `tokenizer.json` files are about 35 MiB.
 const MAX_JSON_FILE: u64 = 128 << 20;
-const MAX_PAGE: u64 = 16 << 20;
-/// The hub lists 1,000 files a page, and allows 100,000 in a repository.
-const MAX_PAGES: usize = 200;
 const BRANCH: &str = "main";
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
 
@@ -38,19 +34,14 @@ pub struct Repo {
     client: Option<Client>,
 }
 
-struct Listed {
-    size: u64,
-    id: Option<BlobId>,
-}
-
 impl Repo {
     /// Lists the main branch.
     pub fn open(settings: &HubSettings, id: RepoId, observer: Observer) -> Result<Self> {
         let cache = Cache::new(settings, &id);
-        if settings.offline {
+        if let Some(variable) = settings.offline {
             let commit = cache.snapshots().into_iter().next();
-            let commit = commit.with_context(|| format!("{id} is not in the cache; unset HF_HUB_OFFLINE to get it"))?;
-            observer.say(format_args!("HF_HUB_OFFLINE is set: using only the cached files of {id}"))?;
+            let commit = commit.with_context(|| format!("{id} is not in the cache; unset {variable} to get it"))?;
+            observer.say(format_args!("{variable} is set: using only the cached files of {id}"))?;
             let files = cache.files(&commit).into_iter().map(|(name, size)| (name, Listed { size, id: None }));
             return Ok(Self {
                 id,
@@ -63,15 +54,9 @@ impl Repo {
             });
         }
 
-        #[derive(Deserialize)]
-        struct Revision {
-            sha: String,
-        }
         let client = access::client(settings, id.clone(), observer.clone())?;
-        let api = format!("{}/api/models/{id}", client.endpoint);
-        let (Revision { sha }, _) = page(&client, &format!("{api}/revision/{BRANCH}"))?;
-        let commit = checked(sha, &id)?;
-        let tree = |revision: &str| list(&client, format!("{api}/tree/{revision}?recursive=true"));
+        let commit = checked(commit_of(&client, &id, BRANCH)?, &id)?;
+        let tree = |revision: &str| list(&client, &id, revision);
         // A mirror may keep only the branch, and have recorded its commit at another time than its files. If the
         // branch moves meanwhile, the listed hashes refuse the newer files.
         let (revision, files) = match tree(&commit) {
@@ -113,15 +98,62 @@ impl Repo {
         Ok(self.files.get(name).with_context(|| format!("it has no file {name:?}"))?.size)
     }
 
+    pub(super) fn id_of(&self, name: &str) -> Option<&BlobId> {
+        self.files.get(name)?.id.as_ref()
+    }
+
+    /// Whether the files that `matter` were the same at `commit`. They count as changed if the hub no longer lists it.
+    pub fn is_unchanged_since(&self, commit: &str, matter: impl Fn(&str) -> bool) -> Result<bool> {
+        let Some(client) = self.client.as_ref().filter(|_| commit != self.commit) else { return Ok(true) };
+        let then = match is_hex(commit, 40).then(|| list(client, &self.id, commit)) {
+            Some(Err(error)) if Error::is_not_found(&error) => return Ok(false),
+            Some(files) => files?,
+            None => return Ok(false),
+        };
+        Ok(then.iter().filter(|(name, _)| matter(name)).eq(self.files.iter().filter(|(name, _)| matter(name))))
+    }
+
+    /// Records the names of its models, before the download of the one in `files`.
+    pub fn record_models(&self, files: &[String]) {
+        if files.iter().all(|file| self.id_of(file).is_some()) {
+            let models = Vec::from_iter(self.files().filter(|file| quants::is_model(file)));
+            // A cache that cannot be written may hold the model all the same, and the name then only costs a request.
+            let _ = self.cache.write_listing(&self.commit, &models);
+        }
+    }
+
+    /// As [`Self::fetch`], for all the shards of a file. It gives the path of the first.
+    pub fn fetch_shards(&self, files: &[impl AsRef<str>]) -> Result<PathBuf> {
+        let names = || files.iter().map(AsRef::as_ref);
+        // Shards that take the place of others do so only when all have arrived, so that two versions are never mixed.
+        for name in names().filter(|_| files.len() > 1) {
+            if self.cache.file(&self.commit, name)?.exists() && self.cached(name)?.is_none() {
+                self.download(name, Some(&self.title(name)), |_| Ok(()))?;
+            }
+        }
+        let first = names().map(|name| self.fetch(name)).collect::<Result<Vec<_>>>()?.swap_remove(0);
+        // The branch may have gone back to a commit whose files are here.
+        if self.client.is_some() && !self.cache.is_main(&self.commit) {
+            let _lock =
+                disk::lock(&self.cache.blob_lock(&self.commit), &format!("pulling {}", self.id), &self.observer)?;
+            self.cache.set_main(&self.commit, &self.commit)?;
+        }
+        Ok(first)
+    }
+
     /// The path of a file in the cache, after downloading it if it is not there.
     pub fn fetch(&self, name: &str) -> Result<PathBuf> {
-        self.download(name, Some(&format!("Downloading {}/{name}", self.id)))
+        self.get(name, Some(&self.title(name)))
+    }
+
+    fn title(&self, name: &str) -> String {
+        format!("Downloading {}/{name}", self.id)
     }
 
     /// The bytes of a small file, which is cached like any other.
     pub fn read(&self, name: &str) -> Result<Vec<u8>> {
         ensure!(self.size(name)? <= MAX_JSON_FILE, "{name} is larger than {} MiB", MAX_JSON_FILE >> 20);
-        let path = self.download(name, None)?;
+        let path = self.get(name, None)?;
         fs::read(&path).with_context(|| format!("cannot read {}", path.display()))
     }
 
@@ -143,9 +175,12 @@ impl Repo {
         client.read_range(&url, range)
     }
 
-    fn cached(&self, name: &str) -> Result<Option<PathBuf>> {
+    /// The path of a file, if the cache has it as the hub lists it.
+    pub fn cached(&self, name: &str) -> Result<Option<PathBuf>> {
         let path = self.cache.file(&self.commit, name)?;
-        Ok((size_of_file(&path) == Some(self.size(name)?)).then_some(path))
+        let linked = path.read_link().ok().and_then(|blob| BlobId::parse(blob.file_name()?.to_str()?));
+        let is_other = linked.as_ref().zip(self.id_of(name)).is_some_and(|(linked, listed)| linked != listed);
+        Ok((!is_other && size_of_file(&path) == Some(self.size(name)?)).then_some(path))
     }
 
     fn remote(&self, name: &str) -> Result<(&Client, String)> {
@@ -154,10 +189,15 @@ impl Repo {
         Ok((client, format!("{}/{}/resolve/{}/{name}", client.endpoint, self.id, self.revision)))
     }
 
-    fn download(&self, name: &str, title: Option<&str>) -> Result<PathBuf> {
-        if let Some(path) = self.cached(name)? {
-            return Ok(path);
+    fn get(&self, name: &str, title: Option<&str>) -> Result<PathBuf> {
+        if self.cached(name)?.is_none() {
+            self.download(name, title, |id| self.cache.publish(&self.commit, name, id.as_str()))?;
         }
+        self.cache.file(&self.commit, name)
+    }
+
+    /// Brings a file's blob into the cache, and calls `then` while it still has the lock.
+    fn download(&self, name: &str, title: Option<&str>, then: impl FnOnce(&BlobId) -> Result<()>) -> Result<()> {
         let (client, url) = self.remote(name)?;
         let Listed { size, id: Some(id) } = &self.files[name] else {
             // A gated repository hides its hashes. Asking for the file gets the refusal that says so.
@@ -171,9 +211,9 @@ impl Repo {
             let renew = || self.cache.write_receipt(&self.commit, name, id);
             let downloaded = download.to(&self.cache.blob(id.as_str()), title, renew);
             downloaded.with_context(|| format!("cannot download {name}"))?;
-            self.cache.publish(&self.commit, name, id.as_str())?;
+            then(id)?;
         }
-        self.cache.file(&self.commit, name)
+        Ok(())
     }
 }
 
@@ -181,49 +221,4 @@ impl Repo {
 fn checked(commit: String, repo: &RepoId) -> Result<String> {
     ensure!(is_hex(&commit, 40), "the hub gives {commit:?} as the commit of {repo}; check HF_ENDPOINT");
     Ok(commit)
-}
-
-fn list(client: &Client, mut url: String) -> Result<BTreeMap<String, Listed>> {
-    #[derive(Deserialize)]
-    struct Entry {
-        r#type: String,
-        path: String,
-        #[serde(flatten)]
-        git: Object,
-        lfs: Option<Object>,
-    }
-    #[derive(Deserialize)]
-    struct Object {
-        #[serde(default)]
-        oid: String,
-        #[serde(default)]
-        size: u64,
-    }
-
-    let mut files = BTreeMap::new();
-    for _ in 0..MAX_PAGES {
-        let (entries, next): (Vec<Entry>, _) = page(client, &url)?;
-        for entry in entries.into_iter().filter(|entry| entry.r#type == "file") {
-            let Object { oid, size } = entry.lfs.unwrap_or(entry.git);
-            files.insert(entry.path, Listed { size, id: BlobId::parse(&oid) });
-        }
-        let Some(next) = next else { return Ok(files) };
-        url = next;
-    }
-    bail!("the repository's list of files is longer than {MAX_PAGES} pages; use another repository")
-}
-
-/// An answer of the API, and the address of the next page if there is one.
-fn page<T: DeserializeOwned>(client: &Client, url: &str) -> Result<(T, Option<String>)> {
-    client.retry(|| {
-        let response = client.get(url, None)?;
-        // Link: <address>; rel="next"
-        let links = response.headers().get_all("link").iter().filter_map(|value| value.to_str().ok());
-        let mut links = links.flat_map(|value| value.split('<')).filter_map(|link| link.split_once('>'));
-        let next = links.find(|(_, about)| about.replace('"', "").contains("rel=next"));
-        let next = next.map(|(address, _)| client::join(url, address)).transpose()?;
-        let parsed = serde_json::from_slice(&client::body(response, MAX_PAGE)?).ok();
-        let parsed = parsed.context("the answer is not the hub's; check HF_ENDPOINT, or sign in to this network")?;
-        Ok((parsed, next))
-    })
 }

@@ -11,7 +11,9 @@ use crate::names::{HubName, RepoId};
 pub fn find(settings: &HubSettings, name: &HubName) -> Option<Found> {
     Cache::spellings(settings, &name.repo).find_map(|repo| {
         let cache = Cache::new(settings, &repo);
-        let within = |commit: &String| folder::find(&cache.snapshot(commit), &repo, name, Scope::Repository);
+        let within = |commit: &String| {
+            folder::find(&cache.snapshot(commit), &repo, &cache.listed(commit), name, Scope::Repository)
+        };
         let downloaded = cache.snapshots().iter().find_map(within);
         downloaded.or_else(|| converted(&cache, &repo, Precision::from_quant(name.quant.as_deref())?))
     })

@@ -29,11 +29,12 @@ impl Found {
     }
 }
 
-/// The model that `name` asks for, if all of it is here. `repo` is how the folder spells its repository.
-pub fn find(folder: &Path, repo: &RepoId, name: &HubName, scope: Scope) -> Option<Found> {
+/// The model that `name` asks for, if all of it is here. `repo` is how the folder spells its repository, and
+/// `listed` is all of the repository's models, if they are known.
+pub fn find(folder: &Path, repo: &RepoId, listed: &[String], name: &HubName, scope: Scope) -> Option<Found> {
     let files = files_under(folder);
     let contents = Contents::of(folder, files.keys().map(String::as_str), scope);
-    Some(contents.found(Some(repo), quants::named(&contents.variants, name)?)).filter(|found| found.is_whole)
+    Some(contents.found(Some(repo), quants::named(&contents.variants, listed, name)?)).filter(|found| found.is_whole)
 }
 
 pub fn all(folder: &Path, repo: Option<&RepoId>, scope: Scope) -> Vec<Found> {

@@ -5,13 +5,13 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 
 use super::folder::{self, Found};
-use crate::disk::{children, distinct, read_small};
+use crate::disk::{children, distinct, read_text};
 use crate::hub::drafters::Scope;
 use crate::names::{HubName, RepoId};
 
 /// The models' folder of each of LM Studio's homes: the one that it points to, today's default and the older one.
 pub fn roots(user: &Path) -> Vec<PathBuf> {
-    let pointer = read_small(&user.join(".lmstudio-home-pointer")).ok().and_then(|bytes| String::from_utf8(bytes).ok());
+    let pointer = read_text(&user.join(".lmstudio-home-pointer")).ok();
     let pointed = pointer.map(|text| PathBuf::from(text.trim())).filter(|home| home.is_absolute());
     let older = Some(user.join(".cache").join("lm-studio")).filter(|home| home.is_dir());
     let homes = pointed.into_iter().chain([user.join(".lmstudio")]).chain(older);
@@ -24,7 +24,7 @@ fn chosen_folder(home: &Path) -> Option<PathBuf> {
     struct Settings {
         downloads_folder: PathBuf,
     }
-    let settings: Settings = serde_json::from_slice(&read_small(&home.join("settings.json")).ok()?).ok()?;
+    let settings: Settings = serde_json::from_str(&read_text(&home.join("settings.json")).ok()?).ok()?;
     Some(settings.downloads_folder).filter(|folder| folder.is_absolute())
 }
 
@@ -38,7 +38,9 @@ pub fn find(roots: &[PathBuf], name: &HubName) -> Option<Found> {
     };
     roots.iter().flat_map(|root| spelt(root, &name.repo.owner)).find_map(|(owner, folder)| {
         let repos = spelt(&folder, &name.repo.name);
-        repos.iter().find_map(|(repo, folder)| folder::find(folder, &RepoId::new(&owner, repo)?, name, Scope::Folder))
+        repos
+            .iter()
+            .find_map(|(repo, folder)| folder::find(folder, &RepoId::new(&owner, repo)?, &[], name, Scope::Folder))
     })
 }
 

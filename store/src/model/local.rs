@@ -78,6 +78,11 @@ impl LocalModel {
         Ok(Preview::of(header, self.preset.clone()))
     }
 
+    /// Whether its header can be read and its files have their full lengths.
+    pub(crate) fn is_whole(&self) -> bool {
+        self.outline().is_ok_and(|preview| preview.damage.is_none())
+    }
+
     /// Reads its header, even if some of its weights are missing.
     pub fn preview(&self) -> Result<Preview> {
         match self.open() {

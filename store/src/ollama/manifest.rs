@@ -70,9 +70,7 @@ pub fn read(path: &Path, blobs: &Path) -> Result<LocalModel> {
     if let Some(layer) = drafter(&layers) {
         preset.drafter = blobs.path(&layer.digest).ok();
         if preset.drafter.is_none() {
-            preset
-                .unused
-                .push("the model's drafter is not here; to fetch it, remove the model and pull it again".into());
+            preset.unused.push("the model's drafter is not here; pull the model to fetch it".into());
         }
     }
     Ok(LocalModel { files, preset })

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::disk::{children, distinct, read_small};
+use crate::disk::{children, distinct, read_text};
 use crate::environment::Environment;
 
 /// The service's store as Ollama's installer, distributions' packages and the snap set it up.
@@ -17,12 +17,7 @@ const SYSTEMD_UNITS: &str = "/etc/systemd/system";
 
 /// `OLLAMA_MODELS` alone if it is set, as in Ollama. Otherwise the user's own store, then the system service's.
 pub fn roots(environment: &Environment) -> Vec<PathBuf> {
-    // Ollama drops the quotes that `set` leaves in on Windows.
-    let unquoted = |value: std::ffi::OsString| match value.to_str() {
-        Some(text) => text.trim().trim_matches(['"', '\'']).into(),
-        None => value,
-    };
-    if let Some(root) = environment.raw("OLLAMA_MODELS").map(unquoted).filter(|value| !value.is_empty()) {
+    if let Some(root) = environment.ollamas("OLLAMA_MODELS") {
         return vec![root.into()];
     }
     let in_home = |home: &Path| home.join(".ollama").join("models");
@@ -45,7 +40,7 @@ fn set_for_service(units: &Path) -> Option<PathBuf> {
     let overrides = children(&units.join("ollama.service.d")).unwrap_or_default();
     let overrides = overrides.into_iter().filter(|(name, _)| name.ends_with(".conf")).map(|(_, path)| path);
     [units.join("ollama.service")].into_iter().chain(overrides).rev().find_map(|path| {
-        let text = String::from_utf8(read_small(&path).ok()?).ok()?;
+        let text = read_text(&path).ok()?;
         text.lines().rev().find_map(assigned_in).map(PathBuf::from)
     })
 }

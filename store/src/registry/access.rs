@@ -1,6 +1,6 @@
 //! The registry's address, and what each of its refusals means. No token or key is ever sent to it.
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 
 use crate::error::Error;
 use crate::fetch::client::Response;
@@ -15,7 +15,9 @@ const MANIFEST_TYPE: &str = "application/vnd.docker.distribution.manifest.v2+jso
 
 pub fn client(settings: &HubSettings, name: &OllamaName, observer: Observer) -> Result<Client> {
     let address = settings.environment.text(VARIABLE).unwrap_or(DEFAULT_ADDRESS.into());
-    ensure!(!settings.offline, "Ollama's registry is not asked for {name}, since HF_HUB_OFFLINE is set");
+    if let Some(variable) = settings.offline {
+        bail!("Ollama's registry is not asked for {name}, since {variable} is set");
+    }
     ensure!(!address.eq_ignore_ascii_case("off"), "Ollama's registry is not asked for {name}, since {VARIABLE} is off");
     Client::new(Endpoint::parse(&address, VARIABLE)?, Access(name.clone()), &settings.environment, observer)
 }

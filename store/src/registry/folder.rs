@@ -42,6 +42,13 @@ impl Folder {
         self.0.join("locks").join(what)
     }
 
+    /// The model of this name, if it is whole, it has this manifest and no pull of it is unfinished.
+    pub(super) fn holding(&self, name: &OllamaName, manifest: &[u8]) -> Option<LocalModel> {
+        let path = self.index().manifest_of(name)?.to_owned();
+        let is_same = read_small(&path).ok()? == manifest && !self.pending(name).exists();
+        is_same.then(|| manifest::read(&path, &self.0.join("blobs")).ok().filter(LocalModel::is_whole))?
+    }
+
     /// Waits for any other pull of this name, and records which blobs it needs.
     pub(super) fn begin<'a>(
         &'a self,
@@ -121,10 +128,8 @@ impl Pending<'_> {
         let fresh = || folder.0.join("manifests").join(name.parts().iter().collect::<PathBuf>());
         let path = folder.index().manifest_of(name).map_or_else(fresh, Path::to_owned);
         create_parent(&path).and_then(|()| fs::rename(folder.pending(name), &path)).map_err(cannot_write(&path))?;
-        // The tag may have moved since an earlier try.
-        if let Err(error) = folder.sweep() {
-            observer.say(format_args!("warning: unused layers are left: {error:#}"))?;
-        }
+        // The tag may have moved since an earlier pull, or an earlier try.
+        observer.tidied(folder.sweep())?;
         manifest::read(&path, &folder.0.join("blobs"))
     }
 }

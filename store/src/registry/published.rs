@@ -27,7 +27,7 @@ pub struct Published {
     small: Vec<Blob>,
     /// The manifest is kept as it came, so that its digest is the one that Ollama shows.
     manifest: Vec<u8>,
-    name: OllamaName,
+    pub name: OllamaName,
     remote: Remote,
     folder: Folder,
 }
@@ -86,9 +86,19 @@ impl Published {
         }
     }
 
+    /// Whether our folder has a blob. It was checked when it came, and hashing it again would take long.
+    pub fn has(&self, blob: &Blob) -> bool {
+        disk::size_of_file(&self.folder.blob(&blob.name())) == Some(blob.size)
+    }
+
     /// Downloads what our folder lacks. The model gets its name only when every blob that it needs is there and checked.
     pub fn pull(&self) -> Result<LocalModel> {
         let (name, observer) = (&self.name, &self.remote.client.observer);
+        if self.weights.iter().chain(&self.drafter).chain(&self.small).all(|blob| self.has(blob))
+            && let Some(model) = self.folder.holding(name, &self.manifest)
+        {
+            return Ok(model);
+        }
         let pending = self.folder.begin(name, &self.manifest, observer)?;
         let drafter = |blob| self.download(blob, Some(&format!("Downloading the drafter of {name}")));
         let model = || {

@@ -15,6 +15,14 @@ fn a_connection_that_keeps_breaking_is_resumed() {
 }
 
 #[test]
+fn a_header_is_resumed_too() {
+    let hub = Hub::with_model();
+    hub.tamper(|request, reply| reply.cut_at = request.storage.then_some(25_000));
+    assert_eq!(user(&hub).size(REPO).1, MODEL.len());
+    assert_eq!(hub.ranges(), [0, 25_000, 50_000, 75_000, 100_000].map(from));
+}
+
+#[test]
 fn a_huge_file_is_asked_for_in_parts() {
     let hub = Hub::with_model();
     hub.tamper(|request, reply| match request.storage {
@@ -24,7 +32,7 @@ fn a_huge_file_is_asked_for_in_parts() {
         }
     });
     fails(user(&hub).pull(REPO), "answers 400");
-    assert_eq!(hub.ranges(), ["bytes=0-8589934591"]);
+    assert_eq!(hub.ranges(), ["bytes=0-16777215"]);
 }
 
 #[test]
@@ -109,6 +117,32 @@ fn the_token_does_not_follow_a_page_to_another_server() {
 }
 
 #[test]
+fn a_token_is_read_as_windows_saves_it_and_from_a_profile() {
+    let utf16 = Vec::from_iter("\u{feff}hf_a\r\n".encode_utf16().flat_map(u16::to_le_bytes));
+    for (saved, profile, expected) in
+        [("\u{feff}hf_a\r\n".into(), "", "hf_a"), (utf16, "", "hf_a"), (vec![], "work", "hf_b")]
+    {
+        let hub = Hub::with_model();
+        hub.write("token", saved);
+        hub.write(
+            "stored_tokens",
+            "[oauth-idle]\n\n[work]\nhf_token = hf_c\n\n[oauth-work]\nrefresh_token = r\nhf_token = hf_b\n",
+        );
+        fails(user(&hub).set("HF_TOKEN", "hf_d").set("HF_PROFILE", "idle").pull(REPO), "has no profile \"idle\"");
+        user(&hub).set("HF_PROFILE", profile).pull(REPO).unwrap();
+        assert_eq!(hub.requests()[0].header("authorization"), Some(&*format!("Bearer {expected}")));
+    }
+}
+
+#[test]
+fn symbolic_links_can_be_avoided() {
+    let hub = Hub::with_model();
+    let user = user(&hub).set("HF_HUB_DISABLE_SYMLINKS", "true");
+    assert!(fs::symlink_metadata(user.pull(REPO).unwrap()).unwrap().is_file());
+    assert!(user.remove(REPO).unwrap() == MODEL.len() as u64 && hub.left().is_empty());
+}
+
+#[test]
 fn the_token_can_be_withheld() {
     let hub = Hub::with_model();
     hub.tamper(|_, reply| *reply = Reply::new(401, &[], ""));
@@ -172,6 +206,7 @@ fn proxies_are_used_unless_excepted() {
         ("ALL_PROXY", "", true),
         ("HTTPS_PROXY", "", false),
         ("HTTP_PROXY", "a, 127.0.0.1", false),
+        ("HTTP_PROXY", "localhost 127.0.0.0/8", false),
     ] {
         let (hub, proxy) = (Hub::with_model(), Hub::with_model());
         assert_whole(&user(&hub).set(variable, &proxy.url).set("NO_PROXY", no_proxy).pull(REPO).unwrap());

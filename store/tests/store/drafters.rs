@@ -76,19 +76,21 @@ fn a_drafter_is_pulled_with_progress_found_offline_and_removed() {
 }
 
 #[test]
-fn a_model_is_usable_when_its_drafter_does_not_come() {
+fn a_model_is_usable_without_its_drafter_and_the_next_pull_fetches_only_that() {
     let draft = gguf("draft", 5000);
     for (hub, name) in in_both_places(&draft) {
         refuse(&hub, &draft);
         let user = user(&hub);
         assert_eq!(drafter(&user, name), None);
         let notices = user.notices.take();
-        assert!(notices.len() == 1 && notices[0].contains("no drafter until you remove it and pull"), "{notices:?}");
+        assert!(notices.len() == 1 && notices[0].contains("drafter did not arrive"), "{notices:?}");
 
         hub.behave();
+        hub.requests();
+        user.update(name).unwrap();
+        assert_eq!((drafter_bytes(&user, name), hub.ranges().len()), (Some(draft.clone()), 1));
         user.remove(name).unwrap();
         assert!(hub.left().is_empty());
-        assert_eq!(drafter_bytes(&user, name), Some(draft.clone()));
     }
 }
 
@@ -127,7 +129,7 @@ fn a_draft_layer_is_used_if_its_blob_is_there_and_explained_if_not() {
         hub.write(&format!("{store}blobs/sha256-{}", sha256(&MODEL)), &*MODEL);
         let preset = resolve(&user(&hub), "tiny").open().unwrap().1;
         assert!(preset.drafter.is_none() && preset.warnings.is_empty());
-        assert_eq!(preset.unused, ["the model's drafter is not here; to fetch it, remove the model and pull it again"]);
+        assert_eq!(preset.unused, ["the model's drafter is not here; pull the model to fetch it"]);
 
         let blob = hub.write(&format!("{store}blobs/sha256-{}", sha256(b"no GGUF")), b"no GGUF");
         assert_eq!(drafter(&user(&hub), "tiny"), Some(blob));

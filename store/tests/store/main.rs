@@ -1,5 +1,6 @@
 //! Pulling, converting and removing models, against a mock hub and registry on loopback.
 
+mod connections;
 mod conversion;
 mod downloads;
 mod drafters;
@@ -8,4 +9,5 @@ mod registry;
 mod removal;
 mod shards;
 mod stored;
+mod updates;
 mod user;

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 
+use onecopy_store::catalog;
 use onecopy_testkit::hub::{COMMIT, Hub, REPO, Reply, gguf, sha256};
 
 use crate::user::{fails, user};
@@ -55,13 +56,70 @@ fn a_file_that_only_goes_with_the_model_is_not_taken_for_it() {
 }
 
 #[test]
-fn an_absent_ambiguous_or_incomplete_quant_is_explained() {
+fn an_absent_or_incomplete_quant_is_explained() {
     let hub = hub(&["a-Q2_K.gguf", "b-Q2_K.gguf", "a-F16-00001-of-00002.gguf", "mmproj-F32.gguf", "odd.gguf"]);
-    fails(user(&hub).pull(REPO), "has no Q4_K_M file; write acme/tiny:QUANT with one of: F16, Q2_K, odd.gguf");
-    fails(user(&hub).pull("acme/tiny:q2_k"), "one of: a-Q2_K.gguf, b-Q2_K.gguf");
+    fails(user(&hub).pull("acme/tiny:Q2"), "has no Q2 file; write acme/tiny:QUANT with one of: F16, Q2_K, odd.gguf");
     fails(user(&hub).pull("acme/tiny:F16"), "lacks the shard \"a-F16-00002-of-00002.gguf\"");
     assert!(hub.ranges().is_empty());
-    assert!(user(&hub).pull("acme/tiny:b-Q2_K.gguf").unwrap().ends_with("b-Q2_K.gguf"));
+}
+
+/// Each row has a tag, the files, the one that `llama-completion -hf` fetches, and whether the name leaves no choice.
+#[test]
+fn a_name_means_the_file_that_llama_cpp_takes_and_needs_no_second_request() {
+    for (tag, files, expected, is_plain) in [
+        ("", "a-Q8_0 a-UD-Q4_K_M a-UD-Q4_K_XL", "a-UD-Q4_K_M", false),
+        (":q4_k_m", "a-Q8_0 a-UD-Q4_K_M", "a-UD-Q4_K_M", false),
+        (":Q4_K_M", "a-Q4_K_M a-UD-Q4_K_M", "a-Q4_K_M", true),
+        ("", "a-BF16 a-Q4_0 a-Q8_0 mmproj-a-Q4_K_M", "a-Q8_0", false),
+        ("", "a-IQ2_M a-Q2_K a.imatrix", "a-IQ2_M", false),
+        ("", "model", "model", true),
+        ("", "a-Q8_0 a-imatrix-Q4_K_M a-mtp-Q4_K_M", "a-Q8_0", false),
+        (":Q8_0", "a-dflash-Q8_0 a.Q8_0", "a.Q8_0", true),
+        (":Q2_K", "a-Q2_K b-Q2_K", "a-Q2_K", false),
+        (":Q2_K", "a-Q2_K_L a-Q2_K", "a-Q2_K", true),
+        (":F16", "a-BF16 a-Q8_0", "a-BF16", false),
+        (":i1-Q6_K", "a.Q6_K a.i1-Q6_K", "a.i1-Q6_K", false),
+        (":7B", "a-13b-Q4_0 a-7b-Q4_0", "a-7b-Q4_0", false),
+        // llama.cpp takes an earlier and looser match in the first two, and nothing in the last.
+        (":F16", "a-BF16 a-F16", "a-F16", true),
+        ("", "MTP/a-Q8_0-MTP a-Q8_0", "a-Q8_0", false),
+        ("", "a-imatrix-Q4_K_M", "a-imatrix-Q4_K_M", true),
+    ] {
+        let hub = Hub::new(files.split(' ').map(|file| (format!("{file}.gguf"), gguf(file, 8))));
+        let (user, name) = (user(&hub), format!("{REPO}{tag}"));
+        let path = user.pull(&name).unwrap();
+        assert!(fs::read(&path).unwrap() == gguf(expected, 8), "{tag} of {files} is {path}");
+        assert_eq!(user.notices.borrow().is_empty(), is_plain, "{tag} of {files}");
+        hub.requests();
+        assert_eq!(user.pull(&name).unwrap(), path);
+        assert_eq!(
+            catalog::find(&user.environment(), &format!("hf.co/{name}")).unwrap().model.path(),
+            Path::new(&path)
+        );
+        user.remove(&name).unwrap();
+        assert!(hub.requests().is_empty() && hub.left().is_empty(), "{tag} of {files}");
+    }
+}
+
+#[test]
+fn a_file_that_is_here_does_not_stand_in_for_a_better_one_that_is_not() {
+    let hub = hub(&["a-BF16.gguf", "a-F16.gguf", "a-Q4_K_M.gguf", "a-Q8_0.gguf"]);
+    let user = user(&hub);
+    user.pull("acme/tiny:BF16").and(user.pull("acme/tiny:Q8_0")).unwrap();
+    for (name, file) in [(REPO, "a-Q4_K_M.gguf"), ("acme/tiny:F16", "a-F16.gguf")] {
+        fails(user.remove(name), "not found");
+        assert!(user.pull(name).unwrap().ends_with(file));
+    }
+}
+
+#[test]
+fn lm_studios_settings_are_read_with_a_byte_order_mark() {
+    let hub = hub(&[]);
+    let (home, folder) = (hub.home.path().join("moved"), hub.home.path().join("big"));
+    hub.write(".lmstudio-home-pointer", format!("\u{feff}{}\r\n", home.display()));
+    hub.write("moved/settings.json", format!("\u{feff}{}", serde_json::json!({ "downloadsFolder": folder })));
+    let file = hub.write("big/acme/tiny/tiny-Q4_K_M.gguf", gguf("theirs", 8));
+    assert_eq!(Path::new(&user(&hub).pull(REPO).unwrap()), file);
 }
 
 #[test]
@@ -159,7 +217,9 @@ fn a_repository_that_is_here_is_found_in_any_letter_case() {
 #[test]
 fn offline_mode_makes_no_request() {
     let hub = hub(&["tiny-Q4_K_M.gguf"]);
-    fails(user(&hub).set("HF_HUB_OFFLINE", "1").pull(REPO), "unset HF_HUB_OFFLINE");
+    for variable in ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"] {
+        fails(user(&hub).set(variable, "1").pull(REPO), &format!("unset {variable}"));
+    }
     assert!(hub.requests().is_empty());
 }
 

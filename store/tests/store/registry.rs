@@ -104,7 +104,9 @@ fn a_model_that_lost_a_file_is_mended_by_a_pull() {
     assert_whole(&user(&hub).pull("tiny").unwrap());
     fs::write(folder(&hub).join("manifests/registry.ollama.ai/library/tiny/latest"), "").unwrap();
     assert_whole(&user(&hub).pull("tiny").unwrap());
-    assert_eq!(hub.ranges().len(), 2);
+    fs::write(user(&hub).pull("tiny").unwrap(), vec![0; MODEL.len()]).unwrap();
+    assert_whole(&user(&hub).update("tiny").unwrap());
+    assert_eq!(hub.ranges().len(), 3);
 }
 
 #[test]

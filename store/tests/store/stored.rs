@@ -2,16 +2,23 @@
 //! running that release against the same mock.
 
 use std::fs;
+use std::sync::LazyLock;
 
 use onecopy_testkit::checkpoint::Checkpoint;
-use onecopy_testkit::hub::{COMMIT, Hub, MODEL, REPO, assert_whole, sha256};
+use onecopy_testkit::hub::{COMMIT, Hub, REPO, gguf, sha256};
 use onecopy_testkit::registry::PARAMETERS;
 
 use crate::user::{fails, user};
 
+static MODEL: LazyLock<Vec<u8>> = LazyLock::new(|| gguf("tiny", 25_000));
 const MODEL_HASH: &str = "6f22c03a16b58c532d62481ff9dd42f17a01385b1c0d74d3bb6566d9da94c121";
 const PARAMETERS_HASH: &str = "20b463e33d91439de0d03ec2556b2a47a0dd18cffb43e8411f7499ac9bd21c52";
 const MANIFEST: &str = r#"{"schemaVersion":2,"mediaType":"application/vnd.docker.distribution.manifest.v2+json","config":{"mediaType":"application/vnd.docker.container.image.v1+json","digest":"sha256:44136fa355b3678a1146ad16f7e8649e94fb4fc21fe77e8310c060f61caaff8a","size":2},"layers":[{"mediaType":"application/vnd.ollama.image.model","digest":"sha256:6f22c03a16b58c532d62481ff9dd42f17a01385b1c0d74d3bb6566d9da94c121","size":100160},{"mediaType":"application/vnd.ollama.image.params","digest":"sha256:20b463e33d91439de0d03ec2556b2a47a0dd18cffb43e8411f7499ac9bd21c52","size":15}]}"#;
+
+#[track_caller]
+fn assert_whole(path: &str) {
+    assert_eq!(sha256(&fs::read(path).unwrap()), MODEL_HASH);
+}
 
 /// A hub that has nothing, so that only what is stored can be found.
 fn empty_hub() -> Hub {
@@ -47,6 +54,14 @@ fn a_download_with_a_receipt_of_version_1_is_ours() {
     assert_eq!(user(&hub).remove(REPO).unwrap(), 10);
     fails(user(&hub).remove(REPO), "by another program");
     assert_whole(&user(&hub).set("HF_HUB_OFFLINE", "1").pull(REPO).unwrap());
+}
+
+#[test]
+fn a_download_with_a_receipt_of_version_1_is_updated() {
+    let hub = with_download();
+    hub.publish(&"f".repeat(40), [("tiny-Q4_K_M.gguf", gguf("newer", 8))]);
+    assert_eq!(fs::read(user(&hub).update(REPO).unwrap()).unwrap(), gguf("newer", 8));
+    assert!(hub.stored(MODEL_HASH).is_empty());
 }
 
 #[test]

@@ -35,6 +35,12 @@ impl User {
         Ok(local.path().to_str().unwrap().to_owned())
     }
 
+    /// As [`Self::pull`], but asks whether a model that is here has changed.
+    pub fn update(&self, model: &str) -> Result<String, Error> {
+        let local = onecopy_store::pull(&self.environment(), model.as_ref(), self.observer())?;
+        Ok(local.path().to_str().unwrap().to_owned())
+    }
+
     pub fn preview(&self, model: &str) -> Result<Preview, Error> {
         onecopy_store::preview(&self.environment(), model.as_ref(), self.observer())
     }
@@ -61,7 +67,7 @@ impl User {
     pub fn observer(&self) -> Observer {
         let notices = self.notices.clone();
         Observer::new(move |event| {
-            if let Event::Notice(line) = event {
+            if let Event::Notice(line) | Event::Warning(line) = event {
                 notices.borrow_mut().push(line.into());
             }
             ControlFlow::Continue(())

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::response::Response;
 use futures_util::{StreamExt, stream};
-use onecopy_store::{Event, Observer, catalog};
+use onecopy_store::catalog::{self, Entry};
+use onecopy_store::model::StoreKind;
+use onecopy_store::{Event, Observer};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
@@ -23,17 +25,17 @@ pub async fn pull(State(service): State<Arc<Service>>, Posted { mut fields, .. }
     let (name, streams) = (model_name(&mut fields)?, fields.take("stream")?.unwrap_or(true));
     drop(fields);
     let (sender, mut lines) = mpsc::channel::<Outcome<Value>>(BACKLOG);
-    match service.catalog.find(&name).await {
-        Ok(entry) => {
-            let (status, digest) = (format!("pulling {:.12}", entry.digest), format!("sha256:{}", entry.digest));
-            let whole = json!({ "status": status, "digest": digest, "total": entry.size, "completed": entry.size });
-            for progress in [json!({ "status": "pulling manifest" }), whole, json!({ "status": "success" })] {
+    match service.catalog.find_weights(&name).await {
+        // Only our own copies are updated, and not one that the operator chose.
+        Ok((entry, weights)) if entry.store != StoreKind::Cache || service.catalog.is_operators(&weights) => {
+            for progress in [status("pulling manifest"), whole(&entry), status("success")] {
                 let _ = sender.try_send(Ok(progress));
             }
             drop(sender);
         }
         Err(failure) if service.catalog.is_named_by_operator(&name) => return Err(failure),
-        Err(_) => {
+        found => {
+            let before = found.ok().map(|(entry, _)| entry.digest);
             let places = (service.join_queue()?, service.pulls.clone().acquire_owned().await);
             tokio::task::spawn_blocking(move || {
                 let (_places, progress) = (places, sender.clone());
@@ -43,9 +45,14 @@ pub async fn pull(State(service): State<Arc<Service>>, Posted { mut fields, .. }
                         Some(Err(_)) => ControlFlow::Break(()),
                         _ => ControlFlow::Continue(()),
                     });
-                if let Err(error) = catalog::pull(&service.catalog.environment, &name, &observer) {
-                    let _ = sender.blocking_send(Err(error.into()));
-                }
+                let ending = match catalog::pull(&service.catalog.environment, &name, &observer) {
+                    Ok(entry) if before.as_ref() == Some(&entry.digest) => {
+                        vec![Ok(whole(&entry)), Ok(status("success"))]
+                    }
+                    Ok(_) => vec![Ok(status("success"))],
+                    Err(error) => vec![Err(error.into())],
+                };
+                let _ = ending.into_iter().try_for_each(|line| sender.blocking_send(line));
             });
         }
     }
@@ -62,10 +69,25 @@ pub async fn pull(State(service): State<Arc<Service>>, Posted { mut fields, .. }
     Ok(json_response(&last))
 }
 
+fn status(text: &str) -> Value {
+    json!({ "status": text })
+}
+
+/// The progress of a model that needed no download. Clients wait for a `total` and a `completed`.
+fn whole(entry: &Entry) -> Value {
+    let (status, digest) = (format!("pulling {:.12}", entry.digest), format!("sha256:{}", entry.digest));
+    json!({ "status": status, "digest": digest, "total": entry.size, "completed": entry.size })
+}
+
 /// Ollama's line of progress for an event, if it has one.
 fn line_of(event: Event<'_>) -> Option<Value> {
     match event {
-        Event::Notice(status) | Event::Status(status) => Some(json!({ "status": status })),
+        Event::Notice(text) | Event::Status(text) => Some(status(text)),
+        // A client that does not stream sees only the last line, so the operator is told too.
+        Event::Warning(text) => {
+            log::warn!("{text}");
+            Some(status(&format!("warning: {text}")))
+        }
         Event::Advanced { status, digest: Some(digest), completed, total } => {
             Some(json!({ "status": status, "digest": digest, "total": total, "completed": completed }))
         }

@@ -1,0 +1,90 @@
+//! Deleting our files of a model: when the user removes it, and when a newer version has arrived.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+
+use super::drafters::{self, Scope};
+use super::quants::{self, Variant};
+use super::receipts::Receipt;
+use super::{Cache, Repo};
+use crate::names::HubName;
+
+impl Cache {
+    /// Deletes every version of the GGUF model that `name` means. Gives the bytes freed for each file that was ours.
+    pub fn discard_named(&self, name: &HubName) -> Result<Vec<u64>> {
+        let commits = self.commits_with_receipts();
+        let meant = self.snapshots().iter().chain(&commits).find_map(|commit| {
+            let names = self.names(commit);
+            let models = quants::variants(names.iter().map(String::as_str));
+            quants::named(&models, &self.listed(commit), name).map(Variant::first)
+        });
+        let freed = commits.iter().map(|commit| self.discard_model(commit, meant.as_deref()));
+        Ok(freed.collect::<Result<Vec<_>>>()?.concat())
+    }
+
+    /// Deletes the files that conversions are made from, except those of the commit `kept`.
+    pub fn discard_checkpoint(&self, kept: Option<&str>) -> Result<Vec<u64>> {
+        let is_checkpoint = |file: &str| !quants::is_model(file) && !drafters::is_drafter(file);
+        self.discard_all(|receipt| is_checkpoint(&receipt.name) && Some(&*receipt.commit) != kept)
+    }
+
+    /// Deletes the model whose first file is `first`, and the drafters that no model of that commit is left to use.
+    fn discard_model(&self, commit: &str, first: Option<&str>) -> Result<Vec<u64>> {
+        let names = self.names(commit);
+        let names = Vec::from_iter(names.iter().map(String::as_str));
+        let models = quants::variants(names.iter().copied());
+        let files = models.iter().find(|model| Some(&*model.first()) == first).map_or(&[][..], |model| &model.files);
+        let freed = self.discard_all(|receipt| receipt.commit == commit && files.contains(&&*receipt.name))?;
+        // The model itself is left if another program fetched it.
+        let present = self.files(commit);
+        let left = models.iter().filter(|model| model.files != files || present.contains_key(model.files[0]));
+        let used = left.filter_map(|model| drafters::choose(model.files[0], &names, Scope::Repository));
+        let used = Vec::from_iter(used.flat_map(|drafter| drafter.files));
+        let is_unused = |name: &str| drafters::is_drafter(name) && !used.contains(&name);
+        Ok([freed, self.discard_all(|receipt| receipt.commit == commit && is_unused(&receipt.name))?].concat())
+    }
+
+    fn discard_all(&self, is_meant: impl Fn(&Receipt) -> bool) -> Result<Vec<u64>> {
+        self.receipts().into_iter().filter(is_meant).filter_map(|receipt| self.discard(&receipt).transpose()).collect()
+    }
+
+    fn commits_with_receipts(&self) -> BTreeSet<String> {
+        self.receipts().into_iter().map(|receipt| receipt.commit).collect()
+    }
+
+    /// The files of a commit that are here, and those that we began to download.
+    fn names(&self, commit: &str) -> BTreeSet<String> {
+        let begun = self.receipts().into_iter().filter(|receipt| receipt.commit == commit).map(|receipt| receipt.name);
+        self.files(commit).into_keys().chain(begun).collect()
+    }
+}
+
+impl Repo {
+    /// Deletes our older versions of the model whose first file is `first`. One that has not changed takes no space, so it
+    /// stays, and so does the path that `pull` gave for it.
+    pub fn discard_older(&self, first: &str) -> Result<()> {
+        let (cache, receipts) = (&self.cache, self.cache.receipts());
+        // A model may have been split into shards, or joined.
+        let is_version = |model: &&Variant<'_>| {
+            let own = model.first();
+            own == first || (!self.has(&own) && quants::stem(&own) == quants::stem(first))
+        };
+        for commit in cache.commits_with_receipts().iter().filter(|commit| **commit != self.commit) {
+            let names = cache.names(commit);
+            let names = Vec::from_iter(names.iter().map(String::as_str));
+            let is_outdated = |name: &&str| {
+                receipts
+                    .iter()
+                    .any(|old| old.commit == *commit && old.name == *name && self.id_of(name) != Some(&old.id))
+            };
+            for model in quants::variants(names.iter().copied()).iter().filter(is_version) {
+                let drafter = drafters::choose(model.files[0], &names, Scope::Repository);
+                if drafter.iter().chain([model]).flat_map(|part| &part.files).any(is_outdated) {
+                    cache.discard_model(commit, Some(&model.first()))?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
