@@ -18,7 +18,7 @@ const DEFAULT_PARALLEL: u16 = 4;
 const DEFAULT_LOADED_MODELS: u16 = 3;
 
 #[derive(Debug, clap::Args)]
-#[command(mut_args(unless_empty))]
+#[command(mut_args(as_in_ollama))]
 pub struct Args {
     /// Models to offer beside those of `onecopy list`: a GGUF file, under the name of its file unless NAME is given
     #[arg(value_name = "[NAME=]MODEL")]
@@ -76,10 +76,16 @@ struct AccessArgs {
     host_names: Vec<String>,
 }
 
-/// To Ollama an empty variable is one that is not set, and Compose files leave many so.
-fn unless_empty(flag: clap::Arg) -> clap::Arg {
-    let ollamas = flag.get_env().filter(|name| name.to_string_lossy().starts_with("OLLAMA_"));
-    if ollamas.and_then(std::env::var_os).is_some_and(|value| value.is_empty()) { flag.env(None) } else { flag }
+/// clap takes a variable as it is. Ollama drops the spaces and quotes around it, and takes an empty one as unset.
+fn as_in_ollama(flag: clap::Arg) -> clap::Arg {
+    let Some(name) = flag.get_env().and_then(OsStr::to_str).filter(|name| name.starts_with("OLLAMA_")) else {
+        return flag;
+    };
+    match store::environment().ollamas(name) {
+        value if value == std::env::var_os(name) => flag,
+        Some(value) => flag.env(None).default_value(&*value.leak()),
+        None => flag.env(None),
+    }
 }
 
 /// A bare number other than 0 is refused, since llama.cpp's like flags mean MiB by it and others bytes.

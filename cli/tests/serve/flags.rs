@@ -47,6 +47,30 @@ fn the_flags_of_limits_and_placement_reach_the_server() {
 }
 
 #[test]
+fn ollamas_variables_may_have_spaces_and_quotes_around_them() {
+    let home = Home::with(&[("tiny", &TINY)]);
+    let mut command = command(&home, &[]);
+    command.env("OLLAMA_MODELS", format!("\"{}\" ", home.path(".ollama/models").display())).envs([
+        ("OLLAMA_HOST", "'127.0.0.1:0'"),
+        ("OLLAMA_NUM_PARALLEL", "\"2\""),
+        ("OLLAMA_MAX_QUEUE", " 5\r"),
+        ("OLLAMA_MAX_LOADED_MODELS", "\"\""),
+        ("OLLAMA_KEEP_ALIVE", "'-1' "),
+        ("OLLAMA_CONTEXT_LENGTH", "\"96\""),
+        ("OLLAMA_ORIGINS", "\"https://a.example,https://b.example\""),
+    ]);
+    let server = Server::of(home, command);
+    assert_eq!(server.metric("requests_limit"), 7.0);
+    server.ask("/api/generate", json!({}));
+    assert_eq!(server.get("/api/ps").json()["models"][0]["context_length"], 96);
+    for page in ["https://a.example", "https://b.example"] {
+        assert_eq!(server.send("GET", "/", &[("Origin", page)], b"").status, 200);
+    }
+    let refusal = self::command(&server.home, &[]).env("OLLAMA_MAX_QUEUE", "\"many\"").output().unwrap();
+    assert!(refusal.status.code() == Some(2) && String::from_utf8_lossy(&refusal.stderr).contains("'many'"));
+}
+
+#[test]
 fn only_the_operator_can_name_a_file() {
     let home = Home::with(&[]);
     let (hidden, offered) = (home.write("folder/hidden", &*TINY), home.write("a b.gguf", &*TINY));

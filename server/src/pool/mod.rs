@@ -109,8 +109,8 @@ impl ModelPool {
         );
         let parse =
             |text: String| text.parse().with_context(|| format!("OLLAMA_CONTEXT_LENGTH is {text:?}, not a number"));
-        let ollamas_context =
-            environment.text("OLLAMA_CONTEXT_LENGTH").map(parse).transpose()?.filter(|&context| context > 0);
+        let variable = environment.ollamas("OLLAMA_CONTEXT_LENGTH").map(|value| value.to_string_lossy().into_owned());
+        let ollamas_context = variable.map(parse).transpose()?.filter(|&context| context > 0);
         let device = options.gpus.first().map_or("the CPU", |gpu| &gpu.info().name);
         log::info!("models go on {device}, because {reason}");
         let ((state, line, turn_to_load, is_closing, next_id), gpus) = (Default::default(), options.gpus.len());
