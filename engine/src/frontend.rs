@@ -46,8 +46,16 @@ pub fn drafter_warning(drafts: &Drafts) -> Option<String> {
     drafts.failure.as_ref().map(|cause| format!("the drafter failed, so the answer went on without it: {cause}"))
 }
 
-/// The file's own template, or else the built-in one of its family and that one's name.
-pub fn chat_template(header: &Header, tokenizer: &Tokenizer) -> Result<Option<(ChatTemplate, Option<&'static str>)>> {
+/// Ollama's `TEMPLATE` if the model has one `stored`, or the file's own template, or else the built-in one of its family
+/// and that one's name.
+pub fn chat_template(
+    header: &Header,
+    tokenizer: &Tokenizer,
+    stored: Option<&str>,
+) -> Result<Option<(ChatTemplate, Option<&'static str>)>> {
+    if let Some(source) = stored {
+        return Ok(Some((ChatTemplate::from_go(source, header.metadata(), tokenizer)?, None)));
+    }
     if let Some(template) = ChatTemplate::new(header.metadata(), tokenizer)? {
         return Ok(Some((template, None)));
     }

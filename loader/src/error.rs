@@ -62,6 +62,8 @@ pub enum Error {
     Vocabulary(String),
     #[error("the chat template cannot be used: {0}; use a raw prompt, or another template")]
     Template(String),
+    #[error("Ollama's TEMPLATE cannot be rendered: {0}; mend it, or give `onecopy run` another with --chat-template")]
+    GoTemplate(String),
     #[error("the chat template refuses this conversation: {0}")]
     TemplateRefused(String),
 }

@@ -62,14 +62,14 @@ impl IntoResponse for Failure {
 }
 
 fn status_of(error: &Error) -> StatusCode {
-    use onecopy_loader::Error::{Changed, TemplateRefused, UnsupportedSplitter, UnsupportedTokenizer};
+    use onecopy_loader::Error::{Changed, GoTemplate, TemplateRefused, UnsupportedSplitter, UnsupportedTokenizer};
     match error {
         Error::InvalidOption(_)
         | Error::EmptyPrompt
         | Error::DoesNotFit(_)
         | Error::NoSuchToken { .. }
         | Error::Unsupported(_)
-        | Error::Loader(TemplateRefused(_) | UnsupportedTokenizer(_) | UnsupportedSplitter { .. }) => {
+        | Error::Loader(GoTemplate(_) | TemplateRefused(_) | UnsupportedTokenizer(_) | UnsupportedSplitter { .. }) => {
             StatusCode::BAD_REQUEST
         }
         Error::DeviceLost { .. }

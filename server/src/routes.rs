@@ -33,17 +33,28 @@ pub fn router(service: Arc<Service>, guard: Guard, verbose: bool) -> Router {
     let patterns = routes.iter().map(|(pattern, _)| *pattern).collect();
     let gate = Arc::new(Gate { guard, metrics: service.metrics.clone(), patterns, verbose });
     let router = routes.into_iter().fold(Router::new(), |router, (pattern, methods)| router.route(pattern, methods));
-    router
+    let router = router
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             Failure::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
         })
         .fallback(async |uri: Uri| Failure::new(StatusCode::NOT_FOUND, format!("there is no route {}", uri.path())))
-        .layer(middleware::from_fn_with_state(gate, around))
-        .with_state(service)
+        .with_state(service);
+    // A router's own layers run after it has chosen the route, which is too late to change the path.
+    Router::new().fallback_service(router).layer(middleware::from_fn_with_state(gate, around))
+}
+
+/// A path without doubled and trailing slashes, which come of joining a base URL to a route. No route reads a query.
+fn tidied(uri: &Uri) -> Option<Uri> {
+    let segments = Vec::from_iter(uri.path().split('/').filter(|segment| !segment.is_empty()));
+    format!("/{}", segments.join("/")).parse().ok()
 }
 
 /// Guards a request, gives its failure the protocol's shape, and counts it.
-async fn around(State(gate): State<Arc<Gate>>, request: Request, next: Next) -> Response {
+async fn around(State(gate): State<Arc<Gate>>, mut request: Request, next: Next) -> Response {
+    // The guard and the router must see the same path.
+    if let Some(uri) = tidied(request.uri()) {
+        *request.uri_mut() = uri;
+    }
     let (method, path, arrived) = (request.method().clone(), request.uri().path().to_owned(), Instant::now());
     let (origin, mut response) = match gate.guard.check_browser(request.headers()) {
         Err(failure) => (None, failure.into_response()),
@@ -56,7 +67,8 @@ async fn around(State(gate): State<Arc<Gate>>, request: Request, next: Next) -> 
 
     let failure = response.extensions_mut().remove::<Failure>();
     if let Some(failure) = &failure {
-        let error_body = if path.starts_with(openai::PREFIX) { openai::error_body } else { ollama::error_body };
+        let error_body =
+            if path.split('/').nth(1) == Some(openai::ROOT) { openai::error_body } else { ollama::error_body };
         response = (failure.status, json_response(&error_body(failure))).into_response();
     }
     let (status, headers) = (response.status(), response.headers_mut());

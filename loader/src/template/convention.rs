@@ -35,9 +35,8 @@ impl Convention {
     pub const PHI_OPEN: &str = "<|tool_call|>";
     pub const PHI_CLOSE: &str = "<|/tool_call|>";
 
-    /// What a template's source teaches. One that writes earlier calls but never shows the tools teaches nothing.
+    /// The form of the calls in a template's source.
     pub fn of(source: &str) -> Option<Self> {
-        let (_, convention) = SIGNS.iter().find(|(signs, _)| signs.iter().all(|sign| source.contains(sign)))?;
-        convention.filter(|_| source.contains("tools"))
+        SIGNS.iter().find(|(signs, _)| signs.iter().all(|sign| source.contains(sign)))?.1
     }
 }

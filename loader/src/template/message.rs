@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 /// Who a message is from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -106,9 +106,13 @@ impl ToolCall {
     pub fn new(name: impl Into<String>, arguments: Map<String, Value>) -> Self {
         Self { id: None, name: name.into(), arguments }
     }
+
+    pub(super) fn to_json(&self) -> Value {
+        json!({"name": self.name, "arguments": self.arguments})
+    }
 }
 
-/// Whether a model reasons before it answers, and how hard.
+/// Whether a model reasons before it answers, and how hard. A template that lacks a level gets the nearest that it has.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Thinking {
@@ -122,6 +126,12 @@ pub enum Thinking {
     Medium,
     /// It reasons at length.
     High,
+    /// It reasons less than at [`Self::Low`].
+    Minimal,
+    /// It reasons more than at [`Self::High`].
+    ExtraHigh,
+    /// It reasons as much as it can.
+    Max,
 }
 
 impl Thinking {
@@ -129,13 +139,24 @@ impl Thinking {
     pub(super) const SWITCH: &str = "enable_thinking";
     pub(super) const EFFORT: &str = "reasoning_effort";
 
+    /// The levels from the least to the most, each with its name in templates and in OpenAI's API.
+    pub(super) const LEVELS: [(Self, &str); 6] = [
+        (Self::Minimal, "minimal"),
+        (Self::Low, "low"),
+        (Self::Medium, "medium"),
+        (Self::High, "high"),
+        (Self::ExtraHigh, "xhigh"),
+        (Self::Max, "max"),
+    ];
+
+    /// The level that has this name, such as `xhigh`.
+    #[doc(hidden)]
+    pub fn level(name: &str) -> Option<Self> {
+        Self::LEVELS.into_iter().find_map(|(level, own)| (own == name).then_some(level))
+    }
+
     pub(super) fn effort(self) -> Option<&'static str> {
-        match self {
-            Self::Off | Self::On => None,
-            Self::Low => Some("low"),
-            Self::Medium => Some("medium"),
-            Self::High => Some("high"),
-        }
+        Self::LEVELS.into_iter().find_map(|(level, name)| (level == self).then_some(name))
     }
 }
 
@@ -170,5 +191,15 @@ pub struct ChatOptions {
 impl Default for ChatOptions {
     fn default() -> Self {
         Self { generation_prompt: true, tools: Vec::new(), thinking: None, variables: Map::new(), time: None }
+    }
+}
+
+/// JSON on one line, with the spaces that Python writes.
+pub fn spaced(json: &Value) -> String {
+    let field = |(key, value): (&String, &Value)| format!("{}: {}", Value::from(key.as_str()), spaced(value));
+    match json {
+        Value::Array(items) => format!("[{}]", Vec::from_iter(items.iter().map(spaced)).join(", ")),
+        Value::Object(fields) => format!("{{{}}}", Vec::from_iter(fields.iter().map(field)).join(", ")),
+        _ => json.to_string(),
     }
 }

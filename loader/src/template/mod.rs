@@ -1,43 +1,37 @@
-//! Chat templates: the Jinja program in a model's file that turns a conversation into a prompt.
+//! Chat templates: the program that turns a conversation into a prompt. A model's file has one in Jinja, and Ollama's
+//! store may have one in Go's language.
 
+mod adapt;
 mod budget;
 mod built_in;
 mod characters;
-mod context;
 mod convention;
-mod exchange;
-mod json;
+mod go;
+mod jinja;
 mod message;
-mod python;
+mod ollama;
 mod shield;
-mod source;
 mod unfinished;
 
 use std::borrow::Cow;
-use std::cell::Cell;
 use std::collections::HashSet;
 use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::SystemTime;
 
-use minijinja::{Environment, ErrorKind};
-
-use crate::error::printable;
 use crate::gguf::Metadata;
 use crate::{Error, Result, TokenId, Tokenizer};
-use context::{Author, Context};
 pub(crate) use convention::Convention;
+use go::Go;
+pub use jinja::is_in_template;
+use jinja::{Context, Jinja};
 pub use message::{ChatOptions, Message, Role, Thinking, ToolCall};
-use shield::Trust;
+use shield::{Author, Trust};
 pub use unfinished::Unfinished;
 
-const NAME: &str = "template";
-
-thread_local! {
-    static IN_TEMPLATE: Cell<bool> = const { Cell::new(false) };
-}
-
 /// A compiled chat template, which renders as Python's Jinja2 does under Hugging Face's settings.
+///
+/// A conversation that the template would refuse, or of which it would leave a message out, is first changed as little
+/// as it takes: a system message becomes part of the user's, say.
 ///
 /// ```
 /// # use onecopy_loader::{ChatTemplate, Message, Tokenizer, gguf::Header};
@@ -49,21 +43,46 @@ thread_local! {
 /// ```
 #[derive(Clone)]
 pub struct ChatTemplate {
-    environment: Environment<'static>,
+    program: Program,
     has_switch: bool,
     has_effort: bool,
+    /// Whether it is written for a model that reasons, with or without a switch.
+    reasons: bool,
     convention: Option<Convention>,
-    /// Whether it reads a message's `tool_calls`. Phi-4 mini's does not.
+    /// Whether it reads a message's calls. Phi-4 mini's does not.
     writes_calls: bool,
     /// The names of fields that its source has, and the words that it compares with.
     words: HashSet<String>,
+    /// The template that takes its place for tools, and for a setting of reasoning that it lacks.
+    fuller: Option<Box<Self>>,
+}
+
+#[derive(Clone)]
+enum Program {
+    Jinja(Box<Jinja>),
+    Go(Go),
+}
+
+/// The form in which a template reads a message's content.
+#[derive(Clone, Copy)]
+enum Content {
+    Text,
+    /// A list of typed parts, as in the templates of models that also take images.
+    Parts,
 }
 
 impl ChatTemplate {
-    /// The file's own template, or `None` if it has none.
+    /// The file's own template, or `None` if it has none. If the file has another that is named `tool_use`, that one
+    /// renders conversations with tools.
     pub fn new(metadata: &Metadata, tokenizer: &Tokenizer) -> Result<Option<Self>> {
-        let source = metadata.get::<&str>("tokenizer.chat_template")?.filter(|source| !source.trim().is_empty());
-        source.map(|source| Self::from_source(source, tokenizer)).transpose()
+        let compile = |key| {
+            let source = metadata.get::<&str>(key)?.filter(|source| !source.trim().is_empty());
+            source.map(|source| Self::from_source(source, tokenizer)).transpose()
+        };
+        Ok(match (compile("tokenizer.chat_template")?, compile("tokenizer.chat_template.tool_use")?) {
+            (Some(usual), for_tools) => Some(Self { fuller: for_tools.map(Box::new), ..usual }),
+            (None, for_tools) => for_tools,
+        })
     }
 
     /// The names that [`Self::built_in`] takes.
@@ -78,7 +97,7 @@ impl ChatTemplate {
 
     /// The built-in template called `name`, or `None` if there is none.
     ///
-    /// One that does not [take tools](Self::takes_tools) refuses a conversation that has any.
+    /// One that does not [take tools](Self::takes_tools) refuses to offer any.
     pub fn built_in(name: &str, tokenizer: &Tokenizer) -> Option<Self> {
         let (source, convention) = built_in::source(name, tokenizer)?;
         let template = Self::from_source(&source, tokenizer).expect("the built-in templates compile");
@@ -87,35 +106,56 @@ impl ChatTemplate {
 
     /// Compiles Jinja source. The tokenizer supplies `bos_token` and `eos_token`.
     pub fn from_source(source: &str, tokenizer: &Tokenizer) -> Result<Self> {
-        let mut environment = python::environment().map_err(explain)?;
-        let [bos, eos] = tokenizer.bos_and_eos_spellings();
-        environment.add_global("bos_token", bos);
-        environment.add_global("eos_token", eos);
-        environment.add_global(source::ONE, 1);
-        environment.add_function(source::REFUSE_JUMP, source::refuse_jump);
-        let (source, words) = source::prepare(source, environment.syntax())?;
+        let (jinja, words) = Jinja::compile(source, tokenizer)?;
         let [has_switch, has_effort] = [Thinking::SWITCH, Thinking::EFFORT].map(|name| source.contains(name));
-        let (convention, writes_calls) = (Convention::of(&source), source.contains("tool_calls"));
-        contained(|| environment.add_template_owned(NAME, source))?;
-        Ok(Self { environment, has_switch, has_effort, convention, writes_calls, words })
+        Ok(Self {
+            program: Program::Jinja(Box::new(jinja)),
+            has_switch,
+            has_effort,
+            reasons: has_switch || has_effort || source.contains("</think>") || source.contains("[THINK]"),
+            // One that writes earlier calls but never shows the tools teaches nothing.
+            convention: Convention::of(source).filter(|_| source.contains("tools")),
+            writes_calls: source.contains("tool_calls"),
+            words,
+            fuller: None,
+        })
     }
 
     /// Whether it has the switch or the effort level that `thinking` needs. One with levels alone always reasons.
     pub fn obeys(&self, thinking: Thinking) -> bool {
+        self.has_setting(thinking) || self.fuller.as_ref().is_some_and(|fuller| fuller.obeys(thinking))
+    }
+
+    fn has_setting(&self, thinking: Thinking) -> bool {
         match thinking {
             Thinking::Off => self.has_switch,
             Thinking::On => self.has_switch || self.has_effort,
-            Thinking::Low | Thinking::Medium | Thinking::High => self.has_effort,
+            _ => self.has_effort,
         }
+    }
+
+    /// Whether it is written for a model that reasons, always or when asked to.
+    #[doc(hidden)]
+    pub fn reasons(&self) -> bool {
+        self.reasons || self.fuller.as_ref().is_some_and(|fuller| fuller.reasons())
     }
 
     /// Whether it shows tools to the model, and teaches a form of call that [`crate::ReplySplitter`] reads.
     pub fn takes_tools(&self) -> bool {
-        self.convention.is_some()
+        self.convention().is_some()
     }
 
     pub(crate) fn convention(&self) -> Option<Convention> {
-        self.convention
+        self.fuller.as_ref().and_then(|fuller| fuller.convention()).or(self.convention)
+    }
+
+    /// The template that renders a conversation with these options.
+    fn chosen(&self, options: &ChatOptions) -> &Self {
+        let lacks_setting = options.thinking.is_some() && !self.has_setting(Thinking::On);
+        let is_needed = |fuller: &&Self| {
+            !options.tools.is_empty() && fuller.takes_tools() || lacks_setting && fuller.obeys(Thinking::On)
+        };
+        self.fuller.as_deref().filter(is_needed).map_or(self, |fuller| fuller.chosen(options))
     }
 
     /// The prompt for the assistant's next turn, as text. To tokenize it use [`Self::encode`], which alone can tell
@@ -126,7 +166,8 @@ impl ChatTemplate {
 
     /// As [`Self::render`], with tools or other options.
     pub fn render_with(&self, messages: &[Message], options: &ChatOptions) -> Result<String> {
-        self.run(Context::new(self, messages, options, &|text, _| text.to_owned()), options, None)
+        let template = self.chosen(options);
+        template.run(template.adaptation(messages, options), messages, options, None)
     }
 
     /// The prompt for the assistant's next turn, as tokens.
@@ -156,9 +197,11 @@ impl ChatTemplate {
         messages: &[Message],
         options: &ChatOptions,
     ) -> Result<(String, Trust)> {
-        let controls = tokenizer.controls();
-        let render = |prepare: &dyn Fn(&str, Author) -> String| {
-            self.run(Context::new(self, messages, options, prepare), options, Some(tokenizer))
+        let (template, controls) = (self.chosen(options), tokenizer.controls());
+        let adaptation = template.adaptation(messages, options);
+        let render = |mark: &dyn Fn(&str, Author) -> String| {
+            let (messages, options) = shield::marked(messages, options, mark);
+            template.run(adaptation, &messages, &options, Some(tokenizer))
         };
         let text = render(&|text, author| match author {
             Author::Speaker => shield::shield(&[controls], text),
@@ -170,7 +213,8 @@ impl ChatTemplate {
         }
         // The template's own control tokens are those that it assembles even when the caller's strings can give it no
         // piece.
-        let inert = render(&|text, _| if self.words.contains(text) { text.to_owned() } else { shield::shatter(text) })?;
+        let inert =
+            render(&|text, _| if template.words.contains(text) { text.to_owned() } else { shield::shatter(text) })?;
         match shield::assembled(controls, &inert) {
             own if own == assembled => Ok((text, Trust::SealedAndAssembled)),
             own if own.is_empty() => Ok((text, Trust::Sealed)),
@@ -178,17 +222,37 @@ impl ChatTemplate {
         }
     }
 
-    /// Renders `context`. With a tokenizer, the template's own control spellings are sealed.
-    fn run(&self, context: Context, options: &ChatOptions, tokenizer: Option<&Tokenizer>) -> Result<String> {
-        let mut environment = self.environment.clone();
-        python::set_time(&mut environment, options.time.unwrap_or_else(SystemTime::now));
+    /// With a tokenizer, the template's own control spellings are sealed.
+    fn run(
+        &self,
+        adaptation: adapt::Adaptation,
+        messages: &[Message],
+        options: &ChatOptions,
+        tokenizer: Option<&Tokenizer>,
+    ) -> Result<String> {
+        let (messages, options) = adaptation.apply(adapt::arrange(messages, self.convention), options.clone());
+        self.run_as_given(&messages, &options, adaptation.content, tokenizer)
+    }
+
+    fn run_as_given(
+        &self,
+        messages: &[Message],
+        options: &ChatOptions,
+        content: Content,
+        tokenizer: Option<&Tokenizer>,
+    ) -> Result<String> {
+        let time = options.time.unwrap_or_else(SystemTime::now);
         let seal = |text: &str| match shield::seal(tokenizer?.controls(), text) {
             Cow::Owned(sealed) => Some(sealed),
             Cow::Borrowed(_) => None,
         };
-        let globals = self.environment.globals().filter_map(|(name, value)| Some((name, seal(value.as_str()?)?)));
-        globals.for_each(|(name, sealed)| environment.add_global(name.to_owned(), sealed));
-        contained(|| context.budget.render(environment, NAME, context.variables, &seal))
+        match &self.program {
+            Program::Jinja(jinja) => {
+                let is_phi = self.convention == Some(Convention::Phi) && !self.writes_calls;
+                jinja.render(Context::new(messages, options, content, is_phi), time, &seal)
+            }
+            Program::Go(go) => go.render(messages, options, time, &seal),
+        }
     }
 }
 
@@ -196,33 +260,4 @@ impl fmt::Debug for ChatTemplate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ChatTemplate").finish_non_exhaustive()
     }
-}
-
-/// For a panic hook: whether this thread is compiling or rendering a template, where a panic becomes an error.
-pub fn is_in_template() -> bool {
-    IN_TEMPLATE.get()
-}
-
-/// Turns a panic into an error. minijinja panics at some templates, such as one with `loop.cycle()`. What `action` has
-/// changed is dropped with the error.
-fn contained<T>(action: impl FnOnce() -> Result<T, minijinja::Error>) -> Result<T> {
-    let failed = |_| Error::Template("it makes the Jinja interpreter fail".to_owned());
-    IN_TEMPLATE.set(true);
-    let outcome = catch_unwind(AssertUnwindSafe(action));
-    IN_TEMPLATE.set(false);
-    outcome.map_err(failed)?.map_err(explain)
-}
-
-fn explain(error: minijinja::Error) -> Error {
-    let causes = || std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
-    if let Some(python::Raised(message)) = causes().find_map(|cause| cause.downcast_ref()) {
-        return Error::TemplateRefused(printable(&shield::restore(message)));
-    }
-    if causes()
-        .filter_map(|cause| cause.downcast_ref())
-        .any(|cause: &minijinja::Error| cause.kind() == ErrorKind::OutOfFuel)
-    {
-        return Error::Template("it does far more work than a conversation of this size needs".to_owned());
-    }
-    Error::Template(printable(&error.to_string()))
 }

@@ -7,9 +7,62 @@
 
 use std::borrow::Cow;
 
+use serde_json::{Map, Value};
+
 use super::characters::{BREAK, ESCAPE, ESCAPES, SEAL, is_space};
+use super::{ChatOptions, Message, Role, ToolCall};
 use crate::TokenId;
 use crate::tokenizer::{Literals, Marks};
+
+/// Gives the replacement for a text of the template's own, if it is to have one.
+pub type Rewrite<'a> = dyn Fn(&str) -> Option<String> + 'a;
+
+/// Where one of the caller's strings comes from.
+#[derive(Clone, Copy)]
+pub enum Author {
+    /// The system, the user or the assistant, who may write tags such as `<think>` on purpose.
+    Speaker,
+    /// A tool's description, arguments or result, any of which may quote a stranger's page.
+    Tool,
+}
+
+/// A conversation in which every string has gone through `mark`.
+pub fn marked(
+    messages: &[Message],
+    options: &ChatOptions,
+    mark: &dyn Fn(&str, Author) -> String,
+) -> (Vec<Message>, ChatOptions) {
+    let text = |text: &str| mark(text, Author::Tool);
+    let call = |call: &ToolCall| ToolCall {
+        id: call.id.as_deref().map(text),
+        name: text(&call.name),
+        arguments: marked_object(&call.arguments, &text),
+    };
+    let message = |message: &Message| Message {
+        role: message.role,
+        content: mark(&message.content, if message.role == Role::Tool { Author::Tool } else { Author::Speaker }),
+        reasoning: mark(&message.reasoning, Author::Speaker),
+        tool_calls: message.tool_calls.iter().map(call).collect(),
+        tool_call_id: message.tool_call_id.as_deref().map(text),
+        tool_name: message.tool_name.as_deref().map(text),
+    };
+    let tools = options.tools.iter().map(|tool| marked_json(tool, &text)).collect();
+    let variables = options.variables.iter().map(|(name, value)| (name.clone(), marked_json(value, &text))).collect();
+    (messages.iter().map(message).collect(), ChatOptions { tools, variables, ..*options })
+}
+
+fn marked_json(json: &Value, mark: &dyn Fn(&str) -> String) -> Value {
+    match json {
+        Value::String(text) => mark(text).into(),
+        Value::Array(items) => items.iter().map(|item| marked_json(item, mark)).collect(),
+        Value::Object(fields) => marked_object(fields, mark).into(),
+        _ => json.clone(),
+    }
+}
+
+fn marked_object(fields: &Map<String, Value>, mark: &dyn Fn(&str) -> String) -> Map<String, Value> {
+    fields.iter().map(|(key, value)| (mark(key), marked_json(value, mark))).collect()
+}
 
 /// Breaks every spelling of the tokens in `kept_as_text`.
 pub fn shield(kept_as_text: &[&Literals], text: &str) -> String {

@@ -6,7 +6,9 @@ mod prompt;
 pub mod schema;
 mod truncation;
 
-use onecopy::{Constraint, Request, frontend};
+use std::sync::Arc;
+
+use onecopy::{ChatTemplate, Constraint, Request, frontend};
 use onecopy_loader::overrides::Overrides;
 use serde_json::Value;
 
@@ -49,6 +51,10 @@ pub struct Conversation {
     pub cache_salt: Option<String>,
     /// Whether a chat that does not fit loses its oldest turns, and is not refused.
     pub truncates: bool,
+    /// A template in Go's language, to use in place of the model's.
+    pub template: Option<String>,
+    /// Whether a model that can reason does so unless the prompt's options say otherwise.
+    pub thinks_by_default: bool,
 }
 
 /// A conversation as the engine takes it.
@@ -78,14 +84,28 @@ impl Conversation {
         Ok(Events { admitted, prompt, updates, call, truncated, ended: None, metrics: Some(service.metrics.clone()) })
     }
 
+    fn template(&self, loaded: &Lease) -> Outcome<Option<Arc<ChatTemplate>>> {
+        let metadata = loaded.model.header().metadata();
+        match &self.template {
+            _ if !self.prompt.needs_template() => Ok(None),
+            Some(source) => Ok(Some(Arc::new(ChatTemplate::from_go(source, metadata, &loaded.tokenizer)?))),
+            None => loaded.template(),
+        }
+    }
+
     fn prepare(&self, loaded: &Lease) -> Outcome<Preparation<Prepared>> {
         let name = &self.target.name;
         if loaded.model.pooling().is_some() {
             return Err(Failure::bad_request(format!("{name} makes embeddings, and does not support generation")));
         }
         let (overrides, context) = (self.overrides.clone().over(&loaded.preset.overrides), loaded.context());
-        let (limit, encode) =
-            (overrides.limit.flatten().unwrap_or(usize::MAX), |prompt: Prompt| prompt.encode(name, loaded));
+        let (limit, template) = (overrides.limit.flatten().unwrap_or(usize::MAX), self.template(loaded)?);
+        let encode = |mut prompt: Prompt| {
+            if self.thinks_by_default && template.as_ref().is_some_and(|template| template.reasons()) {
+                prompt.think_by_default();
+            }
+            prompt.encode(name, loaded, template.as_deref())
+        };
         loaded.warn_if_unwritable(self.prompt.texts());
         let mut encoded = (encode(self.prompt.clone())?, 0);
         let tokens = encoded.0.prompt.len();

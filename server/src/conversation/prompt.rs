@@ -1,6 +1,6 @@
 //! From what a client sent to the prompt's tokens, and the splitter for the tokens that are generated.
 
-use onecopy::{ChatOptions, Message, ReplySplitter, Role, Tokenizer, frontend};
+use onecopy::{ChatOptions, ChatTemplate, Message, ReplySplitter, Role, Thinking, Tokenizer, frontend};
 
 use crate::failure::{Failure, Outcome};
 use crate::pool::Lease;
@@ -18,6 +18,8 @@ pub enum Prompt {
         text: String,
         options: ChatOptions,
     },
+    /// The texts before and after a gap that is to be filled.
+    Infill([String; 2]),
 }
 
 pub struct Encoded {
@@ -36,15 +38,25 @@ impl Prompt {
             Self::Tokens(_) => Vec::new(),
             Self::Chat(messages, _) => messages.iter().map(|message| &message.content).collect(),
             Self::Turn { system, text, .. } => system.iter().chain([text]).collect(),
+            Self::Infill(texts) => texts.iter().collect(),
         }
     }
 
-    pub fn encode(self, name: &str, loaded: &Lease) -> Outcome<Encoded> {
+    pub fn needs_template(&self) -> bool {
+        !matches!(self, Self::Raw(_) | Self::Tokens(_))
+    }
+
+    /// Turns reasoning on, unless it has been set.
+    pub fn think_by_default(&mut self) {
+        if let Self::Chat(_, options) | Self::Turn { options, .. } = self {
+            options.thinking.get_or_insert(Thinking::On);
+        }
+    }
+
+    pub fn encode(self, name: &str, loaded: &Lease, found: Option<&ChatTemplate>) -> Outcome<Encoded> {
         let (tokenizer, preset) = (&loaded.tokenizer, &loaded.preset);
-        let template = || {
-            let template = loaded.template.as_ref().map_err(Failure::clone)?.as_ref();
-            template.ok_or_else(|| Failure::bad_request(format!("{name} has no chat template; send it a raw prompt")))
-        };
+        let template =
+            || found.ok_or_else(|| Failure::bad_request(format!("{name} has no chat template; send it a raw prompt")));
         // The stored system message stands unless the request begins with its own.
         let with_stored = |mut messages: Vec<Message>, opening: &[Message]| {
             if messages.first().is_none_or(|first| first.role != Role::System) {
@@ -52,7 +64,7 @@ impl Prompt {
             }
             let start = messages.iter().take_while(|message| message.role == Role::System).count();
             messages.splice(start..start, opening.iter().cloned());
-            // Many templates refuse two in a row.
+            // Clients send one turn in several messages, and models are trained on whole ones.
             messages.dedup_by(|next, last| {
                 let is_joined = next.role == last.role && matches!(last.role, Role::System | Role::User);
                 last.content.extend(["\n\n", &next.content].into_iter().filter(|_| is_joined));
@@ -65,7 +77,12 @@ impl Prompt {
         match self {
             Self::Raw(text) => raw(tokenizer.encode(&text)),
             Self::Tokens(tokens) => raw(tokens),
-            Self::Turn { earlier, system: None, text, .. } if matches!(loaded.template, Ok(None)) => {
+            Self::Infill([prefix, suffix]) => {
+                let tokens = found.map(|template| template.encode_infill(tokenizer, &prefix, &suffix)).transpose()?;
+                let lack = format!("{name} does not support insert, since its template takes no suffix");
+                raw(tokens.flatten().ok_or_else(|| Failure::bad_request(lack))?)
+            }
+            Self::Turn { earlier, system: None, text, .. } if found.is_none() => {
                 raw(after(earlier, tokenizer.encode(&text), tokenizer))
             }
             Self::Turn { earlier, system, text, options } => {

@@ -1,5 +1,6 @@
 //! Reading a request's body, within limits on its size, its depth and its time.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -85,7 +86,7 @@ where
             // PowerShell writes a byte-order mark.
             let json = decode_text(&bytes).map_err(not_json)?;
             arrival.reserve(&limits, count_values(json.as_bytes())? * size_of::<Value>())?;
-            match serde_json::from_str(&json) {
+            match parse(&json) {
                 Ok(Value::Object(fields)) => Ok(Self { fields: Fields(fields), arrival }),
                 Ok(_) => Err(Failure::bad_request("the body must be a JSON object")),
                 Err(_) if bytes.is_empty() => Err(Failure::bad_request("the request has no body")),
@@ -117,6 +118,24 @@ fn too_large(message: String) -> Failure {
     Failure::new(StatusCode::PAYLOAD_TOO_LARGE, message)
 }
 
+/// Parses JSON, in which half of a surrogate pair is U+FFFD. JavaScript writes one where it cuts a string inside an emoji.
+pub fn parse(json: &str) -> serde_json::Result<Value> {
+    let unit = |at: usize| u16::from_str_radix(json.get(at..at + 6)?.strip_prefix("\\u")?, 16).ok();
+    let (mut mended, mut at) = (Cow::Borrowed(json), 0);
+    while let Some(skipped) = json.as_bytes().iter().skip(at).position(|&byte| byte == b'\\') {
+        at += skipped;
+        at += match (unit(at), unit(at + 6)) {
+            (Some(0xd800..0xdc00), Some(0xdc00..0xe000)) => 12,
+            (Some(0xd800..0xe000), _) => {
+                mended.to_mut().replace_range(at..at + 6, "\\ufffd");
+                6
+            }
+            _ => 2,
+        };
+    }
+    serde_json::from_str(&mended)
+}
+
 /// How many values `json` has at most. Too many, or too deep a nest, is refused before any is built.
 pub fn count_values(json: &[u8]) -> Outcome<usize> {
     let (mut values, mut depth, mut in_string, mut escaped) = (1, 0_usize, false, false);
@@ -144,6 +163,16 @@ pub fn count_values(json: &[u8]) -> Outcome<usize> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn half_of_a_surrogate_pair_is_the_replacement_character() {
+        let json = r#"["\ud83c", "\uDF07é\ud83c\ud83c\udf07", "\\ud83c", "\\\ud83c\n"]"#;
+        assert_eq!(
+            parse(json).unwrap(),
+            serde_json::json!(["\u{fffd}", "\u{fffd}é\u{fffd}🌇", "\\ud83c", "\\\u{fffd}\n"])
+        );
+        assert!(parse("\"\\é\\").is_err());
+    }
 
     #[test]
     fn brackets_and_commas_in_strings_do_not_count() {

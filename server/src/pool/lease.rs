@@ -6,6 +6,7 @@ use std::sync::Arc;
 use onecopy_store::model::Preset;
 use tokio::time::Instant;
 
+use super::templates::Compiled;
 use super::{Context, Loaded, ModelPool, Placement, Setting, Submission, Updates, Wanted};
 use crate::failure::Failure;
 
@@ -40,6 +41,11 @@ impl Lease {
 
     pub fn context(&self) -> Context<'_> {
         Context::new(&self.model, self.setting)
+    }
+
+    /// The chat template that goes with the name. It blocks.
+    pub fn template(&self) -> Compiled {
+        self.templates.get(&self.name, self.preset.template.as_deref(), self.model.header(), &self.tokenizer)
     }
 
     /// If a text needs more than its `context` holds, and would get more with other models gone, the context to ask for.

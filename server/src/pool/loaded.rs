@@ -6,12 +6,12 @@ use std::sync::atomic::AtomicBool;
 use anyhow::{Result, ensure};
 use onecopy::diagnostics::Shape;
 use onecopy::plan::{ContextChoice, DevicePlan};
-use onecopy::{ChatTemplate, Draft, Error, Gguf, Header, Model, Options, Plan, Sampling, Tokenizer, frontend};
+use onecopy::{Draft, Error, Gguf, Header, Model, Options, Plan, Sampling, Tokenizer, frontend};
 use onecopy_store::catalog::Entry;
 use onecopy_store::model::Preset;
 
+use super::templates::Templates;
 use super::worker::Worker;
-use crate::failure::{Failure, Outcome};
 
 /// What the program around the server supplies: it decides where models go and tells its user how they load.
 pub trait ModelLoader: Send + Sync + 'static {
@@ -76,7 +76,6 @@ pub struct Opened {
     name: String,
     file: Gguf,
     tokenizer: Tokenizer,
-    template: Outcome<Option<ChatTemplate>>,
     asked: Placement,
     draft: Draft,
 }
@@ -89,13 +88,7 @@ impl Opened {
         tokenizer.warnings().iter().chain(&preset.warnings).chain(&warnings).for_each(|line| log::warn!("{line}"));
         preset.unused.iter().for_each(|unused| log::info!("{}: {unused}", entry.name));
         Sampling::of_file(file.header().metadata()).1.iter().for_each(|line| log::warn!("{line}"));
-        // Raw prompts and embeddings need no template, so a broken one fails only chats.
-        let template = frontend::chat_template(file.header(), &tokenizer).map_err(Failure::from).map(|found| {
-            let (template, built_in) = found?;
-            built_in.inspect(|name| log::info!("{} has no chat template, so {name} is used", entry.name));
-            Some(template)
-        });
-        Ok(Self { name: entry.name.clone(), file, tokenizer, template, asked, draft })
+        Ok(Self { name: entry.name.clone(), file, tokenizer, asked, draft })
     }
 
     /// Fails if it could not be loaded even with the models of these plans gone.
@@ -132,9 +125,9 @@ impl Opened {
         log::info!("loading {}", self.name);
         let model = loader.load(self.file, &options, &reason, cancelled)?;
         let worker = start(&model)?;
-        let Self { tokenizer, template, draft, .. } = self;
+        let Self { tokenizer, draft, .. } = self;
         let has_gpu = !options.gpus.is_empty();
-        Ok(Loaded { worker, model, tokenizer, template, draft, has_gpu })
+        Ok(Loaded { worker, model, tokenizer, templates: Templates::default(), draft, has_gpu })
     }
 }
 
@@ -143,7 +136,7 @@ pub struct Loaded {
     pub worker: Worker,
     pub model: Model,
     pub tokenizer: Tokenizer,
-    pub template: Outcome<Option<ChatTemplate>>,
+    pub(super) templates: Templates,
     pub draft: Draft,
     has_gpu: bool,
 }

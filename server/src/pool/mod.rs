@@ -11,6 +11,7 @@ mod lease;
 mod line;
 mod loaded;
 mod resident;
+mod templates;
 mod worker;
 
 use std::ops::ControlFlow;

@@ -4,8 +4,9 @@ use axum::http::StatusCode;
 use onecopy::{Message, Role, Thinking, ToolCall};
 use serde_json::{Map, Value};
 
+use super::nulls::without_nulls;
 use crate::failure::{Failure, Outcome};
-use crate::http::body::count_values;
+use crate::http::body::{count_values, parse};
 use crate::http::fields::Fields;
 
 /// The most values in arguments that are sent as strings. They are parsed on the thread that serves connections.
@@ -27,7 +28,7 @@ fn message(mut fields: Fields, quoted_values: &mut usize) -> Outcome<Message> {
         "system" | "developer" => Role::System,
         "user" => Role::User,
         "assistant" => Role::Assistant,
-        "tool" => Role::Tool,
+        "tool" | "function" => Role::Tool,
         other => {
             return Err(Failure::bad_request(format!("the roles are system, user, assistant and tool, not {other:?}")));
         }
@@ -37,11 +38,18 @@ fn message(mut fields: Fields, quoted_values: &mut usize) -> Outcome<Message> {
     for name in ["thinking", "reasoning", "reasoning_content"] {
         message.reasoning = fields.text(name)?.unwrap_or(message.reasoning);
     }
-    message.tool_calls = fields
-        .or_default::<Vec<_>>("tool_calls")?
-        .into_iter()
-        .map(|each| call(each, quoted_values))
-        .collect::<Outcome<_>>()?;
+    if message.content.is_empty() {
+        message.content = fields.text("refusal")?.unwrap_or_default();
+    }
+    for mut given in fields.or_default::<Vec<Fields>>("tool_calls")? {
+        let mut call = call(given.or_default("function")?, quoted_values)?;
+        call.id = given.text("id")?;
+        message.tool_calls.push(call);
+    }
+    // OpenAI's older form has one call, whose result has the role `function`.
+    if let Some(function) = fields.take("function_call")? {
+        message.tool_calls.push(call(function, quoted_values)?);
+    }
     if role == Role::Tool {
         message.tool_call_id = fields.text("tool_call_id")?;
         message.tool_name = fields.text("tool_name")?.or(fields.text("name")?);
@@ -50,10 +58,13 @@ fn message(mut fields: Fields, quoted_values: &mut usize) -> Outcome<Message> {
 }
 
 fn content(content: Value) -> Outcome<String> {
-    let part = |part: Value| match (part["type"].as_str(), part["text"].as_str()) {
-        (Some("text"), Some(text)) => Ok(text.to_owned()),
-        (Some("text") | None, _) => Err(Failure::bad_request("a part of content should have a type and a text")),
-        (Some(kind), _) => Err(Failure::bad_request(format!("content of type {kind:?} is not supported: {ONLY_TEXT}"))),
+    let part = |part: Value| match part["type"].as_str().unwrap_or("text") {
+        kind @ ("text" | "refusal") => match &part[kind] {
+            Value::String(text) => Ok(text.clone()),
+            Value::Null if part["type"].is_string() => Ok(String::new()),
+            _ => Err(Failure::bad_request("a part of content should have a type and a text")),
+        },
+        kind => Err(Failure::bad_request(format!("content of type {kind:?} is not supported: {ONLY_TEXT}"))),
     };
     match content {
         Value::Null => Ok(String::new()),
@@ -63,33 +74,33 @@ fn content(content: Value) -> Outcome<String> {
     }
 }
 
-fn call(mut fields: Fields, quoted_values: &mut usize) -> Outcome<ToolCall> {
-    let mut function: Fields = fields.or_default("function")?;
-    let arguments = match function.or_default("arguments")? {
-        Value::Null => Some(Map::new()),
-        Value::Object(arguments) => Some(arguments),
-        Value::String(json) if json.trim().is_empty() => Some(Map::new()),
+fn call(mut function: Fields, quoted_values: &mut usize) -> Outcome<ToolCall> {
+    let given = match function.or_default("arguments")? {
+        Value::String(json) if json.trim().is_empty() => Value::Null,
         Value::String(json) => {
             *quoted_values += count_values(json.as_bytes())?;
             if *quoted_values > MAX_QUOTED_VALUES {
                 let message = format!("the calls' arguments have more than {MAX_QUOTED_VALUES} values in all");
                 return Err(Failure::new(StatusCode::PAYLOAD_TOO_LARGE, message));
             }
-            serde_json::from_str(&json).ok()
+            parse(&json).unwrap_or(Value::String(json))
         }
-        _ => None,
+        given => given,
     };
-    let arguments = arguments.ok_or_else(|| Failure::bad_request("a tool call's arguments should be a JSON object"))?;
-    let mut call = ToolCall::new(function.required_text("name")?, arguments);
-    call.id = fields.text("id")?;
-    Ok(call)
+    let arguments = match given {
+        Value::Null => Map::new(),
+        Value::Object(arguments) => arguments,
+        // A model wrote these, perhaps up to its limit. To refuse them would end the conversation for good.
+        other => Map::from_iter([("arguments".into(), other)]),
+    };
+    Ok(ToolCall::new(function.required_text("name")?, arguments))
 }
 
 pub fn tools(request: &mut Fields) -> Outcome<Vec<Value>> {
     let tools: Vec<Value> = request.or_default("tools")?;
     match tools.iter().position(|tool| tool["function"]["name"].as_str().is_none_or(str::is_empty)) {
         Some(index) => Err(Failure::bad_request(format!("tools[{index}] should have a function with a name"))),
-        None => Ok(tools),
+        None => Ok(tools.into_iter().map(without_nulls).collect()),
     }
 }
 
@@ -97,12 +108,13 @@ pub fn tools(request: &mut Fields) -> Outcome<Vec<Value>> {
 pub fn thinking(request: &mut Fields, name: &str) -> Outcome<Option<Thinking>> {
     let value: Value = request.or_default(name)?;
     Ok(Some(match (value.as_bool(), value.as_str()) {
-        _ if value.is_null() => return Ok(None),
+        _ if value.is_null() || value == "" => return Ok(None),
         (Some(true), _) => Thinking::On,
         (Some(false), _) | (_, Some("none")) => Thinking::Off,
-        (_, Some("minimal" | "low")) => Thinking::Low,
-        (_, Some("medium")) => Thinking::Medium,
-        (_, Some("high" | "xhigh" | "max")) => Thinking::High,
-        _ => return Err(Failure::bad_request(format!("{name} should be true, false, none, low, medium or high"))),
+        (_, level) => level.and_then(Thinking::level).ok_or_else(|| {
+            Failure::bad_request(format!(
+                "{name} should be true, false, none, minimal, low, medium, high, xhigh or max"
+            ))
+        })?,
     }))
 }

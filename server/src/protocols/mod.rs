@@ -2,6 +2,7 @@
 //! to a response, and a `Failure` to its own shape of error.
 
 mod messages;
+mod nulls;
 pub mod ollama;
 pub mod openai;
 mod translation;

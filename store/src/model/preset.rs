@@ -16,6 +16,8 @@ pub struct Preset {
     pub system: Option<String>,
     /// Turns that open every conversation, after the system message.
     pub messages: Vec<Message>,
+    /// Ollama's `TEMPLATE`, in Go's language, if Ollama would render conversations with it.
+    pub template: Option<String>,
     /// How answers are sampled and where they end.
     pub overrides: Overrides,
     /// The context length.

@@ -19,13 +19,22 @@ const REMEDY: &str = "pull or create it again";
 /// A model's layers; or a list of manifests, one for each engine; or, in such a list, the digest of one.
 #[derive(Deserialize)]
 pub struct Manifest {
-    pub layers: Option<Vec<Layer>>,
+    layers: Option<Vec<Layer>>,
+    #[serde(default)]
+    config: serde_json::Value,
     pub manifests: Option<Vec<Manifest>>,
     pub digest: Option<String>,
     runner: Option<String>,
 }
 
 impl Manifest {
+    /// Its layers, and its configuration as one of the kind `config`.
+    pub fn into_layers(self) -> Vec<Layer> {
+        let config = Layer::deserialize(self.config).ok().filter(|layer| digits(&layer.digest).is_ok());
+        let config = config.map(|layer| Layer { media_type: "config".into(), ..layer });
+        self.layers.into_iter().flatten().chain(config).collect()
+    }
+
     /// Of those in a list, the one for llama.cpp is preferred, and MLX's is no GGUF.
     pub fn best_of(listed: Vec<Self>) -> Option<Self> {
         listed.into_iter().min_by_key(|child| match child.runner.as_deref() {
@@ -87,6 +96,7 @@ pub fn interpret(layers: &[Layer], read: impl Fn(&Layer) -> Result<Vec<u8>>) -> 
     layers.iter().for_each(|layer| by_kind.entry(layer.kind()).or_default().push(layer));
 
     let (mut weights, mut preset) = (Vec::new(), Preset::default());
+    let config = by_kind.remove("config").and_then(|mut configs| configs.pop());
     for (kind, layers) in by_kind {
         let last = || read(layers[layers.len() - 1]);
         match kind {
@@ -101,9 +111,7 @@ pub fn interpret(layers: &[Layer], read: impl Fn(&Layer) -> Result<Vec<u8>>) -> 
                 return Err(unsupported("LoRA adapter layer; merge it into the weights, or run the base model"));
             }
             "tensor" => return Err(unsupported("safetensors layers; pull a GGUF tag of the model")),
-            "template" | "prompt" => preset.unused.push(
-                "Ollama's Go template is not used: the chat template is the GGUF file's, or else its family's".into(),
-            ),
+            "template" => add_template(last()?, config.map(|layer| json(&read(layer)?, "configuration")), &mut preset),
             "projector" => preset.unused.push("the vision projector is skipped: only text is read".into()),
             "draft" | "license" => {}
             other => {
@@ -133,15 +141,33 @@ impl Blobs<'_> {
 
     /// Of a list, usually only one manifest has been pulled.
     fn layers(&self, manifest: Manifest) -> Result<Vec<Layer>> {
-        let Some(mut listed) = manifest.manifests else { return Ok(manifest.layers.unwrap_or_default()) };
+        let Some(mut listed) = manifest.manifests else { return Ok(manifest.into_layers()) };
         listed.retain(|child| child.digest.as_ref().is_none_or(|digest| self.path(digest).is_ok()));
         let child = match Manifest::best_of(listed) {
             Some(Manifest { layers: None, digest: Some(digest), .. }) => manifest_in(&self.path(&digest)?)?,
             Some(child) => child,
             None => bail!("none of the manifests that it lists is in the store; {REMEDY}"),
         };
-        Ok(child.layers.unwrap_or_default())
+        Ok(child.into_layers())
     }
+}
+
+#[derive(Deserialize)]
+struct Config {
+    /// The name of code in Ollama that writes the model's prompts in place of its template.
+    renderer: Option<String>,
+}
+
+/// A model with a renderer usually has `{{ .Prompt }}` as a stand-in. So where the configuration is lost, or was never
+/// downloaded, that template says nothing.
+fn add_template(source: Vec<u8>, config: Option<Result<Config>>, preset: &mut Preset) {
+    let source = String::from_utf8_lossy(&source).into_owned();
+    let why = match config {
+        Some(Ok(Config { renderer: Some(name) })) if !name.is_empty() => "the model names a renderer in its place",
+        Some(Err(_)) if source.trim() == "{{ .Prompt }}" => "the model's configuration is not here; pull it again",
+        _ => return preset.template = Some(source).filter(|source| !source.is_empty()),
+    };
+    preset.unused.push(format!("the file's chat template is used, and not Ollama's TEMPLATE, since {why}"));
 }
 
 #[derive(Deserialize)]

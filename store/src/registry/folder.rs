@@ -85,7 +85,7 @@ impl Folder {
         let mut wanted = HashSet::new();
         for path in index.manifests().chain(pending.iter().map(|(_, path)| path.as_path())) {
             let bytes = read_small(path).with_context(|| format!("cannot read {}", path.display()))?;
-            let layers = serde_json::from_slice::<Manifest>(&bytes).ok().and_then(|manifest| manifest.layers);
+            let layers = serde_json::from_slice::<Manifest>(&bytes).ok().map(Manifest::into_layers);
             let digits = layers.iter().flatten().filter_map(|layer| manifest::digits(&layer.digest).ok());
             wanted.extend(digits.map(manifest::blob_name));
         }

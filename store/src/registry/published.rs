@@ -16,7 +16,7 @@ use crate::ollama::manifest::{self, Layer, Manifest};
 use crate::progress::{Event, Observer};
 
 /// The layers that are fetched beside the weights and the drafter. A vision projector would take gigabytes, and never be read.
-const SMALL_KINDS: [&str; 5] = ["system", "params", "messages", "template", "license"];
+const SMALL_KINDS: [&str; 6] = ["system", "params", "messages", "template", "license", "config"];
 /// A real model has about five, or one for each shard.
 const MAX_BLOBS: usize = 1024;
 
@@ -139,14 +139,14 @@ impl Remote {
         };
         let bytes = self.small(&format!("{}/manifests/{tag}", self.base))?;
         let manifest = parse(&bytes)?;
-        let Some(listed) = manifest.manifests else { return Ok((bytes, manifest.layers.unwrap_or_default())) };
+        let Some(listed) = manifest.manifests else { return Ok((bytes, manifest.into_layers())) };
         let Some(Manifest { digest: Some(digest), .. }) = Manifest::best_of(listed) else {
             bail!("the registry's list of manifests names none");
         };
         let bytes = self.small_blob(&digest)?;
         let manifest = parse(&bytes)?;
         ensure!(manifest.manifests.is_none(), "the registry's list of manifests leads to another list");
-        Ok((bytes, manifest.layers.unwrap_or_default()))
+        Ok((bytes, manifest.into_layers()))
     }
 
     fn url(&self, id: &BlobId) -> String {

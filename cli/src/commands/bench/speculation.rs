@@ -37,7 +37,7 @@ pub fn run(model: &OsStr, args: &Args, choice: &Choice) -> Result<Vec<Speculatio
 /// Each task's speed of decode in answers of up to `limit` tokens, with the drafts of its last repetition.
 fn measure(model: &Model, limit: usize, repetitions: usize) -> Result<Vec<(Rate, Drafts)>> {
     let (tokenizer, mut scheduler) = (model.tokenizer()?, Scheduler::for_one_client(model.session()?, None));
-    let template = frontend::chat_template(model.header(), tokenizer)?;
+    let template = frontend::chat_template(model.header(), tokenizer, None)?;
     let time = |(_, text): (&str, &str)| {
         let prompt = match &template {
             Some((template, _)) => template.encode_with(tokenizer, &[Message::user(text)], &Default::default())?,

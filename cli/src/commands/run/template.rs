@@ -20,7 +20,7 @@ pub struct TemplateArgs {
     #[arg(long, alias = "chat-template-file", value_name = "NAME|FILE")]
     #[arg(help = format!("A Jinja file to use in place of the model's template, or one of: {}", names()))]
     chat_template: Option<OsString>,
-    /// Reason before answering: on, off, low, medium or high [default: as the template has it]
+    /// Reason before answering: on, off, minimal, low, medium, high, xhigh or max [default: as the template has it]
     #[arg(long, value_name = "LEVEL", value_parser = parse_thinking)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "on")]
     think: Option<Thinking>,
@@ -48,7 +48,7 @@ impl TemplateArgs {
     ) -> Result<Conversation<'a>> {
         let template = match &self.chat_template {
             Some(choice) => chosen(choice, tokenizer)?,
-            None => usual(header, tokenizer)?,
+            None => usual(header, tokenizer, preset)?,
         };
         let mut conversation = Conversation::new(template, tokenizer, preset.messages.clone());
         conversation.system = self.system.clone().or_else(|| preset.system.clone()).unwrap_or_default();
@@ -64,10 +64,8 @@ pub fn parse_thinking(text: &str) -> Result<Thinking> {
     Ok(match text.to_ascii_lowercase().as_str() {
         "on" | "true" => Thinking::On,
         "off" | "false" => Thinking::Off,
-        "low" => Thinking::Low,
-        "medium" => Thinking::Medium,
-        "high" => Thinking::High,
-        _ => bail!("the levels of reasoning are on, off, low, medium and high"),
+        name => Thinking::level(name)
+            .context("the levels of reasoning are on, off, minimal, low, medium, high, xhigh and max")?,
     })
 }
 
@@ -93,8 +91,8 @@ fn chosen(choice: &OsStr, tokenizer: &Tokenizer) -> Result<ChatTemplate> {
     ChatTemplate::from_source(&source, tokenizer).with_context(|| format!("cannot use {path:?}"))
 }
 
-fn usual(header: &Header, tokenizer: &Tokenizer) -> Result<ChatTemplate> {
-    let (template, built_in) = onecopy::frontend::chat_template(header, tokenizer)?
+fn usual(header: &Header, tokenizer: &Tokenizer, preset: &Preset) -> Result<ChatTemplate> {
+    let (template, built_in) = onecopy::frontend::chat_template(header, tokenizer, preset.template.as_deref())?
         .context("the file has no chat template; give one with --chat-template, or use --raw")?;
     if let Some(name) = built_in {
         note(format_args!(

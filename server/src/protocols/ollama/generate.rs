@@ -16,6 +16,7 @@ use crate::http::fields::Fields;
 use crate::http::response::{joined, json_response};
 use crate::keep_alive::KeepAlive;
 use crate::protocols::messages::{self, ONLY_TEXT};
+use crate::protocols::nulls::without_nulls;
 use crate::protocols::translation::{Encoder, finish_reason, respond, with_truncation};
 use crate::service::Service;
 
@@ -29,16 +30,15 @@ enum Route {
 pub async fn generate(State(service): State<Arc<Service>>, mut posted: Posted) -> Outcome<Response> {
     let fields = &mut posted.fields;
     fields.refuse("images", ONLY_TEXT)?;
-    fields.refuse("suffix", "filling in the middle needs a raw prompt with the model's own markers")?;
-    fields.refuse("template", "Go templates are not read; send a raw prompt")?;
     let (text, system, earlier) = (fields.text("prompt")?, fields.text("system")?, fields.or_default("context")?);
     let options = options(fields)?;
-    let (route, prompt) = match fields.or_default("raw")? {
-        true if system.is_some() || !Vec::is_empty(&earlier) => {
-            return Err(Failure::bad_request("a raw prompt cannot have system or context"));
+    let (route, prompt) = match (fields.or_default("raw")?, fields.text("suffix")?) {
+        (true, suffix) if system.is_some() || suffix.is_some() || !Vec::is_empty(&earlier) => {
+            return Err(Failure::bad_request("a raw prompt cannot have system, suffix or context"));
         }
-        true => (Route::RawGenerate, text.map(Prompt::Raw)),
-        false => (Route::Generate, text.map(|text| Prompt::Turn { earlier, system, text, options })),
+        (true, _) => (Route::RawGenerate, text.map(Prompt::Raw)),
+        (false, Some(suffix)) => (Route::Generate, Some(Prompt::Infill([text.unwrap_or_default(), suffix]))),
+        (false, None) => (Route::Generate, text.map(|text| Prompt::Turn { earlier, system, text, options })),
     };
     answer(&service, posted, route, prompt).await
 }
@@ -58,7 +58,7 @@ fn options(fields: &mut Fields) -> Outcome<ChatOptions> {
 
 fn form(fields: &mut Fields) -> Outcome<Form> {
     match fields.or_default("format")? {
-        schema @ Value::Object(_) => Ok(Form::Json(schema)),
+        schema @ Value::Object(_) => Ok(Form::Json(without_nulls(schema))),
         format if format == "json" => Ok(Form::any_object()),
         format if format.is_null() || format == "" => Ok(Form::Free),
         _ => Err(Failure::bad_request("format should be \"json\" or a JSON schema")),
@@ -75,7 +75,17 @@ async fn answer(service: &Service, posted: Posted, route: Route, prompt: Option<
         Some(prompt) => {
             let streams = fields.take("stream")?.unwrap_or(true);
             let (cache_salt, truncates) = (fields.text("cache_salt")?, fields.or_default("truncate")?);
-            let conversation = Conversation { target, prompt, overrides, form, cache_salt, truncates };
+            let template = if route == Route::Chat { None } else { fields.text("template")? };
+            let conversation = Conversation {
+                target,
+                prompt,
+                overrides,
+                form,
+                cache_salt,
+                truncates,
+                template,
+                thinks_by_default: true,
+            };
             let events = conversation.start(service, arrival).await?;
             return respond(events, lines, streams).await;
         }

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::Response;
-use onecopy::{Header, Thinking, Tokenizer, frontend};
+use onecopy::{Header, Tokenizer, frontend};
 use onecopy_store::catalog::{self, Entry};
 use onecopy_store::model::{Preset, Preview, StoreKind, family_number, to_json};
 use serde_json::{Map, Value, json};
@@ -60,10 +60,11 @@ pub async fn show(State(service): State<Arc<Service>>, mut posted: Posted) -> Ou
     let entry = service.catalog.find(&model_name(&mut posted.fields)?).await?;
     blocking(move || {
         let Preview { header, preset, .. } = entry.model.preview()?;
-        let template = header.metadata().get::<&str>("tokenizer.chat_template").ok().flatten().unwrap_or_default();
+        let of_file = header.metadata().get::<&str>("tokenizer.chat_template").ok().flatten();
         let parameters = parameters(&preset);
         let table: Vec<_> = parameters.iter().map(|(name, value)| format!("{name:<30} {value}")).collect();
         let mut modelfile = format!("FROM {}\n", entry.name);
+        modelfile.extend(preset.template.iter().map(|template| format!("TEMPLATE \"\"\"{template}\"\"\"\n")));
         modelfile.extend(preset.system.iter().map(|system| format!("SYSTEM \"\"\"{system}\"\"\"\n")));
         modelfile.extend(parameters.iter().map(|(name, value)| format!("PARAMETER {name} {value}\n")));
         let tensors = header.tensors().iter();
@@ -75,7 +76,7 @@ pub async fn show(State(service): State<Arc<Service>>, mut posted: Posted) -> Ou
         let mut shown = json!({
             "modelfile": modelfile,
             "parameters": table.join("\n"),
-            "template": template,
+            "template": preset.template.as_deref().or(of_file),
             "system": preset.system,
             "messages": preset.to_json().get("messages"),
             "details": details(&entry),
@@ -83,7 +84,7 @@ pub async fn show(State(service): State<Arc<Service>>, mut posted: Posted) -> Ou
             "context_length": context,
             "model_context": frontend::model_context(&header).ok(),
             "tensors": tensors.collect::<Value>(),
-            "capabilities": capabilities(&header, template),
+            "capabilities": capabilities(&header, &preset),
             "modified_at": timestamp(entry.modified),
         });
         shown.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null() && value != ""));
@@ -123,17 +124,20 @@ fn model_info(header: &Header, entry: &Entry) -> Map<String, Value> {
     keys.map(|(key, each)| (key.to_owned(), value(each))).chain([count]).collect()
 }
 
-fn capabilities(header: &Header, source: &str) -> Vec<&'static str> {
+fn capabilities(header: &Header, preset: &Preset) -> Vec<&'static str> {
     if family_number(header, "pooling_type").is_some_and(|pooling| pooling > 0) {
         return vec!["embedding"];
     }
     let tokenizer = Tokenizer::new(header.metadata()).ok();
-    let found = tokenizer.and_then(|tokenizer| frontend::chat_template(header, &tokenizer).ok()?);
-    let Some((template, built_in)) = found else { return vec!["completion"] };
-    // Some always reason, and have no switch for it.
-    let always = source.contains("</think>") || source.contains("[THINK]") || built_in == Some("deepseek-r1");
-    let all =
-        [("completion", true), ("tools", template.takes_tools()), ("thinking", always || template.obeys(Thinking::On))];
+    let found =
+        tokenizer.and_then(|tokenizer| frontend::chat_template(header, &tokenizer, preset.template.as_deref()).ok()?);
+    let Some((template, _)) = found else { return vec!["completion"] };
+    let all = [
+        ("completion", true),
+        ("tools", template.takes_tools()),
+        ("insert", template.fills_in()),
+        ("thinking", template.reasons()),
+    ];
     all.into_iter().filter_map(|(name, has)| has.then_some(name)).collect()
 }
 

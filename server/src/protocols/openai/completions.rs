@@ -1,11 +1,10 @@
 //! Reads the requests of `/v1/chat/completions` and `/v1/completions`.
 
-use std::num::NonZero;
 use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
-use onecopy::ChatOptions;
+use onecopy::{ChatOptions, Thinking};
 use onecopy_loader::overrides::{Overrides, Unusable};
 use serde_json::{Map, Value};
 
@@ -16,6 +15,7 @@ use crate::failure::{Failure, Outcome};
 use crate::http::body::Posted;
 use crate::http::fields::Fields;
 use crate::protocols::messages;
+use crate::protocols::nulls::without_nulls;
 use crate::protocols::translation::respond;
 use crate::service::Service;
 
@@ -44,23 +44,36 @@ pub async fn chat(State(service): State<Arc<Service>>, mut posted: Posted) -> Ou
     let nested = messages::thinking(&mut fields.or_default("reasoning")?, "effort")?;
     options.thinking = messages::thinking(fields, "reasoning_effort")?.or(nested);
     options.tools = messages::tools(fields)?;
+    add_variables(fields.or_default("chat_template_kwargs")?, &mut options);
     let format = response_format(fields.or_default("response_format")?)?;
     let form = tool_choice(fields.or_default("tool_choice")?, &mut options.tools)?.unwrap_or(format);
     answer(&service, posted, Route::Chat, Prompt::Chat(messages, options), form).await
 }
 
+/// The variable that turns reasoning on and off goes before any level, and reaches templates that call it otherwise.
+fn add_variables(mut variables: Map<String, Value>, options: &mut ChatOptions) {
+    variables.retain(|_, value| !value.is_null());
+    options.thinking = match variables.get("enable_thinking").and_then(Value::as_bool) {
+        Some(true) => options.thinking.filter(|&level| level != Thinking::Off).or(Some(Thinking::On)),
+        Some(false) => Some(Thinking::Off),
+        None => options.thinking,
+    };
+    options.variables = variables;
+}
+
 pub async fn complete(State(service): State<Arc<Service>>, mut posted: Posted) -> Outcome<Response> {
     let fields = &mut posted.fields;
-    fields.refuse("suffix", "filling in the middle needs the model's own markers in the prompt")?;
     fields.refuse("echo", "the prompt is not sent back")?;
     let prompt = match fields.or_default("prompt")? {
         Value::Array(mut one) if one.len() == 1 && !one[0].is_number() => one.remove(0),
         prompt => prompt,
     };
     let wrong = |_| Failure::bad_request("one prompt is required, as text or token ids; send each in its own request");
-    let prompt = match prompt {
-        Value::String(text) => Prompt::Raw(text),
-        tokens => Prompt::Tokens(serde_json::from_value(tokens).map_err(wrong)?),
+    let prompt = match (prompt, fields.text("suffix")?) {
+        (Value::String(prefix), Some(suffix)) => Prompt::Infill([prefix, suffix]),
+        (_, Some(_)) => return Err(Failure::bad_request("a suffix needs one prompt, as text")),
+        (Value::String(text), None) => Prompt::Raw(text),
+        (tokens, None) => Prompt::Tokens(serde_json::from_value(tokens).map_err(wrong)?),
     };
     answer(&service, posted, Route::Text, prompt, Form::Free).await
 }
@@ -74,17 +87,19 @@ async fn answer(service: &Service, posted: Posted, route: Route, prompt: Prompt,
             return Err(Failure::bad_request(format!("{name} must be 1; send several requests, which run together")));
         }
     }
-    let (target, overrides) = (target(&mut fields)?, overrides(&mut fields)?);
+    let (target, overrides) = (target(&mut fields)?, overrides(&mut fields, route)?);
     let reports_usage = fields.or_default::<Fields>("stream_options")?.or_default("include_usage")?;
     let chunks = Chunks::new(route, target.name.clone(), reports_usage);
     let (cache_salt, streams) = (fields.text("cache_salt")?, fields.or_default("stream")?);
     let truncates = fields.or_default("truncate")?;
-    let events =
-        Conversation { target, prompt, overrides, form, cache_salt, truncates }.start(service, arrival).await?;
+    let (template, thinks_by_default) = (None, false);
+    let conversation =
+        Conversation { target, prompt, overrides, form, cache_salt, truncates, template, thinks_by_default };
+    let events = conversation.start(service, arrival).await?;
     respond(events, chunks, streams).await
 }
 
-fn overrides(fields: &mut Fields) -> Outcome<Overrides> {
+fn overrides(fields: &mut Fields, route: Route) -> Outcome<Overrides> {
     let mut overrides = Overrides::default();
     for name in SAMPLING_FIELDS {
         if let Some(value) = fields.take(name)?
@@ -94,7 +109,9 @@ fn overrides(fields: &mut Fields) -> Outcome<Overrides> {
         }
     }
     for name in ["max_tokens", "max_completion_tokens"] {
-        let limit = fields.take::<NonZero<i64>>(name)?.map(|limit| limit.get().try_into().ok());
+        // OpenAI lets a completion have no tokens. In a chat, 0 is how clients leave the limit out.
+        let limit = fields.take::<i64>(name)?.filter(|&limit| limit != 0 || route == Route::Text);
+        let limit = limit.map(|limit| limit.try_into().ok());
         overrides.limit = limit.or(overrides.limit);
     }
     Ok(overrides)
@@ -105,7 +122,7 @@ fn response_format(mut format: Fields) -> Outcome<Form> {
         None | Some("text") => Ok(Form::Free),
         Some("json_object") => Ok(Form::any_object()),
         Some("json_schema") => match format.or_default::<Fields>("json_schema")?.take::<Map<_, _>>("schema")? {
-            Some(schema) => Ok(Form::Json(schema.into())),
+            Some(schema) => Ok(Form::Json(without_nulls(schema.into()))),
             None => Err(Failure::bad_request("response_format.json_schema.schema is required")),
         },
         Some(_) => Err(Failure::bad_request("response_format.type should be text, json_object or json_schema")),

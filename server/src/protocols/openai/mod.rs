@@ -23,8 +23,8 @@ use crate::http::fields::Fields;
 use crate::http::response::json_response;
 use crate::service::Service;
 
-/// Every path of this protocol starts so.
-pub const PREFIX: &str = "/v1/";
+/// The first segment of every path of this protocol.
+pub const ROOT: &str = "v1";
 
 pub fn routes() -> Routes {
     vec![

@@ -6,11 +6,11 @@ use minijinja::ErrorKind;
 use minijinja::machinery::{Token, tokenize};
 use minijinja::syntax::SyntaxConfig;
 
+use crate::template::budget::MAX_SOURCE_BYTES;
 use crate::{Error, Result};
 
-const MAX_BYTES: usize = 256 << 10;
 /// The parser and compiler recurse once for each operator of an expression, and once for each `elif`.
-const MAX_TAG_TOKENS: usize = 512;
+const MAX_EXPRESSION_TOKENS: usize = 512;
 const MAX_ELIFS: usize = 256;
 
 /// A global that is 1. The compiler works out constant expressions, where no budget applies, and `[0] * 99999999`
@@ -59,20 +59,48 @@ impl<'a> Blocks<'a> {
     }
 }
 
+/// The length of the expression so far. Of the items of a list, a dictionary or a call only the longest counts, since
+/// they are read in a loop.
+#[derive(Default)]
+struct Expression {
+    tokens: usize,
+    /// For each open bracket, the length at its start, and at the end of its longest item so far.
+    open: Vec<(usize, usize)>,
+}
+
+impl Expression {
+    fn follow(&mut self, token: &Token) {
+        self.tokens += 1;
+        match token {
+            Token::BlockStart | Token::VariableStart => *self = Self::default(),
+            Token::ParenOpen | Token::BracketOpen | Token::BraceOpen => self.open.push((self.tokens, 0)),
+            Token::ParenClose | Token::BracketClose | Token::BraceClose => {
+                self.tokens = self.tokens.max(self.open.pop().map_or(0, |(_, longest)| longest));
+            }
+            Token::Comma => {
+                if let Some((start, longest)) = self.open.last_mut() {
+                    *longest = (*longest).max(std::mem::replace(&mut self.tokens, *start));
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
 /// Returns the rewritten source, and the words that the source has as strings or as the names of fields.
 pub fn prepare(source: &str, syntax: &SyntaxConfig) -> Result<(String, HashSet<String>)> {
     let refuse = |what: &str, limit: usize| Err(Error::Template(format!("it has more than {limit} {what}")));
-    if source.len() > MAX_BYTES {
-        return refuse("bytes", MAX_BYTES);
+    if source.len() > MAX_SOURCE_BYTES {
+        return refuse("bytes", MAX_SOURCE_BYTES);
     }
     // Jinja2 reads every kind of line end as `\n`.
     let source = source.replace("\r\n", "\n").replace('\r', "\n");
     let (mut prepared, mut copied) = (String::new(), 0);
-    let (mut previous, mut tag_tokens, mut elifs) = (Token::BlockEnd, 0, 0);
+    let (mut previous, mut expression, mut elifs) = (Token::BlockEnd, Expression::default(), 0);
     let (mut blocks, mut words) = (Blocks::default(), HashSet::new());
     for token in tokenize(&source, false, syntax.clone()) {
         let (token, span) = token.map_err(super::explain)?;
-        tag_tokens = if matches!(token, Token::BlockStart | Token::VariableStart) { 0 } else { tag_tokens + 1 };
+        expression.follow(&token);
         elifs += usize::from(matches!(token, Token::Ident("elif")));
         blocks.follow(&previous, &token);
         if let (_, &Token::Str(word)) | (Token::Dot, &Token::Ident(word)) = (&previous, &token)
@@ -81,8 +109,8 @@ pub fn prepare(source: &str, syntax: &SyntaxConfig) -> Result<(String, HashSet<S
             words.insert(word.to_owned());
         }
         let replacement = match (&previous, &token) {
-            _ if tag_tokens > MAX_TAG_TOKENS => {
-                return refuse("names, values and operators in one tag", MAX_TAG_TOKENS);
+            _ if expression.tokens > MAX_EXPRESSION_TOKENS => {
+                return refuse("names, values and operators in one expression", MAX_EXPRESSION_TOKENS);
             }
             _ if elifs > MAX_ELIFS => return refuse("elif tags", MAX_ELIFS),
             // `generation` marks the assistant's text for training, and renders as its body in a scope of its own.

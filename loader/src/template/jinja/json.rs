@@ -6,9 +6,9 @@ use std::sync::Arc;
 use minijinja::value::{Kwargs, Object, ObjectRepr, ValueKind};
 use minijinja::{Error, ErrorKind, State, Value};
 
-use super::characters::MARKS;
+use crate::template::characters::MARKS;
 
-/// A number that is too large for minijinja, as it was written. Python's integers have no limit.
+/// A number as it is to be written: an integer that is too large for minijinja, or a float with an exponent.
 #[derive(Debug)]
 pub struct Digits(pub String);
 
@@ -40,6 +40,11 @@ pub fn tojson(state: &State, value: &Value, ensure_ascii: Option<Value>, options
     let mut json = String::new();
     Style { state, indent, comma, colon, ensure_ascii, sort_keys }.write(value, 0, &mut json)?;
     Ok(json)
+}
+
+/// `value | tojson`.
+pub fn plain(state: &State, value: &Value) -> Result<String, Error> {
+    tojson(state, value, None, Kwargs::from_iter::<[(&str, Value); 0]>([]))
 }
 
 struct Style<'a, 'template, 'environment> {
@@ -133,7 +138,7 @@ impl Style<'_, '_, '_> {
 }
 
 /// Python turns to exponents where Rust's `Debug` does, but gives them a sign and two digits.
-fn float(number: f64) -> String {
+pub fn float(number: f64) -> String {
     let text = format!("{number:?}").replace("inf", "Infinity");
     match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
         Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),

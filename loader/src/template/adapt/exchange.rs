@@ -6,13 +6,13 @@
 use std::collections::HashMap;
 use std::mem::take;
 
-use super::{Convention, Message, Role, ToolCall};
+use crate::template::{Convention, Message, Role, ToolCall};
 
 /// The length of a call's id. Mistral's templates refuse any other length.
 const ID_LENGTH: usize = 9;
 
 /// Every call gets an id. Each result gets its call's id and name, and its call's place in the order.
-pub fn arrange(messages: &[Message], convention: Convention) -> Vec<Message> {
+pub fn arrange(messages: &[Message], convention: Option<Convention>) -> Vec<Message> {
     let (mut arranged, mut numbers) = (Vec::with_capacity(messages.len()), 1..);
     for exchange in messages.chunk_by(|_, next| next.role == Role::Tool) {
         let (mut caller, results) = (exchange[0].clone(), &exchange[1..]);
@@ -23,7 +23,7 @@ pub fn arrange(messages: &[Message], convention: Convention) -> Vec<Message> {
         }
         let (answers, strays) = pair(&exchange[0].tool_calls, results);
         for (call, number) in caller.tool_calls.iter_mut().zip(&mut numbers) {
-            let given = call.id.take().filter(|id| convention != Convention::Mistral || is_mistral_id(id));
+            let given = call.id.take().filter(|id| convention != Some(Convention::Mistral) || is_mistral_id(id));
             // An id is made from the call's place, so that the prompt's start is the same in the next turn.
             call.id = given.or_else(|| Some(format!("call{:05}", number % 100_000u64)));
         }
@@ -33,11 +33,11 @@ pub fn arrange(messages: &[Message], convention: Convention) -> Vec<Message> {
         let answers = Vec::from_iter(caller.tool_calls.iter().zip(answers).map(answer));
 
         // Harmony's template refuses text beside reasoning. Gemma's would write it after the results, and end the turn.
-        if matches!(convention, Convention::Harmony | Convention::Gemma) && !caller.content.is_empty() {
+        if matches!(convention, Some(Convention::Harmony | Convention::Gemma)) && !caller.content.is_empty() {
             let gap = if caller.reasoning.is_empty() { "" } else { "\n\n" };
             caller.reasoning.extend([gap, &take(&mut caller.content)]);
         }
-        if matches!(convention, Convention::Harmony | Convention::Llama) {
+        if matches!(convention, Some(Convention::Harmony | Convention::Llama)) {
             for (call, answer) in take(&mut caller.tool_calls).into_iter().zip(answers) {
                 let first = std::mem::replace(&mut caller, Message::assistant(""));
                 arranged.push(Message { tool_calls: vec![call], ..first });

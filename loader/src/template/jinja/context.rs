@@ -1,78 +1,52 @@
 //! A conversation as a template's variables, and the work that rendering it may take.
 
-use std::borrow::Cow;
-
 use minijinja::Value;
-use serde_json::{Map, Value as Json, json};
+use serde_json::{Map, Value as Json};
 
-use super::budget::Budget;
 use super::json::Digits;
-use super::{ChatOptions, ChatTemplate, Convention, Message, Role, Thinking, ToolCall, exchange};
+use crate::template::budget::Budget;
+use crate::template::message::spaced;
+use crate::template::{ChatOptions, Content, Convention, Message, Role, Thinking, ToolCall};
 
 pub struct Context {
     pub variables: Value,
     pub budget: Budget,
 }
 
-/// Where one of the caller's strings comes from.
-#[derive(Clone, Copy)]
-pub enum Author {
-    /// The system, the user or the assistant, who may write tags such as `<think>` on purpose.
-    Speaker,
-    /// A tool's description, arguments or result, any of which may quote a stranger's page.
-    Tool,
-}
-
 impl Context {
-    /// Builds the variables. Every string of the caller's goes through `prepare`.
-    pub fn new(
-        template: &ChatTemplate,
-        messages: &[Message],
-        options: &ChatOptions,
-        prepare: &dyn Fn(&str, Author) -> String,
-    ) -> Self {
-        let messages = match template.convention {
-            Some(convention) => Cow::Owned(exchange::arrange(messages, convention)),
-            None => Cow::Borrowed(messages),
-        };
-        let mut tools = Cow::Borrowed(&options.tools[..]);
-        if template.convention == Some(Convention::Harmony) {
-            // Its template fails without one.
-            for function in tools.to_mut().iter_mut().filter_map(|tool| tool.get_mut("function")?.as_object_mut()) {
-                function.entry("description").or_insert("".into());
-            }
-        }
-        let mut builder = Builder { prepare, budget: Budget::BASE };
+    /// `is_phi` is for a template that has no fields for tools and calls.
+    pub fn new(messages: &[Message], options: &ChatOptions, form: Content, is_phi: bool) -> Self {
+        let (mut builder, tools) = (Builder { form, budget: Budget::BASE }, &options.tools);
         let mut variables = vec![("documents", Value::from(()))];
         if let Some(thinking) = options.thinking {
             variables.push((Thinking::SWITCH, Value::from(thinking != Thinking::Off)));
             variables.extend(thinking.effort().map(|effort| (Thinking::EFFORT, Value::from(effort))));
         }
         variables.extend(options.variables.iter().map(|(name, value)| (name.as_str(), builder.json(value))));
-        let messages = match template.convention {
-            Some(Convention::Phi) if !template.writes_calls => builder.messages_for_phi(&messages, &tools),
-            _ => messages.iter().map(|message| builder.message(message)).collect(),
+        let messages = match is_phi {
+            true => builder.messages_for_phi(messages, tools),
+            false => messages.iter().map(|message| builder.message(message)).collect(),
         };
         variables.extend([
             ("messages", messages),
-            ("tools", Value::from((!tools.is_empty()).then(|| builder.list(&tools)))),
+            ("tools", Value::from((!tools.is_empty()).then(|| builder.list(tools)))),
             ("add_generation_prompt", Value::from(options.generation_prompt)),
         ]);
         Self { variables: Value::from_pairs(variables), budget: builder.budget }
     }
 }
 
-struct Builder<'a> {
-    prepare: &'a dyn Fn(&str, Author) -> String,
+struct Builder {
+    form: Content,
     budget: Budget,
 }
 
-impl Builder<'_> {
+impl Builder {
     fn message(&mut self, message: &Message) -> Value {
         let mut fields = vec![("role", Value::from(message.role.name())), ("content", self.content(message))];
         // Templates ask whether these keys are present.
         if !message.reasoning.is_empty() {
-            let reasoning = self.written(&message.reasoning, Author::Speaker);
+            let reasoning = self.text(&message.reasoning);
             fields.extend([("reasoning_content", reasoning.clone()), ("thinking", reasoning)]);
         }
         if !message.tool_calls.is_empty() {
@@ -90,11 +64,9 @@ impl Builder<'_> {
         let functions = Json::from_iter(tools.iter().map(|tool| tool["function"].clone()));
         let mut tools = (!tools.is_empty()).then(|| self.text(&spaced(&functions)));
         let message = |message: &Message| {
-            let mut content = self.content(message);
+            let mut content = self.text(&message.content);
             if !message.tool_calls.is_empty() {
-                let calls =
-                    message.tool_calls.iter().map(|call| json!({"name": call.name, "arguments": call.arguments}));
-                let calls = self.text(&spaced(&calls.collect()));
+                let calls = self.text(&spaced(&message.tool_calls.iter().map(ToolCall::to_json).collect()));
                 content = Value::from(format!("{content}{}{calls}{}", Convention::PHI_OPEN, Convention::PHI_CLOSE));
             }
             let fields = [("role", Value::from(message.role.name())), ("content", content)];
@@ -114,16 +86,15 @@ impl Builder<'_> {
     }
 
     fn content(&mut self, message: &Message) -> Value {
-        self.written(&message.content, if message.role == Role::Tool { Author::Tool } else { Author::Speaker })
+        let text = self.text(&message.content);
+        match self.form {
+            Content::Text => text,
+            Content::Parts => Value::from(vec![Value::from_pairs([("type", "text".into()), ("text", text)])]),
+        }
     }
 
     fn text(&mut self, text: &str) -> Value {
-        self.written(text, Author::Tool)
-    }
-
-    fn written(&mut self, text: &str, author: Author) -> Value {
-        let text = (self.prepare)(text, author);
-        self.budget.allow(&text);
+        self.budget.allow(text);
         Value::from(text)
     }
 
@@ -147,15 +118,5 @@ impl Builder<'_> {
             Json::Array(items) => self.list(items),
             Json::Object(map) => self.map(map),
         }
-    }
-}
-
-/// JSON on one line, with the spaces that Python writes.
-fn spaced(json: &Json) -> String {
-    let field = |(key, value): (&String, &Json)| format!("{}: {}", Json::from(key.as_str()), spaced(value));
-    match json {
-        Json::Array(items) => format!("[{}]", Vec::from_iter(items.iter().map(spaced)).join(", ")),
-        Json::Object(fields) => format!("{{{}}}", Vec::from_iter(fields.iter().map(field)).join(", ")),
-        _ => json.to_string(),
     }
 }

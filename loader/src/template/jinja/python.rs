@@ -8,7 +8,7 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::ValueKind;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value};
 
-use super::characters::is_space;
+use crate::template::characters::is_space;
 
 /// The cause of an error that the template raised on purpose.
 #[derive(Debug, thiserror::Error)]
@@ -33,6 +33,7 @@ pub fn environment() -> Result<Environment<'static>, Error> {
     });
     environment.add_test("iterable", is_collection);
     environment.add_test("sequence", is_collection);
+    super::printing::install(&mut environment);
     Ok(environment)
 }
 
@@ -64,7 +65,7 @@ fn method(state: &mut State, value: &Value, name: &str, arguments: &[Value]) -> 
 
 /// Pays beforehand for the most that it could write: each field may print any argument, and any number may be a width.
 fn pay_for_format(state: &State, text: &str, arguments: &[Value]) -> Result<(), Error> {
-    let printed = super::budget::size(&Value::from(arguments), 1 << 28)? as u64;
+    let printed = super::checks::size(&Value::from(arguments), 1 << 28)? as u64;
     let cost = |field: &str| {
         let inside = field.split('}').next().unwrap_or_default();
         let numbers = inside.split(|character: char| !character.is_ascii_digit()).filter(|digits| !digits.is_empty());

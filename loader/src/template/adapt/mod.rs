@@ -1,0 +1,157 @@
+//! Fits a conversation to what a template accepts.
+//!
+//! The template is probed with a copy of the conversation in which each text is a numbered *witness*. If it refuses
+//! that, or leaves a witness out, every [`Change`] is made, and then each is taken back if the template does as well
+//! without it. So a conversation that it accepts stays as it is.
+
+mod changes;
+mod exchange;
+
+use serde_json::Map;
+
+use super::budget::EXHAUSTED;
+use super::{ChatOptions, ChatTemplate, Content, Message, Thinking};
+use crate::Error;
+use changes::Change;
+pub use exchange::arrange;
+
+/// A witness is these digits and then its number. A template that changes letter case or escapes text keeps them.
+const WITNESS: &str = "7305918264";
+const NUMBER_DIGITS: usize = 8;
+
+/// What is done to a conversation for a template.
+#[derive(Clone, Copy)]
+pub struct Adaptation {
+    /// Whether each change is made, by its number.
+    made: [bool; Change::ALL.len()],
+    thinking: Option<Thinking>,
+    pub content: Content,
+}
+
+impl Adaptation {
+    pub fn apply(self, mut messages: Vec<Message>, mut options: ChatOptions) -> (Vec<Message>, ChatOptions) {
+        for change in Change::ALL.into_iter().filter(|&change| self.made[change as usize]) {
+            messages = change.apply(messages, &mut options.tools);
+        }
+        (messages, ChatOptions { thinking: self.thinking, ..options })
+    }
+}
+
+/// How a template does with a conversation. Less is better.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Verdict {
+    /// It leaves out this many witnesses.
+    Loses(usize),
+    Refuses,
+    /// It runs out of its budget, and is probed no further.
+    Exhausted,
+}
+
+const ACCEPTS: Verdict = Verdict::Loses(0);
+
+impl ChatTemplate {
+    pub(super) fn adaptation(&self, messages: &[Message], options: &ChatOptions) -> Adaptation {
+        let thinking = options.thinking.map(|asked| self.nearest_level(asked));
+        let mut unchanged = Adaptation { made: [false; _], thinking, content: Content::Text };
+        let probe = Probe::new(self, arrange(messages, self.convention), options);
+        let mut as_given = probe.verdict(unchanged);
+        if matches!(as_given, ACCEPTS | Verdict::Exhausted) {
+            return unchanged;
+        }
+        let in_parts = Adaptation { content: Content::Parts, ..unchanged };
+        if !self.answers_a_question(unchanged) && self.answers_a_question(in_parts) {
+            (unchanged, as_given) = (in_parts, probe.verdict(in_parts));
+        }
+
+        let mut best = Adaptation { made: [true; _], ..unchanged };
+        let mut least = probe.verdict(best);
+        if least >= as_given {
+            return unchanged;
+        }
+        for change in Change::WORST_FIRST {
+            let mut without = best;
+            without.made[change as usize] = false;
+            let verdict = if probe.is_same(without, best) { least } else { probe.verdict(without) };
+            if verdict <= least {
+                (best, least) = (without, verdict);
+            }
+        }
+        best
+    }
+
+    /// Of the levels that the template takes, the nearest to `asked`. Of two as near, the lower one.
+    fn nearest_level(&self, asked: Thinking) -> Thinking {
+        let place = Thinking::LEVELS.iter().position(|&(level, _)| level == asked);
+        let Some(place) = place.filter(|_| self.has_effort) else { return asked };
+        let mut levels = Vec::from_iter(Thinking::LEVELS.into_iter().enumerate());
+        levels.sort_by_key(|(other, _)| other.abs_diff(place));
+        let is_taken = |&(level, name): &(Thinking, &str)| {
+            // Some templates print any word, though their models know only the usual three.
+            let is_known =
+                matches!(level, Thinking::Low | Thinking::Medium | Thinking::High) || self.words.contains(name);
+            let answers =
+                |content| self.answers_a_question(Adaptation { made: [false; _], thinking: Some(level), content });
+            is_known && [Content::Text, Content::Parts].into_iter().any(answers)
+        };
+        levels.into_iter().map(|(_, level)| level).find(is_taken).map_or(Thinking::On, |(level, _)| level)
+    }
+
+    fn answers_a_question(&self, adaptation: Adaptation) -> bool {
+        Probe::new(self, vec![Message::user("?")], &ChatOptions::default()).verdict(adaptation) == ACCEPTS
+    }
+}
+
+/// A conversation of witnesses, for a template.
+struct Probe<'a> {
+    template: &'a ChatTemplate,
+    messages: Vec<Message>,
+    options: &'a ChatOptions,
+    witnesses: usize,
+}
+
+impl<'a> Probe<'a> {
+    /// Reasoning gets no witness, since templates leave it out of earlier turns on purpose.
+    fn new(template: &'a ChatTemplate, mut messages: Vec<Message>, options: &'a ChatOptions) -> Self {
+        let mut witnesses = 0;
+        let mut next = || {
+            witnesses += 1;
+            format!("{WITNESS}{:0NUMBER_DIGITS$}", witnesses - 1)
+        };
+        for message in &mut messages {
+            if !message.content.trim().is_empty() {
+                message.content = next();
+            }
+            if !message.reasoning.is_empty() {
+                message.reasoning = "…".into();
+            }
+            for call in &mut message.tool_calls {
+                call.arguments = Map::from_iter([("value".into(), next().into())]);
+            }
+        }
+        Self { template, messages, options, witnesses }
+    }
+
+    fn adapted(&self, adaptation: Adaptation) -> (Vec<Message>, ChatOptions) {
+        adaptation.apply(self.messages.clone(), self.options.clone())
+    }
+
+    fn is_same(&self, one: Adaptation, other: Adaptation) -> bool {
+        let [(messages, options), (others, other_options)] = [one, other].map(|each| self.adapted(each));
+        messages == others && options.tools == other_options.tools
+    }
+
+    fn verdict(&self, adaptation: Adaptation) -> Verdict {
+        let (messages, options) = self.adapted(adaptation);
+        let prompt = match self.template.run_as_given(&messages, &options, adaptation.content, None) {
+            Ok(prompt) => prompt,
+            Err(Error::Template(cause) | Error::GoTemplate(cause)) if cause == EXHAUSTED => return Verdict::Exhausted,
+            Err(_) => return Verdict::Refuses,
+        };
+        let mut is_lost = vec![true; self.witnesses];
+        for number in prompt.split(WITNESS).skip(1).filter_map(|rest| rest.get(..NUMBER_DIGITS)?.parse::<usize>().ok())
+        {
+            is_lost.get_mut(number).into_iter().for_each(|lost| *lost = false);
+        }
+        Verdict::Loses(is_lost.into_iter().filter(|&lost| lost).count())
+    }
+}
