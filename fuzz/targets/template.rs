@@ -1,4 +1,5 @@
-//! A template's source or a built-in one's name, a zero byte, and a conversation as JSON.
+//! A template, a zero byte, and a conversation as JSON. The template is a built-in one's name, Jinja's source, or `go:`
+//! and Go's.
 
 #![no_main]
 
@@ -10,6 +11,7 @@ use std::time::UNIX_EPOCH;
 use libfuzzer_sys::{fuzz_mutator, fuzz_target};
 use onecopy_fuzz::vocabulary::{CONTROLS, Vocabulary};
 use onecopy_fuzz::{Dice, accepted, in_repository, json, mutate, recorded, sow, words_in};
+use onecopy_loader::gguf::Metadata;
 use onecopy_loader::{ChatOptions, ChatTemplate, Message, Role, Thinking, ToolCall};
 use serde_json::Value;
 
@@ -37,7 +39,13 @@ static WORDS: LazyLock<Vec<String>> = LazyLock::new(|| {
     let fields = "role content reasoning tool_calls tool_call_id name id thinking type properties items enum required
         description anyOf nullable system user assistant tool object array string </think> <|can ary|>";
     let more = [CONTROLS, fields, fields].into_iter().flat_map(str::split_whitespace).chain([CANARY; 20]);
-    words_in(&["loader/src/template/context.rs"]).into_iter().chain(more.map(str::to_owned)).collect()
+    words_in(&["loader/src/template/jinja/context.rs"]).into_iter().chain(more.map(str::to_owned)).collect()
+});
+
+static GO_WORDS: LazyLock<Vec<String>> = LazyLock::new(|| {
+    let words = r#"{{ }} {{- -}} ( ) | . $ $x := = , if else end range with define template block break continue nil 0 -1
+        99999 1e99 "a" "%[1]9v" `b` 'c' /* */ and call eq index js json len lt print printf slice toTypeScriptType"#;
+    words_in(&["loader/src/template/go/data.rs"]).into_iter().chain(words.split_whitespace().map(str::to_owned)).collect()
 });
 
 fuzz_target!(init: start(), |bytes: &[u8]| {
@@ -56,7 +64,10 @@ fn run(bytes: &[u8]) -> Option<()> {
     let (messages, options) = conversation(&serde_json::from_str(talk).ok()?);
     let tokenizer = &VOCABULARY.tokenizer;
     let Some(template) = BUILT_IN.get(source) else {
-        let template = accepted(ChatTemplate::from_source(source, tokenizer))?;
+        let template = accepted(match source.strip_prefix("go:") {
+            Some(source) => ChatTemplate::from_go(source, &Metadata::default(), tokenizer),
+            None => ChatTemplate::from_source(source, tokenizer),
+        })?;
         // The limit of docs/limits.md, as if each byte of the conversation were a string.
         let prompt = accepted(template.render_with(&messages, &options))?;
         assert!(prompt.len() <= (1 << 20) + 520 * bytes.len());
@@ -108,6 +119,9 @@ fn change(bytes: &[u8], dice: &mut Dice) -> Option<Vec<u8>> {
     let (source, talk) = str::from_utf8(bytes).ok()?.split_once('\0')?;
     if BUILT_IN.contains_key(source) || dice.one_in(6) {
         return Some([source.as_bytes(), b"\0", &json::change(talk.as_bytes(), dice, &WORDS)?].concat());
+    }
+    if source.starts_with("go:") {
+        return Some(format!("{}\0{talk}", dice.text(source, &GO_WORDS)).into());
     }
     let tags = source.match_indices('{').map(|(at, _)| at).filter(|&at| source[at + 1..].starts_with(['{', '%']));
     let (before, after) = source.split_at(dice.any(&Vec::from_iter(tags.chain([source.len()]))));
@@ -179,6 +193,9 @@ fn seeds() -> Vec<Vec<u8>> {
     }
     for snippet in recorded("snippets.jsonl") {
         seeds.push(format!("{}\0{}", snippet["source"].as_str().unwrap(), talk(&snippet["conversation"])));
+    }
+    for case in recorded("go.jsonl") {
+        seeds.push(format!("go:{}\0{}", case["source"].as_str().unwrap(), talk(&case["conversation"])));
     }
     seeds.into_iter().map(String::into_bytes).collect()
 }

@@ -72,18 +72,30 @@ fn stored_settings_act_as_flags_would_and_flags_override_them() {
 }
 
 #[test]
+fn a_stored_template_is_obeyed_unless_a_flag_gives_another() {
+    let (home, model) = (Home::with(&[]), TinyModel::small().bytes());
+    home.create("custom/latest", &[("model", &model), ("template", b"Q: {{ .Prompt }} A:")]);
+    home.create("broken/latest", &[("model", &model), ("template", b"{{ if }}")]);
+    let run = |args: &[&str]| stdout(home.onecopy(&["run", "--temp", "0", "-n", "8"]).args(args));
+    let expected = run(&["broken", "--raw", "Q: Hi A:"]);
+    assert_eq!(run(&["custom", "Hi"]), expected);
+    fails(&mut home.onecopy(&["run", "broken", "Hi"]), &["TEMPLATE", "--chat-template"]);
+    assert_ne!(run(&["broken", "Hi", "--chat-template", "chatml"]), expected);
+}
+
+#[test]
 fn what_is_not_used_is_said() {
     let home = Home::with(&[]);
     let mut tiny = TinyModel::small();
     tiny.metadata.set("llama.context_length", 256_u32);
     let parameters =
         br#"{"num_gpu":9,"mirostat":2,"top_p":7,"num_ctx":999,"num_predict":-1,"seed":-1,"repeat_last_n":-1}"#;
-    let others = [("template", &b"{{ .Prompt }}"[..]), ("projector", b"x"), ("license", b"x"), ("hologram", b"x")];
+    let others = [("projector", &b"x"[..]), ("license", b"x"), ("hologram", b"x")];
     home.create("tiny/latest", &[&[("model", &tiny.bytes()[..]), ("params", parameters)], &others[..]].concat());
     let said =
         |flags: &[&str]| text(&succeeds(home.onecopy(&["run", "tiny", "Hi", "-n", "1"]).args(flags)).stderr).to_owned();
     let (quiet, verbose) = (said(&[]), said(&["--verbose"]));
-    for words in ["num_gpu, mirostat", "Go template", "projector", "999 is shortened to the model's 256"] {
+    for words in ["num_gpu, mirostat", "projector", "999 is shortened to the model's 256"] {
         assert!(verbose.contains(words) && !quiet.contains(words), "{words}: {verbose}");
     }
     assert!(quiet.contains("stored top_p is not used") && quiet.contains("\"hologram\""), "{quiet}");

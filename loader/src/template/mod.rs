@@ -249,7 +249,8 @@ impl ChatTemplate {
         match &self.program {
             Program::Jinja(jinja) => {
                 let is_phi = self.convention == Some(Convention::Phi) && !self.writes_calls;
-                jinja.render(Context::new(messages, options, content, is_phi), time, &seal)
+                let part_fields = matches!(content, Content::Parts).then_some(&self.words);
+                jinja.render(Context::new(messages, options, part_fields, is_phi), time, &seal)
             }
             Program::Go(go) => go.render(messages, options, time, &seal),
         }

@@ -76,7 +76,7 @@ fn every_message_is_kept_and_tools_are_taken_or_refused() {
     let mut with_tools = ChatOptions::default();
     with_tools.tools.push(json!({}));
     let mut call = Message::assistant("");
-    call.tool_calls.push(ToolCall::new("f", Default::default()));
+    call.tool_calls.push(ToolCall::new("§5", Default::default()));
     for name in ChatTemplate::built_in_names() {
         let template = built_in(name);
         let prompt = template.render(&talk).unwrap();
@@ -85,8 +85,8 @@ fn every_message_is_kept_and_tools_are_taken_or_refused() {
             continue;
         }
         assert!(message(template.render_with(&talk, &with_tools)).contains("no tools"));
-        for tool_use in [call.clone(), Message::new(Role::Tool, "")] {
-            assert!(message(template.render(&[tool_use])).contains("no tools"));
+        for tool_use in [call.clone(), Message::new(Role::Tool, "§5")] {
+            assert!(template.render(&[tool_use]).unwrap().contains("§5"), "{name}");
         }
     }
     assert!(ChatTemplate::built_in("vicuna", &Small::new("bpe").tokenizer()).is_none());

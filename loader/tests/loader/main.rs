@@ -1,9 +1,11 @@
 //! The loader through its public interface. `../record` regenerates the expected values in `../data`.
 
+mod adapting;
 mod built_in;
 mod calls;
 mod exchanges;
 mod gguf;
+mod go;
 mod limits;
 mod published;
 mod quant;

@@ -3,9 +3,10 @@
 use std::fs;
 
 use onecopy_loader::gguf::Gguf;
-use onecopy_loader::{ChatOptions, ChatTemplate, Error, Message, Thinking, Tokenizer};
+use onecopy_loader::{ChatOptions, ChatTemplate, Message, Thinking, Tokenizer};
 use serde_json::json;
 
+use crate::adapting::check_nothing_is_lost;
 use crate::calls::Asked;
 use crate::exchanges::{check_pairing, check_shielding, exchange, offering, result};
 use crate::support::{MARKERS, Small, conversation, folder, lines, tools, with_controls};
@@ -42,15 +43,13 @@ fn templates_render_as_in_jinja2() {
         let source = fs::read_to_string(folder.join(case["file"].as_str().unwrap())).unwrap();
         let template = ChatTemplate::from_source(&source, &tokenizer).unwrap();
         let (messages, options) = conversation(&case["conversation"]);
-        match template.render_with(&messages, &options) {
-            Ok(prompt) => {
-                assert_eq!(case["prompt"], crc32(&prompt), "{case}: {prompt:?}");
-                assert_eq!(template.encode_with(&tokenizer, &messages, &options).unwrap(), tokenizer.encode(&prompt));
-            }
-            Err(Error::TemplateRefused(why)) => assert_eq!(case["refusal"], crc32(&why), "{case}: {why}"),
-            Err(error) => panic!("{case}: {error}"),
-        }
+        let prompt = template.render_with(&messages, &options).unwrap_or_else(|error| panic!("{case}: {error}"));
+        assert_eq!(template.encode_with(&tokenizer, &messages, &options).unwrap(), tokenizer.encode(&prompt));
+        // In Jinja2, Nemo's template leaves the system message out when a result comes last.
+        let is_lossy = case["file"] == "mistralai-Mistral-Nemo-Instruct-2407.jinja" && case["conversation"] == "a call";
+        assert_eq!(case["prompt"] == crc32(&prompt), case["refusal"].is_null() && !is_lossy, "{case}: {prompt:?}");
         if case["conversation"] == "one question" {
+            check_nothing_is_lost(&template, &case.to_string());
             for (turns, words) in [(200, 10), (1, 1 << 20)] {
                 let turn = [Message::user("why ".repeat(words)), Message::assistant("so ".repeat(words))];
                 let long = Vec::from_iter(turn.iter().cycle().take(2 * turns + 1).cloned());
@@ -128,6 +127,10 @@ fn published_and_built_in_templates_write_calls_and_results_alike() {
         let mut talk = vec![Message::system("Be brief.")];
         talk.extend(exchange("Oslo", [None; 2], [result("{\"a\": 1}", None, None), result("noon", None, None)]));
         (talk[2].reasoning, talk[2].content) = ("Hm.".into(), "Looking.".into());
+        if name == "mistral" {
+            // It becomes a turn of its own, after which only Nemo's template demands one of the user's.
+            talk[2].content.clear();
+        }
         talk[2].tool_calls[0]
             .arguments
             .extend(json!({"at": [1.5, {"b": 2}], "exact": true}).as_object().unwrap().clone());
@@ -135,7 +138,7 @@ fn published_and_built_in_templates_write_calls_and_results_alike() {
         let mut options = offering(tools());
         options.variables.insert("date_string".into(), "today".into());
         for end in [2, 5, 7] {
-            // Nemo's template leaves the system message out when a result comes last.
+            // Nemo's template has no place for the system message when a result comes last.
             let talk = &talk[usize::from(name == "mistral" && end == 5)..end];
             let expected = published.render_with(talk, &options).unwrap();
             let expected = expected.replace("Cutting Knowledge Date: December 2023\nToday Date: today\n\n", "");

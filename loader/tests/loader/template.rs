@@ -1,6 +1,7 @@
 use onecopy_loader::{ChatOptions, ChatTemplate, Error, Message, ReplySplitter, Result, Role, TokenId};
 use serde_json::json;
 
+use crate::exchanges::offering;
 use crate::support::{Small, conversation, decode, lines, message, metadata, split};
 
 const CHATML: &str = "{% for m in messages %}{{ '<|im_' + 'start|>' + m.role }}\n{{ m.content | trim }}<|im_end|>\n\
@@ -34,6 +35,30 @@ fn a_file_has_its_own_template_or_none() {
         template.render(&[Message::system("A"), Message::user("B")]).unwrap(),
         "<|im_start|>system\nA<|im_end|>\n<|im_start|>user\nB<|im_end|>\n<|im_start|>assistant\n"
     );
+}
+
+#[test]
+fn a_template_named_tool_use_takes_over_when_there_are_tools() {
+    let source = "{{ tools[0].name }} <tool_call> arguments {{ messages[0].content }}";
+    let keys =
+        json!({"tokenizer.chat_template": "{{ messages[0].content }}", "tokenizer.chat_template.tool_use": source});
+    let small = Small::new("bpe").with(keys);
+    let template = ChatTemplate::new(&metadata(&small.0), &small.tokenizer()).unwrap().unwrap();
+    let render = |tools| template.render_with(&[Message::user("Q")], &offering(tools)).unwrap();
+    assert!(template.takes_tools());
+    assert_eq!([render(vec![]), render(vec![json!({"name": "f"})])], ["Q", "f <tool_call> arguments Q"]);
+}
+
+#[test]
+fn any_json_can_be_added_to_text() {
+    let source = "{% for v in [1, none, true, {'a': ['b']}] %}{{ '(' + v + ')' }}{% endfor %}{{ 5 + 'a' }}";
+    assert_eq!(render(source, &[]).unwrap(), r#"(1)(null)(true)({"a": ["b"]})5a"#);
+}
+
+#[test]
+fn a_table_in_one_tag_may_be_long() {
+    let table = json!(serde_json::Map::from_iter((0..9000).map(|number| (format!("k{number}"), json!([number])))));
+    assert_eq!(render(&format!("{{% set table = {table} %}}{{{{ table.k8999[0] }}}}"), &[]).unwrap(), "8999");
 }
 
 #[test]
@@ -185,8 +210,12 @@ fn broken_and_hostile_templates_are_errors() {
         (repeat("{% set ns.x = ns.x ~ ns.x %}"), work),
         (repeat(&"output ".repeat(999)), work),
         (repeat(&"output ".repeat(3)), work),
-        (format!("{{{{ a{} }}}}", "+a".repeat(99999)), "in one tag"),
-        (format!("{{{{ {}a }}}}", "-".repeat(99999)), "in one tag"),
+        (format!("{{{{ a{} }}}}", "+a".repeat(99999)), "in one expression"),
+        (format!("{{{{ {}a }}}}", "-".repeat(99999)), "in one expression"),
+        (
+            format!("{{{{ {}a{} }}}}", "[1, ".repeat(9), format!("{}, 1]", "+a".repeat(200)).repeat(9)),
+            "in one expression",
+        ),
         (format!("{{% if a %}}{}{{% endif %}}", "{% elif a %}".repeat(9999)), "elif tags"),
         (repeat("{% set ns.x = [ns.x] %}"), "levels"),
         (repeat("{% set ns.x = ns %}{{ ns }}"), "inside another"),

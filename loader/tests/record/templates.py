@@ -29,7 +29,7 @@ CALL = {
     "content": "",
     "tool_calls": [{"id": "call12345", "type": "function", "function": {"name": "weather", "arguments": ARGUMENTS}}],
 }
-RESULT = {"role": "tool", "content": '{"sky": "red"}', "tool_call_id": "call12345"}
+RESULT = {"role": "tool", "content": '{"sky": "red"}', "tool_call_id": "call12345", "name": "weather"}
 TOOLS = [
     {
         "type": "function",
@@ -91,6 +91,8 @@ SNIPPETS = [
     "{{ '-' * 3 }}{{ 2 * 3 ** 2 * -1 }}{{ [0] * 2 }}{{ 1.5*2 }}{{ range(*[1, 3]) | list }} * {{ '{} {:>3}{x}'.format(1, 'a', x=2) }}",
     "{% for x in [[1, [2]], 3] recursive %}{{ '(' ~ loop(x) ~ ')' if x is iterable else x }}{% endfor %}{{ 1 < 2 < 3 }}",
     "{% macro f(ns) %}{% set ns.a = [1, 2] %}{% endmacro %}{% set ns = namespace() %}{{ f(ns=ns) }}{{ ns.a }}",
+    "{% for x in [1e-7, -2.5e21, 1e16, 0.0001, 0.0] %}{{ x }} {{ [x] }} {{ {'a': x} }} {{ x | string }} {{ x ~ x }} {% endfor %}",
+    "{{ [1e-7, 2] | join(',') }} {{ 1e-5 | trim }} {{ 1 + 2 }} {{ [1] + [2] }} {{ 'a' ~ 1 }}",
     "{{ '{% generation %}' }}{% raw %}{% generation %}{% endraw %}",
     "{% macro no() %}{{ raise_exception('No ' ~ messages[0].role) }}{% endmacro %}{{ no() }}",
 ]

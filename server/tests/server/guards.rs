@@ -45,3 +45,18 @@ fn pages_from_elsewhere_are_refused() {
     let preflight = server.send("OPTIONS", "/api/chat", &headers, b"");
     assert_eq!((preflight.status, preflight.header("access-control-allow-headers")), (204, "authorization"));
 }
+
+#[test]
+fn stray_slashes_reach_the_route_and_its_guards() {
+    let server = Server::tiny(|setup| setup.settings.access.api_key = Some("k".into()));
+    let key = ("Authorization", "Bearer k");
+    for path in ["//api/tags", "/api//tags/", "/v1/models/", "//v1//models/tiny/?a=b", "/metrics/"] {
+        let status = |headers: &[(&str, &str)]| server.send("GET", path, headers, b"").status;
+        let statuses = [status(&[key]), status(&[]), status(&[key, ("Origin", "https://other.example")])];
+        assert_eq!(statuses, [200, 401, 403], "{path}");
+    }
+    server.get("//v1/models").fails_as_openai(401, "Bearer KEY");
+    assert_eq!([server.get("//").status, server.get("/health/").status], [200, 200]);
+    assert_eq!(server.send("GET", "/health/../api/tags", &[key], b"").status, 404);
+    assert_eq!(server.send("POST", "/api/generate/", &[key], br#"{"model": "tiny"}"#).json()["done_reason"], "load");
+}

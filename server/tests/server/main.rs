@@ -3,6 +3,7 @@
 //! The shapes that are expected are those that Ollama 0.24 gives, and those of OpenAI's reference.
 
 mod context;
+mod conversations;
 mod guards;
 mod limits;
 mod ollama;

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::running::{Server, as_usual};
 
 /// The text of a vocabulary of bytes.
-fn spelt(tokens: &Value, count: &Value) -> String {
+pub fn spelt(tokens: &Value, count: &Value) -> String {
     let spell = |token: &Value| match token.as_u64().unwrap() {
         1 => "<s>".into(),
         259 => " ".into(),
@@ -225,8 +225,7 @@ fn what_cannot_be_done_is_refused_before_a_model_is_loaded() {
     let server = Server::tiny(as_usual);
     for (path, fields, words) in [
         ("/api/generate", json!({ "images": ["aGk="] }), "images is not supported"),
-        ("/api/generate", json!({ "suffix": "z" }), "suffix"),
-        ("/api/generate", json!({ "template": "{{ .Prompt }}" }), "template"),
+        ("/api/generate", json!({ "raw": true, "suffix": "z" }), "suffix"),
         ("/api/generate", json!({ "raw": true, "system": "s" }), "raw"),
         ("/api/generate", json!({ "logprobs": true }), "logprobs"),
         ("/api/generate", json!({ "format": "xml" }), "format"),

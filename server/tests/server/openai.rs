@@ -176,7 +176,7 @@ fn errors_have_openais_shape() {
         (json!({ "messages": [{ "role": "user", "content": image }] }), "image_url"),
         (json!({ "n": 2 }), "n must be 1"),
         (json!({ "logit_bias": { "5": 1 } }), "logit_bias"),
-        (json!({ "max_tokens": 0 }), "max_tokens"),
+        (json!({ "max_tokens": "a" }), "max_tokens"),
         (json!({ "stop": [1] }), "stop should be"),
         (json!({ "tool_choice": "required" }), "not in tools"),
         (json!({ "response_format": { "type": "json_schema" } }), "schema is required"),

@@ -2,7 +2,7 @@
 
 use std::mem::take;
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::template::message::spaced;
 use crate::template::{Message, Role};
@@ -10,7 +10,7 @@ use crate::template::{Message, Role};
 /// The changes, in the order in which they are made.
 #[derive(Clone, Copy)]
 pub enum Change {
-    /// A tool gets the type, description and parameters that it lacks.
+    /// A tool gets the parameters that it lacks, and it and each of them get a description and one type.
     CompleteTools,
     /// Calls become JSON in the assistant's text.
     CallsAsText,
@@ -98,7 +98,28 @@ fn complete(tool: &mut Value) {
     if let Some(parameters) = function.entry("parameters").or_insert(json!({})).as_object_mut() {
         parameters.entry("type").or_insert("object".into());
         parameters.entry("properties").or_insert(json!({}));
+        complete_properties(parameters);
     }
+}
+
+fn complete_properties(schema: &mut Map<String, Value>) {
+    let properties = schema.get_mut("properties").and_then(Value::as_object_mut);
+    for property in properties.into_iter().flat_map(Map::values_mut) {
+        let kind = Value::from(main_type(property));
+        let mut keywords = property.as_object_mut().map(take).unwrap_or_default();
+        keywords.insert("type".into(), kind);
+        keywords.entry("description").or_insert("".into());
+        complete_properties(&mut keywords);
+        *property = keywords.into();
+    }
+}
+
+/// A property that may be of several types is said to be of the first, and one that may be of any is said to be text.
+fn main_type(property: &Value) -> &str {
+    let items = |keyword| property[keyword].as_array().into_iter().flatten();
+    let choices = items("anyOf").chain(items("oneOf")).map(|choice| &choice["type"]);
+    let mut types = [&property["type"]].into_iter().chain(items("type")).chain(choices).filter_map(Value::as_str);
+    types.find(|&kind| kind != "null").unwrap_or(if property["$ref"].is_null() { "string" } else { "object" })
 }
 
 /// Adds `more` as a paragraph.

@@ -51,7 +51,7 @@ const ACCEPTS: Verdict = Verdict::Loses(0);
 
 impl ChatTemplate {
     pub(super) fn adaptation(&self, messages: &[Message], options: &ChatOptions) -> Adaptation {
-        let thinking = options.thinking.map(|asked| self.nearest_level(asked));
+        let thinking = options.thinking.map(|asked| self.nearest_level(asked, options));
         let mut unchanged = Adaptation { made: [false; _], thinking, content: Content::Text };
         let probe = Probe::new(self, arrange(messages, self.convention), options);
         let mut as_given = probe.verdict(unchanged);
@@ -59,7 +59,7 @@ impl ChatTemplate {
             return unchanged;
         }
         let in_parts = Adaptation { content: Content::Parts, ..unchanged };
-        if !self.answers_a_question(unchanged) && self.answers_a_question(in_parts) {
+        if !self.answers_a_question(unchanged, options) && self.answers_a_question(in_parts, options) {
             (unchanged, as_given) = (in_parts, probe.verdict(in_parts));
         }
 
@@ -80,7 +80,7 @@ impl ChatTemplate {
     }
 
     /// Of the levels that the template takes, the nearest to `asked`. Of two as near, the lower one.
-    fn nearest_level(&self, asked: Thinking) -> Thinking {
+    fn nearest_level(&self, asked: Thinking, options: &ChatOptions) -> Thinking {
         let place = Thinking::LEVELS.iter().position(|&(level, _)| level == asked);
         let Some(place) = place.filter(|_| self.has_effort) else { return asked };
         let mut levels = Vec::from_iter(Thinking::LEVELS.into_iter().enumerate());
@@ -89,15 +89,17 @@ impl ChatTemplate {
             // Some templates print any word, though their models know only the usual three.
             let is_known =
                 matches!(level, Thinking::Low | Thinking::Medium | Thinking::High) || self.words.contains(name);
-            let answers =
-                |content| self.answers_a_question(Adaptation { made: [false; _], thinking: Some(level), content });
+            let answers = |content| {
+                self.answers_a_question(Adaptation { made: [false; _], thinking: Some(level), content }, options)
+            };
             is_known && [Content::Text, Content::Parts].into_iter().any(answers)
         };
         levels.into_iter().map(|(_, level)| level).find(is_taken).map_or(Thinking::On, |(level, _)| level)
     }
 
-    fn answers_a_question(&self, adaptation: Adaptation) -> bool {
-        Probe::new(self, vec![Message::user("?")], &ChatOptions::default()).verdict(adaptation) == ACCEPTS
+    fn answers_a_question(&self, adaptation: Adaptation, options: &ChatOptions) -> bool {
+        let options = ChatOptions { variables: options.variables.clone(), ..ChatOptions::default() };
+        Probe::new(self, vec![Message::user("?")], &options).verdict(adaptation) == ACCEPTS
     }
 }
 
@@ -147,6 +149,10 @@ impl<'a> Probe<'a> {
             Err(Error::Template(cause) | Error::GoTemplate(cause)) if cause == EXHAUSTED => return Verdict::Exhausted,
             Err(_) => return Verdict::Refuses,
         };
+        // A template that takes only text may print the list of parts as it is.
+        if matches!(adaptation.content, Content::Parts) && prompt.contains("'text': ") {
+            return Verdict::Refuses;
+        }
         let mut is_lost = vec![true; self.witnesses];
         for number in prompt.split(WITNESS).skip(1).filter_map(|rest| rest.get(..NUMBER_DIGITS)?.parse::<usize>().ok())
         {

@@ -24,6 +24,8 @@ use tree::Names;
 
 /// The name of the tree that the others are defined beside.
 const ROOT: &str = "";
+/// The parser recurses once for each `else if` or `else with`, and does not count that as depth.
+const MAX_ELSE_IFS: usize = 100;
 
 #[derive(Clone)]
 pub struct Go {
@@ -33,8 +35,14 @@ pub struct Go {
 
 impl Go {
     pub fn compile(source: &str) -> Result<Self> {
-        if source.len() > MAX_SOURCE_BYTES {
-            return Err(Error::GoTemplate(format!("it has more than {MAX_SOURCE_BYTES} bytes")));
+        let is_chained = |rest: &&str| ["if", "with"].iter().any(|word| rest.trim_start().starts_with(word));
+        let chained = source.split("else").skip(1).filter(is_chained).count();
+        for (count, limit, what) in
+            [(source.len(), MAX_SOURCE_BYTES, "bytes"), (chained, MAX_ELSE_IFS, "else-if actions")]
+        {
+            if count > limit {
+                return Err(Error::GoTemplate(format!("it has more than {limit} {what}")));
+            }
         }
         let (root, defined) = Parser::new(source, "{{", "}}").and_then(Parser::parse).map_err(explain)?;
         let defined = defined.into_iter().map(|each| (each.name.to_string(), each.body));

@@ -1,12 +1,14 @@
 //! A conversation as a template's variables, and the work that rendering it may take.
 
+use std::collections::HashSet;
+
 use minijinja::Value;
 use serde_json::{Map, Value as Json};
 
 use super::json::Digits;
 use crate::template::budget::Budget;
 use crate::template::message::spaced;
-use crate::template::{ChatOptions, Content, Convention, Message, Role, Thinking, ToolCall};
+use crate::template::{ChatOptions, Convention, Message, Role, Thinking, ToolCall};
 
 pub struct Context {
     pub variables: Value,
@@ -14,15 +16,23 @@ pub struct Context {
 }
 
 impl Context {
+    /// With `part_fields`, a message's content is a list of one part, which also has the variables of those names.
     /// `is_phi` is for a template that has no fields for tools and calls.
-    pub fn new(messages: &[Message], options: &ChatOptions, form: Content, is_phi: bool) -> Self {
-        let (mut builder, tools) = (Builder { form, budget: Budget::BASE }, &options.tools);
+    pub fn new(
+        messages: &[Message],
+        options: &ChatOptions,
+        part_fields: Option<&HashSet<String>>,
+        is_phi: bool,
+    ) -> Self {
+        let (mut builder, tools) = (Builder { part: None, budget: Budget::BASE }, &options.tools);
         let mut variables = vec![("documents", Value::from(()))];
         if let Some(thinking) = options.thinking {
             variables.push((Thinking::SWITCH, Value::from(thinking != Thinking::Off)));
             variables.extend(thinking.effort().map(|effort| (Thinking::EFFORT, Value::from(effort))));
         }
-        variables.extend(options.variables.iter().map(|(name, value)| (name.as_str(), builder.json(value))));
+        let given = Vec::from_iter(options.variables.iter().map(|(name, value)| (name.as_str(), builder.json(value))));
+        variables.extend(given.iter().cloned());
+        builder.part = part_fields.map(|names| given.into_iter().filter(|(name, _)| names.contains(*name)).collect());
         let messages = match is_phi {
             true => builder.messages_for_phi(messages, tools),
             false => messages.iter().map(|message| builder.message(message)).collect(),
@@ -36,12 +46,13 @@ impl Context {
     }
 }
 
-struct Builder {
-    form: Content,
+struct Builder<'a> {
+    /// Where content is in parts, the further fields of each. A translator's template reads its languages there.
+    part: Option<Vec<(&'a str, Value)>>,
     budget: Budget,
 }
 
-impl Builder {
+impl Builder<'_> {
     fn message(&mut self, message: &Message) -> Value {
         let mut fields = vec![("role", Value::from(message.role.name())), ("content", self.content(message))];
         // Templates ask whether these keys are present.
@@ -87,10 +98,9 @@ impl Builder {
 
     fn content(&mut self, message: &Message) -> Value {
         let text = self.text(&message.content);
-        match self.form {
-            Content::Text => text,
-            Content::Parts => Value::from(vec![Value::from_pairs([("type", "text".into()), ("text", text)])]),
-        }
+        let Some(further) = &self.part else { return text };
+        let fields = further.iter().cloned().chain([("type", "text".into()), ("text", text)]);
+        Value::from(vec![Value::from_pairs(fields)])
     }
 
     fn text(&mut self, text: &str) -> Value {

@@ -24,13 +24,10 @@ pub fn install(environment: &mut Environment) {
     });
 }
 
-/// Python adds only text to text. Templates do it with parts of a tool's schema, which may be any JSON or be absent.
+/// Python adds only text to text. Templates do it with parts of a tool's schema, which may be any JSON.
 fn addend(state: &State, value: &Value, other: &Value) -> Result<Value, Error> {
-    Ok(match (value.kind(), other.kind()) {
-        (ValueKind::Undefined, ValueKind::String) => "".into(),
-        (kind, ValueKind::String) if kind != ValueKind::String => json::plain(state, value)?.into(),
-        _ => value.clone(),
-    })
+    let is_json = other.as_str().is_some() && value.as_str().is_none() && !value.is_undefined();
+    if is_json { json::plain(state, value).map(Value::from) } else { Ok(value.clone()) }
 }
 
 /// `value`, with Python's spelling in place of each float that it writes with an exponent.

@@ -15,6 +15,8 @@ use crate::protocols::translation::{Encoder, finish_reason, with_truncation};
 #[derive(Clone, Copy, PartialEq)]
 pub enum Route {
     Chat,
+    /// A chat that offers its tools in the older form, and looks for one call in `function_call`.
+    Functions,
     Text,
 }
 
@@ -32,7 +34,7 @@ pub struct Chunks {
 impl Chunks {
     pub fn new(route: Route, model: String, reports_usage: bool) -> Self {
         let common = json!({
-            "id": format!("{}-{:016x}", if route == Route::Chat { "chatcmpl" } else { "cmpl" }, random()),
+            "id": format!("{}-{:016x}", if route == Route::Text { "cmpl" } else { "chatcmpl" }, random()),
             "created": unix_seconds(SystemTime::now()),
             "model": model,
             "system_fingerprint": concat!("onecopy-", env!("CARGO_PKG_VERSION")),
@@ -43,9 +45,10 @@ impl Chunks {
     fn choice(&mut self, reply: Reply, is_delta: bool, end: Option<&End>) -> Value {
         let text = match self.route {
             Route::Text => json!({ "text": reply.answer }),
-            Route::Chat => json!({ if is_delta { "delta" } else { "message" }: self.message(reply, is_delta) }),
+            _ => json!({ if is_delta { "delta" } else { "message" }: self.message(reply, is_delta) }),
         };
-        let reason = end.map(finish_reason).map(|why| if why == "stop" && self.calls > 0 { "tool_calls" } else { why });
+        let called = if self.route == Route::Functions { "function_call" } else { "tool_calls" };
+        let reason = end.map(finish_reason).map(|why| if why == "stop" && self.calls > 0 { called } else { why });
         joined(json!({ "index": 0, "logprobs": null, "finish_reason": reason }), text)
     }
 
@@ -62,6 +65,9 @@ impl Chunks {
         }
         if !reply.tool_calls.is_empty() {
             message["tool_calls"] = reply.tool_calls.into_iter().map(|call| self.call(call)).collect();
+            if self.route == Route::Functions && message["tool_calls"][0]["index"] == 0 {
+                message["function_call"] = message["tool_calls"][0]["function"].clone();
+            }
         }
         message
     }
@@ -73,7 +79,7 @@ impl Chunks {
     }
 
     fn object(&self, chat_kind: &str, choices: Value) -> Value {
-        let kind = if self.route == Route::Chat { chat_kind } else { "text_completion" };
+        let kind = if self.route == Route::Text { "text_completion" } else { chat_kind };
         joined(self.common.clone(), json!({ "object": kind, "choices": choices }))
     }
 

@@ -6,7 +6,7 @@ use axum::extract::State;
 use axum::response::Response;
 use onecopy::{ChatOptions, Thinking};
 use onecopy_loader::overrides::{Overrides, Unusable};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::chunks::{Chunks, Route};
 use super::target;
@@ -34,7 +34,7 @@ const SAMPLING_FIELDS: [&str; 9] = [
 
 pub async fn chat(State(service): State<Arc<Service>>, mut posted: Posted) -> Outcome<Response> {
     let fields = &mut posted.fields;
-    fields.refuse("functions", "send them as tools")?;
+    let route = if rename_functions(fields)? { Route::Functions } else { Route::Chat };
     fields.refuse("audio", "only text can be written")?;
     let messages = messages::messages(fields)?;
     if messages.is_empty() {
@@ -47,10 +47,24 @@ pub async fn chat(State(service): State<Arc<Service>>, mut posted: Posted) -> Ou
     add_variables(fields.or_default("chat_template_kwargs")?, &mut options);
     let format = response_format(fields.or_default("response_format")?)?;
     let form = tool_choice(fields.or_default("tool_choice")?, &mut options.tools)?.unwrap_or(format);
-    answer(&service, posted, Route::Chat, Prompt::Chat(messages, options), form).await
+    answer(&service, posted, route, Prompt::Chat(messages, options), form).await
 }
 
-/// The variable that turns reasoning on and off goes before any level, and reaches templates that call it otherwise.
+/// Puts the older `functions` and `function_call` in the place of `tools` and `tool_choice`, if there are any.
+fn rename_functions(fields: &mut Fields) -> Outcome<bool> {
+    let functions: Vec<Value> = fields.or_default("functions")?;
+    if functions.is_empty() {
+        return Ok(false);
+    }
+    fields.refuse("tools", "send either tools or functions")?;
+    let wrap = |function| json!({ "type": "function", "function": function });
+    let choice: Value = fields.or_default("function_call")?;
+    fields.0.insert("tools".into(), functions.into_iter().map(wrap).collect());
+    fields.0.insert("tool_choice".into(), if choice.is_object() { wrap(choice) } else { choice });
+    Ok(true)
+}
+
+/// `enable_thinking` also sets the option, which is where Go's templates find it.
 fn add_variables(mut variables: Map<String, Value>, options: &mut ChatOptions) {
     variables.retain(|_, value| !value.is_null());
     options.thinking = match variables.get("enable_thinking").and_then(Value::as_bool) {
