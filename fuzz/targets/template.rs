@@ -45,7 +45,10 @@ static WORDS: LazyLock<Vec<String>> = LazyLock::new(|| {
 static GO_WORDS: LazyLock<Vec<String>> = LazyLock::new(|| {
     let words = r#"{{ }} {{- -}} ( ) | . $ $x := = , if else end range with define template block break continue nil 0 -1
         99999 1e99 "a" "%[1]9v" `b` 'c' /* */ and call eq index js json len lt print printf slice toTypeScriptType"#;
-    words_in(&["loader/src/template/go/data.rs"]).into_iter().chain(words.split_whitespace().map(str::to_owned)).collect()
+    words_in(&["loader/src/template/go/data.rs"])
+        .into_iter()
+        .chain(words.split_whitespace().map(str::to_owned))
+        .collect()
 });
 
 fuzz_target!(init: start(), |bytes: &[u8]| {

@@ -5,8 +5,8 @@ use std::hash::{BuildHasher, RandomState};
 use super::{ChatOptions, ChatTemplate, Message, Thinking, shield};
 use crate::{Error, Result, TokenId, Tokenizer};
 
-const OPEN_TAG: &str = "<think>";
-const CLOSE_TAG: &str = "</think>";
+pub const OPEN_TAG: &str = "<think>";
+pub const CLOSE_TAG: &str = "</think>";
 
 /// A control token that shows a vocabulary's convention, and what then opens and closes reasoning.
 const CONVENTIONS: [(&str, [&str; 2]); 3] = [

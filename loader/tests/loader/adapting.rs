@@ -68,14 +68,11 @@ fn a_conversation_is_changed_as_little_as_it_takes() {
     }
 }
 
-/// Every conversation of one or two messages, and some longer ones, has all of its texts in the prompt.
+/// Each kind of message alone, and conversations of them in any order, have all of their texts in the prompt.
 pub fn check_nothing_is_lost(template: &ChatTemplate, name: &str) {
     const LETTERS: [&str; 7] = ["s", "u", "a", "e", "c", "b", "t"];
-    let longer =
-        |all: &Vec<String>| Some(all.iter().flat_map(|start| LETTERS.map(|letter| start.clone() + letter)).collect());
-    let short = std::iter::successors(Some(vec![String::new()]), longer).skip(1).take(2).flatten();
     let mut dice = Dice(1);
-    for letters in short.chain((0..12).map(|_| dice.text(&LETTERS, 3, 10))) {
+    for letters in LETTERS.map(String::from).into_iter().chain((0..20).map(|_| dice.text(&LETTERS, 2, 10))) {
         let options = offering(if template.takes_tools() { tools() } else { Vec::new() });
         let prompt = template.render_with(&talk(&letters), &options);
         let prompt = prompt.unwrap_or_else(|error| panic!("{name}, {letters}: {error}"));

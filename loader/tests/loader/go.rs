@@ -42,6 +42,15 @@ fn reasoning_and_the_date_reach_the_template() {
 }
 
 #[test]
+fn reasoning_within_an_answer_is_told_from_it() {
+    let template =
+        compile(&Small::new("bpe"), "{{ range .Messages }}({{ .Thinking }}|{{ .Content }}){{ end }}").unwrap();
+    let text = "<think>\nHm.\n</think>\n\nSo.";
+    let prompt = template.render(&[Message::assistant(text), Message::user(text)]).unwrap();
+    assert_eq!(prompt, format!("(Hm.|So.)(|{text})"));
+}
+
+#[test]
 fn no_message_is_lost_and_none_spells_a_control_token() {
     let small = with_controls(MARKERS);
     for source in ["{{ .Prompt }}", CHATML, TURNS, WITH_TOOLS] {

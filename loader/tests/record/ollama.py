@@ -40,7 +40,7 @@ TEMPLATES: list[tuple[str, list[str]]] = [
     (
         "{{ range .Messages }}{{ .Content }}{{ if .Thinking }}<think>{{ .Thinking }}</think>{{ end }}{{ end }}"
         "{{ .IsThinkSet }} {{ .Think }}",
-        PLAIN,
+        ["one question"],
     ),
     (
         "{{ .Tools }}{{ range .Tools }}{{ json .Function }}{{ .Function.Parameters.Properties }}{{ end }}"

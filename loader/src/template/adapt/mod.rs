@@ -43,7 +43,7 @@ enum Verdict {
     /// It leaves out this many witnesses.
     Loses(usize),
     Refuses,
-    /// It runs out of its budget, and is probed no further.
+    /// It runs out of its budget.
     Exhausted,
 }
 

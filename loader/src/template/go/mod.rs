@@ -15,6 +15,7 @@ use gotmpl::{Template, TemplateError, Value};
 
 use super::budget::{Budget, EXHAUSTED, MAX_SOURCE_BYTES};
 use super::shield::{self, Rewrite};
+use super::unfinished::{CLOSE_TAG, OPEN_TAG};
 use super::{ChatOptions, Message, Role, Thinking};
 use crate::error::printable;
 use crate::{Error, Result};
@@ -70,7 +71,10 @@ impl Go {
     ) -> Result<String> {
         // Ollama has a model reason unless it is told not to.
         let thinking = options.thinking.or(self.reads("Thinking").then_some(Thinking::On));
-        let (messages, mut builder) = (collate(messages), Builder::new());
+        let (mut messages, mut builder) = (collate(messages), Builder::new());
+        if self.reads("Thinking") {
+            messages.iter_mut().for_each(part_reasoning);
+        }
         if self.reads("Messages") {
             let chat = builder.chat(&messages, &options.tools);
             return self.start(builder.budget, thinking, time, rewrite).run(chat);
@@ -147,6 +151,15 @@ fn collate(messages: &[Message]) -> Vec<Message> {
         is_joined
     });
     messages
+}
+
+/// Moves reasoning that a client has sent back within an answer to its own field, so that the template can leave it out.
+fn part_reasoning(message: &mut Message) {
+    let parts = message.content.trim_start().strip_prefix(OPEN_TAG).and_then(|rest| rest.split_once(CLOSE_TAG));
+    if let Some((reasoning, answer)) = parts.filter(|_| message.role == Role::Assistant) {
+        message.reasoning += reasoning.trim();
+        message.content = answer.trim_start().to_owned();
+    }
 }
 
 /// What the older form of template is given at a time.
