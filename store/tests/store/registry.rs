@@ -38,6 +38,17 @@ fn of_a_list_of_manifests_the_gguf_one_is_pulled() {
 }
 
 #[test]
+fn a_template_is_pulled_with_the_configuration_that_says_whether_it_counts() {
+    let hub = with_layers(&[("model", &MODEL), ("template", b"{{ .Prompt }}")]);
+    let template = || user(&hub).preview("tiny").unwrap().preset.template;
+    user(&hub).pull("tiny").unwrap();
+    assert_eq!(template().as_deref(), Some("{{ .Prompt }}"));
+    // A stored model may lack it.
+    fs::remove_file(folder(&hub).join(format!("blobs/sha256-{}", sha256(b"{}")))).unwrap();
+    assert_eq!(template(), None);
+}
+
+#[test]
 fn what_cannot_be_used_is_refused_before_the_weights_come() {
     for (layer, cause) in [
         (("adapter", &b"x"[..]), "adapter"),
