@@ -28,11 +28,14 @@ pub struct Manifest {
 }
 
 impl Manifest {
-    /// Its layers, and its configuration as one of the kind `config`.
+    /// Its layers. Beside a template, its configuration is needed too, and counts as a layer of the kind `config`.
     pub fn into_layers(self) -> Vec<Layer> {
-        let config = Layer::deserialize(self.config).ok().filter(|layer| digits(&layer.digest).is_ok());
-        let config = config.map(|layer| Layer { media_type: "config".into(), ..layer });
-        self.layers.into_iter().flatten().chain(config).collect()
+        let mut layers = self.layers.unwrap_or_default();
+        if layers.iter().any(|layer| layer.kind() == "template") {
+            let config = Layer::deserialize(self.config).ok().filter(|layer| digits(&layer.digest).is_ok());
+            layers.extend(config.map(|layer| Layer { media_type: "config".into(), ..layer }));
+        }
+        layers
     }
 
     /// Of those in a list, the one for llama.cpp is preferred, and MLX's is no GGUF.
