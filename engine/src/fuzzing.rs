@@ -31,8 +31,8 @@ pub fn check_header(header: &Header, seed: u64) -> Result<()> {
 /// No matrix passes the end of its tensors, and no kernel the end of its buffers.
 pub(crate) fn assert_within_tensors(program: &Program, seed: u64) {
     for matrix in program.all_stages().flat_map(|stage| stage.matrices()) {
-        let rows = matrix.rows / matrix.selection.run * matrix.selection.stride;
-        assert_eq!((rows * matrix.row_bytes()) as u64, matrix.tensor.bytes * (1 + matrix.further.len() as u64));
+        let end = matrix.selection.end(matrix.rows) * matrix.row_bytes();
+        assert!(end as u64 <= matrix.tensor.bytes * (1 + matrix.further.len() as u64));
     }
     assert_in_range(program, seed);
 }

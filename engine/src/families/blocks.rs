@@ -1,8 +1,7 @@
 //! The building blocks that families share.
 
-use super::keys;
 use crate::Result;
-use crate::program::{Activation, Attention, Builder, Experts, Fusion, Keys, Role, StageBuilder, Value};
+use crate::program::{Activation, Attention, Builder, Experts, Fusion, Keys, Linear, Role, StageBuilder, Value};
 
 pub fn input(model: &mut Builder<'_>, scale: f32) -> Result<()> {
     model.stage(Role::Input, |stage| stage.embed("token_embd", scale)).map(drop)
@@ -40,16 +39,15 @@ pub fn with_head_norms(stage: &mut StageBuilder<'_, '_>, attention: &Attention, 
     Ok(Attention { query_norm: norm("attn_q_norm")?, key_norm: norm("attn_k_norm")?, ..attention.clone() })
 }
 
-/// Attention over `x`, with its projections. The file may hold the query, key and value matrices as one.
+/// The query, key and value matrices for `x`, with these numbers of rows.
+pub fn query_key_value(stage: &mut StageBuilder<'_, '_>, x: Value, queries: usize, keys: usize) -> Result<[Linear; 3]> {
+    stage.parts("attn_qkv", stage.width(x), [("attn_q", queries), ("attn_k", keys), ("attn_v", keys)])
+}
+
+/// Attention over `x`, with its projections.
 pub fn self_attention(stage: &mut StageBuilder<'_, '_>, x: Value, attention: Attention) -> Result<Value> {
-    let rows = [attention.heads, attention.kv_heads, attention.kv_heads].map(|heads| heads * attention.head_size);
-    let fused = stage.has("attn_qkv");
-    let mut weights = |name, rows| stage.weights(name, stage.width(x), Some(rows), 1);
-    let linears = if fused {
-        weights("attn_qkv", rows.iter().sum())?.split(rows)
-    } else {
-        [weights("attn_q", rows[0])?, weights("attn_k", rows[1])?, weights("attn_v", rows[2])?]
-    };
+    let Attention { heads, kv_heads, head_size, .. } = attention;
+    let linears = query_key_value(stage, x, heads * head_size, kv_heads * head_size)?;
     let [query, key, value] = linears.map(|linear| stage.matmul(x, linear));
     let mixed = stage.attention(query, Keys::Own { key, value }, None, attention)?;
     stage.linear(mixed, "attn_output", Some(stage.width(x)))
@@ -84,14 +82,14 @@ pub fn experts(stage: &mut StageBuilder<'_, '_>, x: Value, routed: Value, activa
 }
 
 /// The whole of a model whose layers are attention and SwiGLU, dense or in experts, each after an RMS norm.
+///
+/// No layer has a sliding window. Converters copy that key from configurations that turn the window off, and llama.cpp
+/// does not read it in these families.
 pub fn pre_norm_decoder(
     model: &mut Builder<'_>,
     epsilon: f32,
     attention: impl Fn(&mut StageBuilder<'_, '_>) -> Result<Attention>,
 ) -> Result<()> {
-    if keys::window(model)?.is_some() {
-        return Err(model.variant("a sliding window, and nothing says in which layers"));
-    }
     let has_experts = model.optional_count("expert_count")?.is_some();
     input(model, 1.0)?;
     for layer in 0..model.layers()? {

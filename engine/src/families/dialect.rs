@@ -168,6 +168,10 @@ fn gpt_oss(file: &mut Contents<'_>) -> Result<()> {
     if file.key::<&str>("rope.scaling.type")?.is_none() {
         file.set("rope.scaling.type", "yarn");
     }
+    // The family's activation has this limit in any case.
+    if file.key("swiglu_clamp_exp")? == Some(7_f32) {
+        file.set("swiglu_clamp_exp", 0_f32);
+    }
     // Ollama writes 0 where the checkpoint has this in transformers' spelling alone.
     const ORIGINAL: &str = "rope.scaling.original_context_length";
     if let (Some(0_u32), Some(context), Some(factor)) =

@@ -105,15 +105,23 @@ fn self_attention(
     epsilon: f32,
 ) -> Result<Value> {
     let Attention { heads, kv_heads, head_size, .. } = attention;
-    let query = stage.linear(x, "attn_q", Some(heads * head_size))?;
+    let (width, query_rows, key_rows) = (stage.width(x), heads * head_size, kv_heads * head_size);
+    let (query, key, value) = if stage.has("attn_qkv") || stage.has("attn_v") {
+        let [query, key, value] = blocks::query_key_value(stage, x, query_rows, key_rows)?;
+        (query, Some(key), Some(value))
+    } else {
+        (stage.weights("attn_q", width, Some(query_rows), 1)?, None, None)
+    };
+    let query = stage.matmul(x, query);
     attention.query_norm = Some(stage.norm_weights("attn_q_norm", head_size, epsilon)?);
     let keys = if let Some(owner) = shared {
         Keys::Shared { stage: owner }
     } else {
         attention.key_norm = Some(stage.norm_weights("attn_k_norm", head_size, epsilon)?);
-        let key = stage.linear(x, "attn_k", Some(kv_heads * head_size))?;
-        let value = if stage.has("attn_v") { stage.linear(x, "attn_v", Some(kv_heads * head_size))? } else { key };
-        Keys::Own { key, value }
+        let key = key.map_or_else(|| stage.weights("attn_k", width, Some(key_rows), 1), Ok)?;
+        let key = stage.matmul(x, key);
+        // With no matrix for the values, the keys serve as them.
+        Keys::Own { key, value: value.map_or(key, |value| stage.matmul(x, value)) }
     };
     let mixed = stage.attention(query, keys, None, attention)?;
     stage.linear(mixed, "attn_output", Some(stage.width(x)))

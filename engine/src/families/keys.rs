@@ -23,12 +23,6 @@ pub fn head_size(model: &Builder<'_>, suffix: &str) -> Result<usize> {
     Ok(size)
 }
 
-/// The sliding window, if there is one. A window that is no shorter than the context hides nothing.
-pub fn window(model: &Builder<'_>) -> Result<Option<usize>> {
-    let context = model.positive::<u32>("context_length", None)? as usize;
-    Ok(model.optional_count("attention.sliding_window")?.filter(|&window| window < context))
-}
-
 /// Attention over the whole context, with the most key-value heads that any layer has.
 pub fn attention(model: &mut Builder<'_>, layout: RopeLayout) -> Result<Attention> {
     let heads = model.count("attention.head_count")?;
@@ -76,6 +70,9 @@ fn rope(model: &mut Builder<'_>, layout: RopeLayout, head_size: usize) -> Result
 /// Whether each layer has a sliding window. Unless the file says otherwise, all but the last of every `period` do.
 pub fn sliding_layers(model: &Builder<'_>, period: usize) -> Result<Vec<bool>> {
     const KEY: &str = "attention.sliding_window_pattern";
+    if let Ok(Some(_)) = model.key::<Vec<u32>>(KEY) {
+        return Ok(model.by_layer::<u32>(KEY)?.into_iter().flatten().map(|slides| slides != 0).collect());
+    }
     let period = match model.key::<u32>(KEY) {
         Ok(given) => given.map_or(Ok(period), |period| model.size(KEY, period))?,
         Err(_) => return Ok(model.by_layer(KEY)?.unwrap_or_default()),

@@ -42,6 +42,7 @@ const FAMILIES: &[(&str, Family)] = &[
 ];
 
 pub fn build(header: &Header) -> Result<Program> {
+    variants::refuse_file(header.metadata())?;
     let file = dialect::translate(header)?;
     let name = if file.family == "gptoss" { "gpt-oss" } else { file.family };
     let family = FAMILIES.iter().find(|(known, _)| *known == name).map(|(_, family)| family);

@@ -7,7 +7,10 @@ use crate::program::{Activation, Attention, Builder, Fusion, Role, RopeLayout};
 
 pub fn build(model: &mut Builder<'_>) -> Result<()> {
     let (attention, epsilon) = (keys::attention(model, RopeLayout::HalfSplit)?, keys::norm_epsilon(model)?);
-    let attention = Attention { window: keys::window(model)?, ..attention };
+    // A window that is no shorter than the context hides nothing.
+    let context = model.positive::<u32>("context_length", None)? as usize;
+    let window = model.optional_count("attention.sliding_window")?.filter(|&window| window < context);
+    let attention = Attention { window, ..attention };
     blocks::input(model, 1.0)?;
     for layer in 0..model.layers()? {
         blocks::residual(model, Role::Attention { layer }, ("attn_norm", epsilon), |stage, x| {

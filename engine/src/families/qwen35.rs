@@ -14,7 +14,7 @@ pub fn build(model: &mut Builder<'_>) -> Result<()> {
     for layer in 0..model.layers()? {
         blocks::residual(model, Role::Attention { layer }, ("attn_norm", epsilon), |stage, x| {
             // Writers have three ways to say which layer is which, and the tensors cannot be misread.
-            if stage.has("attn_q") {
+            if stage.has("attn_output") {
                 gated_attention(stage, x, &attention, epsilon)
             } else if stage.has("ssm_conv1d") {
                 delta_net(stage, x, epsilon)
@@ -58,11 +58,10 @@ pub fn draft_block(model: &mut Builder<'_>, program: &Program) -> Result<Head> {
 
 fn gated_attention(stage: &mut StageBuilder<'_, '_>, x: Value, attention: &Attention, epsilon: f32) -> Result<Value> {
     let Attention { heads, kv_heads, head_size, .. } = *attention;
+    let [both, key, value] = blocks::query_key_value(stage, x, 2 * heads * head_size, kv_heads * head_size)?;
     // Each head's query is followed by its gate.
-    let both = stage.weights("attn_q", stage.width(x), Some(2 * heads * head_size), 1)?;
     let [query, gate] = both.split([head_size; 2]).map(|linear| stage.matmul(x, linear));
-    let key = stage.linear(x, "attn_k", Some(kv_heads * head_size))?;
-    let value = stage.linear(x, "attn_v", Some(kv_heads * head_size))?;
+    let [key, value] = [key, value].map(|linear| stage.matmul(x, linear));
     let attention = blocks::with_head_norms(stage, attention, epsilon)?;
     let mixed = stage.attention(query, Keys::Own { key, value }, Some(gate), attention)?;
     stage.linear(mixed, "attn_output", Some(stage.width(x)))
@@ -75,13 +74,12 @@ fn delta_net(stage: &mut StageBuilder<'_, '_>, x: Value, epsilon: f32) -> Result
     if model.count("ssm.conv_kernel")? != TAPS || model.count("ssm.inner_size")? != value_heads * size {
         return Err(model.variant(format_args!("a convolution not of {TAPS} taps, or keys and values of two sizes")));
     }
-    let channels = (2 * key_heads + value_heads) * size;
-    let inputs = [
-        stage.linear(x, "attn_qkv", Some(channels))?,
-        stage.linear(x, "attn_gate", Some(value_heads * size))?,
-        stage.linear(x, "ssm_alpha", Some(value_heads))?,
-        stage.linear(x, "ssm_beta", Some(value_heads))?,
-    ];
+    let (width, channels) = (stage.width(x), (2 * key_heads + value_heads) * size);
+    let [mixed, gate] =
+        stage.parts("attn_qkv_gate", width, [("attn_qkv", channels), ("attn_gate", value_heads * size)])?;
+    let [beta, alpha] =
+        stage.parts("ssm_beta_alpha", width, [("ssm_beta", value_heads), ("ssm_alpha", value_heads)])?;
+    let inputs = [mixed, gate, alpha, beta].map(|linear| stage.matmul(x, linear));
     let net = DeltaNet {
         key_heads,
         value_heads,

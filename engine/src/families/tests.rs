@@ -33,8 +33,13 @@ impl Editable {
         Self { family, keys: keys.collect(), tensors: tensors.collect() }
     }
 
-    fn with(mut self, key: &str, value: impl IntoValue) -> Self {
-        self.keys.push((format!("{}.{key}", self.family), value.into_value()));
+    fn with(self, key: &str, value: impl IntoValue) -> Self {
+        let key = format!("{}.{key}", self.family);
+        self.with_key(&key, value)
+    }
+
+    fn with_key(mut self, key: &str, value: impl IntoValue) -> Self {
+        self.keys.push((key.into(), value.into_value()));
         self
     }
 
@@ -202,7 +207,12 @@ fn a_variant_that_would_run_wrongly_is_refused_by_name() {
         (llama().with("attention.causal", false), "not causal (llama.attention.causal is false)"),
         (llama().with("attn_logit_softcapping", 50_f32), "cap on attention scores"),
         (llama().with("pooling_type", 4_u32), "reranker"),
-        (llama().with("attention.sliding_window", 4096_u32), "sliding window"),
+        (llama().with("attention.head_count", vec![3_u32, 1]), "llama.attention.head_count that differs"),
+        (llama().with("hidden_activation", "relu"), "llama.hidden_activation is \"relu\""),
+        (llama().with("use_parallel_residual", true), "side by side"),
+        (mixture().with("swiglu_clamp_exp", vec![7_f32; 2]), "swiglu_clamp_exp is 7"),
+        (llama().with_key("prism.hadamard.version", 1_u32), "Hadamard"),
+        (llama().with_key("general.type", "adapter"), "LoRA adapter"),
         (llama().with("attention.value_length", 32_u32), "two sizes"),
         (llama().with("rope.scale", 4_f32), "llama.rope.scale is 4"),
         (llama().with("rope.scaling.type", "dynamic"), "\"dynamic\""),
@@ -216,5 +226,27 @@ fn a_variant_that_would_run_wrongly_is_refused_by_name() {
         assert!(editable.refusal().contains(words), "{} lacks {words}", editable.refusal());
     }
     let neutral = mixture().with("pooling_type", 0_u32).with("expert_weights_norm", true);
-    neutral.with("attention.sliding_window", 131_072_u32).build().unwrap().unwrap();
+    neutral.with("hidden_activation", "silu").build().unwrap().unwrap();
+}
+
+#[test]
+fn keys_that_say_the_same_give_the_same_program() {
+    // The tensors' places in the file depend on the length of its header.
+    let outline = |editable: Editable| {
+        let program = editable.build().unwrap().unwrap();
+        let attention = program.stages.iter().filter_map(|stage| stage.attention());
+        Vec::from_iter(attention.map(|(own, _)| (own.heads, own.kv_heads, own.window)))
+    };
+    for (kind, key, value) in [
+        ("llama", "attention.sliding_window", 16_u32.into_value()),
+        ("qwen3moe", "attention.sliding_window", 16_u32.into_value()),
+        ("qwen35moe", "attention.head_count", vec![3_u32; 2].into_value()),
+        ("gpt-oss", "expert_used_count", vec![3_i32; 2].into_value()),
+        ("gemma3", "attention.sliding_window", vec![13_u32; 2].into_value()),
+        ("gemma4", "attention.sliding_window_pattern", vec![1_u32, 0].into_value()),
+    ] {
+        let mut editable = Editable::new(kind);
+        editable.keys.push((format!("{}.{key}", editable.family), value));
+        assert_eq!(outline(editable), outline(Editable::new(kind)), "{kind} {key}");
+    }
 }

@@ -1,13 +1,26 @@
 //! Variants that no family here computes. A tensor that nothing reads betrays most of them; these need a look.
 
-use crate::Result;
+use onecopy_loader::gguf::Metadata;
+
 use crate::program::Contents;
+use crate::{Error, Result};
+
+/// Each `general.type` that is no model, and what the file is then.
+const NOT_MODELS: &[(&str, &str)] = &[
+    ("adapter", "a LoRA adapter and not a model; merge it into its base model, as llama-export-lora does"),
+    ("imatrix", "an importance matrix for quantizing, and not a model"),
+    ("mmproj", "the projector for a model's images or audio; use the model's own file"),
+];
+
+/// How the keys begin of a file whose matrices expect a rotated input.
+const ROTATION: &str = "prism.hadamard.";
 
 /// Keys that change the arithmetic: each with the values that leave it alone, and what any other value means.
 const NUMBERS: &[(&str, &[f32], &str)] = &[
     ("attention.clamp_kqv", &[0.0], "a limit on queries, keys and values"),
     ("attention.max_alibi_bias", &[0.0], "ALiBi"),
     ("attention.output_scale", &[0.0, 1.0], "a scale on attention's output"),
+    ("attention.rope_pattern", &[1.0], "layers without RoPE"),
     ("attention.scale", &[0.0], "its own scale on attention scores"),
     ("attention.temperature_scale", &[0.0], "queries that grow with their position"),
     ("attention.value_scale", &[0.0, 1.0], "a scale on attention's values"),
@@ -17,19 +30,24 @@ const NUMBERS: &[(&str, &[f32], &str)] = &[
     ("expert_group_count", &[0.0, 1.0], "experts in groups"),
     ("expert_weights_scale", &[0.0, 1.0], "a scale on the experts' weights"),
     ("logit_scale", &[0.0, 1.0], "a scale on its logits"),
+    ("num_loops", &[0.0, 1.0], "layers that run several times"),
     ("residual_scale", &[0.0, 1.0], "a scale on each branch"),
     ("rope.scale", &[0.0, 1.0], "a scale on RoPE under a name that llama.cpp ignores"),
     ("rope.scaling.alpha", &[0.0, 1.0], "NTK scaling of RoPE"),
     ("rope.scaling.yarn_ext_factor", &[-1.0, 1.0], "YaRN with a blend of its own"),
     ("rope.scaling.yarn_log_multiplier", &[0.0], "YaRN with a multiplier of its own"),
     ("router_logit_softcapping", &[0.0], "a cap on the router's scores"),
+    ("swiglu_clamp_exp", &[0.0], "its own limit on the experts' activations"),
+    ("swiglu_clamp_shexp", &[0.0], "a limit on its activations"),
 ];
 
-/// Keys that must not be false.
-const TRUTHS: &[(&str, &str)] = &[
-    ("attention.causal", "attention that is not causal"),
-    ("expert_weights_norm", "experts' weights that do not add up to 1"),
-    ("norm_top_k_prob", "experts' weights that do not add up to 1"),
+/// The same for keys that are true or false.
+const TRUTHS: &[(&str, bool, &str)] = &[
+    ("attention.causal", true, "attention that is not causal"),
+    ("expert_weights_norm", true, "experts' weights that do not add up to 1"),
+    ("norm_top_k_prob", true, "experts' weights that do not add up to 1"),
+    ("swin_norm", false, "its norms after each branch"),
+    ("use_parallel_residual", false, "attention and feed-forward side by side"),
 ];
 
 /// Tensors that take the place of others, whose absence would otherwise be reported as damage.
@@ -37,6 +55,20 @@ const TENSORS: &[(&str, &str)] = &[
     ("blk.0.ffn_gate.0.weight", "a tensor for each expert, as the first Mixtral files do; download a newer one"),
     ("blk.0.ssm_ba.weight", "the layers of Qwen3-Next"),
 ];
+
+/// Refuses a file that is no model, or whose weights are not what they seem in any family.
+pub fn refuse_file(metadata: &Metadata) -> Result<()> {
+    let kind = metadata.get::<&str>("general.type").ok().flatten();
+    if let Some((_, what)) = NOT_MODELS.iter().find(|(name, _)| Some(*name) == kind) {
+        return Err(Error::Unsupported(format!("file: it is {what}")));
+    }
+    if metadata.settings().any(|(key, _)| key.starts_with(ROTATION)) {
+        return Err(Error::Unsupported(format!(
+            "file: its weights are stored after a Hadamard rotation ({ROTATION}*)"
+        )));
+    }
+    Ok(())
+}
 
 pub fn refuse(file: &Contents<'_>) -> Result<()> {
     let refusal = |key, value: &dyn std::fmt::Display, what| {
@@ -47,10 +79,14 @@ pub fn refuse(file: &Contents<'_>) -> Result<()> {
             return refusal(key, &value, what);
         }
     }
-    for &(key, what) in TRUTHS {
-        if file.key(key)? == Some(false) {
-            return refusal(key, &false, what);
+    for &(key, neutral, what) in TRUTHS {
+        if file.key(key)? == Some(!neutral) {
+            return refusal(key, &!neutral, what);
         }
+    }
+    let own = if file.family.starts_with("gemma") { ["gelu", "gelu_pytorch_tanh"] } else { ["silu", "swish"] };
+    if let Some(name) = file.key::<&str>("hidden_activation")?.filter(|name| !own.contains(name)) {
+        return refusal("hidden_activation", &format_args!("{name:?}"), "another activation");
     }
     let found = TENSORS.iter().find(|(name, _)| file.tensors.contains_key(*name));
     found.map_or(Ok(()), |(_, what)| Err(file.variant(what)))

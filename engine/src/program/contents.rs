@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 
-use onecopy_loader::gguf::{FromValue, Gguf, Header, IntoValue, Metadata, Tensor};
+use onecopy_loader::gguf::{FromValue, Gguf, Header, IntoValue, Metadata, Tensor, Value};
 
 use crate::{Error, Result};
 
@@ -38,9 +38,20 @@ impl<'a> Contents<'a> {
         located
     }
 
-    /// The family's key `name`.
+    /// The family's key `name`. Where one value is wanted, the file may repeat it for each layer.
     pub fn key<'k, T: FromValue<'k>>(&'k self, name: &str) -> Result<Option<T>> {
-        Ok(self.keys.get(&self.key_name(name))?)
+        let key = self.key_name(name);
+        self.keys.get(&key).or_else(|wrong_type| {
+            let array = self.keys.settings().find_map(|(own, value)| match value {
+                Value::Array(array) if own == key => Some(&array.values),
+                _ => None,
+            });
+            match array.and_then(|values| Some((values, T::from_value(values.first()?)?))) {
+                Some((values, first)) if values.iter().all(|value| *value == values[0]) => Ok(Some(first)),
+                Some(_) => Err(self.variant(format_args!("a value of {key} that differs between layers"))),
+                None => Err(wrong_type.into()),
+            }
+        })
     }
 
     pub fn set(&mut self, name: &str, value: impl IntoValue) {

@@ -64,6 +64,28 @@ impl StageBuilder<'_, '_> {
         Ok(Linear { matrix, bias })
     }
 
+    /// Matrices of one input, each with its name and its rows. The file may have them apart, or one after another in
+    /// the tensor `fused`. Their biases may be apart even then.
+    pub fn parts<const N: usize>(
+        &mut self,
+        fused: &str,
+        columns: usize,
+        parts: [(&str, usize); N],
+    ) -> Result<[Linear; N]> {
+        let rows = parts.map(|(_, rows)| rows);
+        let whole = self.has(fused).then(|| self.weights(fused, columns, Some(rows.iter().sum()), 1)).transpose()?;
+        let mut cut = whole.iter().flat_map(|whole| whole.split(rows));
+        let part = |(name, rows)| match cut.next() {
+            None => self.weights(name, columns, Some(rows), 1),
+            Some(Linear { matrix, bias: None }) => {
+                Ok(Linear { matrix, bias: self.optional_vector(&format!("{name}.bias"), &[rows])? })
+            }
+            Some(linear) => Ok(linear),
+        };
+        let linears = parts.into_iter().map(part).collect::<Result<Vec<_>>>()?;
+        Ok(linears.try_into().expect("there is one for each part"))
+    }
+
     /// A gate and an up matrix that the file holds as one, or a stack of `count` such pairs.
     pub fn halves(&mut self, name: &str, columns: usize, count: usize, fusion: Fusion) -> Result<[Linear; 2]> {
         let both = self.weights(name, columns, None, count)?;

@@ -25,6 +25,11 @@ impl Selection {
         rows / self.stride * self.run
     }
 
+    /// The tensor's row that follows the last of the first `rows` selected ones.
+    pub fn end(self, rows: usize) -> usize {
+        self.runs(rows - 1..rows).last().map_or(0, |run| run.end)
+    }
+
     /// Where these of its rows are in the tensor.
     fn runs(self, rows: Range<usize>) -> impl Iterator<Item = Range<usize>> {
         (rows.start / self.run..rows.end.div_ceil(self.run)).map(move |index| {
@@ -110,7 +115,7 @@ pub struct Vector {
 
 impl Vector {
     pub fn read(&self, file: &Gguf) -> Result<Vec<f32>> {
-        let mut values = vec![0.0; self.len / self.selection.run * self.selection.stride];
+        let mut values = vec![0.0; self.selection.end(self.len).next_multiple_of(self.format.block_weights())];
         let mut bytes = vec![0; self.format.bytes_for(values.len())];
         file.read(&self.tensor, 0, &mut bytes)?;
         self.format.decode(&bytes, &mut values);
@@ -126,13 +131,16 @@ pub struct Linear {
 }
 
 impl Linear {
-    /// Some of the rows of a whole tensor.
+    /// Some of its rows, which must lie together in the tensor.
     pub fn select(&self, selection: Selection) -> Self {
-        assert_eq!(self.matrix.selection, Selection::all(self.matrix.rows));
         let rows = selection.count(self.matrix.rows);
+        let within = |outer: Selection| {
+            assert_eq!(outer.run, self.matrix.rows);
+            Selection { first: outer.first + selection.first, ..selection }
+        };
         Self {
-            matrix: Matrix { selection, rows, ..self.matrix.clone() },
-            bias: self.bias.clone().map(|bias| Vector { selection, len: rows, ..bias }),
+            matrix: Matrix { selection: within(self.matrix.selection), rows, ..self.matrix.clone() },
+            bias: self.bias.clone().map(|bias| Vector { selection: within(bias.selection), len: rows, ..bias }),
         }
     }
 
