@@ -4,6 +4,7 @@ use std::sync::Arc;
 use gguf_rs_lib::format::{GGUF_DEFAULT_ALIGNMENT, GGUFValueType as Kind};
 
 use super::Value;
+use super::mend::mended;
 use super::packed::{Item, Packed};
 use crate::{Error, Result};
 
@@ -25,6 +26,7 @@ pub(super) fn is_vocabulary(key: &str, kind: Kind) -> bool {
 impl Metadata {
     /// Sets `key` to a value as a file has it, which has been checked.
     pub(super) fn insert_bytes(&mut self, key: &str, kind: Kind, bytes: &[u8]) -> Result<()> {
+        let bytes = &*mended(kind, bytes, is_vocabulary(key, kind))?;
         let entry = match is_vocabulary(key, kind).then(|| Packed::new(bytes)).flatten() {
             Some(packed) => Entry::Packed(Arc::new(packed)),
             None => Entry::Value(Value::read(kind, bytes)?),

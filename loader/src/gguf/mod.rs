@@ -2,6 +2,7 @@
 
 mod file;
 mod header;
+mod mend;
 mod metadata;
 mod packed;
 mod reader;
@@ -12,6 +13,7 @@ mod write;
 
 pub use file::Gguf;
 pub use header::{Header, Tensor, TensorType};
+pub(crate) use mend::stray_byte;
 pub use metadata::{FromValue, Metadata};
 pub(crate) use reader::MAX_ITEMS;
 pub use shards::ShardName;

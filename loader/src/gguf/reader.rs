@@ -71,7 +71,12 @@ impl<'a> Reader<'a> {
         self.rest.starts_with(&(Kind::Array as u32).to_le_bytes())
     }
 
-    /// A string, which is `what` in an error.
+    /// A string's bytes, which need not be UTF-8.
+    pub fn string(&mut self) -> Result<&'a [u8]> {
+        self.u64().and_then(|len| self.bytes(len))
+    }
+
+    /// A name, which is `what` in an error.
     pub fn text(&mut self, what: &str, max_bytes: u64) -> Result<&'a str> {
         let len = self.u64()?;
         if len > max_bytes {
@@ -97,7 +102,7 @@ impl<'a> Reader<'a> {
                 }
                 Ok(())
             }
-            None if kind == Kind::String => (0..count).try_for_each(|_| self.text("a string", u64::MAX).map(drop)),
+            None if kind == Kind::String => (0..count).try_for_each(|_| self.string().map(drop)),
             None => (0..count).try_for_each(|_| {
                 if depth == MAX_NESTING {
                     return Err(too_many("levels of nesting", MAX_NESTING));

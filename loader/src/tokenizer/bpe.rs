@@ -1,14 +1,12 @@
 //! Byte-level BPE: each word starts as bytes, which are joined in the order of the file's merges.
 
-use std::borrow::Cow;
-
 use hashbrown::HashMap;
-use unicode_normalization::{UnicodeNormalization, is_nfc};
 
 use super::TokenId;
 use super::merge::{Join, Merger, NO_TOKEN};
-use super::splitter::{Scheme, Splitter};
-use super::vocabulary::Vocabulary;
+use super::schemes::Scheme;
+use super::splitter::Splitter;
+use super::vocabulary::{Vocabulary, push_character};
 use crate::gguf::Metadata;
 use crate::{Error, Result};
 
@@ -34,7 +32,6 @@ const BYTE_OF_CHAR: [Option<u8>; 0x144] = {
 
 pub struct Bpe {
     scheme: &'static Scheme,
-    composes: bool,
     splitter: Splitter,
     byte_tokens: Box<[TokenId; 256]>,
     merges: Merges,
@@ -46,8 +43,7 @@ impl Bpe {
         let byte_token = |spelled: char| vocabulary.find_text(spelled.encode_utf8(&mut [0; 4])).unwrap_or(NO_TOKEN);
         Ok(Self {
             scheme,
-            composes: metadata.get("onecopy.tokenizer.nfc")?.unwrap_or(scheme.composes),
-            splitter: Splitter::new(scheme),
+            splitter: Splitter::new(scheme.cuts),
             byte_tokens: Box::new(CHAR_OF_BYTE.map(byte_token)),
             merges: merges(&metadata.require::<Vec<&str>>("tokenizer.ggml.merges")?, vocabulary)?,
         })
@@ -61,9 +57,8 @@ impl Bpe {
         text.bytes().all(|byte| self.byte_tokens[usize::from(byte)] != NO_TOKEN)
     }
 
-    /// The text that the splitter is to see.
-    pub fn normalize<'a>(&self, text: &'a str) -> Cow<'a, str> {
-        if self.composes && !is_nfc(text) { text.nfc().collect() } else { text.into() }
+    pub fn usually_composes(&self) -> bool {
+        self.scheme.composes
     }
 
     pub fn has_every_byte(&self) -> bool {
@@ -139,7 +134,7 @@ pub fn unspell(spelling: &str, bytes: &mut Vec<u8>) {
     for character in spelling.chars() {
         match BYTE_OF_CHAR.get(character as usize) {
             Some(&Some(byte)) => bytes.push(byte),
-            _ => bytes.extend(character.encode_utf8(&mut [0; 4]).bytes()),
+            _ => push_character(character, bytes),
         }
     }
 }

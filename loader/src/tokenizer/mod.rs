@@ -7,6 +7,7 @@ mod doubles;
 mod literals;
 mod markers;
 mod merge;
+mod schemes;
 mod sentencepiece;
 mod splitter;
 mod utf8;
@@ -15,6 +16,8 @@ mod vocabulary;
 use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
+
+use unicode_normalization::{UnicodeNormalization, is_nfc};
 
 use crate::error::printable;
 use crate::gguf::Metadata;
@@ -25,7 +28,7 @@ use markers::Markers;
 use merge::Merger;
 use sentencepiece::SentencePiece;
 pub use utf8::Utf8Stream;
-use vocabulary::{Kind, Packed, Vocabulary};
+use vocabulary::{Kind, Packed, Vocabulary, push_character};
 
 /// A token's place in the vocabulary, and its row in the embedding.
 pub type TokenId = u32;
@@ -54,6 +57,8 @@ struct Tables {
     /// The user-defined tokens, tags included.
     user_defined: Literals,
     tags: Literals,
+    /// Whether text is put in Unicode's composed form (NFC) first.
+    composes: bool,
     /// Takes the place of a character that would otherwise get no token.
     stand_in: Option<char>,
     warnings: Vec<String>,
@@ -106,10 +111,11 @@ impl Tokenizer {
         } else {
             Model::Bpe(Bpe::new(metadata, &vocabulary, &mut warnings)?)
         };
-        let usually_adds_bos = match &model {
-            Model::Bpe(bpe) => bpe.usually_adds_bos(),
-            Model::SentencePiece(_) => true,
+        let (usually_adds_bos, usually_composes) = match &model {
+            Model::Bpe(bpe) => (bpe.usually_adds_bos(), bpe.usually_composes()),
+            Model::SentencePiece(_) => (true, false),
         };
+        let composes = metadata.get("onecopy.tokenizer.nfc")?.or(metadata.get("tokenizer.ggml.normalizer.nfc")?);
         // Gemma 4 needs BOS, and many of its files say otherwise because its template writes one.
         markers.add_bos = metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(usually_adds_bos)
             || sentencepiece::is_gemma4(metadata)?;
@@ -122,6 +128,7 @@ impl Tokenizer {
             controls: Literals::new(&vocabulary, &[Kind::Control])?,
             user_defined: Literals::new(&vocabulary, USER_DEFINED)?,
             tags: Literals::new(&vocabulary, &[Kind::Tag])?,
+            composes: composes.unwrap_or(usually_composes),
             stand_in: model.stand_in(&vocabulary, &mut warnings),
             vocabulary,
             model,
@@ -134,7 +141,7 @@ impl Tokenizer {
     pub fn supports(metadata: &Metadata) -> Result<()> {
         let is_bpe = !is_sentencepiece(metadata)?;
         match metadata.get::<&str>("tokenizer.ggml.pre")? {
-            Some(name) if is_bpe && !name.is_empty() => splitter::Scheme::named(name).map(drop),
+            Some(name) if is_bpe && !name.is_empty() => schemes::Scheme::named(name).map(drop),
             _ => Ok(()),
         }
     }
@@ -193,14 +200,16 @@ impl Tokenizer {
             }
             match model {
                 _ if between.is_empty() => {}
-                Model::Bpe(model) => model.encode(vocabulary, &self.writable(model.normalize(between)), merger, tokens),
-                Model::SentencePiece(model) => model.encode(vocabulary, &self.writable(between.into()), merger, tokens),
+                Model::Bpe(model) => model.encode(vocabulary, &self.writable(between), merger, tokens),
+                Model::SentencePiece(model) => model.encode(vocabulary, &self.writable(between), merger, tokens),
             }
             tokens.extend(user_defined);
         }
     }
 
-    fn writable<'a>(&self, text: Cow<'a, str>) -> Cow<'a, str> {
+    /// The text that the model is to see.
+    fn writable<'a>(&self, text: &'a str) -> Cow<'a, str> {
+        let text: Cow<'_, str> = if self.0.composes && !is_nfc(text) { text.nfc().collect() } else { text.into() };
         let Some(stand_in) = self.0.stand_in.filter(|_| self.first_unwritable(&text).is_some()) else { return text };
         text.chars().map(|own| if self.0.model.can_write(&self.0.vocabulary, own) { own } else { stand_in }).collect()
     }
@@ -303,7 +312,7 @@ fn pieces(vocabulary: &Vocabulary, model: &Model) -> Packed {
         piece.clear();
         match (kind, model) {
             (Kind::Control | Kind::Unused, _) => {}
-            (Kind::UserDefined | Kind::Tag, _) => piece.extend(spelling.bytes()),
+            (Kind::UserDefined | Kind::Tag, _) => spelling.chars().for_each(|own| push_character(own, &mut piece)),
             (Kind::Byte, _) => piece.extend(sentencepiece::spelled_byte(spelling)),
             (Kind::Normal, Model::Bpe(_)) => bpe::unspell(spelling, &mut piece),
             (Kind::Normal, Model::SentencePiece(_)) => sentencepiece::unspell(spelling, &mut piece),

@@ -3,7 +3,7 @@
 use super::TokenId;
 use super::bpe::{Merges, merges};
 use super::merge::{Join, Merger, NO_TOKEN};
-use super::vocabulary::{Kind, Vocabulary, one_each};
+use super::vocabulary::{Kind, Vocabulary, one_each, push_character};
 use crate::Result;
 use crate::gguf::Metadata;
 
@@ -123,7 +123,7 @@ fn rank(score: f32) -> u32 {
 
 /// Appends the bytes that `spelling` stands for.
 pub fn unspell(spelling: &str, bytes: &mut Vec<u8>) {
-    bytes.extend(spelling.replace(SPACE, " ").bytes());
+    spelling.replace(SPACE, " ").chars().for_each(|character| push_character(character, bytes));
 }
 
 /// The byte that `<0x0A>` stands for.

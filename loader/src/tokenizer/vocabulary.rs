@@ -7,7 +7,7 @@ use std::ops::Range;
 use hashbrown::{DefaultHashBuilder, HashTable};
 
 use super::{TokenId, doubles};
-use crate::gguf::{MAX_ITEMS, Metadata};
+use crate::gguf::{MAX_ITEMS, Metadata, stray_byte};
 use crate::{Error, Result};
 
 const MAX_TOKENS: usize = MAX_ITEMS;
@@ -155,6 +155,14 @@ fn check_size(tokens: &[&str]) -> Result<()> {
     match tokens.iter().map(|token| token.len()).sum() {
         ..=MAX_TOTAL_BYTES => Ok(()),
         total => refuse(format!("its tokens have {total} bytes, and the limit is {MAX_TOTAL_BYTES}")),
+    }
+}
+
+/// Appends the bytes that a character of a spelling prints.
+pub fn push_character(character: char, bytes: &mut Vec<u8>) {
+    match stray_byte(character) {
+        Some(byte) => bytes.push(byte),
+        None => bytes.extend(character.encode_utf8(&mut [0; 4]).bytes()),
     }
 }
 

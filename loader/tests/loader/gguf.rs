@@ -211,10 +211,6 @@ fn damaged_headers_are_refused() {
         (empty().raw_key("", 7, &[1]), "a key is empty"),
         (empty().raw_key(&"k".repeat(65536), 7, &[1]), "a key has 65536 bytes"),
         (empty().raw_key("tokenizer.a", 9, &[array(7, 2), vec![1, 2]].concat()), "neither 0 nor 1"),
-        (
-            empty().raw_key("tokenizer.a", 9, &[array(8, 1), 1u64.to_le_bytes().into(), vec![0xff]].concat()),
-            "not UTF-8",
-        ),
         (Draft::with_keys(&json!({"general.alignment": 12})), "alignment"),
         (Draft::with_keys(&json!({"general.alignment": 0})), "alignment"),
         (empty().raw_key("\x1b", 7, &[1]).raw_key("\x1b", 7, &[0]), "two keys are named"),
@@ -259,4 +255,19 @@ fn keys_are_read_only_as_what_they_are() {
     assert!(matches!(keys.get::<u32>("minus"), Err(Error::KeyType { key, .. }) if key == "minus"));
     assert!(matches!(keys.get::<Vec<u32>>("words"), Err(Error::KeyType { .. })));
     assert_eq!(keys.require::<f32>("minus").unwrap(), -2.0);
+}
+
+#[test]
+fn a_string_need_not_be_utf8() {
+    let raw = |bytes: &[u8]| [&(bytes.len() as u64).to_le_bytes(), bytes].concat();
+    let tokens = [array(8, 3), string("a"), raw(b"b\xe6\x96"), string("\u{fffd}")].concat();
+    let draft = Draft::with_keys(&json!({"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.merges": []}))
+        .raw_key("note", 8, &raw(b"\xe6\x96\x87\xe6"))
+        .raw_key("tags", 9, &[array(8, 3), string("a"), raw(b"caf\xe9"), string("z")].concat())
+        .raw_key("tokenizer.ggml.tokens", 9, &tokens);
+    let keys = Header::parse(&draft.bytes(3)).unwrap().metadata().clone();
+    assert_eq!(keys.require::<&str>("note").unwrap(), "文\u{fffd}");
+    assert_eq!(keys.require::<Vec<&str>>("tags").unwrap(), ["a", "caf\u{fffd}", "z"]);
+    let tokenizer = onecopy_loader::Tokenizer::new(&keys).unwrap();
+    assert_eq!([1, 2].map(|id| tokenizer.piece(id)), [b"b\xe6\x96", "\u{fffd}".as_bytes()]);
 }

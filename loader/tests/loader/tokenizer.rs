@@ -16,8 +16,8 @@ fn both_models() -> [Small; 2] {
 fn ids_equal_those_of_llama_cpp() {
     for name in ["bpe.jsonl", "sentencepiece.jsonl", "gemma4.jsonl"] {
         let recorded = lines(name);
-        let text = recorded[0]["text"].as_str().unwrap();
         for case in &recorded[1..] {
+            let text = &recorded[0]["text"].as_str().unwrap().replace(case["left_out"].as_str().unwrap(), "");
             for variant in case["variants"].as_array().unwrap() {
                 let tokenizer = Tokenizer::new(&metadata(&changed(&recorded[0]["keys"], variant))).unwrap();
                 assert_eq!(json!(tokenizer.encode_plain(text)), case["plain"], "{name} {variant}");
@@ -103,6 +103,7 @@ fn qwens_tokenizers_compose_text_first() {
         (json!({"tokenizer.ggml.pre": "llama-bpe"}), apart),
         (json!({"tokenizer.ggml.pre": "llama-bpe", "onecopy.tokenizer.nfc": true}), composed),
         (json!({"tokenizer.ggml.pre": "qwen2", "onecopy.tokenizer.nfc": false}), apart),
+        (json!({"tokenizer.ggml.pre": "llama-bpe", "tokenizer.ggml.normalizer.nfc": true}), composed),
     ] {
         let tokenizer = Small::new("bpe").with(keys.clone()).tokenizer();
         let template = ChatTemplate::from_source("{{ messages[0].content }}", &tokenizer).unwrap();

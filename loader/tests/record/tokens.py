@@ -25,15 +25,32 @@ TEXT = "".join(
         "<|im_start|>user\n<think> a</think><|im_end|> \n<s>b<unk> <|im_end|<thinking>  ",
     ]
 )
+BPE_TEXT = "Ali'dir a\u200cb " + TEXT
 SPLITTERS = [
-    "gpt-2 phi-2 mpt olmo jais trillion granite-docling exaone4 gigachat a.x-4.0 mellum jina-es jina-de",
-    "smollm starcoder refact command-r codeshell exaone minerva-7b",
-    "qwen2 deepseek-r1-qwen stablelm2 hunyuan megrez kormo f2llmv2 solar-open",
+    "gpt-2 phi-2 mpt olmo jais trillion granite-docling exaone4 gigachat a.x-4.0 mellum jina-es jina-de"
+    " jina-v1-en jina-v2-code jina-v2-de jina-v2-es modern-bert roberta-bpe",
+    "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2",
+    "qwen2 deepseek-r1-qwen stablelm2 hunyuan megrez kormo f2llmv2 solar-open grok-2 bailingmoe bailingmoe2 llada-moe",
     "qwen35",
-    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano",
-    "dbrx smaug-bpe",
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano pixtral",
+    "dbrx smaug-bpe chatglm-bpe",
+    "glm4 glm5",
     "tekken",
-    "gpt-4o llama4 kanana2 minimax-m2",
+    "gpt-4o llama4 kanana2 minimax-m2 talkie",
+    "granite-embed-multi-97m",
+    "deepseek-llm",
+    "deepseek-coder",
+    "deepseek-v3 hunyuan-dense hy_v4 joyai-llm",
+    "spark2_5",
+    "falcon",
+    "bloom poro-chat gpt3-finnish",
+    "viking",
+    "seed-coder",
+    "minicpm5",
+    "ufakzeka",
+    "laguna",
+    "exaone-moe",
+    "k2-horizon",
     "default",
 ]
 SPECIAL = {
@@ -80,10 +97,14 @@ def bpe() -> Keys:
     visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     hidden = [byte for byte in range(256) if byte not in visible]
     spell = [chr(byte if byte in visible else 0x100 + hidden.index(byte)) for byte in range(256)]
-    symbols = [spell[byte] for byte in TEXT.encode()]
+    symbols = [spell[byte] for byte in BPE_TEXT.encode()]
     # This comes first to tell qwen35, which cuts there, from qwen2.
     symbol_and_accent = ("!", spell[0xCC])
-    merges = list(dict.fromkeys([symbol_and_accent, *learn(symbols, 5), *zip(symbols, symbols[1:])]))
+    # So does this to tell ufakzeka, which has no contractions to cut after.
+    past_contraction = ("d", "i")
+    # And this to tell k2-horizon, whose words go on through a joiner.
+    letter_and_joiner = ("a", spell[0xE2])
+    merges = list(dict.fromkeys([symbol_and_accent, past_contraction, letter_and_joiner, *learn(symbols, 5), *zip(symbols, symbols[1:])]))
     # No merge makes " whole", so only a splitter that looks words up finds it.
     normal = [*spell, *map("".join, merges), spell[0x20] + "whole"]
     return vocabulary("gpt2", SPECIAL | dict.fromkeys(normal, NORMAL)) | {
@@ -110,7 +131,12 @@ def gemma4() -> Keys:
     return vocabulary("gemma4", typed) | {"tokenizer.ggml.merges": [*map(" ".join, merges)]}
 
 
-def tokenize(keys: Keys) -> dict[str, list[int]]:
+def left_out(variant: Keys) -> str:
+    """llama.cpp takes these spaces for U+000B, and so misses them in the ranges of DeepSeek's older patterns."""
+    return "\u3000\u2028" if variant.get("tokenizer.ggml.pre") in ("deepseek-llm", "deepseek-coder") else ""
+
+
+def tokenize(keys: Keys, words: str) -> dict[str, list[int]]:
     with tempfile.TemporaryDirectory() as folder:
         model, text = Path(folder, "vocabulary.gguf"), Path(folder, "text")
         writer = gguf.GGUFWriter(model, "llama")
@@ -120,28 +146,28 @@ def tokenize(keys: Keys) -> dict[str, list[int]]:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.close()
-        text.write_bytes(TEXT.encode())
+        text.write_bytes(words.replace(left_out(keys), "").encode())
         command = ["llama-tokenize", "-m", str(model), "-f", str(text), "--ids", "--no-escape", "--log-disable"]
         ways = {"plain": ["--no-bos", "--no-parse-special"], "prompt": []}
         return {way: json.loads(subprocess.check_output(command + flags)) for way, flags in ways.items()}
 
 
-def record(name: str, keys: Keys, groups: list[list[Keys]]) -> None:
+def record(name: str, keys: Keys, groups: list[list[Keys]], text: str = TEXT) -> None:
     """The variants of a group must give the same ids, and no two groups may."""
     cases: list[dict[str, Any]] = []
     for variants in groups:
-        first, *others = [tokenize(keys | variant) for variant in variants]
+        first, *others = [tokenize(keys | variant, text) for variant in variants]
         assert all(other == first for other in others), variants
         assert all(case["prompt"] != first["prompt"] for case in cases), variants
-        cases.append({"variants": variants, **first})
-    lines = [json.dumps(line, separators=(",", ":")) for line in [{"text": TEXT, "keys": keys}, *cases]]
+        cases.append({"variants": variants, "left_out": left_out(variants[0]), **first})
+    lines = [json.dumps(line, separators=(",", ":")) for line in [{"text": text, "keys": keys}, *cases]]
     (DATA / f"{name}.jsonl").write_text("\n".join(lines) + "\n")
 
 
 if __name__ == "__main__":
     splitters = [[{"tokenizer.ggml.pre": name} for name in names.split()] for names in SPLITTERS]
     splitters[-1].append({})
-    record("bpe", bpe(), splitters)
+    record("bpe", bpe(), splitters, BPE_TEXT)
     no_extras = {"tokenizer.ggml.add_space_prefix": False, "tokenizer.ggml.add_bos_token": False}
     record("sentencepiece", sentencepiece(), [[{}], [no_extras], [{"general.name": "Phi-3 Mini"}]])
     record("gemma4", gemma4(), [[{}, no_extras]])
