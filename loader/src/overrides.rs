@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-/// The most recent tokens that penalties can look at.
-pub const MAX_PENALTY_WINDOW: usize = 4096;
+/// The most recent tokens that penalties can look at, which is the longest context.
+pub const MAX_PENALTY_WINDOW: usize = 1 << 22;
 
 /// Settings that take the place of a model's own. A field that is `None` leaves the setting to a lower layer.
 #[derive(Debug, Clone, Default, PartialEq)]

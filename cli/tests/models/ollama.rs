@@ -101,7 +101,7 @@ fn what_is_not_used_is_said() {
     assert!(quiet.contains("stored top_p is not used") && quiet.contains("\"hologram\""), "{quiet}");
     assert_eq!(
         json(&mut home.onecopy(&["inspect", "tiny"]))["settings"],
-        json!({"repeat_last_n": 4096, "context": 256})
+        json!({"repeat_last_n": 1 << 22, "context": 256})
     );
 }
 

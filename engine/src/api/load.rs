@@ -13,6 +13,7 @@ use crate::program::{Op, Program};
 use crate::runtime::load::{Events, tell};
 use crate::runtime::planner::Planner;
 use crate::runtime::prompt_cache;
+use crate::sample::suppressed_tokens;
 use crate::schedule::Limits;
 use crate::schedule::draft::StepTimes;
 use crate::state::{Pools, Reservation, Rules, is_shortage};
@@ -68,6 +69,7 @@ impl Planner<'_> {
         file: Arc<Gguf>,
         events: &Events<'_>,
     ) -> Result<Model> {
+        let suppressed = suppressed_tokens(file.header().metadata(), self.program.vocabulary)?;
         let (mut plan, account, executors) = self.load_executors(&mut contexts, &file, events)?;
         let program @ &Program { width, vocabulary, pooling, .. } = &self.program;
         let rules = Rules {
@@ -90,7 +92,7 @@ impl Planner<'_> {
             tokenizer: Default::default(),
             #[cfg(feature = "constraints")]
             parser_factory: Default::default(),
-            limits: Limits { context: plan.context, vocabulary, width, pooling },
+            limits: Limits { context: plan.context, vocabulary, suppressed, width, pooling },
             token_bytes: program.stages.iter().flat_map(|stage| &stage.ops).map(Op::token_bytes).sum(),
             speculates: !matches!(self.options.draft, Draft::Off),
             small_model,

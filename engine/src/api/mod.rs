@@ -9,6 +9,8 @@ mod chat_tests;
 #[cfg(test)]
 mod cut_tests;
 #[cfg(test)]
+mod dialect_tests;
+#[cfg(test)]
 mod draft_tests;
 mod drafter;
 mod embedding;

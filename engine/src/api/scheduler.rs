@@ -60,7 +60,10 @@ impl Scheduler {
             return Err(Error::InvalidOption(problem));
         }
         let Session { model, state, .. } = model.session()?;
-        Ok(Self { requests: Requests::shared(model.0.limits, state.reservation().clone(), most_sessions), model })
+        Ok(Self {
+            requests: Requests::shared(model.0.limits.clone(), state.reservation().clone(), most_sessions),
+            model,
+        })
     }
 
     /// A scheduler for one client, whose requests may thus reuse every token, those that `session`
@@ -71,7 +74,7 @@ impl Scheduler {
     #[doc(hidden)]
     pub fn for_one_client(session: Session, chunk: Option<Duration>) -> Self {
         let Session { model, state, .. } = session;
-        Self { requests: Requests::for_one_client(model.0.limits, state, chunk), model }
+        Self { requests: Requests::for_one_client(model.0.limits.clone(), state, chunk), model }
     }
 
     /// Queues `request`. What is wrong with it, such as a prompt longer than the context, is an error here.

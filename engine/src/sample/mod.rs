@@ -9,13 +9,15 @@ mod mask;
 use std::collections::HashMap;
 
 use onecopy_loader::gguf::Metadata;
-pub use onecopy_loader::overrides::MAX_PENALTY_WINDOW;
-use onecopy_loader::overrides::Overrides;
+use onecopy_loader::overrides::{MAX_PENALTY_WINDOW, Overrides};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 pub use self::mask::{LogitMask, Masking};
 use crate::{Error, Result};
+
+/// The most recent and suppressed tokens together in a draw that an executor samples. The host samples longer ones.
+pub const MAX_LISTED_TOKENS: usize = 4096;
 
 /// How tokens are sampled. The default is llama.cpp's.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -35,7 +37,7 @@ pub struct Sampling {
     pub presence_penalty: f32,
     /// Subtracted from a recent token's logit for each time that it occurs.
     pub frequency_penalty: f32,
-    /// How many tokens count as recent, the prompt's included. At most 4,096.
+    /// How many tokens count as recent, the prompt's included. Past 4,096, a GPU decodes a little slower, as with a mask.
     pub repeat_last_n: usize,
     /// The same seed gives the same noise on every device.
     pub seed: u64,
@@ -146,6 +148,8 @@ pub struct Draw {
     pub rules: Sampling,
     /// The latest tokens, for the penalties. There are no more than the rules' penalty window.
     pub recent: Vec<u32>,
+    /// The tokens that are never sampled, each once. They leave at least one.
+    pub suppressed: Vec<u32>,
     pub noise: [u32; 2],
 }
 
@@ -153,7 +157,8 @@ impl Draw {
     /// The draw for the token that follows `text` and `unseen` more tokens, which only a GPU knows yet.
     pub fn after(rules: Sampling, text: &[u32], unseen: usize) -> Self {
         let known = rules.penalty_window().saturating_sub(unseen).min(text.len());
-        Self { rules, recent: text[text.len() - known..].to_vec(), noise: rules.noise(text.len() + unseen) }
+        let (recent, noise) = (text[text.len() - known..].to_vec(), rules.noise(text.len() + unseen));
+        Self { rules, recent, suppressed: Vec::new(), noise }
     }
 
     /// The draw for the token that follows `text` and then `draft`.
@@ -163,13 +168,25 @@ impl Draw {
         draw
     }
 
+    /// The nearest draw that an executor can sample, which is good enough for a draft.
+    pub fn shortened(mut self) -> Self {
+        self.suppressed.truncate(MAX_LISTED_TOKENS);
+        self.recent.drain(..(self.recent.len() + self.suppressed.len()).saturating_sub(MAX_LISTED_TOKENS));
+        self
+    }
+
     /// Samples a token. The logits must be finite, but for forbidden tokens', which are negative infinity.
     pub fn sample(&self, logits: &mut [f32]) -> u32 {
+        self.suppress(logits);
         self.penalise(logits);
         let cut = if self.rules.filters(logits.len()) { self.cut(logits) } else { f32::MIN };
         let kept = (0..).zip(logits.iter()).filter(|&(_, &logit)| logit >= cut);
         let scored = kept.map(|(token, &logit)| (token, self.perturbed(logit, token)));
         scored.reduce(|best, next| if next.1 > best.1 { next } else { best }).map_or(0, |(token, _)| token)
+    }
+
+    fn suppress(&self, logits: &mut [f32]) {
+        self.suppressed.iter().for_each(|&token| logits[token as usize] = f32::NEG_INFINITY);
     }
 
     fn penalise(&self, logits: &mut [f32]) {
@@ -218,6 +235,16 @@ impl Draw {
         let uniform = ((bits as f32 + 0.5) / 4_294_967_296.0).min(1.0_f32.next_down());
         logit - self.rules.temperature * (-(-uniform).ln_1p()).ln()
     }
+}
+
+/// The tokens that a file says are never to be generated, as Gemma 4's marks for images and audio are.
+pub fn suppressed_tokens(metadata: &Metadata, vocabulary: usize) -> Result<Vec<u32>> {
+    const KEY: &str = "tokenizer.ggml.suppress_tokens";
+    let mut tokens = metadata.get::<Vec<u32>>(KEY)?.unwrap_or_default();
+    tokens.retain(|&token| (token as usize) < vocabulary);
+    tokens.sort_unstable();
+    tokens.dedup();
+    if tokens.len() == vocabulary { Err(Error::InvalidModel(format!("{KEY} has every token"))) } else { Ok(tokens) }
 }
 
 pub fn require_finite(logits: &[f32]) -> Result<()> {
@@ -277,7 +304,10 @@ pub mod tests {
         ] {
             let mut counts = [0.0; 6];
             for position in 0..DRAWS {
-                let token = sample(&logits, &Draw { rules, recent: recent.to_vec(), noise: rules.noise(position) });
+                let token = sample(
+                    &logits,
+                    &Draw { rules, recent: recent.to_vec(), suppressed: vec![], noise: rules.noise(position) },
+                );
                 counts[TOKENS.iter().position(|&known| known == token as usize).unwrap_or(5)] += 1.0;
             }
             let expected = weights.map(|weight| weight / weights.iter().sum::<f64>() * DRAWS as f64);
@@ -297,7 +327,10 @@ pub mod tests {
         keys.set("general.sampling.mirostat", 2_i32).set("general.sampling.xtc_probability", 0_f32);
         let (rules, warnings) = Sampling::of_file(&keys);
         let Sampling { temperature, top_k, top_p, min_p, repeat_last_n, repeat_penalty, .. } = rules;
-        assert_eq!((temperature, top_k, top_p, min_p, repeat_last_n, repeat_penalty), (0.6, 20, 0.95, 0.0, 4096, 1.5));
+        assert_eq!(
+            (temperature, top_k, top_p, min_p, repeat_last_n, repeat_penalty),
+            (0.6, 20, 0.95, 0.0, 1 << 22, 1.5)
+        );
         assert!(matches!(&warnings[..], [one, other] if one.contains("mirostat") && other.contains("top-p is 7")));
     }
 
@@ -308,7 +341,7 @@ pub mod tests {
 
     #[test]
     fn greedy_takes_the_first_of_the_best() {
-        let draw = Draw { rules: Sampling::greedy(), recent: vec![], noise: [1, 2] };
+        let draw = Draw { rules: Sampling::greedy(), recent: vec![], suppressed: vec![], noise: [1, 2] };
         assert_eq!(draw.sample(&mut [-1.0, 3.0, 2.0, 3.0]), 1);
     }
 
@@ -318,7 +351,7 @@ pub mod tests {
             (Sampling { temperature: f32::NAN, ..Sampling::default() }, "temperature"),
             (Sampling { top_p: 1.5, ..Sampling::default() }, "top-p"),
             (Sampling { repeat_penalty: 0.0, ..Sampling::default() }, "repeat penalty"),
-            (Sampling { repeat_last_n: 4097, ..Sampling::default() }, "recent tokens"),
+            (Sampling { repeat_last_n: 1 << 23, ..Sampling::default() }, "recent tokens"),
         ] {
             assert!(rules.validate().unwrap_err().to_string().contains(name));
         }

@@ -3,7 +3,7 @@
 use super::draft::MAX_DRAFT;
 use super::{Drafts, Limits};
 use crate::program::Outcome;
-use crate::sample::{Draw, Masking};
+use crate::sample::{Draw, MAX_LISTED_TOKENS, Masking};
 use crate::state::{REWRITTEN_TOKENS, SequenceState};
 use crate::{Error, Result, Sampling};
 
@@ -15,6 +15,7 @@ pub struct Completion {
     context: usize,
     vocabulary: usize,
     pub rules: Sampling,
+    suppressed: Vec<u32>,
     /// What is guessed to follow its tokens.
     draft: Vec<u32>,
     /// Whether a batch has verified its last token and the draft, so that their rows wait to be committed.
@@ -31,9 +32,10 @@ impl Completion {
         }
         rules.validate()?;
         limits.admit(0, &prompt)?;
-        let (prompt_len, Limits { context, vocabulary, .. }) = (prompt.len(), *limits);
+        let (prompt_len, &Limits { context, vocabulary, .. }) = (prompt.len(), limits);
         let (draft, is_verified, drafts, mark) = Default::default();
-        Ok(Self { tokens: prompt, prompt_len, limit, context, vocabulary, rules, draft, is_verified, drafts, mark })
+        let (tokens, suppressed) = (prompt, limits.suppressed.clone());
+        Ok(Self { tokens, prompt_len, limit, context, vocabulary, rules, suppressed, draft, is_verified, drafts, mark })
     }
 
     /// The length of its prompt without the end, which the next turn's prompt may not have.
@@ -78,9 +80,14 @@ impl Completion {
         self.len() > state.cached_for(self.len()) + 1
     }
 
-    /// Whether all that its sequence has cached will still serve after the next token.
+    /// Whether the step after the next can be queued now: all that is cached will still serve, and an executor samples.
     pub fn can_run_ahead(&self, state: &SequenceState) -> bool {
-        state.cached_for(self.len() + 1) == self.len()
+        state.cached_for(self.len() + 1) == self.len() && !self.has_long_draws()
+    }
+
+    /// Whether its next draws, a draft's included, may list more tokens than an executor takes. The host then samples.
+    pub fn has_long_draws(&self) -> bool {
+        self.rules.penalty_window().min(self.len() + MAX_DRAFT) + self.suppressed.len() > MAX_LISTED_TOKENS
     }
 
     /// The tokens that the next step may take. Recurrent state exists only between steps, so a step stops at its
@@ -92,12 +99,12 @@ impl Completion {
 
     /// The draw for the token that follows its own tokens and `unseen` more, which only a GPU knows yet.
     pub fn draw(&self, unseen: usize) -> Draw {
-        Draw::after(self.rules, &self.tokens, unseen)
+        Draw { suppressed: self.suppressed.clone(), ..Draw::after(self.rules, &self.tokens, unseen) }
     }
 
     /// The draw for the token that follows its own tokens and then `draft`.
     pub fn draw_after(&self, draft: &[u32]) -> Draw {
-        Draw::after_draft(self.rules, &self.tokens, draft)
+        Draw { suppressed: self.suppressed.clone(), ..Draw::after_draft(self.rules, &self.tokens, draft) }
     }
 
     /// The longest draft that stays within its limit and its context, and changes no factor of RoPE's.
@@ -129,7 +136,7 @@ impl Completion {
         self.is_verified
     }
 
-    /// Appends the next token. Logits come only for a mask, which cannot forbid the `spared` tokens.
+    /// Appends the next token. Logits come for long draws, and for a mask, which cannot forbid the `spared` tokens.
     pub fn accept(
         &mut self,
         outcome: Outcome,
@@ -145,7 +152,8 @@ impl Completion {
         let token = match (outcome, masking) {
             (Outcome::Token(token), _) => token,
             (Outcome::Logits(mut logits), Some(masking)) => masking.sample(&self.draw(0), &mut logits, spared)?,
-            _ => unreachable!("a completion wants a token, or logits for its mask"),
+            (Outcome::Logits(mut logits), None) => self.draw(0).sample(&mut logits),
+            _ => unreachable!("a completion wants a token or logits"),
         };
         self.tokens.push(token);
         if self.draft.first() == Some(&token) {

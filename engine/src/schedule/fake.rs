@@ -19,7 +19,8 @@ use crate::state::{Author, Disk, Ledger, PageMemory, Pools, Reservation, Rules, 
 use crate::{Error, Result};
 
 pub const CAPACITY: Capacity = Capacity::whole(2000, 200, CacheType::F16);
-pub const LIMITS: Limits = Limits { context: CAPACITY.context, vocabulary: 333, width: 1, pooling: None };
+pub const LIMITS: Limits =
+    Limits { context: CAPACITY.context, vocabulary: 333, suppressed: Vec::new(), width: 1, pooling: None };
 pub const KEEPINGS: [Keeping; 3] = [Keeping::Everything, Keeping::Window(300), Keeping::Recurrent];
 /// The time that a batch takes, and what each of its rows adds.
 const BATCH_TIME: Duration = Duration::from_millis(10);

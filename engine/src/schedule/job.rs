@@ -55,8 +55,12 @@ pub struct TextTask {
 impl Task {
     pub fn generate(limits: &Limits, request: Request) -> Result<Self> {
         let Request { sampling, limit, context, mask, preamble, prompt, splitter, .. } = request;
-        let completion =
-            Completion::new(&Limits { context: context.min(limits.context), ..*limits }, prompt, sampling, limit)?;
+        let completion = Completion::new(
+            &Limits { context: context.min(limits.context), ..limits.clone() },
+            prompt,
+            sampling,
+            limit,
+        )?;
         Ok(Self::Generate(Box::new(TextTask { completion, preamble, splitter, masking: mask.map(Masking::new) })))
     }
 
@@ -171,7 +175,8 @@ impl Job {
             (Task::Generate(text), outcome) => {
                 self.first_token.get_or_insert(now);
                 let TextTask { completion, splitter, masking, .. } = &mut **text;
-                let token = completion.accept(outcome, state, masking.as_mut(), splitter.reasoning_openers())?;
+                let masking = masking.as_mut().filter(|_| splitter.is_answering());
+                let token = completion.accept(outcome, state, masking, splitter.reasoning_openers())?;
                 let mut part = splitter.push(token);
                 let endings = [
                     (splitter.has_ended(), Ending::Complete),

@@ -80,7 +80,9 @@ impl Lane<'_> {
         let (known, draft) = (&known[..count.min(known.len())], &draft[..count.saturating_sub(known.len())]);
         let wanted = match &self.goal {
             Goal::Generate { completion, .. } if self.state.cached() + count < completion.len() => Wanted::Nothing,
-            Goal::Generate { masked: Masked::Now, .. } => Wanted::Logits(1 + draft.len()),
+            Goal::Generate { completion, masked, .. } if *masked == Masked::Now || completion.has_long_draws() => {
+                Wanted::Logits(1 + draft.len())
+            }
             Goal::Generate { completion, .. } => {
                 Wanted::Tokens((0..=draft.len()).map(|depth| completion.draw_after(&draft[..depth])).collect())
             }

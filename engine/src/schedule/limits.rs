@@ -7,10 +7,12 @@ use crate::platform::Instant;
 use crate::state::Author;
 use crate::{Error, Pooling, Result};
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub struct Limits {
     pub context: usize,
     pub vocabulary: usize,
+    /// The tokens that are never sampled.
+    pub suppressed: Vec<u32>,
     /// The width of a hidden state.
     pub width: usize,
     /// How hidden states are pooled, if it is a model for embeddings.
@@ -33,7 +35,7 @@ pub trait Host: Sync {
 impl Limits {
     /// Checks that `tokens` are in the vocabulary and fit the context after `len` others.
     pub fn admit(&self, len: usize, tokens: &[u32]) -> Result<()> {
-        let (needed, Self { context, vocabulary, .. }) = (len + tokens.len(), *self);
+        let (needed, &Self { context, vocabulary, .. }) = (len + tokens.len(), self);
         if tokens.is_empty() {
             return Err(Error::EmptyPrompt);
         }

@@ -6,6 +6,8 @@
 @group(0) @binding(4) var<storage, read> recent: array<u32>;
 
 const THREADS = 64u;
+// This bit marks an entry of `recent`, and then its count, as that of a token which is never sampled.
+const SUPPRESSED = 0x80000000u;
 
 // This counts how often each token of the chunk is among the recent ones.
 var<workgroup> counts: array<atomic<u32>, CHUNK>;
@@ -16,9 +18,10 @@ fn count_recent(rules: Draw, first_token: u32, local: u32) {
     }
     workgroupBarrier();
     for (var i = local; i < rules.recent_count; i += THREADS) {
-        let offset = recent[rules.first_recent + i] - first_token;
+        let entry = recent[rules.first_recent + i];
+        let offset = (entry & ~SUPPRESSED) - first_token;
         if offset < CHUNK {
-            atomicAdd(&counts[offset], 1u);
+            atomicAdd(&counts[offset], max(entry & SUPPRESSED, 1u));
         }
     }
     workgroupBarrier();
@@ -30,7 +33,7 @@ fn penalised(rules: Draw, logit: f32, token: u32) -> f32 {
         return logit;
     }
     let shrunk = select(logit * rules.repeat_penalty, logit / rules.repeat_penalty, logit > 0.0);
-    return shrunk - f32(count) * rules.frequency_penalty - rules.presence_penalty;
+    return select(shrunk - f32(count) * rules.frequency_penalty - rules.presence_penalty, -1e30, count >= SUPPRESSED);
 }
 
 @compute @workgroup_size(THREADS)

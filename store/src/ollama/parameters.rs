@@ -1,7 +1,7 @@
 //! A Modelfile's `PARAMETER` lines, which the store keeps as one JSON object.
 
 use anyhow::{Result, bail};
-use onecopy_loader::overrides::{self, MAX_PENALTY_WINDOW, Unusable};
+use onecopy_loader::overrides::{self, Unusable};
 use serde_json::{Map, Value};
 
 use crate::model::Preset;
@@ -26,12 +26,6 @@ pub fn apply(parameters: Map<String, Value>, preset: &mut Preset) -> Result<()> 
 fn set(name: &str, value: &Value, preset: &mut Preset) -> Result<(), Unusable> {
     match name {
         "num_ctx" => preset.context = overrides::count(value)?.filter(|&context| context > 0),
-        "repeat_last_n" if overrides::count(value)?.is_none_or(|tokens| tokens > MAX_PENALTY_WINDOW) => {
-            preset.overrides.repeat_last_n = Some(MAX_PENALTY_WINDOW);
-            let line =
-                format!("the stored repeat_last_n is taken as {MAX_PENALTY_WINDOW}, the most that penalties look at");
-            preset.unused.push(line);
-        }
         _ => {
             let mut changed = preset.overrides.clone();
             changed.set(name, value)?;

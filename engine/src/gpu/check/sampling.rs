@@ -22,7 +22,7 @@ pub(super) fn check(trial: &mut Trial<'_>) -> Result<KernelCheck> {
             let logits = noise(seed as u64, trial.executor.vocabulary).into_iter().map(|x| x.powi(3) * 2.0);
             let (mut logits, rules) = (Vec::from_iter(logits), all_rules[seed % all_rules.len()]);
             let best = Draw::after(Sampling::greedy(), &[], 0).sample(&mut logits);
-            let draw = Draw { rules, recent: vec![best], noise: rules.noise(seed) };
+            let draw = Draw { rules, recent: vec![best], suppressed: vec![], noise: rules.noise(seed) };
             all_logits.extend(&logits);
             expected.push(draw.sample(&mut logits));
             draws.push(draw);
@@ -80,7 +80,8 @@ mod tests {
                 let mut likely: Vec<u32> = (0..40_001).collect();
                 likely.sort_by(|&a, &b| logits[b as usize].total_cmp(&logits[a as usize]));
                 let recent = [likely[0], likely[2], likely[0], likely[40_000]];
-                let draw = Draw { rules, recent: recent.to_vec(), noise: rules.noise(7) };
+                let suppressed = likely[..seed as usize % 4].to_vec();
+                let draw = Draw { rules, recent: recent.to_vec(), suppressed, noise: rules.noise(7) };
                 assert_eq!(sample(&logits, &draw), draw.sample(&mut logits.clone()), "{rules:?}");
             }
         });
@@ -93,7 +94,10 @@ mod tests {
                 for rules in [Sampling::greedy(), Sampling::default()] {
                     let mut logits = noise(1, 333);
                     logits[at] = value;
-                    assert_eq!(sample(&logits, &Draw { rules, recent: vec![], noise: [1, 2] }), u32::MAX);
+                    assert_eq!(
+                        sample(&logits, &Draw { rules, recent: vec![], suppressed: vec![], noise: [1, 2] }),
+                        u32::MAX
+                    );
                 }
             }
         });

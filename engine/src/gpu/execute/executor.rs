@@ -27,7 +27,7 @@ use crate::program::{
     Arithmetic, Batch, CUT_MULTIPLE, Capacity, Head, Input, Keeping, MATVEC_TILE, MAX_GUESS, MAX_LOGIT_ROWS,
     MAX_SEQUENCES, Output, Program, Role, Sequence, WeightReader, first_rows,
 };
-use crate::sample::MAX_PENALTY_WINDOW;
+use crate::sample::MAX_LISTED_TOKENS;
 use crate::{Error, Result};
 
 /// A step that has been queued. Once it is no longer streaming, it runs even if this is dropped.
@@ -309,9 +309,12 @@ impl Executor {
         // A token that the host has yet to see is one more recent token.
         let unseen =
             |output: &Output<'_>| usize::from(matches!(batch.sequences[output.sequence].input, Input::Sampled(_)));
-        let recent =
-            Vec::from_iter(outputs.iter().filter_map(|output| Some(output.draw?.recent.len() + unseen(output))));
-        assert!(recent.len() <= MAX_SEQUENCES && recent.iter().all(|&count| count <= MAX_PENALTY_WINDOW));
+        let recent = Vec::from_iter(
+            outputs
+                .iter()
+                .filter_map(|output| Some(output.draw?.recent.len() + output.draw?.suppressed.len() + unseen(output))),
+        );
+        assert!(recent.len() <= MAX_SEQUENCES && recent.iter().all(|&count| count <= MAX_LISTED_TOKENS));
         assert!(outputs.iter().all(|output| output.row < rows));
         // Pools of one kind may differ in size while they are being resized.
         let mut sizes = BTreeMap::new();

@@ -145,6 +145,8 @@ impl Executor {
         for (sequence, draw) in outputs.iter().map_while(|output| Some((output.sequence, output.draw?))) {
             let first = recent.len();
             recent.extend(&draw.recent);
+            // The top bit is the kernel's `SUPPRESSED`.
+            recent.extend(draw.suppressed.iter().map(|token| token | 1 << 31));
             // The token being fed counts as recent, although the host has yet to see it.
             if let (Input::Sampled(index), 1..) = (&batch.sequences[sequence].input, draw.rules.penalty_window()) {
                 opening.copy_sampled(*index, &self.resident.recent, recent.len());

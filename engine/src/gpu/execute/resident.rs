@@ -15,7 +15,7 @@ use crate::gpu::lower::layout::StageLayout;
 use crate::gpu::lower::work::WorkKind;
 use crate::gpu::queue::command::Dispatch;
 use crate::program::{Capacity, MAX_LOGIT_ROWS, MAX_SEQUENCES, Program, WeightReader};
-use crate::sample::MAX_PENALTY_WINDOW;
+use crate::sample::MAX_LISTED_TOKENS;
 
 /// The most rounds of the output stage in one list of commands: those that sample, and one more for logits.
 const ROUNDS: usize = MAX_SEQUENCES / MAX_LOGIT_ROWS + 1;
@@ -89,7 +89,7 @@ impl Resident {
             tokens: context.small_buffer("tokens", 4 * capacity.batch as u64, Usage::STORAGE)?,
             work: HashMap::new(),
             draws: per_draw("draws", size_of::<DrawRecord>())?,
-            recent: per_draw("recent tokens", 4 * MAX_PENALTY_WINDOW)?,
+            recent: per_draw("recent tokens", 4 * MAX_LISTED_TOKENS)?,
             sampled: per_draw("sampled", 4)?,
             capacity,
         })

@@ -62,7 +62,7 @@ impl HeadDrafter {
         let input = Input::Paired { tokens: Vec::from_iter(last), hidden: std::mem::take(&mut self.hidden), appends };
         let position = if appends { state.cached() + self.tokens.len() } else { state.cached() - 1 };
         // With the model's own noise, the head draws the same token as often as their logits allow.
-        let wanted = Wanted::Tokens(vec![completion.draw_after(&self.tokens)]);
+        let wanted = Wanted::Tokens(vec![completion.draw_after(&self.tokens).shortened()]);
         Batch::of(state.describe_for_head(position, input, wanted))
     }
 }
