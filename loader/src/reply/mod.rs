@@ -14,7 +14,7 @@ use std::mem::take;
 use serde_json::Value;
 
 use crate::{ChatTemplate, Message, TokenId, Tokenizer, ToolCall, Unfinished, Utf8Stream};
-use calls::{CallReader, Part};
+use calls::{CallReader, CallsInReasoning, Part};
 use stops::StopFilter;
 
 const OPEN_TAG: &str = "<think>";
@@ -138,6 +138,7 @@ pub struct ReplySplitter {
     reasoning: Writer,
     answer: Writer,
     calls: Option<CallReader>,
+    calls_in_reasoning: Option<CallsInReasoning>,
     /// The control tokens that calls are written with, and their spellings.
     call_marks: Vec<(TokenId, &'static str)>,
     /// A Harmony call that has just ended.
@@ -162,6 +163,7 @@ impl ReplySplitter {
             reasoning: Writer::default(),
             answer: Writer::default(),
             calls: None,
+            calls_in_reasoning: None,
             call_marks: Vec::new(),
             addressed: None,
             stops: StopFilter::new(&[]),
@@ -227,11 +229,13 @@ impl ReplySplitter {
 
     /// Reads calls to `tools`, which are [`crate::ChatOptions::tools`], in the form that `template` teaches.
     ///
-    /// Each call comes whole. One that is malformed, cut short or to another tool comes as answer instead. With no
-    /// tools, or a template that does not [take them](ChatTemplate::takes_tools), nothing is read as a call.
+    /// Each call comes whole, and a slip that has one reading is forgiven. One that is otherwise malformed, cut short or
+    /// to another tool comes as answer instead. A call in the reasoning counts only if the model then ends its reply with
+    /// no answer. With no tools, or a template that does not [take them](ChatTemplate::takes_tools), nothing is a call.
     pub fn with_tools(mut self, template: &ChatTemplate, tools: &[Value]) -> Self {
         let convention = template.convention().filter(|_| !tools.is_empty());
         self.calls = convention.map(|convention| CallReader::new(convention, tools));
+        self.calls_in_reasoning = self.calls.as_ref().map(CallsInReasoning::new);
         let marks = self.calls.iter().flat_map(CallReader::marks);
         self.call_marks = marks.filter_map(|mark| Some((self.tokenizer.control(mark)?, mark))).collect();
         self
@@ -273,7 +277,14 @@ impl ReplySplitter {
     pub fn finish(mut self) -> Reply {
         self.flush();
         let mut rest = self.written();
-        let parts = self.calls.as_mut().map(CallReader::finish).unwrap_or_default();
+        let (reasoning, answer) = match self.calls_in_reasoning.take() {
+            Some(calls) if self.has_ended => calls.finish(self.state != State::Answer),
+            Some(mut calls) => (calls.release(), String::new()),
+            None => Default::default(),
+        };
+        rest.reasoning += &reasoning;
+        let finish = |calls: &mut CallReader| [calls.push(&answer), calls.finish(self.has_ended)].concat();
+        let parts = self.calls.as_mut().map(finish).unwrap_or_default();
         self.deliver(parts, &mut rest);
         rest.answer += &self.stops.finish();
         rest
@@ -297,6 +308,10 @@ impl ReplySplitter {
     fn written(&mut self) -> Reply {
         let mut reply = Reply { reasoning: take(&mut self.reasoning.ready), ..Reply::default() };
         let answer = take(&mut self.answer.ready);
+        if let Some(calls) = &mut self.calls_in_reasoning {
+            reply.reasoning = calls.push(&reply.reasoning);
+            reply.reasoning.extend((!answer.is_empty() || self.addressed.is_some()).then(|| calls.release()));
+        }
         let mut parts = match &mut self.calls {
             Some(calls) => calls.push(&answer),
             None => vec![Part::Text(answer)],

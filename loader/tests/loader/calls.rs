@@ -147,18 +147,20 @@ fn what_is_no_call_is_given_back_and_the_next_call_is_read() {
     let hermes = |json: &str| format!("<tool_call>\n{json}\n</tool_call>");
     let cases = [
         ("qwen3", "Use <tool_call> tags.".to_owned()),
-        ("qwen3", "<tool_call>".to_owned()),
         ("qwen3", hermes(r#"{"name": "erase", "arguments": {}}"#)),
-        ("qwen3", hermes(r#"{"name": "now", "arguments": {}"#)),
+        ("qwen3", hermes(r#"{"name": "weather", "arguments": {"city": "Oslo","#)),
+        ("qwen3", hermes(r#"{"name": "weather", "arguments": {"city": "the "big" one"}}"#)),
+        ("qwen3", hermes(r#"{"name": "weather", "arguments": {"city": "C:\new\Users"}}"#)),
+        ("qwen3", hermes(r#"{"name": "weather", "arguments": {"city": Oslo}}"#)),
+        ("qwen3", r#"Write {"name": "now", "arguments": {}}"#.to_owned()),
+        ("qwen3", r#"{"name": "Ada", "age": 36}"#.to_owned()),
         ("qwen3", hermes(r#"{"name": "now", "arguments": [1]}"#)),
         ("qwen3", hermes(r#"{"name": "weather", "city": "Oslo"}"#)),
-        ("qwen3", hermes("{'name': 'now'}")),
         ("qwen3", hermes(&format!(r#"{{"name": "now", "arguments": {{"a": {deep}}}}}"#))),
-        ("qwen35", "<tool_call>".to_owned()),
+        ("qwen35", "#include <functional> and <function=erase>".to_owned()),
         ("qwen35", hermes("<function=erase>\n</function>")),
-        ("qwen35", hermes("<function=weather>\n<parameter=city>\nRome\n</function>")),
+        ("qwen35", hermes("<function=weather>\n<parameter=city>\nRome</parameter> or so\n</function>")),
         ("qwen35", hermes("<function=weather>\nRome\n</function>")),
-        ("qwen35", hermes(&"<function=weather><parameter=city>Rome</parameter></function>".repeat(2))),
         ("llama3", r#"<|python_tag|>brave_search.call(query="Oslo")"#.to_owned()),
         ("llama3", r#"{"name": "now"}"#.to_owned()),
         ("llama3", r#"{"name": "now", "description": "The time", "parameters": {}}"#.to_owned()),
@@ -167,7 +169,8 @@ fn what_is_no_call_is_given_back_and_the_next_call_is_read() {
         ("mistral", r#"[TOOL_CALLS][{"name": "now", "arguments": {}}, {"name": "erase", "arguments": {}}]"#.to_owned()),
         ("mistral-v13", "[TOOL_CALLS]now[ARGS]".to_owned()),
         ("mistral-v13", r#"[TOOL_CALLS]now[ARGS]{"a": }"#.to_owned()),
-        ("gemma4", "<|tool_call>call:weather{city:Oslo}<tool_call|>".to_owned()),
+        ("gemma4", "<|tool_call>call:weather{city:Oslo, Norway}<tool_call|>".to_owned()),
+        ("gemma4", "I recall: call:now{} does it.".to_owned()),
         ("gemma4", "<|tool_call>call:now{a:[1}<tool_call|>".to_owned()),
         ("gemma4", format!("<|tool_call>call:now{{a:{deep}}}<tool_call|>")),
         ("phi4-mini", "[1] import functools".to_owned()),
@@ -194,6 +197,133 @@ fn the_other_forms_that_models_write() {
     let mut with_id = now();
     with_id.id = Some("a1b2c3d4e".into());
     check("mistral-v11", "[TOOL_CALLS]now[CALL_ID]a1b2c3d4e[ARGS]{}", &[with_id]);
+}
+
+/// These are slips that public reports show, in the forms of the models that made them.
+#[test]
+fn a_slip_with_one_reading_is_forgiven() {
+    let json = r#"{"name": "weather", "arguments": {"city": "Oslo"}}"#;
+    let function = "<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>";
+    let (tagged, gemma) = (
+        |call: &str| format!("<tool_call>\n{call}\n</tool_call>"),
+        |call: &str| format!("<|tool_call>{call}<tool_call|>"),
+    );
+    let once = [
+        ("qwen3", json.to_owned()),
+        ("qwen3", format!("<tool_call>\n{}</tool_call>", tagged(json))),
+        ("qwen3", tagged(&format!("{{{json}}}"))),
+        ("qwen3", tagged(&format!("{{{json}"))),
+        ("qwen3", tagged(&format!("{json}}}"))),
+        ("qwen3", tagged(&json[..json.len() - 1])),
+        ("qwen3", tagged(&json.replace('"', "'"))),
+        ("qwen3", tagged(r#"{name: "functions.weather", arguments: {city: "Oslo",},}"#)),
+        ("qwen3", tagged(&format!(r#"{{"type": "function", "function": {json}}}"#))),
+        ("qwen3", tagged(function)),
+        ("qwen35", function.to_owned()),
+        ("qwen35", format!("<tool_call>\n{}", tagged(function))),
+        ("qwen35", tagged(&function.replace("</parameter>\n", ""))),
+        ("qwen35", tagged(&function.replace("\n</function>", ""))),
+        ("qwen35", tagged(&function.replace("</parameter>", "</parameter>\n</parameter>"))),
+        ("qwen35", tagged(&format!("{function}\n</function>"))),
+        ("qwen35", tagged(&function.replace("weather", "\"weather\"").replace("city", "'city'"))),
+        ("mistral", format!("[{json}]")),
+        ("mistral", format!("[TOOL_CALLS][TOOL_CALLS][{json}]")),
+        ("mistral-v13", "[TOOL_CALLS]weather[ARGS]{'city': 'Oslo'}".to_owned()),
+        ("gemma4", gemma(r#"call:weather{"city": "Oslo"}"#)),
+        ("gemma4", gemma("call:weather{city:'Oslo'}")),
+        ("gemma4", gemma("call:weather{city:Oslo}<tool_call|>")),
+        ("gemma4", gemma(r#"call:default_api:weather{city:<|"|>Oslo<|"|>"#)),
+    ];
+    for (name, written) in once {
+        Asked::answering(name, &tools()).check(&written, "", &[oslo()]);
+    }
+    for (name, unopened) in [
+        ("qwen3", format!("{json}\n</tool_call>")),
+        ("qwen35", format!("{function}\n</tool_call>")),
+        ("qwen35", function.to_owned()),
+        ("gemma4", "call:weather{city:'Oslo'}<tool_call|>".to_owned()),
+    ] {
+        let written = format!("So.\n{unopened}\nAnd\n{unopened}\nDone.");
+        Asked::answering(name, &tools()).check(&written, "So.\n\nAnd\n\nDone.", &[oslo(), oslo()]);
+    }
+    for two in [format!("{json},\n{json}"), format!("{function}\n{function}")] {
+        Asked::answering("qwen35", &tools()).check(&tagged(&two), "", &[oslo(), oslo()]);
+    }
+}
+
+#[test]
+fn a_string_keeps_what_it_says() {
+    for (name, written, city) in [
+        ("qwen3", "\"a\nb\t'c'\"", "a\nb\t'c'"),
+        ("qwen3", r#"'it\'s "}"\n'"#, "it's \"}\"\n"),
+        ("qwen3", r#""C:\Users\d""#, r"C:\Users\d"),
+        ("qwen3", r#""\ud83d\ude00\\""#, "😀\\"),
+        ("gemma4", r#""a, b: }\"""#, "a, b: }\""),
+        ("gemma4", r#"<|"|>it's: "a\n<|"|>"#, r#"it's: "a\n"#),
+    ] {
+        let (_, form) = FORMS.iter().find(|form| form.0 == name).unwrap();
+        let written = form.replace(if name == "gemma4" { r#"<|"|>Oslo<|"|>"# } else { "\"Oslo\"" }, written);
+        Asked::answering(name, &tools()).check(&written, "", &[call("weather", json!({"city": city}))]);
+    }
+}
+
+#[test]
+fn a_tag_in_an_xml_value_is_markup_only_where_a_parameter_is_left_open() {
+    let parameters = json!({"properties": {"a": {"type": "string"}, "b": {"type": "string"}}});
+    let asked = Asked::answering("qwen35", &[json!({"function": {"name": "f", "parameters": parameters}})]);
+    let example = "<function=f>\n<parameter=b>\n1\n</parameter>\n</function>\n".repeat(2) + "So.";
+    for (values, arguments) in [
+        ("x\n<parameter=b>\ny".to_owned(), json!({"a": "x", "b": "y"})),
+        ("x\n<parameter=c>\ny".to_owned(), json!({"a": "x\n<parameter=c>\ny"})),
+        ("<parameter=b>\n</parameter>\n<parameter=b>\ny".to_owned(), json!({"a": "<parameter=b>", "b": "y"})),
+        (example.clone(), json!({"a": example})),
+    ] {
+        let written =
+            format!("<tool_call>\n<function=f>\n<parameter=a>\n{values}\n</parameter>\n</function>\n</tool_call>");
+        asked.check(&written, "", &[call("f", arguments)]);
+    }
+}
+
+#[test]
+fn an_end_token_closes_a_call_and_a_limit_does_not() {
+    for (name, written) in [
+        ("llama3", r#"{"name": "weather", "parameters": {"city": "Oslo"}"#),
+        ("qwen35", "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>"),
+        ("qwen35", "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</function>"),
+        ("qwen35", "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</tool_call>"),
+        ("gemma4", r#"<|tool_call>call:weather{city:<|"|>Oslo}<tool_call|>"#),
+    ] {
+        let asked = Asked::answering(name, &tools());
+        asked.check(&format!("{written}</s>"), "", &[oslo()]);
+        asked.check(written, written, &[]);
+    }
+    for (name, form) in FORMS {
+        let (cut, _) = form.split_once("lo").unwrap();
+        Asked::answering(name, &tools()).check(&format!("{cut}</s>"), cut, &[]);
+    }
+}
+
+#[test]
+fn a_call_in_reasoning_counts_if_no_answer_follows() {
+    let long = "Hm. ".repeat(300);
+    for (at, open, close) in [(0, "<think>", "</think>"), (1, "", "</think>"), (5, "<|channel>thought\n", "<channel|>")]
+    {
+        let (name, form) = FORMS[at];
+        let (asked, thought) = (Asked::built_in(name, &tools()), format!("A\n{form}"));
+        for (rest, reasoning, answer, calls) in [
+            ("</s>".to_owned(), "A".to_owned(), "", 1),
+            (format!("\n{form}\n{close}\n</s>"), "A".to_owned(), "", 2),
+            ("\nDone.</s>".to_owned(), "A".to_owned(), "Done.", 1),
+            (String::new(), thought.clone(), "", 0),
+            (format!("{close}B</s>"), thought.clone(), "B", 0),
+            (format!("{close}{form}</s>"), thought.clone(), "", 1),
+            (format!(" No.{close}</s>"), format!("{thought} No."), "", 0),
+            (format!("{long}So.</s>"), format!("{thought}{long}So."), "", 0),
+        ] {
+            let reply = asked.reply(&format!("{open}{thought}{rest}"));
+            assert_eq!((reply.reasoning, &*reply.answer, reply.tool_calls), (reasoning, answer, vec![oslo(); calls]));
+        }
+    }
 }
 
 #[test]
@@ -234,6 +364,8 @@ fn xml_values_take_their_types_from_the_schema() {
         (json!({"$ref": "#/$defs/zip"}), "8001", json!("8001")),
         (json!({"anyOf": [{"$ref": "#/properties/a"}, {"$ref": "#/properties/a"}]}), "7", json!(7)),
         (json!({}), "[1]", json!([1])),
+        (json!({}), "['a']", json!("['a']")),
+        (json!({"type": "array"}), "['a', True]", json!(["a", true])),
     ];
     for (schema, text, value) in cases {
         let parameters = json!({"properties": {"a": schema}, "$defs": {"zip": {"type": "string"}}});
@@ -307,7 +439,7 @@ fn the_reply_is_the_same_however_text_is_cut_and_without_calls_it_is_the_text() 
     for round in 0..400 {
         let (name, form) = FORMS[round % FORMS.len()];
         let (head, tail) = form.split_at(dice.below(form.len()));
-        let pieces = [form, head, head, tail, " ", "\n", "é😀", "<", "[", "{", "}", "\"", "\\", ";", "STOP", "ST"];
+        let pieces = [form, head, head, tail, " ", "\n", "é😀", "<", "[", "{", "}", "\"", "'", "\\", ";", "STOP", "ST"];
         let text = format!(".{}", dice.text(&pieces, 1, 6));
         let text = if name == "llama3" { &text[round % 16 / 8..] } else { &text };
         let stops = Vec::from_iter((round % 3 == 0).then(|| "STOP".to_owned()));
@@ -324,6 +456,27 @@ fn the_reply_is_the_same_however_text_is_cut_and_without_calls_it_is_the_text() 
         with_calls += usize::from(!reply.tool_calls.is_empty());
     }
     assert!((50..350).contains(&with_calls), "{with_calls}");
+}
+
+#[test]
+fn marks_in_any_order_lose_no_text_unless_they_make_a_call() {
+    let pieces = r#"<tool_call> </tool_call> <function=now> <function= </function> <parameter=a> </parameter> {"name" :"now"
+        ,"arguments": {} { } [ ] " ' é call: now <|"|> <|tool_call> <tool_call|> [TOOL_CALLS] functools < >"#;
+    let pieces = Vec::from_iter(pieces.split_whitespace().chain(["\n"]));
+    let (mut dice, mut with_calls) = (Dice(9), 0);
+    for (name, form) in FORMS {
+        let (asked, pieces) = (Asked::built_in(name, &tools()), [&pieces[..], &[form]].concat());
+        let end = asked.tokenizer.end_tokens()[0];
+        for _ in 0..300 {
+            let text = format!("<think>.{}.</think>.{}", dice.text(&pieces, 0, 9), dice.text(&pieces, 0, 9));
+            let text = if dice.below(2) == 0 { &text } else { text.split("</think>").next().unwrap() };
+            let reply = split(asked.splitter.clone(), &[asked.tokenizer.encode_plain(text), vec![end]].concat());
+            with_calls += usize::from(!reply.tool_calls.is_empty());
+            let kept = reply.reasoning + &reply.answer;
+            assert!(!reply.tool_calls.is_empty() || kept == text[7..].replace("</think>", ""), "{name}: {text}");
+        }
+    }
+    assert!((100..2000).contains(&with_calls), "{with_calls}");
 }
 
 /// Reading each of these again for every token would take many minutes.

@@ -1,12 +1,15 @@
 //! Takes tool calls out of an answer while it arrives.
 //!
 //! Text is read a character at a time, so how it was cut into tokens cannot matter. A [`CallScanner`] finds where a call
-//! ends, and it is then parsed once. What turns out to be no call is given back as it was written.
+//! ends, and it is then parsed once. A slip is forgiven if it has one reading. What turns out to be no call is given back
+//! as it was written.
 
-mod gemma;
 mod json;
+mod marks;
+mod reasoning;
 mod scanner;
 mod tools;
+mod values;
 mod xml;
 
 use std::mem::take;
@@ -15,46 +18,11 @@ use serde_json::Value;
 
 use crate::ToolCall;
 use crate::template::Convention;
-use scanner::{CallScanner, Progress};
+use marks::Marks;
+pub use reasoning::CallsInReasoning;
+use scanner::{CallScanner, Ending};
 use tools::Tools;
-
-/// The levels of lists and objects in a call's arguments, which count as one. Templates can write this many back.
-const MAX_DEPTH: usize = 24;
-
-/// How a convention marks its calls. An opener's or closer's first character occurs in none of them again.
-#[derive(Debug, Clone, Copy)]
-struct Marks {
-    openers: &'static [&'static str],
-    /// The mark that ends a call, which a model may leave out.
-    closer: Option<&'static str>,
-    inner: &'static [&'static str],
-    /// Whether JSON with no opener may be a call, if no text has come since the start or the last call.
-    may_be_bare: bool,
-}
-
-impl Marks {
-    fn of(convention: Convention) -> Self {
-        let none = Self { openers: &[], closer: None, inner: &[], may_be_bare: false };
-        match convention {
-            Convention::Hermes | Convention::Xml => {
-                Self { openers: &["<tool_call>"], closer: Some(xml::CALL_END), ..none }
-            }
-            Convention::Llama => Self { openers: &["<|python_tag|>"], may_be_bare: true, ..none },
-            Convention::Mistral => Self { openers: &["[TOOL_CALLS]"], inner: &[json::ID, json::ARGUMENTS], ..none },
-            Convention::Gemma => {
-                Self { openers: &["<|tool_call>"], closer: Some("<tool_call|>"), inner: &[gemma::QUOTE], ..none }
-            }
-            Convention::Phi => Self {
-                openers: &[Convention::PHI_OPEN, "functools"],
-                closer: Some(Convention::PHI_CLOSE),
-                may_be_bare: true,
-                ..none
-            },
-            // Harmony's calls are messages of their own: see `CallReader::addressed`.
-            Convention::Harmony => none,
-        }
-    }
-}
+use values::Leeway;
 
 /// A stretch of the answer.
 #[derive(Debug, Clone)]
@@ -112,19 +80,22 @@ impl CallReader {
         take(&mut self.ready)
     }
 
-    /// Returns what is left once the answer has ended. A call that lacks more than its closer is text.
-    pub fn finish(&mut self) -> Vec<Part> {
+    /// Returns what is left once the answer is over. If it `has_ended`, the model ended it, and no limit did. Otherwise a
+    /// call that lacks more than its closer is text.
+    pub fn finish(&mut self, has_ended: bool) -> Vec<Part> {
+        while let Some(scanner) = &self.scanner {
+            self.end(scanner.finish(&self.held, has_ended));
+        }
         let is_closing = self.last == Last::Call && self.marks.closer.unwrap_or_default().starts_with(&self.held);
-        if self.scanner.is_some() || !is_closing {
-            self.close();
+        if !is_closing {
+            self.give_back(0);
         }
         take(&mut self.ready)
     }
 
     /// The call that a Harmony message to `recipient` makes.
     pub fn addressed(&self, recipient: &str, text: &str) -> Option<ToolCall> {
-        let call = json::named(recipient.strip_prefix("functions.").unwrap_or(recipient), text)?;
-        self.tools.accepts(&call).then_some(call)
+        self.tools.accept(json::named(recipient, text, Leeway::default())?)
     }
 
     fn read(&mut self, text: &str) {
@@ -135,56 +106,69 @@ impl CallReader {
 
     fn read_text(&mut self, character: char) {
         if self.held.is_empty() {
-            let parts_calls = character == ';' && self.last == Last::Call && self.marks.may_be_bare;
-            if character.is_whitespace() || parts_calls {
+            // After a call may come a separator, or a bracket too many.
+            if character.is_whitespace() || self.last == Last::Call && matches!(character, ';' | ',' | '}' | ']') {
                 return self.gap.push(character);
             }
             if matches!(character, '{' | '[') && self.last != Last::Text && self.marks.may_be_bare {
-                self.scanner = Some(CallScanner::new(self.convention, 0));
-                return self.read_call(character);
+                return self.begin_without_opener(character.encode_utf8(&mut [0; 4]));
             }
         }
         self.held.push(character);
-        let closer = self.marks.closer.filter(|_| self.last == Last::Call);
-        if self.marks.openers.contains(&self.held.as_str()) {
-            self.scanner = Some(CallScanner::new(self.convention, self.held.len()));
+        let Marks { openers, starts, closer, .. } = self.marks;
+        let closer = closer.filter(|_| self.last == Last::Call);
+        if openers.contains(&self.held.as_str()) {
+            self.scanner = Some(CallScanner::new(self.marks, self.held.len(), false));
+        } else if let Some(start) = starts.iter().find(|&&start| start == self.held) {
+            self.begin_without_opener(start);
         } else if closer == Some(&self.held) {
             self.held.clear();
-        } else if !self.marks.openers.iter().chain(&closer).any(|mark| mark.starts_with(&self.held)) {
+        } else if !openers.iter().chain(starts).chain(&closer).any(|mark| mark.starts_with(&self.held)) {
             // Unless it is alone, the last character may begin another mark.
             self.give_back(if self.held.len() > character.len_utf8() { character.len_utf8() } else { 0 });
         }
     }
 
-    fn read_call(&mut self, character: char) {
-        let Some(scanner) = &mut self.scanner else { return };
-        self.held.push(character);
-        match scanner.advance(&self.held, character, self.marks) {
-            Progress::Open => {}
-            Progress::Broken { unread } => self.give_back(unread),
-            Progress::Whole => self.close(),
-        }
+    fn begin_without_opener(&mut self, start: &str) {
+        self.scanner = Some(CallScanner::new(self.marks, 0, self.last == Last::Text));
+        self.held.clear();
+        self.read(start);
     }
 
-    /// Gives out what is held: as a call if it parses, and otherwise as text.
-    fn close(&mut self) {
-        let Some(calls) = self.parse() else { return self.give_back(0) };
+    fn read_call(&mut self, character: char) {
+        self.held.push(character);
+        let ending = self.scanner.as_mut().and_then(|scanner| scanner.advance(&self.held, character, &self.tools));
+        ending.into_iter().for_each(|ending| self.end(ending));
+    }
+
+    /// Gives out what is held: as calls if it parses, and otherwise as text.
+    fn end(&mut self, ending: Ending) {
+        let (unread, calls) = match ending {
+            Ending::Whole { unread, is_finished } => (unread, self.parse(unread, is_finished)),
+            Ending::Broken { unread } => (unread, None),
+        };
+        let Some(calls) = calls else { return self.give_back(unread) };
         self.ready.extend(calls.into_iter().map(Part::Call));
         (self.scanner, self.last) = (None, Last::Call);
-        self.held.clear();
+        let held = take(&mut self.held);
+        self.read(&held[held.len() - unread..]);
     }
 
-    /// Parses what is held. A list gives all of its calls or none.
-    fn parse(&self) -> Option<Vec<ToolCall>> {
+    /// Parses what is held, but for its last `unread` bytes. A list gives all of its calls or none.
+    fn parse(&self, unread: usize, is_finished: bool) -> Option<Vec<ToolCall>> {
         let start = self.scanner.as_ref()?.start;
-        let (text, is_bare) = (self.held[start..].trim_start(), start == 0);
+        let text = self.held[start..self.held.len() - unread].trim_start();
+        let leeway = Leeway { is_finished, has_bare_strings: false };
         let calls = match self.convention {
-            Convention::Gemma => vec![gemma::call(text)?],
-            _ if text.starts_with(['{', '[']) => json::calls(text, is_bare)?,
-            Convention::Xml => vec![xml::call(text, &self.tools)?],
-            _ => vec![json::after_name(text)?],
+            _ if text.starts_with(['{', '[']) => json::calls(text, start == 0, leeway)?,
+            Convention::Hermes | Convention::Xml => vec![xml::call(text, &self.tools, is_finished)?],
+            Convention::Gemma => {
+                let named = text.strip_prefix(json::CALL).unwrap_or(text);
+                vec![json::after_name(named, Leeway { has_bare_strings: true, ..leeway })?]
+            }
+            _ => vec![json::after_name(text, leeway)?],
         };
-        (!calls.is_empty() && calls.iter().all(|call| self.tools.accepts(call))).then_some(calls)
+        calls.into_iter().map(|call| self.tools.accept(call)).collect::<Option<Vec<_>>>().filter(|all| !all.is_empty())
     }
 
     /// Gives out what is held as text, but for its last `unread` bytes, which are read again.

@@ -1,92 +1,173 @@
 //! Finds where a call ends, with a bounded amount of work for each character.
 
-use super::{Marks, gemma, xml};
-use crate::template::Convention;
+use super::marks::Marks;
+use super::tools::Tools;
+use super::values::GEMMA_QUOTE;
+use super::xml::{self, CALL_END, FUNCTION, FUNCTION_END, PARAMETER_END};
 
 /// The most that comes between an opener and the arguments: white space, a name and an id.
 const MAX_HEAD: usize = 512;
 
-pub enum Progress {
-    Open,
-    Whole,
-    /// The held text is no call. Its last `unread` bytes may begin one.
-    Broken {
-        unread: usize,
-    },
+/// Where the held text stops being a call, or what might have been one.
+#[derive(Debug, Clone, Copy)]
+pub enum Ending {
+    /// It may be a call, but for its last `unread` bytes. If it `is_finished`, the model has said that it is complete.
+    Whole { unread: usize, is_finished: bool },
+    /// It is no call. Its last `unread` bytes may begin one.
+    Broken { unread: usize },
 }
 
 #[derive(Debug, Clone, Copy)]
 enum Within {
-    Head { is_blank: bool },
-    Brackets { depth: usize },
-    String { depth: usize, is_escaped: bool },
-    Xml,
+    Head,
+    /// A quote opens a string only where a key or a value `may_begin`. Elsewhere it is an apostrophe, or a slip.
+    Brackets {
+        depth: usize,
+        may_begin: bool,
+    },
+    String {
+        depth: usize,
+        quote: &'static str,
+        is_escaped: bool,
+    },
+    /// The brackets have closed at `end`, and the closer must follow.
+    Closer {
+        end: usize,
+    },
+    /// The parameters begin at `body`. A value is not quoted and may hold any tag, so `</function>` is only a likely
+    /// `end`, and no more than text once a value `quotes_a_call`.
+    Xml {
+        body: usize,
+        end: Option<usize>,
+        quotes_a_call: bool,
+    },
 }
 
 /// Follows one call's brackets, strings or tags from its opener on.
 #[derive(Debug, Clone)]
 pub struct CallScanner {
-    convention: Convention,
-    /// The length of the opener.
+    marks: Marks,
+    /// The length of the opener, which is 0 if it was left out.
     pub start: usize,
+    /// Whether only a closer would tell its brackets from an example in the text.
+    needs_closer: bool,
     within: Within,
 }
 
 impl CallScanner {
-    pub fn new(convention: Convention, start: usize) -> Self {
-        Self { convention, start, within: Within::Head { is_blank: true } }
+    pub fn new(marks: Marks, start: usize, needs_closer: bool) -> Self {
+        Self { marks, start, needs_closer, within: Within::Head }
     }
 
     /// Takes one more character. `held` is the opener and all after it, of which `last` is new.
-    pub fn advance(&mut self, held: &str, last: char, marks: Marks) -> Progress {
+    pub fn advance(&mut self, held: &str, last: char, tools: &Tools) -> Option<Ending> {
         let text = &held[self.start..];
-        let is_gemma = self.convention == Convention::Gemma;
-        let is_quote = if is_gemma { text.ends_with(gemma::QUOTE) } else { last == '"' };
-        if matches!(self.within, Within::Head { .. } | Within::Brackets { .. })
-            && let Some(mark) = marks.openers.iter().chain(&marks.closer).find(|&mark| text.ends_with(mark))
-        {
-            return Progress::Broken { unread: mark.len() };
-        }
-        self.within = match self.within {
-            Within::Head { is_blank } => match self.head(text, last, is_blank) {
-                Some(within) => within,
-                // What looked like the start of an XML call may be that of a mark.
-                None if self.convention == Convention::Xml && !is_blank && text.len() <= MAX_HEAD => {
-                    return Progress::Broken { unread: text.trim_start().len() };
+        if matches!(self.within, Within::Head | Within::Brackets { .. }) {
+            if let Some(opener) = self.marks.openers.iter().find(|&opener| text.ends_with(opener)) {
+                if !held.starts_with(opener) || !text.strip_suffix(opener)?.trim().is_empty() {
+                    return Some(Ending::Broken { unread: opener.len() });
                 }
-                None => return Progress::Broken { unread: last.len_utf8() },
-            },
-            Within::Brackets { depth } => match last {
-                _ if is_quote => Within::String { depth, is_escaped: false },
-                '{' | '[' => Within::Brackets { depth: depth + 1 },
-                '}' | ']' if depth == 1 => return Progress::Whole,
-                '}' | ']' => Within::Brackets { depth: depth - 1 },
-                _ => self.within,
-            },
-            Within::String { depth, is_escaped: false } if is_quote => Within::Brackets { depth },
-            Within::String { depth, is_escaped } => {
-                Within::String { depth, is_escaped: last == '\\' && !is_escaped && !is_gemma }
+                // The opener is doubled.
+                (self.start, self.within) = (held.len(), Within::Head);
+                return None;
             }
-            // A value is not quoted, and may hold a tag. Only the last two in a row end the call.
-            Within::Xml => match text.strip_suffix(xml::CALL_END) {
-                Some(function) if function.trim_end().ends_with(xml::FUNCTION_END) => return Progress::Whole,
-                _ => Within::Xml,
-            },
-        };
-        Progress::Open
+            if let Some(closer) = self.marks.closer.filter(|closer| text.ends_with(closer)) {
+                return Some(Ending::Whole { unread: closer.len(), is_finished: true });
+            }
+        }
+        match self.next(text, last, tools) {
+            Ok(within) => self.within = within,
+            Err(ending) => return Some(ending),
+        }
+        None
     }
 
-    fn head(&self, text: &str, last: char, is_blank: bool) -> Option<Within> {
-        let has_name = matches!(self.convention, Convention::Mistral | Convention::Gemma);
-        let is_xml = self.convention == Convention::Xml;
-        Some(match last {
-            _ if text.len() > MAX_HEAD => return None,
-            _ if is_blank && last.is_whitespace() => self.within,
-            '{' | '[' if is_blank => Within::Brackets { depth: 1 },
-            '{' if has_name => Within::Brackets { depth: 1 },
-            _ if is_xml && text.trim_start() == xml::FUNCTION => Within::Xml,
-            _ if has_name || is_xml && xml::FUNCTION.starts_with(text.trim_start()) => Within::Head { is_blank: false },
-            _ => return None,
+    /// What `held` is, now that nothing follows. If the reply `has_ended`, the model ended it, and no limit did.
+    pub fn finish(&self, held: &str, has_ended: bool) -> Ending {
+        let text = &held[self.start..];
+        let up_to = |end: usize, is_finished| Ending::Whole { unread: text.len() - end, is_finished };
+        let ends_with = |marks: &[&str]| has_ended && marks.iter().any(|mark| text.trim_end().ends_with(mark));
+        let closed = self.marks.closer.and_then(|closer| text.trim_end().strip_suffix(closer)).filter(|_| has_ended);
+        match (self.within, closed) {
+            (Within::Xml { end: Some(end), .. }, _) => up_to(end, true),
+            (Within::Xml { .. } | Within::String { .. }, Some(call)) => up_to(call.len(), true),
+            (Within::Xml { .. }, None) => up_to(text.len(), ends_with(&[FUNCTION_END, PARAMETER_END])),
+            (Within::Brackets { .. }, _) if !self.needs_closer => up_to(text.len(), ends_with(&["}", "]"])),
+            _ => Ending::Broken { unread: 0 },
+        }
+    }
+
+    fn next(&self, text: &str, last: char, tools: &Tools) -> Result<Within, Ending> {
+        Ok(match self.within {
+            Within::Head => self.head(text, last, tools)?,
+            Within::Brackets { depth, may_begin } => {
+                let string = |quote| Within::String { depth, quote, is_escaped: false };
+                match last {
+                    _ if self.marks.inner.contains(&GEMMA_QUOTE) && text.ends_with(GEMMA_QUOTE) => string(GEMMA_QUOTE),
+                    '"' if may_begin => string("\""),
+                    '\'' if may_begin => string("'"),
+                    '{' | '[' => Within::Brackets { depth: depth + 1, may_begin: true },
+                    '}' | ']' if depth > 1 => Within::Brackets { depth: depth - 1, may_begin: false },
+                    '}' | ']' if self.needs_closer => Within::Closer { end: text.len() },
+                    '}' | ']' => return Err(Ending::Whole { unread: 0, is_finished: true }),
+                    _ if last.is_whitespace() => self.within,
+                    _ => Within::Brackets { depth, may_begin: matches!(last, ',' | ':') },
+                }
+            }
+            Within::String { depth, quote, is_escaped: false } if text.ends_with(quote) => {
+                Within::Brackets { depth, may_begin: false }
+            }
+            Within::String { depth, quote, is_escaped } => {
+                Within::String { depth, quote, is_escaped: last == '\\' && !is_escaped && quote != GEMMA_QUOTE }
+            }
+            Within::Closer { end } => {
+                let (after, unread) = (text[end..].trim_start(), text.len() - end);
+                match self.marks.closer {
+                    Some(closer) if after == closer => return Err(Ending::Whole { unread, is_finished: true }),
+                    Some(closer) if closer.starts_with(after) && unread <= MAX_HEAD => self.within,
+                    _ => return Err(Ending::Broken { unread }),
+                }
+            }
+            Within::Xml { body, end, quotes_a_call } => {
+                let after_values = |tag| {
+                    let before = text[body..].strip_suffix(tag)?.trim_end();
+                    Some(before).filter(|before| before.is_empty() || before.ends_with(PARAMETER_END))
+                };
+                let is_closed = text.strip_suffix(CALL_END).is_some_and(|call| call.trim_end().ends_with(FUNCTION_END));
+                let whole = |unread| Err(Ending::Whole { unread, is_finished: true });
+                match end {
+                    _ if is_closed || after_values(CALL_END).is_some() => return whole(CALL_END.len()),
+                    Some(end) if text.ends_with(FUNCTION) => return whole(text.len() - end),
+                    None if text.ends_with(FUNCTION) => Within::Xml { body, end, quotes_a_call: true },
+                    _ if text.ends_with(PARAMETER_END) => Within::Xml { body, end: None, quotes_a_call },
+                    None if !quotes_a_call && after_values(FUNCTION_END).is_some() => {
+                        Within::Xml { body, end: Some(text.len()), quotes_a_call }
+                    }
+                    _ => self.within,
+                }
+            }
         })
+    }
+
+    fn head(&self, text: &str, last: char, tools: &Tools) -> Result<Within, Ending> {
+        let (head, broken) = (text.trim_start(), Err(Ending::Broken { unread: last.len_utf8() }));
+        let function = head.strip_prefix(FUNCTION).filter(|_| self.marks.has_xml());
+        let may_be_mark = self.marks.openers.iter().chain(self.marks.starts).any(|mark| mark.starts_with(head));
+        match (last, function.map(xml::named)) {
+            _ if text.len() > MAX_HEAD => broken,
+            (_, Some(Some((name, _)))) if tools.find(name).is_some() => {
+                Ok(Within::Xml { body: text.len(), end: None, quotes_a_call: false })
+            }
+            ('>' | '<' | '\n', Some(_)) => broken,
+            (_, Some(_)) => Ok(Within::Head),
+            ('{' | '[', _) if head.len() == 1 => Ok(Within::Brackets { depth: 1, may_begin: true }),
+            ('{', _) if self.marks.has_name => Ok(Within::Brackets { depth: 1, may_begin: true }),
+            // With no opener, white space shows that this is a sentence.
+            _ if self.start == 0 && last.is_whitespace() => broken,
+            _ if self.marks.has_name || may_be_mark => Ok(Within::Head),
+            // With no opener, all that is held would be read again, for ever.
+            _ if self.start == 0 => broken,
+            _ => Err(Ending::Broken { unread: head.len() }),
+        }
     }
 }

@@ -1,28 +1,43 @@
 //! The tools on offer, as far as reading a call depends on them.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::MAX_DEPTH;
 use crate::ToolCall;
 
 /// The most schemas that are looked at for one parameter's types, since references may go round in a circle.
 const MAX_SCHEMAS: usize = 64;
+/// What models put before a tool's name, as OpenAI's and Google's prompts do.
+const NAMESPACES: [&str; 3] = ["functions.", "default_api.", "default_api:"];
+/// The levels of lists and objects in a call's arguments, which count as one. Templates can write this many back.
+const MAX_DEPTH: usize = 24;
 
 /// The JSON schema of each tool's parameters, by the tool's name.
 #[derive(Debug, Clone)]
-pub struct Tools(HashMap<String, Value>);
+pub struct Tools(Arc<HashMap<String, Value>>);
 
 impl Tools {
     pub fn new(tools: &[Value]) -> Self {
         let entry = |function: &Value| Some((function["name"].as_str()?.to_owned(), function["parameters"].clone()));
-        Self(tools.iter().filter_map(|tool| entry(&tool["function"])).collect())
+        Self(Arc::new(tools.iter().filter_map(|tool| entry(&tool["function"])).collect()))
     }
 
-    /// Whether the tool is on offer, and the arguments are not nested too deeply.
-    pub fn accepts(&self, call: &ToolCall) -> bool {
-        self.0.contains_key(&call.name) && call.arguments.values().all(|value| depth(value) < MAX_DEPTH)
+    /// The name of the tool on offer that `written` means.
+    pub fn find<'a>(&self, written: &'a str) -> Option<&'a str> {
+        let unqualified = NAMESPACES.iter().filter_map(|namespace| written.strip_prefix(namespace));
+        [written].into_iter().chain(unqualified).find(|name| self.0.contains_key(*name))
+    }
+
+    /// The call, if its tool is on offer and its arguments are not nested too deeply.
+    pub fn accept(&self, call: ToolCall) -> Option<ToolCall> {
+        let name = self.find(&call.name)?.to_owned();
+        call.arguments.values().all(|value| depth(value) < MAX_DEPTH).then_some(ToolCall { name, ..call })
+    }
+
+    pub fn has_parameter(&self, tool: &str, parameter: &str) -> bool {
+        self.0.get(tool).is_some_and(|schema| schema["properties"].get(parameter).is_some())
     }
 
     /// Whether a parameter may have `value`'s type. Any is allowed where the schema names none.

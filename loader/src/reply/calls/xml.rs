@@ -8,40 +8,79 @@
 //! </function>
 //! ```
 
+use std::collections::HashMap;
+
 use serde_json::{Map, Value};
 
-use super::json;
 use super::tools::Tools;
+use super::values::{self, Leeway};
 use crate::ToolCall;
 
 pub const FUNCTION: &str = "<function=";
 pub const FUNCTION_END: &str = "</function>";
 pub const CALL_END: &str = "</tool_call>";
 const PARAMETER: &str = "<parameter=";
-const PARAMETER_END: &str = "</parameter>";
+pub const PARAMETER_END: &str = "</parameter>";
+/// The most that a tag is searched for its end.
+const MAX_NAME: usize = 512;
 
-pub fn call(text: &str, tools: &Tools) -> Option<ToolCall> {
-    let (function, _) = text.rsplit_once(FUNCTION_END).filter(|(_, closer)| CALL_END.starts_with(closer.trim()))?;
-    let (name, mut rest) = function.strip_prefix(FUNCTION)?.split_once('>')?;
-    let (name, mut arguments) = (name.trim(), Map::new());
+/// If the model has said that the call `is_finished`, its last closing tags may be missing.
+pub fn call(text: &str, tools: &Tools, is_finished: bool) -> Option<ToolCall> {
+    let function = text.trim_end().strip_suffix(FUNCTION_END).or(is_finished.then_some(text))?;
+    let function =
+        undoubled(function, FUNCTION_END).filter(|once| once.trim_end().ends_with(PARAMETER_END)).unwrap_or(function);
+    let (tool, mut rest) = named(function.strip_prefix(FUNCTION)?)?;
+    let (tool, mut arguments, mut counts) = (tools.find(tool)?, Map::new(), HashMap::<_, usize>::new());
+    rest.split(PARAMETER).skip(1).filter_map(named).for_each(|(key, _)| *counts.entry(key).or_default() += 1);
+    // Inside a value, a tag begins the next one only if the tool has that parameter and nothing else gives it.
+    let is_next = |key: &str| counts.get(key) == Some(&1) && tools.has_parameter(tool, key);
     while !rest.trim_start().is_empty() {
-        let (key, after) = rest.trim_start().strip_prefix(PARAMETER)?.split_once('>')?;
-        let (text, key) = (value_text(after)?, key.trim());
-        rest = &after[text.len() + PARAMETER_END.len()..];
+        let (key, after) = named(rest.trim_start().strip_prefix(PARAMETER)?)?;
+        let text;
+        (text, rest) = value_text(after, is_next).or_else(|| {
+            let is_left_open = is_finished && !after.contains(PARAMETER_END) && !after.contains(FUNCTION);
+            is_left_open.then_some((after, ""))
+        })?;
+        let text = undoubled(text, PARAMETER_END).filter(|_| !text.contains(PARAMETER)).unwrap_or(text);
         // The line ends next to the tags are markup. Any other white space is the value's.
         let text = text.strip_prefix('\n').unwrap_or(text);
         let text = text.strip_suffix('\n').unwrap_or(text);
-        let typed = json::value(text).filter(|value| !value.is_string() && tools.allows(name, key, value));
-        arguments.insert(key.to_owned(), typed.unwrap_or_else(|| Value::from(text)));
+        arguments.insert(key.to_owned(), typed(text, |value| tools.allows(tool, key, value)));
     }
-    Some(ToolCall::new(name, arguments))
+    Some(ToolCall::new(tool, arguments))
 }
 
-/// What comes before the first closing tag that is followed by nothing, or by more markup.
-fn value_text(text: &str) -> Option<&str> {
-    text.match_indices(PARAMETER_END).find_map(|(at, tag)| {
-        let next = text[at + tag.len()..].trim_start();
-        let runs_on = next.strip_prefix(FUNCTION_END).is_some_and(|after| after.trim_start().starts_with('<'));
-        (next.is_empty() || next.starts_with(PARAMETER) || runs_on).then(|| &text[..at])
+/// What comes before `tag`, if `text` ends with a second one on a line of its own.
+fn undoubled<'a>(text: &'a str, tag: &str) -> Option<&'a str> {
+    text.trim_end().strip_suffix(tag).filter(|before| before.ends_with('\n'))
+}
+
+/// The name that ends a tag, less any quotes, and the text after that tag.
+pub fn named(text: &str) -> Option<(&str, &str)> {
+    let end = text.bytes().take(MAX_NAME).position(|byte| byte == b'>')?;
+    Some((text[..end].trim().trim_matches(['"', '\'']), &text[end + 1..]))
+}
+
+/// A value's text, and what follows it. It ends at the first closing tag before more markup or nothing, or else where a
+/// parameter that `is_next` opens.
+fn value_text(text: &str, is_next: impl Fn(&str) -> bool) -> Option<(&str, &str)> {
+    let mut quotes_a_call = false;
+    text.match_indices('<').find_map(|(at, _)| {
+        let (value, rest) = text.split_at(at);
+        quotes_a_call |= rest.starts_with(FUNCTION);
+        if let Some(next) = rest.strip_prefix(PARAMETER_END).map(str::trim_start) {
+            return (next.is_empty() || next.starts_with(PARAMETER)).then_some((value, next));
+        }
+        let (key, _) = named(rest.strip_prefix(PARAMETER)?)?;
+        (!quotes_a_call && is_next(key)).then_some((value, rest))
     })
+}
+
+/// The value that `text` spells, if the schema `allows` its type, and otherwise the text. Slips are forgiven only where
+/// it cannot be text.
+fn typed(text: &str, allows: impl Fn(&Value) -> bool) -> Value {
+    let (string, word) = (Value::from(text), text.trim());
+    let is_exact = || values::literal(word).is_some() || serde_json::from_str::<Value>(word).is_ok();
+    let parsed = values::parse(word, Leeway::default()).filter(|value| !value.is_string() && allows(value));
+    parsed.filter(|_| !allows(&string) || is_exact()).unwrap_or(string)
 }

@@ -1,0 +1,63 @@
+//! How each convention marks its calls.
+
+use super::values::GEMMA_QUOTE;
+use super::{json, xml};
+use crate::template::Convention;
+
+/// An opener, a start or a closer that breaks off is searched for the next one only in its last character.
+#[derive(Debug, Clone, Copy)]
+pub struct Marks {
+    pub openers: &'static [&'static str],
+    /// How a call itself begins, should its opener be left out.
+    pub starts: &'static [&'static str],
+    /// The mark that ends a call, which a model may leave out.
+    pub closer: Option<&'static str>,
+    pub inner: &'static [&'static str],
+    /// Whether any JSON may be a call, if no text has come since the start or the last call.
+    pub may_be_bare: bool,
+    /// Whether the tool's name may stand before the brackets.
+    pub has_name: bool,
+}
+
+impl Marks {
+    pub fn of(convention: Convention) -> Self {
+        let none = Self { openers: &[], starts: &[], closer: None, inner: &[], may_be_bare: false, has_name: false };
+        match convention {
+            // Qwen's models have learnt both forms, and may write either.
+            Convention::Hermes | Convention::Xml => Self {
+                openers: &["<tool_call>"],
+                starts: &[xml::FUNCTION, r#"{"name""#],
+                closer: Some(xml::CALL_END),
+                ..none
+            },
+            Convention::Llama => Self { openers: &["<|python_tag|>"], may_be_bare: true, ..none },
+            Convention::Mistral => Self {
+                openers: &["[TOOL_CALLS]"],
+                starts: &[r#"[{"name""#],
+                inner: &[json::ID, json::ARGUMENTS],
+                has_name: true,
+                ..none
+            },
+            Convention::Gemma => Self {
+                openers: &["<|tool_call>"],
+                starts: &[json::CALL],
+                closer: Some("<tool_call|>"),
+                inner: &[GEMMA_QUOTE],
+                has_name: true,
+                ..none
+            },
+            Convention::Phi => Self {
+                openers: &[Convention::PHI_OPEN, "functools"],
+                closer: Some(Convention::PHI_CLOSE),
+                may_be_bare: true,
+                ..none
+            },
+            // Harmony's calls are messages of their own: see `CallReader::addressed`.
+            Convention::Harmony => none,
+        }
+    }
+
+    pub fn has_xml(&self) -> bool {
+        self.starts.contains(&xml::FUNCTION)
+    }
+}
