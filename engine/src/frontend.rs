@@ -6,6 +6,8 @@ use std::sync::Arc;
 
 use onecopy_loader::overrides::Overrides;
 
+#[cfg(feature = "constraints")]
+pub use crate::constraint::dialect::each_subschema;
 use crate::plan::Usage;
 use crate::runtime::drafter::head_in;
 use crate::state::common_len;

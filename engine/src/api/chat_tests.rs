@@ -142,9 +142,9 @@ mod constraints {
     }
 
     #[test]
-    fn what_cannot_be_enforced_is_refused_by_name() {
+    fn a_malformed_schema_is_refused_by_name() {
         for (schema, words) in [
-            (json!({"type": "array", "uniqueItems": true}), "uniqueItems"),
+            (json!({"type": "string", "pattern": "(a"}), "unclosed group"),
             (json!({"type": "col\x1bour"}), "col our"),
             (json!({"$ref": "https://example.com/schema.json"}), "example.com"),
             (json!({"type": "integer", "minimum": 3, "maximum": 2}), "minimum"),

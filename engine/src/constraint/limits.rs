@@ -9,29 +9,35 @@ use serde_json::{Map, Value};
 
 use super::patterns;
 
-const MAX_BYTES: usize = 1 << 20;
+pub const MAX_BYTES: usize = 1 << 20;
 const MAX_NESTING: usize = 100;
 /// llguidance recurses along references, through every subschema at worst. The compiler's stack is sized for this.
 pub const MAX_SUBSCHEMAS: usize = 10_000;
 /// The most properties of one object, and options of one `anyOf` or `oneOf`. The work for each token of the answer
 /// grows with these.
-const MAX_CHOICES: usize = 1000;
+pub const MAX_CHOICES: usize = 1000;
 /// The most work for one schema. A unit is about a subschema or a value of an `enum`, once alternatives are multiplied
 /// out.
 const MAX_WORK: usize = 100_000;
 const BYTES_A_PART: usize = 64;
 const MAX_PATTERN_BYTES: usize = 4096;
 
-const ANNOTATIONS: &str = "$anchor $comment $defs $id $schema contentEncoding contentMediaType default definitions \
-                           description examples id readOnly title writeOnly x-guidance";
+/// The keywords that llguidance enforces. It passes over all others.
+const RULES: &str = "$ref additionalItems additionalProperties allOf anyOf const enum exclusiveMaximum exclusiveMinimum \
+                     format items maxItems maxLength maxProperties maximum minItems minLength minProperties minimum \
+                     multipleOf oneOf pattern patternProperties prefixItems properties required type";
 const COMBINERS: [&str; 4] = ["$ref", "allOf", "anyOf", "oneOf"];
 
 type Keywords = Map<String, Value>;
 /// The outcome of a check, whose error names the limit that was passed.
 type Verdict = Result<(), String>;
 
+/// Returns about the bytes that it takes. Within these limits, a schema is safe to copy and to walk.
+pub fn check_size(schema: &Value) -> Result<usize, String> {
+    size(schema, 0).and_then(|bytes| within(bytes, MAX_BYTES, "bytes").map(|()| bytes))
+}
+
 pub fn check(schema: &Value) -> Verdict {
-    within(size(schema, 0)?, MAX_BYTES, "bytes")?;
     let mut survey = Survey { root: schema, ..Survey::default() };
     survey.undefined.push(schema);
     while let Some(definition) = survey.undefined.pop() {
@@ -265,10 +271,12 @@ impl<'a> Survey<'a> {
     }
 }
 
-/// The keywords that are not mere annotations.
 fn rules(own: &Keywords) -> impl Iterator<Item = (&str, &Value)> {
-    let all = own.iter().map(|(keyword, value)| (keyword.as_str(), value));
-    all.filter(|(keyword, _)| !ANNOTATIONS.split(' ').any(|annotation| annotation == *keyword))
+    own.iter().map(|(keyword, value)| (keyword.as_str(), value)).filter(|(keyword, _)| is_rule(keyword))
+}
+
+pub fn is_rule(keyword: &str) -> bool {
+    RULES.split(' ').any(|rule| rule == keyword)
 }
 
 /// The work that a constant counts for. A long string takes a state for each of its bytes.

@@ -1,5 +1,7 @@
 //! Output that follows a JSON schema or a regular expression, through llguidance.
 
+pub mod dialect;
+mod javascript;
 mod limits;
 mod patterns;
 #[cfg(test)]
@@ -44,15 +46,17 @@ pub struct Constraint {
 }
 
 impl Constraint {
-    /// JSON that is valid under `schema`. A keyword that cannot be enforced is an error, and so is a schema that is past
-    /// the limits on its size and on the work of compiling it.
+    /// JSON that is valid under `schema`. A keyword that cannot be enforced token by token, such as `uniqueItems` or an
+    /// unknown `format`, constrains nothing. A schema that is malformed is an error, and so is one that is past the limits
+    /// on its size and on the work of compiling it.
     pub fn json_schema(model: &Model, schema: &Value) -> Result<Self> {
-        limits::check(schema).map_err(|cause| refused("JSON schema", cause))?;
-        let mut schema = if *schema == true { json!({}) } else { schema.clone() };
+        let schema = dialect::translate(schema).and_then(|schema| limits::check(&schema).map(|()| schema));
+        let schema = schema.map_err(|cause| refused("JSON schema", cause))?;
+        let mut schema = if schema == true { json!({}) } else { schema };
         let Some(keywords) = schema.as_object_mut() else {
             return Err(Error::InvalidOption("the JSON schema must be an object".into()));
         };
-        keywords.insert("x-guidance".into(), json!({ "whitespace_pattern": WHITE_SPACE }));
+        keywords.insert("x-guidance".into(), json!({ "whitespace_pattern": WHITE_SPACE, "lenient": true }));
         Self::new(model, TopLevelGrammar::from_json_schema(schema), "JSON schema")
     }
 

@@ -111,7 +111,6 @@ fn schemas_past_a_limit_are_refused_by_its_name() {
         (json!({"properties": {"x".repeat(900_000): {}}, "allOf": [any_of(100)]}), "multiplied out"),
         (json!({"properties": numbered(1000, |_| json!({})), "minProperties": 1}), "multiplied out"),
         (json!({"anyOf": vec![json!({"items": {"$ref": "#"}}); 300]}), "multiplied out"),
-        (json!({"$defs": {"n0": numbered(50_000, |_| 0.into())}, "allOf": vec![reference(0); 3000]}), "multiplied out"),
         (
             json!({"$defs": {"n0": {"anyOf": [reference(1)]}, "n1": reference(0)}, "items": reference(0)}),
             "never reaches",
@@ -145,4 +144,45 @@ fn a_lexer_that_fills_up_does_not_end_the_answer() {
     let parser = factory.create_parser(TopLevelGrammar::from_regex("[ab]*a[ab]{40}")).unwrap();
     let text = String::from_iter((1..260_u32).map(|at| if (at * at / 7).count_ones() % 2 == 0 { 'a' } else { 'b' }));
     assert!(allows(Constraint::starting_at(Matcher::new(Ok(parser))), &(text + &"a".repeat(41))));
+}
+
+/// Each line has a schema as the package writes it, and a value that the package accepts.
+#[test]
+fn the_schemas_of_pydantic_and_zod_allow_what_those_accept() {
+    let mut wrong = Vec::new();
+    for line in include_str!("recorded/schemas.jsonl").lines() {
+        let case: Value = serde_json::from_str(line).unwrap();
+        let (name, text) = (&case["name"], case["valid"].to_string());
+        match Constraint::json_schema(&MODEL, &case["schema"]) {
+            Ok(constraint) => wrong.extend((!allows(constraint, &text)).then(|| format!("{name} forbids {text}"))),
+            Err(error) => wrong.push(format!("{name}: {error}")),
+        }
+    }
+    assert!(wrong.is_empty(), "{wrong:#?}");
+}
+
+#[test]
+fn what_can_be_enforced_still_is_beside_what_cannot() {
+    let string = |pattern: &str| json!({"type": "string", "pattern": pattern});
+    let keyed = |names: Value| {
+        let values = json!({"anyOf": [{"type": "integer"}, {"$ref": "#", "deprecated": true}]});
+        json!({"type": "object", "propertyNames": names, "additionalProperties": values, "$defs": {"n0": {"enum": ["a"]}}})
+    };
+    for (schema, allowed, forbidden) in [
+        (json!({"type": "array", "items": {"type": "integer"}, "uniqueItems": true}), "[1,1]", "[true]"),
+        (json!({"type": "string", "format": "path", "maxLength": 2}), r#""ab""#, r#""abc""#),
+        (json!({"type": "integer", "minimum": 0, "maximum": 1e30, "if": {}, "not": {"const": 1}}), "1", "-1"),
+        (json!({"anyOf": [{"not": {}}, {"type": "string"}]}), r#""a""#, "1"),
+        (json!({"oneOf": [{"type": "integer"}, {"type": "number"}]}), "1", "null"),
+        (json!({"type": "string", "format": "time", "pattern": r"^\d\d:\d\d$"}), r#""10:30""#, r#""10""#),
+        (string(r"^(?!\.)(?=.*(a|[)]))[\w-.]{2}(?<!\.)\b$"), r#""a-""#, r#""a-b""#),
+        (string(r"^(?<x>a)\1\k<x>;[[:digit:][]{$"), r#""aaa;[{""#, r#""aaa;a{""#),
+        (string(r"^[^]a][^]\Z"), r#""ba""#, r#""ab""#),
+        (keyed(reference(0)), r#"{"a":{"a":1}}"#, r#"{"a":{"b":1}}"#),
+        (keyed(json!({"const": "a"})), r#"{"a":1}"#, r#"{"a":true}"#),
+        (keyed(json!({"pattern": "^x(?!y)"})), r#"{"xa":{"x":1}}"#, r#"{"a":1}"#),
+    ] {
+        let constraint = Constraint::json_schema(&MODEL, &schema).unwrap_or_else(|error| panic!("{schema}: {error}"));
+        assert!(allows(constraint.clone(), allowed) && !allows(constraint, forbidden), "{schema}");
+    }
 }

@@ -1,30 +1,7 @@
 //! The JSON schemas that answers are held to.
 
+use onecopy::frontend::each_subschema;
 use serde_json::{Map, Value, json};
-
-/// Keywords whose value is a schema or a list of them, and those whose value has one for each name.
-const NESTING: [&str; 6] = ["items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"];
-const NAMING: [&str; 4] = ["properties", "patternProperties", "$defs", "definitions"];
-
-/// Calls `visit` on the keywords of `schema` and of every schema within it.
-fn walk(schema: &mut Value, visit: &mut impl FnMut(&mut Map<String, Value>)) {
-    match schema {
-        Value::Array(schemas) => schemas.iter_mut().for_each(|each| walk(each, visit)),
-        Value::Object(keywords) => {
-            visit(keywords);
-            for (keyword, value) in keywords {
-                match value {
-                    Value::Object(named) if NAMING.contains(&keyword.as_str()) => {
-                        named.values_mut().for_each(|each| walk(each, visit));
-                    }
-                    _ if NESTING.contains(&keyword.as_str()) => walk(value, visit),
-                    _ => {}
-                }
-            }
-        }
-        _ => {}
-    }
-}
 
 /// Lets an object that lists its properties have no others, unless it says so itself. Pydantic's and Zod's schemas leave
 /// that open, and a small model then invents properties until its tokens run out.
@@ -32,12 +9,12 @@ pub fn closed(mut schema: Value) -> Value {
     let has_any = |keywords: &Map<_, _>, names: &[&str]| names.iter().any(|&name| keywords.contains_key(name));
     // Where one object's properties are spread over several schemas, closing each would leave nothing valid.
     let mut is_spread = false;
-    walk(&mut schema, &mut |keywords| {
+    each_subschema(&mut schema, &mut |keywords| {
         let adds_own =
             has_any(keywords, &["properties", "required"]) && has_any(keywords, &["anyOf", "oneOf", "allOf", "$ref"]);
         is_spread |= adds_own || keywords.get("allOf").and_then(Value::as_array).is_some_and(|all| all.len() > 1);
     });
-    walk(&mut schema, &mut |keywords| {
+    each_subschema(&mut schema, &mut |keywords| {
         let Some(listed) = keywords.get("properties").and_then(Value::as_object) else { return };
         let mut required = keywords.get("required").and_then(Value::as_array).into_iter().flatten();
         let is_whole = required.all(|name| name.as_str().is_some_and(|name| listed.contains_key(name)));
@@ -56,7 +33,7 @@ pub fn of_call(tools: &[Value]) -> Value {
         let mut arguments = parameters.cloned().unwrap_or_else(|| json!({ "properties": {} }));
         arguments["type"] = "object".into();
         // Its references to its own parts must hold in its new place.
-        walk(&mut arguments, &mut |keywords| match keywords.get_mut("$ref") {
+        each_subschema(&mut arguments, &mut |keywords| match keywords.get_mut("$ref") {
             Some(Value::String(path)) if path.starts_with('#') => {
                 path.insert_str(1, &format!("/anyOf/{index}/properties/arguments"));
             }

@@ -134,7 +134,10 @@ fn overrides(fields: &mut Fields, route: Route) -> Outcome<Overrides> {
 fn response_format(mut format: Fields) -> Outcome<Form> {
     match format.text("type")?.as_deref() {
         None | Some("text") => Ok(Form::Free),
-        Some("json_object") => Ok(Form::any_object()),
+        Some("json_object") => Ok(format
+            .take::<Map<_, _>>("schema")?
+            .filter(|schema| !schema.is_empty())
+            .map_or_else(Form::any_object, |schema| Form::Json(schema.into()))),
         Some("json_schema") => match format.or_default::<Fields>("json_schema")?.take::<Map<_, _>>("schema")? {
             Some(schema) => Ok(Form::Json(without_nulls(schema.into()))),
             None => Err(Failure::bad_request("response_format.json_schema.schema is required")),
