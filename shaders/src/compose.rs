@@ -20,6 +20,7 @@ const FILES: &[(&str, &str)] = files![
     "common/appending.wgsl",
     "common/attention_items.wgsl",
     "common/attention_tiles.wgsl",
+    "common/codebooks.wgsl",
     "common/cooperative.wgsl",
     "common/dequantize.wgsl",
     "common/dots.wgsl",
@@ -106,6 +107,7 @@ pub fn sources() -> Vec<&'static str> {
 pub fn recipe() -> Vec<&'static str> {
     let code = [
         include_str!("attention.rs"),
+        include_str!("codebooks.rs"),
         include_str!("cooperative.rs"),
         include_str!("decoder.rs"),
         include_str!("delta_net.rs"),

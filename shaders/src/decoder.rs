@@ -20,6 +20,8 @@ pub struct Decoder {
     pub biased: bool,
     /// The signed byte whose weight is about zero.
     pub middle: u32,
+    /// The words in its codebook, or 0 if it has none.
+    pub codebook_words: u32,
     #[serde(skip)]
     pub(crate) source: &'static str,
 }
@@ -58,7 +60,7 @@ pub enum DecoderKind {
 }
 
 macro_rules! decoders {
-    ($($name:literal, $kind:ident, $unit_spans:literal, $unit_bytes:literal, $scale_weights:literal, $biased:literal, $middle:literal;)*) => {
+    ($($name:literal, $kind:ident, $unit_spans:literal, $unit_bytes:literal, $scale_weights:literal, $biased:literal, $middle:literal, $codebook_words:literal;)*) => {
         &[$(Decoder {
             name: $name,
             kind: DecoderKind::$kind,
@@ -67,6 +69,7 @@ macro_rules! decoders {
             scale_weights: $scale_weights,
             biased: $biased,
             middle: $middle,
+            codebook_words: $codebook_words,
             source: include_str!(concat!("../wgsl/quant/", $name, ".wgsl")),
         }),*]
     };
@@ -75,23 +78,30 @@ macro_rules! decoders {
 impl Decoder {
     /// Every format that the kernels read.
     pub const ALL: &[Self] = decoders! {
-        // name, kind, unit_spans, unit_bytes, scale_weights, biased, middle
-        "f32",    Float,    1, 256, 32, false,  0;
-        "f16",    Float,    1, 128, 32, false,  0;
-        "bf16",   Float,    1, 128, 32, false,  0;
-        "q4_0",   Unsigned, 1,  36, 32, true,   8;
-        "q4_1",   Unsigned, 1,  40, 32, true,   8;
-        "q5_0",   Unsigned, 1,  44, 32, true,  16;
-        "q5_1",   Unsigned, 1,  48, 32, true,  16;
-        "q8_0",   Signed,   1,  68, 32, false,  0;
-        "q2_k",   Unsigned, 4,  84, 16, true,   2;
-        "q3_k",   Unsigned, 4, 110, 16, true,   4;
-        "q4_k",   Unsigned, 4, 144, 32, true,   8;
-        "q5_k",   Unsigned, 4, 176, 32, true,  16;
-        "q6_k",   Unsigned, 4, 210, 16, true,  32;
-        "iq4_nl", Unsigned, 1,  36, 32, true,   0;
-        "iq4_xs", Unsigned, 4, 136, 32, true,   0;
-        "mxfp4",  Unsigned, 1,  34, 32, true,  19;
+        // name, kind, unit_spans, unit_bytes, scale_weights, biased, middle, codebook_words
+        "f32",     Float,    1, 256, 32, false,  0,    0;
+        "f16",     Float,    1, 128, 32, false,  0,    0;
+        "bf16",    Float,    1, 128, 32, false,  0,    0;
+        "q4_0",    Unsigned, 1,  36, 32, true,   8,    0;
+        "q4_1",    Unsigned, 1,  40, 32, true,   8,    0;
+        "q5_0",    Unsigned, 1,  44, 32, true,  16,    0;
+        "q5_1",    Unsigned, 1,  48, 32, true,  16,    0;
+        "q8_0",    Signed,   1,  68, 32, false,  0,    0;
+        "q2_k",    Unsigned, 4,  84, 16, true,   2,    0;
+        "q3_k",    Unsigned, 4, 110, 16, true,   4,    0;
+        "q4_k",    Unsigned, 4, 144, 32, true,   8,    0;
+        "q5_k",    Unsigned, 4, 176, 32, true,  16,    0;
+        "q6_k",    Unsigned, 4, 210, 16, true,  32,    0;
+        "iq4_nl",  Unsigned, 1,  36, 32, true,   0,    0;
+        "iq4_xs",  Unsigned, 4, 136, 32, true,   0,    0;
+        "mxfp4",   Unsigned, 1,  34, 32, true,  19,    0;
+        "iq3_s",   Unsigned, 4, 110, 32, true,   8,  512;
+        "iq3_xxs", Unsigned, 4,  98, 32, true,  64,  256;
+        "iq2_s",   Unsigned, 4,  82, 16, true,  64, 1024;
+        "iq2_xs",  Unsigned, 4,  74, 16, true,  64,  512;
+        "iq2_xxs", Unsigned, 4,  66, 32, true,  64,  256;
+        "iq1_m",   Unsigned, 4,  56, 16, true,   4, 2048;
+        "iq1_s",   Unsigned, 4,  50, 32, true,   4, 2048;
     };
 
     /// The decoder of this format, in any letter case.

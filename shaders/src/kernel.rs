@@ -7,7 +7,7 @@ use crate::compose::compose;
 use crate::unroll::{SpanRead, value};
 use crate::{
     Attention, DeltaNet, Grouping, Heads, MatVec, Matmul, Matrices, Merge, Norm, Operand, PackedMatrix, Probe, Rotate,
-    Route, Rowwise, Tier, TiledAttention,
+    Route, Rowwise, Tier, TiledAttention, codebooks,
 };
 
 /// Logits that one workgroup of [`Kernel::Scan`] summarises.
@@ -55,7 +55,8 @@ pub struct Embed {
 impl Embed {
     fn constants(&self) -> Value {
         let read = value(SpanRead::new(0, 0, self.table, "row", "id.x"));
-        context! { read, decoders => vec![self.table.format.name], ..value(self) }
+        let codebooks = codebooks::constants([self.table.format].into_iter(), false);
+        context! { read, codebooks, decoders => vec![self.table.format.name], ..value(self) }
     }
 }
 

@@ -4,6 +4,7 @@
 //! crate knows no GPU API, so naga can validate every variant without a device.
 
 mod attention;
+mod codebooks;
 mod compose;
 mod cooperative;
 mod decoder;

@@ -41,7 +41,7 @@ impl MatVec {
         let (threads, spans) = (self.lanes * self.slices, self.slices * self.spans);
         let streams = self.projection.part_matrices();
         let span_bytes = if self.dot4 { 2 * (80 + 4) } else { 17 * 16 + 2 * 16 };
-        self.tokens * (spans * span_bytes + threads * streams * 4)
+        self.tokens * (spans * span_bytes + threads * streams * 4) + self.projection.shared_bytes()
     }
 
     pub(crate) fn constants(&self) -> Value {

@@ -7,7 +7,7 @@ use minijinja::{Value, context};
 use serde::Serialize;
 
 use crate::unroll::{SpanRead, elements, value};
-use crate::{Activation, Decoder, DecoderKind, ExpertStack, Float, Tiling};
+use crate::{Activation, Decoder, DecoderKind, ExpertStack, Float, Tiling, codebooks};
 
 /// A matrix within a dispatch's weights. Offsets count 16-byte chunks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
@@ -71,6 +71,9 @@ pub struct Projection {
     pub output_width: u32,
     /// The experts that it holds, if its one part is a stack of them.
     pub experts: Option<ExpertStack>,
+    /// Whether each workgroup copies the formats' codebooks to its own memory. If not, they are read where they lie: at
+    /// the start of the weights, in the order in which the matrices first need them.
+    pub stages_codebooks: bool,
 }
 
 impl Projection {
@@ -92,6 +95,18 @@ impl Projection {
     /// Whether every format dequantizes to bytes.
     pub fn is_integer(&self) -> bool {
         self.matrices().all(|matrix| matrix.format.kind != DecoderKind::Float)
+    }
+
+    /// The same, with its codebooks staged if it has any and they take no more than `room` bytes.
+    #[must_use]
+    pub fn staging_within(&self, room: u32) -> Self {
+        let staged = Self { stages_codebooks: true, ..self.clone() };
+        Self { stages_codebooks: (1..=room).contains(&staged.shared_bytes()), ..staged }
+    }
+
+    /// The workgroup memory that its codebooks take.
+    pub fn shared_bytes(&self) -> u32 {
+        if self.stages_codebooks { 4 * codebooks::words(self.matrices().map(|matrix| matrix.format)) } else { 0 }
     }
 
     fn formats(&self) -> Vec<&'static str> {
@@ -118,6 +133,8 @@ impl Projection {
             rows_per_lane,
             streams => rows_per_lane * self.part_matrices(),
             decoders => self.formats(),
+            codebooks => codebooks::constants(self.matrices().map(|matrix| matrix.format), self.stages_codebooks),
+            stages_codebooks => self.shared_bytes() > 0,
             parts => parts.collect::<Value>(),
             columns => self.columns,
             tile_rows => self.tile_rows,

@@ -65,6 +65,7 @@ fn output_projection() -> Projection {
         epilogue: Epilogue::Accumulate,
         output_width: 4096,
         experts: None,
+        stages_codebooks: false,
     }
 }
 

@@ -118,6 +118,7 @@ fn projections(format: &'static Decoder) -> [Projection; 3] {
         epilogue,
         output_width: 140,
         experts: None,
+        stages_codebooks: epilogue != Epilogue::Accumulate,
     })
 }
 
@@ -155,10 +156,10 @@ fn matvec() {
 fn matmul() {
     for (turn, projection) in Decoder::ALL.iter().flat_map(projections).enumerate() {
         let matmul = |tier, tokens| check(Kernel::Matmul(Matmul { projection: projection.clone(), tier, tokens }));
-        matmul(Tier::Portable { rows_per_lane: 2 }, 4);
+        assert_eq!(projection.shared_bytes(), matmul(Tier::Portable { rows_per_lane: 2 }, 4));
         projection.is_integer().then(|| matmul(Tier::Int8 { rows_per_lane: 2 }, 4));
         let tiling = tilings()[turn % 4];
-        assert_eq!(tiling.shared_bytes(64), matmul(Tier::Cooperative(tiling), 64));
+        assert_eq!(tiling.shared_bytes(64) + projection.shared_bytes(), matmul(Tier::Cooperative(tiling), 64));
     }
 }
 
@@ -179,7 +180,15 @@ fn experts_and_every_epilogue() {
         let matrices = vec![matrix(Decoder::named("q4_k").unwrap(), Some(64)); matrices];
         let parts = vec![Part { matrices, rows: 96, output_column: 0 }];
         let experts = Some(ExpertStack { first: 4, count: 6, choices_per_input: 3 });
-        let projection = Projection { columns: 512, tile_rows: 32, parts, epilogue, output_width: 96, experts };
+        let projection = Projection {
+            columns: 512,
+            tile_rows: 32,
+            parts,
+            epilogue,
+            output_width: 96,
+            experts,
+            stages_codebooks: false,
+        };
         for tier in
             [Tier::Portable { rows_per_lane: 1 }, Tier::Int8 { rows_per_lane: 1 }, Tier::Cooperative(tilings()[3])]
         {

@@ -55,14 +55,14 @@ fn every_obstacle_is_named_at_once() {
     let mut tiny = TinyModel::new("llama", Format::Q4_K, Format::Q6_K);
     tiny.metadata.set("general.architecture", "mamba").set("tokenizer.ggml.model", "rwkv");
     let mut bytes = tiny.bytes();
-    for (name, kind) in [("blk.0.attn_q.weight", 16), ("blk.1.ffn_up.weight", 200)] {
+    for (name, kind) in [("blk.0.attn_q.weight", 35), ("blk.1.ffn_up.weight", 200)] {
         let listed = bytes.windows(name.len()).position(|window| window == name.as_bytes()).unwrap();
         // After the name come the rank and two dimensions.
         bytes[listed + name.len() + 20] = kind;
     }
     fails(
         &mut onecopy("run", &write("types.gguf", &bytes), &["hi"]),
-        &["mamba", "rwkv", "IQ2_XXS", "blk.0.attn_q.weight", "type 200"],
+        &["mamba", "rwkv", "TQ2_0", "blk.0.attn_q.weight", "type 200"],
     );
 }
 

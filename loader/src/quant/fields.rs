@@ -9,6 +9,32 @@ pub fn half_at(block: &[u8], at: usize) -> f32 {
     f16::from_le_bytes([block[at], block[at + 1]]).to_f32()
 }
 
+#[inline]
+pub fn short_at(block: &[u8], at: usize) -> u16 {
+    u16::from_le_bytes([block[at], block[at + 1]])
+}
+
+#[inline]
+pub fn word_at(block: &[u8], at: usize) -> u32 {
+    u32::from_le_bytes(*block[at..].first_chunk().expect("4 bytes"))
+}
+
+#[inline]
+pub fn put_short(unit: &mut [u8], at: usize, short: u16) {
+    unit[at..at + 2].copy_from_slice(&short.to_le_bytes());
+}
+
+#[inline]
+pub fn put_word(unit: &mut [u8], at: usize, word: u32) {
+    unit[at..at + 4].copy_from_slice(&word.to_le_bytes());
+}
+
+/// Field `index` of `bytes` that are cut into fields of 1, 2 or 4 `bits`, lowest first.
+#[inline]
+pub fn field(bytes: &[u8], bits: usize, index: usize) -> u8 {
+    bytes[index * bits / 8] >> (index * bits % 8) & ((1 << bits) - 1)
+}
+
 /// The nibble at `index` of the 32 in 16 bytes, which are the low nibbles, then the high.
 pub fn nibble(bytes: &[u8], index: usize) -> u8 {
     bytes[index % 16] >> (index / 16 * 4) & 15

@@ -3,9 +3,14 @@
 //! Kernels take a row 64 weights at a time, a *span*. A row is packed in *units* of one span, or of one block where a
 //! block is longer. A unit has exactly the bytes of its blocks, reordered so that a span's fields are aligned words.
 
+mod codebooks;
 mod encode;
 mod fields;
 mod float;
+mod groups;
+mod iq1;
+mod iq2;
+mod iq3;
 mod q2_k;
 mod q3_k;
 mod q4_0;
@@ -80,6 +85,13 @@ formats! {
     IQ4_NL = 20: 32 weights in 18 bytes, table::decode_iq4_nl, scales_last::<2, 16>;
     IQ4_XS = 23: 256 weights in 136 bytes, table::decode_iq4_xs, scales_last::<8, 128>;
     MXFP4 = 39: 32 weights in 17 bytes, table::decode_mxfp4, scales_last::<1, 16>;
+    IQ3_S = 21: 256 weights in 110 bytes, iq3::decode_s, iq3::pack_s;
+    IQ3_XXS = 18: 256 weights in 98 bytes, iq3::decode_xxs, iq3::pack_xxs;
+    IQ2_S = 22: 256 weights in 82 bytes, iq2::decode_s, iq2::pack_s;
+    IQ2_XS = 17: 256 weights in 74 bytes, iq2::decode_xs, iq2::pack_xs;
+    IQ2_XXS = 16: 256 weights in 66 bytes, iq2::decode_xxs, iq2::pack_xxs;
+    IQ1_M = 29: 256 weights in 56 bytes, iq1::decode_m, iq1::pack_m;
+    IQ1_S = 19: 256 weights in 50 bytes, iq1::decode_s, iq1::pack_s;
 }
 
 impl Format {

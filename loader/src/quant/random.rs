@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use super::Format;
+use super::{Format, iq1};
 
 impl Format {
     /// Fills `bytes` with whole blocks, from block `first` on, of a random tensor whose values have a mean near zero
@@ -24,6 +24,12 @@ impl Format {
             Self::Q6_K => &[(208, 1.0 / 1366.0)],
             Self::IQ4_NL => &[(0, 1.0 / 67.4)],
             Self::IQ4_XS => &[(0, 1.0 / 1246.0)],
+            Self::IQ3_S => &[(0, 1.0 / 140.2)],
+            Self::IQ3_XXS => &[(0, 1.0 / 142.4)],
+            Self::IQ2_S => &[(0, 1.0 / 56.4)],
+            Self::IQ2_XS => &[(0, 1.0 / 55.9)],
+            Self::IQ2_XXS => &[(0, 1.0 / 53.4)],
+            Self::IQ1_M | Self::IQ1_S => &[(0, 1.0 / 7.20)],
         };
         let words = self.block_bytes().div_ceil(8) as u64;
         for (index, block) in (first..).zip(bytes.chunks_exact_mut(self.block_bytes())) {
@@ -42,7 +48,10 @@ impl Format {
             let chance = split_mix(!seed, index);
             for &(at, scale) in scales {
                 let varied = scale * spread * (1.0 + uniform(chance) / 4.0);
-                block[at..at + 2].copy_from_slice(&f16::from_f32(varied).to_le_bytes());
+                match self {
+                    Self::IQ1_M => iq1::set_scattered_scale(block, f16::from_f32(varied)),
+                    _ => block[at..at + 2].copy_from_slice(&f16::from_f32(varied).to_le_bytes()),
+                }
             }
             match self {
                 // These formats' values lean to one side, which a scale of either sign evens out.

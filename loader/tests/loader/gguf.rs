@@ -242,9 +242,9 @@ fn no_changed_byte_panics_or_puts_a_tensor_outside_the_file() {
 #[test]
 fn a_type_that_we_do_not_decode_keeps_its_name() {
     let header =
-        Header::parse(&Draft::default().tensor("a", &[256], 16, 0).tensor("b", &[3], 999, 96).bytes(3)).unwrap();
+        Header::parse(&Draft::default().tensor("a", &[256], 35, 0).tensor("b", &[3], 999, 96).bytes(3)).unwrap();
     let kinds = header.tensors().iter().map(|tensor| (tensor.kind.to_string(), tensor.kind.format()));
-    assert_eq!(Vec::from_iter(kinds), [("IQ2_XXS".to_owned(), None), ("type 999".to_owned(), None)]);
+    assert_eq!(Vec::from_iter(kinds), [("TQ2_0".to_owned(), None), ("type 999".to_owned(), None)]);
 }
 
 #[test]

@@ -20,6 +20,20 @@ def finite_block(kind: gguf.GGMLQuantizationType, random: np.random.Generator) -
                 return block
 
 
+def sweep_hash(kind: gguf.GGMLQuantizationType) -> int:
+    """FNV-1a over the finite values of 1,024 blocks, which reach every entry of a codebook."""
+    state, data = 1, bytearray()
+    for _ in range(1024 * gguf.GGML_QUANT_SIZES[kind][1]):
+        state = (state * 6364136223846793005 + 1442695040888963407) % 2**64
+        data.append(state >> 56)
+    with np.errstate(all="ignore"):
+        values = gguf.dequantize(np.frombuffer(data, np.uint8), kind).astype("<f4")
+    digest = 0x811C9DC5
+    for bits in values[np.isfinite(values)].view("<u4").tolist():
+        digest = (digest ^ bits ^ bits >> 16) * 0x01000193 % 2**32
+    return digest
+
+
 def record(name: str) -> None:
     kind = gguf.GGMLQuantizationType[name]
     weights, size = gguf.GGML_QUANT_SIZES[kind]
@@ -32,6 +46,8 @@ def record(name: str) -> None:
         "blocks": blocks.tobytes().hex(),
         "values": gguf.dequantize(blocks, kind).astype("<f4").tobytes().hex(),
     }
+    if name.startswith(("IQ1", "IQ2", "IQ3")):
+        vector["sweep_hash"] = sweep_hash(kind)
     (DATA / f"{name}.json").write_text(json.dumps(vector, indent=1) + "\n")
 
 

@@ -45,6 +45,10 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     if !open_expert(group.x * TOKENS) {
         return;
     }
+    #if stages_codebooks
+    stage_codebooks(lane, LANES);
+    workgroupBarrier();
+    #endif
     #for part in parts
     {{ "else" if not loop.first }} if group.y < {{ part.end_group }}u {
         part_{{ part.index }}(group.y - {{ part.first_group }}u, group.x * TOKENS, lane);

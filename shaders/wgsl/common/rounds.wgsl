@@ -127,6 +127,9 @@ fn part_{{ part.index }}(group: u32, local: u32) {
     var loaded_{{ read.id }} = Loaded();
     #endfor
     {{ load_run(part) }}
+    #if stages_codebooks
+    stage_codebooks(local, THREADS);
+    #endif
     // The weights are to be on their way during the staging. A compiler moves loads down to their use unless a loop
     // carries them, so it is not told how many rounds there are: a step always has a token.
     let rounds = select(ROUNDS, 0u, this_step.tokens == 0u);

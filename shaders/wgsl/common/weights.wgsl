@@ -47,6 +47,9 @@ fn spare_half(unit: Unit, chunks: u32, words: u32) -> u32 {
 
 #include "common/fields.wgsl"
 #include "common/planes.wgsl"
+#if codebooks
+#include "common/codebooks.wgsl"
+#endif
 #for decoder in decoders
 #include "quant/" ~ decoder ~ ".wgsl"
 #endfor

@@ -225,6 +225,10 @@ fn main(
     if !open_expert(group.x * TOKENS) {
         return;
     }
+    #if stages_codebooks
+    stage_codebooks(local, THREADS);
+    workgroupBarrier();
+    #endif
     #for part in parts
     {{ "else" if not loop.first }} if group.y < {{ part.end_group }}u {
         part_{{ part.index }}(group.y - {{ part.first_group }}u, group.x * TOKENS, local, subgroup);

@@ -133,7 +133,7 @@ fn its_first_gemma_4_files_give_the_same_logits() {
 
 #[test]
 fn tensors_that_text_does_not_need_are_not_planned_for_whatever_their_type() {
-    const IQ1_S: u32 = 19;
+    const TQ1_0: u32 = 34;
     let unneeded: [(_, &[_]); 2] = [
         ("qwen35", &["v.patch_embed.weight", "mm.0.weight", "mtp.fc.weight", "blk.3.nextn.eh_proj.weight"]),
         (
@@ -146,7 +146,7 @@ fn tensors_that_text_does_not_need_are_not_planned_for_whatever_their_type() {
         if case == "qwen35" {
             tiny = tiny.with("block_count", 4_u32).with("nextn_predict_layers", 1_u32);
         }
-        names.iter().for_each(|name| assert_same("unneeded", case, &retyped(&tiny, name, IQ1_S)));
+        names.iter().for_each(|name| assert_same("unneeded", case, &retyped(&tiny, name, TQ1_0)));
         let plan = |tiny: TinyModel| {
             json(&mut onecopy("plan", &tiny.write("unneeded"), &["--ctx", "256"]))["devices"][0]["bytes"]["weights"]
                 .as_u64()

@@ -11,7 +11,7 @@ use crate::cpu::simd::{Floats, Simd, Words};
 pub const BLOCK: usize = 32;
 
 /// The lowest bit of each byte of a word.
-const BYTES: u32 = 0x0101_0101;
+pub const BYTES: u32 = 0x0101_0101;
 
 /// 32 weights of each of 16 rows. A weight is `scale * q + bias`.
 #[derive(Clone, Copy)]
@@ -61,7 +61,8 @@ macro_rules! with_decoder {
     ($format:expr, $decoder:ident, float => $float:expr, quantized => $quantized:expr) => {
         with_decoder!(@match $format, $decoder,
             [F32 F16 BF16] $float,
-            [Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4] $quantized)
+            [Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4
+                IQ3_S IQ3_XXS IQ2_S IQ2_XS IQ2_XXS IQ1_M IQ1_S] $quantized)
     };
     (@match $format:expr, $decoder:ident, $([$($name:ident)*] $body:expr),*) => {
         match $format {
@@ -111,6 +112,13 @@ layouts! {
     IQ4_NL has halves at 32..36;
     IQ4_XS has halves at 128..132;
     MXFP4 has halves at 32..34;
+    IQ3_S has halves at 108..110;
+    IQ3_XXS has halves at 96..98;
+    IQ2_S has halves at 80..82;
+    IQ2_XS has halves at 72..74;
+    IQ2_XXS has halves at 64..66;
+    IQ1_M has halves at 48..56;
+    IQ1_S has halves at 48..50;
 }
 
 /// A block's eight words, with no closure or loop for the compiler to leave in place.
@@ -118,6 +126,8 @@ macro_rules! words {
     (|$i:ident| $word:expr) => { words!($i, $word, 0 1 2 3 4 5 6 7) };
     ($i:ident, $word:expr, $($index:literal)*) => { [$({ let $i: usize = $index; $word }),*] };
 }
+
+pub(super) use words;
 
 impl Float for F32 {
     #[inline(always)]
@@ -296,7 +306,7 @@ impl Quantized for MXFP4 {
 impl<S: Simd> Block<S> {
     /// A block with one scale and one bias for all its weights.
     #[inline(always)]
-    fn uniform(q: [Words<S>; 8], scale: Floats<S>, bias: Floats<S>) -> Self {
+    pub fn uniform(q: [Words<S>; 8], scale: Floats<S>, bias: Floats<S>) -> Self {
         Self { q, scales: [scale; 2], biases: [bias; 2] }
     }
 }

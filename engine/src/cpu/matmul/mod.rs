@@ -2,6 +2,7 @@
 //!
 //! Whatever the number of tokens, a result is made by the same operations in the same order.
 
+mod codebooks;
 mod float;
 mod formats;
 mod input;

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{LANES, Simd};
+use super::{LANES, Simd, index_mask};
 
 /// AVX2 with FMA and F16C: Haswell, Zen and later. `VNNI` adds the byte dot product of Alder Lake and later.
 #[derive(Debug, Clone, Copy)]
@@ -80,6 +80,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn bits_to_floats(a: W) -> F = |i| _mm256_castsi256_ps(a[i]);
         fn to_floats(a: W) -> F = |i| _mm256_cvtepi32_ps(a[i]);
         fn add_words(a: W, b: W) -> W = |i| _mm256_add_epi32(a[i], b[i]);
+        fn sub_words(a: W, b: W) -> W = |i| _mm256_sub_epi32(a[i], b[i]);
         fn and(a: W, b: W) -> W = |i| _mm256_and_si256(a[i], b[i]);
         fn or(a: W, b: W) -> W = |i| _mm256_or_si256(a[i], b[i]);
         fn xor(a: W, b: W) -> W = |i| _mm256_xor_si256(a[i], b[i]);
@@ -87,6 +88,10 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn shift_right(a: W, bits: u32) -> W = |i| _mm256_srlv_epi32(a[i], _mm256_set1_epi32(bits.cast_signed()));
         fn look_up(a: W, table: &[u8; 16]) -> W =
             |i| _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), a[i]);
+        fn gather(a: W, table: &[u32]) -> W = |i| {
+            let indices = _mm256_and_si256(a[i], _mm256_set1_epi32(index_mask(table).cast_signed()));
+            _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), indices)
+        };
         fn dot(sums: W, weights: W, input: i32, full: bool) -> W = |i| {
             let (weights, input) = (weights[i], _mm256_set1_epi32(input));
             if VNNI {

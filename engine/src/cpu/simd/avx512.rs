@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{LANES, Simd};
+use super::{LANES, Simd, index_mask};
 
 /// AVX-512 with VNNI: Ice Lake, Zen 4 and later.
 #[derive(Debug, Clone, Copy)]
@@ -79,6 +79,7 @@ impl Simd for Avx512 {
         fn bits_to_floats(a: W) -> F = |i| _mm512_castsi512_ps(a[i]);
         fn to_floats(a: W) -> F = |i| _mm512_cvtepi32_ps(a[i]);
         fn add_words(a: W, b: W) -> W = |i| _mm512_add_epi32(a[i], b[i]);
+        fn sub_words(a: W, b: W) -> W = |i| _mm512_sub_epi32(a[i], b[i]);
         fn and(a: W, b: W) -> W = |i| _mm512_and_si512(a[i], b[i]);
         fn or(a: W, b: W) -> W = |i| _mm512_or_si512(a[i], b[i]);
         fn xor(a: W, b: W) -> W = |i| _mm512_xor_si512(a[i], b[i]);
@@ -86,6 +87,10 @@ impl Simd for Avx512 {
         fn shift_right(a: W, bits: u32) -> W = |i| _mm512_srlv_epi32(a[i], _mm512_set1_epi32(bits.cast_signed()));
         fn look_up(a: W, table: &[u8; 16]) -> W =
             |i| _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), a[i]);
+        fn gather(a: W, table: &[u32]) -> W = |i| {
+            let indices = _mm512_and_si512(a[i], _mm512_set1_epi32(index_mask(table).cast_signed()));
+            _mm512_i32gather_epi32::<4>(indices, table.as_ptr().cast())
+        };
         fn dot(sums: W, weights: W, input: i32, _full: bool) -> W =
             |i| _mm512_dpbusd_epi32(sums[i], weights[i], _mm512_set1_epi32(input));
     }

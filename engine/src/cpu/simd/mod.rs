@@ -16,7 +16,7 @@ macro_rules! by_register {
     };
     (@each [$($register:literal),*] $i:ident $body:expr) => {
         // SAFETY: `self` exists only where the processor has these instructions, and each load reads register `i`'s
-        // share of an array that fills all the registers.
+        // share of an array that fills all the registers, or an entry of a table whose `index_mask` it has applied.
         unsafe { [$({ let $i: usize = $register; $body }),*] }
     };
 }
@@ -31,6 +31,13 @@ mod portable;
 mod vectors;
 
 pub use vectors::{Floats, Words};
+
+/// The mask that keeps an index inside `table`.
+#[inline(always)]
+fn index_mask(table: &[u32]) -> u32 {
+    assert!(table.len().is_power_of_two() && table.len() <= 1 << 16);
+    table.len() as u32 - 1
+}
 
 pub const LANES: usize = 16;
 
@@ -84,6 +91,7 @@ pub trait Simd: Copy + Send + Sync {
     /// Converts each lane from an `i32` to a float.
     fn to_floats(self, a: Self::W) -> Self::F;
     fn add_words(self, a: Self::W, b: Self::W) -> Self::W;
+    fn sub_words(self, a: Self::W, b: Self::W) -> Self::W;
     fn and(self, a: Self::W, b: Self::W) -> Self::W;
     fn or(self, a: Self::W, b: Self::W) -> Self::W;
     fn xor(self, a: Self::W, b: Self::W) -> Self::W;
@@ -91,6 +99,8 @@ pub trait Simd: Copy + Send + Sync {
     fn shift_right(self, a: Self::W, bits: u32) -> Self::W;
     /// Replaces each byte, which must be below 16, with that entry of `table`.
     fn look_up(self, a: Self::W, table: &[u8; 16]) -> Self::W;
+    /// Replaces each lane with the entry of `table` that its lowest bits give. The table's length is a power of two.
+    fn gather(self, a: Self::W, table: &[u32]) -> Self::W;
 
     /// Adds to each lane of `sums` its four bytes of `weights` times the four signed bytes of `input`, none of which is
     /// -128. Weights are below 128 unless they are `full`.

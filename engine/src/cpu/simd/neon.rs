@@ -3,7 +3,7 @@
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 
-use super::{LANES, Simd};
+use super::{LANES, Simd, index_mask};
 
 /// NEON. `DOT` adds the byte dot product of Armv8.2 and later.
 #[derive(Debug, Clone, Copy)]
@@ -72,6 +72,7 @@ impl<const DOT: bool> Simd for Neon<DOT> {
         fn bits_to_floats(a: W) -> F = |i| vreinterpretq_f32_u32(a[i]);
         fn to_floats(a: W) -> F = |i| vcvtq_f32_s32(vreinterpretq_s32_u32(a[i]));
         fn add_words(a: W, b: W) -> W = |i| vaddq_u32(a[i], b[i]);
+        fn sub_words(a: W, b: W) -> W = |i| vsubq_u32(a[i], b[i]);
         fn and(a: W, b: W) -> W = |i| vandq_u32(a[i], b[i]);
         fn or(a: W, b: W) -> W = |i| vorrq_u32(a[i], b[i]);
         fn xor(a: W, b: W) -> W = |i| veorq_u32(a[i], b[i]);
@@ -79,6 +80,15 @@ impl<const DOT: bool> Simd for Neon<DOT> {
         fn shift_right(a: W, bits: u32) -> W = |i| vshlq_u32(a[i], vdupq_n_s32(-bits.cast_signed()));
         fn look_up(a: W, table: &[u8; 16]) -> W =
             |i| vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(table.as_ptr()), vreinterpretq_u8_u32(a[i])));
+        fn gather(a: W, table: &[u32]) -> W = |i| {
+            // Two moves to general registers take less time than four.
+            let pairs = vreinterpretq_u64_u32(a[i]);
+            let (low, high, mask) = (vgetq_lane_u64::<0>(pairs), vgetq_lane_u64::<1>(pairs), index_mask(table));
+            let words = vld1q_dup_u32(&table[(low as u32 & mask) as usize]);
+            let words = vld1q_lane_u32::<1>(&table[((low >> 32) as u32 & mask) as usize], words);
+            let words = vld1q_lane_u32::<2>(&table[(high as u32 & mask) as usize], words);
+            vld1q_lane_u32::<3>(&table[((high >> 32) as u32 & mask) as usize], words)
+        };
         fn dot(sums: W, weights: W, input: i32, _full: bool) -> W = |i| {
             let (weights, input) = (vreinterpretq_s8_u32(weights[i]), vreinterpretq_s8_s32(vdupq_n_s32(input)));
             if DOT {

@@ -1,6 +1,6 @@
 use half::f16;
 
-use super::{LANES, Simd};
+use super::{LANES, Simd, index_mask};
 
 /// Plain arrays, for any processor.
 #[derive(Debug, Clone, Copy)]
@@ -33,6 +33,12 @@ impl Simd for Portable {
     #[inline(never)]
     fn look_up(self, a: W, table: &[u8; 16]) -> W {
         a.map(|word| u32::from_le_bytes(word.to_le_bytes().map(|index| table[usize::from(index % 16)])))
+    }
+
+    #[inline(never)]
+    fn gather(self, a: W, table: &[u32]) -> W {
+        let mask = index_mask(table);
+        a.map(|index| table[(index & mask) as usize])
     }
 
     // Inlined, its 64 products a call would make this the largest and slowest-compiling code in the crate.
@@ -70,6 +76,7 @@ impl Simd for Portable {
         fn bits_to_floats(a: W) -> F = |i| f32::from_bits(a[i]);
         fn to_floats(a: W) -> F = |i| a[i].cast_signed() as f32;
         fn add_words(a: W, b: W) -> W = |i| a[i].wrapping_add(b[i]);
+        fn sub_words(a: W, b: W) -> W = |i| a[i].wrapping_sub(b[i]);
         fn and(a: W, b: W) -> W = |i| a[i] & b[i];
         fn or(a: W, b: W) -> W = |i| a[i] | b[i];
         fn xor(a: W, b: W) -> W = |i| a[i] ^ b[i];

@@ -35,6 +35,8 @@ operators! {
     Floats: Sub::sub(f32) = |simd, a, b| simd.sub(a, simd.splat(b));
     Floats: Mul::mul(f32) = |simd, a, b| simd.mul(a, simd.splat(b));
     Words: Add::add(Self) = |simd, a, b| simd.add_words(a, b.1);
+    Words: Sub::sub(Self) = |simd, a, b| simd.sub_words(a, b.1);
+    Words: BitXor::bitxor(Self) = |simd, a, b| simd.xor(a, b.1);
     Words: BitOr::bitor(Self) = |simd, a, b| simd.or(a, b.1);
     Words: BitAnd::bitand(u32) = |simd, a, b| simd.and(a, simd.splat_word(b));
     Words: BitXor::bitxor(u32) = |simd, a, b| simd.xor(a, simd.splat_word(b));
@@ -127,6 +129,11 @@ impl<S: Simd> Words<S> {
     }
 
     #[inline(always)]
+    pub fn splat(simd: S, value: u32) -> Self {
+        Self(simd, simd.splat_word(value))
+    }
+
+    #[inline(always)]
     pub fn load(simd: S, bytes: &[u8]) -> Self {
         Self(simd, simd.load_words(first(bytes)))
     }
@@ -140,6 +147,12 @@ impl<S: Simd> Words<S> {
     #[inline(always)]
     pub fn look_up(self, table: &[u8; 16]) -> Self {
         Self(self.0, self.0.look_up(self.1, table))
+    }
+
+    /// See [`Simd::gather`].
+    #[inline(always)]
+    pub fn gather(self, table: &[u32]) -> Self {
+        Self(self.0, self.0.gather(self.1, table))
     }
 
     /// The floats that have these bits.

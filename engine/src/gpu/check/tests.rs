@@ -86,6 +86,7 @@ fn the_two_tables_of_formats_agree() {
             (decoder.unit_spans as usize * 64, decoder.unit_bytes as usize),
             (format.unit_weights(), format.unit_bytes())
         );
+        assert_eq!(decoder.codebook_words as usize, format.codebook().map_or(0, <[u32]>::len));
     }
 }
 
@@ -169,6 +170,20 @@ fn mixed_formats_split_across_bindings_and_staged_as_on_a_card() {
     // The embedding; query, key and value; the cache; the attention's output; gate and up; down; the output.
     assert_eq!(ops.map(pieces).collect::<Vec<_>>(), [2, 1, 2, 1, 2, 1, 2]);
     assert_passed(&bench.check(false).unwrap());
+}
+
+/// The values' format differs from the queries', so their codebook is the second. With 6 KiB, neither is staged.
+#[test]
+fn two_codebooks_in_one_projection_with_room_to_stage_them_and_without() {
+    for (shared_bytes, staged_bytes) in [(32 << 10, 10 << 10), (6 << 10, 0)] {
+        let profile = Profile { shared_bytes, cooperative: None, ..as_software() };
+        let mut bench = bench(profile, &Shape::awkward(Format::IQ3_S, Format::IQ1_M), CAPACITY);
+        let mut subjects = bench.executor.subjects(Group::MatVec, bench.executor.styles);
+        subjects.retain(|subject| subject.lowered == Some((1, 0)) && subject.mode == Mode::One);
+        let Kernel::MatVec(matvec) = &subjects[0].launches[0].kernel else { panic!("decode is mat-vec") };
+        assert_eq!(matvec.projection.shared_bytes(), staged_bytes);
+        assert_passed(&run(&mut bench, &subjects));
+    }
 }
 
 #[test]

@@ -66,6 +66,7 @@ impl Item {
                     [false, true].map(|is_long| rope.frequencies_from(|own| source.values(own), is_long));
                 into.copy_from_slice(bytemuck::cast_slice(&turns(&[short?, long?])));
             }
+            Self::Codebook(words) => into.copy_from_slice(bytemuck::cast_slice(words)),
         }
         Ok(())
     }

@@ -39,6 +39,7 @@ pub fn matvec(op: &Project, piece: &ProjectionPiece, tokens: u32, style: MatVecS
     let wants_dot4 = style == MatVecStyle::Deep || style == MatVecStyle::Sliced && tokens > 1;
     let dot4 = wants_dot4 && profile.fast_dot4 && projection.is_integer();
     let mut kernel = MatVec { projection, norm: piece.norm, gather, tokens, lanes, slices: 1, spans, dot4 };
+    kernel.projection = kernel.projection.staging_within(shared_budget(profile).saturating_sub(kernel.shared_bytes()));
     let mut most_slices = threads / lanes;
     loop {
         // As few slices as finish in the same number of rounds, so that none is idle.

@@ -1,5 +1,6 @@
 //! The weights that one dispatch binds, and where each lies in that binding.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use onecopy_loader::quant::Format;
@@ -12,7 +13,7 @@ pub const CHUNK: usize = 16;
 /// Items start at multiples of this, so each is on a cache line, and each pack is where any device can bind it.
 pub const ALIGNMENT: u64 = 256;
 
-/// Something read from the file into a pack.
+/// Something that a pack holds.
 #[derive(Debug, Clone)]
 pub enum Item {
     /// Part of a vector, as `f32`.
@@ -21,6 +22,8 @@ pub enum Item {
     Tiles { matrix: Matrix, rows: Range<usize>, tile: usize },
     /// Each RoPE pair's angle for one position, in 2^-32 turns: for a short text, then for a long one.
     Turns(Box<Rope>),
+    /// A format's codebook.
+    Codebook(&'static [u32]),
 }
 
 /// The weights in one storage binding.
@@ -32,6 +35,15 @@ pub struct Pack {
 }
 
 impl Pack {
+    /// A pack that starts with the codebooks of `formats`, each once and in their order, where kernels look for them.
+    pub fn with_codebooks(formats: impl Iterator<Item = Format>) -> Self {
+        let (mut pack, mut seen) = (Self::default(), BTreeSet::new());
+        for words in formats.filter(|&format| seen.insert(format)).filter_map(Format::codebook) {
+            pack.push(Item::Codebook(words));
+        }
+        pack
+    }
+
     /// Appends `item`, and returns its offset in chunks.
     pub fn push(&mut self, item: Item) -> u32 {
         let at = self.bytes;
@@ -73,6 +85,7 @@ impl Item {
             Self::Values(_, range) => 4 * range.len() as u64,
             Self::Tiles { matrix, rows, tile } => rows.len().div_ceil(*tile) as u64 * tile_bytes(matrix, *tile),
             Self::Turns(rope) => 4 * rope.dimensions as u64,
+            Self::Codebook(words) => size_of_val(*words) as u64,
         }
     }
 }

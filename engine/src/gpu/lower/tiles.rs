@@ -56,7 +56,7 @@ pub fn matmul(projection: &Projection, length: Length, style: MatmulStyle, profi
         (MatmulStyle::Narrow, _) => (Tier::Portable { rows_per_lane }, 8),
         _ => (Tier::Portable { rows_per_lane }, 16),
     };
-    let kernel = Matmul { projection: projection.clone(), tier, tokens };
+    let kernel = Matmul { projection: projection.staging_within(profile.shared_bytes), tier, tokens };
     let fills = kernel.groups() * (length.usual_tokens() / tokens) >= 4 * profile.compute_units;
     (fills || projection.experts.is_some() || style == MatmulStyle::Narrow || profile.software).then_some(kernel)
 }
@@ -96,7 +96,8 @@ fn cooperative(
     if tokens > 32 && !matrices.is_narrow() && has_lanes && staged.shared_bytes(tokens) <= profile.shared_bytes {
         tiling = staged;
     }
-    Matmul { projection: projection.clone(), tier: Tier::Cooperative(tiling), tokens }
+    let projection = projection.staging_within(profile.shared_bytes.saturating_sub(tiling.shared_bytes(tokens)));
+    Matmul { projection, tier: Tier::Cooperative(tiling), tokens }
 }
 
 /// With `is_short`, the step has just a few tokens, and nothing of it may be rounded to halves.
@@ -136,7 +137,15 @@ mod tests {
     fn projection(format: &str, rows: u32, columns: u32) -> Projection {
         let matrix = PackedMatrix { format: Decoder::named(format).unwrap(), at: 0, row_units: 1, bias_at: None };
         let parts = vec![Part { matrices: vec![matrix], rows, output_column: 0 }];
-        Projection { columns, tile_rows: 32, parts, epilogue: Epilogue::Store, output_width: rows, experts: None }
+        Projection {
+            columns,
+            tile_rows: 32,
+            parts,
+            epilogue: Epilogue::Store,
+            output_width: rows,
+            experts: None,
+            stages_codebooks: false,
+        }
     }
 
     fn card(height: u32, subgroup: u32, compute_units: u32) -> Profile {

@@ -109,6 +109,7 @@ impl Home<'_> {
             (Self::Cpu(cpu), Content::Weights(Item::Turns(_))) => {
                 into.copy_from_slice(bytemuck::cast_slice(&turns(cpu.stage(stage).frequencies())));
             }
+            (_, Content::Weights(Item::Codebook(words))) => into.copy_from_slice(bytemuck::cast_slice(words)),
             (Self::Cpu(cpu), &Content::Page(page)) => {
                 into.copy_from_slice(&PageShape::of(layout).for_gpu(cpu.pools.page(stage, page)));
             }

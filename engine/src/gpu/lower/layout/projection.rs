@@ -63,6 +63,7 @@ impl LayoutBuilder<'_> {
     pub(super) fn cut(&mut self, op: &Project) -> Result<Vec<ProjectionPiece>> {
         let tile = self.profile.tile_rows;
         let gain_bytes = op.norm.as_ref().map_or(0, |norm| 4 * norm.gain.len as u64);
+        let codebooks = Pack::with_codebooks(op.parts.iter().flatten().map(|linear| linear.matrix.format));
         let padding = (1 + 2 * op.parts.iter().flatten().count() as u64) * ALIGNMENT;
         let bias_bytes = |linear: &Linear| if linear.bias.is_some() { 4 * tile as u64 } else { 0 };
         let per_tile = |part: &[Linear]| {
@@ -70,7 +71,7 @@ impl LayoutBuilder<'_> {
         };
         // A token reads little of a stack of experts, however large.
         let least = op.parts.iter().map(|part| if op.routed.is_some() { u64::MAX } else { per_tile(part) });
-        let room = self.profile.max_binding.saturating_sub(gain_bytes + padding);
+        let room = self.profile.max_binding.saturating_sub(codebooks.bytes + gain_bytes + padding);
         let room = room.min(least.fold(self.profile.piece_bytes, u64::max));
 
         let mut pieces = Vec::new();
@@ -105,7 +106,8 @@ impl LayoutBuilder<'_> {
     }
 
     fn pack(&mut self, op: &Project, strips: &[Strip<'_>]) -> ProjectionPiece {
-        let (mut pack, tile) = (Pack::default(), self.profile.tile_rows);
+        let formats = strips.iter().flat_map(|strip| strip.linears).map(|linear| linear.matrix.format);
+        let (mut pack, tile) = (Pack::with_codebooks(formats), self.profile.tile_rows);
         let norm = op.norm.as_ref().map(|norm| pack.push_norm(norm));
         // Biases together, then matrices together, so that neighbours of one format read as one matrix.
         let linears =
@@ -136,7 +138,15 @@ impl LayoutBuilder<'_> {
             }
         }
         let [columns, output_width, tile_rows] = [op.columns(), op.output_width(), tile].map(|n| n as u32);
-        let projection = Projection { columns, tile_rows, parts, epilogue: op.epilogue, output_width, experts };
+        let projection = Projection {
+            columns,
+            tile_rows,
+            parts,
+            epilogue: op.epilogue,
+            output_width,
+            experts,
+            stages_codebooks: false,
+        };
         ProjectionPiece { pack: self.add_pack(pack), projection, norm }
     }
 }

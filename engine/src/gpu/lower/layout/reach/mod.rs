@@ -65,12 +65,13 @@ pub fn of(kernel: &Kernel, grid: [u32; 3], told: Told<'_>) -> Reach {
             let input = operand(matmul.operand(), rows, projection.columns);
             let mut buffers = vec![weights(projection), 0, input, output(projection, outputs)];
             buffers.extend(projection.experts.map(|_| 8 * rows));
-            let Tier::Cooperative(tiling) = matmul.tier else { return plain(buffers) };
+            let staging = Reach { shared_bytes: projection.shared_bytes(), ..plain(buffers) };
+            let Tier::Cooperative(tiling) = matmul.tier else { return staging };
             // Lanes stage whole tiles of the input, two quads each.
             let (threads, tile_pairs) = (tiling.threads(tile), 8 * tiling.matrices.side);
             let stages_evenly = tiling.slices == 1 && threads % tile_pairs == 0 && 8 * tile % threads == 0;
             assert!(threads <= 256 && tiling.share_rows <= tiling.rows && (stages_evenly || !tiling.stages_input));
-            Reach { shared_bytes: tiling.shared_bytes(tile), ..plain(buffers) }
+            Reach { shared_bytes: staging.shared_bytes + tiling.shared_bytes(tile), ..staging }
         }
         Kernel::Append(heads) => attention::append(heads, grid, told),
         Kernel::Rotate(rotate) => attention::rotate(rotate, grid, told),
@@ -132,7 +133,9 @@ fn gain(norm: Option<Norm>, len: u32) -> u64 {
 }
 
 fn matrix(matrix: &PackedMatrix, rows: u64, columns: u32, tile_rows: u32) -> u64 {
-    let Decoder { unit_spans, unit_bytes, .. } = *matrix.format;
+    let Decoder { unit_spans, unit_bytes, codebook_words, .. } = *matrix.format;
+    // Codebooks come before every matrix.
+    assert!(codebook_words <= 4 * matrix.at);
     assert!(columns.is_multiple_of(32) && columns <= 64 * unit_spans * matrix.row_units);
     assert!((unit_bytes * tile_rows).is_multiple_of(16));
     let tiles = rows.next_multiple_of(tile_rows.into()) * u64::from(matrix.row_units) * u64::from(unit_bytes);
