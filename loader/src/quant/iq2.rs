@@ -62,10 +62,10 @@ pub fn pack_xxs(block: &[u8], unit: &mut [u8]) {
 pub fn pack_xs(block: &[u8], unit: &mut [u8]) {
     let (block, unit) = (&block[..74], &mut unit[..74]);
     for at in (0..64).step_by(8) {
-        let octets = [2, 4, 6, 8].map(|own| short_at(block, at + own));
-        let (indices, rest) = join_indices(9, |i| usize::from(octets[i] & 511));
+        let (indices, rest) = join_indices(9, |i| usize::from(short_at(block, 2 + at + 2 * i) & 511));
+        let signs = (0..4).fold(0, |signs, i| signs | u32::from(block[3 + at + 2 * i] >> 1) << (8 * i));
         put_word(unit, at, indices);
-        put_word(unit, at + 4, spread_signs(u32::from_le_bytes(octets.map(|bits| (bits >> 9) as u8))) | rest << 28);
+        put_word(unit, at + 4, spread_signs(signs) | rest << 28);
     }
     unit[64..72].copy_from_slice(&block[66..]);
     unit[72..].copy_from_slice(&block[..2]);

@@ -47,7 +47,8 @@ pub fn pack_xxs(block: &[u8], unit: &mut [u8]) {
 pub fn pack_s(block: &[u8], unit: &mut [u8]) {
     let (block, unit) = (&block[..110], &mut unit[..110]);
     for group in 0..8 {
-        let [first, second] = [0, 4].map(|quad| join_indices(9, |i| index_s(block, 8 * group + quad + i)));
+        let first = join_indices(9, |i| index_s(block, 8 * group + i));
+        let second = join_indices(9, |i| index_s(block, 8 * group + 4 + i));
         put_word(unit, 8 * group, first.0);
         put_word(unit, 8 * group + 4, second.0);
         put_word(unit, 64 + 4 * group, spread_signs(word_at(block, 74 + 4 * group)));

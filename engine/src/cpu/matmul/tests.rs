@@ -122,7 +122,7 @@ fn the_largest_products_do_not_overflow() {
                 let (mut probe, mut unit) = (vec![0; format.block_bytes()], vec![0; format.unit_bytes()]);
                 probe[at] = 0xff;
                 format.pack(&probe, &mut unit);
-                if unit[halves.clone()].contains(&0xff) {
+                if unit[halves.clone()].iter().any(|&byte| byte != 0) {
                     blocks.iter_mut().skip(at).step_by(format.block_bytes()).for_each(|byte| *byte = 0x3c);
                 }
             }

@@ -90,7 +90,16 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             |i| _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), a[i]);
         fn gather(a: W, table: &[u32]) -> W = |i| {
             let indices = _mm256_and_si256(a[i], _mm256_set1_epi32(index_mask(table).cast_signed()));
-            _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), indices)
+            if VNNI {
+                _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), indices)
+            } else {
+                // The older processors gather in microcode, which takes longer than eight loads.
+                let [a, b, c, d]: [u64; 4] = std::mem::transmute(indices);
+                let low = u64::from(u32::MAX);
+                let at = [a & low, a >> 32, b & low, b >> 32, c & low, c >> 32, d & low, d >> 32];
+                let entry = |lane: usize| table.as_ptr().add(at[lane] as usize).read().cast_signed();
+                _mm256_setr_epi32(entry(0), entry(1), entry(2), entry(3), entry(4), entry(5), entry(6), entry(7))
+            }
         };
         fn dot(sums: W, weights: W, input: i32, full: bool) -> W = |i| {
             let (weights, input) = (weights[i], _mm256_set1_epi32(input));

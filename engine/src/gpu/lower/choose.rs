@@ -35,8 +35,9 @@ pub fn matvec(op: &Project, piece: &ProjectionPiece, tokens: u32, style: MatVecS
     let is_one_run = row_spans <= spans && threads > lanes;
     let spans = if tokens > 1 || !projection.is_integer() || is_one_run { 1 } else { spans };
     // One token needs dot products only on a card whose memory outruns its conversions, so timing decides. One style stays
-    // in `f32`, in case a driver gets them wrong.
-    let wants_dot4 = style == MatVecStyle::Deep || style == MatVecStyle::Sliced && tokens > 1;
+    // in `f32`, in case a driver gets them wrong. With a codebook, weights are so small that most cards' memory does.
+    let has_codebook = projection.matrices().any(|matrix| matrix.format.codebook_words > 0);
+    let wants_dot4 = style == MatVecStyle::Deep || style == MatVecStyle::Sliced && (tokens > 1 || has_codebook);
     let dot4 = wants_dot4 && profile.fast_dot4 && projection.is_integer();
     let mut kernel = MatVec { projection, norm: piece.norm, gather, tokens, lanes, slices: 1, spans, dot4 };
     kernel.projection = kernel.projection.staging_within(shared_budget(profile).saturating_sub(kernel.shared_bytes()));
