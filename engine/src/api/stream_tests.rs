@@ -101,6 +101,17 @@ fn dense_layers() {
     assert_rows_close(&got, &expected);
 }
 
+/// The CPU would round these formats' inputs, so the reference is the whole model on the GPU.
+#[test]
+fn codebooks_travel_with_their_matrices_and_experts() {
+    let dense = Shape { layers: 2, ..Shape::awkward(Format::IQ2_XS, Format::IQ3_S) };
+    let shape = Shape { family: "qwen3moe", experts: 4, used_experts: 2, expert_hidden: 256, ..dense };
+    let [streamed, whole] = [1, 2].map(|gpu_layers| load(&shape, &streaming(gpu_layers)));
+    assert!(streamed.plan().streaming.is_some() && whole.plan().streaming.is_none());
+    let [got, expected] = [streamed, whole].map(|model| all_logits(&model, &prompt(20), 20));
+    assert_rows_close(&got, &expected);
+}
+
 #[test]
 fn windows_sinks_and_experts_with_biases() {
     check("gpt-oss", 3, streaming(1));
