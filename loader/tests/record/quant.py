@@ -21,7 +21,7 @@ def finite_block(kind: gguf.GGMLQuantizationType, random: np.random.Generator) -
 
 
 def sweep_hash(kind: gguf.GGMLQuantizationType) -> int:
-    """FNV-1a over the finite values of 1,024 blocks, which reach every entry of a codebook."""
+    """A hash of the finite values of 1,024 blocks, which reach every entry of a codebook."""
     state, data = 1, bytearray()
     for _ in range(1024 * gguf.GGML_QUANT_SIZES[kind][1]):
         state = (state * 6364136223846793005 + 1442695040888963407) % 2**64

@@ -93,7 +93,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             if VNNI {
                 _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), indices)
             } else {
-                // The older processors gather in microcode, which takes longer than eight loads.
+                // Older processors, such as Zen 3, take longer to gather than to make eight loads.
                 let [a, b, c, d]: [u64; 4] = std::mem::transmute(indices);
                 let low = u64::from(u32::MAX);
                 let at = [a & low, a >> 32, b & low, b >> 32, c & low, c >> 32, d & low, d >> 32];

@@ -81,7 +81,7 @@ impl<const DOT: bool> Simd for Neon<DOT> {
         fn look_up(a: W, table: &[u8; 16]) -> W =
             |i| vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(table.as_ptr()), vreinterpretq_u8_u32(a[i])));
         fn gather(a: W, table: &[u32]) -> W = |i| {
-            // Two moves to general registers take less time than four.
+            // NEON has no gather, so the indices move to general registers, two at a time.
             let pairs = vreinterpretq_u64_u32(a[i]);
             let (low, high, mask) = (vgetq_lane_u64::<0>(pairs), vgetq_lane_u64::<1>(pairs), index_mask(table));
             let words = vld1q_dup_u32(&table[(low as u32 & mask) as usize]);

@@ -176,8 +176,8 @@ fn mixed_formats_split_across_bindings_and_staged_as_on_a_card() {
 #[test]
 fn two_codebooks_in_one_projection_with_room_to_stage_them_and_without() {
     for (shared_bytes, staged_bytes) in [(32 << 10, 10 << 10), (6 << 10, 0)] {
-        let profile = Profile { shared_bytes, cooperative: None, fast_dot4: true, ..as_software() };
-        let mut bench = bench(profile, &Shape::awkward(Format::IQ3_S, Format::IQ1_M), CAPACITY);
+        let profile = Profile { shared_bytes, cooperative: None, ..as_hardware() };
+        let mut bench = bench(profile, &Shape { width: 512, ..Shape::awkward(Format::IQ3_S, Format::IQ1_M) }, CAPACITY);
         let mut subjects = bench.executor.subjects(Group::MatVec, bench.executor.styles);
         subjects.retain(|subject| subject.lowered == Some((1, 0)) && subject.mode == Mode::One);
         let Kernel::MatVec(matvec) = &subjects[0].launches[0].kernel else { panic!("decode is mat-vec") };
