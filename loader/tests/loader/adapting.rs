@@ -61,8 +61,8 @@ fn a_conversation_is_changed_as_little_as_it_takes() {
         ("true", "m.tool_calls and m.content", "ubt", "u[§0]a[§1]a[§1!]t[§2]"),
         ("not m.tool_calls", "false", "uc", r#"u[§0]a[{"name": "now", "arguments": {"x": "§1!"}}]"#),
         ("true", "not m.content", "ueu", "u[§0]a[ ]u[§2]"),
-        // Nothing helps a template that means to show only the last message.
-        ("loop.last", "false", "uau", "u[§2]"),
+        ("loop.last", "false", "uau", "u[user: §0\n\nassistant: §1\n\nuser: §2]"),
+        ("true", "not loop.first", "sua", "u[system: §0\n\nuser: §1\n\nassistant: §2]"),
     ] {
         assert_eq!(picky(is_shown, is_refused).render(&talk(letters)).unwrap(), prompt, "{is_refused}: {letters}");
     }

@@ -15,6 +15,12 @@ use super::vocabulary::{Added, Kind, Vocabulary};
 use crate::hub::Repo;
 use crate::text::decode_text;
 
+/// Each chat template's key, its name in `tokenizer_config.json`, and the file that takes its place there.
+const TEMPLATES: [(&str, &str, &str); 2] = [
+    ("tokenizer.chat_template", "default", "chat_template.jinja"),
+    ("tokenizer.chat_template.tool_use", "tool_use", "additional_chat_templates/tool_use.jinja"),
+];
+
 /// Sets every `tokenizer.*` key.
 pub fn describe(repo: &Repo, config: &Config, metadata: &mut Metadata) -> Result<()> {
     let settings: Value = read_json(repo, "tokenizer_config.json")?;
@@ -51,8 +57,10 @@ pub fn describe(repo: &Repo, config: &Config, metadata: &mut Metadata) -> Result
         .set("tokenizer.ggml.token_type", kinds)
         .set("tokenizer.ggml.add_bos_token", settings["add_bos_token"].as_bool().unwrap_or(adds_bos))
         .set("tokenizer.ggml.add_eos_token", settings["add_eos_token"].as_bool().unwrap_or(adds_eos));
-    if let Some(template) = chat_template(repo, &settings)? {
-        metadata.set("tokenizer.chat_template", template);
+    for (key, name, file) in TEMPLATES {
+        if let Some(template) = chat_template(repo, &settings, name, file)? {
+            metadata.set(key, template);
+        }
     }
     Ok(())
 }
@@ -100,19 +108,23 @@ fn describe_roles(
             metadata.set(format!("tokenizer.ggml.{role}_token_id"), id);
         }
     }
+    let suppressed = vocabulary.ids(&generation["suppress_tokens"]);
+    if !suppressed.is_empty() {
+        metadata.set("tokenizer.ggml.suppress_tokens", Vec::from_iter(suppressed.into_iter().map(u32::cast_signed)));
+    }
     // The whole set, under the key and with the type that Ollama uses.
     metadata.set("tokenizer.ggml.eos_token_ids", ends.into_iter().map(u32::cast_signed).collect::<Vec<_>>());
     Ok(())
 }
 
-fn chat_template(repo: &Repo, settings: &Value) -> Result<Option<String>> {
-    if repo.has("chat_template.jinja") {
-        let template = decode_text(&repo.read("chat_template.jinja")?).map(String::from);
-        return template.map(Some).map_err(|why| anyhow!("chat_template.jinja is damaged: {why}"));
+fn chat_template(repo: &Repo, settings: &Value, name: &str, file: &str) -> Result<Option<String>> {
+    if repo.has(file) {
+        let template = decode_text(&repo.read(file)?).map(String::from);
+        return template.map(Some).map_err(|why| anyhow!("{file} is damaged: {why}"));
     }
     let template = match &settings["chat_template"] {
-        Value::Array(named) => named.iter().find(|entry| entry["name"] == "default").map(|entry| &entry["template"]),
-        only => Some(only),
+        Value::Array(named) => named.iter().find(|entry| entry["name"] == name).map(|entry| &entry["template"]),
+        only => Some(only).filter(|_| name == "default"),
     };
     Ok(template.and_then(Value::as_str).map(str::to_owned))
 }

@@ -139,6 +139,21 @@ fn newer_spellings_are_understood() {
     assert_eq!(key::<&str>(&model, "tokenizer.chat_template"), "from the file");
 }
 
+#[test]
+fn a_template_for_tools_and_suppressed_tokens_are_kept() {
+    let named = json!([{ "name": "default", "template": "usual" }, { "name": "tool_use", "template": "listed" }]);
+    let mut checkpoint = Checkpoint::llama().set("tokenizer_config.json", "chat_template", named);
+    let hub = checkpoint.hub();
+    assert_eq!(key::<&str>(&convert(&hub, REPO), "tokenizer.chat_template.tool_use"), "listed");
+
+    checkpoint.other.insert("additional_chat_templates/tool_use.jinja".into(), b"in a file".into());
+    let hub = checkpoint.set("generation_config.json", "suppress_tokens", json!([1, 2])).hub();
+    let model = convert(&hub, REPO);
+    assert_eq!(key::<&str>(&model, "tokenizer.chat_template"), "usual");
+    assert_eq!(key::<&str>(&model, "tokenizer.chat_template.tool_use"), "in a file");
+    assert_eq!(key::<Vec<u32>>(&model, "tokenizer.ggml.suppress_tokens"), [1, 2]);
+}
+
 fn split(digits: &str) -> Value {
     let pattern = format!(
         r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"

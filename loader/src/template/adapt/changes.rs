@@ -90,6 +90,16 @@ impl Change {
     }
 }
 
+/// The whole conversation as one message of the user's, with a paragraph for each speaker.
+pub fn transcript(messages: Vec<Message>) -> Message {
+    let mut text = String::new();
+    for mut message in messages {
+        write_calls(&mut message);
+        append(&mut text, &format!("{}: {}", message.role.name(), message.content));
+    }
+    Message::user(text)
+}
+
 fn complete(tool: &mut Value) {
     let Some(tool) = tool.as_object_mut() else { return };
     tool.entry("type").or_insert("function".into());

@@ -2,7 +2,8 @@
 //!
 //! The template is probed with a copy of the conversation in which each text is a numbered *witness*. If it refuses
 //! that, or leaves a witness out, every [`Change`] is made, and then each is taken back if the template does as well
-//! without it. So a conversation that it accepts stays as it is.
+//! without it. So a conversation that it accepts stays as it is. If no change is enough, as for a template
+//! that takes only one message, the conversation becomes a transcript.
 
 mod changes;
 mod exchange;
@@ -24,14 +25,20 @@ const NUMBER_DIGITS: usize = 8;
 pub struct Adaptation {
     /// Whether each change is made, by its number.
     made: [bool; Change::ALL.len()],
+    is_transcript: bool,
     thinking: Option<Thinking>,
     pub content: Content,
 }
 
 impl Adaptation {
+    const NONE: Self = Self { made: [false; _], is_transcript: false, thinking: None, content: Content::Text };
+
     pub fn apply(self, mut messages: Vec<Message>, mut options: ChatOptions) -> (Vec<Message>, ChatOptions) {
         for change in Change::ALL.into_iter().filter(|&change| self.made[change as usize]) {
             messages = change.apply(messages, &mut options.tools);
+        }
+        if self.is_transcript {
+            messages = vec![changes::transcript(messages)];
         }
         (messages, ChatOptions { thinking: self.thinking, ..options })
     }
@@ -52,7 +59,7 @@ const ACCEPTS: Verdict = Verdict::Loses(0);
 impl ChatTemplate {
     pub(super) fn adaptation(&self, messages: &[Message], options: &ChatOptions) -> Adaptation {
         let thinking = options.thinking.map(|asked| self.nearest_level(asked, options));
-        let mut unchanged = Adaptation { made: [false; _], thinking, content: Content::Text };
+        let mut unchanged = Adaptation { thinking, ..Adaptation::NONE };
         let probe = Probe::new(self, arrange(messages, self.convention), options);
         let mut as_given = probe.verdict(unchanged);
         if matches!(as_given, ACCEPTS | Verdict::Exhausted) {
@@ -63,20 +70,9 @@ impl ChatTemplate {
             (unchanged, as_given) = (in_parts, probe.verdict(in_parts));
         }
 
-        let mut best = Adaptation { made: [true; _], ..unchanged };
-        let mut least = probe.verdict(best);
-        if least >= as_given {
-            return unchanged;
-        }
-        for change in Change::WORST_FIRST {
-            let mut without = best;
-            without.made[change as usize] = false;
-            let verdict = if probe.is_same(without, best) { least } else { probe.verdict(without) };
-            if verdict <= least {
-                (best, least) = (without, verdict);
-            }
-        }
-        best
+        let (best, least) = probe.fewest_changes(unchanged, as_given);
+        let transcript = Adaptation { is_transcript: true, ..unchanged };
+        if least != ACCEPTS && messages.len() > 1 && probe.verdict(transcript) == ACCEPTS { transcript } else { best }
     }
 
     /// Of the levels that the template takes, the nearest to `asked`. Of two as near, the lower one.
@@ -90,7 +86,7 @@ impl ChatTemplate {
             let is_known =
                 matches!(level, Thinking::Low | Thinking::Medium | Thinking::High) || self.words.contains(name);
             let answers = |content| {
-                self.answers_a_question(Adaptation { made: [false; _], thinking: Some(level), content }, options)
+                self.answers_a_question(Adaptation { thinking: Some(level), content, ..Adaptation::NONE }, options)
             };
             is_known && [Content::Text, Content::Parts].into_iter().any(answers)
         };
@@ -131,6 +127,24 @@ impl<'a> Probe<'a> {
             }
         }
         Self { template, messages, options, witnesses }
+    }
+
+    /// The changes with which the template does best, and how it does then. It does `as_given` with none.
+    fn fewest_changes(&self, unchanged: Adaptation, as_given: Verdict) -> (Adaptation, Verdict) {
+        let mut best = Adaptation { made: [true; _], ..unchanged };
+        let mut least = self.verdict(best);
+        if least >= as_given {
+            return (unchanged, as_given);
+        }
+        for change in Change::WORST_FIRST {
+            let mut without = best;
+            without.made[change as usize] = false;
+            let verdict = if self.is_same(without, best) { least } else { self.verdict(without) };
+            if verdict <= least {
+                (best, least) = (without, verdict);
+            }
+        }
+        (best, least)
     }
 
     fn adapted(&self, adaptation: Adaptation) -> (Vec<Message>, ChatOptions) {

@@ -137,7 +137,7 @@ fn response_format(mut format: Fields) -> Outcome<Form> {
         Some("json_object") => Ok(format
             .take::<Map<_, _>>("schema")?
             .filter(|schema| !schema.is_empty())
-            .map_or_else(Form::any_object, |schema| Form::Json(schema.into()))),
+            .map_or_else(Form::any_object, |schema| Form::Json(without_nulls(schema.into())))),
         Some("json_schema") => match format.or_default::<Fields>("json_schema")?.take::<Map<_, _>>("schema")? {
             Some(schema) => Ok(Form::Json(without_nulls(schema.into()))),
             None => Err(Failure::bad_request("response_format.json_schema.schema is required")),
