@@ -5,7 +5,7 @@ use serde_json::json;
 
 use crate::adapting::check_nothing_is_lost;
 use crate::exchanges::{check_pairing, check_shielding, offering};
-use crate::support::{MARKERS, Small, conversation, lines, message, metadata, tools, with_controls};
+use crate::support::{MARKERS, Small, call, conversation, lines, message, metadata, tools, with_controls};
 
 const CHATML: &str =
     "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}<|im_start|>assistant\n";
@@ -25,7 +25,10 @@ fn prompts_are_those_of_ollama() {
     for case in lines("go.jsonl") {
         let (source, (messages, options)) = (case["source"].as_str().unwrap(), conversation(&case["conversation"]));
         let prompt = compile(&small, source).and_then(|template| template.render_with(&messages, &options));
-        assert_eq!(prompt.unwrap(), case["prompt"], "{source}");
+        // Ollama drops these keywords of the tools.
+        let extras = [r#","minimum":-1,"default":3,"nullable":true"#, r#","default":"C""#];
+        let prompt = extras.into_iter().fold(prompt.unwrap(), |prompt, extra| prompt.replace(extra, ""));
+        assert_eq!(prompt, case["prompt"], "{source}");
     }
 }
 
@@ -86,6 +89,47 @@ fn the_files_template_adds_tools_and_reasoning_only_to_one_of_the_familys_format
         assert_eq!(found, [is_usual; 4], "{source}");
     }
     assert!(compile(&small, WITH_TOOLS).unwrap().takes_tools());
+}
+
+#[test]
+fn the_files_template_shows_the_tools_that_the_familys_would_hide() {
+    let own = "Today{{ tools | tojson if tools }} <tool_call> arguments{% for m in messages %}<|{{ m.role }}|>\
+               {{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}{% endfor %}";
+    let small = Small::new("bpe").with(json!({"tokenizer.chat_template": own}));
+    let hiding =
+        WITH_TOOLS.replace("{{ .Tools }}", "{{ if lt (len .Messages) 3 }}{{ with .Tools }}{{ . }}{{ end }}{{ end }}");
+    let showing = hiding.replace('3', "99");
+    for (source, is_replaced) in [(&hiding, true), (&format!("Custom. {hiding}"), false), (&showing, false)] {
+        let template = compile(&small, source).unwrap();
+        let render = |options: &ChatOptions| template.render_with(&[Message::user("Q")], options).unwrap();
+        assert_eq!(render(&offering(tools())).starts_with("Today"), is_replaced, "{source}");
+        assert!(!render(&ChatOptions::default()).starts_with("Today"));
+    }
+}
+
+#[test]
+fn nothing_that_the_model_needs_is_left_out() {
+    let render = |source, messages: &[Message], tools| {
+        compile(&Small::new("bpe"), source).unwrap().render_with(messages, &offering(tools)).unwrap()
+    };
+    let mut caller = Message::assistant("\n\n");
+    caller.tool_calls.push(call("now", json!({"x": 1})));
+    assert_eq!(
+        render(WITH_TOOLS, &[caller], vec![]),
+        r#"[]<|assistant|><tool_call>{"name": "now", "arguments": {"x":1}}"#
+    );
+
+    let opening =
+        r#"{{ range .Messages }}{{ .Content }}{{ len .Images }}{{ if eq .Role "user" }} A:{{ end }}{{ end }}"#;
+    assert_eq!(render(opening, &[Message::user("Q"), Message::system("S")], vec![]), "Q\n\nS0 A:");
+
+    let parameters =
+        json!({"type": "object", "properties": {"a": {"$ref": "#/$defs/A"}, "b": {"minimum": 1}}, "title": "T"});
+    let tool = json!({"function": {"name": "f", "parameters": parameters}});
+    assert_eq!(
+        render("{{ range .Messages }}{{ end }}{{ (index .Tools 0).Function.Parameters }}", &[], vec![tool]),
+        parameters.to_string()
+    );
 }
 
 #[test]

@@ -226,6 +226,7 @@ fn what_cannot_be_done_is_refused_before_a_model_is_loaded() {
     for (path, fields, words) in [
         ("/api/generate", json!({ "images": ["aGk="] }), "images is not supported"),
         ("/api/generate", json!({ "raw": true, "suffix": "z" }), "suffix"),
+        ("/api/generate", json!({ "raw": true, "template": "t" }), "template"),
         ("/api/generate", json!({ "raw": true, "system": "s" }), "raw"),
         ("/api/generate", json!({ "logprobs": true }), "logprobs"),
         ("/api/generate", json!({ "format": "xml" }), "format"),

@@ -115,8 +115,9 @@ fn a_schema_or_a_required_call_is_obeyed_by_a_model_that_would_write_noise() {
 
     let tools =
         ["f", "g"].map(|name| json!({ "type": "function", "function": { "name": name, "parameters": schema } }));
-    for (asked, names) in [(json!("required"), "fg"), (json!({ "type": "function", "function": { "name": "g" } }), "g")]
-    {
+    let g = json!({ "type": "function", "function": { "name": "g" } });
+    let allowed = json!({ "type": "allowed_tools", "allowed_tools": { "mode": "required", "tools": [g] } });
+    for (asked, names) in [(json!("required"), "fg"), (g, "g"), (allowed, "g")] {
         let called = choice(json!({ "tools": tools, "tool_choice": asked }));
         let function = &called["message"]["tool_calls"][0]["function"];
         assert!(

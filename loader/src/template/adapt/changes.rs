@@ -14,7 +14,7 @@ pub enum Change {
     CompleteTools,
     /// Calls become JSON in the assistant's text.
     CallsAsText,
-    /// Text beside a call becomes a message of its own.
+    /// Text beside a call becomes a message of its own, and mere white space goes.
     TextBeforeCalls,
     /// Every tool's result becomes a message of the user's.
     ResultsAsUser,
@@ -153,8 +153,8 @@ fn write_calls(message: &mut Message) {
 }
 
 fn part_text_from_calls(mut message: Message) -> [Option<Message>; 2] {
-    let has_both = !message.tool_calls.is_empty() && !message.content.trim().is_empty();
-    [has_both.then(|| Message::new(message.role, take(&mut message.content))), Some(message)]
+    let text = if message.tool_calls.is_empty() { String::new() } else { take(&mut message.content) };
+    [(!text.trim().is_empty()).then(|| Message::new(message.role, text)), Some(message)]
 }
 
 fn quote_result(result: &mut Message) {

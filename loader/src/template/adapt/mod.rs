@@ -11,7 +11,7 @@ mod exchange;
 use serde_json::Map;
 
 use super::budget::EXHAUSTED;
-use super::{ChatOptions, ChatTemplate, Content, Message, Thinking};
+use super::{ChatOptions, ChatTemplate, Content, Message, Program, Role, Thinking};
 use crate::Error;
 use changes::Change;
 pub use exchange::arrange;
@@ -172,6 +172,16 @@ impl<'a> Probe<'a> {
         {
             is_lost.get_mut(number).into_iter().for_each(|lost| *lost = false);
         }
-        Verdict::Loses(is_lost.into_iter().filter(|&lost| lost).count())
+        // Many of Ollama's templates open the assistant's turn only after a user's message or a result.
+        let is_unopened = matches!(self.template.program, Program::Go(_))
+            && messages.last().is_some_and(|last| last.role == Role::System)
+            && !self.opening(&options).is_some_and(|opening| prompt.ends_with(&opening));
+        Verdict::Loses(is_lost.into_iter().filter(|&lost| lost).count() + usize::from(is_unopened))
+    }
+
+    /// What the template writes after a question.
+    fn opening(&self, options: &ChatOptions) -> Option<String> {
+        let prompt = self.template.run_as_given(&[Message::user(WITNESS)], options, Content::Text, None).ok()?;
+        Some(prompt.rsplit_once(WITNESS)?.1.to_owned())
     }
 }

@@ -40,16 +40,23 @@ fn list(items: impl Iterator<Item = Value>) -> Value {
     Value::List(items.collect())
 }
 
-/// `methods` are fields that its JSON lacks.
-fn structure(fields: impl IntoIterator<Item = Field>, methods: Fields) -> Value {
-    let fields = Vec::from_iter(fields);
+fn structure(fields: impl IntoIterator<Item = Field>) -> Value {
+    structure_with(Vec::from_iter(fields), Vec::new(), Vec::new())
+}
+
+/// `methods` are fields that its JSON lacks, and `extras` are in its JSON alone.
+fn structure_with(fields: Vec<Field>, methods: Fields, extras: Vec<(String, Value)>) -> Value {
     let written = fields.iter().filter(|(.., empty, value)| *empty == Written || value.is_truthy());
     let written = Vec::from_iter(written.map(|(_, name, _, value)| match value {
         // A property's one type is written without its list.
         Value::List(types) if *name == "type" && types.len() == 1 => (*name, types[0].clone()),
         _ => (*name, value.clone()),
     }));
-    let write = move |_: &[Value]| Ok(string(&object(written.iter().map(|(name, value)| (*name, json(value))))));
+    let write = move |_: &[Value]| {
+        let all = written.iter().map(|(name, value)| (*name, value));
+        let all = all.chain(extras.iter().map(|(name, value)| (name.as_str(), value)));
+        Ok(string(&object(all.map(|(name, value)| (name, json(value))))))
+    };
     let fields = fields.into_iter().map(|(name, .., value)| (name, value));
     map(fields.chain(methods).chain([(JSON, Value::Function(Arc::new(write)))]))
 }
@@ -83,7 +90,7 @@ impl Builder {
             ("Role", string(message.role.name())),
             ("Content", self.text(&message.content)),
             ("Thinking", self.text(&message.reasoning)),
-            ("Images", Value::Nil),
+            ("Images", list([].into_iter())),
             ("ToolCalls", calls),
             ("ToolName", self.text(message.tool_name.as_deref().unwrap_or_default())),
             ("ToolCallID", self.text(message.tool_call_id.as_deref().unwrap_or_default())),
@@ -98,8 +105,8 @@ impl Builder {
             ("Arguments", "arguments", Written, self.object(&call.arguments)),
         ];
         let id = self.text(call.id.as_deref().unwrap_or_default());
-        let function = structure(function, Vec::new());
-        structure([("ID", "id", Omitted, id), ("Function", "function", Written, function)], Vec::new())
+        let function = structure(function);
+        structure([("ID", "id", Omitted, id), ("Function", "function", Written, function)])
     }
 
     fn tool(&mut self, tool: &Json) -> Value {
@@ -114,11 +121,11 @@ impl Builder {
         let function = [
             ("Name", "name", Written, self.text_in(&function["name"])),
             ("Description", "description", Written, self.text_in(&function["description"])),
-            ("Parameters", "parameters", Written, structure(parameters, Vec::new())),
+            ("Parameters", "parameters", Written, self.schema(schema, parameters.into(), Vec::new())),
         ];
         let kind = self.text(tool["type"].as_str().unwrap_or("function"));
-        let function = structure(function, Vec::new());
-        structure([("Type", "type", Written, kind), ("Function", "function", Written, function)], Vec::new())
+        let function = structure(function);
+        structure([("Type", "type", Written, kind), ("Function", "function", Written, function)])
     }
 
     fn properties(&mut self, schema: &Json) -> Value {
@@ -129,7 +136,6 @@ impl Builder {
         }))
     }
 
-    /// Ollama keeps only these of a property's keywords.
     fn property(&mut self, schema: &Json) -> Value {
         let fields = [
             ("AnyOf", "anyOf", Omitted, list(items(&schema["anyOf"]).iter().map(|each| self.property(each)))),
@@ -140,7 +146,18 @@ impl Builder {
             ("Properties", "properties", Omitted, self.properties(schema)),
             ("Required", "required", Omitted, self.list(&schema["required"])),
         ];
-        structure(fields, vec![(TYPESCRIPT, string(&typescript(schema)))])
+        self.schema(schema, fields.into(), vec![(TYPESCRIPT, string(&typescript(schema)))])
+    }
+
+    /// Ollama drops the keywords that are not among `fields`, such as the `$ref` of a pydantic enum. Here they follow.
+    fn schema(&mut self, schema: &Json, fields: Vec<Field>, methods: Fields) -> Value {
+        let keywords = schema.as_object().into_iter().flatten();
+        let extras = keywords.filter(|(keyword, _)| fields.iter().all(|(_, name, ..)| name != keyword));
+        let extras = Vec::from_iter(extras.map(|(keyword, value)| {
+            self.budget.allow(keyword);
+            (keyword.clone(), self.json(value))
+        }));
+        structure_with(fields, methods, extras)
     }
 
     fn text(&mut self, text: &str) -> Value {

@@ -33,10 +33,12 @@ pub async fn generate(State(service): State<Arc<Service>>, mut posted: Posted) -
     let (text, system, earlier) = (fields.text("prompt")?, fields.text("system")?, fields.or_default("context")?);
     let options = options(fields)?;
     let (route, prompt) = match (fields.or_default("raw")?, fields.text("suffix")?) {
-        (true, suffix) if system.is_some() || suffix.is_some() || !Vec::is_empty(&earlier) => {
-            return Err(Failure::bad_request("a raw prompt cannot have system, suffix or context"));
+        (true, suffix) => {
+            if system.or(suffix).or(fields.text("template")?).is_some() || !Vec::is_empty(&earlier) {
+                return Err(Failure::bad_request("a raw prompt cannot have system, suffix, template or context"));
+            }
+            (Route::RawGenerate, text.map(Prompt::Raw))
         }
-        (true, _) => (Route::RawGenerate, text.map(Prompt::Raw)),
         (false, Some(suffix)) => (Route::Generate, Some(Prompt::Infill([text.unwrap_or_default(), suffix]))),
         (false, None) => (Route::Generate, text.map(|text| Prompt::Turn { earlier, system, text, options })),
     };

@@ -157,7 +157,17 @@ fn tool_choice(choice: Value, tools: &mut Vec<Value>) -> Outcome<Option<Form>> {
         }
         (Some("required"), _) => {}
         (_, name @ Value::String(_)) => tools.retain(|tool| tool["function"]["name"] == *name),
-        _ => return Err(Failure::bad_request("tool_choice should be auto, none, required or a function")),
+        _ if let Some(allowed) = choice["allowed_tools"]["tools"].as_array() => {
+            tools.retain(|tool| allowed.iter().any(|own| own["function"]["name"] == tool["function"]["name"]));
+            if choice["allowed_tools"]["mode"] != "required" {
+                return Ok(None);
+            }
+        }
+        _ => {
+            return Err(Failure::bad_request(
+                "tool_choice should be auto, none, required, a function or allowed_tools",
+            ));
+        }
     }
     if tools.is_empty() {
         return Err(Failure::bad_request("tool_choice asks for a tool that is not in tools"));
