@@ -168,6 +168,10 @@ fn gpt_oss(file: &mut Contents<'_>) -> Result<()> {
     if file.key::<&str>("rope.scaling.type")?.is_none() {
         file.set("rope.scaling.type", "yarn");
     }
+    // Its configuration has `truncate: false`, which most files do not record.
+    if file.key::<bool>("rope.scaling.yarn_truncate")?.is_none() {
+        file.set("rope.scaling.yarn_truncate", false);
+    }
     // The family's activation has this limit in any case.
     if file.key("swiglu_clamp_exp")? == Some(7_f32) {
         file.set("swiglu_clamp_exp", 0_f32);

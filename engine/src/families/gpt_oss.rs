@@ -5,9 +5,7 @@ use crate::Result;
 use crate::program::{Activation, Attention, Builder, Role, RopeLayout};
 
 pub fn build(model: &mut Builder<'_>) -> Result<()> {
-    let (mut attention, epsilon) = (keys::attention(model, RopeLayout::HalfSplit)?, keys::norm_epsilon(model)?);
-    // Its configuration has `truncate: false`, which no key of GGUF records.
-    attention.rope.yarn.iter_mut().for_each(|yarn| yarn.rounds = false);
+    let (attention, epsilon) = (keys::attention(model, RopeLayout::HalfSplit)?, keys::norm_epsilon(model)?);
     let (window, sliding) = (model.count("attention.sliding_window")?, keys::sliding_layers(model, 2)?);
     if model.optional_positive("rope.freq_base_swa")?.is_some_and(|base| base != attention.rope.base) {
         return Err(model.variant("another RoPE base in its sliding layers"));

@@ -54,7 +54,8 @@ fn rope(model: &mut Builder<'_>, layout: RopeLayout, head_size: usize) -> Result
         (Some("yarn"), Some(factor)) => {
             let fast = model.positive("rope.scaling.yarn_beta_fast", Some(32.0))?;
             let slow = model.positive("rope.scaling.yarn_beta_slow", Some(1.0))?;
-            rope.yarn = Some(Yarn { original, fast, slow, rounds: true });
+            let rounds = model.key("rope.scaling.yarn_truncate")?.unwrap_or(true);
+            rope.yarn = Some(Yarn { original, fast, slow, rounds });
             (rope.stretch, rope.magnitude) = (factor, 1.0 + 0.1 * factor.ln().max(0.0));
         }
         (Some(other), _) => return Err(Error::Unsupported(format!("RoPE scaling {other:?}"))),

@@ -250,3 +250,15 @@ fn keys_that_say_the_same_give_the_same_program() {
         assert_eq!(outline(editable), outline(Editable::new(kind)), "{kind} {key}");
     }
 }
+
+#[test]
+fn yarn_is_rounded_unless_the_file_or_the_family_says_not() {
+    let rounds = |editable: Editable| {
+        let program = editable.build().unwrap().unwrap();
+        let (attention, _) = program.stages.iter().find_map(|stage| stage.attention()).unwrap();
+        attention.rope.yarn.as_ref().unwrap().rounds
+    };
+    let yarn = || Editable::new("llama").with("rope.scaling.type", "yarn").with("rope.scaling.factor", 4_f32);
+    let files = [yarn(), yarn().with("rope.scaling.yarn_truncate", false), Editable::new("gpt-oss")];
+    assert_eq!(files.map(rounds), [true, false, false]);
+}

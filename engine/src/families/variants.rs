@@ -84,7 +84,10 @@ pub fn refuse(file: &Contents<'_>) -> Result<()> {
             return refusal(key, &!neutral, what);
         }
     }
-    let own = if file.family.starts_with("gemma") { ["gelu", "gelu_pytorch_tanh"] } else { ["silu", "swish"] };
+    let own: &[_] = match file.family.starts_with("gemma") {
+        true => &["gelu", "gelu_new", "gelu_pytorch_tanh", "geglu"],
+        false => &["silu", "swish", "swiglu"],
+    };
     if let Some(name) = file.key::<&str>("hidden_activation")?.filter(|name| !own.contains(name)) {
         return refusal("hidden_activation", &format_args!("{name:?}"), "another activation");
     }
