@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use llguidance::regex_to_lark;
 use serde_json::{Map, Value, json};
 
 use super::javascript;
@@ -10,9 +11,12 @@ use super::limits::{self, MAX_CHOICES};
 /// Keywords whose value is a schema or a list of them, and those whose value has one for each name.
 const NESTING: &str = "additionalItems additionalProperties allOf anyOf items oneOf prefixItems propertyNames";
 const NAMING: [&str; 4] = ["properties", "patternProperties", "$defs", "definitions"];
-const BOUNDS: [&str; 4] = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"];
+/// The keywords for each end of a range, and the sign of the direction that widens it.
+const BOUNDS: [(&str, &str, f64); 2] = [("minimum", "exclusiveMinimum", -1.0), ("maximum", "exclusiveMaximum", 1.0)];
 /// llguidance takes a bound's digits from a 64-bit integer. Zod bounds a float by the largest that there is.
 const LARGEST_BOUND: f64 = 1e18;
+/// Each decimal place of a bound nests llguidance's regular expression for it, which has a limit on depth.
+const SMALLEST_BOUND: f64 = 1e-40;
 
 type Keywords = Map<String, Value>;
 
@@ -42,7 +46,7 @@ pub fn translate(root: &Value) -> Result<Value, String> {
     let (mut schema, mut referred_to) = (root.clone(), HashSet::new());
     add_referred_to(root, &mut referred_to);
     each_subschema(&mut schema, &mut |own| {
-        own.retain(|keyword, value| !(BOUNDS.contains(&&**keyword) && value.as_f64().is_some_and(is_too_large)));
+        widen_bounds(own);
         translate_patterns(own);
         // llguidance looks a reference up as it is spelled, and a slash in a name is spelled `~1`.
         for keyword in ["$defs", "definitions"] {
@@ -73,8 +77,39 @@ fn add_referred_to<'a>(value: &'a Value, names: &mut HashSet<&'a str>) {
     items.chain(fields).for_each(|inner| add_referred_to(inner, names));
 }
 
-fn is_too_large(bound: f64) -> bool {
-    bound.abs() > LARGEST_BOUND
+/// Leaves out the bounds that are too large, and moves those that are too near zero outwards.
+fn widen_bounds(own: &mut Keywords) {
+    for (inclusive, exclusive, outwards) in BOUNDS {
+        for keyword in [exclusive, inclusive] {
+            let Some(bound) = own.get(keyword).and_then(Value::as_f64) else { continue };
+            if bound.abs() > LARGEST_BOUND {
+                own.remove(keyword);
+            } else if bound != 0.0 && bound.abs() < SMALLEST_BOUND {
+                let spans_zero = bound.signum() == outwards;
+                own[keyword] = if spans_zero { json!(outwards * SMALLEST_BOUND) } else { json!(0) };
+                if !spans_zero {
+                    own.entry(exclusive).or_insert(json!(0));
+                }
+            }
+        }
+    }
+}
+
+/// Lets any key have any of the values that its object allows, where the object has a pattern that llguidance's
+/// `complaint` names. With no complaint, that is done wherever there are patterns.
+pub fn pool_pattern_properties(schema: &mut Value, complaint: Option<&str>) {
+    let is_named =
+        |pattern: &String| complaint.is_none_or(|it| it.contains(&format!("/{}/", regex_to_lark(pattern, ""))));
+    each_subschema(schema, &mut |own| {
+        let Some(Value::Object(patterns)) = own.get_mut("patternProperties") else { return };
+        if patterns.keys().any(is_named) {
+            let mut values = Vec::from_iter(std::mem::take(patterns).into_values());
+            own.entry("additionalProperties").and_modify(|others| {
+                values.push(others.take());
+                *others = json!({ "anyOf": values });
+            });
+        }
+    });
 }
 
 fn translate_patterns(own: &mut Keywords) {

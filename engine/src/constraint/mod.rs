@@ -50,8 +50,21 @@ impl Constraint {
     /// unknown `format`, constrains nothing. A schema that is malformed is an error, and so is one that is past the limits
     /// on its size and on the work of compiling it.
     pub fn json_schema(model: &Model, schema: &Value) -> Result<Self> {
-        let schema = dialect::translate(schema).and_then(|schema| limits::check(&schema).map(|()| schema));
-        let schema = schema.map_err(|cause| refused("JSON schema", cause))?;
+        let mut schema = dialect::translate(schema).map_err(|cause| refused("JSON schema", cause))?;
+        let mut outcome = Self::translated(model, schema.clone());
+        // llguidance refuses patterns that one key may match together, and only it knows which meet through `allOf` and
+        // references. It names one pair at a time, so a second refusal gives up all of them.
+        for is_first in [true, false] {
+            let complaint = outcome.as_ref().err().map(Error::to_string);
+            let Some(complaint) = complaint.filter(|cause| cause.contains("patternProperty regexes")) else { break };
+            dialect::pool_pattern_properties(&mut schema, is_first.then_some(&complaint));
+            outcome = Self::translated(model, schema.clone());
+        }
+        outcome
+    }
+
+    fn translated(model: &Model, schema: Value) -> Result<Self> {
+        limits::check(&schema).map_err(|cause| refused("JSON schema", cause))?;
         let mut schema = if schema == true { json!({}) } else { schema };
         let Some(keywords) = schema.as_object_mut() else {
             return Err(Error::InvalidOption("the JSON schema must be an object".into()));

@@ -168,7 +168,28 @@ fn what_can_be_enforced_still_is_beside_what_cannot() {
         let values = json!({"anyOf": [{"type": "integer"}, {"$ref": "#", "deprecated": true}]});
         json!({"type": "object", "propertyNames": names, "additionalProperties": values, "$defs": {"n0": {"enum": ["a"]}}})
     };
+    let by_pattern = |patterns: &[&str]| {
+        let patterns = Map::from_iter(patterns.iter().map(|&pattern| (pattern.into(), json!({"type": "integer"}))));
+        json!({"type": "object", "patternProperties": patterns, "additionalProperties": false})
+    };
+    let overlapping = by_pattern(&["^a", "b$"]);
     for (schema, allowed, forbidden) in [
+        (overlapping.clone(), r#"{"ab":1}"#, r#"{"ab":true}"#),
+        (json!({"allOf": [by_pattern(&["^a"]), by_pattern(&["b$"])]}), r#"{"ab":1}"#, r#"{"ab":true}"#),
+        (object(json!({"x": overlapping, "y": by_pattern(&["^c"])})), r#"{"y":{"c":1}}"#, r#"{"y":{"a":1}}"#),
+        (object(json!({"x": overlapping, "y": by_pattern(&["c", "d"])})), r#"{"y":{"cd":1}}"#, r#"{"y":{"c":""}}"#),
+        (json!({"type": "number", "exclusiveMinimum": 1e-300}), "0.001", "0"),
+        (json!({"type": "number", "minimum": 5e-324, "maximum": 1}), "1", "0"),
+        (json!({"type": "number", "maximum": -1e-300}), "-0.5", "0"),
+        (json!({"type": "number", "minimum": -1e-300, "exclusiveMaximum": 1e-300}), "0", "0.001"),
+        (json!({"type": "number", "minimum": 1.2345678901234567e-40}), "0.001", "-1"),
+        (string(r"^[\uD800-\uDBFF][\uDC00-\uDFFF]$"), r#""😀""#, r#""a""#),
+        (string(r"^a\ud83d\ude00$"), r#""a😀""#, r#""ab""#),
+        (string(r"^[b-\uDBFF\uDC00-\uFFFD]+$"), r#""é😀！""#, r#""a""#),
+        (string(r"^[^\uD800-\uDFFF][^a\uD800]$"), r#""ab""#, r#""aa""#),
+        (string(r"^(?=a)*a(?!b)?c(?=d){0,2}?\b+$"), r#""ac""#, r#""c""#),
+        (string(r"^a{,3}b{,}$"), r#""aaabb""#, r#""aaaa""#),
+        (string(r"^a{1x}{}$"), r#""a{1x}{}""#, r#""a""#),
         (json!({"type": "array", "items": {"type": "integer"}, "uniqueItems": true}), "[1,1]", "[true]"),
         (json!({"type": "string", "format": "path", "maxLength": 2}), r#""ab""#, r#""abc""#),
         (json!({"type": "integer", "minimum": 0, "maximum": 1e30, "if": {}, "not": {"const": 1}}), "1", "-1"),
