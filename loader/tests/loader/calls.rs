@@ -208,7 +208,21 @@ fn a_slip_with_one_reading_is_forgiven() {
         |call: &str| format!("<tool_call>\n{call}\n</tool_call>"),
         |call: &str| format!("<|tool_call>{call}<tool_call|>"),
     );
+    let pretty = format!("{:#}", serde_json::from_str::<Value>(json).unwrap());
     let once = [
+        ("qwen3", pretty.clone()),
+        ("qwen3", json.replace('{', "{ ")),
+        ("qwen3", json.replace('"', "'")),
+        ("qwen3", format!("{{{json}}}")),
+        ("qwen3", r#"{"arguments": {"city": "Oslo"}, "name": "weather"}"#.to_owned()),
+        ("qwen3", format!(r#"{{"type": "function", "function": {json}}}"#)),
+        ("qwen3", tagged(&format!("```json\n{pretty}\n```"))),
+        ("qwen3", tagged(&format!("```{json}```"))),
+        ("qwen35", tagged(&format!("```xml\n{function}\n```"))),
+        ("qwen35", tagged(&function.replace("</parameter>", "</city>"))),
+        ("mistral", format!("[ {json} ]")),
+        ("mistral", format!("[\n{pretty}\n]")),
+        ("mistral", json.to_owned()),
         ("qwen3", json.to_owned()),
         ("qwen3", format!("<tool_call>\n{}</tool_call>", tagged(json))),
         ("qwen3", tagged(&format!("{{{json}}}"))),
@@ -240,14 +254,70 @@ fn a_slip_with_one_reading_is_forgiven() {
     for (name, unopened) in [
         ("qwen3", format!("{json}\n</tool_call>")),
         ("qwen35", format!("{function}\n</tool_call>")),
-        ("qwen35", function.to_owned()),
+        ("qwen3", format!("{pretty}\n</tool_call>")),
         ("gemma4", "call:weather{city:'Oslo'}<tool_call|>".to_owned()),
     ] {
         let written = format!("So.\n{unopened}\nAnd\n{unopened}\nDone.");
         Asked::answering(name, &tools()).check(&written, "So.\n\nAnd\n\nDone.", &[oslo(), oslo()]);
     }
-    for two in [format!("{json},\n{json}"), format!("{function}\n{function}")] {
-        Asked::answering("qwen35", &tools()).check(&tagged(&two), "", &[oslo(), oslo()]);
+    let asked = Asked::answering("qwen35", &tools());
+    for two in [format!("{json},\n{json}"), format!("{pretty}\n{pretty}"), format!("{function}\n{function}")] {
+        asked.check(&two, "", &[oslo(), oslo()]);
+        asked.check(&tagged(&two), "", &[oslo(), oslo()]);
+        asked.check(&format!("{}\n```\nA", tagged(&format!("```\n{two}\n```"))), "```\nA", &[oslo(), oslo()]);
+        asked.check(&format!("So.\n{two}\n</tool_call>"), "So.", &[oslo(), oslo()]);
+    }
+    asked.check(&format!("So.\n{function}\n"), "So.", &[oslo()]);
+    asked.check(&format!("So.\n{function}\n{}\nDone.", tagged(json)), "So.\n\nDone.", &[oslo(), oslo()]);
+}
+
+#[test]
+fn a_call_with_no_opener_is_only_quoted_if_text_follows() {
+    let json = r#"{"name": "now", "arguments": {}}"#;
+    for (name, quoted) in [
+        ("qwen35", "<function=weather>\n<parameter=city>\nRome\n</parameter>\n</function>"),
+        ("qwen35", "<function=now></function>"),
+        ("qwen35", "<function=now>"),
+        ("qwen3", json),
+        ("llama3", json),
+        ("mistral", &format!("[{json}]")),
+        ("phi4-mini", &format!("[{json}]")),
+        ("gemma4", "call:now{x:a}"),
+    ] {
+        let (asked, (_, form)) = (Asked::answering(name, &tools()), FORMS.iter().find(|form| form.0 == name).unwrap());
+        for text in [
+            format!("You would write `{quoted}` to call it, but I will not."),
+            format!("Example:\n```\n{quoted}\n```\nShall I?"),
+            format!("```\n{quoted}\n```"),
+            format!("{quoted} is what a call looks like."),
+            format!("{quoted}, {quoted}; those are two."),
+        ] {
+            asked.check(&format!("{text}</s>"), &text, &[]);
+            asked.check(&format!("{form}\n{text}\n{form}"), &text, &[oslo(), oslo()]);
+        }
+    }
+}
+
+#[test]
+fn an_xml_value_whose_end_is_in_doubt_makes_no_call() {
+    let asked = Asked::answering("qwen35", &tools());
+    let (open, close) = ("<tool_call>\n<function=weather>\n<parameter=city>\n", "</function>\n</tool_call>");
+    let second = format!("{open}Rome\n</parameter>\n{close}");
+    for rest in [
+        "</function>\nDone.\n</tool_call>".to_owned(),
+        format!("</param>\n{close}"),
+        format!("</parameter\n{close}"),
+        format!("</city>\n<days>2</days>\n{close}"),
+        format!("<parameter=city>\nRome\n{close}"),
+        second.clone(),
+        format!("</tool_call>\n{second}"),
+        format!("</function>\n{second}"),
+        format!("</parameter>\n{second}"),
+        second.replace("</parameter>", "</parameter>\n<parameter=days>\n2\n</parameter>"),
+        FORMS[0].1.to_owned(),
+    ] {
+        let text = format!("{open}Oslo\n{rest}");
+        asked.check(&format!("{text}</s>"), &text, &[]);
     }
 }
 
@@ -271,11 +341,14 @@ fn a_string_keeps_what_it_says() {
 fn a_tag_in_an_xml_value_is_markup_only_where_a_parameter_is_left_open() {
     let parameters = json!({"properties": {"a": {"type": "string"}, "b": {"type": "string"}}});
     let asked = Asked::answering("qwen35", &[json!({"function": {"name": "f", "parameters": parameters}})]);
-    let example = "<function=f>\n<parameter=b>\n1\n</parameter>\n</function>\n".repeat(2) + "So.";
+    let example =
+        "<function=f>\n<parameter=a>\n1\n</parameter>\n<parameter=b>\n1\n</parameter>\n</function>\n".repeat(2) + "So.";
     for (values, arguments) in [
         ("x\n<parameter=b>\ny".to_owned(), json!({"a": "x", "b": "y"})),
         ("x\n<parameter=c>\ny".to_owned(), json!({"a": "x\n<parameter=c>\ny"})),
         ("<parameter=b>\n</parameter>\n<parameter=b>\ny".to_owned(), json!({"a": "<parameter=b>", "b": "y"})),
+        ("x\n</a>\n<parameter=b>\ny".to_owned(), json!({"a": "x", "b": "y"})),
+        ("<a>x</a>\n<parameter=b>\ny</b>".to_owned(), json!({"a": "<a>x</a>", "b": "y</b>"})),
         (example.clone(), json!({"a": example})),
     ] {
         let written =
@@ -461,7 +534,7 @@ fn the_reply_is_the_same_however_text_is_cut_and_without_calls_it_is_the_text() 
 #[test]
 fn marks_in_any_order_lose_no_text_unless_they_make_a_call() {
     let pieces = r#"<tool_call> </tool_call> <function=now> <function= </function> <parameter=a> </parameter> {"name" :"now"
-        ,"arguments": {} { } [ ] " ' é call: now <|"|> <|tool_call> <tool_call|> [TOOL_CALLS] functools < >"#;
+        ,"arguments": {} { } [ ] " ' é call: now <|"|> <|tool_call> <tool_call|> [TOOL_CALLS] functools < > ``` </a>"#;
     let pieces = Vec::from_iter(pieces.split_whitespace().chain(["\n"]));
     let (mut dice, mut with_calls) = (Dice(9), 0);
     for (name, form) in FORMS {

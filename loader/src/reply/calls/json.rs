@@ -10,6 +10,21 @@ pub const ID: &str = "[CALL_ID]";
 pub const ARGUMENTS: &str = "[ARGS]";
 /// What comes before the name in Gemma's.
 pub const CALL: &str = "call:";
+/// What a call may have first, less white space and quotes.
+const FIRST_FIELDS: [&str; 5] = ["name:", "arguments:", "parameters:", "function:", "type:function"];
+/// The most that the brackets and the first field take, with their indentation.
+const MAX_START: usize = 64;
+
+/// Whether `text` is enough of a start to be read as a call, or `None` if more text cannot make it one.
+pub fn is_start(text: &str) -> Option<bool> {
+    if !text.starts_with(['{', '[']) || text.len() > MAX_START {
+        return None;
+    }
+    let text = text.replace(|character: char| character.is_whitespace() || matches!(character, '"' | '\''), "");
+    let field = ["[{", "{{", "{"].iter().find_map(|brackets| text.strip_prefix(brackets));
+    let field = field.or((text == "[").then_some(""))?;
+    FIRST_FIELDS.iter().find(|first| first.starts_with(field)).map(|&first| first == field)
+}
 
 /// `{"name": …, "arguments": …}`, or a list of those. If it `is_bare`, only its shape says that it is a call.
 pub fn calls(text: &str, is_bare: bool, leeway: Leeway) -> Option<Vec<ToolCall>> {

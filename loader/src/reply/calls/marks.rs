@@ -4,12 +4,23 @@ use super::values::GEMMA_QUOTE;
 use super::{json, xml};
 use crate::template::Convention;
 
-/// An opener, a start or a closer that breaks off is searched for the next one only in its last character.
+/// Markdown's fence, in which a model may put a call after its opener, and the ways to open one.
+pub const FENCE: &str = "```";
+pub const FENCE_OPENERS: [&str; 3] = ["```json", "```xml", FENCE];
+
+/// `text` without the white space and the fence that it may begin with.
+pub fn unfenced(text: &str) -> &str {
+    let text = text.trim_start();
+    FENCE_OPENERS.iter().find_map(|fence| text.strip_prefix(fence)).unwrap_or(text).trim_start()
+}
+
 #[derive(Debug, Clone, Copy)]
 pub struct Marks {
     pub openers: &'static [&'static str],
     /// How a call itself begins, should its opener be left out.
     pub starts: &'static [&'static str],
+    /// Whether JSON that [starts as a call does](json::is_start) is such a start too.
+    pub has_json_start: bool,
     /// The mark that ends a call, which a model may leave out.
     pub closer: Option<&'static str>,
     pub inner: &'static [&'static str],
@@ -21,19 +32,28 @@ pub struct Marks {
 
 impl Marks {
     pub fn of(convention: Convention) -> Self {
-        let none = Self { openers: &[], starts: &[], closer: None, inner: &[], may_be_bare: false, has_name: false };
+        let none = Self {
+            openers: &[],
+            starts: &[],
+            closer: None,
+            has_json_start: false,
+            inner: &[],
+            may_be_bare: false,
+            has_name: false,
+        };
         match convention {
             // Qwen's models have learnt both forms, and may write either.
             Convention::Hermes | Convention::Xml => Self {
-                openers: &["<tool_call>"],
-                starts: &[xml::FUNCTION, r#"{"name""#],
+                openers: &[xml::CALL],
+                starts: &[xml::FUNCTION],
+                has_json_start: true,
                 closer: Some(xml::CALL_END),
                 ..none
             },
             Convention::Llama => Self { openers: &["<|python_tag|>"], may_be_bare: true, ..none },
             Convention::Mistral => Self {
                 openers: &["[TOOL_CALLS]"],
-                starts: &[r#"[{"name""#],
+                has_json_start: true,
                 inner: &[json::ID, json::ARGUMENTS],
                 has_name: true,
                 ..none

@@ -2,7 +2,7 @@
 //!
 //! Text is read a character at a time, so how it was cut into tokens cannot matter. A [`CallScanner`] finds where a call
 //! ends, and it is then parsed once. A slip is forgiven if it has one reading. What turns out to be no call is given back
-//! as it was written.
+//! as it was written. So is a call with no opener that text follows, since it is only being quoted.
 
 mod json;
 mod marks;
@@ -18,7 +18,7 @@ use serde_json::Value;
 
 use crate::ToolCall;
 use crate::template::Convention;
-use marks::Marks;
+use marks::{FENCE, Marks, unfenced};
 pub use reasoning::CallsInReasoning;
 use scanner::{CallScanner, Ending};
 use tools::Tools;
@@ -31,7 +31,7 @@ pub enum Part {
     Call(ToolCall),
 }
 
-/// What came last, white space aside.
+/// What was given out last.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Last {
     Nothing,
@@ -44,8 +44,12 @@ pub struct CallReader {
     convention: Convention,
     marks: Marks,
     tools: Tools,
-    /// White space, which is dropped if a call is next to it.
+    /// White space, which is dropped if a call is next to it, and the text of the `unopened` calls.
     gap: String,
+    /// Calls with no opener, which wait for a closer, a call with an opener or the end of the reply.
+    unopened: Vec<ToolCall>,
+    /// Whether a fence that came after an opener is yet to be closed.
+    is_fenced: bool,
     /// The start of a mark, or the call so far.
     held: String,
     scanner: Option<CallScanner>,
@@ -61,6 +65,8 @@ impl CallReader {
             marks: Marks::of(convention),
             tools: Tools::new(tools),
             gap: String::new(),
+            unopened: Vec::new(),
+            is_fenced: false,
             held: String::new(),
             scanner: None,
             last: Last::Nothing,
@@ -86,8 +92,10 @@ impl CallReader {
         while let Some(scanner) = &self.scanner {
             self.end(scanner.finish(&self.held, has_ended));
         }
-        let is_closing = self.last == Last::Call && self.marks.closer.unwrap_or_default().starts_with(&self.held);
-        if !is_closing {
+        let is_closing = self.held.is_empty() || self.closers().any(|closer| closer.starts_with(&self.held));
+        if is_closing && self.follows_call() && !self.needs_closer() {
+            self.give_calls();
+        } else {
             self.give_back(0);
         }
         take(&mut self.ready)
@@ -104,35 +112,47 @@ impl CallReader {
         }
     }
 
-    fn read_text(&mut self, character: char) {
-        if self.held.is_empty() {
-            // After a call may come a separator, or a bracket too many.
-            if character.is_whitespace() || self.last == Last::Call && matches!(character, ';' | ',' | '}' | ']') {
-                return self.gap.push(character);
-            }
-            if matches!(character, '{' | '[') && self.last != Last::Text && self.marks.may_be_bare {
-                return self.begin_without_opener(character.encode_utf8(&mut [0; 4]));
-            }
-        }
-        self.held.push(character);
-        let Marks { openers, starts, closer, .. } = self.marks;
-        let closer = closer.filter(|_| self.last == Last::Call);
-        if openers.contains(&self.held.as_str()) {
-            self.scanner = Some(CallScanner::new(self.marks, self.held.len(), false));
-        } else if let Some(start) = starts.iter().find(|&&start| start == self.held) {
-            self.begin_without_opener(start);
-        } else if closer == Some(&self.held) {
-            self.held.clear();
-        } else if !openers.iter().chain(starts).chain(&closer).any(|mark| mark.starts_with(&self.held)) {
-            // Unless it is alone, the last character may begin another mark.
-            self.give_back(if self.held.len() > character.len_utf8() { character.len_utf8() } else { 0 });
-        }
+    fn follows_call(&self) -> bool {
+        self.last == Last::Call || !self.unopened.is_empty()
     }
 
-    fn begin_without_opener(&mut self, start: &str) {
-        self.scanner = Some(CallScanner::new(self.marks, 0, self.last == Last::Text));
-        self.held.clear();
-        self.read(start);
+    /// The marks that would close the last call.
+    fn closers(&self) -> impl Iterator<Item = &'static str> {
+        self.marks.closer.into_iter().chain(self.is_fenced.then_some(FENCE)).filter(|_| self.follows_call())
+    }
+
+    /// Whether the unopened calls are brackets after text, which only a closer tells from an example.
+    fn needs_closer(&self) -> bool {
+        self.last == Last::Text && !self.unopened.is_empty() && !self.gap.trim_start().starts_with(xml::FUNCTION)
+    }
+
+    fn read_text(&mut self, character: char) {
+        // After a call may come a separator, or a bracket too many.
+        let is_gap = character.is_whitespace() || self.follows_call() && matches!(character, ';' | ',' | '}' | ']');
+        if self.held.is_empty() && is_gap {
+            return self.gap.push(character);
+        }
+        self.held.push(character);
+        let (Marks { openers, starts, closer, has_json_start, may_be_bare, .. }, held) = (self.marks, &*self.held);
+        let is_bare = may_be_bare && self.last != Last::Text && matches!(held, "{" | "[");
+        let may_be_json = has_json_start && (self.last != Last::Text || closer.is_some());
+        let is_json = may_be_json.then(|| json::is_start(held)).flatten();
+        let may_be_mark =
+            openers.iter().chain(starts).copied().chain(self.closers()).any(|mark| mark.starts_with(held));
+        if openers.contains(&held) {
+            self.scanner = Some(CallScanner::new(self.marks, held.len()));
+        } else if is_bare || is_json == Some(true) || starts.contains(&held) {
+            self.scanner = Some(CallScanner::new(self.marks, 0));
+            let start = take(&mut self.held);
+            self.read(&start);
+        } else if self.closers().any(|closer| closer == held) {
+            self.held.clear();
+            self.is_fenced = false;
+            self.give_calls();
+        } else if !may_be_mark && is_json.is_none() {
+            // Another mark may begin after the first character.
+            self.give_back(held.len() - held.ceil_char_boundary(1));
+        }
     }
 
     fn read_call(&mut self, character: char) {
@@ -148,16 +168,36 @@ impl CallReader {
             Ending::Broken { unread } => (unread, None),
         };
         let Some(calls) = calls else { return self.give_back(unread) };
-        self.ready.extend(calls.into_iter().map(Part::Call));
-        (self.scanner, self.last) = (None, Last::Call);
-        let held = take(&mut self.held);
-        self.read(&held[held.len() - unread..]);
+        let (start, held) = (self.scanner.take().map_or(0, |scanner| scanner.start), take(&mut self.held));
+        let (text, rest) = held.split_at(held.len() - unread);
+        if start == 0 {
+            if self.last == Last::Call && self.unopened.is_empty() {
+                self.gap.clear();
+            }
+            self.gap.push_str(text);
+            self.unopened.extend(calls);
+        } else {
+            if self.needs_closer() {
+                self.gap.truncate(self.gap.trim_end().len());
+                self.write("");
+            }
+            self.is_fenced = text[start..].trim_start().starts_with(FENCE);
+            self.give_calls();
+            self.ready.extend(calls.into_iter().map(Part::Call));
+        }
+        self.read(rest);
+    }
+
+    /// Gives out the unopened calls, which have turned out to be meant.
+    fn give_calls(&mut self) {
+        self.ready.extend(self.unopened.drain(..).map(Part::Call));
+        self.last = Last::Call;
     }
 
     /// Parses what is held, but for its last `unread` bytes. A list gives all of its calls or none.
     fn parse(&self, unread: usize, is_finished: bool) -> Option<Vec<ToolCall>> {
         let start = self.scanner.as_ref()?.start;
-        let text = self.held[start..self.held.len() - unread].trim_start();
+        let text = unfenced(&self.held[start..self.held.len() - unread]);
         let leeway = Leeway { is_finished, has_bare_strings: false };
         let calls = match self.convention {
             _ if text.starts_with(['{', '[']) => json::calls(text, start == 0, leeway)?,
@@ -180,12 +220,13 @@ impl CallReader {
         self.read(&rest);
     }
 
+    /// Gives out `text`, which makes the unopened calls before it text too.
     fn write(&mut self, text: &str) {
-        let mut gap = take(&mut self.gap);
+        let (mut gap, has_quoted) = (take(&mut self.gap), !take(&mut self.unopened).is_empty());
         if self.last == Last::Call {
-            gap = if self.has_text { "\n\n" } else { "" }.to_owned();
+            gap = [if self.has_text { "\n\n" } else { "" }, if has_quoted { &gap } else { "" }].concat();
         }
-        (self.last, self.has_text) = (Last::Text, true);
+        (self.last, self.has_text, self.is_fenced) = (Last::Text, true, false);
         match self.ready.last_mut() {
             Some(Part::Text(before)) => before.extend([&gap, text]),
             _ => self.ready.push(Part::Text(gap + text)),

@@ -1,9 +1,9 @@
 //! Finds where a call ends, with a bounded amount of work for each character.
 
-use super::marks::Marks;
+use super::marks::{FENCE_OPENERS, Marks, unfenced};
 use super::tools::Tools;
 use super::values::GEMMA_QUOTE;
-use super::xml::{self, CALL_END, FUNCTION, FUNCTION_END, PARAMETER_END};
+use super::xml::{self, CALL_END, FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END};
 
 /// The most that comes between an opener and the arguments: white space, a name and an id.
 const MAX_HEAD: usize = 512;
@@ -30,10 +30,6 @@ enum Within {
         quote: &'static str,
         is_escaped: bool,
     },
-    /// The brackets have closed at `end`, and the closer must follow.
-    Closer {
-        end: usize,
-    },
     /// The parameters begin at `body`. A value is not quoted and may hold any tag, so `</function>` is only a likely
     /// `end`, and no more than text once a value `quotes_a_call`.
     Xml {
@@ -49,14 +45,12 @@ pub struct CallScanner {
     marks: Marks,
     /// The length of the opener, which is 0 if it was left out.
     pub start: usize,
-    /// Whether only a closer would tell its brackets from an example in the text.
-    needs_closer: bool,
     within: Within,
 }
 
 impl CallScanner {
-    pub fn new(marks: Marks, start: usize, needs_closer: bool) -> Self {
-        Self { marks, start, needs_closer, within: Within::Head }
+    pub fn new(marks: Marks, start: usize) -> Self {
+        Self { marks, start, within: Within::Head }
     }
 
     /// Takes one more character. `held` is the opener and all after it, of which `last` is new.
@@ -92,7 +86,7 @@ impl CallScanner {
             (Within::Xml { end: Some(end), .. }, _) => up_to(end, true),
             (Within::Xml { .. } | Within::String { .. }, Some(call)) => up_to(call.len(), true),
             (Within::Xml { .. }, None) => up_to(text.len(), ends_with(&[FUNCTION_END, PARAMETER_END])),
-            (Within::Brackets { .. }, _) if !self.needs_closer => up_to(text.len(), ends_with(&["}", "]"])),
+            (Within::Brackets { .. }, _) => up_to(text.len(), ends_with(&["}", "]"])),
             _ => Ending::Broken { unread: 0 },
         }
     }
@@ -108,7 +102,6 @@ impl CallScanner {
                     '\'' if may_begin => string("'"),
                     '{' | '[' => Within::Brackets { depth: depth + 1, may_begin: true },
                     '}' | ']' if depth > 1 => Within::Brackets { depth: depth - 1, may_begin: false },
-                    '}' | ']' if self.needs_closer => Within::Closer { end: text.len() },
                     '}' | ']' => return Err(Ending::Whole { unread: 0, is_finished: true }),
                     _ if last.is_whitespace() => self.within,
                     _ => Within::Brackets { depth, may_begin: matches!(last, ',' | ':') },
@@ -120,15 +113,13 @@ impl CallScanner {
             Within::String { depth, quote, is_escaped } => {
                 Within::String { depth, quote, is_escaped: last == '\\' && !is_escaped && quote != GEMMA_QUOTE }
             }
-            Within::Closer { end } => {
-                let (after, unread) = (text[end..].trim_start(), text.len() - end);
-                match self.marks.closer {
-                    Some(closer) if after == closer => return Err(Ending::Whole { unread, is_finished: true }),
-                    Some(closer) if closer.starts_with(after) && unread <= MAX_HEAD => self.within,
-                    _ => return Err(Ending::Broken { unread }),
-                }
-            }
             Within::Xml { body, end, quotes_a_call } => {
+                // A sentence that only names the tag must not swallow a call that comes later.
+                let first = if text.len() - body <= MAX_HEAD { text[body..].trim_start() } else { "" };
+                let may_be = |tag: &&str| tag.starts_with(first) || first.starts_with(tag);
+                if ![PARAMETER, FUNCTION_END, CALL_END].iter().any(may_be) {
+                    return Err(Ending::Broken { unread: first.len() });
+                }
                 let after_values = |tag| {
                     let before = text[body..].strip_suffix(tag)?.trim_end();
                     Some(before).filter(|before| before.is_empty() || before.ends_with(PARAMETER_END))
@@ -141,6 +132,10 @@ impl CallScanner {
                     None if text.ends_with(FUNCTION) => Within::Xml { body, end, quotes_a_call: true },
                     _ if text.ends_with(PARAMETER_END) => Within::Xml { body, end: None, quotes_a_call },
                     None if !quotes_a_call && after_values(FUNCTION_END).is_some() => {
+                        // With no opener it may be an example, and the text after that should not wait.
+                        if self.start == 0 {
+                            return whole(0);
+                        }
                         Within::Xml { body, end: Some(text.len()), quotes_a_call }
                     }
                     _ => self.within,
@@ -150,11 +145,12 @@ impl CallScanner {
     }
 
     fn head(&self, text: &str, last: char, tools: &Tools) -> Result<Within, Ending> {
-        let (head, broken) = (text.trim_start(), Err(Ending::Broken { unread: last.len_utf8() }));
+        let (head, broken) = (unfenced(text), Err(Ending::Broken { unread: last.len_utf8() }));
         let function = head.strip_prefix(FUNCTION).filter(|_| self.marks.has_xml());
         let may_be_mark = self.marks.openers.iter().chain(self.marks.starts).any(|mark| mark.starts_with(head));
         match (last, function.map(xml::named)) {
             _ if text.len() > MAX_HEAD => broken,
+            _ if FENCE_OPENERS.iter().any(|fence| fence.starts_with(text.trim_start())) => Ok(Within::Head),
             (_, Some(Some((name, _)))) if tools.find(name).is_some() => {
                 Ok(Within::Xml { body: text.len(), end: None, quotes_a_call: false })
             }

@@ -8,7 +8,8 @@
 //! </function>
 //! ```
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::mem::take;
 
 use serde_json::{Map, Value};
 
@@ -18,8 +19,9 @@ use crate::ToolCall;
 
 pub const FUNCTION: &str = "<function=";
 pub const FUNCTION_END: &str = "</function>";
+pub const CALL: &str = "<tool_call>";
 pub const CALL_END: &str = "</tool_call>";
-const PARAMETER: &str = "<parameter=";
+pub const PARAMETER: &str = "<parameter=";
 pub const PARAMETER_END: &str = "</parameter>";
 /// The most that a tag is searched for its end.
 const MAX_NAME: usize = 512;
@@ -37,11 +39,11 @@ pub fn call(text: &str, tools: &Tools, is_finished: bool) -> Option<ToolCall> {
     while !rest.trim_start().is_empty() {
         let (key, after) = named(rest.trim_start().strip_prefix(PARAMETER)?)?;
         let text;
-        (text, rest) = value_text(after, is_next).or_else(|| {
-            let is_left_open = is_finished && !after.contains(PARAMETER_END) && !after.contains(FUNCTION);
-            is_left_open.then_some((after, ""))
-        })?;
-        let text = undoubled(text, PARAMETER_END).filter(|_| !text.contains(PARAMETER)).unwrap_or(text);
+        (text, rest) = value_text(after, is_next).or(is_finished.then_some((after, "")))?;
+        let text = match after[text.len()..].starts_with(PARAMETER_END) {
+            true => undoubled(text, PARAMETER_END).filter(|_| !text.contains(PARAMETER)).unwrap_or(text),
+            false => left_open(text, key)?,
+        };
         // The line ends next to the tags are markup. Any other white space is the value's.
         let text = text.strip_prefix('\n').unwrap_or(text);
         let text = text.strip_suffix('\n').unwrap_or(text);
@@ -62,18 +64,34 @@ pub fn named(text: &str) -> Option<(&str, &str)> {
 }
 
 /// A value's text, and what follows it. It ends at the first closing tag before more markup or nothing, or else where a
-/// parameter that `is_next` opens.
+/// parameter that `is_next` opens. The parameters of a call within it take their own closing tags.
 fn value_text(text: &str, is_next: impl Fn(&str) -> bool) -> Option<(&str, &str)> {
-    let mut quotes_a_call = false;
+    let (mut quotes_a_call, mut is_in_quoted_value) = (false, false);
     text.match_indices('<').find_map(|(at, _)| {
         let (value, rest) = text.split_at(at);
         quotes_a_call |= rest.starts_with(FUNCTION);
         if let Some(next) = rest.strip_prefix(PARAMETER_END).map(str::trim_start) {
-            return (next.is_empty() || next.starts_with(PARAMETER)).then_some((value, next));
+            let is_own = !take(&mut is_in_quoted_value);
+            return (is_own && (next.is_empty() || next.starts_with(PARAMETER))).then_some((value, next));
         }
         let (key, _) = named(rest.strip_prefix(PARAMETER)?)?;
+        is_in_quoted_value |= quotes_a_call && value.trim_end().ends_with('>');
         (!quotes_a_call && is_next(key)).then_some((value, rest))
     })
+}
+
+/// The value of `key`, whose `text` has no `</parameter>` after it. `</key>` may stand for that. With a call's own tags
+/// in it, or another closing tag that it did not open, nothing says where it ends.
+fn left_open<'a>(text: &'a str, key: &str) -> Option<&'a str> {
+    let is_balanced = |text: &&str| {
+        let mut opened = HashSet::new();
+        text.split('<').skip(1).filter_map(|tag| tag.split(['>', ' ', '\n']).next()).all(|name| {
+            opened.insert(name);
+            name.strip_prefix('/').is_none_or(|name| opened.contains(name))
+        })
+    };
+    let value = [text].into_iter().chain(text.trim_end().strip_suffix(&format!("</{key}>"))).find(is_balanced)?;
+    (![CALL, FUNCTION, PARAMETER].iter().any(|tag| value.contains(tag))).then_some(value)
 }
 
 /// The value that `text` spells, if the schema `allows` its type, and otherwise the text. Slips are forgiven only where
