@@ -6,7 +6,7 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
-use onecopy::{Header, frontend};
+use onecopy::{Message, Role, Tokenizer, frontend};
 use onecopy_store::model::{LocalModel, Preview};
 use onecopy_store::{Environment, Error, Event, Observer};
 
@@ -16,13 +16,23 @@ pub fn environment() -> Environment {
     Environment::new(env::home_dir(), |name| env::var_os(name)).checking(usable)
 }
 
-/// A drafter cannot run alone, and is pulled for `--draft`.
-fn usable(header: &Header) -> Result<(), String> {
-    if frontend::is_head(header) {
-        Ok(())
+/// A drafter is pulled for `--draft`, and a model with a broken template for `--raw` or `--chat-template`. But neither may
+/// replace a model that can do more.
+fn usable(model: &Preview, replaced: Option<&Preview>) -> Result<(), String> {
+    let why = if frontend::is_head(&model.header) {
+        replaced.filter(|old| !frontend::is_head(&old.header)).map(|_| "it is only a drafter".to_owned())
     } else {
-        frontend::runnable(header).map(drop).map_err(|error| error.to_string())
-    }
+        let tokenizer = frontend::runnable(&model.header).map_err(|error| error.to_string())?;
+        let could_chat = |old: &Preview| frontend::runnable(&old.header).is_ok_and(|own| try_chat(old, &own).is_ok());
+        replaced.and_then(|old| try_chat(model, &tokenizer).err().filter(|_| could_chat(old)))
+    };
+    why.map_or(Ok(()), |why| Err(format!("{why}; to have it all the same, remove the model first")))
+}
+
+fn try_chat(model: &Preview, tokenizer: &Tokenizer) -> Result<(), String> {
+    let found = frontend::chat_template(&model.header, tokenizer, model.preset.template.as_deref());
+    let (template, _) = found.map_err(|error| error.to_string())?.ok_or("it has no chat template")?;
+    template.render(&[Message::new(Role::User, "Hello")]).map(drop).map_err(|error| error.to_string())
 }
 
 /// The folder for tunings and the chat's history: `ONECOPY_CACHE`, or `onecopy` in the system's place for caches.

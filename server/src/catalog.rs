@@ -26,11 +26,20 @@ impl Weights {
     }
 }
 
+/// A model that the operator named.
+#[derive(Clone)]
+struct Offered {
+    /// This has its tag.
+    name: String,
+    model: LocalModel,
+    /// Its name in a store, unless it was given as a path.
+    stored: Option<String>,
+}
+
 #[derive(Clone)]
 pub struct Catalog {
     pub environment: Environment,
-    /// The operator's models. Each name has its tag.
-    named: Arc<Vec<(String, LocalModel)>>,
+    named: Arc<Vec<Offered>>,
 }
 
 impl Catalog {
@@ -38,13 +47,13 @@ impl Catalog {
         Self { environment, named: Arc::default() }
     }
 
-    pub fn add(&mut self, name: &str, model: LocalModel) -> Result<()> {
+    pub fn add(&mut self, name: &str, model: LocalModel, stored: Option<&str>) -> Result<()> {
         let name = tagged(name);
         if self.is_named_by_operator(&name) {
             let problem = format!("two models have the name {name}; give each its own, as NAME=MODEL");
             bail!(onecopy::Error::InvalidOption(problem));
         }
-        Arc::make_mut(&mut self.named).push((name, model));
+        Arc::make_mut(&mut self.named).push(Offered { name, model, stored: stored.map(str::to_owned) });
         Ok(())
     }
 
@@ -54,13 +63,19 @@ impl Catalog {
 
     fn position(&self, name: &str) -> Option<usize> {
         let name = tagged(name);
-        self.named.iter().position(|(own, _)| own.eq_ignore_ascii_case(&name))
+        self.named.iter().position(|own| own.name.eq_ignore_ascii_case(&name))
     }
 
     /// The entry is made anew each time, since the file may have been replaced.
     fn own_entry(&self, index: usize) -> Result<Entry, onecopy_store::Error> {
-        let (name, model) = self.named[index].clone();
-        Entry::unlisted(name, model)
+        let offered = &self.named[index];
+        Entry::unlisted(offered.name.clone(), self.current(offered))
+    }
+
+    /// A store is asked each time, since an update moves the model's files.
+    fn current(&self, offered: &Offered) -> LocalModel {
+        let found = offered.stored.as_ref().and_then(|name| stored::find(&self.environment, name).ok());
+        found.map_or_else(|| offered.model.clone(), |entry| entry.model)
     }
 
     pub async fn find(&self, name: &str) -> Outcome<Entry> {
@@ -81,7 +96,7 @@ impl Catalog {
 
     /// Whether the operator named this file, under whatever name.
     pub fn is_operators(&self, weights: &Weights) -> bool {
-        self.named.iter().any(|(_, model)| Weights::of(model).is_ok_and(|own| own.path == weights.path))
+        self.named.iter().any(|offered| Weights::of(&self.current(offered)).is_ok_and(|own| own.path == weights.path))
     }
 
     pub async fn entries(&self) -> Outcome<Vec<Entry>> {

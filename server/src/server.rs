@@ -58,7 +58,12 @@ impl Server {
 
     /// Offers a model beside those of the stores, under `NAME` or `NAME:TAG`. Clients cannot delete it.
     pub fn offer(&mut self, name: &str, model: LocalModel) -> Result<()> {
-        self.service.catalog.add(name, model)
+        self.service.catalog.add(name, model, None)
+    }
+
+    /// As [`Self::offer`], for a model that a store has under the name `stored`. An update there is followed.
+    pub fn offer_stored(&mut self, name: &str, model: LocalModel, stored: &str) -> Result<()> {
+        self.service.catalog.add(name, model, Some(stored))
     }
 
     /// Where it listens, with the port that the system chose if 0 was asked for.

@@ -4,10 +4,10 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use onecopy_loader::gguf::Header;
+use crate::model::Preview;
 
-/// Says from a header why its model cannot be used.
-pub type Check = fn(&Header) -> Result<(), String>;
+/// Says why a model cannot be used, or cannot take the place of the one that it would replace.
+pub type Check = fn(model: &Preview, replaced: Option<&Preview>) -> Result<(), String>;
 
 type Lookup = dyn Fn(&str) -> Option<OsString> + Send + Sync;
 
@@ -17,17 +17,23 @@ pub struct Environment {
     home: Option<PathBuf>,
     lookup: Arc<Lookup>,
     pub(crate) check: Option<Check>,
+    /// Whether a server that has not answered yet gets only one try, because the model is here anyway.
+    pub(crate) asks_once: bool,
 }
 
 impl Environment {
     /// `lookup` gives the value of a variable by its name.
     pub fn new(home: Option<PathBuf>, lookup: impl Fn(&str) -> Option<OsString> + Send + Sync + 'static) -> Self {
-        Self { home, lookup: Arc::new(lookup), check: None }
+        Self { home, lookup: Arc::new(lookup), check: None, asks_once: false }
     }
 
     /// Has the header of each model fetched before its weights, and the model refused if `check` fails.
     pub fn checking(self, check: Check) -> Self {
         Self { check: Some(check), ..self }
+    }
+
+    pub(crate) fn asking_once(&self, asks_once: bool) -> Self {
+        Self { asks_once, ..self.clone() }
     }
 
     pub(crate) fn home(&self) -> Option<&Path> {

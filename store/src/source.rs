@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use onecopy_loader::gguf::Header;
 
 use crate::convert::{Conversion, Precision};
@@ -13,7 +13,7 @@ use crate::environment::Environment;
 use crate::error::Error;
 use crate::hub::drafters::{self, Scope};
 use crate::hub::{HubSettings, Repo, quants};
-use crate::local::Stores;
+use crate::local::{Stores, downloads};
 use crate::model::{LocalModel, Named, Preset, Preview};
 use crate::names::{HubName, OllamaName};
 use crate::progress::Observer;
@@ -68,23 +68,33 @@ impl Source {
 
     /// Downloads what is not here, unless the environment's check refuses the model's header.
     pub fn fetch(self, environment: &Environment) -> Result<LocalModel> {
+        // An older version of the file may be here, although the name did not lead to it.
+        let Self::Gguf { repo, files } = &self else { return self.replace(environment, None) };
+        let name = HubName { repo: repo.id.clone(), quant: Some(files[0].clone()) };
+        let older = downloads::find(&HubSettings::of(environment)?, &name).map(|found| found.model());
+        self.replace(environment, older.filter(LocalModel::is_whole).as_ref())
+    }
+
+    /// As [`Self::fetch`], where the download takes the place of `old`, which is whole.
+    pub fn replace(self, environment: &Environment, old: Option<&LocalModel>) -> Result<LocalModel> {
         if let Some(check) = environment.check
-            && let Some(name) = self.missing()?
+            && let Some(name) = self.missing(old.is_some())?
         {
-            let header = self.preview()?.header;
-            check(&header).map_err(|why| Error::Unsupported(format!("{name} was not downloaded: {why}")))?;
+            let checked = check(&self.preview()?, old.and_then(|old| old.preview().ok()).as_ref());
+            checked.map_err(|why| Error::Unsupported(format!("{name} was not downloaded: {why}")))?;
         }
+        let needs_drafter = old.is_some_and(|old| old.preset.drafter.is_some());
         match self {
             Self::File(path) => Ok(LocalModel::at(path)),
             Self::Stored(found) => Ok(found.model),
-            Self::Gguf { repo, files } => fetch_gguf(&repo, &files),
+            Self::Gguf { repo, files } => fetch_gguf(&repo, &files, old, needs_drafter),
             Self::Checkpoint { repo, conversion } => conversion.run(&repo).map(LocalModel::at),
-            Self::Registry(model) => model.pull(),
+            Self::Registry(model) => model.pull(needs_drafter),
         }
     }
 
-    /// What to call the model, if any of its weights are still to be fetched.
-    fn missing(&self) -> Result<Option<String>> {
+    /// What to call the model, if any of its weights are still to be fetched, or in an update any of its settings.
+    fn missing(&self, is_update: bool) -> Result<Option<String>> {
         Ok(match self {
             Self::File(_) | Self::Stored(_) => None,
             Self::Gguf { repo, files } => {
@@ -92,7 +102,10 @@ impl Source {
                 paths.contains(&None).then(|| format!("{}/{}", repo.id, files[0]))
             }
             Self::Checkpoint { repo, .. } => Some(repo.id.to_string()),
-            Self::Registry(model) => model.weights.iter().any(|blob| !model.has(blob)).then(|| model.name.to_string()),
+            Self::Registry(model) => {
+                let lacks_weights = model.weights.iter().any(|blob| !model.has(blob));
+                (lacks_weights || (is_update && model.here().is_none())).then(|| model.name.to_string())
+            }
         })
     }
 
@@ -116,14 +129,15 @@ impl Source {
     }
 }
 
-fn fetch_gguf(repo: &Repo, files: &[String]) -> Result<LocalModel> {
+fn fetch_gguf(repo: &Repo, files: &[String], old: Option<&LocalModel>, needs_drafter: bool) -> Result<LocalModel> {
     repo.record_models(files);
     let wanted = drafters::choose(&files[0], &Vec::from_iter(repo.files()), Scope::Repository);
     let drafter = || wanted.as_ref().map(|drafter| repo.fetch_shards(&drafter.files)).transpose();
-    let (drafter, path) = repo.observer.drafter_then_model(drafter, || repo.fetch_shards(files))?;
+    let (drafter, path) = repo.observer.drafter_then_model(needs_drafter, drafter, || repo.fetch_shards(files))?;
     if drafter.is_some() == wanted.is_some() {
-        repo.observer.tidied(repo.discard_older(&files[0]))?;
+        repo.observer.tidied(repo.discard_older(&files[0], old.map(LocalModel::path)))?;
     }
+    repo.record_arrival(files);
     Ok(LocalModel::with_drafter(path, drafter))
 }
 
@@ -186,5 +200,8 @@ fn by_name(environment: &Environment, text: &str, observer: Observer) -> Result<
 fn remote_header(file: &str, size: u64, read: impl Fn(Range<u64>) -> Result<Vec<u8>>) -> Result<(String, Header)> {
     let fill =
         |start: u64, into: &mut [u8]| read(start..start + into.len() as u64).map(|bytes| into.copy_from_slice(&bytes));
-    Ok((file.to_owned(), Header::read(size, fill).with_context(|| format!("cannot read {file:?}"))?))
+    let header = Header::read(size, fill).with_context(|| format!("cannot read {file:?}"))?;
+    let needed = header.data_end();
+    ensure!(needed <= size, "{file:?} is truncated on its server: it has {size} of {needed} bytes");
+    Ok((file.to_owned(), header))
 }

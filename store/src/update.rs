@@ -35,14 +35,20 @@ pub fn update(environment: &Environment, name: &str, found: Named, observer: &Ob
     let is_whole = found.model.is_whole();
     let is_unanswered =
         |error: &anyhow::Error| !matches!(error.downcast_ref(), Some(Error::Cancelled | Error::Unsupported(_)));
-    match origin(environment, name, &found, observer.clone()) {
+    match origin(&environment.asking_once(is_whole), name, &found, observer.clone()) {
         Err(error) if is_whole && is_unanswered(&error) => {
             observer.warn(format_args!("{name} is here, and was not checked for a newer version: {error:#}"))?;
             Ok(found.model)
         }
-        source if is_whole => source
-            .and_then(|source| source.fetch(environment))
-            .with_context(|| format!("cannot update {name}, so the copy that is here is kept")),
+        source if is_whole => {
+            let model = source.and_then(|source| source.replace(environment, Some(&found.model)));
+            let model = model.with_context(|| format!("cannot update {name}, so the copy that is here is kept"))?;
+            let old = found.model.path();
+            if found.manifest.is_none() && old.file_name() != model.path().file_name() && old.exists() {
+                observer.say(format_args!("{name} leads to another file, and {old:?} stays; see `onecopy list`"))?;
+            }
+            Ok(model)
+        }
         source => source?.fetch(environment),
     }
 }

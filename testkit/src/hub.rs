@@ -276,13 +276,18 @@ fn hex(bytes: &[u8]) -> String {
 
 /// A model of about 100 kB with `name` in its header. It has one layer of Llama's, and a vocabulary of bytes.
 pub fn model(family: &str, name: &str) -> Vec<u8> {
+    model_with(family, "general.name", name)
+}
+
+/// As [`model`], with the text under any `key`.
+pub fn model_with(family: &str, key: &str, text: &str) -> Vec<u8> {
     let bytes = (0..256).map(|byte| format!("<0x{byte:02X}>"));
     let tokens = Vec::from_iter(["<unk>", "<s>", "</s>"].map(String::from).into_iter().chain(bytes));
     let (width, hidden, vocabulary) = (32, 128, tokens.len() as u64);
     let mut metadata = Metadata::default();
     metadata
         .set("general.architecture", family)
-        .set("general.name", name)
+        .set(key, text)
         .set("tokenizer.ggml.model", "llama")
         .set("tokenizer.ggml.scores", vec![0_f32; tokens.len()])
         .set("tokenizer.ggml.token_type", [&[2, 3, 3][..], &[6; 256]].concat())

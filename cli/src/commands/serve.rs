@@ -124,8 +124,10 @@ pub fn run(args: Args) -> Result<()> {
         if let Draft::Model(drafter) = &draft {
             matches.push(frontend::drafter(file.header(), drafter.clone()));
         }
-        if let Some(name) = name {
-            server.offer(name, local)?;
+        match (name, model.to_str().filter(|model| !Path::new(model).exists())) {
+            (Some(name), Some(stored)) => server.offer_stored(name, local, stored)?,
+            (Some(name), None) => server.offer(name, local)?,
+            (None, _) => {}
         }
     }
     // A drafter must suit one of the models that are named with it.

@@ -7,6 +7,7 @@ mod process;
 mod resuming;
 #[cfg(feature = "serve")]
 mod served;
+mod updates;
 
 use std::process::Command;
 

@@ -19,7 +19,11 @@ struct Server {
 
 impl Server {
     fn new(hub: &Hub) -> Self {
-        let mut process = hub.onecopy(&["serve", "--port", "0"]).stderr(Stdio::piped()).spawn().unwrap();
+        Self::offering(hub, &[])
+    }
+
+    fn offering(hub: &Hub, models: &[&str]) -> Self {
+        let mut process = hub.onecopy(&["serve", "--port", "0"]).args(models).stderr(Stdio::piped()).spawn().unwrap();
         let mut lines = BufReader::new(process.stderr.as_mut().unwrap()).lines().map(Result::unwrap);
         let url = lines.find_map(|line| line.strip_prefix("listening on ").map(str::to_owned)).unwrap();
         Self { process, url }
@@ -117,6 +121,25 @@ fn a_pull_updates_a_model_unless_the_new_one_cannot_run() {
             let shown = server.ask("POST", "show", json!({ "model": name })).1.next().unwrap();
             assert_eq!(shown["model_info"]["general.name"], expected, "{name} {title}");
         }
+    }
+}
+
+#[test]
+fn the_operators_name_follows_the_operators_pull_and_not_a_clients() {
+    for name in ["tiny", "hf.co/acme/tiny"] {
+        let hub = hub();
+        succeeds(&mut hub.pull(name));
+        let server = Server::offering(&hub, &[&format!("chat={name}")]);
+        let shown = || server.ask("POST", "show", json!({ "model": "chat" })).1.next().unwrap();
+        let newer = model("llama", "new");
+        let mut files = Files::from([("tiny-Q4_K_M.gguf".into(), newer.clone())]);
+        registry::push(&mut files, TINY_MANIFEST, &[("model", &newer)]);
+        hub.publish(&"1".repeat(40), files);
+        assert_eq!(server.status("POST", "pull", name), 200);
+        assert_eq!(shown()["model_info"]["general.name"], "tiny");
+        succeeds(&mut hub.pull(name));
+        assert_eq!(shown()["model_info"]["general.name"], "new");
+        assert_eq!(server.status("DELETE", "delete", name), 403);
     }
 }
 

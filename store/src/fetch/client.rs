@@ -1,6 +1,6 @@
 //! GET requests: redirects, credentials and retries.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, HashMap};
 use std::io::{self, Read};
 use std::ops::Range;
@@ -100,6 +100,7 @@ pub struct Client {
     secrets: Vec<String>,
     environment: Environment,
     timeout: Duration,
+    has_answered: Cell<bool>,
     agents: RefCell<HashMap<Origin, Agent>>,
 }
 
@@ -123,6 +124,7 @@ impl Client {
             server: Box::new(server),
             environment: environment.clone(),
             timeout: timeout(environment)?,
+            has_answered: false.into(),
             agents: <_>::default(),
         })
     }
@@ -132,6 +134,7 @@ impl Client {
         loop {
             match attempt() {
                 Ok(value) => return Ok(value),
+                Err(error) if self.environment.asks_once && !self.has_answered.get() => return Err(error),
                 Err(error) => retries.allow(error, &self.observer)?,
             }
         }
@@ -192,6 +195,7 @@ impl Client {
             let headers = if origin == self.home { self.headers.clone() } else { BTreeMap::new() };
             let target = Target { agent: self.agent(&origin)?, url: url.clone(), headers };
             let mut response = target.get(range).map_err(|error| unreachable(host, error))?;
+            self.has_answered.set(true);
             if header(&response, MESSAGE).is_some_and(|said| self.secrets.iter().any(|secret| said.contains(secret))) {
                 response.headers_mut().remove(MESSAGE);
             }
@@ -238,14 +242,12 @@ impl Client {
     }
 }
 
-/// How long a server may stay silent. The hub's own client has one limit for files and one for the rest, and takes 0 as unset.
+/// How long a server may stay silent. The hub's own client takes 0 as unset.
 fn timeout(environment: &Environment) -> Result<Duration> {
-    let seconds = |name: &str| {
-        let value = environment.text(name).unwrap_or("0".into());
-        value.parse::<u32>().ok().with_context(|| format!("{name} is {value:?}; set it to whole seconds"))
-    };
-    let for_files = Some(seconds("HF_HUB_DOWNLOAD_TIMEOUT")?).filter(|&seconds| seconds > 0).unwrap_or(30);
-    Ok(Duration::from_secs(for_files.max(seconds("HF_HUB_ETAG_TIMEOUT")?).into()))
+    let name = "HF_HUB_DOWNLOAD_TIMEOUT";
+    let value = environment.text(name).unwrap_or("0".into());
+    let seconds = value.parse::<u32>().ok().with_context(|| format!("{name} is {value:?}; set it to whole seconds"))?;
+    Ok(Duration::from_secs(if seconds == 0 { 30 } else { seconds.into() }))
 }
 
 /// The server's own words for a refusal, in brackets, or nothing.

@@ -1,6 +1,8 @@
 //! The names of all the models that a repository had at a commit, so that a default or a loose quant leads to the same
-//! file with no request. They are a JSON array in `.onecopy-v2/COMMIT.models`.
+//! file with no request. Models that we fetched from other commits are added.
+//! They are a JSON array in `.onecopy-v2/COMMIT.models`.
 
+use std::fs::File;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -24,6 +26,17 @@ impl Cache {
         let path = self.listing(commit);
         self.create()?;
         disk::write_whole(&path, &path.with_extension("draft"), &serde_json::to_vec(models)?)
+    }
+
+    /// Adds to a commit's listing, if it has one. The listing keeps its time, by which the snapshots are ordered.
+    pub(super) fn extend_listing(&self, commit: &str, models: &[String]) -> Result<()> {
+        let (path, listed) = (self.listing(commit), self.listed(commit));
+        if listed.is_empty() || models.iter().all(|model| listed.contains(model)) {
+            return Ok(());
+        }
+        let modified = path.metadata()?.modified()?;
+        self.write_listing(commit, &Vec::from_iter(listed.iter().chain(models).map(String::as_str)))?;
+        Ok(File::options().write(true).open(path)?.set_modified(modified)?)
     }
 
     pub(super) fn delete_listing(&self, commit: &str) -> Result<()> {

@@ -43,9 +43,12 @@ impl<'a> Variant<'a> {
         ShardName::parse(self.files[0])?.siblings().find(|name| there.next().is_none_or(|file| file != name))
     }
 
-    /// What to write after `owner/repo:` to choose it from `all`.
-    pub fn label(&self, all: &[Self]) -> &'a str {
-        quant(self.files[0]).filter(|quant| best(all, Some(quant)) == [self]).unwrap_or(self.files[0])
+    /// What to write after `owner/repo:` to choose it from those `here` and the repository's `listed` models.
+    pub fn label(&self, here: &[Self], listed: &[String]) -> &'a str {
+        let files = here.iter().flat_map(|variant| variant.files.iter().copied());
+        let all = variants(files.chain(listed.iter().map(String::as_str)));
+        let is_only = |quant: &&str| matches!(best(&all, Some(quant))[..], [only] if only.first() == self.first());
+        quant(self.files[0]).filter(is_only).unwrap_or(self.files[0])
     }
 
     /// How closely `wanted` names it, if it does.
@@ -122,12 +125,12 @@ pub fn choose<'a>(files: impl Iterator<Item = &'a str>, name: &HubName) -> Resul
 /// The one that `name` means, whole or not, where `here` is only some of a repository's models.
 ///
 /// A default or a loose match depends on what else the repository has. So it takes `listed`, the names of all its
-/// models, and without those only an exact match counts.
+/// models, and where those give no answer only an exact match counts.
 pub fn named<'v, 'a>(here: &'v [Variant<'a>], listed: &[String], name: &HubName) -> Option<&'v Variant<'a>> {
     let all = variants(listed.iter().map(String::as_str));
     let chosen = best(&all, name.quant.as_deref()).first().map(|variant| variant.first());
     let exact = || best(here.iter().filter(|variant| is_exactly(variant, name)), Some(quant_of(name))).first().copied();
-    here.iter().find(|variant| Some(variant.first()) == chosen).or_else(exact)
+    chosen.map_or_else(exact, |chosen| here.iter().find(|variant| variant.first() == chosen))
 }
 
 fn quant_of(name: &HubName) -> &str {

@@ -1,6 +1,7 @@
 //! Deleting our files of a model: when the user removes it, and when a newer version has arrived.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 
 use anyhow::Result;
 
@@ -62,16 +63,25 @@ impl Cache {
 
 impl Repo {
     /// Deletes our older versions of the model whose first file is `first`. One that has not changed takes no space, so it
-    /// stays, and so does the path that `pull` gave for it.
-    pub fn discard_older(&self, first: &str) -> Result<()> {
-        let (cache, receipts) = (&self.cache, self.cache.receipts());
-        // A model may have been split into shards, or joined.
-        let is_version = |model: &&Variant<'_>| {
-            let own = model.first();
-            own == first || (!self.has(&own) && quants::stem(&own) == quants::stem(first))
+    /// stays, and so does the path that `pull` gave for it. `former` is the file that the model's name led to before.
+    pub fn discard_older(&self, first: &str, former: Option<&Path>) -> Result<()> {
+        // Offline, it is unknown what is outdated.
+        if self.id_of(first).is_none() {
+            return Ok(());
+        }
+        let (cache, receipts, commits) = (&self.cache, self.cache.receipts(), self.cache.commits_with_receipts());
+        let quant = |file: &str| quants::quant(file).map(str::to_ascii_lowercase);
+        let is_former = |file: &str| commits.iter().any(|commit| former == Some(&cache.snapshot(commit).join(file)));
+        // A model may have been split into shards, joined, renamed or moved.
+        let is_forerunner = |own: &str| {
+            !self.has(own)
+                && (quants::stem(own) == quants::stem(first) || (is_former(own) && quant(own) == quant(first)))
         };
-        for commit in cache.commits_with_receipts().iter().filter(|commit| **commit != self.commit) {
-            let names = cache.names(commit);
+        for commit in &commits {
+            let is_version = |model: &&Variant<'_>| {
+                (model.first() == first && *commit != self.commit) || is_forerunner(&model.first())
+            };
+            let (names, present) = (cache.names(commit), cache.files(commit));
             let names = Vec::from_iter(names.iter().map(String::as_str));
             let is_outdated = |name: &&str| {
                 receipts
@@ -80,7 +90,9 @@ impl Repo {
             };
             for model in quants::variants(names.iter().copied()).iter().filter(is_version) {
                 let drafter = drafters::choose(model.files[0], &names, Scope::Repository);
-                if drafter.iter().chain([model]).flat_map(|part| &part.files).any(is_outdated) {
+                let is_partial =
+                    model.missing().is_some() || model.files.iter().any(|file| !present.contains_key(*file));
+                if is_partial || drafter.iter().chain([model]).flat_map(|part| &part.files).any(is_outdated) {
                     cache.discard_model(commit, Some(&model.first()))?;
                 }
             }

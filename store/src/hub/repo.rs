@@ -122,6 +122,15 @@ impl Repo {
         }
     }
 
+    /// Lists a model that has arrived under the other commits too. A name that it has taken over then does not fall back
+    /// to another model when this one is removed.
+    pub fn record_arrival(&self, files: &[String]) {
+        for commit in self.cache.snapshots() {
+            // As above, the cache may be one that cannot be written.
+            let _ = self.cache.extend_listing(&commit, files);
+        }
+    }
+
     /// As [`Self::fetch`], for all the shards of a file. It gives the path of the first.
     pub fn fetch_shards(&self, files: &[impl AsRef<str>]) -> Result<PathBuf> {
         let names = || files.iter().map(AsRef::as_ref);

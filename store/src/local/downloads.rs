@@ -25,7 +25,9 @@ pub fn all(settings: &HubSettings) -> Vec<Found> {
         let cache = Cache::new(settings, &repo);
         // Snapshots of several commits link to the same blobs.
         let mut blobs = HashSet::new();
-        let within = |commit: String| folder::all(&cache.snapshot(&commit), Some(&repo), Scope::Repository);
+        let within = |commit: String| {
+            folder::all(&cache.snapshot(&commit), Some(&repo), &cache.listed(&commit), Scope::Repository)
+        };
         let downloaded = cache.snapshots().into_iter().flat_map(within);
         all.extend(downloaded.filter(|found| blobs.insert((found.path.canonicalize().ok(), found.is_whole))));
         all.extend(Precision::ALL.into_iter().filter_map(|precision| converted(&cache, &repo, precision)));

@@ -34,11 +34,12 @@ impl Found {
 pub fn find(folder: &Path, repo: &RepoId, listed: &[String], name: &HubName, scope: Scope) -> Option<Found> {
     let files = files_under(folder);
     let contents = Contents::of(folder, files.keys().map(String::as_str), scope);
-    Some(contents.found(Some(repo), quants::named(&contents.variants, listed, name)?)).filter(|found| found.is_whole)
+    Some(contents.found(Some(repo), listed, quants::named(&contents.variants, listed, name)?))
+        .filter(|found| found.is_whole)
 }
 
-pub fn all(folder: &Path, repo: Option<&RepoId>, scope: Scope) -> Vec<Found> {
-    among(folder, files_under(folder).keys().map(String::as_str), repo, scope)
+pub fn all(folder: &Path, repo: Option<&RepoId>, listed: &[String], scope: Scope) -> Vec<Found> {
+    among(folder, files_under(folder).keys().map(String::as_str), repo, listed, scope)
 }
 
 /// The models among some of a folder's files.
@@ -46,10 +47,11 @@ pub fn among<'a>(
     folder: &'a Path,
     files: impl Iterator<Item = &'a str>,
     repo: Option<&RepoId>,
+    listed: &[String],
     scope: Scope,
 ) -> Vec<Found> {
     let contents = Contents::of(folder, files, scope);
-    contents.variants.iter().map(|variant| contents.found(repo, variant)).collect()
+    contents.variants.iter().map(|variant| contents.found(repo, listed, variant)).collect()
 }
 
 struct Contents<'a> {
@@ -65,10 +67,10 @@ impl<'a> Contents<'a> {
         Self { folder, variants: quants::variants(files.iter().copied()), files, scope }
     }
 
-    fn found(&self, repo: Option<&RepoId>, variant: &Variant<'a>) -> Found {
+    fn found(&self, repo: Option<&RepoId>, listed: &[String], variant: &Variant<'a>) -> Found {
         let path = |variant: &Variant<'_>| self.folder.join(variant.files[0].split('/').collect::<PathBuf>());
         Found {
-            name: repo.map(|repo| format!("{repo}:{}", variant.label(&self.variants))),
+            name: repo.map(|repo| format!("{repo}:{}", variant.label(&self.variants, listed))),
             path: path(variant),
             is_whole: variant.missing().is_none(),
             drafter: drafters::choose(variant.files[0], &self.files, self.scope).as_ref().map(path),

@@ -53,7 +53,7 @@ pub fn all(roots: &[PathBuf]) -> Vec<Found> {
             let repos = children(folder).unwrap_or_default();
             all.extend(loose(folder, &repos));
             for (name, folder) in &repos {
-                all.extend(folder::all(folder, RepoId::new(owner, name).as_ref(), Scope::Folder));
+                all.extend(folder::all(folder, RepoId::new(owner, name).as_ref(), &[], Scope::Folder));
             }
         }
     }
@@ -63,5 +63,5 @@ pub fn all(roots: &[PathBuf]) -> Vec<Found> {
 /// Models that were put above any repository's folder.
 fn loose(folder: &Path, children: &[(String, PathBuf)]) -> Vec<Found> {
     let files = children.iter().filter(|(_, path)| path.is_file()).map(|(name, _)| name.as_str());
-    folder::among(folder, files, None, Scope::Folder)
+    folder::among(folder, files, None, &[], Scope::Folder)
 }

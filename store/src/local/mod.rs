@@ -2,7 +2,7 @@
 //!
 //! Nothing here prints, writes or makes a request.
 
-mod downloads;
+pub mod downloads;
 mod folder;
 mod lm_studio;
 

@@ -11,7 +11,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use super::parameters;
 use crate::disk::read_small;
 use crate::error::Error;
-use crate::model::{LocalModel, Preset};
+use crate::model::{LocalModel, Preset, StoreKind};
 
 const LAYER_PREFIX: &str = "application/vnd.ollama.image.";
 const REMEDY: &str = "pull or create it again";
@@ -74,10 +74,10 @@ pub fn blob_name(digits: &str) -> String {
     format!("sha256-{digits}")
 }
 
-pub fn read(path: &Path, blobs: &Path) -> Result<LocalModel> {
+pub fn read(path: &Path, blobs: &Path, store: StoreKind) -> Result<LocalModel> {
     let blobs = Blobs(blobs);
     let layers = blobs.layers(manifest_in(path)?)?;
-    let (weights, mut preset) = interpret(&layers, |layer| bytes(&blobs.path(&layer.digest)?, "blob"))?;
+    let (weights, mut preset) = interpret(&layers, store, |layer| bytes(&blobs.path(&layer.digest)?, "blob"))?;
     let files = weights.iter().map(|layer| blobs.path(&layer.digest)).collect::<Result<_>>()?;
     if let Some(layer) = drafter(&layers) {
         preset.drafter = blobs.path(&layer.digest).ok();
@@ -94,7 +94,11 @@ pub fn drafter(layers: &[Layer]) -> Option<&Layer> {
 }
 
 /// The layers that hold the weights, and the settings in the small ones, which `read` fetches.
-pub fn interpret(layers: &[Layer], read: impl Fn(&Layer) -> Result<Vec<u8>>) -> Result<(Vec<&Layer>, Preset)> {
+pub fn interpret(
+    layers: &[Layer],
+    store: StoreKind,
+    read: impl Fn(&Layer) -> Result<Vec<u8>>,
+) -> Result<(Vec<&Layer>, Preset)> {
     let mut by_kind = BTreeMap::<_, Vec<_>>::new();
     layers.iter().for_each(|layer| by_kind.entry(layer.kind()).or_default().push(layer));
 
@@ -114,7 +118,7 @@ pub fn interpret(layers: &[Layer], read: impl Fn(&Layer) -> Result<Vec<u8>>) -> 
                 return Err(unsupported("LoRA adapter layer; merge it into the weights, or run the base model"));
             }
             "tensor" => return Err(unsupported("safetensors layers; pull a GGUF tag of the model")),
-            "template" => add_template(last()?, config.map(|layer| json(&read(layer)?, "configuration")), &mut preset),
+            "template" => add_template(last()?, config.map(&read), store, &mut preset),
             "projector" => preset.unused.push("the vision projector is skipped: only text is read".into()),
             "draft" | "license" => {}
             other => {
@@ -161,13 +165,14 @@ struct Config {
     renderer: Option<String>,
 }
 
-/// A model with a renderer usually has `{{ .Prompt }}` as a stand-in. So where the configuration is lost, or was never
-/// downloaded, that template says nothing.
-fn add_template(source: Vec<u8>, config: Option<Result<Config>>, preset: &mut Preset) {
+/// Without the configuration it is unknown whether a renderer overrules the template. Our first release downloaded none,
+/// and ran its models by the file's template. In Ollama's store only `{{ .Prompt }}`, the usual stand-in, is doubted.
+fn add_template(source: Vec<u8>, config: Option<Result<Vec<u8>>>, store: StoreKind, preset: &mut Preset) {
     let source = String::from_utf8_lossy(&source).into_owned();
-    let why = match config {
+    let is_doubtful = source.trim() == "{{ .Prompt }}" || (store == StoreKind::Cache && matches!(config, Some(Err(_))));
+    let why = match config.map(|bytes| json(&bytes?, "configuration")) {
         Some(Ok(Config { renderer: Some(name) })) if !name.is_empty() => "the model names a renderer in its place",
-        Some(Err(_)) if source.trim() == "{{ .Prompt }}" => "the model's configuration is not here; pull it again",
+        Some(Err(_)) if is_doubtful => "the model's configuration is not here; pull it again",
         _ => return preset.template = Some(source).filter(|source| !source.is_empty()),
     };
     preset.unused.push(format!("the file's chat template is used, and not Ollama's TEMPLATE, since {why}"));

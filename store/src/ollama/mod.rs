@@ -40,8 +40,8 @@ struct Tag {
 }
 
 impl Tag {
-    fn read(&self) -> Result<LocalModel> {
-        manifest::read(&self.manifest, &self.blobs)
+    fn read(&self, store: StoreKind) -> Result<LocalModel> {
+        manifest::read(&self.manifest, &self.blobs, store)
     }
 }
 
@@ -81,7 +81,7 @@ impl Index {
     pub fn find(&self, name: &str) -> Option<Result<Named>> {
         let tagged = self.models.get(&OllamaName::parse(name)?.key())?;
         let (name, manifest) = (tagged.name.to_string(), Some(tagged.manifest.clone()));
-        Some(tagged.read().map(|model| Named { name, store: self.store, model, manifest }))
+        Some(tagged.read(self.store).map(|model| Named { name, store: self.store, model, manifest }))
     }
 
     pub fn names(&self) -> impl Iterator<Item = String> {
@@ -100,7 +100,7 @@ impl Index {
         self.models.values().map(|tagged| Listing {
             name: tagged.name.to_string(),
             store: self.store,
-            model: tagged.read().map_err(Error::from),
+            model: tagged.read(self.store).map_err(Error::from),
         })
     }
 

@@ -46,7 +46,8 @@ impl Folder {
     pub(super) fn holding(&self, name: &OllamaName, manifest: &[u8]) -> Option<LocalModel> {
         let path = self.index().manifest_of(name)?.to_owned();
         let is_same = read_small(&path).ok()? == manifest && !self.pending(name).exists();
-        is_same.then(|| manifest::read(&path, &self.0.join("blobs")).ok().filter(LocalModel::is_whole))?
+        is_same
+            .then(|| manifest::read(&path, &self.0.join("blobs"), StoreKind::Cache).ok().filter(LocalModel::is_whole))?
     }
 
     /// Waits for any other pull of this name, and records which blobs it needs.
@@ -130,7 +131,7 @@ impl Pending<'_> {
         create_parent(&path).and_then(|()| fs::rename(folder.pending(name), &path)).map_err(cannot_write(&path))?;
         // The tag may have moved since an earlier pull, or an earlier try.
         observer.tidied(folder.sweep())?;
-        manifest::read(&path, &folder.0.join("blobs"))
+        manifest::read(&path, &folder.0.join("blobs"), StoreKind::Cache)
     }
 }
 

@@ -10,7 +10,7 @@ use super::folder::Folder;
 use crate::disk::{self, MAX_SMALL_FILE};
 use crate::fetch::{BlobId, Client, Download, client, sha256};
 use crate::hub::HubSettings;
-use crate::model::{LocalModel, Preset};
+use crate::model::{LocalModel, Preset, StoreKind};
 use crate::names::OllamaName;
 use crate::ollama::manifest::{self, Layer, Manifest};
 use crate::progress::{Event, Observer};
@@ -68,7 +68,8 @@ impl Published {
         let examine = || {
             let small = layers.iter().filter(|layer| SMALL_KINDS.contains(&layer.kind()));
             let small = small.map(Blob::of).collect::<Result<Vec<_>>>()?;
-            let (weights, preset) = manifest::interpret(&layers, |layer| remote.small_blob(&layer.digest))?;
+            let (weights, preset) =
+                manifest::interpret(&layers, StoreKind::Cache, |layer| remote.small_blob(&layer.digest))?;
             ensure!(weights.len() + small.len() <= MAX_BLOBS, "it has more than {MAX_BLOBS} layers");
             let drafter = manifest::drafter(&layers).map(Blob::of).transpose()?;
             Ok((weights.into_iter().map(Blob::of).collect::<Result<_>>()?, drafter, small, preset))
@@ -91,12 +92,16 @@ impl Published {
         disk::size_of_file(&self.folder.blob(&blob.name())) == Some(blob.size)
     }
 
+    /// The model, if our folder has just this version of it, and all of that.
+    pub fn here(&self) -> Option<LocalModel> {
+        let has_all = self.weights.iter().chain(&self.drafter).chain(&self.small).all(|blob| self.has(blob));
+        has_all.then(|| self.folder.holding(&self.name, &self.manifest))?
+    }
+
     /// Downloads what our folder lacks. The model gets its name only when every blob that it needs is there and checked.
-    pub fn pull(&self) -> Result<LocalModel> {
+    pub fn pull(&self, needs_drafter: bool) -> Result<LocalModel> {
         let (name, observer) = (&self.name, &self.remote.client.observer);
-        if self.weights.iter().chain(&self.drafter).chain(&self.small).all(|blob| self.has(blob))
-            && let Some(model) = self.folder.holding(name, &self.manifest)
-        {
+        if let Some(model) = self.here() {
             return Ok(model);
         }
         let pending = self.folder.begin(name, &self.manifest, observer)?;
@@ -109,7 +114,7 @@ impl Published {
             let downloaded = distinct.try_for_each(|(blob, title)| self.download(blob, title));
             downloaded.with_context(|| format!("cannot download {name}"))
         };
-        observer.drafter_then_model(|| self.drafter.as_ref().map(drafter).transpose(), model)?;
+        observer.drafter_then_model(needs_drafter, || self.drafter.as_ref().map(drafter).transpose(), model)?;
         observer.tell(Event::Status("writing manifest"))?;
         pending.finish(observer)
     }

@@ -55,7 +55,7 @@ fn one_part_follows_another_with_no_complaint() {
 fn a_stalled_server_times_out() {
     let hub = Hub::with_model();
     hub.tamper_once(|reply| (reply.cut_at, reply.stall) = (Some(500), true));
-    let user = user(&hub).set("HF_HUB_DOWNLOAD_TIMEOUT", "1");
+    let user = user(&hub).set("HF_HUB_DOWNLOAD_TIMEOUT", "1").set("HF_HUB_ETAG_TIMEOUT", "86400");
     assert_whole(&user.pull(REPO).unwrap());
     assert!(user.notices.borrow()[0].contains("timed out"));
 }

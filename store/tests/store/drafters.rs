@@ -95,6 +95,24 @@ fn a_model_is_usable_without_its_drafter_and_the_next_pull_fetches_only_that() {
 }
 
 #[test]
+fn an_update_whose_drafter_fails_to_arrive_keeps_the_old_drafter() {
+    let (old, new) = (gguf("old", 8), gguf("new", 8));
+    let mut files = Files::from([("tiny-Q4_K_M.gguf".into(), MODEL.clone()), ("mtp-tiny.gguf".into(), new.clone())]);
+    push(&mut files, TINY_MANIFEST, &[("model", &MODEL), ("draft", &new)]);
+    for (hub, name) in in_both_places(&old) {
+        let user = user(&hub);
+        user.pull(name).unwrap();
+        hub.publish(&"1".repeat(40), files.clone());
+        refuse(&hub, &new);
+        fails(user.update(name), "is kept");
+        assert_eq!(drafter_bytes(&user, name), Some(old.clone()));
+        hub.behave();
+        user.update(name).unwrap();
+        assert_eq!(drafter_bytes(&user, name), Some(new.clone()));
+    }
+}
+
+#[test]
 fn a_pull_that_is_cut_short_is_resumed_or_removed_with_its_drafter() {
     let draft = gguf("draft", 5000);
     for (hub, name) in in_both_places(&draft) {

@@ -39,13 +39,15 @@ fn of_a_list_of_manifests_the_gguf_one_is_pulled() {
 
 #[test]
 fn a_template_is_pulled_with_the_configuration_that_says_whether_it_counts() {
-    let hub = with_layers(&[("model", &MODEL), ("template", b"{{ .Prompt }}")]);
-    let template = || user(&hub).preview("tiny").unwrap().preset.template;
+    let hub = with_layers(&[("model", &MODEL), ("template", b"Q: {{ .Prompt }}")]);
+    let preset = || user(&hub).preview("tiny").unwrap().preset;
     user(&hub).pull("tiny").unwrap();
-    assert_eq!(template().as_deref(), Some("{{ .Prompt }}"));
-    // A stored model may lack it.
+    assert_eq!(preset().template.as_deref(), Some("Q: {{ .Prompt }}"));
+    // The first release stored none.
     fs::remove_file(folder(&hub).join(format!("blobs/sha256-{}", sha256(b"{}")))).unwrap();
-    assert_eq!(template(), None);
+    assert!(preset().template.is_none() && preset().unused[0].ends_with("pull it again"));
+    user(&hub).update("tiny").unwrap();
+    assert!(preset().template.is_some());
 }
 
 #[test]

@@ -3,7 +3,8 @@
 use std::fs;
 use std::path::Path;
 
-use onecopy_loader::gguf::{Gguf, Header};
+use onecopy_loader::gguf::Gguf;
+use onecopy_store::model::{Preview, family};
 use onecopy_store::{Error, Stores};
 use onecopy_testkit::checkpoint::Checkpoint;
 use onecopy_testkit::hub::{COMMIT, Files, Hub, MODEL, REPO, Reply, assert_whole, gguf, model, shards};
@@ -135,8 +136,99 @@ fn a_new_default_leaves_the_old_one_under_its_quant() {
     let (user, eight) = (user(&hub), user(&hub).pull(REPO).unwrap());
     hub.publish(NEXT, [("a-Q4_K_M.gguf", gguf("four", 8))]);
     assert!(user.update(REPO).unwrap().ends_with("a-Q4_K_M.gguf"));
+    assert!(user.notices.borrow().last().unwrap().contains("a-Q8_0.gguf\" stays"));
     user.remove(REPO).unwrap();
+    fails(user.remove(REPO), "not found");
     assert_eq!(user.pull("acme/tiny:Q8_0").unwrap(), eight);
+}
+
+#[test]
+fn a_renamed_or_moved_file_replaces_the_old_one() {
+    for commit in [NEXT, COMMIT] {
+        for (file, weights) in [("v2-q4_k_m.gguf", gguf("anew", 8)), ("moved/tiny-Q4_K_M.gguf", MODEL.clone())] {
+            let (hub, user) = with_pulled(REPO);
+            hub.publish(commit, [(file, weights.clone())]);
+            assert!(fs::read(user.update(REPO).unwrap()).unwrap() == weights);
+            assert_eq!(hub.stored(".gguf").len(), 1, "{file} {commit}");
+            user.remove(REPO).unwrap();
+            assert!(hub.left().is_empty() && user.notices.borrow().is_empty(), "{file} {commit}");
+        }
+    }
+}
+
+#[test]
+fn the_name_that_is_listed_updates_the_same_model() {
+    let hub = Hub::new(["a-Q4_K_M.gguf", "b-Q4_K_M.gguf"].map(|name| (name, gguf(name, 8))));
+    let (user, second) = (user(&hub), user(&hub).pull("acme/tiny:b-Q4_K_M.gguf").unwrap());
+    assert_eq!(user.update(&Stores::scan(&user.environment()).listings()[0].name).unwrap(), second);
+    fails(user.remove("acme/tiny:Q4_K_M"), "not found");
+    assert!(user.pull("acme/tiny:Q4_K_M").unwrap().ends_with("a-Q4_K_M.gguf"));
+}
+
+#[test]
+fn what_an_interrupted_update_left_goes_when_a_later_commit_arrives() {
+    let (hub, mut new) = (Hub::new(shards("tiny-Q4_K_M")), shards("tiny-Q4_K_M"));
+    let user = user(&hub);
+    user.pull(REPO).unwrap();
+    *new[1].1.last_mut().unwrap() ^= 1;
+    hub.publish(NEXT, new.clone());
+    hub.tamper(|request, reply| {
+        if request.target.contains("00002-of") {
+            *reply = Reply::new(403, &[], "");
+        }
+    });
+    fails(user.update(REPO), "is kept");
+    hub.behave();
+    hub.publish(&"2".repeat(40), new.clone());
+    let path = user.update(REPO).unwrap();
+    assert_eq!((count(&user), hub.stored(".gguf").len()), (1, 3));
+    assert!(new.iter().all(|(name, bytes)| fs::read(Path::new(&path).with_file_name(name)).unwrap() == *bytes));
+}
+
+#[test]
+fn a_silent_server_is_asked_only_once_about_a_model_that_is_here() {
+    for name in [REPO, "tiny"] {
+        let (hub, user) = with_pulled(name);
+        // This takes connections, and never answers.
+        let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("http://{}", silent.local_addr().unwrap());
+        let user = user.set("HF_ENDPOINT", &url).set("ONECOPY_REGISTRY", &url).set("HF_HUB_DOWNLOAD_TIMEOUT", "1");
+        assert_whole(&user.update(name).unwrap());
+        let notices = user.notices.take();
+        assert!(notices.len() == 1 && notices[0].ends_with("timed out") && hub.requests().is_empty(), "{notices:?}");
+    }
+}
+
+#[test]
+fn a_truncated_upload_replaces_nothing() {
+    let newer = model("llama", "anew");
+    for (name, commit) in PLACES {
+        let (hub, user) = with_pulled(name);
+        hub.publish(commit, files(&newer[..newer.len() - 1]));
+        let environment = user.environment().checking(|_, _| Ok(()));
+        fails(onecopy_store::pull(&environment, name.as_ref(), user.observer()), "is truncated on its server");
+        assert_whole(&user.pull(name).unwrap());
+    }
+}
+
+#[test]
+fn the_check_sees_what_would_be_replaced() {
+    let refused = |user: &User, name: &str| {
+        let environment = user.environment().checking(|_, replaced| replaced.map_or(Ok(()), |_| Err("worse".into())));
+        fails(onecopy_store::pull(&environment, name.as_ref(), user.observer()), "worse");
+    };
+    // Only the template changes.
+    let (hub, user) = with_pulled("tiny");
+    let mut changed = Files::new();
+    push(&mut changed, TINY_MANIFEST, &[("model", &MODEL), ("template", b"{{ if }}")]);
+    hub.publish(NEXT, changed);
+    refused(&user, "tiny");
+
+    // The name leads to nothing here, but its file does.
+    let hub = Hub::new(["a-Q4_K_M.gguf", "a-Q8_0.gguf"].map(|name| (name, gguf(name, 8))));
+    crate::user::user(&hub).pull("acme/tiny:Q8_0").unwrap();
+    hub.publish(NEXT, [("a-Q8_0.gguf", gguf("anew", 8))]);
+    refused(&crate::user::user(&hub), REPO);
 }
 
 #[test]
@@ -189,8 +281,8 @@ fn a_checkpoint_is_converted_again_only_if_what_was_converted_has_changed() {
 
 #[test]
 fn a_model_that_the_check_refuses_is_not_downloaded_and_replaces_nothing() {
-    fn only_llama(header: &Header) -> Result<(), String> {
-        onecopy_store::model::family(header).filter(|family| *family == "llama").map(drop).ok_or("no llama".into())
+    fn only_llama(model: &Preview, _: Option<&Preview>) -> Result<(), String> {
+        family(&model.header).filter(|family| *family == "llama").map(drop).ok_or("no llama".into())
     }
     let refused = |hub: &Hub, name: &str| {
         let before = hub.stored(".gguf");

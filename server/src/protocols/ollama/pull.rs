@@ -26,7 +26,7 @@ pub async fn pull(State(service): State<Arc<Service>>, Posted { mut fields, .. }
     drop(fields);
     let (sender, mut lines) = mpsc::channel::<Outcome<Value>>(BACKLOG);
     match service.catalog.find_weights(&name).await {
-        // Only our own copies are updated, and not one that the operator chose.
+        // Only our own copies are updated, and not one to which the operator gave a name.
         Ok((entry, weights)) if entry.store != StoreKind::Cache || service.catalog.is_operators(&weights) => {
             for progress in [status("pulling manifest"), whole(&entry), status("success")] {
                 let _ = sender.try_send(Ok(progress));
