@@ -56,6 +56,12 @@ impl Tiling {
         slots.max(slots / self.share_rows * (tokens / self.share_tokens) * self.matrices.subgroup)
     }
 
+    /// How many of the last lanes stage the input. If half of the lanes dequantize nothing, it is left to them.
+    pub fn stagers(&self, tokens: u32) -> u32 {
+        let (threads, slots) = (self.threads(tokens), self.rows * self.slices);
+        if threads == 2 * slots && slots >= 8 * self.matrices.side { slots } else { threads }
+    }
+
     /// The workgroup memory that it declares.
     pub fn shared_bytes(&self, tokens: u32) -> u32 {
         let slots = self.rows * self.slices;
@@ -72,7 +78,8 @@ impl Tiling {
             row_tiles => self.share_rows / height,
             token_tiles => self.share_tokens / side,
             span_tiles => 64 / side,
-            stage_turns => tokens * 8 / threads,
+            stagers => self.stagers(tokens),
+            stage_turns => tokens * 8 / self.stagers(tokens),
             finish_turns => (side * lanes).div_ceil(threads),
             signed_bytes => true,
             // The weights become halves again, so nothing is gained by unpacking them exactly.

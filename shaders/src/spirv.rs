@@ -4,7 +4,7 @@
 //!   lanes, and only if it makes them available and visible. naga marks nothing.
 //! - Intel's matrices have 8 rows and 16 columns, and WGSL has only squares.
 //! - WGSL cannot convert a matrix. A call of a function from one matrix to another stands for the conversion.
-//! - WGSL loads a matrix of halves only from an array of halves, which an H100 appears to store a half at a time.
+//! - WGSL loads a matrix of halves only from an array of halves, which a driver may store a half at a time.
 
 use std::collections::{HashMap, HashSet};
 

@@ -91,7 +91,7 @@ fn matmul() {
         rows: 128,
         slices: 1,
         share_rows: 64,
-        share_tokens: 64,
+        share_tokens: 32,
         stages_input: true,
         half_sums: false,
     });

@@ -118,14 +118,15 @@ fn half_quad(signed_bytes: u32, factors: HalfFactors) -> vec4<f16> {
 }
 
 @group(0) @binding(2) var<storage, read> input: array<vec4<f16>>;
-const THREADS = 128u;
+const THREADS = 256u;
+const STAGERS = 128u;
 const TOKENS = 128u;
 const ROWS = 128u;
 const LANES = 128u;
 const SLICES = 1u;
 const SLOTS = SLICES * ROWS;
 const SHARE_ROWS = 64u;
-const SHARE_TOKENS = 64u;
+const SHARE_TOKENS = 32u;
 const ROUNDS = (ROW_SPANS + SLICES - 1u) / SLICES;
 const SPAN_STRIDE = 18u;
 const PRODUCT_STRIDE = SLOTS + 4u;
@@ -186,84 +187,90 @@ fn part_0(group: u32, first_token: u32, local: u32, subgroup: u32) {
     let stream = local % ROWS / LANES;
     let slice = local / ROWS % SLICES;
     let decodes = THREADS == SLOTS || local < SLOTS;
+    let stages = local >= THREADS - STAGERS;
+    let first_pair = pair_of(local % STAGERS);
     let first_slot = subgroup % (SLOTS / SHARE_ROWS) * SHARE_ROWS;
     let share = subgroup / (SLOTS / SHARE_ROWS);
     let share_token = first_token + share * SHARE_TOKENS;
     let multiplies = share < TOKENS / SHARE_TOKENS && (share == 0u || output_row(share_token) != NO_ROW);
     var sums_0_0 = SumTile();
     var sums_0_1 = SumTile();
-    var sums_0_2 = SumTile();
-    var sums_0_3 = SumTile();
     var sums_1_0 = SumTile();
     var sums_1_1 = SumTile();
-    var sums_1_2 = SumTile();
-    var sums_1_3 = SumTile();
     var sums_2_0 = SumTile();
     var sums_2_1 = SumTile();
-    var sums_2_2 = SumTile();
-    var sums_2_3 = SumTile();
     var sums_3_0 = SumTile();
     var sums_3_1 = SumTile();
-    var sums_3_2 = SumTile();
-    var sums_3_3 = SumTile();
     var loaded = Loaded();
     if decodes {
         loaded = load_0(stream, row, min(slice, ROW_SPANS - 1u));
     }
-    let from_0 = half_quad_at(first_token + pair_of(local).x, pair_of(local).y) + half_tile_at(0u * THREADS / (8u * SIDE), 0u * (64u / SIDE));
-    var pair_0 = array(input[from_0], input[from_0 + 1u]);
-    let from_1 = half_quad_at(first_token + pair_of(local).x, pair_of(local).y) + half_tile_at(1u * THREADS / (8u * SIDE), 0u * (64u / SIDE));
-    var pair_1 = array(input[from_1], input[from_1 + 1u]);
-    let from_2 = half_quad_at(first_token + pair_of(local).x, pair_of(local).y) + half_tile_at(2u * THREADS / (8u * SIDE), 0u * (64u / SIDE));
-    var pair_2 = array(input[from_2], input[from_2 + 1u]);
-    let from_3 = half_quad_at(first_token + pair_of(local).x, pair_of(local).y) + half_tile_at(3u * THREADS / (8u * SIDE), 0u * (64u / SIDE));
-    var pair_3 = array(input[from_3], input[from_3 + 1u]);
-    let from_4 = half_quad_at(first_token + pair_of(local).x, pair_of(local).y) + half_tile_at(4u * THREADS / (8u * SIDE), 0u * (64u / SIDE));
-    var pair_4 = array(input[from_4], input[from_4 + 1u]);
-    let from_5 = half_quad_at(first_token + pair_of(local).x, pair_of(local).y) + half_tile_at(5u * THREADS / (8u * SIDE), 0u * (64u / SIDE));
-    var pair_5 = array(input[from_5], input[from_5 + 1u]);
-    let from_6 = half_quad_at(first_token + pair_of(local).x, pair_of(local).y) + half_tile_at(6u * THREADS / (8u * SIDE), 0u * (64u / SIDE));
-    var pair_6 = array(input[from_6], input[from_6 + 1u]);
-    let from_7 = half_quad_at(first_token + pair_of(local).x, pair_of(local).y) + half_tile_at(7u * THREADS / (8u * SIDE), 0u * (64u / SIDE));
-    var pair_7 = array(input[from_7], input[from_7 + 1u]);
+    var pair_0 = array<vec4<f16>, 2>();
+    var pair_1 = array<vec4<f16>, 2>();
+    var pair_2 = array<vec4<f16>, 2>();
+    var pair_3 = array<vec4<f16>, 2>();
+    var pair_4 = array<vec4<f16>, 2>();
+    var pair_5 = array<vec4<f16>, 2>();
+    var pair_6 = array<vec4<f16>, 2>();
+    var pair_7 = array<vec4<f16>, 2>();
+    if stages {
+        let from_0 = half_quad_at(first_token + first_pair.x, first_pair.y) + half_tile_at(0u * STAGERS / (8u * SIDE), 0u * (64u / SIDE));
+        pair_0 = array(input[from_0], input[from_0 + 1u]);
+        let from_1 = half_quad_at(first_token + first_pair.x, first_pair.y) + half_tile_at(1u * STAGERS / (8u * SIDE), 0u * (64u / SIDE));
+        pair_1 = array(input[from_1], input[from_1 + 1u]);
+        let from_2 = half_quad_at(first_token + first_pair.x, first_pair.y) + half_tile_at(2u * STAGERS / (8u * SIDE), 0u * (64u / SIDE));
+        pair_2 = array(input[from_2], input[from_2 + 1u]);
+        let from_3 = half_quad_at(first_token + first_pair.x, first_pair.y) + half_tile_at(3u * STAGERS / (8u * SIDE), 0u * (64u / SIDE));
+        pair_3 = array(input[from_3], input[from_3 + 1u]);
+        let from_4 = half_quad_at(first_token + first_pair.x, first_pair.y) + half_tile_at(4u * STAGERS / (8u * SIDE), 0u * (64u / SIDE));
+        pair_4 = array(input[from_4], input[from_4 + 1u]);
+        let from_5 = half_quad_at(first_token + first_pair.x, first_pair.y) + half_tile_at(5u * STAGERS / (8u * SIDE), 0u * (64u / SIDE));
+        pair_5 = array(input[from_5], input[from_5 + 1u]);
+        let from_6 = half_quad_at(first_token + first_pair.x, first_pair.y) + half_tile_at(6u * STAGERS / (8u * SIDE), 0u * (64u / SIDE));
+        pair_6 = array(input[from_6], input[from_6 + 1u]);
+        let from_7 = half_quad_at(first_token + first_pair.x, first_pair.y) + half_tile_at(7u * STAGERS / (8u * SIDE), 0u * (64u / SIDE));
+        pair_7 = array(input[from_7], input[from_7 + 1u]);
+    }
     for (var round = 0u; round < ROUNDS; round++) {
         if decodes {
             let span = min(round * SLICES + slice, ROW_SPANS - 1u);
             decode_0(stream, row, span, loaded, local * SPAN_STRIDE);
             loaded = load_0(stream, row, min(span + SLICES, ROW_SPANS - 1u));
         }
-        staged[(pair_of(local).x + 0u * THREADS / 8u) * SPAN_STRIDE + pair_of(local).y + 0u] = pair_0[0];
-        staged[(pair_of(local).x + 0u * THREADS / 8u) * SPAN_STRIDE + pair_of(local).y + 1u] = pair_0[1];
-        staged[(pair_of(local).x + 1u * THREADS / 8u) * SPAN_STRIDE + pair_of(local).y + 0u] = pair_1[0];
-        staged[(pair_of(local).x + 1u * THREADS / 8u) * SPAN_STRIDE + pair_of(local).y + 1u] = pair_1[1];
-        staged[(pair_of(local).x + 2u * THREADS / 8u) * SPAN_STRIDE + pair_of(local).y + 0u] = pair_2[0];
-        staged[(pair_of(local).x + 2u * THREADS / 8u) * SPAN_STRIDE + pair_of(local).y + 1u] = pair_2[1];
-        staged[(pair_of(local).x + 3u * THREADS / 8u) * SPAN_STRIDE + pair_of(local).y + 0u] = pair_3[0];
-        staged[(pair_of(local).x + 3u * THREADS / 8u) * SPAN_STRIDE + pair_of(local).y + 1u] = pair_3[1];
-        staged[(pair_of(local).x + 4u * THREADS / 8u) * SPAN_STRIDE + pair_of(local).y + 0u] = pair_4[0];
-        staged[(pair_of(local).x + 4u * THREADS / 8u) * SPAN_STRIDE + pair_of(local).y + 1u] = pair_4[1];
-        staged[(pair_of(local).x + 5u * THREADS / 8u) * SPAN_STRIDE + pair_of(local).y + 0u] = pair_5[0];
-        staged[(pair_of(local).x + 5u * THREADS / 8u) * SPAN_STRIDE + pair_of(local).y + 1u] = pair_5[1];
-        staged[(pair_of(local).x + 6u * THREADS / 8u) * SPAN_STRIDE + pair_of(local).y + 0u] = pair_6[0];
-        staged[(pair_of(local).x + 6u * THREADS / 8u) * SPAN_STRIDE + pair_of(local).y + 1u] = pair_6[1];
-        staged[(pair_of(local).x + 7u * THREADS / 8u) * SPAN_STRIDE + pair_of(local).y + 0u] = pair_7[0];
-        staged[(pair_of(local).x + 7u * THREADS / 8u) * SPAN_STRIDE + pair_of(local).y + 1u] = pair_7[1];
-        let from_0 = half_quad_at(first_token + pair_of(local).x, pair_of(local).y) + half_tile_at(0u * THREADS / (8u * SIDE), min(round + 1u, ROUNDS - 1u) * (64u / SIDE));
-        pair_0 = array(input[from_0], input[from_0 + 1u]);
-        let from_1 = half_quad_at(first_token + pair_of(local).x, pair_of(local).y) + half_tile_at(1u * THREADS / (8u * SIDE), min(round + 1u, ROUNDS - 1u) * (64u / SIDE));
-        pair_1 = array(input[from_1], input[from_1 + 1u]);
-        let from_2 = half_quad_at(first_token + pair_of(local).x, pair_of(local).y) + half_tile_at(2u * THREADS / (8u * SIDE), min(round + 1u, ROUNDS - 1u) * (64u / SIDE));
-        pair_2 = array(input[from_2], input[from_2 + 1u]);
-        let from_3 = half_quad_at(first_token + pair_of(local).x, pair_of(local).y) + half_tile_at(3u * THREADS / (8u * SIDE), min(round + 1u, ROUNDS - 1u) * (64u / SIDE));
-        pair_3 = array(input[from_3], input[from_3 + 1u]);
-        let from_4 = half_quad_at(first_token + pair_of(local).x, pair_of(local).y) + half_tile_at(4u * THREADS / (8u * SIDE), min(round + 1u, ROUNDS - 1u) * (64u / SIDE));
-        pair_4 = array(input[from_4], input[from_4 + 1u]);
-        let from_5 = half_quad_at(first_token + pair_of(local).x, pair_of(local).y) + half_tile_at(5u * THREADS / (8u * SIDE), min(round + 1u, ROUNDS - 1u) * (64u / SIDE));
-        pair_5 = array(input[from_5], input[from_5 + 1u]);
-        let from_6 = half_quad_at(first_token + pair_of(local).x, pair_of(local).y) + half_tile_at(6u * THREADS / (8u * SIDE), min(round + 1u, ROUNDS - 1u) * (64u / SIDE));
-        pair_6 = array(input[from_6], input[from_6 + 1u]);
-        let from_7 = half_quad_at(first_token + pair_of(local).x, pair_of(local).y) + half_tile_at(7u * THREADS / (8u * SIDE), min(round + 1u, ROUNDS - 1u) * (64u / SIDE));
-        pair_7 = array(input[from_7], input[from_7 + 1u]);
+        if stages {
+            staged[(first_pair.x + 0u * STAGERS / 8u) * SPAN_STRIDE + first_pair.y + 0u] = pair_0[0];
+            staged[(first_pair.x + 0u * STAGERS / 8u) * SPAN_STRIDE + first_pair.y + 1u] = pair_0[1];
+            staged[(first_pair.x + 1u * STAGERS / 8u) * SPAN_STRIDE + first_pair.y + 0u] = pair_1[0];
+            staged[(first_pair.x + 1u * STAGERS / 8u) * SPAN_STRIDE + first_pair.y + 1u] = pair_1[1];
+            staged[(first_pair.x + 2u * STAGERS / 8u) * SPAN_STRIDE + first_pair.y + 0u] = pair_2[0];
+            staged[(first_pair.x + 2u * STAGERS / 8u) * SPAN_STRIDE + first_pair.y + 1u] = pair_2[1];
+            staged[(first_pair.x + 3u * STAGERS / 8u) * SPAN_STRIDE + first_pair.y + 0u] = pair_3[0];
+            staged[(first_pair.x + 3u * STAGERS / 8u) * SPAN_STRIDE + first_pair.y + 1u] = pair_3[1];
+            staged[(first_pair.x + 4u * STAGERS / 8u) * SPAN_STRIDE + first_pair.y + 0u] = pair_4[0];
+            staged[(first_pair.x + 4u * STAGERS / 8u) * SPAN_STRIDE + first_pair.y + 1u] = pair_4[1];
+            staged[(first_pair.x + 5u * STAGERS / 8u) * SPAN_STRIDE + first_pair.y + 0u] = pair_5[0];
+            staged[(first_pair.x + 5u * STAGERS / 8u) * SPAN_STRIDE + first_pair.y + 1u] = pair_5[1];
+            staged[(first_pair.x + 6u * STAGERS / 8u) * SPAN_STRIDE + first_pair.y + 0u] = pair_6[0];
+            staged[(first_pair.x + 6u * STAGERS / 8u) * SPAN_STRIDE + first_pair.y + 1u] = pair_6[1];
+            staged[(first_pair.x + 7u * STAGERS / 8u) * SPAN_STRIDE + first_pair.y + 0u] = pair_7[0];
+            staged[(first_pair.x + 7u * STAGERS / 8u) * SPAN_STRIDE + first_pair.y + 1u] = pair_7[1];
+            let from_0 = half_quad_at(first_token + first_pair.x, first_pair.y) + half_tile_at(0u * STAGERS / (8u * SIDE), min(round + 1u, ROUNDS - 1u) * (64u / SIDE));
+            pair_0 = array(input[from_0], input[from_0 + 1u]);
+            let from_1 = half_quad_at(first_token + first_pair.x, first_pair.y) + half_tile_at(1u * STAGERS / (8u * SIDE), min(round + 1u, ROUNDS - 1u) * (64u / SIDE));
+            pair_1 = array(input[from_1], input[from_1 + 1u]);
+            let from_2 = half_quad_at(first_token + first_pair.x, first_pair.y) + half_tile_at(2u * STAGERS / (8u * SIDE), min(round + 1u, ROUNDS - 1u) * (64u / SIDE));
+            pair_2 = array(input[from_2], input[from_2 + 1u]);
+            let from_3 = half_quad_at(first_token + first_pair.x, first_pair.y) + half_tile_at(3u * STAGERS / (8u * SIDE), min(round + 1u, ROUNDS - 1u) * (64u / SIDE));
+            pair_3 = array(input[from_3], input[from_3 + 1u]);
+            let from_4 = half_quad_at(first_token + first_pair.x, first_pair.y) + half_tile_at(4u * STAGERS / (8u * SIDE), min(round + 1u, ROUNDS - 1u) * (64u / SIDE));
+            pair_4 = array(input[from_4], input[from_4 + 1u]);
+            let from_5 = half_quad_at(first_token + first_pair.x, first_pair.y) + half_tile_at(5u * STAGERS / (8u * SIDE), min(round + 1u, ROUNDS - 1u) * (64u / SIDE));
+            pair_5 = array(input[from_5], input[from_5 + 1u]);
+            let from_6 = half_quad_at(first_token + first_pair.x, first_pair.y) + half_tile_at(6u * STAGERS / (8u * SIDE), min(round + 1u, ROUNDS - 1u) * (64u / SIDE));
+            pair_6 = array(input[from_6], input[from_6 + 1u]);
+            let from_7 = half_quad_at(first_token + first_pair.x, first_pair.y) + half_tile_at(7u * STAGERS / (8u * SIDE), min(round + 1u, ROUNDS - 1u) * (64u / SIDE));
+            pair_7 = array(input[from_7], input[from_7 + 1u]);
+        }
         workgroupBarrier();
         let span = round * SLICES + first_slot / ROWS % SLICES;
         if multiplies && (ROW_SPANS % SLICES == 0u || span < ROW_SPANS) {
@@ -282,16 +289,6 @@ fn part_0(group: u32, first_token: u32, local: u32, subgroup: u32) {
                 sums_1_1 = coopMultiplyAdd(w_1, x_1, sums_1_1);
                 sums_2_1 = coopMultiplyAdd(w_2, x_1, sums_2_1);
                 sums_3_1 = coopMultiplyAdd(w_3, x_1, sums_3_1);
-                let x_2 = coopLoad<RightTile>(&staged[(share * SHARE_TOKENS + 2u * SIDE) * SPAN_STRIDE + 0u * SIDE_QUADS], SPAN_STRIDE);
-                sums_0_2 = coopMultiplyAdd(w_0, x_2, sums_0_2);
-                sums_1_2 = coopMultiplyAdd(w_1, x_2, sums_1_2);
-                sums_2_2 = coopMultiplyAdd(w_2, x_2, sums_2_2);
-                sums_3_2 = coopMultiplyAdd(w_3, x_2, sums_3_2);
-                let x_3 = coopLoad<RightTile>(&staged[(share * SHARE_TOKENS + 3u * SIDE) * SPAN_STRIDE + 0u * SIDE_QUADS], SPAN_STRIDE);
-                sums_0_3 = coopMultiplyAdd(w_0, x_3, sums_0_3);
-                sums_1_3 = coopMultiplyAdd(w_1, x_3, sums_1_3);
-                sums_2_3 = coopMultiplyAdd(w_2, x_3, sums_2_3);
-                sums_3_3 = coopMultiplyAdd(w_3, x_3, sums_3_3);
             }
             {
                 let w_0 = coopLoadT<LeftTile>(&decoded[(first_slot + 0u * TILE_HEIGHT) * SPAN_STRIDE + 1u * SIDE_QUADS], SPAN_STRIDE);
@@ -308,16 +305,6 @@ fn part_0(group: u32, first_token: u32, local: u32, subgroup: u32) {
                 sums_1_1 = coopMultiplyAdd(w_1, x_1, sums_1_1);
                 sums_2_1 = coopMultiplyAdd(w_2, x_1, sums_2_1);
                 sums_3_1 = coopMultiplyAdd(w_3, x_1, sums_3_1);
-                let x_2 = coopLoad<RightTile>(&staged[(share * SHARE_TOKENS + 2u * SIDE) * SPAN_STRIDE + 1u * SIDE_QUADS], SPAN_STRIDE);
-                sums_0_2 = coopMultiplyAdd(w_0, x_2, sums_0_2);
-                sums_1_2 = coopMultiplyAdd(w_1, x_2, sums_1_2);
-                sums_2_2 = coopMultiplyAdd(w_2, x_2, sums_2_2);
-                sums_3_2 = coopMultiplyAdd(w_3, x_2, sums_3_2);
-                let x_3 = coopLoad<RightTile>(&staged[(share * SHARE_TOKENS + 3u * SIDE) * SPAN_STRIDE + 1u * SIDE_QUADS], SPAN_STRIDE);
-                sums_0_3 = coopMultiplyAdd(w_0, x_3, sums_0_3);
-                sums_1_3 = coopMultiplyAdd(w_1, x_3, sums_1_3);
-                sums_2_3 = coopMultiplyAdd(w_2, x_3, sums_2_3);
-                sums_3_3 = coopMultiplyAdd(w_3, x_3, sums_3_3);
             }
             {
                 let w_0 = coopLoadT<LeftTile>(&decoded[(first_slot + 0u * TILE_HEIGHT) * SPAN_STRIDE + 2u * SIDE_QUADS], SPAN_STRIDE);
@@ -334,16 +321,6 @@ fn part_0(group: u32, first_token: u32, local: u32, subgroup: u32) {
                 sums_1_1 = coopMultiplyAdd(w_1, x_1, sums_1_1);
                 sums_2_1 = coopMultiplyAdd(w_2, x_1, sums_2_1);
                 sums_3_1 = coopMultiplyAdd(w_3, x_1, sums_3_1);
-                let x_2 = coopLoad<RightTile>(&staged[(share * SHARE_TOKENS + 2u * SIDE) * SPAN_STRIDE + 2u * SIDE_QUADS], SPAN_STRIDE);
-                sums_0_2 = coopMultiplyAdd(w_0, x_2, sums_0_2);
-                sums_1_2 = coopMultiplyAdd(w_1, x_2, sums_1_2);
-                sums_2_2 = coopMultiplyAdd(w_2, x_2, sums_2_2);
-                sums_3_2 = coopMultiplyAdd(w_3, x_2, sums_3_2);
-                let x_3 = coopLoad<RightTile>(&staged[(share * SHARE_TOKENS + 3u * SIDE) * SPAN_STRIDE + 2u * SIDE_QUADS], SPAN_STRIDE);
-                sums_0_3 = coopMultiplyAdd(w_0, x_3, sums_0_3);
-                sums_1_3 = coopMultiplyAdd(w_1, x_3, sums_1_3);
-                sums_2_3 = coopMultiplyAdd(w_2, x_3, sums_2_3);
-                sums_3_3 = coopMultiplyAdd(w_3, x_3, sums_3_3);
             }
             {
                 let w_0 = coopLoadT<LeftTile>(&decoded[(first_slot + 0u * TILE_HEIGHT) * SPAN_STRIDE + 3u * SIDE_QUADS], SPAN_STRIDE);
@@ -360,16 +337,6 @@ fn part_0(group: u32, first_token: u32, local: u32, subgroup: u32) {
                 sums_1_1 = coopMultiplyAdd(w_1, x_1, sums_1_1);
                 sums_2_1 = coopMultiplyAdd(w_2, x_1, sums_2_1);
                 sums_3_1 = coopMultiplyAdd(w_3, x_1, sums_3_1);
-                let x_2 = coopLoad<RightTile>(&staged[(share * SHARE_TOKENS + 2u * SIDE) * SPAN_STRIDE + 3u * SIDE_QUADS], SPAN_STRIDE);
-                sums_0_2 = coopMultiplyAdd(w_0, x_2, sums_0_2);
-                sums_1_2 = coopMultiplyAdd(w_1, x_2, sums_1_2);
-                sums_2_2 = coopMultiplyAdd(w_2, x_2, sums_2_2);
-                sums_3_2 = coopMultiplyAdd(w_3, x_2, sums_3_2);
-                let x_3 = coopLoad<RightTile>(&staged[(share * SHARE_TOKENS + 3u * SIDE) * SPAN_STRIDE + 3u * SIDE_QUADS], SPAN_STRIDE);
-                sums_0_3 = coopMultiplyAdd(w_0, x_3, sums_0_3);
-                sums_1_3 = coopMultiplyAdd(w_1, x_3, sums_1_3);
-                sums_2_3 = coopMultiplyAdd(w_2, x_3, sums_2_3);
-                sums_3_3 = coopMultiplyAdd(w_3, x_3, sums_3_3);
             }
         }
         workgroupBarrier();
@@ -415,46 +382,6 @@ fn part_0(group: u32, first_token: u32, local: u32, subgroup: u32) {
         let stores_7 = to_7 != NO_ROW && group * LANES + lane == row && local < SIDE * LANES;
         let exponent_7 = input[half_quad_at(first_token + turn * SIDE + token_7, EXPONENT_QUAD)].x;
         let addend_of_7 = addend_0(select(NO_ROW, to_7, stores_7), row);
-        let token_8 = min(local / LANES + 8u * (THREADS / LANES), SIDE - 1u);
-        let to_8 = output_row(first_token + turn * SIDE + token_8);
-        let stores_8 = to_8 != NO_ROW && group * LANES + lane == row && local < SIDE * LANES;
-        let exponent_8 = input[half_quad_at(first_token + turn * SIDE + token_8, EXPONENT_QUAD)].x;
-        let addend_of_8 = addend_0(select(NO_ROW, to_8, stores_8), row);
-        let token_9 = min(local / LANES + 9u * (THREADS / LANES), SIDE - 1u);
-        let to_9 = output_row(first_token + turn * SIDE + token_9);
-        let stores_9 = to_9 != NO_ROW && group * LANES + lane == row && local < SIDE * LANES;
-        let exponent_9 = input[half_quad_at(first_token + turn * SIDE + token_9, EXPONENT_QUAD)].x;
-        let addend_of_9 = addend_0(select(NO_ROW, to_9, stores_9), row);
-        let token_10 = min(local / LANES + 10u * (THREADS / LANES), SIDE - 1u);
-        let to_10 = output_row(first_token + turn * SIDE + token_10);
-        let stores_10 = to_10 != NO_ROW && group * LANES + lane == row && local < SIDE * LANES;
-        let exponent_10 = input[half_quad_at(first_token + turn * SIDE + token_10, EXPONENT_QUAD)].x;
-        let addend_of_10 = addend_0(select(NO_ROW, to_10, stores_10), row);
-        let token_11 = min(local / LANES + 11u * (THREADS / LANES), SIDE - 1u);
-        let to_11 = output_row(first_token + turn * SIDE + token_11);
-        let stores_11 = to_11 != NO_ROW && group * LANES + lane == row && local < SIDE * LANES;
-        let exponent_11 = input[half_quad_at(first_token + turn * SIDE + token_11, EXPONENT_QUAD)].x;
-        let addend_of_11 = addend_0(select(NO_ROW, to_11, stores_11), row);
-        let token_12 = min(local / LANES + 12u * (THREADS / LANES), SIDE - 1u);
-        let to_12 = output_row(first_token + turn * SIDE + token_12);
-        let stores_12 = to_12 != NO_ROW && group * LANES + lane == row && local < SIDE * LANES;
-        let exponent_12 = input[half_quad_at(first_token + turn * SIDE + token_12, EXPONENT_QUAD)].x;
-        let addend_of_12 = addend_0(select(NO_ROW, to_12, stores_12), row);
-        let token_13 = min(local / LANES + 13u * (THREADS / LANES), SIDE - 1u);
-        let to_13 = output_row(first_token + turn * SIDE + token_13);
-        let stores_13 = to_13 != NO_ROW && group * LANES + lane == row && local < SIDE * LANES;
-        let exponent_13 = input[half_quad_at(first_token + turn * SIDE + token_13, EXPONENT_QUAD)].x;
-        let addend_of_13 = addend_0(select(NO_ROW, to_13, stores_13), row);
-        let token_14 = min(local / LANES + 14u * (THREADS / LANES), SIDE - 1u);
-        let to_14 = output_row(first_token + turn * SIDE + token_14);
-        let stores_14 = to_14 != NO_ROW && group * LANES + lane == row && local < SIDE * LANES;
-        let exponent_14 = input[half_quad_at(first_token + turn * SIDE + token_14, EXPONENT_QUAD)].x;
-        let addend_of_14 = addend_0(select(NO_ROW, to_14, stores_14), row);
-        let token_15 = min(local / LANES + 15u * (THREADS / LANES), SIDE - 1u);
-        let to_15 = output_row(first_token + turn * SIDE + token_15);
-        let stores_15 = to_15 != NO_ROW && group * LANES + lane == row && local < SIDE * LANES;
-        let exponent_15 = input[half_quad_at(first_token + turn * SIDE + token_15, EXPONENT_QUAD)].x;
-        let addend_of_15 = addend_0(select(NO_ROW, to_15, stores_15), row);
         if share == turn / (SHARE_TOKENS / SIDE) {
             if turn % (SHARE_TOKENS / SIDE) == 0u {
                 coopStore(sums_0_0, &products[first_slot + 0u * TILE_HEIGHT], PRODUCT_STRIDE);
@@ -467,18 +394,6 @@ fn part_0(group: u32, first_token: u32, local: u32, subgroup: u32) {
                 coopStore(sums_1_1, &products[first_slot + 1u * TILE_HEIGHT], PRODUCT_STRIDE);
                 coopStore(sums_2_1, &products[first_slot + 2u * TILE_HEIGHT], PRODUCT_STRIDE);
                 coopStore(sums_3_1, &products[first_slot + 3u * TILE_HEIGHT], PRODUCT_STRIDE);
-            }
-            if turn % (SHARE_TOKENS / SIDE) == 2u {
-                coopStore(sums_0_2, &products[first_slot + 0u * TILE_HEIGHT], PRODUCT_STRIDE);
-                coopStore(sums_1_2, &products[first_slot + 1u * TILE_HEIGHT], PRODUCT_STRIDE);
-                coopStore(sums_2_2, &products[first_slot + 2u * TILE_HEIGHT], PRODUCT_STRIDE);
-                coopStore(sums_3_2, &products[first_slot + 3u * TILE_HEIGHT], PRODUCT_STRIDE);
-            }
-            if turn % (SHARE_TOKENS / SIDE) == 3u {
-                coopStore(sums_0_3, &products[first_slot + 0u * TILE_HEIGHT], PRODUCT_STRIDE);
-                coopStore(sums_1_3, &products[first_slot + 1u * TILE_HEIGHT], PRODUCT_STRIDE);
-                coopStore(sums_2_3, &products[first_slot + 2u * TILE_HEIGHT], PRODUCT_STRIDE);
-                coopStore(sums_3_3, &products[first_slot + 3u * TILE_HEIGHT], PRODUCT_STRIDE);
             }
         }
         workgroupBarrier();
@@ -528,54 +443,6 @@ fn part_0(group: u32, first_token: u32, local: u32, subgroup: u32) {
             let scale = exp2(f32(exponent_7));
             finish_0(to_7, row, addend_of_7, array(
                 product(token_7, 0u * LANES + lane) * scale,
-            ));
-        }
-        if stores_8 {
-            let scale = exp2(f32(exponent_8));
-            finish_0(to_8, row, addend_of_8, array(
-                product(token_8, 0u * LANES + lane) * scale,
-            ));
-        }
-        if stores_9 {
-            let scale = exp2(f32(exponent_9));
-            finish_0(to_9, row, addend_of_9, array(
-                product(token_9, 0u * LANES + lane) * scale,
-            ));
-        }
-        if stores_10 {
-            let scale = exp2(f32(exponent_10));
-            finish_0(to_10, row, addend_of_10, array(
-                product(token_10, 0u * LANES + lane) * scale,
-            ));
-        }
-        if stores_11 {
-            let scale = exp2(f32(exponent_11));
-            finish_0(to_11, row, addend_of_11, array(
-                product(token_11, 0u * LANES + lane) * scale,
-            ));
-        }
-        if stores_12 {
-            let scale = exp2(f32(exponent_12));
-            finish_0(to_12, row, addend_of_12, array(
-                product(token_12, 0u * LANES + lane) * scale,
-            ));
-        }
-        if stores_13 {
-            let scale = exp2(f32(exponent_13));
-            finish_0(to_13, row, addend_of_13, array(
-                product(token_13, 0u * LANES + lane) * scale,
-            ));
-        }
-        if stores_14 {
-            let scale = exp2(f32(exponent_14));
-            finish_0(to_14, row, addend_of_14, array(
-                product(token_14, 0u * LANES + lane) * scale,
-            ));
-        }
-        if stores_15 {
-            let scale = exp2(f32(exponent_15));
-            finish_0(to_15, row, addend_of_15, array(
-                product(token_15, 0u * LANES + lane) * scale,
             ));
         }
         workgroupBarrier();

@@ -16,6 +16,7 @@
 @group(0) @binding(2) var<storage, read> input: array<vec4<f16>>;
 
 const THREADS = {{ threads }}u;
+const STAGERS = {{ stagers }}u;
 const TOKENS = {{ tokens }}u;
 const ROWS = {{ rows }}u;
 const LANES = {{ lanes }}u;
@@ -31,7 +32,7 @@ const PRODUCT_STRIDE = SLOTS + 4u;
 // The weights of a round are [slot][quad].
 var<workgroup> decoded: array<vec4<f16>, SLOTS * SPAN_STRIDE>;
 #if stages_input
-// Its input is [token][quad]. A lane carries pairs of quads there, from the round before.
+// Its input is [token][quad]. Each of the last STAGERS lanes carries pairs of quads there, from the round before.
 var<workgroup> staged: array<vec4<f16>, TOKENS * SPAN_STRIDE>;
 #endif
 // One tile of tokens at a time is stored here as [token][slot], since WGSL cannot read a matrix's elements.
@@ -43,16 +44,16 @@ fn pair_of(pair: u32) -> vec2<u32> {
     return vec2(token, pair % (8u * SIDE) / (SIDE * SIDE_QUADS / 2u) * SIDE_QUADS + pair % (SIDE_QUADS / 2u) * 2u);
 }
 
-#macro load_pairs(span, declare)
+#macro load_pairs(span)
 #for turn in range(stage_turns) if stages_input
-let from_{{ turn }} = half_quad_at(first_token + pair_of(local).x, pair_of(local).y) + half_tile_at({{ turn }}u * THREADS / (8u * SIDE), {{ span }} * (64u / SIDE));
-{{ declare }} pair_{{ turn }} = array(input[from_{{ turn }}], input[from_{{ turn }} + 1u]);
+let from_{{ turn }} = half_quad_at(first_token + first_pair.x, first_pair.y) + half_tile_at({{ turn }}u * STAGERS / (8u * SIDE), {{ span }} * (64u / SIDE));
+pair_{{ turn }} = array(input[from_{{ turn }}], input[from_{{ turn }} + 1u]);
 #endfor
 #endmacro
 
 #macro stage_pairs()
 #for turn, quad in pairs(range(stage_turns), range(2)) if stages_input
-staged[(pair_of(local).x + {{ turn }}u * THREADS / 8u) * SPAN_STRIDE + pair_of(local).y + {{ quad }}u] = pair_{{ turn }}[{{ quad }}];
+staged[(first_pair.x + {{ turn }}u * STAGERS / 8u) * SPAN_STRIDE + first_pair.y + {{ quad }}u] = pair_{{ turn }}[{{ quad }}];
 #endfor
 #endmacro
 
@@ -156,6 +157,8 @@ fn part_{{ part.index }}(group: u32, first_token: u32, local: u32, subgroup: u32
     let stream = local % ROWS / LANES;
     let slice = local / ROWS % SLICES;
     let decodes = THREADS == SLOTS || local < SLOTS;
+    let stages = local >= THREADS - STAGERS;
+    let first_pair = pair_of(local % STAGERS);
 
     let first_slot = subgroup % (SLOTS / SHARE_ROWS) * SHARE_ROWS;
     let share = subgroup / (SLOTS / SHARE_ROWS);
@@ -169,15 +172,22 @@ fn part_{{ part.index }}(group: u32, first_token: u32, local: u32, subgroup: u32
     if decodes {
         loaded = load_{{ part.index }}(stream, row, min(slice, ROW_SPANS - 1u));
     }
-    {{ load_pairs("0u", "var") }}
+    #for turn in range(stage_turns) if stages_input
+    var pair_{{ turn }} = array<vec4<f16>, 2>();
+    #endfor
+    if stages {
+        {{ load_pairs("0u") }}
+    }
     for (var round = 0u; round < ROUNDS; round++) {
         if decodes {
             let span = min(round * SLICES + slice, ROW_SPANS - 1u);
             decode_{{ part.index }}(stream, row, span, loaded, local * SPAN_STRIDE);
             loaded = load_{{ part.index }}(stream, row, min(span + SLICES, ROW_SPANS - 1u));
         }
-        {{ stage_pairs() }}
-        {{ load_pairs("min(round + 1u, ROUNDS - 1u)", "") }}
+        if stages {
+            {{ stage_pairs() }}
+            {{ load_pairs("min(round + 1u, ROUNDS - 1u)") }}
+        }
         workgroupBarrier();
         let span = round * SLICES + first_slot / ROWS % SLICES;
         if multiplies && (ROW_SPANS % SLICES == 0u || span < ROW_SPANS) {

@@ -10,8 +10,8 @@ use super::report::{Decode, Device, Prefill, Profile, Rate, Report};
 use crate::arguments::wrong_usage;
 use crate::loading;
 
-/// Enough to go through prefill's kernels, and not decode's.
-const WARM_UP_TOKENS: usize = 16;
+/// Enough to compile the tiles of a long prompt.
+const WARM_UP_TOKENS: usize = 128;
 
 #[derive(Debug, clap::Args)]
 pub struct Workload {

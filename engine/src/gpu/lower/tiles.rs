@@ -74,11 +74,12 @@ fn cooperative(
         Length::Short | Length::Medium => length.usual_tokens(),
     };
     // A subgroup has registers for the sums of 64 × 64, or for half as many in two precisions. Intel's have fewer.
+    // Subgroups of 32 take half as many too, so that there are lanes to stage the input while the others dequantize.
     let (share_rows, share_tokens) = match (matrices.height, tokens) {
         (8, ..=32) => (16, 16),
         (8, _) => (16, 2 * matrices.side),
         (_, ..=32) => (32, tokens),
-        _ => (64, if half_sums { 32 } else { 64 }),
+        _ => (64, if half_sums || matrices.subgroup == 32 { 32 } else { 64 }),
     };
     let mut tiling =
         Tiling { matrices, rows: 128, slices: 1, share_rows, share_tokens, stages_input: false, half_sums };

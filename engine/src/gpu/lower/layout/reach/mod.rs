@@ -68,8 +68,8 @@ pub fn of(kernel: &Kernel, grid: [u32; 3], told: Told<'_>) -> Reach {
             let staging = Reach { shared_bytes: projection.shared_bytes(), ..plain(buffers) };
             let Tier::Cooperative(tiling) = matmul.tier else { return staging };
             // Lanes stage whole tiles of the input, two quads each.
-            let (threads, tile_pairs) = (tiling.threads(tile), 8 * tiling.matrices.side);
-            let stages_evenly = tiling.slices == 1 && threads % tile_pairs == 0 && 8 * tile % threads == 0;
+            let (threads, stagers, tile_pairs) = (tiling.threads(tile), tiling.stagers(tile), 8 * tiling.matrices.side);
+            let stages_evenly = tiling.slices == 1 && stagers % tile_pairs == 0 && 8 * tile % stagers == 0;
             assert!(threads <= 256 && tiling.share_rows <= tiling.rows && (stages_evenly || !tiling.stages_input));
             Reach { shared_bytes: staging.shared_bytes + tiling.shared_bytes(tile), ..staging }
         }
