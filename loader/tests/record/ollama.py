@@ -23,37 +23,37 @@ TEMPLATES: list[tuple[str, list[str]]] = [
     ("{{ with .System }}[{{ . }}]{{ end }}{{ if .Prompt }}<q>{{ .Prompt }}{{ end }}<a>{{ .Response }}</a>\r\n", CHATS),
     ("{{ .System }}{{ .First }}|{{ .Prompt }}|{{- /* a note */ -}} \n {{ .Response -}}\n .", CHATS),
     (
-        '{{- $system := "" }}{{ range .Messages }}{{ if eq .Role "system" }}{{ $system = printf "%s(%s)" $system .Content }}'
-        '{{ continue }}{{ end }}{{ $system }}{{ $system = "" }}<|{{ .Role }}|>{{ printf "%q" .Content }}\n{{ end }}>',
+        ('{{- $system := "" }}{{ range .Messages }}{{ if eq .Role "system" }}{{ $system = printf "%s(%s)" $system .Content }}'
+        '{{ continue }}{{ end }}{{ $system }}{{ $system = "" }}<|{{ .Role }}|>{{ printf "%q" .Content }}\n{{ end }}>'),
         ["one question", "system"],
     ),
     (
-        "{{ .System }}{{ range $i, $_ := .Messages }}{{ $last := eq (len (slice $.Messages $i)) 1 }}"
-        '{{ if ne .Role "system" }}{{ print $i 1 "." }}{{ json .Content }}{{ if not $last }};{{ end }}{{ end }}{{ end }}',
+        ("{{ .System }}{{ range $i, $_ := .Messages }}{{ $last := eq (len (slice $.Messages $i)) 1 }}"
+        '{{ if ne .Role "system" }}{{ print $i 1 "." }}{{ json .Content }}{{ if not $last }};{{ end }}{{ end }}{{ end }}'),
         CHATS,
     ),
     (
-        '{{ define "turn" }}{{ .Role }}: {{ println .Content }}{{ end }}{{ range .Messages }}{{ template "turn" . }}{{ end }}'
-        "{{ .IsThinkSet }} {{ .Think }} {{ .ThinkLevel }}",
+        ('{{ define "turn" }}{{ .Role }}: {{ println .Content }}{{ end }}{{ range .Messages }}{{ template "turn" . }}{{ end }}'
+        "{{ .IsThinkSet }} {{ .Think }} {{ .ThinkLevel }}"),
         CHATS,
     ),
     (
-        "{{ range .Messages }}{{ .Content }}{{ if .Thinking }}<think>{{ .Thinking }}</think>{{ end }}{{ end }}"
-        "{{ .IsThinkSet }} {{ .Think }}",
+        ("{{ range .Messages }}{{ .Content }}{{ if .Thinking }}<think>{{ .Thinking }}</think>{{ end }}{{ end }}"
+        "{{ .IsThinkSet }} {{ .Think }}"),
         ["one question"],
     ),
     (
-        "{{ .Tools }}{{ range .Tools }}{{ json .Function }}{{ .Function.Parameters.Properties }}{{ end }}"
+        ("{{ .Tools }}{{ range .Tools }}{{ json .Function }}{{ .Function.Parameters.Properties }}{{ end }}"
         "{{ range .Messages }}[{{ .Role }} {{ .ToolCallID }}]{{ .Content }}{{ range .ToolCalls }}"
-        '<tool_call>{"name": "{{ .Function.Name }}", "arguments": {{ .Function.Arguments }}}{{ end }}{{ end }}',
+        '<tool_call>{"name": "{{ .Function.Name }}", "arguments": {{ .Function.Arguments }}}{{ end }}{{ end }}'),
         CALLS,
     ),
     (
-        "{{ range .Tools }}{{ .Type }} {{ .Function.Name }} {{ .Function.Parameters.Type }} {{ .Function.Parameters.Required }}"
+        ("{{ range .Tools }}{{ .Type }} {{ .Function.Name }} {{ .Function.Parameters.Type }} {{ .Function.Parameters.Required }}"
         "{{ range $name, $p := .Function.Parameters.Properties }}\n{{ $name }}: {{ $p.Type }} {{ index $p.Type 0 }} "
         "{{ toTypeScriptType $p }} {{ $p.ToTypeScriptType }} {{ $p.Enum }} {{ $p.Description }}{{ end }}"
         "{{ len .Function.Parameters.Properties }}{{ end }}{{ range .Messages }}{{ .Content }}{{ range .ToolCalls }}"
-        "{{ .ID }}{{ range $key, $value := .Function.Arguments }} {{ $key }}={{ json $value }}{{ end }}{{ end }}{{ end }}",
+        "{{ .ID }}{{ range $key, $value := .Function.Arguments }} {{ $key }}={{ json $value }}{{ end }}{{ end }}{{ end }}"),
         CALLS,
     ),
 ]
