@@ -143,6 +143,7 @@ fn broken_and_hostile_templates_are_errors_that_name_the_flag() {
         ("{{ upper .Prompt }}".to_owned(), "no function upper"),
         ("{{ __show 1 }}".to_owned(), "no function __show"),
         ("{{ index .Messages 9 }}".to_owned(), "out of range"),
+        ("{{ len (slice .Messages 9) }}".to_owned(), "out of range"),
         ("{{ \"\x1b[2J\".Field }}".to_owned(), "TEMPLATE"),
         ("x".repeat(1 << 20), "more than 262144 bytes"),
         ("{{ if 1 }}".repeat(9999), "depth"),
@@ -168,9 +169,10 @@ fn broken_and_hostile_templates_are_errors_that_name_the_flag() {
 #[test]
 fn a_long_conversation_has_fuel_enough() {
     let source = "{{ range $i, $_ := .Messages }}{{ .Content }}{{ len (slice $.Messages $i) }};{{ end }}";
-    let turn = [Message::user("word ".repeat(200)), Message::assistant("so")];
-    let talk = Vec::from_iter(turn.iter().cycle().take(2000).cloned());
-    assert_eq!(compile(&Small::new("bpe"), source).unwrap().render(&talk).unwrap().matches(';').count(), 2000);
+    let turn = [Message::user("word ".repeat(20)), Message::assistant("so")];
+    let talk = Vec::from_iter(turn.iter().cycle().take(30_000).cloned());
+    let expected = talk.iter().enumerate().map(|(i, message)| format!("{}{};", message.content, 30_000 - i));
+    assert!(compile(&Small::new("bpe"), source).unwrap().render(&talk).unwrap() == String::from_iter(expected));
 }
 
 #[test]

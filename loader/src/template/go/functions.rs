@@ -17,6 +17,8 @@ pub const PAY: &str = "__pay";
 /// What an action prints goes through one of these. The second is for a property's list of types.
 pub const SHOW: &str = "__show";
 pub const SHOW_TYPE: &str = "__show_type";
+/// The length of a list or a text from an index on.
+pub const LEN_FROM: &str = "__len_from";
 
 const GO: &str = "and call eq ge gt html index js le len lt ne not or print printf println slice urlquery";
 const OLLAMA: &str = "currentDate json toTypeScriptType yesterdayDate";
@@ -87,13 +89,14 @@ fn size(value: &Value) -> usize {
 
 pub fn install(template: Template, meter: &Arc<Meter>, time: SystemTime) -> Template {
     type Function = fn(&Meter, &[Value]) -> Result<Value>;
-    let metered: [(&str, Function); 8] = [
+    let metered: [(&str, Function); 9] = [
         (PAY, |meter, arguments| only(arguments).and_then(|value| meter.pay(size(value)).map(|()| value.clone()))),
         (SHOW, |_, arguments| only(arguments).map(shown)),
         (SHOW_TYPE, |_, arguments| match only(arguments)? {
             Value::List(types) if types.len() < 2 => Ok(types.first().map_or_else(|| string(""), shown)),
             other => Ok(shown(other)),
         }),
+        (LEN_FROM, |_, arguments| len_from(arguments)),
         ("json", |_, arguments| Ok(string(&json(only(arguments)?)))),
         ("toTypeScriptType", |_, arguments| Ok(only(arguments)?.field(TYPESCRIPT).cloned().unwrap_or(string("any")))),
         ("print", |meter, arguments| built_in("print", meter.printable(arguments)?)),
@@ -116,6 +119,15 @@ fn only(arguments: &[Value]) -> Result<&Value> {
     match arguments {
         [only] => Ok(only),
         _ => Err(TemplateError::Exec(format!("a function of one argument is given {}", arguments.len()))),
+    }
+}
+
+fn len_from(arguments: &[Value]) -> Result<Value> {
+    match arguments {
+        [all @ (Value::List(_) | Value::String(_)), Value::Int(start)] if (0..=size(all) as i64).contains(start) => {
+            Ok(Value::Int(size(all) as i64 - start))
+        }
+        _ => Err(TemplateError::Exec("slice needs a list or a text, and an index that is not out of range".into())),
     }
 }
 

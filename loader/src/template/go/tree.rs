@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use gotmpl::parse::{CommandNode, Expr, ListNode, Node, PipeNode, Pos};
 use gotmpl::{Result, TemplateError};
 
-use super::functions::{self, PAY, SHOW, SHOW_TYPE};
+use super::functions::{self, LEN_FROM, PAY, SHOW, SHOW_TYPE};
 use crate::template::shield::Rewrite;
 
 /// One call's work is paid for only once it has returned, and grows with its arguments.
@@ -42,6 +42,7 @@ pub fn prepare(tree: &mut ListNode, names: &mut Names) -> Result<()> {
                 return refuse(format!("a call has more than {MAX_ARGUMENTS} arguments"));
             }
             Place::Pipe(pipe) => {
+                pipe.commands.first_mut().into_iter().for_each(count_without_slicing);
                 let paid = |command| [command, call(PAY, pipe.pos)];
                 pipe.commands = std::mem::take(&mut pipe.commands).into_iter().flat_map(paid).collect();
             }
@@ -61,6 +62,16 @@ pub fn prepare(tree: &mut ListNode, names: &mut Names) -> Result<()> {
 
 fn call(function: &'static str, pos: Pos) -> CommandNode {
     CommandNode { pos, args: vec![Expr::Identifier(pos, function.into())] }
+}
+
+/// Most templates find the last message by `len (slice $.Messages $i)`. A slice is a copy, which would make them quadratic.
+fn count_without_slicing(command: &mut CommandNode) {
+    let [Expr::Identifier(_, outer), Expr::Pipe(_, pipe)] = &command.args[..] else { return };
+    let ([slicing, _payment], []) = (&pipe.commands[..], &pipe.decl[..]) else { return };
+    let [Expr::Identifier(pos, inner), list, start] = &slicing.args[..] else { return };
+    if outer == "len" && inner == "slice" {
+        command.args = vec![Expr::Identifier(*pos, LEN_FROM.into()), list.clone(), start.clone()];
+    }
 }
 
 /// Whether it is just the `Type` of something, and the payment for that.
