@@ -168,10 +168,15 @@ impl Draw {
         draw
     }
 
+    /// How many tokens it lists, which [`MAX_LISTED_TOKENS`] limits on an executor.
+    pub fn listed(&self) -> usize {
+        self.recent.len() + self.suppressed.len()
+    }
+
     /// The nearest draw that an executor can sample, which is good enough for a draft.
     pub fn shortened(mut self) -> Self {
         self.suppressed.truncate(MAX_LISTED_TOKENS);
-        self.recent.drain(..(self.recent.len() + self.suppressed.len()).saturating_sub(MAX_LISTED_TOKENS));
+        self.recent.drain(..self.listed().saturating_sub(MAX_LISTED_TOKENS));
         self
     }
 

@@ -13,12 +13,11 @@ use std::mem::take;
 
 use serde_json::Value;
 
+use crate::template::{CLOSE_TAG, OPEN_TAG};
 use crate::{ChatTemplate, Message, TokenId, Tokenizer, ToolCall, Unfinished, Utf8Stream};
 use calls::{CallReader, CallsInReasoning, Part};
 use stops::StopFilter;
 
-const OPEN_TAG: &str = "<think>";
-const CLOSE_TAG: &str = "</think>";
 const GEMMA_LABEL: &str = "thought\n";
 /// The most text that waits to be recognised as a header, or as white space before a tag. More is ordinary text.
 const MAX_HELD: usize = 256;

@@ -4,6 +4,10 @@ use std::time::SystemTime;
 
 use serde_json::{Map, Value, json};
 
+/// What most models write around their reasoning.
+pub const OPEN_TAG: &str = "<think>";
+pub const CLOSE_TAG: &str = "</think>";
+
 /// Who a message is from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -85,6 +89,12 @@ impl Message {
     /// What the model said.
     pub fn assistant(content: impl Into<String>) -> Self {
         Self::new(Role::Assistant, content)
+    }
+
+    /// If its content opens with reasoning in tags: that reasoning, and the answer unless the tag is still open.
+    pub(super) fn tagged_reasoning(&self) -> Option<(&str, Option<&str>)> {
+        let rest = self.content.trim_start().strip_prefix(OPEN_TAG)?;
+        Some(rest.split_once(CLOSE_TAG).map_or((rest, None), |(own, answer)| (own, Some(answer.trim_start()))))
     }
 }
 

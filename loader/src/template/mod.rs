@@ -24,6 +24,7 @@ pub(crate) use convention::Convention;
 use go::Go;
 pub use jinja::is_in_template;
 use jinja::{Context, Jinja};
+pub(crate) use message::{CLOSE_TAG, OPEN_TAG};
 pub use message::{ChatOptions, Message, Role, Thinking, ToolCall};
 use shield::{Author, Trust};
 pub use unfinished::Unfinished;

@@ -51,7 +51,7 @@ impl ChatTemplate {
 
     /// Whether the two give the same tokens for plain chats.
     fn has_format_of(&self, other: &Self, tokenizer: &Tokenizer) -> bool {
-        let talk = [Message::system("S"), Message::user("A"), Message::assistant("B"), Message::user("C")];
+        let talk = plain_chat();
         [&talk[1..2], &talk[..2], &talk].into_iter().all(|messages| {
             let [ours, theirs] = [self, other].map(|template| template.encode(tokenizer, messages).ok());
             ours.is_some() && ours == theirs
@@ -60,7 +60,7 @@ impl ChatTemplate {
 
     /// Whether `other` adds no text of its own to plain chats. It may lack a date or a default system message.
     fn has_all_text_of(&self, other: &Self) -> bool {
-        let talk = [Message::system("S"), Message::user("A"), Message::assistant("B"), Message::user("C")];
+        let talk = plain_chat();
         [&talk[..2], &talk[1..]].into_iter().all(|messages| {
             let (Ok(ours), Ok(theirs)) = (self.render(messages), other.render(messages)) else { return false };
             let mut ours = ours.chars();
@@ -94,4 +94,9 @@ impl ChatTemplate {
         let text = go.render_infill(&prefix, &suffix, SystemTime::now(), &seal)?;
         Ok(Some(tokenizer.encode_prompt(&text, &Trust::Sealed)))
     }
+}
+
+/// The conversation on whose parts two templates are compared.
+fn plain_chat() -> [Message; 4] {
+    [Message::system("S"), Message::user("A"), Message::assistant("B"), Message::user("C")]
 }

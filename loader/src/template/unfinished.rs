@@ -5,9 +5,6 @@ use std::hash::{BuildHasher, RandomState};
 use super::{ChatOptions, ChatTemplate, Message, Thinking, shield};
 use crate::{Error, Result, TokenId, Tokenizer};
 
-pub const OPEN_TAG: &str = "<think>";
-pub const CLOSE_TAG: &str = "</think>";
-
 /// A control token that shows a vocabulary's convention, and what then opens and closes reasoning.
 const CONVENTIONS: [(&str, [&str; 2]); 3] = [
     ("<|message|>", ["<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"]),
@@ -36,8 +33,8 @@ impl ChatTemplate {
         last: &Message,
         options: &ChatOptions,
     ) -> Result<Unfinished> {
-        let (reasoning, answer) = match last.content.trim_start().strip_prefix(OPEN_TAG) {
-            Some(rest) => rest.split_once(CLOSE_TAG).map_or((rest, None), |(own, rest)| (own, Some(rest.trim_start()))),
+        let (reasoning, answer) = match last.tagged_reasoning() {
+            Some(parts) => parts,
             None if last.reasoning.is_empty() => return self.within_answer(tokenizer, earlier, last, options),
             None => ("", Some(&*last.content).filter(|content| !content.is_empty())),
         };

@@ -53,6 +53,7 @@ impl HubSettings {
         let given = self.environment.text("HF_TOKEN").or_else(|| self.environment.text("HUGGING_FACE_HUB_TOKEN"));
         let of_profile =
             self.environment.text("HF_PROFILE").map(|profile| profile_token(&file, &profile)).transpose()?;
+        // Unlike other small files, this one may be a pipe from a password manager, or `/dev/null`.
         let saved = || decode_text(&fs::read(&file)?).map(String::from).map_err(io::Error::other);
         let token = match of_profile.or(given).map_or_else(saved, Ok) {
             Ok(token) => token.trim().to_owned(),

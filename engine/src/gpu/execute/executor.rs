@@ -309,12 +309,8 @@ impl Executor {
         // A token that the host has yet to see is one more recent token.
         let unseen =
             |output: &Output<'_>| usize::from(matches!(batch.sequences[output.sequence].input, Input::Sampled(_)));
-        let recent = Vec::from_iter(
-            outputs
-                .iter()
-                .filter_map(|output| Some(output.draw?.recent.len() + output.draw?.suppressed.len() + unseen(output))),
-        );
-        assert!(recent.len() <= MAX_SEQUENCES && recent.iter().all(|&count| count <= MAX_LISTED_TOKENS));
+        let listed = Vec::from_iter(outputs.iter().filter_map(|output| Some(output.draw?.listed() + unseen(output))));
+        assert!(listed.len() <= MAX_SEQUENCES && listed.iter().all(|&count| count <= MAX_LISTED_TOKENS));
         assert!(outputs.iter().all(|output| output.row < rows));
         // Pools of one kind may differ in size while they are being resized.
         let mut sizes = BTreeMap::new();

@@ -15,7 +15,6 @@ use gotmpl::{Template, TemplateError, Value};
 
 use super::budget::{Budget, EXHAUSTED, MAX_SOURCE_BYTES};
 use super::shield::{self, Rewrite};
-use super::unfinished::{CLOSE_TAG, OPEN_TAG};
 use super::{ChatOptions, Message, Role, Thinking};
 use crate::error::printable;
 use crate::{Error, Result};
@@ -155,10 +154,8 @@ fn collate(messages: &[Message]) -> Vec<Message> {
 
 /// Moves reasoning that a client has sent back within an answer to its own field, so that the template can leave it out.
 fn part_reasoning(message: &mut Message) {
-    let parts = message.content.trim_start().strip_prefix(OPEN_TAG).and_then(|rest| rest.split_once(CLOSE_TAG));
-    if let Some((reasoning, answer)) = parts.filter(|_| message.role == Role::Assistant) {
-        message.reasoning += reasoning.trim();
-        message.content = answer.trim_start().to_owned();
+    if let (Role::Assistant, Some((reasoning, Some(answer)))) = (message.role, message.tagged_reasoning()) {
+        (message.reasoning, message.content) = ([&message.reasoning, reasoning.trim()].concat(), answer.to_owned());
     }
 }
 
