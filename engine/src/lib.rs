@@ -52,6 +52,7 @@ mod state;
 mod synthetic;
 #[cfg(test)]
 mod testing;
+mod wgpu_versions;
 
 pub use api::{Canceller, Chat, Generation, Model, Replying, Scheduler, Session};
 #[cfg(feature = "constraints")]
@@ -74,8 +75,15 @@ pub use sample::{LogitMask, Sampling};
 pub use schedule::{Drafts, Ending, Event, EventKind, Request, RequestId, Summary};
 /// The version of serde_json that tools, their arguments and schemas must come from.
 pub use serde_json;
+
 /// The version of wgpu that a caller's device must come from.
-pub use wgpu;
+#[cfg(feature = "wgpu-30")]
+pub extern crate wgpu_30 as wgpu;
+/// The version of wgpu that a caller's device must come from. The feature `wgpu-30` makes it the one before.
+#[cfg(all(feature = "wgpu-31", not(feature = "wgpu-30")))]
+pub extern crate wgpu_31 as wgpu;
+#[cfg(not(any(feature = "wgpu-30", feature = "wgpu-31")))]
+compile_error!("onecopy needs the feature `wgpu-31`, which is a default one, or `wgpu-30`");
 
 /// The manual's Rust examples are compiled with the doctests.
 #[cfg(doctest)]

@@ -6,7 +6,7 @@ use super::heaps::RawHeap;
 use super::listing::{self, Report};
 use super::{Budget, COOPERATIVE_FEATURES, Gpu, vulkan};
 use crate::platform::System;
-use crate::{Error, Result};
+use crate::{Error, Result, wgpu_versions};
 
 /// What onecopy would like a device to be opened with. It needs none of it.
 #[derive(Debug, Clone)]
@@ -57,7 +57,7 @@ impl Gpu {
     /// Any features will do, and wgpu's default limits. The device's error handler and its callback for being lost
     /// are left alone.
     pub fn adopt(adapter: &wgpu::Adapter, device: &wgpu::Device, queue: &wgpu::Queue, budget: u64) -> Result<Self> {
-        if device.adapter_info() != adapter.get_info() || device.queue() != *queue {
+        if device.adapter_info() != adapter.get_info() || wgpu_versions::is_queue_of(queue, device) == Some(false) {
             return Err(Error::InvalidOption("the adapter, the device and the queue do not belong together".into()));
         }
         require_limits(&device.limits())?;

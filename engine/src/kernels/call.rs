@@ -3,11 +3,10 @@
 
 use std::ops::Range;
 
-use wgpu::wgc::resource::ParentDevice;
 use wgpu::{BindingResource, BufferSlice, CommandEncoder};
 
 use crate::gpu::Context;
-use crate::{Error, Result};
+use crate::{Error, Result, wgpu_versions};
 
 /// A slice that is known to hold a call's tokens.
 #[derive(Clone, Copy)]
@@ -44,7 +43,7 @@ impl<'a> Activations<'a> {
 
 /// Fails if the device is lost, since most calls on a lost device do nothing, and tell no error scope.
 pub fn require_device(context: &Context) -> Result<()> {
-    if context.device.as_core().is_none_or(|device| device.is_valid()) {
+    if !wgpu_versions::is_lost(&context.device).unwrap_or_else(|| context.is_lost()) {
         return Ok(());
     }
     Err(Error::DeviceLost { device: context.info.name.clone() })
@@ -53,8 +52,8 @@ pub fn require_device(context: &Context) -> Result<()> {
 /// Makes the checks that do not depend on the kernel's shape.
 pub fn check(context: &Context, encoder: &CommandEncoder, slices: [BufferSlice<'_>; 2], tokens: usize) -> Result<()> {
     require_device(context)?;
-    if let (Some(encoder), Some(device)) = (encoder.as_core(), context.device.as_core()) {
-        encoder.same_device(&device).map_err(|_| Error::ForeignEncoder)?;
+    if wgpu_versions::is_encoder_of(encoder, &context.device) == Some(false) {
+        return Err(Error::ForeignEncoder);
     }
     if slices[0].buffer() == slices[1].buffer() {
         let why = "the input and the output are in one buffer, which wgpu cannot bind to be both read and written";

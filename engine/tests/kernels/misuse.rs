@@ -79,9 +79,12 @@ fn bad_buffers_are_refused_and_the_encoder_still_works() {
         refused(each.record(which, &mut encoder, [x, y], 0), "InvalidShape", "no tokens");
         let huge = if which == 2 { "ContextFull" } else { "InvalidBuffer" };
         refused(each.record(which, &mut encoder, [x, y], usize::MAX), huge, &usize::MAX.to_string());
-        let mut others = other.encoder();
-        refused(each.record(which, &mut others, [x, y], 1), "ForeignEncoder", "another device");
-        other.submit(others);
+        // wgpu 30 does not say whose an encoder is.
+        if cfg!(not(feature = "wgpu-30")) {
+            let mut others = other.encoder();
+            refused(each.record(which, &mut others, [x, y], 1), "ForeignEncoder", "another device");
+            other.submit(others);
+        }
     }
     assert_eq!(each.attention.position(), 0);
 

@@ -12,7 +12,7 @@ use super::opened::Opened;
 use super::vulkan::{Raw, storage_descriptor};
 use crate::device::{DeviceInfo, DeviceKind, Gpu};
 use crate::gpu::lower::profile::Profile;
-use crate::{Error, Result};
+use crate::{Error, Result, wgpu_versions};
 
 /// How long to wait for a submission. One takes about 0.1 s, but a software driver also compiles kernels during it.
 const PATIENCE: Duration = Duration::from_secs(300);
@@ -117,7 +117,7 @@ impl Context {
     pub fn submit(&self, commands: impl IntoIterator<Item = wgpu::CommandBuffer>) -> Result<Submission> {
         let mut submitted = self.submitted.lock().unwrap_or_else(PoisonError::into_inner);
         let number = *submitted + 1;
-        let submit = || self.queue.submit(commands);
+        let submit = || wgpu_versions::submit(&self.queue, commands);
         let index = match &self.raw {
             Some(raw) => raw.signalling(number, submit),
             None => submit(),

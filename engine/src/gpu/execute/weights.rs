@@ -13,6 +13,7 @@ use crate::gpu::device::memory::Allocation;
 use crate::gpu::device::opened::WGPU_BLOCK_BYTES;
 use crate::gpu::lower::pack::{Item, Pack};
 use crate::gpu::queue::transfer::upload_buffer;
+use crate::wgpu_versions::Share;
 
 /// The size of a staging buffer. Being larger than wgpu's blocks, each is really freed when the load ends.
 const STAGING_BYTES: u64 = 2 * WGPU_BLOCK_BYTES;
@@ -85,11 +86,14 @@ fn write(items: &[Placed], mut start: u64, source: &dyn Source, mut memory: Writ
         let mut share = memory.split_off(..(placed.bytes.end - start) as usize).expect("the items fit");
         share.split_off(..(placed.bytes.start - start) as usize);
         start = placed.bytes.end;
-        (&placed.item, share)
+        (&placed.item, Share::new(share))
     });
     // `par_bridge` makes threads take the items in the file's order so that a disk is read from start to end.
     let shares: Vec<_> = shares.collect();
-    shares.into_iter().par_bridge().try_for_each_init(Vec::new, |spare, (item, share)| item.write(source, spare, share))
+    shares
+        .into_iter()
+        .par_bridge()
+        .try_for_each_init(Vec::new, |spare, (item, share)| item.write(source, spare, share.memory()))
 }
 
 /// The staging buffers of one load.

@@ -14,6 +14,7 @@ use crate::gpu::execute::interleave::turns;
 use crate::gpu::execute::pool::StagePool;
 use crate::gpu::lower::layout::StageLayout;
 use crate::gpu::lower::pack::{Item, Pack};
+use crate::wgpu_versions::Share;
 use crate::{Result, cpu};
 
 pub struct Parcel {
@@ -83,9 +84,10 @@ impl Home<'_> {
         parcels: &[Parcel],
         mut into: WriteOnly<'_, [u8]>,
     ) -> Result<()> {
-        let share = |parcel: &Parcel| into.split_off(..parcel.bytes() as usize).expect("the parcels fit");
+        let share = |parcel: &Parcel| Share::new(into.split_off(..parcel.bytes() as usize).expect("the parcels fit"));
         let shares = Vec::from_iter(parcels.iter().map(share)).into_par_iter().zip(parcels).with_max_len(1);
-        let all = || shares.try_for_each(|(share, parcel)| self.write_one(stage, layout, &parcel.content, share));
+        let all =
+            || shares.try_for_each(|(share, parcel)| self.write_one(stage, layout, &parcel.content, share.memory()));
         match self {
             Self::Cpu(cpu) => cpu.on_threads(all),
             Self::File(_) => all(),
