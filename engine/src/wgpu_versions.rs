@@ -3,6 +3,7 @@
 use wgpu::{CommandBuffer, CommandEncoder, Device, Queue, SubmissionIndex, WriteOnly};
 
 /// Submits `commands`, or gives `None` if the queue says that it has refused them. wgpu 30 tells only an error scope.
+/// In a browser the result means nothing.
 pub fn submit(queue: &Queue, commands: impl IntoIterator<Item = CommandBuffer>) -> Option<SubmissionIndex> {
     cfg_select! {
         feature = "wgpu-30" => Some(queue.submit(commands)),
@@ -43,7 +44,7 @@ cfg_select! {
 
 // Only wgpu's core knows these. Version 30 does not give access to it, and a browser has its own.
 cfg_select! {
-    any(feature = "wgpu-30", target_family = "wasm") => {
+    any(feature = "wgpu-30", browser) => {
         pub fn is_lost(_: &Device) -> Option<bool> {
             None
         }

@@ -13,6 +13,9 @@ pub enum Error {
     #[error("cannot read {}: {cause}", path.display())]
     #[non_exhaustive]
     Io { path: PathBuf, cause: Arc<io::Error> },
+    #[error("the file broke off after {position} bytes: {cause}")]
+    #[non_exhaustive]
+    Stream { position: u64, cause: Arc<io::Error> },
     #[error("the file is empty; download it again")]
     Empty,
     #[error("the file is a Git LFS pointer, not the model; run `git lfs pull` where it was cloned")]

@@ -10,5 +10,5 @@ mod tokenizer;
 
 pub use error::{Error, Result};
 pub use reply::{Reply, ReplySplitter};
-pub use template::{ChatOptions, ChatTemplate, Message, Role, Thinking, ToolCall, Unfinished, is_in_template};
+pub use template::{ChatOptions, ChatTemplate, Message, Role, Thinking, ToolCall, Unfinished, is_in_template, now};
 pub use tokenizer::{TokenId, Tokenizer, Utf8Stream};

@@ -1,11 +1,14 @@
 //! naga accepts every variant of every kernel, and each declares what its Rust description says. No GPU is needed.
 //!
 //! With `ONECOPY_TEST_SPIRV_VAL` naming Khronos's `spirv-val`, that must accept what naga makes of each, too.
+//! With `ONECOPY_TEST_SAVE_WGSL` naming a folder, those that a browser can have are saved there for it to check.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::Write;
+use std::path::Path;
 use std::process::{Command, Stdio};
 
-use naga::back::spv;
+use naga::back::{hlsl, msl, spv};
 use naga::valid::{Capabilities, ModuleInfo, ValidationFlags, Validator};
 use naga::{AddressSpace, Module, StorageAccess};
 use onecopy_shaders::*;
@@ -25,6 +28,31 @@ fn check_spirv(kernel: &Kernel, module: &Module, info: &ModuleInfo) {
     assert!(verdict.status.success(), "{kernel:?}\n{}", String::from_utf8_lossy(&verdict.stderr));
 }
 
+/// Translates for Metal and Direct3D 12, in old and new versions of their languages. The old ones lack dot products.
+fn check_msl_and_hlsl(kernel: &Kernel, module: &Module, info: &ModuleInfo, capabilities: Capabilities) {
+    assert!((msl::supported_capabilities() & hlsl::supported_capabilities()).contains(capabilities), "{kernel:?}");
+    // wgpu offers coherent buffers only from Metal 3.2 on.
+    let versions = if capabilities.is_empty() { &[(2, 0), (3, 2)][..] } else { &[(3, 2)] };
+    for &lang_version in versions {
+        let options = msl::Options { lang_version, fake_missing_bindings: true, ..Default::default() };
+        let written = msl::write_string(module, info, &options, &Default::default());
+        let (_, names) = written.unwrap_or_else(|error| panic!("{kernel:?}\n{error}"));
+        assert!(matches!(names.entry_point_names[..], [Ok(_)]), "{kernel:?}\n{:?}", names.entry_point_names);
+    }
+    for shader_model in [hlsl::ShaderModel::V5_1, hlsl::ShaderModel::V6_6] {
+        let options = hlsl::Options { shader_model, ..Default::default() };
+        let written = hlsl::Writer::new(String::new(), &options, &Default::default()).write(module, info, None);
+        let names = written.unwrap_or_else(|error| panic!("{kernel:?}\n{error}")).entry_point_names;
+        assert!(matches!(names[..], [Ok(_)]), "{kernel:?}\n{names:?}");
+    }
+}
+
+fn save_for_a_browser(kernel: &Kernel, source: &str) {
+    let Some(folder) = std::env::var_os("ONECOPY_TEST_SAVE_WGSL") else { return };
+    let name = format!("{:016x}.wgsl", BuildHasherDefault::<DefaultHasher>::default().hash_one(source));
+    std::fs::write(Path::new(&folder).join(name), format!("// {kernel}\n{source}")).unwrap();
+}
+
 /// Validates with the capabilities of a device that has no optional feature, unless the kernel is meant to need one.
 /// Returns the workgroup memory that it declares.
 fn check(kernel: Kernel) -> u32 {
@@ -39,11 +67,15 @@ fn check(kernel: Kernel) -> u32 {
         capabilities |= Capabilities::MEMORY_DECORATION_COHERENT;
     }
     let info = Validator::new(ValidationFlags::all(), capabilities).validate(&module);
-    check_spirv(
-        &kernel,
-        &module,
-        &info.unwrap_or_else(|error| panic!("{kernel:?}\n{}", error.emit_to_string(&source))),
-    );
+    let info = info.unwrap_or_else(|error| panic!("{kernel:?}\n{}", error.emit_to_string(&source)));
+    check_spirv(&kernel, &module, &info);
+    // Cooperative kernels are only for Vulkan, which takes them as SPIR-V.
+    if kernel.matrices().is_none() {
+        check_msl_and_hlsl(&kernel, &module, &info, capabilities);
+    }
+    if capabilities.is_empty() {
+        save_for_a_browser(&kernel, &source);
+    }
 
     let mut shared_bytes = 0;
     for (_, variable) in module.global_variables.iter() {
@@ -240,8 +272,9 @@ fn attention() {
             own.then(|| check(Kernel::Append(heads)));
             check(Kernel::Merge(Merge { heads, is_parallel: rich }));
             let scale = 0.125.into();
-            let attention = Attention { heads, scale, coherent: own, queries, threads };
-            assert_eq!(attention.shared_bytes(), check(Kernel::Attention(attention)));
+            for attention in [false, true].map(|coherent| Attention { heads, scale, coherent, queries, threads }) {
+                assert_eq!(attention.shared_bytes(), check(Kernel::Attention(attention)));
+            }
             let portable = TiledAttention { heads, scale, queries: 8, positions: threads, matrices: None };
             let matrices = Some(matrices()[usize::from(q8_0) * 2 + usize::from(half_split)]);
             for tiled in [portable, TiledAttention { queries: 32, positions: 64, matrices, ..portable }] {

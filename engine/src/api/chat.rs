@@ -1,7 +1,7 @@
 //! A conversation with a model.
 
 use std::fmt;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use crate::frontend::preamble_len;
 use crate::sample::Masking;
@@ -64,7 +64,7 @@ impl Chat {
         model.tokenizer()?;
         let mut options = ChatOptions::default();
         // A date that changed at midnight would have the whole conversation prefilled again.
-        options.time = Some(SystemTime::now());
+        options.time = Some(onecopy_loader::now());
         Ok(Self {
             messages: Vec::new(),
             options,

@@ -4,23 +4,28 @@ use std::ops::ControlFlow;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use onecopy_loader::gguf::Gguf;
+use futures_io::AsyncRead;
+use onecopy_loader::gguf::{Gguf, GgufStream};
 
 use super::{Model, Origin, Shared};
-use crate::gpu::Context;
+use crate::gpu::{self, Context};
 use crate::plan::DrafterPlan;
+use crate::platform::CAN_WAIT;
 use crate::program::{Op, Program};
 use crate::runtime::load::{Events, tell};
 use crate::runtime::planner::Planner;
-use crate::runtime::prompt_cache;
+use crate::runtime::{Executors, prompt_cache};
 use crate::sample::suppressed_tokens;
 use crate::schedule::Limits;
 use crate::schedule::draft::StepTimes;
-use crate::state::{Pools, Reservation, Rules, is_shortage};
-use crate::{Draft, LoadEvent, Options, Plan, Result};
+use crate::state::{Account, Pools, Reservation, Rules, is_shortage};
+use crate::{Draft, Error, LoadEvent, Options, Plan, Result};
 
 impl Planner<'_> {
     pub fn load(self, file: Gguf, events: &Events<'_>) -> Result<Model> {
+        if !CAN_WAIT && !self.options.gpus.is_empty() {
+            return Err(gpu::cannot_wait());
+        }
         let contexts = vec![None; self.profiles.len()];
         self.load_on(contexts, file, events)
     }
@@ -34,13 +39,15 @@ impl Planner<'_> {
     ) -> Result<Model> {
         match &self.options.draft {
             Draft::Model(drafter) if self.program.head.is_some() => file.attach(drafter.clone()),
-            // A head reads rows of the embedding from the file, which would keep a second copy of every weight.
-            Draft::Auto if file.path().as_os_str().is_empty() && !self.options.gpus.is_empty() => {
-                self.drafter = self.drafter.map(|drafter| drafter.left_out("the model is not a file"));
-            }
+            Draft::Auto if file.path().as_os_str().is_empty() && !self.options.gpus.is_empty() => self.leave_out_head(),
             _ => {}
         }
         self.load_shared(contexts, Arc::new(file), events)
+    }
+
+    /// A head reads rows of the embedding from the file. With no file, that would keep a second copy of the weights.
+    fn leave_out_head(&mut self) {
+        self.drafter = self.drafter.take().map(|drafter| drafter.left_out("the model is not a file"));
     }
 
     /// Loads the small model that `plan` has found room for, if any. `best` is the best GPU, if the model has opened that.
@@ -70,7 +77,23 @@ impl Planner<'_> {
         events: &Events<'_>,
     ) -> Result<Model> {
         let suppressed = suppressed_tokens(file.header().metadata(), self.program.vocabulary)?;
-        let (mut plan, account, executors) = self.load_executors(&mut contexts, &file, events)?;
+        let loaded = self.load_executors(&mut contexts, &file, events)?;
+        let model = self.model(contexts, file, suppressed, loaded, events)?;
+        if model.is_in_an_app() {
+            model.warm_up_while(|| tell(events, LoadEvent::WarmingUp))?;
+        }
+        Ok(model)
+    }
+
+    /// Makes a model of what has been loaded, and loads its small model.
+    fn model(
+        self,
+        contexts: Vec<Option<Arc<Context>>>,
+        file: Arc<Gguf>,
+        suppressed: Vec<u32>,
+        (mut plan, account, executors): (Plan, Account, Executors),
+        events: &Events<'_>,
+    ) -> Result<Model> {
         let program @ &Program { width, vocabulary, pooling, .. } = &self.program;
         let rules = Rules {
             capacity: plan.capacity(),
@@ -112,9 +135,6 @@ impl Planner<'_> {
             demand: Mutex::default(),
         }));
         model.0.pools.account.belongs_to(Arc::<Shared>::downgrade(&model.0));
-        if model.0.gpus.iter().any(|(gpu, _)| gpu.adopted.is_some()) {
-            model.warm_up_while(|| tell(events, LoadEvent::WarmingUp))?;
-        }
         Ok(model)
     }
 }
@@ -147,5 +167,46 @@ impl Model {
         events: impl Fn(LoadEvent<'_>) -> ControlFlow<()> + Sync,
     ) -> Result<Self> {
         Planner::new(file.header(), options)?.load(file, &events)
+    }
+
+    /// Loads a GGUF file as it is read, once from start to end, and holds only a few megabytes of it at a time. This is
+    /// how a browser loads, and there it never waits. Elsewhere it blocks while kernels compile and the GPU works.
+    ///
+    /// Since nothing can be read twice:
+    /// - every layer must fit on the GPUs;
+    /// - kernels are chosen as if [`Options::tune`] were off;
+    /// - only the lookup drafts;
+    /// - a table that would stay in the file, such as Gemma 4's per-layer embedding, is held in RAM.
+    ///
+    /// `events` can cancel the load by breaking, as can dropping the future. Its progress counts the whole file's bytes.
+    ///
+    /// ```no_run
+    /// # async fn load(download: impl futures_io::AsyncRead + Unpin, gpu: onecopy::device::Gpu) -> onecopy::Result<()> {
+    /// let mut options = onecopy::Options::default();
+    /// options.gpus = vec![gpu];
+    /// let model = onecopy::Model::load_stream(download, &options, |_| std::ops::ControlFlow::Continue(())).await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn load_stream(
+        reader: impl AsyncRead + Unpin,
+        options: &Options,
+        mut events: impl FnMut(LoadEvent<'_>) -> ControlFlow<()>,
+    ) -> Result<Self> {
+        if options.gpus.is_empty() || matches!(options.draft, Draft::Model(_)) || options.prompt_cache.is_some() {
+            return Err(Error::InvalidOption("a model from a stream needs a GPU, and takes no second file".into()));
+        }
+        let options = Options { spill: false, tune: false, ..options.clone() };
+        let (stream, file) = GgufStream::open(reader).await?;
+        let (mut contexts, file) = (vec![None; options.gpus.len()], Arc::new(file));
+        let mut planner = Planner::new(file.header(), &options)?;
+        planner.leave_out_head();
+        let suppressed = suppressed_tokens(file.header().metadata(), planner.program.vocabulary)?;
+        let loaded = planner.stream_executors(&mut contexts, (stream, &file), &mut events).await?;
+        // With no small model, there are no events to pass on.
+        let model = planner.model(contexts, file, suppressed, loaded, &|_| ControlFlow::Continue(()))?;
+        if model.is_in_an_app() {
+            model.warming_up(|| tell(&mut events, LoadEvent::WarmingUp)).await?;
+        }
+        Ok(model)
     }
 }

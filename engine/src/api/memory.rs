@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::atomic::Ordering;
 use std::sync::{MutexGuard, PoisonError};
+use std::task::Poll;
 use std::time::Duration;
 
 use super::{Model, Shared};
@@ -40,8 +41,9 @@ impl Model {
         self.small_model().into_iter().for_each(Self::clear_cache);
         let runner = &mut *self.runner();
         self.0.pools.prefixes().0.clear();
-        self.0.pools.tighten(runner);
-        self.0.finish_resizes(runner);
+        if self.0.finish_resizes(runner) && self.0.pools.tighten(runner) {
+            self.0.finish_resizes(runner);
+        }
     }
 
     /// Takes the writing of its prefixes to the disk a page further, and returns whether there may be more to write. It
@@ -77,9 +79,9 @@ impl Shared {
         self.demand.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// If a device has failed, the next batch says so.
+    /// Returns whether all are done. If a device has failed, the next batch says so.
     fn finish_resizes(&self, runner: &mut Executors) -> bool {
-        runner.block_on(|runner| self.pools.finish_resizes(runner)).is_ok()
+        matches!(runner.block_if_possible(|runner| self.pools.finish_resizes(runner)), Poll::Ready(Ok(())))
     }
 
     fn give_back_with(&self, part: f64, runner: &mut Executors) -> bool {

@@ -183,6 +183,11 @@ impl Model {
         worked.map(|()| times)
     }
 
+    /// Whether any of its devices is the caller's own.
+    fn is_in_an_app(&self) -> bool {
+        self.0.gpus.iter().any(|(gpu, _)| gpu.adopted.is_some())
+    }
+
     fn has_head(&self) -> bool {
         self.plan().drafter.as_ref().is_some_and(|drafter| drafter.left_out.is_none() && drafter.own.is_none())
     }

@@ -38,7 +38,10 @@ impl Model {
     /// A new, empty session. If [a context was asked for](crate::Options::context), it reserves room for a whole one:
     /// the plan has that for one session, and each further one takes more. Otherwise it takes memory as it fills.
     pub fn session(&self) -> Result<Session> {
-        let reservation = self.runner().block_on(|runner| Reservation::new(&self.0.pools, runner))?;
+        let reserve = |runner: &mut _| Reservation::new(&self.0.pools, runner);
+        let Poll::Ready(reservation) = self.runner().block_if_possible(reserve)? else {
+            return Err(Error::DoesNotFit("the GPU is busy making room; poll what is running, then try again".into()));
+        };
         Ok(Session { model: Tenant::of(self), state: SequenceState::new(&reservation), canceller: Canceller::new() })
     }
 

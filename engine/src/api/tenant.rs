@@ -30,10 +30,9 @@ impl Drop for Tenant {
     fn drop(&mut self) {
         let shared = &self.0;
         shared.has_lost_a_tenant.store(true, Ordering::Relaxed);
-        let is_in_an_app = shared.gpus.iter().any(|(gpu, _)| gpu.adopted.is_some());
         if let Some(mut runner) = shared.try_runner()
             && runner.devices.allowance.is_none()
-            && !is_in_an_app
+            && !self.is_in_an_app()
             && Arc::strong_count(shared) > 1
         {
             shared.tidy(&mut runner);

@@ -1,8 +1,11 @@
 //! Runs every kind of step once before anybody waits for it.
 
+use std::task::Poll;
+
 use super::Model;
+use crate::platform::CAN_WAIT;
 use crate::program::{Arithmetic, Batch, Input, MATVEC_TILE, MAX_LOGIT_ROWS, Wanted};
-use crate::runtime::Runner;
+use crate::runtime::{Executors, Runner};
 use crate::sample::Draw;
 use crate::schedule::{Feed, submit};
 use crate::{Result, Sampling, gpu};
@@ -23,15 +26,19 @@ impl Model {
 
     /// As [`Self::warm_up`], but it calls `go_on` before each step, and stops at an error.
     pub(super) fn warm_up_while(&self, go_on: impl Fn() -> Result<()>) -> Result<()> {
+        if CAN_WAIT { pollster::block_on(self.warming_up(go_on)) } else { Err(gpu::cannot_wait()) }
+    }
+
+    /// The steps of a warm-up. Only in a browser is it ever pending.
+    pub(super) async fn warming_up(&self, mut go_on: impl FnMut() -> Result<()>) -> Result<()> {
         let (mut session, plan) = (self.session()?, self.plan());
         let state = &mut session.state;
         self.runner().devices.gpus().try_for_each(gpu::Executor::compile_layers)?;
         let sampled = || Wanted::Tokens(vec![Draw::after(Sampling::default(), &[], 0)]);
         // The first time round a driver may still be compiling, so only the second is timed.
-        for wait in [gpu::Executor::wait, gpu::Executor::rehearse] {
+        for wait in [gpu::Executor::wait_if_possible, gpu::Executor::rehearse] {
             for (depth, count) in [0, DEPTH].into_iter().flat_map(|depth| [1, MATVEC_TILE, MANY].map(|n| (depth, n))) {
                 go_on()?;
-                let runner = &mut *self.runner();
                 let count = count.min(plan.batch);
                 let wanted = match (depth, count) {
                     (0, 1) => sampled(),
@@ -44,25 +51,43 @@ impl Model {
                 state.go_back(0);
                 for skipped in vec![0; depth.min(plan.context - count)].chunks(plan.batch) {
                     let mut prepare = |runner: &mut _| state.prepare(skipped.len(), false, runner);
-                    runner.block_on(|runner| self.0.pools.with_room(runner, &mut prepare))?;
+                    self.until_ready(wait, |runner| self.0.pools.with_room(runner, &mut prepare)).await?;
                     state.commit(skipped);
                 }
                 // Tokens that were all alike would all choose the same experts.
                 let input = Input::Tokens((0..count).map(|at| (at % self.vocabulary()) as u32).collect());
-                let ticket = runner.block_with(wait, |runner| {
+                let submit = |runner: &mut Executors| {
                     let feed = Feed { state, input: input.clone(), wanted: wanted.clone(), is_tentative: false };
                     submit(runner, vec![feed], Arithmetic::for_tokens(count))
-                })?;
-                runner.block_with(wait, |runner| runner.poll(&ticket, &mut |_, _| ()))?;
+                };
+                let ticket = self.until_ready(wait, submit).await?;
+                self.until_ready(wait, |runner| runner.poll(&ticket, &mut |_, _| ())).await?;
             }
             if self.has_head() {
-                let runner = &mut *self.runner();
-                let (hidden, appends) = (vec![0.0; self.width()], runner.has_head_with_cache());
+                let (hidden, appends) = (vec![0.0; self.width()], self.runner().has_head_with_cache());
                 let input = Input::Paired { tokens: vec![0], hidden, appends };
-                let ticket = runner.submit(Batch::of(state.describe_for_head(state.cached() - 1, input, sampled())))?;
-                runner.block_with(wait, |runner| runner.poll(&ticket, &mut |_, _| ()))?;
+                let batch = Batch::of(state.describe_for_head(state.cached() - 1, input, sampled()));
+                let ticket = self.runner().submit(batch)?;
+                self.until_ready(wait, |runner| runner.poll(&ticket, &mut |_, _| ())).await?;
             }
         }
         Ok(())
+    }
+
+    /// Repeats `work` until it is ready. Where `wait` cannot wait, the GPUs are awaited.
+    async fn until_ready<T>(
+        &self,
+        wait: fn(&mut gpu::Executor),
+        mut work: impl FnMut(&mut Executors) -> Poll<Result<T>>,
+    ) -> Result<T> {
+        loop {
+            let progress = self.runner().block_with(wait, &mut work);
+            if let Poll::Ready(result) = progress {
+                return result;
+            }
+            for (_, context) in &self.0.gpus {
+                context.settled().await?;
+            }
+        }
     }
 }

@@ -1,10 +1,7 @@
 //! A device that the program around us opened, and goes on using.
 
-use ash::vk::{DriverId, MemoryPropertyFlags};
-
 use super::heaps::RawHeap;
-use super::listing::{self, Report};
-use super::{Budget, COOPERATIVE_FEATURES, Gpu, vulkan};
+use super::{Budget, COOPERATIVE_FEATURES, Gpu, backend, listing};
 use crate::platform::System;
 use crate::{Error, Result, wgpu_versions};
 
@@ -12,7 +9,8 @@ use crate::{Error, Result, wgpu_versions};
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Wishes {
-    /// Timestamps, with which a frame's work is measured, a cache of compiled kernels, and coherent buffers.
+    /// Timestamps, with which a frame's work is measured, a cache of compiled kernels, and coherent buffers. On
+    /// Apple's unified memory, also buffers that weights are read straight into.
     pub features: wgpu::Features,
     /// Cooperative matrices, which make prefill faster, and all that their kernels use. They need [`wgpu::ExperimentalFeatures::enabled`].
     pub experimental_features: wgpu::Features,
@@ -38,9 +36,11 @@ pub struct Wishes {
 pub fn wishes(adapter: &wgpu::Adapter) -> Wishes {
     use wgpu::Features as F;
     let (offered, best) = (adapter.features(), adapter.limits());
-    let has_matrices = offered.contains(COOPERATIVE_FEATURES) && !report(adapter, 0).features.matrices.is_empty();
+    let has_matrices = offered.contains(COOPERATIVE_FEATURES) && !backend::report(adapter).features.matrices.is_empty();
+    let mut features = F::TIMESTAMP_QUERY | F::PIPELINE_CACHE | F::MEMORY_DECORATION_COHERENT;
+    features.set(F::MAPPABLE_PRIMARY_BUFFERS, backend::has_unified_memory(adapter));
     Wishes {
-        features: offered & (F::TIMESTAMP_QUERY | F::PIPELINE_CACHE | F::MEMORY_DECORATION_COHERENT),
+        features: offered & features,
         experimental_features: if has_matrices { COOPERATIVE_FEATURES } else { F::empty() },
         limits: wgpu::Limits {
             max_buffer_size: best.max_buffer_size,
@@ -61,36 +61,15 @@ impl Gpu {
             return Err(Error::InvalidOption("the adapter, the device and the queue do not belong together".into()));
         }
         require_limits(&device.limits())?;
-        let system = System::real();
-        let (_, info) = listing::list(&[report(adapter, budget)], |address| system.card_facts(address)).remove(0);
+        let (system, mut report) = (System::real(), backend::report(adapter));
+        // Browsers and OpenGL say nothing of their memory, so the caller's word is taken for it.
+        if report.heaps.is_empty() {
+            report.heaps.push(RawHeap::local(budget));
+        }
+        let (_, info) = listing::list(&[report], |address| system.card_facts(address)).remove(0);
         let adopted = Some((device.clone(), queue.clone()));
         Ok(Self { info, adapter: adapter.clone(), adopted, budget: Some(Budget::for_each_model(budget)) })
     }
-}
-
-/// What is known of `adapter`. Back ends other than Vulkan say nothing of their memory, so it is taken to be `budget`.
-fn report(adapter: &wgpu::Adapter, budget: u64) -> Report {
-    vulkan::report_alone(adapter).unwrap_or_else(|| {
-        let info = adapter.get_info();
-        let types = vec![MemoryPropertyFlags::DEVICE_LOCAL];
-        Report {
-            vulkan_index: 0,
-            kind: vulkan::kind(info.device_type),
-            vendor_id: info.vendor,
-            device_id: info.device,
-            driver_id: DriverId::default(),
-            conformant: true,
-            pci_address: None,
-            uuid: None,
-            luid: None,
-            compute_units: None,
-            features: vulkan::features(adapter, &info, false, false),
-            heaps: vec![RawHeap { size: budget, device_local: true, types, budget: None }],
-            name: info.name,
-            driver_name: info.backend.to_string(),
-            driver_version: info.driver_info,
-        }
-    })
 }
 
 /// Refuses a device whose limits are too low. The kernels are written for wgpu's defaults.

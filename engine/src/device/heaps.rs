@@ -1,7 +1,6 @@
 //! How much of each heap is free, and how much of that costs the system no RAM.
 
-use ash::vk::{DriverId, MemoryPropertyFlags as Flags};
-
+use super::listing::DriverId;
 use super::{DeviceKind, Heap};
 
 /// A heap as the driver describes it. Sizes are in bytes.
@@ -9,12 +8,18 @@ use super::{DeviceKind, Heap};
 pub struct RawHeap {
     pub size: u64,
     pub device_local: bool,
-    /// The memory types that draw on it.
-    pub types: Vec<Flags>,
+    /// Whether ordinary buffers can be put on it, and whether the host can then write to them.
+    pub usable: bool,
+    pub mappable: bool,
     pub budget: Option<Budget>,
 }
 
 impl RawHeap {
+    /// A device's own heap, of which only the size is known.
+    pub fn local(size: u64) -> Self {
+        Self { size, device_local: true, usable: true, mappable: false, budget: None }
+    }
+
     pub fn free(&self) -> u64 {
         self.budget.map_or(self.size, |budget| budget.limit.min(self.size).saturating_sub(budget.used))
     }
@@ -33,24 +38,19 @@ pub enum CarveOut {
     #[default]
     Unknown,
     /// This many bytes of it are free.
-    #[cfg_attr(all(windows, not(test)), expect(dead_code, reason = "only Linux says so"))]
+    #[cfg_attr(not(any(linux, test)), expect(dead_code, reason = "only Linux says so"))]
     Free(u64),
     /// Heaps can borrow at most this many bytes from the system, so whatever more they hold is carve-out.
     #[cfg_attr(not(any(windows, test)), expect(dead_code, reason = "Linux lets heaps exceed the RAM behind them"))]
     Beyond(u64),
+    /// Whatever a GPU of any kind holds lies outside the memory that this process can have, as in a browser.
+    All,
 }
-
-/// Types with any other flag are for protected content, render targets or debugging.
-const ORDINARY: Flags = Flags::from_raw(
-    Flags::DEVICE_LOCAL.as_raw()
-        | Flags::HOST_VISIBLE.as_raw()
-        | Flags::HOST_COHERENT.as_raw()
-        | Flags::HOST_CACHED.as_raw(),
-);
 
 pub fn describe(raw: &[RawHeap], kind: DeviceKind, driver: DriverId, carve_out: CarveOut) -> Vec<Heap> {
     let mut heaps: Vec<Heap> = raw.iter().map(shared_heap).collect();
     let mut undealt = match kind {
+        _ if carve_out == CarveOut::All => u64::MAX,
         DeviceKind::Discrete => u64::MAX,
         DeviceKind::Integrated => free_carve_out(&heaps, driver, carve_out),
         DeviceKind::Virtual | DeviceKind::Software => 0,
@@ -64,25 +64,19 @@ pub fn describe(raw: &[RawHeap], kind: DeviceKind, driver: DriverId, carve_out: 
 
 /// The heap with none of it counted as dedicated.
 fn shared_heap(raw: &RawHeap) -> Heap {
-    let usable = || raw.types.iter().filter(|&&flags| ORDINARY.contains(flags));
-    Heap {
-        size: raw.size,
-        free: if usable().next().is_some() { raw.free() } else { 0 },
-        dedicated: 0,
-        device_local: raw.device_local,
-        mappable: usable().any(|flags| flags.contains(Flags::HOST_VISIBLE | Flags::HOST_COHERENT)),
-    }
+    let RawHeap { size, device_local, mappable, .. } = *raw;
+    Heap { size, free: if raw.usable { raw.free() } else { 0 }, dedicated: 0, device_local, mappable }
 }
 
 /// The most of an integrated GPU's device-local heaps that is known to be carve-out.
 fn free_carve_out(heaps: &[Heap], driver: DriverId, carve_out: CarveOut) -> u64 {
-    let from_amd = matches!(driver, DriverId::AMD_PROPRIETARY | DriverId::AMD_OPEN_SOURCE);
+    let from_amd = matches!(driver, DriverId::Amd | DriverId::Amdvlk);
     match carve_out {
         CarveOut::Free(bytes) => bytes,
         _ if !from_amd => 0,
         _ if !is_split_by_rule(heaps) => u64::MAX,
         CarveOut::Beyond(ram) => heaps.iter().fold(0u64, |sum, heap| sum.saturating_add(heap.free)).saturating_sub(ram),
-        CarveOut::Unknown => 0,
+        CarveOut::Unknown | CarveOut::All => 0,
     }
 }
 
@@ -96,7 +90,7 @@ fn is_split_by_rule(heaps: &[Heap]) -> bool {
     }
 }
 
-/// The layouts follow reports at vulkan.gpuinfo.org (CC BY 4.0), less their repeated types.
+/// The layouts follow reports at vulkan.gpuinfo.org (CC BY 4.0).
 #[cfg(test)]
 mod tests {
     use DeviceKind::*;
@@ -104,30 +98,33 @@ mod tests {
     use super::*;
 
     const MIB: u64 = 1 << 20;
-    const AMD: DriverId = DriverId::AMD_PROPRIETARY;
-    const RADV: DriverId = DriverId::MESA_RADV;
+    const AMD: DriverId = DriverId::Amd;
+    const RADV: DriverId = DriverId::Radv;
 
-    fn heap(mib: u64, types: &[u32]) -> RawHeap {
-        let types: Vec<_> = types.iter().copied().map(Flags::from_raw).collect();
-        let device_local = types.iter().any(|flags| flags.contains(Flags::DEVICE_LOCAL));
-        RawHeap { size: mib * MIB, device_local, types, budget: None }
+    fn own(mib: u64) -> RawHeap {
+        RawHeap::local(mib * MIB)
+    }
+
+    fn system(mib: u64) -> RawHeap {
+        RawHeap { device_local: false, ..own(mib) }
     }
 
     fn amd_with_window(local: u64, shared: u64) -> Vec<RawHeap> {
-        vec![heap(local, &[1, 0xc1]), heap(shared, &[6, 0xe, 0xc6, 0xce]), heap(256, &[7, 0xc7])]
+        vec![own(local), system(shared), own(256)]
     }
 
     fn amd_pair(shared: u64, local: u64) -> Vec<RawHeap> {
-        vec![heap(shared, &[6, 0xe, 0xc6, 0xce]), heap(local, &[1, 7, 0xc1, 0xc7])]
+        vec![system(shared), own(local)]
     }
 
     #[test]
     fn only_memory_that_the_system_lacks_is_dedicated() {
         let (unknown, sysfs, ram) = (CarveOut::Unknown, |n| CarveOut::Free(n * MIB), |n| CarveOut::Beyond(n * MIB));
-        let (amdvlk, dozen) = (DriverId::AMD_OPEN_SOURCE, DriverId::MESA_DOZEN);
-        let (intel, nvidia) = (DriverId::INTEL_PROPRIETARY_WINDOWS, DriverId::NVIDIA_PROPRIETARY);
-        let one = |mib| vec![heap(mib, &[1, 7, 0xf])];
-        let rtx = vec![heap(7957, &[1]), heap(8141, &[0, 6, 0xe]), heap(214, &[7])];
+        let (amdvlk, dozen) = (DriverId::Amdvlk, DriverId::Dozen);
+        let (intel, nvidia) = (DriverId::Intel, DriverId::Nvidia);
+        let other = DriverId::Other(0);
+        let one = |mib| vec![own(mib)];
+        let rtx = vec![own(7957), system(8141), own(214)];
         #[rustfmt::skip]
         let cases = [
             ("680M, 16 GiB", Integrated, AMD, amd_with_window(16128, 15970), ram(16000), vec![16128, 0, 256]),
@@ -145,7 +142,10 @@ mod tests {
             ("Iris Xe", Integrated, intel, one(8034), ram(16068), vec![0]),
             ("7900 XTX, RADV", Discrete, RADV, amd_pair(31700, 24560), sysfs(1), vec![0, 24560]),
             ("RTX 4060, small BAR", Discrete, nvidia, rtx, unknown, vec![7957, 0, 214]),
-            ("llvmpipe", Software, DriverId::MESA_LLVMPIPE, one(32018), unknown, vec![0]),
+            ("llvmpipe", Software, other, one(32018), unknown, vec![0]),
+            ("M1, Metal", Integrated, other, one(10922), unknown, vec![0]),
+            ("a browser's", Virtual, other, one(6000), CarveOut::All, vec![6000]),
+            ("protected only", Discrete, other, vec![RawHeap { usable: false, ..own(64) }], unknown, vec![0]),
         ];
         for (name, kind, driver, raw, carve_out, expected) in cases {
             let heaps = describe(&raw, kind, driver, carve_out);
@@ -162,23 +162,9 @@ mod tests {
             ("more used than allowed", 268_435_456, 268_435_456, 274_067_456, 0),
             ("a count that wrapped", 256 * MIB, 256 * MIB, u64::MAX - 4095, 0),
         ] {
-            let raw = RawHeap { size, budget: Some(Budget { limit, used }), ..heap(0, &[1]) };
+            let raw = RawHeap { size, budget: Some(Budget { limit, used }), ..own(0) };
             let heap = describe(&[raw], Discrete, RADV, CarveOut::Unknown)[0];
             assert_eq!((heap.free, heap.dedicated), (expected, expected), "{name}");
-        }
-    }
-
-    #[test]
-    fn only_ordinary_types_count() {
-        for (types, free, mappable) in [
-            (&[][..], 0, false),
-            (&[0x21, 0x11, 0xc7], 0, false),
-            (&[1, 0xc7], MIB, false),
-            (&[0xb], MIB, false),
-            (&[7, 0xb, 0x21], MIB, true),
-        ] {
-            let heap = shared_heap(&heap(1, types));
-            assert_eq!((heap.free, heap.mappable), (free, mappable), "{types:x?}");
         }
     }
 }

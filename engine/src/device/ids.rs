@@ -76,6 +76,7 @@ pub struct Uuid([u8; 16]);
 
 impl Uuid {
     /// Zeros are what a driver leaves when it has no id.
+    #[cfg(any(vulkan, test))]
     pub(super) fn new(bytes: [u8; 16]) -> Option<Self> {
         (bytes != [0; 16]).then_some(Self(bytes))
     }

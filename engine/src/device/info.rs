@@ -14,7 +14,7 @@ pub struct DeviceInfo {
     pub name: String,
     /// Whether it has memory of its own.
     pub kind: DeviceKind,
-    /// Its memory heaps, in Vulkan's order.
+    /// Its memory heaps, in Vulkan's order. Other back ends have one.
     pub heaps: Vec<Heap>,
     /// Whether the driver says how much memory is in use. If not, a heap's `free` counts no other program's use.
     pub reports_budget: bool,
@@ -26,7 +26,7 @@ pub struct DeviceInfo {
     pub driver: Driver,
     /// The names of other drivers that offer the same card.
     pub other_drivers: Vec<String>,
-    /// Its places in Vulkan's own list, one for each driver that offers it.
+    /// Its places in Vulkan's own list, one for each driver that offers it. Other back ends' devices have none.
     pub vulkan_indices: Vec<usize>,
     /// Where it is on the bus, if the driver says.
     pub pci_address: Option<PciAddress>,
@@ -124,7 +124,7 @@ pub struct Heap {
     pub mappable: bool,
 }
 
-/// A Vulkan driver.
+/// A Vulkan driver, or else the back end, such as `Metal`.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Driver {

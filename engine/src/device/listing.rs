@@ -1,6 +1,4 @@
-//! From Vulkan's list of devices to ours: each card once, the best first.
-
-use ash::vk::DriverId;
+//! From wgpu's list of devices to ours: each card once, the best first.
 
 use super::heaps::{self, CarveOut, RawHeap};
 use super::{DeviceInfo, DeviceKind, Driver, Features, PciAddress, Uuid};
@@ -8,7 +6,8 @@ use super::{DeviceInfo, DeviceKind, Driver, Features, PciAddress, Uuid};
 /// What one driver says of one device.
 #[derive(Debug, Clone)]
 pub struct Report {
-    pub vulkan_index: usize,
+    /// Its place in Vulkan's own list, if it is Vulkan's.
+    pub vulkan_index: Option<usize>,
     pub name: String,
     pub kind: DeviceKind,
     pub vendor_id: u32,
@@ -24,6 +23,24 @@ pub struct Report {
     pub compute_units: Option<u32>,
     pub features: Features,
     pub heaps: Vec<RawHeap>,
+}
+
+/// The Vulkan drivers whose habits matter.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[cfg_attr(not(any(vulkan, test)), expect(dead_code, reason = "only Vulkan names its drivers"))]
+pub enum DriverId {
+    Amd,
+    Amdvlk,
+    Radv,
+    Nvidia,
+    Nvk,
+    /// Intel's driver for Windows.
+    Intel,
+    Anv,
+    Dozen,
+    MoltenVk,
+    /// Vulkan's number for any other, or 0 if there is none.
+    Other(i32),
 }
 
 /// What the operating system knows of a card and Vulkan does not.
@@ -79,7 +96,7 @@ fn describe(index: usize, offers: &[&Report], facts: impl Fn(Option<PciAddress>)
             conformant: best.conformant,
         },
         other_drivers: others.map(|offer| offer.familiar_driver_name()).collect(),
-        vulkan_indices: offers.iter().map(|offer| offer.vulkan_index).collect(),
+        vulkan_indices: offers.iter().filter_map(|offer| offer.vulkan_index).collect(),
         pci_address,
         uuid: best.uuid,
         rocm_id,
@@ -95,7 +112,7 @@ fn printable(text: &str) -> String {
 impl Report {
     fn address(&self) -> Option<PciAddress> {
         // AMD's Windows driver lacks the extension that gives addresses.
-        let in_uuid = self.uuid.filter(|_| self.driver_id == DriverId::AMD_PROPRIETARY);
+        let in_uuid = self.uuid.filter(|_| self.driver_id == DriverId::Amd);
         self.pci_address.or(in_uuid.and_then(PciAddress::from_amd_uuid))
     }
 
@@ -112,32 +129,32 @@ impl Report {
     /// ANV's budget is nine tenths of what is free. Newer kernels tell every process what is used.
     fn shows_no_use_of_intel_vram(&self) -> bool {
         let shows_none = |heap: &RawHeap| heap.budget.is_some_and(|budget| budget.limit >= heap.size / 100 * 89);
-        (self.driver_id, self.kind) == (DriverId::INTEL_OPEN_SOURCE_MESA, DeviceKind::Discrete)
+        (self.driver_id, self.kind) == (DriverId::Anv, DeviceKind::Discrete)
             && self.heaps.iter().filter(|heap| heap.device_local).all(shows_none)
     }
 
     fn translates(&self) -> bool {
-        matches!(self.driver_id, DriverId::MESA_DOZEN | DriverId::MOLTENVK)
+        matches!(self.driver_id, DriverId::Dozen | DriverId::MoltenVk)
     }
 
     /// Ranks the drivers that offer one card. Lower is better.
     fn driver_rank(&self) -> u8 {
         match self.driver_id {
             _ if self.translates() => 2,
-            DriverId::AMD_OPEN_SOURCE | DriverId::AMD_PROPRIETARY | DriverId::MESA_NVK => 1,
+            DriverId::Amdvlk | DriverId::Amd | DriverId::Nvk => 1,
             _ => 0,
         }
     }
 
     fn familiar_driver_name(&self) -> String {
         printable(match self.driver_id {
-            DriverId::MESA_RADV => "RADV",
-            DriverId::AMD_OPEN_SOURCE => "AMDVLK",
-            DriverId::AMD_PROPRIETARY => "AMD",
-            DriverId::NVIDIA_PROPRIETARY => "NVIDIA",
-            DriverId::INTEL_OPEN_SOURCE_MESA => "ANV",
-            DriverId::INTEL_PROPRIETARY_WINDOWS => "Intel",
-            DriverId::MESA_DOZEN => "Dozen",
+            DriverId::Radv => "RADV",
+            DriverId::Amdvlk => "AMDVLK",
+            DriverId::Amd => "AMD",
+            DriverId::Nvidia => "NVIDIA",
+            DriverId::Anv => "ANV",
+            DriverId::Intel => "Intel",
+            DriverId::Dozen => "Dozen",
             _ => &self.driver_name,
         })
     }
@@ -146,22 +163,20 @@ impl Report {
 #[cfg(test)]
 mod tests {
     use DeviceKind::*;
-    use ash::vk::MemoryPropertyFlags;
 
     use super::*;
 
-    const RADV: DriverId = DriverId::MESA_RADV;
-    const AMDVLK: DriverId = DriverId::AMD_OPEN_SOURCE;
-    const NVIDIA: DriverId = DriverId::NVIDIA_PROPRIETARY;
-    const INTEL: DriverId = DriverId::INTEL_PROPRIETARY_WINDOWS;
-    const DOZEN: DriverId = DriverId::MESA_DOZEN;
-    const MOLTEN: DriverId = DriverId::MOLTENVK;
+    const RADV: DriverId = DriverId::Radv;
+    const AMDVLK: DriverId = DriverId::Amdvlk;
+    const NVIDIA: DriverId = DriverId::Nvidia;
+    const INTEL: DriverId = DriverId::Intel;
+    const DOZEN: DriverId = DriverId::Dozen;
+    const MOLTEN: DriverId = DriverId::MoltenVk;
 
     /// A bus, UUID or LUID of 0 is one that the driver does not give.
     fn card(driver_id: DriverId, bus: u32, uuid: u8, luid: u8) -> Report {
-        let types = vec![MemoryPropertyFlags::DEVICE_LOCAL];
         Report {
-            vulkan_index: 0,
+            vulkan_index: Some(0),
             name: "card".into(),
             kind: Discrete,
             vendor_id: 0,
@@ -175,7 +190,7 @@ mod tests {
             luid: (luid != 0).then_some([luid; 8]),
             compute_units: None,
             features: Features::default(),
-            heaps: vec![RawHeap { size: 8 << 30, device_local: true, types, budget: None }],
+            heaps: vec![RawHeap::local(8 << 30)],
         }
     }
 
@@ -198,7 +213,7 @@ mod tests {
     fn a_card_is_listed_once_and_twins_twice() {
         for (name, reports, expected) in [
             ("AMDVLK and RADV", vec![card(AMDVLK, 3, 1, 0), card(RADV, 3, 2, 0)], vec![1]),
-            ("NVK and NVIDIA", vec![card(DriverId::MESA_NVK, 1, 1, 0), card(NVIDIA, 1, 2, 0)], vec![1]),
+            ("NVK and NVIDIA", vec![card(DriverId::Nvk, 1, 1, 0), card(NVIDIA, 1, 2, 0)], vec![1]),
             ("Dozen and a native driver", vec![card(DOZEN, 0, 1, 7), card(NVIDIA, 1, 2, 7)], vec![1]),
             ("Intel's driver twice", vec![card(INTEL, 0, 1, 7), card(INTEL, 0, 1, 8)], vec![0]),
             ("twins", vec![card(NVIDIA, 1, 1, 0), card(NVIDIA, 2, 2, 0)], vec![0, 1]),
@@ -219,7 +234,8 @@ mod tests {
 
     #[test]
     fn a_merged_card_keeps_what_each_source_knows() {
-        let best = Report { vulkan_index: 2, name: "Radeon\x1b[2J\n".into(), kind: Integrated, ..card(RADV, 0, 3, 0) };
+        let best =
+            Report { vulkan_index: Some(2), name: "Radeon\x1b[2J\n".into(), kind: Integrated, ..card(RADV, 0, 3, 0) };
         let facts = |address: Option<PciAddress>| CardFacts {
             carve_out: CarveOut::Free(512),
             rocm_id: address.map(|address| format!("at {address}")),
@@ -240,7 +256,7 @@ mod tests {
             report.heaps[0].budget = Some(heaps::Budget { limit: (12 << 30) / 100 * percent, used: 0 });
             list(&[report], |_| CardFacts { is_unprivileged, ..CardFacts::default() })[0].1.reports_budget
         };
-        let anv = DriverId::INTEL_OPEN_SOURCE_MESA;
+        let anv = DriverId::Anv;
         assert!(!is_known(anv, Discrete, 90, true));
         assert!(is_known(anv, Discrete, 90, false) && is_known(anv, Discrete, 60, true));
         assert!(is_known(anv, Integrated, 90, true) && is_known(RADV, Discrete, 90, true));

@@ -1,29 +1,30 @@
 //! The machine's GPUs: what they are, which to use, and why one cannot be used.
 //!
-//! Only `vulkan`, `linux` and `windows` ask the machine anything. The rest are functions of their answers.
+//! Only `backend`, `linux` and `windows` ask the machine anything. The rest are functions of their answers.
 
 mod adopted;
+mod backend;
 mod choice;
 mod diagnosis;
 mod heaps;
 mod ids;
 mod info;
-#[cfg(not(windows))]
+#[cfg(linux)]
 mod linux;
 mod listing;
 mod visibility;
-mod vulkan;
 #[cfg(windows)]
 mod windows;
 
 pub use adopted::{Wishes, wishes};
+pub(crate) use backend::has_unified_memory;
+#[doc(hidden)]
+pub use backend::label_pipelines;
 pub use choice::{Choice, choose};
 pub use diagnosis::{Card, Diagnosis, Finding, Problem, Severity, diagnose};
 pub use ids::{PciAddress, Uuid};
 pub use info::{DeviceInfo, DeviceKind, Driver, Features, Float, Heap, MatrixShape, SubgroupSizes};
 pub use visibility::Visibility;
-#[doc(hidden)]
-pub use vulkan::label_pipelines;
 
 pub use crate::platform::{HostMemory, host_memory, peak_resident_bytes};
 use crate::platform::{System, unique_number};
@@ -78,19 +79,35 @@ impl Gpu {
 
     /// What this process may still allocate, as of now. `None` if the driver does not say.
     pub(crate) fn free_bytes(&self) -> Option<u64> {
-        let heaps = vulkan::heaps_of(&self.adapter).filter(|_| self.info.reports_budget)?;
+        let heaps = backend::heaps(&self.adapter).filter(|_| self.info.reports_budget)?;
         Some(self.info.usable_heaps().into_iter().filter_map(|heap| heaps.get(heap)).map(heaps::RawHeap::free).sum())
     }
 }
 
-/// Every Vulkan device, best first, with its free memory as of now. A card that two drivers offer is listed once.
+/// Every device, best first, with its free memory as of now. A card that two drivers offer is listed once.
 ///
-/// No device is opened. Without a Vulkan loader or driver the list is empty, and [`diagnose`] says why.
+/// They are Vulkan's, or Metal's on Apple's systems. Where Vulkan has no hardware GPU, Windows adds Direct3D 12's. A
+/// browser lists none: open a device there yourself, and [adopt](Gpu::adopt) it.
+///
+/// No device is opened. Without a loader or driver the list is empty, and [`diagnose`] says why.
 pub fn gpus() -> Vec<Gpu> {
     let system = System::real();
-    let (adapters, reports): (Vec<_>, Vec<_>) = vulkan::adapters().into_iter().unzip();
+    let (adapters, reports): (Vec<_>, Vec<_>) = backend::adapters().into_iter().unzip();
     listing::list(&reports, |address| system.card_facts(address))
         .into_iter()
         .map(|(report, info)| Gpu { info, adapter: adapters[report].clone(), adopted: None, budget: None })
         .collect()
+}
+
+/// Apple's systems and browsers show no PCI bus.
+#[cfg(any(apple, browser))]
+impl System {
+    fn card_facts(&self, _: Option<PciAddress>) -> listing::CardFacts {
+        let carve_out = if cfg!(browser) { heaps::CarveOut::All } else { heaps::CarveOut::Unknown };
+        listing::CardFacts { carve_out, ..Default::default() }
+    }
+
+    fn cards(&self) -> Option<Vec<Card>> {
+        None
+    }
 }

@@ -102,7 +102,10 @@ impl Filter {
         let Some(vendor) = self.vendor else {
             let words = self.entries().flat_map(str::split_whitespace);
             let places: Vec<usize> = words.map_while(|word| word.parse().ok()).collect();
-            let is_listed = |card: &&DeviceInfo| card.vulkan_indices.iter().any(|place| places.contains(place));
+            // The variable says nothing of a device that is not Vulkan's.
+            let is_listed = |card: &&DeviceInfo| {
+                card.vulkan_indices.is_empty() || card.vulkan_indices.iter().any(|place| places.contains(place))
+            };
             return cards.iter().copied().filter(is_listed).collect();
         };
         // As in ROCm and CUDA, the first entry that is unknown, ambiguous or repeated ends the list.

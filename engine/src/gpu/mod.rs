@@ -18,12 +18,13 @@ mod tune;
 
 pub use check::{KernelCheck, Workbench};
 pub use device::ceilings::{Ceilings, ceilings};
-pub use device::context::Context;
+pub use device::context::{Context, cannot_wait};
 pub use execute::executor::{Executor, Fetched, QueuedStep};
 pub use execute::inputs::{Inputs, Start};
 pub use execute::paging::PageStaging;
 pub use execute::stream::layout::{STREAM_TOKENS, streamed_bytes};
 pub use execute::stream::ring::Ring;
+pub use execute::weights::Upload;
 pub use lower::profile::Profile;
 pub use lower::styles::{AttentionStyle, KernelChoice, MatVecStyle, MatmulStyle};
 pub use queue::pace::SUBMISSION;

@@ -58,6 +58,7 @@ use crate::gpu::device::pipelines::Pipelines;
 use crate::gpu::lower::fused::ScratchSlot;
 use crate::gpu::lower::styles::{AttentionStyle, Styles};
 use crate::gpu::{Context, Profile};
+use crate::platform::CAN_WAIT;
 use crate::{Error, MatmulStyle, Result};
 
 /// Makes kernels for one device. Those of one shape share their compiled shaders, and all of them may outlive this.
@@ -85,9 +86,12 @@ impl Kernels {
     /// ```
     ///
     /// # Errors
-    /// [`Error::Unsupported`] names the limits that are below wgpu's defaults. [`Error::InvalidOption`] if the three do
-    /// not belong together.
+    /// [`Error::Unsupported`] names the limits that are below wgpu's defaults, and is also the answer in a browser.
+    /// [`Error::InvalidOption`] if the three do not belong together.
     pub fn new(adapter: &wgpu::Adapter, device: &wgpu::Device, queue: &wgpu::Queue) -> Result<Self> {
+        if !CAN_WAIT {
+            return Err(Error::Unsupported("kernels in a browser, which cannot report their errors at once".into()));
+        }
         let gpu = Gpu::adopt(adapter, device, queue, u64::MAX)?;
         let context = Arc::new(Context::open(&gpu, Profile::of(&gpu))?);
         call::require_device(&context)?;

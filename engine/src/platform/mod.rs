@@ -1,27 +1,41 @@
 //! What the engine asks of the operating system: the clock, threads, memory, and the files or calls that list devices.
 
 mod buffer;
-#[cfg(not(windows))]
-pub mod linux;
 mod private;
 mod threads;
-#[cfg(windows)]
-mod windows;
+
+cfg_select! {
+    windows => {
+        mod windows;
+        pub use self::windows::System;
+    }
+    apple => {
+        mod apple;
+        pub use self::apple::System;
+    }
+    browser => {
+        mod browser;
+        pub use self::browser::System;
+    }
+    linux => {
+        pub mod linux;
+        pub use self::linux::System;
+    }
+}
 
 use std::sync::atomic::{AtomicU64, Ordering};
-/// The clock that the engine times itself by.
-pub use std::time::Instant;
 
 use serde::Serialize;
+/// The clock that the engine times itself by. It is the standard one, except in a browser, where that panics.
+pub use web_time::Instant;
 
 pub use self::buffer::Buffer;
-#[cfg(not(windows))]
-pub use self::linux::System;
 pub use self::private::{create_private_file, create_private_folder};
 pub use self::threads::{Threads, physical_cores};
-#[cfg(windows)]
-pub use self::windows::System;
 use crate::Result;
+
+/// Whether a thread can wait for a GPU. A browser tells what its GPU has done only once the page's code has returned.
+pub const CAN_WAIT: bool = cfg!(not(browser));
 
 /// The system's RAM as this process may use it, in bytes. A firmware carve-out is no part of it.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]

@@ -28,7 +28,7 @@ pub use op::{
 pub use reader::WeightReader;
 pub use rope::{Rope, RopeLayout, Yarn};
 pub use stage_builder::{Fusion, StageBuilder};
-pub use weights::{Linear, Matrix, Norm, Selection, Table, Vector};
+pub use weights::{Linear, Matrix, Norm, Selection, Table, Vector, spanning};
 
 /// Every row of a matrix is a multiple of this long, so that kernels need no ragged edge along a row.
 pub const WIDTH_MULTIPLE: usize = 32;

@@ -71,21 +71,27 @@ impl Matrix {
     pub fn read_rows(&self, file: &Gguf, rows: Range<usize>, into: &mut Vec<u8>) -> Result<()> {
         into.resize(rows.len() * self.row_bytes(), 0);
         let mut rest = &mut into[..];
-        for run in self.selection.runs(rows) {
-            let (mut start, end, each) = (self.offset_of(run.start), self.offset_of(run.end), self.tensor.bytes);
-            while start < end {
-                let tensor =
-                    ((start / each) as usize).checked_sub(1).map_or(&self.tensor, |index| &self.further[index]);
-                let len = (end - start).min(each - start % each);
-                file.read(
-                    tensor,
-                    start % each,
-                    rest.split_off_mut(..len as usize).expect("the runs add up to the rows"),
-                )?;
-                start += len;
-            }
-        }
-        Ok(())
+        self.parts(rows).try_for_each(|(tensor, bytes)| {
+            let part = rest.split_off_mut(..(bytes.end - bytes.start) as usize).expect("the parts add up to the rows");
+            Ok(file.read(tensor, bytes.start, part)?)
+        })
+    }
+
+    /// The bytes of its file from the first of these rows to the last.
+    pub fn bytes_in_file(&self, rows: Range<usize>) -> Range<u64> {
+        let parts = self.parts(rows).map(|(tensor, bytes)| tensor.offset + bytes.start..tensor.offset + bytes.end);
+        parts.reduce(spanning).unwrap_or_default()
+    }
+
+    /// Where these rows are, in their order: each part's tensor, and its bytes there.
+    fn parts(&self, rows: Range<usize>) -> impl Iterator<Item = (&Tensor, Range<u64>)> {
+        self.selection.runs(rows).flat_map(move |run| {
+            let (start, end, each) = (self.offset_of(run.start), self.offset_of(run.end), self.tensor.bytes);
+            (start / each..end.div_ceil(each)).map(move |index| {
+                let tensor = (index as usize).checked_sub(1).map_or(&self.tensor, |index| &self.further[index]);
+                (tensor, start.saturating_sub(index * each)..each.min(end - index * each))
+            })
+        })
     }
 
     /// Lets the system drop these rows from its file cache.
@@ -101,6 +107,11 @@ impl Matrix {
     }
 }
 
+/// The least range that has both.
+pub fn spanning(one: Range<u64>, other: Range<u64>) -> Range<u64> {
+    one.start.min(other.start)..one.end.max(other.end)
+}
+
 /// A gain, a bias or a table of factors in the file. Executors hold it as `f32`.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Vector {
@@ -114,6 +125,10 @@ pub struct Vector {
 }
 
 impl Vector {
+    pub fn bytes_in_file(&self) -> Range<u64> {
+        self.tensor.offset..self.tensor.offset + self.tensor.bytes
+    }
+
     pub fn read(&self, file: &Gguf) -> Result<Vec<f32>> {
         let mut values = vec![0.0; self.selection.end(self.len).next_multiple_of(self.format.block_weights())];
         let mut bytes = vec![0; self.format.bytes_for(values.len())];

@@ -12,7 +12,7 @@ use super::moves::{Direction, Moves};
 use super::runner::{Runner, Stub, Ticket};
 use super::span::Span;
 use crate::plan::Target;
-use crate::platform::Instant;
+use crate::platform::{CAN_WAIT, Instant};
 use crate::program::{
     Arithmetic, Batch, CUT_MULTIPLE, Keeping, MATVEC_TILE, MAX_SEQUENCES, Outcome, Sequence, first_rows,
 };
@@ -51,16 +51,38 @@ impl Executors {
         }
     }
 
-    /// Repeats `work` until it is ready, waiting for the GPUs in between.
-    pub fn block_on<T>(&mut self, work: impl FnMut(&mut Self) -> Poll<T>) -> T {
-        self.block_with(gpu::Executor::wait, work)
-    }
-
-    pub fn block_with<T>(&mut self, wait: fn(&mut gpu::Executor), mut work: impl FnMut(&mut Self) -> Poll<T>) -> T {
+    /// Repeats `work` until it is ready, waiting for the GPUs in between. In a browser that fails them for good.
+    pub fn block_on<T>(&mut self, mut work: impl FnMut(&mut Self) -> Poll<T>) -> T {
         loop {
             match work(self) {
                 Poll::Ready(result) => return result,
-                Poll::Pending => self.devices.gpus().for_each(wait),
+                Poll::Pending => self.devices.gpus().for_each(gpu::Executor::wait),
+            }
+        }
+    }
+
+    /// As [`Self::block_on`], but in a browser it is pending once nothing more can be done without waiting.
+    pub fn block_if_possible<T>(&mut self, work: impl FnMut(&mut Self) -> Poll<T>) -> Poll<T> {
+        self.block_with(gpu::Executor::wait_if_possible, work)
+    }
+
+    pub fn block_with<T>(
+        &mut self,
+        wait: fn(&mut gpu::Executor),
+        mut work: impl FnMut(&mut Self) -> Poll<T>,
+    ) -> Poll<T> {
+        loop {
+            let outcome = work(self);
+            if outcome.is_ready() {
+                return outcome;
+            }
+            let has_moved = |gpu: &mut gpu::Executor| {
+                let before = gpu.progress();
+                wait(gpu);
+                gpu.progress() != before
+            };
+            if self.devices.gpus().map(has_moved).filter(|&has_moved| has_moved).count() == 0 && !CAN_WAIT {
+                return Poll::Pending;
             }
         }
     }

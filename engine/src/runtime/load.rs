@@ -83,7 +83,7 @@ impl Planner<'_> {
                 Err(Setback::Lost(check, loss)) if losses.insert((check.kernel.clone(), loss.to_string())) => {
                     contexts.fill(None)
                 }
-                Err(Setback::Lost(_, error) | Setback::Failed(error)) => return Err(error),
+                Err(setback) => return Err(setback.into_error()),
             }
         }
     }
@@ -95,22 +95,7 @@ impl Planner<'_> {
         file: &Arc<Gguf>,
         events: &Events<'_>,
     ) -> Result<(Plan, Account, Executors), Setback> {
-        let (plan, account, mut gpus) = loop {
-            let (plan, account) = self.plan_and_account()?;
-            tell(events, LoadEvent::Planned(&plan))?;
-            match self.allocate(&plan, contexts) {
-                Ok(gpus) => break (plan, account, gpus),
-                Err((index, Error::OutOfMemory { .. })) => {
-                    // The GPU is opened anew for the next try, so that its count of what was granted starts again.
-                    let granted = contexts[index].take().map_or(0, |context: Arc<Context>| context.allocator.peak());
-                    // The new limit is less than the plan took, whatever failed, so the tries come to an end.
-                    self.machine.gpus[index].limit((granted as f64 * 0.97) as u64);
-                    tell(events, LoadEvent::Refused { device: &self.options.gpus[index].info.name, granted })?;
-                }
-                Err((_, error)) => return Err(error.into()),
-            }
-        };
-
+        let (plan, account, mut gpus) = self.plan_and_allocate(contexts, events)?;
         let (program, targets) = (&self.program, &plan.placement.targets);
         let loads_embedding = targets[0] != Target::Cpu && !program.ties_embedding();
         let loaded = (usize::from(!loads_embedding)..targets.len()).filter(|&stage| program.lender(stage).is_none());
@@ -131,12 +116,46 @@ impl Planner<'_> {
                 self.choose_kernels(executor, gpu, reader.file, events)?;
             }
         }
-        let on_cpu = plan.placement.stages_on(Target::Cpu);
-        let cpu = cpu::Executor::load(&self.program, &on_cpu, plan.capacity(), self.options.threads, &reader)?;
-        contexts.iter_mut().zip(&gpus).filter(|(_, gpu)| gpu.is_none()).for_each(|(context, _)| *context = None);
-        let devices = Devices::new(&self.program, &plan.placement.targets, gpus, cpu, file)?;
-        let executors = Executors::new(devices, plan.batch);
+        let executors = self.executors(&plan, gpus, contexts, &reader)?;
         Ok((plan, account, executors))
+    }
+
+    /// Plans and allocates, until the GPUs grant all of a plan.
+    pub(super) fn plan_and_allocate(
+        &mut self,
+        contexts: &mut [Option<Arc<Context>>],
+        mut events: impl FnMut(LoadEvent<'_>) -> ControlFlow<()>,
+    ) -> Result<(Plan, Account, Vec<Option<gpu::Executor>>)> {
+        loop {
+            let (plan, account) = self.plan_and_account()?;
+            tell(&mut events, LoadEvent::Planned(&plan))?;
+            match self.allocate(&plan, contexts) {
+                Ok(gpus) => return Ok((plan, account, gpus)),
+                Err((index, Error::OutOfMemory { .. })) => {
+                    // The GPU is opened anew for the next try, so that its count of what was granted starts again.
+                    let granted = contexts[index].take().map_or(0, |context: Arc<Context>| context.allocator.peak());
+                    // The new limit is less than the plan took, whatever failed, so the tries come to an end.
+                    self.machine.gpus[index].limit((granted as f64 * 0.97) as u64);
+                    tell(&mut events, LoadEvent::Refused { device: &self.options.gpus[index].info.name, granted })?;
+                }
+                Err((_, error)) => return Err(error),
+            }
+        }
+    }
+
+    /// Loads the CPU's stages, and joins them to the `gpus`, which are filled.
+    pub(super) fn executors(
+        &self,
+        plan: &Plan,
+        gpus: Vec<Option<gpu::Executor>>,
+        contexts: &mut [Option<Arc<Context>>],
+        reader: &WeightReader<'_>,
+    ) -> Result<Executors> {
+        let on_cpu = plan.placement.stages_on(Target::Cpu);
+        let cpu = cpu::Executor::load(&self.program, &on_cpu, plan.capacity(), self.options.threads, reader)?;
+        contexts.iter_mut().zip(&gpus).filter(|(_, gpu)| gpu.is_none()).for_each(|(context, _)| *context = None);
+        let devices = Devices::new(&self.program, &plan.placement.targets, gpus, cpu, reader.file)?;
+        Ok(Executors::new(devices, plan.batch))
     }
 
     fn choose_kernels(
@@ -201,6 +220,6 @@ impl Planner<'_> {
     }
 }
 
-pub fn tell(events: &Events<'_>, event: LoadEvent<'_>) -> Result<()> {
+pub fn tell(events: impl FnOnce(LoadEvent<'_>) -> ControlFlow<()>, event: LoadEvent<'_>) -> Result<()> {
     if events(event).is_break() { Err(Error::Cancelled) } else { Ok(()) }
 }

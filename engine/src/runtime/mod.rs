@@ -7,6 +7,7 @@ mod flight;
 pub mod footprint;
 mod head;
 pub mod load;
+mod load_stream;
 mod moves;
 mod narrow;
 pub mod options;

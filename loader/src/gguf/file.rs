@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use super::header::Keys;
 use super::shards::Split;
+use super::stream::Held;
 use super::{Header, ShardName, Stamp, Tensor, TensorType};
 use crate::quant::Format;
 use crate::{Error, Result};
@@ -39,6 +40,8 @@ enum Data {
     Files(Vec<Part>),
     Bytes(Box<dyn AsRef<[u8]> + Send + Sync>),
     Generated(Box<Generate>),
+    /// What a stream has of its file at present.
+    Held(Arc<Held>),
 }
 
 struct Part {
@@ -96,9 +99,7 @@ impl Gguf {
     /// It is checked as [`Self::open`] checks a file. The bytes are kept, and not copied.
     pub fn from_bytes(bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<Self> {
         let header = Header::parse(bytes.as_ref())?;
-        if let Some(Split { number, count, .. }) = Split::of(&header)? {
-            return Err(Error::ShardInMemory { number, count });
-        }
+        refuse_shard(&header)?;
         let (expected, actual) = (header.data_end(), bytes.as_ref().len() as u64);
         if actual < expected {
             return Err(Error::Truncated { expected, actual });
@@ -110,6 +111,11 @@ impl Gguf {
     #[doc(hidden)]
     pub fn generated(header: Header, generate: impl Fn(&Tensor, u64, &mut [u8]) + Send + Sync + 'static) -> Self {
         Self { path: PathBuf::new(), data: Data::Generated(Box::new(generate)), header, attached: None }
+    }
+
+    pub(super) fn held(header: Header, held: Arc<Held>) -> Result<Self> {
+        refuse_shard(&header)?;
+        Ok(Self { path: PathBuf::new(), data: Data::Held(held), header, attached: None })
     }
 
     /// The header that [`Self::open`] would give, from files whose tensor data may be missing.
@@ -184,6 +190,9 @@ impl Gguf {
                 into.copy_from_slice(found.ok_or_else(|| refused("the bytes end before"))?);
             }
             Data::Generated(generate) => generate(tensor, start, into),
+            Data::Held(held) => {
+                held.read(tensor.offset + start, into).ok_or_else(|| refused("the stream is not at"))?
+            }
         }
         if is_paired {
             into.as_chunks_mut().0.iter_mut().for_each(unpair);
@@ -200,6 +209,10 @@ impl Gguf {
             release(&part.file, tensor.offset + bytes.start..tensor.offset + bytes.end);
         }
     }
+}
+
+fn refuse_shard(header: &Header) -> Result<()> {
+    Split::of(header)?.map_or(Ok(()), |Split { number, count, .. }| Err(Error::ShardInMemory { number, count }))
 }
 
 /// After the scale, byte `i` has weights `2i` and `2i + 1`, and is to have `i` and `i + 16`.
@@ -298,6 +311,12 @@ fn read_exact_at(file: &File, mut into: &mut [u8], mut offset: u64) -> io::Resul
         }
     }
     Ok(())
+}
+
+/// A browser opens no file, so nothing gets this far.
+#[cfg(not(any(unix, windows)))]
+fn read_exact_at(_: &File, _: &mut [u8], _: u64) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
 }
 
 #[cfg(target_os = "linux")]

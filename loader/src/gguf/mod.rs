@@ -8,6 +8,7 @@ mod packed;
 mod reader;
 mod shards;
 mod stamp;
+mod stream;
 mod value;
 mod write;
 
@@ -18,5 +19,7 @@ pub use metadata::{FromValue, Metadata};
 pub(crate) use reader::MAX_ITEMS;
 pub use shards::ShardName;
 pub use stamp::Stamp;
+#[doc(hidden)]
+pub use stream::GgufStream;
 pub use value::{Array, Value};
 pub use write::{IntoValue, Writer};

@@ -1,6 +1,8 @@
 //! The work and memory that rendering may take, which grow with the conversation.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use web_time::Instant;
 
 /// The largest source of a template.
 pub const MAX_SOURCE_BYTES: usize = 256 << 10;

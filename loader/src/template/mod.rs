@@ -242,7 +242,7 @@ impl ChatTemplate {
         content: Content,
         tokenizer: Option<&Tokenizer>,
     ) -> Result<String> {
-        let time = options.time.unwrap_or_else(SystemTime::now);
+        let time = options.time.unwrap_or_else(now);
         let seal = |text: &str| match shield::seal(tokenizer?.controls(), text) {
             Cow::Owned(sealed) => Some(sealed),
             Cow::Borrowed(_) => None,
@@ -262,4 +262,10 @@ impl fmt::Debug for ChatTemplate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ChatTemplate").finish_non_exhaustive()
     }
+}
+
+/// The date and time. In a browser the standard library's own call panics.
+#[doc(hidden)]
+pub fn now() -> SystemTime {
+    chrono::Utc::now().into()
 }

@@ -1,7 +1,5 @@
 //! The `TEMPLATE` of a model in Ollama's store.
 
-use std::time::SystemTime;
-
 use serde_json::{Map, json};
 
 use super::shield::{self, Trust};
@@ -91,7 +89,7 @@ impl ChatTemplate {
         let (Program::Go(go), true) = (&self.program, self.fills_in()) else { return Ok(None) };
         let [prefix, suffix] = [prefix, suffix].map(|text| shield::shield(&[tokenizer.controls()], text));
         let seal = |text: &str| Some(shield::seal(tokenizer.controls(), text).into_owned());
-        let text = go.render_infill(&prefix, &suffix, SystemTime::now(), &seal)?;
+        let text = go.render_infill(&prefix, &suffix, super::now(), &seal)?;
         Ok(Some(tokenizer.encode_prompt(&text, &Trust::Sealed)))
     }
 }

@@ -1,8 +1,10 @@
 //! Why a GPU cannot be used, and what to do about it.
 
-#[cfg(not(windows))]
+#![cfg_attr(not(vulkan), allow(dead_code, reason = "most evidence is of Vulkan and the PCI bus"))]
+
+#[cfg(linux)]
 mod linux;
-#[cfg(all(test, not(windows)))]
+#[cfg(all(test, linux))]
 mod tests;
 #[cfg(any(windows, test))]
 pub(super) mod windows;
@@ -10,7 +12,7 @@ pub(super) mod windows;
 use serde::Serialize;
 
 use super::ids::Vendor;
-use crate::device::{DeviceInfo, PciAddress, Visibility, vulkan};
+use crate::device::{DeviceInfo, PciAddress, Visibility};
 use crate::platform::System;
 
 /// What stands between this machine's GPUs and their use.
@@ -140,11 +142,16 @@ impl Finding {
 /// If no hardware GPU is visible, there is at least one fault.
 pub fn diagnose(devices: &[DeviceInfo], visibility: &Visibility) -> Diagnosis {
     let system = System::real();
-    let evidence = Evidence::new(devices, visibility, system.cards(), !devices.is_empty() || vulkan::has_loader());
-    #[cfg(not(windows))]
-    let findings = linux::examine(&system, &evidence);
-    #[cfg(windows)]
-    let findings = windows::examine(&evidence);
+    let has_loader = cfg_select! {
+        vulkan => devices.iter().any(|device| !device.vulkan_indices.is_empty()) || super::backend::has_loader(),
+        _ => false,
+    };
+    let evidence = Evidence::new(devices, visibility, system.cards(), has_loader);
+    let findings = cfg_select! {
+        linux => linux::examine(&system, &evidence),
+        windows => windows::examine(&evidence),
+        _ => Vec::from_iter(evidence.without_vulkan()),
+    };
     evidence.conclude(findings)
 }
 
@@ -188,6 +195,16 @@ impl<'a> Evidence<'a> {
         let cause = format!("{variable} limits which Vulkan drivers are loaded");
         let finding = Finding::fault(Problem::DriversRestricted, cause, format!("unset {variable}"));
         Some(finding.warning_if(self.has_hardware()))
+    }
+
+    /// On Apple's systems and in browsers there is no driver to install.
+    #[cfg(not(vulkan))]
+    fn without_vulkan(&self) -> Option<Finding> {
+        let (cause, fix) = match cfg!(browser) {
+            true => ("a browser lists no GPU", "open a device with wgpu, and give it to Gpu::adopt"),
+            false => ("Metal offers no GPU", "models run on the CPU; in a virtual machine, turn on its graphics"),
+        };
+        (!self.has_hardware()).then(|| Finding::fault(Problem::NoGpu, cause, fix))
     }
 
     /// Adds what holds on every system to what was found on this one.

@@ -20,6 +20,13 @@ pub(super) fn examine(evidence: &Evidence) -> Vec<Finding> {
         let fix = "install the graphics driver from the GPU's maker, which includes it";
         findings.push(Finding::fault(Problem::NoLoader, "the Vulkan loader (vulkan-1.dll) is not installed", fix));
     }
+    for device in evidence.devices.iter().filter(|device| device.vulkan_indices.is_empty()) {
+        let cause =
+            format!("{} runs on Direct3D 12, with fewer kernels, because Vulkan does not offer it", device.name);
+        let finding =
+            Finding::fault(Problem::UnprovenDriver, cause, "install the graphics driver from the GPU's maker");
+        findings.push(evidence.restricted_drivers().unwrap_or(finding.warning_if(true)));
+    }
     for (vendor, card) in evidence.missing_cards() {
         let (maker, label) = (vendor.name(), card.label());
         // BasicDisplay is what Windows falls back on to show a desktop.
@@ -59,10 +66,12 @@ mod tests {
     fn a_missing_card_is_explained() {
         let example = DeviceInfo::example("RTX 4060", DeviceKind::Discrete, Vec::new());
         let offered = [DeviceInfo { vendor_id: 0x10de, device_id: 0x28a0, ..example }];
+        let direct3d = [DeviceInfo { vulkan_indices: Vec::new(), ..offered[0].clone() }];
         let working = || rtx(Some("nvlddmkm"));
         for (cards, devices, has_loader, expected) in [
             (vec![working()], &offered[..], true, &[][..]),
             (vec![working(), working()], &offered, true, &[Problem::NotOffered]),
+            (vec![working()], &direct3d, true, &[Problem::UnprovenDriver]),
             (vec![working()], &[], false, &[Problem::NoLoader]),
             (vec![rtx(Some("BasicDisplay"))], &[], false, &[Problem::NoKernelDriver, Problem::NoLoader]),
             (vec![rtx(None)], &[], true, &[Problem::NoKernelDriver]),

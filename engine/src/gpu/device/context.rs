@@ -3,15 +3,16 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::task::{self, Poll, Waker};
 use std::time::Duration;
 
-use ash::vk;
-
-use super::memory::{Allocation, Allocator, Backing};
+use super::memory::{Allocation, Allocator, Backing, Fault, storage_descriptor};
 use super::opened::Opened;
-use super::vulkan::{Raw, storage_descriptor};
+use super::promises::Promises;
+use super::vulkan::Raw;
 use crate::device::{DeviceInfo, DeviceKind, Gpu};
 use crate::gpu::lower::profile::Profile;
+use crate::platform::CAN_WAIT;
 use crate::{Error, Result, wgpu_versions};
 
 /// How long to wait for a submission. One takes about 0.1 s, but a software driver also compiles kernels during it.
@@ -27,12 +28,14 @@ pub struct Context {
     lost: Arc<AtomicBool>,
     /// The last submission's number.
     submitted: Mutex<u64>,
+    promises: Promises,
     pub opened: Opened,
 }
 
 #[derive(Debug, Clone)]
 pub struct Submission {
-    index: wgpu::SubmissionIndex,
+    /// A browser gives none.
+    index: Option<wgpu::SubmissionIndex>,
     pub number: u64,
 }
 
@@ -42,33 +45,50 @@ impl Context {
     pub fn open(gpu: &Gpu, profile: Profile) -> Result<Self> {
         let (device, queue, opened) = Opened::request(gpu, &profile)?;
         let (lost, mut raw) = (Arc::new(AtomicBool::new(false)), None);
-        if gpu.adopted.is_none() {
+        // A browser tells of a loss through a promise, which takes any number of callbacks.
+        if gpu.adopted.is_none() || cfg!(browser) {
             let flag = lost.clone();
             device.set_device_lost_callback(move |_, _| flag.store(true, Ordering::Relaxed));
             raw = Raw::new(&device, &queue);
         }
         let allocator = Allocator::new(&gpu.info, gpu.budget.map(|budget| budget.bytes));
         let (info, submitted) = (gpu.info.clone(), Mutex::new(0));
-        Ok(Self { device, queue, info, profile, raw, allocator, lost, submitted, opened })
+        Ok(Self {
+            device,
+            queue,
+            info,
+            profile,
+            raw,
+            allocator,
+            lost,
+            submitted,
+            promises: Promises::default(),
+            opened,
+        })
     }
 
     /// Runs `work`, and returns what wgpu would otherwise panic about. `bytes` is what it allocates, for the message.
+    ///
+    /// A browser answers later, so there the error comes with the next submission, or from [`Self::settled`].
     pub fn checked<T>(&self, bytes: u64, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        match self.scoped(work) {
-            (_, Some(wgpu::Error::OutOfMemory { .. })) => Err(self.out_of_memory(bytes)),
-            (_, Some(error)) => Err(self.failure(error)),
+        match self.scoped(bytes, work) {
+            (_, Some(error)) => Err(self.wgpu_error(error, bytes)),
             (result, None) => result,
         }
     }
 
-    fn scoped<T>(&self, work: impl FnOnce() -> T) -> (T, Option<wgpu::Error>) {
+    fn scoped<T>(&self, bytes: u64, work: impl FnOnce() -> T) -> (T, Option<wgpu::Error>) {
         use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
+        let next_submission = (!CAN_WAIT).then(|| *self.submitted.lock().unwrap_or_else(PoisonError::into_inner) + 1);
         let [invalid, internal, memory] =
             [Validation, Internal, OutOfMemory].map(|kind| self.device.push_error_scope(kind));
         let result = work();
         // Running out of memory comes first, since it makes later calls invalid.
-        let errors = [memory, internal, invalid].map(|scope| pollster::block_on(scope.pop()));
-        (result, errors.into_iter().flatten().next())
+        let [memory, internal, invalid] = [memory, internal, invalid].map(|scope| scope.pop());
+        let first = async { memory.await.or(internal.await).or(invalid.await) };
+        let Some(submission) = next_submission else { return (result, pollster::block_on(first)) };
+        self.promises.expect(submission, bytes, Box::pin(first));
+        (result, None)
     }
 
     /// Fails if `size` more bytes would pass the caller's budget.
@@ -80,20 +100,26 @@ impl Context {
 
     /// Allocates a storage buffer on the first heap that has room.
     pub fn allocate(&self, label: &str, size: u64) -> Result<Allocation> {
+        let Some(raw) = &self.raw else { return self.allocate_in_wgpu(label, size, wgpu::BufferUsages::empty()) };
         self.require_budget(label, size)?;
-        let Some(raw) = &self.raw else {
-            let buffer = self.checked(size, || Ok(self.device.create_buffer(&storage_descriptor(label, size))))?;
-            return Ok(self.allocator.count(Backing::Portable(buffer)));
-        };
         let shared = self.info.kind != DeviceKind::Discrete;
         for heap in self.allocator.heaps_with_room(size) {
-            let allocate = || raw.allocate(label, size, heap, shared).map_err(|code| self.vulkan_error(code, size));
+            let allocate = || raw.allocate(label, size, heap, shared).map_err(|fault| self.raw_error(fault, size));
             match self.checked(size, allocate) {
                 Err(Error::OutOfMemory { .. }) => {}
                 outcome => return outcome.map(|raw| self.allocator.count(Backing::Raw { raw, heap })),
             }
         }
         Err(self.out_of_memory(size))
+    }
+
+    /// Allocates a storage buffer with these `further` usages, wherever wgpu puts it.
+    pub fn allocate_in_wgpu(&self, label: &str, size: u64, further: wgpu::BufferUsages) -> Result<Allocation> {
+        self.require_budget(label, size)?;
+        let mut descriptor = storage_descriptor(label, size);
+        descriptor.usage |= further;
+        let buffer = self.checked(size, || Ok(self.device.create_buffer(&descriptor)))?;
+        Ok(self.allocator.count(Backing::Portable(buffer)))
     }
 
     /// Makes a buffer that can be copied to. It comes from one of wgpu's own blocks, and the allocator does not count
@@ -122,14 +148,22 @@ impl Context {
             Some(raw) => raw.signalling(number, submit),
             None => submit(),
         };
-        let index = index.ok_or_else(|| self.failure("it refused a submission"))?;
+        if !CAN_WAIT {
+            self.promises.expect_end(number, &self.queue);
+            self.allocator.dropped.destroy();
+        } else if index.is_none() {
+            return Err(self.failure("it refused a submission"));
+        }
         *submitted = number;
         Ok(Submission { index, number })
     }
 
     /// Returns once the submission is done and the buffers that it was to map are mapped.
     pub fn wait(&self, submission: &Submission) -> Result<()> {
-        let unanswered = || self.failure(format!("it has not answered for {} seconds", PATIENCE.as_secs()));
+        let unanswered = || match CAN_WAIT {
+            true => self.failure(format!("it has not answered for {} seconds", PATIENCE.as_secs())),
+            false => cannot_wait(),
+        };
         self.is_done_within(submission, PATIENCE)?.then_some(()).ok_or_else(unanswered)
     }
 
@@ -138,14 +172,32 @@ impl Context {
         self.is_done_within(submission, Duration::ZERO)
     }
 
+    /// Resolves once a browser has answered every call so far, and done every submission. Elsewhere it does so at once.
+    pub async fn settled(&self) -> Result<()> {
+        std::future::poll_fn(|waker| self.poll_promises(u64::MAX, waker)).await
+    }
+
+    fn poll_promises(&self, submission: u64, waker: &mut task::Context<'_>) -> Poll<Result<()>> {
+        self.promises.poll(submission, waker).map(|failure| match failure {
+            Some((error, bytes)) => Err(self.wgpu_error(error, bytes)),
+            None if self.lost.load(Ordering::Relaxed) => Err(self.lost()),
+            None => Ok(()),
+        })
+    }
+
     fn is_done_within(&self, submission: &Submission, time: Duration) -> Result<bool> {
-        // `poll` panics if the device is lost while it waits, so the waiting is done where loss is a return value.
-        match self.raw.as_ref().map(|raw| raw.wait(submission.number, time)) {
-            Some(Err(vk::Result::TIMEOUT)) => return Ok(false),
-            Some(Err(code)) => return Err(self.vulkan_error(code, 0)),
-            Some(Ok(())) | None => {}
+        if !CAN_WAIT {
+            return Ok(self
+                .poll_promises(submission.number, &mut task::Context::from_waker(Waker::noop()))?
+                .is_ready());
         }
-        let wait = wgpu::PollType::Wait { submission_index: Some(submission.index.clone()), timeout: Some(time) };
+        // `poll` panics if the device is lost while it waits, so the waiting is done where loss is a return value.
+        if let Some(raw) = &self.raw
+            && !raw.wait(submission.number, time).map_err(|fault| self.raw_error(fault, 0))?
+        {
+            return Ok(false);
+        }
+        let wait = wgpu::PollType::Wait { submission_index: submission.index.clone(), timeout: Some(time) };
         match catch_unwind(AssertUnwindSafe(|| self.device.poll(wait))) {
             Ok(Ok(_)) if !self.lost.load(Ordering::Relaxed) => Ok(true),
             Ok(Err(wgpu::PollError::Timeout)) => Ok(false),
@@ -174,23 +226,29 @@ impl Context {
     }
 
     pub fn is_lost(&self) -> bool {
-        let says_lost = |raw: &Raw| raw.wait(0, Duration::ZERO) == Err(vk::Result::ERROR_DEVICE_LOST);
+        let says_lost = |raw: &Raw| raw.wait(0, Duration::ZERO) == Err(Fault::Lost);
         // Loss is the one cause of failure that no error scope is told of.
         let fails_without_cause = || {
             let usage = wgpu::BufferUsages::MAP_WRITE | wgpu::BufferUsages::COPY_SRC;
             let probe = wgpu::BufferDescriptor { label: None, size: 4, usage, mapped_at_creation: true };
-            matches!(self.scoped(|| self.device.create_buffer(&probe).get_mapped_range_mut(..).is_err()), (true, None))
+            let fails = || self.device.create_buffer(&probe).get_mapped_range_mut(..).is_err();
+            CAN_WAIT && matches!(self.scoped(0, fails), (true, None))
         };
         self.lost.load(Ordering::Relaxed) || self.raw.as_ref().map_or_else(fails_without_cause, says_lost)
     }
 
-    pub fn vulkan_error(&self, code: vk::Result, bytes: u64) -> Error {
-        match code {
-            vk::Result::ERROR_DEVICE_LOST => self.lost(),
-            vk::Result::ERROR_OUT_OF_DEVICE_MEMORY
-            | vk::Result::ERROR_OUT_OF_HOST_MEMORY
-            | vk::Result::ERROR_MEMORY_MAP_FAILED => self.out_of_memory(bytes),
-            other => self.failure(other),
+    pub fn raw_error(&self, fault: Fault, bytes: u64) -> Error {
+        match fault {
+            Fault::Lost => self.lost(),
+            Fault::OutOfMemory => self.out_of_memory(bytes),
+            Fault::Other(cause) => self.failure(cause),
+        }
+    }
+
+    fn wgpu_error(&self, error: wgpu::Error, bytes: u64) -> Error {
+        match error {
+            wgpu::Error::OutOfMemory { .. } => self.out_of_memory(bytes),
+            error => self.failure(error),
         }
     }
 
@@ -204,11 +262,17 @@ impl Context {
     }
 }
 
+/// The error of a call that would have to wait in a browser.
+pub fn cannot_wait() -> Error {
+    Error::Unsupported("call in a browser, which cannot wait for its GPU; use `Model::load_stream` and `poll`".into())
+}
+
+#[cfg(vulkan)]
 impl Drop for Context {
     fn drop(&mut self) {
         let last = *self.submitted.get_mut().unwrap_or_else(PoisonError::into_inner);
         // A semaphore that the device may yet signal cannot be destroyed. On a lost device, none will be.
-        if let Some(raw) = self.raw.take_if(|raw| raw.wait(last, PATIENCE) == Err(vk::Result::TIMEOUT)) {
+        if let Some(raw) = self.raw.take_if(|raw| raw.wait(last, PATIENCE) == Ok(false)) {
             std::mem::forget(raw);
         }
     }

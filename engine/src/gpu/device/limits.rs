@@ -2,7 +2,7 @@
 
 use onecopy_shaders::Matrices;
 
-use crate::device::{COOPERATIVE_FEATURES, DeviceKind, Float, Gpu, MatrixShape};
+use crate::device::{COOPERATIVE_FEATURES, DeviceKind, Float, Gpu, MatrixShape, has_unified_memory};
 use crate::gpu::lower::profile::{MAX_BUFFER, Profile};
 
 /// The most weights in one dispatch on an app's device: about a millisecond of an integrated GPU's bandwidth.
@@ -45,6 +45,8 @@ impl Profile {
             // AMD's and Intel's matrices are no faster with them.
             half_sums: cooperative.is_some_and(sums_halves) && !matches!(info.vendor_id, 0x1002 | 0x8086),
             coherent: features.contains(wgpu::Features::MEMORY_DECORATION_COHERENT),
+            maps_weights: has_unified_memory(&gpu.adapter)
+                && features.contains(wgpu::Features::MAPPABLE_PRIMARY_BUFFERS),
             guarded: false,
         }
     }

@@ -1,10 +1,41 @@
 //! The count of what a model holds on each of a device's heaps, and the buffers that are counted.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use super::vulkan::RawBuffer;
 use crate::device::DeviceInfo;
+
+/// Why a call past wgpu failed.
+#[derive(Debug, PartialEq, Eq)]
+#[cfg_attr(not(vulkan), expect(dead_code, reason = "only raw Vulkan fails so"))]
+pub enum Fault {
+    Lost,
+    OutOfMemory,
+    Other(String),
+}
+
+pub fn storage_descriptor(label: &str, size: u64) -> wgpu::BufferDescriptor<'_> {
+    let usage = wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC | wgpu::BufferUsages::COPY_DST;
+    wgpu::BufferDescriptor { label: Some(label), size, usage, mapped_at_creation: false }
+}
+
+/// Buffers that have been dropped in a browser, which would keep their memory until it next collects garbage. Recorded
+/// commands may still name them, so they are destroyed only after the next submission.
+#[derive(Default)]
+pub struct Dropped(Mutex<Vec<wgpu::Buffer>>);
+
+impl Dropped {
+    pub fn destroy(&self) {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).drain(..).for_each(|buffer| buffer.destroy());
+    }
+}
+
+impl Drop for Dropped {
+    fn drop(&mut self) {
+        self.destroy();
+    }
+}
 
 /// What this model has taken from one heap.
 struct Account {
@@ -20,6 +51,7 @@ pub struct Allocator {
     /// The bytes that are held now, on all heaps.
     held: Arc<AtomicU64>,
     peak: AtomicU64,
+    pub dropped: Arc<Dropped>,
 }
 
 /// A storage buffer, which is not zeroed. Dropping it gives its heap the room back.
@@ -27,6 +59,7 @@ pub struct Allocation {
     backing: Backing,
     account: Option<Arc<Account>>,
     held: Arc<AtomicU64>,
+    dropped: Arc<Dropped>,
 }
 
 /// A buffer on a heap that we chose, or one that wgpu placed.
@@ -39,7 +72,8 @@ impl Allocator {
     pub fn new(info: &DeviceInfo, budget: Option<u64>) -> Self {
         let account = |heap: usize| Arc::new(Account { heap, free: info.heaps[heap].free, used: AtomicU64::new(0) });
         let accounts = info.usable_heaps().into_iter().map(account).collect();
-        Self { accounts, budget: budget.unwrap_or(u64::MAX), held: Arc::default(), peak: AtomicU64::new(0) }
+        let budget = budget.unwrap_or(u64::MAX);
+        Self { accounts, budget, held: Arc::default(), peak: AtomicU64::new(0), dropped: Arc::default() }
     }
 
     /// Whether `size` more bytes would stay within the caller's budget.
@@ -66,7 +100,7 @@ impl Allocator {
             Backing::Raw { heap, .. } => self.accounts.iter().find(|account| account.heap == heap).cloned(),
             Backing::Portable(_) => None,
         };
-        let allocation = Allocation { backing, account, held: self.held.clone() };
+        let allocation = Allocation { backing, account, held: self.held.clone(), dropped: self.dropped.clone() };
         let size = allocation.buffer().size();
         if let Some(account) = &allocation.account {
             account.used.fetch_add(size, Ordering::Relaxed);
@@ -95,7 +129,7 @@ impl Allocation {
     }
 
     /// The raw buffer, if the host can write straight into it.
-    pub fn mappable(&mut self) -> Option<&mut RawBuffer> {
+    pub fn raw_and_mappable(&mut self) -> Option<&mut RawBuffer> {
         match &mut self.backing {
             Backing::Raw { raw, .. } if raw.mappable => Some(raw),
             _ => None,
@@ -113,6 +147,9 @@ impl Drop for Allocation {
         self.held.fetch_sub(self.buffer().size(), Ordering::Relaxed);
         if let Some(account) = &self.account {
             account.used.fetch_sub(self.buffer().size(), Ordering::Relaxed);
+        }
+        if cfg!(browser) {
+            self.dropped.0.lock().unwrap_or_else(PoisonError::into_inner).push(self.buffer().clone());
         }
     }
 }

@@ -2,9 +2,10 @@
 
 pub mod ceilings;
 pub mod context;
-mod creation;
 mod limits;
 pub mod memory;
 pub mod opened;
 pub mod pipelines;
+mod promises;
+#[cfg_attr(not(vulkan), path = "vulkan/absent.rs")]
 mod vulkan;

@@ -4,7 +4,6 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use super::creation;
 use crate::device::{COOPERATIVE_FEATURES, Gpu};
 use crate::gpu::lower::profile::Profile;
 use crate::{Error, Result};
@@ -49,6 +48,7 @@ fn request_device(gpu: &Gpu, profile: &Profile) -> Result<(wgpu::Device, wgpu::Q
     let mut features = gpu.adapter.features() & (wgpu::Features::TIMESTAMP_QUERY | wgpu::Features::PIPELINE_CACHE);
     features.set(COOPERATIVE_FEATURES, profile.cooperative.is_some());
     features.set(wgpu::Features::MEMORY_DECORATION_COHERENT, profile.coherent);
+    features.set(wgpu::Features::MAPPABLE_PRIMARY_BUFFERS, profile.maps_weights);
     #[allow(unsafe_code, reason = "cooperative matrices are an experimental feature")]
     // SAFETY: the token only acknowledges that the feature may have faults; the kernel that uses it is tested.
     let experimental_features = unsafe { wgpu::ExperimentalFeatures::enabled() };
@@ -62,8 +62,12 @@ fn request_device(gpu: &Gpu, profile: &Profile) -> Result<(wgpu::Device, wgpu::Q
         },
         ..Default::default()
     };
-    creation::create(&gpu.adapter, &descriptor, profile.guarded)
-        .map_err(|error| Error::Device { device: gpu.info.name.clone(), cause: error.to_string() })
+    let opened = match gpu.adapter.get_info().backend {
+        #[cfg(vulkan)]
+        wgpu::Backend::Vulkan => super::vulkan::creation::create(&gpu.adapter, &descriptor, profile.guarded),
+        _ => pollster::block_on(gpu.adapter.request_device(&descriptor)).map_err(Box::<dyn std::error::Error>::from),
+    };
+    opened.map_err(|error| Error::Device { device: gpu.info.name.clone(), cause: error.to_string() })
 }
 
 /// Opens a device with wgpu's defaults. It is never destroyed, since whoever dropped it last would not wait for a turn.

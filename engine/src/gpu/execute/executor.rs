@@ -12,6 +12,7 @@ use super::resident::Resident;
 use super::stream::ring::Ring;
 use super::stream::tasks::Stream;
 use super::stream::visits::renumber;
+use super::weights::Upload;
 use crate::gpu::device::context::Context;
 use crate::gpu::device::pipelines::Pipelines;
 use crate::gpu::lower::fused::ScratchSlot;
@@ -131,6 +132,11 @@ impl Executor {
 
     pub fn fill(&mut self, reader: &WeightReader<'_>) -> Result<()> {
         self.resident.fill(&self.context, reader)
+    }
+
+    /// What [`Self::fill`] would write, for a caller that writes it in an order of its own.
+    pub fn uploads(&self) -> impl Iterator<Item = Upload> {
+        self.resident.uploads()
     }
 
     /// The pool that a stage's dispatches bind.
@@ -357,7 +363,17 @@ impl Executor {
         self.recorder.wait(&self.context);
     }
 
-    /// As [`Self::wait`], and times the kernels on the way, so that later frames are filled well.
+    /// As [`Self::wait`]. A browser cannot wait, so there it only submits everything.
+    pub fn wait_if_possible(&mut self) {
+        self.recorder.wait_if_possible(&self.context);
+    }
+
+    /// It changes whenever a wait has come to anything.
+    pub fn progress(&self) -> impl PartialEq + use<> {
+        self.recorder.progress()
+    }
+
+    /// As [`Self::wait_if_possible`], and times the kernels on the way, so that later frames are filled well.
     pub fn rehearse(&mut self) {
         self.recorder.rehearse(&self.context);
     }

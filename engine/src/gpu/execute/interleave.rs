@@ -7,7 +7,7 @@ use wgpu::WriteOnly;
 
 use crate::Result;
 use crate::gpu::lower::pack::{CHUNK, Item, tile_bytes};
-use crate::program::{Matrix, Vector, WeightReader};
+use crate::program::{Matrix, Vector, WeightReader, spanning};
 
 /// How much is read at a time. It is small enough to stay in a core's cache between the read and the write.
 pub const READ_BYTES: u64 = 512 << 10;
@@ -49,6 +49,19 @@ impl Item {
             .step_by(step)
             .map(|row| Self::Tiles { matrix: matrix.clone(), rows: row..rows.end.min(row + step), tile: *tile })
             .collect()
+    }
+
+    /// The bytes of the file among which are all that it reads.
+    pub fn bytes_in_file(&self) -> Range<u64> {
+        match self {
+            Self::Values(vector, _) => vector.bytes_in_file(),
+            Self::Tiles { matrix, rows, .. } => matrix.bytes_in_file(rows.clone()),
+            Self::Turns(rope) => {
+                let factors = rope.factors.iter().chain(rope.long_factors.iter().map(|(_, factors)| factors));
+                factors.map(Vector::bytes_in_file).reduce(spanning).unwrap_or_default()
+            }
+            Self::Codebook(_) => 0..0,
+        }
     }
 
     /// Writes its [`Self::bytes`] in order, since `into` may be write-combined memory. `spare` is for the file's bytes.

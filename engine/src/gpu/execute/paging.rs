@@ -13,6 +13,7 @@ use crate::gpu::lower::fused::ScratchSlot;
 use crate::gpu::queue::command::CommandList;
 use crate::gpu::queue::recorder::ListNumber;
 use crate::gpu::queue::transfer::{Region, TransferBuffers};
+use crate::platform::CAN_WAIT;
 use crate::program::Keeping;
 
 /// The buffers through which parts of pages go, one at a time.
@@ -38,7 +39,10 @@ impl Executor {
     /// Gives the pools room for `pages`, and keeps the first `used`. Each waits until the last one's old buffers are
     /// free, so that only one layer is ever held twice. After an error some may have the new size, and all are whole.
     pub fn resize(&mut self, keeping: Keeping, pages: usize, used: usize) -> Poll<Result<()>> {
-        ready!(self.recorder.status(self.last_resize))?;
+        // A browser frees the old buffers in its own time, and a new session there must not have to wait.
+        if CAN_WAIT || !self.recorder.has_submitted(self.last_resize) {
+            ready!(self.recorder.status(self.last_resize))?;
+        }
         let mut left = Vec::from_iter(
             self.pools.values_mut().filter(|pool| pool.layout.keeping == keeping && pool.pages != pages),
         );

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::stream::layout::{BufferBytes, streamed_layout};
 use super::uniforms::{DrawRecord, StepUniform};
-use super::weights::{StagingRing, Weights};
+use super::weights::{StagingRing, Upload, Weights};
 use crate::Result;
 use crate::gpu::device::context::Context;
 use crate::gpu::device::memory::Allocation;
@@ -101,6 +101,12 @@ impl Resident {
             weights.iter_mut().try_for_each(|weights| weights.fill(&layout.packs, reader, &mut ring))?;
         }
         ring.finish()
+    }
+
+    pub fn uploads(&self) -> impl Iterator<Item = Upload> {
+        self.stages
+            .values()
+            .flat_map(|stage| stage.weights.iter().flat_map(|weights| weights.uploads(&stage.layout.packs)))
     }
 
     pub fn window(&self) -> &Allocation {

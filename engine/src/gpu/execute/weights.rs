@@ -39,8 +39,11 @@ impl Weights {
             places.push((slab, sizes[slab]..sizes[slab] + pack.bytes));
             sizes[slab] += pack.bytes;
         }
-        let slabs = sizes.into_iter().map(|size| context.allocate("weights", size)).collect::<Result<_>>()?;
-        Ok(Self { slabs, places })
+        let allocate = |size| match context.profile.maps_weights {
+            true => context.allocate_in_wgpu("weights", size, wgpu::BufferUsages::MAP_WRITE),
+            false => context.allocate("weights", size),
+        };
+        Ok(Self { slabs: sizes.into_iter().map(allocate).collect::<Result<_>>()?, places })
     }
 
     pub fn binding(&self, pack: usize) -> wgpu::BindingResource<'_> {
@@ -52,25 +55,26 @@ impl Weights {
     pub fn fill(&mut self, packs: &[Pack], source: &dyn Source, ring: &mut StagingRing<'_>) -> Result<()> {
         let context = ring.context;
         for (index, slab) in self.slabs.iter_mut().enumerate() {
-            let mut items = Vec::new();
-            for (pack, (_, bytes)) in packs.iter().zip(&self.places).filter(|(_, (slab, _))| *slab == index) {
-                for (offset, item) in &pack.items {
-                    let mut at = bytes.start + offset;
-                    for item in item.split_for_reading() {
-                        let start = at;
-                        at += item.bytes();
-                        items.push(Placed { bytes: start..at, item });
-                    }
+            let items = items_in(index, &self.places, packs);
+            let write_all = |memory: WriteOnly<'_, [u8]>| write(&items, 0, source, memory);
+            match (slab.raw_and_mappable(), &context.raw) {
+                (Some(buffer), Some(raw)) => {
+                    raw.fill(buffer, write_all).map_err(|fault| context.raw_error(fault, 0))??
                 }
-            }
-            match (slab.mappable(), &context.raw) {
-                (Some(buffer), Some(raw)) => raw
-                    .fill(buffer, |memory| write(&items, 0, source, memory))
-                    .map_err(|code| context.vulkan_error(code, 0))??,
+                _ if context.profile.maps_weights => fill_mapped(context, slab.buffer(), write_all)?,
                 _ => ring.upload(&items, source, slab.buffer())?,
             }
         }
         Ok(())
+    }
+
+    /// What [`Self::fill`] would write, for a caller that writes it in an order of its own.
+    pub fn uploads(&self, packs: &[Pack]) -> impl Iterator<Item = Upload> {
+        self.slabs.iter().enumerate().flat_map(|(index, slab)| {
+            items_in(index, &self.places, packs)
+                .into_iter()
+                .map(|placed| Upload { slab: slab.buffer().clone(), placed })
+        })
     }
 }
 
@@ -78,6 +82,61 @@ impl Weights {
 struct Placed {
     bytes: Range<u64>,
     item: Item,
+}
+
+/// The items of one slab in their order there, each small enough for one read.
+fn items_in(slab: usize, places: &[(usize, Range<u64>)], packs: &[Pack]) -> Vec<Placed> {
+    let mut items = Vec::new();
+    for (pack, (_, bytes)) in packs.iter().zip(places).filter(|(_, (own, _))| *own == slab) {
+        for (offset, item) in &pack.items {
+            let mut at = bytes.start + offset;
+            for item in item.split_for_reading() {
+                let start = at;
+                at += item.bytes();
+                items.push(Placed { bytes: start..at, item });
+            }
+        }
+    }
+    items
+}
+
+/// Lends `write` all of a buffer that wgpu can map.
+fn fill_mapped(
+    context: &Context,
+    buffer: &wgpu::Buffer,
+    write: impl FnOnce(WriteOnly<'_, [u8]>) -> Result<()>,
+) -> Result<()> {
+    context.checked(0, || {
+        let encoder = context.device.create_command_encoder(&Default::default());
+        encoder.map_buffer_on_submit(buffer, wgpu::MapMode::Write, .., |_| ());
+        context.wait(&context.submit([encoder.finish()])?)?;
+        write(buffer.get_mapped_range_mut(..).map_err(|error| context.failure(error))?.slice(..))?;
+        buffer.unmap();
+        Ok(())
+    })
+}
+
+/// An item that is yet to be written to its slab.
+pub struct Upload {
+    slab: wgpu::Buffer,
+    placed: Placed,
+}
+
+impl Upload {
+    pub fn item(&self) -> &Item {
+        &self.placed.item
+    }
+
+    /// Writes it ahead of the queue's next submission. The vectors are for its bytes in the file and on the device.
+    pub fn write(&self, context: &Context, source: &dyn Source, [read, packed]: &mut [Vec<u8>; 2]) -> Result<()> {
+        let Placed { bytes, item } = &self.placed;
+        packed.resize(item.bytes() as usize, 0);
+        item.write(source, read, WriteOnly::from_mut(&mut packed[..]))?;
+        context.checked(item.bytes(), || {
+            context.queue.write_buffer(&self.slab, bytes.start, packed);
+            Ok(())
+        })
+    }
 }
 
 /// Writes `items` on all cores into `memory`, which stands for the slab from `start` on.

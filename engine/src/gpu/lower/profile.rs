@@ -28,6 +28,8 @@ pub struct Profile {
     pub half_sums: bool,
     /// Whether buffers can be declared coherent. If not, WGSL's own barrier is all there is.
     pub coherent: bool,
+    /// Whether wgpu itself maps the buffers of weights, so that a file is read straight into them.
+    pub maps_weights: bool,
     /// Whether to keep bounds checks, loop counters and zeroed workgroup memory, in all but the cooperative kernels. No
     /// kernel needs them.
     pub guarded: bool,
@@ -50,6 +52,7 @@ impl Profile {
             cooperative: None,
             half_sums: false,
             coherent: true,
+            maps_weights: false,
             guarded: false,
         }
     }

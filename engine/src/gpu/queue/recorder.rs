@@ -12,7 +12,7 @@ use super::pace::Pace;
 use super::stopwatch::Stopwatch;
 use super::timestamps::Timestamps;
 use crate::gpu::device::context::{Context, Submission};
-use crate::platform::Instant;
+use crate::platform::{CAN_WAIT, Instant};
 use crate::{Error, Result};
 
 /// Names a command list by how many had been queued, itself included.
@@ -51,6 +51,8 @@ pub struct Recorder {
     /// What [`Self::status`] was last asked about.
     awaited: ListNumber,
     spare_timestamps: Vec<Timestamps>,
+    /// The slice that a rehearsal has in flight, and when that was submitted.
+    rehearsed: Option<(CostByKind, Instant)>,
     /// Sessions count on what was queued, so after one failure nothing on the device can be trusted.
     failure: Option<Error>,
 }
@@ -67,6 +69,7 @@ impl Recorder {
             finished: ListNumber::default(),
             awaited: ListNumber::default(),
             spare_timestamps: Vec::new(),
+            rehearsed: None,
             failure: None,
         }
     }
@@ -86,6 +89,15 @@ impl Recorder {
             Some(failure) => Poll::Ready(Err(failure.clone())),
             None => Poll::Pending,
         }
+    }
+
+    pub fn has_submitted(&self, list: ListNumber) -> bool {
+        list.0 + self.queue.len() as u64 <= self.queued.0
+    }
+
+    /// It changes whenever a list is submitted or ends.
+    pub fn progress(&self) -> (usize, ListNumber, bool) {
+        (self.queue.len(), self.finished, self.failure.is_some())
     }
 
     /// Queues `list`, and returns once it is done.
@@ -108,6 +120,15 @@ impl Recorder {
         });
     }
 
+    /// As [`Self::wait`]. A browser cannot wait, so there it only submits everything.
+    pub fn wait_if_possible(&mut self, context: &Context) {
+        if CAN_WAIT {
+            return self.wait(context);
+        }
+        self.look(context);
+        self.attempt(context, |this| this.submit_all(context));
+    }
+
     /// Submits everything, so that the device works while the host prepares more of a stream.
     pub fn flush(&mut self, context: &Context) {
         self.attempt(context, |this| this.submit_all(context));
@@ -123,26 +144,28 @@ impl Recorder {
         Ok(())
     }
 
-    /// As [`Self::wait`], but slice by slice, so that the forecast learns from each.
+    /// As [`Self::wait`], but slice by slice, so that the forecast learns from each. In a browser a call takes one.
     pub fn rehearse(&mut self, context: &Context) {
         /// The length of a slice: long beside a submission's overhead, and short enough to tell kernels apart.
         const SECONDS: f64 = 0.01;
         self.attempt(context, |this| {
-            while !this.in_flight.is_empty() {
-                this.wait_for_oldest(context)?;
-            }
-            while let Some(list) = this.queue.front() {
+            loop {
+                while let Some(oldest) = this.in_flight.front() {
+                    if !CAN_WAIT && !context.is_done(&oldest.submission)? {
+                        return Ok(());
+                    }
+                    this.wait_for_oldest(context)?;
+                }
+                if let Some((by_kind, started)) = this.rehearsed.take().filter(|_| !Timestamps::exist_on(context)) {
+                    this.forecast.learn(&by_kind, started.elapsed().as_secs_f64());
+                }
+                let Some(list) = this.queue.front() else { return Ok(()) };
                 let count = fitting(&list.commands, SECONDS, |command| this.forecast.seconds(&CostByKind::of(command)));
                 let slice = this.record(context, count, true)?;
                 let by_kind = slice.by_kind;
                 this.submit(context, vec![slice])?;
-                let started = Instant::now();
-                this.wait_for_oldest(context)?;
-                if !Timestamps::exist_on(context) {
-                    this.forecast.learn(&by_kind, started.elapsed().as_secs_f64());
-                }
+                this.rehearsed = Some((by_kind, Instant::now()));
             }
-            Ok(())
         });
     }
 

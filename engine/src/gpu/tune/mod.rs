@@ -50,6 +50,13 @@ pub enum Setback {
     Failed(Error),
 }
 
+impl Setback {
+    pub fn into_error(self) -> Error {
+        let (Self::Lost(_, error) | Self::Failed(error)) = self;
+        error
+    }
+}
+
 impl From<Error> for Setback {
     fn from(error: Error) -> Self {
         Self::Failed(error)

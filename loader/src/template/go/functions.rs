@@ -3,10 +3,11 @@
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Instant, SystemTime};
+use std::time::SystemTime;
 
 use chrono::{DateTime, Days, Local};
 use gotmpl::{Result, Template, TemplateError, Value};
+use web_time::Instant;
 
 use super::data::{TYPESCRIPT, string};
 use super::printing::{json, shown};

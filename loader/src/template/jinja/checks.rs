@@ -5,11 +5,11 @@
 //! every instruction that makes a value, or takes time in proportion to one, is followed by a check.
 
 use std::collections::BTreeMap;
-use std::time::Instant;
 
 use minijinja::machinery::{self, Instruction, Instructions};
 use minijinja::value::ValueKind;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
+use web_time::Instant;
 
 use super::printing::{ADDENDS, STRINGS};
 use crate::template::budget::Budget;

@@ -2,34 +2,12 @@
 
 #![allow(unsafe_code, reason = "wgpu has no query for budgets, UUIDs or accelerated dot products")]
 
-use std::sync::LazyLock;
-use std::sync::atomic::{AtomicBool, Ordering};
-
 use ash::{amd, ext, khr, nv, vk};
 use wgpu::hal::api::Vulkan;
 
-use super::heaps::{Budget, RawHeap};
-use super::listing::Report;
-use super::{DeviceKind, Features, Float, MatrixShape, PciAddress, SubgroupSizes, Uuid};
-
-static LABELS: AtomicBool = AtomicBool::new(false);
-
-/// Names each pipeline after its kernel, for a GPU debugger. It must be called before any device is listed.
-pub fn label_pipelines() {
-    LABELS.store(true, Ordering::Relaxed);
-}
-
-static INSTANCE: LazyLock<wgpu::Instance> = LazyLock::new(|| {
-    // Without this flag wgpu hides WSL's driver and some releases of RADV.
-    let mut flags = wgpu::InstanceFlags::ALLOW_UNDERLYING_NONCOMPLIANT_ADAPTER;
-    // wgpu gives the driver its labels only through the extension for debugging, which this turns on.
-    flags.set(wgpu::InstanceFlags::DEBUG, LABELS.load(Ordering::Relaxed));
-    wgpu::Instance::new(wgpu::InstanceDescriptor {
-        backends: wgpu::Backends::VULKAN,
-        flags,
-        ..wgpu::InstanceDescriptor::new_without_display_handle()
-    })
-});
+use crate::device::heaps::{Budget, RawHeap};
+use crate::device::listing::{DriverId, Report};
+use crate::device::{Float, MatrixShape, PciAddress, Uuid};
 
 /// Whether the library through which programs reach Vulkan drivers is installed.
 pub fn has_loader() -> bool {
@@ -37,39 +15,16 @@ pub fn has_loader() -> bool {
     unsafe { ash::Entry::load() }.is_ok()
 }
 
-/// The devices that wgpu can open, in Vulkan's order.
-pub fn adapters() -> Vec<(wgpu::Adapter, Report)> {
-    // SAFETY: the instance lives as long as the process, and is only queried.
-    let Some(hal) = (unsafe { INSTANCE.as_hal::<Vulkan>() }) else { return Vec::new() };
-    // Vulkan's own list, in which users count, also has the devices that wgpu leaves out.
-    // SAFETY: as above.
-    let Ok(order) = (unsafe { hal.shared_instance().raw_instance().enumerate_physical_devices() }) else {
-        return Vec::new();
-    };
-    pollster::block_on(INSTANCE.enumerate_adapters(wgpu::Backends::VULKAN))
-        .into_iter()
-        .filter_map(|adapter| report(&adapter, &order).map(|report| (adapter, report)))
-        .collect()
-}
-
-/// The report of an adapter from any instance, or `None` if its back end is not Vulkan.
-pub fn report_alone(adapter: &wgpu::Adapter) -> Option<Report> {
-    // SAFETY: the instance is only queried, and only while the adapter lives.
-    let order = unsafe { adapter.as_hal::<Vulkan>()?.shared_instance().raw_instance().enumerate_physical_devices() };
-    report(adapter, &order.ok()?)
-}
-
 /// An adapter's heaps as of now, or `None` if its back end is not Vulkan.
-pub fn heaps_of(adapter: &wgpu::Adapter) -> Option<Vec<RawHeap>> {
+pub fn heaps(adapter: &wgpu::Adapter) -> Option<Vec<RawHeap>> {
     // SAFETY: the handles are only queried, and only while the adapter lives.
-    Some(heaps(&*unsafe { adapter.as_hal::<Vulkan>() }?))
+    Some(heaps_of(&*unsafe { adapter.as_hal::<Vulkan>() }?))
 }
 
-/// An adapter's report, or `None` if the device was plugged in after `order` was taken.
-fn report(adapter: &wgpu::Adapter, order: &[vk::PhysicalDevice]) -> Option<Report> {
-    let info = adapter.get_info();
+/// Adds to wgpu's own `report` of an adapter, if its back end is Vulkan.
+pub fn complete(adapter: &wgpu::Adapter, report: &mut Report) {
     // SAFETY: the handles are only queried, and only while the adapter lives.
-    let hal = unsafe { adapter.as_hal::<Vulkan>() }?;
+    let Some(hal) = (unsafe { adapter.as_hal::<Vulkan>() }) else { return };
     let (instance, device) = (hal.shared_instance().raw_instance(), hal.raw_physical_device());
     let capabilities = hal.physical_device_capabilities();
     let version = version(&hal);
@@ -116,30 +71,44 @@ fn report(adapter: &wgpu::Adapter, order: &[vk::PhysicalDevice]) -> Option<Repor
     }
     let has_matrices = matrices.cooperative_matrix == vk::TRUE
         && !emulates_matrices(driver.driver_id, &dot, has(c"VK_EXT_shader_float8"));
-    let int8_dot = dot.integer_dot_product4x8_bit_packed_signed_accelerated == vk::TRUE;
+    report.features.int8_dot = dot.integer_dot_product4x8_bit_packed_signed_accelerated == vk::TRUE;
     // The chip's count includes units that were switched off at the factory, so it comes second.
     let amd_chip_units = (amd_chip.shader_engine_count)
         .saturating_mul(amd_chip.shader_arrays_per_engine_count)
         .saturating_mul(amd_chip.compute_units_per_shader_array);
     let unit_counts = [amd_active.active_compute_unit_count, amd_chip_units, nvidia.shader_sm_count];
 
-    Some(Report {
-        vulkan_index: order.iter().position(|&other| other == device)?,
-        kind: kind(info.device_type),
-        vendor_id: info.vendor,
-        device_id: info.device,
-        driver_id: driver.driver_id,
-        conformant: driver.driver_id.as_raw() == 0 || driver.conformance_version.major != 0,
-        pci_address: PciAddress::new(pci.pci_domain, pci.pci_bus, pci.pci_device, pci.pci_function),
-        uuid: Uuid::new(ids.device_uuid),
-        luid: (ids.device_luid_valid == vk::TRUE).then_some(ids.device_luid),
-        compute_units: unit_counts.into_iter().find(|&count| count > 0),
-        features: features(adapter, &info, int8_dot, has_matrices),
-        heaps: heaps(&hal),
-        name: info.name,
-        driver_name: info.driver,
-        driver_version: info.driver_info,
-    })
+    // Vulkan's own list, in which users count, also has the devices that wgpu leaves out.
+    // SAFETY: the instance is only queried.
+    let order = unsafe { instance.enumerate_physical_devices() }.unwrap_or_default();
+
+    let info = adapter.get_info();
+    report.vulkan_index = order.iter().position(|&other| other == device);
+    report.driver_id = driver_id(driver.driver_id);
+    (report.driver_name, report.driver_version) = (info.driver, info.driver_info);
+    report.conformant = driver.driver_id.as_raw() == 0 || driver.conformance_version.major != 0;
+    report.pci_address = PciAddress::new(pci.pci_domain, pci.pci_bus, pci.pci_device, pci.pci_function);
+    report.uuid = Uuid::new(ids.device_uuid);
+    report.luid = (ids.device_luid_valid == vk::TRUE).then_some(ids.device_luid);
+    report.compute_units = unit_counts.into_iter().find(|&count| count > 0);
+    if has_matrices && adapter.features().contains(wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX) {
+        report.features.matrices = adapter.cooperative_matrix_properties().into_iter().filter_map(shape).collect();
+    }
+}
+
+fn driver_id(id: vk::DriverId) -> DriverId {
+    match id {
+        vk::DriverId::AMD_PROPRIETARY => DriverId::Amd,
+        vk::DriverId::AMD_OPEN_SOURCE => DriverId::Amdvlk,
+        vk::DriverId::MESA_RADV => DriverId::Radv,
+        vk::DriverId::NVIDIA_PROPRIETARY => DriverId::Nvidia,
+        vk::DriverId::MESA_NVK => DriverId::Nvk,
+        vk::DriverId::INTEL_PROPRIETARY_WINDOWS => DriverId::Intel,
+        vk::DriverId::INTEL_OPEN_SOURCE_MESA => DriverId::Anv,
+        vk::DriverId::MESA_DOZEN => DriverId::Dozen,
+        vk::DriverId::MOLTENVK => DriverId::MoltenVk,
+        other => DriverId::Other(other.as_raw()),
+    }
 }
 
 /// AMD's own drivers have offered matrices on chips without the hardware. That came with RDNA 3, as did dot products of
@@ -157,40 +126,17 @@ fn version(hal: &wgpu::hal::vulkan::Adapter) -> u32 {
     hal.physical_device_capabilities().properties().api_version.min(hal.shared_instance().instance_api_version())
 }
 
-pub fn kind(kind: wgpu::DeviceType) -> DeviceKind {
-    match kind {
-        wgpu::DeviceType::DiscreteGpu => DeviceKind::Discrete,
-        wgpu::DeviceType::IntegratedGpu => DeviceKind::Integrated,
-        wgpu::DeviceType::VirtualGpu | wgpu::DeviceType::Other => DeviceKind::Virtual,
-        wgpu::DeviceType::Cpu => DeviceKind::Software,
-    }
-}
-
-pub fn features(adapter: &wgpu::Adapter, info: &wgpu::AdapterInfo, int8_dot: bool, has_matrices: bool) -> Features {
+fn shape(product: wgpu::CooperativeMatrixProperties) -> Option<MatrixShape> {
     let float = |scalar| match scalar {
         wgpu::CooperativeScalarType::F16 => Some(Float::F16),
         wgpu::CooperativeScalarType::F32 => Some(Float::F32),
         _ => None,
     };
-    let shape = |product: wgpu::CooperativeMatrixProperties| {
-        let (input, accumulator) = (float(product.ab_type)?, float(product.cr_type)?);
-        Some(MatrixShape { m: product.m_size, n: product.n_size, k: product.k_size, input, accumulator })
-    };
-    let offered = adapter.features();
-    let matrices = match has_matrices && offered.contains(wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX) {
-        true => adapter.cooperative_matrix_properties().into_iter().filter_map(shape).collect(),
-        false => Vec::new(),
-    };
-    let sizes = SubgroupSizes { min: info.subgroup_min_size, max: info.subgroup_max_size };
-    Features {
-        subgroups: offered.contains(wgpu::Features::SUBGROUP).then_some(sizes),
-        f16: offered.contains(wgpu::Features::SHADER_F16),
-        int8_dot,
-        matrices,
-    }
+    let (input, accumulator) = (float(product.ab_type)?, float(product.cr_type)?);
+    Some(MatrixShape { m: product.m_size, n: product.n_size, k: product.k_size, input, accumulator })
 }
 
-fn heaps(hal: &wgpu::hal::vulkan::Adapter) -> Vec<RawHeap> {
+fn heaps_of(hal: &wgpu::hal::vulkan::Adapter) -> Vec<RawHeap> {
     let (instance, device) = (hal.shared_instance().raw_instance(), hal.raw_physical_device());
 
     // wgpu strikes the budget extension from its copy of RADV's list, because RADV charges an imported dma-buf to
@@ -212,21 +158,47 @@ fn heaps(hal: &wgpu::hal::vulkan::Adapter) -> Vec<RawHeap> {
         unsafe { instance.get_physical_device_memory_properties(device) }
     };
 
-    let heap = |(index, heap): (usize, &vk::MemoryHeap)| RawHeap {
-        size: heap.size,
-        device_local: heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL),
-        types: (memory.memory_types_as_slice().iter())
-            .filter(|kind| kind.heap_index as usize == index)
-            .map(|kind| kind.property_flags)
-            .collect(),
-        budget: has_budget.then(|| Budget { limit: budgets.heap_budget[index], used: budgets.heap_usage[index] }),
+    let heap = |(index, heap): (usize, &vk::MemoryHeap)| {
+        let types = memory.memory_types_as_slice().iter().filter(|kind| kind.heap_index as usize == index);
+        let budget = has_budget.then(|| Budget { limit: budgets.heap_budget[index], used: budgets.heap_usage[index] });
+        RawHeap { budget, ..raw_heap(heap, types.map(|kind| kind.property_flags)) }
     };
     memory.memory_heaps_as_slice().iter().enumerate().map(heap).collect()
+}
+
+/// A heap with the memory `types` that draw on it.
+fn raw_heap(heap: &vk::MemoryHeap, types: impl Iterator<Item = vk::MemoryPropertyFlags>) -> RawHeap {
+    use vk::MemoryPropertyFlags as Flags;
+    let visible = Flags::HOST_VISIBLE | Flags::HOST_COHERENT;
+    // Types with any other flag are for protected content, render targets or debugging.
+    let ordinary =
+        Vec::from_iter(types.filter(|&flags| (Flags::DEVICE_LOCAL | visible | Flags::HOST_CACHED).contains(flags)));
+    RawHeap {
+        size: heap.size,
+        device_local: heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL),
+        usable: !ordinary.is_empty(),
+        mappable: ordinary.iter().any(|flags| flags.contains(visible)),
+        budget: None,
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_ordinary_types_count() {
+        for (types, usable, mappable) in [
+            (&[][..], false, false),
+            (&[0x21, 0x11, 0xc7], false, false),
+            (&[1, 0xc7], true, false),
+            (&[0xb], true, false),
+            (&[7, 0xb, 0x21], true, true),
+        ] {
+            let heap = raw_heap(&Default::default(), types.iter().copied().map(vk::MemoryPropertyFlags::from_raw));
+            assert_eq!((heap.usable, heap.mappable), (usable, mappable), "{types:x?}");
+        }
+    }
 
     #[test]
     fn only_amds_own_drivers_emulate_matrices_and_only_before_rdna_3() {

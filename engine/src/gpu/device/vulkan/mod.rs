@@ -2,6 +2,8 @@
 
 #![allow(unsafe_code, reason = "raw Vulkan")]
 
+pub mod creation;
+
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,10 +12,18 @@ use ash::khr::timeline_semaphore;
 use ash::vk;
 use wgpu::hal::api::Vulkan;
 
-/// Describes a storage buffer to wgpu. Its usages are those that [`Raw::allocate`] asks Vulkan for.
-pub fn storage_descriptor(label: &str, size: u64) -> wgpu::BufferDescriptor<'_> {
-    let usage = wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC | wgpu::BufferUsages::COPY_DST;
-    wgpu::BufferDescriptor { label: Some(label), size, usage, mapped_at_creation: false }
+use super::memory::{Fault, storage_descriptor};
+
+impl From<vk::Result> for Fault {
+    fn from(code: vk::Result) -> Self {
+        match code {
+            vk::Result::ERROR_DEVICE_LOST => Self::Lost,
+            vk::Result::ERROR_OUT_OF_DEVICE_MEMORY
+            | vk::Result::ERROR_OUT_OF_HOST_MEMORY
+            | vk::Result::ERROR_MEMORY_MAP_FAILED => Self::OutOfMemory,
+            other => Self::Other(other.to_string()),
+        }
+    }
 }
 
 /// The Vulkan objects under a wgpu device.
@@ -71,14 +81,15 @@ impl Raw {
 
     /// Allocates a storage buffer on `heap`. With `shared`, its memory is mappable if the heap allows; otherwise it is
     /// not, if the heap allows, because a card's host-visible memory can be slower.
-    pub fn allocate(&self, label: &str, size: u64, heap: usize, shared: bool) -> Result<RawBuffer, vk::Result> {
+    pub fn allocate(&self, label: &str, size: u64, heap: usize, shared: bool) -> Result<RawBuffer, Fault> {
         use vk::{BufferUsageFlags as Usage, MemoryPropertyFlags as Flags};
         let visible = Flags::HOST_VISIBLE | Flags::HOST_COHERENT;
         let ordinary = Flags::DEVICE_LOCAL | visible | Flags::HOST_CACHED;
+        // These are the usages of `storage_descriptor`.
         let usage = Usage::STORAGE_BUFFER | Usage::TRANSFER_SRC | Usage::TRANSFER_DST;
         // A device may allow only 4,096 allocations, and need not notice the next. Many small layers or sessions get there.
         if Arc::strong_count(&self.buffers) > self.most_buffers {
-            return Err(vk::Result::ERROR_OUT_OF_DEVICE_MEMORY);
+            return Err(Fault::OutOfMemory);
         }
         // SAFETY: each handle made here is destroyed on failure, or given to wgpu with a descriptor that matches it.
         // wgpu takes the memory to be initialised; nothing indexes with, or returns, what it has not first written.
@@ -114,11 +125,7 @@ impl Raw {
     }
 
     /// Lends `write` all of a mappable buffer that no submission has used yet.
-    pub fn fill<T>(
-        &self,
-        raw: &mut RawBuffer,
-        write: impl FnOnce(wgpu::WriteOnly<'_, [u8]>) -> T,
-    ) -> Result<T, vk::Result> {
+    pub fn fill<T>(&self, raw: &mut RawBuffer, write: impl FnOnce(wgpu::WriteOnly<'_, [u8]>) -> T) -> Result<T, Fault> {
         assert!(raw.mappable);
         // SAFETY: the memory is host-visible and lives as long as `raw`, which is borrowed exclusively. It is coherent,
         // and the next submission makes the writes visible to the device.
@@ -141,11 +148,16 @@ impl Raw {
         result
     }
 
-    pub fn wait(&self, value: u64, patience: Duration) -> Result<(), vk::Result> {
+    /// Whether the timeline reaches `value` within `patience`.
+    pub fn wait(&self, value: u64, patience: Duration) -> Result<bool, Fault> {
         let (semaphores, values) = ([self.timeline], [value]);
         let wait = vk::SemaphoreWaitInfo::default().semaphores(&semaphores).values(&values);
         // SAFETY: the semaphore is this device's, and waiting needs no synchronisation.
-        unsafe { self.handle.wait_semaphores(&wait, patience.as_nanos() as u64) }
+        match unsafe { self.handle.wait_semaphores(&wait, patience.as_nanos() as u64) } {
+            Ok(()) => Ok(true),
+            Err(vk::Result::TIMEOUT) => Ok(false),
+            Err(code) => Err(code.into()),
+        }
     }
 }
 
