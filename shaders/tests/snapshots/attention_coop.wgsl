@@ -360,7 +360,8 @@ fn main(
                 tile_mass += weigh(item, tile, bundle_lane + 0u * BUNDLE_LANES, bundle, level);
             }
             workgroupBarrier();
-            if atomicLoad(&peaks[RISING_TILE]) == i32(tile) && tile != raised_tile {
+            let rising_tile = atomicLoad(&peaks[RISING_TILE]);
+            if rising_tile == i32(tile) && tile != raised_tile {
                 break;
             }
             mass += tile_mass;

@@ -164,8 +164,14 @@ fn main(
                 tile_mass += weigh(item, tile, bundle_lane + {{ turn }}u * BUNDLE_LANES, bundle, level);
                 #endfor
             }
+            #if matrices
             workgroupBarrier();
-            if atomicLoad(&peaks[RISING_TILE]) == i32(tile) && tile != raised_tile {
+            let rising_tile = atomicLoad(&peaks[RISING_TILE]);
+            #else
+            // This costs a second barrier, but it is the only load that a browser knows to be the same in all lanes.
+            let rising_tile = workgroupUniformLoad(&peaks[RISING_TILE]);
+            #endif
+            if rising_tile == i32(tile) && tile != raised_tile {
                 break;
             }
             mass += tile_mass;

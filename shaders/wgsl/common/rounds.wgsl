@@ -176,7 +176,8 @@ fn part_{{ part.index }}(group: u32, local: u32) {
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) local: u32) {
     #if experts
     choice = group.y;
-    if !open_expert(choice) {
+    // A browser takes a private variable to differ between lanes, and would then refuse the barriers.
+    if !open_expert(group.y) {
         return;
     }
     #endif
