@@ -13,7 +13,7 @@
 //! |---|---|
 //! | Load, with progress, from a path or from bytes | [`Model::load`], [`Options`] |
 //! | Run on your own `wgpu::Device`, within a budget | [`device::Gpu::adopt`], [`device::wishes`] |
-//! | Generate without dropping frames | [`Chat::poll`] |
+//! | Load and generate while your app draws | [`Loading`], [`Chat::poll`] |
 //! | Serve many requests at once | [`Scheduler`] |
 //! | Put tokens in and get logits out, rewind and fork | [`Session`] |
 //! | Restrict what is generated | [`LogitMask`], and `Constraint` with the `constraints` feature |
@@ -54,7 +54,7 @@ mod synthetic;
 mod testing;
 mod wgpu_versions;
 
-pub use api::{Canceller, Chat, Generation, Model, Replying, Scheduler, Session};
+pub use api::{Canceller, Chat, Generation, LoadStatus, Loading, Model, Replying, Scheduler, Session};
 #[cfg(feature = "constraints")]
 pub use constraint::Constraint;
 pub use error::{Error, Result};

@@ -152,6 +152,12 @@ impl Chat {
         self.advance(|scheduler| scheduler.poll(allowance))
     }
 
+    /// All that the reply under way has so far. It moves to [`Self::messages`] when it ends, so a window can draw both
+    /// and keep no text of its own.
+    pub fn reply_so_far(&self) -> Option<&Reply> {
+        self.under_way.as_ref().map(|(_, reply)| reply)
+    }
+
     /// Whether a reply is under way, or its failure is yet to be returned.
     pub fn is_writing(&self) -> bool {
         self.under_way.is_some() || self.failure.is_some()

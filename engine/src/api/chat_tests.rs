@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::tests::ON_CPU;
-use crate::{Chat, Ending, Error, Message, Model, Role, Scheduler, Session};
+use crate::{Chat, Ending, Error, Loading, Message, Model, Role, Scheduler, Session};
 
 fn chat(limit: usize) -> Chat {
     let mut chat = ON_CPU.chat().unwrap();
@@ -26,7 +26,7 @@ fn ask(chat: &mut Chat, text: &str) -> String {
 // Game engines ask `Send` and `Sync` of whatever an app keeps.
 const _: () = {
     const fn shared<T: Send + Sync>() {}
-    shared::<(Model, Error, Session, Chat, Scheduler)>();
+    shared::<(Model, Error, Session, Chat, Scheduler, Loading)>();
 };
 
 #[test]
@@ -44,6 +44,32 @@ fn a_second_turn_prefills_only_what_is_new() {
     let expected =
         [Message::user("Hi"), Message::assistant("Héllo"), Message::user("Count"), Message::assistant("one,")];
     assert_eq!(chat.messages, expected);
+}
+
+#[test]
+fn the_reply_so_far_is_all_its_parts_until_it_joins_the_messages() {
+    let mut chat = chat(50);
+    dictate(&mut chat, "Hello there");
+    chat.send(Message::user("Hi")).unwrap();
+    let mut shown = String::new();
+    while shown.len() < 5 {
+        shown += &chat.poll(Duration::from_nanos(1)).unwrap().answer;
+        assert_eq!((&chat.reply_so_far().unwrap().answer, chat.messages.len()), (&shown, 1));
+    }
+    chat.stop();
+    assert!(chat.reply_so_far().is_none());
+    assert_eq!(chat.messages[1], Message::assistant(shown));
+}
+
+#[test]
+fn a_summary_displays_the_tokens_that_were_not_reused() {
+    let mut chat = chat(50);
+    dictate(&mut chat, "Hello");
+    ask(&mut chat, "Hi");
+    let mut summary = chat.summary().unwrap().clone();
+    (summary.prompt_tokens, summary.reused_tokens) = (300, 16);
+    (summary.prefill, summary.decode) = (Duration::from_millis(1500), Duration::from_millis(250));
+    assert_eq!(summary.to_string(), "Prefilled 284 tokens in 1.50 s, and decoded 6 in 0.25 s");
 }
 
 #[test]

@@ -22,6 +22,9 @@ mod guess_tests;
 #[cfg(test)]
 mod head_tests;
 mod load;
+mod loading;
+#[cfg(test)]
+mod loading_tests;
 #[cfg(test)]
 mod loss_tests;
 mod memory;
@@ -49,6 +52,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
 pub use canceller::Canceller;
 pub use chat::{Chat, Replying};
 pub use generation::Generation;
+pub use loading::{LoadStatus, Loading};
 pub use scheduler::Scheduler;
 pub use session::Session;
 

@@ -6,6 +6,7 @@ mod adopted;
 mod backend;
 mod choice;
 mod diagnosis;
+mod gate;
 mod heaps;
 mod ids;
 mod info;
@@ -22,6 +23,7 @@ pub(crate) use backend::has_unified_memory;
 pub use backend::label_pipelines;
 pub use choice::{Choice, choose};
 pub use diagnosis::{Card, Diagnosis, Finding, Problem, Severity, diagnose};
+pub(crate) use gate::Gate;
 pub use ids::{PciAddress, Uuid};
 pub use info::{DeviceInfo, DeviceKind, Driver, Features, Float, Heap, MatrixShape, SubgroupSizes};
 pub use visibility::Visibility;
@@ -42,6 +44,8 @@ pub struct Gpu {
     pub(crate) adapter: wgpu::Adapter,
     pub(crate) adopted: Option<(wgpu::Device, wgpu::Queue)>,
     pub(crate) budget: Option<Budget>,
+    /// What a [`Loading`](crate::Loading) makes its submissions wait for.
+    pub(crate) gate: Option<std::sync::Arc<Gate>>,
 }
 
 /// The most that a caller lets models take of a GPU.
@@ -95,7 +99,7 @@ pub fn gpus() -> Vec<Gpu> {
     let (adapters, reports): (Vec<_>, Vec<_>) = backend::adapters().into_iter().unzip();
     listing::list(&reports, |address| system.card_facts(address))
         .into_iter()
-        .map(|(report, info)| Gpu { info, adapter: adapters[report].clone(), adopted: None, budget: None })
+        .map(|(report, info)| Gpu { info, adapter: adapters[report].clone(), adopted: None, budget: None, gate: None })
         .collect()
 }
 

@@ -82,7 +82,7 @@ impl EventKind {
     }
 }
 
-/// How a request went.
+/// How a request went. It displays as a line for your user.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Summary {
@@ -100,6 +100,14 @@ pub struct Summary {
     pub decode: Duration,
     /// What came of [speculation](crate::Options::draft).
     pub drafts: Drafts,
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (prefilled, decoded) = (self.prompt_tokens.saturating_sub(self.reused_tokens), self.written.len());
+        let (prefill, decode) = (self.prefill.as_secs_f64(), self.decode.as_secs_f64());
+        write!(f, "Prefilled {prefilled} tokens in {prefill:.2} s, and decoded {decoded} in {decode:.2} s")
+    }
 }
 
 /// How many tokens were guessed, and how many of those were right.

@@ -10,7 +10,7 @@ use super::memory::{Allocation, Allocator, Backing, Fault, storage_descriptor};
 use super::opened::Opened;
 use super::promises::Promises;
 use super::vulkan::Raw;
-use crate::device::{DeviceInfo, DeviceKind, Gpu};
+use crate::device::{DeviceInfo, DeviceKind, Gate, Gpu};
 use crate::gpu::lower::profile::Profile;
 use crate::platform::CAN_WAIT;
 use crate::{Error, Result, wgpu_versions};
@@ -29,6 +29,7 @@ pub struct Context {
     /// The last submission's number.
     submitted: Mutex<u64>,
     promises: Promises,
+    gate: Option<Arc<Gate>>,
     pub opened: Opened,
 }
 
@@ -52,19 +53,8 @@ impl Context {
             raw = Raw::new(&device, &queue);
         }
         let allocator = Allocator::new(&gpu.info, gpu.budget.map(|budget| budget.bytes));
-        let (info, submitted) = (gpu.info.clone(), Mutex::new(0));
-        Ok(Self {
-            device,
-            queue,
-            info,
-            profile,
-            raw,
-            allocator,
-            lost,
-            submitted,
-            promises: Promises::default(),
-            opened,
-        })
+        let (info, gate, (submitted, promises)) = (gpu.info.clone(), gpu.gate.clone(), Default::default());
+        Ok(Self { device, queue, info, profile, raw, allocator, lost, submitted, promises, gate, opened })
     }
 
     /// Runs `work`, and returns what wgpu would otherwise panic about. `bytes` is what it allocates, for the message.
@@ -146,7 +136,7 @@ impl Context {
         let submit = || wgpu_versions::submit(&self.queue, commands);
         let index = match &self.raw {
             Some(raw) => raw.signalling(number, submit),
-            None => submit(),
+            None => self.in_turn(submit),
         };
         if !CAN_WAIT {
             self.promises.expect_end(number, &self.queue);
@@ -156,6 +146,14 @@ impl Context {
         }
         *submitted = number;
         Ok(Submission { index, number })
+    }
+
+    /// Runs `work` once the app lets this load submit. A clock that is read within it leaves that wait out.
+    pub fn in_turn<T>(&self, work: impl FnOnce() -> T) -> T {
+        match &self.gate {
+            Some(gate) => gate.pass(work),
+            None => work(),
+        }
     }
 
     /// Returns once the submission is done and the buffers that it was to map are mapped.

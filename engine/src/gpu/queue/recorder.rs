@@ -251,7 +251,7 @@ impl Recorder {
             recorded.push(slice.recorded);
         }
         if self.in_flight.is_empty() {
-            self.pace.started(Instant::now());
+            self.pace.started(context.in_turn(Instant::now));
         }
         let (submission, cost) =
             (context.checked(0, || context.submit(recorded))?, commands.iter().map(|own| own.workload.cost).sum());

@@ -84,7 +84,8 @@ impl Race {
         let upload = executor.command_list(inputs, &[], &mut self.transfers)?;
         executor.recorder.run(&executor.context, upload)?;
         let (inputs, sections) = (Inputs { start: Start::Scratch(&[]), ..inputs }, [(&dispatches[..], batch.rows())]);
-        let (list, started) = (executor.command_list(inputs, &sections, &mut self.transfers)?, Instant::now());
+        let list = executor.command_list(inputs, &sections, &mut self.transfers)?;
+        let started = executor.context.in_turn(Instant::now);
         executor.recorder.run(&executor.context, list)?;
         self.seconds[index] = self.seconds[index].min(started.elapsed().as_secs_f64());
         Ok(())
