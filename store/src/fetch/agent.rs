@@ -3,12 +3,12 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow};
 use ipnet::IpNet;
 use ureq::http::Uri;
-use ureq::tls::TlsConfig;
 use ureq::{Agent, Proxy, ProxyProtocol};
 
+use super::tls;
 use crate::environment::Environment;
 
 /// The most connections that one download has open.
@@ -39,7 +39,7 @@ impl Origin {
         let proxy = self.proxy(environment)?;
         let mut config = Agent::config_builder();
         if self.secure || proxy.as_ref().is_some_and(|proxy| proxy.protocol() == ProxyProtocol::Https) {
-            config = config.tls_config(tls()?);
+            config = config.tls_config(tls::config()?);
         }
         let config = config
             .proxy(proxy)
@@ -85,43 +85,6 @@ impl Origin {
         }
         entry == "*" || domain == self.host || domain == host || host.ends_with(&format!(".{domain}"))
     }
-}
-
-const NO_TLS_ADVICE: &str =
-    "fetch the model with `ollama pull` or `hf download`, then run this again with HF_HUB_OFFLINE=1";
-
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-fn tls() -> Result<TlsConfig> {
-    use ureq::tls::{Certificate, RootCerts};
-
-    // Graviola panics without any of these.
-    macro_rules! first_missing {
-        ($detected:ident: $($feature:tt)*) => {
-            [$(($feature, std::arch::$detected!($feature))),*].into_iter().find(|(_, present)| !present)
-        };
-    }
-    #[cfg(target_arch = "x86_64")]
-    let missing = first_missing!(is_x86_feature_detected: "aes" "pclmulqdq" "bmi1" "bmi2" "adx" "avx" "avx2");
-    #[cfg(target_arch = "aarch64")]
-    let missing = first_missing!(is_aarch64_feature_detected: "neon" "aes" "pmull" "sha2");
-    if let Some((feature, _)) = missing {
-        bail!("HTTPS needs the {feature} instructions, which this CPU lacks; {NO_TLS_ADVICE}");
-    }
-
-    let found = rustls_native_certs::load_native_certs().certs;
-    let roots: Vec<_> = found.iter().map(|der| Certificate::from_der(der).to_owned()).collect();
-    if roots.is_empty() {
-        bail!("this system has no trusted certificates; install ca-certificates, or set SSL_CERT_FILE");
-    }
-    Ok(TlsConfig::builder()
-        .root_certs(RootCerts::new_with_certs(&roots))
-        .unversioned_rustls_crypto_provider(rustls_graviola::default_provider().into())
-        .build())
-}
-
-#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-fn tls() -> Result<TlsConfig> {
-    bail!("HTTPS needs an x86-64 or 64-bit Arm CPU; {NO_TLS_ADVICE}")
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@ pub mod client;
 mod download;
 mod endpoint;
 mod read_ahead;
+mod tls;
 
 pub use self::client::{Api, Client};
 pub use self::download::{BlobId, Download, is_hex, partial_of, sha256};
