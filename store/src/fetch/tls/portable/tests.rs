@@ -51,9 +51,12 @@ fn every_kind_of_signature_is_verified() {
 }
 
 #[test]
-fn a_short_rsa_key_is_refused() {
-    let short = read("short-sha256.der");
-    assert_eq!(verify(&short, "127.0.0.1", &short), BAD_SIGNATURE);
+fn an_rsa_key_has_2048_to_8192_bits() {
+    for (key, wanted) in [("rsa2040", BAD_SIGNATURE), ("rsa", Ok(())), ("rsa8192", Ok(())), ("rsa8200", BAD_SIGNATURE)]
+    {
+        let certificate = read(&format!("{key}-sha256.der"));
+        assert_eq!(verify(&certificate, "127.0.0.1", &certificate), wanted, "{key}");
+    }
 }
 
 #[test]
