@@ -3,6 +3,7 @@ name: Release
 # Only a tag makes a release. The other events build the archives and try them.
 on:
   push:
+    branches: [main]
     tags: ["v*"]
   pull_request:
     paths: [.github/workflows/release.yml, "release/**", Cargo.lock]
@@ -75,7 +76,7 @@ jobs:
 
   # The only job that may write runs none of the repository's code.
   release:
-    if: github.event_name == 'push'
+    if: github.event_name == 'push' && github.ref_type == 'tag'
     needs: archive
     runs-on: ubuntu-24.04
     timeout-minutes: 10
