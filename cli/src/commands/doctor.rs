@@ -31,7 +31,7 @@ struct Report<'a> {
     faults: usize,
 }
 
-/// What was learnt of one Vulkan device.
+/// What was learnt of one device.
 #[derive(Serialize)]
 struct DeviceReport<'a> {
     #[serde(flatten)]
@@ -135,7 +135,7 @@ fn print(out: &mut impl Write, report: &Report) -> io::Result<()> {
         }
     }
 
-    writeln!(out, "\nVulkan")?;
+    writeln!(out, "\nDevices")?;
     if report.devices.is_empty() {
         writeln!(out, "  no device")?;
     }

@@ -23,7 +23,7 @@ fn load(file: Gguf, options: &Options) -> Model {
 }
 
 /// The file with its tensors fused, of those whose names have one of these `endings`.
-fn fused(file: &Gguf, endings: &[&str]) -> Gguf {
+pub(super) fn fused(file: &Gguf, endings: &[&str]) -> Vec<u8> {
     let header = file.header();
     let mut groups = Vec::from_iter(header.tensors().iter().map(|tensor| (tensor.name.clone(), vec![tensor])));
     for ((whole, parts), ending) in FUSED.iter().flat_map(|fused| endings.iter().map(move |ending| (fused, ending))) {
@@ -47,7 +47,7 @@ fn fused(file: &Gguf, endings: &[&str]) -> Gguf {
         file.read(tensor, 0, &mut bytes).unwrap();
         writer.write_all(&bytes).unwrap();
     }
-    Gguf::from_bytes(writer.finish().unwrap()).unwrap()
+    writer.finish().unwrap()
 }
 
 #[test]
@@ -59,7 +59,7 @@ fn fused_tensors_give_the_same_logits_from_the_same_bytes() {
     let kinds = KINDS.iter().filter(|&&kind| kind != "phi3").map(|&kind| (kind, &["weight", "bias"][..], 0));
     for (kind, endings, gpus) in kinds.chain([("qwen2", &["weight"][..], 0), ("qwen35", &["weight"], 1)]) {
         let apart = Shape::small(kind).build().unwrap();
-        let together = fused(&apart, endings);
+        let together = Gguf::from_bytes(fused(&apart, endings)).unwrap();
         assert!(together.header().tensors().len() < apart.header().tensors().len(), "{kind}");
         assert_eq!(bytes(&together), bytes(&apart), "{kind}");
         let [got, expected] = [together, apart].map(|file| all_logits(&load(file, &options(gpus)), &prompt(5), 1));

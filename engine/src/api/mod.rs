@@ -22,6 +22,8 @@ mod guess_tests;
 #[cfg(test)]
 mod head_tests;
 mod load;
+#[cfg(test)]
+mod load_stream_tests;
 mod loading;
 #[cfg(test)]
 mod loading_tests;

@@ -212,6 +212,17 @@ fn a_model_split_across_devices_says_the_same() {
     super::scheduler_tests::assert_serves_as_alone(&model, &ON_CPU, super::scheduler_tests::in_frames);
 }
 
+/// This is how Metal's unified memory is filled. wgpu maps lavapipe's in the same way.
+#[test]
+fn weights_that_wgpu_maps_say_the_same() {
+    let (file, options) = (testing::with_text(&shape()), options(1));
+    let mut planner = testing::planner_alone(file.header(), &options);
+    planner.profiles[0].maps_weights = true;
+    let model = planner.load(file, &|_| ControlFlow::Continue(())).unwrap();
+    assert_eq!(generated(&model, &Sampling::default()), generated(&ON_CPU, &Sampling::default()));
+    assert_eq!(model.plan().devices[0].bytes.total(), model.peak_gpu_bytes() + crate::gpu::FIXED_BYTES);
+}
+
 #[test]
 fn the_plan_is_what_is_allocated() {
     let model = load(&options(1));

@@ -23,7 +23,7 @@ const ASKED_FOR: &str = "it was asked for";
 ///
 /// - `auto`: every visible hardware GPU, best first, if there is any. A blank list means the same.
 /// - `gpu`: the same, but it is an error if there is none.
-/// - `cpu`, which must come last. Alone, it leaves Vulkan untouched.
+/// - `cpu`, which must come last. Alone, it leaves the GPUs' drivers untouched.
 /// - an index into [`gpus`], a PCI address, part of a name, or the start of a UUID or of ROCm's id.
 pub fn choose(list: &str, visibility: &Visibility) -> Result<Choice> {
     let entries = gpu_entries(list)?;
@@ -84,7 +84,7 @@ fn select(
         } else if !by_rank {
             return Err(refuse(match named.first().and_then(|device| hiding(device)) {
                 Some(hidden) => hidden.notice.clone(),
-                None if devices.is_empty() => format!("no device matches {entry:?}, since no Vulkan driver offers any"),
+                None if devices.is_empty() => format!("no device matches {entry:?}, since no GPU driver offers any"),
                 None => format!("no device matches {entry:?}"),
             }));
         }
@@ -205,12 +205,7 @@ mod tests {
             ("0,15", &all, "", "no device matches \"15\"; choose from 0 (NVIDIA"),
             ("65:00.0", &all, "", "no device matches \"65:00.0\""),
             ("-", &all[..1], "", "no device matches \"-\""),
-            (
-                "\x1b[2J",
-                &[],
-                "",
-                r#"no device matches "\u{1b}[2J", since no Vulkan driver offers any; choose from cpu"#,
-            ),
+            ("\x1b[2J", &[], "", r#"no device matches "\u{1b}[2J", since no GPU driver offers any; choose from cpu"#),
             ("GPU-2", &all, "", "the ids of 2 devices start with \"GPU-2\""),
             ("gpu", &all[5..], "", "no GPU can be used: the cause; choose from 5 (llvmpipe"),
             (

@@ -209,6 +209,12 @@ pub(super) mod tests {
     }
 
     #[test]
+    fn a_list_of_vulkan_devices_hides_no_other_back_ends() {
+        let metal = DeviceInfo { vulkan_indices: Vec::new(), ..DeviceInfo::example("M1", Integrated, Vec::new()) };
+        assert!(variables("GGML_VK_VISIBLE_DEVICES=3").hidden(&[metal]).is_empty());
+    }
+
+    #[test]
     fn notices_name_the_variable_and_the_card() {
         let visibility = variables("CUDA_VISIBLE_DEVICES=0,\x1b[2J;ROCM_VISIBLE_DEVICES=0");
         assert_eq!(

@@ -1,4 +1,6 @@
-use onecopy_loader::gguf::{Gguf, Header};
+use std::task::{Context, Poll, Waker};
+
+use onecopy_loader::gguf::{Gguf, GgufStream, Header};
 use onecopy_loader::quant::Format;
 use onecopy_loader::{Error, Result};
 use serde_json::json;
@@ -270,4 +272,44 @@ fn a_string_need_not_be_utf8() {
     assert_eq!(keys.require::<Vec<&str>>("tags").unwrap(), ["a", "caf\u{fffd}", "z"]);
     let tokenizer = onecopy_loader::Tokenizer::new(&keys).unwrap();
     assert_eq!([1, 2].map(|id| tokenizer.piece(id)), [b"b\xe6\x96", "\u{fffd}".as_bytes()]);
+}
+
+/// Runs a future that never has to wait.
+fn at_once<T>(future: impl Future<Output = T>) -> T {
+    match std::pin::pin!(future).poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(output) => output,
+        Poll::Pending => panic!("a slice never keeps its reader waiting"),
+    }
+}
+
+#[test]
+fn a_stream_holds_only_its_window_and_what_is_kept() {
+    const MIB: usize = 1 << 20;
+    // The header takes three reads, and the last of those ends within the first tensor.
+    let mut draft = Draft::with_keys(&json!({"notes": "x".repeat(2 * MIB)}));
+    for index in 0..4 {
+        draft = draft.tensor(&index.to_string(), &[MIB as u64], F32, 4 * MIB as u64 * index);
+    }
+    let mut bytes = draft.bytes(3);
+    let start = bytes.len().next_multiple_of(32);
+    bytes.resize(start, 0);
+    bytes.extend((1..=4).flat_map(|value| vec![value; 4 * MIB]));
+    let tensor = |index: usize| (start + 4 * MIB * index) as u64..(start + 4 * MIB * (index + 1)) as u64;
+
+    let (mut stream, file) = at_once(GgufStream::open(&bytes[..])).unwrap();
+    let readable = || {
+        let is_held = |index: &u8| {
+            let mut found = vec![0; 4 * MIB];
+            let outcome = file.read(file.header().tensor(&index.to_string()).unwrap(), 0, &mut found);
+            outcome.inspect(|()| assert!(found == vec![index + 1; 4 * MIB])).is_ok()
+        };
+        Vec::from_iter((0..4).filter(is_held))
+    };
+    assert!(stream.keep(tensor(0)));
+    at_once(stream.advance(tensor(1))).unwrap();
+    assert_eq!(readable(), [0, 1]);
+    at_once(stream.advance(tensor(3))).unwrap();
+    assert_eq!(readable(), [0, 3]);
+    at_once(stream.finish()).unwrap();
+    assert_eq!(readable(), [0]);
 }
