@@ -11,7 +11,7 @@ impl System {
     }
 
     pub fn host_memory(&self) -> Result<HostMemory> {
-        let mut system = sysinfo::System::new();
+        let mut system = sysinfo::System::new().map_err(|cause| Error::UnknownMemory(cause.to_string()))?;
         system.refresh_memory_specifics(sysinfo::MemoryRefreshKind::nothing().with_ram());
         match (system.total_memory(), system.used_memory()) {
             (0, _) | (_, 0) => Err(Error::UnknownMemory("the kernel gave no count of its pages".into())),
