@@ -12,6 +12,7 @@
 //! | To | Use |
 //! |---|---|
 //! | Load, with progress, from a path or from bytes | [`Model::load`], [`Options`] |
+//! | Load from a stream, as a browser must | [`Model::load_stream`] |
 //! | Run on your own `wgpu::Device`, within a budget | [`device::Gpu::adopt`], [`device::wishes`] |
 //! | Load and generate while your app draws | [`Loading`], [`Chat::poll`] |
 //! | Serve many requests at once | [`Scheduler`] |
@@ -88,5 +89,7 @@ compile_error!("onecopy needs the feature `wgpu-31`, which is a default one, or 
 /// The manual's Rust examples are compiled with the doctests.
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../../docs/apps.md")]
 #[doc = include_str!("../../docs/library.md")]
 struct Manual;

@@ -7,11 +7,10 @@ mod scene;
 
 use std::error::Error;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use onecopy::device::{Gpu, wishes};
-use onecopy::{Chat, Message, Model, Options, wgpu};
+use onecopy::{Chat, Loading, Message, Options, wgpu};
 use winit::application::ApplicationHandler;
 use winit::event::WindowEvent;
 use winit::event_loop::{ActiveEventLoop, EventLoop};
@@ -35,7 +34,7 @@ struct Settings {
 struct App {
     window: Arc<Window>,
     scene: Scene,
-    loading: Option<JoinHandle<onecopy::Result<Chat>>>,
+    loading: Option<Loading>,
     chat: Option<Chat>,
     text: String,
     /// Each frame's time since the model was loaded.
@@ -63,13 +62,10 @@ impl App {
         options.gpus = vec![Gpu::adopt(&adapter, &device, &queue, BUDGET)?];
         (options.context, options.spill) = (Some(2048), false);
 
-        // Loading waits for the disk and the compiler, so it has a thread of its own.
-        let path = settings.model.clone();
-        let loading = thread::spawn(move || Model::open(path, &options)?.chat());
         Ok(Self {
             scene: Scene::new(&adapter, device, queue, surface, window.inner_size())?,
             window,
-            loading: Some(loading),
+            loading: Some(Loading::open(&settings.model, &options)),
             chat: None,
             text: format!("Loading onto {}...", adapter.get_info().name),
             frames: Vec::new(),
@@ -96,8 +92,10 @@ impl App {
         let time = std::mem::replace(&mut self.last_frame, Instant::now()).elapsed();
         self.frames.extend(self.chat.is_some().then_some(time));
 
-        if let Some(loading) = self.loading.take_if(|loading| loading.is_finished()) {
-            self.chat = Some(loading.join().map_err(|_| "the loading thread panicked")??);
+        if let Some(loading) = &mut self.loading
+            && let Some(model) = loading.poll(settings.allowance)?
+        {
+            (self.loading, self.chat) = (None, Some(model.chat()?));
         }
         Ok(self.frames.len() <= IDLE_FRAMES || self.chat.as_ref().is_some_and(Chat::is_writing))
     }
