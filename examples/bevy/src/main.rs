@@ -64,6 +64,8 @@ fn load(
 ) -> onecopy::Result<()> {
     let mut options = Options::default();
     options.gpus = vec![Gpu::adopt(&adapter, device.wgpu_device(), &queue, BUDGET)?];
+    // An app would name its own cache folder. With none, every load tunes the kernels again.
+    options.tuning_folder = Some(concat!(env!("CARGO_MANIFEST_DIR"), "/target/tuning").into());
     // A cache that grew would pause the speech, and layers on the CPU would lengthen frames.
     (options.context, options.spill) = (Some(1024), false);
     commands.insert_resource(ModelLoading(Loading::open(&settings.model, &options)));

@@ -57,6 +57,8 @@ fn main() -> Result<(), Box<dyn Error>> {
 fn load(model: &str, eframe: &RenderState) -> onecopy::Result<Loading> {
     let mut options = Options::default();
     options.gpus = vec![Gpu::adopt(&eframe.adapter, &eframe.device, &eframe.queue, BUDGET)?];
+    // An app would name its own cache folder. With none, every load tunes the kernels again.
+    options.tuning_folder = Some(concat!(env!("CARGO_MANIFEST_DIR"), "/target/tuning").into());
     // A cache that grew would pause the reply, and layers on the CPU would lengthen frames.
     (options.context, options.spill) = (Some(4096), false);
     Ok(Loading::open(model, &options))
