@@ -10,7 +10,7 @@ import unittest
 from pathlib import Path
 
 import scripted_model
-from playwright.sync_api import Browser, Page, expect, sync_playwright
+from playwright.sync_api import Browser, BrowserType, Page, expect, sync_playwright
 
 PAGE = Path(__file__).parent.parent / "examples" / "web"
 WITH_WEBGPU = ["--enable-unsafe-webgpu", "--use-webgpu-adapter=swiftshader"]
@@ -44,6 +44,9 @@ class Files(http.server.SimpleHTTPRequestHandler):
 
 
 class InChromium(unittest.TestCase):
+    address: str
+    chromium: BrowserType
+
     @classmethod
     def setUpClass(cls):
         cls.folder = Path(cls.enterClassContext(tempfile.TemporaryDirectory()))
