@@ -30,7 +30,7 @@
 //! |---|---|
 //! | [`Error::InvalidShape`] | There are no tokens |
 //! | [`Error::InvalidBuffer`] | A slice is too short, or its offset is not a multiple of the device's `min_storage_buffer_offset_alignment`. A buffer lacks `STORAGE` usage, is destroyed or is another device's. Input and output are one buffer |
-//! | [`Error::ForeignEncoder`] | The encoder is another device's |
+//! | [`Error::ForeignEncoder`] | The encoder is another device's. wgpu 30 cannot tell |
 //! | [`Error::DeviceLost`] | The device is lost or destroyed |
 //!
 //! What happens after `record` is between you and wgpu: a buffer that is mapped or destroyed when you submit goes to

@@ -1,6 +1,6 @@
 //! An app's side: its device and its buffers. Its error handler is wgpu's own, which panics.
 
-use std::sync::Mutex;
+use std::sync::{LazyLock, Mutex};
 
 use onecopy::device::{Visibility, choose, gpus};
 use onecopy::kernels::Kernels;
@@ -21,10 +21,12 @@ impl App {
     /// (KhronosGroup/Vulkan-Loader#2018). So devices are opened one at a time, and live as long as the process.
     pub fn new() -> Self {
         static OPENED: Mutex<Vec<App>> = Mutex::new(Vec::new());
+        // wgpu 30 panics at an object of another instance.
+        static INSTANCE: LazyLock<wgpu::Instance> = LazyLock::new(Default::default);
         let mut opened = OPENED.lock().unwrap();
         let named = std::env::var("ONECOPY_DEVICE").map(|list| choose(&list, &Visibility::default()).unwrap().gpus);
         let gpu = named.unwrap_or_else(|_| gpus()).into_iter().next().expect("this test needs a Vulkan device");
-        let adapters = pollster::block_on(wgpu::Instance::default().enumerate_adapters(wgpu::Backends::VULKAN));
+        let adapters = pollster::block_on(INSTANCE.enumerate_adapters(wgpu::Backends::VULKAN));
         let adapter = adapters.into_iter().find(|adapter| adapter.get_info().name == gpu.info().name).unwrap();
         let (device, queue) = pollster::block_on(adapter.request_device(&Default::default())).unwrap();
         opened.push_mut(Self { adapter, device, queue }).clone()
