@@ -52,15 +52,21 @@ def store_model(store, weights, parameters):
     manifest.write_text(json.dumps({"schemaVersion": 2, "layers": layers}))
 
 
+def stored_weights():
+    """The inodes of the GGUF files among the server's own blobs and uploads."""
+    files = Path(HOME, "hf/onecopy/created").rglob("sha256-*")
+    return [file.stat().st_ino for file in files if file.read_bytes().startswith(b"GGUF")]
+
+
 def setUpModule():
-    global HOME, URL
+    global HOME, URL, WEIGHTS
     HOME = unittest.enterModuleContext(tempfile.TemporaryDirectory())
     for name in [name for name in os.environ if name.startswith(("OLLAMA_", "OPENAI_", "ONECOPY_"))]:
         del os.environ[name]
-    weights = Path(HOME, "hf/hub/models--example--scripted/snapshots", "0" * 40, "scripted-F32.gguf")
-    weights.parent.mkdir(parents=True)
-    scripted_model.write(weights, TEMPLATE, {"]": ANSWER_PIECES, "s": CONTINUATION_PIECES})
-    store_model(Path(HOME, "models"), weights, {"temperature": 0, "num_predict": LIMIT})
+    WEIGHTS = Path(HOME, "hf/hub/models--example--scripted/snapshots", "0" * 40, "scripted-F32.gguf")
+    WEIGHTS.parent.mkdir(parents=True)
+    scripted_model.write(WEIGHTS, TEMPLATE, {"]": ANSWER_PIECES, "s": CONTINUATION_PIECES})
+    store_model(Path(HOME, "models"), WEIGHTS, {"temperature": 0, "num_predict": LIMIT})
     scripted_model.write(Path(HOME, "caller.gguf"), TOOL_TEMPLATE, {"]": CALL_PIECES})
 
     os.environ.update(OLLAMA_MODELS=f"{HOME}/models", HF_HOME=f"{HOME}/hf", HF_HUB_CACHE=f"{HOME}/hf/hub")
@@ -102,6 +108,27 @@ class OllamaCommand(unittest.TestCase):
         self.assertIn("Ollama", self.ollama("rm", "talker", status=1))
         self.assertIn("talker:latest", self.ollama("list"))
 
+    def test_create_from_a_name_cp_and_rm(self):
+        Path(HOME, "Modelfile").write_text(f'FROM talker\nSYSTEM """Be\nbrief."""\nPARAMETER stop "{ANSWER_PIECES[2]}"\nLICENSE MIT\n')
+        self.ollama("create", "brief", "-f", f"{HOME}/Modelfile")
+        self.ollama("cp", "brief", "me/terse")
+        self.ollama("rm", "brief")
+        self.assertEqual(self.ollama("run", "me/terse", "Why?").strip(), "".join(ANSWER_PIECES[:2]))
+        self.assertEqual([self.ollama("show", "me/terse", part).strip() for part in ("--system", "--license")], ["Be\nbrief.", "MIT"])
+        self.assertEqual(stored_weights(), [WEIGHTS.stat().st_ino])
+        self.ollama("rm", "me/terse")
+        self.assertEqual(stored_weights(), [])
+
+    def test_create_from_a_file_uploads_only_what_no_store_has(self):
+        scripted_model.write(Path(HOME, "new.gguf"), TEMPLATE, {"]": ["Hello", " there"]})
+        for name, file in (("known", WEIGHTS), ("new", "./new.gguf"), ("again", "./new.gguf")):
+            Path(HOME, "Modelfile").write_text(f"FROM {file}\nPARAMETER temperature 0\n")
+            self.ollama("create", name, "-f", f"{HOME}/Modelfile")
+        self.assertEqual(self.ollama("run", "again", "Why?").strip(), "Hello there")
+        self.assertEqual((len(stored_weights()), WEIGHTS.stat().st_ino in stored_weights()), (2, True))
+        self.assertIn("quantize", self.ollama("create", "small", "-f", f"{HOME}/Modelfile", "-q", "q4_K_M", status=1))
+        self.ollama("rm", "known", "new", "again")
+
 
 class OllamaPackage(unittest.TestCase):
     def setUp(self):
@@ -110,6 +137,8 @@ class OllamaPackage(unittest.TestCase):
     def test_models(self):
         listed = {model.model: model for model in self.client.list().models}
         self.assertEqual(listed["talker:latest"].details.family, "llama")
+        tag = next(tag for tag in json.load(urllib.request.urlopen(f"{URL}/api/tags"))["models"] if tag["name"] == "caller:latest")
+        self.assertEqual((tag["capabilities"], tag["details"]["context_length"]), (["completion", "tools"], 8192))
         self.assertEqual(self.client.show("talker").modelinfo["llama.block_count"], 1)
         self.assertEqual([line.status for line in self.client.pull("talker", stream=True)][-1], "success")
         self.client.generate("talker")

@@ -9,7 +9,7 @@ use anyhow::{Result, anyhow};
 static IS_CAUGHT: AtomicBool = AtomicBool::new(false);
 static IS_PRESSED: AtomicBool = AtomicBool::new(false);
 
-/// While this lives, a first Ctrl-C is only noted. A second, before [`Self::reset`], ends the program.
+/// While this lives, a first Ctrl-C is only noted. A second ends the program.
 pub struct Catch(());
 
 impl Catch {
@@ -20,6 +20,7 @@ impl Catch {
                 exit();
             }
         };
+        IS_PRESSED.store(false, Relaxed);
         IS_CAUGHT.store(true, Relaxed);
         let installed = INSTALLED.get_or_init(|| ctrlc::set_handler(handle));
         installed.as_ref().map(|()| Self(())).map_err(|cause| anyhow!("cannot catch Ctrl-C: {cause}"))
@@ -27,10 +28,6 @@ impl Catch {
 
     pub fn is_pressed(&self) -> bool {
         IS_PRESSED.load(Relaxed)
-    }
-
-    pub fn reset(&self) {
-        IS_PRESSED.store(false, Relaxed);
     }
 }
 

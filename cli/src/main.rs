@@ -1,21 +1,24 @@
 //! The `onecopy` command.
 
 mod arguments;
+mod chat_template;
 mod choice;
 mod commands;
 mod ctrl_c;
 mod input;
 mod loading;
+mod sampling;
 mod store;
+mod table;
 mod text;
 
 use std::process::{self, ExitCode};
 use std::{io, panic};
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 #[derive(Parser)]
-#[command(name = "onecopy", version, about)]
+#[command(name = "onecopy", version, about, args_override_self = true)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -27,21 +30,35 @@ enum Command {
     Run(Box<commands::run::Args>),
     /// Serve models through Ollama's and OpenAI's HTTP APIs
     #[cfg(feature = "serve")]
+    #[command(alias = "start")]
     Serve(Box<commands::serve::Args>),
     /// Measure how fast a device runs a model
-    Bench(commands::bench::Args),
-    /// Show where a model would run and the memory that it would take, without loading it
+    Bench(Box<commands::bench::Args>),
+    /// Show where a model would run, its memory and its likely speed, or what this machine can run
     Plan(commands::plan::Args),
     /// List the GPUs, with the ids that --device takes
     Devices(commands::devices::Args),
     /// Find out why a GPU is not used, and check its arithmetic
     Doctor(commands::doctor::Args),
     /// List the models on this machine, and whether each fits it
+    #[command(visible_alias = "ls")]
     List(commands::list::Args),
     /// Download or update a model, and print the path of its GGUF file
     Pull(commands::pull::Args),
-    /// Delete models that onecopy downloaded
+    /// Make a model from a Modelfile, without copying its weights
+    Create(commands::create::CreateArgs),
+    /// Give a model another name, without copying its weights
+    Cp(commands::create::CopyArgs),
+    /// Delete models that onecopy downloaded or created
     Rm(commands::rm::Args),
+    /// List the models that a running server has loaded
+    #[cfg(feature = "serve")]
+    Ps(commands::loaded::PsArgs),
+    /// Have a running server unload models
+    #[cfg(feature = "serve")]
+    Stop(commands::loaded::StopArgs),
+    /// Show what a model is, and its stored settings
+    Show(commands::show::Args),
     /// Show a model's metadata and tensors
     Inspect(commands::inspect::Args),
     /// Print the token ids of a text
@@ -59,22 +76,29 @@ fn main() -> ExitCode {
     if std::env::var_os("ONECOPY_LABELS").is_some_and(|value| value == "1") {
         onecopy::device::label_pipelines();
     }
-    let result = match parse().command {
+    let result = parse().and_then(|cli| match cli.command {
         Command::Run(args) => commands::run::run(*args),
         #[cfg(feature = "serve")]
         Command::Serve(args) => commands::serve::run(*args),
-        Command::Bench(args) => commands::bench::run(args),
+        Command::Bench(args) => commands::bench::run(*args),
         Command::Plan(args) => commands::plan::run(args),
         Command::Devices(args) => commands::devices::run(args),
         Command::Doctor(args) => commands::doctor::run(args),
         Command::List(args) => commands::list::run(args),
         Command::Pull(args) => commands::pull::run(args),
+        Command::Create(args) => commands::create::create(args),
+        Command::Cp(args) => commands::create::copy(args),
         Command::Rm(args) => commands::rm::run(args),
+        #[cfg(feature = "serve")]
+        Command::Ps(args) => commands::loaded::ps(args),
+        #[cfg(feature = "serve")]
+        Command::Stop(args) => commands::loaded::stop(args),
+        Command::Show(args) => commands::show::run(args),
         Command::Inspect(args) => commands::inspect::run(args),
         Command::Tokenize(args) => commands::tokenize::run(args),
         Command::Perplexity(args) => commands::perplexity::run(args),
-        Command::Completions(args) => commands::completions::run(args, Cli::command()),
-    };
+        Command::Completions(args) => commands::completions::run(args, command()),
+    });
     match result {
         Ok(()) => ExitCode::SUCCESS,
         // Only a bare I/O error is our own output's: a download's broken pipe comes with context.
@@ -86,16 +110,22 @@ fn main() -> ExitCode {
     }
 }
 
+fn command() -> clap::Command {
+    Cli::command().mut_subcommands(arguments::with_spellings_in_help)
+}
+
 /// clap quotes a wrong argument as it is, and the shell may have made that from a file's name.
-fn parse() -> Cli {
-    Cli::try_parse_from(arguments::all()).unwrap_or_else(|error| {
-        if error.use_stderr() && arguments::all().any(|argument| argument.to_string_lossy().contains(text::is_command))
-        {
+fn parse() -> anyhow::Result<Cli> {
+    let program = command();
+    let words = arguments::translate(std::env::args_os().collect(), &program)?;
+    let parsed = program.try_get_matches_from(&words).and_then(|matches| Cli::from_arg_matches(&matches));
+    Ok(parsed.unwrap_or_else(|error| {
+        if error.use_stderr() && words.iter().any(|word| word.to_string_lossy().contains(text::is_command)) {
             text::note(error.to_string().trim_end());
             process::exit(error.exit_code());
         }
         error.exit()
-    })
+    }))
 }
 
 /// A panic's message may quote a file. One that a template causes comes back as an error, so it is not shown at all.

@@ -6,7 +6,7 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
-use onecopy::{Message, Role, Tokenizer, frontend};
+use onecopy::{Message, Tokenizer, frontend};
 use onecopy_store::model::{LocalModel, Preview};
 use onecopy_store::{Environment, Error, Event, Observer};
 
@@ -30,9 +30,9 @@ fn usable(model: &Preview, replaced: Option<&Preview>) -> Result<(), String> {
 }
 
 fn try_chat(model: &Preview, tokenizer: &Tokenizer) -> Result<(), String> {
-    let found = frontend::chat_template(&model.header, tokenizer, model.preset.template.as_deref());
+    let found = frontend::chat_template(&model.header, tokenizer, None, model.preset.template.as_deref());
     let (template, _) = found.map_err(|error| error.to_string())?.ok_or("it has no chat template")?;
-    template.render(&[Message::new(Role::User, "Hello")]).map(drop).map_err(|error| error.to_string())
+    template.render(&[Message::user("Hello")]).map(drop).map_err(|error| error.to_string())
 }
 
 /// The folder for tunings and the chat's history: `ONECOPY_CACHE`, or `onecopy` in the system's place for caches.
@@ -61,7 +61,7 @@ pub fn preview(model: &OsStr) -> Result<Preview, Error> {
 }
 
 /// Prints notices on standard error, and a bar for each job if that is a terminal.
-fn terminal() -> Observer {
+pub fn terminal() -> Observer {
     let mut bar = ProgressBar::hidden();
     Observer::new(move |event| {
         match event {

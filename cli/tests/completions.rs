@@ -41,7 +41,7 @@ fn bash_completes_commands_flags_and_values() {
     for (typed, offered) in [
         ("doc", "doctor"),
         ("run --chat-t", "--chat-template"),
-        ("bench --shape 1", "14b 1b"),
+        ("bench --shape 1", "1b 14b"),
         ("completions z", "zsh"),
     ] {
         let mut bash = Command::new("bash");

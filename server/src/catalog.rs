@@ -1,18 +1,19 @@
 //! The models that clients can name: those of the stores, and those that the operator named on the command line.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use onecopy_loader::gguf::Stamp;
-use onecopy_store::Environment;
 use onecopy_store::catalog::{self as stored, Entry};
 use onecopy_store::model::LocalModel;
+use onecopy_store::{Environment, OllamaName};
 
-use crate::failure::{Outcome, blocking};
+use crate::failure::{Failure, Outcome, blocking};
 
 /// A model's file as it is now, which many names may share.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone)]
 pub struct Weights {
     pub path: PathBuf,
     /// Each shard has a stamp.
@@ -23,6 +24,11 @@ impl Weights {
     fn of(model: &LocalModel) -> Result<Self> {
         let path = model.path().canonicalize().with_context(|| format!("cannot read {}", model.path().display()))?;
         Ok(Self { path, stamps: model.stamps()? })
+    }
+
+    /// Whether both are the same bytes of one file. A model that was created here has it under another path.
+    pub fn matches(&self, other: &Self) -> bool {
+        self.stamps.len() == other.stamps.len() && self.stamps.iter().zip(&other.stamps).all(|(a, b)| a.matches(*b))
     }
 }
 
@@ -40,11 +46,13 @@ struct Offered {
 pub struct Catalog {
     pub environment: Environment,
     named: Arc<Vec<Offered>>,
+    /// A name for each file that the operator gave, be it in a store or not.
+    featured: Arc<BTreeMap<PathBuf, String>>,
 }
 
 impl Catalog {
     pub fn new(environment: Environment) -> Self {
-        Self { environment, named: Arc::default() }
+        Self { environment, named: Arc::default(), featured: Arc::default() }
     }
 
     pub fn add(&mut self, name: &str, model: LocalModel, stored: Option<&str>) -> Result<()> {
@@ -53,8 +61,31 @@ impl Catalog {
             let problem = format!("two models have the name {name}; give each its own, as NAME=MODEL");
             bail!(onecopy::Error::InvalidOption(problem));
         }
+        self.feature(&name, &model);
         Arc::make_mut(&mut self.named).push(Offered { name, model, stored: stored.map(str::to_owned) });
         Ok(())
+    }
+
+    pub fn feature(&mut self, name: &str, model: &LocalModel) {
+        Arc::make_mut(&mut self.featured).entry(model.path().to_owned()).or_insert_with(|| name.to_owned());
+    }
+
+    /// `name`, or with none that of the operator's only model, or else of the only one that there is.
+    pub async fn name_or_only(&self, name: Option<String>) -> Outcome<String> {
+        let mut names = match name {
+            Some(name) => return Ok(name),
+            None if self.featured.is_empty() => self.entries().await?.into_iter().map(|entry| entry.name).collect(),
+            None => Vec::from_iter(self.featured.values().cloned()),
+        };
+        let problem = format!("model is required, since the server has {} models", names.len());
+        names.pop().filter(|_| names.is_empty()).ok_or_else(|| Failure::bad_request(problem))
+    }
+
+    /// Whether a model that is made under this name would take the place of one of the operator's.
+    pub fn is_reserved(&self, name: &str) -> bool {
+        let key = |name: &str| OllamaName::parse(name).map(|name| name.key());
+        let mut taken = self.named.iter().flat_map(|own| [&own.name].into_iter().chain(&own.stored));
+        taken.any(|own| key(own).is_some_and(|own| Some(own) == key(name)))
     }
 
     pub fn is_named_by_operator(&self, name: &str) -> bool {
@@ -78,6 +109,11 @@ impl Catalog {
         found.map_or_else(|| offered.model.clone(), |entry| entry.model)
     }
 
+    /// As [`Self::find`], but it blocks.
+    pub fn entry(&self, name: &str) -> Result<Entry, onecopy_store::Error> {
+        self.position(name).map_or_else(|| stored::find(&self.environment, name), |at| self.own_entry(at))
+    }
+
     pub async fn find(&self, name: &str) -> Outcome<Entry> {
         Ok(self.find_weights(name).await?.0)
     }
@@ -85,9 +121,7 @@ impl Catalog {
     pub async fn find_weights(&self, name: &str) -> Outcome<(Entry, Weights)> {
         let (catalog, name) = (self.clone(), name.to_owned());
         blocking(move || {
-            let entry = catalog
-                .position(&name)
-                .map_or_else(|| stored::find(&catalog.environment, &name), |at| catalog.own_entry(at))?;
+            let entry = catalog.entry(&name)?;
             let weights = Weights::of(&entry.model)?;
             Ok((entry, weights))
         })

@@ -112,7 +112,7 @@ impl From<onecopy_store::Error> for Failure {
         use onecopy_store::Error::*;
         let message = error.to_string();
         match error {
-            InvalidName(_) | Unsupported(_) => Self::bad_request(message),
+            InvalidName(_) | Invalid(_) | Unsupported(_) => Self::bad_request(message),
             NotFound(_) => Self::new(StatusCode::NOT_FOUND, message).with_code("model_not_found"),
             NotOurs(_) => Self::new(StatusCode::FORBIDDEN, message),
             Cancelled | Failed(_) => Self::internal(message),

@@ -13,6 +13,7 @@
 
 mod admission;
 mod catalog;
+mod client;
 mod conversation;
 mod embedding;
 mod failure;
@@ -27,6 +28,7 @@ mod server;
 mod service;
 mod settings;
 
+pub use client::{Client, LoadedModel};
 pub use http::address::Address;
 pub use http::guard::Access;
 pub use keep_alive::KeepAlive;

@@ -66,6 +66,11 @@ impl Server {
         self.service.catalog.add(name, model, Some(stored))
     }
 
+    /// Notes a model that a store has under this name as one of the operator's, for requests that name none.
+    pub fn feature(&mut self, stored: &str, model: &LocalModel) {
+        self.service.catalog.feature(stored, model);
+    }
+
     /// Where it listens, with the port that the system chose if 0 was asked for.
     pub fn address(&self) -> SocketAddr {
         self.address

@@ -12,20 +12,23 @@ use crate::failure::{Failure, Outcome};
 use crate::http::body::BodyLimits;
 use crate::metrics::Metrics;
 use crate::pool::{ModelLoader, ModelPool};
+use crate::protocols::ollama::KnownTraits;
 use crate::settings::Settings;
 
-const PULLS_AT_ONCE: usize = 4;
+const TRANSFERS_AT_ONCE: usize = 4;
 const PREPARATIONS_AT_ONCE: usize = 4;
 
 pub struct Service {
     pub catalog: Catalog,
+    pub known_traits: KnownTraits,
     pub pool: Arc<ModelPool>,
     pub metrics: Arc<Metrics>,
     pub bodies: BodyLimits,
     /// This has a place for each request that is running or waiting.
     pub queue: Arc<Semaphore>,
     pub queue_length: usize,
-    pub pulls: Arc<Semaphore>,
+    /// This limits how many models are being pulled, uploaded or created.
+    pub transfers: Arc<Semaphore>,
     /// This limits how many prompts and schemas are being prepared.
     pub preparations: Arc<Semaphore>,
 }
@@ -40,7 +43,8 @@ impl Service {
             bodies: BodyLimits::new(settings.client_timeout),
             queue: Arc::new(Semaphore::new(queue_length)),
             queue_length,
-            pulls: Arc::new(Semaphore::new(PULLS_AT_ONCE)),
+            known_traits: KnownTraits::default(),
+            transfers: Arc::new(Semaphore::new(TRANSFERS_AT_ONCE)),
             preparations: Arc::new(Semaphore::new(PREPARATIONS_AT_ONCE)),
         })
     }

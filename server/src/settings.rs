@@ -2,6 +2,9 @@
 
 use std::time::Duration;
 
+use onecopy::frontend::ChosenTemplate;
+use onecopy_loader::overrides::Overrides;
+
 use crate::http::address::Address;
 use crate::http::guard::Access;
 use crate::keep_alive::KeepAlive;
@@ -25,6 +28,10 @@ pub struct Settings {
     pub client_timeout: Duration,
     /// How long requests may go on once the server has been asked to stop.
     pub drain_timeout: Duration,
+    /// How answers are sampled and where they end, unless their requests say. It comes before a model's own settings.
+    pub sampling: Overrides,
+    /// The chat template of every model, in the place of its own.
+    pub chat_template: Option<ChosenTemplate>,
     /// Whether every request is logged, and not only those that fail here.
     pub verbose: bool,
 }

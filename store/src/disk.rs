@@ -54,13 +54,24 @@ pub fn write_whole(path: &Path, temporary: &Path, bytes: &[u8]) -> Result<()> {
         .map_err(cannot_write(path))
 }
 
-/// Deletes a file or a link, and gives the file's size: 0 for a link, and `None` if nothing is there.
+/// Deletes a file or a link, and gives the bytes freed: 0 if the file has another name, and `None` if nothing is there.
 pub fn delete(path: &Path) -> Result<Option<u64>> {
     match path.symlink_metadata().and_then(|about| fs::remove_file(path).map(|()| about)) {
-        Ok(about) => Ok(Some(if about.is_file() { about.len() } else { 0 })),
+        Ok(about) => Ok(Some(if about.is_file() && links(&about) == 1 { about.len() } else { 0 })),
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         Err(error) => Err(error).with_context(|| format!("cannot delete {}", path.display())),
     }
+}
+
+#[cfg(unix)]
+fn links(about: &fs::Metadata) -> u64 {
+    std::os::unix::fs::MetadataExt::nlink(about)
+}
+
+/// The standard library cannot count them on Windows.
+#[cfg(not(unix))]
+fn links(_: &fs::Metadata) -> u64 {
+    1
 }
 
 /// Removes every folder at or under `folder` that holds no file. Links are not followed.

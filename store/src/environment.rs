@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use crate::error::Error;
 use crate::model::Preview;
 
 /// Says why a model cannot be used, or cannot take the place of the one that it would replace.
@@ -50,6 +51,19 @@ impl Environment {
         let value = self.raw(name)?;
         let unquoted = value.to_str().map(|text| text.trim().trim_matches(['"', '\'']).into());
         Some(unquoted.unwrap_or(value)).filter(|value| !value.is_empty())
+    }
+
+    /// One of Ollama's variables that holds a number, where 0 means none.
+    pub fn ollamas_count(&self, name: &str) -> Result<Option<u64>, Error> {
+        let Some(text) = self.ollamas(name) else { return Ok(None) };
+        let count = text.to_str().and_then(|text| text.parse().ok());
+        Ok(Some(count.ok_or_else(|| Error::Invalid(format!("{name} is {text:?}, not a number")))?)
+            .filter(|&count| count > 0))
+    }
+
+    /// Whether one of Ollama's switches is on. There, any value but a word for false turns it on.
+    pub fn is_on_in_ollama(&self, name: &str) -> bool {
+        self.ollamas(name).is_some_and(|value| !["0", "f", "false"].iter().any(|word| value.eq_ignore_ascii_case(word)))
     }
 
     /// Whether a variable is true to the hub's own client.

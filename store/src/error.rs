@@ -6,6 +6,9 @@ pub enum Error {
     /// The text is no model's name.
     #[error("{0}")]
     InvalidName(String),
+    /// A setting, a Modelfile, a request to make a model, or a file that those name, is faulty.
+    #[error("{0}")]
+    Invalid(String),
     /// The model is there and is of no use to us, such as one with an adapter or one in Ollama's cloud.
     #[error("{0}")]
     Unsupported(String),
@@ -35,6 +38,7 @@ impl From<anyhow::Error> for Error {
         let message = format!("{error:#}");
         match error.downcast_ref() {
             Some(Self::Cancelled) => Self::Cancelled,
+            Some(Self::Invalid(_)) => Self::Invalid(message),
             Some(Self::NotFound(_)) => Self::NotFound(message),
             Some(Self::Unsupported(_)) => Self::Unsupported(message),
             _ => Self::Failed(message),

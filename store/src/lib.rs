@@ -8,10 +8,12 @@
 //! |---|---|
 //! | Get the model that a user's argument names, be it a path or a name | [`resolve`], [`pull`], [`preview`] |
 //! | List, find, pull and delete by name alone, as a server's clients may | [`catalog`] |
+//! | Make a model of another, from a Modelfile or a request | [`created`] |
 //! | See every model in every store, damaged ones too | [`Stores`] |
 
 pub mod catalog;
 mod convert;
+pub mod created;
 mod disk;
 mod environment;
 mod error;

@@ -24,6 +24,11 @@ pub fn resolve(environment: &Environment, model: &OsStr, observer: Observer) -> 
     Ok(locate(environment, model, observer)?.fetch(environment)?)
 }
 
+/// As [`resolve`], for a text that is never taken for a path. `None` if it could only be one.
+pub fn resolve_name(environment: &Environment, name: &str, observer: Observer) -> Result<Option<LocalModel>> {
+    by_name(environment, name, observer)?.map(|source| source.fetch(environment)).transpose()
+}
+
 /// What [`resolve`] would give, without downloading any weights.
 pub fn preview(environment: &Environment, model: &OsStr, observer: Observer) -> Result<Preview, Error> {
     let source = locate(environment, model, observer)?;

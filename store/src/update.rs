@@ -25,6 +25,7 @@ pub fn pull(environment: &Environment, model: &OsStr, observer: Observer) -> Res
 pub fn update(environment: &Environment, name: &str, found: Named, observer: &Observer) -> Result<LocalModel> {
     let keeper = match found.store {
         StoreKind::Cache => None,
+        StoreKind::Created => Some("the models that were created here, where only `create`"),
         StoreKind::Ollama => Some("Ollama's store, where only `ollama pull`"),
         StoreKind::LmStudio => Some("LM Studio's folder, where only LM Studio"),
     };

@@ -80,7 +80,7 @@ impl<'a> Report<'a> {
         }
         Self {
             gguf_version: header.version(),
-            parameters: tensors.clone().map(|tensor| tensor.dims.iter().product()).fold(0, u64::saturating_add),
+            parameters: header.parameters(),
             tensor_bytes: types.values().map(|total| total.bytes).sum(),
             reason: loading::runnable(header).err().map(|error| error.to_string()),
             settings: preset.to_json(),

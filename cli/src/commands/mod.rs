@@ -1,9 +1,12 @@
 pub mod bench;
 pub mod completions;
+pub mod create;
 pub mod devices;
 pub mod doctor;
 pub mod inspect;
 pub mod list;
+#[cfg(feature = "serve")]
+pub mod loaded;
 pub mod perplexity;
 pub mod plan;
 pub mod pull;
@@ -11,4 +14,5 @@ pub mod rm;
 pub mod run;
 #[cfg(feature = "serve")]
 pub mod serve;
+pub mod show;
 pub mod tokenize;

@@ -45,11 +45,12 @@ struct Report {
 }
 
 pub fn run(mut args: Args) -> Result<()> {
-    let window = *args.placement.ctx.get_or_insert(DEFAULT_WINDOW);
+    let window = args.placement.context().unwrap_or(DEFAULT_WINDOW);
+    args.placement.set_context(Some(window));
     if window < 8 {
         return Err(wrong_usage(format!("--ctx is {window}; a window must have at least 8 tokens")));
     }
-    args.placement.devices.check()?;
+    args.placement.devices.find()?;
     let (file, _) = loading::open(&args.model)?;
     let tokenizer = loading::runnable(file.header())?;
     let input = input::read_file(&args.file)?;

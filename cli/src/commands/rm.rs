@@ -1,4 +1,4 @@
-//! `onecopy rm`: deletes models that we downloaded.
+//! `onecopy rm`: deletes models that we downloaded or created.
 
 use std::io::{self, Write};
 use std::path::Path;

@@ -9,9 +9,12 @@ use anyhow::{Context, Result};
 use clap::value_parser;
 use onecopy::{Draft, Gguf, Model, Options, frontend};
 use onecopy_server::{Access, Address, KeepAlive, ModelLoader, Server, Settings};
+use onecopy_store::OllamaName;
 
 use crate::arguments::wrong_usage;
+use crate::chat_template::ChatTemplateArgs;
 use crate::loading::{self, DraftArgs, ModelArgs};
+use crate::sampling::SamplingArgs;
 use crate::store;
 
 const DEFAULT_PARALLEL: u16 = 4;
@@ -23,6 +26,9 @@ pub struct Args {
     /// Models to offer beside those of `onecopy list`: a GGUF file, under the name of its file unless NAME is given
     #[arg(value_name = "[NAME=]MODEL")]
     models: Vec<OsString>,
+    /// The name of the one MODEL, or several names with commas between them
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    alias: Vec<String>,
     /// Where to listen; 0.0.0.0 lets other machines in
     #[arg(long, env = "OLLAMA_HOST", value_name = "HOST[:PORT]", default_value = "127.0.0.1:11434")]
     host: Address,
@@ -42,9 +48,9 @@ pub struct Args {
     #[arg(short, long)]
     verbose: bool,
     /// Requests that a model works on together, as far as there is memory for their texts
-    #[arg(long, env = "OLLAMA_NUM_PARALLEL", value_name = "N", default_value_t = DEFAULT_PARALLEL)]
-    #[arg(value_parser = value_parser!(u16).range(0..=256))]
-    parallel: u16,
+    #[arg(long, env = "OLLAMA_NUM_PARALLEL", value_name = "N", default_value_t = DEFAULT_PARALLEL as i16)]
+    #[arg(value_parser = value_parser!(i16).range(-1..=256))]
+    parallel: i16,
     /// How long an idle model stays loaded, unless its request says: 30s, 5m, 1h, 0, or -1 for ever
     #[arg(long, env = "OLLAMA_KEEP_ALIVE", value_name = "TIME", default_value = "5m", allow_hyphen_values = true)]
     keep_alive: KeepAlive,
@@ -55,7 +61,11 @@ pub struct Args {
     #[arg(long, value_name = "SIZE", value_parser = size)]
     prompt_cache: Option<u64>,
     #[command(flatten)]
+    template: ChatTemplateArgs,
+    #[command(flatten)]
     access: AccessArgs,
+    #[command(flatten)]
+    sampling: SamplingArgs,
     #[command(flatten)]
     placement: ModelArgs,
     #[command(flatten)]
@@ -77,7 +87,7 @@ struct AccessArgs {
 }
 
 /// clap takes a variable as it is. Ollama drops the spaces and quotes around it, and takes an empty one as unset.
-fn as_in_ollama(flag: clap::Arg) -> clap::Arg {
+pub fn as_in_ollama(flag: clap::Arg) -> clap::Arg {
     let Some(name) = flag.get_env().and_then(OsStr::to_str).filter(|name| name.starts_with("OLLAMA_")) else {
         return flag;
     };
@@ -95,21 +105,29 @@ fn size(text: &str) -> Result<u64, &'static str> {
     bytes.ok_or("it should be a number with a unit, such as 500MiB or 10GB")
 }
 
-pub fn run(args: Args) -> Result<()> {
+pub fn run(mut args: Args) -> Result<()> {
     onecopy_server::limit_allocator();
+    args.placement.heed_ollama()?;
+    let (sampling, chat_template) = (args.sampling.overrides(), args.template.read()?);
+    sampling.check().map_err(wrong_usage)?;
+    if !args.alias.is_empty() && args.models.len() != 1 {
+        return Err(wrong_usage("--alias needs one model; give each of several its name as NAME=MODEL"));
+    }
     let AccessArgs { api_key, origins, host_names } = args.access;
-    // In Ollama's variables, 0 asks for the default.
+    // In Ollama's variables, 0 asks for the default, as -1 does in llama.cpp's flags.
     let or_default = |count: u16, default: u16| usize::from(if count == 0 { default } else { count });
     let settings = Settings {
         address: args.host.with_port(args.port),
         access: Access { api_key, origins, host_names },
-        parallel: or_default(args.parallel, DEFAULT_PARALLEL),
+        parallel: or_default(args.parallel.max(0).unsigned_abs(), DEFAULT_PARALLEL),
         max_queue: args.max_queue.into(),
         max_loaded_models: or_default(args.max_loaded_models, DEFAULT_LOADED_MODELS),
         keep_alive: args.keep_alive,
         client_timeout: Duration::from_secs(args.client_timeout.into()),
         drain_timeout: Duration::from_secs(args.drain_timeout.into()),
-        verbose: args.verbose,
+        sampling,
+        chat_template: chat_template.clone(),
+        verbose: args.verbose || store::environment().is_on_in_ollama("OLLAMA_DEBUG"),
     };
     let folder = || store::cache_folder().context("there is no folder for --prompt-cache; set ONECOPY_CACHE");
     let prompt_cache = args.prompt_cache.filter(|&bytes| bytes > 0);
@@ -118,17 +136,23 @@ pub fn run(args: Args) -> Result<()> {
     let loader = Loader { placement: args.placement, draft: draft.clone(), prompt_cache };
     let (mut server, mut matches) = (Server::bind(settings, store::environment(), loader)?, Vec::new());
     for argument in &args.models {
-        let (name, model) = split(argument)?;
+        let (names, model) = split(argument, &args.alias)?;
         let local = store::resolve(model)?;
         let (file, _) = local.open().with_context(|| format!("cannot load {model:?}"))?;
         if let Draft::Model(drafter) = &draft {
             matches.push(frontend::drafter(file.header(), drafter.clone()));
         }
-        match (name, model.to_str().filter(|model| !Path::new(model).exists())) {
-            (Some(name), Some(stored)) => server.offer_stored(name, local, stored)?,
-            (Some(name), None) => server.offer(name, local)?,
-            (None, _) => {}
+        if let Some(chosen) = &chat_template {
+            chosen.compile(&loading::runnable(file.header())?).context("cannot use --chat-template")?;
         }
+        let stored = model.to_str().filter(|model| !Path::new(model).exists());
+        for name in names {
+            match stored {
+                Some(stored) => server.offer_stored(name, local.clone(), stored)?,
+                None => server.offer(name, local.clone())?,
+            }
+        }
+        stored.inspect(|stored| server.feature(stored, &local));
     }
     // A drafter must suit one of the models that are named with it.
     matches.into_iter().reduce(Result::or).transpose()?;
@@ -155,23 +179,23 @@ impl ModelLoader for Loader {
     }
 }
 
-/// Splits `[NAME=]MODEL`. A file has the name of its stem unless it is given one. Any other model already has a name.
-fn split(argument: &OsStr) -> Result<(Option<&str>, &OsStr)> {
-    let path = Path::new(argument);
+/// The names and the model in `[NAME=]MODEL`. A file has the name of its stem unless it is given one. Any other model
+/// already has a name.
+fn split<'a>(argument: &'a OsStr, aliases: &'a [String]) -> Result<(Vec<&'a str>, &'a OsStr)> {
+    let (path, mut names) = (Path::new(argument), Vec::from_iter(aliases.iter().map(|alias| alias.trim())));
     let (name, model) = match argument.to_str().and_then(|text| text.split_once('=')) {
-        _ if path.exists() => (path.file_stem().and_then(OsStr::to_str).unwrap_or_default(), argument),
-        Some((name, model)) => (name, model.as_ref()),
-        None => return Ok((None, argument)),
+        _ if path.exists() => {
+            (names.is_empty().then(|| path.file_stem().and_then(OsStr::to_str).unwrap_or_default()), argument)
+        }
+        Some((name, model)) => (Some(name), model.as_ref()),
+        None => (None, argument),
     };
+    names.extend(name);
     // The `ollama` command refuses other names.
-    let is_part = |part: &str| {
-        part.starts_with(|letter: char| letter.is_ascii_alphanumeric())
-            && part.chars().all(|letter| letter.is_ascii_alphanumeric() || "_-.".contains(letter))
-    };
-    if !name.splitn(2, ':').all(is_part) {
-        return Err(wrong_usage(format!(
+    match names.iter().find(|name| OllamaName::parse(name).is_none()) {
+        Some(name) => Err(wrong_usage(format!(
             "{name:?} cannot be a model's name; write NAME=MODEL or NAME:TAG=MODEL, with letters, digits, _, - and ."
-        )));
+        ))),
+        None => Ok((names, model)),
     }
-    Ok((Some(name), model))
 }

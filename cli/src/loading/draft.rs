@@ -7,6 +7,7 @@ use anyhow::Result;
 use onecopy::{Draft, Header, frontend};
 use onecopy_store::model::Preset;
 
+use crate::arguments::wrong_usage;
 use crate::text::warn_of;
 
 #[derive(Debug, clap::Args)]
@@ -14,7 +15,6 @@ pub struct DraftArgs {
     /// What guesses tokens ahead, which changes only the speed: the text's own repetitions (lookup), those and the
     /// model's own drafter (auto), or those and a small model with the same vocabulary
     #[arg(long, value_name = "auto|off|lookup|MODEL", default_value = "auto", help_heading = "Placement")]
-    #[arg(visible_alias = "model-draft")]
     draft: OsString,
 }
 
@@ -29,6 +29,11 @@ impl DraftArgs {
             Some("auto") => Draft::Auto,
             Some("off") => Draft::Off,
             Some("lookup") => Draft::Lookup,
+            Some(count) if count.parse::<u32>().is_ok() => {
+                return Err(wrong_usage(
+                    "--draft takes auto, off, lookup or a model; how many tokens it drafts is measured",
+                ));
+            }
             _ => Draft::Model(Arc::new(super::open(&self.draft)?.0)),
         })
     }

@@ -14,9 +14,9 @@ use onecopy::{Draft, Gguf, Header, LoadEvent, Model, Options, Plan, Sampling, To
 use onecopy_store::model::{Preset, Preview};
 
 pub use self::draft::DraftArgs;
-pub use self::flags::ModelArgs;
+pub use self::flags::{ModelArgs, SWEPT_FLAGS};
 use self::wording::summary;
-pub use self::wording::{context_reason, drafter, experts_are_apart, label, limit, other_remedies, share};
+pub use self::wording::{context_reason, drafter, experts_are_apart, label, limit, other_remedies, share, slow_gpus};
 use crate::ctrl_c::{self, Catch};
 use crate::store;
 use crate::text::{mib, note, warn_of};
@@ -94,7 +94,7 @@ pub fn load_unless(
             }
             LoadEvent::Planned(plan) => {
                 note(summary(plan, options, reason));
-                drafter(plan).into_iter().for_each(note);
+                slow_gpus(plan).chain(drafter(plan)).for_each(note);
                 warn_if_untrained(plan);
             }
             LoadEvent::Refused { device, granted, .. } => {

@@ -34,6 +34,13 @@ pub fn summary(plan: &Plan, options: &Options, reason: &str) -> String {
     format!("{place}; {}{more}{checkpoints}, context {context}{limit}", mib(plan.reserved_bytes()))
 }
 
+/// A line for each GPU that the plan leaves out for its speed.
+pub fn slow_gpus(plan: &Plan) -> impl Iterator<Item = String> {
+    let line =
+        |name| format!("{name} is not used, since the CPU decodes faster; name it in --device to use it all the same");
+    plan.slower_than_cpu.iter().map(line)
+}
+
 /// Where the model's drafter runs, or why it does not, if there is one.
 pub fn drafter(plan: &Plan) -> Option<String> {
     let drafter = plan.drafter.as_ref()?;

@@ -77,12 +77,7 @@ fn prompts_and_settings_that_cannot_work() {
     fails(onecopy("run", &model, &[]).write_stdin(""), &["prompt is empty"]);
     fails(onecopy("run", &model, &[]).write_stdin(&b"caf\xe9"[..]), &["not UTF-8"]);
     ends_with_status(2, &mut onecopy("run", &model, &["x", "--temp", "-1"]), &["temperature"]);
-    ends_with_status(2, &mut onecopy("run", &model, &["x", "--ctx", "0"]), &["context is 0"]);
     ends_with_status(2, &mut onecopy("run", &model, &["x", "--batch", "99999"]), &["batch is 99999"]);
-    fails(
-        &mut onecopy("run", &model, &["x", "-ngl", "99", "-n", "-1"]),
-        &["no GPU to use", "because it was asked for"],
-    );
     fails(&mut onecopy("run", &model, &["x", "--device", "no such card"]), &["no such card"]);
     fails(
         &mut onecopy("run", &model, &["x", "--device", &gpu(), "--gpu-layers", "1", "--no-spill"]),

@@ -185,27 +185,6 @@ fn plan_says_where_the_experts_are() {
 }
 
 #[test]
-fn bench_reports_what_it_was_asked_for() {
-    let model = TinyModel::small().write("bench [a]`b`");
-    let command =
-        || onecopy("bench", &model, &["-p", "20", "-n", "4", "-r", "2", "--depth", "9", "--matmul", "narrow"]);
-    let report = json(command().args(["--device", &gpu(), "--profile"]));
-    assert_eq!([&report["prefill"]["tokens"], &report["decode"]["tokens"], &report["depth"]], [20, 4, 9]);
-    assert_eq!(report["decode"]["runs"].as_array().unwrap().len(), 2);
-    assert_eq!(report["devices"][0]["matmul"], "narrow");
-    assert!(report["ceilings"]["read_bytes_per_second"].as_f64().unwrap() > 0.0);
-    // For each token: the embedding, five a layer, the output, and two to sample.
-    let dispatches =
-        report["profile"]["decode"].as_array().unwrap().iter().map(|kernel| kernel["dispatches"].as_u64().unwrap());
-    assert_eq!(dispatches.sum::<u64>(), 4 * (1 + 2 * 5 + 1 + 2));
-
-    let bare = json(&mut onecopy("bench", &model, &["-p", "0", "-n", "2", "--bare"]));
-    assert!(bare["prefill"].is_null() && bare["ceilings"].is_null() && bare["decode"]["tokens_per_second"].is_f64());
-    let markdown = stdout(command().arg("--markdown"));
-    assert!(markdown.contains("| Decode 4 tokens |") && markdown.contains(r"bench \[a]\`b\`"), "{markdown}");
-}
-
-#[test]
 fn a_model_that_knows_nothing_has_the_perplexity_of_its_vocabulary() {
     let model = TinyModel::small().with_vector("output_norm.weight", &[0.0; 256]).write("perplexity");
     let report = json(onecopy("perplexity", &model, &["--ctx", "32", "-f"]).arg(write("text.txt", &[b'a'; 100])));

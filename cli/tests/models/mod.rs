@@ -1,6 +1,7 @@
 //! The binary, end to end, on tiny models that the tests write.
 
 mod bad_input;
+mod bench;
 mod chat;
 mod commands;
 mod draft;
@@ -8,6 +9,7 @@ mod embeddings;
 mod escapes;
 mod families;
 mod golden;
+mod habits;
 mod list;
 mod ollama;
 mod trained;

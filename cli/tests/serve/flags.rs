@@ -20,6 +20,31 @@ fn an_answer_is_what_run_prints() {
 }
 
 #[test]
+fn llama_servers_line_serves_and_ps_and_stop_reach_it() {
+    let home = Home::with(&[("tiny", &TINY)]);
+    home.write("m.gguf", saying(&["One", " two"]));
+    let line = "-m m.gguf -a me/own -ngl 99 -np -1 -c 512 --jinja --metrics --temp 0 -n 1 --api-key k";
+    let server = Server::at(home, &Vec::from_iter(line.split(' ')));
+    let answer =
+        server.send("POST", "/v1/completions", &[("Authorization", "Bearer k")], br#"{"prompt": "Hi"}"#).json();
+    assert_eq!([&answer["model"], &answer["choices"][0]["text"]], ["me/own:latest", "One"]);
+
+    let ask = |words: &[&str]| {
+        let mut command = server.home.onecopy(words);
+        command.env("OLLAMA_HOST", &server.address).env("ONECOPY_API_KEY", "k");
+        command
+    };
+    let listed = stdout(&mut ask(&["ps"]));
+    assert!(["me/own:latest", "100% CPU", "512", "5 minutes"].iter().all(|part| listed.contains(part)), "{listed}");
+    fails(&mut ask(&["stop", "absent"]), &["absent", "not found"]);
+    fails(&mut ask(&["ps", "--api-key", "x"]), &["API key is wrong"]);
+    stdout(&mut ask(&["stop", "me/own"]));
+    assert_eq!(stdout(&mut ask(&["ps"])).lines().count(), 1);
+    let closed = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string();
+    fails(&mut ask(&["ps", "--port", &closed]), &["no server answers", &closed]);
+}
+
+#[test]
 fn the_flags_of_access_reach_the_server() {
     let server = Server::tiny(&["--api-key", "k", "--origins", "https://page.example", "--host-names", "llm.example"]);
     let status = |path, header| server.send("GET", path, &[header], b"").status;
@@ -98,7 +123,7 @@ fn wrong_flags_and_files_stop_it_at_once() {
     home.write("broken.gguf", &TINY[..TINY.len() - 1000]);
     for (args, status, words) in [
         (&["--api-key", ""][..], 2, "API key"),
-        (&["--ctx", "0"], 2, "context is 0"),
+        (&["--batch", "0"], 2, "batch is 0"),
         (&["a b=tiny.gguf"], 2, "cannot be a model's name"),
         (&["tiny.gguf", "TINY=tiny.gguf"], 2, "two models"),
         (&["broken.gguf"], 1, "truncated"),
@@ -130,7 +155,12 @@ fn a_taken_port_is_blamed_on_what_holds_it() {
 #[test]
 fn settings_under_which_nothing_could_load_stop_it_at_once() {
     let server = Server::tiny(&[]);
-    fails(&mut command(&server.home, &["--device", "cpu", "--gpu-layers", "9"]).into(), &["need a GPU"]);
+    let mut with_no_gpu = command(&server.home, &["--device", "auto", "--no-spill"]);
+    with_no_gpu.env("GGML_VK_VISIBLE_DEVICES", "-1");
+    fails(&mut with_no_gpu.into(), &["needs a GPU"]);
+    ends_with_status(2, &mut command(&server.home, &["--top-p", "2"]).into(), &["top-p is 2"]);
+    ends_with_status(2, &mut command(&server.home, &["--alias", "a"]).into(), &["--alias needs one model"]);
+    fails(&mut command(&server.home, &["tiny", "--chat-template", "{{ messages"]).into(), &["--chat-template"]);
     let mut with_variable = command(&server.home, &[]);
     with_variable.env("OLLAMA_CONTEXT_LENGTH", "long");
     fails(&mut with_variable.into(), &["OLLAMA_CONTEXT_LENGTH", "long"]);

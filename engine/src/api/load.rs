@@ -166,7 +166,9 @@ impl Model {
         options: &Options,
         events: impl Fn(LoadEvent<'_>) -> ControlFlow<()> + Sync,
     ) -> Result<Self> {
-        Planner::new(file.header(), options)?.load(file, &events)
+        let planner = Planner::new(file.header(), options)?;
+        planner.measure_spare_gpus();
+        planner.load(file, &events)
     }
 
     /// Loads a GGUF file as it is read, once from start to end, and holds only a few megabytes of it at a time. This is

@@ -14,6 +14,7 @@ mod dialect_tests;
 mod draft_tests;
 mod drafter;
 mod embedding;
+pub mod estimate;
 #[cfg(test)]
 mod family_tests;
 mod generation;
@@ -45,6 +46,7 @@ mod stream_tests;
 mod tenant;
 #[cfg(test)]
 mod tests;
+pub mod timer;
 mod warm_up;
 
 use std::fmt;

@@ -1,6 +1,9 @@
-//! Output that follows a JSON schema or a regular expression, through llguidance.
+//! Output that follows a JSON schema, a regular expression or a grammar, through llguidance.
 
 pub mod dialect;
+mod gbnf;
+#[cfg(test)]
+mod gbnf_tests;
 mod javascript;
 mod limits;
 mod patterns;
@@ -78,6 +81,12 @@ impl Constraint {
         Self::new(model, TopLevelGrammar::from_regex(pattern), "regular expression")
     }
 
+    /// Text of a `grammar` in llama.cpp's notation, GBNF. A rule that names a token, such as `<think>`, is an error.
+    pub fn gbnf(model: &Model, grammar: &str) -> Result<Self> {
+        let lark = gbnf::to_lark(grammar).map_err(|cause| refused("grammar", cause))?;
+        Self::new(model, TopLevelGrammar::from_lark(lark), "grammar")
+    }
+
     fn new(model: &Model, grammar: TopLevelGrammar, kind: &str) -> Result<Self> {
         let factory = model.parser_factory().get_or_init(|| factory(model)).as_ref().map_err(Clone::clone)?;
         let compile = || {
@@ -96,10 +105,16 @@ impl Constraint {
     /// The constraint for what follows `text`, or `None` if no allowed text begins so.
     #[doc(hidden)]
     pub fn after(&self, text: &str) -> Option<Self> {
-        let (mut matcher, vocabulary) = (self.start.deep_clone(), self.start.tok_env().ok()?);
+        let vocabulary = self.start.tok_env().ok()?;
         let tokens = vocabulary.tok_trie().greedy_tokenize(text.as_bytes());
-        let is_whole = vocabulary.tok_trie().decode(&tokens) == text.as_bytes();
-        (is_whole && matcher.try_consume_tokens(&tokens).ok()? == tokens.len()).then(|| Self::starting_at(matcher))
+        self.after_tokens(&tokens).filter(|_| vocabulary.tok_trie().decode(&tokens) == text.as_bytes())
+    }
+
+    /// As [`Self::after`], for the text of these `tokens`.
+    #[doc(hidden)]
+    pub fn after_tokens(&self, tokens: &[u32]) -> Option<Self> {
+        let mut matcher = self.start.deep_clone();
+        (matcher.try_consume_tokens(tokens).ok()? == tokens.len()).then(|| Self::starting_at(matcher))
     }
 
     fn starting_at(matcher: Matcher) -> Self {

@@ -12,7 +12,7 @@ use crate::synthetic::Shape;
 use crate::testing::{self, END};
 use crate::{LogitMask, Model, Options};
 
-static MODEL: LazyLock<Model> = LazyLock::new(|| {
+pub static MODEL: LazyLock<Model> = LazyLock::new(|| {
     let (file, options) =
         (testing::with_text(&Shape::small("llama")), Options { context: Some(64), ..Options::default() });
     Model::load(file, &options, |_| ControlFlow::Continue(())).unwrap()
@@ -37,7 +37,7 @@ fn chain(count: usize, link: impl Fn(Value) -> Value) -> Value {
 }
 
 /// Whether each byte of `text` is allowed in its turn, and then the end.
-fn allows(mut constraint: Constraint, text: &str) -> bool {
+pub fn allows(mut constraint: Constraint, text: &str) -> bool {
     let tokens = Vec::from_iter(text.bytes().map(|byte| 3 + u32::from(byte)).chain([END]));
     (0..tokens.len()).all(|at| {
         let mut logits = vec![0.0; MODEL.vocabulary()];

@@ -68,7 +68,14 @@ impl Gpu {
         }
         let (_, info) = listing::list(&[report], |address| system.card_facts(address)).remove(0);
         let adopted = Some((device.clone(), queue.clone()));
-        Ok(Self { info, adapter: adapter.clone(), adopted, budget: Some(Budget::for_each_model(budget)), gate: None })
+        Ok(Self {
+            info,
+            adapter: adapter.clone(),
+            adopted,
+            budget: Some(Budget::for_each_model(budget)),
+            gate: None,
+            is_spare: false,
+        })
     }
 }
 

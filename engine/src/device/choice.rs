@@ -23,8 +23,9 @@ const ASKED_FOR: &str = "it was asked for";
 ///
 /// - `auto`: every visible hardware GPU, best first, if there is any. A blank list means the same.
 /// - `gpu`: the same, but it is an error if there is none.
-/// - `cpu`, which must come last. Alone, it leaves the GPUs' drivers untouched.
+/// - `cpu` or `none`, which must come last. Alone, it leaves the GPUs' drivers untouched.
 /// - an index into [`gpus`], a PCI address, part of a name, or the start of a UUID or of ROCm's id.
+/// - llama.cpp's name for a GPU, such as `Vulkan0`.
 pub fn choose(list: &str, visibility: &Visibility) -> Result<Choice> {
     let entries = gpu_entries(list)?;
     if entries.is_empty() {
@@ -34,7 +35,13 @@ pub fn choose(list: &str, visibility: &Visibility) -> Result<Choice> {
     let devices: Vec<DeviceInfo> = gpus.iter().map(|gpu| gpu.info.clone()).collect();
     let why_no_gpu = || diagnose(&devices, visibility).leading_cause().unwrap_or("there is no GPU").to_owned();
     let (indices, reason) = select(&entries, &devices, visibility, why_no_gpu)?;
-    let gpus = indices.into_iter().map(|index| gpus[index].clone()).collect();
+    let is_named = |index: usize| {
+        let named =
+            entries.iter().filter(|entry| !is_by_rank(entry)).flat_map(|entry| named_by(entry, &devices, visibility));
+        named.flatten().any(|device| device.index == index)
+    };
+    let gpu = |(place, index): (usize, usize)| Gpu { is_spare: place > 0 && !is_named(index), ..gpus[index].clone() };
+    let gpus = indices.into_iter().enumerate().map(gpu).collect();
     Ok(Choice { gpus, reason, notices: visibility.notices(&devices) })
 }
 
@@ -43,7 +50,7 @@ fn gpu_entries(list: &str) -> Result<Vec<&str>> {
     if list.trim().is_empty() {
         return Ok(vec!["auto"]);
     }
-    let is_cpu = |entry: &&str| entry.eq_ignore_ascii_case("cpu");
+    let is_cpu = |entry: &&str| entry.eq_ignore_ascii_case("cpu") || entry.eq_ignore_ascii_case("none");
     let mut entries: Vec<&str> = list.split(',').map(str::trim).collect();
     entries.pop_if(|entry| is_cpu(entry));
     let fault = if entries.contains(&"") {
@@ -70,11 +77,10 @@ fn select(
     let mut chosen = Vec::new();
     let mut reason = None;
     for entry in entries {
-        let required = entry.eq_ignore_ascii_case("gpu");
-        let by_rank = required || entry.eq_ignore_ascii_case("auto");
+        let (required, by_rank) = (entry.eq_ignore_ascii_case("gpu"), is_by_rank(entry));
         let named = match by_rank {
             true => devices.iter().filter(|device| device.is_hardware()).collect(),
-            false => named_by(entry, devices).map_err(refuse)?,
+            false => named_by(entry, devices, visibility).map_err(refuse)?,
         };
         let visible: Vec<&DeviceInfo> = named.iter().copied().filter(|device| hiding(device).is_none()).collect();
         if !visible.is_empty() {
@@ -97,8 +103,16 @@ fn select(
     Ok((chosen, reason.unwrap_or_else(why_no_gpu)))
 }
 
+fn is_by_rank(entry: &str) -> bool {
+    entry.eq_ignore_ascii_case("auto") || entry.eq_ignore_ascii_case("gpu")
+}
+
 /// The devices that an entry names, best first, or why it is unclear.
-fn named_by<'a>(entry: &str, devices: &'a [DeviceInfo]) -> Result<Vec<&'a DeviceInfo>, String> {
+fn named_by<'a>(
+    entry: &str,
+    devices: &'a [DeviceInfo],
+    visibility: &Visibility,
+) -> Result<Vec<&'a DeviceInfo>, String> {
     let those = |test: &dyn Fn(&DeviceInfo) -> bool| devices.iter().filter(|device| test(device)).collect::<Vec<_>>();
 
     // A longer number is a model, such as 4060. A short one is never part of a name, such as "LLVM 15".
@@ -108,8 +122,11 @@ fn named_by<'a>(entry: &str, devices: &'a [DeviceInfo]) -> Result<Vec<&'a Device
     if let Some(address) = PciAddress::parse(entry) {
         return Ok(those(&|device| device.pci_address == Some(address)));
     }
-    // Names come before ids, since a770 and 7900 are hexadecimal too.
     let part = entry.to_lowercase();
+    if let Some(Ok(number)) = part.strip_prefix("vulkan").map(str::parse::<usize>) {
+        return Ok(Vec::from_iter(visibility.in_llama_cpp(devices).get(number).copied()));
+    }
+    // Names come before ids, since a770 and 7900 are hexadecimal too.
     let mut by_name = those(&|device| device.name.to_lowercase().contains(&part));
     if by_name.iter().any(|device| device.is_hardware()) {
         by_name.retain(|device| device.is_hardware());
@@ -169,6 +186,7 @@ mod tests {
             ("a0a0", &[4]),
             ("GPU-21212121-2121-2121-2121-212121212121", &[0]),
             ("GPU-4B2C", &[2]),
+            ("Vulkan0,vulkan3", &[4, 1]),
         ] {
             assert_eq!(pick(list, &workstation(), "").unwrap().0, expected, "{list}");
         }
@@ -185,6 +203,9 @@ mod tests {
             ("auto,llvmpipe", &all[5..], "", Some(5), "it was asked for"),
             ("auto", &all[5..], "", None, "the cause"),
             ("auto", &all, "GGML_VK_VISIBLE_DEVICES=0", None, "the cause"),
+            ("Vulkan1", &all, "GGML_VK_VISIBLE_DEVICES=4,0", Some(5), "it was asked for"),
+            ("auto", &all[3..], "OLLAMA_IGPU_ENABLE=0", None, "the cause"),
+            ("auto", &all[4..], "OLLAMA_IGPU_ENABLE=1", Some(4), "it is the only usable GPU"),
             ("auto", &[], "", None, "the cause"),
         ] {
             let (chosen, said) = pick(list, devices, set).unwrap();

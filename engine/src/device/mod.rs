@@ -46,6 +46,8 @@ pub struct Gpu {
     pub(crate) budget: Option<Budget>,
     /// What a [`Loading`](crate::Loading) makes its submissions wait for.
     pub(crate) gate: Option<std::sync::Arc<Gate>>,
+    /// Whether [`choose`] added it behind a better one though nobody named it, so that it is used only if it helps.
+    pub(crate) is_spare: bool,
 }
 
 /// The most that a caller lets models take of a GPU.
@@ -99,7 +101,14 @@ pub fn gpus() -> Vec<Gpu> {
     let (adapters, reports): (Vec<_>, Vec<_>) = backend::adapters().into_iter().unzip();
     listing::list(&reports, |address| system.card_facts(address))
         .into_iter()
-        .map(|(report, info)| Gpu { info, adapter: adapters[report].clone(), adopted: None, budget: None, gate: None })
+        .map(|(report, info)| Gpu {
+            info,
+            adapter: adapters[report].clone(),
+            adopted: None,
+            budget: None,
+            gate: None,
+            is_spare: false,
+        })
         .collect()
 }
 

@@ -1,7 +1,7 @@
 //! The variables with which people hide GPUs from other programs, and expect them hidden here too.
 
-use super::DeviceInfo;
 use super::ids::{Vendor, id_starts_with};
+use super::{DeviceInfo, DeviceKind};
 
 /// Each variable with the maker whose cards it counts. Each picks among what those before it left, as HIP does
 /// after ROCr; the one for all makers counts in Vulkan's own list instead.
@@ -12,6 +12,9 @@ const FILTERS: [(&str, Option<Vendor>); 4] = [
     ("GGML_VK_VISIBLE_DEVICES", None),
 ];
 
+/// Ollama leaves out integrated GPUs when this is false.
+const INTEGRATED_SWITCH: &str = "OLLAMA_IGPU_ENABLE";
+
 /// The Vulkan loader acts on these itself. They matter here only as a reason why a card is missing.
 const LOADER_VARIABLES: [&str; 4] =
     ["VK_DRIVER_FILES", "VK_ICD_FILENAMES", "VK_LOADER_DRIVERS_SELECT", "VK_LOADER_DRIVERS_DISABLE"];
@@ -20,6 +23,7 @@ const LOADER_VARIABLES: [&str; 4] =
 #[derive(Debug, Clone, Default)]
 pub struct Visibility {
     filters: Vec<Filter>,
+    hides_integrated: bool,
     misspelt: bool,
     pub(super) loader_variable: Option<&'static str>,
 }
@@ -41,11 +45,14 @@ pub(super) struct Hidden {
 }
 
 impl Visibility {
-    /// Reads `ROCR_VISIBLE_DEVICES`, `HIP_VISIBLE_DEVICES`, `CUDA_VISIBLE_DEVICES` and `GGML_VK_VISIBLE_DEVICES`
-    /// through `lookup`, which is usually `|name| std::env::var(name).ok()`.
+    /// Reads `ROCR_VISIBLE_DEVICES`, `HIP_VISIBLE_DEVICES`, `CUDA_VISIBLE_DEVICES`, `GGML_VK_VISIBLE_DEVICES` and
+    /// `OLLAMA_IGPU_ENABLE` through `lookup`, which is usually `|name| std::env::var(name).ok()`.
     pub fn from_variables(lookup: impl Fn(&str) -> Option<String>) -> Self {
         let filter = |(variable, vendor)| Some(Filter { variable, vendor, value: lookup(variable)? });
+        let is_false =
+            |value: String| ["0", "f", "false"].contains(&value.to_lowercase().trim_matches([' ', '"', '\'']));
         Self {
+            hides_integrated: lookup(INTEGRATED_SWITCH).is_some_and(is_false),
             filters: FILTERS.into_iter().filter_map(filter).collect(),
             misspelt: lookup("ROCM_VISIBLE_DEVICES").is_some(),
             loader_variable: LOADER_VARIABLES.into_iter().find(|name| lookup(name).is_some_and(|set| !set.is_empty())),
@@ -83,8 +90,24 @@ impl Visibility {
             rest.extend(kept);
             visible = rest;
         }
+        for device in visible.iter().filter(|device| self.hides_integrated && device.kind == DeviceKind::Integrated) {
+            let notice = format!("{INTEGRATED_SWITCH} is off, which hides {}", device.name);
+            hidden.push(Hidden { index: device.index, variable: INTEGRATED_SWITCH, notice });
+        }
         hidden.sort_by_key(|hidden| hidden.index);
         hidden
+    }
+
+    /// The devices that llama.cpp calls `Vulkan0`, `Vulkan1` and so on: those that its variable lists, or else the GPUs in
+    /// Vulkan's order.
+    pub(super) fn in_llama_cpp<'a>(&self, devices: &'a [DeviceInfo]) -> Vec<&'a DeviceInfo> {
+        if let Some(filter) = self.filters.iter().find(|filter| filter.vendor.is_none()) {
+            let at = |place| devices.iter().find(|device| device.vulkan_indices.contains(&place));
+            return filter.places().map_while(at).collect();
+        }
+        let mut gpus = Vec::from_iter(devices.iter().filter(|gpu| gpu.is_hardware() && !gpu.vulkan_indices.is_empty()));
+        gpus.sort_by_key(|gpu| gpu.vulkan_indices.first());
+        gpus
     }
 }
 
@@ -97,11 +120,15 @@ impl Filter {
         self.value.split(',').map(str::trim)
     }
 
+    /// Its entries as places in Vulkan's list.
+    fn places(&self) -> impl Iterator<Item = usize> {
+        self.entries().flat_map(str::split_whitespace).map_while(|word| word.parse().ok())
+    }
+
     /// The cards that stay visible, in the variable's order.
     fn keep<'a>(&self, cards: &[&'a DeviceInfo]) -> Vec<&'a DeviceInfo> {
         let Some(vendor) = self.vendor else {
-            let words = self.entries().flat_map(str::split_whitespace);
-            let places: Vec<usize> = words.map_while(|word| word.parse().ok()).collect();
+            let places = Vec::from_iter(self.places());
             // The variable says nothing of a device that is not Vulkan's.
             let is_listed = |card: &&DeviceInfo| {
                 card.vulkan_indices.is_empty() || card.vulkan_indices.iter().any(|place| places.contains(place))

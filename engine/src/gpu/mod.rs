@@ -29,7 +29,7 @@ pub use lower::profile::Profile;
 pub use lower::styles::{AttentionStyle, KernelChoice, MatVecStyle, MatmulStyle};
 pub use queue::pace::SUBMISSION;
 pub use queue::stopwatch::KernelTime;
-pub use tune::{PATIENCE, Progress, Setback, Store, Tuning};
+pub use tune::{PATIENCE, Progress, Setback, Store, Tuning, digest};
 
 use self::device::opened::WGPU_BLOCK_BYTES;
 use self::lower::layout::StageLayout;

@@ -55,6 +55,27 @@ impl Demands {
 /// Gives the model's footprint at any capacity.
 pub(crate) type Sizer<'a> = dyn Fn(Capacity) -> Result<Footprint> + 'a;
 
+/// As [`plan`], without each further GPU that `is_slow`, by its place, wherever the CPU can take over its part.
+pub(crate) fn plan_without_slow_gpus(
+    sizer: &Sizer<'_>,
+    mut machine: Machine,
+    demands: &Demands,
+    is_slow: impl Fn(usize) -> bool,
+) -> Result<Plan> {
+    let mut best = plan(sizer, &machine, demands)?;
+    for place in 1..machine.gpus.len() {
+        if best.token_bytes[place] > 0 && is_slow(place) {
+            let mut without = machine.clone();
+            without.gpus[place].limit(0);
+            if let Ok(other) = plan(sizer, &without, demands) {
+                best.slower_than_cpu.push(machine.gpus[place].name.clone());
+                (best, machine) = (Plan { slower_than_cpu: best.slower_than_cpu, ..other }, without);
+            }
+        }
+    }
+    Ok(best)
+}
+
 pub(crate) fn plan(sizer: &Sizer<'_>, machine: &Machine, demands: &Demands) -> Result<Plan> {
     if machine.gpus.is_empty() && demands.gpu_layers.is_some_and(|layers| layers > 0) {
         return Err(Error::NoSuchDevice("layers were asked for on a GPU, and there is no GPU to use".into()));

@@ -41,6 +41,11 @@ pub struct Plan {
     pub streaming: Option<Streaming>,
     /// Present if the model has [a drafter](crate::Options::draft) beside the lookup.
     pub drafter: Option<DrafterPlan>,
+    /// The names of further GPUs that have room for some layers, and are left out because the CPU decodes faster.
+    pub slower_than_cpu: Vec<String>,
+    /// The bytes of weights that a token reads on each of the machine's GPUs, and then on the CPU.
+    #[serde(skip)]
+    pub(crate) token_bytes: Vec<u64>,
     #[serde(skip)]
     pub(crate) placement: Placement,
     #[serde(skip)]

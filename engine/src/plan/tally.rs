@@ -18,11 +18,12 @@ impl Plan {
         overflow: Option<Overflow>,
     ) -> Self {
         let (mut devices, mut pools, mut in_ram) = (Vec::new(), Vec::new(), Usage::default());
-        let ram = machine.ram;
+        let (ram, mut token_bytes) = (machine.ram, Vec::new());
         let gpus = machine.gpus.iter().enumerate().map(|(index, gpu)| (Target::Gpu(index), Some(gpu)));
         for (target, gpu) in gpus.chain([(Target::Cpu, None)]) {
             let stages = placement.stages_on(target);
             let bytes = footprint.usage(target, &stages, &placement.streamed);
+            token_bytes.push(stages.iter().filter_map(|&stage| footprint.token_bytes.get(stage)).sum());
             let (own, shared) = bytes.split(gpu.map_or(0, |gpu| gpu.dedicated));
             in_ram = in_ram + shared;
             if let Some(gpu) = gpu.filter(|gpu| gpu.dedicated > 0) {
@@ -85,6 +86,8 @@ impl Plan {
             overflow,
             streaming,
             drafter: None,
+            slower_than_cpu: Vec::new(),
+            token_bytes,
             costs: Costs::of_each_device(footprint, &placement),
             may_move_layers: demands.spill && demands.gpu_layers.is_none(),
             placement,

@@ -83,6 +83,26 @@ fn the_14b_on_real_layouts() {
 }
 
 #[test]
+fn a_slow_second_gpu_is_used_only_for_what_the_cpu_cannot_take() {
+    let program = families::build(Shape::QWEN_14B.build().unwrap().header()).unwrap();
+    let sizer = |capacity| footprint(&program, capacity, &[Profile::example(); 2], None);
+    for (is_slow, free_ram, demands, is_used) in [
+        (false, 14_000, AT_4096, true),
+        (true, 14_000, AT_4096, false),
+        (true, 1000, AT_4096, true),
+        (true, 14_000, Demands { spill: false, ..AT_4096 }, true),
+        (true, 14_000, Demands { gpu_layers: Some(99), ..AT_4096 }, true),
+    ] {
+        let host = HostMemory { total: 16_000 * MIB, available: free_ram * MIB };
+        let machine = Machine::new(host, [card(7066), card(4000)].iter(), 0.03);
+        let plan = plan_without_slow_gpus(&sizer, machine, &demands, |_| is_slow).unwrap();
+        assert_eq!((layers_on_gpus(&plan).len() == 2, plan.slower_than_cpu.is_empty()), (is_used, is_used));
+        // The file has 8,566 MiB, of which a token reads neither the embedding's 418 nor the 3 in vectors.
+        assert!((8144..8149).contains(&(plan.token_bytes.iter().sum::<u64>() / MIB)), "{:?}", plan.token_bytes);
+    }
+}
+
+#[test]
 fn shared_heaps_count_only_as_far_as_there_is_ram() {
     let error = plan_on(&Shape::QWEN_14B, &[gpu(Integrated, &[(46_000, 0, true)])], 8000, AT_4096).unwrap_err();
     assert!(matches!(&error, Error::DoesNotFit(why) if why.contains("7392 MiB of RAM")), "{error}");

@@ -23,7 +23,7 @@ cfg_select! {
     }
 }
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use serde::Serialize;
 /// The clock that the engine times itself by. It is the standard one, except in a browser, where that panics.
@@ -61,4 +61,25 @@ pub fn unique_number() -> u64 {
 /// The most RAM that this process has held at once, if the system says.
 pub fn peak_resident_bytes() -> Option<u64> {
     System::real().peak_resident_bytes()
+}
+
+/// Finds the most RAM that one piece of work holds, in a process that may have held more before it.
+pub struct PeakWatch {
+    /// A peak that is no higher than this is an earlier one.
+    earlier: u64,
+}
+
+impl PeakWatch {
+    /// The first watch in a process counts from its start. Only Linux can then forget a peak.
+    pub fn start() -> Self {
+        static HAS_BEGUN: AtomicBool = AtomicBool::new(false);
+        let forget = || cfg!(target_os = "linux") && std::fs::write("/proc/self/clear_refs", "5").is_ok();
+        let is_fresh = !HAS_BEGUN.swap(true, Ordering::Relaxed) || forget();
+        Self { earlier: if is_fresh { 0 } else { peak_resident_bytes().unwrap_or(0) } }
+    }
+
+    /// The peak since its start, if that is known.
+    pub fn bytes(&self) -> Option<u64> {
+        peak_resident_bytes().filter(|&peak| peak > self.earlier)
+    }
 }

@@ -82,7 +82,7 @@ impl Planner<'_> {
         let mut gpus = if target == Target::Cpu { Vec::new() } else { self.options.gpus[..1].to_vec() };
         // It draws on the model's own budget.
         gpus.iter_mut().flat_map(|gpu| &mut gpu.budget).for_each(|budget| budget.number = self.budgets[0]);
-        let Options { batch, cache_type, headroom, threads, tune, matmul, .. } = *self.options;
+        let Options { batch, cache_type, headroom, gpu_overhead, threads, tune, matmul, .. } = *self.options;
         Options {
             spill: gpus.is_empty(),
             gpus,
@@ -93,6 +93,7 @@ impl Planner<'_> {
             batch,
             cache_type,
             headroom,
+            gpu_overhead,
             threads,
             tune,
             matmul,

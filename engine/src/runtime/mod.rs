@@ -1,5 +1,6 @@
 //! Joins the planner and the executors: where a model's stages go, how they are loaded, and what runs a batch on them.
 
+pub mod bandwidths;
 mod devices;
 pub mod drafter;
 mod executors;

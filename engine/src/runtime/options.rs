@@ -55,13 +55,16 @@ pub struct Options {
     pub stream_tokens: Option<usize>,
     /// The share of each pool of memory to leave free.
     pub headroom: f64,
+    /// The bytes to leave free on each GPU beside that, as Ollama's `OLLAMA_GPU_OVERHEAD` asks.
+    #[doc(hidden)]
+    pub gpu_overhead: u64,
     /// How many threads run the layers on the CPU. The default is one for each physical core.
     pub threads: Option<usize>,
     /// What speculates. How deep it does follows from measurements, down to not at all.
     pub draft: Draft,
     /// Whether to check each kernel on its first use on a GPU, and time its variants. Otherwise they are chosen by
-    /// rule from the device's features, nothing is read from or written to `tuning_folder`, and the depth of
-    /// speculation follows acceptance alone.
+    /// rule from the device's features, nothing is read from or written to `tuning_folder`, the depth of
+    /// speculation follows acceptance alone, and no GPU is found to be [slower than the CPU](crate::Plan::slower_than_cpu).
     pub tune: bool,
     /// Where to remember the tuning and the compiled kernels. With none, every load tunes again.
     pub tuning_folder: Option<PathBuf>,
@@ -85,6 +88,7 @@ impl Default for Options {
             spill: true,
             stream_tokens: None,
             headroom: 0.03,
+            gpu_overhead: 0,
             threads: None,
             draft: Draft::Auto,
             tune: true,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use onecopy_loader::gguf::Header;
 
+use super::bandwidths::is_slower_than_cpu;
 use super::drafter;
 use super::footprint::footprint;
 use super::prompt_cache::transit_bytes;
@@ -28,7 +29,8 @@ pub fn supports(header: &Header) -> Result<()> {
 
 /// Where a model would run, from its header alone. No device is opened and nothing is allocated.
 ///
-/// What loaded models have been promised counts as taken, and what they keep only for later requests as free.
+/// What loaded models have been promised counts as taken, and what they keep only for later requests as free. A further
+/// GPU is left out as [slower than the CPU](Plan::slower_than_cpu) only once a load has measured that.
 pub fn plan(header: &Header, options: &Options) -> Result<Plan> {
     Planner::new(header, options)?.plan()
 }
@@ -82,13 +84,15 @@ impl<'a> Planner<'a> {
         let kept = staying.iter().map(Record::promised).sum::<Amounts>() - &spare;
 
         // The headroom is a share of what there would be with no model loaded, so that it holds for all of them together.
-        let gpus = Vec::from_iter(options.gpus.iter().map(|gpu| without_models(gpu, &visible)));
+        let mut gpus = Vec::from_iter(options.gpus.iter().map(|gpu| without_models(gpu, &visible)));
+        gpus.iter_mut().for_each(|gpu| gpu.limit(gpu.room(u64::MAX).saturating_sub(options.gpu_overhead)));
         let in_transit = options.prompt_cache.as_ref().map_or(0, |_| transit_bytes(&program, options.cache_type));
         let available = (host.available + visible.of(Memory::Ram)).saturating_sub(in_transit);
         let mut machine = Machine::new(HostMemory { available, ..host }, gpus.iter().cloned(), options.headroom);
         machine.set_aside(&kept);
         let share = |bytes: u64| (bytes as f64 * options.headroom) as u64;
-        let margin = |gpu: &GpuMemory| (Memory::Gpu(gpu.id), share(gpu.room(u64::MAX)).saturating_sub(DRIVER_BYTES));
+        let to_leave = |gpu: &GpuMemory| share(gpu.room(u64::MAX)).saturating_add(options.gpu_overhead);
+        let margin = |gpu: &GpuMemory| (Memory::Gpu(gpu.id), to_leave(gpu).saturating_sub(DRIVER_BYTES));
         let margins =
             gpus.iter().map(margin).chain([(Memory::Ram, share(host.total) + WORKING_BYTES + in_transit)]).collect();
 
@@ -148,7 +152,7 @@ impl<'a> Planner<'a> {
         }
         machine.take(beside);
         let sizer = |capacity| footprint(program, capacity, &self.profiles, self.options.stream_tokens);
-        crate::plan::plan(&sizer, &machine, &demands)
+        crate::plan::plan_without_slow_gpus(&sizer, machine, &demands, |place| is_slower_than_cpu(place, self.options))
     }
 
     /// A plan, and an account that has been promised what its load takes. Other models give back what that needs.

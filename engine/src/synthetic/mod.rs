@@ -46,6 +46,9 @@ pub struct Shape {
     pub format: Format,
     /// The format of the output matrix and half of the value and down matrices, as in llama.cpp's `_M` mixes.
     pub richer_format: Format,
+    /// Whether `richer_format` is that of those value and down matrices, and not of the output matrix alone.
+    #[doc(hidden)]
+    pub has_richer_layers: bool,
     /// The experts in each layer, or 0 in a dense model.
     #[doc(hidden)]
     pub experts: u32,
@@ -93,6 +96,7 @@ impl Shape {
         tied: true,
         format: Format::Q4_K,
         richer_format: Format::Q6_K,
+        has_richer_layers: true,
         experts: 0,
         used_experts: 0,
         expert_hidden: 0,
@@ -116,6 +120,19 @@ impl Shape {
         ..Self::LLAMA_1B
     };
 
+    /// Llama 2 7B in Q4_0, which is the model of llama.cpp's public scoreboard.
+    pub const LLAMA_2_7B: Self = Self {
+        hidden: 11_008,
+        kv_heads: 32,
+        vocabulary: 32_000,
+        format: Format::Q4_0,
+        has_richer_layers: false,
+        ..Self::LLAMA_8B
+    };
+
+    /// Llama 3.3 70B in Q4_K_M.
+    pub(crate) const LLAMA_70B: Self = Self { layers: 80, width: 8192, hidden: 28_672, heads: 64, ..Self::LLAMA_8B };
+
     /// Qwen2.5 14B in Q4_K_M.
     pub const QWEN_14B: Self = Self {
         family: "qwen2",
@@ -126,6 +143,9 @@ impl Shape {
         vocabulary: 152_064,
         ..Self::LLAMA_8B
     };
+
+    /// Qwen2.5 32B in Q4_K_M.
+    pub(crate) const QWEN_32B: Self = Self { layers: 64, hidden: 27_648, ..Self::QWEN_14B };
 
     /// Qwen3.5 35B-A3B in Q4_K_M: a mixture of which a token reads 3 billion weights.
     pub const QWEN_35B_A3B: Self = Self {
@@ -213,7 +233,6 @@ mod tests {
     #[test]
     fn the_35b_has_the_published_size() {
         let file = Shape::QWEN_35B_A3B.build().unwrap();
-        let weights: u64 = file.header().tensors().iter().map(|tensor| tensor.dims.iter().product::<u64>()).sum();
-        assert_eq!(weights / 10_000_000, 3466);
+        assert_eq!(file.header().parameters() / 10_000_000, 3466);
     }
 }

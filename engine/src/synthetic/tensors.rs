@@ -40,7 +40,7 @@ pub fn list(shape: &Shape) -> Vec<Tensor> {
     for layer in 0..shape.layers {
         let edge = shape.layers / 8;
         let richer = layer < edge || layer >= 7 * shape.layers / 8 || (layer - edge) % 3 == 2;
-        list.richer = if richer { shape.richer_format } else { shape.format };
+        list.richer = if richer && shape.has_richer_layers { shape.richer_format } else { shape.format };
         list.prefix = format!("blk.{layer}.");
         list.layer(layer);
     }

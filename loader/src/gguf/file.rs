@@ -57,7 +57,7 @@ impl Part {
     fn read(&self, offset: u64, into: &mut [u8]) -> Result<()> {
         let failed = |cause| Error::io(&self.path, cause);
         let read = read_exact_at(&self.file, into, offset);
-        if !self.stamp.holds_for(&self.file.metadata().map_err(failed)?) {
+        if !self.stamp.matches(Stamp::of(&self.file.metadata().map_err(failed)?)) {
             return Err(Error::Changed { path: self.path.clone() });
         }
         read.map_err(failed)
@@ -146,6 +146,12 @@ impl Gguf {
     /// The path it was opened by; empty if it has no file.
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// The path of each of its shards. There are none if its bytes are not a file's.
+    #[doc(hidden)]
+    pub fn paths(&self) -> Vec<&Path> {
+        if let Data::Files(parts) = &self.data { parts.iter().map(|part| &*part.path).collect() } else { Vec::new() }
     }
 
     /// Each shard's stamp as it was opened. There are none if its bytes are not a file's.

@@ -177,6 +177,13 @@ impl Header {
         self.by_name.get(name).map(|&index| &self.tensors[index])
     }
 
+    /// The number of weights in all its tensors.
+    #[doc(hidden)]
+    pub fn parameters(&self) -> u64 {
+        let counts = self.tensors().iter().map(|tensor| tensor.dims.iter().copied().fold(1, u64::saturating_mul));
+        counts.fold(0, u64::saturating_add)
+    }
+
     /// How long the file must be to hold every tensor; for shards, the sum of their lengths.
     pub fn data_end(&self) -> u64 {
         let mut ends = HashMap::new();

@@ -8,26 +8,54 @@ use std::time::SystemTime;
 pub struct Stamp {
     pub(super) length: u64,
     modified: Option<SystemTime>,
-    /// On Unix, its inode and the time of that inode's last change, which `cp -p` and `rsync -t` cannot set back.
-    inode: Option<(u64, i64, i64)>,
+    inode: Inode,
+}
+
+#[cfg(unix)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+struct Inode {
+    number: u64,
+    links: u64,
+    /// The time of its last change, which `cp -p` and `rsync -t` cannot set back.
+    changed: (i64, i64),
+}
+
+#[cfg(unix)]
+impl Inode {
+    fn of(about: &Metadata) -> Self {
+        use std::os::unix::fs::MetadataExt;
+        Self { number: about.ino(), links: about.nlink(), changed: (about.ctime(), about.ctime_nsec()) }
+    }
+
+    /// A name that comes or goes changes the inode, and none of the bytes.
+    fn matches(self, other: Self) -> bool {
+        self.number == other.number && (self.changed == other.changed || self.links != other.links)
+    }
+}
+
+/// Elsewhere the time of a file's creation stands for its identity: its hard links share that, and its copies do not.
+#[cfg(not(unix))]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+struct Inode(Option<SystemTime>);
+
+#[cfg(not(unix))]
+impl Inode {
+    fn of(about: &Metadata) -> Self {
+        Self(about.created().ok())
+    }
+
+    fn matches(self, other: Self) -> bool {
+        self == other
+    }
 }
 
 impl Stamp {
     pub(super) fn of(about: &Metadata) -> Self {
-        #[cfg(unix)]
-        let inode = {
-            use std::os::unix::fs::MetadataExt;
-            (about.nlink() > 0).then(|| (about.ino(), about.ctime(), about.ctime_nsec()))
-        };
-        #[cfg(not(unix))]
-        let inode = None;
-        Self { length: about.len(), modified: about.modified().ok(), inode }
+        Self { length: about.len(), modified: about.modified().ok(), inode: Inode::of(about) }
     }
 
-    /// Whether an open file that had this stamp is unchanged. Deleting it, or renaming another file over it, changes
-    /// its inode and none of its bytes.
-    pub(super) fn holds_for(self, now: &Metadata) -> bool {
-        let now = Self::of(now);
-        now == self || now == Self { inode: None, ..self }
+    /// Whether both are of one file with the same bytes, though it may have been deleted or given another name between them.
+    pub fn matches(self, other: Self) -> bool {
+        (self.length, self.modified) == (other.length, other.modified) && self.inode.matches(other.inode)
     }
 }

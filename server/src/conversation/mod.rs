@@ -8,7 +8,8 @@ mod truncation;
 
 use std::sync::Arc;
 
-use onecopy::{ChatTemplate, Constraint, Request, frontend};
+use onecopy::frontend::{self, Form};
+use onecopy::{ChatTemplate, Request};
 use onecopy_loader::overrides::Overrides;
 use serde_json::Value;
 
@@ -27,19 +28,12 @@ const MAX_STOP_BYTES: usize = 16 << 10;
 
 /// The form that an answer must have.
 #[derive(Default)]
-pub enum Form {
+pub enum Answer {
     #[default]
-    Free,
-    /// JSON of this schema.
-    Json(Value),
-    /// The same, where the JSON has a tool's `name` and `arguments` and is given as a call.
+    Anything,
+    Text(Form),
+    /// JSON of this schema, which has a tool's `name` and `arguments` and is given as a call.
     Call(Value),
-}
-
-impl Form {
-    pub fn any_object() -> Self {
-        Self::Json(serde_json::json!({ "type": "object" }))
-    }
 }
 
 /// Everything that a client says of the text that it wants.
@@ -47,7 +41,7 @@ pub struct Conversation {
     pub target: Target,
     pub prompt: Prompt,
     pub overrides: Overrides,
-    pub form: Form,
+    pub form: Answer,
     pub cache_salt: Option<String>,
     /// Whether a chat that does not fit loses its oldest turns, and is not refused.
     pub truncates: bool,
@@ -69,9 +63,10 @@ struct Prepared {
 
 impl Conversation {
     /// Waits for the model, and hands it the prompt.
-    pub async fn start(self, service: &Service, arrival: Arrival) -> Outcome<Events> {
+    pub async fn start(mut self, service: &Service, arrival: Arrival) -> Outcome<Events> {
         // A wrong option is refused before a model is loaded for it.
         self.overrides.check().map_err(Failure::bad_request)?;
+        self.overrides = self.overrides.over(&service.pool.settings.sampling);
         let stops = self.overrides.stops();
         if stops.len() > MAX_STOPS || stops.iter().map(String::len).sum::<usize>() > MAX_STOP_BYTES {
             let limit = format!("stop may have {MAX_STOPS} strings, of {} KiB in all", MAX_STOP_BYTES >> 10);
@@ -124,15 +119,23 @@ impl Conversation {
             return Err(loaded.too_long("prompt", prompt.len(), can_truncate));
         }
         // Stops are not sought in a call.
-        let stops = if matches!(self.form, Form::Call(_)) { &[] } else { overrides.stops() };
+        let stops = if matches!(self.form, Answer::Call(_)) { &[] } else { overrides.stops() };
         let mut request = Request::new(prompt.clone(), splitter.with_stops(stops));
         (request.sampling, request.cache_salt) =
             (frontend::sampling(loaded.model.sampling(), &overrides)?, self.cache_salt.clone());
         (request.limit, request.context, request.preamble) = (limit, context.allowed, preamble);
-        let mut call = matches!(self.form, Form::Call(_)).then(String::new);
-        if let Form::Json(schema) | Form::Call(schema) = &self.form {
-            let fresh = Constraint::json_schema(&loaded.model, &schema::closed(schema.clone()))?;
-            let (constraint, json) = begun::continuing(fresh, &begun)?;
+        let mut call = matches!(self.form, Answer::Call(_)).then(String::new);
+        let form = match &self.form {
+            Answer::Anything => None,
+            Answer::Text(form) => Some(form),
+            Answer::Call(schema) => Some(&Form::Json(schema.clone())),
+        };
+        if let Some(form) = form {
+            let fresh = form.constraint(&loaded.model)?;
+            let (constraint, json) = match form {
+                Form::Json(_) => begun::continuing(fresh, &begun)?,
+                Form::Grammar(_) => (fresh.after(&begun).unwrap_or(fresh), ""),
+            };
             call.iter_mut().for_each(|call| call.push_str(json));
             request.mask = Some(Box::new(constraint));
         }

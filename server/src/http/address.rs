@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 
+use crate::client::agent;
+
 const DEFAULT_PORT: u16 = 11434;
 
 /// A host and a port to listen on.
@@ -51,6 +53,16 @@ impl Address {
         Self { port: port.unwrap_or(self.port), ..self }
     }
 
+    /// Where a client on this machine finds a server that listens here.
+    pub(crate) fn url(&self) -> String {
+        let host = match self.host.parse() {
+            Ok(IpAddr::V4(Ipv4Addr::UNSPECIFIED)) => Ipv4Addr::LOCALHOST.to_string(),
+            Ok(IpAddr::V6(own)) => format!("[{}]", if own.is_unspecified() { Ipv6Addr::LOCALHOST } else { own }),
+            _ => self.host.clone(),
+        };
+        format!("http://{host}:{}", self.port)
+    }
+
     pub(crate) fn bind(&self) -> Result<TcpListener> {
         let unknown = || format!("cannot find the address of {:?}; check --host and OLLAMA_HOST", self.host);
         let found = (self.host.as_str(), self.port).to_socket_addrs().with_context(unknown)?;
@@ -78,15 +90,9 @@ fn holder(address: SocketAddr) -> String {
     }
 }
 
-fn server_at(mut address: SocketAddr) -> Option<String> {
-    match address.ip() {
-        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => address.set_ip(Ipv4Addr::LOCALHOST.into()),
-        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => address.set_ip(Ipv6Addr::LOCALHOST.into()),
-        _ => {}
-    }
-    let settings = ureq::Agent::config_builder().proxy(None).max_redirects(0).http_status_as_error(false);
-    let agent = settings.timeout_global(Some(Duration::from_secs(1))).build().new_agent();
-    let mut response = agent.get(format!("http://{address}/api/version")).call().ok()?;
+fn server_at(address: SocketAddr) -> Option<String> {
+    let url = Address { host: address.ip().to_string(), port: address.port() }.url();
+    let mut response = agent(Duration::from_secs(1)).get(format!("{url}/api/version")).call().ok()?;
     if let Some(version) =
         response.headers().get("server").and_then(|name| name.to_str().ok()?.strip_prefix("onecopy/"))
     {

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use axum::body::{Body, HttpBody};
+use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::{FromRef, FromRequest, Request};
 use axum::http::StatusCode;
 use http_body_util::BodyExt;
@@ -37,6 +37,19 @@ impl BodyLimits {
 
     pub fn bytes_in_use(&self) -> usize {
         ROOM - self.room.available_permits()
+    }
+
+    /// The next part of a body that is not held in memory. Each part has the time that a whole one would.
+    pub async fn next_part(&self, body: &mut Body) -> Outcome<Option<Bytes>> {
+        self.in_time(next_part(body)).await
+    }
+
+    async fn in_time<T>(&self, reading: impl Future<Output = Outcome<T>>) -> Outcome<T> {
+        let late = |_| {
+            let seconds = self.timeout.as_secs();
+            Failure::new(StatusCode::REQUEST_TIMEOUT, format!("the request's body did not arrive within {seconds} s"))
+        };
+        tokio::time::timeout(self.timeout, reading).await.map_err(late)?
     }
 }
 
@@ -75,12 +88,7 @@ where
     async fn from_request(request: Request, state: &S) -> Outcome<Self> {
         let limits = BodyLimits::from_ref(state);
         let mut arrival = Arrival { time: Instant::now(), room: None };
-        let late = |_| {
-            let seconds = limits.timeout.as_secs();
-            Failure::new(StatusCode::REQUEST_TIMEOUT, format!("the request's body did not arrive within {seconds} s"))
-        };
-        let reading = read(request.into_body(), &limits, &mut arrival);
-        let bytes = tokio::time::timeout(limits.timeout, reading).await.map_err(late)??;
+        let bytes = limits.in_time(read(request.into_body(), &limits, &mut arrival)).await?;
         blocking(move || {
             let not_json = |cause: String| Failure::bad_request(format!("the body is not JSON: {cause}"));
             // PowerShell writes a byte-order mark.
@@ -104,14 +112,18 @@ async fn read(mut body: Body, limits: &BodyLimits, arrival: &mut Arrival) -> Out
     };
     within_limit(body.size_hint().lower())?;
     let mut bytes = Vec::new();
-    while let Some(frame) = body.frame().await {
-        let frame = frame.map_err(|error| Failure::bad_request(format!("cannot read the body: {error}")))?;
-        let Some(data) = frame.data_ref() else { continue };
+    while let Some(data) = next_part(&mut body).await? {
         within_limit((bytes.len() + data.len()) as u64)?;
         arrival.reserve(limits, data.len())?;
-        bytes.extend_from_slice(data);
+        bytes.extend_from_slice(&data);
     }
     Ok(bytes)
+}
+
+async fn next_part(body: &mut Body) -> Outcome<Option<Bytes>> {
+    let frame = body.frame().await.transpose();
+    let frame = frame.map_err(|error| Failure::bad_request(format!("cannot read the body: {error}")))?;
+    Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
 }
 
 fn too_large(message: String) -> Failure {

@@ -45,7 +45,9 @@ impl Guard {
                 bail!(Error::InvalidOption("the API key must be one or more ASCII characters, with no spaces".into()));
             }
             None if !listening.is_loopback() => {
-                log::warn!("anyone who can reach this port can run, pull and delete models; --api-key stops that");
+                log::warn!(
+                    "anyone who can reach this port can run, pull, create and delete models; --api-key stops that"
+                );
             }
             _ => {}
         }

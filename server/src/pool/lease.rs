@@ -45,7 +45,8 @@ impl Lease {
 
     /// The chat template that goes with the name. It blocks.
     pub fn template(&self) -> Compiled {
-        self.templates.get(&self.name, self.preset.template.as_deref(), self.model.header(), &self.tokenizer)
+        let (chosen, stored) = (self.claim.pool.settings.chat_template.as_ref(), self.preset.template.as_deref());
+        self.templates.get(&self.name, chosen, stored, self.model.header(), &self.tokenizer)
     }
 
     /// If a text needs more than its `context` holds, and would get more with other models gone, the context to ask for.

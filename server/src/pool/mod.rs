@@ -20,7 +20,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Result, ensure};
 use onecopy::{Draft, Header, Plan};
 use onecopy_store::Environment;
 use onecopy_store::catalog::Entry;
@@ -50,7 +50,7 @@ const RETRY: Duration = Duration::from_secs(15);
 const CLOSING: Duration = Duration::from_secs(10);
 
 pub struct ModelPool {
-    settings: Settings,
+    pub settings: Settings,
     loader: Box<dyn ModelLoader>,
     /// The context that the operator asked for, with `--ctx`.
     context: Option<usize>,
@@ -103,15 +103,11 @@ impl ModelPool {
     ) -> Result<Arc<Self>> {
         let (options, reason) = loader.options()?;
         options.validate()?;
-        let needs_gpu = !options.spill || options.gpu_layers.is_some_and(|layers| layers > 0);
         ensure!(
-            !needs_gpu || !options.gpus.is_empty(),
-            "--no-spill and --gpu-layers need a GPU, and only the CPU is in use, because {reason}"
+            options.spill || !options.gpus.is_empty(),
+            "--no-spill needs a GPU, and only the CPU is in use, because {reason}"
         );
-        let parse =
-            |text: String| text.parse().with_context(|| format!("OLLAMA_CONTEXT_LENGTH is {text:?}, not a number"));
-        let variable = environment.ollamas("OLLAMA_CONTEXT_LENGTH").map(|value| value.to_string_lossy().into_owned());
-        let ollamas_context = variable.map(parse).transpose()?.filter(|&context| context > 0);
+        let ollamas_context = environment.ollamas_count("OLLAMA_CONTEXT_LENGTH")?.map(|tokens| tokens as usize);
         let device = options.gpus.first().map_or("the CPU", |gpu| &gpu.info().name);
         log::info!("models go on {device}, because {reason}");
         let ((state, line, turn_to_load, is_closing, next_id), gpus) = (Default::default(), options.gpus.len());
@@ -233,7 +229,7 @@ impl ModelPool {
 
     fn lease_loaded(self: &Arc<Self>, wanted: &Wanted) -> Option<Lease> {
         let is_wanted = |resident: &&mut Resident| {
-            resident.weights == wanted.weights
+            resident.weights.matches(&wanted.weights)
                 && !resident.is_leaving()
                 && resident.loaded.as_ref().is_some_and(|loaded| loaded.suits(wanted.placement))
         };
@@ -265,7 +261,7 @@ impl ModelPool {
     /// for more memory, the idle and least recently used first.
     async fn obstacle(self: &Arc<Self>, wanted: &Wanted, opened: Opened) -> Outcome<(Opened, Option<(u64, Weights)>)> {
         let identity = |resident: &Resident| (resident.id, resident.weights.clone());
-        let is_copy = |each: &&Resident| each.weights == wanted.weights || wanted.outdates(each);
+        let is_copy = |each: &&Resident| each.weights.matches(&wanted.weights) || wanted.outdates(each);
         if let Some(copy) = self.state.borrow().residents.iter().find(is_copy).map(identity) {
             return Ok((opened, Some(copy)));
         }
@@ -333,7 +329,10 @@ impl ModelPool {
     /// The id of the loaded model that has these `weights`, or else of the one that `name` led to when it was asked for.
     pub fn find(&self, name: &str, weights: Option<&Weights>) -> Option<u64> {
         let (state, name) = (self.state.borrow(), spelling(name));
-        let same_file = state.residents.iter().find(|each| weights.is_some_and(|own| own.path == each.weights.path));
+        let same_file = state
+            .residents
+            .iter()
+            .find(|each| weights.is_some_and(|own| own.path == each.weights.path || own.matches(&each.weights)));
         same_file.or_else(|| state.residents.iter().find(|each| each.names.contains(&name))).map(|each| each.id)
     }
 

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
+use onecopy::frontend::ChosenTemplate;
 use onecopy::{ChatTemplate, Header, Tokenizer, frontend};
 
 use crate::failure::Outcome;
@@ -15,10 +16,18 @@ pub type Compiled = Outcome<Option<Arc<ChatTemplate>>>;
 pub struct Templates(Mutex<HashMap<Option<String>, Compiled>>);
 
 impl Templates {
-    /// The template of the model that is called `name` and has this one `stored`. It blocks.
-    pub fn get(&self, name: &str, stored: Option<&str>, header: &Header, tokenizer: &Tokenizer) -> Compiled {
+    /// The template of the model that is called `name` and has this one `stored`, unless the operator has `chosen` one.
+    /// It blocks.
+    pub fn get(
+        &self,
+        name: &str,
+        chosen: Option<&ChosenTemplate>,
+        stored: Option<&str>,
+        header: &Header,
+        tokenizer: &Tokenizer,
+    ) -> Compiled {
         let compile = || {
-            let Some((template, built_in)) = frontend::chat_template(header, tokenizer, stored)? else {
+            let Some((template, built_in)) = frontend::chat_template(header, tokenizer, chosen, stored)? else {
                 return Ok(None);
             };
             built_in.inspect(|built_in| log::info!("{name} has no chat template, so {built_in} is used"));

@@ -4,8 +4,10 @@
 
 mod context;
 mod conversations;
+mod create;
 mod guards;
 mod limits;
+mod llama_server;
 mod ollama;
 mod openai;
 mod pool;

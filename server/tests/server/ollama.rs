@@ -250,7 +250,7 @@ fn what_cannot_be_done_is_refused_before_a_model_is_loaded() {
         .post("/api/generate", json!({ "model": "tiny", "prompt": "a", "format": { "type": "cat" } }))
         .fails(400, "schema");
     server.post("/api/generate", json!({ "model": "tiny", "prompt": "a", "context": [999] })).fails(400, "token 999");
-    server.post("/api/create", json!({})).fails(501, "/api/create");
+    server.post("/api/push", json!({})).fails(501, "/api/push");
     server.get("/api/chat").fails(405, "GET");
     server.get("/api/nothing").fails(404, "no route");
 }

@@ -56,6 +56,8 @@ impl Server {
             keep_alive: "5m".parse().unwrap(),
             client_timeout: Duration::from_secs(60),
             drain_timeout: Duration::ZERO,
+            sampling: Default::default(),
+            chat_template: None,
             verbose: false,
         };
         let mut options = Options::default();

@@ -11,7 +11,7 @@ use onecopy_loader::gguf::{ShardName, Stamp};
 use crate::disk::read_small;
 use crate::error::Error;
 use crate::fetch::{is_hex, sha256};
-use crate::model::{LocalModel, Named, StoreKind, family, quant};
+use crate::model::{LocalModel, Named, StoreKind, family, quant, rounded};
 
 /// What is known of each model, by its first file. Clients ask for the list every few seconds, and a header may have megabytes.
 static KNOWN: Mutex<BTreeMap<PathBuf, (Vec<Stamp>, Facts)>> = Mutex::new(BTreeMap::new());
@@ -96,11 +96,10 @@ impl Facts {
         let preview = model.outline()?;
         preview.damage.map_or(Ok(()), Err)?;
         let header = &preview.header;
-        let counts = header.tensors().iter().map(|tensor| tensor.dims.iter().copied().fold(1, u64::saturating_mul));
         let facts = Self {
             size: header.data_end(),
             family: family(header).unwrap_or_default().to_owned(),
-            parameter_count: counts.fold(0, u64::saturating_add),
+            parameter_count: header.parameters(),
             quantization: quant(header).unwrap_or_default(),
         };
         known().insert(model.path().to_owned(), (stamps, facts.clone()));
@@ -116,31 +115,4 @@ fn file_digest(path: &Path, Written { length, modified }: Written) -> String {
         return target;
     }
     sha256(format!("{name} {length} {}", modified.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos()))
-}
-
-fn rounded(count: u64) -> String {
-    let units = [(1_000_000_000, "B", 1), (1_000_000, "M", 2), (1000, "K", 0)];
-    let Some((unit, letter, decimals)) = units.into_iter().find(|(unit, ..)| count >= *unit) else {
-        return count.to_string();
-    };
-    let decimals = if count.is_multiple_of(unit) { 0 } else { decimals };
-    format!("{:.decimals$}{letter}", count as f64 / unit as f64)
-}
-
-#[cfg(test)]
-mod tests {
-    /// The first three are what `ollama show` prints for llama3.2, qwen2.5:0.5b and smollm2:135m.
-    #[test]
-    fn parameters_are_rounded_as_in_ollama() {
-        for (count, expected) in [
-            (3_212_749_888, "3.2B"),
-            (494_032_768, "494.03M"),
-            (134_515_008, "134.52M"),
-            (2_000_000_000, "2B"),
-            (260_032, "260K"),
-            (999, "999"),
-        ] {
-            assert_eq!(super::rounded(count), expected);
-        }
-    }
 }

@@ -1,4 +1,4 @@
-//! Deleting a model that we downloaded, and refusing to delete anybody else's.
+//! Deleting a model that we downloaded or created, and refusing to delete anybody else's.
 
 use anyhow::{Context, Result};
 
@@ -9,8 +9,8 @@ use crate::hub::{Cache, HubSettings};
 use crate::local::Stores;
 use crate::model::{Named, StoreKind};
 use crate::names::{HubName, OllamaName};
+use crate::ollama::Folder;
 use crate::progress::Observer;
-use crate::registry::Folder;
 
 pub fn remove(environment: &Environment, name: &str) -> Result<u64, Error> {
     if let Some(freed) = ours(environment, name).with_context(|| format!("cannot remove {name:?}"))? {
@@ -21,20 +21,22 @@ pub fn remove(environment: &Environment, name: &str) -> Result<u64, Error> {
         // Only a model in Ollama's store can be found and yet be an error.
         Ok(Some(Named { store: StoreKind::Ollama, .. })) | Err(_) => "is in Ollama's store; use `ollama rm`".to_owned(),
         Ok(Some(Named { store: StoreKind::LmStudio, .. })) => "is in LM Studio's folder; delete it in LM Studio".into(),
-        Ok(Some(Named { store: StoreKind::Cache, .. })) => {
+        Ok(Some(Named { store: StoreKind::Cache | StoreKind::Created, .. })) => {
             "was put in the Hugging Face cache by another program; use `hf cache rm`".into()
         }
     };
-    Err(Error::NotOurs(format!("onecopy deletes only what it downloaded, and {name:?} {keeper}")))
+    Err(Error::NotOurs(format!("onecopy deletes only what it downloaded or created, and {name:?} {keeper}")))
 }
 
 /// Deletes the first copy of ours, in the order in which a name is looked for.
 fn ours(environment: &Environment, name: &str) -> Result<Option<u64>> {
     let settings = HubSettings::of(environment)?;
-    if let Some(name) = OllamaName::parse(name)
-        && let Some(freed) = Folder::new(&settings).remove(&name, &Observer::silent())?
-    {
-        return Ok(Some(freed));
+    for folder in [Folder::of_created(&settings), Folder::of_registry(&settings)] {
+        if let Some(name) = OllamaName::parse(name)
+            && let Some(freed) = folder.remove(&name, &Observer::silent())?
+        {
+            return Ok(Some(freed));
+        }
     }
     let Ok(Some(name)) = HubName::parse(name) else { return Ok(None) };
     let mut caches = Cache::spellings(&settings, &name.repo).map(|repo| Cache::new(&settings, &repo));

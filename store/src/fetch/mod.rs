@@ -8,5 +8,5 @@ mod read_ahead;
 mod tls;
 
 pub use self::client::{Api, Client};
-pub use self::download::{BlobId, Download, is_hex, partial_of, sha256};
+pub use self::download::{BlobId, Download, hex, is_hex, partial_of, sha256};
 pub use self::endpoint::Endpoint;

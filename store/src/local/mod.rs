@@ -1,4 +1,4 @@
-//! The places on this machine where models are kept: our cache, Ollama's store and LM Studio's folder.
+//! The places on this machine where models are kept: our cache, what was created here, Ollama's store and LM Studio's folder.
 //!
 //! Nothing here prints, writes or makes a request.
 
@@ -15,13 +15,14 @@ use crate::error::Error;
 use crate::hub::HubSettings;
 use crate::model::{Listing, Named, StoreKind};
 use crate::names::HubName;
-use crate::{ollama, registry};
+use crate::ollama::{self, Folder};
 
 /// The stores on this machine.
 pub struct Stores {
     pub(crate) ollama: ollama::Index,
     /// What we pulled from Ollama's registry.
     pulled: ollama::Index,
+    created: ollama::Index,
     /// `None` where there is no home folder.
     hub: Option<HubSettings>,
     lm_studio: Vec<PathBuf>,
@@ -31,9 +32,13 @@ impl Stores {
     /// Finds the stores, and reads the names in those that have Ollama's layout.
     pub fn scan(environment: &Environment) -> Self {
         let hub = HubSettings::of(environment).ok();
-        let pulled = ollama::Index::of(StoreKind::Cache, Vec::from_iter(hub.as_ref().map(registry::root)));
+        let ours = |folder: fn(&HubSettings) -> Folder| match &hub {
+            Some(settings) => folder(settings).index(),
+            None => ollama::Index::of(StoreKind::Cache, Vec::new()),
+        };
+        let (pulled, created) = (ours(Folder::of_registry), ours(Folder::of_created));
         let ollama = ollama::Index::of(StoreKind::Ollama, ollama::roots(environment));
-        Self { ollama, pulled, hub, lm_studio: environment.home().map(lm_studio::roots).unwrap_or_default() }
+        Self { ollama, pulled, created, hub, lm_studio: environment.home().map(lm_studio::roots).unwrap_or_default() }
     }
 
     /// A line for each folder of Ollama's that may hold models and cannot be read.
@@ -41,9 +46,12 @@ impl Stores {
         self.ollama.problems()
     }
 
-    /// The model of this name in Ollama's store, or else in our cache, or else in LM Studio's folder. The `https://`
-    /// address of a repository names only what we download.
+    /// The model that was created under this name, or else the one in Ollama's store, our cache or LM Studio's folder. The
+    /// `https://` address of a repository names only what we download.
     pub fn find(&self, name: &str) -> Result<Option<Named>, Error> {
+        if let Some(model) = self.created.find(name) {
+            return Ok(Some(model.with_context(|| format!("cannot use {name:?}"))?));
+        }
         if let Some(model) = self.ollama.find(name) {
             return Ok(Some(model.with_context(|| format!("cannot use {name:?} from Ollama's store"))?));
         }
@@ -62,7 +70,10 @@ impl Stores {
 
     /// Each model's [`Named::name`]. Where two stores have a name, it comes twice.
     pub(crate) fn names(&self) -> impl Iterator<Item = String> {
-        self.ollama.names().chain(self.pulled.names()).chain(self.files().filter_map(|(_, file)| file.full_name()))
+        [&self.created, &self.ollama, &self.pulled]
+            .into_iter()
+            .flat_map(ollama::Index::names)
+            .chain(self.files().filter_map(|(_, file)| file.full_name()))
     }
 
     /// Every model, by store and then by name. No weights or headers are read.
@@ -78,11 +89,17 @@ impl Stores {
             let name = name.filter(leads_here).unwrap_or_else(|| path.display().to_string());
             Listing { name, store, model: Ok(model) }
         });
-        let pulled = self.pulled.listings().map(|listing| match (&listing.model, self.ollama.find(&listing.name)) {
-            (Ok(model), Some(_)) => Listing { name: model.path().display().to_string(), ..listing },
-            _ => listing,
+        // The first of these that has a name hides the others' models, which can still be given by their paths.
+        let indices = [&self.created, &self.ollama, &self.pulled];
+        let named = (0..indices.len()).flat_map(|rank| {
+            indices[rank].listings().map(move |listing| match &listing.model {
+                Ok(model) if indices[..rank].iter().any(|earlier| earlier.find(&listing.name).is_some()) => {
+                    Listing { name: model.path().display().to_string(), ..listing }
+                }
+                _ => listing,
+            })
         });
-        let mut listings: Vec<_> = files.chain(pulled).chain(self.ollama.listings()).collect();
+        let mut listings: Vec<_> = files.chain(named).collect();
         listings.sort_by_cached_key(|listing| (listing.store, listing.name.to_lowercase()));
         listings
     }
@@ -97,6 +114,7 @@ impl Stores {
     pub fn folders(&self) -> Vec<(StoreKind, &Path)> {
         let ours = self.hub.iter().map(|hub| (StoreKind::Cache, hub.hub_cache.as_path()));
         let ours = ours.chain(self.pulled.roots().map(|root| (StoreKind::Cache, root)));
+        let ours = ours.chain(self.created.roots().map(|root| (StoreKind::Created, root)));
         let ollama = self.ollama.roots().map(|root| (StoreKind::Ollama, root));
         ours.chain(ollama).chain(self.lm_studio.iter().map(|root| (StoreKind::LmStudio, root.as_path()))).collect()
     }

@@ -52,3 +52,31 @@ pub fn to_json(value: &Value) -> serde_json::Value {
         whole => json!(whole.as_integer()),
     }
 }
+
+/// A number of weights as Ollama rounds it: `3.2B`.
+pub fn rounded(count: u64) -> String {
+    let units = [(1_000_000_000, "B", 1), (1_000_000, "M", 2), (1000, "K", 0)];
+    let Some((unit, letter, decimals)) = units.into_iter().find(|(unit, ..)| count >= *unit) else {
+        return count.to_string();
+    };
+    let decimals = if count.is_multiple_of(unit) { 0 } else { decimals };
+    format!("{:.decimals$}{letter}", count as f64 / unit as f64)
+}
+
+#[cfg(test)]
+mod tests {
+    /// The first three are what `ollama show` prints for llama3.2, qwen2.5:0.5b and smollm2:135m.
+    #[test]
+    fn parameters_are_rounded_as_in_ollama() {
+        for (count, expected) in [
+            (3_212_749_888, "3.2B"),
+            (494_032_768, "494.03M"),
+            (134_515_008, "134.52M"),
+            (2_000_000_000, "2B"),
+            (260_032, "260K"),
+            (999, "999"),
+        ] {
+            assert_eq!(super::rounded(count), expected);
+        }
+    }
+}

@@ -8,6 +8,7 @@ use onecopy_loader::{Error, Result};
 use super::preset::Preset;
 use crate::disk::children;
 use crate::hub::drafters::{self, Scope};
+use crate::ollama::manifest::Layer;
 
 /// A model's files, and the settings that its store keeps beside them.
 #[derive(Debug, Clone)]
@@ -15,6 +16,8 @@ pub struct LocalModel {
     /// One file, which may be any of its shards; or all of the shards, where their names do not lead to each other.
     pub(crate) files: Vec<PathBuf>,
     pub(crate) preset: Preset,
+    /// The layers of its manifest that are on this machine, with their files.
+    pub(crate) layers: Vec<(Layer, PathBuf)>,
 }
 
 /// A model as far as it is known without its weights.
@@ -42,7 +45,7 @@ impl LocalModel {
     }
 
     pub(crate) fn with_drafter(path: PathBuf, drafter: Option<PathBuf>) -> Self {
-        Self { files: vec![path], preset: Preset { drafter, ..Preset::default() } }
+        Self { files: vec![path], preset: Preset { drafter, ..Preset::default() }, layers: Vec::new() }
     }
 
     /// Its file, or one of its shards.

@@ -6,7 +6,7 @@ mod preset;
 
 use std::path::PathBuf;
 
-pub use facts::{family, family_number, quant, to_json};
+pub use facts::{family, family_number, quant, rounded, to_json};
 pub use local::{LocalModel, Preview};
 pub use preset::Preset;
 use serde::Serialize;
@@ -19,6 +19,8 @@ use crate::error::Error;
 pub enum StoreKind {
     /// The Hugging Face cache, with our conversions and our pulls from Ollama's registry.
     Cache,
+    /// The models that were made here, with `create` or `cp`.
+    Created,
     /// Ollama's own store, which is only read.
     Ollama,
     /// LM Studio's folder, which is only read.

@@ -8,6 +8,8 @@ use onecopy_loader::overrides::Overrides;
 use serde_json::{Map, json};
 
 use super::facts::{family_number, to_json};
+use crate::error::Error;
+use crate::ollama::parameters::{self, Refusal};
 
 /// How a model's publisher wants it run. Flags override each part, and a plain file has at most a drafter.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -22,6 +24,8 @@ pub struct Preset {
     pub overrides: Overrides,
     /// The context length.
     pub context: Option<usize>,
+    /// Its licences, one after another.
+    pub license: Option<String>,
     /// The GGUF drafter that came with the model, if it is on this machine. It has not been opened, and may be unusable.
     pub drafter: Option<PathBuf>,
     /// A line for each other thing that the store has and that is not used, for `--verbose`.
@@ -42,15 +46,23 @@ impl Preset {
         self
     }
 
-    /// The settings that it has, by the names that `inspect --json` gives them.
-    pub fn to_json(&self) -> Map<String, serde_json::Value> {
+    /// Sets a parameter by Ollama's name for it, and tells whether that means anything here.
+    pub fn set(&mut self, name: &str, value: &serde_json::Value) -> Result<bool, Error> {
+        match parameters::set(name, value, self) {
+            Ok(()) => Ok(true),
+            Err(Refusal::Unknown) => Ok(false),
+            Err(Refusal::ShouldBe(kind)) => Err(Error::Invalid(format!("the parameter {name} should be {kind}"))),
+            Err(Refusal::OutOfRange(why)) => Err(Error::Invalid(why)),
+        }
+    }
+
+    /// The parameters that it has, by Ollama's names.
+    pub fn parameters(&self) -> Map<String, serde_json::Value> {
         let number = |number: Option<f32>| json!(number.map(|number| to_json(&Value::F32(number))));
-        let messages = self.messages.iter().map(|turn| json!({ "role": turn.role.name(), "content": turn.content }));
+        let or_unlimited = |count: Option<u64>| count.map_or(json!(-1), Into::into);
         let rules = &self.overrides;
         let all = [
-            ("system", json!(self.system)),
-            ("messages", messages.collect()),
-            ("stop", json!(rules.stops())),
+            ("stop", json!(rules.stops)),
             ("temperature", number(rules.temperature)),
             ("top_k", json!(rules.top_k)),
             ("top_p", number(rules.top_p)),
@@ -59,11 +71,35 @@ impl Preset {
             ("presence_penalty", number(rules.presence_penalty)),
             ("frequency_penalty", number(rules.frequency_penalty)),
             ("repeat_last_n", json!(rules.repeat_last_n)),
-            ("seed", json!(rules.seed)),
-            ("context", json!(self.context)),
-            ("max_tokens", json!(rules.limit)),
+            ("seed", json!(rules.seed.map(or_unlimited))),
+            ("num_ctx", json!(self.context)),
+            ("num_predict", json!(rules.limit.map(|limit| or_unlimited(limit.map(|limit| limit as u64))))),
         ];
-        let set = all.into_iter().filter(|(_, value)| !value.is_null() && *value != json!([]));
-        set.map(|(key, value)| (key.to_owned(), value)).collect()
+        all.into_iter().filter(|(_, value)| !value.is_null()).map(|(name, value)| (name.to_owned(), value)).collect()
+    }
+
+    /// Its [parameters](Self::parameters) as Ollama lists them, with a line for each stop string.
+    pub fn parameter_table(&self) -> String {
+        let rows = |(name, value): (String, serde_json::Value)| {
+            let values = value.as_array().map_or(std::slice::from_ref(&value), Vec::as_slice);
+            Vec::from_iter(values.iter().map(|value| format!("{name:<30} {value}")))
+        };
+        Vec::from_iter(self.parameters().into_iter().flat_map(rows)).join("\n")
+    }
+
+    /// The settings that it has, by the names that `inspect --json` gives them.
+    pub fn to_json(&self) -> Map<String, serde_json::Value> {
+        let messages = self.messages.iter().map(|turn| json!({ "role": turn.role.name(), "content": turn.content }));
+        let renamed = |(name, value): (String, _)| match name.as_str() {
+            "num_ctx" => ("context".into(), value),
+            "num_predict" => ("max_tokens".into(), value),
+            _ => (name, value),
+        };
+        let texts = [("system".into(), json!(self.system)), ("messages".into(), messages.collect())];
+        let all = texts.into_iter().chain(self.parameters().into_iter().map(renamed));
+        all.filter(|(name, value)| {
+            !value.is_null() && *value != json!([]) && (*value != -1 || name.ends_with("penalty"))
+        })
+        .collect()
     }
 }

@@ -1,18 +1,22 @@
 //! From a manifest's layers to a model and its settings.
 
 use std::collections::BTreeMap;
+use std::fs::Metadata;
 use std::path::{Path, PathBuf};
+use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use onecopy_loader::{Message, Role};
-use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::{Deserialize, Serialize};
 
 use super::parameters;
-use crate::disk::read_small;
+use crate::disk::{read_small, read_text};
 use crate::error::Error;
 use crate::model::{LocalModel, Preset, StoreKind};
 
+/// A real model has about five, or one for each shard.
+pub const MAX_LAYERS: usize = 1024;
 const LAYER_PREFIX: &str = "application/vnd.ollama.image.";
 const REMEDY: &str = "pull or create it again";
 
@@ -48,15 +52,37 @@ impl Manifest {
     }
 }
 
-#[derive(Clone, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Layer {
-    media_type: String,
+    pub media_type: String,
     pub digest: String,
     pub size: Option<u64>,
+    /// Where its file is, if that is not a blob. Only a model that was created here may say so.
+    #[serde(rename = "onecopy.path", skip_serializing_if = "Option::is_none")]
+    pub path: Option<String>,
+    /// The [`modified_at`] of a file that its user can rewrite.
+    #[serde(rename = "onecopy.modified", skip_serializing_if = "Option::is_none")]
+    pub modified: Option<u64>,
+}
+
+/// When a file was last written, in whole seconds since 1970, which any copy that keeps times can hold.
+pub fn modified_at(about: &Metadata) -> Option<u64> {
+    Some(about.modified().ok()?.duration_since(UNIX_EPOCH).ok()?.as_secs())
 }
 
 impl Layer {
+    pub fn new(kind: &str, digits: &str, size: u64) -> Self {
+        let (media_type, digest) = (format!("{LAYER_PREFIX}{kind}"), format!("sha256:{digits}"));
+        Self { media_type, digest, size: Some(size), path: None, modified: None }
+    }
+
+    /// Whether its file, at `path`, is not as it was when the model was created.
+    fn is_rewritten(&self, path: &Path) -> bool {
+        let differs = |about: Metadata| (modified_at(&about), Some(about.len())) != (self.modified, self.size);
+        self.modified.is_some() && path.metadata().is_ok_and(differs)
+    }
+
     /// What the layer holds: `model`, `params` and so on.
     pub fn kind(&self) -> &str {
         self.media_type.strip_prefix(LAYER_PREFIX).unwrap_or(&self.media_type)
@@ -77,15 +103,27 @@ pub fn blob_name(digits: &str) -> String {
 pub fn read(path: &Path, blobs: &Path, store: StoreKind) -> Result<LocalModel> {
     let blobs = Blobs(blobs);
     let layers = blobs.layers(manifest_in(path)?)?;
+    let file = |layer: &Layer| match layer.path.as_deref().filter(|_| store == StoreKind::Created).map(Path::new) {
+        Some(path) if path.exists() => Ok(path.to_owned()),
+        Some(path) => bail!("it was created from {}, which is gone; put that back, or create it again", path.display()),
+        None => blobs.path(&layer.digest),
+    };
     let (weights, mut preset) = interpret(&layers, store, |layer| bytes(&blobs.path(&layer.digest)?, "blob"))?;
-    let files = weights.iter().map(|layer| blobs.path(&layer.digest)).collect::<Result<_>>()?;
+    let files = weights.into_iter().map(file).collect::<Result<_>>()?;
     if let Some(layer) = drafter(&layers) {
-        preset.drafter = blobs.path(&layer.digest).ok();
+        preset.drafter = file(layer).ok();
         if preset.drafter.is_none() {
             preset.unused.push("the model's drafter is not here; pull the model to fetch it".into());
         }
     }
-    Ok(LocalModel { files, preset })
+    let layers = Vec::from_iter(layers.into_iter().filter_map(|layer| file(&layer).ok().map(|path| (layer, path))));
+    let licenses =
+        layers.iter().filter(|(layer, _)| layer.kind() == "license").filter_map(|(_, path)| read_text(path).ok());
+    preset.license = licenses.reduce(|all, next| all + "\n" + &next);
+    if layers.iter().any(|(layer, path)| layer.is_rewritten(path)) {
+        preset.warnings.push("the file that the model was created from, and shares, has been rewritten since".into());
+    }
+    Ok(LocalModel { files, preset, layers })
 }
 
 /// The layer that holds the model's own drafter.

@@ -1,10 +1,11 @@
-//! Reading Ollama's store, and ours that has its layout.
+//! Ollama's store, which is only read, and our folders that have its layout.
 //!
 //! `manifests/HOST/NAMESPACE/MODEL/TAG` lists a model's layers by digest, and `blobs/sha256-HEX` holds each. Newer
 //! versions write `manifests-v2/` instead. A name is compared with what is there, and never made into a path.
 
+mod folder;
 pub mod manifest;
-mod parameters;
+pub mod parameters;
 mod places;
 
 use std::collections::BTreeMap;
@@ -13,6 +14,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
+pub use self::folder::Folder;
 pub use self::places::roots;
 use crate::disk::children;
 use crate::error::Error;

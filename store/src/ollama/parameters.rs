@@ -11,9 +11,11 @@ pub fn apply(parameters: Map<String, Value>, preset: &mut Preset) -> Result<()> 
     for (name, value) in parameters.iter().filter(|(_, value)| !value.is_null()) {
         match set(name, value, preset) {
             Ok(()) => {}
-            Err(Unusable::Unknown) => ignored.push(name.escape_debug().to_string()),
-            Err(Unusable::ShouldBe(kind)) => {
-                bail!("its parameter {name} should be {kind}; create it again with Ollama")
+            Err(Refusal::Unknown) => ignored.push(name.escape_debug().to_string()),
+            Err(Refusal::ShouldBe(kind)) => bail!("its parameter {name} should be {kind}; create it again"),
+            // Ollama stores any number. One out of range is not an error, since no flag could then make the model run.
+            Err(Refusal::OutOfRange(why)) => {
+                preset.warnings.push(format!("the model's stored {name} is not used: {why}"))
             }
         }
     }
@@ -23,17 +25,27 @@ pub fn apply(parameters: Map<String, Value>, preset: &mut Preset) -> Result<()> 
     Ok(())
 }
 
-fn set(name: &str, value: &Value, preset: &mut Preset) -> Result<(), Unusable> {
+/// Why a parameter was not set.
+pub enum Refusal {
+    Unknown,
+    ShouldBe(&'static str),
+    OutOfRange(String),
+}
+
+impl From<Unusable> for Refusal {
+    fn from(cause: Unusable) -> Self {
+        if let Unusable::ShouldBe(kind) = cause { Self::ShouldBe(kind) } else { Self::Unknown }
+    }
+}
+
+pub fn set(name: &str, value: &Value, preset: &mut Preset) -> Result<(), Refusal> {
     match name {
         "num_ctx" => preset.context = overrides::count(value)?.filter(|&context| context > 0),
         _ => {
             let mut changed = preset.overrides.clone();
             changed.set(name, value)?;
-            // Ollama stores any number. One out of range is not an error, since no flag could then make the model run.
-            match changed.check() {
-                Ok(()) => preset.overrides = changed,
-                Err(error) => preset.warnings.push(format!("the model's stored {name} is not used: {error}")),
-            }
+            changed.check().map_err(Refusal::OutOfRange)?;
+            preset.overrides = changed;
         }
     }
     Ok(())

@@ -1,11 +1,9 @@
-//! Ollama's registry, and the folder in which we keep what comes from it.
+//! Ollama's registry.
 //!
 //! It speaks the reading half of the OCI distribution protocol: `/v2/NAMESPACE/MODEL/manifests/TAG` lists layers by
 //! digest, and `/v2/NAMESPACE/MODEL/blobs/DIGEST` holds each, or redirects to it.
 
 mod access;
-mod folder;
 mod published;
 
-pub use self::folder::{Folder, root};
 pub use self::published::{Blob, Published};

@@ -6,19 +6,17 @@ use std::ops::Range;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::access;
-use super::folder::Folder;
 use crate::disk::{self, MAX_SMALL_FILE};
 use crate::fetch::{BlobId, Client, Download, client, sha256};
 use crate::hub::HubSettings;
 use crate::model::{LocalModel, Preset, StoreKind};
 use crate::names::OllamaName;
-use crate::ollama::manifest::{self, Layer, Manifest};
+use crate::ollama::Folder;
+use crate::ollama::manifest::{self, Layer, MAX_LAYERS, Manifest};
 use crate::progress::{Event, Observer};
 
 /// The layers that are fetched beside the weights and the drafter. A vision projector would take gigabytes, and never be read.
 const SMALL_KINDS: [&str; 6] = ["system", "params", "messages", "template", "license", "config"];
-/// A real model has about five, or one for each shard.
-const MAX_BLOBS: usize = 1024;
 
 pub struct Published {
     pub weights: Vec<Blob>,
@@ -70,13 +68,13 @@ impl Published {
             let small = small.map(Blob::of).collect::<Result<Vec<_>>>()?;
             let (weights, preset) =
                 manifest::interpret(&layers, StoreKind::Cache, |layer| remote.small_blob(&layer.digest))?;
-            ensure!(weights.len() + small.len() <= MAX_BLOBS, "it has more than {MAX_BLOBS} layers");
+            ensure!(weights.len() + small.len() <= MAX_LAYERS, "it has more than {MAX_LAYERS} layers");
             let drafter = manifest::drafter(&layers).map(Blob::of).transpose()?;
             Ok((weights.into_iter().map(Blob::of).collect::<Result<_>>()?, drafter, small, preset))
         };
         let (weights, drafter, small, preset) =
             examine().with_context(|| format!("cannot use {name} from the registry"))?;
-        Ok(Self { weights, preset, drafter, small, manifest, name, remote, folder: Folder::new(settings) })
+        Ok(Self { weights, preset, drafter, small, manifest, name, remote, folder: Folder::of_registry(settings) })
     }
 
     /// Part of a blob, without downloading the rest.

@@ -2,6 +2,7 @@
 
 mod connections;
 mod conversion;
+mod created;
 mod downloads;
 mod drafters;
 mod names;

@@ -3,13 +3,13 @@
 use std::ffi::OsStr;
 
 use anyhow::Result;
-use onecopy::device::Choice;
+use onecopy::frontend::Rate;
 use onecopy::{
     Draft, Drafts, EventKind, Message, Model, ReplySplitter, Request, Sampling, Scheduler, Summary, frontend,
 };
 
-use super::Args;
-use super::report::{Rate, Speculation};
+use super::report::Speculation;
+use super::{Args, Load};
 use crate::loading;
 use crate::text::warn_of;
 
@@ -19,12 +19,12 @@ const TASKS: [(&str, &str); 2] = [
 ];
 
 /// Loads `model` without drafts and then with them, since a drafter can cost time even while it rests.
-pub fn run(model: &OsStr, args: &Args, choice: &Choice) -> Result<Vec<Speculation>> {
+pub fn run(model: &OsStr, args: &Args, Load { choice, placement, .. }: &Load<'_>) -> Result<Vec<Speculation>> {
     let time = |is_drafting: bool| {
         let (file, preset) = loading::open(model)?;
         let draft = if is_drafting { args.draft.for_model(file.header(), &preset)? } else { Draft::Off };
-        let model = loading::load(file, &args.placement.options(choice, draft), &choice.reason, 0)?;
-        measure(&model, args.workload.generate as usize, args.workload.repetitions as usize)
+        let model = loading::load(file, &placement.options(choice, draft), &choice.reason, 0)?;
+        measure(&model, args.workload.longest_decode(), args.workload.repetitions as usize)
     };
     let (without, with) = (time(false)?, time(true)?);
     let each = TASKS.into_iter().zip(without).zip(with).map(|(((task, _), (without, _)), (with, drafts))| {
@@ -37,7 +37,7 @@ pub fn run(model: &OsStr, args: &Args, choice: &Choice) -> Result<Vec<Speculatio
 /// Each task's speed of decode in answers of up to `limit` tokens, with the drafts of its last repetition.
 fn measure(model: &Model, limit: usize, repetitions: usize) -> Result<Vec<(Rate, Drafts)>> {
     let (tokenizer, mut scheduler) = (model.tokenizer()?, Scheduler::for_one_client(model.session()?, None));
-    let template = frontend::chat_template(model.header(), tokenizer, None)?;
+    let template = frontend::chat_template(model.header(), tokenizer, None, None)?;
     let time = |(_, text): (&str, &str)| {
         let prompt = match &template {
             Some((template, _)) => template.encode_with(tokenizer, &[Message::user(text)], &Default::default())?,
@@ -55,7 +55,7 @@ fn measure(model: &Model, limit: usize, repetitions: usize) -> Result<Vec<(Rate,
             warn_of(frontend::drafter_warning(&summary.drafts));
             drafts = summary.drafts;
         }
-        Ok((Rate::of_runs(tokens, runs), drafts))
+        Ok((Rate::new(tokens, runs), drafts))
     };
     TASKS.into_iter().map(time).collect()
 }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use onecopy::{Error, Header, Options, Plan, Tokenizer};
+use onecopy::{Error, Header, Options, Plan, Tokenizer, frontend};
 use onecopy_store::model::{Listing, Preview, StoreKind, family, quant};
 use serde::Serialize;
 
@@ -33,8 +33,25 @@ pub enum Fit {
     Damaged { reason: String },
 }
 
+impl Fit {
+    pub fn word(&self) -> String {
+        match self {
+            Self::Gpu { .. } => "GPU".into(),
+            Self::Split { percent_on_gpu, .. } => format!("split, {percent_on_gpu}% on the GPU"),
+            Self::Cpu { .. } => "CPU".into(),
+            Self::No { .. } => "no".into(),
+            Self::Unsupported { .. } => "unsupported".into(),
+            Self::Damaged { .. } => "damaged".into(),
+        }
+    }
+}
+
 /// `None` for a vision projector under a model's name. Only `options` that no model could use are an error.
-pub fn describe(entry: &Listing, options: &Options) -> onecopy::Result<Option<Description>> {
+pub fn describe(
+    entry: &Listing,
+    options: &Options,
+    ollamas_context: Option<usize>,
+) -> onecopy::Result<Option<Description>> {
     let undescribed = |fit| Description {
         name: entry.name.clone(),
         store: entry.store,
@@ -60,7 +77,10 @@ pub fn describe(entry: &Listing, options: &Options) -> onecopy::Result<Option<De
     }
     let fit = match damage {
         Some(damage) => Fit::Damaged { reason: damage.to_string() },
-        None => fit(&header, preset.context, options)?,
+        None => {
+            let ollamas = ollamas_context.and_then(|context| Some(context.min(frontend::model_context(&header).ok()?)));
+            fit(&header, preset.context.or(ollamas), options)?
+        }
     };
     let (bytes, family) = (Some(header.data_end()), family(&header).map(str::to_owned));
     Ok(Some(Description { bytes, family, quant: quant(&header), ..undescribed(fit) }))
@@ -83,7 +103,7 @@ fn fit(header: &Header, stored_context: Option<usize>, asked: &Options) -> oneco
     })
 }
 
-fn placed(plan: &Plan) -> Fit {
+pub fn placed(plan: &Plan) -> Fit {
     let weights_on = |gpus: bool| -> u64 {
         let devices = plan.devices.iter().filter(|device| device.index.is_some() == gpus);
         devices.map(|device| device.bytes.weights).sum()

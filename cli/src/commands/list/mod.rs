@@ -10,16 +10,15 @@ use onecopy_store::model::StoreKind;
 use rayon::prelude::*;
 use serde_json::json;
 
-use self::describe::{Description, Fit, describe};
+use self::describe::{Description, describe};
+pub use self::describe::{Fit, placed};
 use crate::loading::ModelArgs;
 use crate::store;
-use crate::text::{harmless, mib, note, print_json, warn_of};
+use crate::table::{self, Row, one_line};
+use crate::text::{mib, note, print_json, warn_of};
 
-const HEADINGS: Row = ["NAME", "STORE", "SIZE", "FAMILY", "QUANT", "FITS"];
 /// A family is text from a file, so its cell is cut to this many characters.
 const LONGEST_CELL: usize = 24;
-
-type Row<Cell = &'static str> = [Cell; 6];
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -30,12 +29,16 @@ pub struct Args {
     placement: ModelArgs,
 }
 
-pub fn run(args: Args) -> Result<()> {
+pub fn run(mut args: Args) -> Result<()> {
+    args.placement.heed_ollama()?;
     let options = args.placement.options(&args.placement.devices.choose()?, onecopy::Draft::Off);
     let stores = Stores::scan(&store::environment());
     warn_of(stores.problems());
-    let described: onecopy::Result<Vec<_>> =
-        stores.listings().par_iter().map(|listing| describe(listing, &options)).collect();
+    let described: onecopy::Result<Vec<_>> = stores
+        .listings()
+        .par_iter()
+        .map(|listing| describe(listing, &options, args.placement.ollamas_context))
+        .collect();
     let models: Vec<_> = described?.into_iter().flatten().collect();
 
     let folders = stores.folders().into_iter().map(|(store, path)| (store, path.to_string_lossy()));
@@ -52,12 +55,10 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 fn print(out: &mut impl Write, models: &[Description]) -> io::Result<()> {
-    let rows: Vec<_> = [HEADINGS.map(String::from)].into_iter().chain(models.iter().map(row)).collect();
-    let [names, stores, sizes, families, quants, _] =
-        std::array::from_fn::<_, 6, _>(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
-    for [name, store, size, family, quant, fits] in &rows {
-        writeln!(out, "{name:names$}  {store:stores$}  {size:>sizes$}  {family:families$}  {quant:quants$}  {fits}")?;
-    }
+    let headings = table::row(["NAME", "STORE", "SIZE", "FAMILY", "QUANT", "FITS"]);
+    let mut rows = Vec::from_iter([headings].into_iter().chain(models.iter().map(row)));
+    table::align_right(&mut rows, 2);
+    write!(out, "{}", table::aligned(&rows))?;
     let mut gap = "\n";
     for model in models {
         if let Fit::No { reason } | Fit::Unsupported { reason } | Fit::Damaged { reason } = &model.fit {
@@ -67,26 +68,15 @@ fn print(out: &mut impl Write, models: &[Description]) -> io::Result<()> {
     Ok(())
 }
 
-fn row(model: &Description) -> Row<String> {
+fn row(model: &Description) -> Row {
     let store = match model.store {
         StoreKind::Cache => "cache",
+        StoreKind::Created => "created",
         StoreKind::Ollama => "Ollama",
         StoreKind::LmStudio => "LM Studio",
     };
-    let fits = match model.fit {
-        Fit::Gpu { .. } => "GPU".into(),
-        Fit::Split { percent_on_gpu, .. } => format!("split, {percent_on_gpu}% on the GPU"),
-        Fit::Cpu { .. } => "CPU".into(),
-        Fit::No { .. } => "no".into(),
-        Fit::Unsupported { .. } => "unsupported".into(),
-        Fit::Damaged { .. } => "damaged".into(),
-    };
-    let cell = |text: Option<&str>| one_line(&format!("{:.LONGEST_CELL$}", text.unwrap_or("-")));
+    let cell = |text: Option<&str>| format!("{:.LONGEST_CELL$}", text.unwrap_or("-"));
     let size = model.bytes.map(mib);
     let [size, family, quant] = [&size, &model.family, &model.quant].map(|text| cell(text.as_deref()));
-    [one_line(&model.name), store.into(), size, family, quant, fits]
-}
-
-fn one_line(text: &str) -> String {
-    harmless(text).replace('\n', "\\n").replace('\t', "\\t")
+    vec![model.name.clone(), store.into(), size, family, quant, model.fit.word()]
 }

@@ -3,11 +3,12 @@
 use std::fmt;
 use std::time::Duration;
 
-use anyhow::Result;
-use onecopy::{EventKind, Reply, ReplySplitter, Request, Scheduler, Summary, Tokenizer, frontend};
+use anyhow::{Context, Result};
+use onecopy::{EventKind, Reply, ReplySplitter, Request, Summary, Tokenizer, frontend};
 
 use super::screen::Screen;
 use super::settings::Settings;
+use super::subject::Running;
 use crate::ctrl_c::Catch;
 use crate::text::{note, warn_of};
 
@@ -18,6 +19,8 @@ pub struct Answer<'a> {
     pub screen: Screen,
     /// What has been generated, without the token that completed it.
     pub tokens: Vec<u32>,
+    /// Those of them that a format has seen, which are not the reasoning's.
+    constrained: Vec<u32>,
     reply: Reply,
     timings: Timings,
 }
@@ -44,7 +47,8 @@ impl<'a> Answer<'a> {
         Self {
             settings,
             splitter: splitter.with_stops(&settings.stops),
-            screen: Screen::default(),
+            screen: Screen::new(settings.wraps),
+            constrained: Vec::new(),
             tokens: Vec::new(),
             reply: Reply::default(),
             timings: Timings::default(),
@@ -53,10 +57,15 @@ impl<'a> Answer<'a> {
 
     /// Generates what follows `prompt` and the reply so far, until that ends or `ctrl_c` is pressed. After
     /// [`Ending::ContextFull`] it may be called again with a shorter prompt.
-    pub fn generate(&mut self, scheduler: &mut Scheduler, prompt: &[u32], ctrl_c: Option<&Catch>) -> Result<Ending> {
+    pub fn generate(&mut self, running: &mut Running, prompt: &[u32], ctrl_c: Option<&Catch>) -> Result<Ending> {
         let mut request = Request::new([prompt, &self.tokens].concat(), self.splitter.clone());
         request.sampling = self.settings.sampling;
         request.limit = self.settings.limit.unwrap_or(usize::MAX) - self.tokens.len();
+        let Running { scheduler, model } = running;
+        if let Some(form) = &self.settings.form {
+            let rest = form.constraint(model)?.after_tokens(&self.constrained);
+            request.mask = Some(Box::new(rest.context("the answer has left its format")?));
+        }
         let (id, mut shown) = (scheduler.submit(request)?, Reply::default());
         loop {
             let (is_interrupted, mut part) = (ctrl_c.is_some_and(Catch::is_pressed), Reply::default());
@@ -90,7 +99,12 @@ impl<'a> Answer<'a> {
             onecopy::Ending::ContextFull => {
                 // The reply may go on, so what the splitter held back, such as half a letter, must stay held back.
                 last = Reply::default();
-                summary.written.iter().for_each(|&token| last.push(&self.splitter.push(token)));
+                for &token in &summary.written {
+                    let is_constrained =
+                        self.splitter.is_answering() && !self.splitter.reasoning_openers().contains(&token);
+                    self.constrained.extend(is_constrained.then_some(token));
+                    last.push(&self.splitter.push(token));
+                }
                 last.reasoning.drain(..shown.reasoning.len());
                 last.answer.drain(..shown.answer.len());
                 Ending::ContextFull

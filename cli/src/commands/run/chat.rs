@@ -3,115 +3,109 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use onecopy::{Plan, Scheduler, Session};
+use onecopy::frontend::ChosenTemplate;
+use onecopy::{Gguf, Plan};
+use onecopy_loader::overrides::Overrides;
 
+use super::Args;
 use super::answer::{Answer, Ending, Timings};
 use super::conversation::Conversation;
 use super::editor::{Editor, Input};
 use super::settings::Settings;
-use super::template::parse_thinking;
+use super::subject::{Running, Subject};
 use crate::ctrl_c::Catch;
 use crate::loading::other_remedies;
 use crate::text::note;
-
-const HELP: &str = r#"/clear         Start again, with the same system message
-/system TEXT   Set the system message; with no TEXT show it, and with "" remove it
-/think LEVEL   Reasoning: on, off, low, medium or high
-/stats         The context in use, and the speed of the last answer
-/bye           Leave, as Ctrl-D does
-"""            Begin and end a message of several lines; pasted ones need no quotes
-Ctrl-C         Stop the answer
-Up, Ctrl-R     Recall or search what you typed before"#;
 
 /// A long message is prefilled in chunks of about this long, with a look at Ctrl-C between them.
 const PREFILL_CHUNK: Duration = Duration::from_secs(1);
 /// An answer starts with at least one part in this many of the context free, if old turns can make way.
 const RESERVE_PARTS: usize = 8;
 
-pub struct Chat<'a> {
-    conversation: Conversation<'a>,
-    scheduler: Scheduler,
-    settings: Settings,
-    /// Ctrl-C stops an answer, or the prefill of a long message, and not the program.
-    ctrl_c: Catch,
-    plan: Plan,
+pub struct Chat {
+    pub args: Args,
+    pub chosen_template: Option<ChosenTemplate>,
+    pub subject: Subject,
+    pub conversation: Conversation,
+    /// This is `None` once the model has made way for a load that failed, until it is needed again.
+    pub running: Option<Running>,
+    /// What flags and `/set parameter` have said.
+    pub overrides: Overrides,
+    pub settings: Settings,
     /// The length of the conversation after the last answer.
-    used: usize,
-    timings: Option<Timings>,
+    pub used: usize,
+    pub timings: Option<Timings>,
+    /// The last question, if it was left out of the conversation.
+    pub unanswered: Option<String>,
 }
 
-impl<'a> Chat<'a> {
-    pub fn new(conversation: Conversation<'a>, session: Session, plan: Plan, settings: Settings) -> Result<Self> {
-        let scheduler = Scheduler::for_one_client(session, Some(PREFILL_CHUNK));
-        Ok(Self { conversation, scheduler, settings, ctrl_c: Catch::new()?, plan, used: 0, timings: None })
-    }
-
-    pub fn run(mut self, mut editor: Editor) -> Result<()> {
+impl Chat {
+    /// Loads the subject's `file`, and answers any `first` message and then those that are typed.
+    pub fn run(mut self, file: Gguf, mut first: Option<String>, mut editor: Editor) -> Result<()> {
+        self.running = Some(self.start(&self.subject, file)?);
         note("Type a message, or /help.\n");
-        while let Some(input) = editor.read()? {
-            match input {
+        while let Some(input) = first.take().map_or_else(|| editor.read(), |text| Ok(Some(Input::Message(text))))? {
+            let question = match input {
                 Input::Command(name, _) if matches!(name.as_str(), "bye" | "exit" | "quit") => break,
-                Input::Command(name, argument) => {
-                    self.obey(&name, argument).unwrap_or_else(|error| note(format_args!("error: {error:#}")));
+                Input::Command(name, argument) => self.obey(&name, argument, &mut editor).unwrap_or_else(|error| {
+                    note(format_args!("error: {error:#}"));
+                    None
+                }),
+                Input::Message(text) => Some(text),
+            };
+            if let Some(question) = question {
+                self.answer(question)?;
+                if self.args.single_turn {
+                    break;
                 }
-                Input::Message(text) => self.answer(text)?,
             }
             note("");
         }
         Ok(())
     }
 
-    fn obey(&mut self, command: &str, argument: Option<String>) -> Result<()> {
-        match (command, argument) {
-            ("help" | "?", _) => note(HELP),
-            ("clear", None) => {
-                self.conversation.clear();
-                self.used = 0;
-                note("The conversation is cleared.");
-            }
-            ("system", None) if self.conversation.system.is_empty() => note("There is no system message."),
-            ("system", None) => note(&self.conversation.system),
-            ("system", Some(text)) if text.is_empty() || text == "\"\"" => {
-                self.conversation.system.clear();
-                note("The system message is removed.");
-            }
-            ("system", Some(text)) => {
-                self.conversation.system = text;
-                note("The system message is set.");
-            }
-            ("think", level) => self.conversation.think(parse_thinking(level.as_deref().unwrap_or("on"))?),
-            ("stats", None) => {
-                let turns = turns(self.conversation.turns());
-                note(format_args!("context: {} of {} tokens, {turns}", self.used, self.plan.context));
-                self.timings.into_iter().for_each(note);
-            }
-            ("clear" | "stats", Some(_)) => bail!("/{command} takes nothing after it"),
-            _ => bail!(r#"there is no command /{command}; see /help, or put """ around it to send it as a message"#),
-        }
-        Ok(())
+    pub fn start(&self, subject: &Subject, file: Gguf) -> Result<Running> {
+        subject.start(file, &self.args, &self.settings, &[], Some(PREFILL_CHUNK))
+    }
+
+    /// The model, which is loaded again if need be.
+    pub fn running(&mut self) -> Result<&mut Running> {
+        let running = match self.running.take() {
+            Some(running) => running,
+            None => self.start(&self.subject, self.subject.local.open()?.0)?,
+        };
+        Ok(self.running.insert(running))
+    }
+
+    pub fn resolve_sampling(&mut self) -> Result<()> {
+        self.settings.sample_by(&self.overrides.clone().over(&self.subject.preset.overrides), self.subject.defaults)
     }
 
     /// A question that gets no answer is left out, so that turns still alternate. Only a failure of the device or of
     /// the output ends the chat.
     fn answer(&mut self, question: String) -> Result<()> {
-        self.ctrl_c.reset();
+        let plan = self.running()?.model.plan().clone();
+        // Ctrl-C stops an answer, or the prefill of a long message, and not the program.
+        let ctrl_c = Catch::new()?;
+        self.unanswered = None;
         self.conversation.ask(question);
-        let mut prompt = match self.fitted_prompt() {
+        let mut prompt = match self.fitted_prompt(&plan) {
             Ok(prompt) => prompt,
             Err(error) => {
-                self.conversation.withdraw();
+                self.unanswered = self.conversation.take_back();
                 note(format_args!("error: {error:#}\nThat message is left out of the conversation."));
                 return Ok(());
             }
         };
-        let mut answer = Answer::new(self.conversation.tokenizer, &self.settings, &prompt);
+        let running = self.running.as_mut().expect("it has just been loaded");
+        let mut answer = Answer::new(&self.conversation.tokenizer, &self.settings, &prompt);
         let ending = loop {
-            let ending = answer.generate(&mut self.scheduler, &prompt, Some(&self.ctrl_c));
+            let ending = answer.generate(running, &prompt, Some(&ctrl_c));
             if !matches!(ending, Ok(Ending::ContextFull)) {
                 break ending;
             }
             answer.screen.end_line()?;
-            if !make_room(&mut self.conversation, self.plan.context, answer.tokens.len())? {
+            if !make_room(&mut self.conversation, plan.context, answer.tokens.len())? {
                 break ending;
             }
             prompt = self.conversation.prompt()?;
@@ -125,17 +119,17 @@ impl<'a> Chat<'a> {
             Ending::ContextFull => note(format_args!(
                 "This turn alone fills the context of {} tokens, so the answer is cut short; ask for less{}.",
                 used - 1,
-                other_remedies(&self.plan, used, used - 1)
+                other_remedies(&plan, used, used - 1)
             )),
             Ending::Limit => note(format_args!("Stopped at the limit of {} tokens.", used - prompt.len())),
             Ending::Complete => {}
         }
         if reply.answer.is_empty() {
-            self.conversation.withdraw();
+            self.unanswered = self.conversation.take_back();
             note("There was no answer, so that message is left out of the conversation.");
         } else {
             self.conversation.record(reply);
-            self.used = used.min(self.plan.context);
+            self.used = used.min(plan.context);
         }
         self.timings = Some(timings);
         // Asking again after /clear gives another answer, and the first seed still decides the whole chat.
@@ -143,15 +137,15 @@ impl<'a> Chat<'a> {
         Ok(())
     }
 
-    fn fitted_prompt(&mut self) -> Result<Vec<u32>> {
+    fn fitted_prompt(&mut self, plan: &Plan) -> Result<Vec<u32>> {
         let mut prompt = self.conversation.prompt()?;
-        let reserve = (self.plan.context / RESERVE_PARTS).min(self.settings.limit.unwrap_or(usize::MAX));
-        if prompt.len() + reserve > self.plan.context && make_room(&mut self.conversation, self.plan.context, 0)? {
+        let reserve = (plan.context / RESERVE_PARTS).min(self.settings.limit.unwrap_or(usize::MAX));
+        if prompt.len() + reserve > plan.context && make_room(&mut self.conversation, plan.context, 0)? {
             prompt = self.conversation.prompt()?;
         }
-        if prompt.len() > self.plan.context {
-            let (tokens, context) = (self.conversation.shortest_prompt()?, self.plan.context);
-            let remedies = other_remedies(&self.plan, tokens, context);
+        if prompt.len() > plan.context {
+            let (tokens, context) = (self.conversation.shortest_prompt()?, plan.context);
+            let remedies = other_remedies(plan, tokens, context);
             bail!("the message needs {tokens} tokens and the context holds {context}; shorten it{remedies}");
         }
         Ok(prompt)
@@ -159,7 +153,7 @@ impl<'a> Chat<'a> {
 }
 
 /// Drops old turns from before an answer that has `answered` tokens so far, and says so. Returns whether any went.
-fn make_room(conversation: &mut Conversation<'_>, context: usize, answered: usize) -> Result<bool> {
+fn make_room(conversation: &mut Conversation, context: usize, answered: usize) -> Result<bool> {
     let dropped = conversation.shorten(context.saturating_sub(answered))?;
     if dropped > 0 {
         let (dropped, kept) = (turns(dropped), turns(conversation.turns() - 1));
@@ -168,6 +162,6 @@ fn make_room(conversation: &mut Conversation<'_>, context: usize, answered: usiz
     Ok(dropped > 0)
 }
 
-fn turns(count: usize) -> String {
+pub fn turns(count: usize) -> String {
     format!("{count} turn{}", if count == 1 { "" } else { "s" })
 }

@@ -7,8 +7,8 @@ use onecopy::{ChatOptions, ChatTemplate, Message, Reply, Role, Thinking, Tokeniz
 
 use crate::text::{note, warn_of};
 
-pub struct Conversation<'a> {
-    pub tokenizer: &'a Tokenizer,
+pub struct Conversation {
+    pub tokenizer: Tokenizer,
     /// The system message, which is empty if there is none.
     pub system: String,
     template: ChatTemplate,
@@ -18,8 +18,8 @@ pub struct Conversation<'a> {
     messages: Vec<Message>,
 }
 
-impl<'a> Conversation<'a> {
-    pub fn new(template: ChatTemplate, tokenizer: &'a Tokenizer, opening: Vec<Message>) -> Self {
+impl Conversation {
+    pub fn new(template: ChatTemplate, tokenizer: Tokenizer, opening: Vec<Message>) -> Self {
         let mut options = ChatOptions::default();
         // A date that changed at midnight would have the whole conversation prefilled again.
         options.time = Some(SystemTime::now());
@@ -39,13 +39,19 @@ impl<'a> Conversation<'a> {
     }
 
     pub fn ask(&mut self, text: String) {
-        warn_of(frontend::unwritable_warning(self.tokenizer, [&text, &self.system]));
+        warn_of(frontend::unwritable_warning(&self.tokenizer, [&text, &self.system]));
         self.messages.push(Message::user(text));
     }
 
-    /// Forgets the question that was just asked.
-    pub fn withdraw(&mut self) {
-        self.messages.pop();
+    /// Forgets the last turn, and gives its question.
+    pub fn take_back(&mut self) -> Option<String> {
+        let start = self.turn_starts().pop()?;
+        self.messages.drain(start..).next().map(|question| question.content)
+    }
+
+    /// All but the system message.
+    pub fn messages(&self) -> &[Message] {
+        &self.messages
     }
 
     pub fn record(&mut self, reply: Reply) {
@@ -72,7 +78,7 @@ impl<'a> Conversation<'a> {
     fn prompt_from(&self, first: usize) -> Result<Vec<u32>> {
         let system = (!self.system.is_empty()).then(|| Message::system(&self.system));
         let messages: Vec<_> = system.into_iter().chain(self.messages[first..].iter().cloned()).collect();
-        Ok(self.template.encode_with(self.tokenizer, &messages, &self.options)?)
+        Ok(self.template.encode_with(&self.tokenizer, &messages, &self.options)?)
     }
 
     /// The length of the prompt with every earlier turn left out.

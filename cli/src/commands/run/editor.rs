@@ -19,6 +19,8 @@ pub struct Editor {
     lines: rustyline::Editor<Quotes, FileHistory>,
     config: Config,
     history: Option<PathBuf>,
+    /// Whether lines are added to that file.
+    pub is_saving: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -29,14 +31,15 @@ pub enum Input {
 }
 
 impl Editor {
-    pub fn new(history: Option<PathBuf>) -> Result<Self> {
+    /// The file of the `history` is read only if it `is_saving` from the start.
+    pub fn new(history: Option<PathBuf>, is_saving: bool) -> Result<Self> {
         // With standard output redirected, the prompt still goes to the terminal.
         let config = Config::builder().behavior(Behavior::PreferTerm).history_ignore_space(true);
         let config = config.max_history_size(HISTORY_ENTRIES)?.build();
         let mut lines = rustyline::Editor::with_config(config.clone()).context("cannot use the terminal")?;
         lines.set_helper(Some(Quotes));
-        let mut editor = Self { lines, config, history };
-        if let Some(path) = editor.history.clone().filter(|path| path.exists()) {
+        let mut editor = Self { lines, config, history, is_saving };
+        if let Some(path) = editor.history.clone().filter(|path| is_saving && path.exists()) {
             let loaded = editor.lines.load_history(&path);
             editor.check_history(loaded);
         }
@@ -66,7 +69,7 @@ impl Editor {
 
     /// Each entry is saved at once, so that other chats and a crash lose none.
     fn remember(&mut self, text: &str) {
-        if let (Ok(true), Some(path)) = (self.lines.add_history_entry(text), &self.history) {
+        if let (Ok(true), Some(path), true) = (self.lines.add_history_entry(text), &self.history, self.is_saving) {
             let saved = history::append(path, text, &self.config);
             self.check_history(saved);
         }
@@ -95,14 +98,18 @@ fn parse(text: &str) -> Input {
     }
 }
 
-fn unquoted(text: &str) -> &str {
+pub fn unquoted(text: &str) -> &str {
     let inside = text.trim().strip_prefix(QUOTES).and_then(|rest| rest.strip_suffix(QUOTES));
     inside.map_or(text, |inside| inside.trim_matches('\n'))
 }
 
 /// Whether `text` opens with quotes and does not end with them.
 fn is_open(text: &str) -> bool {
-    let text = split_command(text).map_or(text.trim(), |(_, rest)| rest);
+    let text = match split_command(text) {
+        Some(("set", rest)) => rest.split_once(char::is_whitespace).map_or("", |(_, value)| value.trim_start()),
+        Some((_, rest)) => rest,
+        None => text.trim(),
+    };
     text.strip_prefix(QUOTES).is_some_and(|rest| !rest.ends_with(QUOTES))
 }
 
@@ -145,7 +152,7 @@ mod tests {
 
     #[test]
     fn quotes_are_open_until_the_text_ends_with_them() {
-        let texts = [r#"""""#, r#""""a"""b"#, r#"/system """a"#, r#""""a""" "#, r#"a """"#];
-        assert_eq!(texts.map(is_open), [true, true, true, false, false]);
+        let texts = [r#"""""#, r#""""a"""b"#, r#"/system """a"#, r#""""a""" "#, r#"a """"#, r#"/set system """a"#];
+        assert_eq!(texts.map(is_open), [true, true, true, false, false, true]);
     }
 }

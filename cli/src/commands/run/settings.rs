@@ -1,131 +1,84 @@
 //! How answers are made and shown: the flags, over what is stored with the model, over its file's defaults.
 
-use anyhow::Result;
-use clap::builder::NonEmptyStringValueParser;
-use onecopy::{Sampling, frontend};
-use onecopy_loader::overrides::Overrides;
-use onecopy_store::model::Preset;
+use std::path::PathBuf;
 
-use crate::arguments::OrDefault;
+use anyhow::Result;
+use onecopy::Sampling;
+use onecopy::frontend::{self, Form};
+use onecopy_loader::overrides::Overrides;
+
+use crate::arguments::wrong_usage;
+use crate::input;
+use crate::sampling::SamplingArgs;
 
 #[derive(Debug, Clone)]
 pub struct Settings {
     pub sampling: Sampling,
     pub limit: Option<usize>,
     pub stops: Vec<String>,
+    pub form: Option<Form>,
     pub shows_reasoning: bool,
+    pub wraps: bool,
     pub verbose: bool,
 }
 
 #[derive(Debug, clap::Args)]
-#[command(allow_negative_numbers = true)]
 pub struct SettingsArgs {
+    /// Answer with a JSON object, or with JSON of a schema, which may be in a file
+    #[arg(long, value_name = "json|SCHEMA", group = "form")]
+    format: Option<String>,
+    /// Answer with text of a grammar in llama.cpp's notation, GBNF
+    #[arg(long, value_name = "TEXT", group = "form")]
+    grammar: Option<String>,
+    /// The same, from a file
+    #[arg(long, value_name = "FILE", group = "form")]
+    grammar_file: Option<PathBuf>,
     /// Do not show the model's reasoning
     #[arg(long, alias = "hidethinking")]
     hide_thinking: bool,
+    /// Do not break lines at words on a terminal
+    #[arg(long, alias = "nowordwrap")]
+    no_wrap: bool,
     /// Print timings
     #[arg(short, long)]
     verbose: bool,
     #[command(flatten)]
-    sampling: SamplingArgs,
-}
-
-/// The help shows the engine's defaults, which clap must not fill in: a model's own settings come before them.
-macro_rules! help {
-    ($text:literal, $field:ident) => {
-        format!("{} [default: {}]", $text, Sampling::default().$field)
-    };
-}
-
-#[derive(Debug, clap::Args)]
-#[command(next_help_heading = "Sampling (a model's file or Ollama's store may have other defaults)")]
-struct SamplingArgs {
-    /// The most tokens to generate, reasoning included [default: until the model ends]
-    #[arg(short = 'n', long = "n-predict", visible_alias = "max-tokens", value_name = "N")]
-    limit: Option<OrDefault<usize>>,
-    /// End before this text; may be given several times
-    #[arg(long = "stop", value_name = "TEXT", allow_hyphen_values = true)]
-    #[arg(value_parser = NonEmptyStringValueParser::new())]
-    stops: Option<Vec<String>>,
-    #[arg(long = "temp", visible_alias = "temperature", value_name = "T")]
-    #[arg(help = help!("0 always takes the most likely token", temperature))]
-    temperature: Option<f32>,
-    #[arg(long, value_name = "K", help = help!("Keep the K most likely tokens; 0 keeps all", top_k))]
-    top_k: Option<usize>,
-    #[arg(long, value_name = "P", help = help!("Keep the most likely tokens that together have probability P", top_p))]
-    top_p: Option<f32>,
-    #[arg(long, value_name = "P", help = help!("Keep the tokens at least P times as likely as the best", min_p))]
-    min_p: Option<f32>,
-    #[arg(long, value_name = "X", help = help!("Divide the logits of recent tokens by X", repeat_penalty))]
-    repeat_penalty: Option<f32>,
-    #[arg(long, value_name = "X", help = help!("Subtract X from the logits of recent tokens", presence_penalty))]
-    presence_penalty: Option<f32>,
-    #[arg(long, value_name = "X")]
-    #[arg(help = help!("Subtract X from a recent token's logit for each time that it occurs", frequency_penalty))]
-    frequency_penalty: Option<f32>,
-    #[arg(long, value_name = "N", help = help!("How many tokens count as recent", repeat_last_n))]
-    repeat_last_n: Option<usize>,
-    /// The same seed gives the same answer [default: random]
-    #[arg(short, long, value_name = "S")]
-    seed: Option<OrDefault<u64>>,
-}
-
-impl SamplingArgs {
-    fn overrides(&self) -> Overrides {
-        Overrides {
-            limit: self.limit.map(|limit| limit.0),
-            stops: self.stops.clone(),
-            temperature: self.temperature,
-            top_k: self.top_k,
-            top_p: self.top_p,
-            min_p: self.min_p,
-            repeat_penalty: self.repeat_penalty,
-            presence_penalty: self.presence_penalty,
-            frequency_penalty: self.frequency_penalty,
-            repeat_last_n: self.repeat_last_n,
-            seed: self.seed.map(|seed| seed.0),
-        }
-    }
+    pub sampling: SamplingArgs,
 }
 
 impl SettingsArgs {
-    pub fn resolve(&self, preset: &Preset, defaults: Sampling) -> Result<Settings> {
-        let overrides = self.sampling.overrides().over(&preset.overrides);
-        Ok(Settings {
-            sampling: frontend::sampling(defaults, &overrides)?,
-            limit: overrides.limit.flatten(),
-            stops: overrides.stops().to_vec(),
+    /// The settings as far as the flags say. A wrong one is refused.
+    pub fn read(&self) -> Result<Settings> {
+        let grammar = self.grammar_file.as_deref().map(input::read_file).transpose()?.or_else(|| self.grammar.clone());
+        let mut settings = Settings {
+            sampling: Sampling::default(),
+            limit: None,
+            stops: Vec::new(),
+            form: self.format.as_deref().map(parse_format).transpose()?.or(grammar.map(Form::Grammar)),
             shows_reasoning: !self.hide_thinking,
+            wraps: !self.no_wrap,
             verbose: self.verbose,
-        })
+        };
+        settings.sample_by(&self.sampling.overrides(), Sampling::default()).map(|()| settings)
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use clap::Parser;
-
-    use super::*;
-
-    #[derive(Parser)]
-    struct Flags {
-        #[command(flatten)]
-        settings: SettingsArgs,
+impl Settings {
+    /// Takes `overrides`, and a file's `defaults` where those say nothing.
+    pub fn sample_by(&mut self, overrides: &Overrides, defaults: Sampling) -> Result<()> {
+        self.sampling = frontend::sampling(defaults, overrides)?;
+        (self.limit, self.stops) = (overrides.limit.flatten(), overrides.stops().to_vec());
+        Ok(())
     }
+}
 
-    #[test]
-    fn flags_override_a_preset_one_by_one() {
-        let stored = Flags::parse_from("run --temp 0.3 --top-k 7 --seed 5 -n 9 --stop END".split(' '));
-        let preset = Preset { overrides: stored.settings.sampling.overrides(), ..Preset::default() };
-        let mut of_file = Sampling::default();
-        (of_file.temperature, of_file.top_p) = (2.0, 0.5);
-        let resolve = |flags: &str| {
-            let settings = Flags::parse_from(flags.split(' ')).settings.resolve(&preset, of_file).unwrap();
-            let Sampling { temperature, top_k, top_p, seed, .. } = settings.sampling;
-            (temperature, top_k, top_p, seed, settings.limit, settings.stops.concat())
-        };
-        assert_eq!(resolve("run"), (0.3, 7, 0.5, 5, Some(9), "END".into()));
-        // Even a flag that gives the default's value.
-        assert_eq!(resolve("run --temp 0.8 -n -1 --stop x --seed 1"), (0.8, 7, 0.5, 1, None, "x".into()));
-    }
+/// Reads `json`, a schema, or the path of a file that has one.
+pub fn parse_format(text: &str) -> Result<Form> {
+    let text = match text.trim() {
+        word if word.eq_ignore_ascii_case("json") => return Ok(Form::any_object()),
+        schema if schema.starts_with('{') => schema.to_owned(),
+        _ if PathBuf::from(text).exists() => input::read_file(text.as_ref())?,
+        _ => return Err(wrong_usage(format!("the format {text:?} is neither json, a JSON schema nor a file"))),
+    };
+    serde_json::from_str(&text).map(Form::Json).map_err(|cause| wrong_usage(format!("the schema is not JSON: {cause}")))
 }

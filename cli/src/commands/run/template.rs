@@ -1,15 +1,13 @@
 //! Chooses the chat template, and what it is told besides the messages.
 
-use std::ffi::{OsStr, OsString};
-use std::path::Path;
-
-use anyhow::{Context, Result, bail};
-use onecopy::{ChatTemplate, Header, Thinking, Tokenizer};
-use onecopy_store::model::Preset;
+use anyhow::{Context, Result};
+use onecopy::frontend::{self, ChosenTemplate};
+use onecopy::{Header, Thinking};
 
 use super::conversation::Conversation;
+use super::subject::Subject;
 use crate::arguments::wrong_usage;
-use crate::input;
+use crate::chat_template::ChatTemplateArgs;
 use crate::text::note;
 
 #[derive(Debug, clap::Args)]
@@ -17,9 +15,8 @@ pub struct TemplateArgs {
     /// The system message
     #[arg(long, value_name = "TEXT")]
     system: Option<String>,
-    #[arg(long, alias = "chat-template-file", value_name = "NAME|FILE")]
-    #[arg(help = format!("A Jinja file to use in place of the model's template, or one of: {}", names()))]
-    chat_template: Option<OsString>,
+    #[command(flatten)]
+    pub choice: ChatTemplateArgs,
     /// Reason before answering: on, off, minimal, low, medium, high, xhigh or max [default: as the template has it]
     #[arg(long, value_name = "LEVEL", value_parser = parse_thinking)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "on")]
@@ -40,17 +37,21 @@ impl TemplateArgs {
         Ok(())
     }
 
-    pub fn conversation<'a>(
+    pub fn conversation(
         &self,
         header: &Header,
-        tokenizer: &'a Tokenizer,
-        preset: &Preset,
-    ) -> Result<Conversation<'a>> {
-        let template = match &self.chat_template {
-            Some(choice) => chosen(choice, tokenizer)?,
-            None => usual(header, tokenizer, preset)?,
-        };
-        let mut conversation = Conversation::new(template, tokenizer, preset.messages.clone());
+        subject: &Subject,
+        chosen: Option<&ChosenTemplate>,
+    ) -> Result<Conversation> {
+        let Subject { tokenizer, preset, .. } = subject;
+        let (template, built_in) = frontend::chat_template(header, tokenizer, chosen, preset.template.as_deref())?
+            .context("the file has no chat template; give one with --chat-template, or use --raw")?;
+        if let Some(name) = built_in {
+            note(format_args!(
+                "the file has no chat template, so the built-in {name} is used; --chat-template picks another"
+            ));
+        }
+        let mut conversation = Conversation::new(template, tokenizer.clone(), preset.messages.clone());
         conversation.system = self.system.clone().or_else(|| preset.system.clone()).unwrap_or_default();
         if let Some(thinking) = self.think.or(self.no_think.then_some(Thinking::Off)) {
             conversation.think(thinking);
@@ -67,37 +68,4 @@ pub fn parse_thinking(text: &str) -> Result<Thinking> {
         name => Thinking::level(name)
             .context("the levels of reasoning are on, off, minimal, low, medium, high, xhigh and max")?,
     })
-}
-
-fn names() -> String {
-    ChatTemplate::built_in_names().collect::<Vec<_>>().join(", ")
-}
-
-fn chosen(choice: &OsStr, tokenizer: &Tokenizer) -> Result<ChatTemplate> {
-    if let Some(template) = choice.to_str().and_then(|name| ChatTemplate::built_in(name, tokenizer)) {
-        return Ok(template);
-    }
-    let path = Path::new(choice);
-    if !path.exists() {
-        return Err(wrong_usage(format!("the chat template {path:?} is neither a file nor one of: {}", names())));
-    }
-    let source = input::read_file(path)?;
-    // Any text is valid Jinja, and one that ignores the conversation would send the model the same prompt each time.
-    if !source.contains("messages") {
-        bail!(
-            "{path:?} never reads `messages`, so it is not a Jinja chat template; use the model's chat_template.jinja"
-        );
-    }
-    ChatTemplate::from_source(&source, tokenizer).with_context(|| format!("cannot use {path:?}"))
-}
-
-fn usual(header: &Header, tokenizer: &Tokenizer, preset: &Preset) -> Result<ChatTemplate> {
-    let (template, built_in) = onecopy::frontend::chat_template(header, tokenizer, preset.template.as_deref())?
-        .context("the file has no chat template; give one with --chat-template, or use --raw")?;
-    if let Some(name) = built_in {
-        note(format_args!(
-            "the file has no chat template, so the built-in {name} is used; --chat-template picks another"
-        ));
-    }
-    Ok(template)
 }

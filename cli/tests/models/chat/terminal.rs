@@ -8,6 +8,7 @@ use std::process::{Child, Command};
 
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::pty::openpty;
+use onecopy_testkit::scripted::saying;
 
 use super::{TEMPLATE, parrot};
 use crate::support::{COMMANDS, SPELT_OUT, scratch, write};
@@ -40,6 +41,7 @@ impl Terminal {
         let mut command = Command::new("setsid");
         command.args(["--ctty", "/bin/sh", "-c", &format!(r#"{before} exec "$0" "$@""#)]);
         command.args([env!("CARGO_BIN_EXE_onecopy"), name]).arg(model).args(args);
+        command.env("HF_HOME", model.with_extension("cache")).env("ONECOPY_REGISTRY", "off");
         command.env("TERM", "xterm").env_remove("NO_COLOR").env("ONECOPY_CACHE", model.with_extension("cache"));
         let child = command.stdin(slave()).stdout(slave()).stderr(slave()).spawn().unwrap();
         Self { child, master: pty.master.into(), unread: Vec::new() }
@@ -112,6 +114,70 @@ fn a_conversation_prefills_only_what_is_new() {
     chat.expect("/help", &["/clear", "/bye"]);
     chat.expect("/what", &["no command /what"]);
     chat.leave("/bye\r");
+}
+
+#[test]
+fn a_conversation_is_set_up_saved_and_loaded_as_in_ollama() {
+    let _ = std::fs::remove_dir_all(scratch("saved.cache"));
+    let model = parrot("saved", TEMPLATE);
+    let mut chat = Terminal::open(&model, &["--no-history", "--no-think"]);
+    chat.expect("/retry", &["no answer yet"]);
+    chat.expect("/set system \"\"\"Be\rbrief.\"\"\"", &["is set"]);
+    chat.say("/set parameter stop . !");
+    assert_eq!(chat.say("one"), "Yes");
+    chat.say("/set think");
+    chat.expect("/retry", &["Hmm.", "Yes"]);
+    chat.expect("/set parameter num_ctx 100", &["context 100"]);
+    chat.expect("/stats", &["of 100 tokens, 1 turn\n"]);
+    for (line, cause) in [
+        ("/set parameter top_p 2", "top-p is 2"),
+        ("/set parameter colour 2", "no parameter colour"),
+        ("/set format {\"type\": \"cat\"}", "schema"),
+        ("/set colour", "no such setting"),
+        ("/save a b", "invalid model name"),
+        ("/load absent.gguf", "no such file"),
+    ] {
+        chat.expect(line, &["error: ", cause]);
+    }
+    chat.expect("/save kept", &["created kept"]);
+    // The link to its file has not disturbed the model.
+    chat.expect("two", &["Yes"]);
+    chat.leave("/bye\r");
+
+    let mut chat = Terminal::open(&model, &["--no-history", "--no-think"]);
+    chat.expect("/load kept", &["a context of 100 is stored", "with 1 turn"]);
+    assert_eq!(chat.say("/show system"), "Be\nbrief.");
+    chat.expect("/show modelfile", &["PARAMETER stop .\nPARAMETER stop !", "MESSAGE user one\nMESSAGE assistant Yes"]);
+    chat.expect("/show info", &["qwen2", "num_ctx"]);
+    assert_eq!(chat.say("three"), "Yes");
+    chat.say("/set format {\"const\": 7}");
+    assert_eq!(chat.say("four"), "7");
+}
+
+#[test]
+fn a_prompt_may_begin_a_chat_whose_lines_break_at_words() {
+    let model = write("wrapped.gguf", &saying(&["Some wo", "rds go", " on until they", " pass the edge."]));
+    let answer = |flags: &[&str]| {
+        let flags = [&["--device", "cpu", "--temp", "0", "-p", "Hi", "-cnv"], flags].concat();
+        let mut chat = Terminal::start("stty cols 20 rows 9; export OLLAMA_NOHISTORY=1;", "run", &model, &flags);
+        chat.until("/help.");
+        let answer = chat.until(READING).trim().to_owned();
+        chat.leave("/bye\r");
+        answer
+    };
+    assert_eq!(answer(&[]), "Some words go on\nuntil they pass the\nedge.");
+    assert_eq!(answer(&["--nowordwrap"]), "Some words go on until they pass the edge.");
+    assert!(!model.with_extension("cache").join("history").exists());
+}
+
+#[test]
+fn a_format_holds_across_a_full_context() {
+    let flags = ["--no-history", "--ctx", "32", "--no-think", "--grammar", r#"root ::= "abcdefghijklmno""#];
+    let mut chat = Terminal::open(&parrot("formatted", TEMPLATE), &flags);
+    chat.say("a");
+    let printed = chat.say("b");
+    assert_eq!(printed.lines().filter(|line| !line.contains(' ')).collect::<String>(), "abcdefghijklmno");
+    assert!(printed.lines().nth(1).unwrap().contains("is full"), "{printed}");
 }
 
 #[test]

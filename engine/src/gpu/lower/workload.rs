@@ -19,6 +19,8 @@ pub struct Workload {
     pub cost: u64,
     /// The bytes of weights or of cache that it reads.
     pub bytes: u64,
+    /// The arithmetic of a projection or of attention, with a multiply-add counted as two.
+    pub flops: u64,
 }
 
 impl Launch {
@@ -31,22 +33,28 @@ impl Launch {
             return None;
         }
         let rows = self.grouping.map_or(tokens, |grouping| grouping.rows(tokens));
-        let light = |grid| Some(Workload { grid, cost: 0, bytes: 0 });
+        let light = |grid| Some(Workload { grid, cost: 0, bytes: 0, flops: 0 });
         match &self.kernel {
             Kernel::Embed(embed) => light([embed.columns.div_ceil(64 * 64), tokens, 1]),
             Kernel::Prepare(_) | Kernel::Route(_) | Kernel::Rowwise(_) => light([rows, 1, 1]),
             Kernel::MatVec(matvec) if matvec.tokens > 1 => {
                 let tiles = tokens.div_ceil(matvec.tokens);
-                Some(self.weighted([tiles, matvec.groups(), 1], &matvec.projection, tiles, tokens))
+                Some(self.weighted([tiles, matvec.groups(), 1], &matvec.projection, tiles, tokens, tokens))
             }
             Kernel::MatVec(matvec) => {
                 let passes = self.grouping.map_or(1, |grouping| tokens * grouping.used);
-                Some(self.weighted([matvec.groups(), passes, 1], &matvec.projection, passes, passes))
+                Some(self.weighted([matvec.groups(), passes, 1], &matvec.projection, passes, passes, tokens))
             }
             Kernel::Matmul(matmul) => {
                 let tiles = rows.div_ceil(matmul.tokens);
                 let passes = self.grouping.map_or(1, |grouping| grouping.experts.min(tokens * grouping.used));
-                Some(self.weighted([tiles, matmul.groups(), 1], &matmul.projection, passes, tiles * matmul.tokens))
+                Some(self.weighted(
+                    [tiles, matmul.groups(), 1],
+                    &matmul.projection,
+                    passes,
+                    tiles * matmul.tokens,
+                    tokens,
+                ))
             }
             Kernel::Append(layer) => light([layer.append_groups(heads), items, 1]),
             Kernel::Rotate(rotate) => light([rotate.groups(), items, 1]),
@@ -58,6 +66,7 @@ impl Launch {
                     grid: [items, heads, 1],
                     cost: per_number.saturating_mul(2 * u64::from(heads) * u64::from(layer.head_size)),
                     bytes: position_bytes * u64::from(heads) * seen,
+                    flops: visited.saturating_mul(4 * u64::from(queries) * u64::from(heads * layer.head_size)),
                 })
             }
             Kernel::Merge(merge) => light([merge.groups(), items, 1]),
@@ -67,6 +76,7 @@ impl Launch {
                     grid: [net.value_heads, items, net.strips],
                     cost: numbers * RECURRENCE * u64::from(tokens),
                     bytes: 8 * numbers * u64::from(items),
+                    flops: 0,
                 })
             }
             Kernel::DeltaGate(net) => light([net.value_heads, tokens, 1]),
@@ -76,8 +86,9 @@ impl Launch {
         }
     }
 
-    /// The workload of a projection whose weights, or one expert's, are read `passes` times and multiply `tokens` rows.
-    fn weighted(&self, grid: [u32; 3], projection: &Projection, passes: u32, tokens: u32) -> Workload {
+    /// The workload of a projection whose weights, or one expert's, are read `passes` times and multiply `padded` rows,
+    /// for the sake of `tokens`.
+    fn weighted(&self, grid: [u32; 3], projection: &Projection, passes: u32, padded: u32, tokens: u32) -> Workload {
         let each = projection.parts.iter().flat_map(|part| part.matrices.iter().map(|m| (u64::from(part.rows), m)));
         let bytes: u64 = each.clone().map(|(rows, m)| rows * u64::from(m.row_units * m.format.unit_bytes)).sum();
         let weights = each.map(|(rows, _)| rows).sum::<u64>() * u64::from(projection.columns);
@@ -86,7 +97,8 @@ impl Launch {
             (Some(stack), Some(grouping)) => whole / u64::from(grouping.experts) * u64::from(stack.count),
             _ => whole,
         };
-        let passes = u64::from(passes);
-        Workload { grid, cost: share(weights * (READ * passes + u64::from(tokens))), bytes: share(bytes * passes) }
+        let (passes, uses) = (u64::from(passes), tokens * self.grouping.map_or(1, |grouping| grouping.used));
+        let cost = share(weights * (READ * passes + u64::from(padded)));
+        Workload { grid, cost, bytes: share(bytes * passes), flops: share(2 * weights * u64::from(uses)) }
     }
 }

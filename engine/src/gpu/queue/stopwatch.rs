@@ -21,6 +21,8 @@ pub struct KernelTime {
     pub seconds: f64,
     /// The bytes of weights or cache that they read, counting a byte once in each dispatch.
     pub bytes: u64,
+    /// Their arithmetic, with a multiply-add counted as two. It is 0 for all but projections and attention.
+    pub flops: u64,
 }
 
 /// Times each kernel. It gives each dispatch a pass of its own and waits for every submission, so it slows a step down.
@@ -58,10 +60,12 @@ impl Stopwatch {
                 dispatches: 0,
                 seconds: 0.0,
                 bytes: 0,
+                flops: 0,
             });
             total.dispatches += 1;
             total.seconds += seconds;
             total.bytes += command.workload.bytes;
+            total.flops += command.workload.flops;
         }
         Ok(())
     }

@@ -12,8 +12,7 @@ use onecopy_loader::gguf::Gguf;
 use onecopy_shaders::Kernel;
 
 use self::race::Race;
-pub use self::store::Store;
-use self::store::digest;
+pub use self::store::{Store, digest};
 use super::check::{Group, KernelCheck, Subject};
 use crate::gpu::execute::executor::Executor;
 use crate::gpu::lower::launch::Mode;

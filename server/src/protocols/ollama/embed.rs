@@ -25,7 +25,7 @@ struct Embedded {
 }
 
 pub async fn embed(State(service): State<Arc<Service>>, Posted { mut fields, arrival }: Posted) -> Outcome<Response> {
-    let (target, _) = target(&mut fields)?;
+    let (target, _) = target(&service, &mut fields).await?;
     let model = target.name.clone();
     // An empty text only loads the model.
     let input = fields.take::<Value>("input")?.filter(|input| input != "").unwrap_or_default();
@@ -51,7 +51,7 @@ pub async fn embed_one(
     State(service): State<Arc<Service>>,
     Posted { mut fields, arrival }: Posted,
 ) -> Outcome<Response> {
-    let (target, _) = target(&mut fields)?;
+    let (target, _) = target(&service, &mut fields).await?;
     let inputs = fields.text("prompt")?.into_iter().collect();
     let request = EmbeddingRequest { target, inputs, truncates: false, dimensions: None, normalises: false };
     let vector = request.embed(&service, arrival).await?.vectors.pop().unwrap_or_default();

@@ -5,11 +5,12 @@ use std::time::{Duration, SystemTime};
 
 use axum::extract::State;
 use axum::response::Response;
+use onecopy::frontend::Form;
 use onecopy::{ChatOptions, Reply, ToolCall};
 use serde_json::{Value, json};
 
 use super::{STREAM_TYPE, error_body, line, target, timestamp};
-use crate::conversation::{Conversation, End, Form, Prompt};
+use crate::conversation::{Answer, Conversation, End, Prompt};
 use crate::failure::{Failure, Outcome};
 use crate::http::body::Posted;
 use crate::http::fields::Fields;
@@ -58,11 +59,11 @@ fn options(fields: &mut Fields) -> Outcome<ChatOptions> {
     Ok(options)
 }
 
-fn form(fields: &mut Fields) -> Outcome<Form> {
+fn form(fields: &mut Fields) -> Outcome<Answer> {
     match fields.or_default("format")? {
-        schema @ Value::Object(_) => Ok(Form::Json(without_nulls(schema))),
-        format if format == "json" => Ok(Form::any_object()),
-        format if format.is_null() || format == "" => Ok(Form::Free),
+        schema @ Value::Object(_) => Ok(Answer::Text(Form::Json(without_nulls(schema)))),
+        format if format == "json" => Ok(Answer::Text(Form::any_object())),
+        format if format.is_null() || format == "" => Ok(Answer::Anything),
         _ => Err(Failure::bad_request("format should be \"json\" or a JSON schema")),
     }
 }
@@ -71,7 +72,7 @@ fn form(fields: &mut Fields) -> Outcome<Form> {
 async fn answer(service: &Service, posted: Posted, route: Route, prompt: Option<Prompt>) -> Outcome<Response> {
     let Posted { mut fields, arrival } = posted;
     fields.refuse("logprobs", "probabilities are not reported")?;
-    let ((target, overrides), form) = (target(&mut fields)?, form(&mut fields)?);
+    let ((target, overrides), form) = (target(service, &mut fields).await?, form(&mut fields)?);
     let mut lines = Lines { model: target.name.clone(), route, calls: 0 };
     let reason = match prompt {
         Some(prompt) => {

@@ -1,24 +1,29 @@
 //! Ollama's API.
 
+mod create;
 mod embed;
 mod generate;
 mod models;
+mod progress;
 mod pull;
+mod tags;
 
 use std::time::SystemTime;
 
-use axum::http::{StatusCode, Uri};
+use axum::http::StatusCode;
 use axum::response::Response;
-use axum::routing::{any, delete, get, post};
+use axum::routing::{any, delete, get, head, post};
 use chrono::{DateTime, SecondsFormat, Utc};
 use onecopy_loader::overrides::{self, Overrides, Unusable};
 use serde_json::{Value, json};
 
+pub use self::tags::KnownTraits;
 use super::translation::Routes;
 use crate::admission::Target;
 use crate::failure::{Failure, Outcome};
 use crate::http::fields::Fields;
 use crate::http::response::json_response;
+use crate::service::Service;
 
 /// The release whose API this follows. Clients choose features by it.
 const VERSION: &str = "0.24.0";
@@ -28,7 +33,7 @@ pub fn routes() -> Routes {
     vec![
         ("/", get(greeting)),
         ("/api/version", get(version)),
-        ("/api/tags", get(models::tags)),
+        ("/api/tags", get(tags::tags)),
         ("/api/show", post(models::show)),
         ("/api/ps", get(models::ps)),
         ("/api/pull", post(pull::pull)),
@@ -37,10 +42,10 @@ pub fn routes() -> Routes {
         ("/api/chat", post(generate::chat)),
         ("/api/embed", post(embed::embed)),
         ("/api/embeddings", post(embed::embed_one)),
-        ("/api/create", any(not_offered)),
-        ("/api/copy", any(not_offered)),
-        ("/api/push", any(not_offered)),
-        ("/api/blobs/{*digest}", any(not_offered)),
+        ("/api/create", post(create::create)),
+        ("/api/copy", post(create::copy)),
+        ("/api/blobs/{*digest}", head(create::has_blob).post(create::upload)),
+        ("/api/push", any(push)),
     ]
 }
 
@@ -57,9 +62,8 @@ async fn version() -> Response {
     json_response(&json!({ "version": VERSION, "onecopy": env!("CARGO_PKG_VERSION") }))
 }
 
-async fn not_offered(uri: Uri) -> Failure {
-    let remedy = "make the model with Ollama, whose store is read here, or name its file in `onecopy serve NAME=FILE`";
-    Failure::new(StatusCode::NOT_IMPLEMENTED, format!("onecopy does not offer {}; {remedy}", uri.path()))
+async fn push() -> Failure {
+    Failure::new(StatusCode::NOT_IMPLEMENTED, "onecopy does not offer /api/push; publish a model with Ollama")
 }
 
 /// Older clients call it `name`.
@@ -69,7 +73,7 @@ fn model_name(fields: &mut Fields) -> Outcome<String> {
 }
 
 /// Reads `model`, `keep_alive` and `options`.
-fn target(fields: &mut Fields) -> Outcome<(Target, Overrides)> {
+async fn target(service: &Service, fields: &mut Fields) -> Outcome<(Target, Overrides)> {
     let (mut target, mut rules) = (Target::default(), Overrides::default());
     for (name, value) in fields.or_default::<Fields>("options")?.0.iter().filter(|(_, value)| !value.is_null()) {
         let taken = match name.as_str() {
@@ -81,7 +85,8 @@ fn target(fields: &mut Fields) -> Outcome<(Target, Overrides)> {
             return Err(Failure::bad_request(format!("the option {name} should be {kind}")));
         }
     }
-    Ok((Target { name: model_name(fields)?, keep_alive: fields.take("keep_alive")?, ..target }, rules))
+    let name = service.catalog.name_or_only(fields.text("model")?.or(fields.text("name")?)).await?;
+    Ok((Target { name, keep_alive: fields.take("keep_alive")?, ..target }, rules))
 }
 
 fn timestamp(time: SystemTime) -> String {

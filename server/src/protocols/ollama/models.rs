@@ -1,4 +1,4 @@
-//! `/api/tags`, `/api/show`, `/api/ps` and `/api/delete`.
+//! `/api/show`, `/api/ps` and `/api/delete`.
 
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -6,9 +6,11 @@ use std::time::SystemTime;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::Response;
-use onecopy::{Header, Tokenizer, frontend};
+use onecopy::Header;
+use onecopy::frontend::{self, ChosenTemplate};
 use onecopy_store::catalog::{self, Entry};
-use onecopy_store::model::{Preset, Preview, StoreKind, family_number, to_json};
+use onecopy_store::created::Modelfile;
+use onecopy_store::model::{Preset, Preview, StoreKind, to_json};
 use serde_json::{Map, Value, json};
 
 use super::{model_name, timestamp};
@@ -29,13 +31,8 @@ fn details(entry: &Entry) -> Value {
     })
 }
 
-fn listed(entry: &Entry, size: u64) -> Value {
+pub fn listed(entry: &Entry, size: u64) -> Value {
     json!({ "name": entry.name, "model": entry.name, "size": size, "digest": entry.digest, "details": details(entry) })
-}
-
-pub async fn tags(State(service): State<Arc<Service>>) -> Outcome<Response> {
-    let tag = |entry: &Entry| joined(listed(entry, entry.size), json!({ "modified_at": timestamp(entry.modified) }));
-    Ok(json_response(&json!({ "models": service.catalog.entries().await?.iter().map(tag).collect::<Value>() })))
 }
 
 pub async fn ps(State(service): State<Arc<Service>>) -> Response {
@@ -61,12 +58,8 @@ pub async fn show(State(service): State<Arc<Service>>, mut posted: Posted) -> Ou
     blocking(move || {
         let Preview { header, preset, .. } = entry.model.preview()?;
         let of_file = header.metadata().get::<&str>("tokenizer.chat_template").ok().flatten();
-        let parameters = parameters(&preset);
-        let table: Vec<_> = parameters.iter().map(|(name, value)| format!("{name:<30} {value}")).collect();
-        let mut modelfile = format!("FROM {}\n", entry.name);
-        modelfile.extend(preset.template.iter().map(|template| format!("TEMPLATE \"\"\"{template}\"\"\"\n")));
-        modelfile.extend(preset.system.iter().map(|system| format!("SYSTEM \"\"\"{system}\"\"\"\n")));
-        modelfile.extend(parameters.iter().map(|(name, value)| format!("PARAMETER {name} {value}\n")));
+        let (chosen, stored) = (service.pool.settings.chat_template.as_ref(), preset.template.as_deref());
+        let template = chosen.map(ChosenTemplate::text).or(stored).or(of_file);
         let tensors = header.tensors().iter();
         let tensors =
             tensors.map(|each| json!({ "name": each.name, "type": each.kind.to_string(), "shape": each.dims }));
@@ -74,9 +67,10 @@ pub async fn show(State(service): State<Arc<Service>>, mut posted: Posted) -> Ou
         // Clients take their window from this key, and would send more than fits.
         model_info.extend(context.map(|tokens| (format!("{}.context_length", entry.family), tokens.into())));
         let mut shown = json!({
-            "modelfile": modelfile,
-            "parameters": table.join("\n"),
-            "template": preset.template.as_deref().or(of_file),
+            "license": preset.license,
+            "modelfile": Modelfile::describe(&entry.name, &preset),
+            "parameters": preset.parameter_table(),
+            "template": template,
             "system": preset.system,
             "messages": preset.to_json().get("messages"),
             "details": details(&entry),
@@ -84,7 +78,7 @@ pub async fn show(State(service): State<Arc<Service>>, mut posted: Posted) -> Ou
             "context_length": context,
             "model_context": frontend::model_context(&header).ok(),
             "tensors": tensors.collect::<Value>(),
-            "capabilities": capabilities(&header, &preset),
+            "capabilities": frontend::capabilities(&header, chosen, stored),
             "modified_at": timestamp(entry.modified),
         });
         shown.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null() && value != ""));
@@ -104,18 +98,6 @@ fn context(pool: &ModelPool, entry: &Entry, header: &Header, preset: &Preset) ->
     Some(fits.min(usual_context.unwrap_or(usize::MAX)))
 }
 
-/// The stored parameters by Ollama's names, with a row for each stop string.
-fn parameters(preset: &Preset) -> Vec<(String, Value)> {
-    let rows = |(name, value): (String, Value)| match (name.as_str(), value) {
-        ("system" | "messages", _) => Vec::new(),
-        ("context", value) => vec![("num_ctx".into(), value)],
-        ("max_tokens", value) => vec![("num_predict".into(), value)],
-        (_, Value::Array(values)) => values.into_iter().map(|value| (name.clone(), value)).collect(),
-        (_, value) => vec![(name, value)],
-    };
-    preset.to_json().into_iter().flat_map(rows).collect()
-}
-
 /// The header's keys, without the vocabulary. Other long arrays are null.
 fn model_info(header: &Header, entry: &Entry) -> Map<String, Value> {
     let keys = header.metadata().settings().filter(|(key, _)| *key != "tokenizer.chat_template");
@@ -124,32 +106,19 @@ fn model_info(header: &Header, entry: &Entry) -> Map<String, Value> {
     keys.map(|(key, each)| (key.to_owned(), value(each))).chain([count]).collect()
 }
 
-fn capabilities(header: &Header, preset: &Preset) -> Vec<&'static str> {
-    if family_number(header, "pooling_type").is_some_and(|pooling| pooling > 0) {
-        return vec!["embedding"];
-    }
-    let tokenizer = Tokenizer::new(header.metadata()).ok();
-    let found =
-        tokenizer.and_then(|tokenizer| frontend::chat_template(header, &tokenizer, preset.template.as_deref()).ok()?);
-    let Some((template, _)) = found else { return vec!["completion"] };
-    let all = [
-        ("completion", true),
-        ("tools", template.takes_tools()),
-        ("insert", template.fills_in()),
-        ("thinking", template.reasons()),
-    ];
-    all.into_iter().filter_map(|(name, has)| has.then_some(name)).collect()
-}
-
 pub async fn delete(State(service): State<Arc<Service>>, mut posted: Posted) -> Outcome<()> {
     let name = model_name(&mut posted.fields)?;
     // A damaged model is not found, and can be deleted all the same.
     let (entry, weights) = service.catalog.find_weights(&name).await.ok().unzip();
-    if service.catalog.is_named_by_operator(&name) || weights.iter().any(|each| service.catalog.is_operators(each)) {
+    // A model that was created here is only a name for its weights.
+    let owns_weights = entry.as_ref().is_some_and(|entry| entry.store != StoreKind::Created);
+    if service.catalog.is_reserved(&name)
+        || owns_weights && weights.iter().any(|each| service.catalog.is_operators(each))
+    {
         let message = format!("{name} was named on the server's command line, so it is not deleted from here");
         return Err(Failure::new(StatusCode::FORBIDDEN, message));
     }
-    let loaded = service.pool.find(&name, weights.as_ref());
+    let loaded = service.pool.find(&name, weights.as_ref().filter(|_| owns_weights));
     // A refusal should unload nothing, but Windows cannot delete a file that is open.
     let environment = service.catalog.environment.clone();
     let remove = blocking(move || Ok(catalog::remove(&environment, &name).map(drop)?));

@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
+use onecopy::frontend::Form;
 use onecopy::{ChatOptions, Thinking};
 use onecopy_loader::overrides::{Overrides, Unusable};
 use serde_json::{Map, Value, json};
 
 use super::chunks::{Chunks, Route};
 use super::target;
-use crate::conversation::{Conversation, Form, Prompt, schema};
+use crate::conversation::{Answer, Conversation, Prompt, schema};
 use crate::failure::{Failure, Outcome};
 use crate::http::body::Posted;
 use crate::http::fields::Fields;
@@ -19,8 +20,8 @@ use crate::protocols::nulls::without_nulls;
 use crate::protocols::translation::respond;
 use crate::service::Service;
 
-/// These fields are spelt as Ollama's options are. The last three are not OpenAI's, but other local servers take them.
-const SAMPLING_FIELDS: [&str; 9] = [
+/// These fields are spelt as Ollama's options are. The last four are not OpenAI's, but other local servers take them.
+const SAMPLING_FIELDS: [&str; 10] = [
     "temperature",
     "top_p",
     "presence_penalty",
@@ -30,6 +31,7 @@ const SAMPLING_FIELDS: [&str; 9] = [
     "top_k",
     "min_p",
     "repeat_penalty",
+    "repeat_last_n",
 ];
 
 pub async fn chat(State(service): State<Arc<Service>>, mut posted: Posted) -> Outcome<Response> {
@@ -45,8 +47,8 @@ pub async fn chat(State(service): State<Arc<Service>>, mut posted: Posted) -> Ou
     options.thinking = messages::thinking(fields, "reasoning_effort")?.or(nested);
     options.tools = messages::tools(fields)?;
     add_variables(fields.or_default("chat_template_kwargs")?, &mut options);
-    let format = response_format(fields.or_default("response_format")?)?;
-    let form = tool_choice(fields.or_default("tool_choice")?, &mut options.tools)?.unwrap_or(format);
+    let form = form(fields)?;
+    let form = tool_choice(fields.or_default("tool_choice")?, &mut options.tools)?.unwrap_or(form);
     answer(&service, posted, route, Prompt::Chat(messages, options), form).await
 }
 
@@ -89,10 +91,11 @@ pub async fn complete(State(service): State<Arc<Service>>, mut posted: Posted) -
         (Value::String(text), None) => Prompt::Raw(text),
         (tokens, None) => Prompt::Tokens(serde_json::from_value(tokens).map_err(wrong)?),
     };
-    answer(&service, posted, Route::Text, prompt, Form::Free).await
+    let form = form(fields)?;
+    answer(&service, posted, Route::Text, prompt, form).await
 }
 
-async fn answer(service: &Service, posted: Posted, route: Route, prompt: Prompt, form: Form) -> Outcome<Response> {
+async fn answer(service: &Service, posted: Posted, route: Route, prompt: Prompt, form: Answer) -> Outcome<Response> {
     let Posted { mut fields, arrival } = posted;
     fields.refuse("logprobs", "probabilities are not reported")?;
     fields.refuse("logit_bias", "use response_format to constrain an answer")?;
@@ -101,7 +104,7 @@ async fn answer(service: &Service, posted: Posted, route: Route, prompt: Prompt,
             return Err(Failure::bad_request(format!("{name} must be 1; send several requests, which run together")));
         }
     }
-    let (target, overrides) = (target(&mut fields)?, overrides(&mut fields, route)?);
+    let (target, overrides) = (target(service, &mut fields).await?, overrides(&mut fields, route)?);
     let reports_usage = fields.or_default::<Fields>("stream_options")?.or_default("include_usage")?;
     let chunks = Chunks::new(route, target.name.clone(), reports_usage);
     let (cache_salt, streams) = (fields.text("cache_salt")?, fields.or_default("stream")?);
@@ -122,24 +125,38 @@ fn overrides(fields: &mut Fields, route: Route) -> Outcome<Overrides> {
             return Err(Failure::bad_request(format!("{name} should be {kind}")));
         }
     }
-    for name in ["max_tokens", "max_completion_tokens"] {
-        // OpenAI lets a completion have no tokens. In a chat, 0 is how clients leave the limit out.
-        let limit = fields.take::<i64>(name)?.filter(|&limit| limit != 0 || route == Route::Text);
+    // As in llama-server, its own name has the last word.
+    for name in ["max_tokens", "max_completion_tokens", "n_predict"] {
+        // A completion may have no tokens. In a chat, 0 is how OpenAI's clients leave the limit out.
+        let limit =
+            fields.take::<i64>(name)?.filter(|&limit| limit != 0 || route == Route::Text || name == "n_predict");
         let limit = limit.map(|limit| limit.try_into().ok());
         overrides.limit = limit.or(overrides.limit);
     }
     Ok(overrides)
 }
 
-fn response_format(mut format: Fields) -> Outcome<Form> {
+/// Reads OpenAI's `response_format`, and llama-server's `json_schema` and `grammar`.
+fn form(fields: &mut Fields) -> Outcome<Answer> {
+    let schema = fields.take::<Map<_, _>>("json_schema")?.map(|schema| Form::Json(without_nulls(schema.into())));
+    let forms =
+        [response_format(fields.or_default("response_format")?)?, schema, fields.text("grammar")?.map(Form::Grammar)];
+    let mut given = forms.into_iter().flatten();
+    match (given.next(), given.next()) {
+        (only, None) => Ok(only.map_or(Answer::Anything, Answer::Text)),
+        _ => Err(Failure::bad_request("send only one of response_format, json_schema and grammar")),
+    }
+}
+
+fn response_format(mut format: Fields) -> Outcome<Option<Form>> {
     match format.text("type")?.as_deref() {
-        None | Some("text") => Ok(Form::Free),
-        Some("json_object") => Ok(format
-            .take::<Map<_, _>>("schema")?
-            .filter(|schema| !schema.is_empty())
-            .map_or_else(Form::any_object, |schema| Form::Json(without_nulls(schema.into())))),
+        None | Some("text") => Ok(None),
+        Some("json_object") => {
+            let schema = format.take::<Map<_, _>>("schema")?.filter(|schema| !schema.is_empty());
+            Ok(Some(schema.map_or_else(Form::any_object, |schema| Form::Json(without_nulls(schema.into())))))
+        }
         Some("json_schema") => match format.or_default::<Fields>("json_schema")?.take::<Map<_, _>>("schema")? {
-            Some(schema) => Ok(Form::Json(without_nulls(schema.into()))),
+            Some(schema) => Ok(Some(Form::Json(without_nulls(schema.into())))),
             None => Err(Failure::bad_request("response_format.json_schema.schema is required")),
         },
         Some(_) => Err(Failure::bad_request("response_format.type should be text, json_object or json_schema")),
@@ -147,7 +164,7 @@ fn response_format(mut format: Fields) -> Outcome<Form> {
 }
 
 /// Leaves the tools that may be called, and gives the form of the call if there must be one.
-fn tool_choice(choice: Value, tools: &mut Vec<Value>) -> Outcome<Option<Form>> {
+fn tool_choice(choice: Value, tools: &mut Vec<Value>) -> Outcome<Option<Answer>> {
     match (choice.as_str(), &choice["function"]["name"]) {
         _ if choice.is_null() => return Ok(None),
         (Some("auto"), _) => return Ok(None),
@@ -172,5 +189,5 @@ fn tool_choice(choice: Value, tools: &mut Vec<Value>) -> Outcome<Option<Form>> {
     if tools.is_empty() {
         return Err(Failure::bad_request("tool_choice asks for a tool that is not in tools"));
     }
-    Ok(Some(Form::Call(schema::of_call(tools))))
+    Ok(Some(Answer::Call(schema::of_call(tools))))
 }

@@ -49,8 +49,9 @@ fn unix_seconds(time: SystemTime) -> u64 {
     time.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |since| since.as_secs())
 }
 
-fn target(fields: &mut Fields) -> Outcome<Target> {
-    Ok(Target { name: fields.required_text("model")?, keep_alive: fields.take("keep_alive")?, ..Target::default() })
+async fn target(service: &Service, fields: &mut Fields) -> Outcome<Target> {
+    let name = service.catalog.name_or_only(fields.text("model")?).await?;
+    Ok(Target { name, keep_alive: fields.take("keep_alive")?, ..Target::default() })
 }
 
 fn listed(name: &str, modified: SystemTime) -> Value {
@@ -100,7 +101,7 @@ async fn embeddings(State(service): State<Arc<Service>>, Posted { mut fields, ar
         },
         Some(_) => return Err(Failure::bad_request("encoding_format should be float or base64")),
     };
-    let (target, inputs) = (target(&mut fields)?, embedding::inputs(fields.or_default("input")?)?);
+    let (target, inputs) = (target(&service, &mut fields).await?, embedding::inputs(fields.or_default("input")?)?);
     if inputs.is_empty() {
         return Err(Failure::bad_request("input is required"));
     }

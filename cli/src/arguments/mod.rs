@@ -1,7 +1,13 @@
-//! llama.cpp's habits on the command line, and what counts as wrong usage.
+//! The command line before clap reads it, and what counts as wrong usage.
 
-use std::ffi::OsString;
+mod ranges;
+mod spellings;
+mod translation;
+
 use std::str::FromStr;
+
+pub use self::spellings::with_spellings_in_help;
+pub use self::translation::translate;
 
 /// A number, or -1 for the default.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -13,15 +19,6 @@ impl<T: FromStr> FromStr for OrDefault<T> {
     fn from_str(text: &str) -> Result<Self, T::Err> {
         (text != "-1").then(|| text.parse()).transpose().map(Self)
     }
-}
-
-/// The program's arguments, with `-ngl` spelt so that it is not read as `-n gl`.
-pub fn all() -> impl Iterator<Item = OsString> {
-    let mut past_flags = false;
-    std::env::args_os().map(move |argument| {
-        past_flags |= argument == "--";
-        if argument == "-ngl" && !past_flags { "--gpu-layers".into() } else { argument }
-    })
 }
 
 /// An error that ends the program with the status for wrong usage.

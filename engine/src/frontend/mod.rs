@@ -1,5 +1,10 @@
 //! What onecopy's command line and its server both do with the library. None of it is part of the documented API.
 
+#[cfg(feature = "constraints")]
+mod form;
+mod shapes;
+mod template;
+
 use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
 use std::sync::Arc;
@@ -7,8 +12,15 @@ use std::sync::Arc;
 use onecopy_loader::overrides::Overrides;
 
 #[cfg(feature = "constraints")]
+pub use self::form::Form;
+pub use self::shapes::{Quant, RandomModel, SHAPES};
+pub use self::template::{ChosenTemplate, capabilities, chat_template};
+pub use crate::api::estimate::{DeviceEstimate, Estimate, estimate, measured_plan};
+pub use crate::api::timer::{Phase, Rate, Test, Timer};
+#[cfg(feature = "constraints")]
 pub use crate::constraint::dialect::each_subschema;
 use crate::plan::Usage;
+pub use crate::platform::PeakWatch;
 use crate::runtime::drafter::head_in;
 use crate::state::common_len;
 use crate::{
@@ -46,23 +58,6 @@ pub fn own_drafter(header: &Header, path: Option<&Path>) -> (Draft, Option<Strin
 /// The warning to give if a drafter has failed.
 pub fn drafter_warning(drafts: &Drafts) -> Option<String> {
     drafts.failure.as_ref().map(|cause| format!("the drafter failed, so the answer went on without it: {cause}"))
-}
-
-/// Ollama's `TEMPLATE` if the model has one `stored`, or the file's own template, or else the built-in one of its family
-/// and that one's name.
-pub fn chat_template(
-    header: &Header,
-    tokenizer: &Tokenizer,
-    stored: Option<&str>,
-) -> Result<Option<(ChatTemplate, Option<&'static str>)>> {
-    if let Some(source) = stored {
-        return Ok(Some((ChatTemplate::from_go(source, header.metadata(), tokenizer)?, None)));
-    }
-    if let Some(template) = ChatTemplate::new(header.metadata(), tokenizer)? {
-        return Ok(Some((template, None)));
-    }
-    let name = ChatTemplate::built_in_name_for(header.metadata(), tokenizer)?;
-    Ok(name.and_then(|name| Some((ChatTemplate::built_in(name, tokenizer)?, Some(name)))))
 }
 
 /// How much of a chat's `prompt` is the same whatever its user says, for [`Request::preamble`](crate::Request::preamble).

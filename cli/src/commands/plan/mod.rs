@@ -1,16 +1,21 @@
-//! `onecopy plan`: where a model would run, from its header alone.
+//! `onecopy plan`: where a model would run, from its header alone, and how fast.
+
+mod overview;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::ops::Range;
 
 use anyhow::Result;
-use onecopy::frontend::explain;
+use onecopy::Options;
+use onecopy::device::Choice;
+use onecopy::frontend::{self, Estimate, Quant, RandomModel, SHAPES, explain};
 use onecopy::plan::{DevicePlan, Plan, Pool};
+use onecopy_store::model::Preset;
 use serde::Serialize;
 
 use crate::loading::{self, DraftArgs, ModelArgs, context_reason, label};
-use crate::text::{mib, print_json};
+use crate::text::{mib, note, print_json};
 
 const BAR_CELLS: u64 = 50;
 const CHECKPOINTS: (char, &str) = ('░', "checkpoints");
@@ -18,8 +23,15 @@ const KINDS: [(char, &str); 5] = [('█', "weights"), ('▓', "cache"), ('▒', 
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// A GGUF file, a name from `onecopy list`, or a Hugging Face repository, of which only the header is fetched
-    model: OsString,
+    /// A GGUF file, a name from `onecopy list`, or a Hugging Face repository, of which only the header is fetched. With
+    /// none, it shows what this machine can run
+    model: Option<OsString>,
+    /// Plan a published model of this size, with no file
+    #[arg(long, conflicts_with = "model", ignore_case = true, value_parser = SHAPES.map(|(name, _)| name))]
+    shape: Option<String>,
+    /// Its format: Q4_K_M, or one type for every matrix, such as Q8_0 or F16 [default: Q4_0 for 7b, else Q4_K_M]
+    #[arg(long, conflicts_with = "model")]
+    quant: Option<Quant>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -35,22 +47,28 @@ struct Report<'a> {
     reason: &'a str,
     #[serde(flatten)]
     plan: &'a Plan,
+    estimate: Option<Estimate>,
 }
 
 pub fn run(mut args: Args) -> Result<()> {
-    let (header, preset) = loading::preview(&args.model)?;
-    loading::runnable(&header)?;
-    args.placement.adopt(&preset);
+    args.placement.heed_ollama()?;
     let choice = args.placement.devices.choose()?;
-    let options = args.placement.options(&choice, args.draft.for_model(&header, &preset)?);
-    let plan = onecopy::plan(&header, &options).map_err(|error| explain(error, &options, &choice.reason))?;
+    let (header, preset) = match (&args.model, args.shape.and_then(|name| RandomModel::new(&name, args.quant))) {
+        (Some(model), _) => {
+            loading::preview(model).and_then(|found| Ok(loading::runnable(&found.0).map(|_| found)?))?
+        }
+        (None, Some(model)) => (model.build()?.into_header(), Preset::default()),
+        (None, None) => return overview::run(&args.placement, &choice, args.quant, args.json),
+    };
+    let options = args.placement.for_model(&header, &preset).options(&choice, args.draft.for_model(&header, &preset)?);
+    let plan = frontend::measured_plan(&header, &options).map_err(|error| explain(error, &options, &choice.reason))?;
     loading::warn_if_untrained(&plan);
+    let estimate = estimate(&plan, &options);
     if args.json {
-        return print_json(&Report { reason: &choice.reason, plan: &plan });
+        return print_json(&Report { reason: &choice.reason, plan: &plan, estimate });
     }
     let mut out = io::stdout().lock();
-    let first = choice.gpus.first().map_or("the CPU", |gpu| &gpu.info().name);
-    writeln!(out, "First choice: {first}, because {}", choice.reason)?;
+    writeln!(out, "{}", first_choice(&choice))?;
     writeln!(out, "Context: {}{}", plan.context, context_reason(&plan))?;
     if plan.reserved_context < plan.context {
         writeln!(
@@ -74,7 +92,7 @@ pub fn run(mut args: Args) -> Result<()> {
     {
         writeln!(out, "  the CPU prefills its own part, with no help from a GPU")?;
     }
-    loading::drafter(&plan).into_iter().try_for_each(|line| writeln!(out, "  {line}"))?;
+    loading::slow_gpus(&plan).chain(loading::drafter(&plan)).try_for_each(|line| writeln!(out, "  {line}"))?;
     writeln!(out, "\nMemory")?;
     for pool in &plan.pools {
         print_pool(&mut out, pool)?;
@@ -83,10 +101,37 @@ pub fn run(mut args: Args) -> Result<()> {
         let (held, room) = (mib(gpu.in_ram), mib(gpu.room));
         writeln!(out, "  {held} of that RAM is {}'s, with no second copy; it can use {room} in all", gpu.name)?;
     }
+    if let Some(estimate) = estimate {
+        writeln!(out, "\nDecode: {}. This is an estimate, for the start of a text", speed(&estimate))?;
+        for device in &estimate.devices {
+            let (bytes, rate) = (mib(device.token_bytes), device.bytes_per_second / 1e9);
+            writeln!(out, "  {}: {bytes} a token, at a measured {rate:.1} GB/s", device.name)?;
+        }
+    }
     if let Some(limit) = loading::limit(&plan, &options) {
         writeln!(out, "\nLimit: {limit}.")?;
     }
     Ok(())
+}
+
+fn first_choice(choice: &Choice) -> String {
+    format!(
+        "First choice: {}, because {}",
+        choice.gpus.first().map_or("the CPU", |gpu| &gpu.info().name),
+        choice.reason
+    )
+}
+
+/// With `--tune off`, nothing is timed.
+fn estimate(plan: &Plan, options: &Options) -> Option<Estimate> {
+    let warn = |error: &onecopy::Error| note(format_args!("warning: cannot estimate the speed: {error}"));
+    options.tune.then(|| frontend::estimate(plan, options).inspect_err(warn).ok())?
+}
+
+/// An estimate is good for two digits at most.
+fn speed(Estimate { tokens_per_second, .. }: &Estimate) -> String {
+    let rounded: f64 = format!("{tokens_per_second:.1e}").parse().unwrap_or(*tokens_per_second);
+    format!("about {rounded} tokens a second")
 }
 
 fn parts(plan: &Plan, device: &DevicePlan) -> String {
