@@ -8,10 +8,21 @@ pub mod vocabulary;
 
 use std::fmt::Display;
 use std::fs;
+use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 pub use dice::Dice;
+use onecopy::{Gguf, Model, Options};
 use onecopy_store::Environment;
+use onecopy_testkit::tiny::TINY;
+
+/// A tiny model on the CPU, whose tokens are bytes.
+pub static MODEL: LazyLock<Model> = LazyLock::new(|| {
+    let mut options = Options::default();
+    (options.context, options.threads) = (Some(64), Some(1));
+    Model::load(Gguf::from_bytes(TINY.clone()).unwrap(), &options, |_| ControlFlow::Continue(())).unwrap()
+});
 
 /// A user who is offline, and whose stores are all in `folder`.
 pub fn environment(folder: &Path) -> Environment {

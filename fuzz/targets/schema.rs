@@ -2,23 +2,16 @@
 
 #![no_main]
 
-use std::ops::ControlFlow;
 use std::sync::LazyLock;
 
 use libfuzzer_sys::{fuzz_mutator, fuzz_target};
-use onecopy::{Constraint, Gguf, LogitMask, Model, Options};
-use onecopy_fuzz::{Dice, accepted, mutate, sow, words_in};
-use onecopy_testkit::tiny::TINY;
+use onecopy::{Constraint, LogitMask};
+use onecopy_fuzz::{Dice, MODEL, accepted, mutate, sow, words_in};
 use serde_json::{Value, json};
 
 const TOKENS: usize = 60;
 
 static WORDS: LazyLock<Vec<String>> = LazyLock::new(|| words_in(&["engine/src/constraint", "fuzz/targets/schema.rs"]));
-static MODEL: LazyLock<Model> = LazyLock::new(|| {
-    let mut options = Options::default();
-    (options.context, options.threads) = (Some(64), Some(1));
-    Model::load(Gguf::from_bytes(TINY.clone()).unwrap(), &options, |_| ControlFlow::Continue(())).unwrap()
-});
 
 fuzz_target!(init: sow("schema", seeds()), |bytes: &[u8]| { run(bytes); });
 fuzz_mutator!(|buffer: &mut [u8], size: usize, most: usize, seed: u32| {

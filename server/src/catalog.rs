@@ -16,6 +16,8 @@ use crate::failure::{Failure, Outcome, blocking};
 #[derive(Debug, Clone)]
 pub struct Weights {
     pub path: PathBuf,
+    /// The file system, within which stamps tell files apart.
+    volume: Option<u64>,
     /// Each shard has a stamp.
     stamps: Vec<Stamp>,
 }
@@ -23,12 +25,17 @@ pub struct Weights {
 impl Weights {
     fn of(model: &LocalModel) -> Result<Self> {
         let path = model.path().canonicalize().with_context(|| format!("cannot read {}", model.path().display()))?;
-        Ok(Self { path, stamps: model.stamps()? })
+        #[cfg(unix)]
+        let volume = path.metadata().ok().as_ref().map(std::os::unix::fs::MetadataExt::dev);
+        #[cfg(not(unix))]
+        let volume = None;
+        Ok(Self { path, volume, stamps: model.stamps()? })
     }
 
     /// Whether both are the same bytes of one file. A model that was created here has it under another path.
     pub fn matches(&self, other: &Self) -> bool {
-        self.stamps.len() == other.stamps.len() && self.stamps.iter().zip(&other.stamps).all(|(a, b)| a.matches(*b))
+        (self.volume, self.stamps.len()) == (other.volume, other.stamps.len())
+            && self.stamps.iter().zip(&other.stamps).all(|(a, b)| a.matches(*b))
     }
 }
 

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::http::address::Address;
+use crate::http::address::{Address, agent};
 
 /// Unloading may first write cached prompts to the disk.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -77,10 +77,4 @@ impl Client {
             (status, _) => bail!("{url} answers with status {status}, and not as onecopy or Ollama would"),
         }
     }
-}
-
-/// It goes straight to the address that it is given, and nowhere else.
-pub(crate) fn agent(timeout: Duration) -> ureq::Agent {
-    let settings = ureq::Agent::config_builder().proxy(None).max_redirects(0).http_status_as_error(false);
-    settings.timeout_global(Some(timeout)).build().new_agent()
 }

@@ -27,6 +27,7 @@ mod routes;
 mod server;
 mod service;
 mod settings;
+mod traits;
 
 pub use client::{Client, LoadedModel};
 pub use http::address::Address;

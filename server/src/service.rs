@@ -12,8 +12,8 @@ use crate::failure::{Failure, Outcome};
 use crate::http::body::BodyLimits;
 use crate::metrics::Metrics;
 use crate::pool::{ModelLoader, ModelPool};
-use crate::protocols::ollama::KnownTraits;
 use crate::settings::Settings;
+use crate::traits::KnownTraits;
 
 const TRANSFERS_AT_ONCE: usize = 4;
 const PREPARATIONS_AT_ONCE: usize = 4;

@@ -61,8 +61,8 @@ const SPELLINGS: &[(&[&str], Meaning)] = &[
     (&["-mmp", "--mmap", "-nkvo", "--no-kv-offload"], Never),
 ];
 
-/// The commands that load or plan a model.
-pub fn apply_to(command: &Command) -> bool {
+/// Whether it loads or plans one.
+fn places_a_model(command: &Command) -> bool {
     command.get_arguments().any(|flag| flag.get_id() == "gpu_layers")
 }
 
@@ -74,7 +74,7 @@ pub fn meaning(spelling: &str, command: &Command) -> Option<Meaning> {
         Flag(name) | Text(name) => own_flag(&format!("--{name}"), command).is_some(),
         Model | Repository | FileOfRepository => has(&["model", "models"]),
         Prompt | NoEscapes => has(&["prompt"]),
-        _ => true,
+        _ => places_a_model(command),
     };
     (applies && own_flag(spelling, command).is_none()).then_some(meaning)
 }
@@ -90,7 +90,7 @@ pub fn own_flag<'a>(spelling: &str, command: &'a Command) -> Option<&'a clap::Ar
 
 /// Has a command's `--help` end with the spellings that it takes.
 pub fn with_spellings_in_help(command: Command) -> Command {
-    if !apply_to(&command) {
+    if !places_a_model(&command) {
         return command;
     }
     let row = |(spellings, sense): &(&[&str], Meaning)| {
@@ -103,8 +103,9 @@ pub fn with_spellings_in_help(command: Command) -> Command {
             CacheType => "--cache-type",
             MicroBatch => "--batch",
             NoEscapes => r"\n and \t stay as typed in -p, -sys and -r",
-            Always(_) => "Always so",
-            Never => "Only with 0 or off",
+            Always([]) => "Accepted, since it is always so",
+            Always(values) => &format!("Accepted alone, or with on or {}", values.join(" or ")),
+            Never => "Accepted with 0 or off",
         };
         (!spellings.is_empty()).then(|| format!("\n  {}: {sense}", spellings.join(", ")))
     };

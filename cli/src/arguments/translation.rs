@@ -14,8 +14,11 @@ const OFF: [&str; 4] = ["off", "0", "false", "disabled"];
 
 /// `words` are the program's name, a command and what follows it.
 pub fn translate(mut words: Vec<OsString>, program: &Command) -> Result<Vec<OsString>> {
-    let command = words.get(1).and_then(|name| program.find_subcommand(name));
-    let Some(command) = command.filter(|command| spellings::apply_to(command)) else { return Ok(words) };
+    let first = words.get(1).map(|word| word.to_string_lossy()).unwrap_or_default();
+    let Some(command) = program.find_subcommand(&*first) else {
+        let remedy = "write run, serve or bench before it";
+        return if is_word(&first) { Err(wrong_usage(format!("{first} is no command; {remedy}"))) } else { Ok(words) };
+    };
     let rest = words.split_off(2);
     let escapes = !rest.iter().any(|word| word == "--no-escape");
     let (mut rest, mut line) = (rest.into_iter().peekable(), Line { escapes, ..Line::default() });
@@ -59,8 +62,6 @@ impl Line {
         // llama.cpp takes `--top_k` too.
         let flag = if typed.starts_with("--") { typed.replace('_', "-") } else { typed.to_owned() };
         let Some(meaning) = spellings::meaning(&flag, command) else {
-            let is_word =
-                !flag.starts_with("--") && flag.len() > 2 && !flag.contains(|c: char| !c.is_alphabetic() && c != '-');
             match own_flag(&flag, command) {
                 Some(own) => {
                     let value = attached
@@ -68,7 +69,7 @@ impl Line {
                         .or_else(|| takes_value(own).then(|| rest.next_if(|next| is_value(next, own)))?);
                     return self.push(own, value, command);
                 }
-                None if is_word => {
+                None if is_word(&flag) => {
                     return Err(wrong_usage(format!("{} has no flag {flag}; see --help", command.get_name())));
                 }
                 None => self.own.push(word.into()),
@@ -148,6 +149,12 @@ impl Line {
         let end = Vec::from_iter((!self.literal.is_empty()).then(|| "--".into()));
         Ok([self.models, batches, self.own, end, self.literal].concat())
     }
+}
+
+/// Whether it is a flag of several letters after one dash, which clap would read as a run of short ones.
+fn is_word(flag: &str) -> bool {
+    let is_letters = |name: &str| name.len() > 1 && name.chars().all(|letter| letter.is_alphabetic() || letter == '-');
+    flag.strip_prefix('-').is_some_and(|name| !name.starts_with('-') && is_letters(name))
 }
 
 fn takes_value(flag: &clap::Arg) -> bool {
@@ -248,6 +255,7 @@ mod tests {
                 "bench -dev Vulkan0,none -ctk f16,q8_0 -ctv f16,q8_0",
                 "--all-devices|--device=Vulkan0,none|--cache-type=f16,q8_0",
             ),
+            ("pull -hf a/b", "hf.co/a/b"),
             ("rm -- -fa", "--|-fa"),
         ] {
             assert_eq!(translated(line).unwrap(), expected, "{line}");
@@ -258,6 +266,8 @@ mod tests {
     fn any_other_flag_is_refused_by_its_name() {
         for (line, cause) in [
             ("run m -ts 1,1", "run has no flag -ts"),
+            ("-hf a/b", "-hf is no command"),
+            ("devices -hf", "devices has no flag -hf"),
             ("run m -no-kvu", "-no-kvu"),
             ("run m -np 2", "-np"),
             ("run m --mlock", "--mlock"),

@@ -9,7 +9,6 @@ use anyhow::{Context, Result};
 use clap::value_parser;
 use onecopy::{Draft, Gguf, Model, Options, frontend};
 use onecopy_server::{Access, Address, KeepAlive, ModelLoader, Server, Settings};
-use onecopy_store::OllamaName;
 
 use crate::arguments::wrong_usage;
 use crate::chat_template::ChatTemplateArgs;
@@ -192,7 +191,15 @@ fn split<'a>(argument: &'a OsStr, aliases: &'a [String]) -> Result<(Vec<&'a str>
     };
     names.extend(name);
     // The `ollama` command refuses other names.
-    match names.iter().find(|name| OllamaName::parse(name).is_none()) {
+    let is_part = |part: &str| {
+        part.starts_with(|letter: char| letter.is_ascii_alphanumeric())
+            && part.chars().all(|letter| letter.is_ascii_alphanumeric() || "_-.".contains(letter))
+    };
+    let is_name = |name: &str| {
+        let (model, tag) = name.split_once(':').unwrap_or((name, "latest"));
+        model.splitn(2, '/').chain([tag]).all(is_part)
+    };
+    match names.iter().find(|name| !is_name(name)) {
         Some(name) => Err(wrong_usage(format!(
             "{name:?} cannot be a model's name; write NAME=MODEL or NAME:TAG=MODEL, with letters, digits, _, - and ."
         ))),

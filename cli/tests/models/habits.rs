@@ -22,7 +22,7 @@ fn a_model_cards_line_runs_on_the_cpu_and_says_why() {
 #[test]
 fn a_prompt_may_have_several_words_and_an_answer_a_format() {
     let home = Home::with(&[("tiny", &TINY)]);
-    let run = |words: &[&str]| stdout(home.onecopy(&["run", "tiny", "--temp", "0", "-n", "60"]).args(words));
+    let run = |words: &[&str]| stdout(home.onecopy(&["run", "tiny", "--temp", "0", "-n", "300"]).args(words));
     assert_eq!(run(&["what", "is", "3", "-5"]), run(&["what is 3 -5"]));
     ends_with_status(2, &mut home.onecopy(&["run", "tiny", "--think", "high", "Why?"]), &["--think=high"]);
 

@@ -100,7 +100,7 @@ fn the_fit_is_the_plans() {
     // One of two layers, and the output.
     assert!((50..60).contains(&split[2].as_u64().unwrap()), "{split}");
     assert_eq!(fit(&["--headroom", "99.9999"])[0], "no");
-    ends_with_status(2, &mut home.onecopy(&["list", "--ctx", "0"]), &["context is 0"]);
+    ends_with_status(2, &mut home.onecopy(&["list", "--batch", "0"]), &["batch is 0"]);
 }
 
 #[test]

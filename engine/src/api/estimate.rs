@@ -17,8 +17,8 @@ use crate::runtime::planner::Planner;
 use crate::synthetic::Shape;
 use crate::{Draft, Error, Header, Options, Plan, Result};
 
-/// Four layers have 520 MB, which is several times the cache of any GPU. A device that is short of memory gets one.
-const LAYERS: [u32; 2] = [4, 1];
+/// The first of these that fits is timed. Four layers of the 8B have 520 MB, which is several times the cache of any GPU.
+const PROBES: [(Shape, u32); 3] = [(Shape::LLAMA_8B, 4), (Shape::LLAMA_8B, 1), (Shape::LLAMA_1B, 1)];
 /// Runs double in length until one takes this long, or has the most tokens.
 const LONG_ENOUGH: Duration = Duration::from_millis(150);
 const MOST_TOKENS: usize = 128;
@@ -90,14 +90,12 @@ fn bandwidth(gpu: Option<&Gpu>, options: &Options) -> Result<f64> {
         threads: options.threads,
         ..Options::default()
     };
-    let load = |layers| {
-        let file = Shape { layers, vocabulary: 1024, ..Shape::LLAMA_8B }.build()?;
-        Model::load(file, &options, |_| ControlFlow::Continue(()))
+    let load = |(shape, layers): (Shape, u32)| {
+        Model::load(Shape { layers, vocabulary: 1024, ..shape }.build()?, &options, |_| ControlFlow::Continue(()))
     };
-    let model = match load(LAYERS[0]) {
-        Err(Error::DoesNotFit(_)) => load(LAYERS[1]),
-        loaded => loaded,
-    }?;
+    let found = PROBES.into_iter().map(load).find(|loaded| !matches!(loaded, Err(Error::DoesNotFit(_))));
+    let model =
+        found.unwrap_or_else(|| Err(Error::DoesNotFit("a device has too little free memory to be timed".into())))?;
     let (mut timer, mut best) = (Timer::new(&model), 0_f64);
     let decode = |tokens| Test { phase: Phase::Decode { tokens, sequences: 1 }, depth: 0 };
     timer.run(decode(1))?;

@@ -108,16 +108,18 @@ impl Timer {
         let one_by_one = prompt.iter().try_fold(Vec::new(), |_, &token| session.logits(&[token]))?;
         let length = |values: &mut dyn Iterator<Item = f32>| values.map(|value| value * value).sum::<f32>().sqrt();
         let difference = length(&mut at_once.iter().zip(&one_by_one).map(|(a, b)| a - b));
-        Ok(difference < MOST_DIFFERENCE * length(&mut one_by_one.iter().copied()))
+        let size = length(&mut one_by_one.iter().copied());
+        // A GPU that has done nothing gives zeros both times.
+        Ok(difference <= MOST_DIFFERENCE * size && (size > 0.0 || self.model.kernel_choices().is_empty()))
     }
 
-    /// Compiles the kernels that `phase` needs.
-    pub fn warm_up(&mut self, phase: Phase) -> Result<()> {
+    /// Compiles the kernels that a test needs, some of which serve only at depth.
+    pub fn warm_up(&mut self, Test { phase, depth }: Test) -> Result<()> {
         let phase = match phase {
             Phase::Prefill { tokens } => Phase::Prefill { tokens: tokens.min(WARM_UP_TOKENS) },
             Phase::Decode { tokens, sequences } => Phase::Decode { tokens: tokens.min(2), sequences },
         };
-        self.run(Test { phase, depth: 0 }).map(drop)
+        self.run(Test { phase, depth }).map(drop)
     }
 
     /// Brings the sequences of `test` to its depth, which [`Self::run`] would otherwise do before it starts its clock.

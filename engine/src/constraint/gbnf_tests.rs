@@ -1,5 +1,10 @@
 //! Grammars in llama.cpp's notation, with the texts that its guide to them allows and forbids.
 
+use std::collections::BTreeSet;
+
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
 use super::Constraint;
 use super::tests::{MODEL, allows};
 
@@ -39,6 +44,56 @@ fn a_grammar_allows_its_language_and_no_more() {
             good.iter().for_each(|text| assert!(allows(constraint.clone(), text), "{grammar} forbids {text:?}"));
             bad.iter().for_each(|text| assert!(!allows(constraint.clone(), text), "{grammar} allows {text:?}"));
         }
+    }
+}
+
+type Language = BTreeSet<String>;
+
+/// Only texts of up to four letters are kept.
+fn concatenated(first: &Language, second: &Language) -> Language {
+    let all = first.iter().flat_map(|start| second.iter().map(move |end| format!("{start}{end}")));
+    all.filter(|text| text.len() <= 4).collect()
+}
+
+/// The languages are worked out by expanding the rules, with no parser.
+#[test]
+fn random_grammars_have_the_languages_that_their_rules_derive() {
+    let of = |texts: &[&str]| Language::from_iter(texts.iter().map(|text| text.to_string()));
+    let terminals = [("\"a\"", of(&["a"])), ("\"ab\"", of(&["ab"])), ("[ab]", of(&["a", "b"])), ("\"\"", of(&[""]))];
+    let (names, operators) =
+        (["root", "x", "y"], [("", 1..=1), ("", 1..=1), ("?", 0..=1), ("*", 0..=4), ("{2,3}", 2..=3)]);
+    let texts = (0..4).fold(of(&[""]), |texts, _| concatenated(&texts, &of(&["", "a", "b"])));
+    for seed in 0..100 {
+        // A rule has two alternatives, each of items: a terminal or a rule, with an operator. The first has only terminals,
+        // and for an odd seed the second names only later rules.
+        let mut random = ChaCha8Rng::seed_from_u64(seed);
+        let rules = [0, 1, 2].map(|rule| {
+            [1, 3].map(|count| {
+                let is_allowed = |item: usize| item < 4 || count > 1 && (seed % 2 == 0 || item - 4 > rule);
+                let items = std::iter::repeat_with(|| (random.random_range(0..7), random.random_range(0..5)));
+                Vec::<(usize, usize)>::from_iter(items.filter(|&(item, _)| is_allowed(item)).take(count))
+            })
+        });
+        let mut languages =
+            Vec::from_iter(terminals.iter().map(|(_, own)| own.clone()).chain([(); 3].map(|()| of(&[]))));
+        for rule in (0..3).cycle().take(30) {
+            let repeated = |&(item, operator): &(usize, usize)| -> Language {
+                let power = |times| (0..times).fold(of(&[""]), |all, _| concatenated(&all, &languages[item]));
+                operators[operator].1.clone().flat_map(power).collect()
+            };
+            let sequence =
+                |items: &Vec<_>| items.iter().map(repeated).fold(of(&[""]), |all, next| concatenated(&all, &next));
+            languages[4 + rule] = rules[rule].iter().flat_map(sequence).collect();
+        }
+
+        let spell = |&(item, operator): &(usize, usize)| {
+            format!("{}{} ", terminals.get(item).map_or_else(|| names[item - 4], |own| own.0), operators[operator].0)
+        };
+        let sides = rules.map(|rule| rule.map(|items| String::from_iter(items.iter().map(spell))).join("| "));
+        let grammar = String::from_iter(names.iter().zip(sides).map(|(name, side)| format!("{name} ::= {side}\n")));
+        let constraint = Constraint::gbnf(&MODEL, &grammar).unwrap_or_else(|error| panic!("{grammar}{error}"));
+        let allowed = Language::from_iter(texts.iter().filter(|text| allows(constraint.clone(), text)).cloned());
+        assert_eq!(allowed, languages[4], "{grammar}");
     }
 }
 

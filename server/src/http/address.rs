@@ -7,8 +7,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 
-use crate::client::agent;
-
 const DEFAULT_PORT: u16 = 11434;
 
 /// A host and a port to listen on.
@@ -88,6 +86,12 @@ fn holder(address: SocketAddr) -> String {
             format!("a program that is not Ollama or onecopy, which `{command}` names")
         }
     }
+}
+
+/// A client that goes straight to the address that it is given, and nowhere else.
+pub fn agent(timeout: Duration) -> ureq::Agent {
+    let settings = ureq::Agent::config_builder().proxy(None).max_redirects(0).http_status_as_error(false);
+    settings.timeout_global(Some(timeout)).build().new_agent()
 }
 
 fn server_at(address: SocketAddr) -> Option<String> {

@@ -40,7 +40,7 @@ fn copies_share_one_loaded_model_and_nothing_is_written_to_ollamas_store() {
     assert_eq!([&plain["message"]["content"], &terse["message"]["content"]], ["One two", "One"]);
     assert!(terse["prompt_eval_count"].as_u64() > plain["prompt_eval_count"].as_u64().map(|count| count + 100));
     assert_eq!((server.loaded().len(), server.metric("model_loads")), (1, 1.0));
-    let ollamas = |state: Vec<String>| Vec::from_iter(state.into_iter().filter(|line| line.contains(".ollama")));
+    let ollamas = |state: Vec<String>| Vec::from_iter(state.into_iter().filter(|line| line.contains("/.ollama")));
     assert_eq!(ollamas(server.home.state()), ollamas(before));
 
     std::fs::remove_dir_all(server.home.path(".ollama")).unwrap();

@@ -38,7 +38,7 @@ fn limits_grammars_and_schemas_are_obeyed() {
     }
     server.post(CHAT, chat(json!({ "grammar": "root ::= a" }))).fails_as_openai(400, "uses the rule a");
     server
-        .post(CHAT, chat(json!({ "grammar": "root ::= \"a\"", "json_schema": {} })))
+        .post(CHAT, chat(json!({ "grammar": "root ::= \"a\"", "json_schema": { "const": 1 } })))
         .fails_as_openai(400, "only one of");
 }
 

@@ -11,10 +11,10 @@ use serde_json::json;
 use super::{invalid, uploads};
 use crate::disk::{self, MAX_SMALL_FILE, cannot_write};
 use crate::fetch::{is_hex, sha256};
-use crate::model::LocalModel;
+use crate::model::{Layer, LocalModel, modified_at};
 use crate::names::OllamaName;
 use crate::ollama::Folder;
-use crate::ollama::manifest::{Layer, blob_name, digits, modified_at};
+use crate::ollama::manifest::{blob_name, digits};
 use crate::progress::Observer;
 
 /// A layer, with its content.

@@ -17,7 +17,6 @@ use serde_json::{Map, Value, json};
 use self::layers::Part;
 pub use self::modelfile::{Modelfile, parameter_value};
 pub use self::uploads::{Upload, blob};
-use crate::disk::read_small;
 use crate::environment::Environment;
 use crate::error::Error;
 use crate::hub::HubSettings;
@@ -104,21 +103,18 @@ fn parts(base: &LocalModel, recipe: &Recipe, observer: &Observer) -> Result<Vec<
     let (weights, _) = base.open().map_err(invalid)?;
     let (drafter, preset) = (recipe.drafter.as_ref().or(base.preset.drafter.as_ref()), &base.preset);
     recipe.drafter.iter().try_for_each(|path| Gguf::open(path).map(drop).map_err(invalid))?;
-    let own = |kind: &'static str| base.layers.iter().filter(move |(layer, _)| layer.kind() == kind);
 
     let mut parts = Vec::new();
     let files = weights.paths().into_iter().map(|path| ("model", path));
-    let projectors = own("projector").map(|(_, path)| ("projector", &**path));
+    let projectors =
+        base.layers.iter().map(|(layer, path)| (layer.kind(), &**path)).filter(|(kind, _)| *kind == "projector");
     for (kind, path) in files.chain(drafter.map(|path| ("draft", &**path))).chain(projectors) {
         let listed = base.layers.iter().find(|(layer, own)| own == path && layer.kind() == kind).cloned();
         let (layer, path) = listed.map_or_else(|| layers::of_file(kind, path), Ok)?;
         parts.push(Part::File(layer, path));
     }
 
-    let mut parameters = match own("params").next_back() {
-        Some((_, path)) => serde_json::from_slice(&read_small(path)?)?,
-        None => Map::new(),
-    };
+    let mut parameters = Map::from_iter(preset.other_parameters.clone().into_iter().chain(preset.parameters()));
     for (name, value) in recipe.parameters.iter().filter(|(_, value)| !value.is_null()) {
         if !Preset::default().set(name, value)? {
             observer.warn(format_args!("the parameter {name:?} means nothing here"))?;

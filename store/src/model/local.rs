@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use onecopy_loader::gguf::{Gguf, Header, Stamp};
 use onecopy_loader::{Error, Result};
 
+use super::layer::Layer;
 use super::preset::Preset;
 use crate::disk::children;
 use crate::hub::drafters::{self, Scope};
-use crate::ollama::manifest::Layer;
 
 /// A model's files, and the settings that its store keeps beside them.
 #[derive(Debug, Clone)]

@@ -1,14 +1,17 @@
 //! A model on this machine: its files, the settings that are stored with it, and what its header says of it.
 
 mod facts;
+mod layer;
 mod local;
 mod preset;
 
 use std::path::PathBuf;
 
 pub use facts::{family, family_number, quant, rounded, to_json};
+pub(crate) use layer::{Layer, modified_at};
 pub use local::{LocalModel, Preview};
 pub use preset::Preset;
+pub(crate) use preset::Refusal;
 use serde::Serialize;
 
 use crate::error::Error;

@@ -4,12 +4,11 @@ use std::path::PathBuf;
 
 use onecopy_loader::Message;
 use onecopy_loader::gguf::{Header, Value};
-use onecopy_loader::overrides::Overrides;
+use onecopy_loader::overrides::{self, Overrides, Unusable};
 use serde_json::{Map, json};
 
 use super::facts::{family_number, to_json};
 use crate::error::Error;
-use crate::ollama::parameters::{self, Refusal};
 
 /// How a model's publisher wants it run. Flags override each part, and a plain file has at most a drafter.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -24,6 +23,8 @@ pub struct Preset {
     pub overrides: Overrides,
     /// The context length.
     pub context: Option<usize>,
+    /// The stored parameters that mean nothing here, which a copy of the model keeps.
+    pub other_parameters: Map<String, serde_json::Value>,
     /// Its licences, one after another.
     pub license: Option<String>,
     /// The GGUF drafter that came with the model, if it is on this machine. It has not been opened, and may be unusable.
@@ -32,6 +33,19 @@ pub struct Preset {
     pub unused: Vec<String>,
     /// A line for each such thing whose absence may change the answers.
     pub warnings: Vec<String>,
+}
+
+/// Why a parameter was not set.
+pub enum Refusal {
+    Unknown,
+    ShouldBe(&'static str),
+    OutOfRange(String),
+}
+
+impl From<Unusable> for Refusal {
+    fn from(cause: Unusable) -> Self {
+        if let Unusable::ShouldBe(kind) = cause { Self::ShouldBe(kind) } else { Self::Unknown }
+    }
 }
 
 impl Preset {
@@ -48,12 +62,25 @@ impl Preset {
 
     /// Sets a parameter by Ollama's name for it, and tells whether that means anything here.
     pub fn set(&mut self, name: &str, value: &serde_json::Value) -> Result<bool, Error> {
-        match parameters::set(name, value, self) {
+        match self.try_set(name, value) {
             Ok(()) => Ok(true),
             Err(Refusal::Unknown) => Ok(false),
             Err(Refusal::ShouldBe(kind)) => Err(Error::Invalid(format!("the parameter {name} should be {kind}"))),
             Err(Refusal::OutOfRange(why)) => Err(Error::Invalid(why)),
         }
+    }
+
+    pub(crate) fn try_set(&mut self, name: &str, value: &serde_json::Value) -> Result<(), Refusal> {
+        match name {
+            "num_ctx" => self.context = overrides::count(value)?.filter(|&context| context > 0),
+            _ => {
+                let mut changed = self.overrides.clone();
+                changed.set(name, value)?;
+                changed.check().map_err(Refusal::OutOfRange)?;
+                self.overrides = changed;
+            }
+        }
+        Ok(())
     }
 
     /// The parameters that it has, by Ollama's names.

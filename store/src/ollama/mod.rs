@@ -5,7 +5,7 @@
 
 mod folder;
 pub mod manifest;
-pub mod parameters;
+mod parameters;
 mod places;
 
 use std::collections::BTreeMap;

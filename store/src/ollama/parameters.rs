@@ -1,17 +1,15 @@
 //! A Modelfile's `PARAMETER` lines, which the store keeps as one JSON object.
 
 use anyhow::{Result, bail};
-use onecopy_loader::overrides::{self, Unusable};
 use serde_json::{Map, Value};
 
-use crate::model::Preset;
+use crate::model::{Preset, Refusal};
 
 pub fn apply(parameters: Map<String, Value>, preset: &mut Preset) -> Result<()> {
-    let mut ignored = Vec::new();
-    for (name, value) in parameters.iter().filter(|(_, value)| !value.is_null()) {
-        match set(name, value, preset) {
+    for (name, value) in parameters.into_iter().filter(|(_, value)| !value.is_null()) {
+        match preset.try_set(&name, &value) {
             Ok(()) => {}
-            Err(Refusal::Unknown) => ignored.push(name.escape_debug().to_string()),
+            Err(Refusal::Unknown) => drop(preset.other_parameters.insert(name, value)),
             Err(Refusal::ShouldBe(kind)) => bail!("its parameter {name} should be {kind}; create it again"),
             // Ollama stores any number. One out of range is not an error, since no flag could then make the model run.
             Err(Refusal::OutOfRange(why)) => {
@@ -19,34 +17,9 @@ pub fn apply(parameters: Map<String, Value>, preset: &mut Preset) -> Result<()> 
             }
         }
     }
-    if !ignored.is_empty() {
-        preset.unused.push(format!("these stored parameters mean nothing here: {}", ignored.join(", ")));
-    }
-    Ok(())
-}
-
-/// Why a parameter was not set.
-pub enum Refusal {
-    Unknown,
-    ShouldBe(&'static str),
-    OutOfRange(String),
-}
-
-impl From<Unusable> for Refusal {
-    fn from(cause: Unusable) -> Self {
-        if let Unusable::ShouldBe(kind) = cause { Self::ShouldBe(kind) } else { Self::Unknown }
-    }
-}
-
-pub fn set(name: &str, value: &Value, preset: &mut Preset) -> Result<(), Refusal> {
-    match name {
-        "num_ctx" => preset.context = overrides::count(value)?.filter(|&context| context > 0),
-        _ => {
-            let mut changed = preset.overrides.clone();
-            changed.set(name, value)?;
-            changed.check().map_err(Refusal::OutOfRange)?;
-            preset.overrides = changed;
-        }
+    if !preset.other_parameters.is_empty() {
+        let names = Vec::from_iter(preset.other_parameters.keys().map(|name| name.escape_debug().to_string()));
+        preset.unused.push(format!("these stored parameters mean nothing here: {}", names.join(", ")));
     }
     Ok(())
 }

@@ -9,10 +9,10 @@ use super::access;
 use crate::disk::{self, MAX_SMALL_FILE};
 use crate::fetch::{BlobId, Client, Download, client, sha256};
 use crate::hub::HubSettings;
-use crate::model::{LocalModel, Preset, StoreKind};
+use crate::model::{Layer, LocalModel, Preset, StoreKind};
 use crate::names::OllamaName;
 use crate::ollama::Folder;
-use crate::ollama::manifest::{self, Layer, MAX_LAYERS, Manifest};
+use crate::ollama::manifest::{self, MAX_LAYERS, Manifest};
 use crate::progress::{Event, Observer};
 
 /// The layers that are fetched beside the weights and the drafter. A vision projector would take gigabytes, and never be read.

@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::{Duration, SystemTime};
 
-use onecopy_store::created::{Modelfile, create};
+use onecopy_store::created::{Modelfile, Recipe, create};
 use onecopy_store::model::{LocalModel, StoreKind};
 use onecopy_store::{Error, Stores, catalog};
 use onecopy_testkit::hub::{Hub, REPO, gguf, sha256};
@@ -47,7 +47,7 @@ fn settings_go_over_those_of_the_base_and_a_failure_changes_nothing() {
     let hub = empty_hub();
     let (user, _) = (user(&hub), hub.write("a.gguf", gguf("tiny", 100)));
     let base = "FROM ~/a.gguf\nSYSTEM one\nPARAMETER stop a\nPARAMETER top_k 3\nPARAMETER num_gpu 1\nMESSAGE user q\nLICENSE A";
-    from_modelfile(&hub, &user, "m", base).unwrap();
+    let first = from_modelfile(&hub, &user, "m", base).unwrap();
     assert_eq!(*user.notices.borrow(), ["the parameter \"num_gpu\" means nothing here"]);
     let model = from_modelfile(&hub, &user, "m", "FROM m\nPARAMETER stop b\nPARAMETER num_ctx 64\nLICENSE B").unwrap();
     let messages = json!([{ "role": "user", "content": "q" }]);
@@ -55,6 +55,11 @@ fn settings_go_over_those_of_the_base_and_a_failure_changes_nothing() {
     assert_eq!((json!(model.preset().to_json()), model.preset().license.as_deref()), (expected, Some("A\nB")));
     // The weights, two licences, and one each of the others: the first parameters are gone.
     assert_eq!(blobs(&hub), 6);
+
+    // A chat saves itself again and again from the model that it began with, whose small layers are gone by then.
+    create(&user.environment(), "m", &first, &Recipe::default(), &user.observer()).unwrap();
+    assert_eq!(json!(user.preview("m").unwrap().preset.other_parameters), json!({ "num_gpu": 1 }));
+    create(&user.environment(), "m", &model, &Recipe::default(), &user.observer()).unwrap();
 
     hub.write("notes.txt", "text");
     hub.write("folder/model.safetensors", "");
@@ -70,7 +75,7 @@ fn settings_go_over_those_of_the_base_and_a_failure_changes_nothing() {
         fails(from_modelfile(&hub, &user, name, text), cause);
     }
     assert_eq!(catalog::find(&user.environment(), "m").unwrap().model.preset(), model.preset());
-    assert_eq!(blobs(&hub), 6);
+    assert_eq!(blobs(&hub), 5);
 }
 
 #[test]

@@ -92,8 +92,6 @@ impl<'a> Bench<'a> {
             workload.bare || timer.is_sane()?,
             "prefill and decode give different logits, so timing them would mean nothing; run `onecopy doctor`"
         );
-        let phases = workload.phases().concat();
-        phases.into_iter().try_for_each(|phase| timer.warm_up(phase))?;
 
         let (pairs, repetitions) = (workload.pairs(), workload.repetitions as usize);
         let runs = pairs.iter().flat_map(|pair| [pair.prefill, pair.decode]).flatten().count() * repetitions;
@@ -104,6 +102,7 @@ impl<'a> Bench<'a> {
         for pair in pairs {
             let mut rate = |test: Test| {
                 bar.set_message(test.to_string());
+                timer.warm_up(test)?;
                 let runs = (0..repetitions).map(|_| timer.run(test).inspect(|_| bar.inc(1)));
                 runs.collect::<onecopy::Result<_>>().map(|runs| Rate::new(test.phase.tokens(), runs))
             };

@@ -19,7 +19,7 @@ const HEADING: i32 = 76;
 const CHARTS: i32 = 340;
 const LINE: i32 = 20;
 /// Where the kernels' bars begin, and the length of the longest.
-const BARS: (i32, f64) = (520, 420.0);
+const BARS: (i32, f64) = (540, 520.0);
 /// Okabe and Ito's colours, which people with any kind of colour vision can tell apart.
 const COLOURS: [RGBColor; 6] = [
     RGBColor(0, 114, 178),
@@ -139,8 +139,8 @@ fn draw_kernels(
     if let Some(ceiling) = ceiling {
         let ends = [middle(2) - LINE / 2, middle(kernels.len() + 1) + LINE / 2].map(|height| (end_of(ceiling), height));
         area.draw(&PathElement::new(ends, COLOURS[1].stroke_width(2)))?;
-        let start = (end_of(ceiling) - 80, middle(1) + 2);
-        write(area, &format!("Measured {limit} ceiling: {ceiling:.1} {unit}"), start, 14, COLOURS[1])?;
+        let end = (end_of(ceiling).max(left + 100), middle(1));
+        write_leftwards(area, &format!("Measured {limit} ceiling: {ceiling:.1} {unit}"), end, COLOURS[1])?;
     }
     for (line, kernel) in (2..).zip(kernels) {
         write(
@@ -154,7 +154,7 @@ fn draw_kernels(
         if rate(kernel) > 0.0 {
             let corners = [(left, middle(line) - 7), (end_of(rate(kernel)), middle(line) + 7)];
             area.draw(&Rectangle::new(corners, COLOURS[0].filled()))?;
-            write(area, &format!("{:.1} {unit}", rate(kernel)), (left + longest as i32 + 12, middle(line)), 14, BLACK)?;
+            write_leftwards(area, &format!("{:.1} {unit}", rate(kernel)), (left - 8, middle(line)), BLACK)?;
         }
     }
     Ok(())
@@ -168,4 +168,13 @@ fn is_decode(test: Test) -> bool {
 fn write(area: &Area<'_>, text: &str, start: (i32, i32), size: u32, colour: RGBColor) -> Result<()> {
     let style = ("sans-serif", size).into_font().color(&colour).pos(Pos::new(HPos::Left, VPos::Center));
     Ok(area.draw_text(&one_line(text), &style, start)?)
+}
+
+/// `end` is the middle of the text's right edge.
+fn write_leftwards(area: &Area<'_>, text: &str, end: (i32, i32), colour: RGBColor) -> Result<()> {
+    Ok(area.draw_text(
+        text,
+        &("sans-serif", 14).into_font().color(&colour).pos(Pos::new(HPos::Right, VPos::Center)),
+        end,
+    )?)
 }

@@ -83,7 +83,7 @@ impl Workload {
     }
 
     /// Every prefill, and then every decode.
-    pub fn phases(&self) -> [Vec<Phase>; 2] {
+    fn phases(&self) -> [Vec<Phase>; 2] {
         let decodes = |&tokens: &u32| {
             self.parallel.iter().map(move |&count| Phase::Decode { tokens: tokens as usize, sequences: count.into() })
         };

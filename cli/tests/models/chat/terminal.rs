@@ -150,6 +150,7 @@ fn a_conversation_is_set_up_saved_and_loaded_as_in_ollama() {
     chat.expect("/show modelfile", &["PARAMETER stop .\nPARAMETER stop !", "MESSAGE user one\nMESSAGE assistant Yes"]);
     chat.expect("/show info", &["qwen2", "num_ctx"]);
     assert_eq!(chat.say("three"), "Yes");
+    chat.say("/set parameter temperature 0");
     chat.say("/set format {\"const\": 7}");
     assert_eq!(chat.say("four"), "7");
 }
@@ -172,7 +173,8 @@ fn a_prompt_may_begin_a_chat_whose_lines_break_at_words() {
 
 #[test]
 fn a_format_holds_across_a_full_context() {
-    let flags = ["--no-history", "--ctx", "32", "--no-think", "--grammar", r#"root ::= "abcdefghijklmno""#];
+    let flags =
+        ["--no-history", "--ctx", "32", "--no-think", "--temp", "0", "--grammar", r#"root ::= "abcdefghijklmno""#];
     let mut chat = Terminal::open(&parrot("formatted", TEMPLATE), &flags);
     chat.say("a");
     let printed = chat.say("b");

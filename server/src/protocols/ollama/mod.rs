@@ -6,7 +6,6 @@ mod generate;
 mod models;
 mod progress;
 mod pull;
-mod tags;
 
 use std::time::SystemTime;
 
@@ -17,7 +16,6 @@ use chrono::{DateTime, SecondsFormat, Utc};
 use onecopy_loader::overrides::{self, Overrides, Unusable};
 use serde_json::{Value, json};
 
-pub use self::tags::KnownTraits;
 use super::translation::Routes;
 use crate::admission::Target;
 use crate::failure::{Failure, Outcome};
@@ -33,7 +31,7 @@ pub fn routes() -> Routes {
     vec![
         ("/", get(greeting)),
         ("/api/version", get(version)),
-        ("/api/tags", get(tags::tags)),
+        ("/api/tags", get(models::tags)),
         ("/api/show", post(models::show)),
         ("/api/ps", get(models::ps)),
         ("/api/pull", post(pull::pull)),

@@ -1,4 +1,4 @@
-//! `/api/show`, `/api/ps` and `/api/delete`.
+//! `/api/tags`, `/api/show`, `/api/ps` and `/api/delete`.
 
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -19,6 +19,7 @@ use crate::http::body::Posted;
 use crate::http::response::{joined, json_response};
 use crate::pool::{Context, ModelPool, Placement, draft_for};
 use crate::service::Service;
+use crate::traits::Traits;
 
 fn details(entry: &Entry) -> Value {
     json!({
@@ -31,8 +32,27 @@ fn details(entry: &Entry) -> Value {
     })
 }
 
-pub fn listed(entry: &Entry, size: u64) -> Value {
+fn listed(entry: &Entry, size: u64) -> Value {
     json!({ "name": entry.name, "model": entry.name, "size": size, "digest": entry.digest, "details": details(entry) })
+}
+
+pub async fn tags(State(service): State<Arc<Service>>) -> Outcome<Response> {
+    let entries = service.catalog.entries().await?;
+    blocking(move || {
+        let traits = service.known_traits.of_all(&entries, service.pool.settings.chat_template.as_ref());
+        let models: Value = entries.iter().zip(traits).map(|(entry, traits)| tag(entry, traits, &service)).collect();
+        Ok(json_response(&json!({ "models": models })))
+    })
+    .await
+}
+
+fn tag(entry: &Entry, Traits { capabilities, model_context, width }: Traits, service: &Service) -> Value {
+    let set = service.pool.usual_context(entry.model.preset()).map_or(usize::MAX, |usual| usual.tokens);
+    let mut tag = listed(entry, entry.size);
+    for (key, number) in [("context_length", model_context.map(|most| most.min(set))), ("embedding_length", width)] {
+        number.inspect(|&number| tag["details"][key] = number.into());
+    }
+    joined(tag, json!({ "modified_at": timestamp(entry.modified), "capabilities": capabilities }))
 }
 
 pub async fn ps(State(service): State<Arc<Service>>) -> Response {

@@ -47,8 +47,14 @@ pub async fn chat(State(service): State<Arc<Service>>, mut posted: Posted) -> Ou
     options.thinking = messages::thinking(fields, "reasoning_effort")?.or(nested);
     options.tools = messages::tools(fields)?;
     add_variables(fields.or_default("chat_template_kwargs")?, &mut options);
-    let form = form(fields)?;
-    let form = tool_choice(fields.or_default("tool_choice")?, &mut options.tools)?.unwrap_or(form);
+    let form = match (tool_choice(fields.or_default("tool_choice")?, &mut options.tools)?, form(fields)?) {
+        (Some(_), Answer::Text(Form::Grammar(_))) => {
+            return Err(Failure::bad_request(
+                "an answer cannot both follow a grammar and be the call that tool_choice requires",
+            ));
+        }
+        (call, form) => call.unwrap_or(form),
+    };
     answer(&service, posted, route, Prompt::Chat(messages, options), form).await
 }
 
