@@ -91,7 +91,6 @@ fn fit(header: &Header, stored_context: Option<usize>, asked: &Options) -> oneco
     options.context = asked.context.or(stored_context);
     let fit = match onecopy::plan(header, &options) {
         Ok(plan) => placed(&plan),
-        Err(error @ Error::InvalidOption(_)) if options.context == asked.context => return Err(error),
         Err(error @ (Error::NoSuchDevice(_) | Error::UnknownMemory(_))) => return Err(error),
         Err(error @ (Error::DoesNotFit(_) | Error::InvalidOption(_))) => Fit::No { reason: error.to_string() },
         Err(error @ Error::Unsupported(_)) => return Ok(Fit::Unsupported { reason: error.to_string() }),

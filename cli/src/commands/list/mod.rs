@@ -32,6 +32,7 @@ pub struct Args {
 pub fn run(mut args: Args) -> Result<()> {
     args.placement.heed_ollama()?;
     let options = args.placement.options(&args.placement.devices.choose()?, onecopy::Draft::Off);
+    options.validate()?;
     let stores = Stores::scan(&store::environment());
     warn_of(stores.problems());
     let described: onecopy::Result<Vec<_>> = stores
