@@ -18,7 +18,7 @@ macro_rules! help {
 #[command(next_help_heading = "Sampling (a model's file or Ollama's store may have other defaults)")]
 pub struct SamplingArgs {
     /// The most tokens to generate, reasoning included [default: until the model ends]
-    #[arg(short = 'n', long = "n-predict", visible_alias = "max-tokens", value_name = "N")]
+    #[arg(short = 'n', long = "n-predict", visible_alias = "max-tokens", value_name = "N", value_parser = parse_limit)]
     limit: Option<OrDefault<usize>>,
     /// End before this text; may be given several times
     #[arg(long = "stop", value_name = "TEXT", allow_hyphen_values = true)]
@@ -45,6 +45,11 @@ pub struct SamplingArgs {
     /// The same seed gives the same answer [default: random]
     #[arg(short, long, value_name = "S")]
     seed: Option<OrDefault<u64>>,
+}
+
+/// llama.cpp's -2 goes on until the context is full, as an answer with no limit does here.
+fn parse_limit(text: &str) -> Result<OrDefault<usize>, std::num::ParseIntError> {
+    if text == "-2" { Ok(OrDefault(None)) } else { text.parse() }
 }
 
 impl SamplingArgs {

@@ -53,8 +53,8 @@ struct Offered {
 pub struct Catalog {
     pub environment: Environment,
     named: Arc<Vec<Offered>>,
-    /// A name for each file that the operator gave, be it in a store or not.
-    featured: Arc<BTreeMap<PathBuf, String>>,
+    /// The names that the operator gave for each file, be they a store's or not.
+    featured: Arc<BTreeMap<PathBuf, Vec<String>>>,
 }
 
 impl Catalog {
@@ -68,13 +68,13 @@ impl Catalog {
             let problem = format!("two models have the name {name}; give each its own, as NAME=MODEL");
             bail!(onecopy::Error::InvalidOption(problem));
         }
-        self.feature(&name, &model);
+        [name.as_str()].into_iter().chain(stored).for_each(|name| self.feature(name, &model));
         Arc::make_mut(&mut self.named).push(Offered { name, model, stored: stored.map(str::to_owned) });
         Ok(())
     }
 
     pub fn feature(&mut self, name: &str, model: &LocalModel) {
-        Arc::make_mut(&mut self.featured).entry(model.path().to_owned()).or_insert_with(|| name.to_owned());
+        Arc::make_mut(&mut self.featured).entry(model.path().to_owned()).or_default().push(name.to_owned());
     }
 
     /// `name`, or with none that of the operator's only model, or else of the only one that there is.
@@ -82,7 +82,7 @@ impl Catalog {
         let mut names = match name {
             Some(name) => return Ok(name),
             None if self.featured.is_empty() => self.entries().await?.into_iter().map(|entry| entry.name).collect(),
-            None => Vec::from_iter(self.featured.values().cloned()),
+            None => Vec::from_iter(self.featured.values().map(|names| names[0].clone())),
         };
         let problem = format!("model is required, since the server has {} models", names.len());
         names.pop().filter(|_| names.is_empty()).ok_or_else(|| Failure::bad_request(problem))
@@ -91,8 +91,7 @@ impl Catalog {
     /// Whether a model that is made under this name would take the place of one of the operator's.
     pub fn is_reserved(&self, name: &str) -> bool {
         let key = |name: &str| OllamaName::parse(name).map(|name| name.key());
-        let mut taken = self.named.iter().flat_map(|own| [&own.name].into_iter().chain(&own.stored));
-        taken.any(|own| key(own).is_some_and(|own| Some(own) == key(name)))
+        self.featured.values().flatten().any(|own| key(own).is_some_and(|own| Some(own) == key(name)))
     }
 
     pub fn is_named_by_operator(&self, name: &str) -> bool {

@@ -66,7 +66,8 @@ impl Server {
         self.service.catalog.add(name, model, Some(stored))
     }
 
-    /// Notes a model that a store has under this name as one of the operator's, for requests that name none.
+    /// Notes a model that a store has under this name as one of the operator's. Clients cannot replace it, and if it is
+    /// the only one they need not name it.
     pub fn feature(&mut self, stored: &str, model: &LocalModel) {
         self.service.catalog.feature(stored, model);
     }

@@ -119,12 +119,23 @@ impl Line {
             value = Some(expanded(list)?.into());
         }
         let word = value.map_or_else(|| format!("--{long}").into(), |value| flag_with(long, &value));
+        if long == "cache-type" && !sweeps(flag, command) {
+            self.cache_types = Default::default();
+        }
         if long == "batch" { &mut self.batches } else { &mut self.own }.push(word);
         Ok(())
     }
 
     fn into_words(mut self, command: &Command) -> Result<Vec<OsString>> {
         let takes_several = command.get_positionals().any(|own| own.get_id() == "models");
+        // Where flags take no lists, the last of each counts.
+        if own_flag("--repetitions", command).is_none() {
+            self.cache_types.iter_mut().for_each(keep_last);
+        }
+        if !takes_several {
+            keep_last(&mut self.models);
+            [&mut self.repositories, &mut self.files].into_iter().for_each(keep_last);
+        }
         if !self.files.is_empty() && self.files.len() != self.repositories.len() {
             return Err(wrong_usage("each -hff needs its -hf"));
         }
@@ -144,6 +155,15 @@ impl Line {
             }
         };
         self.own.extend((!cache_type.is_empty()).then(|| flag_with("cache-type", &cache_type)));
+        // Every flag has been joined to its value by now.
+        let arguments = self.own.iter().filter(|word| !word.as_encoded_bytes().starts_with(b"-")).count();
+        match self.models.len() + arguments + self.literal.len() {
+            0 if self.prompt.is_some() => return Err(wrong_usage("-p needs a MODEL too, with -m or with -hf")),
+            2.. if self.prompt.is_some() => {
+                return Err(wrong_usage("-p takes one argument; put quotes around the prompt"));
+            }
+            _ => {}
+        }
         self.literal.extend(self.prompt.map(Into::into));
         let batches = if self.micro_batches.is_empty() { self.batches } else { self.micro_batches };
         let end = Vec::from_iter((!self.literal.is_empty()).then(|| "--".into()));
@@ -153,8 +173,11 @@ impl Line {
 
 /// Whether it is a flag of several letters after one dash, which clap would read as a run of short ones.
 fn is_word(flag: &str) -> bool {
-    let is_letters = |name: &str| name.len() > 1 && name.chars().all(|letter| letter.is_alphabetic() || letter == '-');
-    flag.strip_prefix('-').is_some_and(|name| !name.starts_with('-') && is_letters(name))
+    matches!(flag.as_bytes(), [b'-', first, second, ..] if first.is_ascii_alphabetic() && second.is_ascii_alphabetic())
+}
+
+fn keep_last<T>(values: &mut Vec<T>) {
+    values.drain(..values.len().saturating_sub(1));
 }
 
 fn takes_value(flag: &clap::Arg) -> bool {
@@ -255,6 +278,8 @@ mod tests {
                 "bench -dev Vulkan0,none -ctk f16,q8_0 -ctv f16,q8_0",
                 "--all-devices|--device=Vulkan0,none|--cache-type=f16,q8_0",
             ),
+            ("plan -m a -m b -ctk f16 -ctk q8_0", "b|--cache-type=q8_0"),
+            ("plan -ctk q8_0 --cache-type f16", "--cache-type=f16"),
             ("pull -hf a/b", "hf.co/a/b"),
             ("rm -- -fa", "--|-fa"),
         ] {
@@ -268,6 +293,9 @@ mod tests {
             ("run m -ts 1,1", "run has no flag -ts"),
             ("-hf a/b", "-hf is no command"),
             ("devices -hf", "devices has no flag -hf"),
+            ("run m -ngl99", "no flag -ngl99"),
+            ("run -p Hello", "needs a MODEL"),
+            ("run m -p Paris is", "quotes"),
             ("run m -no-kvu", "-no-kvu"),
             ("run m -np 2", "-np"),
             ("run m --mlock", "--mlock"),

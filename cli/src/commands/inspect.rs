@@ -29,7 +29,7 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-struct Report<'a> {
+pub struct Report<'a> {
     gguf_version: u32,
     parameters: u64,
     tensor_bytes: u64,
@@ -65,7 +65,7 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 impl<'a> Report<'a> {
-    fn new(header: &'a Header, preset: &Preset) -> Self {
+    pub fn new(header: &'a Header, preset: &Preset) -> Self {
         let tensors = header.tensors().iter();
         let row = |tensor: &'a onecopy_loader::gguf::Tensor| TensorRow {
             name: &tensor.name,
@@ -90,7 +90,7 @@ impl<'a> Report<'a> {
         }
     }
 
-    fn print(&self, out: &mut impl Write, with_tensors: bool) -> io::Result<()> {
+    pub fn print(&self, out: &mut impl Write, with_tensors: bool) -> io::Result<()> {
         let (parameters, size) = (HumanCount(self.parameters), mib(self.tensor_bytes));
         writeln!(
             out,

@@ -9,9 +9,10 @@ use onecopy::{Header, frontend};
 use onecopy_store::created::Modelfile;
 use onecopy_store::model::{Preset, family, family_number, quant, rounded};
 
-use crate::table::{self, one_line};
+use super::inspect;
+use crate::loading;
+use crate::table::{self, one_line, row};
 use crate::text::harmless;
-use crate::{loading, table::row};
 
 /// A summary has this many lines of a long text.
 const SUMMARY_LINES: usize = 2;
@@ -35,6 +36,9 @@ pub struct Args {
     /// Print only its licence
     #[arg(long, group = "part")]
     license: bool,
+    /// Also print its metadata and tensors, as `inspect --tensors` does
+    #[arg(short, long, group = "part")]
+    verbose: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -54,7 +58,12 @@ pub fn run(args: Args) -> Result<()> {
     let text = describe(&args.model.to_string_lossy(), &header, &preset, part.map_or(Part::Info, |(part, _)| *part));
     // What goes to a file may be read back, so it stays as it is.
     let text = if io::stdout().is_terminal() || part.is_none() { harmless(&text) } else { text };
-    Ok(write!(io::stdout(), "{text}{}", if text.is_empty() || text.ends_with('\n') { "" } else { "\n" })?)
+    write!(io::stdout(), "{text}{}", if text.is_empty() || text.ends_with('\n') { "" } else { "\n" })?;
+    if args.verbose {
+        writeln!(io::stdout())?;
+        inspect::Report::new(&header, &preset).print(&mut io::stdout().lock(), true)?;
+    }
+    Ok(())
 }
 
 /// Empty if the model has no such part.

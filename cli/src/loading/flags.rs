@@ -69,7 +69,7 @@ pub struct ModelArgs {
     matmul: Option<MatmulArg>,
     /// These two come from Ollama's variables.
     #[arg(skip)]
-    pub ollamas_context: Option<usize>,
+    ollamas_context: Option<usize>,
     #[arg(skip)]
     gpu_overhead: u64,
 }
@@ -134,19 +134,19 @@ impl ModelArgs {
         Ok(())
     }
 
-    /// With no `--ctx`, it has the context that is stored with the model, or else that of Ollama's variable.
-    pub fn for_model(&self, header: &Header, preset: &Preset) -> Self {
+    /// The context that is stored with a model, or else that of Ollama's variable. `--ctx` comes before both.
+    pub fn stored_context(&self, header: &Header, preset: &Preset) -> Option<usize> {
         let within_limit = |context: usize| frontend::model_context(header).map_or(context, |most| context.min(most));
-        let others = [
-            (preset.context, "is stored with the model"),
-            (self.ollamas_context.map(within_limit), "comes from OLLAMA_CONTEXT_LENGTH"),
-        ];
-        let other = others
-            .into_iter()
-            .find_map(|(context, source)| Some((context?, source)))
-            .filter(|_| self.context().is_none());
-        other.inspect(|(context, source)| note(format_args!("a context of {context} {source}; --ctx overrides it")));
-        Self { ctx: self.context().or(other.map(|(context, _)| context)), ..self.clone() }
+        preset.context.or(self.ollamas_context.map(within_limit))
+    }
+
+    /// With no `--ctx`, it takes the [stored context](Self::stored_context), and says so.
+    pub fn for_model(&self, header: &Header, preset: &Preset) -> Self {
+        let stored = self.stored_context(header, preset).filter(|_| self.context().is_none());
+        let source =
+            if preset.context.is_some() { "is stored with the model" } else { "comes from OLLAMA_CONTEXT_LENGTH" };
+        stored.inspect(|context| note(format_args!("a context of {context} {source}; --ctx overrides it")));
+        Self { ctx: self.context().or(stored), ..self.clone() }
     }
 
     /// Every combination of the [`SWEPT_FLAGS`]' values, or `None` if there are more than `most`.

@@ -148,6 +148,7 @@ fn a_shape_is_planned_with_no_file() {
     let overview = json(&mut home.onecopy(&words("plan --headroom 99.9")));
     assert!(overview["shapes"].as_array().unwrap().iter().all(|shape| shape["fit"] == "no"), "{overview}");
     assert!(stdout(&mut home.onecopy(&["plan"])).contains("7b       Q4_0"));
+    assert_eq!(json(home.onecopy(&["plan"]).env("OLLAMA_CONTEXT_LENGTH", "99"))["shapes"][0]["context"], 99);
 }
 
 #[test]

@@ -50,7 +50,8 @@ fn a_modelfile_makes_a_model_that_is_listed_shown_and_copied() {
     output(&["rm", "brief"]);
     std::fs::remove_dir_all(home.path("work")).unwrap();
     assert_eq!(output(&["run", "terse:1", "Hi", "--temp", "0"]), "One\n");
-    assert_eq!(json(&mut home.onecopy(&["ls"]))["models"][0]["store"], "created");
+    assert_eq!(json(&mut home.onecopy(&["ls", "Ter"]))["models"][0]["store"], "created");
+    assert!(output(&["ls", "x"]).is_empty() && output(&["show", "terse:1", "-v"]).contains("token_embd.weight"));
     let shown = output(&["show", "terse:1"]);
     assert!(["architecture      llama", "tools", "Be\n  brief."].iter().all(|part| shown.contains(part)), "{shown}");
     assert_eq!(output(&["show", "terse:1", "--system"]), "Be\nbrief.\n");

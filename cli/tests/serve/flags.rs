@@ -173,6 +173,14 @@ fn the_operators_file_is_not_deleted_under_another_name() {
 }
 
 #[test]
+fn a_stored_model_that_the_operator_named_is_not_replaced() {
+    let server = Server::tiny(&["tiny"]);
+    server
+        .post("/api/create", json!({ "model": "Tiny:latest", "from": "tiny", "system": "x" }))
+        .fails(403, "command line");
+}
+
+#[test]
 fn the_log_does_not_quote_a_request() {
     let server = Server::tiny(&["--verbose"]);
     server.post("/api/chat", json!({ "model": "tiny", "messages": ["secret"] })).fails(400, "secret");

@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use crate::synthetic::Shape;
-use crate::{Format, Gguf, Options, Result};
+use crate::{Format, Gguf, Header, Options, Result};
 
 /// Smallest first.
 pub const SHAPES: [(&str, Shape); 7] = [
@@ -16,6 +16,8 @@ pub const SHAPES: [(&str, Shape); 7] = [
     ("35b-a3b", Shape::QWEN_35B_A3B),
     ("70b", Shape::LLAMA_70B),
 ];
+/// The contexts of the published files, where they are not a random model's. Only a plan heeds them, so that any depth can be timed.
+const CONTEXTS: [(&str, u32); 4] = [("7b", 4096), ("14b", 32_768), ("32b", 32_768), ("35b-a3b", 262_144)];
 /// The model of llama.cpp's public scoreboard.
 const REFERENCE: &str = "7b";
 const MIX: &str = "Q4_K_M";
@@ -80,6 +82,13 @@ impl RandomModel {
             Some(why) => (SHAPES[0].0, Some(format!("the reference shape, {REFERENCE}, {why}"))),
             None => (REFERENCE, None),
         }
+    }
+
+    /// The header to plan the published model with.
+    pub fn published_header(&self) -> Result<Header> {
+        let context =
+            CONTEXTS.into_iter().find(|(name, _)| *name == self.shape_name).map_or(self.shape.context, |(_, own)| own);
+        Ok(Shape { context, ..self.shape.clone() }.build()?.into_header())
     }
 
     /// The model, whose weights are made as they are read.

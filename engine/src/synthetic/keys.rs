@@ -27,7 +27,7 @@ impl Keys {
 pub fn metadata(shape: &Shape) -> Metadata {
     let mut keys = Keys { family: shape.family, metadata: Metadata::default() };
     keys.set("block_count", shape.layers)
-        .set("context_length", 131_072_u32)
+        .set("context_length", shape.context)
         .set("embedding_length", shape.width)
         .set("feed_forward_length", shape.hidden)
         .set("attention.head_count", shape.heads);

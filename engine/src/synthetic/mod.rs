@@ -49,6 +49,9 @@ pub struct Shape {
     /// Whether `richer_format` is that of those value and down matrices, and not of the output matrix alone.
     #[doc(hidden)]
     pub has_richer_layers: bool,
+    /// The longest context that its header allows.
+    #[doc(hidden)]
+    pub context: u32,
     /// The experts in each layer, or 0 in a dense model.
     #[doc(hidden)]
     pub experts: u32,
@@ -97,6 +100,7 @@ impl Shape {
         format: Format::Q4_K,
         richer_format: Format::Q6_K,
         has_richer_layers: true,
+        context: 131_072,
         experts: 0,
         used_experts: 0,
         expert_hidden: 0,

@@ -4,6 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::header::Keys;
 use super::shards::Split;
@@ -48,6 +49,8 @@ struct Part {
     path: PathBuf,
     file: File,
     stamp: Stamp,
+    /// Whether its names have been seen to change, after which only its [identity](Stamp::identity) can be compared.
+    is_renamed: AtomicBool,
     /// The length that would hold its tensors.
     needs: u64,
 }
@@ -57,10 +60,23 @@ impl Part {
     fn read(&self, offset: u64, into: &mut [u8]) -> Result<()> {
         let failed = |cause| Error::io(&self.path, cause);
         let read = read_exact_at(&self.file, into, offset);
-        if !self.stamp.matches(Stamp::of(&self.file.metadata().map_err(failed)?)) {
+        if !self.is_unchanged(Stamp::of(&self.file.metadata().map_err(failed)?)) {
             return Err(Error::Changed { path: self.path.clone() });
         }
         read.map_err(failed)
+    }
+
+    /// A model that is created of this one, or removed, changes the file's names and none of its bytes.
+    fn is_unchanged(&self, now: Stamp) -> bool {
+        let is_at_its_path = || self.path.metadata().is_ok_and(|about| Stamp::of(&about).identity() == now.identity());
+        if !now.has_one_name() || !self.stamp.matches(now) && !is_at_its_path() {
+            self.is_renamed.store(true, Ordering::Relaxed);
+        }
+        if self.is_renamed.load(Ordering::Relaxed) {
+            self.stamp.identity() == now.identity()
+        } else {
+            self.stamp.matches(now)
+        }
     }
 }
 
@@ -249,7 +265,7 @@ fn open_one(path: &Path, keys: Keys) -> Result<(Part, Header)> {
     }
     let file = File::open(path).map_err(failed)?;
     let stamp = Stamp::of(&file.metadata().map_err(failed)?);
-    let part = Part { path: path.to_owned(), file, stamp, needs: 0 };
+    let part = Part { path: path.to_owned(), file, stamp, is_renamed: false.into(), needs: 0 };
     let header = Header::read_keys(stamp.length, keys, |offset, into| part.read(offset, into))?;
     Ok((Part { needs: header.data_end(), ..part }, header))
 }

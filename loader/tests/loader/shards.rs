@@ -163,3 +163,16 @@ fn a_shard_that_is_deleted_or_replaced_is_still_read_as_it_was() {
     fs::remove_file(&paths[2]).unwrap();
     assert_whole(&model);
 }
+
+#[cfg(unix)]
+#[test]
+fn a_shard_whose_names_come_and_go_is_still_read() {
+    let (folder, paths) = model();
+    let (model, [a, b, c]) = (Gguf::open(&paths[0]).unwrap(), ["a", "b", "c"].map(|name| folder.path().join(name)));
+    std::thread::sleep(std::time::Duration::from_millis(30));
+    fs::hard_link(&paths[1], &a).unwrap();
+    assert_whole(&model);
+    fs::hard_link(&paths[1], &b).and_then(|()| fs::remove_file(a)).and_then(|()| fs::remove_file(b)).unwrap();
+    fs::hard_link(&paths[2], c).and_then(|()| fs::remove_file(&paths[2])).unwrap();
+    assert_whole(&model);
+}

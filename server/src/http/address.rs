@@ -22,11 +22,15 @@ impl FromStr for Address {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let text = text.trim().trim_matches(['"', '\'']);
-        let (rest, usual_port) = match text.split_once("://") {
-            None => (text, DEFAULT_PORT),
-            Some(("http", rest)) => (rest, 80),
-            Some(_) => return Err("only plain HTTP is served; put a proxy such as nginx in front for TLS".into()),
-        };
+        let (rest, usual_port) =
+            match text.split_once("://") {
+                None => (text, DEFAULT_PORT),
+                Some(("http", rest)) => (rest, 80),
+                Some(_) => return Err(
+                    "onecopy speaks only plain HTTP here; for TLS, put a proxy such as nginx in front of the server"
+                        .into(),
+                ),
+            };
         let (host, port) = split_port(rest.split('/').next().unwrap_or_default());
         let host = match (host, port) {
             ("", None) => "127.0.0.1",

@@ -49,7 +49,8 @@ pub fn of_file(kind: &str, path: &Path) -> Result<(Layer, PathBuf)> {
     let layer = match name.strip_prefix("sha256-").unwrap_or(&name) {
         hash if is_hex(hash, 64) => Layer::new(kind, hash, size),
         _ => {
-            let identity = format!("{path:?} {:?}", Gguf::stamps(std::slice::from_ref(&path))?);
+            let stamps = Gguf::stamps(std::slice::from_ref(&path))?;
+            let identity = format!("{path:?} {:?}", Vec::from_iter(stamps.iter().map(|stamp| stamp.identity())));
             Layer { modified: modified_at(&about), ..Layer::new(kind, &sha256(identity), size) }
         }
     };

@@ -82,7 +82,8 @@ fn settings_go_over_those_of_the_base_and_a_failure_changes_nothing() {
 fn a_file_may_be_deleted_or_replaced_and_one_that_is_rewritten_is_noticed() {
     let (hub, [first, second]) = (empty_hub(), ["one", "two"].map(|name| gguf(name, 100)));
     let (user, path) = (user(&hub), hub.write("a.gguf", &first));
-    from_modelfile(&hub, &user, "old", "FROM a.gguf").unwrap();
+    let again = [(); 2].map(|()| from_modelfile(&hub, &user, "old", "FROM a.gguf").unwrap().path().to_owned());
+    assert_eq!(again[0], again[1]);
     fs::remove_file(&path).and_then(|()| fs::write(&path, &second)).unwrap();
     from_modelfile(&hub, &user, "new", "FROM a.gguf").unwrap();
     assert_eq!(["old", "new"].map(|name| fs::read(user.pull(name).unwrap()).unwrap()), [first, second]);

@@ -2,9 +2,11 @@
 
 use std::path::PathBuf;
 
-use onecopy::{Error, Header, Options, Plan, Tokenizer, frontend};
+use onecopy::{Error, Header, Options, Plan, Tokenizer};
 use onecopy_store::model::{Listing, Preview, StoreKind, family, quant};
 use serde::Serialize;
+
+use crate::loading::ModelArgs;
 
 /// What could not be read of a damaged model is `None`.
 #[derive(Debug, Serialize)]
@@ -47,11 +49,7 @@ impl Fit {
 }
 
 /// `None` for a vision projector under a model's name. Only `options` that no model could use are an error.
-pub fn describe(
-    entry: &Listing,
-    options: &Options,
-    ollamas_context: Option<usize>,
-) -> onecopy::Result<Option<Description>> {
+pub fn describe(entry: &Listing, options: &Options, placement: &ModelArgs) -> onecopy::Result<Option<Description>> {
     let undescribed = |fit| Description {
         name: entry.name.clone(),
         store: entry.store,
@@ -77,10 +75,7 @@ pub fn describe(
     }
     let fit = match damage {
         Some(damage) => Fit::Damaged { reason: damage.to_string() },
-        None => {
-            let ollamas = ollamas_context.and_then(|context| Some(context.min(frontend::model_context(&header).ok()?)));
-            fit(&header, preset.context.or(ollamas), options)?
-        }
+        None => fit(&header, placement.stored_context(&header, &preset), options)?,
     };
     let (bytes, family) = (Some(header.data_end()), family(&header).map(str::to_owned));
     Ok(Some(Description { bytes, family, quant: quant(&header), ..undescribed(fit) }))

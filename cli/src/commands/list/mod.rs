@@ -22,6 +22,9 @@ const LONGEST_CELL: usize = 24;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
+    /// List only the names that start with this
+    #[arg(default_value = "", hide_default_value = true)]
+    prefix: String,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -30,16 +33,15 @@ pub struct Args {
 }
 
 pub fn run(mut args: Args) -> Result<()> {
-    args.placement.heed_ollama()?;
+    warn_of(args.placement.heed_ollama().err());
     let options = args.placement.options(&args.placement.devices.choose()?, onecopy::Draft::Off);
     options.validate()?;
     let stores = Stores::scan(&store::environment());
     warn_of(stores.problems());
-    let described: onecopy::Result<Vec<_>> = stores
-        .listings()
-        .par_iter()
-        .map(|listing| describe(listing, &options, args.placement.ollamas_context))
-        .collect();
+    let mut listings = stores.listings();
+    listings.retain(|listing| listing.name.to_lowercase().starts_with(&args.prefix.to_lowercase()));
+    let described: onecopy::Result<Vec<_>> =
+        listings.par_iter().map(|listing| describe(listing, &options, &args.placement)).collect();
     let models: Vec<_> = described?.into_iter().flatten().collect();
 
     let folders = stores.folders().into_iter().map(|(store, path)| (store, path.to_string_lossy()));
@@ -48,8 +50,9 @@ pub fn run(mut args: Args) -> Result<()> {
         return print_json(&json!({ "models": models, "folders": folders }));
     }
     if models.is_empty() {
+        let such = if args.prefix.is_empty() { "" } else { "such " };
         let folders = Vec::from_iter(folders.map(|(_, path)| path)).join(", ");
-        note(format_args!("There are no models in {folders}. `onecopy pull MODEL` downloads one."));
+        note(format_args!("There are no {such}models in {folders}. `onecopy pull MODEL` downloads one."));
         return Ok(());
     }
     Ok(print(&mut io::stdout().lock(), &models)?)

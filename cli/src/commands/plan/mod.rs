@@ -53,12 +53,13 @@ struct Report<'a> {
 pub fn run(mut args: Args) -> Result<()> {
     args.placement.heed_ollama()?;
     let choice = args.placement.devices.choose()?;
-    let (header, preset) = match (&args.model, args.shape.and_then(|name| RandomModel::new(&name, args.quant))) {
+    let (header, preset) = match (&args.model, args.shape.as_ref().and_then(|name| RandomModel::new(name, args.quant)))
+    {
         (Some(model), _) => {
             loading::preview(model).and_then(|found| Ok(loading::runnable(&found.0).map(|_| found)?))?
         }
-        (None, Some(model)) => (model.build()?.into_header(), Preset::default()),
-        (None, None) => return overview::run(&args.placement, &choice, args.quant, args.json),
+        (None, Some(model)) => (model.published_header()?, Preset::default()),
+        (None, None) => return overview::run(&args, &choice),
     };
     let options = args.placement.for_model(&header, &preset).options(&choice, args.draft.for_model(&header, &preset)?);
     let plan = frontend::measured_plan(&header, &options).map_err(|error| explain(error, &options, &choice.reason))?;

@@ -3,14 +3,14 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
+use onecopy::Error;
 use onecopy::device::Choice;
-use onecopy::frontend::{self, Estimate, Quant, RandomModel, SHAPES};
-use onecopy::{Draft, Error};
+use onecopy::frontend::{self, Estimate, RandomModel, SHAPES};
+use onecopy_store::model::Preset;
 use serde::Serialize;
 
-use super::{estimate, first_choice};
+use super::{Args, estimate, first_choice};
 use crate::commands::list::{Fit, placed};
-use crate::loading::ModelArgs;
 use crate::table::{self, row};
 use crate::text::{mib, print_json};
 
@@ -24,10 +24,12 @@ struct Verdict {
     estimate: Option<Estimate>,
 }
 
-pub fn run(placement: &ModelArgs, choice: &Choice, quant: Option<Quant>, json: bool) -> Result<()> {
+pub fn run(Args { placement, draft, quant, json, .. }: &Args, choice: &Choice) -> Result<()> {
     let mut verdicts = Vec::new();
-    for model in SHAPES.iter().filter_map(|(name, _)| RandomModel::new(name, quant)) {
-        let (header, options) = (model.build()?.into_header(), placement.options(choice, Draft::Off));
+    for model in SHAPES.iter().filter_map(|(name, _)| RandomModel::new(name, *quant)) {
+        let (header, preset) = (model.published_header()?, Preset::default());
+        let mut options = placement.options(choice, draft.for_model(&header, &preset)?);
+        options.context = options.context.or(placement.stored_context(&header, &preset));
         let (fit, estimate) = match frontend::measured_plan(&header, &options) {
             Ok(plan) => (placed(&plan), estimate(&plan, &options)),
             Err(error @ Error::DoesNotFit(_)) => (Fit::No { reason: error.to_string() }, None),
@@ -41,7 +43,7 @@ pub fn run(placement: &ModelArgs, choice: &Choice, quant: Option<Quant>, json: b
             estimate,
         });
     }
-    if json {
+    if *json {
         return print_json(&serde_json::json!({ "reason": choice.reason, "shapes": verdicts }));
     }
     let line = |Verdict { shape, quant, bytes, fit, estimate }: &Verdict| {

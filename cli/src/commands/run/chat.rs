@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use onecopy::frontend::ChosenTemplate;
-use onecopy::{Gguf, Plan};
+use onecopy::{Gguf, LoaderError, Plan};
 use onecopy_loader::overrides::Overrides;
 
 use super::Args;
@@ -54,7 +54,7 @@ impl Chat {
                 Input::Message(text) => Some(text),
             };
             if let Some(question) = question {
-                self.answer(question)?;
+                self.answer(question).or_else(|error| self.recover(error))?;
                 if self.args.single_turn {
                     break;
                 }
@@ -77,6 +77,18 @@ impl Chat {
         Ok(self.running.insert(running))
     }
 
+    /// A model whose file has changed is opened again, and the conversation stays. Any other `error` is passed on.
+    fn recover(&mut self, error: anyhow::Error) -> Result<()> {
+        let Some(onecopy::Error::Loader(LoaderError::Changed { .. })) = error.downcast_ref() else { return Err(error) };
+        note(format_args!("error: {error}\nThe model is loaded again, and /retry asks once more."));
+        (self.running, self.unanswered) = (None, self.conversation.take_back());
+        let (subject, file) = Subject::open(self.subject.name.as_ref(), false)?;
+        let fresh = self.args.template.conversation(file.header(), &subject, self.chosen_template.as_ref())?;
+        self.conversation.take_model_of(fresh);
+        (self.running, self.subject) = (Some(self.start(&subject, file)?), subject);
+        Ok(())
+    }
+
     pub fn resolve_sampling(&mut self) -> Result<()> {
         self.settings.sample_by(&self.overrides.clone().over(&self.subject.preset.overrides), self.subject.defaults)
     }
@@ -84,11 +96,11 @@ impl Chat {
     /// A question that gets no answer is left out, so that turns still alternate. Only a failure of the device or of
     /// the output ends the chat.
     fn answer(&mut self, question: String) -> Result<()> {
+        self.unanswered = None;
+        self.conversation.ask(question);
         let plan = self.running()?.model.plan().clone();
         // Ctrl-C stops an answer, or the prefill of a long message, and not the program.
         let ctrl_c = Catch::new()?;
-        self.unanswered = None;
-        self.conversation.ask(question);
         let mut prompt = match self.fitted_prompt(&plan) {
             Ok(prompt) => prompt,
             Err(error) => {

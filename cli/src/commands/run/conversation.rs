@@ -54,6 +54,11 @@ impl Conversation {
         &self.messages
     }
 
+    /// Goes on with the template and the tokenizer of `other`.
+    pub fn take_model_of(&mut self, other: Self) {
+        (self.template, self.tokenizer) = (other.template, other.tokenizer);
+    }
+
     pub fn record(&mut self, reply: Reply) {
         self.messages.push(reply.into());
     }

@@ -156,6 +156,17 @@ fn a_conversation_is_set_up_saved_and_loaded_as_in_ollama() {
 }
 
 #[test]
+fn a_conversation_outlives_a_change_to_its_models_file() {
+    let model = parrot("changed", TEMPLATE);
+    let mut chat = Terminal::open(&model, &["--no-history", "--no-think"]);
+    chat.say("one");
+    File::options().write(true).open(&model).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    chat.expect("two", &["changed while it was in use", "/retry"]);
+    assert_eq!(chat.say("/retry"), "Yes.");
+    chat.expect("/stats", &["2 turns"]);
+}
+
+#[test]
 fn a_prompt_may_begin_a_chat_whose_lines_break_at_words() {
     let model = write("wrapped.gguf", &saying(&["Some wo", "rds go", " on until they", " pass the edge."]));
     let answer = |flags: &[&str]| {
