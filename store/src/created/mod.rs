@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use onecopy_loader::gguf::{Gguf, Header};
 use onecopy_loader::{ChatTemplate, Message, Tokenizer};
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
 use self::layers::Part;
 pub use self::modelfile::{Modelfile, parameter_value};
@@ -21,7 +21,7 @@ use crate::environment::Environment;
 use crate::error::Error;
 use crate::hub::HubSettings;
 use crate::local::Stores;
-use crate::model::{LocalModel, Preset, StoreKind, family};
+use crate::model::{LocalModel, Preset, StoreKind, family, messages_to_json};
 use crate::names::OllamaName;
 use crate::ollama::Folder;
 use crate::ollama::manifest::MAX_LAYERS;
@@ -122,14 +122,12 @@ fn parts(base: &LocalModel, recipe: &Recipe, observer: &Observer) -> Result<Vec<
         parameters.insert(name.clone(), value.clone());
     }
     let messages = recipe.messages.as_ref().unwrap_or(&preset.messages);
-    let messages =
-        Vec::from_iter(messages.iter().map(|turn| json!({ "role": turn.role.name(), "content": turn.content })));
     let texts = [
         ("template", template(weights.header(), preset, recipe, observer)?),
         ("system", recipe.system.clone().or_else(|| preset.system.clone())),
         ("license", preset.license.clone()),
         ("params", (!parameters.is_empty()).then(|| Value::from(parameters).to_string())),
-        ("messages", (!messages.is_empty()).then(|| Value::from(messages).to_string())),
+        ("messages", (!messages.is_empty()).then(|| messages_to_json(messages).to_string())),
     ];
     for (kind, text) in texts.into_iter().chain(recipe.licenses.iter().map(|text| ("license", Some(text.clone())))) {
         parts.extend(text.filter(|text| !text.is_empty()).map(|text| Part::of_bytes(kind, text.into())).transpose()?);

@@ -103,8 +103,7 @@ impl Modelfile {
 
     /// A Modelfile that makes the model `name` again. What no quotes could hold is left to come from its `FROM`.
     pub fn describe(name: &str, preset: &Preset) -> String {
-        let parameters = preset.parameters().into_iter().map(|(name, value)| {
-            let values = value.as_array().map_or(std::slice::from_ref(&value), Vec::as_slice);
+        let parameters = preset.parameter_lists().map(|(name, values)| {
             let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
             Vec::from_iter(values.iter().map(|value| (format!("PARAMETER {name}"), text(value))))
         });

@@ -11,7 +11,7 @@ pub use facts::{family, family_number, quant, rounded, to_json};
 pub(crate) use layer::{Layer, modified_at};
 pub use local::{LocalModel, Preview};
 pub use preset::Preset;
-pub(crate) use preset::Refusal;
+pub(crate) use preset::{Refusal, messages_to_json};
 use serde::Serialize;
 
 use crate::error::Error;

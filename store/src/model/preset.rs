@@ -105,28 +105,39 @@ impl Preset {
         all.into_iter().filter(|(_, value)| !value.is_null()).map(|(name, value)| (name.to_owned(), value)).collect()
     }
 
+    /// Each of its [parameters](Self::parameters) with its values. Only `stop` may have more or fewer than one.
+    pub(crate) fn parameter_lists(&self) -> impl Iterator<Item = (String, Vec<serde_json::Value>)> {
+        self.parameters().into_iter().map(|(name, value)| match value {
+            serde_json::Value::Array(values) => (name, values),
+            only => (name, vec![only]),
+        })
+    }
+
     /// Its [parameters](Self::parameters) as Ollama lists them, with a line for each stop string.
     pub fn parameter_table(&self) -> String {
-        let rows = |(name, value): (String, serde_json::Value)| {
-            let values = value.as_array().map_or(std::slice::from_ref(&value), Vec::as_slice);
-            Vec::from_iter(values.iter().map(|value| format!("{name:<30} {value}")))
-        };
-        Vec::from_iter(self.parameters().into_iter().flat_map(rows)).join("\n")
+        let rows = self
+            .parameter_lists()
+            .flat_map(|(name, values)| values.into_iter().map(move |value| format!("{name:<30} {value}")));
+        Vec::from_iter(rows).join("\n")
     }
 
     /// The settings that it has, by the names that `inspect --json` gives them.
     pub fn to_json(&self) -> Map<String, serde_json::Value> {
-        let messages = self.messages.iter().map(|turn| json!({ "role": turn.role.name(), "content": turn.content }));
         let renamed = |(name, value): (String, _)| match name.as_str() {
             "num_ctx" => ("context".into(), value),
             "num_predict" => ("max_tokens".into(), value),
             _ => (name, value),
         };
-        let texts = [("system".into(), json!(self.system)), ("messages".into(), messages.collect())];
+        let texts = [("system".into(), json!(self.system)), ("messages".into(), messages_to_json(&self.messages))];
         let all = texts.into_iter().chain(self.parameters().into_iter().map(renamed));
         all.filter(|(name, value)| {
             !value.is_null() && *value != json!([]) && (*value != -1 || name.ends_with("penalty"))
         })
         .collect()
     }
+}
+
+/// Turns as Ollama stores and shows them.
+pub fn messages_to_json(messages: &[Message]) -> serde_json::Value {
+    messages.iter().map(|turn| json!({ "role": turn.role.name(), "content": turn.content })).collect()
 }

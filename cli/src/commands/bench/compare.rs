@@ -55,18 +55,20 @@ impl Saved {
         let varying = [Setup::varying(ours), Setup::varying(self.0.iter().map(|(setup, ..)| setup))].concat();
         let mut unmatched = 0;
         for Report { setup, prefill, decode, loaded, .. } in results.iter_mut().flatten() {
+            let layers = loaded.devices.iter().map(|device| device.layers).sum::<usize>();
+            let on_gpus =
+                loaded.devices.iter().filter(|device| device.kind.is_some()).map(|device| device.layers).sum();
             // llama-bench names a number of layers and of threads even where it was given none.
             let as_run = |setup: &Setup| {
-                let layers = loaded.devices.iter().map(|device| device.layers).sum::<usize>();
-                let on_gpus =
-                    loaded.devices.iter().filter(|device| device.kind.is_some()).map(|device| device.layers).sum();
                 let gpu_layers = Some(setup.gpu_layers.map_or(on_gpus, |asked| asked.min(layers)));
                 let threads = setup.threads.or(loaded.cpu.map(|cpu| cpu.threads));
                 Setup { gpu_layers, threads, batch: setup.batch.min(loaded.context), ..setup.clone() }.values()
             };
             let own = as_run(setup);
-            let agrees =
-                |saved: &Setup| Some(as_run(saved)).is_some_and(|saved| varying.iter().all(|&at| saved[at] == own[at]));
+            let agrees = |saved: &Setup| {
+                let saved = as_run(saved);
+                varying.iter().all(|&place| saved[place] == own[place])
+            };
             for timing in
                 prefill.iter_mut().map(|each| &mut each.timing).chain(decode.iter_mut().map(|each| &mut each.timing))
             {

@@ -53,10 +53,12 @@ struct Report<'a> {
 pub fn run(mut args: Args) -> Result<()> {
     args.placement.heed_ollama()?;
     let choice = args.placement.devices.choose()?;
-    let (header, preset) = match (&args.model, args.shape.as_ref().and_then(|name| RandomModel::new(name, args.quant)))
-    {
+    let shape = args.shape.as_ref().and_then(|name| RandomModel::new(name, args.quant));
+    let (header, preset) = match (&args.model, shape) {
         (Some(model), _) => {
-            loading::preview(model).and_then(|found| Ok(loading::runnable(&found.0).map(|_| found)?))?
+            let (header, preset) = loading::preview(model)?;
+            loading::runnable(&header)?;
+            (header, preset)
         }
         (None, Some(model)) => (model.published_header()?, Preset::default()),
         (None, None) => return overview::run(&args, &choice),
