@@ -226,12 +226,17 @@ impl Job {
 
     fn summary(&self, ending: Ending, now: Instant) -> Summary {
         let ((started, reused_tokens), first_token) = (self.start.unwrap_or((now, 0)), self.first_token.unwrap_or(now));
-        let (written, drafts) = match &self.task {
-            Task::Generate(text) => (text.completion.generated().to_vec(), text.completion.drafts.clone()),
+        let (written, drafts, stop) = match &self.task {
+            Task::Generate(text) => (
+                text.completion.generated().to_vec(),
+                text.completion.drafts.clone(),
+                text.splitter.stop().map(str::to_owned),
+            ),
             Task::Embed { .. } => Default::default(),
         };
         Summary {
             ending,
+            stop,
             prompt_tokens: self.prompt().len(),
             reused_tokens,
             written,

@@ -88,6 +88,8 @@ impl EventKind {
 pub struct Summary {
     /// Why it ended.
     pub ending: Ending,
+    /// The stop string that ended it, if one did.
+    pub stop: Option<String>,
     /// The length of its prompt.
     pub prompt_tokens: usize,
     /// How many of the prompt's tokens were already in the model's KV cache, and so were not prefilled.

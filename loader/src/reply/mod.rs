@@ -11,6 +11,7 @@ mod stops;
 
 use std::mem::take;
 
+use hashbrown::HashMap;
 use serde_json::Value;
 
 use crate::template::{CLOSE_TAG, OPEN_TAG};
@@ -143,8 +144,10 @@ pub struct ReplySplitter {
     /// A Harmony call that has just ended.
     addressed: Option<ToolCall>,
     stops: StopFilter,
-    stop_tokens: Vec<TokenId>,
-    has_ended: bool,
+    /// The stops that spell a control token.
+    stop_tokens: HashMap<TokenId, String>,
+    /// The end token or the stop token that has been pushed.
+    last_token: Option<TokenId>,
 }
 
 impl ReplySplitter {
@@ -166,8 +169,8 @@ impl ReplySplitter {
             call_marks: Vec::new(),
             addressed: None,
             stops: StopFilter::new(&[]),
-            stop_tokens: Vec::new(),
-            has_ended: false,
+            stop_tokens: HashMap::new(),
+            last_token: None,
         }
     }
 
@@ -221,8 +224,8 @@ impl ReplySplitter {
     /// One that spells a control token also ends the reply at that token, wherever it comes. An empty one is ignored.
     pub fn with_stops(mut self, stops: &[String]) -> Self {
         self.stops = StopFilter::new(stops);
-        self.stop_tokens = stops.iter().filter_map(|stop| self.tokenizer.control(stop)).collect();
-        self.stop_tokens.sort_unstable();
+        self.stop_tokens =
+            stops.iter().filter_map(|stop| Some((self.tokenizer.control(stop)?, stop.clone()))).collect();
         self
     }
 
@@ -243,8 +246,8 @@ impl ReplySplitter {
     /// Takes the next token, and returns the text and calls that are now certain. Once the reply [has
     /// ended](Self::has_ended), that is nothing.
     pub fn push(&mut self, token: TokenId) -> Reply {
-        if self.has_ended() || self.tokenizer.is_end(token) || self.stop_tokens.binary_search(&token).is_ok() {
-            self.has_ended = true;
+        if self.has_ended() || self.tokenizer.is_end(token) || self.stop_tokens.contains_key(&token) {
+            self.last_token.get_or_insert(token);
             return Reply::default();
         }
         self.reasoning_openers.clear();
@@ -254,7 +257,12 @@ impl ReplySplitter {
 
     /// Whether an end token or a stop has been pushed. [`Self::finish`] gives what is left.
     pub fn has_ended(&self) -> bool {
-        self.has_ended || self.stops.has_stopped()
+        self.last_token.is_some() || self.stops.has_stopped()
+    }
+
+    /// The one of [its stops](Self::with_stops) that has ended the reply, if one has.
+    pub fn stop(&self) -> Option<&str> {
+        self.stops.stop().or_else(|| self.stop_tokens.get(&self.last_token?).map(String::as_str))
     }
 
     /// Whether the next token's text would be answer: no reasoning, header or Harmony call is open.
@@ -277,12 +285,12 @@ impl ReplySplitter {
         self.flush();
         let mut rest = self.written();
         let (reasoning, answer) = match self.calls_in_reasoning.take() {
-            Some(calls) if self.has_ended => calls.finish(self.state != State::Answer),
+            Some(calls) if self.last_token.is_some() => calls.finish(self.state != State::Answer),
             Some(mut calls) => (calls.release(), String::new()),
             None => Default::default(),
         };
         rest.reasoning += &reasoning;
-        let finish = |calls: &mut CallReader| [calls.push(&answer), calls.finish(self.has_ended)].concat();
+        let finish = |calls: &mut CallReader| [calls.push(&answer), calls.finish(self.last_token.is_some())].concat();
         let parts = self.calls.as_mut().map(finish).unwrap_or_default();
         self.deliver(parts, &mut rest);
         rest.answer += &self.stops.finish();

@@ -25,13 +25,14 @@ pub struct StopFilter {
     /// The prefix that `held` spells.
     at: usize,
     held: String,
-    has_stopped: bool,
+    /// The stop string that has ended the stream.
+    stop: Option<String>,
 }
 
 impl StopFilter {
     pub fn new(stops: &[String]) -> Self {
         let (prefixes, longer) = (vec![Prefix::default()], HashMap::new());
-        let mut filter = Self { prefixes, longer, at: 0, held: String::new(), has_stopped: false };
+        let mut filter = Self { prefixes, longer, at: 0, held: String::new(), stop: None };
         // All the prefixes grow by a byte at a time, since a fallback is found among the shorter prefixes.
         let mut growing = Vec::from_iter(stops.iter().map(|stop| (0, stop.as_bytes())));
         while !growing.is_empty() {
@@ -70,7 +71,7 @@ impl StopFilter {
 
     /// Returns the text that is now certain to come before any stop. The stop that is complete first counts.
     pub fn push(&mut self, text: &str) -> String {
-        if self.has_stopped {
+        if self.has_stopped() {
             return String::new();
         }
         let before = self.held.len();
@@ -78,7 +79,7 @@ impl StopFilter {
         for (end, byte) in (before + 1..).zip(text.bytes()) {
             self.at = self.follow(self.at, byte);
             if let bytes @ 1.. = self.prefixes[self.at].stop_bytes {
-                self.has_stopped = true;
+                self.stop = Some(self.held[end - bytes..end].to_owned());
                 self.held.truncate(end - bytes);
                 return self.finish();
             }
@@ -88,7 +89,11 @@ impl StopFilter {
     }
 
     pub fn has_stopped(&self) -> bool {
-        self.has_stopped
+        self.stop.is_some()
+    }
+
+    pub fn stop(&self) -> Option<&str> {
+        self.stop.as_deref()
     }
 
     /// The stream has ended: returns what was held back.
