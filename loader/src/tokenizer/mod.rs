@@ -227,6 +227,18 @@ impl Tokenizer {
         self.0.pieces.get(id).unwrap_or_default()
     }
 
+    /// As [`Self::piece`], but a control token gives its spelling.
+    pub fn spelled_piece(&self, id: TokenId) -> &[u8] {
+        let vocabulary = &self.0.vocabulary;
+        let is_control = (id as usize) < vocabulary.len() && vocabulary.kind(id) == Kind::Control;
+        if is_control { vocabulary.spelling(id).as_bytes() } else { self.piece(id) }
+    }
+
+    /// The text of `tokens`, with control tokens spelled out. A space that encoding put before the text stays.
+    pub fn decode(&self, tokens: &[TokenId]) -> Vec<u8> {
+        tokens.iter().flat_map(|&id| self.spelled_piece(id)).copied().collect()
+    }
+
     /// Whether generation stops at this token.
     pub fn is_end(&self, id: TokenId) -> bool {
         self.0.markers.ends.binary_search(&id).is_ok()

@@ -191,6 +191,14 @@ fn control_unused_and_unknown_ids_print_nothing() {
 }
 
 #[test]
+fn decoding_spells_control_tokens_out() {
+    let text = "<s>Hello <think>é</s>";
+    for tokenizer in both_models().map(|small| small.tokenizer()) {
+        assert_eq!(tokenizer.decode(&[tokenizer.encode(text), vec![u32::MAX]].concat()), text.as_bytes());
+    }
+}
+
+#[test]
 fn merging_never_makes_a_control_token() {
     let small = Small::new("sentencepiece").plus(&[("[", NORMAL), ("Q", NORMAL), ("[Q", NORMAL), ("[QQ", CONTROL)]);
     assert_eq!(small.tokenizer().encode_plain("[QQ"), ["▁", "[Q", "Q"].map(|spelling| small.id(spelling)));
