@@ -56,7 +56,10 @@ pub enum Error {
     #[error("key {key:?} should be {expected}")]
     #[non_exhaustive]
     KeyType { key: String, expected: &'static str },
-    #[error("tokenizer model \"{0}\" is not supported; these are: gpt2 (BPE), llama (SentencePiece), gemma4")]
+    #[error(
+        "tokenizer model \"{0}\" is not supported; these are: gpt2 (BPE), llama (SentencePiece), gemma4, bert \
+         (WordPiece), t5 (Unigram)"
+    )]
     UnsupportedTokenizer(String),
     #[error("text splitter \"{name}\" (tokenizer.ggml.pre) is not supported; these are: {supported}")]
     #[non_exhaustive]

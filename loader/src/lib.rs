@@ -11,4 +11,4 @@ mod tokenizer;
 pub use error::{Error, Result};
 pub use reply::{Reply, ReplySplitter};
 pub use template::{ChatOptions, ChatTemplate, Message, Role, Thinking, ToolCall, Unfinished, is_in_template, now};
-pub use tokenizer::{TokenId, Tokenizer, Utf8Stream};
+pub use tokenizer::{Pair, TokenId, Tokenizer, Utf8Stream};

@@ -141,7 +141,7 @@ macro_rules! into_value {
     )*};
 }
 
-into_value!(u32 => U32, i32 => I32, f32 => F32, bool => Bool, String => String, &str => String);
+into_value!(u8 => U8, u32 => U32, i32 => I32, f32 => F32, bool => Bool, String => String, &str => String);
 
 #[cfg(test)]
 mod tests {

@@ -1,9 +1,9 @@
-//! The tokens with a role: the one that begins a sequence, and those that end generation.
+//! The tokens with a role: those that begin, divide and close a sequence, and those that end generation.
 
-use super::TokenId;
 use super::vocabulary::{Kind, Vocabulary};
-use crate::Result;
+use super::{Algorithm, TokenId};
 use crate::gguf::Metadata;
+use crate::{Error, Result};
 
 /// The keys of the tokens that end generation, besides EOS. The last three separate files in code models.
 const END_KEYS: &[&str] = &["eot", "eom", "fim_pad", "fim_rep", "fim_sep"];
@@ -95,6 +95,8 @@ pub struct Markers {
     pub eos: Option<TokenId>,
     pub add_bos: bool,
     pub add_eos: bool,
+    /// What stands between a query's EOS and its document, as RoBERTa's second `</s>` does.
+    pub separator: Option<TokenId>,
     /// The tokens that end generation, sorted.
     pub ends: Vec<TokenId>,
     is_phi3: bool,
@@ -105,7 +107,7 @@ impl Markers {
     pub fn resolve(
         metadata: &Metadata,
         vocabulary: &mut Vocabulary,
-        is_sentencepiece: bool,
+        algorithm: Algorithm,
         warnings: &mut Vec<String>,
     ) -> Result<Self> {
         let exists = |id: &TokenId| (*id as usize) < vocabulary.len();
@@ -117,9 +119,23 @@ impl Markers {
             }
             Ok(id.filter(exists))
         };
-        // SentencePiece numbers them 1 and 2 unless told otherwise.
-        let bos = by_key("bos")?.or(is_sentencepiece.then_some(1).filter(exists));
-        let eos = by_key("eos")?.or(is_sentencepiece.then_some(2).filter(exists));
+        // The key of the separator is misspelt in every file.
+        let (bos, eos, cls, sep) = (by_key("bos")?, by_key("eos")?, by_key("cls")?, by_key("seperator")?);
+        let (bos, eos) = match algorithm {
+            Algorithm::Bpe => (bos, eos),
+            // SentencePiece numbers them 1 and 2 unless told otherwise.
+            Algorithm::SentencePiece => (bos.or(Some(1).filter(exists)), eos.or(Some(2).filter(exists))),
+            Algorithm::WordPiece => {
+                let [cls, sep] = [(cls.or(bos), "[CLS]"), (sep.or(eos), "[SEP]")]
+                    .map(|(id, spelling)| id.or(vocabulary.find(spelling)).ok_or_else(|| lacks(spelling)));
+                (Some(cls?), Some(sep?))
+            }
+            Algorithm::Unigram => (bos.or(cls), eos.or(sep).or(vocabulary.find("</s>"))),
+        };
+        // Older files of the RoBERTa family do not say that they add it. BERT's separator is its EOS.
+        let usually_separates = algorithm == Algorithm::Unigram || sep.is_some();
+        let separates = metadata.get("tokenizer.ggml.add_sep_token")?.unwrap_or(usually_separates);
+        let separator = sep.or(eos).filter(|_| separates && algorithm != Algorithm::WordPiece);
         let mut ends = Vec::from_iter(eos);
         for role in END_KEYS {
             ends.extend(by_key(role)?);
@@ -144,11 +160,16 @@ impl Markers {
 
         let name = metadata.get::<&str>("general.name")?.unwrap_or_default().to_ascii_lowercase();
         // Ollama's conversions have no name, and Phi-3.5's is "Phi 3.5".
-        let has_phi3_markers = is_sentencepiece
+        let has_phi3_markers = algorithm == Algorithm::SentencePiece
             && metadata.get("general.architecture")? == Some("phi3")
             && vocabulary.find("<|assistant|>").is_some();
         let is_phi3 = has_phi3_markers || name.contains("phi-3") || name.contains("phi3");
-        Ok(Self { bos, eos, add_bos: false, add_eos: false, ends, is_phi3 })
+        Ok(Self { bos, eos, add_bos: false, add_eos: false, separator, ends, is_phi3 })
+    }
+
+    /// The token that follows an encoder's text, if the file asks for one.
+    pub fn closing(&self) -> Option<TokenId> {
+        self.eos.filter(|_| self.add_eos)
     }
 
     /// Whether a token takes the white space after it, as Phi-3's markers do. No GGUF key records this.
@@ -157,4 +178,14 @@ impl Markers {
             && matches!(vocabulary.kind(id), Kind::Control | Kind::UserDefined | Kind::Tag)
             && !matches!(vocabulary.spelling(id), "<unk>" | "<s>" | "<|endoftext|>")
     }
+}
+
+/// The unknown token of a model that cannot do without one. It is spelled `usual` where no key names it.
+pub fn unknown(metadata: &Metadata, vocabulary: &Vocabulary, usual: &str) -> Result<TokenId> {
+    let named = metadata.get::<TokenId>("tokenizer.ggml.unknown_token_id")?;
+    named.filter(|&id| (id as usize) < vocabulary.len()).or(vocabulary.find(usual)).ok_or_else(|| lacks(usual))
+}
+
+fn lacks(spelling: &str) -> Error {
+    Error::Vocabulary(format!("it has no {spelling} token"))
 }

@@ -1,17 +1,22 @@
 //! Text to tokens and back.
 //!
-//! Text is cut at control tokens, then at user-defined tokens, and what lies between is merged by the file's model.
+//! Text is cut at control tokens, then at user-defined tokens, and what lies between is encoded by the file's model.
 
 mod bpe;
+mod charsmap;
 mod doubles;
 mod literals;
 mod markers;
 mod merge;
+mod model;
+mod pair;
 mod schemes;
 mod sentencepiece;
 mod splitter;
+mod unigram;
 mod utf8;
 mod vocabulary;
+mod wordpiece;
 
 use std::borrow::Cow;
 use std::fmt;
@@ -22,18 +27,18 @@ use unicode_normalization::{UnicodeNormalization, is_nfc};
 use crate::error::printable;
 use crate::gguf::Metadata;
 use crate::{Error, Result};
-use bpe::Bpe;
 pub(crate) use literals::Literals;
 use markers::Markers;
 use merge::Merger;
-use sentencepiece::SentencePiece;
+use model::Model;
+pub use pair::Pair;
 pub use utf8::Utf8Stream;
-use vocabulary::{Kind, Packed, Vocabulary, push_character};
+use vocabulary::{Kind, Packed, Vocabulary};
 
 /// A token's place in the vocabulary, and its row in the embedding.
 pub type TokenId = u32;
 
-/// A model's tokenizer: byte-level BPE, SentencePiece, or Gemma 4's mixture of the two.
+/// A model's tokenizer: byte-level BPE, SentencePiece's BPE, Gemma 4's mixture of the two, WordPiece or Unigram.
 ///
 /// A clone is cheap: it shares the vocabulary.
 ///
@@ -61,37 +66,28 @@ struct Tables {
     composes: bool,
     /// Takes the place of a character that would otherwise get no token.
     stand_in: Option<char>,
+    rerank: Option<pair::Template>,
     warnings: Vec<String>,
 }
 
-enum Model {
-    Bpe(Bpe),
-    SentencePiece(SentencePiece),
+/// What `tokenizer.ggml.model` names.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Algorithm {
+    Bpe,
+    SentencePiece,
+    WordPiece,
+    Unigram,
 }
 
-impl Model {
-    fn can_write(&self, vocabulary: &Vocabulary, character: char) -> bool {
-        let mut buffer = [0; 4];
-        match self {
-            Self::Bpe(model) => model.can_write(character.encode_utf8(&mut buffer)),
-            Self::SentencePiece(model) => model.can_write(vocabulary, character.encode_utf8(&mut buffer)),
-        }
-    }
-
-    fn stand_in(&self, vocabulary: &Vocabulary, warnings: &mut Vec<String>) -> Option<char> {
-        let drops_nothing = match self {
-            Self::Bpe(model) => model.has_every_byte(),
-            Self::SentencePiece(model) => model.drops_nothing(),
-        };
-        if drops_nothing {
-            return None;
-        }
-        let found = [char::REPLACEMENT_CHARACTER, '?'].into_iter().find(|&sign| self.can_write(vocabulary, sign));
-        if found.is_none() {
-            warnings
-                .push("the vocabulary cannot even write \"?\", so the characters that it lacks are left out".into());
-        }
-        found
+impl Algorithm {
+    fn of(metadata: &Metadata) -> Result<Self> {
+        Ok(match metadata.require("tokenizer.ggml.model")? {
+            "gpt2" => Self::Bpe,
+            "llama" | "gemma4" => Self::SentencePiece,
+            "bert" => Self::WordPiece,
+            "t5" => Self::Unigram,
+            other => return Err(Error::UnsupportedTokenizer(printable(other))),
+        })
     }
 }
 
@@ -100,36 +96,38 @@ const USER_DEFINED: &[Kind] = &[Kind::UserDefined, Kind::Tag];
 impl Tokenizer {
     /// Builds the tokenizer that a file's `tokenizer.ggml.*` keys describe.
     pub fn new(metadata: &Metadata) -> Result<Self> {
-        let is_sentencepiece = is_sentencepiece(metadata)?;
+        let algorithm = Algorithm::of(metadata)?;
         let mut warnings = Vec::new();
         let mut vocabulary = Vocabulary::new(metadata, &mut warnings)?;
-        let mut markers = Markers::resolve(metadata, &mut vocabulary, is_sentencepiece, &mut warnings)?;
+        let mut markers = Markers::resolve(metadata, &mut vocabulary, algorithm, &mut warnings)?;
         // This is checked before the merges are read, which take most of the time.
         [&[Kind::Control], USER_DEFINED].into_iter().try_for_each(|kinds| Literals::check_size(&vocabulary, kinds))?;
-        let model = if is_sentencepiece {
-            Model::SentencePiece(SentencePiece::new(metadata, &mut vocabulary)?)
-        } else {
-            Model::Bpe(Bpe::new(metadata, &vocabulary, &mut warnings)?)
-        };
+        let model = Model::new(algorithm, metadata, &mut vocabulary, &mut warnings)?;
         let (usually_adds_bos, usually_composes) = match &model {
             Model::Bpe(bpe) => (bpe.usually_adds_bos(), bpe.usually_composes()),
-            Model::SentencePiece(_) => (true, false),
+            Model::SentencePiece(_) | Model::WordPiece(_) => (true, false),
+            Model::Unigram(_) => (markers.bos.is_some(), false),
         };
         let composes = metadata.get("onecopy.tokenizer.nfc")?.or(metadata.get("tokenizer.ggml.normalizer.nfc")?);
+        // BERT always has both markers, whatever Ollama's files say.
+        let is_bert = algorithm == Algorithm::WordPiece;
         // Gemma 4 needs BOS, and many of its files say otherwise because its template writes one.
         markers.add_bos = metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(usually_adds_bos)
-            || sentencepiece::is_gemma4(metadata)?;
-        markers.add_eos = metadata.get("tokenizer.ggml.add_eos_token")?.unwrap_or(false);
+            || sentencepiece::is_gemma4(metadata)?
+            || is_bert;
+        markers.add_eos =
+            metadata.get("tokenizer.ggml.add_eos_token")?.unwrap_or(algorithm == Algorithm::Unigram) || is_bert;
         if markers.add_bos && markers.bos.is_none() {
             warnings.push("the file asks for a BOS token but names none, so prompts start without one".to_owned());
         }
         Ok(Self(Arc::new(Tables {
-            pieces: pieces(&vocabulary, &model),
+            pieces: model.pieces(&vocabulary),
             controls: Literals::new(&vocabulary, &[Kind::Control])?,
             user_defined: Literals::new(&vocabulary, USER_DEFINED)?,
             tags: Literals::new(&vocabulary, &[Kind::Tag])?,
             composes: composes.unwrap_or(usually_composes),
             stand_in: model.stand_in(&vocabulary, &mut warnings),
+            rerank: pair::Template::new(metadata)?,
             vocabulary,
             model,
             markers,
@@ -139,7 +137,7 @@ impl Tokenizer {
 
     /// Succeeds if the file's kind of tokenizer and its splitter are known. The vocabulary is not looked at.
     pub fn supports(metadata: &Metadata) -> Result<()> {
-        let is_bpe = !is_sentencepiece(metadata)?;
+        let is_bpe = Algorithm::of(metadata)? == Algorithm::Bpe;
         match metadata.get::<&str>("tokenizer.ggml.pre")? {
             Some(name) if is_bpe && !name.is_empty() => schemes::Scheme::named(name).map(drop),
             _ => Ok(()),
@@ -170,11 +168,11 @@ impl Tokenizer {
     }
 
     /// Tokenizes untrusted text for an embedding model: as [`Self::encode_plain`], between the BOS and the EOS that the
-    /// file asks for.
+    /// file asks for. BERT's are `[CLS]` and `[SEP]`.
     pub fn encode_for_embedding(&self, text: &str) -> Vec<TokenId> {
-        let Markers { bos, eos, add_bos, add_eos, .. } = self.0.markers;
-        let (bos, eos) = (bos.filter(|_| add_bos), eos.filter(|_| add_eos));
-        bos.into_iter().chain(self.encode_plain(text)).chain(eos).collect()
+        let markers = &self.0.markers;
+        let bos = markers.bos.filter(|_| markers.add_bos);
+        bos.into_iter().chain(self.encode_plain(text)).chain(markers.closing()).collect()
     }
 
     /// As [`Self::encode`], for a text with `marks` in it.
@@ -198,10 +196,8 @@ impl Tokenizer {
             if tokens.last().is_some_and(|&previous| markers.swallows_space(vocabulary, previous)) {
                 between = between.trim_start_matches([' ', '\t', '\n', '\x0b', '\x0c', '\r']);
             }
-            match model {
-                _ if between.is_empty() => {}
-                Model::Bpe(model) => model.encode(vocabulary, &self.writable(between), merger, tokens),
-                Model::SentencePiece(model) => model.encode(vocabulary, &self.writable(between), merger, tokens),
+            if !between.is_empty() {
+                model.encode(vocabulary, &self.writable(between), merger, tokens);
             }
             tokens.extend(user_defined);
         }
@@ -216,6 +212,8 @@ impl Tokenizer {
 
     /// The first character of `text` that this vocabulary cannot write. SmolLM's, for one, lacks six ASCII control
     /// characters. Encoding gives it SentencePiece's unknown token, or else replaces it with U+FFFD or `?`.
+    ///
+    /// WordPiece and Unigram write everything, since their unknown token is ordinary input to their models.
     pub fn first_unwritable(&self, text: &str) -> Option<char> {
         text.chars().find(|&character| !self.0.model.can_write(&self.0.vocabulary, character))
     }
@@ -308,28 +306,4 @@ impl fmt::Debug for Tokenizer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Tokenizer").field("len", &self.len()).field("markers", &self.0.markers).finish_non_exhaustive()
     }
-}
-
-fn is_sentencepiece(metadata: &Metadata) -> Result<bool> {
-    Ok(match metadata.require("tokenizer.ggml.model")? {
-        "gpt2" => false,
-        "llama" | "gemma4" => true,
-        other => return Err(Error::UnsupportedTokenizer(printable(other))),
-    })
-}
-
-fn pieces(vocabulary: &Vocabulary, model: &Model) -> Packed {
-    let (mut pieces, mut piece) = (Packed::default(), Vec::new());
-    for (_, spelling, kind) in vocabulary.iter() {
-        piece.clear();
-        match (kind, model) {
-            (Kind::Control | Kind::Unused, _) => {}
-            (Kind::UserDefined | Kind::Tag, _) => spelling.chars().for_each(|own| push_character(own, &mut piece)),
-            (Kind::Byte, _) => piece.extend(sentencepiece::spelled_byte(spelling)),
-            (Kind::Normal, Model::Bpe(_)) => bpe::unspell(spelling, &mut piece),
-            (Kind::Normal, Model::SentencePiece(_)) => sentencepiece::unspell(spelling, &mut piece),
-        }
-        pieces.push(&piece);
-    }
-    pieces
 }

@@ -8,7 +8,7 @@ use crate::Result;
 use crate::gguf::Metadata;
 
 /// How a space is spelled.
-const SPACE: &str = "▁";
+pub const SPACE: &str = "▁";
 
 pub struct SentencePiece {
     order: Order,

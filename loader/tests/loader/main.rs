@@ -3,6 +3,7 @@
 mod adapting;
 mod built_in;
 mod calls;
+mod encoders;
 mod exchanges;
 mod gguf;
 mod go;

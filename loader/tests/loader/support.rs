@@ -96,7 +96,7 @@ pub fn folder(variable: &str) -> PathBuf {
     std::env::var_os(variable).unwrap_or_else(|| panic!("set {variable}: see docs/internals/testing.md")).into()
 }
 
-/// A small recorded vocabulary, `bpe`, `sentencepiece` or `gemma4`, in which `<s>` is BOS and `</s>` is EOS.
+/// A small recorded vocabulary, named as its file is. In all but `wordpiece`, `<s>` is BOS and `</s>` is EOS.
 pub struct Small(pub Value);
 
 impl Small {
