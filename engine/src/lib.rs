@@ -72,7 +72,7 @@ pub use program::{CacheType, Pooling};
 pub use runtime::load::LoadEvent;
 pub use runtime::options::{Draft, Options};
 pub use runtime::planner::{plan, plan_without, supports};
-pub use sample::{LogitMask, Sampling};
+pub use sample::{LogitMask, Logprobs, MAX_TOP_LOGPROBS, Sampling};
 pub use schedule::{Drafts, Ending, Event, EventKind, Request, RequestId, Summary};
 /// The version of serde_json that tools, their arguments and schemas must come from.
 pub use serde_json;

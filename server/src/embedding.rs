@@ -74,7 +74,7 @@ impl EmbeddingRequest {
             match updates.next().await? {
                 Update::Embedding(vector) => vectors.push(shaped(vector, dimensions, normalises)?),
                 Update::Finished(_) => drop(sent.pop_front()),
-                Update::Text(_) => {}
+                Update::Text(_) | Update::Logprobs(_) => {}
             }
         }
     }

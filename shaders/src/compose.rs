@@ -57,6 +57,7 @@ const FILES: &[(&str, &str)] = files![
     "kernels/embed.wgsl",
     "kernels/group.wgsl",
     "kernels/halves.wgsl",
+    "kernels/logprobs.wgsl",
     "kernels/matmul.wgsl",
     "kernels/matmul_coop.wgsl",
     "kernels/matmul_int8.wgsl",

@@ -12,6 +12,8 @@ use crate::{
 
 /// Logits that one workgroup of [`Kernel::Scan`] summarises.
 pub const SAMPLING_CHUNK: u32 = 256;
+/// The log-probabilities that [`Kernel::Logprobs`] has room for in each draw: its token's, and the likeliest tokens'.
+pub const LOGPROBS: u32 = 21;
 
 /// A finite `f32` that can be a hash key, and is written as a WGSL literal.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -107,6 +109,7 @@ pub enum Kernel {
     Rowwise(Rowwise),
     Scan { vocabulary: u32 },
     Sample { vocabulary: u32 },
+    Logprobs { vocabulary: u32 },
     Probe(Probe),
     Halves,
 }
@@ -153,6 +156,7 @@ impl Kernel {
             Self::Rowwise(_) => "rowwise",
             Self::Scan { .. } => "scan",
             Self::Sample { .. } => "pick",
+            Self::Logprobs { .. } => "logprobs",
             Self::Probe(_) => "probe",
             Self::Halves => "halves",
         }
@@ -180,6 +184,7 @@ impl Kernel {
             }
             Self::Scan { .. } => vec![&[Read, Uniform, Write, Write, Read]],
             Self::Sample { .. } => vec![&[Read, Uniform, Write, Write, Write, Write]],
+            Self::Logprobs { .. } => vec![&[Read, Uniform, Write, Write, Read, Write]],
             Self::Probe(_) => vec![&[Write, Write]],
             Self::Halves => vec![&[Write]],
         }
@@ -203,8 +208,8 @@ impl Kernel {
             Self::Route(route) => value(route),
             Self::Group(grouping) => value(grouping),
             Self::Rowwise(rowwise) => rowwise.constants(),
-            Self::Scan { vocabulary } | Self::Sample { vocabulary } => {
-                context! { vocabulary => *vocabulary, chunk => SAMPLING_CHUNK }
+            Self::Scan { vocabulary } | Self::Sample { vocabulary } | Self::Logprobs { vocabulary } => {
+                context! { vocabulary => *vocabulary, chunk => SAMPLING_CHUNK, logprobs => LOGPROBS }
             }
         };
         compose(if matches!(self, Self::Sample { .. }) { "sample" } else { self.name() }, constants)

@@ -338,6 +338,7 @@ fn probes() {
 fn sampling() {
     check(Kernel::Scan { vocabulary: 1000 });
     check(Kernel::Sample { vocabulary: 1000 });
+    check(Kernel::Logprobs { vocabulary: 1000 });
 }
 
 /// The built-in function may flush a subnormal to zero.

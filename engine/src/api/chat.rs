@@ -200,7 +200,7 @@ impl Chat {
                     self.summary = Some(summary);
                 }
                 EventKind::Failed(error) => self.failure = Some(error),
-                EventKind::Embedding(_) => continue,
+                EventKind::Logprobs(_) | EventKind::Embedding(_) => continue,
             }
             self.stop();
         }

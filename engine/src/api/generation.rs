@@ -68,7 +68,7 @@ impl<'a> Generation<'a> {
         }
         loop {
             if let Some(outcome) = self.outcomes.next() {
-                return self.completion.accept(outcome?, state, self.masking.as_mut(), &[]);
+                return Ok(self.completion.accept(outcome?, state, self.masking.as_mut(), &[])?.0);
             }
             // A checkpoint may lie ahead, provided that a step of recurrent state ends there.
             if let Some(mark) = self.completion.mark.take_if(|mark| *mark == state.cached() || !state.is_recurrent()) {

@@ -29,6 +29,8 @@ mod loading;
 #[cfg(test)]
 mod loading_tests;
 #[cfg(test)]
+mod logprob_tests;
+#[cfg(test)]
 mod loss_tests;
 mod memory;
 #[cfg(test)]

@@ -45,6 +45,7 @@ impl Model {
                     (0, 1..=MAX_LOGIT_ROWS) => Wanted::Logits(count),
                     // A batch that wants nothing leaves out the last feed-forward network.
                     (0, _) => Wanted::Hidden,
+                    (_, 1) => Wanted::Tokens(vec![Draw::given(0, 1)]),
                     _ => Wanted::Nothing,
                 };
                 // The depth is reached by steps that are never run, so its pages hold rubbish and outcomes mean nothing.

@@ -164,7 +164,10 @@ impl Executor {
             let outcome = |(logits, output): (&mut [f32], &Output<'_>)| {
                 require_finite(logits)?;
                 Ok(match output.draw {
-                    Some(draw) => Outcome::Token(draw.sample(logits)),
+                    Some(draw) => {
+                        let token = draw.sample(logits);
+                        draw.scoring.map_or(Outcome::Token(token), |scoring| Outcome::Scored(scoring.of(logits, token)))
+                    }
                     None => Outcome::Logits(logits.to_vec()),
                 })
             };

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Keeping, PAGE};
-use crate::sample::Draw;
+use crate::sample::{Draw, Logprobs};
 
 /// The tokens in one tile of a GPU's mat-vec kernels, in which a lane keeps each token's sums in registers. A longer
 /// prompt goes through the matmul kernels.
@@ -14,7 +14,7 @@ pub const MATVEC_TILE: usize = 8;
 pub const MAX_LOGIT_ROWS: usize = 8;
 const _: () = assert!(MAX_LOGIT_ROWS == 8 && MAX_LOGIT_ROWS <= MATVEC_TILE);
 
-/// The most sequences in a batch. It is also the most tokens that a batch samples, and the most in a mat-vec batch.
+/// The most sequences in a batch. It is also the most tokens that a GPU samples at a time, and the most in a mat-vec batch.
 pub const MAX_SEQUENCES: usize = 32;
 
 /// A batch is cut at multiples of this many tokens, so that no tile of attention's queries is divided.
@@ -116,6 +116,8 @@ pub enum Wanted {
 #[derive(Debug, Clone, PartialEq)]
 pub enum Outcome {
     Token(u32),
+    /// The token of a draw that asks for its log-probability.
+    Scored(Logprobs),
     /// One row's logits.
     Logits(Vec<f32>),
     /// `[tokens, width]`

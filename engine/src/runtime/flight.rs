@@ -10,8 +10,8 @@ use super::runner::Stub;
 use super::segments::Segments;
 use crate::gpu::{Fetched, Inputs, QueuedStep, Start};
 use crate::plan::Target;
-use crate::program::{Batch, MAX_GUESS, MAX_LOGIT_ROWS, Outcome, Wanted};
-use crate::sample::require_finite;
+use crate::program::{Batch, MAX_GUESS, MAX_LOGIT_ROWS, MAX_SEQUENCES, Outcome, Wanted};
+use crate::sample::{Logprobs, require_finite};
 use crate::{Error, Result};
 
 pub struct Flight {
@@ -215,8 +215,8 @@ impl Flight {
         let ends_layers = stages.end == self.stages.end;
         let left = &all[self.outputs.clone()];
         let sampled = left.partition_point(|output| output.draw.is_some());
-        let count =
-            if ends_layers && has_output { left.len().min((sampled + 1).next_multiple_of(MAX_LOGIT_ROWS)) } else { 0 };
+        let most = if sampled > MAX_SEQUENCES { MAX_SEQUENCES } else { (sampled + 1).next_multiple_of(MAX_LOGIT_ROWS) };
+        let count = if ends_layers && has_output { left.len().min(most) } else { 0 };
         let is_needed_elsewhere = if ends_layers {
             self.owes_hidden || !has_output && !left.is_empty()
         } else {
@@ -241,8 +241,10 @@ impl Flight {
 
     fn take_in(&mut self, Fetched { residual, logits, tokens }: Fetched, outputs: Range<usize>, vocabulary: usize) {
         self.residual = residual;
-        let token =
-            |token: u32| ((token as usize) < vocabulary).then_some(Outcome::Token(token)).ok_or(Error::NonFiniteLogits);
+        let token = |(token, logprobs): (u32, Option<Logprobs>)| {
+            let outcome = logprobs.map_or(Outcome::Token(token), Outcome::Scored);
+            ((token as usize) < vocabulary).then_some(outcome).ok_or(Error::NonFiniteLogits)
+        };
         let row = |row: &[f32]| require_finite(row).map(|()| Outcome::Logits(row.to_vec()));
         let outcomes = tokens.into_iter().map(token).chain(logits.chunks_exact(vocabulary).map(row));
         self.outcomes.extend(self.batch.outputs()[outputs].iter().map(|output| output.sequence).zip(outcomes));

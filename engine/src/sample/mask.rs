@@ -80,7 +80,7 @@ mod tests {
                 (logits[allowed[0]], logits[allowed[1]]) = (f32::MIN, [f32::MIN, 0.0, f32::MAX][seed as usize % 3]);
             };
             let draw =
-                Draw { rules, recent: vec![0, allowed[0] as u32, 332], suppressed: vec![], noise: rules.noise(0) };
+                Draw { rules, recent: vec![0, allowed[0] as u32, 332], noise: rules.noise(0), ..Draw::default() };
             let token = Masking::new(Box::new(only)).sample(&draw, &mut [0.0; 333], &[]).unwrap();
             assert!(allowed.contains(&(token as usize)), "{token} with {rules:?}");
         }
@@ -88,7 +88,7 @@ mod tests {
 
     #[test]
     fn a_spared_token_can_be_sampled_and_is_kept_from_the_mask() {
-        let draw = Draw { rules: crate::Sampling::greedy(), recent: vec![], suppressed: vec![], noise: [0; 2] };
+        let draw = Draw { rules: crate::Sampling::greedy(), noise: [0; 2], ..Draw::default() };
         let mut masking = Masking::new(Box::new(|_: &[u32], logits: &mut [f32]| logits[1..].fill(f32::NEG_INFINITY)));
         let sampled = [&[1, 7][..], &[]].map(|spared| masking.sample(&draw, &mut [0.0, 1.0, 2.0], spared).unwrap());
         assert_eq!((sampled, &masking.written[..]), ([1, 0], &[0][..]));
@@ -96,7 +96,7 @@ mod tests {
 
     #[test]
     fn a_mask_that_leaves_nothing_to_sample_is_an_error() {
-        let draw = Draw { rules: Default::default(), recent: vec![], suppressed: vec![], noise: [0; 2] };
+        let draw = Draw { rules: Default::default(), noise: [0; 2], ..Draw::default() };
         for value in [f32::NEG_INFINITY, f32::INFINITY, f32::NAN] {
             let mut masking = Masking::new(Box::new(|_: &[u32], logits: &mut [f32]| logits.fill(value)));
             assert!(matches!(masking.sample(&draw, &mut [0.0; 9], &[]), Err(Error::Masked(_))));

@@ -4,6 +4,7 @@
 //! The draw adds Gumbel noise to each logit and takes the largest, which needs no sum and no order, so the GPU's
 //! kernels can follow the same rules with the same noise.
 
+mod logprobs;
 mod mask;
 
 use std::collections::HashMap;
@@ -13,6 +14,7 @@ use onecopy_loader::overrides::{MAX_PENALTY_WINDOW, Overrides};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
+pub use self::logprobs::{Logprobs, MAX_TOP_LOGPROBS, Scoring};
 pub use self::mask::{LogitMask, Masking};
 use crate::{Error, Result};
 
@@ -143,7 +145,7 @@ impl Sampling {
 }
 
 /// Everything that decides one token, beside the logits.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Draw {
     pub rules: Sampling,
     /// The latest tokens, for the penalties. There are no more than the rules' penalty window.
@@ -151,6 +153,8 @@ pub struct Draw {
     /// The tokens that are never sampled, each once. They leave at least one.
     pub suppressed: Vec<u32>,
     pub noise: [u32; 2],
+    /// An executor scores the logits as sampling leaves them, so a draw that asks for this has no recent tokens there.
+    pub scoring: Option<Scoring>,
 }
 
 impl Draw {
@@ -158,7 +162,12 @@ impl Draw {
     pub fn after(rules: Sampling, text: &[u32], unseen: usize) -> Self {
         let known = rules.penalty_window().saturating_sub(unseen).min(text.len());
         let (recent, noise) = (text[text.len() - known..].to_vec(), rules.noise(text.len() + unseen));
-        Self { rules, recent, suppressed: Vec::new(), noise }
+        Self { rules, recent, noise, ..Self::default() }
+    }
+
+    /// The draw that only scores a prompt's `token`.
+    pub fn given(token: u32, likeliest: usize) -> Self {
+        Self { rules: Sampling::greedy(), scoring: Some(Scoring { likeliest, given: Some(token) }), ..Self::default() }
     }
 
     /// The draw for the token that follows `text` and then `draft`.
@@ -177,7 +186,7 @@ impl Draw {
     pub fn shortened(mut self) -> Self {
         self.suppressed.truncate(MAX_LISTED_TOKENS);
         self.recent.drain(..self.listed().saturating_sub(MAX_LISTED_TOKENS));
-        self
+        Self { scoring: None, ..self }
     }
 
     /// Samples a token. The logits must be finite, but for forbidden tokens', which are negative infinity.
@@ -190,7 +199,7 @@ impl Draw {
         scored.reduce(|best, next| if next.1 > best.1 { next } else { best }).map_or(0, |(token, _)| token)
     }
 
-    fn suppress(&self, logits: &mut [f32]) {
+    pub fn suppress(&self, logits: &mut [f32]) {
         self.suppressed.iter().for_each(|&token| logits[token as usize] = f32::NEG_INFINITY);
     }
 
@@ -311,7 +320,7 @@ pub mod tests {
             for position in 0..DRAWS {
                 let token = sample(
                     &logits,
-                    &Draw { rules, recent: recent.to_vec(), suppressed: vec![], noise: rules.noise(position) },
+                    &Draw { rules, recent: recent.to_vec(), noise: rules.noise(position), ..Draw::default() },
                 );
                 counts[TOKENS.iter().position(|&known| known == token as usize).unwrap_or(5)] += 1.0;
             }
@@ -346,7 +355,7 @@ pub mod tests {
 
     #[test]
     fn greedy_takes_the_first_of_the_best() {
-        let draw = Draw { rules: Sampling::greedy(), recent: vec![], suppressed: vec![], noise: [1, 2] };
+        let draw = Draw { rules: Sampling::greedy(), noise: [1, 2], ..Draw::default() };
         assert_eq!(draw.sample(&mut [-1.0, 3.0, 2.0, 3.0]), 1);
     }
 

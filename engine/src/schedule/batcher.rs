@@ -17,7 +17,7 @@ use crate::{Error, Result};
 /// What a batch has done for one lane.
 pub struct Report {
     pub id: RequestId,
-    /// An outcome for each row of a guess, or just one, or none if the lane only prefilled.
+    /// An outcome for each row of a guess or of a prompt that is scored, or just one, or none if the lane only prefilled.
     pub outcomes: Vec<Result<Outcome>>,
     for_head: Option<Vec<Vec<f32>>>,
 }
@@ -37,7 +37,8 @@ struct Submitted {
     ticket: Ticket,
     /// A report for each of its sequences, as far as that is known.
     reports: Vec<Report>,
-    /// The lanes that it samples a token for, in order. There are none if it has a guess, which nothing can follow.
+    /// The lanes that it samples a token for, in order. There are none if it has a guess or scores a prompt, since nothing
+    /// can follow those.
     sampled: Vec<RequestId>,
     rows: usize,
     /// If it prefills, whether other lanes could have decoded meanwhile.
@@ -175,9 +176,11 @@ impl Batcher {
         lanes.truncate(counts.len());
 
         let (started, reports) = (host.now(), Vec::from_iter(lanes.iter().map(|lane| Report::of(lane.id, None))));
+        let scores_prompt =
+            lanes.iter_mut().filter_map(|lane| lane.decoding()).any(|lane| lane.completion.is_scoring_prompt());
         let feeds: Vec<_> = lanes.iter_mut().zip(&counts).map(|(lane, &count)| lane.feed(count)).collect();
-        let has_guess = feeds.iter().any(|feed| feed.is_tentative);
-        let is_sampled = |(_, feed): &(&Report, &Feed<'_>)| !has_guess && matches!(feed.wanted, Wanted::Tokens(_));
+        let can_be_followed = !scores_prompt && !feeds.iter().any(|feed| feed.is_tentative);
+        let is_sampled = |(_, feed): &(&Report, &Feed<'_>)| can_be_followed && matches!(feed.wanted, Wanted::Tokens(_));
         let sampled = reports.iter().zip(&feeds).filter(is_sampled).map(|(report, _)| report.id).collect();
         let ticket = ready!(submit(runner, feeds, arithmetic)).map_err(|error| failed(&lanes, error))?;
         for (lane, count) in lanes.iter_mut().filter_map(|lane| lane.decoding()).zip(&counts).filter(|_| decodes) {

@@ -75,7 +75,7 @@ impl Server {
                 EventKind::Finished(summary) => drop(self.summaries.insert(id, summary)),
                 EventKind::Embedding(embedding) => self.embeddings.push(embedding),
                 EventKind::Failed(error) => drop(self.failures.insert(id, error)),
-                EventKind::Text(_) => {}
+                EventKind::Text(_) | EventKind::Logprobs(_) => {}
             }
         }
     }

@@ -34,7 +34,7 @@ pub enum Reuse {
     Any,
     /// The disk has failed it.
     InMemory,
-    /// Every token's hidden state is wanted, or there is no memory for a checkpoint beside its own pages.
+    /// Every token's hidden state or score is wanted, or there is no memory for a checkpoint beside its own pages.
     Nothing,
 }
 
@@ -55,12 +55,10 @@ pub struct TextTask {
 impl Task {
     pub fn generate(limits: &Limits, request: Request) -> Result<Self> {
         let Request { sampling, limit, context, mask, preamble, prompt, splitter, .. } = request;
-        let completion = Completion::new(
-            &Limits { context: context.min(limits.context), ..limits.clone() },
-            prompt,
-            sampling,
-            limit,
-        )?;
+        let limits = Limits { context: context.min(limits.context), ..limits.clone() };
+        let mut completion = Completion::new(&limits, prompt, sampling, limit)?;
+        completion.set_bias(request.logit_bias)?;
+        completion.set_scoring(request.logprobs, request.scores_prompt)?;
         Ok(Self::Generate(Box::new(TextTask { completion, preamble, splitter, masking: mask.map(Masking::new) })))
     }
 
@@ -91,7 +89,8 @@ impl TextTask {
 
 impl Job {
     pub fn new(id: RequestId, task: Task, author: Author, arrived: Instant) -> Self {
-        let reuse = if let Task::Generate(_) = task { Reuse::Any } else { Reuse::Nothing };
+        let can_reuse = matches!(&task, Task::Generate(text) if !text.completion.is_scoring_prompt());
+        let reuse = if can_reuse { Reuse::Any } else { Reuse::Nothing };
         Self {
             id,
             task,
@@ -159,7 +158,8 @@ impl Job {
             // Once a mask begins or ceases to apply, the further rows have been sampled by the wrong rules.
             let is_over = events.last().is_some_and(EventKind::is_last) || masked(&self.task) != was_masked;
             match &mut self.task {
-                Task::Generate(text) if text.completion.has_next_outcome() && !is_over => {}
+                Task::Generate(text)
+                    if (text.completion.has_next_outcome() || text.completion.is_scoring_prompt()) && !is_over => {}
                 Task::Generate(text) => {
                     text.completion.set_draft(Vec::new());
                     break;
@@ -172,11 +172,15 @@ impl Job {
 
     fn accept_one(&mut self, outcome: Outcome, state: &mut SequenceState, now: Instant) -> Result<Vec<EventKind>> {
         Ok(match (&mut self.task, outcome) {
+            (Task::Generate(text), Outcome::Scored(logprobs)) if logprobs.is_prompt => {
+                text.completion.accept_prompt_score();
+                [EventKind::Logprobs(logprobs)].into_iter().chain(self.skip(now)).collect()
+            }
             (Task::Generate(text), outcome) => {
                 self.first_token.get_or_insert(now);
                 let TextTask { completion, splitter, masking, .. } = &mut **text;
                 let masking = masking.as_mut().filter(|_| splitter.is_answering());
-                let token = completion.accept(outcome, state, masking, splitter.reasoning_openers())?;
+                let (token, logprobs) = completion.accept(outcome, state, masking, splitter.reasoning_openers())?;
                 let mut part = splitter.push(token);
                 let endings = [
                     (splitter.has_ended(), Ending::Complete),
@@ -187,8 +191,11 @@ impl Job {
                 if ending.is_some() {
                     part.push(&splitter.clone().finish());
                 }
-                let news = (!part.is_empty()).then_some(EventKind::Text(part));
-                news.into_iter().chain(ending.map(|ending| self.finish(ending, now))).collect()
+                let news = logprobs
+                    .map(EventKind::Logprobs)
+                    .into_iter()
+                    .chain((!part.is_empty()).then_some(EventKind::Text(part)));
+                news.chain(ending.map(|ending| self.finish(ending, now))).collect()
             }
             (Task::Embed { tokens, pooled }, Outcome::Hidden(states)) => {
                 pooled.add(&states);

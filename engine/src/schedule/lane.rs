@@ -79,8 +79,11 @@ impl Lane<'_> {
         let [known, draft] = self.unfed();
         let (known, draft) = (&known[..count.min(known.len())], &draft[..count.saturating_sub(known.len())]);
         let wanted = match &self.goal {
+            Goal::Generate { completion, .. } if completion.is_scoring_prompt() => {
+                Wanted::Tokens(completion.prompt_draws(self.state.next_positions(count)))
+            }
             Goal::Generate { completion, .. } if self.state.cached() + count < completion.len() => Wanted::Nothing,
-            Goal::Generate { completion, masked, .. } if *masked == Masked::Now || completion.has_long_draws() => {
+            Goal::Generate { completion, masked, .. } if *masked == Masked::Now || completion.samples_on_host() => {
                 Wanted::Logits(1 + draft.len())
             }
             Goal::Generate { completion, .. } => {

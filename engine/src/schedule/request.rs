@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use crate::{Error, LogitMask, Reply, ReplySplitter, Sampling};
+use crate::{Error, LogitMask, Logprobs, Reply, ReplySplitter, Sampling};
 
 /// A prompt to be continued.
 #[non_exhaustive]
@@ -16,6 +16,14 @@ pub struct Request {
     pub context: usize,
     /// A mask that changes the logits of the answer's tokens. Reasoning is left free.
     pub mask: Option<Box<dyn LogitMask>>,
+    /// Tokens, each with what is added to its logit. Negative infinity forbids one. This slows a GPU as a mask does.
+    pub logit_bias: Vec<(u32, f32)>,
+    /// Asks for [`Logprobs`] of each token that is generated, with this many of the likeliest: up to
+    /// [`MAX_TOP_LOGPROBS`](crate::MAX_TOP_LOGPROBS).
+    pub logprobs: Option<usize>,
+    /// Asks for them of the prompt's tokens too, from its second on. Such a prompt is prefilled whole, even with a `limit`
+    /// of 0.
+    pub scores_prompt: bool,
     /// The request reuses only what requests with the same salt have left in the cache.
     pub cache_salt: Option<String>,
     /// How many of the prompt's first tokens other prompts are likely to share, such as a system message's. A model that
@@ -34,6 +42,9 @@ impl Request {
             limit,
             context,
             mask: None,
+            logit_bias: Vec::new(),
+            logprobs: None,
+            scores_prompt: false,
             cache_salt: None,
             preamble: 0,
             prompt,
@@ -68,6 +79,8 @@ pub struct Event {
 pub enum EventKind {
     /// The next part of the request's reply.
     Text(Reply),
+    /// The next token's log-probabilities, if [they were asked for](Request::logprobs). They come before its text.
+    Logprobs(Logprobs),
     /// The request's embedding, which is not normalised.
     Embedding(Vec<f32>),
     /// The request is done.

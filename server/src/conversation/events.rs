@@ -64,7 +64,7 @@ impl Events {
             match self.updates.next().await? {
                 Update::Text(text) => reply = text,
                 Update::Finished(summary) => self.ended = Some(summary),
-                Update::Embedding(_) => {}
+                Update::Embedding(_) | Update::Logprobs(_) => {}
             }
             match &mut self.call {
                 Some(json) if self.ended.is_some() => match call_in(json) {

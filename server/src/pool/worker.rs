@@ -11,7 +11,9 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use onecopy::{Error, Event, EventKind, Model, Pooling, Reply, Request, RequestId, Scheduler, Summary, frontend};
+use onecopy::{
+    Error, Event, EventKind, Logprobs, Model, Pooling, Reply, Request, RequestId, Scheduler, Summary, frontend,
+};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use crate::failure::{Failure, Outcome};
@@ -31,6 +33,7 @@ pub enum Submission {
 
 pub enum Update {
     Text(Reply),
+    Logprobs(Logprobs),
     Embedding(Vec<f32>),
     Finished(Summary),
 }
@@ -229,6 +232,7 @@ impl Driver {
     fn pass_on(&mut self, event: Event) -> Result<(), Fault> {
         let update = match event.kind {
             EventKind::Text(reply) => Ok(Update::Text(reply)),
+            EventKind::Logprobs(logprobs) => Ok(Update::Logprobs(logprobs)),
             EventKind::Embedding(vector) => Ok(Update::Embedding(vector)),
             EventKind::Finished(summary) => {
                 self.metrics.count_work(&summary);

@@ -1,4 +1,4 @@
-// What both sampling kernels share. The rules are those of the sampler on the CPU, down to the noise.
+// What the sampling kernels share. The rules are those of the sampler on the CPU, down to the noise.
 
 #include "common/step.wgsl"
 
@@ -19,6 +19,9 @@ struct Draw {
     // The tokens that the penalties apply to are these in `recent`.
     first_recent: u32,
     recent_count: u32,
+    // How many of the likeliest tokens get a log-probability, and the token that gets one in place of the sampled one.
+    likeliest: u32,
+    given: u32,
 }
 
 // What the scan found in one chunk of the logits.
@@ -39,6 +42,7 @@ const VOCABULARY = {{ vocabulary }}u;
 const CHUNK = {{ chunk }}u;
 const CHUNKS = (VOCABULARY + CHUNK - 1u) / CHUNK;
 const NOT_FINITE = 0xffffffffu;
+const NOT_GIVEN = 0xffffffffu;
 const LOWEST = -3e38;
 
 // This hash is Chris Wellons's lowbias32.

@@ -118,7 +118,7 @@ impl Executor {
                 lowered: None,
                 mode: Mode::One,
                 prelude: Vec::new(),
-                launches: launch::sampling(self.vocabulary as u32),
+                launches: launch::sampling(self.vocabulary as u32, true),
             });
         }
         let mut seen = HashSet::new();

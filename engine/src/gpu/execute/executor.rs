@@ -12,6 +12,7 @@ use super::resident::Resident;
 use super::stream::ring::Ring;
 use super::stream::tasks::Stream;
 use super::stream::visits::renumber;
+use super::uniforms::LOGPROB_WORDS;
 use super::weights::Upload;
 use crate::gpu::device::context::Context;
 use crate::gpu::device::pipelines::Pipelines;
@@ -28,7 +29,7 @@ use crate::program::{
     Arithmetic, Batch, CUT_MULTIPLE, Capacity, Head, Input, Keeping, MATVEC_TILE, MAX_GUESS, MAX_LOGIT_ROWS,
     MAX_SEQUENCES, Output, Program, Role, Sequence, WeightReader, first_rows,
 };
-use crate::sample::MAX_LISTED_TOKENS;
+use crate::sample::{Logprobs, MAX_LISTED_TOKENS, MAX_TOP_LOGPROBS, Scoring};
 use crate::{Error, Result};
 
 /// A step that has been queued. Once it is no longer streaming, it runs even if this is dropped.
@@ -37,7 +38,9 @@ pub struct QueuedStep {
     /// A step that streams nothing is one list, and so has no tasks.
     pub(super) stream: Stream,
     /// How many numbers it reads back of each part of [`Fetched`].
-    counts: [usize; 3],
+    counts: [usize; 4],
+    /// The scoring of each output that is sampled.
+    scorings: Vec<Option<Scoring>>,
 }
 
 impl QueuedStep {
@@ -53,8 +56,9 @@ pub struct Fetched {
     pub residual: Vec<f32>,
     /// `[rows, vocabulary]`, for the outputs that are not sampled.
     pub logits: Vec<f32>,
-    /// A token for each output that is sampled. It is `u32::MAX` if a logit was not finite.
-    pub tokens: Vec<u32>,
+    /// A token for each output that is sampled, with its log-probabilities if its draw asks for them. It is `u32::MAX` if
+    /// a logit was not finite.
+    pub tokens: Vec<(u32, Option<Logprobs>)>,
 }
 
 /// A list of dispatches that is bound once and recorded at every step.
@@ -62,7 +66,7 @@ pub struct Fetched {
 enum Section {
     Stage(usize, Mode, Styles),
     Output { stage: usize, round: usize, mode: Mode, styles: Styles },
-    Sampling { round: usize },
+    Sampling { round: usize, scores: bool },
 }
 
 pub struct Executor {
@@ -269,11 +273,13 @@ impl Executor {
         let heads_output = stages.clone().find(|&stage| self.stages[stage].0 == Role::Output);
         let mut sections = Vec::from_iter(layers(stages.start..heads_output.unwrap_or(stages.end)));
         let (stage, mut logit_rows) = (heads_output.unwrap_or(self.output_stage), 0..0);
+        let scorings = Vec::from_iter(outputs.iter().map_while(|output| Some(output.draw?.scoring)));
+        let scores = scorings.iter().any(Option::is_some);
         for (round, outputs) in outputs.chunks(MAX_LOGIT_ROWS).enumerate() {
             assert!(logit_rows.is_empty());
             logit_rows = outputs.partition_point(|output| output.draw.is_some())..outputs.len();
             sections.push((Section::Output { stage, round, mode: Mode::of(outputs.len()), styles }, outputs.len()));
-            sections.extend((logit_rows.start > 0).then_some((Section::Sampling { round }, logit_rows.start)));
+            sections.extend((logit_rows.start > 0).then_some((Section::Sampling { round, scores }, logit_rows.start)));
         }
         sections.extend(heads_output.into_iter().flat_map(|output| layers(output + 1..stages.end)));
         self.prepare(&Vec::from_iter(sections.iter().map(|&(section, _)| section)))?;
@@ -287,7 +293,8 @@ impl Executor {
         let parts = [
             (self.resident.reserved(ScratchSlot::Residual), residual),
             (self.resident.reserved(ScratchSlot::Logits), Vec::from([logits])),
-            (Some(&self.resident.sampled), Vec::from_iter(Some(0..outputs.len() - logit_rows.len()))),
+            (Some(&self.resident.sampled), Vec::from_iter(Some(0..scorings.len()))),
+            (Some(&self.resident.logprobs), Vec::from_iter(scores.then_some(0..scorings.len() * LOGPROB_WORDS))),
         ];
         let regions = parts.iter().flat_map(|(buffer, all)| {
             all.iter().filter_map(|at| Some(((*buffer)?, 4 * at.start as u64..4 * at.end as u64)))
@@ -299,7 +306,7 @@ impl Executor {
         } else {
             Stream::after(self.recorder.enqueue(list)?)
         };
-        Ok(QueuedStep { transfers, stream, counts })
+        Ok(QueuedStep { transfers, stream, counts, scorings })
     }
 
     /// Kernels do not check their indices, so all that a batch tells them is checked here. Work lists take their pages
@@ -318,6 +325,7 @@ impl Executor {
         let listed = Vec::from_iter(outputs.iter().filter_map(|output| Some(output.draw?.listed() + unseen(output))));
         assert!(listed.len() <= MAX_SEQUENCES && listed.iter().all(|&count| count <= MAX_LISTED_TOKENS));
         assert!(outputs.iter().all(|output| output.row < rows));
+        assert!(outputs.iter().filter_map(|output| output.draw?.scoring).all(|own| own.likeliest <= MAX_TOP_LOGPROBS));
         // Pools of one kind may differ in size while they are being resized.
         let mut sizes = BTreeMap::new();
         for pool in pools {
@@ -350,11 +358,13 @@ impl Executor {
     }
 
     /// What a finished step has read back.
-    pub fn receive(&mut self, QueuedStep { mut transfers, counts, .. }: QueuedStep) -> Result<Fetched> {
+    pub fn receive(&mut self, QueuedStep { mut transfers, counts, scorings, .. }: QueuedStep) -> Result<Fetched> {
         let mut residual = vec![0.0; counts.iter().sum()];
         self.context.checked(0, || transfers.receive(&self.context, bytemuck::cast_slice_mut(&mut residual)))?;
         self.spare_transfers.push(transfers);
-        let tokens = bytemuck::cast_slice::<f32, u32>(&residual.split_off(counts[0] + counts[1])).to_vec();
+        let words: Vec<u32> = bytemuck::cast_vec(residual.split_off(counts[0] + counts[1]));
+        let logprobs = |index: usize| Some(scorings[index]?.of_kernel(&words[counts[2] + index * LOGPROB_WORDS..]));
+        let tokens = (0..counts[2]).map(|index| (words[index], logprobs(index))).collect();
         Ok(Fetched { logits: residual.split_off(counts[0]), residual, tokens })
     }
 
@@ -398,7 +408,7 @@ impl Executor {
             Section::Stage(stage, mode, styles) | Section::Output { stage, mode, styles, .. } => {
                 of_stage(stage, mode, styles)
             }
-            Section::Sampling { .. } => launch::sampling(self.vocabulary as u32),
+            Section::Sampling { scores, .. } => launch::sampling(self.vocabulary as u32, scores),
         };
         let missing = sections.iter().filter(|section| !self.sections.contains_key(section));
         let missing: Vec<(_, Vec<Launch>)> = missing.map(|section| (*section, launches(section))).collect();
@@ -410,7 +420,7 @@ impl Executor {
         for (section, launches) in missing {
             let round = match section {
                 Section::Stage(..) => 0,
-                Section::Output { round, .. } | Section::Sampling { round } => round,
+                Section::Output { round, .. } | Section::Sampling { round, .. } => round,
             };
             let dispatches = self.bind(launches, round)?;
             self.sections.insert(section, dispatches);

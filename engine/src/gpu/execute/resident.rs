@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::stream::layout::{BufferBytes, streamed_layout};
-use super::uniforms::{DrawRecord, StepUniform};
+use super::uniforms::{DrawRecord, LOGPROB_WORDS, StepUniform};
 use super::weights::{StagingRing, Upload, Weights};
 use crate::Result;
 use crate::gpu::device::context::Context;
@@ -46,6 +46,7 @@ pub struct Resident {
     pub recent: wgpu::Buffer,
     /// The tokens of the last batch that sampled any.
     pub sampled: wgpu::Buffer,
+    pub logprobs: wgpu::Buffer,
     capacity: Capacity,
 }
 
@@ -91,6 +92,7 @@ impl Resident {
             draws: per_draw("draws", size_of::<DrawRecord>())?,
             recent: per_draw("recent tokens", 4 * MAX_LISTED_TOKENS)?,
             sampled: per_draw("sampled", 4)?,
+            logprobs: per_draw("logprobs", 4 * LOGPROB_WORDS)?,
             capacity,
         })
     }
@@ -147,6 +149,7 @@ impl Resident {
             Resource::Draws => self.draws.as_entire_binding(),
             Resource::Recent => self.recent.as_entire_binding(),
             Resource::Sampled => self.sampled.as_entire_binding(),
+            Resource::Logprobs => self.logprobs.as_entire_binding(),
         });
         let group = pipelines.bind(context, launch.kernel.bind_groups()[0], buffers.collect());
         Ok(Dispatch { pipeline: pipelines.get(&launch.kernel).clone(), group, launch: launch.into() })

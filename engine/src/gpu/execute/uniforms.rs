@@ -7,6 +7,9 @@ use bytemuck::{Pod, Zeroable};
 use crate::program::MAX_LOGIT_ROWS;
 use crate::sample::Draw;
 
+/// The words that `logprobs.wgsl` has for each draw.
+pub const LOGPROB_WORDS: usize = 2 * onecopy_shaders::LOGPROBS as usize;
+
 /// `Step` in `common/step.wgsl`.
 #[derive(Debug, Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -32,6 +35,8 @@ pub struct DrawRecord {
     pub frequency_penalty: f32,
     pub first_recent: u32,
     pub recent_count: u32,
+    pub likeliest: u32,
+    pub given: u32,
 }
 
 impl DrawRecord {
@@ -50,6 +55,8 @@ impl DrawRecord {
             frequency_penalty: rules.frequency_penalty,
             first_recent: recent.start as u32,
             recent_count: recent.len() as u32,
+            likeliest: draw.scoring.map_or(0, |scoring| scoring.likeliest as u32),
+            given: draw.scoring.and_then(|scoring| scoring.given).unwrap_or(u32::MAX),
         }
     }
 }
@@ -84,7 +91,7 @@ mod tests {
         // A step is not in an array, so the padding at its end need not be sent.
         assert_eq!(layout("Step").0, layout!(StepUniform: output_rows, outputs, first_output, tokens).0);
         let draw = layout!(DrawRecord: temperature, top_k, top_p, log_min_p, seed, filters, repeat_penalty,
-            presence_penalty, frequency_penalty, first_recent, recent_count);
+            presence_penalty, frequency_penalty, first_recent, recent_count, likeliest, given);
         assert_eq!(layout("Draw"), draw);
         assert_eq!(layout("TokenItem"), layout!(TokenItem: row, position, page, is_long));
         let item =

@@ -57,6 +57,7 @@ pub enum Resource {
     Draws,
     Recent,
     Sampled,
+    Logprobs,
 }
 
 /// One dispatch, or one for each piece of its pool.
@@ -137,19 +138,17 @@ pub fn group(routing: Routing, styles: Styles) -> Launch {
     Launch::new(Kernel::Group(routing.grouping(styles.matmul.expert_tile())), resources)
 }
 
-/// The launches that sample a token from each of the first rows of the logits.
-pub fn sampling(vocabulary: u32) -> Vec<Launch> {
-    let shared = [
-        Resource::Draws,
-        Resource::Step,
-        Resource::Scratch(ScratchSlot::Logits),
-        Resource::Scratch(ScratchSlot::Chunks),
+/// The launches that sample a token from each of the first rows of the logits, and if it `scores`, find log-probabilities.
+pub fn sampling(vocabulary: u32, scores: bool) -> Vec<Launch> {
+    use Resource::{Draws, Logprobs, Recent, Sampled, Scratch, Step};
+    let shared = [Draws, Step, Scratch(ScratchSlot::Logits), Scratch(ScratchSlot::Chunks)];
+    let launch = |kernel, own: &[Resource]| Launch::new(kernel, shared.iter().chain(own).copied());
+    let mut launches = vec![
+        launch(Kernel::Scan { vocabulary }, &[Recent]),
+        launch(Kernel::Sample { vocabulary }, &[Scratch(ScratchSlot::Candidates), Sampled]),
     ];
-    let own = [Resource::Scratch(ScratchSlot::Candidates), Resource::Sampled];
-    vec![
-        Launch::new(Kernel::Scan { vocabulary }, shared.into_iter().chain([Resource::Recent])),
-        Launch::new(Kernel::Sample { vocabulary }, shared.into_iter().chain(own)),
-    ]
+    launches.extend(scores.then(|| launch(Kernel::Logprobs { vocabulary }, &[Sampled, Logprobs])));
+    launches
 }
 
 fn embed(piece: &ProjectionPiece, scale: f32, stage: usize) -> Launch {
@@ -266,7 +265,7 @@ mod tests {
                 all.extend(launches(&lowered, stage, mode, Styles::by_rule(profile), profile));
             }
         }
-        [all, sampling(shape.vocabulary)].concat()
+        [all, sampling(shape.vocabulary, false)].concat()
     }
 
     /// The names of the kernels that decode and sample a token for sequences at `positions`, in order.

@@ -81,7 +81,7 @@ impl Launch {
             }
             Kernel::DeltaGate(net) => light([net.value_heads, tokens, 1]),
             Kernel::Scan { vocabulary } => light([vocabulary.div_ceil(SAMPLING_CHUNK), tokens, 1]),
-            Kernel::Sample { .. } => light([tokens, 1, 1]),
+            Kernel::Sample { .. } | Kernel::Logprobs { .. } => light([tokens, 1, 1]),
             Kernel::Group(_) | Kernel::Probe(_) | Kernel::Halves => light([1, 1, 1]),
         }
     }

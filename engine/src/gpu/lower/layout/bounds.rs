@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use onecopy_shaders::Matrices;
+use onecopy_shaders::{LOGPROBS, Matrices};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
@@ -84,7 +84,7 @@ pub fn assert_in_range(program: &Program, seed: u64) -> bool {
             let rows = if is_output { batch.rows().min(MAX_LOGIT_ROWS) } else { batch.rows() };
             let mode = if is_output { Mode::of(rows) } else { Mode::new(batch.arithmetic, rows) };
             let body = layout.ops.iter().flat_map(|lowered| launches(lowered, stage, mode, styles, &profile));
-            let sampler = if is_output { sampling(program.vocabulary as u32) } else { Vec::new() };
+            let sampler = if is_output { sampling(program.vocabulary as u32, true) } else { Vec::new() };
             let bounds = Bounds { layouts: &layouts, stage, rows, capacity, shares, profile: &profile };
             body.chain(sampler).for_each(|launch| bounds.assert_holds(&launch, lists));
         }
@@ -151,6 +151,7 @@ impl Bounds<'_> {
                 Resource::Work(kind) => kind.most_bytes(self.capacity),
                 Resource::Tokens => 4 * self.capacity.batch as u64,
                 Resource::Sampled => 4 * MAX_SEQUENCES as u64,
+                Resource::Logprobs => 8 * u64::from(LOGPROBS) * MAX_SEQUENCES as u64,
                 Resource::Step | Resource::Draws | Resource::Recent => 0,
             });
             let planes = pool.iter().flat_map(|pool| &pool.planes).map(|bytes| bytes * (pages * heads.len()) as u64);

@@ -5,8 +5,8 @@ mod attention;
 use std::ops::Range;
 
 use onecopy_shaders::{
-    Columns, Decoder, DeltaNet, Embed, Kernel, MatVec, Matmul, Norm, Operand, PackedMatrix, Prepare, Projection, Route,
-    Rowwise, SAMPLING_CHUNK, Term, Tier,
+    Columns, Decoder, DeltaNet, Embed, Kernel, LOGPROBS, MatVec, Matmul, Norm, Operand, PackedMatrix, Prepare,
+    Projection, Route, Rowwise, SAMPLING_CHUNK, Term, Tier,
 };
 
 use crate::gpu::lower::work::{NONE, RecurrenceItem};
@@ -102,6 +102,10 @@ pub fn of(kernel: &Kernel, grid: [u32; 3], told: Told<'_>) -> Reach {
         Kernel::Sample { vocabulary } => {
             let chunks = vocabulary.div_ceil(SAMPLING_CHUNK);
             let per_row = [vocabulary, 3 * chunks, 2 * vocabulary, 1].map(|numbers| floats(grid[0], numbers));
+            plain([0, 0].into_iter().chain(per_row).collect())
+        }
+        Kernel::Logprobs { vocabulary } => {
+            let per_row = [vocabulary, 0, 1, 2 * LOGPROBS].map(|numbers| floats(grid[0], numbers));
             plain([0, 0].into_iter().chain(per_row).collect())
         }
         Kernel::Probe(_) | Kernel::Halves => unreachable!("no model uses it"),
