@@ -15,13 +15,16 @@ use unicode_normalization::UnicodeNormalization;
 const TEXT_KEY: &str = "text";
 const TEXT: &str = "<s>Hello  world, it's 12345 café\r\n\n 你好😀<|endoftext|> aaaa</s>";
 const SPLITTERS: [&str; 9] = ["gpt-2", "smollm", "qwen2", "qwen35", "llama-bpe", "dbrx", "tekken", "gpt-4o", "default"];
+/// These normalize their text, and so cannot spell it again.
+const ENCODERS: [&str; 2] = ["wordpiece", "unigram"];
 
 static WORDS: LazyLock<Vec<String>> = LazyLock::new(|| words_in(&["loader/src/tokenizer"]));
 static SOUND: LazyLock<Vec<Tokenizer>> = LazyLock::new(|| {
     let bpe = SPLITTERS.map(|name| keys("bpe", usize::MAX).set("tokenizer.ggml.pre", name).clone());
     let others = ["sentencepiece", "gemma4"]
         .map(|name| keys(name, usize::MAX).set("tokenizer.ggml.add_space_prefix", false).clone());
-    bpe.iter().chain(&others).map(|keys| Tokenizer::new(keys).unwrap()).collect()
+    let encoders = ENCODERS.map(|name| keys(name, usize::MAX));
+    bpe.iter().chain(&others).chain(&encoders).map(|keys| Tokenizer::new(keys).unwrap()).collect()
 });
 
 fuzz_target!(init: sow("tokenizer", seeds()), |bytes: &[u8]| match bytes {
@@ -45,12 +48,16 @@ fn check_vocabulary(bytes: &[u8]) -> Option<()> {
     let text = text + &String::from_iter(spellings.iter().rev().take(40).copied());
     tokenizer.first_unwritable(&text);
     let (plain, ends) = (tokenizer.encode_plain(&text), tokenizer.end_tokens().to_vec());
-    for &id in [tokenizer.encode(&text), tokenizer.encode_for_embedding(&text), plain.clone(), ends].iter().flatten() {
+    let pair = tokenizer.encode_pair(TEXT, &text);
+    assert!(pair.tokens.get(pair.document).is_some(), "the document is outside its pair");
+    let all = [tokenizer.encode(&text), tokenizer.encode_for_embedding(&text), plain.clone(), ends, pair.tokens];
+    for &id in all.iter().flatten() {
         assert!((id as usize) < tokenizer.len(), "token {id} of {}", tokenizer.len());
     }
     // The unknown token is a control token, and stands for what cannot be written.
-    let unknown = keys.get::<TokenId>("tokenizer.ggml.unknown_token_id").ok().flatten().or(tokenizer.control("<unk>"));
-    for id in plain.into_iter().filter(|&id| Some(id) != unknown) {
+    let named = keys.get::<TokenId>("tokenizer.ggml.unknown_token_id").ok().flatten();
+    let unknown = [named, tokenizer.control("<unk>"), tokenizer.control("[UNK]")];
+    for id in plain.into_iter().filter(|&id| !unknown.contains(&Some(id))) {
         assert_ne!(tokenizer.control(spellings[id as usize]), Some(id), "plain text made a control token");
     }
     Some(())
@@ -62,6 +69,13 @@ fn check_text(choice: usize, bytes: &[u8]) {
     assert_eq!(String::from_iter(bytes.chunks(1 + choice).map(|part| stream.push(part))) + &stream.finish(), text);
 
     let tokens = tokenizer.encode_plain(&text);
+    if choice >= SOUND.len() - ENCODERS.len() {
+        let is_text =
+            |id| !tokenizer.piece(id).is_empty() || matches!(tokenizer.spelled_piece(id), b"[UNK]" | b"<unk>");
+        assert!(tokens.iter().copied().all(is_text), "plain text made a control token");
+        // A space ends a word, whatever came before it.
+        return assert!(tokenizer.encode_plain(&format!("{text}\n world")).ends_with(&tokenizer.encode_plain("world")));
+    }
     assert!(tokens.iter().all(|&id| !tokenizer.piece(id).is_empty()), "plain text made a control token");
     let decoded = String::from_iter(tokens.iter().map(|&id| stream.push(tokenizer.piece(id)))) + &stream.finish();
     match SPLITTERS.get(choice) {
@@ -94,6 +108,8 @@ fn keys(name: &str, most: usize) -> Metadata {
         };
         match value {
             Value::String(text) => keys.set(key, text.as_str()),
+            Value::Bool(truth) => keys.set(key, *truth),
+            Value::Array(_) if key.ends_with("charsmap") => keys.set(key, parsed::<Vec<u8>>(value.clone())),
             Value::Array(items) if items[0].is_string() => keys.set(key, parsed::<Vec<String>>(kept(items))),
             Value::Array(items) if items[0].is_f64() => keys.set(key, parsed::<Vec<f32>>(kept(items))),
             Value::Array(items) => keys.set(key, parsed::<Vec<i32>>(kept(items))),
@@ -112,6 +128,9 @@ fn seeds() -> impl Iterator<Item = Vec<u8>> {
     let texts =
         (0..SOUND.len() as u8).flat_map(move |choice| [&long, TEXT].map(|text| [&[choice], text.as_bytes()].concat()));
     let header = |name, most| EditableHeader::of_keys(keys(name, most).set(TEXT_KEY, TEXT)).bytes();
-    let headers = ["bpe", "sentencepiece", "gemma4"].map(|name| [24, 80, usize::MAX].map(|most| header(name, most)));
-    texts.chain(headers.into_iter().flatten())
+    let names = ["bpe", "sentencepiece", "gemma4"].into_iter().chain(ENCODERS);
+    let headers = names.flat_map(move |name| [24, 80, usize::MAX].map(|most| header(name, most)));
+    let mut reranker = keys("bpe", 80);
+    reranker.set("tokenizer.chat_template.rerank", "<s>Query: {query}\nDocument: {document}</s>");
+    texts.chain(headers).chain([EditableHeader::of_keys(&reranker).bytes()])
 }
