@@ -4,6 +4,7 @@
 
 use std::fs;
 use std::ops::ControlFlow;
+use std::path::{Component, Path};
 use std::sync::LazyLock;
 
 use libfuzzer_sys::{fuzz_mutator, fuzz_target};
@@ -35,11 +36,11 @@ fn run(bytes: &[u8]) -> Option<()> {
     let home = tempfile::tempdir().unwrap();
     let snapshot = home.path().join("hub/models--owner--model/snapshots/commit");
     fs::create_dir_all(&snapshot).unwrap();
-    for (name, bytes) in
-        files.filter(|(name, _)| !name.contains(['/', '\\']) && !name.to_lowercase().ends_with(".gguf"))
-    {
+    let is_inside = |name: &str| Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
+    for (name, bytes) in files.filter(|(name, _)| is_inside(name) && !name.to_lowercase().ends_with(".gguf")) {
+        let path = snapshot.join(name);
         // Some names are no file's.
-        fs::write(snapshot.join(name), bytes).ok()?;
+        fs::create_dir_all(path.parent()?).and_then(|()| fs::write(&path, bytes)).ok()?;
     }
     let (environment, model) = (environment(home.path()), ["owner/model:Q8_0", "owner/model:F16"][bytes.len() % 2]);
     let header = accepted(onecopy_store::preview(&environment, model.as_ref(), observer()))?.header;
@@ -88,6 +89,12 @@ fn seeds() -> Vec<Vec<u8>> {
             .set("added_tokens.json", "<x>", 8)
             .set("special_tokens_map.json", "bos_token", "<s>")
             .set("generation_config.json", "eos_token_id", json!([4, 5])),
+        Checkpoint::qwen3().with_modules(&["Pooling"]),
+        Checkpoint::gemma(),
+        Checkpoint::bert(),
+        Checkpoint::bert().classifying(),
+        Checkpoint::xlm_roberta().classifying(),
+        Checkpoint::nomic(),
     ];
     let mut documents = Vec::from_iter(checkpoints.iter().map(|checkpoint| {
         let files = checkpoint.files().into_iter().map(|(name, bytes)| {

@@ -1,5 +1,6 @@
-//! `config.json`: the model's family and sizes.
+//! `config.json`: the model's sizes.
 
+use std::collections::BTreeMap;
 use std::f64::consts::TAU;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -7,23 +8,32 @@ use onecopy_loader::gguf::Metadata;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::files::{parse_json, unsupported};
+use super::family::Family;
+use super::files::{parse_json, read_json, unsupported};
 use crate::hub::Repo;
 
 /// For every size and count but the context length. The largest real ones are vocabularies of about 260,000.
 const MAX_SIZE: u32 = 1 << 21;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Family {
-    Llama,
-    Qwen2,
-}
+/// In Gemma, every sixth layer attends past the window.
+const GEMMA_PATTERN: u32 = 6;
+
+/// Nomic's own names for some keys, and the usual ones. Beyond the trained positions its RoPE may be rescaled.
+const NOMIC_KEYS: [(&str, &str); 7] = [
+    ("n_embd", "hidden_size"),
+    ("n_inner", "intermediate_size"),
+    ("n_layer", "num_hidden_layers"),
+    ("n_head", "num_attention_heads"),
+    ("layer_norm_epsilon", "layer_norm_eps"),
+    ("rotary_emb_base", "rope_theta"),
+    ("max_trained_positions", "max_position_embeddings"),
+];
 
 /// Named as in the file. What may be absent has the default that `transformers` gives it.
 #[derive(Debug, Deserialize)]
 pub struct Config {
     pub model_type: Family,
+    architectures: Option<Vec<String>>,
     pub vocab_size: u32,
     pub hidden_size: u32,
     pub intermediate_size: u32,
@@ -31,7 +41,7 @@ pub struct Config {
     pub num_attention_heads: u32,
     num_key_value_heads: Option<u32>,
     head_dim: Option<u32>,
-    max_position_embeddings: u32,
+    pub max_position_embeddings: u32,
     rms_norm_eps: Option<f32>,
     rope_theta: Option<f64>,
     rope_scaling: Option<Rope>,
@@ -47,6 +57,18 @@ pub struct Config {
     pub bos_token_id: Value,
     #[serde(default)]
     pub eos_token_id: Value,
+    // BERT's.
+    layer_norm_eps: Option<f32>,
+    type_vocab_size: Option<u32>,
+    #[serde(default)]
+    pad_token_id: Value,
+    pub id2label: Option<BTreeMap<String, String>>,
+    // Gemma's.
+    sliding_window: Option<u32>,
+    sliding_window_pattern: Option<u32>,
+    layer_types: Option<Vec<String>>,
+    query_pre_attn_scalar: Option<f64>,
+    rope_local_base_freq: Option<f64>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -58,14 +80,32 @@ struct Rope {
     low_freq_factor: Option<f64>,
     high_freq_factor: Option<f64>,
     original_max_position_embeddings: Option<f64>,
+    // Gemma has settings for each kind of layer.
+    full_attention: Option<Box<Rope>>,
+    sliding_attention: Option<Box<Rope>>,
 }
 
 impl Config {
     pub fn read(repo: &Repo) -> Result<Self> {
-        let bytes = repo.read("config.json")?;
-        refuse_variants(&parse_json(&bytes, "config.json")?)?;
-        let config: Self = parse_json(&bytes, "config.json")?;
+        let mut json: Value = read_json(repo, "config.json")?;
+        let family = Family::of(&json)?;
+        if family == Family::NomicBert {
+            if json["max_position_embeddings"].is_null() {
+                json["max_position_embeddings"] = 2048.into();
+            }
+            for (own, usual) in NOMIC_KEYS {
+                if !json[own].is_null() {
+                    json[usual] = json[own].take();
+                }
+            }
+        }
+        let config: Self = parse_json(json.to_string().as_bytes(), "config.json")?;
         config.check().context("config.json is damaged")?;
+        match family {
+            Family::Gemma3Text => config.refuse_other_gemmas()?,
+            Family::NomicBert => _ = config.rope_divisors()?,
+            _ => {}
+        }
         Ok(config)
     }
 
@@ -77,6 +117,7 @@ impl Config {
             ("num_hidden_layers", self.num_hidden_layers),
             ("num_attention_heads", self.num_attention_heads),
             ("num_key_value_heads", self.kv_heads()),
+            ("type_vocab_size", self.token_types()),
         ] {
             ensure!((1..=MAX_SIZE).contains(&size), "{key} is {size}, not from 1 to {MAX_SIZE}");
         }
@@ -85,7 +126,46 @@ impl Config {
         ensure!(is_usable, "{heads} heads of size {head_size} are impossible");
         ensure!(heads.is_multiple_of(self.kv_heads()), "{heads} heads cannot share {} key heads", self.kv_heads());
         ensure!(self.rope_base() > 0.0, "rope_theta is {}", self.rope_base());
+        if self.model_type.is_bert() {
+            let is_whole = heads * head_size == self.hidden_size && self.kv_heads() == heads;
+            ensure!(is_whole, "{heads} heads of size {head_size} do not make a width of {}", self.hidden_size);
+            ensure!(self.first_position() < self.max_position_embeddings, "it has no positions");
+        }
         Ok(())
+    }
+
+    fn refuse_other_gemmas(&self) -> Result<()> {
+        let scalar = self.query_pre_attn_scalar.unwrap_or(256.0);
+        if scalar != f64::from(self.head_size()) {
+            return Err(unsupported(format_args!(
+                "a model with query_pre_attn_scalar = {scalar}, unlike its head_dim,"
+            )));
+        }
+        let usual =
+            |layer: u32| if layer.is_multiple_of(GEMMA_PATTERN) { "full_attention" } else { "sliding_attention" };
+        let is_usual = match &self.layer_types {
+            Some(types) => types.iter().eq((1..=self.num_hidden_layers).map(usual)),
+            None => self.sliding_window_pattern.is_none_or(|pattern| pattern == GEMMA_PATTERN),
+        };
+        if !is_usual || self.sliding_window.is_none() {
+            return Err(unsupported("a Gemma without a sliding_window in five layers of every six"));
+        }
+        Ok(())
+    }
+
+    /// The class in `transformers` that the checkpoint was saved from.
+    pub fn class(&self) -> &str {
+        self.architectures.iter().flatten().next().map_or("", String::as_str)
+    }
+
+    pub fn token_types(&self) -> u32 {
+        self.type_vocab_size.unwrap_or(2)
+    }
+
+    /// The row of the position table that a text starts at. RoBERTa counts on from its padding token's id.
+    pub fn first_position(&self) -> u32 {
+        let padding = self.pad_token_id.as_u64().unwrap_or(1).min(MAX_SIZE.into()) as u32;
+        if self.model_type == Family::XlmRoberta { padding + 1 } else { 0 }
     }
 
     pub fn kv_heads(&self) -> u32 {
@@ -101,15 +181,21 @@ impl Config {
     }
 
     fn rope_base(&self) -> f64 {
-        let given = [&self.rope_scaling, &self.rope_parameters].into_iter().flatten().find_map(|rope| rope.rope_theta);
-        given.or(self.rope_theta).unwrap_or(10_000.0)
+        let ropes = [&self.rope_scaling, &self.rope_parameters].into_iter().flatten();
+        let given = ropes.map(|rope| rope.full_attention.as_deref().unwrap_or(rope)).find_map(|rope| rope.rope_theta);
+        given.or(self.rope_theta).unwrap_or(match self.model_type {
+            Family::Gemma3Text => 1_000_000.0,
+            Family::NomicBert => 1_000.0,
+            _ => 10_000.0,
+        })
     }
 
     /// What each RoPE frequency is divided by, if they are scaled.
     pub fn rope_divisors(&self) -> Result<Option<Vec<f32>>> {
         let Some(rope) = self.rope() else { return Ok(None) };
         match (rope.rope_type.as_ref().or(rope.r#type.as_ref()).map_or("default", String::as_str), self.model_type) {
-            ("default", _) => return Ok(None),
+            // Dynamic scaling starts where the file's context ends.
+            ("default", _) | ("dynamic", Family::NomicBert) => return Ok(None),
             ("llama3", Family::Llama) => {}
             (other, _) => return Err(unsupported(format_args!("RoPE scaling of type {other:?}"))),
         }
@@ -130,51 +216,41 @@ impl Config {
     }
 
     pub fn describe(&self, metadata: &mut Metadata) {
-        let family = match self.model_type {
-            Family::Llama => "llama",
-            Family::Qwen2 => "qwen2",
-        };
-        metadata
-            .set("general.architecture", family)
-            .set(format!("{family}.attention.layer_norm_rms_epsilon"), self.rms_norm_eps.unwrap_or(1e-6))
-            .set(format!("{family}.rope.freq_base"), self.rope_base() as f32);
-        for (key, size) in [
-            ("vocab_size", self.vocab_size),
+        let family = self.model_type;
+        let key = |name: &str| format!("{}.{name}", family.architecture());
+        metadata.set("general.architecture", family.architecture());
+        let mut sizes = vec![
             ("block_count", self.num_hidden_layers),
-            ("context_length", self.max_position_embeddings),
+            ("context_length", self.max_position_embeddings - self.first_position()),
             ("embedding_length", self.hidden_size),
             ("feed_forward_length", self.intermediate_size),
             ("attention.head_count", self.num_attention_heads),
-            ("attention.head_count_kv", self.kv_heads()),
-            ("attention.key_length", self.head_size()),
-            ("attention.value_length", self.head_size()),
-            ("rope.dimension_count", self.head_size()),
-        ] {
-            metadata.set(format!("{family}.{key}"), size);
+        ];
+        if !matches!(family, Family::Bert | Family::XlmRoberta) {
+            metadata.set(key("rope.freq_base"), self.rope_base() as f32);
+        }
+        if family.is_bert() || family == Family::Gemma3Text {
+            metadata.set(key("attention.causal"), false);
+        }
+        if family.is_bert() {
+            metadata.set(key("attention.layer_norm_epsilon"), self.layer_norm_eps.unwrap_or(1e-12));
+        } else {
+            metadata.set(key("attention.layer_norm_rms_epsilon"), self.rms_norm_eps.unwrap_or(1e-6));
+            sizes.extend([
+                ("attention.head_count_kv", self.kv_heads()),
+                ("attention.key_length", self.head_size()),
+                ("attention.value_length", self.head_size()),
+            ]);
+        }
+        if family == Family::Gemma3Text {
+            let given = self.rope().and_then(|rope| rope.sliding_attention.as_ref()?.rope_theta);
+            metadata.set(key("rope.freq_base_swa"), given.or(self.rope_local_base_freq).unwrap_or(10_000.0) as f32);
+            sizes.extend(self.sliding_window.map(|window| ("attention.sliding_window", window)));
+        } else if !family.is_bert() {
+            sizes.extend([("vocab_size", self.vocab_size), ("rope.dimension_count", self.head_size())]);
+        }
+        for (name, size) in sizes {
+            metadata.set(key(name), size);
         }
     }
-}
-
-/// Refuses other families, and settings that change the arithmetic without changing any tensor's shape.
-fn refuse_variants(config: &Value) -> Result<()> {
-    let class = match config["model_type"].as_str() {
-        Some("llama") => "LlamaForCausalLM",
-        Some("qwen2") => "Qwen2ForCausalLM",
-        _ => return Err(unsupported(format_args!("model type {}, unlike llama and qwen2,", config["model_type"]))),
-    };
-    for (pointer, usual) in [
-        ("/architectures/0", Value::from(class)),
-        ("/quantization_config", Value::Null),
-        ("/hidden_act", "silu".into()),
-        ("/use_sliding_window", false.into()),
-        ("/partial_rotary_factor", 1.0.into()),
-        ("/rope_parameters/partial_rotary_factor", 1.0.into()),
-    ] {
-        let is_usual = |value: &Value| *value == usual || usual.as_f64().is_some_and(|n| value.as_f64() == Some(n));
-        if let Some(value) = config.pointer(pointer).filter(|value| !value.is_null() && !is_usual(value)) {
-            let key = pointer[1..].trim_end_matches("/0");
-            return Err(unsupported(format_args!("a model with {key} = {value}")));
-        }
-    }
-    Ok(())
 }

@@ -1,16 +1,23 @@
-//! Converts a `transformers` checkpoint of the llama or qwen2 family to GGUF.
+//! Converts a `transformers` checkpoint to GGUF.
 //!
 //! Planning reads only the small files and the safetensors headers, so whatever is unsupported is refused before any
 //! weights are downloaded. Running holds one row of one tensor in memory.
 
+mod bert;
 mod bpe;
 mod config;
+mod family;
 mod files;
+mod head;
+mod llama;
 mod safetensors;
 mod sentencepiece;
 mod tensors;
 mod tokenizer;
+mod tokenizer_json;
+mod unigram;
 mod vocabulary;
+mod wordpiece;
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -22,7 +29,8 @@ use onecopy_loader::gguf::{Gguf, Header, Metadata, Writer};
 use onecopy_loader::quant::Format;
 
 use self::config::Config;
-use self::tensors::{Origin, Planned};
+use self::head::Head;
+use self::tensors::{Origin, Plan, Planned};
 use crate::disk::{self, cannot_write};
 use crate::error::Error;
 use crate::hub::Repo;
@@ -89,7 +97,13 @@ impl Conversion {
             ))
         })?;
         let config = Config::read(repo)?;
-        let tensors = tensors::plan(&config, safetensors::list(repo)?, precision.format())?;
+        let head = Head::read(repo, &config)?;
+        let mut stored = safetensors::list(repo)?;
+        if let Head::Embedding { dense, .. } = &head {
+            for module in dense {
+                stored.extend(safetensors::list_module(repo, &module.folder)?);
+            }
+        }
 
         let mut metadata = Metadata::default();
         metadata
@@ -99,8 +113,15 @@ impl Conversion {
             .set("general.file_type", precision.file_type())
             .set("general.quantization_version", 2_u32);
         config.describe(&mut metadata);
-        tokenizer::describe(repo, &config, &mut metadata)?;
-        Ok(Self { precision, metadata, tensors })
+        head.describe(config.model_type, &mut metadata);
+        let vocabulary = tokenizer::describe(repo, &config, &head, &mut metadata)?;
+
+        let mut plan = Plan::new(stored, precision.format());
+        match config.model_type.is_bert() {
+            true => bert::plan(&config, &head, metadata.require(tokenizer::TOKEN_TYPES_KEY)?, &mut plan)?,
+            false => llama::plan(&config, &head, &vocabulary, &mut plan)?,
+        }
+        Ok(Self { precision, metadata, tensors: plan.finish()? })
     }
 
     /// The header that [`Self::run`] writes.

@@ -42,7 +42,7 @@ impl Dtype {
 }
 
 /// A tensor that lies wholly inside its file.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Stored {
     pub file: String,
     /// From the start of the file.
@@ -77,6 +77,12 @@ pub fn list(repo: &Repo) -> Result<BTreeMap<String, Stored>> {
     Ok(tensors)
 }
 
+/// The tensors of a sentence-transformers module, each named with its folder.
+pub fn list_module(repo: &Repo, folder: &str) -> Result<impl Iterator<Item = (String, Stored)>> {
+    let tensors = list_file(repo, &format!("{folder}/{SINGLE}"))?;
+    Ok(tensors.into_iter().map(move |(name, stored)| (format!("{folder}/{name}"), stored)))
+}
+
 fn list_file(repo: &Repo, file: &str) -> Result<Vec<(String, Stored)>> {
     #[derive(Deserialize)]
     struct Entry {
@@ -88,7 +94,8 @@ fn list_file(repo: &Repo, file: &str) -> Result<Vec<(String, Stored)>> {
     ensure!(length <= MAX_HEADER, "{file:?} is not a safetensors file, or its header is over {} MiB", MAX_HEADER >> 20);
     let data_start = 8 + length;
     let mut header: BTreeMap<String, Value> = parse_json(&repo.read_range(file, 8..data_start)?, file)?;
-    header.remove("__metadata__");
+    // Old BERT checkpoints store the numbers of their positions, as integers.
+    header.retain(|name, _| name != "__metadata__" && !name.ends_with("embeddings.position_ids"));
     let damaged = |name: &str, why: &str| format!("{file:?} is damaged: tensor {name:?} {why}");
     let mut entries = Vec::new();
     for (name, entry) in header {

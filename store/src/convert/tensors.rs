@@ -1,6 +1,6 @@
-//! Which GGUF tensor comes from which of the checkpoint's, and how.
+//! How each GGUF tensor is made from one of the checkpoint's.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::PathBuf;
@@ -8,9 +8,11 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 use onecopy_loader::quant::Format;
 
-use super::config::{Config, Family};
 use super::files::unsupported;
 use super::safetensors::Stored;
+
+/// These stay F32. llama.cpp wants that of the first two, and the last is a row or two that make the whole score.
+const EXACT: [&str; 3] = ["position_embd.weight", "token_types.weight", "cls.output.weight"];
 
 pub struct Planned {
     pub name: String,
@@ -21,99 +23,108 @@ pub struct Planned {
 }
 
 pub enum Origin {
-    Stored { stored: Stored, order: RowOrder },
+    Stored { stored: Stored, change: Change },
     Computed(Vec<f32>),
 }
 
 #[derive(Clone, Copy)]
-pub enum RowOrder {
+pub enum Change {
     Kept,
     /// `transformers` rotates row `i` of a head with row `i + head_size / 2`; GGUF's llama rotates neighbours.
     Interleaved {
         head_size: u64,
     },
+    /// Only the rows from the first number up to the second.
+    Rows(u32, u32),
+    /// Only these rows.
+    Picked([u32; 2]),
+    /// Gemma stores a norm's gains less 1.
+    PlusOne,
 }
 
-impl RowOrder {
+impl Change {
+    fn rows(self, stored: u64) -> u64 {
+        match self {
+            Self::Rows(start, end) => (end - start).into(),
+            Self::Picked(rows) => rows.len() as u64,
+            _ => stored,
+        }
+    }
+
     fn source_of(self, row: u64) -> u64 {
-        let Self::Interleaved { head_size } = self else { return row };
-        let within = row % head_size;
-        row - within + within / 2 + within % 2 * (head_size / 2)
-    }
-}
-
-/// Every tensor to write. Each of the checkpoint's must have the shape that `config` implies, and none may be left.
-pub fn plan(config: &Config, stored: BTreeMap<String, Stored>, matrices: Format) -> Result<Vec<Planned>> {
-    use RowOrder::Kept;
-
-    let mut plan = Plan { stored, matrices, tensors: Vec::new() };
-    if let Some(divisors) = config.rope_divisors()? {
-        let (name, dims) = ("rope_freqs.weight".to_owned(), vec![divisors.len() as u64]);
-        plan.tensors.push(Planned { name, dims, format: Format::F32, origin: Origin::Computed(divisors) });
-    }
-    let [vocabulary, width, hidden, head_size] =
-        [config.vocab_size, config.hidden_size, config.intermediate_size, config.head_size()].map(u64::from);
-    let [queries, keys] = [config.num_attention_heads, config.kv_heads()].map(|heads| u64::from(heads) * head_size);
-    let (rotated, qkv_bias, output_bias, mlp_bias) = match config.model_type {
-        Family::Llama => {
-            (RowOrder::Interleaved { head_size }, config.attention_bias, config.attention_bias, config.mlp_bias)
-        }
-        Family::Qwen2 => (Kept, true, false, false),
-    };
-
-    plan.take("model.embed_tokens.weight", "token_embd.weight", &[vocabulary, width], Kept)?;
-    for layer in 0..config.num_hidden_layers {
-        for (from, to, shape, order, has_bias) in [
-            ("input_layernorm", "attn_norm", &[width][..], Kept, false),
-            ("self_attn.q_proj", "attn_q", &[queries, width], rotated, qkv_bias),
-            ("self_attn.k_proj", "attn_k", &[keys, width], rotated, qkv_bias),
-            ("self_attn.v_proj", "attn_v", &[keys, width], Kept, qkv_bias),
-            ("self_attn.o_proj", "attn_output", &[width, queries], Kept, output_bias),
-            ("post_attention_layernorm", "ffn_norm", &[width], Kept, false),
-            ("mlp.gate_proj", "ffn_gate", &[hidden, width], Kept, mlp_bias),
-            ("mlp.up_proj", "ffn_up", &[hidden, width], Kept, mlp_bias),
-            ("mlp.down_proj", "ffn_down", &[width, hidden], Kept, mlp_bias),
-        ] {
-            let (from, to) = (format!("model.layers.{layer}.{from}"), format!("blk.{layer}.{to}"));
-            plan.take(&format!("{from}.weight"), &format!("{to}.weight"), shape, order)?;
-            if has_bias {
-                plan.take(&format!("{from}.bias"), &format!("{to}.bias"), &shape[..1], order)?;
+        match self {
+            Self::Kept | Self::PlusOne => row,
+            Self::Interleaved { head_size } => {
+                let within = row % head_size;
+                row - within + within / 2 + within % 2 * (head_size / 2)
             }
+            Self::Rows(start, _) => u64::from(start) + row,
+            Self::Picked(rows) => rows[row as usize].into(),
         }
-    }
-    plan.take("model.norm.weight", "output_norm.weight", &[width], Kept)?;
-    if config.tie_word_embeddings {
-        // Some checkpoints store the tied matrix twice.
-        plan.stored.remove("lm_head.weight");
-    } else {
-        plan.take("lm_head.weight", "output.weight", &[vocabulary, width], Kept)?;
-    }
-
-    // Old checkpoints store the RoPE frequencies, which follow from the configuration.
-    match plan.stored.keys().find(|name| !name.ends_with(".rotary_emb.inv_freq")) {
-        Some(name) => Err(unsupported(format_args!("a model with the tensor {name:?}"))),
-        None => Ok(plan.tensors),
     }
 }
 
-struct Plan {
+/// The tensors to write. Each of the checkpoint's must have the shape that is expected of it, and none may be left.
+pub struct Plan {
     stored: BTreeMap<String, Stored>,
+    /// The stored tensors that have been taken or ignored.
+    settled: BTreeSet<String>,
     matrices: Format,
     tensors: Vec<Planned>,
 }
 
 impl Plan {
-    fn take(&mut self, from: &str, to: &str, shape: &[u64], order: RowOrder) -> Result<()> {
-        let stored = self.stored.remove(from).with_context(|| format!("the checkpoint has no tensor {from}"))?;
-        ensure!(stored.shape == shape, "{from} has the shape {:?}, but config.json implies {shape:?}", stored.shape);
-        let format = match shape {
-            [_, columns] if columns.is_multiple_of(self.matrices.block_weights() as u64) => self.matrices,
-            [_, _] => Format::F16,
-            _ => Format::F32,
-        };
-        let dims = shape.iter().rev().copied().collect();
-        self.tensors.push(Planned { name: to.to_owned(), dims, format, origin: Origin::Stored { stored, order } });
+    pub fn new(stored: BTreeMap<String, Stored>, matrices: Format) -> Self {
+        Self { stored, settled: BTreeSet::new(), matrices, tensors: Vec::new() }
+    }
+
+    /// Gives the checkpoint's tensors their usual names.
+    pub fn rename(&mut self, usual: impl Fn(&str) -> String) -> Result<()> {
+        for (name, stored) in std::mem::take(&mut self.stored) {
+            ensure!(self.stored.insert(usual(&name), stored).is_none(), "it has the tensor {name:?} under two names");
+        }
         Ok(())
+    }
+
+    pub fn ignore(&mut self, is_unused: impl Fn(&str) -> bool) {
+        self.settled.extend(self.stored.keys().filter(|name| is_unused(name)).cloned());
+    }
+
+    pub fn computed(&mut self, name: &str, values: Vec<f32>) {
+        let (name, dims) = (name.to_owned(), vec![values.len() as u64]);
+        self.tensors.push(Planned { name, dims, format: Format::F32, origin: Origin::Computed(values) });
+    }
+
+    /// Takes a module's weight, which is stored with `shape`, and its bias if it is to have one.
+    pub fn take(&mut self, from: &str, to: &str, shape: &[u64], change: Change, has_bias: bool) -> Result<()> {
+        for (suffix, shape) in [("weight", shape), ("bias", &shape[..1])].into_iter().take(1 + usize::from(has_bias)) {
+            let (from, name) = (format!("{from}.{suffix}"), format!("{to}.{suffix}"));
+            let shown = from.escape_debug();
+            let stored =
+                self.stored.get(&from).with_context(|| format!("the checkpoint has no tensor {shown}"))?.clone();
+            ensure!(
+                stored.shape == shape,
+                "{shown} has the shape {:?}, but config.json implies {shape:?}",
+                stored.shape
+            );
+            let format = match shape {
+                _ if EXACT.contains(&&*name) => Format::F32,
+                [_, columns] if columns.is_multiple_of(self.matrices.block_weights() as u64) => self.matrices,
+                [_, _] => Format::F16,
+                _ => Format::F32,
+            };
+            let dims = shape[1..].iter().copied().chain([change.rows(shape[0])]).collect();
+            self.tensors.push(Planned { name, dims, format, origin: Origin::Stored { stored, change } });
+            self.settled.insert(from);
+        }
+        Ok(())
+    }
+
+    pub fn finish(self) -> Result<Vec<Planned>> {
+        match self.stored.keys().find(|name| !self.settled.contains(*name)) {
+            Some(name) => Err(unsupported(format_args!("a model with the tensor {name:?}"))),
+            None => Ok(self.tensors),
+        }
     }
 }
 
@@ -131,21 +142,25 @@ impl Planned {
             }
             write(&self.format.encode(values).expect("the planned formats have encoders"))
         };
-        let (stored, order) = match &self.origin {
+        let (stored, change) = match &self.origin {
             Origin::Computed(values) => return write_row(values),
-            Origin::Stored { stored, order } => (stored, order),
+            Origin::Stored { stored, change } => (stored, change),
         };
 
         // A vector is taken as a column, so that a bias is reordered like its matrix's rows.
-        let (rows, columns) = (stored.shape[0], stored.shape.get(1).unwrap_or(&1));
+        let (rows, columns) = (change.rows(stored.shape[0]), stored.shape.get(1).unwrap_or(&1));
         let path = &shards[stored.file.as_str()];
         let cannot_read = || format!("cannot read {}", path.display());
         let mut file = File::open(path).with_context(cannot_read)?;
         let mut bytes = vec![0; (columns * stored.dtype.bytes()) as usize];
         for row in 0..rows {
-            let start = SeekFrom::Start(stored.offset + order.source_of(row) * bytes.len() as u64);
+            let start = SeekFrom::Start(stored.offset + change.source_of(row) * bytes.len() as u64);
             file.seek(start).and_then(|_| file.read_exact(&mut bytes)).with_context(cannot_read)?;
-            write_row(&stored.dtype.decode(&bytes))?;
+            let mut values = stored.dtype.decode(&bytes);
+            if let Change::PlusOne = change {
+                values.iter_mut().for_each(|gain| *gain += 1.0);
+            }
+            write_row(&values)?;
         }
         Ok(())
     }

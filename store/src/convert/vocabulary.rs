@@ -1,4 +1,4 @@
-//! The tokens of a checkpoint, which either kind of tokenizer fills in.
+//! The tokens of a checkpoint, which each kind of tokenizer fills in.
 
 use anyhow::{Result, bail};
 use serde::Deserialize;
@@ -72,6 +72,10 @@ impl Vocabulary {
         };
         token.text = content;
         Ok(())
+    }
+
+    pub fn scores(&self) -> Vec<f32> {
+        self.0.iter().map(|token| token.score).collect()
     }
 
     /// `name` is a string, or an object with the string under `content`.

@@ -24,16 +24,16 @@ const NAMES: [(&str, &str); 12] = [
     ("model.layers.0.mlp.down_proj", "blk.0.ffn_down"),
 ];
 
-fn convert(hub: &Hub, model: &str) -> Gguf {
+pub fn convert(hub: &Hub, model: &str) -> Gguf {
     Gguf::open(user(hub).pull(model).unwrap()).unwrap()
 }
 
 #[track_caller]
-fn key<'a, T: FromValue<'a>>(model: &'a Gguf, key: &str) -> T {
+pub fn key<'a, T: FromValue<'a>>(model: &'a Gguf, key: &str) -> T {
     model.header().metadata().require(key).unwrap()
 }
 
-fn values(model: &Gguf, name: &str) -> Vec<f32> {
+pub fn values(model: &Gguf, name: &str) -> Vec<f32> {
     let tensor = model.header().tensor(name).unwrap();
     let (mut bytes, mut values) =
         (vec![0; tensor.bytes as usize], vec![0.0; tensor.dims.iter().product::<u64>() as usize]);

@@ -5,6 +5,7 @@ mod conversion;
 mod created;
 mod downloads;
 mod drafters;
+mod encoders;
 mod names;
 mod registry;
 mod removal;
