@@ -42,7 +42,9 @@ pub fn check_kernels(gpu: &Gpu, coverage: Coverage) -> Result<Vec<KernelCheck>> 
         let shape = Shape { family: "qwen2", ..Shape::awkward(format, format) };
         checks.extend(gpu::Workbench::new(gpu, profile, &shape, capacity(CacheType::Q8_0))?.check(true)?);
     }
-    for kind in RICHEST_KINDS.into_iter().filter(|_| coverage == Coverage::Everything) {
+    for kind in
+        RICHEST_KINDS.into_iter().chain(["bert", "gemma-embedding"]).filter(|_| coverage == Coverage::Everything)
+    {
         checks.extend(gpu::Workbench::new(gpu, profile, &Shape::small(kind), capacity(CacheType::F16))?.check(false)?);
     }
     Ok(checks)

@@ -13,7 +13,9 @@ use crate::synthetic::{self, Shape};
 use crate::{CacheType, Header, Result, families};
 
 /// The names that [`small_shape`] takes.
-pub const KINDS: &[&str] = synthetic::KINDS;
+pub fn kinds() -> Vec<&'static str> {
+    [synthetic::KINDS, synthetic::POOLED_KINDS].concat()
+}
 
 pub fn small_shape(kind: &str) -> Shape {
     Shape::small(kind)
@@ -48,8 +50,11 @@ pub(crate) fn check_plan(program: &Program, random: &mut ChaCha8Rng) -> Result<(
     let profiles = Vec::from_iter(gpus.iter().map(|_| any_profile(random)));
     let ram = (128 << 20) + memory(random);
     let machine = Machine::new(HostMemory { total: ram, available: ram }, gpus.iter(), 0.03);
+    let is_encoder = program.encoder.is_some();
     let demands = Demands {
-        context: any(random, &[None, None, Some(1), Some(300), Some(1 << 22)]),
+        is_encoder,
+        context: any(random, &[None, None, Some(1), Some(300), Some(1 << 22)])
+            .filter(|&context| !is_encoder || context <= program.context),
         outgrows_context: any(random, &[false, true]),
         model_context: program.context,
         batch: any(random, &[1, 65, 512, 4096]),
@@ -69,7 +74,7 @@ pub(crate) fn check_plan(program: &Program, random: &mut ChaCha8Rng) -> Result<(
 
 #[test]
 fn small_models_of_every_kind_are_planned_soundly_on_any_machine() {
-    for kind in KINDS {
+    for kind in kinds() {
         let file = small_shape(kind).build().unwrap();
         let planned = (0..20).filter(|&seed| check_header(file.header(), seed).is_ok()).count();
         assert!(planned > 0, "{kind}");

@@ -18,7 +18,7 @@
 //! | Serve many requests at once | [`Scheduler`] |
 //! | Put tokens in and get logits out, rewind and fork | [`Session`] |
 //! | Restrict what is generated | [`LogitMask`], and `Constraint` with the `constraints` feature |
-//! | Make embeddings | [`Model::embed`] |
+//! | Make embeddings, and rank documents | [`Model::embed_all`], [`Model::rerank`] |
 //! | See where a model would run | [`plan()`] |
 //! | Read a file's metadata and tensors | [`gguf`] |
 //! | Measure and check a device | [`diagnostics`] |
@@ -64,7 +64,7 @@ pub use gguf::{Gguf, Header};
 pub use gpu::MatmulStyle;
 pub use onecopy_loader::quant::Format;
 pub use onecopy_loader::{
-    ChatOptions, ChatTemplate, Error as LoaderError, Message, Reply, ReplySplitter, Role, Thinking, Tokenizer,
+    ChatOptions, ChatTemplate, Error as LoaderError, Message, Pair, Reply, ReplySplitter, Role, Thinking, Tokenizer,
     ToolCall, Utf8Stream,
 };
 pub use plan::Plan;

@@ -6,7 +6,7 @@ use std::io::Write;
 use std::sync::LazyLock;
 
 use libfuzzer_sys::{fuzz_mutator, fuzz_target};
-use onecopy::fuzzing::{KINDS, any_shape, check_header, small_shape};
+use onecopy::fuzzing::{any_shape, check_header, kinds, small_shape};
 use onecopy::{Format, Gguf, Header};
 use onecopy_fuzz::header::EditableHeader;
 use onecopy_fuzz::{Dice, accepted, mutate, sow, words_in};
@@ -37,7 +37,7 @@ fn change(bytes: &[u8], dice: &mut Dice) -> Option<Vec<u8>> {
         8..13 => edited.change_tensor(dice, &WORDS)?,
         13..18 => edited.resize(dice)?,
         18 => edited.add_layer(dice)?,
-        19 => edited.rename(family, dice.any(&[KINDS, &["gptoss"]].concat())),
+        19 => edited.rename(family, dice.any(&[kinds(), vec!["gptoss"]].concat())),
         20 => edited = EditableHeader::of(any_shape(&mut dice.0).build().ok()?.header()),
         _ => machine = [dice.below(256) as u8, dice.below(256) as u8],
     }
@@ -52,6 +52,6 @@ fn seeds() -> impl Iterator<Item = Vec<u8>> {
     let mut writer = Writer::new(Vec::new(), &keys, tensors).unwrap();
     Format::ALL.iter().for_each(|format| writer.write_all(&vec![1; format.block_bytes()]).unwrap());
     let header =
-        |kind: &&str| [EditableHeader::of(small_shape(kind).build().unwrap().header()).bytes(), vec![0; 2]].concat();
-    KINDS.iter().map(header).chain([writer.finish().unwrap()])
+        |kind| [EditableHeader::of(small_shape(kind).build().unwrap().header()).bytes(), vec![0; 2]].concat();
+    kinds().into_iter().map(header).chain([writer.finish().unwrap()])
 }

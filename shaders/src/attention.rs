@@ -21,6 +21,8 @@ pub struct Heads {
     pub kv_heads: u32,
     /// The sliding window: how many positions a token sees, if not all.
     pub window: Option<u32>,
+    /// Whether a token also sees the rest of its sequence, or with a window as far ahead as back.
+    pub is_bidirectional: bool,
     /// Whether keys and values are stored as bytes with scales, and not as halves.
     pub q8_0: bool,
     /// Where the kernels find their queries, keys and values.
@@ -62,6 +64,11 @@ impl Heads {
     pub fn plane_bytes(&self) -> Vec<u64> {
         let numbers = u64::from(PAGE * self.head_size);
         if self.q8_0 { vec![numbers, numbers, numbers / 8] } else { vec![2 * numbers, 2 * numbers] }
+    }
+
+    /// How many positions after its own a token sees, if its sequence has that many.
+    pub fn ahead(&self) -> u32 {
+        if self.is_bidirectional { self.window.map_or(1 << 30, |window| window - 1) } else { 0 }
     }
 
     pub(crate) fn constants(&self) -> Value {

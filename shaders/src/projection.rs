@@ -52,6 +52,8 @@ pub enum Epilogue {
     Accumulate,
     /// The gate's product and the up matrix's are combined by this activation.
     Gated(Activation),
+    /// The output is the product's GELU.
+    Gelu,
     /// The output is `cap * tanh(product / cap)`.
     Softcap(Float),
 }

@@ -74,6 +74,14 @@ pub enum Term {
         of: u32,
         norm: Norm,
     },
+    /// A row less its mean.
+    Centred {
+        of: u32,
+    },
+    /// A vector of the weights, which is the same for every token.
+    Vector {
+        at: u32,
+    },
     Sum {
         left: u32,
         right: u32,

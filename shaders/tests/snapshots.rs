@@ -114,7 +114,8 @@ fn attention() {
         half_split: false,
         sinks_at: None,
     };
-    let heads = Heads { head_size: 128, group: 4, kv_heads: 8, window: None, q8_0: false, inputs };
+    let heads =
+        Heads { head_size: 128, group: 4, kv_heads: 8, window: None, is_bidirectional: false, q8_0: false, inputs };
     let scale = 128f32.sqrt().recip().into();
     let attention = Attention { heads, scale, coherent: true, queries: 4, threads: 128 };
     assert_snapshot("attention", Kernel::Attention(attention));

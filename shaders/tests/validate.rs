@@ -208,7 +208,7 @@ fn prepare() {
 fn experts_and_every_epilogue() {
     use Activation::*;
     let gated = [Gelu, Sigmoid, ClampedSilu].map(|activation| (Epilogue::Gated(activation), 2));
-    for (epilogue, matrices) in gated.into_iter().chain([(Epilogue::Softcap(30.0.into()), 1)]) {
+    for (epilogue, matrices) in gated.into_iter().chain([(Epilogue::Softcap(30.0.into()), 1), (Epilogue::Gelu, 1)]) {
         let matrices = vec![matrix(Decoder::named("q4_k").unwrap(), Some(64)); matrices];
         let parts = vec![Part { matrices, rows: 96, output_column: 0 }];
         let experts = Some(ExpertStack { first: 4, count: 6, choices_per_input: 3 });
@@ -268,7 +268,15 @@ fn attention() {
                 half_split,
                 sinks_at: rich.then_some(64),
             };
-            let heads = Heads { head_size, group: 7, kv_heads: 4, window: rich.then_some(13), q8_0, inputs };
+            let heads = Heads {
+                head_size,
+                group: 7,
+                kv_heads: 4,
+                window: rich.then_some(13),
+                is_bidirectional: q8_0,
+                q8_0,
+                inputs,
+            };
             own.then(|| check(Kernel::Append(heads)));
             check(Kernel::Merge(Merge { heads, is_parallel: rich }));
             let scale = 0.125.into();

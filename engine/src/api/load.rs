@@ -94,7 +94,9 @@ impl Planner<'_> {
         (mut plan, account, executors): (Plan, Account, Executors),
         events: &Events<'_>,
     ) -> Result<Model> {
-        let program @ &Program { width, vocabulary, pooling, .. } = &self.program;
+        let program @ &Program { vocabulary, pooling, .. } = &self.program;
+        let (width, is_encoder, has_logits) =
+            (program.embedding_width(), program.encoder.is_some(), program.readout.is_none());
         let rules = Rules {
             capacity: plan.capacity(),
             reserves: self.options.context.is_some(),
@@ -115,7 +117,7 @@ impl Planner<'_> {
             tokenizer: Default::default(),
             #[cfg(feature = "constraints")]
             parser_factory: Default::default(),
-            limits: Limits { context: plan.context, vocabulary, suppressed, width, pooling },
+            limits: Limits { context: plan.context, vocabulary, suppressed, width, pooling, is_encoder, has_logits },
             token_bytes: program.stages.iter().flat_map(|stage| &stage.ops).map(Op::token_bytes).sum(),
             speculates: !matches!(self.options.draft, Draft::Off),
             small_model,

@@ -11,7 +11,7 @@ use super::adopted_tests::{BUDGET, adopt};
 use super::dialect_tests::fused;
 use super::tests::{ON_CPU, all_logits, generated, options, prompt, shape};
 use crate::synthetic::{RICHEST_KINDS, Shape};
-use crate::{Error, Gguf, LoadEvent, Model, Options, Result, Sampling, testing};
+use crate::{Error, Gguf, LoadEvent, Model, Options, Pooling, Result, Sampling, testing};
 
 /// Gives its bytes as a network does: in odd amounts, and not at every call. Then it ends, or fails with `ending`.
 struct Download<'a> {
@@ -64,6 +64,14 @@ fn every_kind_of_weight_gives_the_logits_that_it_does_from_a_file() {
         let whole = Model::load(Gguf::from_bytes(bytes).unwrap(), &options(1), |_| ControlFlow::Continue(())).unwrap();
         assert!(all_logits(&streamed, &prompt(4), 1) == all_logits(&whole, &prompt(4), 1), "{kind}");
     }
+}
+
+#[test]
+fn what_the_host_adds_to_an_encoder_is_kept() {
+    let bytes = bytes(&Shape::small("bert-reranker"));
+    let streamed = stream(&bytes, None, &options(1)).unwrap();
+    let whole = Model::load(Gguf::from_bytes(bytes).unwrap(), &options(1), |_| ControlFlow::Continue(())).unwrap();
+    assert_eq!(streamed.embed(&prompt(9), Pooling::Rank).unwrap(), whole.embed(&prompt(9), Pooling::Rank).unwrap());
 }
 
 #[test]

@@ -14,6 +14,8 @@ mod dialect_tests;
 mod draft_tests;
 mod drafter;
 mod embedding;
+#[cfg(test)]
+mod encoder_tests;
 pub mod estimate;
 #[cfg(test)]
 mod family_tests;
@@ -143,13 +145,13 @@ impl Model {
         Sampling::of_file(self.header().metadata()).0
     }
 
-    /// The pooling that its file asks for, if it is a model for [embeddings](Self::embed). Such a model generates no
-    /// text.
+    /// The pooling that its file asks for, if it is a model for [embeddings](Self::embed) or a [reranker](Self::rerank).
+    /// Such a model generates no text.
     pub fn pooling(&self) -> Option<Pooling> {
         self.0.limits.pooling
     }
 
-    /// How many numbers a hidden state has, and so an embedding.
+    /// How many numbers an embedding has.
     pub fn width(&self) -> usize {
         self.0.limits.width
     }

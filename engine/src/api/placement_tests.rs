@@ -7,8 +7,7 @@ use onecopy_loader::quant::Format;
 use super::scheduler_tests::{assert_serves_as_alone, in_frames, request};
 use super::stream_tests::dispatches;
 use super::tests::{ON_CPU, ON_GPU, all_logits, assert_close, options, prompt};
-use crate::synthetic::KINDS;
-use crate::synthetic::Shape;
+use crate::synthetic::{KINDS, POOLED_KINDS, Shape};
 use crate::{Model, Options, Scheduler, testing};
 
 fn load(shape: &Shape, options: &Options) -> Model {
@@ -36,7 +35,7 @@ fn assert_says_what_the_cpu_does(shape: &Shape, split: &Model) {
 
 #[test]
 fn the_plan_is_what_is_allocated_for_every_family() {
-    for kind in KINDS {
+    for kind in KINDS.iter().chain(POOLED_KINDS) {
         let shape = Shape::small(kind);
         for cpu_expert_layers in 0..=usize::from(shape.experts > 0) {
             let model = load(&shape, &Options { cpu_expert_layers, ..options(1) });

@@ -5,6 +5,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use super::tenant::Tenant;
+use crate::program::MAX_SEQUENCES;
 use crate::runtime::Allowance;
 use crate::schedule::Requests;
 use crate::{Error, Event, Model, Pooling, Request, RequestId, Result, Session, gpu};
@@ -53,12 +54,14 @@ pub struct Scheduler {
 
 impl Scheduler {
     /// It runs up to `most_sessions` requests at once, while memory allows. It reserves what one
-    /// [session](Model::session) does, and takes more as requests fill that.
+    /// [session](Model::session) does, and takes more as requests fill that. An encoder's texts take no memory of their
+    /// own, so 32 of those share a pass in any case.
     pub fn new(model: &Model, most_sessions: usize) -> Result<Self> {
         if !(1..=MAX_SESSIONS).contains(&most_sessions) {
             let problem = format!("the number of sessions is {most_sessions}; it must be from 1 to {MAX_SESSIONS}");
             return Err(Error::InvalidOption(problem));
         }
+        let most_sessions = if model.0.limits.is_encoder { MAX_SEQUENCES } else { most_sessions };
         let Session { model, state, .. } = model.session()?;
         Ok(Self {
             requests: Requests::shared(model.0.limits.clone(), state.reservation().clone(), most_sessions),

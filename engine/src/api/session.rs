@@ -57,18 +57,21 @@ impl Model {
         feeds.iter_mut().try_for_each(|(session, tokens)| session.catch_up(tokens.len()))?;
         let (mut feeds, mut all) =
             (Vec::from_iter(feeds.iter_mut().map(|(session, tokens)| (&mut **session, *tokens))), Vec::new());
-        self.prefill(&mut feeds, &Wanted::Logits(1), |logits| all.push(logits))?;
+        self.prefill(&mut feeds, 1, |logits| all.push(logits))?;
         Ok(all)
     }
 
-    /// Feeds each session the tokens that follow its cached ones, in as many batches as that takes. `wanted` is for
-    /// all of a feed's tokens, and `each` is given its numbers in order.
+    /// Feeds each session the tokens that follow its cached ones, in as many batches as that takes. `each` is given
+    /// the logits of each feed's `last` few tokens, in order.
     fn prefill(
         &self,
         mut feeds: &mut [(&mut Session, &[u32])],
-        wanted: &Wanted,
+        last: usize,
         mut each: impl FnMut(Vec<f32>),
     ) -> Result<()> {
+        if !self.0.limits.has_logits {
+            return Err(self.0.limits.misuse("logits"));
+        }
         while let Some(first) = feeds.iter().position(|(_, unfed)| !unfed.is_empty()) {
             feeds = &mut feeds[first..];
             feeds.iter().try_for_each(|(session, _)| session.canceller.check())?;
@@ -80,10 +83,7 @@ impl Model {
             let (counts, arithmetic) = cut(runner, &unfed, usize::MAX, arithmetic)?;
             let ticket = runner.block_on(|runner| {
                 let parts = feeds.iter_mut().zip(&counts).map(|((session, unfed), &count)| {
-                    let wanted = match wanted {
-                        Wanted::Logits(last) => Wanted::Logits(last.saturating_sub(unfed.len() - count).min(count)),
-                        other => other.clone(),
-                    };
+                    let wanted = Wanted::Logits(last.saturating_sub(unfed.len() - count).min(count));
                     Feed {
                         state: &mut session.state,
                         input: Input::Tokens(unfed[..count].to_vec()),
@@ -98,7 +98,7 @@ impl Model {
             let (fed, mut for_head, mut failure) = (Vec::from_iter(fed), Vec::new(), None);
             runner.block_on(|runner| {
                 let progress = runner.poll(&ticket, &mut |index, outcome| match outcome {
-                    Ok(Outcome::Logits(numbers) | Outcome::Hidden(numbers)) if failure.is_none() => each(numbers),
+                    Ok(Outcome::Logits(numbers)) if failure.is_none() => each(numbers),
                     Ok(Outcome::ForHead(states)) => for_head.push((index, states)),
                     outcome => failure = failure.take().or(outcome.err()),
                 });
@@ -171,20 +171,16 @@ impl Session {
     /// Feeds it `tokens`, and gives `each` the logits after every one from `tokens[first]` on. The model is busy
     /// meanwhile, so `each` must not use it.
     pub fn logits_from(&mut self, tokens: &[u32], first: usize, mut each: impl FnMut(&[f32])) -> Result<()> {
-        self.feed_for(tokens, &Wanted::Logits(tokens.len().saturating_sub(first)), |logits| each(&logits))
-    }
-
-    pub(super) fn feed_for(&mut self, tokens: &[u32], wanted: &Wanted, each: impl FnMut(Vec<f32>)) -> Result<()> {
         self.model.0.limits.admit(self.tokens().len(), tokens)?;
         self.catch_up(tokens.len())?;
-        self.model.clone().prefill(&mut [(self, tokens)], wanted, each)
+        self.model.clone().prefill(&mut [(self, tokens)], tokens.len().saturating_sub(first), |logits| each(&logits))
     }
 
     /// Prefills those of its tokens that the cache lacks, for a text that will have `more` tokens after them.
     fn catch_up(&mut self, more: usize) -> Result<()> {
         self.state.aim_at(self.tokens().len() + more);
         let uncached = self.tokens()[self.state.cached()..].to_vec();
-        self.model.clone().prefill(&mut [(self, &uncached)], &Wanted::Nothing, drop)
+        self.model.clone().prefill(&mut [(self, &uncached)], 0, drop)
     }
 }
 

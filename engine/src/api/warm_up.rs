@@ -37,10 +37,12 @@ impl Model {
         let sampled = || Wanted::Tokens(vec![Draw::after(Sampling::default(), &[], 0)]);
         // The first time round a driver may still be compiling, so only the second is timed.
         for wait in [gpu::Executor::wait_if_possible, gpu::Executor::rehearse] {
-            for (depth, count) in [0, DEPTH].into_iter().flat_map(|depth| [1, MATVEC_TILE, MANY].map(|n| (depth, n))) {
+            let depths = if self.0.limits.is_encoder { &[0][..] } else { &[0, DEPTH] };
+            for (depth, count) in depths.iter().flat_map(|&depth| [1, MATVEC_TILE, MANY].map(|n| (depth, n))) {
                 go_on()?;
                 let count = count.min(plan.batch);
                 let wanted = match (depth, count) {
+                    _ if !self.0.limits.has_logits => Wanted::Hidden,
                     (0, 1) => sampled(),
                     (0, 1..=MAX_LOGIT_ROWS) => Wanted::Logits(count),
                     // A batch that wants nothing leaves out the last feed-forward network.

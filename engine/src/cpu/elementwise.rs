@@ -62,6 +62,46 @@ pub fn rms_norm(backend: Backend, input: &[f32], norm: &LoadedNorm, output: &mut
     });
 }
 
+pub fn layer_norm(backend: Backend, input: &[f32], norm: &LoadedNorm, bias: &[f32], output: &mut [f32]) {
+    let width = bias.len();
+    let rows = output.par_chunks_mut(width).zip(input.par_chunks(width)).with_min_len(PARALLEL_GRAIN.div_ceil(width));
+    rows.for_each(|(output, input)| {
+        dispatch!(backend, |simd| {
+            let mut sums = Floats::splat(simd, 0.0);
+            for values in input.chunks(LANES) {
+                sums = sums + load_some(simd, values);
+            }
+            let mean = sums.to_array().iter().sum::<f32>() / width as f32;
+            for (output, input) in output.iter_mut().zip(input) {
+                *output = input - mean;
+            }
+            norm.apply(output);
+            for (output, bias) in output.iter_mut().zip(bias) {
+                *output += bias;
+            }
+        })
+    });
+}
+
+/// As `gelu` in `activations.wgsl`.
+pub fn gelu(backend: Backend, input: &[f32], output: &mut [f32]) {
+    const SERIES: [f32; 5] = [0.530_702_7, -0.726_576, 0.710_706_9, -0.142_248_37, 0.127_414_8];
+    output.par_chunks_mut(PARALLEL_GRAIN).zip(input.par_chunks(PARALLEL_GRAIN)).for_each(|(output, input)| {
+        dispatch!(backend, |simd| {
+            for (output, input) in output.chunks_mut(LANES).zip(input.chunks(LANES)) {
+                let (x, zero) = (load_some(simd, input), Floats::splat(simd, 0.0));
+                let size = x.max(zero - x);
+                let t = Floats::splat(simd, 1.0) / (size * 0.231_641_9 + 1.0);
+                let mut series = zero;
+                for coefficient in SERIES {
+                    series = series.mul_add(t, Floats::splat(simd, coefficient));
+                }
+                store_some(zero.max(x) - size * t * series * (x * x * -0.5).exp(), output);
+            }
+        })
+    });
+}
+
 /// `gate` has as many numbers as `up`, or one for each of its rows.
 pub fn gated_activation(backend: Backend, activation: Activation, gate: &[f32], up: &[f32], output: &mut [f32]) {
     if gate.len() == up.len() {

@@ -28,6 +28,9 @@ pub fn stage_bytes(program: &Program, stage: usize, capacity: Capacity) -> Stage
             scratch(buffer, tokens.saturating_mul((width * size_of::<f32>()) as u64));
         }
     }
+    if stage.role == Role::Input {
+        bytes.weights += program.readout_layers().map(|linear| Tiles::bytes(&linear.matrix)).sum::<u64>();
+    }
     for op in &stage.ops {
         if has_weights {
             bytes.weights += op.matrices().into_iter().map(Tiles::bytes).sum::<u64>();
@@ -72,6 +75,7 @@ pub fn page_bytes(op: &Op, capacity: Capacity) -> u64 {
 fn vectors(op: &Op) -> Vec<&Vector> {
     match op {
         Op::RmsNorm { norm, .. } => vec![&norm.gain],
+        Op::LayerNorm { norm, .. } => vec![&norm.norm.gain, &norm.bias],
         Op::Matmul { linear, .. } => linear.bias.iter().collect(),
         Op::Attention { attention, .. } => {
             let norms = attention.query_norm.iter().chain(&attention.key_norm);
@@ -82,7 +86,12 @@ fn vectors(op: &Op) -> Vec<&Vector> {
             [&experts.gate.bias, &experts.up.bias, &experts.down.bias, &experts.scales].into_iter().flatten().collect()
         }
         Op::Scale { factor, .. } => vec![factor],
-        Op::Embed { .. } | Op::Lookup { .. } | Op::GatedActivation { .. } | Op::Add { .. } | Op::Softcap { .. } => {
+        Op::Embed { .. }
+        | Op::Lookup { .. }
+        | Op::GatedActivation { .. }
+        | Op::Gelu { .. }
+        | Op::Add { .. }
+        | Op::Softcap { .. } => {
             vec![]
         }
     }

@@ -43,6 +43,8 @@ pub(super) enum Weights {
     None,
     Factor(f32),
     Norm(LoadedNorm),
+    /// A norm and its bias.
+    LayerNorm(LoadedNorm, Vec<f32>),
     /// A head may share the model's output matrix.
     Linear(Arc<LoadedLinear>),
     Attention(Box<LoadedAttention>),
@@ -56,15 +58,19 @@ impl Weights {
         Ok(match op {
             Op::Scale { factor, .. } => Self::Factor(factor.read(file)?[0]),
             Op::RmsNorm { norm, .. } => Self::Norm(LoadedNorm::load(norm, file)?),
+            Op::LayerNorm { norm, .. } => Self::LayerNorm(LoadedNorm::load(&norm.norm, file)?, norm.bias.read(file)?),
             Op::Matmul { linear, .. } => Self::Linear(LoadedLinear::load(linear, reader)?.into()),
             Op::Attention { attention, .. } => {
                 Self::Attention(LoadedAttention::load(attention, capacity, file)?.into())
             }
             Op::DeltaNet { net, .. } => Self::DeltaNet(LoadedNet::load(net, file)?.into()),
             Op::Experts { experts, .. } => Self::Experts(LoadedExperts::load(experts, reader)?.into()),
-            Op::Embed { .. } | Op::Lookup { .. } | Op::GatedActivation { .. } | Op::Add { .. } | Op::Softcap { .. } => {
-                Self::None
-            }
+            Op::Embed { .. }
+            | Op::Lookup { .. }
+            | Op::GatedActivation { .. }
+            | Op::Gelu { .. }
+            | Op::Add { .. }
+            | Op::Softcap { .. } => Self::None,
         })
     }
 }
@@ -130,12 +136,27 @@ impl LoadedStage {
                 (&Op::RmsNorm { input, .. }, Weights::Norm(norm)) => {
                     elementwise::rms_norm(backend, read(input), norm, output);
                 }
+                (&Op::LayerNorm { input, .. }, Weights::LayerNorm(norm, bias)) => {
+                    elementwise::layer_norm(backend, read(input), norm, bias, output);
+                }
                 (&Op::Matmul { input, .. }, Weights::Linear(linear)) => {
                     let LoadedLinear { matrix, bias } = &**linear;
                     if matmul::takes_quantized_input(matrix.format) && quantized_value.replace(input) != Some(input) {
                         matmul::quantize(backend, read(input), matrix.columns, quantized.as_mut_slice());
                     }
                     matmul::matmul(backend, matrix, bias.as_deref(), read(input), quantized.as_slice(), output);
+                }
+                (
+                    &Op::Attention { query, keys: Keys::Own { key, value }, attention: ref own, .. },
+                    Weights::Attention(attention),
+                ) if own.is_bidirectional => {
+                    attention.run_texts(
+                        backend,
+                        batch,
+                        [query, key, value].map(read),
+                        workspace.as_mut_slice(),
+                        output,
+                    );
                 }
                 (&Op::Attention { query, keys, gate, .. }, Weights::Attention(attention)) => {
                     for (sequence, own) in batch.with_rows() {
@@ -175,6 +196,7 @@ impl LoadedStage {
                 (&Op::GatedActivation { gate, up, activation }, _) => {
                     elementwise::gated_activation(backend, activation, read(gate), read(up), output);
                 }
+                (&Op::Gelu { input }, _) => elementwise::gelu(backend, read(input), output),
                 (&Op::Add { left, right }, _) => elementwise::add(read(left), read(right), output),
                 (&Op::Scale { input, .. }, &Weights::Factor(factor)) => elementwise::scale(read(input), factor, output),
                 (&Op::Softcap { input, cap }, _) => elementwise::softcap(backend, read(input), cap, output),

@@ -238,6 +238,7 @@ fn stateful_program(fixture: &mut Fixture) -> Program {
         value_norm: None,
         rope: Rope::plain(RopeLayout::Adjacent, WIDTH, 100.0),
         window: Some(3),
+        is_bidirectional: false,
         sinks: None,
     };
     let attend = |keys| {
@@ -264,6 +265,8 @@ fn stateful_program(fixture: &mut Fixture) -> Program {
         vocabulary: 9,
         context: CAPACITY.context,
         pooling: None,
+        encoder: None,
+        readout: None,
     }
 }
 

@@ -1,7 +1,9 @@
 //! The building blocks that families share.
 
 use crate::Result;
-use crate::program::{Activation, Attention, Builder, Experts, Fusion, Keys, Linear, Role, StageBuilder, Value};
+use crate::program::{
+    Activation, Attention, Builder, Experts, Fusion, Keys, Linear, Pooling, Readout, Role, StageBuilder, Value,
+};
 
 pub fn input(model: &mut Builder<'_>, scale: f32) -> Result<()> {
     model.stage(Role::Input, |stage| stage.embed("token_embd", scale)).map(drop)
@@ -9,6 +11,9 @@ pub fn input(model: &mut Builder<'_>, scale: f32) -> Result<()> {
 
 /// Adds the output stage. Without an `output` tensor, the embedding is the output matrix too.
 pub fn output(model: &mut Builder<'_>, epsilon: f32) -> Result<()> {
+    if model.pooling()? == Some(Pooling::Rank) {
+        return pooled_output(model, Some(epsilon), &["cls.output"]);
+    }
     let matrix = if model.has("output.weight") { "output" } else { "token_embd" };
     let cap = model.optional_positive("final_logit_softcapping")?;
     let built = model.stage(Role::Output, |stage| {
@@ -17,6 +22,26 @@ pub fn output(model: &mut Builder<'_>, epsilon: f32) -> Result<()> {
         Ok(cap.map_or(logits, |cap| stage.softcap(logits, cap)))
     });
     built.map(drop)
+}
+
+/// Ends a model that has no logits: with an RMS norm if it has an `epsilon`, and after pooling with these `layers`.
+pub fn pooled_output(model: &mut Builder<'_>, epsilon: Option<f32>, layers: &[&str]) -> Result<()> {
+    let (mut readout, mut width) =
+        (Readout { layers: Vec::new(), ranks: model.pooling()? == Some(Pooling::Rank) }, model.width());
+    model.stage(Role::Output, |stage| {
+        for name in layers {
+            width = readout.layers.push_mut(stage.weights(name, width, None, 1)?).matrix.rows;
+        }
+        epsilon.map_or(Ok(Value::RESIDUAL), |epsilon| stage.rms_norm(Value::RESIDUAL, "output_norm", epsilon))
+    })?;
+    let says_yes_or_no =
+        model.key::<Vec<&str>>("classifier.output_labels")?.is_some_and(|labels| labels == ["yes", "no"]);
+    if readout.ranks && width != 1 + usize::from(says_yes_or_no) {
+        return Err(model
+            .variant(format_args!("a classifier of {width} labels, where a reranker has one, or \"yes\" and \"no\"")));
+    }
+    model.readout = Some(readout);
+    Ok(())
 }
 
 /// A stage that adds `branch` of the normed residual stream to that stream. Returns its index.

@@ -21,18 +21,38 @@ const KEYS: &[(&str, &str)] = &[
     ("rope.scaling.extrapolation_factor", "rope.scaling.yarn_ext_factor"),
 ];
 
+/// Values of `pooling_type`.
+const MEAN: u32 = 1;
+const RANK: u32 = 4;
+
+/// llama.cpp's name for the file's family.
+pub fn family<'a>(file: &Contents<'a>) -> &'a str {
+    match file.family {
+        "gptoss" => "gpt-oss",
+        "gemma3" if ["dense.0.weight", "dense_2.weight"].iter().any(|&name| file.tensors.contains_key(name)) => {
+            "gemma-embedding"
+        }
+        family => family,
+    }
+}
+
 pub fn translate(header: &Header) -> Result<Contents<'_>> {
     let mut file = Contents::new(header)?;
     file.tensors.retain(|name, _| !NOT_FOR_TEXT.iter().any(|start| name.starts_with(start)));
     leave_out_draft_layers(&mut file)?;
-    match file.family {
+    match family(&file) {
+        "bert" | "nomic-bert" => bert(&mut file)?,
+        "gemma-embedding" => gemma_embedding(&mut file)?,
         "gemma3" => gemma3(&mut file)?,
         "gemma4" => gemma4(&mut file)?,
-        "gpt-oss" | "gptoss" => gpt_oss(&mut file)?,
+        "gpt-oss" => gpt_oss(&mut file)?,
         "llama" => llama(&mut file)?,
         "phi3" => phi3(&mut file),
         "qwen35" | "qwen35moe" => rename(&mut file, &[("ssm_dt", "ssm_dt.bias")]),
         _ => {}
+    }
+    if file.key("pooling_type")? == Some(RANK) {
+        file.tensors.remove("output.weight");
     }
     for (theirs, ours) in KEYS {
         if let Some(value) = file.key(theirs)? {
@@ -113,6 +133,32 @@ pub fn assistant(header: &Header) -> Result<Option<Contents<'_>>> {
     let mut file = Contents::new(header)?;
     file.tensors.retain(|name, _| !name.starts_with("masked_embd_"));
     Ok(["gemma4-assistant", "gemma4_assistant"].contains(&file.family).then_some(file))
+}
+
+/// Older files do not say how they pool. sentence-transformers then takes the mean.
+fn bert(file: &mut Contents<'_>) -> Result<()> {
+    let usual = if file.tensors.contains_key("cls.output.weight") { RANK } else { MEAN };
+    let pooling = file.key::<u32>("pooling_type")?.filter(|&pooling| pooling != 0).unwrap_or(usual);
+    file.set("pooling_type", pooling);
+    file.tensors.retain(|name, _| pooling == RANK || !name.starts_with("cls."));
+    Ok(())
+}
+
+fn gemma_embedding(file: &mut Contents<'_>) -> Result<()> {
+    let pooling = file.key::<u32>("pooling_type")?.filter(|&pooling| pooling != 0).unwrap_or(MEAN);
+    file.set("pooling_type", pooling);
+    file.tensors.remove("output.weight");
+    if file.family == "gemma3" {
+        // Ollama stores it as Gemma 3, and does not go by the file for these two.
+        file.set("attention.causal", false);
+        file.set("attention.sliding_window_pattern", 6_u32);
+        for (theirs, ours) in [("dense.0", "dense_2"), ("dense.1", "dense_3"), ("norm", "output_norm")] {
+            let found = file.tensors.remove(&format!("{theirs}.weight"));
+            file.tensors.extend(found.map(|tensor| (format!("{ours}.weight"), tensor)));
+        }
+        gemma3(file)?;
+    }
+    Ok(())
 }
 
 fn gemma3(file: &mut Contents<'_>) -> Result<()> {

@@ -37,6 +37,7 @@ pub fn attention(model: &mut Builder<'_>, layout: RopeLayout) -> Result<Attentio
         value_norm: None,
         rope: rope(model, layout, head_size)?,
         window: None,
+        is_bidirectional: false,
         sinks: None,
     })
 }

@@ -1,5 +1,6 @@
 //! The model families: each is a function from a GGUF header to a [`Program`].
 
+mod bert;
 mod blocks;
 mod dialect;
 mod drafters;
@@ -29,10 +30,13 @@ type Family = fn(&mut Builder<'_>) -> Result<()>;
 
 /// Each family, by the file's `general.architecture`.
 const FAMILIES: &[(&str, Family)] = &[
+    ("bert", bert::build),
+    ("gemma-embedding", gemma3::embedding),
     ("gemma3", gemma3::build),
     ("gemma4", gemma4::build),
     ("gpt-oss", gpt_oss::build),
     ("llama", llama::build),
+    ("nomic-bert", bert::nomic),
     ("phi3", phi3::build),
     ("qwen2", qwen2::build),
     ("qwen3", qwen3::build),
@@ -44,7 +48,7 @@ const FAMILIES: &[(&str, Family)] = &[
 pub fn build(header: &Header) -> Result<Program> {
     variants::refuse_file(header.metadata())?;
     let file = dialect::translate(header)?;
-    let name = if file.family == "gptoss" { "gpt-oss" } else { file.family };
+    let name = dialect::family(&file);
     let family = FAMILIES.iter().find(|(known, _)| *known == name).map(|(_, family)| family);
     // Every obstacle is named at once, so that nobody downloads a second file only to meet the next obstacle.
     let obstacles: Vec<_> =
@@ -55,6 +59,7 @@ pub fn build(header: &Header) -> Result<Program> {
     variants::refuse(&file)?;
     let mut builder = Builder::new(&file)?;
     family(&mut builder)?;
+    variants::refuse_direction(&file, builder.encoder.is_some())?;
     builder.finish()
 }
 

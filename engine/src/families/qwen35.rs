@@ -43,7 +43,7 @@ pub fn draft_block(model: &mut Builder<'_>, program: &Program) -> Result<Head> {
     let output = Linear { matrix: matrix(model, "shared_head_head", program.output_matrix())?, bias: None };
     let final_norm = match model.has(&weight("shared_head_norm")) {
         true => norm(model, "shared_head_norm")?,
-        false => program.final_norm().clone(),
+        false => program.final_norm().expect("Qwen3.5 ends with a norm").clone(),
     };
 
     model.stage(Role::Bridge, |stage| stage.linear(Value::RESIDUAL, &name("eh_proj"), Some(width)))?;

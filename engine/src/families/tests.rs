@@ -8,9 +8,9 @@ use rand_chacha::ChaCha8Rng;
 use super::{FAMILIES, build, head_beside, own_head};
 use crate::fuzzing::{assert_within_tensors, check_plan};
 use crate::program::Program;
-use crate::synthetic::KINDS;
 use crate::synthetic::Shape;
 use crate::synthetic::drafters::{Layout, gemma, qwen};
+use crate::synthetic::{KINDS, POOLED_KINDS};
 use crate::{Error, Result};
 
 /// A header to damage. Every tensor is `f32`, so that any shape can be written.
@@ -133,17 +133,20 @@ fn odd_values() -> Vec<Value> {
 #[test]
 fn every_family_has_a_small_model() {
     for (family, _) in FAMILIES {
-        assert!(KINDS.iter().any(|kind| Shape::small(kind).family == *family), "{family}");
+        assert!(KINDS.iter().chain(POOLED_KINDS).any(|kind| Shape::small(kind).family == *family), "{family}");
     }
 }
 
 #[test]
 fn a_tensor_of_another_shape_is_an_error() {
-    for kind in KINDS {
+    for kind in KINDS.iter().chain(POOLED_KINDS) {
         let editable = Editable::new(kind);
         for (index, (name, dims)) in editable.tensors.iter().enumerate() {
-            // Only a tied embedding's rows answer to nothing else in the model.
-            let axes = (0..=dims.len()).filter(|&axis| (name.as_str(), axis) != ("token_embd.weight", 1));
+            // Only the rows of these answer to nothing else in the model.
+            let is_free = ["token_embd", "position_embd", "token_types", "dense_3"]
+                .iter()
+                .any(|own| *name == format!("{own}.weight"));
+            let axes = (0..=dims.len()).filter(|&axis| !is_free || axis != 1);
             for axis in axes {
                 let mut damaged = editable.clone();
                 let dims = &mut damaged.tensors[index].1;
@@ -158,7 +161,7 @@ fn a_tensor_of_another_shape_is_an_error() {
 #[test]
 fn a_damaged_header_is_refused_or_describes_a_model_within_its_tensors() {
     let (mut random, mut outcomes) = (ChaCha8Rng::seed_from_u64(1), [0; 2]);
-    for whole in KINDS.iter().map(|kind| Editable::new(kind)) {
+    for whole in KINDS.iter().chain(POOLED_KINDS).map(|kind| Editable::new(kind)) {
         for round in 0..1500 {
             let Some(built) = whole.damaged(&mut |limit| random.random_range(0..limit)).build() else { continue };
             outcomes[usize::from(built.is_ok())] += 1;
@@ -206,7 +209,9 @@ fn a_variant_that_would_run_wrongly_is_refused_by_name() {
     for (editable, words) in [
         (llama().with("attention.causal", false), "not causal (llama.attention.causal is false)"),
         (llama().with("attn_logit_softcapping", 50_f32), "cap on attention scores"),
-        (llama().with("pooling_type", 4_u32), "reranker"),
+        (llama().with("pooling_type", 5_u32), "pooling of type 5"),
+        (Editable::new("bert").with("attention.causal", true), "is causal (bert.attention.causal is true)"),
+        (Editable::new("bert-reranker").renamed("cls.weight", "v.weight"), "without its pooler"),
         (llama().with("attention.head_count", vec![3_u32, 1]), "llama.attention.head_count that differs"),
         (llama().with("hidden_activation", "relu"), "llama.hidden_activation is \"relu\""),
         (llama().with("use_parallel_residual", true), "side by side"),

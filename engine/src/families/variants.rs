@@ -43,7 +43,6 @@ const NUMBERS: &[(&str, &[f32], &str)] = &[
 
 /// The same for keys that are true or false.
 const TRUTHS: &[(&str, bool, &str)] = &[
-    ("attention.causal", true, "attention that is not causal"),
     ("expert_weights_norm", true, "experts' weights that do not add up to 1"),
     ("norm_top_k_prob", true, "experts' weights that do not add up to 1"),
     ("swin_norm", false, "its norms after each branch"),
@@ -84,13 +83,24 @@ pub fn refuse(file: &Contents<'_>) -> Result<()> {
             return refusal(key, &!neutral, what);
         }
     }
-    let own: &[_] = match file.family.starts_with("gemma") {
-        true => &["gelu", "gelu_new", "gelu_pytorch_tanh", "geglu"],
-        false => &["silu", "swish", "swiglu"],
+    let own: &[_] = match file.family {
+        "bert" => &["gelu"],
+        family if family.starts_with("gemma") => &["gelu", "gelu_new", "gelu_pytorch_tanh", "geglu"],
+        _ => &["silu", "swish", "swiglu"],
     };
     if let Some(name) = file.key::<&str>("hidden_activation")?.filter(|name| !own.contains(name)) {
         return refusal("hidden_activation", &format_args!("{name:?}"), "another activation");
     }
     let found = TENSORS.iter().find(|(name, _)| file.tensors.contains_key(*name));
     found.map_or(Ok(()), |(_, what)| Err(file.variant(what)))
+}
+
+/// Refuses a decoder whose tokens are to see ahead, and an encoder whose tokens are not.
+pub fn refuse_direction(file: &Contents<'_>, is_encoder: bool) -> Result<()> {
+    const KEY: &str = "attention.causal";
+    if file.key(KEY)? != Some(is_encoder) {
+        return Ok(());
+    }
+    let not = if is_encoder { "" } else { "not " };
+    Err(file.variant(format_args!("attention that is {not}causal ({} is {is_encoder})", file.key_name(KEY))))
 }

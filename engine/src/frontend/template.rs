@@ -1,6 +1,6 @@
 //! Which chat template a model gets, and what it can do with that.
 
-use crate::{ChatTemplate, Error, Header, Result, Tokenizer};
+use crate::{ChatTemplate, Error, Header, Pooling, Result, Tokenizer, families};
 
 /// A template that the user has put in the place of a model's own.
 #[derive(Debug, Clone)]
@@ -51,8 +51,11 @@ pub fn chat_template(
 /// What a model can do, in Ollama's words. Its template is found as by [`chat_template`].
 pub fn capabilities(header: &Header, chosen: Option<&ChosenTemplate>, stored: Option<&str>) -> Vec<&'static str> {
     let family = header.metadata().get::<&str>("general.architecture").ok().flatten().unwrap_or_default();
-    if matches!(header.metadata().get::<u32>(&format!("{family}.pooling_type")), Ok(Some(1..))) {
-        return vec!["embedding"];
+    let says_it_pools = matches!(header.metadata().get::<u32>(&format!("{family}.pooling_type")), Ok(Some(1..)));
+    match families::build(header).ok().and_then(|program| program.pooling) {
+        Some(Pooling::Rank) => return vec!["rerank"],
+        pooling if pooling.is_some() || says_it_pools => return vec!["embedding"],
+        _ => {}
     }
     let tokenizer = Tokenizer::new(header.metadata()).ok();
     let found = tokenizer.and_then(|tokenizer| chat_template(header, &tokenizer, chosen, stored).ok()?);

@@ -142,6 +142,7 @@ impl Kernels {
             value_norm: None,
             rope: program::Rope::plain(layout, dimensions, base),
             window: None,
+            is_bidirectional: false,
             sinks: None,
         };
         let [key, value, width] = [0, 1, 2].map(|part| (heads + part * kv_heads) * head_size);

@@ -17,7 +17,7 @@ pub struct Footprint {
     pub head: Vec<Option<usize>>,
     /// Whether the input stage shares the output stage's weights when both are on one device.
     pub tied: bool,
-    /// Whether the input stage reads tables that stay in the file, which only the CPU can do.
+    /// Whether the input stage must be the CPU's: it reads tables that stay in the file, or the model has a readout.
     pub input_on_cpu: bool,
     pub gpus: Vec<DeviceFootprint>,
     pub cpu: DeviceFootprint,

@@ -30,6 +30,8 @@ use crate::{Error, Result};
 /// does. The context then grows into the memory that is left.
 const CONTEXTS: [usize; 5] = [USUAL_CONTEXT, 7168, 6144, 5120, 4096];
 pub(crate) const USUAL_CONTEXT: usize = 8192;
+/// An encoder's layers are placed for this, which is all that most read.
+const ENCODERS_CONTEXT: usize = 512;
 
 /// What the caller's options ask of a plan.
 #[derive(Debug, Clone, Copy)]
@@ -39,6 +41,8 @@ pub(crate) struct Demands {
     pub outgrows_context: bool,
     /// The longest context that the model was trained for.
     pub model_context: usize,
+    /// Whether a step must hold a whole context.
+    pub is_encoder: bool,
     pub batch: usize,
     pub cache_type: CacheType,
     pub gpu_layers: Option<usize>,
@@ -48,7 +52,7 @@ pub(crate) struct Demands {
 
 impl Demands {
     fn capacity(&self, context: usize) -> Capacity {
-        Capacity::whole(context, self.batch.min(context), self.cache_type)
+        Capacity::whole(context, if self.is_encoder { context } else { self.batch.min(context) }, self.cache_type)
     }
 }
 
@@ -80,9 +84,9 @@ pub(crate) fn plan(sizer: &Sizer<'_>, machine: &Machine, demands: &Demands) -> R
     if machine.gpus.is_empty() && demands.gpu_layers.is_some_and(|layers| layers > 0) {
         return Err(Error::NoSuchDevice("layers were asked for on a GPU, and there is no GPU to use".into()));
     }
-    let mut contexts = demands
-        .context
-        .map_or(CONTEXTS.map(|context| context.min(demands.model_context)).to_vec(), |asked| vec![asked]);
+    let usual = if demands.is_encoder { &[ENCODERS_CONTEXT][..] } else { &CONTEXTS };
+    let usual = usual.iter().map(|&context| context.min(demands.model_context));
+    let mut contexts = demands.context.map_or_else(|| usual.collect(), |asked| vec![asked]);
     contexts.dedup();
 
     // The context is shortened to put more on GPUs, or on the better kind of GPU, but not to shift work between two of

@@ -18,6 +18,7 @@ const DEMANDS: Demands = Demands {
     context: None,
     outgrows_context: false,
     model_context: 32_768,
+    is_encoder: false,
     batch: 512,
     cache_type: CacheType::F16,
     gpu_layers: None,

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Keeping, PAGE};
+use super::{Keeping, PAGE, Pooling};
 use crate::sample::{Draw, Logprobs};
 
 /// The tokens in one tile of a GPU's mat-vec kernels, in which a lane keeps each token's sums in registers. A longer
@@ -110,6 +110,8 @@ pub enum Wanted {
     Logits(usize),
     /// Every row's hidden state.
     Hidden,
+    /// One vector: its rows' hidden states, pooled and then put through the model's [`Readout`](super::Readout).
+    Pooled(Pooling),
 }
 
 /// One result of a batch for one of its sequences. All its numbers are finite.
@@ -120,7 +122,7 @@ pub enum Outcome {
     Scored(Logprobs),
     /// One row's logits.
     Logits(Vec<f32>),
-    /// `[tokens, width]`
+    /// `[tokens, width]`, or the one vector that they were pooled into.
     Hidden(Vec<f32>),
     /// The hidden states of its last rows, which a model with a head adds to what is wanted. They are not checked.
     ForHead(Vec<Vec<f32>>),
@@ -198,7 +200,7 @@ impl Batch {
         let mut outputs = Vec::new();
         for (index, (sequence, rows)) in self.with_rows().enumerate() {
             let draws = match &sequence.wanted {
-                Wanted::Nothing | Wanted::Hidden => continue,
+                Wanted::Nothing | Wanted::Hidden | Wanted::Pooled(_) => continue,
                 Wanted::Tokens(draws) => draws.iter().map(Some).collect(),
                 Wanted::Logits(count) => vec![None; *count],
             };
@@ -218,7 +220,8 @@ impl Wanted {
             Self::Nothing => 0,
             Self::Tokens(draws) => draws.len(),
             Self::Logits(count) => *count,
-            Self::Hidden => rows,
+            Self::Pooled(Pooling::Last) => 1,
+            Self::Hidden | Self::Pooled(_) => rows,
         }
     }
 }

@@ -4,7 +4,8 @@ use onecopy_loader::gguf::{FromValue, Tensor};
 use onecopy_loader::quant::Format;
 
 use super::{
-    Contents, Head, MAX_TABLES, Matrix, Norm, Pooling, Program, Role, Selection, Stage, Table, Vector, WIDTH_MULTIPLE,
+    Contents, Encoder, Head, LayerNorm, MAX_ENCODED, MAX_TABLES, Matrix, Norm, Pooling, Program, Readout, Role,
+    Selection, Stage, Table, Vector, WIDTH_MULTIPLE,
 };
 use crate::{Error, Result};
 
@@ -22,13 +23,15 @@ pub struct Builder<'a> {
     pub(super) stream: usize,
     pub(super) stages: Vec<Stage>,
     pub(super) tables: Vec<Table>,
+    pub encoder: Option<Encoder>,
+    pub readout: Option<Readout>,
     used: HashSet<&'a str>,
 }
 
 impl<'a> Builder<'a> {
     pub fn new(file: &'a Contents<'a>) -> Result<Self> {
-        let mut builder =
-            Self { file, width: 0, stream: 0, stages: Vec::new(), tables: Vec::new(), used: HashSet::new() };
+        let (stages, tables, encoder, readout, used) = Default::default();
+        let mut builder = Self { file, width: 0, stream: 0, stages, tables, encoder, readout, used };
         builder.width = builder.count("embedding_length")?;
         Ok(Self { stream: builder.width, ..builder })
     }
@@ -115,6 +118,23 @@ impl<'a> Builder<'a> {
         self.file.tensors.contains_key(tensor)
     }
 
+    /// How many rows a tensor has, if it is there.
+    pub fn rows_of(&self, tensor: &str) -> Option<usize> {
+        Some(self.file.tensors.get(tensor)?.dims.get(1).map_or(1, |&rows| rows as usize))
+    }
+
+    /// How its hidden states are pooled, if it is a model for embeddings or a reranker.
+    pub fn pooling(&self) -> Result<Option<Pooling>> {
+        Ok(Some(match self.key::<u32>("pooling_type")? {
+            None | Some(0) => return Ok(None),
+            Some(1) => Pooling::Mean,
+            Some(2) => Pooling::First,
+            Some(3) => Pooling::Last,
+            Some(4) => Pooling::Rank,
+            Some(other) => return Err(self.variant(format_args!("pooling of type {other}"))),
+        }))
+    }
+
     /// The matrices in tensor `name`, a stack of `count`, as one. With no `rows` given, the tensor's shape decides.
     pub fn matrix(&mut self, name: &str, columns: usize, rows: Option<usize>, count: usize) -> Result<Matrix> {
         let (tensor, format) = self.take(name)?;
@@ -159,6 +179,11 @@ impl<'a> Builder<'a> {
         self.has(name).then(|| self.vector(name, dims)).transpose()
     }
 
+    pub fn layer_norm(&mut self, name: &str, len: usize, epsilon: f32) -> Result<LayerNorm> {
+        let [gain, bias] = ["weight", "bias"].map(|part| self.vector(&format!("{name}.{part}"), &[len]));
+        Ok(LayerNorm { norm: Norm { gain: gain?, epsilon }, bias: bias? })
+    }
+
     /// Adds a table that stays in the file, and returns its index.
     pub fn table(&mut self, name: &str, columns: usize, scale: f32) -> Result<usize> {
         assert!(self.tables.len() < MAX_TABLES);
@@ -201,15 +226,11 @@ impl<'a> Builder<'a> {
         // A file that has had YaRN added may still give the context from before that.
         let stretched = self.stages.iter().filter_map(|stage| stage.attention()?.0.rope.yarn_context());
         let context = stretched.fold(self.positive::<u32>("context_length", None)? as usize, usize::max);
-        let pooling = match self.key::<u32>("pooling_type")? {
-            None | Some(0) => None,
-            Some(1) => Some(Pooling::Mean),
-            Some(2) => Some(Pooling::First),
-            Some(3) => Some(Pooling::Last),
-            Some(other) => return Err(self.variant(format_args!("pooling of type {other}, such as a reranker has"))),
-        };
-        let Self { stages, tables, width, .. } = self;
-        Ok(Program { context, pooling, stages, tables, width, vocabulary, head: None })
+        let longest =
+            |encoder: &Encoder| encoder.positions.as_ref().map_or(MAX_ENCODED, |table| table.rows.min(MAX_ENCODED));
+        let (context, pooling) = (context.min(self.encoder.as_ref().map_or(context, longest)), self.pooling()?);
+        let Self { stages, tables, width, encoder, readout, .. } = self;
+        Ok(Program { context, pooling, stages, tables, width, vocabulary, encoder, readout, head: None })
     }
 }
 

@@ -81,18 +81,20 @@ fn most_pages(positions: usize) -> usize {
 }
 
 impl Op {
-    /// The state that it keeps itself, if any. Attention over an earlier stage's cache keeps none.
+    /// The state that it keeps itself, if any. Attention over an earlier stage's cache keeps none, nor does an encoder's.
     pub fn keeping(&self, capacity: Capacity) -> Option<Keeping> {
         match self {
             Self::Attention { keys: Keys::Own { .. }, attention, .. } => {
-                Some(Keeping::of_attention(attention.window, capacity))
+                (!attention.is_bidirectional).then(|| attention.keeping(capacity))
             }
             Self::DeltaNet { .. } => Some(Keeping::Recurrent),
             Self::Attention { keys: Keys::Shared { .. }, .. }
             | Self::Embed { .. }
             | Self::Lookup { .. }
             | Self::RmsNorm { .. }
+            | Self::LayerNorm { .. }
             | Self::Matmul { .. }
+            | Self::Gelu { .. }
             | Self::Experts { .. }
             | Self::GatedActivation { .. }
             | Self::Add { .. }

@@ -4,9 +4,11 @@ mod batch;
 mod builder;
 mod capacity;
 mod contents;
+mod encoder;
 mod head;
 mod keeping;
 mod op;
+mod pooling;
 mod reader;
 mod rope;
 mod stage_builder;
@@ -19,16 +21,18 @@ pub use batch::{
 pub use builder::{Builder, MAX_DIMENSION, has_shape};
 pub use capacity::{CacheType, Capacity, StageBytes, StreamedBytes};
 pub use contents::Contents;
+pub use encoder::{Encoder, MAX_ENCODED, scratch_pages};
 pub use head::Head;
 pub use keeping::{Keeping, PAGE};
 pub use op::{
     Activation, Attention, DeltaNet, Experts, Keys, MAX_DELTA_SIZE, MAX_EXPERTS, MAX_HEAD_SIZE, MAX_USED_EXPERTS, Op,
     TAPS,
 };
+pub use pooling::{EmbeddingSum, Pooling, Readout};
 pub use reader::WeightReader;
 pub use rope::{Rope, RopeLayout, Yarn};
 pub use stage_builder::{Fusion, StageBuilder};
-pub use weights::{Linear, Matrix, Norm, Selection, Table, Vector, spanning};
+pub use weights::{LayerNorm, Linear, Matrix, Norm, Selection, Table, Vector, spanning};
 
 /// Every row of a matrix is a multiple of this long, so that kernels need no ragged edge along a row.
 pub const WIDTH_MULTIPLE: usize = 32;
@@ -55,19 +59,10 @@ pub struct Program {
     pub context: usize,
     /// How hidden states are pooled, if it is a model for embeddings.
     pub pooling: Option<Pooling>,
+    pub encoder: Option<Encoder>,
+    /// A model that has this has no logits, and its output stage is at most a norm.
+    pub readout: Option<Readout>,
     pub head: Option<Head>,
-}
-
-/// How the hidden states of a text's tokens become one embedding.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Pooling {
-    /// The average of the tokens' states.
-    Mean,
-    /// The first token's state, which GGUF calls CLS.
-    First,
-    /// The last token's state, which has seen all the others. Qwen3's embedding models use this.
-    Last,
 }
 
 /// The part of a model that is placed as a whole. At most one of its ops has a cache or a state.
@@ -105,12 +100,23 @@ impl Value {
 }
 
 impl Program {
-    /// The norm that turns the last layer's residual stream into hidden states.
-    pub fn final_norm(&self) -> &Norm {
-        match self.stages.last().and_then(|output| output.ops.first()) {
-            Some(Op::RmsNorm { norm, .. }) => norm,
-            _ => unreachable!("every family's output stage begins with a norm"),
+    /// The norm that turns the last layer's residual stream into hidden states. BERT's last layer has its own.
+    pub fn final_norm(&self) -> Option<&Norm> {
+        match self.stages.last()?.ops.first()? {
+            Op::RmsNorm { norm, .. } => Some(norm),
+            _ => None,
         }
+    }
+
+    /// The layers that follow pooling.
+    pub fn readout_layers(&self) -> impl Iterator<Item = &Linear> {
+        self.readout.iter().flat_map(|readout| &readout.layers)
+    }
+
+    /// How many numbers an embedding has.
+    pub fn embedding_width(&self) -> usize {
+        let last = self.readout_layers().last().map_or(self.width, |linear| linear.matrix.rows);
+        if self.pooling == Some(Pooling::Rank) { 1 } else { last }
     }
 
     /// The most tokens that a text can have before RoPE takes its long factors, if it has any.
@@ -126,7 +132,7 @@ impl Program {
     }
 
     pub fn output_matrix(&self) -> &Matrix {
-        self.stages.last().and_then(Stage::last_matrix).expect("every family's output stage has a matrix")
+        self.stages.last().and_then(Stage::last_matrix).expect("a model that has logits has an output matrix")
     }
 
     /// Whether the embedding is the output matrix too.

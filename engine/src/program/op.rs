@@ -1,6 +1,6 @@
 //! What each op computes. Both executors follow these definitions.
 
-use super::{Linear, MAX_GUESS, Matrix, Norm, Rope, Table, Value, Vector};
+use super::{Capacity, Keeping, LayerNorm, Linear, MAX_GUESS, Matrix, Norm, Rope, Table, Value, Vector};
 
 /// The most dimensions in an attention head.
 pub const MAX_HEAD_SIZE: usize = 512;
@@ -27,11 +27,15 @@ pub enum Op {
         input: Value,
         norm: Norm,
     },
+    LayerNorm {
+        input: Value,
+        norm: LayerNorm,
+    },
     Matmul {
         input: Value,
         linear: Linear,
     },
-    /// Causal attention, times `sigmoid(gate)`.
+    /// Attention, times `sigmoid(gate)`.
     Attention {
         query: Value,
         keys: Keys,
@@ -57,6 +61,10 @@ pub enum Op {
         gate: Value,
         up: Value,
         activation: Activation,
+    },
+    /// `input Φ(input)`, where Φ is the normal distribution's. This is GELU itself, and not its tanh form.
+    Gelu {
+        input: Value,
     },
     /// `left + right`
     Add {
@@ -113,8 +121,18 @@ pub struct Attention {
     pub rope: Rope,
     /// A token sees this many positions, its own the last.
     pub window: Option<usize>,
+    /// Whether a token also sees the rest of its text, or with a window as far ahead as back. It is so in an
+    /// [`Encoder`](super::Encoder).
+    pub is_bidirectional: bool,
     /// For each head, a score that joins the softmax and has no value.
     pub sinks: Option<Vector>,
+}
+
+impl Attention {
+    /// How its pages are numbered.
+    pub fn keeping(&self, capacity: Capacity) -> Keeping {
+        Keeping::of_attention(self.window.filter(|_| !self.is_bidirectional), capacity)
+    }
 }
 
 /// Gated DeltaNet. For each token, `mixed` goes through a causal convolution of each channel and SiLU, and each head's
@@ -185,7 +203,9 @@ impl Op {
         match *self {
             Self::Embed { .. } | Self::Lookup { .. } => vec![],
             Self::RmsNorm { input, .. }
+            | Self::LayerNorm { input, .. }
             | Self::Matmul { input, .. }
+            | Self::Gelu { input }
             | Self::Scale { input, .. }
             | Self::Softcap { input, .. } => vec![input],
             Self::Attention { query, keys: Keys::Own { key, value }, gate, .. } => {

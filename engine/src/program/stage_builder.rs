@@ -1,6 +1,6 @@
 use super::{
-    Activation, Attention, Builder, DeltaNet, Experts, Keys, Linear, MAX_DELTA_SIZE, MAX_EXPERTS, MAX_HEAD_SIZE,
-    MAX_USED_EXPERTS, Norm, Op, Role, Stage, Table, Value, Vector, WIDTH_MULTIPLE,
+    Activation, Attention, Builder, DeltaNet, Experts, Keys, LayerNorm, Linear, MAX_DELTA_SIZE, MAX_EXPERTS,
+    MAX_HEAD_SIZE, MAX_USED_EXPERTS, Norm, Op, Role, Stage, Table, Value, Vector, WIDTH_MULTIPLE,
 };
 use crate::{Error, Result};
 
@@ -127,6 +127,16 @@ impl StageBuilder<'_, '_> {
         self.push(Op::RmsNorm { input, norm }, self.width(input))
     }
 
+    pub fn layer_norm(&mut self, input: Value, name: &str, epsilon: f32) -> Result<Value> {
+        let norm = self.model.layer_norm(&self.full_name(name), self.width(input), epsilon)?;
+        Ok(self.centred_norm(input, norm))
+    }
+
+    pub fn centred_norm(&mut self, input: Value, norm: LayerNorm) -> Value {
+        assert_eq!([norm.norm.gain.len, norm.bias.len], [self.width(input); 2]);
+        self.push(Op::LayerNorm { input, norm }, self.width(input))
+    }
+
     /// A matrix, and its bias if the file has one. With no `rows` given, the tensor's shape decides.
     pub fn linear(&mut self, input: Value, name: &str, rows: Option<usize>) -> Result<Value> {
         let linear = self.weights(name, self.width(input), rows, 1)?;
@@ -201,6 +211,10 @@ impl StageBuilder<'_, '_> {
     pub fn gated_activation(&mut self, gate: Value, up: Value, activation: Activation) -> Value {
         assert!([1, self.width(up)].contains(&self.width(gate)));
         self.push(Op::GatedActivation { gate, up, activation }, self.width(up))
+    }
+
+    pub fn gelu(&mut self, input: Value) -> Value {
+        self.push(Op::Gelu { input }, self.width(input))
     }
 
     pub fn add(&mut self, left: Value, right: Value) -> Value {

@@ -173,6 +173,13 @@ pub struct Norm {
     pub epsilon: f32,
 }
 
+/// `norm(x - mean(x)) + bias`
+#[derive(Debug, Clone)]
+pub struct LayerNorm {
+    pub norm: Norm,
+    pub bias: Vector,
+}
+
 /// A row for each token of the vocabulary.
 #[derive(Debug, Clone)]
 pub struct Table {

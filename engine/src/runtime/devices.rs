@@ -1,17 +1,15 @@
 //! The executors that a model's stages are on, and the time that a frame allows them.
 
 use std::ops::Range;
-use std::sync::Arc;
 use std::task::{Poll, ready};
 use std::time::Duration;
 
-use onecopy_loader::gguf::Gguf;
-
+use super::encoder::LoadedEncoder;
 use super::head::LoadedHead;
 use super::segments::{Segments, runs, segments};
 use crate::plan::Target;
 use crate::platform::Instant;
-use crate::program::{Program, Role};
+use crate::program::{Program, Role, WeightReader};
 use crate::{Result, cpu, gpu};
 
 /// What one call of `poll` may spend.
@@ -50,7 +48,9 @@ pub struct Devices {
     /// The time that the present frame may spend, or `None` while the caller can wait.
     pub allowance: Option<Allowance>,
     pub tables: cpu::Tables,
-    pub final_norm: cpu::LoadedNorm,
+    pub encoder: Option<LoadedEncoder>,
+    pub final_norm: Option<cpu::LoadedNorm>,
+    pub readout: Option<cpu::LoadedReadout>,
     pub head: Option<LoadedHead>,
     pub width: usize,
     pub vocabulary: usize,
@@ -62,9 +62,10 @@ impl Devices {
         targets: &[Target],
         gpus: Vec<Option<gpu::Executor>>,
         cpu: cpu::Executor,
-        file: &Arc<Gguf>,
+        thread_count: Option<usize>,
+        reader: &WeightReader<'_>,
     ) -> Result<Self> {
-        let Program { width, vocabulary, .. } = *program;
+        let (&Program { width, vocabulary, .. }, file) = (program, reader.file);
         Ok(Self {
             gpus,
             cpu,
@@ -72,7 +73,12 @@ impl Devices {
             roles: program.stages.iter().map(|stage| stage.role).collect(),
             allowance: None,
             tables: cpu::Tables(program.tables.clone()),
-            final_norm: cpu::LoadedNorm::load(program.final_norm(), file)?,
+            encoder: LoadedEncoder::load(program, file)?,
+            final_norm: program.final_norm().map(|norm| cpu::LoadedNorm::load(norm, file)).transpose()?,
+            readout: program
+                .readout
+                .as_ref()
+                .map_or(Ok(None), |own| cpu::LoadedReadout::load(own, thread_count, reader))?,
             head: LoadedHead::load(program, targets, file)?,
             width,
             vocabulary,

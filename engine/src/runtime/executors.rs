@@ -119,6 +119,11 @@ impl Runner for Executors {
         let paced = |devices: &mut Devices, rows: usize| {
             devices.gpus().try_fold(rows, |rows, gpu| gpu.step_limit(sequences, rows, arithmetic, allowance))
         };
+        if devices.encoder.is_some() {
+            let (limit, mut texts) = (paced(devices, wished)?, sequences.iter().map(Range::len));
+            let ends = std::iter::successors(texts.next(), |end| Some(end + texts.next()?));
+            return Ok(ends.take_while(|&end| end <= limit).last().unwrap_or(sequences[0].len()));
+        }
         if allowance.is_some() && devices.cpu.kernels().is_some() {
             let streams_all = |devices: &Devices, rows: usize| {
                 is_matmul && devices.streams_all(rows, &Vec::from_iter(first_rows(sequences, rows)))
@@ -170,6 +175,9 @@ impl Runner for Executors {
         self.failure.clone().map_or(Ok(()), Err)?;
         self.flights.retain_mut(|flight| !flight.is_spent(&mut self.devices));
         let (ticket, index) = (Ticket::default(), self.flights.len());
+        if self.devices.encoder.is_some() {
+            batch.deal_scratch_pages();
+        }
         let samples = batch.outputs().iter().any(|output| output.draw.is_some());
         let route = match (&self.devices.head, batch.arithmetic) {
             (Some(head), _) if batch.is_for_head() => head.segments.clone(),

@@ -10,7 +10,7 @@ use super::runner::Stub;
 use super::segments::Segments;
 use crate::gpu::{Fetched, Inputs, QueuedStep, Start};
 use crate::plan::Target;
-use crate::program::{Batch, MAX_GUESS, MAX_LOGIT_ROWS, MAX_SEQUENCES, Outcome, Wanted};
+use crate::program::{Batch, EmbeddingSum, MAX_GUESS, MAX_LOGIT_ROWS, MAX_SEQUENCES, Outcome, Wanted};
 use crate::sample::{Logprobs, require_finite};
 use crate::{Error, Result};
 
@@ -73,13 +73,14 @@ impl Flight {
         if devices.segments[0].0 == Target::Cpu {
             self.residual.resize(batch.rows() * devices.width, 0.0);
             devices.cpu.run(0..1, batch, &mut self.table_rows, &mut self.residual)?;
+            devices.encoder.iter().try_for_each(|encoder| encoder.add_to(batch, &mut self.residual))?;
             self.stages.start = 1;
         }
         // A head needs the hidden states of the rows that have an outcome, and of all rows to fill its own cache.
         let fills_head = devices.head.as_ref().is_some_and(|head| head.has_cache());
         self.owes_hidden = fills_head
             || devices.head.is_some() && !self.outputs.is_empty()
-            || batch.sequences.iter().any(|sequence| matches!(sequence.wanted, Wanted::Hidden));
+            || batch.sequences.iter().any(|sequence| matches!(sequence.wanted, Wanted::Hidden | Wanted::Pooled(_)));
         match devices.last_feed_forward() {
             Some(stage) if self.outputs.is_empty() && !self.owes_hidden => self.stages.end = stage,
             Some(_) if !fills_head => self.kept = kept_rows(batch),
@@ -131,7 +132,7 @@ impl Flight {
         } else if !self.stages.is_empty() {
             ready!(if self.batch.is_for_head() { self.run_head(devices) } else { self.run_layers(devices) })?;
         } else if std::mem::take(&mut self.owes_hidden) {
-            self.give_hidden(devices);
+            self.give_hidden(devices)?;
         } else {
             ready!(self.run_output(devices))?;
         }
@@ -250,25 +251,43 @@ impl Flight {
         self.outcomes.extend(self.batch.outputs()[outputs].iter().map(|output| output.sequence).zip(outcomes));
     }
 
-    fn give_hidden(&mut self, devices: &Devices) {
+    fn give_hidden(&mut self, devices: &Devices) -> Result<()> {
         if self.batch.is_for_head() {
-            return self.outcomes.push((0, Ok(Outcome::Hidden(std::mem::take(&mut self.residual)))));
+            self.outcomes.push((0, Ok(Outcome::Hidden(std::mem::take(&mut self.residual)))));
+            return Ok(());
         }
         let normed = |rows: Range<usize>| {
             let mut states = self.residual[rows.start * devices.width..rows.end * devices.width].to_vec();
-            states.chunks_exact_mut(devices.width).for_each(|row| devices.final_norm.apply(row));
+            if let Some(norm) = &devices.final_norm {
+                states.chunks_exact_mut(devices.width).for_each(|row| norm.apply(row));
+            }
             states
         };
+        let hidden = |states: Vec<f32>| require_finite(&states).map(|()| Outcome::Hidden(states));
+        let (mut texts, mut pooled) = (Vec::new(), Vec::new());
         for (index, (sequence, rows)) in self.batch.with_rows().enumerate() {
-            if let Wanted::Hidden = sequence.wanted {
-                let states = normed(rows);
-                self.outcomes.push((index, require_finite(&states).map(|()| Outcome::Hidden(states))));
-            } else if let Some(head) = &devices.head {
-                let count =
-                    if head.has_cache() { rows.len() } else { sequence.wanted.last_rows(rows.len()).min(MAX_GUESS) };
-                let states = (rows.end - count..rows.end).map(|row| normed(row..row + 1));
-                self.outcomes.push((index, Ok(Outcome::ForHead(states.collect()))));
+            let last = |count: usize| rows.end - count..rows.end;
+            match (&sequence.wanted, &devices.head) {
+                (Wanted::Hidden, _) => self.outcomes.push((index, hidden(normed(rows)))),
+                (wanted @ &Wanted::Pooled(pooling), _) => {
+                    let mut sum = EmbeddingSum::new(devices.width, pooling);
+                    sum.add(&normed(last(wanted.last_rows(rows.len()))));
+                    pooled.extend(sum.embedding());
+                    texts.push(index);
+                }
+                (wanted, Some(head)) => {
+                    let count = if head.has_cache() { rows.len() } else { wanted.last_rows(rows.len()).min(MAX_GUESS) };
+                    let states = last(count).map(|row| normed(row..row + 1));
+                    self.outcomes.push((index, Ok(Outcome::ForHead(states.collect()))));
+                }
+                _ => {}
             }
         }
+        if !texts.is_empty() {
+            let pooled = if let Some(readout) = &devices.readout { readout.run(pooled)? } else { pooled };
+            let vectors = pooled.chunks(pooled.len() / texts.len()).map(|vector| hidden(vector.to_vec()));
+            self.outcomes.extend(texts.into_iter().zip(vectors));
+        }
+        Ok(())
     }
 }

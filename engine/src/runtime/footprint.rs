@@ -18,9 +18,10 @@ pub fn footprint(
         Ok(DeviceFootprint { stages: stages.collect::<Result<_>>()?, fixed: gpu::FIXED_BYTES })
     };
     let on_cpu = stages.clone().map(|stage| cpu::stage_bytes(program, stage, capacity)).collect();
-    // A software device runs on the CPU's own cores, and is slower than the CPU's kernels.
+    // A software device runs on the CPU's own cores, and is slower than the CPU's kernels. An encoder has no pages to stream.
     let streaming = profiles
         .first()
+        .filter(|_| program.encoder.is_none())
         .and_then(|best| Some((best, stream_tokens.or((!best.software).then_some(gpu::STREAM_TOKENS))?)));
     let streamable = streaming.map(|(profile, tokens)| gpu::streamed_bytes(program, capacity, profile, tokens));
     Ok(Footprint {
@@ -29,7 +30,7 @@ pub fn footprint(
         token_bytes: program.stages.iter().map(|stage| stage.ops.iter().map(Op::token_bytes).sum()).collect(),
         head: stages.clone().skip(program.stages.len()).map(|stage| program.companion(stage)).collect(),
         tied: program.ties_embedding(),
-        input_on_cpu: !program.tables.is_empty(),
+        input_on_cpu: !program.tables.is_empty() || program.readout.is_some(),
         gpus: profiles.iter().map(on_gpu).collect::<Result<_>>()?,
         cpu: DeviceFootprint { stages: on_cpu, fixed: 0 },
     })

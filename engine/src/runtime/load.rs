@@ -99,7 +99,8 @@ impl Planner<'_> {
         let (program, targets) = (&self.program, &plan.placement.targets);
         let loads_embedding = targets[0] != Target::Cpu && !program.ties_embedding();
         let loaded = (usize::from(!loads_embedding)..targets.len()).filter(|&stage| program.lender(stage).is_none());
-        let total = loaded.flat_map(|stage| program.stage(stage).matrices()).map(Matrix::bytes).sum();
+        let matrices = loaded.flat_map(|stage| program.stage(stage).matrices());
+        let total = matrices.chain(program.readout_layers().map(|linear| &linear.matrix)).map(Matrix::bytes).sum();
         let read = AtomicU64::new(0);
         let in_ram = plan.pools.last().map_or(0, |ram| ram.bytes.total());
         let reader = WeightReader {
@@ -154,7 +155,7 @@ impl Planner<'_> {
         let on_cpu = plan.placement.stages_on(Target::Cpu);
         let cpu = cpu::Executor::load(&self.program, &on_cpu, plan.capacity(), self.options.threads, reader)?;
         contexts.iter_mut().zip(&gpus).filter(|(_, gpu)| gpu.is_none()).for_each(|(context, _)| *context = None);
-        let devices = Devices::new(&self.program, &plan.placement.targets, gpus, cpu, reader.file)?;
+        let devices = Devices::new(&self.program, &plan.placement.targets, gpus, cpu, self.options.threads, reader)?;
         Ok(Executors::new(devices, plan.batch))
     }
 

@@ -11,7 +11,7 @@ use super::load::{LoadEvent, tell};
 use super::planner::Planner;
 use crate::gpu::{self, Context, Upload};
 use crate::plan::{Plan, Target};
-use crate::program::WeightReader;
+use crate::program::{Vector, WeightReader};
 use crate::state::Account;
 use crate::{Error, Result};
 
@@ -57,13 +57,19 @@ impl Planner<'_> {
         Ok((plan, account, executors))
     }
 
-    /// Keeps the last norm, and the tables whose rows the CPU would read from a file at each step.
+    /// Keeps what the host computes with, and the tables whose rows the CPU would read from a file at each step.
     fn keep_what_the_cpu_reads(&self, plan: &Plan, stream: &mut GgufStream<impl AsyncRead + Unpin>) -> Result<()> {
         let program = &self.program;
         let tables =
             program.tables.iter().chain((plan.placement.targets[0] == Target::Cpu).then(|| program.embedding()));
-        let tables = tables.map(|table| table.matrix.bytes_in_file(0..table.matrix.rows));
-        let kept = Vec::from_iter(tables.chain([program.final_norm().gain.bytes_in_file()]));
+        let (encoder, readout) = (program.encoder.iter(), || program.readout_layers());
+        let matrices = (tables.map(|table| &table.matrix).chain(readout().map(|linear| &linear.matrix)))
+            .chain(encoder.clone().flat_map(|encoder| &encoder.positions));
+        let vectors =
+            (program.final_norm().map(|norm| &norm.gain).into_iter().chain(readout().flat_map(|linear| &linear.bias)))
+                .chain(encoder.flat_map(|encoder| &encoder.token_types));
+        let matrices = matrices.map(|matrix| matrix.bytes_in_file(0..matrix.rows));
+        let kept = Vec::from_iter(matrices.chain(vectors.map(Vector::bytes_in_file)));
         let bytes = kept.iter().map(|range| range.end - range.start).sum();
         let planned = plan.pools.last().map_or(0, |ram| ram.bytes.total());
         if planned + bytes <= self.machine.ram && kept.into_iter().all(|range| stream.keep(range)) {

@@ -3,6 +3,7 @@
 pub mod bandwidths;
 mod devices;
 pub mod drafter;
+mod encoder;
 mod executors;
 mod flight;
 pub mod footprint;

@@ -39,7 +39,7 @@ pub struct Options {
     /// Whether a `context` is only what is reserved, so that the limit is still the default one if that is more.
     #[doc(hidden)]
     pub outgrows_context: bool,
-    /// The most tokens in one step.
+    /// The most tokens in one step. An encoder takes a text whole, so its steps are as long as its context.
     pub batch: usize,
     /// How the KV cache is stored.
     pub cache_type: CacheType,

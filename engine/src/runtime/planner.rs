@@ -15,7 +15,7 @@ use crate::plan::{Amounts, Demands, DrafterPlan, GpuId, GpuMemory, Machine, Memo
 use crate::platform::unique_number;
 use crate::program::Program;
 use crate::state::{Account, LEDGER, Ledger, Record, Terms};
-use crate::{Options, Result, families};
+use crate::{Error, Options, Result, families};
 
 /// What the program itself may yet take of the RAM, as a request is read and answered.
 const WORKING_BYTES: u64 = 32 << 20;
@@ -73,6 +73,13 @@ impl<'a> Planner<'a> {
     pub fn in_ledger(header: &Header, options: &'a Options, ledger: &Arc<Ledger>, dropped: &[Plan]) -> Result<Self> {
         options.validate()?;
         let (mut program, host, records) = (families::build(header)?, host_memory()?, ledger.records());
+        if let Some(context) = options.context.filter(|&context| program.encoder.is_some() && context > program.context)
+        {
+            let most = program.context;
+            return Err(Error::InvalidOption(format!(
+                "the context is {context}, and this encoder reads at most {most} tokens"
+            )));
+        }
         let drafter = drafter::find(header, &mut program, options)?;
         let visible: Amounts = records.iter().map(Record::visible).sum();
         let mut staying = records;
@@ -97,7 +104,8 @@ impl<'a> Planner<'a> {
             gpus.iter().map(margin).chain([(Memory::Ram, share(host.total) + WORKING_BYTES + in_transit)]).collect();
 
         let longest = options.context.filter(|_| !options.outgrows_context).unwrap_or(usize::MAX);
-        let transfer_bytes = gpu::transfer_bytes(&program, options.batch.min(longest));
+        let batch = if program.encoder.is_some() { program.context } else { options.batch };
+        let transfer_bytes = gpu::transfer_bytes(&program, batch.min(longest));
         let number = |gpu: &Gpu| gpu.budget.map(|budget| budget.number.unwrap_or_else(unique_number));
         let budgets = options.gpus.iter().map(number).collect();
         let (profiles, ledger) = (options.gpus.iter().map(Profile::of).collect(), ledger.clone());
@@ -138,6 +146,7 @@ impl<'a> Planner<'a> {
             context,
             outgrows_context,
             model_context: program.context,
+            is_encoder: program.encoder.is_some(),
             batch,
             cache_type,
             gpu_layers,

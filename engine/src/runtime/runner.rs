@@ -15,7 +15,7 @@ use crate::state::PageMemory;
 /// Nothing here waits for a GPU. It is [`Poll::Pending`] instead, and is to be asked again.
 pub trait Runner: PageMemory {
     /// How many of the tokens of `sequences` one batch should take, if no more than `most` are wished for. Each sequence
-    /// is the positions that it has yet to cache.
+    /// is the positions that it has yet to cache. An encoder takes only whole sequences, and at least one.
     fn batch_limit(&mut self, sequences: &[Range<usize>], most: usize, arithmetic: Arithmetic) -> Result<usize>;
 
     /// Whether a long batch streams weights to a GPU. Halving such a batch saves little of its time.

@@ -38,7 +38,7 @@ pub struct Completion {
 impl Completion {
     pub fn new(limits: &Limits, prompt: Vec<u32>, rules: Sampling, limit: usize) -> Result<Self> {
         if limits.pooling.is_some() {
-            return Err(Error::Unsupported("use of the model: it makes embeddings and not text".into()));
+            return Err(limits.misuse("text"));
         }
         rules.validate()?;
         limits.admit(0, &prompt)?;

@@ -19,8 +19,15 @@ use crate::state::{Author, Disk, Ledger, PageMemory, Pools, Reservation, Rules, 
 use crate::{Error, Result};
 
 pub const CAPACITY: Capacity = Capacity::whole(2000, 200, CacheType::F16);
-pub const LIMITS: Limits =
-    Limits { context: CAPACITY.context, vocabulary: 333, suppressed: Vec::new(), width: 1, pooling: None };
+pub const LIMITS: Limits = Limits {
+    context: CAPACITY.context,
+    vocabulary: 333,
+    suppressed: Vec::new(),
+    width: 1,
+    pooling: None,
+    is_encoder: false,
+    has_logits: true,
+};
 pub const KEEPINGS: [Keeping; 3] = [Keeping::Everything, Keeping::Window(300), Keeping::Recurrent];
 /// The time that a batch takes, and what each of its rows adds.
 const BATCH_TIME: Duration = Duration::from_millis(10);
@@ -281,6 +288,7 @@ impl Runner for Fake {
                     ends.zip(draws).map(|(end, draw)| Outcome::Token(next_token(&text[..end], draw))).collect()
                 }
                 Wanted::Logits(rows) => vec![Outcome::Logits(vec![0.0; LIMITS.vocabulary]); *rows],
+                Wanted::Pooled(_) => vec![Outcome::Hidden(vec![tokens[tokens.len() - 1] as f32])],
                 Wanted::Hidden => vec![Outcome::Hidden(tokens.iter().map(|&token| token as f32).collect())],
             };
             outcomes.extend(own.into_iter().map(|outcome| (index, outcome)));

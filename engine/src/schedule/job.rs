@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use super::draft::Drafters;
-use super::{Completion, EmbeddingSum, Ending, EventKind, Goal, Limits, Masked, Request, RequestId, Summary};
+use super::{Completion, Ending, EventKind, Goal, Limits, Masked, Request, RequestId, Summary};
 use crate::platform::Instant;
-use crate::program::Outcome;
+use crate::program::{EmbeddingSum, Outcome};
 use crate::sample::Masking;
 use crate::state::{Author, Place, SequenceState, Wait};
 use crate::{Error, Pooling, ReplySplitter, Result};
@@ -41,7 +41,7 @@ pub enum Reuse {
 /// What a job is to compute.
 pub enum Task {
     Generate(Box<TextTask>),
-    Embed { tokens: Vec<u32>, pooled: EmbeddingSum },
+    Embed { tokens: Vec<u32>, pooled: EmbeddingSum, pooled_at_once: Option<Pooling> },
 }
 
 /// A reply that is being generated.
@@ -63,8 +63,10 @@ impl Task {
     }
 
     pub fn embed(limits: &Limits, tokens: Vec<u32>, pooling: Pooling) -> Result<Self> {
+        let pooling = limits.pooled_rows(pooling)?;
         limits.admit(0, &tokens)?;
-        Ok(Self::Embed { tokens, pooled: EmbeddingSum::new(limits.width, pooling) })
+        let pooled_at_once = (limits.is_encoder || pooling == Pooling::Last).then_some(pooling);
+        Ok(Self::Embed { tokens, pooled: EmbeddingSum::new(limits.width, pooling), pooled_at_once })
     }
 
     pub fn goal<'a>(&'a mut self, drafters: &'a mut Drafters) -> Goal<'a> {
@@ -72,7 +74,7 @@ impl Task {
             Self::Generate(text) => {
                 Goal::Generate { masked: text.masked(), completion: &mut text.completion, drafters }
             }
-            Self::Embed { tokens, .. } => Goal::Embed(tokens),
+            Self::Embed { tokens, pooled_at_once, .. } => Goal::Embed { tokens, pooled_at_once: *pooled_at_once },
         }
     }
 }
@@ -197,7 +199,7 @@ impl Job {
                     .chain((!part.is_empty()).then_some(EventKind::Text(part)));
                 news.chain(ending.map(|ending| self.finish(ending, now))).collect()
             }
-            (Task::Embed { tokens, pooled }, Outcome::Hidden(states)) => {
+            (Task::Embed { tokens, pooled, .. }, Outcome::Hidden(states)) => {
                 pooled.add(&states);
                 if state.cached() < tokens.len() {
                     return Ok(Vec::new());

@@ -2,7 +2,7 @@
 
 use super::draft::{Decoding, Drafters};
 use super::{Completion, Feed, RequestId};
-use crate::program::{Arithmetic, Input, Wanted};
+use crate::program::{Arithmetic, Input, Pooling, Wanted};
 use crate::state::SequenceState;
 
 /// A sequence that is being worked on.
@@ -18,8 +18,11 @@ pub enum Goal<'a> {
         masked: Masked,
         drafters: &'a mut Drafters,
     },
-    /// The hidden states of these tokens.
-    Embed(&'a [u32]),
+    /// The hidden states of these tokens. The runner pools them if the last batch has all that count.
+    Embed {
+        tokens: &'a [u32],
+        pooled_at_once: Option<Pooling>,
+    },
 }
 
 /// Whether a mask must see a completion's logits, in which case the host samples from them.
@@ -36,14 +39,15 @@ pub enum Masked {
 pub enum Need {
     Decode,
     Prefill(Arithmetic),
-    Embed(Arithmetic),
+    Embed,
 }
 
 impl Need {
     pub fn arithmetic(self) -> Arithmetic {
         match self {
             Self::Decode => Arithmetic::MatVec,
-            Self::Prefill(arithmetic) | Self::Embed(arithmetic) => arithmetic,
+            Self::Prefill(arithmetic) => arithmetic,
+            Self::Embed => Arithmetic::Matmul,
         }
     }
 }
@@ -57,7 +61,7 @@ impl Lane<'_> {
                 let arithmetic = Arithmetic::for_tokens(completion.unfed(self.state).len());
                 if completion.is_prefilling(self.state) { Need::Prefill(arithmetic) } else { Need::Decode }
             }
-            Goal::Embed(tokens) => Need::Embed(Arithmetic::for_tokens(tokens.len() - self.state.cached())),
+            Goal::Embed { .. } => Need::Embed,
         }
     }
 
@@ -70,7 +74,7 @@ impl Lane<'_> {
     pub(super) fn unfed(&self) -> [&[u32]; 2] {
         match &self.goal {
             Goal::Generate { completion, .. } => [completion.unfed(self.state), completion.draft()],
-            Goal::Embed(tokens) => [&tokens[self.state.cached()..], &[]],
+            Goal::Embed { tokens, .. } => [&tokens[self.state.cached()..], &[]],
         }
     }
 
@@ -89,7 +93,9 @@ impl Lane<'_> {
             Goal::Generate { completion, .. } => {
                 Wanted::Tokens((0..=draft.len()).map(|depth| completion.draw_after(&draft[..depth])).collect())
             }
-            Goal::Embed(_) => Wanted::Hidden,
+            Goal::Embed { pooled_at_once: None, .. } => Wanted::Hidden,
+            Goal::Embed { tokens, .. } if self.state.cached() + count < tokens.len() => Wanted::Nothing,
+            &Goal::Embed { pooled_at_once: Some(pooling), .. } => Wanted::Pooled(pooling),
         };
         let (input, is_tentative) = (Input::Tokens([known, draft].concat()), !draft.is_empty());
         Feed { state: self.state, input, wanted, is_tentative }

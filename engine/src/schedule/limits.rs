@@ -13,10 +13,12 @@ pub struct Limits {
     pub vocabulary: usize,
     /// The tokens that are never sampled.
     pub suppressed: Vec<u32>,
-    /// The width of a hidden state.
+    /// The width of an embedding.
     pub width: usize,
     /// How hidden states are pooled, if it is a model for embeddings.
     pub pooling: Option<Pooling>,
+    pub is_encoder: bool,
+    pub has_logits: bool,
 }
 
 /// All that a decision depends on beside the requests and the runner.
@@ -33,6 +35,22 @@ pub trait Host: Sync {
 }
 
 impl Limits {
+    /// Which tokens' states are pooled, if the model can give what is `asked`.
+    pub fn pooled_rows(&self, asked: Pooling) -> Result<Pooling> {
+        match (asked == Pooling::Rank, self.pooling == Some(Pooling::Rank)) {
+            (false, false) => Ok(asked),
+            (true, true) => Ok(if self.is_encoder { Pooling::First } else { Pooling::Last }),
+            (true, false) => Err(Error::Unsupported("use of the model: it is not a reranker".into())),
+            (false, true) => Err(self.misuse("embeddings")),
+        }
+    }
+
+    /// The error for asking an embedding model or a reranker for `what` it does not give.
+    pub fn misuse(&self, what: &str) -> Error {
+        let own = if self.pooling == Some(Pooling::Rank) { "a reranker's scores" } else { "embeddings" };
+        Error::Unsupported(format!("use of the model: it makes {own} and not {what}"))
+    }
+
     /// Checks that `tokens` are in the vocabulary and fit the context after `len` others.
     pub fn admit(&self, len: usize, tokens: &[u32]) -> Result<()> {
         let (needed, &Self { context, vocabulary, .. }) = (len + tokens.len(), self);

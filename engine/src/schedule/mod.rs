@@ -8,14 +8,13 @@
 //! | `batcher.rs`, `lane.rs`, `sharing.rs` | Which sequences are in the next batch, and whether one is queued ahead |
 //! | `draft/` | Which tokens are guessed in it |
 //! | `feed.rs` | How many tokens of each are in it |
-//! | `job.rs`, `completion.rs`, `embedding.rs` | What becomes of each outcome |
+//! | `job.rs`, `completion.rs` | What becomes of each outcome |
 
 mod batcher;
 mod completion;
 #[cfg(test)]
 mod disk_tests;
 pub mod draft;
-mod embedding;
 #[cfg(test)]
 mod fake;
 #[cfg(test)]
@@ -39,7 +38,6 @@ mod tests;
 
 pub use batcher::{Batcher, Report};
 pub use completion::Completion;
-pub use embedding::EmbeddingSum;
 pub use feed::{Feed, cut, submit};
 pub use lane::{Goal, Lane, Masked};
 pub use limits::{Host, Limits};

@@ -50,7 +50,20 @@ pub fn metadata(shape: &Shape) -> Metadata {
         "gemma3" => sliding_and_stretched(&mut keys, shape, "linear", 8.0),
         "gpt-oss" => sliding_and_stretched(&mut keys, shape, "yarn", 32.0),
         "qwen35" | "qwen35moe" => qwen35(&mut keys, shape),
+        "bert" | "nomic-bert" => {
+            keys.set("attention.causal", false)
+                .set("attention.layer_norm_epsilon", 1e-12_f32)
+                .set("pooling_type", 1_u32);
+        }
+        "gemma-embedding" => {
+            keys.set("attention.sliding_window", shape.window).set("attention.sliding_window_pattern", shape.period);
+            keys.set("pooling_type", 1_u32);
+        }
         _ => {}
+    }
+    if shape.ranks {
+        let labels = if shape.family == "bert" { &["LABEL_0"][..] } else { &["yes", "no"] };
+        keys.set("pooling_type", 4_u32).set("classifier.output_labels", labels.to_vec());
     }
     keys.metadata
 }

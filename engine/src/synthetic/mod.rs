@@ -11,9 +11,9 @@ use std::collections::HashMap;
 use onecopy_loader::gguf::{Gguf, Header, Writer};
 use onecopy_loader::quant::Format;
 
-#[cfg(any(test, fuzzing))]
-pub(crate) use small::KINDS;
 pub(crate) use small::RICHEST_KINDS;
+#[cfg(any(test, fuzzing))]
+pub(crate) use small::{KINDS, POOLED_KINDS};
 
 use crate::{Error, Result};
 
@@ -21,7 +21,7 @@ use crate::{Error, Result};
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Shape {
-    /// `llama`, `qwen2`, `qwen3`, `qwen3moe`, `phi3`, `gemma3`, `gemma4`, `qwen35`, `qwen35moe` or `gpt-oss`.
+    /// Its `general.architecture`.
     #[doc(hidden)]
     pub family: &'static str,
     /// How many transformer blocks it has.
@@ -82,6 +82,9 @@ pub struct Shape {
     /// How many of Gemma 4's last layers read an earlier layer's cache.
     #[doc(hidden)]
     pub shared_layers: u32,
+    /// Whether it is a reranker.
+    #[doc(hidden)]
+    pub ranks: bool,
 }
 
 impl Shape {
@@ -111,6 +114,7 @@ impl Shape {
         delta_size: 0,
         layer_input: 0,
         shared_layers: 0,
+        ranks: false,
     };
 
     /// Llama 3.1 8B in Q4_K_M.

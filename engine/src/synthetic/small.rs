@@ -4,7 +4,7 @@ use onecopy_loader::quant::Format;
 
 use super::Shape;
 
-/// Every family, and Gemma 4's two further kinds.
+/// Every family that writes text, and Gemma 4's two further kinds.
 pub(crate) const KINDS: &[&str] = &[
     "llama",
     "qwen2",
@@ -20,7 +20,10 @@ pub(crate) const KINDS: &[&str] = &[
     "gpt-oss",
 ];
 
-/// Between them, these kinds have every op.
+/// The kinds that have no logits.
+pub(crate) const POOLED_KINDS: &[&str] = &["bert", "bert-reranker", "nomic-bert", "gemma-embedding", "qwen3-reranker"];
+
+/// Between them, these kinds have every op of a model that writes text.
 pub(crate) const RICHEST_KINDS: [&str; 4] = ["gemma4-e", "gemma4-moe", "qwen35moe", "gpt-oss"];
 
 impl Shape {
@@ -44,9 +47,9 @@ impl Shape {
         }
     }
 
-    /// An awkward model of one of `KINDS` in Q8_0, with as few layers as show each kind of layer that it has.
+    /// An awkward model of one of `KINDS` or `POOLED_KINDS` in Q8_0, with as few layers as show each kind of layer that it has.
     pub(crate) fn small(kind: &str) -> Self {
-        let family = KINDS.iter().find(|known| **known == kind).expect("it is one of KINDS");
+        let family = KINDS.iter().chain(POOLED_KINDS).find(|known| **known == kind).expect("it is a known kind");
         let plain = Self { family, ..Self::awkward(Format::Q8_0, Format::Q8_0) };
         let mixture = |dense| Self { experts: 10, used_experts: 3, expert_hidden: 96, ..dense };
         let sliding = Self { layers: 2, period: 2, window: 13, ..plain };
@@ -63,6 +66,11 @@ impl Shape {
         match kind {
             "qwen3moe" => mixture(Self { tied: false, ..plain }),
             "phi3" => Self { rope_dimensions: 72, ..plain },
+            "bert" => Self { kv_heads: 3, context: 512, ..plain },
+            "bert-reranker" => Self { ranks: true, ..Self::small("bert") },
+            "nomic-bert" => Self { family, ..Self::small("bert") },
+            "gemma-embedding" => Self { context: 512, ..sliding },
+            "qwen3-reranker" => Self { ranks: true, ..Self::small("qwen3") },
             "gemma3" => sliding,
             "gemma4" => gemma4,
             "gemma4-e" => Self { layers: 4, shared_layers: 2, layer_input: 96, ..gemma4 },

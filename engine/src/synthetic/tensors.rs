@@ -45,10 +45,7 @@ pub fn list(shape: &Shape) -> Vec<Tensor> {
         list.layer(layer);
     }
     list.prefix.clear();
-    list.norms(&["output_norm"], shape.width);
-    if !shape.tied {
-        list.matrix("output", &[shape.width, shape.vocabulary], shape.richer_format, 1.0);
-    }
+    list.after_layers();
     list.tensors
 }
 
@@ -69,6 +66,13 @@ impl List<'_> {
         let routes = self.shape.experts > 0 && !tied && family != "gemma4";
         let gain = if routes { (layers as f32 * width as f32).sqrt() } else { 1.0 };
         self.matrix("token_embd", &[width, vocabulary], if tied { richer_format } else { format }, gain);
+        if self.is_bert() {
+            self.matrix("token_types", &[width, 2], Format::F32, 1.0);
+            self.norms(&["token_embd_norm"], width);
+        }
+        if family == "bert" {
+            self.matrix("position_embd", &[width, self.shape.context], Format::F32, 1.0);
+        }
         let rotated = self.shape.rope_dimensions;
         if family == "phi3" {
             self.given("rope_factors_long.weight", rotated / 2, |along| 1.0 + 63.0 * along * along);
@@ -85,10 +89,34 @@ impl List<'_> {
         }
     }
 
+    fn after_layers(&mut self) {
+        let Shape { family, width, hidden, vocabulary, format, richer_format, ranks, .. } = *self.shape;
+        if !self.is_bert() {
+            self.norms(&["output_norm"], width);
+        }
+        match family {
+            "bert" if ranks => {
+                self.matrix("cls", &[width, width], format, 1.0);
+                self.matrix("cls.output", &[width, 1], format, 1.0);
+            }
+            _ if ranks => self.matrix("cls.output", &[width, 2], format, 1.0),
+            "gemma-embedding" => {
+                self.matrix("dense_2", &[width, hidden], format, 1.0);
+                self.matrix("dense_3", &[hidden, width], format, 1.0);
+            }
+            _ if !self.shape.tied => self.matrix("output", &[width, vocabulary], richer_format, 1.0),
+            _ => {}
+        }
+    }
+
+    fn is_bert(&self) -> bool {
+        self.shape.family.ends_with("bert")
+    }
+
     fn layer(&mut self, layer: u32) {
         let Shape { family, width, hidden, heads, kv_heads, head_size, format, experts, .. } = *self.shape;
         match family {
-            "phi3" => {
+            "phi3" | "nomic-bert" => {
                 self.matrix("attn_qkv", &[width, (heads + 2 * kv_heads) * head_size], self.richer, 1.0);
                 self.matrix("attn_output", &[heads * head_size, width], format, 1.0);
             }
@@ -96,8 +124,8 @@ impl List<'_> {
             _ => self.attention(layer),
         }
         match family {
-            "phi3" => {
-                self.matrix("ffn_up", &[width, 2 * hidden], format, 1.0);
+            "phi3" | "bert" => {
+                self.matrix("ffn_up", &[width, if family == "phi3" { 2 * hidden } else { hidden }], format, 1.0);
                 self.matrix("ffn_down", &[hidden, width], self.richer, 1.0);
             }
             "gemma4" => self.gemma4_feed_forward(),
@@ -110,7 +138,10 @@ impl List<'_> {
             _ => self.feed_forward("", hidden, &[]),
         }
         let norms: &[&str] = match family {
-            "gemma3" | "gemma4" => &["attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm"],
+            "bert" | "nomic-bert" => &["attn_output_norm", "layer_output_norm"],
+            "gemma3" | "gemma4" | "gemma-embedding" => {
+                &["attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm"]
+            }
             "qwen35" | "qwen35moe" | "gpt-oss" => &["attn_norm", "post_attention_norm"],
             _ => &["attn_norm", "ffn_norm"],
         };
@@ -205,17 +236,22 @@ impl List<'_> {
 
 /// The kinds of tensor.
 impl List<'_> {
-    /// Lists a matrix that turns an input of size 1 into an output of size `gain`. In gpt-oss, each of a layer's has a
-    /// bias.
+    /// Lists a matrix that turns an input of size 1 into an output of size `gain`. In gpt-oss and BERT, each that
+    /// multiplies has a bias.
     fn matrix(&mut self, name: &str, dims: &[u32], format: Format, gain: f32) {
         self.push(&format!("{name}.weight"), dims, format, Values::Random(gain * (dims[0] as f32).sqrt().recip()));
-        if self.shape.family == "gpt-oss" && !self.prefix.is_empty() {
+        if ["gpt-oss", "bert"].contains(&self.shape.family) && (!self.prefix.is_empty() || name.starts_with("cls")) {
             self.vector(&format!("{name}.bias"), &dims[1..], 0.3);
         }
     }
 
     fn norms(&mut self, names: &[&str], len: u32) {
-        names.iter().for_each(|name| self.vector(&format!("{name}.weight"), &[len], 1.0));
+        for name in names {
+            self.vector(&format!("{name}.weight"), &[len], 1.0);
+            if self.is_bert() {
+                self.vector(&format!("{name}.bias"), &[len], 0.3);
+            }
+        }
     }
 
     fn vector(&mut self, name: &str, dims: &[u32], spread: f32) {

@@ -21,6 +21,13 @@ fn gated_clamped_silu(gate: vec4<f32>, up: vec4<f32>) -> vec4<f32> {
     return limited * sigmoid(1.702 * limited) * (clamp(up, vec4(-7.0), vec4(7.0)) + 1.0);
 }
 
+// GELU itself, x Φ(x). The tail of Φ is Abramowitz and Stegun's 26.2.17, which is right to 7 decimals.
+fn gelu(x: f32) -> f32 {
+    let t = 1.0 / (1.0 + 0.2316419 * abs(x));
+    let series = 0.1274148 + t * (-0.14224837 + t * (0.7107069 + t * (-0.726576 + t * 0.5307027)));
+    return max(x, 0.0) - abs(x) * t * series * exp(-0.5 * x * x);
+}
+
 // A logit that is not finite stays so, for sampling to notice.
 fn softcap(x: f32, cap: f32) -> f32 {
     let finite = (bitcast<u32>(x) & 0x7f800000u) != 0x7f800000u;

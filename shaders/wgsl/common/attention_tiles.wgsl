@@ -1,4 +1,4 @@
-// Causal attention for tiles of QUERIES queries by POSITIONS positions. The kernel that includes this multiplies them.
+// Attention for tiles of QUERIES queries by POSITIONS positions. The kernel that includes this multiplies them.
 //
 // An online softmax would rescale its sums whenever a score sets a record, and WGSL cannot touch a matrix's elements. So
 // weights are taken against a level that stays fixed for a run of tiles. A run ends when a score is far above it, which
@@ -14,6 +14,8 @@
 const THREADS = {{ threads }}u;
 const QUERIES = {{ queries }}u;
 const POSITIONS = {{ positions }}u;
+// How many positions after its own a token sees, which is none but in an encoder.
+const AHEAD = {{ ahead }}u;
 // A bundle is four queries, whose scores make one vector. A segment is four positions, or four dimensions of the sums.
 const BUNDLES = QUERIES / 4u;
 const SEGMENTS = POSITIONS / 4u;
@@ -53,14 +55,14 @@ fn queries_of(item: AttentionItem, bundle: u32) -> vec4<u32> {
 
 // Whether every query of the item sees every position of a tile.
 fn sees_all(item: AttentionItem, tile: u32) -> bool {
-    let is_past = tile + POSITIONS <= min(item.position + item.first_query / GROUP + 1u, item.end);
-    return is_past{% if window %} && tile + {{ window }}u > item.position + item.last_query / GROUP{% endif %};
+    let is_within = tile + POSITIONS <= min(item.position + item.first_query / GROUP + AHEAD + 1u, item.end);
+    return is_within{% if window %} && tile + {{ window }}u > item.position + item.last_query / GROUP{% endif %};
 }
 
 fn sees(item: AttentionItem, bundle: u32, position: u32) -> vec4<bool> {
-    let newest = item.position + queries_of(item, bundle) / GROUP;
-    let is_past = vec4(position) <= min(newest, vec4(item.end - 1u));
-    return is_past{% if window %} & (vec4(position + {{ window }}u) > newest){% endif %};
+    let own = item.position + queries_of(item, bundle) / GROUP;
+    let is_within = vec4(position) <= min(own + AHEAD, vec4(item.end - 1u));
+    return is_within{% if window %} & (vec4(position + {{ window }}u) > own){% endif %};
 }
 
 // Positions outside the item's have no weight, but their values could be NaN, so the nearest within it is read.

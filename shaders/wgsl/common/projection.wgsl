@@ -66,6 +66,8 @@ fn finish_{{ part.index }}(token: u32, row: u32, addend: f32, products: array<f3
     output[at] = value_0;
     #elif epilogue.kind == "accumulate"
     output[at] = addend + value_0;
+    #elif epilogue.kind == "gelu"
+    output[at] = gelu(value_0);
     #elif epilogue.kind == "softcap"
     output[at] = softcap(value_0, {{ epilogue.by }});
     #else

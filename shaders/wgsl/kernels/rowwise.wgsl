@@ -1,5 +1,5 @@
 // A formula of norms, sums and gates over each token's row. Each term is a function of earlier ones, and the last is
-// the output, which may be an input too. A norm takes a pass of its own over the row. Grid: (tokens).
+// the output, which may be an input too. A norm or a mean takes a pass of its own over the row. Grid: (tokens).
 
 #include "common/vectors.wgsl"
 #include "common/activations.wgsl"
@@ -37,6 +37,8 @@ fn total(mine: f32, local: u32) -> f32 {
 #for term in terms
 #if term.kind == "norm"
 var<private> scale_{{ term.index }}: f32;
+#elif term.kind == "centred"
+var<private> mean_{{ term.index }}: f32;
 #endif
 fn term_{{ term.index }}(token: u32, quad: u32) -> vec4<f32> {
     #if term.kind == "row"
@@ -56,6 +58,10 @@ fn term_{{ term.index }}(token: u32, quad: u32) -> vec4<f32> {
     return sum;
     #elif term.kind == "norm"
     return term_{{ term.of }}(token, quad) * scale_{{ term.index }} * vector_quad({{ term.norm.gain_at }}u, quad);
+    #elif term.kind == "centred"
+    return term_{{ term.of }}(token, quad) - mean_{{ term.index }};
+    #elif term.kind == "vector"
+    return vector_quad({{ term.at }}u, quad);
     #elif term.kind == "sum"
     return term_{{ term.left }}(token, quad) + term_{{ term.right }}(token, quad);
     #elif term.kind == "gated"
@@ -69,14 +75,19 @@ fn term_{{ term.index }}(token: u32, quad: u32) -> vec4<f32> {
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) local: u32) {
     let token = group.x;
-    #for term in terms if term.kind == "norm"
+    #for term in terms if term.kind in ["norm", "centred"]
     {
-        var square = 0.0;
+        var sum = 0.0;
         for (var quad = local; quad < QUADS; quad += THREADS) {
             let x = term_{{ term.of }}(token, quad);
-            square = add_dot(square, x, x);
+            sum = add_dot(sum, x, {{ "x" if term.kind == "norm" else "vec4(1.0)" }});
         }
-        scale_{{ term.index }} = inverseSqrt(total(square, local) / f32(QUADS * 4u) + {{ term.norm.epsilon }});
+        let mean = total(sum, local) / f32(QUADS * 4u);
+        #if term.kind == "norm"
+        scale_{{ term.index }} = inverseSqrt(mean + {{ term.norm.epsilon }});
+        #else
+        mean_{{ term.index }} = mean;
+        #endif
     }
     #endfor
     for (var quad = local; quad < QUADS; quad += THREADS) {

@@ -1,4 +1,4 @@
-//! Causal attention with grouped heads and no score matrix.
+//! Attention with grouped heads and no score matrix.
 //!
 //! A query's softmax is taken over each page of the cache apart, and the pages' results are merged in order. Pages can
 //! therefore go to different threads, or not, without changing a bit of the result.
@@ -8,6 +8,7 @@ mod rope;
 mod softmax;
 #[cfg(test)]
 mod tests;
+mod texts;
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -22,7 +23,9 @@ use super::elementwise::{LoadedNorm, PARALLEL_GRAIN, gate_in_place, inverse_rms,
 use super::simd::{Backend, Simd, dispatch};
 use super::strips::{Strip, for_each_strip};
 use crate::Result;
-use crate::program::{Activation, Attention, Capacity, Keeping, MAX_HEAD_SIZE, Norm, PAGE, PageTable, Vector};
+use crate::program::{
+    Activation, Attention, Capacity, Keeping, MAX_HEAD_SIZE, Norm, PAGE, PageTable, Vector, scratch_pages,
+};
 
 /// The bytes in one page of its KV cache.
 pub fn page_bytes(attention: &Attention, capacity: Capacity) -> u64 {
@@ -35,7 +38,11 @@ pub fn workspace_bytes(attention: &Attention, capacity: Capacity) -> u64 {
     let rotations =
         (capacity.batch as u64).saturating_mul((attention.rope.dimensions / 2 * size_of::<Rotation>()) as u64);
     let page = attention.heads * (attention.head_size * size_of::<f32>() + size_of::<Softmax>());
-    let pages = Keeping::of_attention(attention.window, capacity).share(capacity);
+    // An encoder's pages are in the workspace too.
+    let (pages, page) = match attention.is_bidirectional {
+        true => (scratch_pages(capacity), page + page_bytes(attention, capacity) as usize),
+        false => (attention.keeping(capacity).share(capacity), page),
+    };
     rotations.saturating_add((pages as u64).saturating_mul(page as u64))
 }
 
@@ -74,7 +81,7 @@ impl LoadedAttention {
         Ok(Self {
             attention: attention.clone(),
             layout: SheetLayout { cache_type: capacity.cache_type, head_size: attention.head_size },
-            keeping: Keeping::of_attention(attention.window, capacity),
+            keeping: attention.keeping(capacity),
             frequencies: [attention.rope.frequencies(file, false)?, attention.rope.frequencies(file, true)?],
             query_norm: norm(&attention.query_norm)?,
             key_norm: norm(&attention.key_norm)?,
@@ -105,7 +112,7 @@ impl LoadedAttention {
         let (rotations, workspace) = workspace.split_at_mut(2 * count * frequencies.len());
         let rotations = rotations.as_chunks_mut().0;
         fill_rotations(frequencies, rope.magnitude, tokens.position + tokens.lead, rotations);
-        let step = Step { op: self, tokens, rotations, group: heads / kv_heads };
+        let step = Step { op: self, tokens, count, rotations, group: heads / kv_heads };
         if let Some(appended) = tokens.appended {
             let positions = tokens.position..tokens.position + count;
             pages_of(&positions)
@@ -135,6 +142,7 @@ impl LoadedAttention {
 struct Step<'a> {
     op: &'a LoadedAttention,
     tokens: Tokens<'a>,
+    count: usize,
     rotations: &'a [Rotation],
     /// The query heads that share a key-value head.
     group: usize,
@@ -181,8 +189,9 @@ impl Step<'_> {
     /// The positions that the step's token number `token` sees.
     #[inline(always)]
     fn seen(&self, token: usize) -> Range<usize> {
-        let end = self.tokens.position + token + 1;
-        self.op.attention.window.map_or(0, |window| (end + self.tokens.lead).saturating_sub(window))..end
+        let (Attention { window, is_bidirectional, .. }, end) = (&self.op.attention, self.tokens.position + token + 1);
+        let ahead = if *is_bidirectional { (self.count - token).min(window.unwrap_or(usize::MAX)) - 1 } else { 0 };
+        window.map_or(0, |window| (end + self.tokens.lead).saturating_sub(window))..end + ahead
     }
 
     /// One token has too few heads to occupy every thread, so its pages are shared out too.

@@ -7,7 +7,7 @@ pub type Rotation = [f32; 2];
 
 /// Fills `rotations`, which is `[tokens, pairs]`, for the tokens from `position` on.
 pub fn fill_rotations(frequencies: &[f64], magnitude: f32, position: usize, rotations: &mut [Rotation]) {
-    rotations.par_chunks_mut(frequencies.len()).enumerate().with_min_len(16).for_each(|(token, rotations)| {
+    rotations.par_chunks_mut(frequencies.len().max(1)).enumerate().with_min_len(16).for_each(|(token, rotations)| {
         for (turn, frequency) in rotations.iter_mut().zip(frequencies) {
             let (sin, cos) = ((position + token) as f64 * frequency).sin_cos();
             *turn = [cos, sin].map(|part| (part * f64::from(magnitude)) as f32);

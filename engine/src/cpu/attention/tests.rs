@@ -67,6 +67,7 @@ impl Case {
             value_norm: None,
             rope: Rope::plain(layout, dimensions, BASE as f32),
             window: None,
+            is_bidirectional: false,
             sinks: None,
         };
         let [query, key, value] = [heads, kv_heads, kv_heads].map(|heads| fixture.floats(tokens * heads * head_size));
@@ -91,7 +92,7 @@ impl Case {
 
     fn session(&self, backend: Backend, cache_type: CacheType, batch: usize) -> Session<'_> {
         let capacity = Capacity::whole(self.tokens, batch, cache_type);
-        let pages = Keeping::of_attention(self.attention.window, capacity).share(capacity);
+        let pages = self.attention.keeping(capacity).share(capacity);
         Session {
             case: self,
             backend,
@@ -140,7 +141,8 @@ impl Case {
         let mut output = Vec::new();
         for (index, query) in self.prepared(&self.query, &self.attention.query_norm).iter().enumerate() {
             let (token, head) = (index / heads, index % heads);
-            let seen = (0..=token).rev().take(window.unwrap_or(usize::MAX));
+            let end = if self.attention.is_bidirectional { self.tokens } else { token + 1 };
+            let seen = (0..end).filter(|position| position.abs_diff(token) < window.unwrap_or(usize::MAX));
             let seen = seen.map(|position| position * kv_heads + head / (heads / kv_heads));
             let weights: Vec<_> = seen.map(|at| (at, (dot(query, &keys[at]) * f64::from(scale)).exp())).collect();
             let sink = sinks.as_ref().map_or(0.0, |sinks| sinks[head].exp());
@@ -162,7 +164,7 @@ impl Case {
                 for (at, (&have, want)) in whole.iter().zip(&exact).enumerate() {
                     assert!((f64::from(have) - want).abs() <= tolerance, "{name}, {at}: {have}, not {want}");
                 }
-                for batch in [1, 11] {
+                for batch in [1, 11].into_iter().filter(|_| !self.attention.is_bidirectional) {
                     assert!(bits(&self.run(backend, cache_type, batch)) == bits(&whole), "{name} by {batch}");
                 }
             }
@@ -189,6 +191,17 @@ fn a_window_matches_f64_arithmetic_whether_it_lets_go_of_pages_or_not() {
         Case::new([1, 1, 32], RopeLayout::Adjacent, 32, tokens).with_window(window).check();
     }
     Case::new([6, 2, 32], RopeLayout::HalfSplit, 16, PAGE + 40).with_window(19).with_extras().check();
+}
+
+#[test]
+fn an_encoders_tokens_see_both_ways() {
+    for (rotated, window, tokens) in
+        [(0, None, 1), (0, None, PAGE + 9), (32, Some(7), 30), (32, Some(130), 2 * PAGE + 3)]
+    {
+        let mut case = Case::new([3, 1, 32], RopeLayout::HalfSplit, rotated, tokens);
+        (case.attention.is_bidirectional, case.attention.window) = (true, window);
+        case.check();
+    }
 }
 
 #[test]

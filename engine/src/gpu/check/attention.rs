@@ -10,7 +10,7 @@ use super::KernelCheck;
 use super::trial::{ExactNorm, Trial, dot, noise_from, read, row_error, sigmoid, widen};
 use crate::Result;
 use crate::gpu::lower::fused::{Attend, KeySource};
-use crate::program::{Attention, Batch, CacheType, Keeping, Norm, PAGE, RopeLayout, Sequence};
+use crate::program::{Arithmetic, Attention, Batch, CacheType, Keeping, Norm, PAGE, RopeLayout, Sequence};
 
 /// The tokens in each step: several and one, first near the start, then deep enough for one to be split.
 const STEPS: [usize; 11] = [1, 3, 1, 63, 59, 1, 61, 63, 20, 1, 1];
@@ -29,7 +29,12 @@ pub(super) fn check(trial: &mut Trial<'_>, op: &Attend, owner: &Attend, keeping:
     let mut exact = Exact::new(trial.file, depth, op, owner)?;
 
     let mut error = 0.0_f64;
-    for batch in &batches(depth, capacity.batch, keeping) {
+    let all = if op.attention.is_bidirectional {
+        texts(depth.min(capacity.batch))
+    } else {
+        batches(depth, capacity.batch, keeping)
+    };
+    for batch in &all {
         let positions = || batch.sequences.iter().flat_map(Sequence::positions);
         let rows = |op: &Attend| Vec::from_iter(positions().flat_map(|position| input_row(op, position)));
         if !trial.prelude.is_empty() {
@@ -37,10 +42,11 @@ pub(super) fn check(trial: &mut Trial<'_>, op: &Attend, owner: &Attend, keeping:
         }
         let (output, trespass) =
             trial.transform(batch, (op.query.slot, &rows(op)), (op.output, batch.rows() * width))?;
-        let all = batch.with_rows().flat_map(|(sequence, rows)| rows.zip(sequence.positions()).rev().step_by(13));
-        let (rows, positions): (Vec<_>, Vec<_>) = all.unzip();
-        for (row, exact) in rows.into_iter().zip(exact.outputs(&positions)) {
-            error = error.max(trespass).max(row_error(&output[row * width..][..width], exact));
+        for (sequence, rows) in batch.with_rows() {
+            let (rows, positions): (Vec<_>, Vec<_>) = rows.zip(sequence.positions()).rev().step_by(13).unzip();
+            for (row, exact) in rows.into_iter().zip(exact.outputs(&positions)) {
+                error = error.max(trespass).max(row_error(&output[row * width..][..width], exact));
+            }
         }
     }
     // A key's rounding moves a score by a share of its size, which a model's gains can make large.
@@ -80,6 +86,21 @@ fn batches(depth: usize, most_rows: usize, keeping: Keeping) -> Vec<Batch> {
         position += tokens;
     }
     batches
+}
+
+/// An encoder's steps: one text of `longest` tokens, and then as many of a few short ones as that would hold.
+fn texts(longest: usize) -> Vec<Batch> {
+    let short = [1, 3, 14, 1, 70].into_iter().scan(0, |rows, len| {
+        *rows += len;
+        (*rows <= longest).then_some(len)
+    });
+    let step = |lens: Vec<usize>| {
+        let sequences = lens.into_iter().map(|len| Sequence::in_first_pages(0..len, [])).collect();
+        let mut batch = Batch { sequences, arithmetic: Arithmetic::Matmul, uncut: None };
+        batch.deal_scratch_pages();
+        batch
+    };
+    vec![step(vec![longest]), step(short.collect())]
 }
 
 /// The queries, keys, values or gates in an op's input.
@@ -161,15 +182,17 @@ impl<'a> Exact<'a> {
         })
     }
 
-    /// The exact outputs at `positions`, as `[position][head × dimension]`.
+    /// The exact outputs at `positions`, of which the greatest ends the text so far, as `[position][head × dimension]`.
     fn outputs(&mut self, positions: &[usize]) -> Vec<Vec<f64>> {
-        let Attention { heads, kv_heads, window, .. } = *self.attention;
+        let Attention { heads, kv_heads, window, is_bidirectional, .. } = *self.attention;
         let (group, end) = (heads / kv_heads, positions.iter().max().map_or(0, |last| last + 1));
         let mut outputs = vec![Vec::new(); positions.len()];
         for shared in 0..kv_heads {
             let cache: Vec<_> = (0..end).map(|at| [self.keys.get(at, shared), self.values.get(at, shared)]).collect();
             for (&position, output) in positions.iter().zip(&mut outputs) {
-                let seen = &cache[window.map_or(0, |window| (position + 1).saturating_sub(window))..=position];
+                let reach = window.unwrap_or(end);
+                let last = if is_bidirectional { end.min(position + reach) - 1 } else { position };
+                let seen = &cache[(position + 1).saturating_sub(reach)..=last];
                 output.extend((shared * group..).take(group).flat_map(|head| self.attend(position, head, seen)));
             }
         }

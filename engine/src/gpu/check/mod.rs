@@ -113,7 +113,9 @@ impl Executor {
                 }));
             }
         }
-        if group == Group::Fixed && self.resident.stages.contains_key(&self.output_stage) {
+        if group == Group::Fixed
+            && self.resident.stages.get(&self.output_stage).is_some_and(|own| !own.layout.ops.is_empty())
+        {
             subjects.push(Subject {
                 lowered: None,
                 mode: Mode::One,

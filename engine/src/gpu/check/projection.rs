@@ -8,7 +8,7 @@ use rayon::prelude::*;
 
 use super::KernelCheck;
 use super::trial::{
-    ExactNorm, Trial, batch_of, finite, gated, noise, read, relative_error, row_error, sentinels, trespass, widen,
+    ExactNorm, Trial, batch_of, finite, gated, gelu, noise, read, relative_error, row_error, sentinels, trespass, widen,
 };
 use crate::Result;
 use crate::gpu::execute::inputs::{Inputs, Start};
@@ -125,6 +125,7 @@ fn error_with(trial: &mut Trial<'_>, op: &Project, tokens: usize) -> Result<f64>
                         Epilogue::Store => (got, first),
                         Epilogue::Accumulate => (got - f64::from(before[at]), first),
                         Epilogue::Gated(activation) => (got, gated(activation, first, products[1][index][input])),
+                        Epilogue::Gelu => (got, gelu(first)),
                         Epilogue::Softcap(cap) => {
                             (got, f64::from(f32::from(cap)) * (first / f64::from(f32::from(cap))).tanh())
                         }

@@ -73,6 +73,11 @@ pub(super) fn check_formula(trial: &mut Trial<'_>, op: &Formula) -> Result<Kerne
                     ExactNorm::read(trial.file, norm)?.apply(&mut row);
                     row
                 }
+                Term::Centred(of) => {
+                    let mean = rows[of].iter().sum::<f64>() / width as f64;
+                    rows[of].iter().map(|value| value - mean).collect()
+                }
+                Term::Vector(ref vector) => read(trial.file, vector)?,
                 Term::Sum(left, right) => both(left, right).map(|(left, right)| left + right).collect(),
                 Term::Gated { gate, up, activation } => {
                     both(gate, up).map(|(gate, up)| gated(activation, gate, up)).collect()

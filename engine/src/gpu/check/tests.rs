@@ -60,7 +60,14 @@ fn assert_passed(checks: &[KernelCheck]) {
 }
 
 fn poison_cache(bench: &Workbench) {
-    for buffer in bench.executor.pools.values().flat_map(|pool| &pool.pieces).map(|piece| piece.allocation.buffer()) {
+    for buffer in bench
+        .executor
+        .pools
+        .values()
+        .chain(&bench.executor.scratch_pool)
+        .flat_map(|pool| &pool.pieces)
+        .map(|piece| piece.allocation.buffer())
+    {
         bench.executor.context.queue.write_buffer(buffer, 0, &vec![0xff; buffer.size() as usize]);
     }
 }
@@ -254,6 +261,8 @@ fn what_each_family_adds_over_a_cache_full_of_nan() {
         ("gemma4-moe", CacheType::Q8_0),
         ("qwen35moe", CacheType::F16),
         ("gpt-oss", CacheType::F16),
+        ("bert", CacheType::F16),
+        ("gemma-embedding", CacheType::Q8_0),
     ] {
         let profile = as_hardware();
         let profile = Profile { shared_bytes: profile.cooperative.map_or(16 << 10, |_| 32 << 10), ..profile };

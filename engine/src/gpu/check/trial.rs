@@ -168,3 +168,11 @@ pub fn gated(activation: Activation, gate: f64, up: f64) -> f64 {
         Activation::ClampedSilu => gate.min(7.0) * sigmoid(1.702 * gate.min(7.0)) * (up.clamp(-7.0, 7.0) + 1.0),
     }
 }
+
+/// `x Φ(x)`, by the series `Φ(x) = 1/2 + φ(x) (x + x³/3 + x⁵/15 + …)`.
+pub fn gelu(x: f64) -> f64 {
+    let near = x.clamp(-8.0, 8.0);
+    let terms =
+        (1..150).scan(near, |term, n| Some(std::mem::replace(term, *term * near * near / f64::from(2 * n + 1))));
+    x * (0.5 + (-near * near / 2.0).exp() / std::f64::consts::TAU.sqrt() * terms.sum::<f64>())
+}

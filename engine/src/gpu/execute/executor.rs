@@ -27,7 +27,7 @@ use crate::gpu::queue::stopwatch::{KernelTime, Stopwatch};
 use crate::gpu::queue::transfer::TransferBuffers;
 use crate::program::{
     Arithmetic, Batch, CUT_MULTIPLE, Capacity, Head, Input, Keeping, MATVEC_TILE, MAX_GUESS, MAX_LOGIT_ROWS,
-    MAX_SEQUENCES, Output, Program, Role, Sequence, WeightReader, first_rows,
+    MAX_SEQUENCES, Output, Program, Role, Sequence, WeightReader, first_rows, scratch_pages,
 };
 use crate::sample::{Logprobs, MAX_LISTED_TOKENS, MAX_TOP_LOGPROBS, Scoring};
 use crate::{Error, Result};
@@ -73,6 +73,8 @@ pub struct Executor {
     pub(in crate::gpu) resident: Resident,
     /// The pool of each stage that keeps its state here.
     pub(in crate::gpu) pools: BTreeMap<usize, StagePool>,
+    /// The pool that an encoder's layers use in turn.
+    pub(in crate::gpu) scratch_pool: Option<StagePool>,
     pub ring: Ring,
     /// The list that copies the pool that was last resized.
     pub(super) last_resize: ListNumber,
@@ -113,8 +115,16 @@ impl Executor {
         let pools = layouts.map(|(index, layout)| {
             Ok((index, StagePool::new(&context, &mut pipelines, layout, layout.keeping.least_pages(capacity))?))
         });
+        let pools = pools.collect::<Result<_>>()?;
+        let mut shared =
+            Vec::from_iter(resident.stages.values().filter_map(|stage| stage.layout.scratch_pool.as_ref()));
+        shared.dedup();
+        assert!(shared.len() <= 1, "an encoder's layers have the same heads");
+        let scratch_pool =
+            shared.pop().map(|layout| StagePool::new(&context, &mut pipelines, layout, scratch_pages(capacity)));
         Ok(Self {
-            pools: pools.collect::<Result<_>>()?,
+            pools,
+            scratch_pool: scratch_pool.transpose()?,
             ring: Ring::allocate(&context, &mut pipelines, &resident, streamed, capacity)?,
             last_resize: ListNumber::default(),
             resident,
@@ -145,7 +155,7 @@ impl Executor {
 
     /// The pool that a stage's dispatches bind.
     pub(super) fn pool(&self, stage: usize) -> &StagePool {
-        self.pools.get(&stage).unwrap_or_else(|| &self.ring.pools[&stage])
+        self.pools.get(&stage).or(self.scratch_pool.as_ref()).unwrap_or_else(|| &self.ring.pools[&stage])
     }
 
     pub fn kernel_choice(&self) -> KernelChoice {
@@ -191,8 +201,8 @@ impl Executor {
         if rows <= allowance.map_or(fewest, |_| MATVEC_TILE) && rows <= sequences[0].len() {
             return Ok(rows);
         }
-        let keepings: BTreeSet<_> =
-            self.pools.values().chain(self.ring.pools.values()).map(|pool| pool.layout.keeping).collect();
+        let pools = self.pools.values().chain(self.ring.pools.values()).chain(&self.scratch_pool);
+        let keepings = BTreeSet::from_iter(pools.map(|pool| pool.layout.keeping));
         let uncut = rows;
         // The longest dispatch of those that count, as a share of what it may take.
         let mut longest = |rows: usize, counts: fn(&&Command) -> bool| -> Result<f64> {
@@ -263,7 +273,7 @@ impl Executor {
             self.assert_in_range(inputs, visited());
         } else {
             let is_used = |pool: &&StagePool| !inputs.batch.is_for_head() || pool.layout.keeping != Keeping::Recurrent;
-            self.assert_in_range(inputs, self.pools.values().filter(is_used));
+            self.assert_in_range(inputs, self.pools.values().filter(is_used).chain(&self.scratch_pool));
         }
         let (rows, outputs) = (inputs.batch.rows(), inputs.outputs);
         let mode = Mode::new(inputs.batch.arithmetic, inputs.batch.uncut.as_ref().map_or(rows, Range::len));

@@ -1,6 +1,6 @@
 //! Joins a stage's ops into fused ops.
 //!
-//! A projection takes in the norm before it, every other matmul of the same input, and the gate, cap or addition after
+//! A projection takes in the norm before it, every other matmul of the same input, and the activation, cap or addition after
 //! it. Attention, DeltaNet and routing are ops of their own, and a run of any others becomes one formula.
 
 use onecopy_shaders::{Epilogue, Rowwise};
@@ -8,7 +8,7 @@ use onecopy_shaders::{Epilogue, Rowwise};
 use super::fused::{
     Attend, Formula, FusedOp, KeySource, Place, Project, Recur, Route, Routed, Routing, ScratchSlot, Term,
 };
-use crate::program::{Activation, Experts, Keys, Linear, Op, Program, Role, Stage, Value};
+use crate::program::{Activation, Experts, Keys, LayerNorm, Linear, Op, Program, Role, Stage, Value};
 use crate::{Error, Result};
 
 /// The fused ops that compute a stage, in order. They leave its result in the residual stream, or in the logits.
@@ -33,6 +33,8 @@ impl<'a> Fuser<'a> {
         let result = self.stage.result();
         match (self.stage.role, self.stage.source(result)) {
             (Role::Input, Some(Op::Embed { table })) => self.fused.push(FusedOp::Embed(table.clone())),
+            // The host does all that follows the layers of a model with no logits.
+            (Role::Output, _) if self.program.readout.is_some() => {}
             (Role::Output, Some(&Op::Softcap { input, cap })) => {
                 self.alone(input, Epilogue::Softcap(cap.into()), ScratchSlot::Logits)?;
             }
@@ -91,6 +93,11 @@ impl<'a> Fuser<'a> {
                 let (net, output) = ((**net).clone(), self.new_slot());
                 self.fused.push(FusedOp::Recur(Recur { mixed, gate: gate?, alpha: alpha?, beta: beta?, net, output }));
                 Place::whole(output, width)
+            }
+            Some(&Op::Gelu { input }) => {
+                let (input, linear) =
+                    self.matmul(input).ok_or_else(|| self.no_kernel("GELU of anything but a matmul"))?;
+                Place::whole(self.project(input, vec![vec![linear.clone()]], Epilogue::Gelu, None, None)?.output, width)
             }
             Some(op) => match self.gated_pair(op) {
                 Some((input, part, activation)) => {
@@ -207,6 +214,11 @@ impl<'a> Fuser<'a> {
     fn term(&mut self, value: Value, terms: &mut Vec<Term>) -> Result<Option<Term>> {
         Ok(Some(match self.stage.source(value) {
             Some(Op::RmsNorm { input, norm }) => Term::Norm(self.operand(*input, terms)?, norm.clone()),
+            Some(Op::LayerNorm { input, norm: LayerNorm { norm, bias } }) => {
+                let (row, next) = (self.operand(*input, terms)?, terms.len());
+                terms.extend([Term::Centred(row), Term::Norm(next, norm.clone()), Term::Vector(bias.clone())]);
+                Term::Sum(next + 1, next + 2)
+            }
             Some(&Op::Add { left, right }) => Term::Sum(self.operand(left, terms)?, self.operand(right, terms)?),
             Some(Op::Scale { input, factor }) => Term::Scaled(self.operand(*input, terms)?, factor.clone()),
             Some(op @ &Op::GatedActivation { gate, up, activation }) if self.gated_pair(op).is_none() => {

@@ -23,6 +23,8 @@ pub enum ScratchSlot {
     Groups,
     /// An app's own input, which unlike scratch ends with its last token.
     Borrowed,
+    /// An encoder's keys and values. It is allocated as a pool of pages.
+    Pages,
     /// The step's rows of one of the program's tables.
     Table(usize),
     /// The result of one fused op. Each op of a stage takes the next number.
@@ -42,8 +44,9 @@ impl ScratchSlot {
             Self::Choices => 6,
             Self::Groups => 7,
             Self::Borrowed => 8,
-            Self::Table(table) => 9 + table,
-            Self::Value(value) => 9 + program::MAX_TABLES + value,
+            Self::Pages => 9,
+            Self::Table(table) => 10 + table,
+            Self::Value(value) => 10 + program::MAX_TABLES + value,
         }
     }
 }
@@ -201,6 +204,9 @@ pub enum Term {
         used: usize,
     },
     Norm(usize, Norm),
+    /// A row less its mean.
+    Centred(usize),
+    Vector(Vector),
     Sum(usize, usize),
     Gated {
         gate: usize,

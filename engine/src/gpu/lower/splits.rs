@@ -24,6 +24,8 @@ pub struct Sharing {
     /// Whether it takes the sequences of one token, or all the others.
     is_decode: bool,
     window: Option<u32>,
+    /// As [`Heads::ahead`].
+    ahead: u32,
     /// The query heads that share each key-value head.
     pub group: u32,
     /// The queries in a tile.
@@ -42,20 +44,22 @@ pub struct Splits<'a> {
 }
 
 impl Sharing {
-    pub fn of_decode(&Attention { heads: Heads { window, group, .. }, queries, .. }: &Attention) -> Self {
-        Self { is_decode: true, window, group, queries, items: DECODE_SPLITS }
+    pub fn of_decode(&Attention { heads: heads @ Heads { window, group, .. }, queries, .. }: &Attention) -> Self {
+        Self { is_decode: true, window, ahead: heads.ahead(), group, queries, items: DECODE_SPLITS }
     }
 
     /// Each compute unit is to get two workgroups.
     pub fn of_tiles(&TiledAttention { heads, queries, .. }: &TiledAttention, profile: &Profile) -> Self {
         let items = (2 * profile.compute_units).div_ceil(heads.kv_heads);
-        Self { is_decode: false, window: heads.window, group: heads.group, queries, items }
+        Self { is_decode: false, window: heads.window, ahead: heads.ahead(), group: heads.group, queries, items }
     }
 
     /// The positions that a sequence's tokens at `positions` see between them.
     pub fn seen(self, sequence: &Sequence, positions: Range<usize>) -> Range<usize> {
         let first = positions.start + sequence.lead();
-        self.window.map_or(0, |window| (first + 1).saturating_sub(window as usize))..positions.end
+        // The positions of a span that has been cut go past its sequence's.
+        let end = (positions.end + self.ahead as usize).min(sequence.positions().end).max(positions.end);
+        self.window.map_or(0, |window| (first + 1).saturating_sub(window as usize))..end
     }
 
     fn query_tiles(self, tokens: usize) -> usize {
@@ -114,7 +118,7 @@ mod tests {
     use crate::program::Keeping;
 
     /// The 8B's tiles on a card of 96 compute units.
-    const TILES: Sharing = Sharing { is_decode: false, window: None, group: 4, queries: 64, items: 24 };
+    const TILES: Sharing = Sharing { is_decode: false, window: None, ahead: 0, group: 4, queries: 64, items: 24 };
 
     #[test]
     fn short_steps_are_split_evenly_until_they_fill_the_card() {

@@ -13,11 +13,10 @@ use crate::gpu::lower::profile::Profile;
 use crate::gpu::lower::styles::Styles;
 use crate::gpu::lower::work::WorkLists;
 use crate::program::{
-    Arithmetic, Batch, CacheType, Capacity, Input, Keeping, MATVEC_TILE, MAX_GUESS, MAX_LOGIT_ROWS, MAX_SEQUENCES,
-    PageTable, Pages, Program, Recurrence, Role, Sequence, Wanted,
+    Arithmetic, Batch, CacheType, Capacity, Input, Keeping, MATVEC_TILE, MAX_ENCODED, MAX_GUESS, MAX_LOGIT_ROWS,
+    MAX_SEQUENCES, PageTable, Pages, Program, Recurrence, Role, Sequence, Wanted, scratch_pages,
 };
-use crate::synthetic::KINDS;
-use crate::synthetic::Shape;
+use crate::synthetic::{KINDS, POOLED_KINDS, Shape};
 use crate::{Error, Format, Result};
 
 pub fn any<T: Copy>(random: &mut ChaCha8Rng, choices: &[T]) -> T {
@@ -48,11 +47,15 @@ pub fn any_profile(random: &mut ChaCha8Rng) -> Profile {
 pub fn assert_in_range(program: &Program, seed: u64) -> bool {
     let random = &mut ChaCha8Rng::seed_from_u64(seed);
     let (profile, with_output) = (any_profile(random), any(random, &[false, true]));
-    let capacity = Capacity::whole(
+    let mut capacity = Capacity::whole(
         any(random, &[1, 33, 300, 8192, 1 << 22]),
         any(random, &[1, 9, 65, 130, 512, 4096]),
         any(random, &[CacheType::F16, CacheType::Q8_0]),
     );
+    if program.encoder.is_some() {
+        let longest = capacity.context.min(MAX_ENCODED);
+        capacity = Capacity::whole(longest, longest, capacity.cache_type);
+    }
     let layouts =
         (0..program.all_stages().count()).map(|at| StageLayout::new(program, at, with_output, capacity, &profile));
     let layouts = match layouts.collect::<Result<Vec<_>>>() {
@@ -73,18 +76,26 @@ pub fn assert_in_range(program: &Program, seed: u64) -> bool {
         [(1, 1), (1, most.min(MATVEC_TILE)), (1, most), (sequences, 1), (sequences, capacity.batch / sequences)]
     {
         let sequence = |_| any_sequence(random, program, capacity, tokens.min(most), shares);
-        let batch = Batch {
+        let mut batch = Batch {
             sequences: (0..count).map(sequence).collect(),
             arithmetic: Arithmetic::for_tokens(tokens),
             uncut: None,
         };
+        if program.encoder.is_some() {
+            batch.sequences.iter_mut().for_each(|text| text.position = 0);
+            batch.deal_scratch_pages();
+        }
         let lists = &mut WorkLists::new(&batch);
         for (stage, layout) in layouts.iter().enumerate() {
             let is_output = program.stage(stage).role == Role::Output;
             let rows = if is_output { batch.rows().min(MAX_LOGIT_ROWS) } else { batch.rows() };
             let mode = if is_output { Mode::of(rows) } else { Mode::new(batch.arithmetic, rows) };
             let body = layout.ops.iter().flat_map(|lowered| launches(lowered, stage, mode, styles, &profile));
-            let sampler = if is_output { sampling(program.vocabulary as u32, true) } else { Vec::new() };
+            let sampler = if is_output && program.readout.is_none() {
+                sampling(program.vocabulary as u32, true)
+            } else {
+                Vec::new()
+            };
             let bounds = Bounds { layouts: &layouts, stage, rows, capacity, shares, profile: &profile };
             body.chain(sampler).for_each(|launch| bounds.assert_holds(&launch, lists));
         }
@@ -129,10 +140,14 @@ struct Bounds<'a> {
     profile: &'a Profile,
 }
 
-impl Bounds<'_> {
+impl<'a> Bounds<'a> {
     fn assert_holds(&self, launch: &Launch, lists: &mut WorkLists<'_>) {
-        let pool = launch.pool.map(|stage| self.layouts[stage].pool.as_ref().unwrap());
-        let pages = pool.map_or(0, |pool| self.shares * pool.keeping.share(self.capacity));
+        let pool_of = |layout: &'a StageLayout| match &layout.pool {
+            Some(pool) => (pool, self.shares * pool.keeping.share(self.capacity)),
+            None => (layout.scratch_pool.as_ref().unwrap(), scratch_pages(self.capacity)),
+        };
+        let (pool, pages) = launch.pool.map(|stage| pool_of(&self.layouts[stage])).unzip();
+        let pages = pages.unwrap_or(0);
         // A pool's pieces are alike but for the last, which has the last heads and may have fewer.
         let pieces = pool.map(|pool| pool.cut(pages, self.profile).unwrap()).unwrap_or_default();
         for heads in [pieces.first(), pieces.last()].map(|piece| piece.unwrap_or(&(0..0))) {
@@ -170,7 +185,7 @@ impl Bounds<'_> {
 /// A random shape, with a few of its sizes at or near a limit.
 pub fn any_shape(random: &mut ChaCha8Rng) -> Shape {
     const WIDTHS: &[u32] = &[32, 96, 256, 4096, 65_536, 1 << 19, 1 << 22];
-    let mut shape = Shape::small(any(random, KINDS));
+    let mut shape = Shape::small(any(random, &[KINDS, POOLED_KINDS].concat()));
     for _ in 0..any(random, &[1, 2, 4]) {
         match random.next_u32() % 10 {
             0 => shape.width = any(random, WIDTHS),

@@ -17,7 +17,7 @@ use super::fuse::fuse;
 use super::fused::{Attend, Formula, FusedOp, Project, Recur, Route, ScratchSlot};
 use super::pack::{ALIGNMENT, Pack, ProjectionPiece};
 use super::profile::Profile;
-use crate::program::{Capacity, Keeping, Linear, Op, Program, StageBytes, Table, Value};
+use crate::program::{Capacity, Keeping, Linear, Op, Program, StageBytes, Table, Value, scratch_pages};
 use crate::{Error, Result};
 
 /// Every register tile's tokens divide this, so scratch has room for a whole last tile.
@@ -70,6 +70,8 @@ pub struct StageLayout {
     pub packs: Vec<Pack>,
     /// Its KV cache or recurrent state, if it has any of its own.
     pub pool: Option<PoolLayout>,
+    /// In an encoder, the pool that all of a device's layers use in turn.
+    pub scratch_pool: Option<PoolLayout>,
     /// The bytes of each scratch buffer, by [`ScratchSlot::index`].
     pub scratch: Vec<u64>,
 }
@@ -136,6 +138,9 @@ impl StageLayout {
         let mut bytes = StageBytes { weights, scratch: self.scratch.clone(), ..StageBytes::default() };
         if let Some(pool) = &self.pool {
             bytes.add_pool(pool.keeping, pool.page_bytes(), capacity);
+        }
+        if let Some(pool) = &self.scratch_pool {
+            bytes.scratch[ScratchSlot::Pages.index()] = scratch_pages(capacity) as u64 * pool.page_bytes();
         }
         bytes
     }

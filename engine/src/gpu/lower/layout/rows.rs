@@ -38,6 +38,8 @@ impl LayoutBuilder<'_> {
                 used: used as u32,
             },
             Term::Norm(of, ref norm) => kernels::Term::Norm { of: of as u32, norm: pack.push_norm(norm) },
+            Term::Centred(of) => kernels::Term::Centred { of: of as u32 },
+            Term::Vector(ref vector) => kernels::Term::Vector { at: pack.push_vector(vector) },
             Term::Sum(left, right) => kernels::Term::Sum { left: left as u32, right: right as u32 },
             Term::Gated { gate, up, activation } => {
                 kernels::Term::Gated { gate: gate as u32, up: up as u32, activation }

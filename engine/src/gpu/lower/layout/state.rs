@@ -12,15 +12,20 @@ use crate::gpu::lower::profile::Profile;
 use crate::gpu::lower::splits::Sharing;
 use crate::gpu::lower::styles::AttentionStyle;
 use crate::gpu::lower::tiles::{self, MOST_QUERIES};
-use crate::program::{CacheType, Keeping, MAX_GUESS, RopeLayout};
+use crate::program::{CacheType, Keeping, MAX_GUESS, RopeLayout, scratch_pages};
 use crate::{Error, Result};
 
+/// An encoder's text cannot be cut to keep a dispatch short. So its heads are, at this many products of queries and keys.
+const MOST_PRODUCTS: u64 = 1 << 34;
+
 /// The layout of one stage's pool of pages. A piece of it is one buffer, `[plane][page][head]`.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct PoolLayout {
     pub keeping: Keeping,
     /// The key-value heads, between which the pool can be cut. Recurrent state counts as one.
     pub heads: u32,
+    /// The most heads in a piece, which has dispatches of its own.
+    pub piece_heads: u32,
     /// The bytes that one head has in one page, for each of the planes that a kernel binds separately. The first is
     /// the largest.
     pub planes: Vec<u64>,
@@ -34,7 +39,7 @@ impl PoolLayout {
     /// The heads in each piece of a pool of `pages`, or `None` if one head is more than the device can bind.
     pub fn cut(&self, pages: usize, profile: &Profile) -> Option<Vec<Range<u32>>> {
         let [largest, all] = [self.planes[0], self.planes.iter().sum()].map(|bytes| bytes * pages as u64);
-        let most = (profile.max_binding / largest).min(profile.max_buffer / all).min(self.heads.into()) as u32;
+        let most = (profile.max_binding / largest).min(profile.max_buffer / all).min(self.piece_heads.into()) as u32;
         let piece = |first: u32| first..self.heads.min(first + most);
         (most > 0).then(|| (0..self.heads).step_by(most as usize).map(piece).collect())
     }
@@ -43,12 +48,13 @@ impl PoolLayout {
 impl LayoutBuilder<'_> {
     pub(super) fn attend(&mut self, op: Attend) -> Result<LoweredOp> {
         let (attention, capacity, mut pack) = (&op.attention, self.capacity, Pack::default());
-        let keeping = Keeping::of_attention(attention.window, capacity);
+        let keeping = attention.keeping(capacity);
         let heads @ Heads { group, .. } = Heads {
             head_size: attention.head_size as u32,
             group: (attention.heads / attention.kv_heads) as u32,
             kv_heads: attention.kv_heads as u32,
             window: attention.window.map(|window| window as u32),
+            is_bidirectional: attention.is_bidirectional,
             q8_0: capacity.cache_type == CacheType::Q8_0,
             inputs: head_inputs(&op, &mut pack),
         };
@@ -66,14 +72,20 @@ impl LayoutBuilder<'_> {
         if attention.heads > MAX_GRID {
             return Err(Error::Unsupported(format!("layer of {} heads", attention.heads)));
         }
-        let pool = PoolLayout { keeping, heads: heads.kv_heads, planes: heads.plane_bytes() };
-        if pool.cut(keeping.share(capacity), self.profile).is_none() {
+        let mut pool =
+            PoolLayout { keeping, heads: heads.kv_heads, piece_heads: heads.kv_heads, planes: heads.plane_bytes() };
+        let pages = if attention.is_bidirectional { scratch_pages(capacity) } else { keeping.share(capacity) };
+        if pool.cut(pages, self.profile).is_none() {
             return Err(Error::InvalidOption(format!(
                 "at a context of {}, one head's cache is more than this GPU can bind; use a shorter context",
                 capacity.context
             )));
         }
-        if let KeySource::Columns { .. } = op.keys {
+        if attention.is_bidirectional {
+            let products = (capacity.batch as u64).pow(2) * u64::from(group) * attention.head_size as u64;
+            pool.piece_heads = (MOST_PRODUCTS / products).clamp(1, pool.heads.into()) as u32;
+            self.layout.scratch_pool = Some(pool);
+        } else if let KeySource::Columns { .. } = op.keys {
             self.layout.pool = Some(pool);
         }
         self.reserve_rows(op.output, attention.heads * attention.head_size);
@@ -88,7 +100,12 @@ impl LayoutBuilder<'_> {
 
     pub(super) fn recur(&mut self, op: Recur) -> Result<LoweredOp> {
         let (net, mut pack) = (&op.net, Pack::default());
-        let pool = PoolLayout { keeping: Keeping::Recurrent, heads: 1, planes: vec![4 * net.page_len() as u64] };
+        let pool = PoolLayout {
+            keeping: Keeping::Recurrent,
+            heads: 1,
+            piece_heads: 1,
+            planes: vec![4 * net.page_len() as u64],
+        };
         if pool.cut(pool.keeping.share(self.capacity), self.profile).is_none() || net.value_heads > MAX_GRID {
             return Err(Error::Unsupported("recurrent layer: its state is more than this GPU can bind".into()));
         }

@@ -222,7 +222,8 @@ fn rowwise(&Rowwise { width, buffers, ref terms }: &Rowwise, tokens: u64) -> Vec
             }
             Term::Norm { norm, .. } => touch(0, gain(Some(norm), width)),
             Term::Scaled { factor_at, .. } => touch(0, vector(factor_at, 1)),
-            Term::Sum { .. } | Term::Gated { .. } => {}
+            Term::Vector { at } => touch(0, vector(at, width.into())),
+            Term::Centred { .. } | Term::Sum { .. } | Term::Gated { .. } => {}
         }
     }
     reach
