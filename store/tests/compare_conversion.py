@@ -80,7 +80,7 @@ def head_size(config: Config) -> int:
 def random_weights(config: Config) -> Weights:
     width, hidden, vocabulary = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
     queries, keys = (config[key] * head_size(config) for key in ("num_attention_heads", "num_key_value_heads"))
-    attention_bias, mlp_bias = config.get("attention_bias"), config.get("mlp_bias")
+    attention_bias, mlp_bias = bool(config.get("attention_bias")), bool(config.get("mlp_bias"))
     qkv_bias = attention_bias or config["model_type"] == "qwen2"
     modules = [("model.embed_tokens", (vocabulary, width), False), ("model.norm", (width,), False)]
     if not config.get("tie_word_embeddings"):

@@ -23,7 +23,7 @@ import transformers
 from compare_conversion import CORPUS, run, write_tokenizer
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoTokenizer
 
 QUERY = "How many people live in Berlin?"
 TEXTS = [
@@ -61,7 +61,8 @@ def model_and_tokenizer(kind: str, folder: Path) -> tuple[Any, Any]:
     if kind.startswith("xlm-roberta"):
         sizes = SIZES | {"vocab_size": 250_002, "max_position_embeddings": 514, "type_vocab_size": 1}
         config = transformers.XLMRobertaConfig(**sizes, num_labels=1, layer_norm_eps=1e-5)
-        make = transformers.XLMRobertaModel if kind == "xlm-roberta" else transformers.XLMRobertaForSequenceClassification
+        ranks = kind.endswith("reranker")
+        make = transformers.XLMRobertaForSequenceClassification if ranks else transformers.XLMRobertaModel
         return make(config), AutoTokenizer.from_pretrained("FacebookAI/xlm-roberta-base")
     sizes = SIZES | {"vocab_size": 640, "num_key_value_heads": 2, "head_dim": 64, "max_position_embeddings": 2048}
     if kind == "gemma":
@@ -103,9 +104,10 @@ def expected(source: str, task: str) -> np.ndarray:
     tokenizer = AutoTokenizer.from_pretrained(source)
     if task == "classifier":
         # llama.cpp gives every token the first type, so the types are left out here.
-        model = AutoModelForSequenceClassification.from_pretrained(source)
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(source)
         return np.array([model(torch.tensor([tokenizer(QUERY, text).input_ids])).logits[0] for text in TEXTS])
-    model, answers = AutoModelForCausalLM.from_pretrained(source), tokenizer.convert_tokens_to_ids(["yes", "no"])
+    model = transformers.AutoModelForCausalLM.from_pretrained(source)
+    answers = tokenizer.convert_tokens_to_ids(["yes", "no"])
     prompts = [torch.tensor([tokenizer(JUDGE_PROMPT.format(QUERY, text)).input_ids]) for text in TEXTS]
     return np.array([model(prompt).logits[0, -1, answers].softmax(0)[:1] for prompt in prompts])
 
@@ -114,9 +116,10 @@ def computed(model: str, task: str) -> np.ndarray:
     """This asks the server, since `llama-embedding` sometimes exits before it has printed everything."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    route, body = ("embeddings", {"input": TEXTS}) if task == "embedding" else ("rerank", {"query": QUERY, "documents": TEXTS})
+    route = "embeddings" if task == "embedding" else "rerank"
+    body = json.dumps({"input": TEXTS} if task == "embedding" else {"query": QUERY, "documents": TEXTS}).encode()
     flags = [f"--{route}", "--port", str(port), "-dev", "none", "-ub", "2048", "-c", "2048", "--log-disable"]
-    request = Request(f"http://127.0.0.1:{port}/v1/{route}", json.dumps(body).encode(), {"Content-Type": "application/json"})
+    request = Request(f"http://127.0.0.1:{port}/v1/{route}", body, {"Content-Type": "application/json"})
     with subprocess.Popen(["llama-server", "-m", model, *flags]) as server:
         try:
             for _ in range(150):

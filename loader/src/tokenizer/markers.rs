@@ -119,8 +119,11 @@ impl Markers {
             }
             Ok(id.filter(exists))
         };
-        // The key of the separator is misspelt in every file.
-        let (bos, eos, cls, sep) = (by_key("bos")?, by_key("eos")?, by_key("cls")?, by_key("seperator")?);
+        let (bos, eos) = (by_key("bos")?, by_key("eos")?);
+        // Only an encoder has a use for these. The key of the separator is misspelt in every file.
+        let is_encoder = matches!(algorithm, Algorithm::WordPiece | Algorithm::Unigram)
+            || metadata.get("general.architecture")? == Some("bert");
+        let (cls, sep) = if is_encoder { (by_key("cls")?, by_key("seperator")?) } else { (None, None) };
         let (bos, eos) = match algorithm {
             Algorithm::Bpe => (bos, eos),
             // SentencePiece numbers them 1 and 2 unless told otherwise.
@@ -133,8 +136,7 @@ impl Markers {
             Algorithm::Unigram => (bos.or(cls), eos.or(sep).or(vocabulary.find("</s>"))),
         };
         // Older files of the RoBERTa family do not say that they add it. BERT's separator is its EOS.
-        let usually_separates = algorithm == Algorithm::Unigram || sep.is_some();
-        let separates = metadata.get("tokenizer.ggml.add_sep_token")?.unwrap_or(usually_separates);
+        let separates = metadata.get("tokenizer.ggml.add_sep_token")?.unwrap_or(is_encoder);
         let separator = sep.or(eos).filter(|_| separates && algorithm != Algorithm::WordPiece);
         let mut ends = Vec::from_iter(eos);
         for role in END_KEYS {

@@ -137,9 +137,11 @@ impl Tokenizer {
 
     /// Succeeds if the file's kind of tokenizer and its splitter are known. The vocabulary is not looked at.
     pub fn supports(metadata: &Metadata) -> Result<()> {
-        let is_bpe = Algorithm::of(metadata)? == Algorithm::Bpe;
+        if Algorithm::of(metadata)? != Algorithm::Bpe {
+            return Ok(());
+        }
         match metadata.get::<&str>("tokenizer.ggml.pre")? {
-            Some(name) if is_bpe && !name.is_empty() => schemes::Scheme::named(name).map(drop),
+            Some(name) if !name.is_empty() => schemes::Scheme::named(name).map(drop),
             _ => Ok(()),
         }
     }

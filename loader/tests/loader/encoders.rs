@@ -61,6 +61,14 @@ fn old_files_and_ollamas_give_the_same_ids() {
 }
 
 #[test]
+fn roberta_has_its_second_separator_with_bpe_too() {
+    let keys = json!({"add_bos_token": true, "add_eos_token": true});
+    let small = Small::new("bpe").with(ggml(keys)).with(json!({"general.architecture": "bert"}));
+    let pair = small.tokenizer().encode_pair("a", "b");
+    assert_eq!(pair.tokens, ["<s>", "a", "</s>", "</s>", "b", "</s>"].map(|spelling| small.id(spelling)));
+}
+
+#[test]
 fn a_vocabulary_with_every_capital_is_taken_to_be_cased() {
     let capitals = Vec::from_iter(('A'..='Z').map(|capital| format!("▁{capital}")));
     let small = Small::new("wordpiece").plus(&Vec::from_iter(capitals.iter().map(|capital| (&**capital, 1))));

@@ -28,8 +28,10 @@ pub fn describe(
         return Err(unsupported("a WordPiece tokenizer with other steps than BertNormalizer and BertPreTokenizer"));
     };
     let found = json!({
-        "normalizer": normalizer, "pre_tokenizer": splitter, "tokenize_chinese_chars": settings["tokenize_chinese_chars"],
-        "continuing_subword_prefix": model.continuing_subword_prefix, "max_input_chars_per_word": model.max_input_chars_per_word,
+        "normalizer": normalizer, "pre_tokenizer": splitter,
+        "tokenize_chinese_chars": settings["tokenize_chinese_chars"],
+        "continuing_subword_prefix": model.continuing_subword_prefix,
+        "max_input_chars_per_word": model.max_input_chars_per_word,
     });
     let usual = json!({
         "normalizer/type": "BertNormalizer", "normalizer/clean_text": true, "normalizer/handle_chinese_chars": true,
