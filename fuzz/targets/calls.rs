@@ -7,8 +7,8 @@ use std::sync::LazyLock;
 use libfuzzer_sys::{fuzz_mutator, fuzz_target};
 use onecopy_fuzz::vocabulary::{CONTROLS, Vocabulary};
 use onecopy_fuzz::{Dice, mutate, recorded, sow};
-use onecopy_loader::{ChatOptions, ChatTemplate, Message, Reply, ReplySplitter, TokenId};
-use serde_json::{Value, json};
+use onecopy_loader::{CallDelta, ChatOptions, ChatTemplate, Message, Reply, ReplySplitter, TokenId};
+use serde_json::{Map, Value, json};
 
 const MARKERS_ARE_TEXT: u8 = 1;
 const NO_TOOLS: u8 = 2;
@@ -105,6 +105,19 @@ fn run(bytes: &[u8]) {
     let dice = &mut Dice::new(cuts.into());
     let in_pieces = tokens(written, has_markers, || dice.any(&[1, 2, 5, 16, 16]));
     assert_eq!(split(splitter.clone(), &in_pieces), reply, "the reply depends on where tokens end");
+
+    let streamed = split(splitter.clone().with_call_deltas(), &in_pieces);
+    let (mut json, mut arguments) = (String::new(), Vec::<Map<_, _>>::new());
+    for delta in &streamed.call_deltas {
+        match delta {
+            CallDelta::Start { .. } => json.clear(),
+            CallDelta::Arguments(more) => json += more,
+            CallDelta::End => arguments.push(serde_json::from_str(&json).expect("a call's deltas are JSON")),
+            CallDelta::Broken => assert!(serde_json::from_str::<Value>(&json).is_err(), "{json}"),
+        }
+    }
+    assert!(streamed.tool_calls.iter().map(|call| &call.arguments).eq(&arguments), "{streamed:?}");
+    assert!(reply.tool_calls.starts_with(&streamed.tool_calls), "{streamed:?}");
 
     assert!(stops.iter().all(|stop| !reply.answer.contains(stop)), "{reply:?}");
     assert!(reply.tool_calls.iter().all(|call| ["weather", "now"].contains(&call.name.as_str())), "{reply:?}");

@@ -2,6 +2,7 @@
 
 mod error;
 pub mod gguf;
+pub mod infill;
 pub mod overrides;
 pub mod quant;
 mod reply;
@@ -9,6 +10,8 @@ mod template;
 mod tokenizer;
 
 pub use error::{Error, Result};
+#[doc(hidden)]
+pub use reply::{CallDelta, LineLimits};
 pub use reply::{Reply, ReplySplitter};
 pub use template::{ChatOptions, ChatTemplate, Message, Role, Thinking, ToolCall, Unfinished, is_in_template, now};
 pub use tokenizer::{Pair, TokenId, Tokenizer, Utf8Stream};

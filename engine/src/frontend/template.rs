@@ -1,5 +1,7 @@
 //! Which chat template a model gets, and what it can do with that.
 
+use onecopy_loader::infill::Infill;
+
 use crate::{ChatTemplate, Error, Header, Pooling, Result, Tokenizer, families};
 
 /// A template that the user has put in the place of a model's own.
@@ -58,13 +60,14 @@ pub fn capabilities(header: &Header, chosen: Option<&ChosenTemplate>, stored: Op
         _ => {}
     }
     let tokenizer = Tokenizer::new(header.metadata()).ok();
-    let found = tokenizer.and_then(|tokenizer| chat_template(header, &tokenizer, chosen, stored).ok()?);
-    let Some((template, _)) = found else { return vec!["completion"] };
+    let found = tokenizer.as_ref().and_then(|tokenizer| chat_template(header, tokenizer, chosen, stored).ok()?);
+    let template = |has: fn(&ChatTemplate) -> bool| found.as_ref().is_some_and(|(template, _)| has(template));
+    let has_marks = tokenizer.is_some_and(|tokenizer| Infill::new(header.metadata(), &tokenizer).is_some());
     let all = [
         ("completion", true),
-        ("tools", template.takes_tools()),
-        ("insert", template.fills_in()),
-        ("thinking", template.reasons()),
+        ("tools", template(ChatTemplate::takes_tools)),
+        ("insert", has_marks || template(ChatTemplate::fills_in)),
+        ("thinking", template(ChatTemplate::reasons)),
     ];
     all.into_iter().filter_map(|(name, has)| has.then_some(name)).collect()
 }

@@ -7,6 +7,7 @@
 //! | Harmony | Messages of `<\|start\|>` role `<\|channel\|>` name `<\|message\|>` text `<\|end\|>` |
 
 mod calls;
+mod lines;
 mod stops;
 
 use std::mem::take;
@@ -16,7 +17,10 @@ use serde_json::Value;
 
 use crate::template::{CLOSE_TAG, OPEN_TAG};
 use crate::{ChatTemplate, Message, TokenId, Tokenizer, ToolCall, Unfinished, Utf8Stream};
-use calls::{CallReader, CallsInReasoning, Part};
+pub use calls::CallDelta;
+use calls::{CallReader, CallsInReasoning, Deltas, Part};
+use lines::LineFilter;
+pub use lines::LineLimits;
 use stops::StopFilter;
 
 const GEMMA_LABEL: &str = "thought\n";
@@ -78,6 +82,9 @@ pub struct Reply {
     pub answer: String,
     /// The tools that it asks to run, each one whole.
     pub tool_calls: Vec<ToolCall>,
+    /// The calls as they are written, [if that was asked for](ReplySplitter::with_call_deltas).
+    #[doc(hidden)]
+    pub call_deltas: Vec<CallDelta>,
 }
 
 impl Reply {
@@ -86,11 +93,12 @@ impl Reply {
         self.reasoning.push_str(&next.reasoning);
         self.answer.push_str(&next.answer);
         self.tool_calls.extend_from_slice(&next.tool_calls);
+        self.call_deltas.extend_from_slice(&next.call_deltas);
     }
 
     /// Whether it has no text and no calls.
     pub fn is_empty(&self) -> bool {
-        self.reasoning.is_empty() && self.answer.is_empty() && self.tool_calls.is_empty()
+        self.reasoning.is_empty() && self.answer.is_empty() && self.tool_calls.is_empty() && self.call_deltas.is_empty()
     }
 }
 
@@ -143,6 +151,10 @@ pub struct ReplySplitter {
     call_marks: Vec<(TokenId, &'static str)>,
     /// A Harmony call that has just ended.
     addressed: Option<ToolCall>,
+    deltas: Option<Deltas>,
+    /// The reply ends when this is 0.
+    calls_left: usize,
+    lines: LineFilter,
     stops: StopFilter,
     /// The stops that spell a control token.
     stop_tokens: HashMap<TokenId, String>,
@@ -168,6 +180,9 @@ impl ReplySplitter {
             calls_in_reasoning: None,
             call_marks: Vec::new(),
             addressed: None,
+            deltas: None,
+            calls_left: usize::MAX,
+            lines: LineFilter::default(),
             stops: StopFilter::new(&[]),
             stop_tokens: HashMap::new(),
             last_token: None,
@@ -243,6 +258,40 @@ impl ReplySplitter {
         self
     }
 
+    /// Also gives each call to [its tools](Self::with_tools) as [`Reply::call_deltas`]. One that has started and is then
+    /// cut short by a limit does not come as answer too.
+    #[doc(hidden)]
+    pub fn with_call_deltas(mut self) -> Self {
+        self.calls.iter_mut().for_each(|calls| calls.streams = true);
+        Self { deltas: Some(Deltas::default()), ..self }
+    }
+
+    /// Ends the reply with its first call.
+    #[doc(hidden)]
+    pub fn with_one_call(self) -> Self {
+        Self { calls_left: 1, ..self }
+    }
+
+    /// Reads an answer that is `{"name": …, "arguments": …}` as a call to one of [its tools](Self::with_tools), whatever
+    /// the template teaches. The prompt ends with `begun` of that.
+    #[doc(hidden)]
+    pub fn with_json_call(mut self, begun: &str) -> Self {
+        self.calls.iter_mut().for_each(|calls| calls.expect_json(begun));
+        self
+    }
+
+    /// Ends the answer at a line.
+    #[doc(hidden)]
+    pub fn with_line_limits(self, limits: LineLimits) -> Self {
+        Self { lines: LineFilter::new(limits), ..self }
+    }
+
+    /// The texts with which an answer begins a call to one of [its tools](Self::with_tools).
+    #[doc(hidden)]
+    pub fn call_openers(&self) -> Vec<String> {
+        self.calls.iter().flat_map(CallReader::openers).collect()
+    }
+
     /// Takes the next token, and returns the text and calls that are now certain. Once the reply [has
     /// ended](Self::has_ended), that is nothing.
     pub fn push(&mut self, token: TokenId) -> Reply {
@@ -257,7 +306,12 @@ impl ReplySplitter {
 
     /// Whether an end token or a stop has been pushed. [`Self::finish`] gives what is left.
     pub fn has_ended(&self) -> bool {
-        self.last_token.is_some() || self.stops.has_stopped()
+        self.last_token.is_some() || self.is_full()
+    }
+
+    /// Whether the answer takes no more text or calls.
+    fn is_full(&self) -> bool {
+        self.stops.has_stopped() || self.lines.has_ended || self.calls_left == 0
     }
 
     /// The one of [its stops](Self::with_stops) that has ended the reply, if one has.
@@ -282,7 +336,7 @@ impl ReplySplitter {
 
     /// Returns what was held back when the reply ended, which may include a call.
     pub fn finish(mut self) -> Reply {
-        self.flush();
+        self.flush(self.last_token.is_none());
         let mut rest = self.written();
         let (reasoning, answer) = match self.calls_in_reasoning.take() {
             Some(calls) if self.last_token.is_some() => calls.finish(self.state != State::Answer),
@@ -293,6 +347,7 @@ impl ReplySplitter {
         let finish = |calls: &mut CallReader| [calls.push(&answer), calls.finish(self.last_token.is_some())].concat();
         let parts = self.calls.as_mut().map(finish).unwrap_or_default();
         self.deliver(parts, &mut rest);
+        self.deltas.iter_mut().for_each(|deltas| deltas.abandon(&mut rest.call_deltas));
         rest.answer += &self.stops.finish();
         rest
     }
@@ -328,13 +383,20 @@ impl ReplySplitter {
         reply
     }
 
-    /// Adds `parts` to `reply`, up to any stop string.
+    /// Adds `parts` to `reply`, until the answer is full.
     fn deliver(&mut self, parts: Vec<Part>, reply: &mut Reply) {
         for part in parts {
+            if self.is_full() {
+                return;
+            }
+            self.deltas.iter_mut().for_each(|deltas| deltas.follow(&part, &mut reply.call_deltas));
             match part {
-                Part::Text(text) => reply.answer += &self.stops.push(&text),
-                Part::Call(_) if self.stops.has_stopped() => {}
-                Part::Call(call) => reply.tool_calls.push(call),
+                Part::Text(text) => reply.answer += &self.stops.push(self.lines.push(&text)),
+                Part::Call(call) => {
+                    reply.tool_calls.push(call);
+                    self.calls_left -= 1;
+                }
+                Part::Start(_) | Part::Arguments(_) => {}
             }
         }
     }
@@ -348,7 +410,7 @@ impl ReplySplitter {
         let is_same_message = in_header && matches!(marker, Marker::Channel | Marker::Body);
         let header = if is_same_message || self.held.trim().is_empty() { take(&mut self.held) } else { String::new() };
         let recipient = is_same_message.then(|| self.recipient.take().or_else(|| recipient_in(&header))).flatten();
-        self.flush();
+        self.flush(false);
         self.recipient = recipient;
         let is_call = self.recipient.is_some();
         self.enter(match marker {
@@ -380,6 +442,9 @@ impl ReplySplitter {
             let next;
             (next, rest) = rest.split_at(if is_limited { rest.ceil_char_boundary(1) } else { rest.len() });
             self.held.push_str(next);
+            if let (State::Call, Some(calls), Some(recipient)) = (self.state, &mut self.calls, &self.recipient) {
+                calls.follow_addressed(recipient, &self.held, next);
+            }
             while self.step() {}
         }
     }
@@ -424,8 +489,9 @@ impl ReplySplitter {
         true
     }
 
-    /// Writes out the held text as what it seems to be, since no more text will come in this state.
-    fn flush(&mut self) {
+    /// Writes out the held text as what it seems to be, since no more text will come in this state. If it `is_cut`, a
+    /// limit has ended the reply.
+    fn flush(&mut self, is_cut: bool) {
         let unfinished = self.characters.finish();
         self.read(&unfinished);
         let held = take(&mut self.held);
@@ -435,17 +501,18 @@ impl ReplySplitter {
             State::Beginning { opened: true } | State::Tagged => self.reasoning.write_trimmed(&held),
             // A model that was not trained on Harmony answers straight after the role.
             State::Role if recipient_in(&held).is_none() => self.answer.write(without_role(&held)),
-            State::Role | State::Channel => self.address(recipient.or_else(|| recipient_in(&held)), ""),
-            State::Call => self.address(recipient, &held),
+            State::Role | State::Channel => self.address(recipient.or_else(|| recipient_in(&held)), "", is_cut),
+            State::Call => self.address(recipient, &held, is_cut),
             State::Label | State::Reasoning | State::Answer => {}
         }
     }
 
     /// Ends a Harmony message to `recipient`. If tools are on offer, it is a call or else it is answer.
-    fn address(&mut self, recipient: Option<String>, text: &str) {
-        let (Some(recipient), Some(calls)) = (recipient, &self.calls) else { return };
+    fn address(&mut self, recipient: Option<String>, text: &str, is_cut: bool) {
+        let (Some(recipient), Some(calls)) = (recipient, &mut self.calls) else { return };
         self.addressed = calls.addressed(&recipient, text);
-        if self.addressed.is_none() {
+        let is_given = calls.end_addressed() && is_cut;
+        if self.addressed.is_none() && !is_given {
             self.answer.write(format!("to={recipient} {text}").trim_end());
         }
     }

@@ -1,6 +1,8 @@
 //! Reading tool calls. The forms that no recorded template writes are from their makers' model cards and templates.
 
-use onecopy_loader::{ChatOptions, ChatTemplate, Message, Reply, ReplySplitter, TokenId, Tokenizer, ToolCall};
+use onecopy_loader::{
+    CallDelta, ChatOptions, ChatTemplate, Message, Reply, ReplySplitter, TokenId, Tokenizer, ToolCall,
+};
 use serde_json::{Value, json};
 
 use crate::support::{Dice, MARKERS, call, in_bytes, lines, split, tools, with_controls};
@@ -41,7 +43,17 @@ impl Asked {
         let tokens = self.tokenizer.encode(written);
         let reply = split(self.splitter.clone(), &tokens);
         assert_eq!(split(self.splitter.clone(), &in_bytes(&self.tokenizer, &tokens)), reply, "{written}");
+        let broken = check_deltas(self.splitter.clone(), &tokens);
+        assert!(broken == 0 || !reply.answer.is_empty(), "a call that was good is broken: {written}");
         reply
+    }
+
+    /// The arguments that have been streamed once `written` has been pushed.
+    fn streamed(&self, written: &str) -> String {
+        let (mut splitter, mut reply) = (self.splitter.clone().with_call_deltas(), Reply::default());
+        self.tokenizer.encode(written).into_iter().for_each(|token| reply.push(&splitter.push(token)));
+        let json = |delta| if let CallDelta::Arguments(json) = delta { Some(json) } else { None };
+        reply.call_deltas.into_iter().filter_map(json).collect()
     }
 
     #[track_caller]
@@ -70,6 +82,7 @@ impl Asked {
         whole.tool_calls = case["calls"].as_array().unwrap().iter().map(expected).collect();
         for tokens in [in_bytes(&self.tokenizer, &tokens), tokens] {
             assert_eq!(split(self.splitter.clone(), &tokens), whole, "{case}");
+            assert_eq!(check_deltas(self.splitter.clone(), &tokens), 0, "{case}");
         }
     }
 
@@ -79,6 +92,37 @@ impl Asked {
         let parts = Vec::from_iter(written.split(FOREIGN).map(|part| self.tokenizer.encode(part)));
         parts.join(&self.tokenizer.encode_plain(FOREIGN)[..])
     }
+}
+
+/// Requires that deltas add up to the reply's calls, and that a broken call's are JSON that lacks its end. Returns how many
+/// are broken.
+#[track_caller]
+fn check_deltas(splitter: ReplySplitter, tokens: &[TokenId]) -> usize {
+    let (whole, streamed) = (split(splitter.clone(), tokens), split(splitter.with_call_deltas(), tokens));
+    let (mut open, mut calls, mut broken) = (None, whole.tool_calls.iter(), 0);
+    for delta in &streamed.call_deltas {
+        match delta {
+            CallDelta::Start { name, .. } => assert_eq!(open.replace((name, String::new())), None),
+            CallDelta::Arguments(json) => open.as_mut().unwrap().1 += json,
+            CallDelta::End => {
+                let ((name, json), call) = (open.take().unwrap(), calls.next().unwrap());
+                assert_eq!((name, &serde_json::from_str(&json).ok()), (&call.name, &Some(call.arguments.clone())));
+            }
+            CallDelta::Broken => {
+                let (_, json) = open.take().unwrap();
+                let error = serde_json::from_str::<Value>(&json).unwrap_err();
+                assert!(error.is_eof() || error.to_string().contains("recursion"), "{json}");
+                broken += 1;
+            }
+        }
+    }
+    assert_eq!((open, calls.next()), (None, None));
+    assert_eq!((&streamed.reasoning, &streamed.tool_calls), (&whole.reasoning, &whole.tool_calls));
+    assert!(
+        streamed.answer == whole.answer || broken > 0 && whole.answer.starts_with(&streamed.answer),
+        "{streamed:?}"
+    );
+    broken
 }
 
 fn oslo() -> ToolCall {
@@ -507,6 +551,46 @@ fn text_before_a_call_streams_and_the_call_comes_at_its_last_bracket() {
 }
 
 #[test]
+fn arguments_stream_as_they_are_written() {
+    let harmony = ("harmony", r#"<|channel|>commentary to=functions.weather<|message|>{"city": "Oslo"}"#);
+    let bare = ("llama3", r#"{"name": "weather", "parameters": {"city": "Oslo"}}"#);
+    for (name, form) in FORMS.iter().chain([&harmony, &bare]) {
+        let (asked, (cut, _)) = (Asked::answering(name, &tools()), form.split_once("lo").unwrap());
+        assert_eq!(asked.streamed(cut), r#"{"city":"Os"#, "{form}");
+        let reply = split(asked.splitter.with_call_deltas(), &asked.tokenizer.encode(cut));
+        assert_eq!((&*reply.answer, reply.call_deltas.last()), ("", Some(&CallDelta::Broken)), "{form}");
+    }
+    let xml = "<tool_call><function=now><parameter=a>\n7\n</parameter>\n<parameter=b>\nsome <b>\"text\n</para";
+    for (name, written, json) in [
+        ("qwen35", xml, r#"{"a":7,"b":"some <b>\"text"#),
+        (
+            "qwen3",
+            r#"<tool_call>{name: 'now', arguments: {a: [True, {},], 'b': "\u00e9\ud83d"#,
+            r#"{"a":[true,{}],"b":"é"#,
+        ),
+        ("gemma4", r#"<|tool_call>call:now{a:x y,b:<|"|>f() {}"#, r#"{"a":"x y","b":"f() {"#),
+        // With no opener it may be an example.
+        ("qwen3", r#"{"name": "now", "arguments": {"a": 1, "#, ""),
+    ] {
+        assert_eq!(Asked::answering(name, &tools()).streamed(written), json);
+    }
+    let twice = r#"<tool_call>{"name": "weather", "arguments": {"city": "Rome", "city": "Oslo"}}"#;
+    Asked::answering("qwen3", &tools()).check(twice, "", &[oslo()]);
+}
+
+#[test]
+fn a_reply_may_end_with_its_first_call_and_may_be_one_of_json() {
+    let json = r#"{"name": "weather", "arguments": {"city": "Oslo"}}"#;
+    for (name, form) in FORMS {
+        let Asked { tokenizer, splitter } = Asked::answering(name, &tools());
+        let one = split(splitter.clone().with_one_call(), &tokenizer.encode(&format!("So.{form}{form} Done.")));
+        assert_eq!((&*one.answer, one.tool_calls), ("So.", vec![oslo()]));
+        let rest = split(splitter.with_json_call(&json[..12]), &tokenizer.encode(&json[12..]));
+        assert_eq!((&*rest.answer, rest.tool_calls), ("", vec![oslo()]));
+    }
+}
+
+#[test]
 fn the_reply_is_the_same_however_text_is_cut_and_without_calls_it_is_the_text() {
     let (mut dice, tools, mut with_calls) = (Dice(8), tools(), 0);
     for round in 0..400 {
@@ -522,6 +606,9 @@ fn the_reply_is_the_same_however_text_is_cut_and_without_calls_it_is_the_text() 
         let reply = split(splitter.clone(), &tokens);
         for tokens in [in_bytes(&tokenizer, &tokens), tokenizer.encode(text)] {
             assert_eq!(split(splitter.clone(), &tokens), reply, "{text:?}");
+        }
+        if stops.is_empty() {
+            check_deltas(splitter, &tokens);
         }
         if reply.tool_calls.is_empty() && stops.is_empty() {
             assert_eq!(reply.answer, text);
@@ -543,7 +630,9 @@ fn marks_in_any_order_lose_no_text_unless_they_make_a_call() {
         for _ in 0..300 {
             let text = format!("<think>.{}.</think>.{}", dice.text(&pieces, 0, 9), dice.text(&pieces, 0, 9));
             let text = if dice.below(2) == 0 { &text } else { text.split("</think>").next().unwrap() };
-            let reply = split(asked.splitter.clone(), &[asked.tokenizer.encode_plain(text), vec![end]].concat());
+            let tokens = [asked.tokenizer.encode_plain(text), vec![end]].concat();
+            let reply = split(asked.splitter.clone(), &tokens);
+            check_deltas(asked.splitter.clone(), &tokens);
             with_calls += usize::from(!reply.tool_calls.is_empty());
             let kept = reply.reasoning + &reply.answer;
             assert!(!reply.tool_calls.is_empty() || kept == text[7..].replace("</think>", ""), "{name}: {text}");
@@ -559,7 +648,7 @@ fn a_long_call_is_read_once() {
         let (asked, (head, tail)) = (Asked::answering(name, &tools()), form.split_once("Oslo").unwrap());
         let long = "</function> {[ ".repeat(20_000);
         let [head, middle, tail] = [head, &long, tail].map(|text| asked.tokenizer.encode(text));
-        let reply = split(asked.splitter, &[head, middle, tail].concat());
+        let reply = split(asked.splitter.with_call_deltas(), &[head, middle, tail].concat());
         assert!(reply.tool_calls == [call("weather", json!({"city": long}))], "{name}");
     }
 }

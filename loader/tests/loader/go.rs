@@ -123,6 +123,13 @@ fn nothing_that_the_model_needs_is_left_out() {
         r#"{{ range .Messages }}{{ .Content }}{{ len .Images }}{{ if eq .Role "user" }} A:{{ end }}{{ end }}"#;
     assert_eq!(render(opening, &[Message::user("Q"), Message::system("S")], vec![]), "Q\n\nS0 A:");
 
+    // Ollama would move the late system message to the front, and so change the start of the prompt.
+    let gathering =
+        r#"[{{ .System }}]{{ range .Messages }}{{ if ne .Role "system" }}({{ .Content }}){{ end }}{{ end }}"#;
+    let late =
+        [Message::system("S"), Message::user("Q"), Message::assistant("A"), Message::system("T"), Message::user("R")];
+    assert_eq!(render(gathering, &late, vec![]), "[S](Q)(A)(T\n\nR)");
+
     let parameters =
         json!({"type": "object", "properties": {"a": {"$ref": "#/$defs/A"}, "b": {"minimum": 1}}, "title": "T"});
     let tool = json!({"function": {"name": "f", "parameters": parameters}});

@@ -1,4 +1,6 @@
-use onecopy_loader::{Reply, ReplySplitter};
+use std::time::Duration;
+
+use onecopy_loader::{LineLimits, Reply, ReplySplitter};
 
 use crate::support::{Dice, in_bytes, split, with_controls};
 
@@ -14,6 +16,19 @@ fn before_stop<'a>(text: &'a str, stops: &[String]) -> &'a str {
         stops.filter_map(|stop| prefix.strip_suffix(stop.as_str())).min_by_key(|before| before.len())
     };
     prefixes.find_map(cut).unwrap_or(text)
+}
+
+#[test]
+fn code_ends_in_a_line_that_is_less_indented() {
+    let tokenizer = with_controls("").tokenizer();
+    let text = "a\n  b\n\t\t c\n d\n\n  e";
+    for (indent, expected) in [(0, text), (1, "a\n  b\n\t\t c\n d\n"), (2, "a\n  b\n\t\t c\n "), (3, "a\n  ")] {
+        let limits = LineLimits { indent, time: Some(Duration::MAX) };
+        let tokens = tokenizer.encode_plain(text);
+        for tokens in [in_bytes(&tokenizer, &tokens), tokens] {
+            assert_eq!(split(ReplySplitter::raw(&tokenizer).with_line_limits(limits), &tokens).answer, expected);
+        }
+    }
 }
 
 #[test]

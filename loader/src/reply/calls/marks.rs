@@ -7,6 +7,7 @@ use crate::template::Convention;
 /// Markdown's fence, in which a model may put a call after its opener, and the ways to open one.
 pub const FENCE: &str = "```";
 pub const FENCE_OPENERS: [&str; 3] = ["```json", "```xml", FENCE];
+pub const GEMMA_CLOSER: &str = "<tool_call|>";
 
 /// `text` without the white space and the fence that it may begin with.
 pub fn unfenced(text: &str) -> &str {
@@ -61,7 +62,7 @@ impl Marks {
             Convention::Gemma => Self {
                 openers: &["<|tool_call>"],
                 starts: &[json::CALL],
-                closer: Some("<tool_call|>"),
+                closer: Some(GEMMA_CLOSER),
                 inner: &[GEMMA_QUOTE],
                 has_name: true,
                 ..none

@@ -8,27 +8,37 @@ mod json;
 mod marks;
 mod reasoning;
 mod scanner;
+mod stream;
 mod tools;
 mod values;
 mod xml;
 
 use std::mem::take;
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::ToolCall;
 use crate::template::Convention;
 use marks::{FENCE, Marks, unfenced};
 pub use reasoning::CallsInReasoning;
 use scanner::{CallScanner, Ending};
+use stream::ArgumentStream;
+pub use stream::{CallDelta, Deltas};
 use tools::Tools;
 use values::Leeway;
+
+/// A call whose arguments begin later than this comes whole.
+const MAX_STREAMED_HEAD: usize = 512;
 
 /// A stretch of the answer.
 #[derive(Debug, Clone)]
 pub enum Part {
     Text(String),
     Call(ToolCall),
+    /// What seems to be a call, with no arguments yet. The next text or call says whether it was one.
+    Start(ToolCall),
+    /// More of its arguments, as JSON.
+    Arguments(String),
 }
 
 /// What was given out last.
@@ -56,6 +66,10 @@ pub struct CallReader {
     last: Last,
     has_text: bool,
     ready: Vec<Part>,
+    /// Whether calls are given out while they are written too.
+    pub streams: bool,
+    /// The arguments of the call that has been started, until it is given out or given back.
+    stream: Option<ArgumentStream>,
 }
 
 impl CallReader {
@@ -72,12 +86,27 @@ impl CallReader {
             last: Last::Nothing,
             has_text: false,
             ready: Vec::new(),
+            streams: false,
+            stream: None,
         }
     }
 
     /// The spellings that it must be given even where they are control tokens, which print nothing.
     pub fn marks(&self) -> impl Iterator<Item = &'static str> {
         self.marks.openers.iter().chain(self.marks.inner).copied().chain(self.marks.closer)
+    }
+
+    /// The texts with which an answer that is a call begins.
+    pub fn openers(&self) -> Vec<String> {
+        let is_llama = self.convention == Convention::Llama;
+        let bare = self.tools.names().filter(|_| is_llama).map(|name| format!(r#"{{"name": "{name}", "parameters":"#));
+        self.marks.openers.iter().map(|&opener| opener.to_owned()).chain(bare).collect()
+    }
+
+    /// Takes bare JSON for a call in any convention. The answer goes on from `begun`.
+    pub fn expect_json(&mut self, begun: &str) {
+        self.marks.may_be_bare = true;
+        self.read(begun);
     }
 
     /// Takes more of the answer, and returns the parts that are now certain.
@@ -90,7 +119,17 @@ impl CallReader {
     /// call that lacks more than its closer is text.
     pub fn finish(&mut self, has_ended: bool) -> Vec<Part> {
         while let Some(scanner) = &self.scanner {
-            self.end(scanner.finish(&self.held, has_ended));
+            let ending = scanner.finish(&self.held, has_ended);
+            let is_call = |unread, is_finished| self.parse(unread, is_finished).is_some();
+            if self.stream.is_some()
+                && self.unopened.is_empty()
+                && !has_ended
+                && !matches!(ending, Ending::Whole { unread, is_finished } if is_call(unread, is_finished))
+            {
+                // What there is of it has been given out as a call.
+                return take(&mut self.ready);
+            }
+            self.end(ending);
         }
         let is_closing = self.held.is_empty() || self.closers().any(|closer| closer.starts_with(&self.held));
         if is_closing && self.follows_call() && !self.needs_closer() {
@@ -104,6 +143,50 @@ impl CallReader {
     /// The call that a Harmony message to `recipient` makes.
     pub fn addressed(&self, recipient: &str, text: &str) -> Option<ToolCall> {
         self.tools.accept(json::named(recipient, text, Leeway::default())?)
+    }
+
+    /// Streams a Harmony message to `recipient`, whose text is `held` so far and has just grown by `new`.
+    pub fn follow_addressed(&mut self, recipient: &str, held: &str, new: &str) {
+        for (at, character) in new.char_indices() {
+            let before = &held[..held.len() - new.len() + at];
+            if character != '{' || before.len() > MAX_STREAMED_HEAD || !before.trim().is_empty() {
+                self.follow(character);
+            } else if let Some(call) = self.addressed(recipient, "{}").filter(|_| self.streams) {
+                self.start(call, ArgumentStream::json(false));
+            }
+        }
+    }
+
+    /// Whether the Harmony message that has now ended was being streamed.
+    pub fn end_addressed(&mut self) -> bool {
+        self.stream.take().is_some()
+    }
+
+    fn start(&mut self, call: ToolCall, stream: ArgumentStream) {
+        self.ready.extend([Part::Start(call), Part::Arguments("{".into())]);
+        self.stream = Some(stream);
+    }
+
+    fn follow(&mut self, character: char) {
+        let mut json = String::new();
+        self.stream.iter_mut().for_each(|stream| stream.push(character, &self.tools, &mut json));
+        self.ready.extend((!json.is_empty()).then_some(Part::Arguments(json)));
+    }
+
+    /// The call whose arguments begin after the `last` of what is held. One with no opener may be only an example, so it
+    /// is not streamed, unless the convention's calls are bare.
+    fn head(&self, last: char) -> Option<(ToolCall, ArgumentStream)> {
+        let start = self.scanner.as_ref()?.start;
+        let is_meant = self.unopened.is_empty() && (start > 0 || self.marks.may_be_bare && self.last != Last::Text);
+        let head = unfenced(Some(&self.held[start..]).filter(|head| is_meant && head.len() <= MAX_STREAMED_HEAD)?);
+        if let Some(function) = head.strip_prefix(xml::FUNCTION).filter(|_| self.marks.has_xml()) {
+            let tool = self.tools.find(xml::named(function).filter(|(_, rest)| rest.is_empty())?.0)?;
+            return Some((ToolCall::new(tool, Map::new()), ArgumentStream::xml(tool)));
+        }
+        // The brace is that of the arguments if closing it makes a call that has none.
+        let call = self.calls_in(&(last == '{').then(|| format!("{head}}}"))?, true, true)?.pop()?;
+        let has_bare_strings = self.convention == Convention::Gemma && !head.starts_with(['{', '[']);
+        call.arguments.is_empty().then(|| (call, ArgumentStream::json(has_bare_strings)))
     }
 
     fn read(&mut self, text: &str) {
@@ -157,6 +240,14 @@ impl CallReader {
 
     fn read_call(&mut self, character: char) {
         self.held.push(character);
+        if self.stream.is_some() {
+            self.follow(character);
+        } else if self.streams
+            && matches!(character, '{' | '>')
+            && let Some((call, stream)) = self.head(character)
+        {
+            self.start(call, stream);
+        }
         let ending = self.scanner.as_mut().and_then(|scanner| scanner.advance(&self.held, character, &self.tools));
         ending.into_iter().for_each(|ending| self.end(ending));
     }
@@ -176,6 +267,7 @@ impl CallReader {
             }
             self.gap.push_str(text);
             self.unopened.extend(calls);
+            self.stream.iter_mut().for_each(|stream| *stream = ArgumentStream::Stalled);
         } else {
             if self.needs_closer() {
                 self.gap.truncate(self.gap.trim_end().len());
@@ -191,16 +283,19 @@ impl CallReader {
     /// Gives out the unopened calls, which have turned out to be meant.
     fn give_calls(&mut self) {
         self.ready.extend(self.unopened.drain(..).map(Part::Call));
-        self.last = Last::Call;
+        (self.last, self.stream) = (Last::Call, None);
     }
 
     /// Parses what is held, but for its last `unread` bytes. A list gives all of its calls or none.
     fn parse(&self, unread: usize, is_finished: bool) -> Option<Vec<ToolCall>> {
         let start = self.scanner.as_ref()?.start;
-        let text = unfenced(&self.held[start..self.held.len() - unread]);
+        self.calls_in(unfenced(&self.held[start..self.held.len() - unread]), start == 0, is_finished)
+    }
+
+    fn calls_in(&self, text: &str, is_bare: bool, is_finished: bool) -> Option<Vec<ToolCall>> {
         let leeway = Leeway { is_finished, has_bare_strings: false };
         let calls = match self.convention {
-            _ if text.starts_with(['{', '[']) => json::calls(text, start == 0, leeway)?,
+            _ if text.starts_with(['{', '[']) => json::calls(text, is_bare, leeway)?,
             Convention::Hermes | Convention::Xml => vec![xml::call(text, &self.tools, is_finished)?],
             Convention::Gemma => {
                 let named = text.strip_prefix(json::CALL).unwrap_or(text);
@@ -226,7 +321,7 @@ impl CallReader {
         if self.last == Last::Call {
             gap = [if self.has_text { "\n\n" } else { "" }, if has_quoted { &gap } else { "" }].concat();
         }
-        (self.last, self.has_text, self.is_fenced) = (Last::Text, true, false);
+        (self.last, self.has_text, self.is_fenced, self.stream) = (Last::Text, true, false, None);
         match self.ready.last_mut() {
             Some(Part::Text(before)) => before.extend([&gap, text]),
             _ => self.ready.push(Part::Text(gap + text)),

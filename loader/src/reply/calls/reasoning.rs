@@ -66,6 +66,7 @@ impl CallsInReasoning {
                 (Part::Text(text), None) => certain.extend(self.held.drain(..text.len())),
                 (Part::Text(text), Some(remark)) => *remark += text.len(),
                 (Part::Call(_), remark) => _ = remark.get_or_insert(0),
+                (Part::Start(_) | Part::Arguments(_), _) => {}
             }
         }
         certain

@@ -24,6 +24,10 @@ impl Tools {
         Self(Arc::new(tools.iter().filter_map(|tool| entry(&tool["function"])).collect()))
     }
 
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        self.0.keys()
+    }
+
     /// The name of the tool on offer that `written` means.
     pub fn find<'a>(&self, written: &'a str) -> Option<&'a str> {
         let unqualified = NAMESPACES.iter().filter_map(|namespace| written.strip_prefix(namespace));

@@ -131,7 +131,7 @@ impl<'a> Parser<'a> {
 
 /// The string that `text` spells. If none of its backslashes begins an escape, as in `C:\Users` or `\d+`, they are meant
 /// as they stand. If only some do, nothing says which are.
-fn unescaped(text: &str) -> Option<String> {
+pub fn unescaped(text: &str) -> Option<String> {
     let (mut json, mut characters, mut has_escapes) = (String::from('"'), text.chars(), false);
     while let Some(character) = characters.next() {
         match character {

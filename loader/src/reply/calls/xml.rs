@@ -24,7 +24,7 @@ pub const CALL_END: &str = "</tool_call>";
 pub const PARAMETER: &str = "<parameter=";
 pub const PARAMETER_END: &str = "</parameter>";
 /// The most that a tag is searched for its end.
-const MAX_NAME: usize = 512;
+pub const MAX_NAME: usize = 512;
 
 /// If the model has said that the call `is_finished`, its last closing tags may be missing.
 pub fn call(text: &str, tools: &Tools, is_finished: bool) -> Option<ToolCall> {
@@ -96,7 +96,7 @@ fn left_open<'a>(text: &'a str, key: &str) -> Option<&'a str> {
 
 /// The value that `text` spells, if the schema `allows` its type, and otherwise the text. Slips are forgiven only where
 /// it cannot be text.
-fn typed(text: &str, allows: impl Fn(&Value) -> bool) -> Value {
+pub fn typed(text: &str, allows: impl Fn(&Value) -> bool) -> Value {
     let (string, word) = (Value::from(text), text.trim());
     let is_exact = || values::literal(word).is_some() || serde_json::from_str::<Value>(word).is_ok();
     let parsed = values::parse(word, Leeway::default()).filter(|value| !value.is_string() && allows(value));

@@ -1,7 +1,7 @@
 //! Fits a conversation to what a template accepts.
 //!
 //! The template is probed with a copy of the conversation in which each text is a numbered *witness*. If it refuses
-//! that, or leaves a witness out, every [`Change`] is made, and then each is taken back if the template does as well
+//! that, leaves a witness out or moves a late system message to the front, every [`Change`] is made, and then each is taken back if the template does as well
 //! without it. So a conversation that it accepts stays as it is. If no change is enough, as for a template
 //! that takes only one message, the conversation becomes a transcript.
 
@@ -105,28 +105,35 @@ struct Probe<'a> {
     messages: Vec<Message>,
     options: &'a ChatOptions,
     witnesses: usize,
+    /// The first witness that is not the system's, and the system's after that.
+    first_spoken: Option<usize>,
+    late_systems: Vec<usize>,
 }
 
 impl<'a> Probe<'a> {
     /// Reasoning gets no witness, since templates leave it out of earlier turns on purpose.
     fn new(template: &'a ChatTemplate, mut messages: Vec<Message>, options: &'a ChatOptions) -> Self {
-        let mut witnesses = 0;
-        let mut next = || {
+        let (mut witnesses, mut first_spoken, mut late_systems) = (0, None, Vec::new());
+        let mut next = |role| {
+            match role {
+                Role::System => late_systems.extend(first_spoken.and(Some(witnesses))),
+                _ => _ = first_spoken.get_or_insert(witnesses),
+            }
             witnesses += 1;
             format!("{WITNESS}{:0NUMBER_DIGITS$}", witnesses - 1)
         };
         for message in &mut messages {
             if !message.content.trim().is_empty() {
-                message.content = next();
+                message.content = next(message.role);
             }
             if !message.reasoning.is_empty() {
                 message.reasoning = "…".into();
             }
             for call in &mut message.tool_calls {
-                call.arguments = Map::from_iter([("value".into(), next().into())]);
+                call.arguments = Map::from_iter([("value".into(), next(message.role).into())]);
             }
         }
-        Self { template, messages, options, witnesses }
+        Self { template, messages, options, witnesses, first_spoken, late_systems }
     }
 
     /// The changes with which the template does best, and how it does then. It does `as_given` with none.
@@ -167,16 +174,20 @@ impl<'a> Probe<'a> {
         if matches!(adaptation.content, Content::Parts) && prompt.contains("'text': ") {
             return Verdict::Refuses;
         }
-        let mut is_lost = vec![true; self.witnesses];
-        for number in prompt.split(WITNESS).skip(1).filter_map(|rest| rest.get(..NUMBER_DIGITS)?.parse::<usize>().ok())
-        {
-            is_lost.get_mut(number).into_iter().for_each(|lost| *lost = false);
+        let mut places = vec![None; self.witnesses];
+        let numbers = prompt.split(WITNESS).skip(1).filter_map(|rest| rest.get(..NUMBER_DIGITS)?.parse::<usize>().ok());
+        for (place, number) in numbers.enumerate() {
+            places.get_mut(number).into_iter().for_each(|first| _ = first.get_or_insert(place));
         }
+        // At the front, each late system message would make the whole conversation be prefilled again.
+        let front = self.first_spoken.and_then(|number| places[number]);
+        let moved =
+            self.late_systems.iter().filter(|&&number| places[number].is_some() && places[number] < front).count();
         // Many of Ollama's templates open the assistant's turn only after a user's message or a result.
         let is_unopened = matches!(self.template.program, Program::Go(_))
             && messages.last().is_some_and(|last| last.role == Role::System)
             && !self.opening(&options).is_some_and(|opening| prompt.ends_with(&opening));
-        Verdict::Loses(is_lost.into_iter().filter(|&lost| lost).count() + usize::from(is_unopened))
+        Verdict::Loses(places.iter().filter(|place| place.is_none()).count() + moved + usize::from(is_unopened))
     }
 
     /// What the template writes after a question.

@@ -1,0 +1,95 @@
+//! Streams arguments that are [tags](crate::reply::calls::xml). Text goes out as it comes, and any other value at its end.
+
+use std::mem::take;
+
+use serde_json::{Value, json};
+
+use super::escape;
+use crate::reply::calls::tools::Tools;
+use crate::reply::calls::xml::{self, CALL_END, FUNCTION, FUNCTION_END, MAX_NAME, PARAMETER, PARAMETER_END};
+
+/// The length of the longest word that is a value: `false`.
+const MAX_LITERAL: usize = 5;
+/// A value that may be of several types is told to be text within this many bytes, or else at its end.
+const MAX_UNDECIDED: usize = 64;
+
+#[derive(Debug, Clone)]
+pub struct XmlStream {
+    tool: String,
+    last: Option<Parameter>,
+    /// The tag so far, while no value is open.
+    tag: Option<String>,
+}
+
+#[derive(Debug, Clone)]
+struct Parameter {
+    key: String,
+    /// `</key>`, which a model may write in the place of `</parameter>`.
+    own_closer: String,
+    /// What has not been given out of its value.
+    held: String,
+    /// Whether it has had no character yet. A first line end is markup.
+    is_fresh: bool,
+    /// Whether it is known to be a string, whose quote has been given out.
+    is_text: bool,
+}
+
+impl XmlStream {
+    pub fn new(tool: &str) -> Self {
+        Self { tool: tool.to_owned(), last: None, tag: Some(String::new()) }
+    }
+
+    /// `None` where the stream stalls: at any tag but the one that opens the next parameter.
+    pub fn push(&mut self, character: char, tools: &Tools, json: &mut String) -> Option<()> {
+        let Some(tag) = &mut self.tag else { return self.push_value(character, json) };
+        tag.extend((!tag.is_empty() || !character.is_whitespace()).then_some(character));
+        let Some(rest) = tag.strip_prefix(PARAMETER) else { return PARAMETER.starts_with(&**tag).then_some(()) };
+        let Some((key, _)) = xml::named(rest) else { return (rest.len() < MAX_NAME).then_some(()) };
+        if let Some(Parameter { key, held, is_text, .. }) = &self.last {
+            let text = held.strip_suffix('\n').unwrap_or(held);
+            if *is_text {
+                escape(text, json);
+                json.push('"');
+            } else {
+                json.push_str(&xml::typed(text, |value| tools.allows(&self.tool, key, value)).to_string());
+            }
+            json.push(',');
+        }
+        let others = [json!(null), json!(true), json!(0), json!([]), json!({})];
+        let is_text = !others.iter().any(|value| tools.allows(&self.tool, key, value));
+        json.extend([&*Value::from(key).to_string(), if is_text { ":\"" } else { ":" }]);
+        let (key, own_closer) = (key.to_owned(), format!("</{key}>"));
+        (self.last, self.tag) =
+            (Some(Parameter { key, own_closer, held: String::new(), is_fresh: true, is_text }), None);
+        Some(())
+    }
+
+    fn push_value(&mut self, character: char, json: &mut String) -> Option<()> {
+        let Parameter { own_closer, held, is_fresh, is_text, .. } = self.last.as_mut()?;
+        held.extend((!take(is_fresh) || character != '\n').then_some(character));
+        if let Some(value) = held.strip_suffix(PARAMETER_END) {
+            held.truncate(value.len());
+            self.tag = Some(String::new());
+            return Some(());
+        }
+        let marks = [PARAMETER_END, PARAMETER, FUNCTION, FUNCTION_END, CALL_END, own_closer];
+        if marks.iter().any(|mark| held.ends_with(mark)) {
+            return None;
+        }
+        let may_be_mark = |at: &usize| marks.iter().any(|mark| mark.starts_with(&held[*at..]));
+        if !*is_text && held.len() > MAX_UNDECIDED {
+            return Some(());
+        }
+        let value = &held[..held.rfind('<').filter(may_be_mark).unwrap_or(held.len())];
+        let opens_value = |first: char| first.is_ascii_digit() || "{[-".contains(first);
+        if !*is_text && value.trim().len() > MAX_LITERAL && !value.trim_start().starts_with(opens_value) {
+            json.push('"');
+            *is_text = true;
+        }
+        if *is_text {
+            let certain = value.strip_suffix('\n').unwrap_or(value).len();
+            escape(held.drain(..certain).as_str(), json);
+        }
+        Some(())
+    }
+}
