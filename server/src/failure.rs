@@ -7,6 +7,9 @@ use onecopy::Error;
 /// A message may quote the request, which may be megabytes.
 const LONGEST_MESSAGE: usize = 1000;
 
+/// The code of a prompt that does not fit its context.
+pub const TOO_LONG: &str = "context_length_exceeded";
+
 pub type Outcome<T> = Result<T, Failure>;
 
 #[derive(Debug, Clone)]
@@ -44,7 +47,12 @@ impl Failure {
         let remedies: String = remedies.iter().map(|remedy| format!(", or {remedy}")).collect();
         let counts = format!("{what} is too long: {tokens} tokens > {context} maximum");
         Self::bad_request(format!("{counts}; it exceeds the available context size, so shorten it{remedies}"))
-            .with_code("context_length_exceeded")
+            .with_code(TOO_LONG)
+    }
+
+    /// Says which item of the request's `list` is at fault.
+    pub fn within(self, list: &str, index: usize) -> Self {
+        Self::new(self.status, format!("in {list}[{index}]: {}", self.message))
     }
 
     pub fn with_code(self, code: &'static str) -> Self {

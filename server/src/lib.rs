@@ -1,4 +1,5 @@
-//! Ollama's and OpenAI's HTTP APIs over onecopy's engine. This crate serves `onecopy serve`, and any release may change it.
+//! Ollama's, OpenAI's, Anthropic's and llama.cpp's HTTP APIs over onecopy's engine. This crate serves `onecopy serve`, and any
+//! release may change it.
 //!
 //! One thread does all the HTTP, and each loaded model has a thread of its own. A request goes down this list:
 //!
@@ -28,6 +29,7 @@ mod server;
 mod service;
 mod settings;
 mod traits;
+mod vocabulary;
 
 pub use client::{Client, LoadedModel};
 pub use http::address::Address;

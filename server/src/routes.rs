@@ -15,7 +15,7 @@ use crate::http::guard::{self, Guard};
 use crate::http::response::json_response;
 use crate::metrics::Metrics;
 use crate::monitoring;
-use crate::protocols::{ollama, openai};
+use crate::protocols::{anthropic, llama, ollama, openai};
 use crate::service::Service;
 
 /// What [`around`] needs for every request.
@@ -29,7 +29,7 @@ struct Gate {
 
 pub fn router(service: Arc<Service>, guard: Guard, verbose: bool) -> Router {
     let own = vec![("/health", get(monitoring::health)), ("/metrics", get(monitoring::metrics))];
-    let routes = [ollama::routes(), openai::routes(), own].concat();
+    let routes = [ollama::routes(), openai::routes(), anthropic::routes(), llama::routes(), own].concat();
     let patterns = routes.iter().map(|(pattern, _)| *pattern).collect();
     let gate = Arc::new(Gate { guard, metrics: service.metrics.clone(), patterns, verbose });
     let router = routes.into_iter().fold(Router::new(), |router, (pattern, methods)| router.route(pattern, methods));
@@ -67,8 +67,14 @@ async fn around(State(gate): State<Arc<Gate>>, mut request: Request, next: Next)
 
     let failure = response.extensions_mut().remove::<Failure>();
     if let Some(failure) = &failure {
-        let error_body =
-            if path.split('/').nth(1) == Some(openai::ROOT) { openai::error_body } else { ollama::error_body };
+        let is_under =
+            |root: &str| path.strip_prefix(root).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'));
+        let error_body = match () {
+            () if is_under(anthropic::ROOT) => anthropic::error_body,
+            () if is_under(openai::ROOT) => openai::error_body,
+            () if llama::routes().iter().any(|(route, _)| *route == path) => llama::error_body,
+            () => ollama::error_body,
+        };
         response = (failure.status, json_response(&error_body(failure))).into_response();
     }
     let (status, headers) = (response.status(), response.headers_mut());

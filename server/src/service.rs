@@ -14,6 +14,7 @@ use crate::metrics::Metrics;
 use crate::pool::{ModelLoader, ModelPool};
 use crate::settings::Settings;
 use crate::traits::KnownTraits;
+use crate::vocabulary::LastVocabulary;
 
 const TRANSFERS_AT_ONCE: usize = 4;
 const PREPARATIONS_AT_ONCE: usize = 4;
@@ -21,6 +22,7 @@ const PREPARATIONS_AT_ONCE: usize = 4;
 pub struct Service {
     pub catalog: Catalog,
     pub known_traits: KnownTraits,
+    pub last_vocabulary: LastVocabulary,
     pub pool: Arc<ModelPool>,
     pub metrics: Arc<Metrics>,
     pub bodies: BodyLimits,
@@ -44,6 +46,7 @@ impl Service {
             queue: Arc::new(Semaphore::new(queue_length)),
             queue_length,
             known_traits: KnownTraits::default(),
+            last_vocabulary: LastVocabulary::default(),
             transfers: Arc::new(Semaphore::new(TRANSFERS_AT_ONCE)),
             preparations: Arc::new(Semaphore::new(PREPARATIONS_AT_ONCE)),
         })

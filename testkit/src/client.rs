@@ -105,6 +105,19 @@ impl Answer {
         events.map(|event| serde_json::from_str(event.strip_prefix("data: ").unwrap()).unwrap()).collect()
     }
 
+    /// The data of a stream that has no `[DONE]`. An event's name must be its data's type, if that has one.
+    #[track_caller]
+    pub fn named_events(&self) -> Vec<Value> {
+        assert_eq!((self.status, self.header("content-type")), (200, "text/event-stream"), "{}", self.body);
+        let event = |event: &str| {
+            let (name, data) = event.split_once("data: ").unwrap();
+            let data: Value = serde_json::from_str(data).unwrap();
+            assert_eq!(name, data["type"].as_str().map(|kind| format!("event: {kind}\n")).unwrap_or_default());
+            data
+        };
+        self.body.split_terminator("\n\n").map(event).collect()
+    }
+
     pub fn header(&self, name: &str) -> &str {
         self.headers.get(name).map_or("", |value| value.to_str().unwrap())
     }
@@ -121,6 +134,22 @@ impl Answer {
         let error = self.fails_at("/error/message", status, words)["error"].take();
         assert!(error["type"].is_string() && error.get("param").is_some(), "{error}");
         error["code"].clone()
+    }
+
+    /// Requires an error in Anthropic's shape, and gives its type.
+    #[track_caller]
+    pub fn fails_as_anthropic(&self, status: u16, words: &str) -> Value {
+        let mut body = self.fails_at("/error/message", status, words);
+        assert_eq!(body["type"], "error");
+        body["error"]["type"].take()
+    }
+
+    /// Requires an error in llama-server's shape, and gives its type.
+    #[track_caller]
+    pub fn fails_as_llama(&self, status: u16, words: &str) -> Value {
+        let mut error = self.fails_at("/error/message", status, words)["error"].take();
+        assert_eq!(error["code"], status);
+        error["type"].take()
     }
 
     #[track_caller]

@@ -1,9 +1,12 @@
 //! From what a client sent to the prompt's tokens, and the splitter for the tokens that are generated.
 
-use onecopy::{ChatOptions, ChatTemplate, Message, ReplySplitter, Role, Thinking, Tokenizer, frontend};
+use std::sync::Arc;
+
+use onecopy::{ChatOptions, ChatTemplate, Header, Message, Model, ReplySplitter, Role, Thinking, Tokenizer, frontend};
+use onecopy_loader::infill::{Gap, Infill};
+use onecopy_store::model::Preset;
 
 use crate::failure::{Failure, Outcome};
-use crate::pool::Lease;
 
 #[derive(Clone)]
 pub enum Prompt {
@@ -18,17 +21,38 @@ pub enum Prompt {
         text: String,
         options: ChatOptions,
     },
-    /// The texts before and after a gap that is to be filled.
-    Infill([String; 2]),
+    Infill(Gap),
 }
 
 pub struct Encoded {
-    pub prompt: Vec<u32>,
+    pub prompt: Arc<[u32]>,
     pub splitter: ReplySplitter,
+    /// What ends its answer, beside the client's stops.
+    pub stops: Vec<String>,
     /// What a last message that is being continued has of its answer.
     pub begun: String,
     /// As [`onecopy::Request::preamble`].
     pub preamble: usize,
+    /// How many of a chat's messages were left out.
+    pub truncated: usize,
+}
+
+impl Encoded {
+    fn new(prompt: Vec<u32>, splitter: ReplySplitter) -> Self {
+        Self { prompt: prompt.into(), splitter, stops: Vec::new(), begun: String::new(), preamble: 0, truncated: 0 }
+    }
+}
+
+/// What it takes to encode a model's prompts.
+pub struct Prompter<'a> {
+    /// The name that the model was asked for by, and the settings that are stored under it.
+    pub name: &'a str,
+    pub preset: &'a Preset,
+    pub header: &'a Header,
+    pub tokenizer: &'a Tokenizer,
+    pub template: Option<&'a ChatTemplate>,
+    /// This is `None` where tokens are only counted.
+    pub model: Option<&'a Model>,
 }
 
 impl Prompt {
@@ -38,7 +62,7 @@ impl Prompt {
             Self::Tokens(_) => Vec::new(),
             Self::Chat(messages, _) => messages.iter().map(|message| &message.content).collect(),
             Self::Turn { system, text, .. } => system.iter().chain([text]).collect(),
-            Self::Infill(texts) => texts.iter().collect(),
+            Self::Infill(gap) => gap.files.iter().map(|(_, text)| text).chain([&gap.prefix, &gap.suffix]).collect(),
         }
     }
 
@@ -52,9 +76,11 @@ impl Prompt {
             options.thinking.get_or_insert(Thinking::On);
         }
     }
+}
 
-    pub fn encode(self, name: &str, loaded: &Lease, found: Option<&ChatTemplate>) -> Outcome<Encoded> {
-        let (tokenizer, preset) = (&loaded.tokenizer, &loaded.preset);
+impl Prompter<'_> {
+    pub fn encode(&self, prompt: Prompt) -> Outcome<Encoded> {
+        let &Self { name, preset, tokenizer, template: found, .. } = self;
         let template =
             || found.ok_or_else(|| Failure::bad_request(format!("{name} has no chat template; send it a raw prompt")));
         // The stored system message stands unless the request begins with its own.
@@ -72,30 +98,24 @@ impl Prompt {
             });
             messages
         };
-        let raw =
-            |prompt| Ok(Encoded { prompt, splitter: ReplySplitter::raw(tokenizer), begun: String::new(), preamble: 0 });
-        match self {
-            Self::Raw(text) => raw(tokenizer.encode(&text)),
-            Self::Tokens(tokens) => raw(tokens),
-            Self::Infill([prefix, suffix]) => {
-                let tokens = found.map(|template| template.encode_infill(tokenizer, &prefix, &suffix)).transpose()?;
-                let lack = format!("{name} does not support insert, since its template takes no suffix");
-                raw(tokens.flatten().ok_or_else(|| Failure::bad_request(lack))?)
-            }
-            Self::Turn { earlier, system: None, text, .. } if found.is_none() => {
+        let raw = |prompt| Ok(Encoded::new(prompt, ReplySplitter::raw(tokenizer)));
+        match prompt {
+            Prompt::Raw(text) => raw(tokenizer.encode(&text)),
+            Prompt::Tokens(tokens) => raw(tokens),
+            Prompt::Infill(gap) => self.infill(&gap),
+            Prompt::Turn { earlier, system: None, text, .. } if found.is_none() => {
                 raw(after(earlier, tokenizer.encode(&text), tokenizer))
             }
-            Self::Turn { earlier, system, text, options } => {
+            Prompt::Turn { earlier, system, text, options } => {
                 let messages = system.map(Message::system).into_iter().chain([Message::user(text)]).collect();
                 let messages = with_stored(messages, if earlier.is_empty() { &preset.messages } else { &[] });
                 let tokens = template()?.encode_with(tokenizer, &messages, &options)?;
                 let splitter = ReplySplitter::new(tokenizer, &tokens);
                 let prompt = after(earlier, tokens, tokenizer);
-                let preamble =
-                    frontend::preamble_len((&loaded.model, tokenizer, template()?), &messages, &options, &prompt);
-                Ok(Encoded { prompt, splitter, begun: String::new(), preamble })
+                let preamble = self.preamble(&messages, &options, &prompt);
+                Ok(Encoded { preamble, ..Encoded::new(prompt, splitter) })
             }
-            Self::Chat(messages, options) => {
+            Prompt::Chat(messages, options) => {
                 let (template, mut messages) = (template()?, with_stored(messages, &preset.messages));
                 if !options.tools.is_empty() && !template.takes_tools() {
                     // Clients look for these words, and then ask again without tools.
@@ -114,11 +134,29 @@ impl Prompt {
                         (ReplySplitter::new(tokenizer, &prompt), prompt, String::new())
                     }
                 };
-                let preamble =
-                    frontend::preamble_len((&loaded.model, tokenizer, template), &messages, &options, &prompt);
-                Ok(Encoded { prompt, splitter: splitter.with_tools(template, &options.tools), begun, preamble })
+                let preamble = self.preamble(&messages, &options, &prompt);
+                Ok(Encoded { begun, preamble, ..Encoded::new(prompt, splitter.with_tools(template, &options.tools)) })
             }
         }
+    }
+
+    fn preamble(&self, messages: &[Message], options: &ChatOptions, prompt: &[u32]) -> usize {
+        let parts = self.model.zip(self.template).map(|(model, template)| (model, self.tokenizer, template));
+        parts.map_or(0, |parts| frontend::preamble_len(parts, messages, options, prompt))
+    }
+
+    /// A template that reads `.Suffix` comes first, but it has no place for other files.
+    fn infill(&self, gap: &Gap) -> Outcome<Encoded> {
+        let marks = Infill::new(self.header.metadata(), self.tokenizer);
+        let template = self.template.filter(|_| gap.files.is_empty() || marks.is_none());
+        let rendered = template.map(|own| own.encode_infill(self.tokenizer, &gap.prefix_with_files(), &gap.suffix));
+        let prompt =
+            rendered.transpose()?.flatten().or_else(|| Some(marks.as_ref()?.encode(gap))).ok_or_else(|| {
+                let cause = "it has no fill-in-the-middle tokens and its template takes no suffix";
+                Failure::bad_request(format!("{} does not support insert, since {cause}", self.name))
+            })?;
+        let stops = marks.iter().flat_map(Infill::stops).collect();
+        Ok(Encoded { stops, ..Encoded::new(prompt, ReplySplitter::raw(self.tokenizer)) })
     }
 }
 

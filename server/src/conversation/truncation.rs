@@ -34,20 +34,15 @@ fn from(messages: &[Message], start: usize) -> Vec<Message> {
 }
 
 impl Prompt {
-    /// Encodes as many of the last turns as fit `room`, or else the last alone. With that comes the number of messages that
-    /// were left out. It is `None` if there is no turn to leave out.
-    pub fn truncated(
-        &self,
-        room: usize,
-        encode: impl Fn(Self) -> Outcome<Encoded>,
-    ) -> Outcome<Option<(Encoded, usize)>> {
+    /// Encodes as many of the last turns as fit `room`, or else the last alone. It is `None` if there is no turn to leave out.
+    pub fn truncated(&self, room: usize, encode: impl Fn(Self) -> Outcome<Encoded>) -> Outcome<Option<Encoded>> {
         let Self::Chat(messages, options) = self else { return Ok(None) };
         let starts = turn_starts(messages);
         let encode_from = |start| encode(Self::Chat(from(messages, start), options.clone()));
         let too_long =
             starts.partition_point(|&start| !encode_from(start).is_ok_and(|short| short.prompt.len() <= room));
         let Some(&start) = starts.get(too_long).or(starts.last()) else { return Ok(None) };
-        Ok(Some((encode_from(start)?, messages.len() - from(messages, start).len())))
+        Ok(Some(Encoded { truncated: messages.len() - from(messages, start).len(), ..encode_from(start)? }))
     }
 }
 

@@ -22,7 +22,7 @@ const PRIVATE_DOMAINS: [&str; 3] = [".localhost", ".local", ".internal"];
 /// Who may ask a server.
 #[derive(Debug, Clone, Default)]
 pub struct Access {
-    /// The key that all but health checks must send, as `Authorization: Bearer KEY`.
+    /// The key that all but health checks must send, as `Authorization: Bearer KEY` or `x-api-key: KEY`.
     pub api_key: Option<String>,
     /// The web pages that may call, beside those on localhost. `*` stands for any text.
     pub origins: Vec<String>,
@@ -99,11 +99,15 @@ impl Guard {
         let Some(digest) = self.key_digest.as_ref().filter(|_| !OPEN_PATHS.contains(&request.uri().path())) else {
             return Ok(());
         };
-        let given = request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        let problem = match given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")) {
-            Some((_, key)) if Sha256::digest(key.trim())[..] == digest[..] => return Ok(()),
-            Some(_) => "the API key is wrong",
-            None => "this server needs its API key, as `Authorization: Bearer KEY`",
+        let text = |name: &str| request.headers().get(name)?.to_str().ok();
+        let authorization = text("authorization").and_then(|value| value.split_once(' '));
+        let bearer = authorization.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key);
+        // Anthropic's clients may send both, of which one is a placeholder.
+        let given = [bearer, text("x-api-key")];
+        let problem = match given {
+            _ if given.iter().flatten().any(|key| Sha256::digest(key.trim())[..] == digest[..]) => return Ok(()),
+            [None, None] => "this server needs its API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`",
+            _ => "the API key is wrong",
         };
         Err(Failure::new(StatusCode::UNAUTHORIZED, problem).with_code("invalid_api_key"))
     }

@@ -1,10 +1,10 @@
-//! The messages and tools of a chat request. The two protocols spell them so nearly alike that one reader takes both.
+//! The messages of a chat request. Ollama and OpenAI spell them so nearly alike that one reader takes both, and the other
+//! protocols take its parts.
 
 use axum::http::StatusCode;
 use onecopy::{Message, Role, Thinking, ToolCall};
 use serde_json::{Map, Value};
 
-use super::nulls::without_nulls;
 use crate::failure::{Failure, Outcome};
 use crate::http::body::{count_values, parse};
 use crate::http::fields::Fields;
@@ -15,16 +15,13 @@ pub const ONLY_TEXT: &str = "only text can be read";
 
 pub fn messages(request: &mut Fields) -> Outcome<Vec<Message>> {
     let mut quoted_values = 0;
-    let read = |(index, fields)| {
-        message(fields, &mut quoted_values)
-            .map_err(|failure| Failure::new(failure.status, format!("in messages[{index}]: {}", failure.message)))
-    };
+    let read =
+        |(index, fields)| message(fields, &mut quoted_values).map_err(|failure| failure.within("messages", index));
     request.or_default::<Vec<Fields>>("messages")?.into_iter().enumerate().map(read).collect()
 }
 
-/// `quoted_values` counts the JSON within the strings of the whole request.
-fn message(mut fields: Fields, quoted_values: &mut usize) -> Outcome<Message> {
-    let role = match fields.required_text("role")?.to_ascii_lowercase().as_str() {
+pub fn role(message: &mut Fields) -> Outcome<Role> {
+    Ok(match message.required_text("role")?.to_ascii_lowercase().as_str() {
         "system" | "developer" => Role::System,
         "user" => Role::User,
         "assistant" => Role::Assistant,
@@ -32,7 +29,12 @@ fn message(mut fields: Fields, quoted_values: &mut usize) -> Outcome<Message> {
         other => {
             return Err(Failure::bad_request(format!("the roles are system, user, assistant and tool, not {other:?}")));
         }
-    };
+    })
+}
+
+/// `quoted_values` counts the JSON within the strings of the whole request.
+fn message(mut fields: Fields, quoted_values: &mut usize) -> Outcome<Message> {
+    let role = role(&mut fields)?;
     fields.refuse("images", ONLY_TEXT)?;
     let mut message = Message::new(role, content(fields.or_default("content")?)?);
     for name in ["thinking", "reasoning", "reasoning_content"] {
@@ -57,14 +59,17 @@ fn message(mut fields: Fields, quoted_values: &mut usize) -> Outcome<Message> {
     Ok(message)
 }
 
-fn content(content: Value) -> Outcome<String> {
+/// The text of a string, or of a list of parts.
+pub fn content(content: Value) -> Outcome<String> {
     let part = |part: Value| match part["type"].as_str().unwrap_or("text") {
-        kind @ ("text" | "refusal") => match &part[kind] {
-            Value::String(text) => Ok(text.clone()),
-            Value::Null if part["type"].is_string() => Ok(String::new()),
-            _ => Err(Failure::bad_request("a part of content should have a type and a text")),
-        },
-        kind => Err(Failure::bad_request(format!("content of type {kind:?} is not supported: {ONLY_TEXT}"))),
+        "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" | "refusal" => {
+            match &part[if part["type"] == "refusal" { "refusal" } else { "text" }] {
+                Value::String(text) => Ok(text.clone()),
+                Value::Null if part["type"].is_string() => Ok(String::new()),
+                _ => Err(Failure::bad_request("a part of content should have a type and a text")),
+            }
+        }
+        kind => Err(not_text(kind)),
     };
     match content {
         Value::Null => Ok(String::new()),
@@ -74,7 +79,17 @@ fn content(content: Value) -> Outcome<String> {
     }
 }
 
-fn call(mut function: Fields, quoted_values: &mut usize) -> Outcome<ToolCall> {
+pub fn not_text(kind: &str) -> Failure {
+    Failure::bad_request(format!("content of type {kind:?} is not supported: {ONLY_TEXT}"))
+}
+
+/// Adds `more` to a text that came in several parts.
+pub fn append(text: &mut String, more: &str) {
+    text.extend([if text.is_empty() || more.is_empty() { "" } else { "\n" }, more]);
+}
+
+/// Reads a `name` and its `arguments`, which may be JSON in a string.
+pub fn call(mut function: Fields, quoted_values: &mut usize) -> Outcome<ToolCall> {
     let given = match function.or_default("arguments")? {
         Value::String(json) if json.trim().is_empty() => Value::Null,
         Value::String(json) => {
@@ -94,14 +109,6 @@ fn call(mut function: Fields, quoted_values: &mut usize) -> Outcome<ToolCall> {
         other => Map::from_iter([("arguments".into(), other)]),
     };
     Ok(ToolCall::new(function.required_text("name")?, arguments))
-}
-
-pub fn tools(request: &mut Fields) -> Outcome<Vec<Value>> {
-    let tools: Vec<Value> = request.or_default("tools")?;
-    match tools.iter().position(|tool| tool["function"]["name"].as_str().is_none_or(str::is_empty)) {
-        Some(index) => Err(Failure::bad_request(format!("tools[{index}] should have a function with a name"))),
-        None => Ok(tools.into_iter().map(without_nulls).collect()),
-    }
 }
 
 /// Reads Ollama's `think` or OpenAI's `reasoning_effort`.

@@ -1,5 +1,8 @@
 //! Who may ask.
 
+use onecopy_testkit::client::Answer;
+use serde_json::Value;
+
 use crate::running::Server;
 
 #[test]
@@ -59,4 +62,27 @@ fn stray_slashes_reach_the_route_and_its_guards() {
     assert_eq!([server.get("//").status, server.get("/health/").status], [200, 200]);
     assert_eq!(server.send("GET", "/health/../api/tags", &[key], b"").status, 404);
     assert_eq!(server.send("POST", "/api/generate/", &[key], br#"{"model": "tiny"}"#).json()["done_reason"], "load");
+}
+
+#[test]
+fn every_protocol_is_guarded_and_fails_in_its_own_shape() {
+    let server = Server::tiny(|setup| setup.settings.access.api_key = Some("k".into()));
+    let body =
+        br#"{"messages": [{"role": "user", "content": "a"}], "input": "a", "max_tokens": 1, "max_output_tokens": 1}"#;
+    let routes: [(_, fn(&Answer, u16, &str) -> Value); _] = [
+        ("/v1/messages", Answer::fails_as_anthropic),
+        ("/v1/messages/count_tokens", Answer::fails_as_anthropic),
+        ("/v1/responses", Answer::fails_as_openai),
+        ("/tokenize", Answer::fails_as_llama),
+        ("/detokenize", Answer::fails_as_llama),
+        ("/infill", Answer::fails_as_llama),
+    ];
+    for (path, fails) in routes {
+        let with = |headers: &[(&str, &str)]| server.send("POST", path, headers, body);
+        fails(&with(&[]), 401, "x-api-key: KEY");
+        fails(&with(&[("x-api-key", "j")]), 401, "wrong");
+        fails(&with(&[("x-api-key", "k"), ("Origin", "https://other.example")]), 403, "--origins");
+        let status = with(&[("x-api-key", "k"), ("Authorization", "Bearer unused")]).status;
+        assert_eq!(status, if path == "/infill" { 400 } else { 200 }, "{path}");
+    }
 }

@@ -1,5 +1,6 @@
 //! Bodies, queues and clients that go past a limit.
 
+use std::io::{BufRead, BufReader};
 use std::time::Duration;
 
 use onecopy_testkit::client::{endless, merged, rest_of, user};
@@ -69,6 +70,10 @@ fn a_full_queue_says_so_at_once() {
     refused.fails_as_openai(503, "busy with 2 requests");
     assert_eq!((refused.header("retry-after"), server.get("/health").status), ("1", 200));
     assert_eq!(server.metric(r#"responses_total{route="/v1/completions",status="503"}"#), 1.0);
+    let chat = json!({ "messages": user("a"), "input": "a", "input_prefix": "", "input_suffix": "", "stream": true });
+    for path in ["/v1/messages", "/v1/messages/count_tokens", "/v1/responses", "/infill", "/tokenize", "/detokenize"] {
+        assert_eq!(server.post(path, chat.clone()).status, 503, "{path}");
+    }
     drop(busy);
     server.reaches("requests_in_progress", 0);
     assert_eq!(server.ask("/api/generate", endless())["response"], "x".repeat(12));
@@ -88,4 +93,27 @@ fn a_client_that_stalls_is_let_go_and_holds_nobody_up() {
     assert!(rest_of(in_body).starts_with("HTTP/1.1 408"));
     server.reaches("requests_cancelled", 1);
     server.reaches("requests_in_progress", 0);
+}
+
+#[test]
+fn a_stream_that_waits_gets_pings_and_then_its_answer() {
+    let server = Server::with(&[("endless", &repeating("x"))], |setup| setup.settings.parallel = 1);
+    let busy = server.begin("/api/generate", endless());
+    server.reaches("model_running", 1);
+    let limits = json!({ "max_tokens": 1, "max_output_tokens": 1, "stream": true, "sse_ping_interval": 0.01 });
+    let request = merged(limits, json!({ "messages": user("a"), "input": "a" }));
+    let waiting = [
+        ("/v1/messages", "event: ping\n", "event: message_stop\n"),
+        ("/v1/responses", "event: response.in_progress\n", "event: response.incomplete\n"),
+        ("/v1/chat/completions", ":\n", "data: [DONE]\n"),
+    ]
+    .map(|(path, ping, last)| {
+        let mut lines = BufReader::new(server.begin(path, request.clone())).lines().map(|line| line.unwrap() + "\n");
+        assert_eq!(lines.by_ref().filter(|line| line == ping).take(3).count(), 3, "{path}");
+        (lines, last)
+    });
+    drop(busy);
+    for (mut lines, last) in waiting {
+        assert!(lines.any(|line| line == last), "{last}");
+    }
 }

@@ -1,7 +1,7 @@
 //! What clients and operators of llama-server rely on.
 
 use onecopy::frontend::ChosenTemplate;
-use onecopy_testkit::client::{merged, user};
+use onecopy_testkit::client::{joined, merged, user};
 use onecopy_testkit::home::Home;
 use onecopy_testkit::scripted::saying;
 use onecopy_testkit::tiny::TINY;
@@ -71,4 +71,73 @@ fn the_operators_settings_come_between_a_requests_and_a_models() {
     // BOS, a space and 100 bytes.
     assert_eq!(usage(json!({}))["prompt_tokens"], 102);
     assert_eq!(server.get("/api/tags").json()["models"][0]["capabilities"], json!(["completion"]));
+}
+
+/// After the middle's mark, it writes lines that are indented less and less.
+fn coder() -> Server {
+    let marks = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"];
+    Server::with(&[("coder", &saying(&[&marks[..], &["a", "\n  b", "\nc"]].concat()))], as_usual)
+}
+
+#[test]
+fn a_suffix_goes_between_the_models_marks() {
+    let server = coder();
+    let generated = server.ask("/api/generate", json!({ "model": "coder", "prompt": "P", "suffix": "S" }));
+    let prompt = json!({ "tokens": generated["context"].as_array().unwrap()[..7] });
+    assert_eq!(
+        server.post("/detokenize", prompt).json()["content"],
+        "<s><|fim_prefix|> P<|fim_suffix|>S<|fim_middle|>"
+    );
+    let completed = server.post("/v1/completions", json!({ "prompt": "P", "suffix": "S", "temperature": 0 })).json();
+    assert_eq!([&generated["response"], &completed["choices"][0]["text"]], ["a\n  b\nc"; 2]);
+    let shown = server.post("/api/show", json!({ "model": "coder" })).json();
+    assert!(shown["template"].as_str().unwrap().contains(".Suffix") && shown["capabilities"][2] == "insert", "{shown}");
+}
+
+/// The requests are llama.vim's.
+#[test]
+fn infill_serves_an_editor() {
+    let server = coder();
+    let extra = json!([{ "filename": "f", "text": "x".repeat(64), "time": 1 }]);
+    let empty =
+        json!({ "input_prefix": "", "input_suffix": "", "input_extra": extra, "prompt": "", "cache_prompt": true });
+    let warmed = server.post("/infill", merged(empty.clone(), json!({ "n_predict": 0, "samplers": [] }))).json();
+    assert_eq!((&warmed["content"], &warmed["tokens_predicted"]), (&json!(""), &json!(0)));
+    let fields = json!({ "input_prefix": "P", "prompt": "Q", "n_predict": 9, "top_k": 40, "samplers": ["top_k", "top_p", "infill"] });
+    let asked = |more| server.post("/infill", merged(merged(empty.clone(), fields.clone()), more));
+    let chosen =
+        asked(json!({ "n_indent": 2, "response_fields": ["content", "timings/cache_n", "stop_type", "absent"] }));
+    assert_eq!(chosen.json(), json!({ "content": "a\n  b\n", "timings/cache_n": 64, "stop_type": "limit" }));
+    let two = asked(json!({ "n_cmpl": 2, "stop": ["b"], "n_probs": 1 })).json();
+    assert_eq!([&two[1]["content"], &two[1]["stop_type"], &two[1]["stopping_word"]], ["a\n  ", "word", "b"]);
+    assert_eq!(two[1]["completion_probabilities"][0]["top_logprobs"][0]["token"], "a");
+    let events = asked(json!({ "stream": true })).named_events();
+    assert_eq!([joined(&events, "/content"), joined(&events, "/stop_type")], ["a\n  b\nc", "eos"]);
+    assert_eq!(
+        asked(json!({ "input_suffix": null })).fails_as_llama(400, "input_suffix is required"),
+        "invalid_request_error"
+    );
+    asked(json!({ "input_extra": [{}] })).fails_as_llama(400, "input_extra[0]: text is required");
+}
+
+#[test]
+fn text_is_tokenized_without_loading_its_model() {
+    let server = Server::tiny(as_usual);
+    let (space, byte) = (259, |byte: u8| u32::from(byte) + 3);
+    for (fields, tokens) in [
+        (json!({ "content": "a</s>" }), json!([space, byte(b'a'), 2])),
+        (json!({ "content": "<s>" }), json!([1])),
+        (json!({ "content": "a", "add_special": true }), json!([1, space, byte(b'a')])),
+        (json!({ "content": "<s>", "parse_special": false }), json!([space, byte(b'<'), byte(b's'), byte(b'>')])),
+        (json!({ "content": "</s>é", "with_pieces": true }), {
+            let pieces =
+                [(2, json!("</s>")), (space, json!(" ")), (byte(0xc3), json!([0xc3])), (byte(0xa9), json!([0xa9]))];
+            pieces.map(|(id, piece)| json!({ "id": id, "piece": piece })).into()
+        }),
+        (json!({}), json!([])),
+    ] {
+        assert_eq!(server.post("/tokenize", fields).json()["tokens"], tokens);
+    }
+    server.post("/detokenize", json!({ "tokens": [260] })).fails_as_llama(400, "no token 260");
+    assert_eq!(server.loaded(), [""; 0]);
 }

@@ -2,6 +2,9 @@
 //!
 //! The shapes that are expected are those that Ollama 0.24 gives, and those of OpenAI's reference.
 
+mod anthropic;
+mod calls;
+mod choices;
 mod context;
 mod conversations;
 mod create;
@@ -11,5 +14,6 @@ mod llama_server;
 mod ollama;
 mod openai;
 mod pool;
+mod responses;
 mod running;
 mod scheduling;

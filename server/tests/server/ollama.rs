@@ -228,7 +228,7 @@ fn what_cannot_be_done_is_refused_before_a_model_is_loaded() {
         ("/api/generate", json!({ "raw": true, "suffix": "z" }), "suffix"),
         ("/api/generate", json!({ "raw": true, "template": "t" }), "template"),
         ("/api/generate", json!({ "raw": true, "system": "s" }), "raw"),
-        ("/api/generate", json!({ "logprobs": true }), "logprobs"),
+        ("/api/generate", json!({ "logprobs": true, "top_logprobs": 21 }), "logprobs"),
         ("/api/generate", json!({ "format": "xml" }), "format"),
         ("/api/generate", json!({ "keep_alive": "1 day" }), "keep_alive"),
         ("/api/generate", json!({ "prompt": 1 }), "prompt is not valid"),

@@ -81,7 +81,7 @@ fn reasoning_and_tool_calls_have_their_own_fields() {
     let chunks = server.post(CHAT, merged(request.clone(), json!({ "stream": true }))).events();
     let indices: Vec<_> =
         chunks.iter().filter_map(|chunk| chunk.pointer("/choices/0/delta/tool_calls/0/index")).collect();
-    assert_eq!(indices, [0, 1]);
+    assert_eq!(indices, [0, 0, 1, 1]);
     assert_eq!(joined(&chunks, "/choices/0/finish_reason"), "tool_calls");
 
     let result = |n: usize| json!({ "role": "tool", "tool_call_id": message["tool_calls"][n]["id"], "content": "ok" });
@@ -175,8 +175,8 @@ fn errors_have_openais_shape() {
     for (fields, words) in [
         (json!({ "messages": [] }), "messages is required"),
         (json!({ "messages": [{ "role": "user", "content": image }] }), "image_url"),
-        (json!({ "n": 2 }), "n must be 1"),
-        (json!({ "logit_bias": { "5": 1 } }), "logit_bias"),
+        (json!({ "modalities": ["text", "audio"] }), "modalities"),
+        (json!({ "web_search_options": { "search_context_size": "low" } }), "web_search_options"),
         (json!({ "max_tokens": "a" }), "max_tokens"),
         (json!({ "stop": [1] }), "stop should be"),
         (json!({ "tool_choice": "required" }), "not in tools"),
@@ -186,7 +186,6 @@ fn errors_have_openais_shape() {
     }
     let long = server.post(CHAT, chat(json!({ "messages": user(&"a".repeat(40)), "stream": true })));
     assert_eq!(long.fails_as_openai(400, "49 tokens > 32 maximum"), "context_length_exceeded");
-    server.post("/v1/completions", json!({ "model": "tiny", "prompt": ["a", "b"] })).fails_as_openai(400, "one prompt");
     server.send("POST", CHAT, &[], b"{").fails_as_openai(400, "not JSON");
-    server.get("/v1/responses").fails_as_openai(404, "no route");
+    server.get("/v1/responses/resp_1").fails_as_openai(404, "no route");
 }

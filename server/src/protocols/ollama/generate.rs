@@ -7,10 +7,11 @@ use axum::extract::State;
 use axum::response::Response;
 use onecopy::frontend::Form;
 use onecopy::{ChatOptions, Reply, ToolCall};
+use onecopy_loader::infill::Gap;
 use serde_json::{Value, json};
 
 use super::{STREAM_TYPE, error_body, line, target, timestamp};
-use crate::conversation::{Answer, Conversation, End, Prompt};
+use crate::conversation::{Answer, Conversation, End, Event, Prompt, Scored};
 use crate::failure::{Failure, Outcome};
 use crate::http::body::Posted;
 use crate::http::fields::Fields;
@@ -18,7 +19,8 @@ use crate::http::response::{joined, json_response};
 use crate::keep_alive::KeepAlive;
 use crate::protocols::messages::{self, ONLY_TEXT};
 use crate::protocols::nulls::without_nulls;
-use crate::protocols::translation::{Encoder, finish_reason, respond, with_truncation};
+use crate::protocols::translation::{Encoder, Whole, finish_reason, respond, with_truncation};
+use crate::protocols::{logprobs, tools};
 use crate::service::Service;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -40,17 +42,19 @@ pub async fn generate(State(service): State<Arc<Service>>, mut posted: Posted) -
             }
             (Route::RawGenerate, text.map(Prompt::Raw))
         }
-        (false, Some(suffix)) => (Route::Generate, Some(Prompt::Infill([text.unwrap_or_default(), suffix]))),
+        (false, Some(suffix)) => {
+            (Route::Generate, Some(Prompt::Infill(Gap { prefix: text.unwrap_or_default(), suffix, files: Vec::new() })))
+        }
         (false, None) => (Route::Generate, text.map(|text| Prompt::Turn { earlier, system, text, options })),
     };
-    answer(&service, posted, route, prompt).await
+    answer(service, posted, route, prompt).await
 }
 
 pub async fn chat(State(service): State<Arc<Service>>, mut posted: Posted) -> Outcome<Response> {
     let (messages, mut options) = (messages::messages(&mut posted.fields)?, options(&mut posted.fields)?);
-    options.tools = messages::tools(&mut posted.fields)?;
+    options.tools = tools::functions(&mut posted.fields)?;
     let prompt = (!messages.is_empty()).then_some(Prompt::Chat(messages, options));
-    answer(&service, posted, Route::Chat, prompt).await
+    answer(service, posted, Route::Chat, prompt).await
 }
 
 fn options(fields: &mut Fields) -> Outcome<ChatOptions> {
@@ -69,28 +73,24 @@ fn form(fields: &mut Fields) -> Outcome<Answer> {
 }
 
 /// With no prompt, the model is only loaded or unloaded.
-async fn answer(service: &Service, posted: Posted, route: Route, prompt: Option<Prompt>) -> Outcome<Response> {
-    let Posted { mut fields, arrival } = posted;
-    fields.refuse("logprobs", "probabilities are not reported")?;
-    let ((target, overrides), form) = (target(service, &mut fields).await?, form(&mut fields)?);
+async fn answer(service: Arc<Service>, mut posted: Posted, route: Route, prompt: Option<Prompt>) -> Outcome<Response> {
+    let fields = &mut posted.fields;
+    let ((target, overrides), form) = (target(&service, fields).await?, form(fields)?);
     let mut lines = Lines { model: target.name.clone(), route, calls: 0 };
     let reason = match prompt {
         Some(prompt) => {
             let streams = fields.take("stream")?.unwrap_or(true);
-            let (cache_salt, truncates) = (fields.text("cache_salt")?, fields.or_default("truncate")?);
-            let template = if route == Route::Chat { None } else { fields.text("template")? };
             let conversation = Conversation {
-                target,
-                prompt,
                 overrides,
                 form,
-                cache_salt,
-                truncates,
-                template,
+                logprobs: logprobs::asked(fields, false)?,
+                cache_salt: fields.text("cache_salt")?,
+                truncates: fields.or_default("truncate")?,
+                template: if route == Route::Chat { None } else { fields.text("template")? },
                 thinks_by_default: true,
+                ..Conversation::new(target, vec![prompt])
             };
-            let events = conversation.start(service, arrival).await?;
-            return respond(events, lines, streams).await;
+            return respond(service, posted, conversation, lines, streams).await;
         }
         None if target.keep_alive == Some(KeepAlive::NOT_AT_ALL) => {
             // Its file may be gone or damaged by now.
@@ -101,9 +101,9 @@ async fn answer(service: &Service, posted: Posted, route: Route, prompt: Option<
             }
             "unload"
         }
-        None => target.admit(service, arrival).await.map(|_| "load")?,
+        None => target.admit(&service, posted.arrival).await.map(|_| "load")?,
     };
-    Ok(json_response(&joined(lines.object(Reply::default()), json!({ "done": true, "done_reason": reason }))))
+    Ok(json_response(&joined(lines.object(Reply::default(), &[]), json!({ "done": true, "done_reason": reason }))))
 }
 
 /// Writes an answer as one JSON object, or as one a line.
@@ -116,7 +116,7 @@ struct Lines {
 }
 
 impl Lines {
-    fn object(&mut self, reply: Reply) -> Value {
+    fn object(&mut self, reply: Reply, tokens: &[Scored]) -> Value {
         let mut text = match self.route {
             Route::Chat => json!({ "role": "assistant", "content": reply.answer }),
             _ => json!({ "response": reply.answer }),
@@ -127,7 +127,10 @@ impl Lines {
         if !reply.tool_calls.is_empty() {
             text["tool_calls"] = reply.tool_calls.into_iter().map(|call| self.call(call)).collect();
         }
-        let start = json!({ "model": self.model, "created_at": timestamp(SystemTime::now()) });
+        let mut start = json!({ "model": self.model, "created_at": timestamp(SystemTime::now()) });
+        if let listed @ [_, ..] = &logprobs::listed(tokens)[..] {
+            start["logprobs"] = listed.into();
+        }
         joined(start, if self.route == Route::Chat { json!({ "message": text }) } else { text })
     }
 
@@ -135,12 +138,8 @@ impl Lines {
         self.calls += 1;
         json!({ "id": call.id, "function": { "index": self.calls - 1, "name": call.name, "arguments": call.arguments } })
     }
-}
 
-impl Encoder for Lines {
-    const STREAM_TYPE: &'static str = STREAM_TYPE;
-
-    fn whole(&mut self, reply: Reply, end: &End) -> Value {
+    fn last(&mut self, reply: Reply, tokens: &[Scored], end: &End) -> Value {
         let (summary, nanoseconds) = (&end.summary, |time: Duration| time.as_nanos() as u64);
         let mut figures = json!({
             "done": true,
@@ -157,15 +156,26 @@ impl Encoder for Lines {
         if self.route == Route::Generate {
             figures["context"] = [&end.prompt[..], &summary.written].concat().into();
         }
-        with_truncation(joined(self.object(reply), figures), end)
+        with_truncation(joined(self.object(reply, tokens), figures), end)
+    }
+}
+
+impl Encoder for Lines {
+    const STREAM_TYPE: &'static str = STREAM_TYPE;
+    /// Clients take every line for a part of the answer.
+    const PINGS: bool = false;
+
+    fn whole(mut self, mut choices: Vec<Whole>) -> Value {
+        let Whole { reply, tokens, end, .. } = choices.remove(0);
+        self.last(reply, &tokens, &end)
     }
 
-    fn part(&mut self, reply: Reply) -> String {
-        line(&joined(self.object(reply), json!({ "done": false })))
-    }
-
-    fn last_part(&mut self, end: &End) -> String {
-        line(&self.whole(Reply::default(), end))
+    fn part(&mut self, Event { tokens, delta, .. }: Event) -> String {
+        let mut reply = Reply::default();
+        match Whole::add(&mut reply, delta) {
+            Some(end) => line(&self.last(reply, &tokens, &end)),
+            None => line(&joined(self.object(reply, &tokens), json!({ "done": false }))),
+        }
     }
 
     fn failed_part(&mut self, failure: &Failure) -> String {

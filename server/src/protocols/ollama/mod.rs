@@ -16,6 +16,7 @@ use chrono::{DateTime, SecondsFormat, Utc};
 use onecopy_loader::overrides::{self, Overrides, Unusable};
 use serde_json::{Value, json};
 
+use super::sampling::refuse_other_samplers;
 use super::translation::Routes;
 use crate::admission::Target;
 use crate::failure::{Failure, Outcome};
@@ -73,7 +74,9 @@ fn model_name(fields: &mut Fields) -> Outcome<String> {
 /// Reads `model`, `keep_alive` and `options`.
 async fn target(service: &Service, fields: &mut Fields) -> Outcome<(Target, Overrides)> {
     let (mut target, mut rules) = (Target::default(), Overrides::default());
-    for (name, value) in fields.or_default::<Fields>("options")?.0.iter().filter(|(_, value)| !value.is_null()) {
+    let mut options: Fields = fields.or_default("options")?;
+    refuse_other_samplers(&mut options)?;
+    for (name, value) in options.0.iter().filter(|(_, value)| !value.is_null()) {
         let taken = match name.as_str() {
             "num_ctx" => overrides::count(value).map(|count| target.context = count.filter(|&count| count > 0)),
             "num_gpu" => overrides::count(value).map(|count| target.gpu_layers = count),

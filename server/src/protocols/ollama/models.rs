@@ -79,7 +79,13 @@ pub async fn show(State(service): State<Arc<Service>>, mut posted: Posted) -> Ou
         let Preview { header, preset, .. } = entry.model.preview()?;
         let of_file = header.metadata().get::<&str>("tokenizer.chat_template").ok().flatten();
         let (chosen, stored) = (service.pool.settings.chat_template.as_ref(), preset.template.as_deref());
-        let template = chosen.map(ChosenTemplate::text).or(stored).or(of_file);
+        let mut template = chosen.map(ChosenTemplate::text).or(stored).or(of_file).unwrap_or_default().to_owned();
+        let capabilities = frontend::capabilities(&header, chosen, stored);
+        // Continue sends a suffix only if it finds that word in the template, so a comment has it.
+        if capabilities.contains(&"insert") && !template.contains(".Suffix") {
+            let (open, close) = if chosen.is_none() && stored.is_some() { ("{{/*", "*/}}") } else { ("{#", "#}") };
+            template += &format!("{open} A .Suffix goes between the model's fill-in-the-middle tokens. {close}");
+        }
         let tensors = header.tensors().iter();
         let tensors =
             tensors.map(|each| json!({ "name": each.name, "type": each.kind.to_string(), "shape": each.dims }));
@@ -98,7 +104,7 @@ pub async fn show(State(service): State<Arc<Service>>, mut posted: Posted) -> Ou
             "context_length": context,
             "model_context": frontend::model_context(&header).ok(),
             "tensors": tensors.collect::<Value>(),
-            "capabilities": frontend::capabilities(&header, chosen, stored),
+            "capabilities": capabilities,
             "modified_at": timestamp(entry.modified),
         });
         shown.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null() && value != ""));

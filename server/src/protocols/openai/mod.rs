@@ -2,6 +2,7 @@
 
 mod chunks;
 mod completions;
+mod responses;
 
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -14,17 +15,16 @@ use base64::Engine;
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::sampling::target;
 use super::translation::Routes;
-use crate::admission::Target;
 use crate::embedding::{self, EmbeddingRequest};
 use crate::failure::{Failure, Outcome, blocking};
 use crate::http::body::Posted;
-use crate::http::fields::Fields;
 use crate::http::response::json_response;
 use crate::service::Service;
 
-/// The first segment of every path of this protocol.
-pub const ROOT: &str = "v1";
+/// What every path of this protocol begins with.
+pub const ROOT: &str = "/v1";
 
 pub fn routes() -> Routes {
     vec![
@@ -32,6 +32,7 @@ pub fn routes() -> Routes {
         ("/v1/models/{*name}", get(model)),
         ("/v1/chat/completions", post(completions::chat)),
         ("/v1/completions", post(completions::complete)),
+        ("/v1/responses", post(responses::create)),
         ("/v1/embeddings", post(embeddings)),
     ]
 }
@@ -47,11 +48,6 @@ pub fn error_body(failure: &Failure) -> Value {
 
 fn unix_seconds(time: SystemTime) -> u64 {
     time.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |since| since.as_secs())
-}
-
-async fn target(service: &Service, fields: &mut Fields) -> Outcome<Target> {
-    let name = service.catalog.name_or_only(fields.text("model")?).await?;
-    Ok(Target { name, keep_alive: fields.take("keep_alive")?, ..Target::default() })
 }
 
 fn listed(name: &str, modified: SystemTime) -> Value {

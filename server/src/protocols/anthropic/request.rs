@@ -1,0 +1,154 @@
+//! Reads a request's messages, tools and settings.
+
+use onecopy::{ChatOptions, Message, Role, Thinking, ToolCall};
+use serde_json::Value;
+
+use crate::conversation::{Answer, Prompt};
+use crate::failure::{Failure, Outcome};
+use crate::http::fields::Fields;
+use crate::protocols::messages::{self, append, not_text};
+use crate::protocols::sampling;
+use crate::protocols::tools::{self, ToolChoice};
+
+/// Claude Code begins its system prompt with a line of this name. It differs in every request and is not meant for the
+/// model, which could reuse no prompt if it stayed.
+const BILLING_HEADER: &str = "x-anthropic-billing-header:";
+
+pub struct Chat {
+    pub prompt: Prompt,
+    pub form: Answer,
+    pub calls_once: bool,
+}
+
+pub fn chat(fields: &mut Fields) -> Outcome<Chat> {
+    fields.refuse("container", "no code is run here")?;
+    fields.refuse("mcp_servers", "offer their tools in tools")?;
+    fields.refuse("thread", "nothing is stored, so send the whole conversation")?;
+    let mut system = text_of(fields.or_default("system")?)?;
+    if system.starts_with(BILLING_HEADER) {
+        system.drain(..system.find('\n').map_or(system.len(), |end| end + 1));
+    }
+    let mut messages = Vec::from_iter((!system.is_empty()).then(|| Message::system(system)));
+    let turns: Vec<Fields> = fields.or_default("messages")?;
+    if turns.is_empty() {
+        return Err(Failure::bad_request("messages is required, with at least one message"));
+    }
+    for (index, turn) in turns.into_iter().enumerate() {
+        add_turn(turn, &mut messages).map_err(|failure| failure.within("messages", index))?;
+    }
+
+    let (mut options, mut output) = (ChatOptions::default(), fields.or_default::<Fields>("output_config")?);
+    let effort = messages::thinking(&mut output, "effort")?;
+    options.thinking = match fields.or_default::<Fields>("thinking")?.text("type")?.as_deref() {
+        None | Some("disabled") => Some(Thinking::Off),
+        Some(_) => effort.or(Some(Thinking::On)),
+    };
+    for (index, given) in fields.or_default::<Vec<Fields>>("tools")?.into_iter().enumerate() {
+        options.tools.extend(tool(given).map_err(|failure| failure.within("tools", index))?);
+    }
+    let mut choice: Fields = fields.or_default("tool_choice")?;
+    let format = output.take("format")?.or(fields.take("output_format")?).unwrap_or_default();
+    let form =
+        tool_choice(&mut choice)?.answer(&mut options.tools, sampling::format(format, "output_config.format")?)?;
+    Ok(Chat {
+        prompt: Prompt::Chat(messages, options),
+        form,
+        calls_once: choice.or_default("disable_parallel_tool_use")?,
+    })
+}
+
+/// A string stands for one block of text.
+fn blocks(content: Value) -> Outcome<Vec<Fields>> {
+    let wrong = || Failure::bad_request("content should be a string or a list of blocks");
+    let fields = |block| if let Value::Object(fields) = block { Ok(Fields(fields)) } else { Err(wrong()) };
+    match content {
+        Value::Null => Ok(Vec::new()),
+        Value::String(text) => Ok(vec![fields(Value::from_iter([("type", "text".into()), ("text", text)]))?]),
+        Value::Array(blocks) => blocks.into_iter().map(fields).collect(),
+        _ => Err(wrong()),
+    }
+}
+
+fn text_of(content: Value) -> Outcome<String> {
+    blocks(content)?.into_iter().try_fold(String::new(), |mut all, mut block| {
+        append(&mut all, &text(&block.required_text("type")?, block)?);
+        Ok(all)
+    })
+}
+
+/// The text of a block of this `kind`.
+fn text(kind: &str, mut block: Fields) -> Outcome<String> {
+    let body = match kind {
+        "text" => return block.or_default("text"),
+        "tool_reference" => return block.required_text("tool_name"),
+        "search_result" => text_of(block.or_default("content")?)?,
+        "document" => {
+            let mut source: Fields = block.or_default("source")?;
+            match &*source.required_text("type")? {
+                "text" => source.or_default("data")?,
+                "content" => text_of(source.or_default("content")?)?,
+                other => return Err(not_text(&format!("document ({other})"))),
+            }
+        }
+        _ => return Err(not_text(kind)),
+    };
+    let parts = [block.text("title")?, block.text("source")?, block.text("context")?, Some(body)];
+    Ok(Vec::from_iter(parts.into_iter().flatten()).join("\n"))
+}
+
+/// The results in a turn become messages of their own, before the rest of it.
+fn add_turn(mut turn: Fields, messages: &mut Vec<Message>) -> Outcome<()> {
+    let (role, before) = (messages::role(&mut turn)?, messages.len());
+    // Neighbouring messages of the assistant's are one turn.
+    let earlier = messages.pop_if(|last| role == Role::Assistant && last.role == role);
+    let mut message = earlier.unwrap_or_else(|| Message::new(role, ""));
+    for mut block in blocks(turn.or_default("content")?)? {
+        match (&*block.required_text("type")?, role) {
+            ("thinking", Role::Assistant) => append(&mut message.reasoning, &block.or_default::<String>("thinking")?),
+            // Only Anthropic can read this.
+            ("redacted_thinking", Role::Assistant) => {}
+            ("tool_use", Role::Assistant) => {
+                let mut call = ToolCall::new(block.required_text("name")?, block.or_default("input")?);
+                call.id = block.text("id")?;
+                message.tool_calls.push(call);
+            }
+            ("tool_result", Role::User) => {
+                let mark = if block.or_default("is_error")? { "Error: " } else { "" };
+                let mut result = Message::new(Role::Tool, [mark, &text_of(block.or_default("content")?)?].concat());
+                result.tool_call_id = block.text("tool_use_id")?;
+                messages.push(result);
+            }
+            (kind @ ("thinking" | "tool_use" | "tool_result"), _) => {
+                return Err(Failure::bad_request(format!("a {kind} block cannot have the role {}", role.name())));
+            }
+            (kind, _) => append(&mut message.content, &text(kind, block)?),
+        }
+    }
+    if messages.len() <= before || !message.content.is_empty() {
+        messages.push(message);
+    }
+    Ok(())
+}
+
+/// A tool with a type of its own and no schema is one that only Anthropic runs, or that only its models know.
+fn tool(mut tool: Fields) -> Outcome<Option<Value>> {
+    let schema: Value = tool.or_default("input_schema")?;
+    if tool.text("type")?.is_some_and(|kind| kind != "custom") && schema.is_null() {
+        return Ok(None);
+    }
+    let mut description = tool.text("description")?;
+    for example in tool.or_default::<Vec<Value>>("input_examples")? {
+        append(description.get_or_insert_default(), &format!("Example: {example}"));
+    }
+    Ok(Some(tools::function(&tool.required_text("name")?, description, schema)))
+}
+
+fn tool_choice(choice: &mut Fields) -> Outcome<ToolChoice> {
+    Ok(match choice.text("type")?.as_deref() {
+        None | Some("auto") => ToolChoice::default(),
+        Some("none") => ToolChoice::NONE,
+        Some("any") => ToolChoice::REQUIRED,
+        Some("tool") => ToolChoice::named(choice.required_text("name")?),
+        Some(_) => return Err(Failure::bad_request("tool_choice.type should be auto, any, tool or none")),
+    })
+}
