@@ -11,6 +11,7 @@ import unittest
 import urllib.request
 from pathlib import Path
 
+import anthropic
 import ollama
 import openai
 import pydantic
@@ -23,13 +24,14 @@ ANSWER_PIECES = ["Air", " scatters", " short", " waves", " more —", " café", 
 CONTINUATION_PIECES = [" Paris.", " That", " city", " lies", " on", " our", " old", " Seine", " cut"]
 LIMIT = 8
 ANSWER, CONTINUATION = ("".join(pieces[:LIMIT]) for pieces in (ANSWER_PIECES, CONTINUATION_PIECES))
-CALL_PIECES = ["<think>", "Look it up.", "</think>", "<tool_call>", '{"name": "weather", "arguments": {"city": "Oslo"}}', "</tool_call>"]
+CALL_PIECES = ["<think>", "Look it up.", "</think>", "<tool_call>", '{"name": "weather", "arguments": {"city": "Os', 'lo"}}', "</tool_call>"]
+REPORT_PIECES = ["Sunny", " there."]
 TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }};{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
 TOOL_TEMPLATE = (
     '{% if tools %}{{ tools | tojson }} Call one as <tool_call>{"name": …}</tool_call>{% endif %}'
     "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% for call in m.tool_calls or [] %}"
     '<tool_call>{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}</tool_call>'
-    "{% endfor %};{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
+    "{% endfor %};{% endfor %}[assistant]{{ '>' if messages[-1].role == 'tool' }}"
 )
 TOOL = {"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}
 
@@ -61,13 +63,13 @@ def stored_weights():
 def setUpModule():
     global HOME, URL, WEIGHTS
     HOME = unittest.enterModuleContext(tempfile.TemporaryDirectory())
-    for name in [name for name in os.environ if name.startswith(("OLLAMA_", "OPENAI_", "ONECOPY_"))]:
+    for name in [name for name in os.environ if name.startswith(("ANTHROPIC_", "OLLAMA_", "OPENAI_", "ONECOPY_"))]:
         del os.environ[name]
     WEIGHTS = Path(HOME, "hf/hub/models--example--scripted/snapshots", "0" * 40, "scripted-F32.gguf")
     WEIGHTS.parent.mkdir(parents=True)
     scripted_model.write(WEIGHTS, TEMPLATE, {"]": ANSWER_PIECES, "s": CONTINUATION_PIECES})
     store_model(Path(HOME, "models"), WEIGHTS, {"temperature": 0, "num_predict": LIMIT})
-    scripted_model.write(Path(HOME, "caller.gguf"), TOOL_TEMPLATE, {"]": CALL_PIECES})
+    scripted_model.write(Path(HOME, "caller.gguf"), TOOL_TEMPLATE, {"]": CALL_PIECES, ">": REPORT_PIECES})
 
     os.environ.update(OLLAMA_MODELS=f"{HOME}/models", HF_HOME=f"{HOME}/hf", HF_HUB_CACHE=f"{HOME}/hf/hub")
     os.environ.update(ONECOPY_REGISTRY="off", HF_HUB_OFFLINE="1", no_proxy="127.0.0.1")
@@ -223,6 +225,28 @@ class OpenAiPackage(unittest.TestCase):
             calls = [(call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls]
             self.assertEqual((calls, choice.finish_reason), ([("weather", {"city": "Oslo"})], "tool_calls"))
 
+    def test_choices_with_logprobs(self):
+        answer = self.client.chat.completions.create(model="talker", messages=QUESTION, n=2, logprobs=True, top_logprobs=2)
+        spelled = [bytes(byte for token in choice.logprobs.content for byte in token.bytes).decode() for choice in answer.choices]
+        self.assertEqual(spelled, [ANSWER, ANSWER])
+
+    def test_a_responses_exchange_whole_and_streamed(self):
+        def streamed(**asked):
+            with self.client.responses.stream(**asked) as stream:
+                deltas.extend(event.delta for event in stream if event.type == "response.function_call_arguments.delta")
+                return stream.get_final_response()
+
+        deltas, tools = [], [{"type": "function", **TOOL["function"], "strict": False}, {"type": "web_search"}]
+        for ask in (self.client.responses.create, streamed):
+            reasoning, call = ask(model="caller", input=QUESTION, tools=tools).output
+            self.assertEqual((reasoning.content[0].text, call.name, json.loads(call.arguments)), ("Look it up.", "weather", {"city": "Oslo"}))
+            result = {"type": "function_call_output", "call_id": call.call_id, "output": "Clear"}
+            second = ask(model="caller", input=[*QUESTION, reasoning, call, result], tools=tools)
+            self.assertEqual((second.output_text, second.status), ("Sunny there.", "completed"))
+        self.assertEqual(deltas, ['{"city":"Os', 'lo"}'])
+        parsed = self.client.responses.parse(model="talker", input=QUESTION, text_format=Verdict, max_output_tokens=200)
+        self.assertIsInstance(parsed.output_parsed, Verdict)
+
     def test_embeddings(self):
         # Its default is base64, which its own types do not allow before it has decoded it.
         with openai.OpenAI(base_url=f"{URL}/v1", api_key="unused") as lenient:
@@ -236,6 +260,42 @@ class OpenAiPackage(unittest.TestCase):
         with self.assertRaisesRegex(openai.BadRequestError, "too long: 9000 tokens > 8192 maximum") as raised:
             self.client.completions.create(model="talker", prompt=[5] * 9000, stream=True)
         self.assertEqual(raised.exception.code, "context_length_exceeded")
+
+
+class AnthropicPackage(unittest.TestCase):
+    def setUp(self):
+        client = anthropic.Anthropic(base_url=URL, api_key="unused", max_retries=0, _strict_response_validation=True)
+        self.client = self.enterContext(client)
+
+    def test_a_tool_exchange_whole_and_streamed(self):
+        def streamed(**asked):
+            with self.client.messages.stream(**asked) as stream:
+                deltas.extend(event.partial_json for event in stream if event.type == "input_json")
+                return stream.get_final_message()
+
+        deltas = []
+        asked = {"model": "caller", "tools": [{"name": "weather", "input_schema": {"type": "object"}}], "thinking": {"type": "adaptive"}}
+        for ask in (self.client.messages.create, streamed):
+            first = ask(messages=QUESTION, max_tokens=99, **asked)
+            thought, call = first.content
+            self.assertEqual((thought.thinking, call.name, call.input), ("Look it up.", "weather", {"city": "Oslo"}))
+            result = {"type": "tool_result", "tool_use_id": call.id, "content": "Clear"}
+            turns = [*QUESTION, {"role": "assistant", "content": first.content}, {"role": "user", "content": [result]}]
+            second = ask(messages=turns, max_tokens=99, **asked)
+            self.assertEqual((first.stop_reason, second.stop_reason, second.content[0].text), ("tool_use", "end_turn", "Sunny there."))
+            counted = self.client.messages.count_tokens(messages=turns, **asked)
+            self.assertEqual(counted.input_tokens, second.usage.input_tokens + second.usage.cache_read_input_tokens)
+        self.assertEqual(deltas, ['{"city":"Os', 'lo"}'])
+
+    def test_parse(self):
+        answer = self.client.messages.parse(model="talker", messages=QUESTION, output_format=Verdict, max_tokens=200)
+        self.assertIsInstance(answer.parsed_output, Verdict)
+
+    def test_errors(self):
+        with self.assertRaises(anthropic.NotFoundError):
+            self.client.messages.create(model="absent", messages=QUESTION, max_tokens=1)
+        with self.assertRaisesRegex(anthropic.BadRequestError, "prompt is too long"):
+            self.client.messages.create(model="talker", messages=[{"role": "user", "content": "x" * 9000}], max_tokens=1, stream=True)
 
 
 if __name__ == "__main__":
