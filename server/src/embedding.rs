@@ -1,6 +1,8 @@
-//! A request for embeddings, in terms of no protocol.
+//! Requests for embeddings and for a reranker's scores, in terms of no protocol.
 
 use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
 
 use onecopy::Pooling;
 use serde_json::Value;
@@ -13,6 +15,11 @@ use crate::service::Service;
 
 /// This is OpenAI's limit too.
 const MAX_INPUTS: usize = 2048;
+/// The query is read again with each document, so its bytes are counted that often.
+const MAX_QUERY_BYTES: usize = 16 << 20;
+/// Only about two passes of texts are handed over at a time, so that other clients' requests get in between.
+const HANDED_TEXTS: usize = 64;
+const HANDED_TOKENS: usize = 2048;
 
 /// Reads a text or a list of them. Token ids would be OpenAI's and not the model's, so they are refused.
 pub fn inputs(value: Value) -> Outcome<Vec<String>> {
@@ -48,50 +55,134 @@ pub struct Embeddings {
     pub request: Admitted,
 }
 
+pub struct RerankRequest {
+    pub target: Target,
+    pub query: String,
+    pub documents: Vec<String>,
+    /// Whether a document that is too long is cut, and not refused.
+    pub truncates: bool,
+}
+
+pub struct Scores {
+    /// The log-odds that each document answers the query.
+    pub log_odds: Vec<f32>,
+    /// Whether the model chose between "yes" and "no", as Qwen3's does.
+    pub is_yes_or_no: bool,
+    pub tokens: usize,
+}
+
+/// The tokens of one input, and those of them that may be cut, which leaves its markers and any query.
+type Input = (Vec<u32>, Range<usize>);
+
 impl EmbeddingRequest {
     pub async fn embed(self, service: &Service, arrival: Arrival) -> Outcome<Embeddings> {
         let Self { target, inputs, truncates, dimensions, normalises } = self;
+        let name = target.name.clone();
         let prepare = move |loaded: &Lease| {
-            loaded.warn_if_unwritable(&inputs);
-            let inputs = Vec::from_iter(inputs.iter().map(|text| loaded.tokenizer.encode_for_embedding(text)));
-            let (longest, context) = (inputs.iter().map(Vec::len).max().unwrap_or(0), loaded.context());
-            if let Some(tokens) = loaded.context_to_ask_for(&context, longest, 0, truncates) {
-                return Ok(Preparation::Crowded(tokens));
+            if loaded.model.pooling() == Some(Pooling::Rank) && !inputs.is_empty() {
+                return Err(Failure::bad_request(format!(
+                    "{name} is a reranker, and makes no embeddings; use /v1/rerank"
+                )));
             }
-            let fitted = |(index, tokens)| fitted(loaded, context.tokens(), index, tokens, truncates);
-            inputs.into_iter().enumerate().map(fitted).collect::<Outcome<Vec<_>>>().map(Preparation::Ready)
+            loaded.warn_if_unwritable(&inputs);
+            let opening = loaded.tokenizer.encode("").len();
+            let closing = loaded.tokenizer.encode_for_embedding("").len() - opening;
+            let encode = |text: &String| {
+                let tokens = loaded.tokenizer.encode_for_embedding(text);
+                let own = opening..tokens.len() - closing;
+                (tokens, own)
+            };
+            fitted(loaded, "input", inputs.iter().map(encode).collect(), truncates)
         };
         let (request, lease, inputs) = target.admit_and_prepare(service, arrival, prepare).await?;
         let tokens = inputs.iter().map(Vec::len).sum();
-        let pooling = lease.model.pooling().unwrap_or(Pooling::Last);
-
-        // Only a few are handed over at a time, so that other clients' requests get in between.
-        let (mut unsent, mut sent, mut vectors) = (inputs.into_iter(), VecDeque::new(), Vec::new());
-        loop {
-            let more = unsent.by_ref().take(service.pool.parallel() - sent.len());
-            sent.extend(more.map(|tokens| lease.submit(Submission::Embed(tokens, pooling))));
-            let Some(updates) = sent.front_mut() else { return Ok(Embeddings { vectors, tokens, request }) };
-            match updates.next().await? {
-                Update::Embedding(vector) => vectors.push(shaped(vector, dimensions, normalises)?),
-                Update::Finished(_) => drop(sent.pop_front()),
-                Update::Text(_) | Update::Logprobs(_) => {}
-            }
-        }
+        let vectors = vectors(service, &lease, inputs, |vector| shaped(vector, dimensions, normalises)).await?;
+        Ok(Embeddings { vectors, tokens, request })
     }
 }
 
-fn fitted(loaded: &Lease, most: usize, index: usize, mut tokens: Vec<u32>, truncates: bool) -> Outcome<Vec<u32>> {
-    match tokens.len() {
-        0 => return Err(Failure::bad_request(format!("input {index} is empty"))),
-        count if count <= most => {}
-        count if truncates => {
-            // A closing EOS stays, since its state is the embedding.
-            let closing = usize::from(loaded.tokenizer.is_end(tokens[count - 1]));
-            tokens.drain(most - closing..count - closing);
+impl RerankRequest {
+    pub async fn rank(self, service: &Service, arrival: Arrival) -> Outcome<Scores> {
+        let Self { target, query, documents, truncates } = self;
+        let (name, count) = (target.name.clone(), documents.len());
+        if count > MAX_INPUTS {
+            return Err(Failure::bad_request(format!("there are {count} documents; the most is {MAX_INPUTS}")));
         }
-        count => return Err(loaded.too_long(&format!("input {index}"), count, false)),
+        if query.len() * count > MAX_QUERY_BYTES {
+            let most = MAX_QUERY_BYTES / count;
+            return Err(Failure::bad_request(format!(
+                "query is too long: with {count} documents, the most is {most} bytes"
+            )));
+        }
+        let prepare = move |loaded: &Lease| {
+            if loaded.model.pooling() != Some(Pooling::Rank) {
+                return Err(Failure::bad_request(format!("{name} is not a reranker")));
+            }
+            loaded.warn_if_unwritable(&documents);
+            let pairs = documents.iter().map(|document| loaded.tokenizer.encode_pair(&query, document));
+            fitted(
+                loaded,
+                "the query with document",
+                pairs.map(|pair| (pair.tokens, pair.document)).collect(),
+                truncates,
+            )
+        };
+        let (_request, lease, inputs) = target.admit_and_prepare(service, arrival, prepare).await?;
+        let (metadata, tokens) = (lease.model.header().metadata(), inputs.iter().map(Vec::len).sum());
+        let family: &str = metadata.get("general.architecture").ok().flatten().unwrap_or_default();
+        let labels = metadata.get::<Vec<&str>>(&format!("{family}.classifier.output_labels"));
+        let is_yes_or_no = matches!(labels, Ok(Some(labels)) if labels.len() == 2);
+        Ok(Scores { log_odds: vectors(service, &lease, inputs, Ok).await?.concat(), is_yes_or_no, tokens })
     }
-    Ok(tokens)
+}
+
+/// Cuts or refuses the inputs that are too long. `what` names one, before its index.
+fn fitted(loaded: &Lease, what: &str, inputs: Vec<Input>, truncates: bool) -> Outcome<Preparation<Vec<Vec<u32>>>> {
+    let (longest, context) = (inputs.iter().map(|(tokens, _)| tokens.len()).max().unwrap_or(0), loaded.context());
+    if let Some(tokens) = loaded.context_to_ask_for(&context, longest, 0, truncates) {
+        return Ok(Preparation::Crowded(tokens));
+    }
+    let fit = |(index, (mut tokens, own)): (usize, Input)| {
+        let excess = tokens.len().saturating_sub(context.tokens());
+        let can_cut = excess < own.len();
+        if tokens.is_empty() {
+            return Err(Failure::bad_request(format!("{what} {index} is empty")));
+        }
+        if excess > 0 && !(truncates && can_cut) {
+            return Err(loaded.too_long(&format!("{what} {index}"), tokens.len(), can_cut));
+        }
+        tokens.drain(own.end - excess..own.end);
+        Ok(tokens)
+    };
+    inputs.into_iter().enumerate().map(fit).collect::<Outcome<_>>().map(Preparation::Ready)
+}
+
+/// Each input's vector, as `finish` leaves it.
+async fn vectors(
+    service: &Service,
+    lease: &Arc<Lease>,
+    inputs: Vec<Vec<u32>>,
+    finish: impl Fn(Vec<f32>) -> Outcome<Vec<f32>>,
+) -> Outcome<Vec<Vec<f32>>> {
+    let pooling = lease.model.pooling().unwrap_or(Pooling::Last);
+    let (mut unsent, mut sent, mut handed, mut vectors) = (inputs.into_iter(), VecDeque::new(), 0, Vec::new());
+    loop {
+        while (sent.len() < service.pool.parallel() || sent.len() < HANDED_TEXTS && handed < HANDED_TOKENS)
+            && let Some(tokens) = unsent.next()
+        {
+            handed += tokens.len();
+            sent.push_back((tokens.len(), lease.submit(Submission::Embed(tokens, pooling))));
+        }
+        let Some((tokens, mut updates)) = sent.pop_front() else { return Ok(vectors) };
+        loop {
+            match updates.next().await? {
+                Update::Embedding(vector) => vectors.push(finish(vector)?),
+                Update::Finished(_) => break,
+                Update::Text(_) | Update::Logprobs(_) => {}
+            }
+        }
+        handed -= tokens;
+    }
 }
 
 fn shaped(mut vector: Vec<f32>, dimensions: Option<usize>, normalises: bool) -> Outcome<Vec<f32>> {

@@ -57,7 +57,10 @@ const SPELLINGS: &[(&[&str], Meaning)] = &[
     (&["--reasoning-format"], Always(&["auto", "deepseek"])),
     (&["--jinja", "--no-mmap", "--metrics", "--no-context-shift", "--no-display-prompt", "--progress"], Always(&[])),
     (&["-e", "--escape", "-cb", "--cont-batching", "-kvu", "--kv-unified", "-kvo", "--kv-offload"], Always(&[])),
-    (&["--cache-prompt", "--embedding", "--embeddings", "--no-webui", "--no-ui"], Always(&[])),
+    (
+        &["--cache-prompt", "--embedding", "--embeddings", "--rerank", "--reranking", "--no-webui", "--no-ui"],
+        Always(&[]),
+    ),
     (&["-mmp", "--mmap", "-nkvo", "--no-kv-offload"], Never),
 ];
 

@@ -6,6 +6,7 @@ mod chat;
 mod commands;
 mod draft;
 mod embeddings;
+mod encoders;
 mod escapes;
 mod families;
 mod golden;

@@ -125,8 +125,8 @@ pub fn remedies(plan: &Plan, needed: usize, context: usize, setting: Option<&str
     }
     let cache: u64 = plan.devices.iter().map(|device| device.bytes.cache).sum();
     let more = cache / plan.context as u64 * needed.saturating_sub(plan.context) as u64;
-    // Growing holds a part of the cache twice.
-    let is_full = |bytes: Usage, free: u64| bytes.cache > 0 && free <= more + bytes.cache;
+    // Growing holds a part of the cache twice. An encoder has none, and its context is what its scratch had room for.
+    let is_full = |bytes: Usage, free: u64| cache == 0 || bytes.cache > 0 && free <= more + bytes.cache;
     // A budget, or an integrated GPU's share of RAM, can run out before any pool does.
     let is_any_full = plan.pools.iter().any(|pool| is_full(pool.bytes, pool.free))
         || plan.devices.iter().any(|device| is_full(device.bytes, device.room.saturating_sub(device.bytes.total())));
@@ -134,7 +134,7 @@ pub fn remedies(plan: &Plan, needed: usize, context: usize, setting: Option<&str
     let is_past_plan = needed > plan.context;
     let is_gpu_full = is_past_plan && is_any_full && plan.pools.last().is_some_and(|ram| ram.free > more);
     let has_gpu = plan.devices.iter().any(|device| device.index.is_some() && !device.layers.is_empty());
-    let q8_0_fits = plan.cache_type == CacheType::F16 && needed * 17 <= context * 32;
+    let q8_0_fits = cache > 0 && plan.cache_type == CacheType::F16 && needed * 17 <= context * 32;
     let remedies = [
         (has_gpu && is_gpu_full && plan.may_move_layers)
             .then(|| format!("start with --ctx {needed} or more, which moves layers to the CPU")),

@@ -131,8 +131,9 @@ impl Conversation {
 
     fn prepare(self: &Arc<Self>, loaded: &Lease) -> Outcome<Preparation<Requests>> {
         let name = &self.target.name;
-        if loaded.model.pooling().is_some() {
-            return Err(Failure::bad_request(format!("{name} makes embeddings, and does not support generation")));
+        if let Some(pooling) = loaded.model.pooling() {
+            let own = if pooling == onecopy::Pooling::Rank { "is a reranker" } else { "makes embeddings" };
+            return Err(Failure::bad_request(format!("{name} {own}, and does not support generation")));
         }
         let (overrides, context) = (self.overrides.clone().over(&loaded.preset.overrides), loaded.context());
         let (limit, template) = (overrides.limit.flatten().unwrap_or(usize::MAX), self.template(loaded)?);

@@ -76,6 +76,7 @@ fn every_protocol_is_guarded_and_fails_in_its_own_shape() {
         ("/tokenize", Answer::fails_as_llama),
         ("/detokenize", Answer::fails_as_llama),
         ("/infill", Answer::fails_as_llama),
+        ("/rerank", Answer::fails_as_llama),
     ];
     for (path, fails) in routes {
         let with = |headers: &[(&str, &str)]| server.send("POST", path, headers, body);
@@ -83,6 +84,6 @@ fn every_protocol_is_guarded_and_fails_in_its_own_shape() {
         fails(&with(&[("x-api-key", "j")]), 401, "wrong");
         fails(&with(&[("x-api-key", "k"), ("Origin", "https://other.example")]), 403, "--origins");
         let status = with(&[("x-api-key", "k"), ("Authorization", "Bearer unused")]).status;
-        assert_eq!(status, if path == "/infill" { 400 } else { 200 }, "{path}");
+        assert_eq!(status, if ["/infill", "/rerank"].contains(&path) { 400 } else { 200 }, "{path}");
     }
 }

@@ -71,7 +71,16 @@ fn a_full_queue_says_so_at_once() {
     assert_eq!((refused.header("retry-after"), server.get("/health").status), ("1", 200));
     assert_eq!(server.metric(r#"responses_total{route="/v1/completions",status="503"}"#), 1.0);
     let chat = json!({ "messages": user("a"), "input": "a", "input_prefix": "", "input_suffix": "", "stream": true });
-    for path in ["/v1/messages", "/v1/messages/count_tokens", "/v1/responses", "/infill", "/tokenize", "/detokenize"] {
+    for path in [
+        "/v1/messages",
+        "/v1/messages/count_tokens",
+        "/v1/responses",
+        "/infill",
+        "/tokenize",
+        "/detokenize",
+        "/rerank",
+        "/v1/rerank",
+    ] {
         assert_eq!(server.post(path, chat.clone()).status, 503, "{path}");
     }
     drop(busy);

@@ -17,3 +17,4 @@ mod pool;
 mod responses;
 mod running;
 mod scheduling;
+mod search;

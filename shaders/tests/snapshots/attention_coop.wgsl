@@ -146,6 +146,7 @@ struct Step {
 const THREADS = 256u;
 const QUERIES = 64u;
 const POSITIONS = 64u;
+const AHEAD = 0u;
 const BUNDLES = QUERIES / 4u;
 const SEGMENTS = POSITIONS / 4u;
 const BUNDLE_LANES = min(THREADS / BUNDLES, SEGMENTS);
@@ -172,14 +173,14 @@ fn queries_of(item: AttentionItem, bundle: u32) -> vec4<u32> {
 }
 
 fn sees_all(item: AttentionItem, tile: u32) -> bool {
-    let is_past = tile + POSITIONS <= min(item.position + item.first_query / GROUP + 1u, item.end);
-    return is_past;
+    let is_within = tile + POSITIONS <= min(item.position + item.first_query / GROUP + AHEAD + 1u, item.end);
+    return is_within;
 }
 
 fn sees(item: AttentionItem, bundle: u32, position: u32) -> vec4<bool> {
-    let newest = item.position + queries_of(item, bundle) / GROUP;
-    let is_past = vec4(position) <= min(newest, vec4(item.end - 1u));
-    return is_past;
+    let own = item.position + queries_of(item, bundle) / GROUP;
+    let is_within = vec4(position) <= min(own + AHEAD, vec4(item.end - 1u));
+    return is_within;
 }
 
 fn nearest(item: AttentionItem, position: u32) -> u32 {

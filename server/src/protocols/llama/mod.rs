@@ -1,6 +1,7 @@
 //! llama-server's own API.
 
 mod infill;
+mod rerank;
 mod tokens;
 
 use axum::routing::post;
@@ -10,11 +11,14 @@ use super::translation::Routes;
 use crate::failure::{Failure, TOO_LONG};
 
 pub fn routes() -> Routes {
-    vec![
+    let own = [
         ("/infill", post(infill::infill)),
         ("/tokenize", post(tokens::tokenize)),
         ("/detokenize", post(tokens::detokenize)),
-    ]
+    ];
+    // Cohere's clients use the last.
+    let reranking = ["/rerank", "/reranking", "/v1/rerank", "/v1/reranking", "/v2/rerank"];
+    own.into_iter().chain(reranking.map(|path| (path, post(rerank::rerank)))).collect()
 }
 
 pub fn error_body(failure: &Failure) -> Value {

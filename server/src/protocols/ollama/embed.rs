@@ -53,7 +53,8 @@ pub async fn embed_one(
 ) -> Outcome<Response> {
     let (target, _) = target(&service, &mut fields).await?;
     let inputs = fields.text("prompt")?.into_iter().collect();
-    let request = EmbeddingRequest { target, inputs, truncates: false, dimensions: None, normalises: false };
+    let truncates = fields.or_default("truncate")?;
+    let request = EmbeddingRequest { target, inputs, truncates, dimensions: None, normalises: false };
     let vector = request.embed(&service, arrival).await?.vectors.pop().unwrap_or_default();
     Ok(json_response(&BTreeMap::from([("embedding", vector)])))
 }

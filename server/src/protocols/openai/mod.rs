@@ -102,9 +102,9 @@ async fn embeddings(State(service): State<Arc<Service>>, Posted { mut fields, ar
         return Err(Failure::bad_request("input is required"));
     }
     let (model, dimensions) = (target.name.clone(), fields.take("dimensions")?.map(std::num::NonZero::<usize>::get));
-    let done = EmbeddingRequest { target, inputs, truncates: false, dimensions, normalises: true }
-        .embed(&service, arrival)
-        .await?;
+    let truncates = fields.or_default("truncate")?;
+    let done =
+        EmbeddingRequest { target, inputs, truncates, dimensions, normalises: true }.embed(&service, arrival).await?;
     blocking(move || {
         let item = |(index, vector)| Item { object: "embedding", index, embedding: encode(vector) };
         let usage = json!({ "prompt_tokens": done.tokens, "total_tokens": done.tokens });
