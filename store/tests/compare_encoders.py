@@ -1,12 +1,13 @@
-"""Converts embedding models and rerankers, and compares what llama.cpp makes of the results with the originals.
+"""Converts embedding models and rerankers, and compares what onecopy and llama.cpp make of the results with the originals.
 
 Four trained models come from Hugging Face. The other families are tiny random checkpoints, which are left in FOLDER.
 
     pip install sentence-transformers sentencepiece protobuf
-    python compare_encoders.py target/debug/onecopy FOLDER      # with llama-server on PATH
+    python compare_encoders.py target/debug/onecopy FOLDER      # with llama-server on PATH, and a Vulkan device
 """
 
 import contextlib
+import functools
 import json
 import socket
 import subprocess
@@ -21,7 +22,7 @@ import numpy as np
 import torch
 import transformers
 from compare_conversion import CORPUS, run, write_tokenizer
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from transformers import AutoTokenizer
 
@@ -97,13 +98,16 @@ def write_checkpoint(kind: str, folder: Path) -> None:
         SentenceTransformer(modules=steps).save(str(folder), create_model_card=False)
 
 
+@functools.cache
 @torch.no_grad()
-def expected(source: str, task: str) -> np.ndarray:
+def expected(source: str, task: str, has_types: bool) -> np.ndarray:
     if task == "embedding":
         return np.array(SentenceTransformer(source).encode(TEXTS, normalize_embeddings=True))
     tokenizer = AutoTokenizer.from_pretrained(source)
     if task == "classifier":
-        # llama.cpp gives every token the first type, so the types are left out here.
+        if has_types:
+            scores = CrossEncoder(source).predict([(QUERY, text) for text in TEXTS], activation_fn=torch.nn.Identity())
+            return np.array(scores)[:, None]
         model = transformers.AutoModelForSequenceClassification.from_pretrained(source)
         return np.array([model(torch.tensor([tokenizer(QUERY, text).input_ids])).logits[0] for text in TEXTS])
     model = transformers.AutoModelForCausalLM.from_pretrained(source)
@@ -112,15 +116,14 @@ def expected(source: str, task: str) -> np.ndarray:
     return np.array([model(prompt).logits[0, -1, answers].softmax(0)[:1] for prompt in prompts])
 
 
-def computed(model: str, task: str) -> np.ndarray:
+def computed(command: list[str], task: str) -> np.ndarray:
     """This asks the server, since `llama-embedding` sometimes exits before it has printed everything."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     route = "embeddings" if task == "embedding" else "rerank"
     body = json.dumps({"input": TEXTS} if task == "embedding" else {"query": QUERY, "documents": TEXTS}).encode()
-    flags = [f"--{route}", "--port", str(port), "-dev", "none", "-ub", "2048", "-c", "2048", "--log-disable"]
     request = Request(f"http://127.0.0.1:{port}/v1/{route}", body, {"Content-Type": "application/json"})
-    with subprocess.Popen(["llama-server", "-m", model, *flags]) as server:
+    with subprocess.Popen([*command, f"--{route}", "--port", str(port)], stderr=subprocess.DEVNULL) as server:
         try:
             for _ in range(150):
                 with contextlib.suppress(URLError):
@@ -130,17 +133,25 @@ def computed(model: str, task: str) -> np.ndarray:
                 time.sleep(0.2)
         finally:
             server.terminate()
-    sys.exit(f"llama-server gave no answer for {model}")
+    sys.exit(f"no answer from {command}")
 
 
 def compare(onecopy: str, name: str, source: str, task: str, **cache: str) -> bool:
-    reference, passed = expected(source, task), True
+    passed = True
     for quant, limit in LIMITS.items():
-        found = computed(run(onecopy, "pull", f"{name}:{quant}", **cache), task)
-        error = np.linalg.norm(found - reference, axis=1).max()
-        cosine = f", a cosine of {1 - error**2 / 2:.6f}" if task == "embedding" else ""
-        print(f"{name} {quant}: off by {error:.1e}{cosine}", flush=True)
-        passed &= bool(error < limit)
+        model = run(onecopy, "pull", f"{name}:{quant}", **cache)
+        commands = {
+            "onecopy's CPU": [onecopy, "serve", model, "--device", "cpu"],
+            "onecopy's GPU": [onecopy, "serve", model, "--device", "0"],
+            "llama.cpp": ["llama-server", "-m", model, "-dev", "none", "-ub", "2048", "-c", "2048", "--log-disable"],
+        }
+        for engine, command in commands.items():
+            # llama.cpp gives every token the first type, so its reference does too.
+            reference = expected(source, task, has_types=engine != "llama.cpp")
+            error = np.linalg.norm(computed(command, task) - reference, axis=1).max()
+            cosine = f", a cosine of {1 - error**2 / 2:.6f}" if task == "embedding" else ""
+            print(f"{name} {quant} on {engine}: off by {error:.1e}{cosine}", flush=True)
+            passed &= bool(error < limit)
     return passed
 
 

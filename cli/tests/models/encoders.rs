@@ -22,7 +22,12 @@ fn tiny(case: &'static str) -> TinyModel {
     }
     let mut tiny = TinyModel::of(&shape);
     tiny.metadata.set("tokenizer.ggml.add_eos_token", true).set("tokenizer.ggml.token_type_count", 2_u32);
+    tiny.metadata.set("tokenizer.ggml.add_sep_token", false);
     match case {
+        // Only llama.cpp needs these.
+        "gemma-embedding" => [("2_feat_in", 128_u32), ("2_feat_out", 256), ("3_feat_in", 256), ("3_feat_out", 128)]
+            .into_iter()
+            .fold(tiny, |tiny, (key, size)| tiny.with(&format!("dense_{key}"), size)),
         "bert-first" => tiny.with("pooling_type", 2_u32),
         // llama.cpp gives a document's tokens the query's type, so the two are made alike. `trained.rs` tells them apart.
         "bert-reranker" => {

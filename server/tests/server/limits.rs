@@ -71,6 +71,7 @@ fn a_full_queue_says_so_at_once() {
     assert_eq!((refused.header("retry-after"), server.get("/health").status), ("1", 200));
     assert_eq!(server.metric(r#"responses_total{route="/v1/completions",status="503"}"#), 1.0);
     let chat = json!({ "messages": user("a"), "input": "a", "input_prefix": "", "input_suffix": "", "stream": true });
+    let chat = merged(chat, json!({ "query": "a", "documents": ["a"] }));
     for path in [
         "/v1/messages",
         "/v1/messages/count_tokens",

@@ -16,7 +16,7 @@ fn tiny(family: &'static str, ranks: bool) -> Vec<u8> {
     (shape.family, shape.ranks, shape.format, shape.richer_format) = (family, ranks, Format::F16, Format::F16);
     (shape.layers, shape.width, shape.hidden, shape.heads, shape.kv_heads, shape.context) = (1, 64, 64, 1, 1, 32);
     let mut tiny = TinyModel::of(&shape);
-    tiny.metadata.set("tokenizer.ggml.add_eos_token", true);
+    tiny.metadata.set("tokenizer.ggml.add_eos_token", true).set("tokenizer.ggml.add_sep_token", false);
     tiny.bytes()
 }
 
