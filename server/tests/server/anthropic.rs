@@ -128,8 +128,7 @@ fn an_agents_turns_reuse_the_prompt_before_them() {
             let request = asked(json!({ "system": system, "messages": messages, "tools": tools() }));
             let usage = server.post(MESSAGES, request).json()["usage"].take();
             let [new, cached] = ["input_tokens", "cache_read_input_tokens"].map(|name| usage[name].as_u64().unwrap());
-            // Up to a block of 16 tokens is lost, and so is the empty reasoning that ends a prompt.
-            assert!(cached + 16 + "<think>\n\n</think>\n\n".len() as u64 > earlier, "{turn}: {usage} after {earlier}");
+            assert!(cached >= earlier, "{turn}: {usage} after {earlier}");
             earlier = new + cached;
             messages.extend([
                 json!({ "role": "assistant", "content": [{ "type": "tool_use", "id": turn.to_string(), "name": "f", "input": {} }] }),

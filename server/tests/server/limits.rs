@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader};
 use std::time::Duration;
 
-use onecopy_testkit::client::{endless, merged, rest_of, user};
+use onecopy_testkit::client::{endless, joined, merged, rest_of, user};
 use onecopy_testkit::scripted::repeating;
 use serde_json::json;
 
@@ -125,5 +125,25 @@ fn a_stream_that_waits_gets_pings_and_then_its_answer() {
     drop(busy);
     for (mut lines, last) in waiting {
         assert!(lines.any(|line| line == last), "{last}");
+    }
+}
+
+#[test]
+fn a_failure_after_the_first_text_ends_each_stream_in_its_own_shape() {
+    let server = Server::with(&[("m", &repeating("x"))], as_usual);
+    // The schema needs a token that the bias forbids.
+    let format = json!({ "format": { "type": "json_schema", "schema": { "const": 12 } } });
+    let request = json!({
+        "messages": user("a"), "input": "a", "stream": true, "logit_bias": [[3 + b'2', false]],
+        "output_config": format, "text": format, "response_format": format["format"],
+    });
+    for (path, text, error) in [
+        ("/v1/messages", "/delta/text", "/error"),
+        ("/v1/responses", "/delta", "/response/error"),
+        ("/v1/chat/completions", "/choices/0/delta/content", "/error"),
+    ] {
+        let events = server.post(path, request.clone()).named_events();
+        let message = joined(&events[events.len() - 1..], &format!("{error}/message"));
+        assert!(joined(&events, text) == "1" && message.contains("forbids every token"), "{events:?}");
     }
 }

@@ -108,6 +108,8 @@ fn infill_serves_an_editor() {
     let chosen =
         asked(json!({ "n_indent": 2, "response_fields": ["content", "timings/cache_n", "stop_type", "absent"] }));
     assert_eq!(chosen.json(), json!({ "content": "a\n  b\n", "timings/cache_n": 64, "stop_type": "limit" }));
+    // A nanosecond is over before any line is.
+    assert_eq!(asked(json!({ "t_max_predict_ms": 1e-6 })).json()["content"], "a\n");
     let two = asked(json!({ "n_cmpl": 2, "stop": ["b"], "n_probs": 1 })).json();
     assert_eq!([&two[1]["content"], &two[1]["stop_type"], &two[1]["stopping_word"]], ["a\n  ", "word", "b"]);
     assert_eq!(two[1]["completion_probabilities"][0]["top_logprobs"][0]["token"], "a");

@@ -22,8 +22,8 @@ pub enum Change {
     StrayResultsAsUser,
     /// The opening system messages become part of the user's first.
     OpeningSystemAsUser,
-    /// A later one becomes part of the user's message beside it, or else one of its own. It stays in its place, so that
-    /// the prompt's start is the same as in the turn before.
+    /// A later one becomes part of the user's message beside it, or of the result before it, or else a message of the
+    /// user's own. It stays in its place, so that the prompt's start is the same as in the turn before.
     LaterSystemAsUser,
     /// Neighbouring messages of one role become one.
     Join,
@@ -179,12 +179,16 @@ fn quote_stray_results(messages: &mut [Message]) {
 /// Gives the user each system message whose place `is_chosen`, in one turn with what the user says next to it.
 fn system_as_user(messages: Vec<Message>, is_chosen: impl Fn(usize) -> bool) -> Vec<Message> {
     let (mut changed, mut was_system) = (Vec::<Message>::with_capacity(messages.len()), false);
-    for (place, mut message) in messages.into_iter().enumerate() {
+    let mut messages = messages.into_iter().enumerate().peekable();
+    while let Some((place, mut message)) = messages.next() {
         let is_system = message.role == Role::System && is_chosen(place);
         if is_system {
             message.role = Role::User;
         }
+        let is_before_user = messages.peek().is_some_and(|(_, next)| next.role == Role::User);
         match changed.last_mut() {
+            // At a new turn of the user's, templates drop earlier reasoning or move the tools, which changes the start.
+            Some(last) if is_system && last.role == Role::Tool && !is_before_user => join(last, &message),
             Some(last) if (is_system || was_system) && can_join(last, &message) => join(last, &message),
             _ => changed.push(message),
         }

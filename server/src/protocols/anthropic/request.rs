@@ -10,7 +10,7 @@ use crate::protocols::messages::{self, append, not_text};
 use crate::protocols::sampling;
 use crate::protocols::tools::{self, ToolChoice};
 
-/// Claude Code begins its system prompt with a line of this name. It differs in every request and is not meant for the
+/// Claude Code puts a line of this name in its system prompt. It differs in every request and is not meant for the
 /// model, which could reuse no prompt if it stayed.
 const BILLING_HEADER: &str = "x-anthropic-billing-header:";
 
@@ -24,10 +24,9 @@ pub fn chat(fields: &mut Fields) -> Outcome<Chat> {
     fields.refuse("container", "no code is run here")?;
     fields.refuse("mcp_servers", "offer their tools in tools")?;
     fields.refuse("thread", "nothing is stored, so send the whole conversation")?;
-    let mut system = text_of(fields.or_default("system")?)?;
-    if system.starts_with(BILLING_HEADER) {
-        system.drain(..system.find('\n').map_or(system.len(), |end| end + 1));
-    }
+    fields.refuse("compaction", "ask for a summary in a message")?;
+    let system = text_of(fields.or_default("system")?)?;
+    let system: String = system.split_inclusive('\n').filter(|line| !line.starts_with(BILLING_HEADER)).collect();
     let mut messages = Vec::from_iter((!system.is_empty()).then(|| Message::system(system)));
     let turns: Vec<Fields> = fields.or_default("messages")?;
     if turns.is_empty() {
