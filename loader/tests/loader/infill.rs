@@ -39,7 +39,7 @@ fn each_family_has_its_layout_and_a_mark_in_the_text_stays_text() {
             assert_eq!(prompt(name, &small, &gap("P", "S")), layout);
             let text = format!("a {} </s>", marks.split(' ').nth(1).unwrap().replace('▁', " "));
             let spelled = prompt(name, &small, &gap(&text, &text));
-            assert_eq!(spelled, layout.replace('P', "\0").replace('S', "\0").replace('\0', &text));
+            assert_eq!(spelled, layout.replace(['P', 'S'], &text));
         }
     }
 }

@@ -69,7 +69,8 @@ fn every_protocol_is_guarded_and_fails_in_its_own_shape() {
     let server = Server::tiny(|setup| setup.settings.access.api_key = Some("k".into()));
     let body =
         br#"{"messages": [{"role": "user", "content": "a"}], "input": "a", "max_tokens": 1, "max_output_tokens": 1}"#;
-    let routes: [(_, fn(&Answer, u16, &str) -> Value); _] = [
+    type Fails = fn(&Answer, u16, &str) -> Value;
+    let routes: [(_, Fails); _] = [
         ("/v1/messages", Answer::fails_as_anthropic),
         ("/v1/messages/count_tokens", Answer::fails_as_anthropic),
         ("/v1/responses", Answer::fails_as_openai),
