@@ -245,7 +245,7 @@ impl Driver {
         };
         match update {
             Ok(Update::Finished(_)) | Err(_) => drop(self.clients.remove(&event.id).map(|client| client.end(update))),
-            Ok(_) => drop(self.clients.get(&event.id).map(|client| client.updates.send(update))),
+            Ok(_) => _ = self.clients.get(&event.id).map(|client| client.updates.send(update).is_ok()),
         }
         Ok(())
     }
