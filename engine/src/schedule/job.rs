@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::draft::Drafters;
+use super::request::CallMasks;
 use super::{Completion, Ending, EventKind, Goal, Limits, Masked, Request, RequestId, Summary};
 use crate::platform::Instant;
 use crate::program::{EmbeddingSum, Outcome};
@@ -50,16 +51,20 @@ pub struct TextTask {
     pub preamble: usize,
     splitter: ReplySplitter,
     masking: Option<Masking<'static>>,
+    call_masks: Option<CallMasks>,
+    /// The mask of the call that is being written, which takes the place of the answer's.
+    call_masking: Option<Masking<'static>>,
 }
 
 impl Task {
     pub fn generate(limits: &Limits, request: Request) -> Result<Self> {
-        let Request { sampling, limit, context, mask, preamble, prompt, splitter, .. } = request;
+        let Request { sampling, limit, context, mask, call_masks, preamble, prompt, splitter, .. } = request;
         let limits = Limits { context: context.min(limits.context), ..limits.clone() };
         let mut completion = Completion::new(&limits, prompt, sampling, limit)?;
         completion.set_bias(request.logit_bias)?;
         completion.set_scoring(request.logprobs, request.scores_prompt)?;
-        Ok(Self::Generate(Box::new(TextTask { completion, preamble, splitter, masking: mask.map(Masking::new) })))
+        let (masking, call_masking) = (mask.map(Masking::new), None);
+        Ok(Self::Generate(Box::new(TextTask { completion, preamble, splitter, masking, call_masks, call_masking })))
     }
 
     pub fn embed(limits: &Limits, tokens: Vec<u32>, pooling: Pooling) -> Result<Self> {
@@ -82,9 +87,10 @@ impl Task {
 impl TextTask {
     fn masked(&self) -> Masked {
         match self.masking {
-            None => Masked::Never,
+            _ if self.call_masking.is_some() => Masked::Now,
             Some(_) if self.splitter.is_answering() => Masked::Now,
-            Some(_) => Masked::Later,
+            None if self.call_masks.is_none() => Masked::Never,
+            _ => Masked::Later,
         }
     }
 }
@@ -180,10 +186,14 @@ impl Job {
             }
             (Task::Generate(text), outcome) => {
                 self.first_token.get_or_insert(now);
-                let TextTask { completion, splitter, masking, .. } = &mut **text;
-                let masking = masking.as_mut().filter(|_| splitter.is_answering());
+                let TextTask { completion, splitter, masking, call_masks, call_masking, .. } = &mut **text;
+                let masking = call_masking.as_mut().or(masking.as_mut().filter(|_| splitter.is_answering()));
                 let (token, logprobs) = completion.accept(outcome, state, masking, splitter.reasoning_openers())?;
                 let mut part = splitter.push(token);
+                *call_masking = call_masks.as_ref().and_then(|masks| {
+                    let call = splitter.open_call()?;
+                    call_masking.take().or_else(|| masks(&call).map(Masking::new))
+                });
                 let endings = [
                     (splitter.has_ended(), Ending::Complete),
                     (completion.is_at_limit(), Ending::Limit),

@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use crate::{Error, LogitMask, Logprobs, Reply, ReplySplitter, Sampling};
 
+pub type CallMasks = Box<dyn Fn(&str) -> Option<Box<dyn LogitMask>> + Send + Sync>;
+
 /// A prompt to be continued.
 #[non_exhaustive]
 pub struct Request {
@@ -16,6 +18,9 @@ pub struct Request {
     pub context: usize,
     /// A mask that changes the logits of the answer's tokens. Reasoning is left free.
     pub mask: Option<Box<dyn LogitMask>>,
+    /// Gives the mask for the rest of a call, which it is shown as [`ReplySplitter::open_call`] has it.
+    #[doc(hidden)]
+    pub call_masks: Option<CallMasks>,
     /// Tokens, each with what is added to its logit. Negative infinity forbids one. This slows a GPU as a mask does.
     pub logit_bias: Vec<(u32, f32)>,
     /// Asks for [`Logprobs`] of each token that is generated, with this many of the likeliest: up to
@@ -42,6 +47,7 @@ impl Request {
             limit,
             context,
             mask: None,
+            call_masks: None,
             logit_bias: Vec::new(),
             logprobs: None,
             scores_prompt: false,

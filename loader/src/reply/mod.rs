@@ -292,6 +292,16 @@ impl ReplySplitter {
         self.calls.iter().flat_map(CallReader::openers).collect()
     }
 
+    /// The call that is being written, if there is one, as the start of `{"name": …, "arguments": …}`. Whatever the
+    /// template teaches, the rest of that JSON ends it.
+    #[doc(hidden)]
+    pub fn open_call(&self) -> Option<String> {
+        match (self.state, self.calls.as_ref()?) {
+            (State::Call, calls) => calls.open_addressed(self.recipient.as_ref()?, &self.held),
+            (_, calls) => calls.open_call(),
+        }
+    }
+
     /// Takes the next token, and returns the text and calls that are now certain. Once the reply [has
     /// ended](Self::has_ended), that is nothing.
     pub fn push(&mut self, token: TokenId) -> Reply {

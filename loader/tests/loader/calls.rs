@@ -652,3 +652,22 @@ fn a_long_call_is_read_once() {
         assert!(reply.tool_calls == [call("weather", json!({"city": long}))], "{name}");
     }
 }
+
+#[test]
+fn the_rest_of_its_json_ends_an_open_call_in_every_convention() {
+    const CALL: &str = r#"{"name": "weather", "arguments": {"city": "Oslo"}}"#;
+    for (name, opening) in [
+        ("qwen3", "Well.\n<tool_call>\n"),
+        ("qwen35", "<tool_call>"),
+        ("gemma4", "<|tool_call>"),
+        ("mistral", "[TOOL_CALLS]"),
+        ("llama3", r#"{"name": "weather", "parameters":"#),
+        ("harmony", "<|channel|>commentary to=functions.weather<|message|>"),
+    ] {
+        let Asked { tokenizer, mut splitter } = Asked::answering(name, &tools());
+        assert_eq!(splitter.open_call(), None);
+        tokenizer.encode(opening).into_iter().for_each(|token| _ = splitter.push(token));
+        let rest = CALL.strip_prefix(&splitter.open_call().unwrap()).unwrap();
+        assert_eq!(split(splitter, &tokenizer.encode_plain(rest)).tool_calls, [oslo()], "{name}");
+    }
+}

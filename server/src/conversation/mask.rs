@@ -8,7 +8,7 @@ use onecopy::{Constraint, LogitMask, Result, Tokenizer};
 pub struct FormMask {
     /// This is `None` once the answer cannot be of the form.
     form: Option<Constraint>,
-    /// Whether line ends may come first, as they do between reasoning and a call. JSON is none the worse for them.
+    /// Whether line ends may come first, as they do before and after a call's opener. JSON is none the worse for them.
     may_lead: bool,
     /// The tokens of those line ends, of which the form is not told.
     lead: usize,
@@ -20,9 +20,8 @@ pub struct FormMask {
 }
 
 impl FormMask {
-    pub fn new(form: Constraint, is_json: bool, openers: Vec<String>, tokenizer: &Tokenizer) -> Self {
-        let (may_lead, tokenizer) = (is_json && !openers.is_empty(), tokenizer.clone());
-        Self { form: Some(form), may_lead, lead: 0, openers, excepted: Vec::new(), tokenizer }
+    pub fn new(form: Constraint, may_lead: bool, openers: Vec<String>, tokenizer: &Tokenizer) -> Self {
+        Self { form: Some(form), may_lead, lead: 0, openers, excepted: Vec::new(), tokenizer: tokenizer.clone() }
     }
 
     fn is_lead(&self, token: u32) -> bool {
@@ -46,7 +45,8 @@ impl LogitMask for FormMask {
             let mut rests = self.openers.iter().map(|opener| &opener.as_bytes()[text.len()..]);
             !piece.is_empty() && rests.any(|rest| rest.starts_with(piece) || piece.starts_with(rest))
         };
-        let candidates = 0..if self.openers.is_empty() { 0 } else { logits.len() as u32 };
+        let may_except = !self.openers.is_empty() || self.may_lead && written.is_empty();
+        let candidates = 0..if may_except { logits.len() as u32 } else { 0 };
         let opening = candidates
             .filter(|&token| goes_on(self.tokenizer.spelled_piece(token)) || written.is_empty() && self.is_lead(token));
         let kept = Vec::from_iter(opening.map(|token| (token, logits[token as usize])));

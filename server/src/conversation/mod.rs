@@ -14,7 +14,7 @@ mod truncation;
 use std::sync::Arc;
 
 use onecopy::frontend::{self, Form};
-use onecopy::{ChatTemplate, MAX_TOP_LOGPROBS};
+use onecopy::{ChatTemplate, Constraint, MAX_TOP_LOGPROBS};
 use onecopy_loader::LineLimits;
 use onecopy_loader::overrides::Overrides;
 use serde_json::Value;
@@ -182,6 +182,7 @@ impl Conversation {
             stops: if matches!(self.form, Answer::Call(_)) { Vec::new() } else { overrides.stops().to_vec() },
             logit_bias: self.bias.by_token(tokenizer, model.vocabulary())?,
             mask,
+            strict_calls: self.strict_calls(loaded)?.map(|calls| (Arc::new(calls), tokenizer.clone())),
             limit,
             context: context.allowed,
         }))
@@ -214,6 +215,15 @@ impl Conversation {
             _ if begun.is_empty() => splitter.call_openers(),
             _ => Vec::new(),
         };
-        Ok(Some(FormMask::new(constraint, matches!(form, Form::Json(_)), openers, &loaded.tokenizer)))
+        let may_lead = matches!(form, Form::Json(_)) && !openers.is_empty();
+        Ok(Some(FormMask::new(constraint, may_lead, openers, &loaded.tokenizer)))
+    }
+
+    /// What any call that the model chooses to make is held to, if a tool is `strict`.
+    fn strict_calls(&self, loaded: &Lease) -> Outcome<Option<Constraint>> {
+        let (Prompt::Chat(_, options), Answer::Anything | Answer::Text(_)) = (&self.prompts[0], &self.form) else {
+            return Ok(None);
+        };
+        Ok(schema::of_strict_call(&options.tools).map(|call| Form::Json(call).constraint(&loaded.model)).transpose()?)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use onecopy::{Request, Sampling};
+use onecopy::{Constraint, Request, Sampling, Tokenizer};
 
 use super::Conversation;
 use super::mask::FormMask;
@@ -16,6 +16,7 @@ pub struct Requests {
     pub stops: Vec<String>,
     pub logit_bias: Vec<(u32, f32)>,
     pub mask: Option<FormMask>,
+    pub strict_calls: Option<(Arc<Constraint>, Tokenizer)>,
     pub limit: usize,
     pub context: usize,
 }
@@ -40,6 +41,11 @@ impl Requests {
         (request.limit, request.context, request.preamble) = (self.limit, self.context, *preamble);
         (request.logprobs, request.scores_prompt) = (*logprobs, *echoes && logprobs.is_some());
         (request.cache_salt, request.mask) = (cache_salt.clone(), self.mask.clone().map(|mask| Box::new(mask) as _));
+        if let Some((calls, tokenizer)) = self.strict_calls.clone() {
+            request.call_masks = Some(Box::new(move |begun| {
+                Some(Box::new(FormMask::new(calls.after(begun)?, begun.is_empty(), Vec::new(), &tokenizer)))
+            }));
+        }
         request
     }
 }

@@ -21,3 +21,11 @@ pub fn of_call(tools: &[Value]) -> Value {
     };
     json!({ "anyOf": tools.iter().enumerate().map(call).collect::<Value>() })
 }
+
+/// The same, but a tool that is not `strict` takes any arguments. It is `None` if no tool is.
+pub fn of_strict_call(tools: &[Value]) -> Option<Value> {
+    let is_strict = |tool: &Value| tool["function"]["strict"] == true;
+    let loose = |tool: &Value| json!({ "function": { "name": tool["function"]["name"], "parameters": {} } });
+    let held = || Vec::from_iter(tools.iter().map(|tool| if is_strict(tool) { tool.clone() } else { loose(tool) }));
+    tools.iter().any(is_strict).then(|| of_call(&held()))
+}

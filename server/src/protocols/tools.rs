@@ -20,8 +20,9 @@ pub fn functions(request: &mut Fields) -> Outcome<Vec<Value>> {
 }
 
 /// Another protocol's tool in that form.
-pub fn function(name: &str, description: Option<String>, parameters: Value) -> Value {
-    let function = json!({ "name": name, "description": description, "parameters": parameters });
+pub fn function(name: &str, description: Option<String>, parameters: Value, is_strict: bool) -> Value {
+    let strict = is_strict.then_some(true);
+    let function = json!({ "name": name, "description": description, "parameters": parameters, "strict": strict });
     without_nulls(json!({ "type": "function", "function": function }))
 }
 

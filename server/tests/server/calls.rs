@@ -5,7 +5,7 @@ use onecopy_testkit::client::{joined, merged, user};
 use onecopy_testkit::scripted::saying;
 use serde_json::{Value, json};
 
-use crate::running::{Server, as_usual};
+use crate::running::{Server, Setup, as_usual};
 
 const CHAT: &str = "/v1/chat/completions";
 const START: &str = r#"{"name": "f", "arguments": {"a": "x"#;
@@ -92,4 +92,33 @@ fn with_tools_and_a_format_either_may_be_the_answer() {
         setup.settings.chat_template = Some(ChosenTemplate::Jinja(llama.into()));
     });
     assert_eq!(streamed(&server, format), (vec!["{".into(), "}".into()], String::new(), "tool_calls".into()));
+}
+
+#[test]
+fn a_call_to_a_strict_tool_fits_its_schema_in_any_convention() {
+    let with = |marks: &str| {
+        let template =
+            format!("{marks} {{{{ tools | tojson }}}} {{% for m in messages %}}{{{{ m.content }}}}{{% endfor %}}");
+        move |setup: &mut Setup| setup.settings.chat_template = Some(ChosenTemplate::Jinja(template))
+    };
+    let wrong = r#"{"a": 1}"#;
+    for (marks, pieces) in [
+        ("<tool_call> arguments", &["<tool_call>", "\n", r#"{"name": "f", "arguments": "#, wrong, "}</tool_call>"][..]),
+        (
+            "<tool_call><function=<parameter=",
+            &["<tool_call>", "<function=f><parameter=a>1</parameter></function></tool_call>"],
+        ),
+        (r#"<|start_header_id|> "parameters": "#, &[r#"{"name": "f", "parameters":"#, wrong, "}"]),
+    ] {
+        let server = Server::with(&[("m", &saying(pieces))], with(marks));
+        for (strict, expected) in [(false, r#"{"a":1}"#), (true, r#"{"a":7}"#)] {
+            let parameters = json!({ "type": "object", "properties": { "a": { "const": 7 } }, "required": ["a"] });
+            let tool = json!({ "name": "f", "parameters": parameters, "strict": strict });
+            // Once it has left its script, the model would write white space wherever it may.
+            let unspaced = [3 + 9, 3 + 10, 3 + 13, 3 + 32, 259].map(|token| json!([token, false]));
+            let fields = json!({ "tools": [{ "type": "function", "function": tool }], "parallel_tool_calls": false, "logit_bias": unspaced });
+            let (arguments, text, _) = streamed(&server, fields);
+            assert_eq!((&*arguments.concat(), &*text), (expected, ""), "{marks}");
+        }
+    }
 }

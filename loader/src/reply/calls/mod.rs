@@ -109,6 +109,19 @@ impl CallReader {
         self.read(begun);
     }
 
+    /// As [`crate::ReplySplitter::open_call`]. JSON with no opener is a call once its arguments begin.
+    pub fn open_call(&self) -> Option<String> {
+        const ARGUMENTS: &str = r#""arguments":"#;
+        let start = self.scanner.as_ref()?.start;
+        let call = self.held[start..].trim_start().replacen(r#""parameters":"#, ARGUMENTS, 1);
+        (start > 0 || call.contains(ARGUMENTS)).then_some(call)
+    }
+
+    /// The same for a Harmony message to `recipient`, which has this `text` so far.
+    pub fn open_addressed(&self, recipient: &str, text: &str) -> Option<String> {
+        Some(format!(r#"{{"name": {}, "arguments": {text}"#, Value::from(self.tools.find(recipient)?)))
+    }
+
     /// Takes more of the answer, and returns the parts that are now certain.
     pub fn push(&mut self, text: &str) -> Vec<Part> {
         self.read(text);
@@ -140,9 +153,10 @@ impl CallReader {
         take(&mut self.ready)
     }
 
-    /// The call that a Harmony message to `recipient` makes.
+    /// The call that a Harmony message to `recipient` makes. It may have the brace that closes [`Self::open_addressed`].
     pub fn addressed(&self, recipient: &str, text: &str) -> Option<ToolCall> {
-        self.tools.accept(json::named(recipient, text, Leeway::default())?)
+        let named = |text| json::named(recipient, text, Leeway::default());
+        self.tools.accept(named(text).or_else(|| named(text.trim_end().strip_suffix('}')?))?)
     }
 
     /// Streams a Harmony message to `recipient`, whose text is `held` so far and has just grown by `new`.

@@ -1,9 +1,9 @@
 //! Fits a conversation to what a template accepts.
 //!
 //! The template is probed with a copy of the conversation in which each text is a numbered *witness*. If it refuses
-//! that, leaves a witness out or moves a late system message to the front, every [`Change`] is made, and then each is taken back if the template does as well
-//! without it. So a conversation that it accepts stays as it is. If no change is enough, as for a template
-//! that takes only one message, the conversation becomes a transcript.
+//! that, leaves a witness out or moves a late system message to the front, every [`Change`] is made, and then each is
+//! taken back if the template does as well without it. So a conversation that it accepts stays as it is. If no change is
+//! enough, as for a template that takes only one message, the conversation becomes a transcript.
 
 mod changes;
 mod exchange;

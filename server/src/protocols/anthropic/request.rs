@@ -139,7 +139,7 @@ fn tool(mut tool: Fields) -> Outcome<Option<Value>> {
     for example in tool.or_default::<Vec<Value>>("input_examples")? {
         append(description.get_or_insert_default(), &format!("Example: {example}"));
     }
-    Ok(Some(tools::function(&tool.required_text("name")?, description, schema)))
+    Ok(Some(tools::function(&tool.required_text("name")?, description, schema, tool.or_default("strict")?)))
 }
 
 fn tool_choice(choice: &mut Fields) -> Outcome<ToolChoice> {

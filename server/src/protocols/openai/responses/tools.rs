@@ -63,9 +63,9 @@ impl Toolbox {
         append(&mut description, &given.or_default::<String>("description")?);
         let parameters =
             if tool.is_custom { raw_text(given.or_default("format")?)? } else { given.or_default("parameters")? };
-        let name = qualified(namespace, &tool.name);
+        let (name, description) = (qualified(namespace, &tool.name), Some(description).filter(|text| !text.is_empty()));
         match self.known.insert(name.clone(), tool.clone()) {
-            None => self.functions.push(function(&name, Some(description).filter(|text| !text.is_empty()), parameters)),
+            None => self.functions.push(function(&name, description, parameters, given.or_default("strict")?)),
             Some(earlier) if earlier == tool => {}
             Some(_) => return Err(Failure::bad_request(format!("two tools would have the name {name}"))),
         }
