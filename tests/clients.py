@@ -287,6 +287,17 @@ class AnthropicPackage(unittest.TestCase):
             self.assertEqual(counted.input_tokens, second.usage.input_tokens + second.usage.cache_read_input_tokens)
         self.assertEqual(deltas, ['{"city":"Os', 'lo"}'])
 
+    def test_its_tool_runner(self):
+        @anthropic.beta_tool
+        def weather(city: str) -> str:
+            """Tells the weather."""
+            cities.append(city)
+            return "Clear"
+
+        cities = []
+        runner = self.client.beta.messages.tool_runner(model="caller", max_tokens=99, messages=QUESTION, tools=[weather])
+        self.assertEqual((runner.until_done().content[0].text, cities), ("Sunny there.", ["Oslo"]))
+
     def test_parse(self):
         answer = self.client.messages.parse(model="talker", messages=QUESTION, output_format=Verdict, max_tokens=200)
         self.assertIsInstance(answer.parsed_output, Verdict)

@@ -116,7 +116,10 @@ impl RerankRequest {
         }
         let prepare = move |loaded: &Lease| {
             if loaded.model.pooling() != Some(Pooling::Rank) {
-                return Err(Failure::bad_request(format!("{name} is not a reranker")));
+                let hint = "a file of one that lacks its classifier is not either, so name its checkpoint";
+                return Err(Failure::bad_request(format!(
+                    "{name} is not a reranker; {hint}, such as Qwen/Qwen3-Reranker-0.6B"
+                )));
             }
             loaded.warn_if_unwritable(&documents);
             let pairs = documents.iter().map(|document| loaded.tokenizer.encode_pair(&query, document));

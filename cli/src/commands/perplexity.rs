@@ -52,7 +52,7 @@ pub fn run(mut args: Args) -> Result<()> {
     }
     args.placement.devices.find()?;
     let (file, _) = loading::open(&args.model)?;
-    let tokenizer = loading::runnable(file.header())?;
+    let tokenizer = loading::writer(file.header())?;
     let input = input::read_file(&args.file)?;
     warn_of(onecopy::frontend::unwritable_warning(&tokenizer, [&input]));
     // What an empty text encodes to is BOS, if the model wants one.

@@ -45,6 +45,16 @@ pub fn runnable(header: &Header) -> onecopy::Result<Tokenizer> {
     frontend::runnable(header).inspect(|tokenizer| warn_of(tokenizer.warnings()))
 }
 
+/// As [`runnable`], for a command that needs the model to write text.
+pub fn writer(header: &Header) -> Result<Tokenizer> {
+    let own = match frontend::pooling(header) {
+        None => return Ok(runnable(header)?),
+        Some(onecopy::Pooling::Rank) => "a reranker's scores",
+        Some(_) => "embeddings",
+    };
+    anyhow::bail!("the model makes {own} and not text; `onecopy serve` offers those")
+}
+
 /// The rules that the file sets. A warning names each of its keys that is left out.
 pub fn sampling(header: &Header) -> Sampling {
     let (rules, warnings) = Sampling::of_file(header.metadata());

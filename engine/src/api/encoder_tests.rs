@@ -6,6 +6,7 @@ use onecopy_loader::quant::Format;
 
 use super::scheduler_tests::in_frames;
 use super::tests::{assert_close, options, prompt};
+use crate::plan::ContextChoice;
 use crate::synthetic::{POOLED_KINDS, Shape};
 use crate::{Error, EventKind, Gguf, Model, Options, Pooling, Sampling, Scheduler, testing};
 
@@ -89,4 +90,27 @@ fn a_model_that_is_asked_for_what_it_does_not_give_says_so() {
     for (error, words) in refusals {
         assert!(error.as_ref().is_some_and(|error| error.to_string().contains(words)), "{error:?}");
     }
+}
+
+#[test]
+fn an_encoder_has_the_context_that_is_asked_for_or_else_what_fits() {
+    let file = testing::with_text(&Shape { context: 8192, ..Shape::small("nomic-bert") });
+    let plan = |context, room: Option<u64>| {
+        let options = Options { context, outgrows_context: true, ..options(1) };
+        let mut planner = testing::planner_alone(file.header(), &options);
+        room.inspect(|&room| planner.machine.gpus[0].limit(room));
+        planner.plan().unwrap()
+    };
+    let asked = plan(Some(1024), None);
+    assert_eq!((asked.context, plan(None, None).context), (1024, 8192));
+    let fitted = plan(None, Some(asked.devices[0].bytes.total()));
+    assert_eq!((fitted.context, fitted.reserved_context, fitted.context_choice), (1024, 1024, ContextChoice::Default));
+    // Its output stage alone would fit there, and computes nothing.
+    let least = plan(Some(512), None).devices[0].bytes;
+    assert!(
+        plan(None, Some(least.total() - least.weights))
+            .devices
+            .iter()
+            .all(|device| !device.output || !device.layers.is_empty())
+    );
 }

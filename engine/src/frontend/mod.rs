@@ -19,13 +19,13 @@ pub use crate::api::estimate::{DeviceEstimate, Estimate, estimate, measured_plan
 pub use crate::api::timer::{Phase, Rate, Test, Timer};
 #[cfg(feature = "constraints")]
 pub use crate::constraint::dialect::each_subschema;
-use crate::plan::Usage;
+use crate::plan::{ContextChoice, Usage};
 pub use crate::platform::PeakWatch;
 use crate::runtime::drafter::head_in;
 use crate::state::common_len;
 use crate::{
-    CacheType, ChatOptions, ChatTemplate, Draft, Drafts, Error, Gguf, Header, Message, Model, Options, Plan, Result,
-    Role, Sampling, Tokenizer, families, supports,
+    CacheType, ChatOptions, ChatTemplate, Draft, Drafts, Error, Gguf, Header, Message, Model, Options, Plan, Pooling,
+    Result, Role, Sampling, Tokenizer, families, supports,
 };
 
 /// The tokenizer of a model that can be run. If the model and its tokenizer are both at fault, the error names both.
@@ -114,6 +114,11 @@ pub fn model_context(header: &Header) -> Result<usize> {
     Ok(families::build(header)?.context)
 }
 
+/// How a model pools, if it is one that can run and that makes embeddings or ranks.
+pub fn pooling(header: &Header) -> Option<Pooling> {
+    families::build(header).ok()?.pooling
+}
+
 /// What would give a text of `needed` tokens the room that it lacks in a `context`, beside shortening it. The context is
 /// what a `setting` says, or with none what the memory holds.
 pub fn remedies(plan: &Plan, needed: usize, context: usize, setting: Option<&str>) -> Vec<String> {
@@ -124,6 +129,9 @@ pub fn remedies(plan: &Plan, needed: usize, context: usize, setting: Option<&str
         return vec![format!("raise {setting}")];
     }
     let cache: u64 = plan.devices.iter().map(|device| device.bytes.cache).sum();
+    if cache == 0 && plan.context_choice == ContextChoice::Asked {
+        return Vec::new();
+    }
     let more = cache / plan.context as u64 * needed.saturating_sub(plan.context) as u64;
     // Growing holds a part of the cache twice. An encoder has none, and its context is what its scratch had room for.
     let is_full = |bytes: Usage, free: u64| cache == 0 || bytes.cache > 0 && free <= more + bytes.cache;

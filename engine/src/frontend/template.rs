@@ -2,7 +2,7 @@
 
 use onecopy_loader::infill::Infill;
 
-use crate::{ChatTemplate, Error, Header, Pooling, Result, Tokenizer, families};
+use crate::{ChatTemplate, Error, Header, Pooling, Result, Tokenizer};
 
 /// A template that the user has put in the place of a model's own.
 #[derive(Debug, Clone)]
@@ -54,7 +54,7 @@ pub fn chat_template(
 pub fn capabilities(header: &Header, chosen: Option<&ChosenTemplate>, stored: Option<&str>) -> Vec<&'static str> {
     let family = header.metadata().get::<&str>("general.architecture").ok().flatten().unwrap_or_default();
     let says_it_pools = matches!(header.metadata().get::<u32>(&format!("{family}.pooling_type")), Ok(Some(1..)));
-    match families::build(header).ok().and_then(|program| program.pooling) {
+    match super::pooling(header) {
         Some(Pooling::Rank) => return vec!["rerank"],
         pooling if pooling.is_some() || says_it_pools => return vec!["embedding"],
         _ => {}

@@ -18,7 +18,8 @@ pub fn grown(
 ) -> Option<(Capacity, Footprint)> {
     let reserved = demands.context.unwrap_or(FIRST_POSITIONS.min(least.context));
     let fitting = |context: usize| {
-        let capacity = Capacity { reserved, ..demands.capacity(context) };
+        let capacity =
+            Capacity { reserved: if demands.is_encoder { context } else { reserved }, ..demands.capacity(context) };
         // A cache that is more than a GPU can bind is an error.
         let footprint = sizer(capacity).ok()?;
         let costs = Costs::of_each_device(&footprint, placement);

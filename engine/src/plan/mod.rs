@@ -85,8 +85,8 @@ pub(crate) fn plan(sizer: &Sizer<'_>, machine: &Machine, demands: &Demands) -> R
         return Err(Error::NoSuchDevice("layers were asked for on a GPU, and there is no GPU to use".into()));
     }
     let usual = if demands.is_encoder { &[ENCODERS_CONTEXT][..] } else { &CONTEXTS };
-    let usual = usual.iter().map(|&context| context.min(demands.model_context));
-    let mut contexts = demands.context.map_or_else(|| usual.collect(), |asked| vec![asked]);
+    let within_limit = usual.iter().map(|&context| context.min(demands.model_context));
+    let mut contexts = demands.context.map_or_else(|| within_limit.collect(), |asked| vec![asked]);
     contexts.dedup();
 
     // The context is shortened to put more on GPUs, or on the better kind of GPU, but not to shift work between two of
@@ -125,13 +125,14 @@ pub(crate) fn plan(sizer: &Sizer<'_>, machine: &Machine, demands: &Demands) -> R
         return Err(refusal::spills(&footprint, machine, demands, overflow));
     }
     let placement = place::add_head(&footprint, machine, placement).ok_or_else(DrafterPlan::no_room)?;
-    let grows = demands.context.is_none() || demands.outgrows_context;
+    // An encoder takes all of its memory at once, so it has no more context than was asked for.
+    let grows = demands.context.is_none() || demands.outgrows_context && !demands.is_encoder;
     let grown = grows.then(|| context::grown(sizer, machine, demands, &placement, capacity));
     let (capacity, footprint) = grown.flatten().unwrap_or((capacity, footprint));
     let context_choice = match demands.context {
         Some(_) => ContextChoice::Asked,
         None if capacity.context == demands.model_context => ContextChoice::ModelLimit,
-        None if capacity.context < USUAL_CONTEXT => ContextChoice::Shortened,
+        None if capacity.context < usual[0] => ContextChoice::Shortened,
         None => ContextChoice::Default,
     };
     Ok(Plan::new(&footprint, machine, placement, capacity, context_choice, demands, overflow))

@@ -56,7 +56,15 @@ pub fn place_beside(
     let tries = outputs.flat_map(|output| {
         [true, false].map(|share_ram| deal(footprint, machine, &groups, all_or_none, output, share_ram, reserved))
     });
-    let mut best = tries.flatten().reduce(|best, next| if next.merit > best.merit { next } else { best })?;
+    // An output stage with no matrix is no reason to open another GPU.
+    let is_idle = |placement: &Placement| {
+        let (stage, targets) = (footprint.output_stage(), &placement.targets);
+        footprint.token_bytes[stage] == 0 && ![Target::Cpu, targets[stage - 1]].contains(&targets[stage])
+    };
+    let mut best = tries
+        .flatten()
+        .filter(|placement| !is_idle(placement))
+        .reduce(|best, next| if next.merit > best.merit { next } else { best })?;
 
     let first = best.targets[1];
     if first != Target::Cpu && best.is_whole_on(first) && !footprint.input_on_cpu {

@@ -62,7 +62,7 @@ pub struct Plan {
 pub enum ContextChoice {
     /// The caller asked for it.
     Asked,
-    /// It is what the memory holds, which is 8,192 or more, and less than the model's limit.
+    /// It is what the memory holds, which is 8,192 or more (512 in an encoder), and less than the model's limit.
     Default,
     /// It is the model's limit.
     ModelLimit,

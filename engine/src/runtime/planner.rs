@@ -85,7 +85,11 @@ impl<'a> Planner<'a> {
         let mut staying = records;
         for plan in dropped.iter().flat_map(|plan| [plan].into_iter().chain(plan.drafters_plan())) {
             let is_its = |record: &Record| record.holder().is_some_and(|holder| holder.has_plan(plan));
-            staying.iter().position(is_its).map(|place| staying.swap_remove(place));
+            // Two models may be alike. The one that is meant is under the caller's budget, if either is.
+            let budgets = || options.gpus.iter().filter_map(|gpu| gpu.budget?.number.map(Memory::Budget));
+            let shares_budget = |record: &Record| budgets().any(|budget| record.promised().of(budget) > 0);
+            let place = staying.iter().position(|record| is_its(record) && shares_budget(record));
+            place.or_else(|| staying.iter().position(is_its)).map(|place| staying.swap_remove(place));
         }
         let spare: Amounts = staying.iter().map(Record::spare).sum();
         let kept = staying.iter().map(Record::promised).sum::<Amounts>() - &spare;

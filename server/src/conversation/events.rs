@@ -8,10 +8,10 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
-use onecopy::{Summary, Tokenizer, ToolCall};
+use onecopy::{Ending, Summary, Tokenizer, ToolCall};
 
 use super::Prompt;
-use super::choice::{Choice, Order};
+use super::choice::{Choice, Order, malformed_call};
 use super::prompt::Encoded;
 use super::requests::Requests;
 use super::scores::{Scored, Scores};
@@ -35,7 +35,7 @@ pub struct Event {
 pub enum Delta {
     Reasoning(String),
     Answer(String),
-    /// Where calls are streamed, each begins so. Only its arguments come until it is whole or broken.
+    /// Where calls are streamed, each begins so. Only its arguments come until it is whole, or a limit ends the answer.
     CallStart {
         id: String,
         name: String,
@@ -43,8 +43,6 @@ pub enum Delta {
     Arguments(String),
     /// A whole call, which has an id.
     Call(ToolCall),
-    /// The call was malformed or cut short, and its arguments stay unclosed.
-    BrokenCall,
     /// This is an answer's last event.
     End(Box<End>),
 }
@@ -106,7 +104,7 @@ impl Events {
                 placed.find(Poll::is_ready).unwrap_or(Poll::Pending)
             })
             .await;
-            self.receive(place, update?);
+            self.receive(place, update?)?;
         }
         self.metrics.take().inspect(|metrics| metrics.count_first_token(self.admitted.total_time()));
         Ok(self.ready.pop_front())
@@ -131,7 +129,7 @@ impl Events {
         }
     }
 
-    fn receive(&mut self, place: usize, update: Update) {
+    fn receive(&mut self, place: usize, update: Update) -> Outcome<()> {
         let Choice { index, scores, echo, order, .. } = &mut self.running[place];
         let Encoded { prompt, truncated, .. } = &self.requests.prompts[self.requests.prompt_of(*index)];
         let mut send = |scores: &mut Scores, delta| {
@@ -145,7 +143,10 @@ impl Events {
         }
         match update {
             Update::Logprobs(scored) => scores.push(&scored, echo.as_deref().unwrap_or_default()),
-            Update::Text(reply) => order.deltas(reply).into_iter().for_each(|delta| send(scores, delta)),
+            Update::Text(reply) => order.deltas(reply)?.into_iter().for_each(|delta| send(scores, delta)),
+            Update::Finished(summary) if order.has_broken_call && summary.ending == Ending::Complete => {
+                return Err(malformed_call());
+            }
             Update::Finished(summary) => {
                 let (load_time, total_time) = (self.admitted.load_time, self.admitted.total_time());
                 let (prompt, tokenizer) = (prompt.clone(), self.tokenizer.clone());
@@ -153,7 +154,8 @@ impl Events {
                 send(scores, Delta::End(Box::new(end)));
                 self.running.remove(place);
             }
-            _ => {}
+            Update::Embedding(_) => {}
         }
+        Ok(())
     }
 }

@@ -41,9 +41,18 @@ impl LogitMask for FormMask {
             (self.form, self.openers) = (None, Vec::new());
         }
         self.openers.retain(|opener| opener.as_bytes().starts_with(&text));
+        // A model writes an opener that is one token as that token, so a mere `<` does not begin one.
+        let is_token = |opener: &String| {
+            self.tokenizer
+                .encode(opener)
+                .last()
+                .is_some_and(|&last| self.tokenizer.spelled_piece(last) == opener.as_bytes())
+        };
+        let are_tokens = Vec::from_iter(self.openers.iter().map(is_token));
         let goes_on = |piece: &[u8]| {
-            let mut rests = self.openers.iter().map(|opener| &opener.as_bytes()[text.len()..]);
-            !piece.is_empty() && rests.any(|rest| rest.starts_with(piece) || piece.starts_with(rest))
+            let mut rests = self.openers.iter().map(|opener| &opener.as_bytes()[text.len()..]).zip(&are_tokens);
+            !piece.is_empty()
+                && rests.any(|(rest, is_token)| !is_token && rest.starts_with(piece) || piece.starts_with(rest))
         };
         let may_except = !self.openers.is_empty() || self.may_lead && written.is_empty();
         let candidates = 0..if may_except { logits.len() as u32 } else { 0 };

@@ -39,8 +39,8 @@ const MAX_STOP_BYTES: usize = 16 << 10;
 const MAX_CHOICES: usize = 128;
 /// The most answers to all of a request's prompts together.
 const MAX_ANSWERS: usize = 2048;
-/// The most tokens that are echoed, with the likeliest that are reported beside each. An answer holds them all at once.
-const MAX_ECHOED: usize = 1 << 22;
+/// The most tokens, each with its likeliest, that are held at once: those that are echoed, or of an answer that comes whole.
+pub const MAX_HELD_LOGPROBS: usize = 1 << 20;
 
 /// The form that an answer must have.
 #[derive(Default)]
@@ -150,8 +150,8 @@ impl Conversation {
         let mut prompts = self.prompts.iter().cloned().map(encode).collect::<Outcome<Vec<_>>>()?;
         let lengths = || prompts.iter().map(|encoded| encoded.prompt.len());
         let echoed = lengths().sum::<usize>().saturating_mul(self.choices * (1 + self.logprobs.unwrap_or(0)));
-        if self.echoes && echoed > MAX_ECHOED {
-            let counts = format!("echo would send {echoed} tokens and top logprobs; the most is {MAX_ECHOED}");
+        if self.echoes && echoed > MAX_HELD_LOGPROBS {
+            let counts = format!("echo would send {echoed} tokens and top logprobs; the most is {MAX_HELD_LOGPROBS}");
             return Err(Failure::bad_request(counts));
         }
         if let Some(tokens) = loaded.context_to_ask_for(&context, lengths().max().unwrap_or(0), limit, self.truncates) {

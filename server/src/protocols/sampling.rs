@@ -51,6 +51,7 @@ const OTHER_SAMPLERS: &[(&str, f64)] = &[
     ("reasoning_budget_tokens", -1.0),
     ("thinking_budget_tokens", -1.0),
     ("min_tokens", 0.0),
+    ("include_stop_str_in_output", 0.0),
     ("use_beam_search", 0.0),
     ("stop_token_ids", 0.0),
     ("allowed_token_ids", 0.0),
@@ -129,7 +130,7 @@ fn keep_samplers(samplers: &[String], overrides: &mut Overrides) -> Outcome<()> 
 }
 
 /// Reads OpenAI's map, or llama-server's list of pairs. There a token may be a text, and a bias of `false` forbids it.
-fn biases(given: Value) -> Outcome<Vec<(Biased, f32)>> {
+pub fn biases(given: Value) -> Outcome<Vec<(Biased, f32)>> {
     let entry = |token: &Value, bias: &Value| {
         let bias = if bias == false {
             f32::NEG_INFINITY

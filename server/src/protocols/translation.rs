@@ -12,7 +12,7 @@ use onecopy::{Ending, Reply};
 use serde_json::Value;
 use tokio::time::timeout;
 
-use crate::conversation::{Conversation, Delta, End, Event, Events, Scored};
+use crate::conversation::{Conversation, Delta, End, Event, Events, MAX_HELD_LOGPROBS, Scored};
 use crate::failure::{Failure, Outcome, blocking};
 use crate::http::body::Posted;
 use crate::http::fields::Fields;
@@ -66,7 +66,7 @@ impl Whole {
             Delta::Reasoning(text) => reply.reasoning += &text,
             Delta::Answer(text) => reply.answer += &text,
             Delta::Call(call) => reply.tool_calls.push(call),
-            Delta::CallStart { .. } | Delta::Arguments(_) | Delta::BrokenCall => {}
+            Delta::CallStart { .. } | Delta::Arguments(_) => {}
             Delta::End(end) => return Some(end),
         }
         None
@@ -141,7 +141,14 @@ fn ping_interval(fields: &mut Fields) -> Outcome<Duration> {
 
 async fn gather(mut events: impl Stream<Item = Outcome<Event>> + Unpin) -> Outcome<Vec<Whole>> {
     let (mut open, mut ended) = (BTreeMap::<_, (Reply, Vec<Scored>, Range<usize>)>::new(), BTreeMap::new());
+    let mut logprobs = 0;
     while let Some(Event { choice, tokens, delta, .. }) = events.try_next().await? {
+        logprobs += tokens.iter().map(|scored| 1 + scored.top.len()).sum::<usize>();
+        if logprobs > MAX_HELD_LOGPROBS {
+            return Err(Failure::bad_request(format!(
+                "the answer has over {MAX_HELD_LOGPROBS} logprobs; stream it, or ask for fewer"
+            )));
+        }
         let (reply, earlier, answer_tokens) = open.entry(choice).or_default();
         if let Delta::Answer(_) = delta {
             let start = if reply.answer.is_empty() { earlier.len() } else { answer_tokens.start };

@@ -25,7 +25,7 @@ fn streamed(server: &Server, fields: Value) -> (Vec<String>, String, String) {
 }
 
 #[test]
-fn arguments_come_in_pieces_and_a_broken_call_stays_unclosed() {
+fn arguments_come_in_pieces_and_a_malformed_call_fails_its_stream() {
     let models = [
         ("good", &saying(&["<tool_call>", START, "y", "\"}}", "</tool_call>"])[..]),
         ("required", &saying(&[START, "y", "\"}}"])),
@@ -37,11 +37,18 @@ fn arguments_come_in_pieces_and_a_broken_call_stays_unclosed() {
         (json!({ "model": "good" }), Some("\"}"), "", "tool_calls"),
         (json!({ "model": "required", "tool_choice": "required" }), Some("\""), "", "tool_calls"),
         (json!({ "model": "good", "max_tokens": 3 }), None, "", "length"),
-        (json!({ "model": "malformed" }), Some("\""), &malformed, "stop"),
     ] {
         let closing = fields.get("tool_choice").map(|_| "}");
         let pieces = [r#"{"a":"x"#, "y"].into_iter().chain(last).chain(closing).map(str::to_owned).collect();
         assert_eq!(streamed(&server, fields), (pieces, text.into(), reason.into()));
+    }
+    let tool = json!([{ "type": "function", "name": "f", "input_schema": {}, "function": { "name": "f" } }]);
+    for path in [CHAT, "/v1/messages", "/v1/responses"] {
+        let sent = server
+            .post(path, asked(json!({ "model": "malformed", "stream": true, "tools": tool, "input": "Hi" })))
+            .body;
+        let ends_call = ["content_block_stop", ".done", "[DONE]"].iter().any(|end| sent.contains(end));
+        assert!(sent.trim_end().lines().last().unwrap().contains("malformed tool call") && !ends_call, "{sent}");
     }
     let whole = server.post(CHAT, asked(json!({ "model": "malformed" }))).json();
     assert_eq!(whole["choices"][0]["message"], json!({ "role": "assistant", "content": malformed }));
@@ -69,6 +76,7 @@ fn with_tools_and_a_format_either_may_be_the_answer() {
         ("calls", &saying(&["\n\n", "<tool", "_call>", rest])[..]),
         ("answers", &saying(&["\n", "[", "7]"])),
         ("chats", &saying(&["Well"])),
+        ("marks_up", &saying(&["<", "p>", "<tool_call>"])),
     ];
     let server = Server::with(&models, as_usual);
     let schema = json!({ "const": [7] });
@@ -84,6 +92,10 @@ fn with_tools_and_a_format_either_may_be_the_answer() {
     }
     let opening = merged(asked(format.clone()), json!({ "model": "chats", "max_tokens": 1, "logit_bias": [["[", 1]] }));
     assert_ne!(server.post(CHAT, opening).json()["choices"][0]["message"]["content"], "Well");
+
+    let opening =
+        merged(asked(format.clone()), json!({ "model": "marks_up", "max_tokens": 1, "logit_bias": [["[", 1]] }));
+    assert_ne!(server.post(CHAT, opening).json()["choices"][0]["message"]["content"], "<");
 
     // Llama 3 opens a call with no mark.
     let llama =

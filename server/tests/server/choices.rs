@@ -40,7 +40,9 @@ fn a_chats_logprobs_are_the_models_own_on_every_route() {
     assert_near(&tops.chain([first]).map(|token| token["logprob"].clone()).collect(), &[0.0, OTHER, 0.0].map(Some));
     assert_eq!(server.post("/api/chat", request.clone()).json()["logprobs"], listed);
     let request = merged(request, json!({ "stream": true }));
-    assert_eq!(joined(&server.post(CHAT, request.clone()).events(), "/choices/0/logprobs/content/0/token"), "Oné two");
+    let chunks = server.post(CHAT, request.clone()).events();
+    assert_eq!(joined(&chunks, "/choices/0/logprobs/content/0/token"), "Oné two");
+    assert_eq!(chunks[0]["choices"][0]["logprobs"]["content"], json!([]));
     assert_eq!(joined(&server.post("/api/generate", request).lines(), "/logprobs/0/token"), "Oné two");
 }
 
@@ -143,7 +145,7 @@ fn a_field_is_obeyed_refused_or_neutral() {
         (json!({ "prompt": vec!["a"; 1025], "n": 2 }), "from 1 to 2048"),
         (json!({ "prompt": ["a", 1] }), "prompt is required"),
         (json!({ "prompt": ["a", "b"], "suffix": "c" }), "one prompt"),
-        (json!({ "prompt": vec!["a".repeat(200); 16], "n": 128, "echo": true, "logprobs": 20 }), "the most is 4194304"),
+        (json!({ "prompt": vec!["a".repeat(200); 16], "n": 128, "echo": true, "logprobs": 20 }), "the most is 1048576"),
         (json!({ "logprobs": 21 }), "from 0 to 20"),
         (json!({ "logit_bias": { "-1": 1 } }), "logit_bias should"),
         (json!({ "logit_bias": [[1, true]] }), "logit_bias should"),
@@ -152,5 +154,8 @@ fn a_field_is_obeyed_refused_or_neutral() {
     ] {
         server.post(COMPLETIONS, asked(fields)).fails_as_openai(400, words);
     }
+    server
+        .post("/api/generate", json!({ "prompt": "Hi", "options": { "logit_bias": { "999": 1 } } }))
+        .fails(400, "999");
     server.post("/api/generate", json!({ "prompt": "Hi", "options": { "mirostat": 1 } })).fails(400, "mirostat");
 }

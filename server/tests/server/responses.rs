@@ -110,6 +110,8 @@ fn what_needs_state_is_refused_and_an_overflow_is_a_failed_response() {
         (json!({ "background": true }), "background"),
         (json!({ "input": [{ "id": "msg_1" }] }), "input[0]: an item of type \"item_reference\""),
         (json!({ "input": image }), "input_image"),
+        (json!({ "tools": [{ "type": "namespace", "name": "n".repeat(257) }] }), "256 bytes"),
+        (json!({ "response_format": { "type": "json_object" } }), "text.format"),
         (json!({ "input": null }), "input is required"),
         (json!({ "tool_choice": { "type": "web_search" } }), "not in tools"),
         (json!({ "text": { "format": { "type": "json_schema" } } }), "text.format"),

@@ -66,7 +66,7 @@ pub fn run(mut args: Args) -> Result<()> {
     let options = args.placement.for_model(&header, &preset).options(&choice, args.draft.for_model(&header, &preset)?);
     let plan = frontend::measured_plan(&header, &options).map_err(|error| explain(error, &options, &choice.reason))?;
     loading::warn_if_untrained(&plan);
-    let estimate = estimate(&plan, &options);
+    let estimate = frontend::pooling(&header).is_none().then(|| estimate(&plan, &options)).flatten();
     if args.json {
         return print_json(&Report { reason: &choice.reason, plan: &plan, estimate });
     }

@@ -33,7 +33,7 @@ impl Subject {
         let local = store::resolve(model)?;
         let (file, preset) = local.open().with_context(|| format!("cannot load {model:?}"))?;
         warn_of(&preset.warnings);
-        let (defaults, tokenizer) = (loading::sampling(file.header()), loading::runnable(file.header())?);
+        let (defaults, tokenizer) = (loading::sampling(file.header()), loading::writer(file.header())?);
         preset.unused.iter().filter(|_| verbose).for_each(note);
         Ok((Self { name: model.to_string_lossy().into_owned(), local, preset, tokenizer, defaults }, file))
     }

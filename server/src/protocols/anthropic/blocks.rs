@@ -144,8 +144,8 @@ impl Encoder for Blocks {
             }
             Delta::CallStart { id, name } => self.enter(Block::ToolUse, tool_use(Some(id), name, json!({}))),
             Delta::Arguments(json) => self.add(json!({ "type": "input_json_delta", "partial_json": json })),
-            Delta::Call(_) | Delta::BrokenCall => {
-                self.has_call |= matches!(delta, Delta::Call(_));
+            Delta::Call(_) => {
+                self.has_call = true;
                 self.stop_block();
             }
             Delta::End(end) => {

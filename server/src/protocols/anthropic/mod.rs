@@ -24,6 +24,8 @@ use crate::vocabulary::{Vocabulary, with_vocabulary};
 
 /// What every path of this protocol begins with.
 pub const ROOT: &str = "/v1/messages";
+/// On this code, Anthropic's library sends the whole conversation in the place of a thread.
+const NO_THREADS: &str = "thread_unsupported_request";
 
 pub fn routes() -> Routes {
     vec![(ROOT, post(create)), ("/v1/messages/count_tokens", post(count_tokens))]
@@ -39,7 +41,11 @@ pub fn error_body(failure: &Failure) -> Value {
         500.. => "api_error",
         _ => "invalid_request_error",
     };
-    json!({ "type": "error", "error": { "type": kind, "message": failure.message } })
+    let mut error = json!({ "type": kind, "message": failure.message });
+    if failure.code == Some(NO_THREADS) {
+        error["details"] = json!({ "error_code": NO_THREADS });
+    }
+    json!({ "type": "error", "error": error })
 }
 
 async fn create(State(service): State<Arc<Service>>, mut posted: Posted) -> Outcome<Response> {

@@ -3,6 +3,7 @@
 use onecopy::{ChatOptions, Message, Role, Thinking, ToolCall};
 use serde_json::Value;
 
+use super::NO_THREADS;
 use crate::conversation::{Answer, Prompt};
 use crate::failure::{Failure, Outcome};
 use crate::http::fields::Fields;
@@ -23,7 +24,9 @@ pub struct Chat {
 pub fn chat(fields: &mut Fields) -> Outcome<Chat> {
     fields.refuse("container", "no code is run here")?;
     fields.refuse("mcp_servers", "offer their tools in tools")?;
-    fields.refuse("thread", "nothing is stored, so send the whole conversation")?;
+    fields
+        .refuse("thread", "nothing is stored, so send the whole conversation")
+        .map_err(|failure| failure.with_code(NO_THREADS))?;
     fields.refuse("compaction", "ask for a summary in a message")?;
     let system = text_of(fields.or_default("system")?)?;
     let system: String = system.split_inclusive('\n').filter(|line| !line.starts_with(BILLING_HEADER)).collect();
@@ -47,8 +50,8 @@ pub fn chat(fields: &mut Fields) -> Outcome<Chat> {
     }
     let mut choice: Fields = fields.or_default("tool_choice")?;
     let format = output.take("format")?.or(fields.take("output_format")?).unwrap_or_default();
-    let form =
-        tool_choice(&mut choice)?.answer(&mut options.tools, sampling::format(format, "output_config.format")?)?;
+    let format = sampling::form(fields, sampling::format(format, "output_config.format")?)?;
+    let form = tool_choice(&mut choice)?.answer(&mut options.tools, format)?;
     Ok(Chat {
         prompt: Prompt::Chat(messages, options),
         form,

@@ -18,6 +18,9 @@ use crate::protocols::translation::{Encoder, Whole, data_event, respond};
 use crate::protocols::{logprobs, sampling};
 use crate::service::Service;
 
+/// An answer has fewer fields than this.
+const MAX_PATHS: usize = 64;
+
 pub async fn infill(State(service): State<Arc<Service>>, mut posted: Posted) -> Outcome<Response> {
     let fields = &mut posted.fields;
     let prompts = vec![Prompt::Infill(gap(fields)?)];
@@ -35,6 +38,9 @@ pub async fn infill(State(service): State<Arc<Service>>, mut posted: Posted) -> 
         returns_tokens: fields.or_default("return_tokens")?,
         paths: fields.or_default("response_fields")?,
     };
+    if completions.paths.len() > MAX_PATHS {
+        return Err(Failure::bad_request(format!("response_fields may have {MAX_PATHS} paths")));
+    }
     let streams = fields.or_default("stream")?;
     respond(service, posted, conversation, completions, streams).await
 }

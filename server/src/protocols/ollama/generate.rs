@@ -11,7 +11,7 @@ use onecopy_loader::infill::Gap;
 use serde_json::{Value, json};
 
 use super::{STREAM_TYPE, error_body, line, target, timestamp};
-use crate::conversation::{Answer, Conversation, End, Event, Prompt, Scored};
+use crate::conversation::{Answer, Bias, Conversation, End, Event, Prompt, Scored};
 use crate::failure::{Failure, Outcome};
 use crate::http::body::Posted;
 use crate::http::fields::Fields;
@@ -20,7 +20,7 @@ use crate::keep_alive::KeepAlive;
 use crate::protocols::messages::{self, ONLY_TEXT};
 use crate::protocols::nulls::without_nulls;
 use crate::protocols::translation::{Encoder, Whole, finish_reason, respond, with_truncation};
-use crate::protocols::{logprobs, tools};
+use crate::protocols::{logprobs, sampling, tools};
 use crate::service::Service;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -75,6 +75,8 @@ fn form(fields: &mut Fields) -> Outcome<Answer> {
 /// With no prompt, the model is only loaded or unloaded.
 async fn answer(service: Arc<Service>, mut posted: Posted, route: Route, prompt: Option<Prompt>) -> Outcome<Response> {
     let fields = &mut posted.fields;
+    let entries =
+        sampling::biases(fields.0.get("options").map_or(Value::Null, |options| options["logit_bias"].clone()))?;
     let ((target, overrides), form) = (target(&service, fields).await?, form(fields)?);
     let mut lines = Lines { model: target.name.clone(), route, calls: 0 };
     let reason = match prompt {
@@ -83,6 +85,7 @@ async fn answer(service: Arc<Service>, mut posted: Posted, route: Route, prompt:
             let conversation = Conversation {
                 overrides,
                 form,
+                bias: Bias { entries, never_ends: false },
                 logprobs: logprobs::asked(fields, false)?,
                 cache_salt: fields.text("cache_salt")?,
                 truncates: fields.or_default("truncate")?,

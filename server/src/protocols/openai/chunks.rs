@@ -164,7 +164,14 @@ impl Encoder for Chunks {
 
     fn part(&mut self, Event { choice, tokens, delta, .. }: Event) -> String {
         // Clients join the deltas' fields, so the role is sent once.
-        let role = if self.streaming.contains_key(&choice) { json!({}) } else { json!({ "role": "assistant" }) };
+        let mut role = if self.streaming.contains_key(&choice) { json!({}) } else { json!({ "role": "assistant" }) };
+        // OpenAI's library counts the logprobs in a choice's first chunk twice.
+        let opening = (self.route != Route::Text && !tokens.is_empty() && role["role"].is_string()).then(|| {
+            self.event(
+                vec![self.choice(choice, "delta", std::mem::replace(&mut role, json!({})), &[], None)],
+                Value::Null,
+            )
+        });
         let (calls, mut reason) = (self.streaming.entry(choice).or_default(), None);
         let delta = match delta {
             Delta::Reasoning(text) => json!({ "reasoning": text }),
@@ -176,8 +183,8 @@ impl Encoder for Chunks {
             Delta::Arguments(json) => {
                 json!({ "tool_calls": [{ "index": calls.started - 1, "function": { "arguments": json } }] })
             }
-            Delta::Call(_) | Delta::BrokenCall => {
-                calls.has_whole |= matches!(delta, Delta::Call(_));
+            Delta::Call(_) => {
+                calls.has_whole = true;
                 if tokens.is_empty() {
                     return String::new();
                 }
@@ -190,7 +197,8 @@ impl Encoder for Chunks {
                 json!({})
             }
         };
-        self.event(vec![self.choice(choice, "delta", joined(role, delta), &tokens, reason)], Value::Null)
+        opening.unwrap_or_default()
+            + &self.event(vec![self.choice(choice, "delta", joined(role, delta), &tokens, reason)], Value::Null)
     }
 
     fn last_part(&mut self) -> String {

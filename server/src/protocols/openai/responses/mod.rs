@@ -47,6 +47,7 @@ pub async fn create(State(service): State<Arc<Service>>, mut posted: Posted) -> 
     }
     fields.refuse("background", "nothing is stored, so wait for the answer or stream it")?;
     fields.refuse("moderation", "there is no model to moderate with")?;
+    fields.refuse("response_format", "on this route it is text.format")?;
     let given =
         REPEATED.iter().filter_map(|&name| Some((name, fields.0.get(name).filter(|own| !own.is_null())?.clone())));
     let repeated = joined(json!({ "parallel_tool_calls": true, "tool_choice": "auto", "tools": [] }), given.collect());
@@ -56,11 +57,12 @@ pub async fn create(State(service): State<Arc<Service>>, mut posted: Posted) -> 
     let (messages, mut options) = (input::messages(fields, &mut toolbox)?, options(fields)?);
     options.tools = std::mem::take(&mut toolbox.functions);
     let format = sampling::format(fields.or_default::<Fields>("text")?.or_default("format")?, "text.format")?;
+    let format = sampling::form(fields, format)?;
     let choice: Value = fields.or_default("tool_choice")?;
     let form = ToolChoice::openai(&choice, &choice, |tool| toolbox.chosen(tool))?.answer(&mut options.tools, format)?;
 
     let mut conversation = sampling::conversation(&service, fields, vec![Prompt::Chat(messages, options)]).await?;
-    conversation.overrides.limit = sampling::limit(fields, &["max_output_tokens"], false)?;
+    conversation.overrides.limit = sampling::limit(fields, &["max_tokens", "max_output_tokens"], false)?;
     conversation.truncates |= match fields.text("truncation")?.as_deref() {
         None | Some("disabled") => false,
         Some("auto") => true,

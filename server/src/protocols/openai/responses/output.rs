@@ -254,7 +254,6 @@ impl Items {
                 self.add(&input.unwrap_or(json), &[]);
             }
             Delta::Call(call) => self.end_call(call),
-            Delta::BrokenCall => self.close("incomplete"),
             Delta::End(end) => self.end(&end),
         }
     }

@@ -13,6 +13,8 @@ use crate::protocols::tools::function;
 pub const INPUT: &str = "input";
 /// What that function's arguments begin with, as they are streamed.
 const INPUT_START: &str = r#"{"input":""#;
+/// A namespace's name is repeated for each of its tools.
+const MAX_NAMESPACE_BYTES: usize = 256;
 
 /// A tool as the client knows it.
 #[derive(Clone, Default, PartialEq)]
@@ -47,6 +49,9 @@ impl Toolbox {
         let kind = given.required_text("type")?;
         if kind == "namespace" && namespace.is_none() {
             let (name, mut about) = (given.required_text("name")?, given.text("description")?);
+            if name.len() > MAX_NAMESPACE_BYTES {
+                return Err(Failure::bad_request(format!("a namespace's name may have {MAX_NAMESPACE_BYTES} bytes")));
+            }
             let tools: Vec<Fields> = given.or_default("tools")?;
             return tools.into_iter().try_for_each(|tool| self.add_one(tool, Some(&name), &mut about));
         }
