@@ -51,7 +51,6 @@ fn seeds() -> impl Iterator<Item = Vec<u8>> {
     let tensors = Format::ALL.iter().map(|&format| (format.name(), [format.block_weights() as u64], format));
     let mut writer = Writer::new(Vec::new(), &keys, tensors).unwrap();
     Format::ALL.iter().for_each(|format| writer.write_all(&vec![1; format.block_bytes()]).unwrap());
-    let header =
-        |kind| [EditableHeader::of(small_shape(kind).build().unwrap().header()).bytes(), vec![0; 2]].concat();
+    let header = |kind| [EditableHeader::of(small_shape(kind).build().unwrap().header()).bytes(), vec![0; 2]].concat();
     kinds().into_iter().map(header).chain([writer.finish().unwrap()])
 }

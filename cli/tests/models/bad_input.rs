@@ -33,7 +33,7 @@ fn slips_on_the_command_line_are_caught_before_a_model_is_looked_for() {
 fn what_is_unsupported_is_named_before_anything_is_planned() {
     type Change = fn(&mut TinyModel);
     let cases: [(Change, &[&str]); 9] = [
-        (|tiny| _ = tiny.metadata.set("general.architecture", "mamba"), &["family", "mamba", "llama, phi3"]),
+        (|tiny| _ = tiny.metadata.set("general.architecture", "mamba"), &["family", "mamba", "phi3, qwen2"]),
         (|tiny| _ = tiny.metadata.set("llama.expert_count", 8_u32), &["expert_used_count"]),
         (|tiny| _ = tiny.metadata.set("llama.rope.scaling.type", "dynamic"), &["dynamic"]),
         (|tiny| _ = tiny.metadata.set("llama.attention.head_count", 0_u32), &["head_count is 0"]),
