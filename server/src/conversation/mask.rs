@@ -42,12 +42,8 @@ impl LogitMask for FormMask {
         }
         self.openers.retain(|opener| opener.as_bytes().starts_with(&text));
         // A model writes an opener that is one token as that token, so a mere `<` does not begin one.
-        let is_token = |opener: &String| {
-            self.tokenizer
-                .encode(opener)
-                .last()
-                .is_some_and(|&last| self.tokenizer.spelled_piece(last) == opener.as_bytes())
-        };
+        let is_token =
+            |opener: &String| (0..logits.len() as u32).any(|id| self.tokenizer.spelled_piece(id) == opener.as_bytes());
         let are_tokens = Vec::from_iter(self.openers.iter().map(is_token));
         let goes_on = |piece: &[u8]| {
             let mut rests = self.openers.iter().map(|opener| &opener.as_bytes()[text.len()..]).zip(&are_tokens);

@@ -135,14 +135,15 @@ fn a_failure_after_the_first_text_ends_each_stream_in_its_own_shape() {
     let format = json!({ "format": { "type": "json_schema", "schema": { "const": 12 } } });
     let request = json!({
         "messages": user("a"), "input": "a", "stream": true, "logit_bias": [[3 + b'2', false]],
-        "output_config": format, "text": format, "response_format": format["format"],
+        "output_config": format, "text": format,
     });
     for (path, text, error) in [
         ("/v1/messages", "/delta/text", "/error"),
         ("/v1/responses", "/delta", "/response/error"),
         ("/v1/chat/completions", "/choices/0/delta/content", "/error"),
     ] {
-        let events = server.post(path, request.clone()).named_events();
+        let own = json!({ "response_format": path.ends_with("completions").then(|| &format["format"]) });
+        let events = server.post(path, merged(request.clone(), own)).named_events();
         let message = joined(&events[events.len() - 1..], &format!("{error}/message"));
         assert!(joined(&events, text) == "1" && message.contains("forbids every token"), "{events:?}");
     }
