@@ -100,6 +100,48 @@ impl Checkpoint {
         checkpoint.config("architectures", json!(["Qwen3ForCausalLM"])).config("model_type", "qwen3")
     }
 
+    /// SmolVLM: [`Self::llama`] under a tower of one layer, 64 wide, that cuts a tile of 16 pixels into 4 × 4 patches.
+    pub fn smolvlm() -> Self {
+        let mut checkpoint = Self::llama();
+        let shapes = std::mem::take(&mut checkpoint.shapes).into_iter();
+        checkpoint.shapes.extend(shapes.map(|(name, shape)| (name.replacen("model", "model.text_model", 1), shape)));
+        for (name, shape) in [
+            ("lm_head.weight", [VOCABULARY, WIDTH]),
+            ("model.vision_model.embeddings.position_embedding.weight", [16, 64]),
+            ("model.connector.modality_projection.proj.weight", [WIDTH, 256]),
+        ] {
+            checkpoint.shapes.insert(name.into(), shape.into());
+        }
+        for (name, shape) in [
+            ("embeddings.patch_embedding", &[64, 3, 4, 4][..]),
+            ("encoder.layers.0.layer_norm1", &[64]),
+            ("encoder.layers.0.layer_norm2", &[64]),
+            ("encoder.layers.0.self_attn.q_proj", &[64, 64]),
+            ("encoder.layers.0.self_attn.k_proj", &[64, 64]),
+            ("encoder.layers.0.self_attn.v_proj", &[64, 64]),
+            ("encoder.layers.0.self_attn.out_proj", &[64, 64]),
+            ("encoder.layers.0.mlp.fc1", &[96, 64]),
+            ("encoder.layers.0.mlp.fc2", &[64, 96]),
+            ("post_layernorm", &[64]),
+        ] {
+            checkpoint = checkpoint.with_biased(&format!("model.vision_model.{name}"), shape);
+        }
+        let config = json!({
+            "architectures": ["Idefics3ForConditionalGeneration"], "model_type": "idefics3",
+            "text_config": checkpoint.json["config.json"],
+            "vision_config": {
+                "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "num_attention_heads": 2,
+                "image_size": 16, "patch_size": 4,
+            },
+        });
+        let processor = json!({
+            "size": { "longest_edge": 32 }, "max_image_size": { "longest_edge": 16 }, "image_std": [0.25, 0.5, 1],
+            "rescale_factor": 0.003_921_568_627_450_98,
+        });
+        checkpoint.json.extend([("config.json", config), ("preprocessor_config.json", processor)]);
+        checkpoint.set("chat_template.json", "chat_template", "{{ messages[0] }}")
+    }
+
     /// EmbeddingGemma: names without `model.`, and two Dense modules after a mean.
     pub fn gemma() -> Self {
         let mut checkpoint = Self::qwen3().with_sentencepiece(2).with_modules(&["Pooling", "Dense", "Dense"]);

@@ -10,6 +10,7 @@ use serde_json::Value;
 
 use super::family::Family;
 use super::files::{parse_json, read_json, unsupported};
+use super::tower::Tower;
 use crate::hub::Repo;
 
 /// For every size and count but the context length. The largest real ones are vocabularies of about 260,000.
@@ -69,6 +70,9 @@ pub struct Config {
     layer_types: Option<Vec<String>>,
     query_pre_attn_scalar: Option<f64>,
     rope_local_base_freq: Option<f64>,
+    /// Where there is one, all the above comes from `text_config`.
+    #[serde(skip)]
+    pub tower: Option<Tower>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -88,6 +92,7 @@ struct Rope {
 impl Config {
     pub fn read(repo: &Repo) -> Result<Self> {
         let mut json: Value = read_json(repo, "config.json")?;
+        let tower = Tower::take(repo, &mut json)?;
         let family = Family::of(&json)?;
         if family == Family::NomicBert {
             if json["max_position_embeddings"].is_null() {
@@ -99,7 +104,7 @@ impl Config {
                 }
             }
         }
-        let config: Self = parse_json(json.to_string().as_bytes(), "config.json")?;
+        let config = Self { tower, ..parse_json(json.to_string().as_bytes(), "config.json")? };
         config.check().context("config.json is damaged")?;
         match family {
             Family::Gemma3Text => config.refuse_other_gemmas()?,

@@ -27,7 +27,8 @@ impl Family {
         let name = &config["model_type"];
         let is_causal_gemma = name == "gemma3_text" && config["use_bidirectional_attention"] != true;
         let Some(family) = Self::deserialize(name).ok().filter(|_| name.is_string() && !is_causal_gemma) else {
-            let known = "llama, qwen2, qwen3, bert, xlm-roberta, nomic_bert and a bidirectional gemma3_text";
+            let known =
+                "llama, qwen2, qwen3, idefics3, smolvlm, bert, xlm-roberta, nomic_bert and a bidirectional gemma3_text";
             return Err(unsupported(format_args!("model type {name}, unlike {known},")));
         };
         let class = &config["architectures"][0];

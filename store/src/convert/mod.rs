@@ -15,6 +15,7 @@ mod sentencepiece;
 mod tensors;
 mod tokenizer;
 mod tokenizer_json;
+mod tower;
 mod unigram;
 mod vocabulary;
 mod wordpiece;
@@ -117,6 +118,10 @@ impl Conversion {
         let vocabulary = tokenizer::describe(repo, &config, &head, &mut metadata)?;
 
         let mut plan = Plan::new(stored, precision.format());
+        if let Some(tower) = &config.tower {
+            tower.describe(config.hidden_size, &mut metadata);
+            tower.plan(config.hidden_size, &mut plan)?;
+        }
         match config.model_type.is_bert() {
             true => bert::plan(&config, &head, metadata.require(tokenizer::TOKEN_TYPES_KEY)?, &mut plan)?,
             false => llama::plan(&config, &head, &vocabulary, &mut plan)?,

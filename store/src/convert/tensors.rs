@@ -11,8 +11,8 @@ use onecopy_loader::quant::Format;
 use super::files::unsupported;
 use super::safetensors::Stored;
 
-/// These stay F32. llama.cpp wants that of the first two, and the last is a row or two that make the whole score.
-const EXACT: [&str; 3] = ["position_embd.weight", "token_types.weight", "cls.output.weight"];
+/// These stay F32. llama.cpp wants that of the tables, and the last is a row or two that make the whole score.
+const EXACT: [&str; 4] = ["position_embd.weight", "v.position_embd.weight", "token_types.weight", "cls.output.weight"];
 
 pub struct Planned {
     pub name: String,
@@ -109,11 +109,12 @@ impl Plan {
             );
             let format = match shape {
                 _ if EXACT.contains(&&*name) => Format::F32,
+                [_, _] if name.starts_with("v.") || name.starts_with("mm.") => Format::F16,
                 [_, columns] if columns.is_multiple_of(self.matrices.block_weights() as u64) => self.matrices,
                 [_, _] => Format::F16,
                 _ => Format::F32,
             };
-            let dims = shape[1..].iter().copied().chain([change.rows(shape[0])]).collect();
+            let dims = shape[1..].iter().rev().copied().chain([change.rows(shape[0])]).collect();
             self.tensors.push(Planned { name, dims, format, origin: Origin::Stored { stored, change } });
             self.settled.insert(from);
         }
@@ -148,7 +149,7 @@ impl Planned {
         };
 
         // A vector is taken as a column, so that a bias is reordered like its matrix's rows.
-        let (rows, columns) = (change.rows(stored.shape[0]), stored.shape.get(1).unwrap_or(&1));
+        let (rows, columns) = (change.rows(stored.shape[0]), stored.shape[1..].iter().product::<u64>());
         let path = &shards[stored.file.as_str()];
         let cannot_read = || format!("cannot read {}", path.display());
         let mut file = File::open(path).with_context(cannot_read)?;

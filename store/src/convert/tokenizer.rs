@@ -27,7 +27,14 @@ const TEMPLATES: [(&str, &str, &str); 2] = [
 
 /// Sets the `tokenizer.*` keys.
 pub fn describe(repo: &Repo, config: &Config, head: &Head, metadata: &mut Metadata) -> Result<Vocabulary> {
-    let settings: Value = read_json(repo, "tokenizer_config.json")?;
+    let mut settings: Value = read_json(repo, "tokenizer_config.json")?;
+    // A model that sees is prompted through its processor, whose template may differ from its tokenizer's.
+    if config.tower.is_some()
+        && let Some(Value::Object(mut processor)) = read_optional_json(repo, "chat_template.json")?
+        && let (Some(template), Some(settings)) = (processor.remove("chat_template"), settings.as_object_mut())
+    {
+        settings.insert("chat_template".into(), template);
+    }
     let mut json: Option<TokenizerJson> = read_optional_json(repo, "tokenizer.json")?;
     let added = added_tokens(repo, &settings, json.as_mut())?;
     let frame = json.as_ref().map(TokenizerJson::frame);

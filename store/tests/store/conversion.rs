@@ -94,6 +94,34 @@ fn qwen2_keeps_its_rows_biases_and_output() {
 }
 
 #[test]
+fn a_tower_goes_into_the_file_as_llama_cpp_writes_it_into_an_mmproj() {
+    let checkpoint = Checkpoint::smolvlm();
+    let model = convert(&checkpoint.hub(), REPO);
+    assert_eq!(model.header().tensors().len(), checkpoint.shapes.len());
+    for (from, to, dims, format) in [
+        ("vision_model.embeddings.patch_embedding", "v.patch_embd", &[4, 4, 3, 64][..], Format::F32),
+        ("vision_model.embeddings.position_embedding", "v.position_embd", &[64, 16], Format::F32),
+        ("vision_model.encoder.layers.0.self_attn.q_proj", "v.blk.0.attn_q", &[64, 64], Format::F16),
+        ("vision_model.encoder.layers.0.layer_norm2", "v.blk.0.ln2", &[64], Format::F32),
+        ("vision_model.encoder.layers.0.mlp.fc1", "v.blk.0.ffn_up", &[64, 96], Format::F16),
+        ("connector.modality_projection.proj", "mm.model.fc", &[256, 32], Format::F16),
+        ("text_model.layers.0.mlp.up_proj", "blk.0.ffn_up", &[32, 40], Format::Q8_0),
+    ] {
+        let (from, to) = (format!("model.{from}.weight"), format!("{to}.weight"));
+        let tensor = model.header().tensor(&to).unwrap();
+        assert_eq!((&tensor.dims[..], tensor.kind.format()), (dims, Some(format)), "{to}");
+        assert_eq!(values(&model, &to), weights(&from, &checkpoint.shapes[&from]), "{to}");
+    }
+    assert_eq!(key::<&str>(&model, "general.architecture"), "llama");
+    assert_eq!(key::<&str>(&model, "clip.projector_type"), "idefics3");
+    assert_eq!(key::<&str>(&model, "tokenizer.chat_template"), "{{ messages[0] }}");
+    assert_eq!(key::<Vec<f32>>(&model, "clip.vision.image_std"), [0.25, 0.5, 1.0]);
+    for (name, size) in [("projection_dim", 32), ("preproc_image_size", 32), ("projector.scale_factor", 2)] {
+        assert_eq!(key::<u32>(&model, &format!("clip.vision.{name}")), size, "{name}");
+    }
+}
+
+#[test]
 fn llama3_scaling_becomes_a_tensor() {
     let scaling = json!({
         "rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
@@ -204,6 +232,8 @@ fn what_is_unsupported_is_named_before_the_weights_are_downloaded() {
     let llama = Checkpoint::llama;
     let tokenizer = |key, value| llama().set("tokenizer.json", key, value);
     for (checkpoint, expected) in [
+        (Checkpoint::smolvlm().set("preprocessor_config.json", "resample", 3), "an image processor with resample = 3"),
+        (Checkpoint::smolvlm().config("scale_factor", 3), "4 patches a side do not join by 3"),
         (llama().config("model_type", "gemma3\u{9b}"), "model type \"gemma3"),
         (llama().config("architectures", json!(["LlamaForSequenceClassification"])), "LlamaForSequenceClassification"),
         (llama().config("quantization_config", json!({ "quant_method": "awq" })), "awq"),
