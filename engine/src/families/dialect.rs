@@ -29,6 +29,7 @@ const RANK: u32 = 4;
 pub fn family<'a>(file: &Contents<'a>) -> &'a str {
     match file.family {
         "gptoss" => "gpt-oss",
+        "qwen25vl" => "qwen2vl",
         "gemma3" if ["dense.0.weight", "dense_2.weight"].iter().any(|&name| file.tensors.contains_key(name)) => {
             "gemma-embedding"
         }
@@ -48,7 +49,7 @@ pub fn translate(header: &Header) -> Result<Contents<'_>> {
         "gpt-oss" => gpt_oss(&mut file)?,
         "llama" => llama(&mut file)?,
         "phi3" => phi3(&mut file),
-        "qwen35" | "qwen35moe" => rename(&mut file, &[("ssm_dt", "ssm_dt.bias")]),
+        "qwen35" | "qwen35moe" | "qwen3next" => rename(&mut file, &[("ssm_dt", "ssm_dt.bias")]),
         _ => {}
     }
     if file.key("pooling_type")? == Some(RANK) {

@@ -39,8 +39,12 @@ const FAMILIES: &[(&str, Family)] = &[
     ("nomic-bert", bert::nomic),
     ("phi3", phi3::build),
     ("qwen2", qwen2::build),
+    ("qwen2vl", qwen2::build),
     ("qwen3", qwen3::build),
     ("qwen3moe", qwen3::build),
+    ("qwen3next", qwen35::build),
+    ("qwen3vl", qwen3::build),
+    ("qwen3vlmoe", qwen3::build),
     ("qwen35", qwen35::build),
     ("qwen35moe", qwen35::build),
 ];

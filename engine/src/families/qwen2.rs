@@ -1,4 +1,5 @@
-//! Qwen2 and Qwen2.5: Llama's layers, with biases on the query, key and value, and half-split RoPE.
+//! Qwen2 and Qwen2.5: Llama's layers, with biases on the query, key and value, and half-split RoPE. The
+//! text model of Qwen2-VL and Qwen2.5-VL is the same.
 
 use super::{blocks, keys};
 use crate::Result;

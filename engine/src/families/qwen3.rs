@@ -1,4 +1,5 @@
 //! Qwen3, dense or with experts: Qwen2's layers, with a norm on each head's query and key in place of the biases.
+//! The text model of Qwen3-VL is the same.
 
 use super::{blocks, keys};
 use crate::Result;

@@ -1,11 +1,12 @@
-//! Qwen3.5, dense or with experts: three layers of Gated DeltaNet to each one of gated attention.
+//! Qwen3.5, dense or with experts: three layers of Gated DeltaNet to each one of gated attention. Qwen3-Next
+//! is the same, with some of DeltaNet's rows in another order.
 
 use super::{blocks, keys};
-use crate::Result;
 use crate::program::{
     Activation, Attention, Builder, DeltaNet, Head, Keys, Linear, Matrix, Norm, Program, Role, RopeLayout,
     StageBuilder, TAPS, Table, Value,
 };
+use crate::{Error, Result};
 
 pub fn build(model: &mut Builder<'_>) -> Result<()> {
     // For text, the three sections of its RoPE all have the token's position, which makes it the ordinary one.
@@ -74,17 +75,25 @@ fn delta_net(stage: &mut StageBuilder<'_, '_>, x: Value, epsilon: f32) -> Result
     if model.count("ssm.conv_kernel")? != TAPS || model.count("ssm.inner_size")? != value_heads * size {
         return Err(model.variant(format_args!("a convolution not of {TAPS} taps, or keys and values of two sizes")));
     }
+    if !value_heads.is_multiple_of(key_heads) {
+        return Err(Error::InvalidModel(format!("{value_heads} value heads cannot share {key_heads} key heads")));
+    }
     let (width, channels) = (stage.width(x), (2 * key_heads + value_heads) * size);
     let [mixed, gate] =
         stage.parts("attn_qkv_gate", width, [("attn_qkv", channels), ("attn_gate", value_heads * size)])?;
-    let [beta, alpha] =
-        stage.parts("ssm_beta_alpha", width, [("ssm_beta", value_heads), ("ssm_alpha", value_heads)])?;
+    // Qwen3-Next keeps each key head's value heads together, and has their betas and then their alphas.
+    let is_grouped = stage.has("ssm_ba");
+    let [beta, alpha] = if is_grouped {
+        stage.weights("ssm_ba", width, Some(2 * value_heads), 1)?.split([value_heads / key_heads; 2])
+    } else {
+        stage.parts("ssm_beta_alpha", width, [("ssm_beta", value_heads), ("ssm_alpha", value_heads)])?
+    };
     let inputs = [mixed, gate, alpha, beta].map(|linear| stage.matmul(x, linear));
     let net = DeltaNet {
         key_heads,
         value_heads,
         size,
-        tiled: stage.model.key("ssm.v_head_reordered")?.unwrap_or(true),
+        tiled: stage.model.key("ssm.v_head_reordered")?.unwrap_or(!is_grouped),
         taps: stage.vector("ssm_conv1d.weight", &[TAPS, channels])?,
         decay: stage.vector("ssm_a", &[value_heads])?,
         alpha_bias: stage.vector("ssm_dt.bias", &[value_heads])?,

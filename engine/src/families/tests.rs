@@ -225,7 +225,6 @@ fn a_variant_that_would_run_wrongly_is_refused_by_name() {
         (mixture().with("norm_top_k_prob", false), "do not add up to 1"),
         (mixture().with("expert_gating_func", 2_u32), "not a softmax"),
         (hybrid().with("ssm.conv_kernel", 3_u32), "taps"),
-        (hybrid().renamed("ssm_beta", "ssm_ba"), "Qwen3-Next"),
         (hybrid().renamed("ssm_", "kda_"), "neither attention nor DeltaNet in layer 0"),
     ] {
         assert!(editable.refusal().contains(words), "{} lacks {words}", editable.refusal());

@@ -50,10 +50,8 @@ const TRUTHS: &[(&str, bool, &str)] = &[
 ];
 
 /// Tensors that take the place of others, whose absence would otherwise be reported as damage.
-const TENSORS: &[(&str, &str)] = &[
-    ("blk.0.ffn_gate.0.weight", "a tensor for each expert, as the first Mixtral files do; download a newer one"),
-    ("blk.0.ssm_ba.weight", "the layers of Qwen3-Next"),
-];
+const TENSORS: &[(&str, &str)] =
+    &[("blk.0.ffn_gate.0.weight", "a tensor for each expert, as the first Mixtral files do; download a newer one")];
 
 /// Refuses a file that is no model, or whose weights are not what they seem in any family.
 pub fn refuse_file(metadata: &Metadata) -> Result<()> {

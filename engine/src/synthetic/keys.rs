@@ -49,7 +49,12 @@ pub fn metadata(shape: &Shape) -> Metadata {
         }
         "gemma3" => sliding_and_stretched(&mut keys, shape, "linear", 8.0),
         "gpt-oss" => sliding_and_stretched(&mut keys, shape, "yarn", 32.0),
-        "qwen35" | "qwen35moe" => qwen35(&mut keys, shape),
+        _ if shape.is_hybrid() => qwen35(&mut keys, shape),
+        "qwen2vl" | "qwen3vl" | "qwen3vlmoe" => {
+            // The pairs of a head that turn with time, with an image's rows, and with its columns.
+            let (pairs, each) = (shape.rope_dimensions as i32 / 2, shape.rope_dimensions as i32 / 6);
+            keys.set("rope.dimension_sections", vec![pairs - 2 * each, each, each, 0]);
+        }
         "bert" | "nomic-bert" => {
             keys.set("attention.causal", false)
                 .set("attention.layer_norm_epsilon", 1e-12_f32)

@@ -196,6 +196,11 @@ impl Shape {
         Ok(Gguf::generated(Header::parse(&bytes)?, move |tensor, start, into| by_name[&tensor.name].fill(start, into)))
     }
 
+    /// Whether it has DeltaNet between its layers of attention.
+    fn is_hybrid(&self) -> bool {
+        ["qwen35", "qwen35moe", "qwen3next"].contains(&self.family)
+    }
+
     fn is_global(&self, layer: u32) -> bool {
         (layer + 1).is_multiple_of(self.period)
     }
@@ -222,7 +227,7 @@ mod tests {
             let program = families::build(Shape::small(kind).build().unwrap().header()).unwrap();
             let has_experts =
                 program.stages.iter().flat_map(|stage| &stage.ops).any(|op| matches!(op, Op::Experts { .. }));
-            assert_eq!(has_experts, kind.ends_with("moe") || *kind == "gpt-oss", "{kind}");
+            assert_eq!(has_experts, kind.ends_with("moe") || ["gpt-oss", "qwen3next"].contains(kind), "{kind}");
         }
     }
 

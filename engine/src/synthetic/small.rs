@@ -8,8 +8,11 @@ use super::Shape;
 pub(crate) const KINDS: &[&str] = &[
     "llama",
     "qwen2",
+    "qwen2vl",
     "qwen3",
     "qwen3moe",
+    "qwen3vl",
+    "qwen3vlmoe",
     "phi3",
     "gemma3",
     "gemma4",
@@ -17,6 +20,7 @@ pub(crate) const KINDS: &[&str] = &[
     "gemma4-moe",
     "qwen35",
     "qwen35moe",
+    "qwen3next",
     "gpt-oss",
 ];
 
@@ -64,7 +68,7 @@ impl Shape {
             ..plain
         };
         match kind {
-            "qwen3moe" => mixture(Self { tied: false, ..plain }),
+            "qwen3moe" | "qwen3vlmoe" => mixture(Self { tied: false, ..plain }),
             "phi3" => Self { rope_dimensions: 72, ..plain },
             "bert" => Self { kv_heads: 3, context: 512, ..plain },
             "bert-reranker" => Self { ranks: true, ..Self::small("bert") },
@@ -76,7 +80,7 @@ impl Shape {
             "gemma4-e" => Self { layers: 4, shared_layers: 2, layer_input: 96, ..gemma4 },
             "gemma4-moe" => mixture(gemma4),
             "qwen35" => qwen35,
-            "qwen35moe" => mixture(Self { tied: false, ..qwen35 }),
+            "qwen35moe" | "qwen3next" => mixture(Self { tied: false, ..qwen35 }),
             "gpt-oss" => mixture(Self { tied: false, ..sliding }),
             _ => plain,
         }

@@ -120,7 +120,7 @@ impl List<'_> {
                 self.matrix("attn_qkv", &[width, (heads + 2 * kv_heads) * head_size], self.richer, 1.0);
                 self.matrix("attn_output", &[heads * head_size, width], format, 1.0);
             }
-            "qwen35" | "qwen35moe" if !self.shape.is_global(layer) => self.delta_net(),
+            _ if self.shape.is_hybrid() && !self.shape.is_global(layer) => self.delta_net(),
             _ => self.attention(layer),
         }
         match family {
@@ -129,7 +129,7 @@ impl List<'_> {
                 self.matrix("ffn_down", &[hidden, width], self.richer, 1.0);
             }
             "gemma4" => self.gemma4_feed_forward(),
-            "qwen35moe" => {
+            "qwen35moe" | "qwen3next" => {
                 self.experts();
                 self.feed_forward("_shexp", hidden, &[]);
                 self.matrix("ffn_gate_inp_shexp", &[width], Format::F32, 1.0);
@@ -142,7 +142,7 @@ impl List<'_> {
             "gemma3" | "gemma4" | "gemma-embedding" => {
                 &["attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm"]
             }
-            "qwen35" | "qwen35moe" | "gpt-oss" => &["attn_norm", "post_attention_norm"],
+            "qwen35" | "qwen35moe" | "qwen3next" | "gpt-oss" => &["attn_norm", "post_attention_norm"],
             _ => &["attn_norm", "ffn_norm"],
         };
         self.norms(norms, width);
@@ -154,7 +154,7 @@ impl List<'_> {
         let head_size =
             if family == "gemma4" && shape.is_global(layer) { 2 * shape.head_size } else { shape.head_size };
         let (queries, keys) = (heads * head_size, shape.kv_heads_of(layer) * head_size);
-        let (gated, has_cache) = (family.starts_with("qwen35"), shape.layers - layer > shape.shared_layers);
+        let (gated, has_cache) = (shape.is_hybrid(), shape.layers - layer > shape.shared_layers);
         for (name, rows, format, present) in [
             ("attn_q", if gated { 2 * queries } else { queries }, format, true),
             ("attn_k", keys, format, has_cache),
@@ -163,7 +163,7 @@ impl List<'_> {
             if present {
                 self.matrix(name, &[width, rows], format, 1.0);
             }
-            if family == "qwen2" {
+            if family.starts_with("qwen2") {
                 self.vector(&format!("{name}.bias"), &[rows], 0.3);
             }
         }
@@ -185,8 +185,12 @@ impl List<'_> {
         self.matrix("attn_qkv", &[width, channels], self.richer, 1.0);
         self.matrix("attn_gate", &[width, values], format, 1.0);
         self.matrix("ssm_conv1d", &[TAPS as u32, channels], Format::F32, 1.0);
-        self.matrix("ssm_alpha", &[width, heads], format, 1.0);
-        self.matrix("ssm_beta", &[width, heads], format, 1.0);
+        if self.shape.family == "qwen3next" {
+            self.matrix("ssm_ba", &[width, 2 * heads], format, 1.0);
+        } else {
+            self.matrix("ssm_alpha", &[width, heads], format, 1.0);
+            self.matrix("ssm_beta", &[width, heads], format, 1.0);
+        }
         self.vector("ssm_dt.bias", &[heads], 0.5);
         // The heads' decays range from a memory of dozens of tokens to one of a few.
         self.given("ssm_a", heads, |along| -0.02 - 0.5 * along * along);

@@ -86,7 +86,11 @@ impl Bpe {
 const USUAL_SPLITTERS: &[(&[&str], &str, &str)] = &[
     (&["gpt-oss", "gptoss"], "<|channel|>", "gpt-4o"),
     (&["qwen35", "qwen35moe"], "<|im_start|>", "qwen35"),
-    (&["qwen2", "qwen3", "qwen3moe"], "<|im_start|>", "qwen2"),
+    (
+        &["qwen2", "qwen2vl", "qwen25vl", "qwen3", "qwen3moe", "qwen3next", "qwen3vl", "qwen3vlmoe"],
+        "<|im_start|>",
+        "qwen2",
+    ),
     (&["llama"], "<|start_header_id|>", "llama-bpe"),
     (&["llama"], "[TOOL_CALLS]", "tekken"),
 ];

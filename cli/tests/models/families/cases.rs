@@ -9,10 +9,14 @@ pub const ALL: &[&str] = &[
     "llama-yarn",
     "mixtral",
     "qwen2",
+    "qwen2vl",
     "qwen3",
     "qwen3-yarn",
     "qwen3-betas",
     "qwen3moe",
+    "qwen3vl",
+    "qwen3vlmoe",
+    "qwen3next",
     "phi3-short",
     "phi3-long",
     "phi3-window",
@@ -33,7 +37,7 @@ pub const ALL: &[&str] = &[
 const EPSILON: &str = "attention.layer_norm_rms_epsilon";
 
 pub fn tiny(case: &str) -> TinyModel {
-    let shape = shape(case);
+    let shape = shape(ALL.iter().find(|known| **known == case).unwrap());
     // So large that each norm shows whether it has it.
     let tiny = TinyModel::of(&shape).with(EPSILON, 0.02_f32).with("rope.freq_base", 50_000_f32);
     let stretched = |tiny: TinyModel, kind: &str| {
@@ -46,6 +50,8 @@ pub fn tiny(case: &str) -> TinyModel {
         // As in DeepSeek's distillation into Qwen3.
         "qwen3-yarn" => stretched(tiny, "yarn").with("rope.scaling.yarn_attn_factor", 0.878_f32),
         "qwen3-betas" => stretched(tiny, "yarn").with("rope.scaling.yarn_beta_fast", 8_f32),
+        // llama.cpp does not read this family's epsilon.
+        "qwen2vl" => tiny.with(EPSILON, 1e-6_f32),
         "phi3-short" => phi3(tiny, 4096),
         "phi3-long" => phi3(tiny, 32),
         "phi3-window" => {
@@ -56,29 +62,32 @@ pub fn tiny(case: &str) -> TinyModel {
         // Ollama's files leave these two to be assumed.
         "gemma3-27b" => tiny.with(EPSILON, 1e-6_f32).with("rope.freq_base", 1e6_f32).scaled("attn_q_norm", 0.25),
         "qwen35-grouped" => qwen35(tiny, &shape).with("ssm.v_head_reordered", false),
-        "qwen35" | "qwen35moe" => qwen35(tiny, &shape),
+        "qwen35" | "qwen35moe" | "qwen3next" => qwen35(tiny, &shape),
         "gpt-oss-2880" => with_experts_in(tiny, &shape, MXFP4),
         _ if shape.family == "gemma4" => tiny.with("rope.freq_base_swa", 2000_f32).scaled("output_norm", 10.0),
         _ => tiny,
     }
 }
 
-fn shape(case: &str) -> Shape {
+fn shape(case: &'static str) -> Shape {
     let mut shape = Shape::LLAMA_1B;
     (shape.layers, shape.width, shape.hidden, shape.tied) = (2, 96, 160, true);
     (shape.heads, shape.kv_heads, shape.head_size, shape.rope_dimensions) = (6, 2, 32, 32);
     (shape.format, shape.richer_format, shape.window) = (F16, F16, 13);
-    if case.ends_with("moe") || ["mixtral", "gpt-oss"].contains(&case) {
+    if case.ends_with("moe") || ["mixtral", "gpt-oss", "qwen3next"].contains(&case) {
         (shape.experts, shape.used_experts, shape.expert_hidden) = (6, 2, 64);
         shape.tied = case == "gemma4-moe";
     }
-    let families = ["qwen35moe", "qwen35", "qwen3moe", "qwen3", "qwen2", "phi3", "gemma3", "gemma4", "gpt-oss"];
-    shape.family = families.into_iter().find(|family| case.starts_with(family)).unwrap_or("llama");
+    shape.family = match case.split('-').next().unwrap() {
+        "mixtral" => "llama",
+        "gpt" => "gpt-oss",
+        family => family,
+    };
     match shape.family {
-        "qwen2" | "phi3" => shape.width = shape.heads * shape.head_size,
+        "qwen2" | "qwen2vl" | "phi3" => shape.width = shape.heads * shape.head_size,
         "gemma3" => (shape.layers, shape.period) = (7, 6),
         "gemma4" | "gpt-oss" => (shape.layers, shape.period) = (4, 2),
-        "qwen35" | "qwen35moe" => {
+        "qwen35" | "qwen35moe" | "qwen3next" => {
             (shape.layers, shape.period, shape.head_size, shape.rope_dimensions) = (3, 3, 64, 16);
             (shape.delta_key_heads, shape.delta_value_heads, shape.delta_size) = (2, 6, 32);
         }

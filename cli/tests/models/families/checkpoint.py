@@ -8,14 +8,17 @@ import gguf
 import numpy as np
 import torch
 import transformers
+from transformers.modeling_outputs import CausalLMOutput
 
 Config = dict[str, Any]
 Weights = dict[str, np.ndarray]
 
 MODEL_TYPES = {
     "qwen3moe": "qwen3_moe", "gemma3": "gemma3_text", "gemma4": "gemma4_text", "gpt-oss": "gpt_oss",
-    "qwen35": "qwen3_5_text", "qwen35moe": "qwen3_5_moe_text",
+    "qwen35": "qwen3_5_text", "qwen35moe": "qwen3_5_moe_text", "qwen3next": "qwen3_next",
+    "qwen2vl": "qwen2_5_vl_text", "qwen3vl": "qwen3_vl_text", "qwen3vlmoe": "qwen3_vl_moe_text",
 }  # fmt: skip
+HYBRIDS = "qwen35", "qwen35moe", "qwen3next"
 # Those in a layer are relative to it. A name is looked up whole, and then without `.weight` or `.bias`.
 NAMES = {
     "token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head",
@@ -49,6 +52,7 @@ OWN_NAMES = {
     },
     "qwen35": QWEN35,
     "qwen35moe": QWEN35,
+    "qwen3next": QWEN35 | {"ssm_in": "linear_attn.in_proj_qkvz", "ssm_ba": "linear_attn.in_proj_ba"},
     "gpt-oss": {
         "attn_sinks.weight": "self_attn.sinks", "ffn_gate_inp": "mlp.router",
         "ffn_gate_up_exps.bias": "mlp.experts.gate_up_proj_bias", "ffn_down_exps.bias": "mlp.experts.down_proj_bias",
@@ -102,11 +106,13 @@ def config_of(file: File) -> Config:
         config |= {"num_local_experts": count, "intermediate_size": keys["expert_feed_forward_length"]}
     elif count:
         config |= {"num_experts": count, "moe_intermediate_size": keys["expert_feed_forward_length"]}
+    if count and family.startswith("qwen3"):
+        config |= {"norm_topk_prob": True}
 
     if family == "llama" and count:
         config |= {"model_type": "mixtral"}
-    elif family == "qwen3moe":
-        config |= {"norm_topk_prob": True}
+    elif "vl" in family:
+        config["rope_scaling"] = {"type": "default", "mrope_section": keys["rope.dimension_sections"][:3]}
     elif family == "phi3":
         config |= {"partial_rotary_factor": keys["rope.dimension_count"] / head_size, "sliding_window": window}
         config |= {"original_max_position_embeddings": original}
@@ -135,7 +141,7 @@ def config_of(file: File) -> Config:
                 "full_attention": {"rope_type": "proportional", "rope_theta": base, "partial_rotary_factor": rotated},
             },
         }  # fmt: skip
-    elif family.startswith("qwen35"):
+    elif family in HYBRIDS:
         del config["rope_theta"]
         config |= {
             "layer_types": layer_types(layers, keys["full_attention_interval"], "linear_attention"),
@@ -150,6 +156,9 @@ def config_of(file: File) -> Config:
                 "partial_rotary_factor": keys["rope.dimension_count"] / head_size,
             },
         }  # fmt: skip
+        if family == "qwen3next":
+            config |= {name: config["rope_parameters"][name] for name in ("rope_theta", "partial_rotary_factor")}
+            del config["rope_parameters"]
     elif family == "gpt-oss":
         config |= {"sliding_window": window, "experts_per_token": used, "initial_context_length": original}
         config["rope_scaling"]["truncate"] = False
@@ -161,9 +170,10 @@ def alternate(gate: np.ndarray, up: np.ndarray) -> np.ndarray:
     return np.stack([gate, up], 2).reshape(len(gate), -1, *gate.shape[2:])
 
 
-def in_groups(values: np.ndarray, keys: Config, axis: int = 0) -> np.ndarray:
+def in_groups(values: np.ndarray, file: File, axis: int = 0) -> np.ndarray:
     """DeltaNet's value heads, from one for each key head in turn to all of one key head's together."""
-    if not keys.get("ssm.v_head_reordered", True):
+    keys = file.keys
+    if not keys.get("ssm.v_head_reordered", file.family != "qwen3next"):
         return values
     key_heads, values = keys["ssm.group_count"], np.moveaxis(values, axis, 0)
     heads = values.reshape(keys["ssm.time_step_rank"] // key_heads, key_heads, -1)
@@ -178,15 +188,15 @@ def unconverted(file: File, name: str, values: np.ndarray) -> np.ndarray:
         return pairs.swapaxes(1, 2).reshape(values.shape)
     if family == "gpt-oss" and name.endswith("_exps.weight"):
         return values.swapaxes(1, 2)
-    if family in ("gemma3", "qwen35", "qwen35moe") and name.endswith("norm.weight") and name != "ssm_norm.weight":
+    if family in ("gemma3", *HYBRIDS) and name.endswith("norm.weight") and name != "ssm_norm.weight":
         return values - 1
-    if not family.startswith("qwen35"):
+    if family not in HYBRIDS:
         return values
     if name in ("attn_qkv.weight", "ssm_conv1d.weight"):
         start = len(values) - keys["ssm.inner_size"]
-        values = np.concatenate([values[:start], in_groups(values[start:], keys)])
+        values = np.concatenate([values[:start], in_groups(values[start:], file)])
     elif name in ("attn_gate.weight", "ssm_alpha.weight", "ssm_beta.weight", "ssm_dt.bias", "ssm_a", "ssm_out.weight"):
-        values = in_groups(values, keys, axis=int(name == "ssm_out.weight"))
+        values = in_groups(values, file, axis=int(name == "ssm_out.weight"))
     if name == "ssm_a":
         return np.log(-values)
     if name in ("ssm_conv1d.weight", "ffn_gate_inp_shexp.weight"):
@@ -200,6 +210,12 @@ def weights_of(file: File) -> Weights:
         both = tensors.pop(name), tensors.pop(name.replace("gate", "up"))
         fused = alternate(*both) if file.family == "gpt-oss" else np.concatenate(both, 1)
         tensors[name.replace("gate", "gate_up")] = fused
+    for name in [name for name in tensors if name.endswith("attn_gate.weight") and file.family == "qwen3next"]:
+        # Each key head has its query, its key, its values and their gates together.
+        mixed, groups = tensors.pop(name.replace("gate", "qkv")), file.keys["ssm.group_count"]
+        parts = *np.split(mixed, np.array([1, 2]) * groups * file.keys["ssm.state_size"]), tensors.pop(name)
+        fused = np.concatenate([part.reshape(groups, -1, mixed.shape[1]) for part in parts], 1)
+        tensors[name.replace("attn_gate", "ssm_in")] = fused.reshape(-1, mixed.shape[1])
     names, weights = NAMES | OWN_NAMES.get(file.family, {}), {}
     for whole, values in tensors.items():
         name = re.sub(r"^blk\.\d+\.", "", whole)
@@ -209,15 +225,29 @@ def weights_of(file: File) -> Weights:
     return weights
 
 
-def model_of(file: File) -> transformers.PreTrainedModel:
+class TextAlone(torch.nn.Module):
+    """The text model of one that also sees, with its output matrix. transformers has no class for that."""
+
+    def __init__(self, model: transformers.PreTrainedModel) -> None:
+        super().__init__()
+        self.model, self.lm_head = model, torch.nn.Linear(model.config.hidden_size, model.config.vocab_size, bias=False)
+
+    def forward(self, tokens: torch.Tensor) -> CausalLMOutput:
+        return CausalLMOutput(logits=self.lm_head(self.model(tokens).last_hidden_state))
+
+
+def model_of(file: File) -> torch.nn.Module:
     config = transformers.AutoConfig.for_model(**config_of(file))
     plain = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": torch.float32}
-    model = transformers.AutoModelForCausalLM.from_config(config, **plain)
     weights = {name: torch.tensor(values.copy()) for name, values in weights_of(file).items()}
+    if "vl" in file.family:
+        model = TextAlone(transformers.AutoModel.from_config(config, **plain))
+    else:
+        model = transformers.AutoModelForCausalLM.from_config(config, **plain)
     model.load_state_dict({"lm_head.weight": weights["model.embed_tokens.weight"]} | weights)
     return model.eval()
 
 
-def last_logits(model: transformers.PreTrainedModel, tokens: list[int]) -> np.ndarray:
+def last_logits(model: torch.nn.Module, tokens: list[int]) -> np.ndarray:
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0, -1].numpy()

@@ -3,7 +3,7 @@
 
     pip install gguf torch "transformers>=5.5"
     cargo test --test cli families    # writes the models, whether or not it then passes
-    cli/tests/models/families/record_logits.py target/tmp
+    cli/tests/models/families/record_logits.py target/tmp [CASE...]
 """
 
 import json
@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -32,18 +33,26 @@ def llama_cpp(model: Path, scratch: Path) -> tuple[list[int], np.ndarray]:
     return tokens, np.fromfile(scratch / "llamacpp-twin.bin", np.float32)
 
 
+def save(name: str, recorded: dict[str, Any], separators: tuple[str, str]) -> None:
+    """Writes a line for each entry, and keeps those that were not recorded this time."""
+    path = Path(__file__).with_name(name)
+    entries = json.loads(path.read_text()) | recorded
+    lines = [f'"{key}": {json.dumps(value, separators=separators)}' for key, value in entries.items()]
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
 def main() -> None:
-    lines = [f'"prompt": {json.dumps(PROMPT)}']
-    for path in sorted(Path(sys.argv[1]).glob("family-*.gguf")):
+    recorded: dict[str, Any] = {"prompt": PROMPT}
+    paths = [Path(sys.argv[1], f"family-{case}.gguf") for case in sys.argv[2:]]
+    for path in paths or sorted(Path(sys.argv[1]).glob("family-*.gguf")):
         with tempfile.TemporaryDirectory() as scratch:
             tokens, first = llama_cpp(path, Path(scratch))
         second = checkpoint.last_logits(checkpoint.model_of(checkpoint.File(path)), tokens)
         name = path.stem.removeprefix("family-")
         print(f"{name}: the two differ by {np.linalg.norm(first - second) / np.linalg.norm(second):.1e}")
         for reference, logits in ("llama.cpp", first), ("transformers", second):
-            kept = [round(logit, 4) for logit in logits[:KEPT].tolist()]
-            lines.append(f'"{name} in {reference}": {json.dumps(kept, separators=(",", ":"))}')
-    Path(__file__).with_name("logits.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+            recorded[f"{name} in {reference}"] = [round(logit, 4) for logit in logits[:KEPT].tolist()]
+    save("logits.json", recorded, (",", ":"))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ It also runs each blob in onecopy, and fails unless the logits are transformers'
 
     pip install gguf torch "transformers>=5.5"
     cargo test --test cli families    # writes the models, whether or not it then passes
-    cli/tests/models/families/record_ollama.py target/tmp target/debug/onecopy
+    cli/tests/models/families/record_ollama.py target/tmp target/debug/onecopy [CASE...]
 """
 
 import json
@@ -26,16 +26,21 @@ import tokenizers
 
 import checkpoint
 from checkpoint import Config, File, Weights
-from record_logits import PROMPT
+from record_logits import PROMPT, save
 
 VISION = np.ones((32, 32), np.float32)
 GEMMA4 = "Gemma4ForConditionalGeneration", ["model.vision_tower.std_bias", "model.audio_tower.layers.0.norm_out.weight"]
-QWEN35_EXTRAS = ["model.visual.blocks.0.attn.proj.weight", "mtp.fc.weight"]
+QWEN_VISION = ["model.visual.blocks.0.attn.proj.weight"]
+QWEN35_EXTRAS = [*QWEN_VISION, "mtp.fc.weight"]
 # Each model's architecture, and some of the tensors that its published checkpoint has beside those for text.
 CASES: dict[str, tuple[str, list[str]]] = {
     "llama-linear": ("LlamaForCausalLM", []),
     "mixtral": ("MixtralForCausalLM", []),
     "qwen2": ("Qwen2ForCausalLM", []),
+    "qwen2vl": ("Qwen2_5_VLForConditionalGeneration", QWEN_VISION),
+    "qwen3vl": ("Qwen3VLForConditionalGeneration", QWEN_VISION),
+    "qwen3vlmoe": ("Qwen3VLMoeForConditionalGeneration", QWEN_VISION),
+    "qwen3next": ("Qwen3NextForCausalLM", []),
     "phi3-long": ("Phi3ForCausalLM", []),
     "phi3-window": ("Phi3ForCausalLM", []),
     "gemma3": ("Gemma3ForCausalLM", []),
@@ -62,13 +67,12 @@ def with_openais_blocks(file: File, weights: Weights) -> Weights:
     return weights
 
 
-def with_mistrals_experts(weights: Weights) -> Weights:
-    """Mixtral's experts as they are published: each has a gate `w1`, a down matrix `w2` and an up matrix `w3`."""
-    weights = {name.replace("mlp.", "block_sparse_moe."): values for name, values in weights.items()}
+def with_experts_apart(weights: Weights, names: tuple[str, str, str]) -> Weights:
+    """Experts as most are published: each has its own gate, up and down matrix, under these names."""
     for start in [name.removesuffix("down_proj") for name in weights if name.endswith("down_proj")]:
         gate, up = np.split(weights.pop(f"{start}gate_up_proj"), 2, axis=1)
-        for number, stack in enumerate([gate, weights.pop(f"{start}down_proj"), up], 1):
-            weights |= {f"{start}{expert}.w{number}.weight": values for expert, values in enumerate(stack)}
+        for name, stack in zip(names, [gate, up, weights.pop(f"{start}down_proj")], strict=True):
+            weights |= {f"{start}{expert}.{name}.weight": values for expert, values in enumerate(stack)}
     return weights
 
 
@@ -77,8 +81,15 @@ def write_checkpoint(file: File, architecture: str, extras: list[str], folder: P
     if file.family == "gpt-oss":
         weights = with_openais_blocks(file, weights)
     if config["model_type"] == "mixtral":
-        weights = with_mistrals_experts(weights)
-    if extras:
+        weights = {name.replace("mlp.", "block_sparse_moe."): values for name, values in weights.items()}
+        weights = with_experts_apart(weights, ("w1", "w3", "w2"))
+    if file.family == "qwen3next":
+        weights = with_experts_apart(weights, ("gate_proj", "up_proj", "down_proj"))
+    if file.family == "qwen3vlmoe":
+        weights |= {name: values.swapaxes(1, 2) for name, values in weights.items() if ".experts." in name}
+    if file.family == "qwen2vl":
+        weights |= {name.removeprefix("model."): VISION for name in extras}
+    elif extras:
         config = {"text_config": config, "vision_config": {}}
         inside = "language_model.model." if file.family == "gemma3" else "model.language_model."
         weights = {re.sub(r"^model\.", inside, name): values for name, values in weights.items()}
@@ -93,6 +104,7 @@ def write_checkpoint(file: File, architecture: str, extras: list[str], folder: P
     vocabulary = {piece: index for index, piece in enumerate(["<pad>", "<s>", "</s>", *pieces, "ox"])}
     tokenizer = {"model": {"type": "BPE", "vocab": vocabulary, "merges": ["o x"]}, "added_tokens": []}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (folder / "preprocessor_config.json").write_text("{}")
     (folder / "Modelfile").write_text("FROM .\n")
 
 
@@ -142,9 +154,10 @@ def error_in_onecopy(onecopy: str, blob: Path, file: File, saved: Path) -> float
 
 
 def main() -> None:
-    lines = []
+    recorded = {}
     with tempfile.TemporaryDirectory() as scratch, ollama(Path(scratch)) as environment:
-        for name, (architecture, extras) in CASES.items():
+        for name in sys.argv[3:] or CASES:
+            architecture, extras = CASES[name]
             file, folder = File(Path(sys.argv[1], f"family-{name}.gguf")), Path(scratch, name)
             folder.mkdir()
             write_checkpoint(file, architecture, extras, folder)
@@ -154,8 +167,8 @@ def main() -> None:
             error = error_in_onecopy(sys.argv[2], blob, file, folder / "logits.bin")
             print(f"{name}: onecopy on Ollama's blob differs from transformers by {error:.1e}")
             assert error < (4e-2 if file.family == "gpt-oss" else 5e-3)
-            lines.append(f'"{name}": {json.dumps(spelling(File(blob), file))}')
-    Path(__file__).with_name("ollama.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+            recorded[name] = spelling(File(blob), file)
+    save("ollama.json", recorded, (", ", ": "))
 
 
 if __name__ == "__main__":
