@@ -72,6 +72,12 @@ pub enum Error {
     GoTemplate(String),
     #[error("the chat template refuses this conversation: {0}")]
     TemplateRefused(String),
+    #[error("the image cannot be read: {0}")]
+    Image(String),
+    #[error("the prompt has {0} images, and the most is {most}", most = crate::Image::MAX_IN_A_PROMPT)]
+    TooManyImages(usize),
+    #[error("the model cannot look at images: {0}")]
+    NoVision(String),
 }
 
 impl Error {

@@ -50,6 +50,8 @@ pub struct HeadInputs {
     pub value_norm: Option<Float>,
     /// How many of a head's dimensions rotate, a multiple of 8.
     pub rope_dimensions: u32,
+    /// How many axes RoPE has: 1, or 3 if it also goes by rows and columns.
+    pub rope_axes: u32,
     /// The factor that multiplies the rotated dimensions.
     pub rope_magnitude: Float,
     /// Whether RoPE pairs dimension `i` with `i + rope_dimensions / 2`, and not with its neighbour.

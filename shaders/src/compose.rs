@@ -40,6 +40,7 @@ const FILES: &[(&str, &str)] = files![
     "common/register_tiles.wgsl",
     "common/rope.wgsl",
     "common/rotated_queries.wgsl",
+    "common/rotation.wgsl",
     "common/round_block.wgsl",
     "common/rounded.wgsl",
     "common/rounds.wgsl",

@@ -54,6 +54,9 @@ pub enum Epilogue {
     Gated(Activation),
     /// The output is the product's GELU.
     Gelu,
+    /// The same in GELU's tanh form.
+    #[serde(rename = "tanh_gelu")]
+    TanhGelu,
     /// The output is `cap * tanh(product / cap)`.
     Softcap(Float),
 }

@@ -31,6 +31,8 @@ pub struct Columns {
 pub struct Rowwise {
     /// The columns in a row of the result, a multiple of 4.
     pub width: u32,
+    /// Where the result goes in the output, at a multiple of 4.
+    pub to: Columns,
     /// How many buffers it uses, up to [`Self::MAX_BUFFERS`]. The first is the output.
     pub buffers: u32,
     /// Each term refers only to earlier ones, and the last is the result.
@@ -45,7 +47,7 @@ impl Rowwise {
         let inputs = (1..self.buffers).map(|index| context! { index, binding => index + 1 });
         let terms = self.terms.iter().enumerate().map(|(index, term)| context! { index, ..value(term) });
         let (inputs, terms) = (inputs.collect::<Value>(), terms.collect::<Value>());
-        context! { inputs, terms, width => self.width, result => self.terms.len() - 1 }
+        context! { inputs, terms, to => value(self.to), width => self.width, result => self.terms.len() - 1 }
     }
 }
 
@@ -94,5 +96,10 @@ pub enum Term {
     Scaled {
         of: u32,
         factor_at: u32,
+    },
+    Clamped {
+        of: u32,
+        least_at: u32,
+        most_at: u32,
     },
 }

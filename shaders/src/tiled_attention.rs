@@ -77,7 +77,6 @@ impl TiledAttention {
             threads,
             queries,
             positions,
-            ahead => heads.ahead(),
             lane_segments => (queries * positions / 16).div_ceil(threads),
             scale => value(Float::from(f32::from(self.scale) * std::f32::consts::LOG2_E)),
             ..minijinja::value::merge_maps([own, self.rotation().constants()])

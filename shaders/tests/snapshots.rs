@@ -110,6 +110,7 @@ fn attention() {
         key_norm: None,
         value_norm: None,
         rope_dimensions: 128,
+        rope_axes: 1,
         rope_magnitude: 1.0.into(),
         half_split: false,
         sinks_at: None,

@@ -208,7 +208,9 @@ fn prepare() {
 fn experts_and_every_epilogue() {
     use Activation::*;
     let gated = [Gelu, Sigmoid, ClampedSilu].map(|activation| (Epilogue::Gated(activation), 2));
-    for (epilogue, matrices) in gated.into_iter().chain([(Epilogue::Softcap(30.0.into()), 1), (Epilogue::Gelu, 1)]) {
+    for (epilogue, matrices) in
+        gated.into_iter().chain([(Epilogue::Softcap(30.0.into()), 1), (Epilogue::Gelu, 1), (Epilogue::TanhGelu, 1)])
+    {
         let matrices = vec![matrix(Decoder::named("q4_k").unwrap(), Some(64)); matrices];
         let parts = vec![Part { matrices, rows: 96, output_column: 0 }];
         let experts = Some(ExpertStack { first: 4, count: 6, choices_per_input: 3 });
@@ -264,6 +266,7 @@ fn attention() {
                 key_norm: norm,
                 value_norm: norm.map(|norm| norm.epsilon),
                 rope_dimensions,
+                rope_axes: if q8_0 { 3 } else { 1 },
                 rope_magnitude: 1.25.into(),
                 half_split,
                 sinks_at: rich.then_some(64),
@@ -330,8 +333,14 @@ fn rowwise() {
         Term::Gated { gate: 1, up: 3, activation: Activation::Sigmoid },
         Term::Sum { left: 0, right: 4 },
         Term::Scaled { of: 5, factor_at: 32 },
+        Term::Clamped { of: 6, least_at: 48, most_at: 64 },
     ];
-    check(Kernel::Rowwise(Rowwise { width: 96, buffers: Rowwise::MAX_BUFFERS as u32, terms }));
+    check(Kernel::Rowwise(Rowwise {
+        width: 96,
+        to: Columns { width: 128, column: 32 },
+        buffers: Rowwise::MAX_BUFFERS as u32,
+        terms,
+    }));
 }
 
 #[test]

@@ -102,6 +102,13 @@ pub fn gelu(backend: Backend, input: &[f32], output: &mut [f32]) {
     });
 }
 
+pub fn tanh_gelu(backend: Backend, input: &[f32], output: &mut [f32]) {
+    output.par_chunks_mut(PARALLEL_GRAIN).zip(input.par_chunks(PARALLEL_GRAIN)).for_each(|(output, input)| {
+        output.fill(1.0);
+        gate_in_place(backend, Activation::Gelu, input, output);
+    });
+}
+
 /// `gate` has as many numbers as `up`, or one for each of its rows.
 pub fn gated_activation(backend: Backend, activation: Activation, gate: &[f32], up: &[f32], output: &mut [f32]) {
     if gate.len() == up.len() {
@@ -206,10 +213,10 @@ pub fn add(left: &[f32], right: &[f32], output: &mut [f32]) {
         });
 }
 
-pub fn scale(input: &[f32], factor: f32, output: &mut [f32]) {
+pub fn map(input: &[f32], output: &mut [f32], each: impl Fn(f32) -> f32 + Sync) {
     output.par_chunks_mut(PARALLEL_GRAIN).zip(input.par_chunks(PARALLEL_GRAIN)).for_each(|(output, input)| {
         for (output, input) in output.iter_mut().zip(input) {
-            *output = input * factor;
+            *output = each(*input);
         }
     });
 }

@@ -8,7 +8,7 @@ use rand::RngExt;
 use rand_chacha::ChaCha8Rng;
 
 use super::tests::{floats, seeded};
-use crate::program::{DeltaNet, Linear, Matrix, Norm, Selection, TAPS, Vector, WeightReader};
+use crate::program::{DeltaNet, Linear, Matrix, Norm, Selection, Spread, TAPS, Vector, WeightReader};
 
 pub struct Fixture {
     pub file: Arc<Gguf>,
@@ -41,7 +41,15 @@ impl Fixture {
     pub fn vector(&mut self, len: usize, [low, high]: [f32; 2]) -> Vector {
         let bytes = (0..len).flat_map(|_| self.random.random_range(low..high).to_le_bytes()).collect();
         let tensor = self.add(&[len as u64], Format::F32, bytes);
-        Vector { tensor, format: Format::F32, selection: Selection::all(len), len, scale: 1.0, offset: 0.0 }
+        Vector {
+            tensor,
+            format: Format::F32,
+            selection: Selection::all(len),
+            spread: Spread::NONE,
+            len,
+            scale: 1.0,
+            offset: 0.0,
+        }
     }
 
     pub fn norm(&mut self, len: usize) -> Norm {
@@ -53,7 +61,7 @@ impl Fixture {
         let mut bytes = vec![0; format.bytes_for(rows * columns)];
         format.fill_random(self.random.random(), 0, (columns as f32).sqrt().recip(), &mut bytes);
         let tensor = self.add(&[columns as u64, rows as u64], format, bytes);
-        Matrix { tensor, further: [].into(), format, selection: Selection::all(rows), rows, columns }
+        Matrix { tensor, further: [].into(), format, selection: Selection::all(rows), rows, columns, rearranged: None }
     }
 
     pub fn linear(&mut self, format: Format, shape: [usize; 2], biased: bool) -> Linear {

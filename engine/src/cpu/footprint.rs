@@ -86,6 +86,7 @@ fn vectors(op: &Op) -> Vec<&Vector> {
             [&experts.gate.bias, &experts.up.bias, &experts.down.bias, &experts.scales].into_iter().flatten().collect()
         }
         Op::Scale { factor, .. } => vec![factor],
+        Op::Clamp { limits, .. } => limits.iter().collect(),
         Op::Embed { .. }
         | Op::Lookup { .. }
         | Op::GatedActivation { .. }

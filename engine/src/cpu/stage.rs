@@ -42,6 +42,7 @@ pub struct LoadedStage {
 pub(super) enum Weights {
     None,
     Factor(f32),
+    Limits([f32; 2]),
     Norm(LoadedNorm),
     /// A norm and its bias.
     LayerNorm(LoadedNorm, Vec<f32>),
@@ -57,6 +58,7 @@ impl Weights {
         let file = reader.file;
         Ok(match op {
             Op::Scale { factor, .. } => Self::Factor(factor.read(file)?[0]),
+            Op::Clamp { limits, .. } => Self::Limits([limits[0].read(file)?[0], limits[1].read(file)?[0]]),
             Op::RmsNorm { norm, .. } => Self::Norm(LoadedNorm::load(norm, file)?),
             Op::LayerNorm { norm, .. } => Self::LayerNorm(LoadedNorm::load(&norm.norm, file)?, norm.bias.read(file)?),
             Op::Matmul { linear, .. } => Self::Linear(LoadedLinear::load(linear, reader)?.into()),
@@ -173,6 +175,7 @@ impl LoadedStage {
                             position,
                             lead: sequence.lead(),
                             is_long,
+                            sight: &sequence.sight,
                             table,
                             query,
                             appended,
@@ -196,9 +199,15 @@ impl LoadedStage {
                 (&Op::GatedActivation { gate, up, activation }, _) => {
                     elementwise::gated_activation(backend, activation, read(gate), read(up), output);
                 }
-                (&Op::Gelu { input }, _) => elementwise::gelu(backend, read(input), output),
+                (&Op::Gelu { input, is_tanh_form: false }, _) => elementwise::gelu(backend, read(input), output),
+                (&Op::Gelu { input, .. }, _) => elementwise::tanh_gelu(backend, read(input), output),
+                (&Op::Clamp { input, .. }, &Weights::Limits([least, most])) => {
+                    elementwise::map(read(input), output, |value| value.max(least).min(most));
+                }
                 (&Op::Add { left, right }, _) => elementwise::add(read(left), read(right), output),
-                (&Op::Scale { input, .. }, &Weights::Factor(factor)) => elementwise::scale(read(input), factor, output),
+                (&Op::Scale { input, .. }, &Weights::Factor(factor)) => {
+                    elementwise::map(read(input), output, |value| value * factor)
+                }
                 (&Op::Softcap { input, cap }, _) => elementwise::softcap(backend, read(input), cap, output),
                 _ => unreachable!("an op is loaded with its own kind of weights"),
             }

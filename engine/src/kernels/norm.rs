@@ -36,7 +36,7 @@ impl Kernels {
         let shards = Shards(std::slice::from_ref(gain));
         let norm = Norm { gain: shards.vector(0), epsilon };
         let terms = vec![Term::Row(Place::whole(INPUT, width)), Term::Norm(0, norm)];
-        let op = FusedOp::Formula(Formula { terms, width, output: OUTPUT });
+        let op = FusedOp::Formula(Formula { terms, width, output: Place::whole(OUTPUT, width) });
         Operation::new(self, op, Outline::new(width, width), &shards).map(RmsNorm)
     }
 }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use onecopy_loader::gguf::{Metadata, Tensor, Writer};
 
 use crate::gpu::execute::interleave::Source;
-use crate::program::{MAX_DIMENSION, Matrix, Selection, Vector, WIDTH_MULTIPLE, has_shape};
+use crate::program::{MAX_DIMENSION, Matrix, Selection, Spread, Vector, WIDTH_MULTIPLE, has_shape};
 use crate::{Error, Format, Gguf, Header, Result};
 
 /// A matrix in one of GGUF's formats, borrowed until a kernel has been made from it.
@@ -87,7 +87,7 @@ fn check_shape(format: Format, rows: usize, columns: usize) -> Result<()> {
 }
 
 fn whole(tensor: Tensor, format: Format, rows: usize, columns: usize) -> Matrix {
-    Matrix { further: [].into(), tensor, format, selection: Selection::all(rows), rows, columns }
+    Matrix { further: [].into(), tensor, format, selection: Selection::all(rows), rows, columns, rearranged: None }
 }
 
 /// What a header would say of a matrix that is in no file.
@@ -111,7 +111,15 @@ impl Shards<'_> {
     /// The matrix at index `shard`, which has one row, as a vector.
     pub fn vector(&self, shard: usize) -> Vector {
         let Matrix { tensor, format, columns, .. } = self.matrix(shard);
-        Vector { tensor, format, selection: Selection::all(columns), len: columns, scale: 1.0, offset: 0.0 }
+        Vector {
+            tensor,
+            format,
+            selection: Selection::all(columns),
+            spread: Spread::NONE,
+            len: columns,
+            scale: 1.0,
+            offset: 0.0,
+        }
     }
 
     fn read(&self, shard: usize, rows: Range<usize>, into: &mut Vec<u8>) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Keeping, PAGE, Pooling};
+use super::{FIRST_VIEW_TOKEN, Keeping, PAGE, Pooling, Sight, Spot};
 use crate::sample::{Draw, Logprobs};
 
 /// The tokens in one tile of a GPU's mat-vec kernels, in which a lane keeps each token's sums in registers. A longer
@@ -49,6 +49,7 @@ pub struct Sequence {
     pub position: usize,
     /// Whether RoPE takes its factors for a long text.
     pub is_long: bool,
+    pub sight: Sight,
     pub pages: Pages,
     pub wanted: Wanted,
 }
@@ -186,13 +187,13 @@ impl Batch {
         })
     }
 
-    /// Each row's token, with 0 in place of one that is yet to be sampled.
+    /// Each row's token, with 0 in place of a view's, and of one that is yet to be sampled.
     pub fn tokens(&self) -> Vec<u32> {
         let each = self.sequences.iter().map(|sequence| match &sequence.input {
             Input::Tokens(tokens) | Input::Paired { tokens, .. } => &tokens[..],
             Input::Sampled(_) => &[0],
         });
-        each.flatten().copied().collect()
+        each.flatten().map(|&token| if token < FIRST_VIEW_TOKEN { token } else { 0 }).collect()
     }
 
     /// The rows that go through the output stage: all that are sampled, and then those whose logits are wanted.
@@ -249,7 +250,14 @@ impl Sequence {
             }
         }
         let input = Input::Tokens(vec![0; positions.len()]);
-        Self { input, position: positions.start, is_long: false, pages, wanted: Wanted::Nothing }
+        Self {
+            input,
+            position: positions.start,
+            is_long: false,
+            sight: Sight::default(),
+            pages,
+            wanted: Wanted::Nothing,
+        }
     }
 
     pub fn tokens(&self) -> usize {
@@ -263,6 +271,11 @@ impl Sequence {
     /// How far its tokens are ahead of the last key that each sees. RoPE and a sliding window go by the token.
     pub fn lead(&self) -> usize {
         usize::from(matches!(self.input, Input::Paired { appends: false, .. }))
+    }
+
+    /// Where RoPE puts its token at `position`.
+    pub fn spot(&self, position: usize) -> Spot {
+        self.sight.spot(position + self.lead())
     }
 }
 

@@ -5,7 +5,7 @@ use onecopy_loader::quant::Format;
 
 use super::{
     Contents, Encoder, Head, LayerNorm, MAX_ENCODED, MAX_TABLES, Matrix, Norm, Pooling, Program, Readout, Role,
-    Selection, Stage, Table, Vector, WIDTH_MULTIPLE,
+    Selection, Spread, Stage, Table, Vector, WIDTH_MULTIPLE,
 };
 use crate::{Error, Result};
 
@@ -159,7 +159,7 @@ impl<'a> Builder<'a> {
         }
         let (tensor, further) =
             (self.file.located(tensor), further.iter().map(|each| self.file.located(each)).collect());
-        Ok(Matrix { tensor, further, format, selection: Selection::all(rows), rows, columns })
+        Ok(Matrix { tensor, further, format, selection: Selection::all(rows), rows, columns, rearranged: None })
     }
 
     /// All the numbers of tensor `name`, whose shape is `dims`, innermost first.
@@ -172,7 +172,7 @@ impl<'a> Builder<'a> {
         }
         let (tensor, offset) =
             (self.file.located(tensor), if name.ends_with("norm.weight") { self.file.gain_offset } else { 0.0 });
-        Ok(Vector { tensor, format, selection: Selection::all(len), len, scale: 1.0, offset })
+        Ok(Vector { tensor, format, selection: Selection::all(len), spread: Spread::NONE, len, scale: 1.0, offset })
     }
 
     pub fn optional_vector(&mut self, name: &str, dims: &[usize]) -> Result<Option<Vector>> {

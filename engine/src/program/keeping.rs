@@ -95,6 +95,7 @@ impl Op {
             | Self::LayerNorm { .. }
             | Self::Matmul { .. }
             | Self::Gelu { .. }
+            | Self::Clamp { .. }
             | Self::Experts { .. }
             | Self::GatedActivation { .. }
             | Self::Add { .. }

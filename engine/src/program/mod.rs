@@ -10,8 +10,10 @@ mod keeping;
 mod op;
 mod pooling;
 mod reader;
+mod rearranged;
 mod rope;
 mod stage_builder;
+mod view;
 mod weights;
 
 pub use batch::{
@@ -30,8 +32,10 @@ pub use op::{
 };
 pub use pooling::{EmbeddingSum, Pooling, Readout};
 pub use reader::WeightReader;
-pub use rope::{Rope, RopeLayout, Yarn};
+pub use rearranged::{Rearranged, Spread};
+pub use rope::{Axes, Rope, RopeLayout, Yarn};
 pub use stage_builder::{Fusion, StageBuilder};
+pub use view::{FIRST_VIEW_TOKEN, Features, Grid, Mutual, Sight, Spot, View};
 pub use weights::{LayerNorm, Linear, Matrix, Norm, Selection, Table, Vector, spanning};
 
 /// Every row of a matrix is a multiple of this long, so that kernels need no ragged edge along a row.

@@ -62,9 +62,15 @@ pub enum Op {
         up: Value,
         activation: Activation,
     },
-    /// `input Φ(input)`, where Φ is the normal distribution's. This is GELU itself, and not its tanh form.
+    /// `input Φ(input)`, where Φ is the normal distribution's. The tanh form is that of [`Activation::Gelu`].
     Gelu {
         input: Value,
+        is_tanh_form: bool,
+    },
+    /// `input`, kept from `limits[0][0]` to `limits[1][0]`.
+    Clamp {
+        input: Value,
+        limits: Box<[Vector; 2]>,
     },
     /// `left + right`
     Add {
@@ -205,7 +211,8 @@ impl Op {
             Self::RmsNorm { input, .. }
             | Self::LayerNorm { input, .. }
             | Self::Matmul { input, .. }
-            | Self::Gelu { input }
+            | Self::Gelu { input, .. }
+            | Self::Clamp { input, .. }
             | Self::Scale { input, .. }
             | Self::Softcap { input, .. } => vec![input],
             Self::Attention { query, keys: Keys::Own { key, value }, gate, .. } => {

@@ -12,6 +12,7 @@ pub struct Rope {
     /// How many of a head's first dimensions rotate; the rest pass through.
     pub dimensions: usize,
     pub base: f32,
+    pub axes: Axes,
     /// Divides every frequency, or with `yarn` only the slow ones.
     pub stretch: f32,
     pub yarn: Option<Yarn>,
@@ -30,6 +31,41 @@ pub enum RopeLayout {
     HalfSplit,
 }
 
+/// Which pairs turn with a token's time, with its row and with its column. For text the three are the same.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Axes {
+    Time,
+    /// The pairs go by time, row and column in turn, until this many have gone by each of the last two.
+    Interleaved {
+        rows: usize,
+        columns: usize,
+    },
+    /// Half of the pairs go by the row and half by the column, with the same frequencies.
+    Halves {
+        is_row_first: bool,
+    },
+}
+
+impl Axes {
+    pub fn count(self) -> usize {
+        if self == Self::Time { 1 } else { 3 }
+    }
+
+    /// The axis of one of `pairs`, and the exponent of the base that divides its frequency.
+    fn of_pair(self, pair: usize, pairs: usize) -> (usize, f64) {
+        let (axis, index, count) = match self {
+            Self::Time => (0, pair, pairs),
+            Self::Interleaved { rows, columns } => {
+                (if pair / 3 < [0, rows, columns][pair % 3] { pair % 3 } else { 0 }, pair, pairs)
+            }
+            Self::Halves { is_row_first } => {
+                (if (pair < pairs / 2) == is_row_first { 1 } else { 2 }, pair % (pairs / 2), pairs / 2)
+            }
+        };
+        (axis, index as f64 / count as f64)
+    }
+}
+
 /// A pair that turns `fast` times or more in the `original` context is not stretched, one that turns `slow` times or
 /// fewer is stretched fully, and those between are blended.
 #[derive(Debug, Clone, Copy)]
@@ -44,7 +80,8 @@ pub struct Yarn {
 impl Rope {
     /// RoPE with nothing scaled.
     pub fn plain(layout: RopeLayout, dimensions: usize, base: f32) -> Self {
-        Self { layout, dimensions, base, stretch: 1.0, yarn: None, magnitude: 1.0, factors: None, long_factors: None }
+        let (axes, yarn, factors, long_factors) = (Axes::Time, None, None, None);
+        Self { layout, dimensions, base, axes, stretch: 1.0, yarn, magnitude: 1.0, factors, long_factors }
     }
 
     /// The context that YaRN stretches the original one to.
@@ -52,7 +89,8 @@ impl Rope {
         self.yarn.map(|yarn| (yarn.original as f64 * f64::from(self.stretch)) as usize)
     }
 
-    /// Each pair's angle for one position, in radians. A text that `is_long` has the long factors.
+    /// The angle for one position in radians, as `[axes, pairs]`, with 0 where a pair goes by another axis. A text that
+    /// `is_long` has the long factors.
     pub fn frequencies(&self, file: &Gguf, is_long: bool) -> Result<Vec<f64>> {
         self.frequencies_from(|factors| factors.read(file), is_long)
     }
@@ -62,12 +100,12 @@ impl Rope {
         let pairs = self.dimensions / 2;
         let long = self.long_factors.as_ref().filter(|_| is_long).map(|(_, factors)| factors);
         let factors = long.or(self.factors.as_ref()).map_or_else(|| Ok(vec![1.0; pairs]), read)?;
-        let frequency = |(pair, factor): (usize, f32)| {
-            let natural = f64::from(self.base).powf(-(pair as f64) / pairs as f64) / f64::from(factor);
-            let stretched = self.stretched_share(pair);
-            natural * (1.0 - stretched + stretched / f64::from(self.stretch))
-        };
-        let frequencies: Vec<_> = factors.into_iter().enumerate().map(frequency).collect();
+        let mut frequencies = vec![0.0; self.axes.count() * pairs];
+        for (pair, factor) in factors.into_iter().enumerate() {
+            let ((axis, exponent), stretched) = (self.axes.of_pair(pair, pairs), self.stretched_share(pair));
+            let natural = f64::from(self.base).powf(-exponent) / f64::from(factor);
+            frequencies[axis * pairs + pair] = natural * (1.0 - stretched + stretched / f64::from(self.stretch));
+        }
         if !frequencies.iter().all(|frequency| frequency.is_finite()) {
             return Err(Error::InvalidModel("its RoPE frequencies are not finite".into()));
         }

@@ -214,7 +214,16 @@ impl StageBuilder<'_, '_> {
     }
 
     pub fn gelu(&mut self, input: Value) -> Value {
-        self.push(Op::Gelu { input }, self.width(input))
+        self.push(Op::Gelu { input, is_tanh_form: false }, self.width(input))
+    }
+
+    pub fn tanh_gelu(&mut self, input: Value) -> Value {
+        self.push(Op::Gelu { input, is_tanh_form: true }, self.width(input))
+    }
+
+    pub fn clamp(&mut self, input: Value, limits: [Vector; 2]) -> Value {
+        assert!(limits.iter().all(|limit| limit.len == 1));
+        self.push(Op::Clamp { input, limits: limits.into() }, self.width(input))
     }
 
     pub fn add(&mut self, left: Value, right: Value) -> Value {

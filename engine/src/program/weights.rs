@@ -4,6 +4,7 @@ use std::sync::Arc;
 use onecopy_loader::gguf::{Gguf, Tensor};
 use onecopy_loader::quant::Format;
 
+use super::{Rearranged, Spread};
 use crate::Result;
 
 /// Some of a tensor's rows: `run` from `first` on, and again every `stride`. Files fuse matrices in all these ways.
@@ -49,6 +50,8 @@ pub struct Matrix {
     pub selection: Selection,
     pub rows: usize,
     pub columns: usize,
+    /// If it has this, the other fields describe it as it is held, and not as the file has it.
+    pub rearranged: Option<Arc<Rearranged>>,
 }
 
 impl Matrix {
@@ -69,6 +72,9 @@ impl Matrix {
 
     /// Replaces the contents of `into` with these rows as the file has them.
     pub fn read_rows(&self, file: &Gguf, rows: Range<usize>, into: &mut Vec<u8>) -> Result<()> {
+        if let Some(rearranged) = &self.rearranged {
+            return rearranged.read_rows(self, file, rows).map(|bytes| *into = bytes);
+        }
         into.resize(rows.len() * self.row_bytes(), 0);
         let mut rest = &mut into[..];
         self.parts(rows).try_for_each(|(tensor, bytes)| {
@@ -79,6 +85,9 @@ impl Matrix {
 
     /// The bytes of its file from the first of these rows to the last.
     pub fn bytes_in_file(&self, rows: Range<usize>) -> Range<u64> {
+        if let Some(Rearranged { stored, .. }) = self.rearranged.as_deref() {
+            return stored.bytes_in_file(0..stored.rows);
+        }
         let parts = self.parts(rows).map(|(tensor, bytes)| tensor.offset + bytes.start..tensor.offset + bytes.end);
         parts.reduce(spanning).unwrap_or_default()
     }
@@ -97,7 +106,7 @@ impl Matrix {
     /// Lets the system drop these rows from its file cache.
     pub fn release_rows(&self, file: &Gguf, rows: Range<usize>) {
         let all = self.selection.runs(rows).reduce(|first, last| first.start..last.end);
-        if let Some(all) = all.filter(|_| self.further.is_empty()) {
+        if let Some(all) = all.filter(|_| self.further.is_empty() && self.rearranged.is_none()) {
             file.release(&self.tensor, self.offset_of(all.start)..self.offset_of(all.end));
         }
     }
@@ -118,6 +127,8 @@ pub struct Vector {
     pub tensor: Tensor,
     pub format: Format,
     pub selection: Selection,
+    /// How what is selected becomes its `len` numbers.
+    pub spread: Spread,
     pub len: usize,
     /// Multiplies the file's values, to which `offset` is then added.
     pub scale: f32,
@@ -130,11 +141,14 @@ impl Vector {
     }
 
     pub fn read(&self, file: &Gguf) -> Result<Vec<f32>> {
-        let mut values = vec![0.0; self.selection.end(self.len).next_multiple_of(self.format.block_weights())];
+        let stored = self.spread.stored_len(self.len);
+        let mut values = vec![0.0; self.selection.end(stored).next_multiple_of(self.format.block_weights())];
         let mut bytes = vec![0; self.format.bytes_for(values.len())];
         file.read(&self.tensor, 0, &mut bytes)?;
         self.format.decode(&bytes, &mut values);
-        Ok(self.selection.runs(0..self.len).flatten().map(|at| values[at] * self.scale + self.offset).collect())
+        let values = Vec::from_iter(self.selection.runs(0..stored).flatten().map(|at| values[at]));
+        let value = |at| self.spread.source(at).map_or(0.0, |at| values[at] * self.scale + self.offset);
+        Ok((0..self.len).map(value).collect())
     }
 }
 
@@ -148,6 +162,7 @@ pub struct Linear {
 impl Linear {
     /// Some of its rows, which must lie together in the tensor.
     pub fn select(&self, selection: Selection) -> Self {
+        assert!(self.matrix.rearranged.is_none(), "rows are selected before they are rearranged");
         let rows = selection.count(self.matrix.rows);
         let within = |outer: Selection| {
             assert_eq!(outer.run, self.matrix.rows);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::hidden::LastHidden;
 use super::table::{Entry, Table};
 use super::{Obstacle, PageMemory, Pools, Reservation};
-use crate::program::{Input, Keeping, MAX_GUESS, Pages, Sequence, Wanted};
+use crate::program::{Input, Keeping, MAX_GUESS, Pages, Sequence, Sight, Wanted};
 
 /// A clone is a fork. It shares every page, and either of the two copies a page before writing to it.
 #[derive(Clone)]
@@ -161,7 +161,7 @@ impl SequenceState {
     pub fn describe(&self, input: Input, wanted: Wanted) -> Sequence {
         let (OpenStep { tokens, is_guess, .. }, mut pages) = (self.open.expect("a step is open"), Pages::default());
         self.tables.iter().for_each(|table| table.describe(self.next_positions(tokens), is_guess, &mut pages));
-        Sequence { input, position: self.cached, is_long: self.is_long, pages, wanted }
+        Sequence { input, position: self.cached, is_long: self.is_long, sight: Sight::default(), pages, wanted }
     }
 
     /// Whether some of a guess has been committed, and no step has been prepared since.
@@ -173,7 +173,7 @@ impl SequenceState {
     pub fn describe_for_head(&self, position: usize, input: Input, wanted: Wanted) -> Sequence {
         let tables = self.tables.iter().filter(|table| table.keeping != Keeping::Recurrent);
         let pages = Pages { tables: tables.map(|table| table.page_table(position)).collect(), recurrence: None };
-        Sequence { input, position, is_long: self.is_long, pages, wanted }
+        Sequence { input, position, is_long: self.is_long, sight: Sight::default(), pages, wanted }
     }
 
     /// Takes the next tokens of the step that was last prepared, and has been submitted, as `accepted`. A guess can be

@@ -4,6 +4,8 @@ use std::time::SystemTime;
 
 use serde_json::{Map, Value, json};
 
+use crate::Image;
+
 /// What most models write around their reasoning.
 pub const OPEN_TAG: &str = "<think>";
 pub const CLOSE_TAG: &str = "</think>";
@@ -53,6 +55,8 @@ pub struct Message {
     pub role: Role,
     /// The message's text.
     pub content: String,
+    /// Its pictures, for a model that sees. They come before the text, unless [placed in it](Image::at).
+    pub images: Vec<Image>,
     /// What an assistant thought before it answered. Most templates leave it out of earlier turns.
     pub reasoning: String,
     /// The calls that an assistant made.
@@ -69,6 +73,7 @@ impl Message {
         Self {
             role,
             content: content.into(),
+            images: Vec::new(),
             reasoning: String::new(),
             tool_calls: Vec::new(),
             tool_call_id: None,
@@ -89,6 +94,15 @@ impl Message {
     /// What the model said.
     pub fn assistant(content: impl Into<String>) -> Self {
         Self::new(Role::Assistant, content)
+    }
+
+    /// Adds a `separator`, and then the text and the images of `other`.
+    #[doc(hidden)]
+    pub fn append(&mut self, separator: &str, other: &Self) {
+        self.content.push_str(separator);
+        let start = self.content.len();
+        self.images.extend(other.images.iter().map(|image| image.clone().at(start.saturating_add(image.offset()))));
+        self.content.push_str(&other.content);
     }
 
     /// If its content opens with reasoning in tags: that reasoning, and the answer unless the tag is still open.

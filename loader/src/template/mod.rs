@@ -160,7 +160,7 @@ impl ChatTemplate {
     }
 
     /// The prompt for the assistant's next turn, as text. To tokenize it use [`Self::encode`], which alone can tell
-    /// the template's control tokens from a message's.
+    /// the template's control tokens from a message's, and has the images.
     pub fn render(&self, messages: &[Message]) -> Result<String> {
         self.render_with(messages, &ChatOptions::default())
     }
@@ -174,7 +174,7 @@ impl ChatTemplate {
     /// The prompt for the assistant's next turn, as tokens.
     ///
     /// The template's control spellings become tokens and the messages' stay text. BOS is added if the file asks for
-    /// it and the template did not write it.
+    /// it and the template did not write it. Images need the tokenizer of a loaded model that sees.
     pub fn encode(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<Vec<TokenId>> {
         self.encode_with(tokenizer, messages, &ChatOptions::default())
     }
@@ -188,7 +188,7 @@ impl ChatTemplate {
         options: &ChatOptions,
     ) -> Result<Vec<TokenId>> {
         let (text, trust) = self.render_marked(tokenizer, messages, options)?;
-        Ok(tokenizer.encode_prompt(&text, &trust))
+        shield::encode(tokenizer, &text, trust, messages)
     }
 
     /// The prompt with the [marks](shield) that tell control tokens from text.

@@ -6,13 +6,15 @@
 //! the middle out of a message: `ChatTemplate::render_marked` tells the two apart.
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 
 use serde_json::{Map, Value};
 
-use super::characters::{BREAK, ESCAPE, ESCAPES, SEAL, is_space};
+use super::characters::{BREAK, ESCAPE, ESCAPES, IMAGE, SEAL, is_space};
 use super::{ChatOptions, Message, Role, ToolCall};
-use crate::TokenId;
+use crate::image::cut_at;
 use crate::tokenizer::{Literals, Marks};
+use crate::{Error, Result, TokenId, Tokenizer};
 
 /// Gives the replacement for a text of the template's own, if it is to have one.
 pub type Rewrite<'a> = dyn Fn(&str) -> Option<String> + 'a;
@@ -26,7 +28,7 @@ pub enum Author {
     Tool,
 }
 
-/// A conversation in which every string has gone through `mark`.
+/// A conversation in which every string has gone through `mark`, and each image has become a numbered place in its text.
 pub fn marked(
     messages: &[Message],
     options: &ChatOptions,
@@ -38,9 +40,18 @@ pub fn marked(
         name: text(&call.name),
         arguments: marked_object(&call.arguments, &text),
     };
+    let mut numbers = 0..;
+    let mut content = |message: &Message| {
+        let author = if message.role == Role::Tool { Author::Tool } else { Author::Speaker };
+        let parts = cut_at(&message.content, &message.images).0;
+        let later = parts[1..].iter().zip(&mut numbers);
+        let later = later.map(|(part, number)| format!("{IMAGE}{number}{BREAK}{}", mark(part, author)));
+        [mark(parts[0], author)].into_iter().chain(later).collect()
+    };
     let message = |message: &Message| Message {
         role: message.role,
-        content: mark(&message.content, if message.role == Role::Tool { Author::Tool } else { Author::Speaker }),
+        content: content(message),
+        images: Vec::new(),
         reasoning: mark(&message.reasoning, Author::Speaker),
         tool_calls: message.tool_calls.iter().map(call).collect(),
         tool_call_id: message.tool_call_id.as_deref().map(text),
@@ -49,6 +60,22 @@ pub fn marked(
     let tools = options.tools.iter().map(|tool| marked_json(tool, &text)).collect();
     let variables = options.variables.iter().map(|(name, value)| (name.clone(), marked_json(value, &text))).collect();
     (messages.iter().map(message).collect(), ChatOptions { tools, variables, ..*options })
+}
+
+/// The tokens of a `prompt` that has been rendered from `messages` after they were [`marked`].
+pub fn encode(tokenizer: &Tokenizer, prompt: &str, trust: Trust, messages: &[Message]) -> Result<Vec<TokenId>> {
+    let all = Vec::from_iter(messages.iter().flat_map(|message| cut_at(&message.content, &message.images).1));
+    let (mut parts, mut numbers) = (Vec::from_iter(prompt.split(IMAGE)), Vec::new());
+    let lost = || Error::TemplateRefused("it leaves out an image".into());
+    for part in &mut parts[1..] {
+        let number;
+        (number, *part) = part.split_once(BREAK).ok_or_else(lost)?;
+        numbers.push(number.parse().ok().filter(|&number| number < all.len()).ok_or_else(lost)?);
+    }
+    if BTreeSet::<&usize>::from_iter(&numbers).len() < all.len() {
+        return Err(lost());
+    }
+    tokenizer.encode_around(&parts, &Vec::from_iter(numbers.iter().map(|&number| all[number])), &trust)
 }
 
 fn marked_json(json: &Value, mark: &dyn Fn(&str) -> String) -> Value {

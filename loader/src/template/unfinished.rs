@@ -54,7 +54,7 @@ impl ChatTemplate {
             Some(answer) => words(reasoning.trim()) + &markup(close) + &words(answer),
             None => words(reasoning.trim_start()),
         };
-        Ok(Unfinished { prompt: tokenizer.encode_prompt(&text, &trust), answer: answer.map(str::to_owned) })
+        Ok(Unfinished { prompt: shield::encode(tokenizer, &text, trust, earlier)?, answer: answer.map(str::to_owned) })
     }
 
     /// Renders the message as a finished turn, and cuts the prompt where its text ends.
@@ -67,12 +67,17 @@ impl ChatTemplate {
     ) -> Result<Unfinished> {
         // No other text has these digits. They also keep the template from trimming a space that ends the message.
         let end = RandomState::new().hash_one(()).to_string();
-        let messages = [earlier, &[Message::assistant(last.content.clone() + &end)]].concat();
+        let messages =
+            [earlier, &[Message { images: last.images.clone(), ..Message::assistant(last.content.clone() + &end) }]]
+                .concat();
         let thinking = options.thinking.or(Some(Thinking::Off));
         let options = ChatOptions { generation_prompt: false, thinking, ..options.clone() };
         let (text, trust) = self.render_marked(tokenizer, &messages, &options)?;
         let left_out = || Error::TemplateRefused("it leaves out the last message, which is to be continued".into());
         let (text, _) = text.rsplit_once(&end).ok_or_else(left_out)?;
-        Ok(Unfinished { prompt: tokenizer.encode_prompt(text, &trust), answer: Some(last.content.clone()) })
+        Ok(Unfinished {
+            prompt: shield::encode(tokenizer, text, trust, &messages)?,
+            answer: Some(last.content.clone()),
+        })
     }
 }

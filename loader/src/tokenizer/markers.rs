@@ -177,6 +177,7 @@ impl Markers {
     /// Whether a token takes the white space after it, as Phi-3's markers do. No GGUF key records this.
     pub fn swallows_space(&self, vocabulary: &Vocabulary, id: TokenId) -> bool {
         self.is_phi3
+            && (id as usize) < vocabulary.len()
             && matches!(vocabulary.kind(id), Kind::Control | Kind::UserDefined | Kind::Tag)
             && !matches!(vocabulary.spelling(id), "<unk>" | "<s>" | "<|endoftext|>")
     }

@@ -5,6 +5,7 @@
 mod bpe;
 mod charsmap;
 mod doubles;
+mod images;
 mod literals;
 mod markers;
 mod merge;
@@ -27,6 +28,7 @@ use unicode_normalization::{UnicodeNormalization, is_nfc};
 use crate::error::printable;
 use crate::gguf::Metadata;
 use crate::{Error, Result};
+pub use images::{ImagePart, ImageSpelling};
 pub(crate) use literals::Literals;
 use markers::Markers;
 use merge::Merger;
@@ -51,7 +53,7 @@ pub type TokenId = u32;
 /// # Ok::<(), onecopy_loader::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Tokenizer(Arc<Tables>);
+pub struct Tokenizer(Arc<Tables>, Option<Arc<dyn ImageSpelling>>);
 
 struct Tables {
     vocabulary: Vocabulary,
@@ -120,19 +122,22 @@ impl Tokenizer {
         if markers.add_bos && markers.bos.is_none() {
             warnings.push("the file asks for a BOS token but names none, so prompts start without one".to_owned());
         }
-        Ok(Self(Arc::new(Tables {
-            pieces: model.pieces(&vocabulary),
-            controls: Literals::new(&vocabulary, &[Kind::Control])?,
-            user_defined: Literals::new(&vocabulary, USER_DEFINED)?,
-            tags: Literals::new(&vocabulary, &[Kind::Tag])?,
-            composes: composes.unwrap_or(usually_composes),
-            stand_in: model.stand_in(&vocabulary, &mut warnings),
-            rerank: pair::Template::new(metadata)?,
-            vocabulary,
-            model,
-            markers,
-            warnings,
-        })))
+        Ok(Self(
+            Arc::new(Tables {
+                pieces: model.pieces(&vocabulary),
+                controls: Literals::new(&vocabulary, &[Kind::Control])?,
+                user_defined: Literals::new(&vocabulary, USER_DEFINED)?,
+                tags: Literals::new(&vocabulary, &[Kind::Tag])?,
+                composes: composes.unwrap_or(usually_composes),
+                stand_in: model.stand_in(&vocabulary, &mut warnings),
+                rerank: pair::Template::new(metadata)?,
+                vocabulary,
+                model,
+                markers,
+                warnings,
+            }),
+            None,
+        ))
     }
 
     /// Succeeds if the file's kind of tokenizer and its splitter are known. The vocabulary is not looked at.
@@ -179,11 +184,19 @@ impl Tokenizer {
 
     /// As [`Self::encode`], for a text with `marks` in it.
     pub(crate) fn encode_prompt(&self, text: &str, marks: &impl Marks) -> Vec<TokenId> {
-        let (mut tokens, mut merger) = (Vec::new(), Merger::default());
+        let mut tokens = Vec::new();
+        self.push_marked(text, marks, &mut Merger::default(), &mut tokens);
+        self.with_bos(tokens)
+    }
+
+    fn push_marked(&self, text: &str, marks: &impl Marks, merger: &mut Merger, tokens: &mut Vec<TokenId>) {
         for (between, control) in self.0.controls.split(text, |rest| marks.is_control(rest)) {
-            self.push_plain(between, marks, &mut merger, &mut tokens);
+            self.push_plain(between, marks, merger, tokens);
             tokens.extend(control);
         }
+    }
+
+    fn with_bos(&self, mut tokens: Vec<TokenId>) -> Vec<TokenId> {
         if let Some(bos) = self.0.markers.bos.filter(|bos| self.0.markers.add_bos && tokens.first() != Some(bos)) {
             tokens.insert(0, bos);
         }

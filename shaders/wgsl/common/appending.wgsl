@@ -26,7 +26,7 @@ fn append(row: u32, position: u32, page: u32, head: u32, piece: u32) {
     var key: array<vec4<f32>, PIECE_QUADS>;
     var value: array<vec4<f32>, PIECE_QUADS>;
     #for i in range(piece_quads)
-    key[{{ i }}] = rotated_key(from_key, piece * PIECE_QUADS + {{ i }}u, position) * key_scale;
+    key[{{ i }}] = rotated_key(from_key, piece * PIECE_QUADS + {{ i }}u) * key_scale;
     value[{{ i }}] = projected[from_value + piece * PIECE_QUADS + {{ i }}u] * value_scale;
     #endfor
     write_piece(sheet_of(page, head), position, piece, key, value);

@@ -1,11 +1,15 @@
 // Attention's work list. An item is some queries of one sequence that share a key-value head (a token's heads, then the
 // next token's), and a range of positions.
 
+#include "common/rotation.wgsl"
+
 struct AttentionItem {
     // The row and the position of the sequence's first token in this step.
     row: u32,
     position: u32,
-    is_long: u32,
+    rotation: Rotation,
+    // How many positions after its own a token sees, which is none but in an encoder or an image.
+    ahead: u32,
     // Queries are numbered token * GROUP + head, from that token on.
     first_query: u32,
     last_query: u32,
@@ -25,8 +29,9 @@ const UNSPLIT = 0xffffffffu;
 @group(0) @binding(2) var<storage, read> work: array<u32>;
 
 fn item_at(index: u32) -> AttentionItem {
-    let at = index * 10u;
-    return AttentionItem({% for word in range(10) %}work[at + {{ word }}u], {% endfor %});
+    let at = index * 13u;
+    let rotation = Rotation(work[at + 2u], work[at + 3u], work[at + 4u]);
+    return AttentionItem(work[at], work[at + 1u], rotation, {% for word in range(5, 13) %}work[at + {{ word }}u], {% endfor %});
 }
 
 fn query_head(kv_head: u32, query: u32) -> u32 {

@@ -14,8 +14,6 @@
 const THREADS = {{ threads }}u;
 const QUERIES = {{ queries }}u;
 const POSITIONS = {{ positions }}u;
-// How many positions after its own a token sees, which is none but in an encoder.
-const AHEAD = {{ ahead }}u;
 // A bundle is four queries, whose scores make one vector. A segment is four positions, or four dimensions of the sums.
 const BUNDLES = QUERIES / 4u;
 const SEGMENTS = POSITIONS / 4u;
@@ -55,13 +53,13 @@ fn queries_of(item: AttentionItem, bundle: u32) -> vec4<u32> {
 
 // Whether every query of the item sees every position of a tile.
 fn sees_all(item: AttentionItem, tile: u32) -> bool {
-    let is_within = tile + POSITIONS <= min(item.position + item.first_query / GROUP + AHEAD + 1u, item.end);
+    let is_within = tile + POSITIONS <= min(item.position + item.first_query / GROUP + item.ahead + 1u, item.end);
     return is_within{% if window %} && tile + {{ window }}u > item.position + item.last_query / GROUP{% endif %};
 }
 
 fn sees(item: AttentionItem, bundle: u32, position: u32) -> vec4<bool> {
     let own = item.position + queries_of(item, bundle) / GROUP;
-    let is_within = vec4(position) <= min(own + AHEAD, vec4(item.end - 1u));
+    let is_within = vec4(position) <= min(own + item.ahead, vec4(item.end - 1u));
     return is_within{% if window %} & (vec4(position + {{ window }}u) > own){% endif %};
 }
 

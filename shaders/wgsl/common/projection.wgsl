@@ -68,6 +68,8 @@ fn finish_{{ part.index }}(token: u32, row: u32, addend: f32, products: array<f3
     output[at] = addend + value_0;
     #elif epilogue.kind == "gelu"
     output[at] = gelu(value_0);
+    #elif epilogue.kind == "tanh_gelu"
+    output[at] = gated_gelu(vec4(value_0), vec4(1.0)).x;
     #elif epilogue.kind == "softcap"
     output[at] = softcap(value_0, {{ epilogue.by }});
     #else

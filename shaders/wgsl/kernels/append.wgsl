@@ -7,7 +7,7 @@
 @compute @workgroup_size(64)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(global_invocation_id) id: vec3<u32>) {
     let item = work[group.y];
-    is_long = item.is_long;
+    rotation = item.rotation;
     if id.x < bound.kv_heads * HEAD_PIECES {
         append(item.row, item.position, item.page, id.x / HEAD_PIECES, id.x % HEAD_PIECES);
     }

@@ -92,7 +92,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     let first_query = item.first_query;
     let last_query = item.last_query;
     let end = item.end;
-    is_long = item.is_long;
+    rotation = item.rotation;
 
     #if appends
     // The token's key and value are stored by the one workgroup that reads them, which saves a dispatch.
@@ -103,7 +103,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     #endif
     for (var i = local; i < QUERIES * HEAD_QUADS; i += THREADS) {
         let query = min(first_query + i / HEAD_QUADS, last_query);
-        query_quads[i] = rotated_query(query_at(item, head, query), i % HEAD_QUADS, item.position) * {{ scale }};
+        query_quads[i] = rotated_query(query_at(item, head, query), i % HEAD_QUADS) * {{ scale }};
     }
     #if query_norm
     // The divisor of a query's norm is applied to its scores, so the queries need no second pass.

@@ -19,11 +19,11 @@ var<workgroup> squares: array<f32, GROUP_HEADS * HEAD_QUADS>;
 @compute @workgroup_size(GROUP_HEADS * HEAD_QUADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) local: u32) {
     let item = work[group.y];
-    is_long = item.is_long;
+    rotation = item.rotation;
     let head = group.x * GROUP_HEADS + local / HEAD_QUADS;
     let quad = local % HEAD_QUADS;
     let at = head_at(item.row, {{ query }}u, min(head, HEADS - 1u));
-    var x = rotated_query(at, quad, item.position);
+    var x = rotated_query(at, quad);
     #if query_norm
     squares[local] = dot(projected[at + quad], projected[at + quad]);
     workgroupBarrier();

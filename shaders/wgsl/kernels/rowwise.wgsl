@@ -66,6 +66,9 @@ fn term_{{ term.index }}(token: u32, quad: u32) -> vec4<f32> {
     return term_{{ term.left }}(token, quad) + term_{{ term.right }}(token, quad);
     #elif term.kind == "gated"
     return gated_{{ term.activation }}(term_{{ term.gate }}(token, quad), term_{{ term.up }}(token, quad));
+    #elif term.kind == "clamped"
+    let raised = max(term_{{ term.of }}(token, quad), vec4(vector_value({{ term.least_at }}u, 0u)));
+    return min(raised, vec4(vector_value({{ term.most_at }}u, 0u)));
     #else
     return term_{{ term.of }}(token, quad) * vector_value({{ term.factor_at }}u, 0u);
     #endif
@@ -91,6 +94,6 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     }
     #endfor
     for (var quad = local; quad < QUADS; quad += THREADS) {
-        buffer_0[token * QUADS + quad] = term_{{ result }}(token, quad);
+        buffer_0[(token * {{ to.width }}u + {{ to.column }}u) / 4u + quad] = term_{{ result }}(token, quad);
     }
 }

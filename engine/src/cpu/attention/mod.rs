@@ -24,7 +24,7 @@ use super::simd::{Backend, Simd, dispatch};
 use super::strips::{Strip, for_each_strip};
 use crate::Result;
 use crate::program::{
-    Activation, Attention, Capacity, Keeping, MAX_HEAD_SIZE, Norm, PAGE, PageTable, Vector, scratch_pages,
+    Activation, Attention, Capacity, Keeping, MAX_HEAD_SIZE, Norm, PAGE, PageTable, Sight, Vector, scratch_pages,
 };
 
 /// The bytes in one page of its KV cache.
@@ -67,6 +67,7 @@ pub struct Tokens<'a> {
     pub lead: usize,
     /// Whether RoPE takes its factors for a long text.
     pub is_long: bool,
+    pub sight: &'a Sight,
     pub table: &'a PageTable,
     /// `[tokens, heads, head_size]`, as is `gate`.
     pub query: &'a [f32],
@@ -109,9 +110,9 @@ impl LoadedAttention {
         let Attention { heads, kv_heads, head_size, ref rope, .. } = self.attention;
         let count = output.len() / (heads * head_size);
         let frequencies = &self.frequencies[usize::from(tokens.is_long)];
-        let (rotations, workspace) = workspace.split_at_mut(2 * count * frequencies.len());
+        let (rotations, workspace) = workspace.split_at_mut(count * rope.dimensions);
         let rotations = rotations.as_chunks_mut().0;
-        fill_rotations(frequencies, rope.magnitude, tokens.position + tokens.lead, rotations);
+        fill_rotations(rope, frequencies, tokens.sight, tokens.position + tokens.lead, rotations);
         let step = Step { op: self, tokens, count, rotations, group: heads / kv_heads };
         if let Some(appended) = tokens.appended {
             let positions = tokens.position..tokens.position + count;
@@ -190,7 +191,11 @@ impl Step<'_> {
     #[inline(always)]
     fn seen(&self, token: usize) -> Range<usize> {
         let (Attention { window, is_bidirectional, .. }, end) = (&self.op.attention, self.tokens.position + token + 1);
-        let ahead = if *is_bidirectional { (self.count - token).min(window.unwrap_or(usize::MAX)) - 1 } else { 0 };
+        let ahead = match is_bidirectional {
+            true => (self.count - token).min(window.unwrap_or(usize::MAX)) - 1,
+            false if self.tokens.sight.is_mutual(window.is_some()) => self.count - token - 1,
+            false => 0,
+        };
         window.map_or(0, |window| (end + self.tokens.lead).saturating_sub(window))..end + ahead
     }
 

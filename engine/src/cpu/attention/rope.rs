@@ -1,15 +1,18 @@
 use rayon::prelude::*;
 
-use crate::program::{Rope, RopeLayout};
+use crate::program::{Rope, RopeLayout, Sight};
 
 /// The cosine and sine of one pair's angle at one position, times the magnitude.
 pub type Rotation = [f32; 2];
 
 /// Fills `rotations`, which is `[tokens, pairs]`, for the tokens from `position` on.
-pub fn fill_rotations(frequencies: &[f64], magnitude: f32, position: usize, rotations: &mut [Rotation]) {
-    rotations.par_chunks_mut(frequencies.len().max(1)).enumerate().with_min_len(16).for_each(|(token, rotations)| {
-        for (turn, frequency) in rotations.iter_mut().zip(frequencies) {
-            let (sin, cos) = ((position + token) as f64 * frequency).sin_cos();
+pub fn fill_rotations(rope: &Rope, frequencies: &[f64], sight: &Sight, position: usize, rotations: &mut [Rotation]) {
+    let (pairs, magnitude) = ((rope.dimensions / 2).max(1), rope.magnitude);
+    rotations.par_chunks_mut(pairs).enumerate().with_min_len(16).for_each(|(token, rotations)| {
+        let spot = sight.spot(position + token).on_axes();
+        for (pair, turn) in rotations.iter_mut().enumerate() {
+            let angles = frequencies[pair..].iter().step_by(pairs).zip(spot).map(|(each, at)| at as f64 * each);
+            let (sin, cos) = angles.sum::<f64>().sin_cos();
             *turn = [cos, sin].map(|part| (part * f64::from(magnitude)) as f32);
         }
     });

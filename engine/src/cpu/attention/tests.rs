@@ -44,6 +44,7 @@ impl Session<'_> {
             position: positions.start,
             lead: 0,
             is_long: false,
+            sight: &Default::default(),
             table,
             query: &query,
             gate: gate.as_deref(),

@@ -42,6 +42,7 @@ impl LoadedAttention {
                 position: sequence.position,
                 lead: 0,
                 is_long: false,
+                sight: &sequence.sight,
                 table,
                 query: &query[of(heads)],
                 gate: None,

@@ -10,7 +10,9 @@ use super::KernelCheck;
 use super::trial::{ExactNorm, Trial, dot, noise_from, read, row_error, sigmoid, widen};
 use crate::Result;
 use crate::gpu::lower::fused::{Attend, KeySource};
-use crate::program::{Arithmetic, Attention, Batch, CacheType, Keeping, Norm, PAGE, RopeLayout, Sequence};
+use crate::program::{
+    Arithmetic, Attention, Axes, Batch, CacheType, Grid, Keeping, Mutual, Norm, PAGE, RopeLayout, Sequence, Sight, View,
+};
 
 /// The tokens in each step: several and one, first near the start, then deep enough for one to be split.
 const STEPS: [usize; 11] = [1, 3, 1, 63, 59, 1, 61, 63, 20, 1, 1];
@@ -29,11 +31,20 @@ pub(super) fn check(trial: &mut Trial<'_>, op: &Attend, owner: &Attend, keeping:
     let mut exact = Exact::new(trial.file, depth, op, owner)?;
 
     let mut error = 0.0_f64;
-    let all = if op.attention.is_bidirectional {
+    let mut all = if op.attention.is_bidirectional {
         texts(depth.min(capacity.batch))
     } else {
         batches(depth, capacity.batch, keeping)
     };
+    for sequence in all.iter_mut().flat_map(|batch| &mut batch.sequences) {
+        // The tokens of one long step see each other, as an image's do.
+        let mutual = if sequence.tokens() == STEPS[4] && !op.attention.is_bidirectional {
+            Mutual::Everywhere
+        } else {
+            Mutual::Nowhere
+        };
+        sequence.sight = sight(op, mutual);
+    }
     for batch in &all {
         let positions = || batch.sequences.iter().flat_map(Sequence::positions);
         let rows = |op: &Attend| Vec::from_iter(positions().flat_map(|position| input_row(op, position)));
@@ -44,7 +55,7 @@ pub(super) fn check(trial: &mut Trial<'_>, op: &Attend, owner: &Attend, keeping:
             trial.transform(batch, (op.query.slot, &rows(op)), (op.output, batch.rows() * width))?;
         for (sequence, rows) in batch.with_rows() {
             let (rows, positions): (Vec<_>, Vec<_>) = rows.zip(sequence.positions()).rev().step_by(13).unzip();
-            for (row, exact) in rows.into_iter().zip(exact.outputs(&positions)) {
+            for (row, exact) in rows.into_iter().zip(exact.outputs(&positions, sequence.sight.is_mutual(false))) {
                 error = error.max(trespass).max(row_error(&output[row * width..][..width], exact));
             }
         }
@@ -55,6 +66,12 @@ pub(super) fn check(trial: &mut Trial<'_>, op: &Attend, owner: &Attend, keeping:
     let mut kernels = trial.dispatches.iter().map(|dispatch| &dispatch.launch.kernel);
     let tiled = kernels.find(|kernel| matches!(kernel, Kernel::TiledAttention(_)));
     Ok(KernelCheck { kernel: tiled.map_or("attention".into(), Kernel::to_string), error, tolerance })
+}
+
+/// The whole text is one view. If RoPE goes by rows and columns, it has those.
+fn sight(op: &Attend, mutual: Mutual) -> Sight {
+    let (grid, is_spatial) = (Grid { rows: 18, columns: 19, group: 1 }, op.attention.rope.axes != Axes::Time);
+    Sight { lag: 0, view: Some(View { start: 0, grid, is_spatial, mutual, features: None }) }
 }
 
 fn input_row(op: &Attend, position: usize) -> Vec<f32> {
@@ -121,7 +138,12 @@ impl<'a> Heads<'a> {
     fn rotated(self, file: &Gguf, depth: usize, norm: &Option<Norm>) -> Result<Self> {
         let norm = norm.as_ref().map(|norm| ExactNorm::read(file, norm)).transpose()?;
         let frequencies = self.op.attention.rope.frequencies(file, false)?;
-        let turns = |position| frequencies.iter().map(|frequency| (position as f64 * frequency).sin_cos()).collect();
+        let (sight, pairs) = (sight(self.op, Mutual::Nowhere), self.op.attention.rope.dimensions / 2);
+        let angle = |position, pair| -> f64 {
+            let on_axes = frequencies[pair..].iter().step_by(pairs).zip(sight.spot(position).on_axes());
+            on_axes.map(|(frequency, at)| at as f64 * frequency).sum()
+        };
+        let turns = |position| (0..pairs).map(|pair| angle(position, pair).sin_cos()).collect();
         Ok(Self { norm, turns: (0..depth).map(turns).collect(), ..self })
     }
 
@@ -183,7 +205,7 @@ impl<'a> Exact<'a> {
     }
 
     /// The exact outputs at `positions`, of which the greatest ends the text so far, as `[position][head × dimension]`.
-    fn outputs(&mut self, positions: &[usize]) -> Vec<Vec<f64>> {
+    fn outputs(&mut self, positions: &[usize], is_mutual: bool) -> Vec<Vec<f64>> {
         let Attention { heads, kv_heads, window, is_bidirectional, .. } = *self.attention;
         let (group, end) = (heads / kv_heads, positions.iter().max().map_or(0, |last| last + 1));
         let mut outputs = vec![Vec::new(); positions.len()];
@@ -191,7 +213,13 @@ impl<'a> Exact<'a> {
             let cache: Vec<_> = (0..end).map(|at| [self.keys.get(at, shared), self.values.get(at, shared)]).collect();
             for (&position, output) in positions.iter().zip(&mut outputs) {
                 let reach = window.unwrap_or(end);
-                let last = if is_bidirectional { end.min(position + reach) - 1 } else { position };
+                let last = if is_bidirectional {
+                    end.min(position + reach) - 1
+                } else if is_mutual {
+                    end - 1
+                } else {
+                    position
+                };
                 let seen = &cache[(position + 1).saturating_sub(reach)..=last];
                 output.extend((shared * group..).take(group).flat_map(|head| self.attend(position, head, seen)));
             }
@@ -244,6 +272,6 @@ mod tests {
         };
         let mut exact = Exact::new(&file, STEPS.iter().sum(), op, op).unwrap();
         // The first token sees only itself, so its results are its values.
-        assert!(exact.outputs(&[0]) == [widen(&noise_from(SEED, *value, 65_535 * 32))]);
+        assert!(exact.outputs(&[0], false) == [widen(&noise_from(SEED, *value, 65_535 * 32))]);
     }
 }

@@ -126,6 +126,7 @@ fn error_with(trial: &mut Trial<'_>, op: &Project, tokens: usize) -> Result<f64>
                         Epilogue::Accumulate => (got - f64::from(before[at]), first),
                         Epilogue::Gated(activation) => (got, gated(activation, first, products[1][index][input])),
                         Epilogue::Gelu => (got, gelu(first)),
+                        Epilogue::TanhGelu => (got, gated(onecopy_shaders::Activation::Gelu, first, 1.0)),
                         Epilogue::Softcap(cap) => {
                             (got, f64::from(f32::from(cap)) * (first / f64::from(f32::from(cap))).tanh())
                         }

@@ -35,8 +35,8 @@ pub(super) fn check_route(trial: &mut Trial<'_>, op: &Route) -> Result<KernelChe
 
 pub(super) fn check_formula(trial: &mut Trial<'_>, op: &Formula) -> Result<KernelCheck> {
     let (tokens, width, slots) = (TOKENS.min(trial.executor.capacity.batch), op.width, op.slots());
-    let output = trial.scratch(op.output);
-    let mut contents = vec![sentinels(&output, tokens * width)];
+    let output = trial.scratch(op.output.slot);
+    let mut contents = vec![sentinels(&output, tokens * op.output.width)];
     for (index, &slot) in slots.iter().enumerate().skip(1) {
         let row = |term: &Term| match *term {
             Term::Row(place) | Term::Number(place) if place.slot == slot => place.width,
@@ -52,8 +52,9 @@ pub(super) fn check_formula(trial: &mut Trial<'_>, op: &Formula) -> Result<Kerne
         trial.run(Inputs { batch, start: Start::Scratch(&writes), outputs: &[] }, &output, contents[0].len())?;
 
     let content = |slot| &contents[slots.iter().position(|&known| known == slot).expect("it lists its slots")];
-    let mut error = trespass(&contents[0], &after, tokens * width);
-    for (token, got) in after.chunks(width).take(tokens).enumerate() {
+    let mut error = trespass(&contents[0], &after, tokens * op.output.width);
+    for (token, whole) in after.chunks(op.output.width).take(tokens).enumerate() {
+        let got = &whole[op.output.column..][..width];
         let mut rows: Vec<Vec<f64>> = Vec::new();
         for term in &op.terms {
             let both = |a: usize, b: usize| rows[a].iter().copied().zip(rows[b].iter().copied());
@@ -81,6 +82,11 @@ pub(super) fn check_formula(trial: &mut Trial<'_>, op: &Formula) -> Result<Kerne
                 Term::Sum(left, right) => both(left, right).map(|(left, right)| left + right).collect(),
                 Term::Gated { gate, up, activation } => {
                     both(gate, up).map(|(gate, up)| gated(activation, gate, up)).collect()
+                }
+                // A limit may be infinite.
+                Term::Clamped(of, ref limits) => {
+                    let (least, most) = (limits[0].read(trial.file)?[0], limits[1].read(trial.file)?[0]);
+                    rows[of].iter().map(|value| value.max(least.into()).min(most.into())).collect()
                 }
                 Term::Scaled(of, ref factor) => {
                     let factor = read(trial.file, factor)?[0];

@@ -63,18 +63,23 @@ impl DrawRecord {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
     use std::mem::offset_of;
 
     use wgpu::naga;
 
     use super::*;
-    use crate::gpu::lower::work::{AttentionItem, MergeItem, RecurrenceItem, TokenItem};
+    use crate::gpu::lower::work::{AttentionItem, MergeItem, RecurrenceItem, Rotation, TokenItem};
 
     /// Each member's name and offset in a WGSL struct, and its size.
     fn layout(name: &str) -> (Vec<(String, usize)>, usize) {
-        let mut files = onecopy_shaders::sources().into_iter();
-        let from_there = files.find_map(|file| Some(&file[file.find(&format!("struct {name} {{"))?..])).unwrap();
-        let module = naga::front::wgsl::parse_str(from_there.split_inclusive('}').next().unwrap()).unwrap();
+        let declared = |name: &str| {
+            let mut files = onecopy_shaders::sources().into_iter();
+            let from_there = files.find_map(|file| Some(&file[file.find(&format!("struct {name} {{"))?..])).unwrap();
+            from_there.split_inclusive('}').next().unwrap()
+        };
+        let both = BTreeSet::from([name, "Rotation"].map(declared));
+        let module = naga::front::wgsl::parse_str(&String::from_iter(both)).unwrap();
         let (_, found) = module.types.iter().find(|(_, kind)| kind.name.as_deref() == Some(name)).unwrap();
         let naga::TypeInner::Struct { members, span } = &found.inner else { panic!("{name} is no struct") };
         (members.iter().map(|member| (member.name.clone().unwrap(), member.offset as usize)).collect(), *span as usize)
@@ -93,9 +98,10 @@ mod tests {
         let draw = layout!(DrawRecord: temperature, top_k, top_p, log_min_p, seed, filters, repeat_penalty,
             presence_penalty, frequency_penalty, first_recent, recent_count, likeliest, given);
         assert_eq!(layout("Draw"), draw);
-        assert_eq!(layout("TokenItem"), layout!(TokenItem: row, position, page, is_long));
-        let item =
-            layout!(AttentionItem: row, position, is_long, first_query, last_query, start, end, table, slot, splits);
+        assert_eq!(layout("Rotation"), layout!(Rotation: is_long, time, cell));
+        assert_eq!(layout("TokenItem"), layout!(TokenItem: row, position, page, rotation));
+        let item = layout!(AttentionItem: row, position, rotation, ahead, first_query, last_query, start, end,
+            table, slot, splits);
         assert_eq!(layout("AttentionItem"), item);
         let stride = format!("let at = index * {}u;", size_of::<AttentionItem>() / 4);
         assert!(onecopy_shaders::sources().iter().any(|file| file.contains(&stride)));

@@ -30,7 +30,7 @@ struct Fuser<'a> {
 
 impl<'a> Fuser<'a> {
     fn finish(&mut self) -> Result<()> {
-        let result = self.stage.result();
+        let (result, residual) = (self.stage.result(), Place::whole(ScratchSlot::Residual, self.stage.stream_width()));
         match (self.stage.role, self.stage.source(result)) {
             (Role::Input, Some(Op::Embed { table })) => self.fused.push(FusedOp::Embed(table.clone())),
             // The host does all that follows the layers of a model with no logits.
@@ -43,11 +43,8 @@ impl<'a> Fuser<'a> {
                 self.alone(right, Epilogue::Accumulate, ScratchSlot::Residual)?;
             }
             // A matmul cannot write over its own input, so its result is copied there.
-            (Role::Bridge, Some(Op::Matmul { .. })) => {
-                let (terms, width) = (vec![Term::Row(self.place(result)?)], self.stage.stream_width());
-                self.fused.push(FusedOp::Formula(Formula { terms, width, output: ScratchSlot::Residual }));
-            }
-            _ => drop(self.formula(result, Some(ScratchSlot::Residual))?),
+            (_, Some(Op::Matmul { .. })) => self.write(result, residual)?,
+            _ => drop(self.formula(result, Some(residual))?),
         }
         Ok(())
     }
@@ -70,6 +67,9 @@ impl<'a> Fuser<'a> {
                 return self.places[value.0].ok_or_else(|| self.no_kernel("a gated matmul that is also read alone"));
             }
             Some(&Op::Attention { query, keys, gate, ref attention }) => {
+                if let Keys::Own { key, value } = keys {
+                    self.gather(&Vec::from_iter([query, key, value].into_iter().chain(gate)))?;
+                }
                 let query = self.place(query)?;
                 let keys = match keys {
                     Keys::Own { key, value } => {
@@ -94,19 +94,43 @@ impl<'a> Fuser<'a> {
                 self.fused.push(FusedOp::Recur(Recur { mixed, gate: gate?, alpha: alpha?, beta: beta?, net, output }));
                 Place::whole(output, width)
             }
-            Some(&Op::Gelu { input }) => {
+            Some(&Op::Gelu { input, is_tanh_form }) => {
+                let epilogue = if is_tanh_form { Epilogue::TanhGelu } else { Epilogue::Gelu };
                 let (input, linear) =
                     self.matmul(input).ok_or_else(|| self.no_kernel("GELU of anything but a matmul"))?;
-                Place::whole(self.project(input, vec![vec![linear.clone()]], Epilogue::Gelu, None, None)?.output, width)
+                Place::whole(self.project(input, vec![vec![linear.clone()]], epilogue, None, None)?.output, width)
             }
             Some(op) => match self.gated_pair(op) {
                 Some((input, part, activation)) => {
                     Place::whole(self.project(input, vec![part], gated(activation), None, None)?.output, width)
                 }
-                None => Place::whole(self.formula(value, None)?, width),
+                None => self.formula(value, None)?,
             },
         };
         Ok(*self.places[value.0].insert(place))
+    }
+
+    /// Writes `values` side by side in one buffer, unless one projection will do that.
+    fn gather(&mut self, values: &[Value]) -> Result<()> {
+        let input = |&value: &Value| Some(self.matmul(value)?.0);
+        if values.iter().all(|value| input(value).is_some() && input(value) == input(&values[0])) {
+            return Ok(());
+        }
+        let (slot, width) = (self.new_slot(), values.iter().map(|value| self.stage.widths[value.0]).sum());
+        let mut place = Place { slot, width, column: 0 };
+        for &value in values {
+            self.write(value, place)?;
+            self.places[value.0] = Some(place);
+            place.column += self.stage.widths[value.0];
+        }
+        Ok(())
+    }
+
+    /// Adds a formula that computes `value`, or else copies it, to `output`.
+    fn write(&mut self, value: Value, output: Place) -> Result<()> {
+        let mut terms = Vec::new();
+        self.operand(value, &mut terms)?;
+        self.push_formula(Formula { terms, width: self.stage.widths[value.0], output })
     }
 
     /// The column of `value`, which must be in the same buffer as `first`.
@@ -197,17 +221,20 @@ impl<'a> Fuser<'a> {
         Ok(Term::Mixture { slot: output, used: experts.used })
     }
 
-    fn formula(&mut self, value: Value, output: Option<ScratchSlot>) -> Result<ScratchSlot> {
-        let mut terms = Vec::new();
+    fn formula(&mut self, value: Value, output: Option<Place>) -> Result<Place> {
+        let (mut terms, width) = (Vec::new(), self.stage.widths[value.0]);
         let last = self.term(value, &mut terms)?.ok_or_else(|| self.no_kernel("this op here"))?;
         terms.push(last);
-        let output = output.unwrap_or_else(|| self.new_slot());
-        let formula = Formula { terms, width: self.stage.widths[value.0], output };
+        let output = output.unwrap_or_else(|| Place::whole(self.new_slot(), width));
+        self.push_formula(Formula { terms, width, output }).map(|()| output)
+    }
+
+    fn push_formula(&mut self, formula: Formula) -> Result<()> {
         if formula.slots().len() > Rowwise::MAX_BUFFERS {
             return Err(self.no_kernel("a formula of so many values"));
         }
         self.fused.push(FusedOp::Formula(formula));
-        Ok(output)
+        Ok(())
     }
 
     /// The term for `value`'s op, if a formula can do it, after adding those that it refers to.
@@ -221,6 +248,7 @@ impl<'a> Fuser<'a> {
             }
             Some(&Op::Add { left, right }) => Term::Sum(self.operand(left, terms)?, self.operand(right, terms)?),
             Some(Op::Scale { input, factor }) => Term::Scaled(self.operand(*input, terms)?, factor.clone()),
+            Some(Op::Clamp { input, limits }) => Term::Clamped(self.operand(*input, terms)?, limits.clone()),
             Some(op @ &Op::GatedActivation { gate, up, activation }) if self.gated_pair(op).is_none() => {
                 let (gate, up) = (self.operand(gate, terms)?, self.operand(up, terms)?);
                 Term::Gated { gate, up, activation: kernel_activation(activation) }

@@ -190,7 +190,7 @@ pub struct Route {
 pub struct Formula {
     pub terms: Vec<Term>,
     pub width: usize,
-    pub output: ScratchSlot,
+    pub output: Place,
 }
 
 #[derive(Debug, Clone)]
@@ -214,12 +214,13 @@ pub enum Term {
         activation: Activation,
     },
     Scaled(usize, Vector),
+    Clamped(usize, Box<[Vector; 2]>),
 }
 
 impl Formula {
     /// The scratch buffers that the formula uses, the output first.
     pub fn slots(&self) -> Vec<ScratchSlot> {
-        let mut slots = vec![self.output];
+        let mut slots = vec![self.output.slot];
         for term in &self.terms {
             let read = match *term {
                 Term::Row(place) | Term::Number(place) => vec![place.slot],

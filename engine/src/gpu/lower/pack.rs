@@ -20,7 +20,7 @@ pub enum Item {
     Values(Vector, Range<usize>),
     /// Rows of a matrix, interleaved `tile` at a time.
     Tiles { matrix: Matrix, rows: Range<usize>, tile: usize },
-    /// Each RoPE pair's angle for one position, in 2^-32 turns: for a short text, then for a long one.
+    /// RoPE's frequencies in 2^-32 turns: for a short text, then for a long one.
     Turns(Box<Rope>),
     /// A format's codebook.
     Codebook(&'static [u32]),
@@ -84,7 +84,7 @@ impl Item {
         match self {
             Self::Values(_, range) => 4 * range.len() as u64,
             Self::Tiles { matrix, rows, tile } => rows.len().div_ceil(*tile) as u64 * tile_bytes(matrix, *tile),
-            Self::Turns(rope) => 4 * rope.dimensions as u64,
+            Self::Turns(rope) => 4 * (rope.axes.count() * rope.dimensions) as u64,
             Self::Codebook(words) => size_of_val(*words) as u64,
         }
     }

@@ -54,11 +54,16 @@ impl Sharing {
         Self { is_decode: false, window: heads.window, ahead: heads.ahead(), group: heads.group, queries, items }
     }
 
+    /// How many positions after its own each of a sequence's tokens sees, as far as the batch has them.
+    pub fn ahead(self, sequence: &Sequence) -> u32 {
+        if sequence.sight.is_mutual(self.window.is_some()) { sequence.tokens() as u32 } else { self.ahead }
+    }
+
     /// The positions that a sequence's tokens at `positions` see between them.
     pub fn seen(self, sequence: &Sequence, positions: Range<usize>) -> Range<usize> {
         let first = positions.start + sequence.lead();
         // The positions of a span that has been cut go past its sequence's.
-        let end = (positions.end + self.ahead as usize).min(sequence.positions().end).max(positions.end);
+        let end = (positions.end + self.ahead(sequence) as usize).min(sequence.positions().end).max(positions.end);
         self.window.map_or(0, |window| (first + 1).saturating_sub(window as usize))..end
     }
 

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::splits::{Sharing, Splits};
-use crate::program::{Batch, Capacity, Keeping, MAX_SEQUENCES, PAGE};
+use crate::program::{Batch, Capacity, Keeping, MAX_SEQUENCES, PAGE, Sequence, Spot};
 
 /// `UNSPLIT` and `NO_PAGE` in the kernels.
 pub const NONE: u32 = u32::MAX;
@@ -21,6 +21,22 @@ pub enum WorkKind {
     Recurrence,
 }
 
+/// As in `rotation.wgsl`.
+#[derive(Debug, Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Rotation {
+    pub is_long: u32,
+    pub time: u32,
+    pub cell: u32,
+}
+
+impl Rotation {
+    fn of(sequence: &Sequence, position: usize) -> Self {
+        let Spot { time, cell: [row, column] } = sequence.spot(position);
+        Self { is_long: sequence.is_long.into(), time: time as u32, cell: (row << 16 | column) as u32 }
+    }
+}
+
 /// As in `token_items.wgsl`.
 #[derive(Debug, Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -28,7 +44,7 @@ pub struct TokenItem {
     pub row: u32,
     pub position: u32,
     pub page: u32,
-    pub is_long: u32,
+    pub rotation: Rotation,
 }
 
 /// As in `attention_items.wgsl`.
@@ -37,7 +53,8 @@ pub struct TokenItem {
 pub struct AttentionItem {
     pub row: u32,
     pub position: u32,
-    pub is_long: u32,
+    pub rotation: Rotation,
+    pub ahead: u32,
     pub first_query: u32,
     pub last_query: u32,
     pub start: u32,
@@ -135,7 +152,7 @@ impl WorkKind {
                         row: row as u32,
                         position: position as u32,
                         page: table.page(position / PAGE),
-                        is_long: sequence.is_long.into(),
+                        rotation: Rotation::of(sequence, position),
                     })
                 }))
             }
@@ -181,7 +198,8 @@ fn attention(batch: &Batch, keeping: Keeping, sharing: Sharing) -> WorkList {
                 AttentionItem {
                     row: rows.start as u32,
                     position: (position + sequence.lead()) as u32,
-                    is_long: sequence.is_long.into(),
+                    rotation: Rotation::of(sequence, position),
+                    ahead: sharing.ahead(sequence),
                     first_query: first_query as u32,
                     last_query: last_query as u32,
                     start: seen.start as u32,

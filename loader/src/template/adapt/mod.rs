@@ -123,7 +123,7 @@ impl<'a> Probe<'a> {
             format!("{WITNESS}{:0NUMBER_DIGITS$}", witnesses - 1)
         };
         for message in &mut messages {
-            if !message.content.trim().is_empty() {
+            if !std::mem::take(&mut message.images).is_empty() || !message.content.trim().is_empty() {
                 message.content = next(message.role);
             }
             if !message.reasoning.is_empty() {

@@ -13,8 +13,8 @@ use crate::gpu::lower::profile::Profile;
 use crate::gpu::lower::styles::Styles;
 use crate::gpu::lower::work::WorkLists;
 use crate::program::{
-    Arithmetic, Batch, CacheType, Capacity, Input, Keeping, MATVEC_TILE, MAX_ENCODED, MAX_GUESS, MAX_LOGIT_ROWS,
-    MAX_SEQUENCES, PageTable, Pages, Program, Recurrence, Role, Sequence, Wanted, scratch_pages,
+    Arithmetic, Batch, CacheType, Capacity, Keeping, MATVEC_TILE, MAX_ENCODED, MAX_GUESS, MAX_LOGIT_ROWS,
+    MAX_SEQUENCES, PageTable, Pages, Program, Recurrence, Role, Sequence, scratch_pages,
 };
 use crate::synthetic::{KINDS, POOLED_KINDS, Shape};
 use crate::{Error, Format, Result};
@@ -125,7 +125,7 @@ fn any_sequence(
             pages.tables.push(PageTable { keeping, first: keys.start, pages: own });
         }
     }
-    Sequence { input: Input::Tokens(vec![0; tokens]), position, is_long: false, pages, wanted: Wanted::Nothing }
+    Sequence { pages, ..Sequence::in_first_pages(position..position + tokens, []) }
 }
 
 /// The buffers that one stage's launches have.

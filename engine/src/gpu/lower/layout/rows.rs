@@ -26,7 +26,7 @@ impl LayoutBuilder<'_> {
     }
 
     pub(super) fn formula(&mut self, op: Formula) -> LoweredOp {
-        self.reserve_rows(op.output, op.width);
+        self.reserve_rows(op.output.slot, op.output.width);
         let (slots, mut pack) = (op.slots(), Pack::default());
         let buffer = |slot| slots.iter().position(|&known| known == slot).expect("it lists its slots") as u32;
         let term = |term: &Term| match *term {
@@ -44,12 +44,17 @@ impl LayoutBuilder<'_> {
             Term::Gated { gate, up, activation } => {
                 kernels::Term::Gated { gate: gate as u32, up: up as u32, activation }
             }
+            Term::Clamped(of, ref limits) => {
+                let [least_at, most_at] = limits.each_ref().map(|limit| pack.push_vector(limit));
+                kernels::Term::Clamped { of: of as u32, least_at, most_at }
+            }
             Term::Scaled(of, ref factor) => {
                 kernels::Term::Scaled { of: of as u32, factor_at: pack.push_vector(factor) }
             }
         };
         let terms = op.terms.iter().map(term).collect();
-        let kernel = kernels::Rowwise { width: op.width as u32, buffers: slots.len() as u32, terms };
+        let kernel =
+            kernels::Rowwise { width: op.width as u32, to: op.output.columns(), buffers: slots.len() as u32, terms };
         LoweredOp::Formula { op, pack: self.add_pack(pack), kernel }
     }
 }

@@ -153,6 +153,7 @@ fn head_inputs(op: &Attend, pack: &mut Pack) -> HeadInputs {
         key_norm: attention.key_norm.as_ref().map(|norm| pack.push_norm(norm)),
         value_norm: attention.value_norm.map(Into::into),
         rope_dimensions: rope.dimensions as u32,
+        rope_axes: rope.axes.count() as u32,
         rope_magnitude: rope.magnitude.into(),
         half_split: rope.layout == RopeLayout::HalfSplit,
         sinks_at: attention.sinks.as_ref().map(|sinks| pack.push_vector(sinks)),

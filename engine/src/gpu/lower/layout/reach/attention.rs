@@ -96,7 +96,11 @@ fn inputs(Heads { head_size, group, kv_heads, inputs, .. }: Heads, told: Told<'_
     let projected = columns.into_iter().filter_map(|(column, each)| {
         Some(quads_within(Columns { width, column: column? }, kv_heads * each * head_size, rows))
     });
-    vec![vector(0, rope_dimensions.into()).max(sinks).max(gains), projected.max().unwrap(), 4 * told.work.len() as u64]
+    vec![
+        vector(0, (inputs.rope_axes * rope_dimensions).into()).max(sinks).max(gains),
+        projected.max().unwrap(),
+        4 * told.work.len() as u64,
+    ]
 }
 
 /// The reach into the partial results and the output.

@@ -207,11 +207,11 @@ fn delta_net(net: DeltaNet, items: &[RecurrenceItem]) -> Reach {
     }
 }
 
-fn rowwise(&Rowwise { width, buffers, ref terms }: &Rowwise, tokens: u64) -> Vec<u64> {
+fn rowwise(&Rowwise { width, to, buffers, ref terms }: &Rowwise, tokens: u64) -> Vec<u64> {
     // The weights come first.
     let mut reach = vec![0; 1 + buffers as usize];
     let mut touch = |binding: u32, end: u64| reach[binding as usize] = end.max(reach[binding as usize]);
-    touch(1, quads_within(Columns { width, column: 0 }, width, tokens));
+    touch(1, quads_within(to, width, tokens));
     for &term in terms {
         match term {
             Term::Row { buffer, at } => touch(1 + buffer, quads_within(at, width, tokens)),
@@ -222,6 +222,7 @@ fn rowwise(&Rowwise { width, buffers, ref terms }: &Rowwise, tokens: u64) -> Vec
             }
             Term::Norm { norm, .. } => touch(0, gain(Some(norm), width)),
             Term::Scaled { factor_at, .. } => touch(0, vector(factor_at, 1)),
+            Term::Clamped { least_at, most_at, .. } => touch(0, vector(least_at.max(most_at), 1)),
             Term::Vector { at } => touch(0, vector(at, width.into())),
             Term::Centred { .. } | Term::Sum { .. } | Term::Gated { .. } => {}
         }
