@@ -68,29 +68,6 @@ impl Observer {
         result.map(drop).or_else(|error| self.warn(format_args!("files that are not needed are left: {error:#}")))
     }
 
-    /// Runs the download of a model's drafter, and then that of the model, which can do without it unless
-    /// `needs_drafter`. An update sets that, so as not to lose the drafter that is here.
-    ///
-    /// Running a model that is here makes no request, so the drafter goes first: a run that is cut short resumes both.
-    pub(crate) fn drafter_then_model<D, M>(
-        &self,
-        needs_drafter: bool,
-        drafter: impl FnOnce() -> Result<Option<D>>,
-        model: impl FnOnce() -> Result<M>,
-    ) -> Result<(Option<D>, M)> {
-        match drafter() {
-            Ok(drafter) => Ok((drafter, model()?)),
-            Err(error) if needs_drafter || matches!(error.downcast_ref(), Some(Error::Cancelled)) => Err(error),
-            Err(error) => {
-                let model = model()?;
-                self.warn(format_args!(
-                    "the model's drafter did not arrive, and the next pull tries again: {error:#}"
-                ))?;
-                Ok((None, model))
-            }
-        }
-    }
-
     /// Says `why`, and waits until `ready` gives something.
     pub(crate) fn wait<T>(&self, why: impl Display, mut ready: impl FnMut() -> Result<Option<T>>) -> Result<T> {
         self.say(&why)?;

@@ -11,10 +11,10 @@ use onecopy_loader::gguf::Header;
 use crate::convert::{Conversion, Precision};
 use crate::environment::Environment;
 use crate::error::Error;
-use crate::hub::drafters::{self, Scope};
+use crate::hub::companions::{self, Scope};
 use crate::hub::{HubSettings, Repo, quants};
 use crate::local::{Stores, downloads};
-use crate::model::{LocalModel, Named, Preset, Preview};
+use crate::model::{Companion, LocalModel, Named, Preset, Preview};
 use crate::names::{HubName, OllamaName};
 use crate::progress::Observer;
 use crate::registry::{Blob, Published};
@@ -88,13 +88,12 @@ impl Source {
             let checked = check(&self.preview()?, old.and_then(|old| old.preview().ok()).as_ref());
             checked.map_err(|why| Error::Unsupported(format!("{name} was not downloaded: {why}")))?;
         }
-        let needs_drafter = old.is_some_and(|old| old.preset.drafter.is_some());
         match self {
             Self::File(path) => Ok(LocalModel::at(path)),
             Self::Stored(found) => Ok(found.model),
-            Self::Gguf { repo, files } => fetch_gguf(&repo, &files, old, needs_drafter),
+            Self::Gguf { repo, files } => fetch_gguf(&repo, &files, old),
             Self::Checkpoint { repo, conversion } => conversion.run(&repo).map(LocalModel::at),
-            Self::Registry(model) => model.pull(needs_drafter),
+            Self::Registry(model) => model.pull(old.map(LocalModel::preset)),
         }
     }
 
@@ -134,16 +133,23 @@ impl Source {
     }
 }
 
-fn fetch_gguf(repo: &Repo, files: &[String], old: Option<&LocalModel>, needs_drafter: bool) -> Result<LocalModel> {
+fn fetch_gguf(repo: &Repo, files: &[String], old: Option<&LocalModel>) -> Result<LocalModel> {
     repo.record_models(files);
-    let wanted = drafters::choose(&files[0], &Vec::from_iter(repo.files()), Scope::Repository);
-    let drafter = || wanted.as_ref().map(|drafter| repo.fetch_shards(&drafter.files)).transpose();
-    let (drafter, path) = repo.observer.drafter_then_model(needs_drafter, drafter, || repo.fetch_shards(files))?;
-    if drafter.is_some() == wanted.is_some() {
+    let (names, mut arrived) = (Vec::from_iter(repo.files()), Vec::new());
+    let fetch = |wanted| {
+        if let Some(chosen) = companions::choose(wanted, &files[0], &names, Scope::Repository) {
+            arrived.push((wanted, repo.fetch_shards(&chosen.files)?));
+        }
+        Ok(())
+    };
+    let (path, is_complete) =
+        Companion::fetch_with(old.map(LocalModel::preset), &repo.observer, fetch, || repo.fetch_shards(files))?;
+    if is_complete {
         repo.observer.tidied(repo.discard_older(&files[0], old.map(LocalModel::path)))?;
     }
     repo.record_arrival(files);
-    Ok(LocalModel::with_drafter(path, drafter))
+    let preset = Companion::found_by(|wanted| Some(arrived.iter().find(|(kind, _)| *kind == wanted)?.1.clone()));
+    Ok(LocalModel::with(path, preset))
 }
 
 pub fn locate(environment: &Environment, model: &OsStr, observer: Observer) -> Result<Source> {

@@ -22,20 +22,21 @@ fn every_store_is_listed_under_names_that_lead_to_its_files() {
     mixed.metadata.set("general.file_type", 15_u32);
     projector.metadata.set("general.architecture", "clip");
     home.write(&format!("{SNAPSHOT}/tiny-f16.gguf"), &model);
-    home.write(&format!("{SNAPSHOT}/mmproj-f16.gguf"), &model);
+    let tower = projector.bytes();
+    home.write(&format!("{SNAPSHOT}/mmproj-f16.gguf"), &tower);
     home.write(&format!("{SNAPSHOT}/Q8_0/tiny-00001-of-00002.gguf"), &first);
     home.write(&format!("{SNAPSHOT}/Q8_0/tiny-00002-of-00002.gguf"), &second);
     home.write("hf/onecopy/v1/models--acme--converted/converted-F16.gguf", &model);
     home.create("tiny/1b", &[("model", &model)]);
     home.write(".lmstudio/models/them/Tiny-GGUF/tiny-Q4_K_M.gguf", mixed.bytes());
-    home.write(".lmstudio/models/them/Tiny-GGUF/vision.gguf", projector.bytes());
+    home.write(".lmstudio/models/them/Tiny-GGUF/vision.gguf", &tower);
     // Its name is that of the file in our cache.
     let copy = home.write(".lmstudio/models/acme/tiny/tiny-f16.gguf", &model);
 
     let expected = json!([
         ["acme/converted:F16", "cache", "llama", "F16", model.len(), "cpu"],
-        ["acme/tiny:f16", "cache", "llama", "F16", model.len(), "cpu"],
-        ["acme/tiny:Q8_0", "cache", "qwen2", "Q8_0", first.len() + second.len(), "cpu"],
+        ["acme/tiny:f16", "cache", "llama", "F16", model.len() + tower.len(), "cpu"],
+        ["acme/tiny:Q8_0", "cache", "qwen2", "Q8_0", first.len() + second.len() + tower.len(), "cpu"],
         ["tiny:1b", "ollama", "llama", "F16", model.len(), "cpu"],
         [copy, "lm_studio", "llama", "F16", model.len(), "cpu"],
         ["them/Tiny-GGUF:Q4_K_M", "lm_studio", "llama", "Q4_K_M", mixed.bytes().len(), "cpu"],

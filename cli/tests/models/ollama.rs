@@ -90,12 +90,12 @@ fn what_is_not_used_is_said() {
     tiny.metadata.set("llama.context_length", 256_u32);
     let parameters =
         br#"{"num_gpu":9,"mirostat":2,"top_p":7,"num_ctx":999,"num_predict":-1,"seed":-1,"repeat_last_n":-1}"#;
-    let others = [("projector", &b"x"[..]), ("license", b"x"), ("hologram", b"x")];
+    let others = [("projector", &b"x"[..]), ("projector", b"y"), ("license", b"x"), ("hologram", b"x")];
     home.create("tiny/latest", &[&[("model", &tiny.bytes()[..]), ("params", parameters)], &others[..]].concat());
     let said =
         |flags: &[&str]| text(&succeeds(home.onecopy(&["run", "tiny", "Hi", "-n", "1"]).args(flags)).stderr).to_owned();
     let (quiet, verbose) = (said(&[]), said(&["--verbose"]));
-    for words in ["num_gpu, mirostat", "projector", "999 is shortened to the model's 256"] {
+    for words in ["num_gpu, mirostat", "2 projectors", "999 is shortened to the model's 256"] {
         assert!(verbose.contains(words) && !quiet.contains(words), "{words}: {verbose}");
     }
     assert!(quiet.contains("stored top_p is not used") && quiet.contains("\"hologram\""), "{quiet}");

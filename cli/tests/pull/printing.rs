@@ -99,7 +99,7 @@ fn run_pulls_a_model_and_plan_only_looks_at_it() {
     let answer = |name| hub.onecopy(&["run", name, "Hi", "--raw", "--temp", "0", "-n", "8"]).output().unwrap();
     let (pulled, plain) = (answer("tiny"), answer("plain.gguf"));
     assert!(pulled.status.success() && pulled.stdout.len() > 1 && pulled.stdout == plain.stdout);
-    assert!(hub.requests().iter().all(|request| !request.target.contains(&sha256(&projector))));
+    assert_eq!(hub.stored(&format!("blobs/sha256-{}", sha256(&projector))).len(), 1);
 }
 
 #[test]

@@ -23,7 +23,7 @@ pub struct Entry {
     pub name: String,
     /// Where it is kept.
     pub store: StoreKind,
-    /// The bytes in the files of its weights.
+    /// The bytes in the files of its weights and of its projector.
     pub size: u64,
     /// When its manifest, or else its file, was written.
     pub modified: SystemTime,
@@ -60,7 +60,7 @@ impl Entry {
             Some(manifest) => (sha256(read_small(&manifest)?), Written::of(&manifest)?.modified),
             None => (file_digest(model.path(), written), written.modified),
         };
-        let parameter_size = rounded(parameter_count);
+        let (size, parameter_size) = (size + model.projector_bytes(), rounded(parameter_count));
         Ok(Self { name, store, size, modified, digest, family, parameter_count, parameter_size, quantization, model })
     }
 }

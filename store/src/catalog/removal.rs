@@ -43,8 +43,8 @@ fn ours(environment: &Environment, name: &str) -> Result<Option<u64>> {
     caches.find_map(|cache| from_hub(&cache, &name).transpose()).transpose()
 }
 
-/// Deletes the GGUF files of that quant, or its conversion. A drafter goes with the last model that uses it, and a
-/// repository's checkpoint with its last conversion.
+/// Deletes the GGUF files of that quant, or its conversion. A drafter or a projector goes with the last model that uses
+/// it, and a repository's checkpoint with its last conversion.
 fn from_hub(cache: &Cache, name: &HubName) -> Result<Option<u64>> {
     let mut freed = cache.discard_named(name)?;
     if let Some(precision) = Precision::from_quant(name.quant.as_deref()) {

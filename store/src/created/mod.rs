@@ -21,7 +21,7 @@ use crate::environment::Environment;
 use crate::error::Error;
 use crate::hub::HubSettings;
 use crate::local::Stores;
-use crate::model::{LocalModel, Preset, StoreKind, family, messages_to_json};
+use crate::model::{Companion, LocalModel, Preset, StoreKind, family, messages_to_json};
 use crate::names::OllamaName;
 use crate::ollama::Folder;
 use crate::ollama::manifest::MAX_LAYERS;
@@ -64,6 +64,7 @@ pub fn create(
 ) -> Result<LocalModel, Error> {
     let parsed = check_name(name)?;
     let make = || {
+        base.preset.warnings.iter().try_for_each(|warning| observer.warn(warning))?;
         let parts = parts(base, recipe, observer)?;
         let other = Stores::scan(environment).find(name).ok().flatten().filter(|old| old.store != StoreKind::Created);
         observer.tell(Event::Status("writing manifest"))?;
@@ -89,7 +90,12 @@ pub fn model_of(files: Vec<(String, PathBuf)>) -> Result<LocalModel, Error> {
     let mut model = LocalModel { files: Vec::new(), preset: Preset::default(), layers: Vec::new() };
     for (name, path) in files.iter().filter(|(name, _)| !is_text(name)) {
         match Gguf::read_header(path) {
-            Ok(header) if family(&header) == Some("clip") => model.layers.push(layers::of_file("projector", path)?),
+            Ok(header) if family(&header) == Some("clip") => {
+                let first = model.preset.projector.get_or_insert_with(|| path.clone());
+                if first != path {
+                    model.preset.warnings.push(format!("{name:?} is left out, since a model has one vision projector"));
+                }
+            }
             // A shard that has lost its name can be read only with the others.
             Ok(_) | Err(onecopy_loader::Error::RenamedShard { .. }) => model.files.push(path.clone()),
             Err(cause) => return Err(Error::Invalid(format!("cannot use {name:?}: {cause}"))),
@@ -106,9 +112,8 @@ fn parts(base: &LocalModel, recipe: &Recipe, observer: &Observer) -> Result<Vec<
 
     let mut parts = Vec::new();
     let files = weights.paths().into_iter().map(|path| ("model", path));
-    let projectors =
-        base.layers.iter().map(|(layer, path)| (layer.kind(), &**path)).filter(|(kind, _)| *kind == "projector");
-    for (kind, path) in files.chain(drafter.map(|path| ("draft", &**path))).chain(projectors) {
+    let companions = [(Companion::Drafter, drafter), (Companion::Projector, preset.projector.as_ref())];
+    for (kind, path) in files.chain(companions.into_iter().filter_map(|(kind, path)| Some((kind.layer(), &**path?)))) {
         let listed = base.layers.iter().find(|(layer, own)| own == path && layer.kind() == kind).cloned();
         let (layer, path) = listed.map_or_else(|| layers::of_file(kind, path), Ok)?;
         parts.push(Part::File(layer, path));

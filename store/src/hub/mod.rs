@@ -3,7 +3,7 @@
 mod access;
 mod api;
 mod cache;
-pub mod drafters;
+pub mod companions;
 mod listing;
 pub mod quants;
 mod receipts;

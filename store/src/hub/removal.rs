@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::drafters::{self, Scope};
+use super::companions;
 use super::quants::{self, Variant};
 use super::receipts::Receipt;
 use super::{Cache, Repo};
@@ -26,11 +26,11 @@ impl Cache {
 
     /// Deletes the files that conversions are made from, except those of the commit `kept`.
     pub fn discard_checkpoint(&self, kept: Option<&str>) -> Result<Vec<u64>> {
-        let is_checkpoint = |file: &str| !quants::is_model(file) && !drafters::is_drafter(file);
+        let is_checkpoint = |file: &str| !quants::is_model(file) && companions::kind(file).is_none();
         self.discard_all(|receipt| is_checkpoint(&receipt.name) && Some(&*receipt.commit) != kept)
     }
 
-    /// Deletes the model whose first file is `first`, and the drafters that no model of that commit is left to use.
+    /// Deletes the model whose first file is `first`, and the companions that no model of that commit is left to use.
     fn discard_model(&self, commit: &str, first: Option<&str>) -> Result<Vec<u64>> {
         let names = self.names(commit);
         let names = Vec::from_iter(names.iter().map(String::as_str));
@@ -40,9 +40,8 @@ impl Cache {
         // The model itself is left if another program fetched it.
         let present = self.files(commit);
         let left = models.iter().filter(|model| model.files != files || present.contains_key(model.files[0]));
-        let used = left.filter_map(|model| drafters::choose(model.files[0], &names, Scope::Repository));
-        let used = Vec::from_iter(used.flat_map(|drafter| drafter.files));
-        let is_unused = |name: &str| drafters::is_drafter(name) && !used.contains(&name);
+        let used = Vec::from_iter(left.flat_map(|model| companions::files_of(model.files[0], &names)));
+        let is_unused = |name: &str| companions::kind(name).is_some() && !used.contains(&name);
         Ok([freed, self.discard_all(|receipt| receipt.commit == commit && is_unused(&receipt.name))?].concat())
     }
 
@@ -89,10 +88,10 @@ impl Repo {
                     .any(|old| old.commit == *commit && old.name == *name && self.id_of(name) != Some(&old.id))
             };
             for model in quants::variants(names.iter().copied()).iter().filter(is_version) {
-                let drafter = drafters::choose(model.files[0], &names, Scope::Repository);
+                let beside = companions::files_of(model.files[0], &names);
                 let is_partial =
                     model.missing().is_some() || model.files.iter().any(|file| !present.contains_key(*file));
-                if is_partial || drafter.iter().chain([model]).flat_map(|part| &part.files).any(is_outdated) {
+                if is_partial || beside.iter().chain(&model.files).any(is_outdated) {
                     cache.discard_model(commit, Some(&model.first()))?;
                 }
             }

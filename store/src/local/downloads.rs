@@ -4,8 +4,9 @@ use std::collections::HashSet;
 
 use super::folder::{self, Found};
 use crate::convert::Precision;
-use crate::hub::drafters::Scope;
+use crate::hub::companions::Scope;
 use crate::hub::{Cache, HubSettings};
+use crate::model::Preset;
 use crate::names::{HubName, RepoId};
 
 pub fn find(settings: &HubSettings, name: &HubName) -> Option<Found> {
@@ -38,5 +39,5 @@ pub fn all(settings: &HubSettings) -> Vec<Found> {
 fn converted(cache: &Cache, repo: &RepoId, precision: Precision) -> Option<Found> {
     let path = cache.converted(precision.name());
     let name = Some(format!("{repo}:{}", precision.name()));
-    path.is_file().then_some(Found { name, path, is_whole: true, drafter: None })
+    path.is_file().then_some(Found { name, path, is_whole: true, preset: Preset::default() })
 }

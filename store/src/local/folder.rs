@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use crate::disk::files_under;
-use crate::hub::drafters::{self, Scope};
+use crate::hub::companions::{self, Scope};
 use crate::hub::quants::{self, Variant};
-use crate::model::LocalModel;
+use crate::model::{Companion, LocalModel, Preset};
 use crate::names::{HubName, RepoId};
 
 /// A model's file, or the first of its shards that is there.
@@ -15,7 +15,8 @@ pub struct Found {
     pub path: PathBuf,
     /// Whether all of its shards are there.
     pub is_whole: bool,
-    pub drafter: Option<PathBuf>,
+    /// This has only its companions.
+    pub preset: Preset,
 }
 
 impl Found {
@@ -25,7 +26,7 @@ impl Found {
     }
 
     pub fn model(&self) -> LocalModel {
-        LocalModel::with_drafter(self.path.clone(), self.drafter.clone())
+        LocalModel::with(self.path.clone(), self.preset.clone())
     }
 }
 
@@ -73,7 +74,12 @@ impl<'a> Contents<'a> {
             name: repo.map(|repo| format!("{repo}:{}", variant.label(&self.variants, listed))),
             path: path(variant),
             is_whole: variant.missing().is_none(),
-            drafter: drafters::choose(variant.files[0], &self.files, self.scope).as_ref().map(path),
+            preset: Companion::found_by(|wanted| {
+                // LM Studio downloads a repository's projector with its model, whatever the name.
+                let scope =
+                    if wanted == Companion::Projector && repo.is_some() { Scope::Repository } else { self.scope };
+                companions::choose(wanted, variant.files[0], &self.files, scope).as_ref().map(path)
+            }),
         }
     }
 }

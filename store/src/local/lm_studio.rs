@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::folder::{self, Found};
 use crate::disk::{children, distinct, read_text};
-use crate::hub::drafters::Scope;
+use crate::hub::companions::Scope;
 use crate::names::{HubName, RepoId};
 
 /// The models' folder of each of LM Studio's homes: the one that it points to, today's default and the older one.

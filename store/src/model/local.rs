@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use onecopy_loader::gguf::{Gguf, Header, Stamp};
 use onecopy_loader::{Error, Result};
 
+use super::companion::Companion;
 use super::layer::Layer;
 use super::preset::Preset;
-use crate::disk::children;
-use crate::hub::drafters::{self, Scope};
+use crate::disk::{children, size_of_file};
+use crate::hub::companions::{self, Scope};
 
 /// A model's files, and the settings that its store keeps beside them.
 #[derive(Debug, Clone)]
@@ -37,15 +38,21 @@ impl Preview {
 }
 
 impl LocalModel {
-    /// A plain file, with no settings. Its drafter is an `mtp-*.gguf` file beside it that has its name.
+    /// A plain file, with no settings. Its drafter and its projector are those beside it that their names tie to it.
     pub fn at(path: impl Into<PathBuf>) -> Self {
         let path = path.into();
-        let drafter = drafter_beside(&path);
-        Self::with_drafter(path, drafter)
+        let beside = children(&path.with_file_name(".")).unwrap_or_default();
+        let files = beside.iter().filter(|(name, path)| name.to_ascii_lowercase().ends_with(".gguf") && path.is_file());
+        let names = Vec::from_iter(files.map(|(name, _)| name.as_str()));
+        let preset = Companion::found_by(|wanted| {
+            let chosen = companions::choose(wanted, path.file_name()?.to_str()?, &names, Scope::Folder)?;
+            Some(path.with_file_name(chosen.files[0]))
+        });
+        Self::with(path, preset)
     }
 
-    pub(crate) fn with_drafter(path: PathBuf, drafter: Option<PathBuf>) -> Self {
-        Self { files: vec![path], preset: Preset { drafter, ..Preset::default() }, layers: Vec::new() }
+    pub(crate) fn with(path: PathBuf, preset: Preset) -> Self {
+        Self { files: vec![path], preset, layers: Vec::new() }
     }
 
     /// Its file, or one of its shards.
@@ -61,6 +68,11 @@ impl LocalModel {
     /// Its settings as they are stored, so their context is not yet within what the model was trained for.
     pub fn preset(&self) -> &Preset {
         &self.preset
+    }
+
+    /// The size of its projector's file, or 0 if it has none.
+    pub fn projector_bytes(&self) -> u64 {
+        self.preset.projector.as_deref().and_then(size_of_file).unwrap_or(0)
     }
 
     /// These differ after any change to any of its files.
@@ -96,12 +108,4 @@ impl LocalModel {
             },
         }
     }
-}
-
-fn drafter_beside(model: &Path) -> Option<PathBuf> {
-    let beside = children(&model.with_file_name(".")).ok()?;
-    let files = beside.iter().filter(|(name, path)| drafters::is_drafter(name) && path.is_file());
-    let names = Vec::from_iter(files.map(|(name, _)| name.as_str()));
-    let drafter = drafters::choose(model.file_name()?.to_str()?, &names, Scope::Folder)?;
-    Some(model.with_file_name(drafter.files[0]))
 }

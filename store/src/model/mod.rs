@@ -1,5 +1,6 @@
 //! A model on this machine: its files, the settings that are stored with it, and what its header says of it.
 
+mod companion;
 mod facts;
 mod layer;
 mod local;
@@ -7,6 +8,7 @@ mod preset;
 
 use std::path::PathBuf;
 
+pub(crate) use companion::Companion;
 pub use facts::{family, family_number, quant, rounded, to_json};
 pub(crate) use layer::{Layer, modified_at};
 pub use local::{LocalModel, Preview};

@@ -10,7 +10,8 @@ use serde_json::{Map, json};
 use super::facts::{family_number, to_json};
 use crate::error::Error;
 
-/// How a model's publisher wants it run. Flags override each part, and a plain file has at most a drafter.
+/// How a model's publisher wants it run. Flags override each part, and a plain file has at most a drafter and a
+/// projector.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Preset {
     /// The system message.
@@ -29,6 +30,8 @@ pub struct Preset {
     pub license: Option<String>,
     /// The GGUF drafter that came with the model, if it is on this machine. It has not been opened, and may be unusable.
     pub drafter: Option<PathBuf>,
+    /// The `mmproj` file that came with the model, likewise. A model may hold its vision tower itself instead.
+    pub projector: Option<PathBuf>,
     /// A line for each other thing that the store has and that is not used, for `--verbose`.
     pub unused: Vec<String>,
     /// A line for each such thing whose absence may change the answers.

@@ -11,7 +11,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use super::parameters;
 use crate::disk::{read_small, read_text};
 use crate::error::Error;
-use crate::model::{Layer, LocalModel, Preset, StoreKind};
+use crate::model::{Companion, Layer, LocalModel, Preset, StoreKind};
 
 /// A real model has about five, or one for each shard.
 pub const MAX_LAYERS: usize = 1024;
@@ -70,12 +70,13 @@ pub fn read(path: &Path, blobs: &Path, store: StoreKind) -> Result<LocalModel> {
     };
     let (weights, mut preset) = interpret(&layers, store, |layer| bytes(&blobs.path(&layer.digest)?, "blob"))?;
     let files = weights.into_iter().map(file).collect::<Result<_>>()?;
-    if let Some(layer) = drafter(&layers) {
-        preset.drafter = file(layer).ok();
-        if preset.drafter.is_none() {
-            preset.unused.push("the model's drafter is not here; pull the model to fetch it".into());
+    Preset { drafter: preset.drafter, projector: preset.projector, .. } = Companion::found_by(|wanted| {
+        let path = file(companion(wanted, &layers)?).ok();
+        if path.is_none() {
+            preset.unused.push(format!("the model's {} is not here; pull the model to fetch it", wanted.name()));
         }
-    }
+        path
+    });
     let layers = Vec::from_iter(layers.into_iter().filter_map(|layer| file(&layer).ok().map(|path| (layer, path))));
     let licenses =
         layers.iter().filter(|(layer, _)| layer.kind() == "license").filter_map(|(_, path)| read_text(path).ok());
@@ -86,9 +87,10 @@ pub fn read(path: &Path, blobs: &Path, store: StoreKind) -> Result<LocalModel> {
     Ok(LocalModel { files, preset, layers })
 }
 
-/// The layer that holds the model's own drafter.
-pub fn drafter(layers: &[Layer]) -> Option<&Layer> {
-    layers.iter().rfind(|layer| layer.kind() == "draft")
+/// The layer that holds it. Of several, Ollama takes the last drafter and the first projector.
+pub fn companion(wanted: Companion, layers: &[Layer]) -> Option<&Layer> {
+    let mut listed = layers.iter().filter(|layer| layer.kind() == wanted.layer());
+    if wanted == Companion::Drafter { listed.next_back() } else { listed.next() }
 }
 
 /// The layers that hold the weights, and the settings in the small ones, which `read` fetches.
@@ -117,8 +119,10 @@ pub fn interpret(
             }
             "tensor" => return Err(unsupported("safetensors layers; pull a GGUF tag of the model")),
             "template" => add_template(last()?, config.map(&read), store, &mut preset),
-            "projector" => preset.unused.push("the vision projector is skipped: only text is read".into()),
-            "draft" | "license" => {}
+            "projector" if layers.len() > 1 => {
+                preset.unused.push(format!("only the first of the model's {} projectors is used", layers.len()))
+            }
+            "draft" | "projector" | "license" => {}
             other => {
                 preset.warnings.push(format!("the model has a layer of the unknown type {other:?}; it is skipped"))
             }

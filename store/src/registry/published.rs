@@ -9,19 +9,19 @@ use super::access;
 use crate::disk::{self, MAX_SMALL_FILE};
 use crate::fetch::{BlobId, Client, Download, client, sha256};
 use crate::hub::HubSettings;
-use crate::model::{Layer, LocalModel, Preset, StoreKind};
+use crate::model::{Companion, Layer, LocalModel, Preset, StoreKind};
 use crate::names::OllamaName;
 use crate::ollama::Folder;
 use crate::ollama::manifest::{self, MAX_LAYERS, Manifest};
 use crate::progress::{Event, Observer};
 
-/// The layers that are fetched beside the weights and the drafter. A vision projector would take gigabytes, and never be read.
+/// The layers that are fetched beside the weights and their companions.
 const SMALL_KINDS: [&str; 6] = ["system", "params", "messages", "template", "license", "config"];
 
 pub struct Published {
     pub weights: Vec<Blob>,
     pub preset: Preset,
-    drafter: Option<Blob>,
+    companions: Vec<(Companion, Blob)>,
     small: Vec<Blob>,
     /// The manifest is kept as it came, so that its digest is the one that Ollama shows.
     manifest: Vec<u8>,
@@ -40,7 +40,7 @@ impl Blob {
         let size = layer.size.context("its manifest gives no size for a layer")?;
         let (kind, most) = (layer.kind(), MAX_SMALL_FILE >> 20);
         ensure!(
-            matches!(kind, "model" | "draft") || size <= MAX_SMALL_FILE,
+            matches!(kind, "model" | "draft" | "projector") || size <= MAX_SMALL_FILE,
             "its {kind} layer is larger than {most} MiB"
         );
         Ok(Self { id: id_of(&layer.digest)?, size })
@@ -69,12 +69,14 @@ impl Published {
             let (weights, preset) =
                 manifest::interpret(&layers, StoreKind::Cache, |layer| remote.small_blob(&layer.digest))?;
             ensure!(weights.len() + small.len() <= MAX_LAYERS, "it has more than {MAX_LAYERS} layers");
-            let drafter = manifest::drafter(&layers).map(Blob::of).transpose()?;
-            Ok((weights.into_iter().map(Blob::of).collect::<Result<_>>()?, drafter, small, preset))
+            let listed =
+                Companion::ALL.into_iter().filter_map(|kind| Some((kind, manifest::companion(kind, &layers)?)));
+            let companions = listed.map(|(kind, layer)| Ok((kind, Blob::of(layer)?))).collect::<Result<_>>()?;
+            Ok((weights.into_iter().map(Blob::of).collect::<Result<_>>()?, companions, small, preset))
         };
-        let (weights, drafter, small, preset) =
+        let (weights, companions, small, preset) =
             examine().with_context(|| format!("cannot use {name} from the registry"))?;
-        Ok(Self { weights, preset, drafter, small, manifest, name, remote, folder: Folder::of_registry(settings) })
+        Ok(Self { weights, preset, companions, small, manifest, name, remote, folder: Folder::of_registry(settings) })
     }
 
     /// Part of a blob, without downloading the rest.
@@ -92,18 +94,23 @@ impl Published {
 
     /// The model, if our folder has just this version of it, and all of that.
     pub fn here(&self) -> Option<LocalModel> {
-        let has_all = self.weights.iter().chain(&self.drafter).chain(&self.small).all(|blob| self.has(blob));
+        let companions = self.companions.iter().map(|(_, blob)| blob);
+        let has_all = self.weights.iter().chain(companions).chain(&self.small).all(|blob| self.has(blob));
         has_all.then(|| self.folder.holding(&self.name, &self.manifest))?
     }
 
     /// Downloads what our folder lacks. The model gets its name only when every blob that it needs is there and checked.
-    pub fn pull(&self, needs_drafter: bool) -> Result<LocalModel> {
+    pub fn pull(&self, old: Option<&Preset>) -> Result<LocalModel> {
         let (name, observer) = (&self.name, &self.remote.client.observer);
         if let Some(model) = self.here() {
             return Ok(model);
         }
         let pending = self.folder.begin(name, &self.manifest, observer)?;
-        let drafter = |blob| self.download(blob, Some(&format!("Downloading the drafter of {name}")));
+        let companion = |wanted: Companion| {
+            let title = format!("Downloading the {} of {name}", wanted.name());
+            let mut listed = self.companions.iter().filter(|(kind, _)| *kind == wanted);
+            listed.try_for_each(|(_, blob)| self.download(blob, Some(&title)))
+        };
         let model = || {
             let (title, mut seen) = (format!("Downloading {name}"), HashSet::new());
             let weights = self.weights.iter().map(|blob| (blob, Some(title.as_str())));
@@ -112,7 +119,7 @@ impl Published {
             let downloaded = distinct.try_for_each(|(blob, title)| self.download(blob, title));
             downloaded.with_context(|| format!("cannot download {name}"))
         };
-        observer.drafter_then_model(needs_drafter, || self.drafter.as_ref().map(drafter).transpose(), model)?;
+        Companion::fetch_with(old, observer, companion, model)?;
         observer.tell(Event::Status("writing manifest"))?;
         pending.finish(observer)
     }

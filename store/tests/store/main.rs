@@ -1,10 +1,10 @@
 //! Pulling, converting and removing models, against a mock hub and registry on loopback.
 
+mod companions;
 mod connections;
 mod conversion;
 mod created;
 mod downloads;
-mod drafters;
 mod encoders;
 mod names;
 mod registry;

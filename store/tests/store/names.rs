@@ -29,7 +29,7 @@ fn a_missing_path_is_not_looked_for_on_the_hub() {
 
 #[test]
 fn the_quant_is_chosen_and_then_found_with_no_request() {
-    let hub = hub(&["mmproj-F16.gguf", "mmproj-Q4_K_M.gguf", "tiny-Q4_K_M.gguf", "tiny.q8_0.gguf", "x y/#1-F16.gguf"]);
+    let hub = hub(&["tiny-Q4_K_M.gguf", "tiny.q8_0.gguf", "x y/#1-F16.gguf"]);
     for (model, file) in
         [("acme/tiny:Q8_0", "tiny.q8_0.gguf"), (REPO, "tiny-Q4_K_M.gguf"), ("acme/tiny:f16", "x y/#1-F16.gguf")]
     {

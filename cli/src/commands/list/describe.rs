@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use onecopy::{Error, Header, Options, Plan, Tokenizer};
-use onecopy_store::model::{Listing, Preview, StoreKind, family, quant};
+use onecopy_store::model::{Listing, LocalModel, Preview, StoreKind, family, quant};
 use serde::Serialize;
 
 use crate::loading::ModelArgs;
@@ -15,7 +15,7 @@ pub struct Description {
     pub store: StoreKind,
     #[serde(serialize_with = "lossily")]
     pub path: Option<PathBuf>,
-    /// The size of all its shards together.
+    /// The size of all its shards and its projector together.
     pub bytes: Option<u64>,
     pub family: Option<String>,
     pub quant: Option<String>,
@@ -77,7 +77,8 @@ pub fn describe(entry: &Listing, options: &Options, placement: &ModelArgs) -> on
         Some(damage) => Fit::Damaged { reason: damage.to_string() },
         None => fit(&header, placement.stored_context(&header, &preset), options)?,
     };
-    let (bytes, family) = (Some(header.data_end()), family(&header).map(str::to_owned));
+    let projector = entry.model.as_ref().map_or(0, LocalModel::projector_bytes);
+    let (bytes, family) = (Some(header.data_end() + projector), family(&header).map(str::to_owned));
     Ok(Some(Description { bytes, family, quant: quant(&header), ..undescribed(fit) }))
 }
 

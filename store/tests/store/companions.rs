@@ -1,9 +1,13 @@
-//! Fetching, finding and removing a model's own drafter.
+//! Fetching, finding and removing a model's own drafter and its vision projector.
 
 use std::fs;
+use std::io::Write;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 
+use onecopy_loader::gguf::{Metadata, Writer};
+use onecopy_loader::quant::Format;
+use onecopy_store::created::{self, Modelfile};
 use onecopy_store::model::LocalModel;
 use onecopy_store::{Error, Event, Observer, Stores, catalog};
 use onecopy_testkit::hub::{Files, Hub, MODEL, REPO, Reply, gguf, sha256};
@@ -255,4 +259,117 @@ fn lm_studios_model_is_paired_as_a_file_is() {
     let beside = write("mtp-tiny-Q8_0.gguf");
     assert_eq!(drafter(&user(&hub), REPO), Some(beside));
     assert!(hub.requests().is_empty());
+}
+
+fn projector_bytes(user: &User, model: &str) -> Option<Vec<u8>> {
+    resolve(user, model).preset().projector.as_ref().map(|path| fs::read(path).unwrap())
+}
+
+#[test]
+fn a_model_that_lacks_its_projector_is_usable_and_pull_completes_it() {
+    // It is larger than any layer of settings may be.
+    let tower = vec![7; 17 << 20];
+    let repository = Hub::new([("tiny-Q4_K_M.gguf", MODEL.clone()), ("mmproj-F16.gguf", tower.clone())]);
+    for (hub, name) in
+        [(repository, "hf.co/acme/tiny"), (with_layers(&[("model", &MODEL), ("projector", &tower)]), "tiny")]
+    {
+        refuse(&hub, &tower);
+        let user = user(&hub);
+        assert!(projector_bytes(&user, name).is_none());
+        assert!(user.notices.take()[0].contains("vision projector did not arrive"));
+
+        hub.behave();
+        hub.requests();
+        assert!(projector_bytes(&user, name).is_none() && hub.requests().is_empty());
+        user.update(name).unwrap();
+        assert!(projector_bytes(&user, name).as_ref() == Some(&tower) && hub.ranges().len() == 1);
+        let both = (MODEL.len() + tower.len()) as u64;
+        assert_eq!(catalog::find(&user.environment(), name).unwrap().size, both);
+        assert!(user.remove(name).unwrap() == both && hub.left().is_empty());
+    }
+}
+
+#[test]
+fn an_update_replaces_the_projector_only_once_the_new_one_has_arrived() {
+    let (hub, new) = (hub(&["a-Q4_K_M.gguf", "mmproj-F16.gguf"]), gguf("new", 8));
+    let (user, old) = (user(&hub), gguf("mmproj-F16.gguf", 8));
+    user.pull(REPO).unwrap();
+    hub.publish(&"1".repeat(40), [("a-Q4_K_M.gguf", gguf("a-Q4_K_M.gguf", 8)), ("mmproj-F16.gguf", new.clone())]);
+    refuse(&hub, &new);
+    fails(user.update(REPO), "is kept");
+    assert_eq!(projector_bytes(&user, REPO).as_ref(), Some(&old));
+    hub.behave();
+    user.update(REPO).unwrap();
+    assert!(projector_bytes(&user, REPO) == Some(new) && hub.stored(&sha256(&old)).is_empty());
+}
+
+/// The names are spelt as unsloth, ggml-org, bartowski and mradermacher spell them.
+#[test]
+fn of_a_repositorys_projectors_only_the_best_is_fetched() {
+    let precisions = ["mmproj-BF16.gguf", "mmproj-F16.gguf", "mmproj-F32.gguf"];
+    for (model, others, expected) in [
+        ("a-Q4_K_M.gguf", &precisions[..], Some("mmproj-BF16.gguf")),
+        ("F16/a-F16.gguf", &precisions, Some("mmproj-F16.gguf")),
+        ("a-Q4_0.gguf", &["mmproj-a-f16.gguf", "mmproj-a-Q8_0.gguf"], Some("mmproj-a-Q8_0.gguf")),
+        ("a.Q4_0.gguf", &["b.Q4_0.gguf", "b.mmproj-Q8_0.gguf", "a.mmproj-f16.gguf"], Some("a.mmproj-f16.gguf")),
+        ("a-Q4_0.gguf", &["a-qat-Q4_0.gguf", "mmproj-model-f16.gguf"], Some("mmproj-model-f16.gguf")),
+        (
+            "a-12b-Q4_0.gguf",
+            &["mmproj-model-f16-04B.gguf", "mmproj-model-f16-12B.gguf"],
+            Some("mmproj-model-f16-12B.gguf"),
+        ),
+        ("a-Q4_0.gguf", &["b-Q4_0.gguf", "mmproj-b-f16.gguf", "b/mmproj-F16.gguf", "._mmproj.gguf"], None),
+    ] {
+        let hub = hub(&[&[model], others].concat());
+        let (user, name) = (user(&hub), format!("{REPO}:{model}"));
+        for way in ["downloaded", "found again"] {
+            let found = projector_bytes(&user, &name);
+            assert!(found == expected.map(|name| gguf(name, 8)), "{model} among {others:?}, {way}");
+        }
+        assert_eq!(hub.stored(".gguf").len(), 1 + expected.iter().len(), "{model} among {others:?}");
+    }
+}
+
+#[test]
+fn a_projector_goes_with_the_last_model_that_uses_it() {
+    let hub = hub(&["a-Q4_0.gguf", "a-Q8_0.gguf", "mmproj-F16.gguf"]);
+    let (user, names) = (user(&hub), ["Q4_0", "Q8_0"].map(|quant| format!("{REPO}:{quant}")));
+    names.iter().for_each(|name| drop(user.pull(name).unwrap()));
+    user.remove(&names[1]).unwrap();
+    assert_eq!(projector_bytes(&user.set("HF_HUB_OFFLINE", "1"), &names[0]), Some(gguf("mmproj-F16.gguf", 8)));
+    crate::user::user(&hub).remove(&names[0]).unwrap();
+    assert!(hub.left().is_empty());
+}
+
+#[test]
+fn a_file_is_paired_with_a_projector_only_if_their_names_leave_no_doubt() {
+    for (folder, others, expected) in [
+        ("models", &["mmproj-F16.gguf", "gemma-4b-Q8_0.gguf"][..], Some("mmproj-F16.gguf")),
+        ("models", &["mmproj-F16.gguf", "llama-Q8_0.gguf"], None),
+        ("models", &["mmproj-qwen-F16.gguf"], None),
+        ("models", &["mmproj-F16.gguf", "llama.gguf", "Gemma-4B-mmproj.gguf"], Some("Gemma-4B-mmproj.gguf")),
+        (".lmstudio/models/acme/tiny", &["mmproj-Gemma3-F16.gguf"], Some("mmproj-Gemma3-F16.gguf")),
+    ] {
+        let hub = hub(&[]);
+        others.iter().for_each(|name| drop(hub.write(&format!("{folder}/{name}"), name)));
+        let path = hub.write(&format!("{folder}/gemma-4b-Q4_K_M.gguf"), &*MODEL);
+        let name = if folder == "models" { path.to_str().unwrap() } else { REPO };
+        assert_eq!(projector_bytes(&user(&hub), name), expected.map(Vec::from), "{others:?}");
+    }
+}
+
+#[test]
+fn a_created_model_keeps_the_projector_of_its_files_or_its_base() {
+    let (hub, mut metadata, mut tower) = (hub(&[]), Metadata::default(), Vec::new());
+    metadata.set("general.architecture", "clip");
+    let mut writer = Writer::new(&mut tower, &metadata, [("v.post_ln.bias", [8], Format::F32)]).unwrap();
+    writer.write_all(&[0; 32]).and_then(|()| writer.finish()).unwrap();
+    let (user, folder) = (user(&hub), hub.write("files/a.gguf", &*MODEL).with_file_name(""));
+    hub.write("files/eyes.gguf", &tower);
+    for (name, text) in [("first", "FROM a.gguf\nFROM eyes.gguf"), ("second", "FROM ."), ("third", "FROM first")] {
+        let (environment, observer) = (user.environment(), user.observer());
+        let (base, recipe) = Modelfile::parse(text).unwrap().resolve(&environment, &folder, user.observer()).unwrap();
+        created::create(&environment, name, &base, &recipe, &observer).unwrap();
+        assert!(projector_bytes(&user, name).as_ref() == Some(&tower), "{text}");
+    }
 }
