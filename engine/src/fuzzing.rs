@@ -26,6 +26,9 @@ pub fn small_shape(kind: &str) -> Shape {
 pub fn check_header(header: &Header, seed: u64) -> Result<()> {
     let mut program = families::build(header)?;
     program.head = families::own_head(header, &program).unwrap_or_default();
+    if let Ok(tower) = families::towers::build(header, header, &program, None) {
+        assert_within_tensors(&tower.program, seed);
+    }
     assert_within_tensors(&program, seed);
     check_plan(&program, &mut ChaCha8Rng::seed_from_u64(seed))
 }
@@ -33,6 +36,7 @@ pub fn check_header(header: &Header, seed: u64) -> Result<()> {
 /// No matrix passes the end of its tensors, and no kernel the end of its buffers.
 pub(crate) fn assert_within_tensors(program: &Program, seed: u64) {
     for matrix in program.all_stages().flat_map(|stage| stage.matrices()) {
+        let matrix = matrix.rearranged.as_ref().map_or(matrix, |rearranged| &rearranged.stored);
         let end = matrix.selection.end(matrix.rows) * matrix.row_bytes();
         assert!(end as u64 <= matrix.tensor.bytes * (1 + matrix.further.len() as u64));
     }

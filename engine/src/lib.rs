@@ -15,6 +15,7 @@
 //! | Load from a stream, as a browser must | [`Model::load_stream`] |
 //! | Run on your own `wgpu::Device`, within a budget | [`device::Gpu::adopt`], [`device::wishes`] |
 //! | Load and generate while your app draws | [`Loading`], [`Chat::poll`] |
+//! | Show a model pictures | [`Image`], [`Options::projector`] |
 //! | Serve many requests at once | [`Scheduler`] |
 //! | Put tokens in and get logits out, rewind and fork | [`Session`] |
 //! | Restrict what is generated | [`LogitMask`], and `Constraint` with the `constraints` feature |
@@ -53,6 +54,7 @@ mod state;
 mod synthetic;
 #[cfg(test)]
 mod testing;
+mod vision;
 mod wgpu_versions;
 
 pub use api::{Canceller, Chat, Generation, LoadStatus, Loading, Model, Replying, Scheduler, Session};
@@ -64,13 +66,13 @@ pub use gguf::{Gguf, Header};
 pub use gpu::MatmulStyle;
 pub use onecopy_loader::quant::Format;
 pub use onecopy_loader::{
-    ChatOptions, ChatTemplate, Error as LoaderError, Message, Pair, Reply, ReplySplitter, Role, Thinking, Tokenizer,
-    ToolCall, Utf8Stream,
+    ChatOptions, ChatTemplate, Error as LoaderError, Image, Message, Pair, Reply, ReplySplitter, Role, Thinking,
+    Tokenizer, ToolCall, Utf8Stream,
 };
 pub use plan::Plan;
 pub use program::{CacheType, Pooling};
 pub use runtime::load::LoadEvent;
-pub use runtime::options::{Draft, Options};
+pub use runtime::options::{Draft, Options, Projector};
 pub use runtime::planner::{plan, plan_without, supports};
 pub use sample::{LogitMask, Logprobs, MAX_TOP_LOGPROBS, Sampling};
 pub use schedule::{Drafts, Ending, Event, EventKind, Request, RequestId, Summary};

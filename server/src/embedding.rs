@@ -12,6 +12,7 @@ use crate::failure::{Failure, Outcome};
 use crate::http::body::Arrival;
 use crate::pool::{Lease, Submission, Update};
 use crate::service::Service;
+use crate::vocabulary::markers;
 
 /// This is OpenAI's limit too.
 const MAX_INPUTS: usize = 2048;
@@ -85,8 +86,7 @@ impl EmbeddingRequest {
                 )));
             }
             loaded.warn_if_unwritable(&inputs);
-            let opening = loaded.tokenizer.encode("").len();
-            let closing = loaded.tokenizer.encode_for_embedding("").len() - opening;
+            let [opening, closing] = markers(&loaded.tokenizer).map(|tokens| tokens.len());
             let encode = |text: &String| {
                 let tokens = loaded.tokenizer.encode_for_embedding(text);
                 let own = opening..tokens.len() - closing;

@@ -16,6 +16,13 @@ pub struct Vocabulary {
     pub tokenizer: Tokenizer,
 }
 
+/// The tokens that the file puts before and after a whole text, such as BERT's `[CLS]` and `[SEP]`.
+pub fn markers(tokenizer: &Tokenizer) -> [Vec<u32>; 2] {
+    let opening = tokenizer.encode("");
+    let closing = tokenizer.encode_for_embedding("").split_off(opening.len());
+    [opening, closing]
+}
+
 /// The one that was used last. Clients ask many times in a row, and a large tokenizer takes a while to build.
 #[derive(Default)]
 pub struct LastVocabulary(Mutex<Option<(Weights, Arc<Vocabulary>)>>);

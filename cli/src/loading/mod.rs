@@ -46,13 +46,8 @@ pub fn runnable(header: &Header) -> onecopy::Result<Tokenizer> {
 }
 
 /// As [`runnable`], for a command that needs the model to write text.
-pub fn writer(header: &Header) -> Result<Tokenizer> {
-    let own = match frontend::pooling(header) {
-        None => return Ok(runnable(header)?),
-        Some(onecopy::Pooling::Rank) => "a reranker's scores",
-        Some(_) => "embeddings",
-    };
-    anyhow::bail!("the model makes {own} and not text; `onecopy serve` offers those")
+pub fn writer(header: &Header) -> onecopy::Result<Tokenizer> {
+    frontend::writer(header).inspect(|tokenizer| warn_of(tokenizer.warnings()))
 }
 
 /// The rules that the file sets. A warning names each of its keys that is left out.

@@ -28,6 +28,9 @@ fn embeddings_equal_llama_cpps() {
         assert!(got.len() == expected.len() && error < 2e-3, "{name}: {error}");
     }
 
-    let refusal = onecopy("run", &path, &["Hi"]).assert().failure();
-    assert!(String::from_utf8_lossy(&refusal.get_output().stderr).contains("makes embeddings and not text"));
+    for (command, arguments) in [("run", &["Hi"][..]), ("bench", &[])] {
+        let refusal = onecopy(command, &path, arguments).assert().failure();
+        let said = String::from_utf8_lossy(&refusal.get_output().stderr);
+        assert!(said.contains("makes embeddings and not text") && said.lines().count() == 1, "{said}");
+    }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::frontend::preamble_len;
 use crate::sample::Masking;
-use crate::schedule::USUAL_CHUNK;
+use crate::schedule::{Limits, USUAL_CHUNK};
 use crate::{
     Canceller, ChatOptions, ChatTemplate, Ending, Error, Event, EventKind, LogitMask, Message, Model, Reply,
     ReplySplitter, Request, RequestId, Result, Sampling, Scheduler, Summary,
@@ -115,13 +115,15 @@ impl Chat {
         let tokenizer = self.model.tokenizer()?;
         let prompt = self.template.encode_with(tokenizer, &self.messages, &self.options)?;
         // These are checked before the mask is given away, so that it is still there for another try.
-        self.sampling.validate().and_then(|()| self.model.0.limits.admit(0, &prompt))?;
+        let limits = Limits { admits_views: true, ..self.model.0.limits.clone() };
+        self.sampling.validate().and_then(|()| limits.admit(0, &prompt))?;
         let splitter = ReplySplitter::new(tokenizer, &prompt).with_stops(&self.stops);
         let preamble = preamble_len((&self.model, tokenizer, &self.template), &self.messages, &self.options, &prompt);
         let mut request = Request::new(prompt, splitter.with_tools(&self.template, &self.options.tools));
         (request.sampling, request.limit, request.mask) =
             (self.sampling, self.limit, self.mask.take().map(Masking::into_mask));
         (request.cache_salt, request.preamble) = (self.cache_salt.clone(), preamble);
+        request.images = self.messages.iter().flat_map(|message| message.images.clone()).collect();
         self.scheduler.submit(request)
     }
 

@@ -4,6 +4,7 @@ use std::task::{Poll, ready};
 use std::time::Duration;
 
 use super::Model;
+use crate::program::FIRST_VIEW_TOKEN;
 use crate::runtime::{Allowance, Runner};
 use crate::schedule::draft::{Acceptance, Drafter, Drafters};
 use crate::schedule::{Batcher, Completion, Goal, Lane, Masked, Report};
@@ -66,7 +67,9 @@ fn step(model: &Model, batcher: &mut Batcher, lane: Lane<'_>, allowance: Option<
 impl Drafter for ModelDrafter {
     fn forecast(&mut self, text: &[u32]) -> Vec<f64> {
         let first_len = *self.first_len.get_or_insert_with(|| {
-            self.state = Some(self.reservation.pools().prefixes().find(text, &self.author, &self.reservation).0);
+            // It has no tower, so it drafts nothing for a prompt with images.
+            let found = || self.reservation.pools().prefixes().find(text, &self.author, &self.reservation).0;
+            self.state = text.iter().all(|&token| token < FIRST_VIEW_TOKEN).then(found);
             text.len()
         });
         let most_behind = MOST_BEHIND.0 + MOST_BEHIND.1 * (text.len() - first_len);

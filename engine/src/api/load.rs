@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use futures_io::AsyncRead;
 use onecopy_loader::gguf::{Gguf, GgufStream};
 
+use super::eyes::{Eyes, Resident};
 use super::{Model, Origin, Shared};
 use crate::gpu::{self, Context};
 use crate::plan::DrafterPlan;
@@ -19,7 +20,7 @@ use crate::sample::suppressed_tokens;
 use crate::schedule::Limits;
 use crate::schedule::draft::StepTimes;
 use crate::state::{Account, Pools, Reservation, Rules, is_shortage};
-use crate::{Draft, Error, LoadEvent, Options, Plan, Result};
+use crate::{Draft, Error, LoadEvent, Options, Plan, Projector, Result};
 
 impl Planner<'_> {
     pub fn load(self, file: Gguf, events: &Events<'_>) -> Result<Model> {
@@ -42,12 +43,30 @@ impl Planner<'_> {
             Draft::Auto if file.path().as_os_str().is_empty() && !self.options.gpus.is_empty() => self.leave_out_head(),
             _ => {}
         }
+        if file.path().as_os_str().is_empty() && !self.options.gpus.is_empty() {
+            self.leave_out_own_tower();
+        }
         self.load_shared(contexts, Arc::new(file), events)
     }
 
     /// A head reads rows of the embedding from the file. With no file, that would keep a second copy of the weights.
     fn leave_out_head(&mut self) {
         self.drafter = self.drafter.take().map(|drafter| drafter.left_out("the model is not a file"));
+    }
+
+    /// A tower is read from the file when an image comes, so the same goes for one that is in the model's.
+    fn leave_out_own_tower(&mut self) {
+        if let (Projector::Auto, Some(found @ Ok(_))) = (&self.options.projector, &mut self.tower) {
+            *found = Err("its tower is within a model that is not a file".into());
+        }
+    }
+
+    /// What will load and run the tower, which is in the projector or else in the model's `file`.
+    fn eyes(&self, file: &Arc<Gguf>) -> Option<Eyes> {
+        let tower = self.tower.clone()?.ok()?;
+        let file = if let Projector::File(projector) = &self.options.projector { projector } else { file };
+        let options = self.options_for_tower(&tower);
+        Some(Eyes::new(Resident::new(tower, file.clone(), options, self.ledger.clone())))
     }
 
     /// Loads the small model that `plan` has found room for, if any. `best` is the best GPU, if the model has opened that.
@@ -113,11 +132,22 @@ impl Planner<'_> {
             loaded => loaded?,
         };
         let model = Model(Arc::new(Shared {
+            tower: self.tower.clone(),
+            eyes: self.eyes(&file),
             origin: Arc::try_unwrap(file).map_or_else(Origin::File, |file| Origin::Header(file.into_header())),
             tokenizer: Default::default(),
             #[cfg(feature = "constraints")]
             parser_factory: Default::default(),
-            limits: Limits { context: plan.context, vocabulary, suppressed, width, pooling, is_encoder, has_logits },
+            limits: Limits {
+                context: plan.context,
+                vocabulary,
+                suppressed,
+                width,
+                pooling,
+                is_encoder,
+                has_logits,
+                admits_views: false,
+            },
             token_bytes: program.stages.iter().flat_map(|stage| &stage.ops).map(Op::token_bytes).sum(),
             speculates: !matches!(self.options.draft, Draft::Off),
             small_model,
@@ -179,7 +209,7 @@ impl Model {
     /// Since nothing can be read twice:
     /// - every layer must fit on the GPUs;
     /// - kernels are chosen as if [`Options::tune`] were off;
-    /// - only the lookup drafts;
+    /// - only the lookup drafts, and images are refused;
     /// - a table that would stay in the file, such as Gemma 4's per-layer embedding, is held in RAM.
     ///
     /// `events` can cancel the load by breaking, as can dropping the future. Its progress counts the whole file's bytes.
@@ -196,7 +226,8 @@ impl Model {
         options: &Options,
         mut events: impl FnMut(LoadEvent<'_>) -> ControlFlow<()>,
     ) -> Result<Self> {
-        if options.gpus.is_empty() || matches!(options.draft, Draft::Model(_)) || options.prompt_cache.is_some() {
+        let has_second = matches!(options.draft, Draft::Model(_)) || matches!(options.projector, Projector::File(_));
+        if options.gpus.is_empty() || has_second || options.prompt_cache.is_some() {
             return Err(Error::InvalidOption("a model from a stream needs a GPU, and takes no second file".into()));
         }
         let options = Options { spill: false, tune: false, ..options.clone() };
@@ -204,6 +235,7 @@ impl Model {
         let (mut contexts, file) = (vec![None; options.gpus.len()], Arc::new(file));
         let mut planner = Planner::new(file.header(), &options)?;
         planner.leave_out_head();
+        planner.leave_out_own_tower();
         let suppressed = suppressed_tokens(file.header().metadata(), planner.program.vocabulary)?;
         let loaded = planner.stream_executors(&mut contexts, (stream, &file), &mut events).await?;
         // With no small model, there are no events to pass on.

@@ -12,7 +12,7 @@ use crate::platform::Instant;
 use crate::runtime::{Executors, Runner};
 use crate::state::{Holder, IDLE};
 
-/// An idle model keeps a prefix for this long, and its last one for good.
+/// An idle model keeps a prefix and its tower for this long, and its last prefix for good.
 const PREFIX_LIFE: Duration = Duration::from_secs(600);
 
 /// What another model has asked for while the runner was busy.
@@ -32,13 +32,14 @@ impl Model {
 
     /// The bytes that it holds in the CPU's layers and in checkpoints now, as its plan counts them.
     pub fn cpu_bytes(&self) -> u64 {
-        self.0.pools.cpu_bytes() + self.small_model().map_or(0, Self::cpu_bytes)
+        self.0.pools.cpu_bytes() + self.small_model().map_or(0, Self::cpu_bytes) + self.tower_bytes()[1]
     }
 
     /// Forgets the prompts and answers that are kept for later requests, and frees all the memory that no request or
     /// session has. It waits for the GPUs.
     pub fn clear_cache(&self) {
         self.small_model().into_iter().for_each(Self::clear_cache);
+        self.0.eyes.iter().for_each(|eyes| _ = eyes.resident.unload(|_| true));
         let runner = &mut *self.runner();
         self.0.pools.prefixes().0.clear();
         if self.0.finish_resizes(runner) && self.0.pools.tighten(runner) {
@@ -59,6 +60,8 @@ impl Model {
     #[doc(hidden)]
     pub fn rest(&self) {
         self.small_model().into_iter().for_each(Self::rest);
+        let is_needless = |used: Instant| used.elapsed() > PREFIX_LIFE || self.0.pools.account.is_overdrawn();
+        self.0.eyes.iter().for_each(|eyes| _ = eyes.resident.unload(is_needless));
         let (runner, pools) = (&mut *self.runner(), &self.0.pools);
         let has_expired = pools.prefixes().expire(PREFIX_LIFE);
         if has_expired {

@@ -17,6 +17,7 @@ mod embedding;
 #[cfg(test)]
 mod encoder_tests;
 pub mod estimate;
+mod eyes;
 #[cfg(test)]
 mod family_tests;
 mod generation;
@@ -65,14 +66,15 @@ pub use scheduler::Scheduler;
 pub use session::Session;
 
 use self::drafter::ModelDrafter;
+use self::eyes::Eyes;
 use crate::cpu::CpuKernels;
 use crate::device::Gpu;
 use crate::gpu::{KernelChoice, KernelTime};
-use crate::plan::Plan;
+use crate::plan::{Plan, TowerPlan};
 use crate::platform::Instant;
-use crate::runtime::{Allowance, Executors};
+use crate::runtime::{Allowance, Executors, tower};
 use crate::schedule::draft::{Drafter, Drafters, HeadDrafter, StepTimes};
-use crate::schedule::{Host, Limits};
+use crate::schedule::{Encoder, Host, Limits};
 use crate::state::{Author, Pools, Reservation};
 use crate::{Gguf, Header, Pooling, Result, Sampling, Tokenizer, gpu};
 
@@ -94,6 +96,9 @@ struct Shared {
     speculates: bool,
     small_model: Option<(Model, Reservation)>,
     step_times: Mutex<StepTimes>,
+    /// Its vision tower as it was found, and what runs that.
+    tower: Option<tower::Found>,
+    eyes: Option<Eyes>,
     /// Sessions take turns with the scratch memory.
     runner: Mutex<Executors>,
     /// Held by the thread that is next in line. A mutex is not fair, so without this one thread would take the runner
@@ -129,9 +134,20 @@ impl Model {
         }
     }
 
-    /// Its tokenizer, which the first call builds.
+    /// Its tokenizer, which the first call builds. It encodes images too, if the model has a tower.
     pub fn tokenizer(&self) -> Result<&Tokenizer> {
-        self.0.tokenizer.get_or_init(|| Ok(Tokenizer::new(self.header().metadata())?)).as_ref().map_err(Clone::clone)
+        let build = || Ok(tower::seeing(Tokenizer::new(self.header().metadata())?, self.0.tower.as_ref()));
+        self.0.tokenizer.get_or_init(build).as_ref().map_err(Clone::clone)
+    }
+
+    /// Where its vision tower was last loaded, or until an image has come [where it would be](Plan::tower).
+    pub fn tower(&self) -> Option<TowerPlan> {
+        self.0.eyes.as_ref().and_then(|eyes| eyes.resident.status().0.clone()).or_else(|| self.plan().tower.clone())
+    }
+
+    /// The bytes that its tower holds now on GPUs, and on the CPU.
+    fn tower_bytes(&self) -> [u64; 2] {
+        self.0.eyes.as_ref().map_or([0; 2], |eyes| eyes.resident.status().1)
     }
 
     #[cfg(feature = "constraints")]
@@ -168,7 +184,8 @@ impl Model {
 
     /// The bytes that it holds on all GPUs now, as its plan counts it, with every session's cache.
     pub fn gpu_bytes(&self) -> u64 {
-        self.0.gpus.iter().map(|(_, context)| context.allocator.held() + gpu::FIXED_BYTES).sum()
+        self.0.gpus.iter().map(|(_, context)| context.allocator.held() + gpu::FIXED_BYTES).sum::<u64>()
+            + self.tower_bytes()[0]
     }
 
     /// The most memory that its weights, scratch and caches have taken at once on all GPUs.
@@ -250,6 +267,10 @@ impl Host for Model {
             None => self.has_head().then(|| Box::<HeadDrafter>::default() as _),
         };
         if self.0.speculates { Drafters::beside_lookup(weights) } else { Drafters::default() }
+    }
+
+    fn encoder(&self) -> Option<&dyn Encoder> {
+        self.0.eyes.as_ref().map(|eyes| eyes as _)
     }
 
     fn step_times(&self) -> MutexGuard<'_, StepTimes> {

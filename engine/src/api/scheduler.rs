@@ -128,6 +128,7 @@ impl Scheduler {
                 std::thread::sleep(PAUSE);
             }
             self.requests.conclude(reports, true, &*self.model, &mut events);
+            self.admit_tower(gpu::SUBMISSION);
         }
         events
     }
@@ -158,7 +159,15 @@ impl Scheduler {
             }
             allowance = allowance.after_a_batch();
         }
+        self.admit_tower(allowance.time);
         events
+    }
+
+    /// Lets the tower submit to an app's own device for this `time`, if it has work for that.
+    fn admit_tower(&self, time: Duration) {
+        if let Some(eyes) = self.model.0.eyes.as_ref().filter(|_| !time.is_zero()) {
+            eyes.resident.gate.open_for(time);
+        }
     }
 }
 

@@ -17,7 +17,7 @@ pub const FIRST_VALUE: usize = 3;
 /// The memory that `program`'s stage number `stage` takes on the CPU.
 pub fn stage_bytes(program: &Program, stage: usize, capacity: Capacity) -> StageBytes {
     let (stage, has_weights) = (program.stage(stage), stage > 0 && program.lender(stage).is_none());
-    let tokens = if stage.role == Role::Output { MAX_LOGIT_ROWS } else { capacity.batch } as u64;
+    let tokens = if stage.role == Role::Output { MAX_LOGIT_ROWS } else { stage.capacity(capacity).batch } as u64;
     let mut bytes = StageBytes { scratch: vec![0; FIRST_VALUE], ..StageBytes::default() };
     let mut scratch = |buffer: usize, needed: u64| {
         bytes.scratch.resize(bytes.scratch.len().max(buffer + 1), 0);

@@ -137,8 +137,8 @@ impl Executor {
         })
     }
 
-    /// Runs one of a head's stages, which may change the width of `residual`.
-    pub fn run_in_head(&mut self, stage: usize, batch: &Batch, residual: &mut Vec<f32>) -> Result<()> {
+    /// Runs a stage that may change the width of `residual`, as a head's and a tower's do.
+    pub fn run_resizing(&mut self, stage: usize, batch: &Batch, residual: &mut Vec<f32>) -> Result<()> {
         let stage = &self.stages[&stage];
         within(self.threads.as_ref(), || {
             stage.receive(&mut self.shared, residual);

@@ -16,7 +16,7 @@ impl Tables {
     }
 
     /// Where table `index` has its `[tokens, columns]` among them.
-    fn place(&self, index: usize, tokens: usize) -> Range<usize> {
+    pub fn place(&self, index: usize, tokens: usize) -> Range<usize> {
         tokens * columns(&self.0[..index])..tokens * columns(&self.0[..=index])
     }
 

@@ -258,6 +258,7 @@ fn stateful_program(fixture: &mut Fixture) -> Program {
         Stage { role, ops: delta, widths: vec![WIDTH, 3 * WIDTH, 1, WIDTH] },
     ];
     Program {
+        least_batch: 1,
         head: None,
         stages,
         tables: vec![first, second],

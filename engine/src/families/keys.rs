@@ -27,19 +27,8 @@ pub fn head_size(model: &Builder<'_>, suffix: &str) -> Result<usize> {
 pub fn attention(model: &mut Builder<'_>, layout: RopeLayout) -> Result<Attention> {
     let heads = model.count("attention.head_count")?;
     let head_size = head_size(model, "")?;
-    Ok(Attention {
-        heads,
-        kv_heads: model.size("attention.head_count_kv", kv_heads(model)?.into_iter().max().unwrap_or(0))?,
-        head_size,
-        scale: (head_size as f32).sqrt().recip(),
-        query_norm: None,
-        key_norm: None,
-        value_norm: None,
-        rope: rope(model, layout, head_size)?,
-        window: None,
-        is_bidirectional: false,
-        sinks: None,
-    })
+    let kv_heads = model.size("attention.head_count_kv", kv_heads(model)?.into_iter().max().unwrap_or(0))?;
+    Ok(Attention::plain(heads, kv_heads, head_size, rope(model, layout, head_size)?))
 }
 
 fn rope(model: &mut Builder<'_>, layout: RopeLayout, head_size: usize) -> Result<Rope> {

@@ -15,6 +15,7 @@ mod qwen3;
 mod qwen35;
 #[cfg(test)]
 mod tests;
+pub mod towers;
 mod variants;
 
 use std::collections::BTreeMap;

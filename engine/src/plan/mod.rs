@@ -21,7 +21,9 @@ pub(crate) use costs::Costs;
 pub(crate) use footprint::{DeviceFootprint, Footprint, Layer};
 pub(crate) use machine::{GpuMemory, Machine};
 pub(crate) use placement::{Placement, Streamed, Target};
-pub use report::{ContextChoice, DevicePlan, DrafterKind, DrafterPlan, Overflow, Plan, Pool, Streaming, Usage};
+pub use report::{
+    ContextChoice, DevicePlan, DrafterKind, DrafterPlan, Overflow, Plan, Pool, Streaming, TowerPlan, Usage,
+};
 
 use crate::program::{CacheType, Capacity};
 use crate::{Error, Result};

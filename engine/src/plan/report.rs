@@ -41,6 +41,8 @@ pub struct Plan {
     pub streaming: Option<Streaming>,
     /// Present if the model has [a drafter](crate::Options::draft) beside the lookup.
     pub drafter: Option<DrafterPlan>,
+    /// Present if the model came with [a vision tower](crate::Options::projector).
+    pub tower: Option<TowerPlan>,
     /// The names of further GPUs that have room for some layers, and are left out because the CPU decodes faster.
     pub slower_than_cpu: Vec<String>,
     /// The bytes of weights that a token reads on each of the machine's GPUs, and then on the CPU.
@@ -166,6 +168,29 @@ pub struct DrafterPlan {
     /// A small model's own plan.
     #[serde(skip)]
     pub(crate) own: Option<Box<Plan>>,
+}
+
+/// A vision tower's part in a plan. It is loaded when an image comes, into the memory that is free then, so its bytes are
+/// not among the plan's. [`Model::tower`](crate::Model::tower) says where it went.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct TowerPlan {
+    /// The name of the GPU that it runs on, or `CPU`. None if it cannot run.
+    pub device: Option<String>,
+    /// Its weights, and its scratch for the largest image.
+    pub bytes: u64,
+    /// The most tokens that an image becomes, beside a few that mark it.
+    pub image_tokens: usize,
+    /// Why it is on the CPU, if a GPU was there to use.
+    pub on_cpu_because: Option<String>,
+    /// Why it cannot run, if it cannot.
+    pub left_out: Option<String>,
+}
+
+impl TowerPlan {
+    pub(crate) fn left_out(why: String) -> Self {
+        Self { device: None, bytes: 0, image_tokens: 0, on_cpu_because: None, left_out: Some(why) }
+    }
 }
 
 /// The drafters that have weights.

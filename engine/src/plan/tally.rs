@@ -86,6 +86,7 @@ impl Plan {
             overflow,
             streaming,
             drafter: None,
+            tower: None,
             slower_than_cpu: Vec::new(),
             token_bytes,
             costs: Costs::of_each_device(footprint, &placement),

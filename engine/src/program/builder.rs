@@ -19,8 +19,8 @@ const MAX_LAYERS: usize = 4096;
 pub struct Builder<'a> {
     file: &'a Contents<'a>,
     width: usize,
-    /// The width of the residual stream after the last stage. Only a head changes it.
-    pub(super) stream: usize,
+    /// The width of the residual stream after the last stage. Only a head or a tower changes it.
+    pub stream: usize,
     pub(super) stages: Vec<Stage>,
     pub(super) tables: Vec<Table>,
     pub encoder: Option<Encoder>,
@@ -123,6 +123,11 @@ impl<'a> Builder<'a> {
         Some(self.file.tensors.get(tensor)?.dims.get(1).map_or(1, |&rows| rows as usize))
     }
 
+    /// How long a tensor's rows are, if it is there.
+    pub fn columns_of(&self, tensor: &str) -> Option<usize> {
+        Some(self.file.tensors.get(tensor)?.dims[0] as usize)
+    }
+
     /// How its hidden states are pooled, if it is a model for embeddings or a reranker.
     pub fn pooling(&self) -> Result<Option<Pooling>> {
         Ok(Some(match self.key::<u32>("pooling_type")? {
@@ -162,6 +167,22 @@ impl<'a> Builder<'a> {
         Ok(Matrix { tensor, further, format, selection: Selection::all(rows), rows, columns, rearranged: None })
     }
 
+    /// A matrix that is to be [rearranged](super::Rearranged), so its rows may have any length. In a convolution's tensor
+    /// they span several dimensions.
+    pub fn flattened(&mut self, name: &str, columns: usize, rows: usize) -> Result<Matrix> {
+        let (tensor, format) = self.take(name)?;
+        let count = tensor.dims.iter().fold(1, |count: u64, &side| count.saturating_mul(side));
+        let is_convolution = tensor.dims.len() == 4
+            && count == (columns as u64).saturating_mul(rows as u64)
+            && (columns as u64).is_multiple_of(tensor.dims[0]);
+        let is_within_limits = [columns, rows].iter().all(|side| (1..=MAX_DIMENSION).contains(side));
+        if !(is_within_limits && (is_convolution || has_shape(tensor, &[columns, rows]))) {
+            return Err(wrong_shape(tensor, &format!("[{columns}, {rows}]")));
+        }
+        let (tensor, selection) = (self.file.located(tensor), Selection::all(rows));
+        Ok(Matrix { tensor, further: [].into(), format, selection, rows, columns, rearranged: None })
+    }
+
     /// All the numbers of tensor `name`, whose shape is `dims`, innermost first.
     pub fn vector(&mut self, name: &str, dims: &[usize]) -> Result<Vector> {
         let (tensor, format) = self.take(name)?;
@@ -199,7 +220,7 @@ impl<'a> Builder<'a> {
     }
 
     /// A tensor that nothing reads means a variant of the family that would run, and run wrongly.
-    fn refuse_unused(&self) -> Result<()> {
+    pub(super) fn refuse_unused(&self) -> Result<()> {
         let spare = self.file.tensors.values().find(|tensor| !self.used.contains(tensor.name.as_str()));
         spare.map_or(Ok(()), |spare| Err(self.variant(format_args!("tensor {:?}", spare.name))))
     }
@@ -230,7 +251,18 @@ impl<'a> Builder<'a> {
             |encoder: &Encoder| encoder.positions.as_ref().map_or(MAX_ENCODED, |table| table.rows.min(MAX_ENCODED));
         let (context, pooling) = (context.min(self.encoder.as_ref().map_or(context, longest)), self.pooling()?);
         let Self { stages, tables, width, encoder, readout, .. } = self;
-        Ok(Program { context, pooling, stages, tables, width, vocabulary, encoder, readout, head: None })
+        Ok(Program {
+            context,
+            least_batch: 1,
+            pooling,
+            stages,
+            tables,
+            width,
+            vocabulary,
+            encoder,
+            readout,
+            head: None,
+        })
     }
 }
 

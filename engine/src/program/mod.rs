@@ -13,6 +13,7 @@ mod reader;
 mod rearranged;
 mod rope;
 mod stage_builder;
+mod tower;
 mod view;
 mod weights;
 
@@ -35,6 +36,7 @@ pub use reader::WeightReader;
 pub use rearranged::{Rearranged, Spread};
 pub use rope::{Axes, Rope, RopeLayout, Yarn};
 pub use stage_builder::{Fusion, StageBuilder};
+pub use tower::{Design, ImageLayout, Level, MAX_PATCHES, Merging, PROJECTED_ROWS, Positions, Sizing, Tower};
 pub use view::{FIRST_VIEW_TOKEN, Features, Grid, Mutual, Sight, Spot, View};
 pub use weights::{LayerNorm, Linear, Matrix, Norm, Selection, Table, Vector, spanning};
 
@@ -61,6 +63,8 @@ pub struct Program {
     pub vocabulary: usize,
     /// The longest context that the model was trained for, or that its YaRN scaling gives.
     pub context: usize,
+    /// The most tokens that must be in one batch, since they see each other both ways.
+    pub least_batch: usize,
     /// How hidden states are pooled, if it is a model for embeddings.
     pub pooling: Option<Pooling>,
     pub encoder: Option<Encoder>,
@@ -90,8 +94,10 @@ pub enum Role {
         layer: usize,
     },
     Output,
-    /// A norm or a change of width in a [`Head`].
+    /// A norm or a change of width in a [`Head`] or a [`Tower`].
     Bridge,
+    /// Takes up to [`PROJECTED_ROWS`] of a tower's merged patches to its model's width.
+    Projector,
 }
 
 /// An `f32` matrix of `[tokens, width]`, named within its stage.
@@ -153,6 +159,12 @@ impl Stage {
 
     pub fn result(&self) -> Value {
         Value(self.ops.len())
+    }
+
+    /// What it needs memory for, in a program that has this `capacity`.
+    pub fn capacity(&self, capacity: Capacity) -> Capacity {
+        let most = if self.role == Role::Projector { PROJECTED_ROWS } else { usize::MAX };
+        Capacity { batch: capacity.batch.min(most), ..capacity }
     }
 
     /// The width of the residual stream after it.

@@ -135,6 +135,25 @@ pub struct Attention {
 }
 
 impl Attention {
+    /// Causal attention with the usual scale, and nothing else.
+    pub fn plain(heads: usize, kv_heads: usize, head_size: usize, rope: Rope) -> Self {
+        let (query_norm, key_norm, value_norm, window, sinks) = Default::default();
+        let (scale, is_bidirectional) = ((head_size as f32).sqrt().recip(), false);
+        Self {
+            heads,
+            kv_heads,
+            head_size,
+            scale,
+            query_norm,
+            key_norm,
+            value_norm,
+            rope,
+            window,
+            is_bidirectional,
+            sinks,
+        }
+    }
+
     /// How its pages are numbered.
     pub fn keeping(&self, capacity: Capacity) -> Keeping {
         Keeping::of_attention(self.window.filter(|_| !self.is_bidirectional), capacity)

@@ -96,10 +96,10 @@ impl StageBuilder<'_, '_> {
         Ok(both.split([if fusion == Fusion::Stacked { rows / 2 } else { 1 }; 2]))
     }
 
-    fn full_name(&self, name: &str) -> String {
+    pub fn full_name(&self, name: &str) -> String {
         match self.stage.role {
             Role::Attention { layer } | Role::FeedForward { layer } => format!("blk.{layer}.{name}"),
-            Role::Input | Role::Output | Role::Bridge => name.to_owned(),
+            Role::Input | Role::Output | Role::Bridge | Role::Projector => name.to_owned(),
         }
     }
 }

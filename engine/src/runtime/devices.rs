@@ -9,7 +9,7 @@ use super::head::LoadedHead;
 use super::segments::{Segments, runs, segments};
 use crate::plan::Target;
 use crate::platform::Instant;
-use crate::program::{Program, Role, WeightReader};
+use crate::program::{Program, Role, Table, WeightReader};
 use crate::{Result, cpu, gpu};
 
 /// What one call of `poll` may spend.
@@ -48,6 +48,8 @@ pub struct Devices {
     /// The time that the present frame may spend, or `None` while the caller can wait.
     pub allowance: Option<Allowance>,
     pub tables: cpu::Tables,
+    /// What turns a row of the residual stream into each table's, if that is the embedding again.
+    pub embedding_factors: Vec<Option<f32>>,
     pub encoder: Option<LoadedEncoder>,
     pub final_norm: Option<cpu::LoadedNorm>,
     pub readout: Option<cpu::LoadedReadout>,
@@ -66,6 +68,9 @@ impl Devices {
         reader: &WeightReader<'_>,
     ) -> Result<Self> {
         let (&Program { width, vocabulary, .. }, file) = (program, reader.file);
+        let factor = |table: &Table| {
+            (table.matrix == program.embedding().matrix).then(|| table.scale / program.embedding().scale)
+        };
         Ok(Self {
             gpus,
             cpu,
@@ -73,6 +78,7 @@ impl Devices {
             roles: program.stages.iter().map(|stage| stage.role).collect(),
             allowance: None,
             tables: cpu::Tables(program.tables.clone()),
+            embedding_factors: program.tables.iter().map(factor).collect(),
             encoder: LoadedEncoder::load(program, file)?,
             final_norm: program.final_norm().map(|norm| cpu::LoadedNorm::load(norm, file)).transpose()?,
             readout: program
@@ -101,6 +107,10 @@ impl Devices {
     /// Where the output stage is, and its index.
     pub fn output(&self) -> (Target, usize) {
         self.segments.last().map(|(target, stages)| (*target, stages.end - 1)).expect("there is an output stage")
+    }
+
+    pub fn target_of(&self, stage: usize) -> Target {
+        self.segments[self.segments.partition_point(|(_, stages)| stages.end <= stage)].0
     }
 
     /// The last stage before the output, if it keeps no state.

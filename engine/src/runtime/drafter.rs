@@ -5,7 +5,7 @@ use onecopy_loader::gguf::{Gguf, Header};
 use super::planner::Planner;
 use crate::plan::{DrafterKind, DrafterPlan, FIRST_POSITIONS, Plan, Target, USUAL_CONTEXT};
 use crate::program::{Head, Program};
-use crate::{Draft, Error, Options, Result, families};
+use crate::{Draft, Error, Options, Projector, Result, families};
 
 /// The drafter that `options` ask for, if it is more than the lookup. One that is a head is added to `program`.
 pub fn find(header: &Header, program: &mut Program, options: &Options) -> Result<Option<DrafterPlan>> {
@@ -35,7 +35,7 @@ pub fn head_in(file: &Gguf, header: &Header, program: &Program) -> Result<Option
 
 impl Planner<'_> {
     /// The model's plan, with its drafter if there is the room.
-    pub fn plan(&self) -> Result<Plan> {
+    pub(super) fn plan_with_drafter(&self) -> Result<Plan> {
         let without_head = || Program { head: None, ..self.program.clone() };
         let Some(drafter) = self.drafter.clone() else { return self.plan_on(&self.program, &[]) };
         let left_out = |why: &dyn ToString| {
@@ -89,6 +89,7 @@ impl Planner<'_> {
             context: Some(FIRST_POSITIONS),
             outgrows_context: true,
             draft: Draft::Off,
+            projector: Projector::Off,
             tuning_folder: self.options.tuning_folder.clone(),
             batch,
             cache_type,

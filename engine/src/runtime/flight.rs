@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::task::{Poll, ready};
 
 use super::devices::Devices;
+use super::features;
 use super::moves::Moves;
 use super::narrow::{gather, kept_rows, narrow};
 use super::runner::Stub;
@@ -75,6 +76,10 @@ impl Flight {
             devices.cpu.run(0..1, batch, &mut self.table_rows, &mut self.residual)?;
             devices.encoder.iter().try_for_each(|encoder| encoder.add_to(batch, &mut self.residual))?;
             self.stages.start = 1;
+        }
+        if let Some(rows) = features::level(batch, 0, devices.width) {
+            features::replace_in_tables(devices, rows, &mut self.table_rows);
+            (self.residual, self.stages.start) = (rows.to_vec(), 1);
         }
         // A head needs the hidden states of the rows that have an outcome, and of all rows to fill its own cache.
         let fills_head = devices.head.as_ref().is_some_and(|head| head.has_cache());
@@ -159,10 +164,21 @@ impl Flight {
         }
         let (target, end) = self.run_of(self.stages.start);
         let mut stages = self.stages.start..end.min(self.stages.end - usize::from(self.kept.is_some()));
+        if target == Target::Cpu {
+            ready!(devices.turn_of_the_cpu());
+        }
+        // The host adds a view's further features, so the residual stream comes back for each.
+        let mut stops_early = false;
+        for (stage, rows) in features::stops(&self.batch, devices.width) {
+            if stage + 1 == stages.start {
+                self.residual.iter_mut().zip(rows).for_each(|(value, feature)| *value += feature);
+            } else if stages.contains(&stage) {
+                (stages.end, stops_early) = (stage + 1, true);
+            }
+        }
         match target {
-            Target::Gpu(index) => self.enqueue(devices, index, stages.clone())?,
+            Target::Gpu(index) => self.enqueue(devices, index, stages.clone(), stops_early)?,
             Target::Cpu => {
-                ready!(devices.turn_of_the_cpu());
                 stages.end = if devices.allowance.is_some() { stages.start + 1 } else { stages.end };
                 devices.cpu.run(stages.clone(), &self.batch, &mut self.table_rows, &mut self.residual)?;
             }
@@ -189,7 +205,7 @@ impl Flight {
                 let outcomes = devices.cpu.outcomes(first, batch, &self.residual, &outputs)?;
                 self.outcomes.extend(outcomes.into_iter().map(|outcome| (0, outcome)));
             } else {
-                devices.cpu.run_in_head(first, batch, &mut self.residual)?;
+                devices.cpu.run_resizing(first, batch, &mut self.residual)?;
             }
         }
         self.stages.start = stages.end;
@@ -198,7 +214,7 @@ impl Flight {
 
     fn run_output(&mut self, devices: &mut Devices) -> Poll<Result<()>> {
         if let (Target::Gpu(index), stage) = devices.output() {
-            return Poll::Ready(self.enqueue(devices, index, stage..stage));
+            return Poll::Ready(self.enqueue(devices, index, stage..stage, false));
         }
         ready!(devices.turn_of_the_cpu());
         let outputs =
@@ -210,8 +226,8 @@ impl Flight {
     }
 
     /// Queues `stages` on a GPU, and the next outputs if the output stage follows them there. Logits are megabytes a
-    /// row, so only one round of them is under way at a time.
-    fn enqueue(&mut self, devices: &mut Devices, index: usize, stages: Range<usize>) -> Result<()> {
+    /// row, so only one round of them is under way at a time. If it `stops_early`, the host wants the residual stream.
+    fn enqueue(&mut self, devices: &mut Devices, index: usize, stages: Range<usize>, stops_early: bool) -> Result<()> {
         let (all, has_output) = (self.batch.outputs(), devices.output().0 == Target::Gpu(index));
         let ends_layers = stages.end == self.stages.end;
         let left = &all[self.outputs.clone()];
@@ -221,7 +237,7 @@ impl Flight {
         let is_needed_elsewhere = if ends_layers {
             self.owes_hidden || !has_output && !left.is_empty()
         } else {
-            self.run_of(stages.end).0 != Target::Gpu(index)
+            stops_early || self.run_of(stages.end).0 != Target::Gpu(index)
         };
         let whole = 0..if is_needed_elsewhere { self.batch.rows() } else { 0 };
         let kept = self.kept.as_deref().filter(|_| stages.end + 1 == self.stages.end);

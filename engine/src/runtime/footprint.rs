@@ -37,6 +37,10 @@ pub fn footprint(
 }
 
 fn layers(program: &Program) -> Vec<Layer> {
+    // A tower is not split between devices.
+    if program.stages.iter().any(|stage| stage.role == Role::Projector) {
+        return vec![Layer { stages: 1..program.stages.len() - 1, experts: None, cache_owner: 0 }];
+    }
     let mut layers: Vec<Layer> = Vec::new();
     for (index, stage) in program.stages.iter().enumerate() {
         let (Role::Attention { layer } | Role::FeedForward { layer }) = stage.role else { continue };

@@ -5,11 +5,13 @@ mod devices;
 pub mod drafter;
 mod encoder;
 mod executors;
+mod features;
 mod flight;
 pub mod footprint;
 mod head;
 pub mod load;
 mod load_stream;
+mod looking;
 mod moves;
 mod narrow;
 pub mod options;
@@ -18,9 +20,11 @@ pub mod prompt_cache;
 mod runner;
 mod segments;
 mod span;
+pub mod tower;
 
 pub use devices::Allowance;
 pub use executors::Executors;
+pub use looking::Looking;
 #[cfg(test)]
 pub use runner::Stub;
 pub use runner::{Runner, Ticket};

@@ -25,6 +25,19 @@ pub enum Draft {
     Model(Arc<Gguf>),
 }
 
+/// Where a model's vision tower comes from. It takes no memory until an image comes.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub enum Projector {
+    /// The model's own file, if that has one, as most of Ollama's do.
+    #[default]
+    Auto,
+    /// Images are refused.
+    Off,
+    /// This `mmproj` file. A load fails if it does not match.
+    File(Arc<Gguf>),
+}
+
 /// Where and how to load a model.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
@@ -39,7 +52,8 @@ pub struct Options {
     /// Whether a `context` is only what is reserved, so that the limit is still the default one if that is more.
     #[doc(hidden)]
     pub outgrows_context: bool,
-    /// The most tokens in one step. An encoder takes a text whole, so its steps are as long as its context.
+    /// The most tokens in one step. An encoder takes a text whole, so its steps are as long as its context, and Gemma
+    /// an image, so its steps hold one.
     pub batch: usize,
     /// How the KV cache is stored.
     pub cache_type: CacheType,
@@ -62,6 +76,11 @@ pub struct Options {
     pub threads: Option<usize>,
     /// What speculates. How deep it does follows from measurements, down to not at all.
     pub draft: Draft,
+    /// What looks at images.
+    pub projector: Projector,
+    /// The most tokens that an image becomes. Fewer are faster, and show less. The default is the model's own; Gemma 3
+    /// always takes 256.
+    pub image_tokens: Option<usize>,
     /// Whether to check each kernel on its first use on a GPU, and time its variants. Otherwise they are chosen by
     /// rule from the device's features, nothing is read from or written to `tuning_folder`, the depth of
     /// speculation follows acceptance alone, and no GPU is found to be [slower than the CPU](crate::Plan::slower_than_cpu).
@@ -91,6 +110,8 @@ impl Default for Options {
             gpu_overhead: 0,
             threads: None,
             draft: Draft::Auto,
+            projector: Projector::Auto,
+            image_tokens: None,
             tune: true,
             tuning_folder: None,
             prompt_cache: None,
@@ -113,6 +134,7 @@ impl Options {
             ("context", self.context, MAX_CONTEXT),
             ("batch", Some(self.batch), MAX_BATCH),
             ("thread count", self.threads, MAX_THREADS),
+            ("number of tokens in an image", self.image_tokens, MAX_BATCH),
         ];
         for (name, count, most) in counts {
             if let Some(count) = count.filter(|count| !(1..=most).contains(count)) {

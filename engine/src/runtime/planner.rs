@@ -6,14 +6,14 @@ use std::sync::Arc;
 use onecopy_loader::gguf::Header;
 
 use super::bandwidths::is_slower_than_cpu;
-use super::drafter;
 use super::footprint::footprint;
 use super::prompt_cache::transit_bytes;
+use super::{drafter, tower};
 use crate::device::{Gpu, HostMemory, host_memory};
 use crate::gpu::{self, Profile};
 use crate::plan::{Amounts, Demands, DrafterPlan, GpuId, GpuMemory, Machine, Memory, Plan};
 use crate::platform::unique_number;
-use crate::program::Program;
+use crate::program::{Program, Tower};
 use crate::state::{Account, LEDGER, Ledger, Record, Terms};
 use crate::{Error, Options, Result, families};
 
@@ -46,6 +46,7 @@ pub struct Planner<'a> {
     pub program: Program,
     /// The drafter that has been found, before it has a place.
     pub drafter: Option<DrafterPlan>,
+    pub tower: Option<tower::Found>,
     pub options: &'a Options,
     pub host: HostMemory,
     /// The bytes that a budget must leave for uploads and readback.
@@ -53,7 +54,7 @@ pub struct Planner<'a> {
     /// The memory that other models leave, whatever the budgets are.
     pub machine: Machine,
     pub profiles: Vec<Profile>,
-    ledger: Arc<Ledger>,
+    pub ledger: Arc<Ledger>,
     dropped: Vec<Plan>,
     /// What other models keep, and what they have beside that and would give back.
     kept: Amounts,
@@ -72,7 +73,7 @@ impl<'a> Planner<'a> {
     /// Plans beside the models of `ledger`, but for those that have the `dropped` plans.
     pub fn in_ledger(header: &Header, options: &'a Options, ledger: &Arc<Ledger>, dropped: &[Plan]) -> Result<Self> {
         options.validate()?;
-        let (mut program, host, records) = (families::build(header)?, host_memory()?, ledger.records());
+        let mut program = families::build(header)?;
         if let Some(context) = options.context.filter(|&context| program.encoder.is_some() && context > program.context)
         {
             let most = program.context;
@@ -81,6 +82,13 @@ impl<'a> Planner<'a> {
             )));
         }
         let drafter = drafter::find(header, &mut program, options)?;
+        let tower = tower::find(header, &mut program, options)?;
+        Ok(Self { drafter, tower, ..Self::of_program(program, options, ledger, dropped)? })
+    }
+
+    /// As [`Self::in_ledger`], for a program alone.
+    pub fn of_program(program: Program, options: &'a Options, ledger: &Arc<Ledger>, dropped: &[Plan]) -> Result<Self> {
+        let (host, records) = (host_memory()?, ledger.records());
         let visible: Amounts = records.iter().map(Record::visible).sum();
         let mut staying = records;
         for plan in dropped.iter().flat_map(|plan| [plan].into_iter().chain(plan.drafters_plan())) {
@@ -108,7 +116,7 @@ impl<'a> Planner<'a> {
             gpus.iter().map(margin).chain([(Memory::Ram, share(host.total) + WORKING_BYTES + in_transit)]).collect();
 
         let longest = options.context.filter(|_| !options.outgrows_context).unwrap_or(usize::MAX);
-        let batch = if program.encoder.is_some() { program.context } else { options.batch };
+        let batch = if program.encoder.is_some() { program.context } else { options.batch.max(program.least_batch) };
         let transfer_bytes = gpu::transfer_bytes(&program, batch.min(longest));
         let number = |gpu: &Gpu| gpu.budget.map(|budget| budget.number.unwrap_or_else(unique_number));
         let budgets = options.gpus.iter().map(number).collect();
@@ -116,7 +124,8 @@ impl<'a> Planner<'a> {
         let dropped = dropped.to_vec();
         Ok(Self {
             program,
-            drafter,
+            drafter: None,
+            tower: None,
             options,
             host,
             transfer_bytes,
@@ -136,6 +145,15 @@ impl<'a> Planner<'a> {
         Planner::in_ledger(header, options, &self.ledger, &self.dropped)
     }
 
+    /// A planner for the model's tower, beside the same other models.
+    pub fn for_tower<'b>(&self, tower: &Tower, options: &'b Options) -> Result<Planner<'b>> {
+        Planner::of_program(tower.program.clone(), options, &self.ledger, &self.dropped)
+    }
+
+    pub fn plan(&self) -> Result<Plan> {
+        self.plan_with_drafter().map(|plan| Plan { tower: self.plan_tower(&plan), ..plan })
+    }
+
     /// Each GPU's budget, if it has one, with its bytes.
     fn budgets(&self) -> impl Iterator<Item = Option<(Memory, u64)>> {
         let each = self.budgets.iter().zip(&self.options.gpus);
@@ -151,7 +169,7 @@ impl<'a> Planner<'a> {
             outgrows_context,
             model_context: program.context,
             is_encoder: program.encoder.is_some(),
-            batch,
+            batch: batch.max(program.least_batch),
             cache_type,
             gpu_layers,
             cpu_expert_layers,

@@ -7,12 +7,12 @@ use onecopy_loader::gguf::Gguf;
 use crate::plan::Plan;
 use crate::program::{CacheType, Capacity, Program};
 use crate::state::{Disk, ModelKey};
-use crate::{Error, Options, Result, cpu};
+use crate::{Error, Options, Projector, Result, cpu};
 
 /// The bytes of each tensor that go into the key. They tell files apart where the system's stamps can be forged.
 const SAMPLE_BYTES: u64 = 256;
 
-/// The key covers the release, the file, the program with its RoPE, the cache's type, and where each layer's pages are,
+/// The key covers the release, the file and its projector, the program with its RoPE, the cache's type, and where each layer's pages are,
 /// since a GPU and the CPU lay them out differently.
 pub fn open(options: &Options, file: &Gguf, program: &Program, plan: &Plan) -> Result<Option<Disk>> {
     let Some((folder, most_bytes)) = options.prompt_cache.clone() else { return Ok(None) };
@@ -30,7 +30,16 @@ pub fn open(options: &Options, file: &Gguf, program: &Program, plan: &Plan) -> R
     let layout = stages.flat_map(|(stage, target)| {
         stage.ops.iter().filter_map(move |op| Some((op.keeping(plan.capacity())?, target)))
     });
-    let description = (env!("CARGO_PKG_VERSION"), stamps, program, plan.cache_type, Vec::from_iter(layout));
+    let projector = if let Projector::File(file) = &options.projector { file.opened_stamps() } else { Vec::new() };
+    let description = (
+        env!("CARGO_PKG_VERSION"),
+        stamps,
+        projector,
+        options.image_tokens,
+        program,
+        plan.cache_type,
+        Vec::from_iter(layout),
+    );
     Ok(Some(Disk::open(folder.join("v1"), most_bytes, ModelKey::new(description, &samples))))
 }
 

@@ -16,6 +16,7 @@ use rand_chacha::ChaCha8Rng;
 
 pub use self::logprobs::{Logprobs, MAX_TOP_LOGPROBS, Scoring};
 pub use self::mask::{LogitMask, Masking};
+use crate::program::FIRST_VIEW_TOKEN;
 use crate::{Error, Result};
 
 /// The most recent and suppressed tokens together in a draw that an executor samples. The host samples longer ones.
@@ -161,7 +162,8 @@ impl Draw {
     /// The draw for the token that follows `text` and `unseen` more tokens, which only a GPU knows yet.
     pub fn after(rules: Sampling, text: &[u32], unseen: usize) -> Self {
         let known = rules.penalty_window().saturating_sub(unseen).min(text.len());
-        let (recent, noise) = (text[text.len() - known..].to_vec(), rules.noise(text.len() + unseen));
+        let recent = text[text.len() - known..].iter().copied().filter(|&token| token < FIRST_VIEW_TOKEN).collect();
+        let noise = rules.noise(text.len() + unseen);
         Self { rules, recent, noise, ..Self::default() }
     }
 

@@ -157,7 +157,7 @@ impl Batcher {
         let decodes = self.sharing.decodes(has_decodes, needs.iter().any(|&need| need != Need::Decode));
         let need = *needs.iter().find(|&&need| (need == Need::Decode) == decodes).ok_or(Vec::new())?;
         let lanes = lanes.iter_mut().zip(needs).filter(|(_, own)| *own == need).map(|(lane, _)| lane);
-        let mut lanes = Vec::from_iter(lanes.take(MAX_SEQUENCES));
+        let mut lanes = Vec::from_iter(lanes.take(if let Need::View { .. } = need { 1 } else { MAX_SEQUENCES }));
         let failed = |lanes: &[&mut Lane<'_>], error: Error| {
             Vec::from_iter(lanes.iter().map(|lane| Report::of(lane.id, Some(&error))))
         };
@@ -171,8 +171,10 @@ impl Batcher {
         let is_whole = decodes || runner.streams() && !is_shared;
         let most = if is_whole { usize::MAX } else { self.sharing.chunk_tokens(is_shared) };
         let unfed = lanes.iter().map(|lane| lane.state.next_positions(lane.unfed().map(<[u32]>::len).iter().sum()));
-        let (counts, arithmetic) =
-            cut(runner, &Vec::from_iter(unfed), most, need.arithmetic()).map_err(|error| failed(&lanes, error))?;
+        let (counts, arithmetic) = match need {
+            Need::View { arithmetic, is_whole: true } => (unfed.map(|positions| positions.len()).collect(), arithmetic),
+            _ => cut(runner, &Vec::from_iter(unfed), most, need.arithmetic()).map_err(|error| failed(&lanes, error))?,
+        };
         lanes.truncate(counts.len());
 
         let (started, reports) = (host.now(), Vec::from_iter(lanes.iter().map(|lane| Report::of(lane.id, None))));

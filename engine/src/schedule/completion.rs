@@ -167,9 +167,11 @@ impl Completion {
     }
 
     /// The tokens that the next step may take. Recurrent state exists only between steps, so a step stops at its
-    /// checkpoint. One that scores the prompt samples nothing, so it stops before the last token.
+    /// checkpoint. One that scores the prompt samples nothing, so it stops before the last token. A view
+    /// shares no step with text.
     pub fn unfed(&self, state: &SequenceState) -> &[u32] {
         let stop = self.mark.filter(|&mark| mark > state.cached() && state.is_recurrent()).unwrap_or(usize::MAX);
+        let stop = stop.min(state.views.run_from(state.cached()).end);
         &self.tokens[state.cached()..stop.min(self.len() - usize::from(self.is_scoring_prompt()))]
     }
 

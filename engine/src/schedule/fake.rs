@@ -27,6 +27,7 @@ pub const LIMITS: Limits = Limits {
     pooling: None,
     is_encoder: false,
     has_logits: true,
+    admits_views: false,
 };
 pub const KEEPINGS: [Keeping; 3] = [Keeping::Everything, Keeping::Window(300), Keeping::Recurrent];
 /// The time that a batch takes, and what each of its rows adds.

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use super::draft::Drafters;
+use super::images::Images;
 use super::request::CallMasks;
-use super::{Completion, Ending, EventKind, Goal, Limits, Masked, Request, RequestId, Summary};
+use super::{Completion, Encoder, Ending, EventKind, Goal, Limits, Masked, Request, RequestId, Summary};
 use crate::platform::Instant;
 use crate::program::{EmbeddingSum, Outcome};
 use crate::sample::Masking;
@@ -49,6 +50,7 @@ pub enum Task {
 pub struct TextTask {
     pub completion: Completion,
     pub preamble: usize,
+    pub images: Images,
     splitter: ReplySplitter,
     masking: Option<Masking<'static>>,
     call_masks: Option<CallMasks>,
@@ -57,14 +59,26 @@ pub struct TextTask {
 }
 
 impl Task {
-    pub fn generate(limits: &Limits, request: Request) -> Result<Self> {
+    pub fn generate(limits: &Limits, request: Request, encoder: Option<&dyn Encoder>) -> Result<Self> {
         let Request { sampling, limit, context, mask, call_masks, preamble, prompt, splitter, .. } = request;
-        let limits = Limits { context: context.min(limits.context), ..limits.clone() };
+        let limits = Limits { context: context.min(limits.context), admits_views: encoder.is_some(), ..limits.clone() };
         let mut completion = Completion::new(&limits, prompt, sampling, limit)?;
+        let images = Images::in_prompt(completion.prompt(), &request.images, encoder)?;
+        if request.scores_prompt && images.end().is_some() {
+            return Err(Error::InvalidOption("a prompt that has images cannot be scored".into()));
+        }
         completion.set_bias(request.logit_bias)?;
         completion.set_scoring(request.logprobs, request.scores_prompt)?;
         let (masking, call_masking) = (mask.map(Masking::new), None);
-        Ok(Self::Generate(Box::new(TextTask { completion, preamble, splitter, masking, call_masks, call_masking })))
+        Ok(Self::Generate(Box::new(TextTask {
+            completion,
+            preamble,
+            images,
+            splitter,
+            masking,
+            call_masks,
+            call_masking,
+        })))
     }
 
     pub fn embed(limits: &Limits, tokens: Vec<u32>, pooling: Pooling) -> Result<Self> {
@@ -245,11 +259,12 @@ impl Job {
 
     fn summary(&self, ending: Ending, now: Instant) -> Summary {
         let ((started, reused_tokens), first_token) = (self.start.unwrap_or((now, 0)), self.first_token.unwrap_or(now));
-        let (written, drafts, stop) = match &self.task {
+        let (written, drafts, stop, encoded_tokens) = match &self.task {
             Task::Generate(text) => (
                 text.completion.generated().to_vec(),
                 text.completion.drafts.clone(),
                 text.splitter.stop().map(str::to_owned),
+                text.images.encoded_tokens,
             ),
             Task::Embed { .. } => Default::default(),
         };
@@ -258,6 +273,7 @@ impl Job {
             stop,
             prompt_tokens: self.prompt().len(),
             reused_tokens,
+            encoded_tokens,
             written,
             drafts,
             prefill: first_token - started,

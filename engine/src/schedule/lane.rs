@@ -2,7 +2,7 @@
 
 use super::draft::{Decoding, Drafters};
 use super::{Completion, Feed, RequestId};
-use crate::program::{Arithmetic, Input, Pooling, Wanted};
+use crate::program::{Arithmetic, Input, Mutual, Pooling, Wanted};
 use crate::state::SequenceState;
 
 /// A sequence that is being worked on.
@@ -39,6 +39,11 @@ pub enum Masked {
 pub enum Need {
     Decode,
     Prefill(Arithmetic),
+    /// The rows of a view, which have a batch to themselves. If they see each other, that must take all that are left.
+    View {
+        arithmetic: Arithmetic,
+        is_whole: bool,
+    },
     Embed,
 }
 
@@ -46,7 +51,7 @@ impl Need {
     pub fn arithmetic(self) -> Arithmetic {
         match self {
             Self::Decode => Arithmetic::MatVec,
-            Self::Prefill(arithmetic) => arithmetic,
+            Self::Prefill(arithmetic) | Self::View { arithmetic, .. } => arithmetic,
             Self::Embed => Arithmetic::Matmul,
         }
     }
@@ -59,7 +64,14 @@ impl Lane<'_> {
             Goal::Generate { completion, .. } => {
                 self.state.aim_at(completion.len());
                 let arithmetic = Arithmetic::for_tokens(completion.unfed(self.state).len());
-                if completion.is_prefilling(self.state) { Need::Prefill(arithmetic) } else { Need::Decode }
+                match self.state.views.at(self.state.cached()) {
+                    Some(view) => {
+                        assert!(view.features.is_some(), "a request waits for a view's features");
+                        Need::View { arithmetic, is_whole: view.mutual != Mutual::Nowhere }
+                    }
+                    None if completion.is_prefilling(self.state) => Need::Prefill(arithmetic),
+                    None => Need::Decode,
+                }
             }
             Goal::Embed { .. } => Need::Embed,
         }

@@ -2,8 +2,10 @@
 
 use std::sync::MutexGuard;
 
+use super::Encoder;
 use super::draft::{Drafters, StepTimes};
 use crate::platform::Instant;
+use crate::program::FIRST_VIEW_TOKEN;
 use crate::state::Author;
 use crate::{Error, Pooling, Result};
 
@@ -19,6 +21,8 @@ pub struct Limits {
     pub pooling: Option<Pooling>,
     pub is_encoder: bool,
     pub has_logits: bool,
+    /// Whether a prompt may have views, which are then checked against its images.
+    pub admits_views: bool,
 }
 
 /// All that a decision depends on beside the requests and the runner.
@@ -32,6 +36,17 @@ pub trait Host: Sync {
     fn drafters(&self, author: &Author) -> Drafters;
 
     fn step_times(&self) -> MutexGuard<'_, StepTimes>;
+
+    /// The model's vision tower, if it has one.
+    fn encoder(&self) -> Option<&dyn Encoder> {
+        None
+    }
+}
+
+/// The error for asking an embedding model or a reranker for `what` it does not give.
+pub fn misuse(pooling: Option<Pooling>, what: &str) -> Error {
+    let own = if pooling == Some(Pooling::Rank) { "a reranker's scores" } else { "embeddings" };
+    Error::Unsupported(format!("use of the model: it makes {own} and not {what}"))
 }
 
 impl Limits {
@@ -45,10 +60,8 @@ impl Limits {
         }
     }
 
-    /// The error for asking an embedding model or a reranker for `what` it does not give.
     pub fn misuse(&self, what: &str) -> Error {
-        let own = if self.pooling == Some(Pooling::Rank) { "a reranker's scores" } else { "embeddings" };
-        Error::Unsupported(format!("use of the model: it makes {own} and not {what}"))
+        misuse(self.pooling, what)
     }
 
     /// Checks that `tokens` are in the vocabulary and fit the context after `len` others.
@@ -60,7 +73,10 @@ impl Limits {
         if needed > context {
             return Err(Error::ContextFull { needed, context });
         }
-        match tokens.iter().find(|&&token| token as usize >= vocabulary) {
+        match tokens
+            .iter()
+            .find(|&&token| token as usize >= vocabulary && !(self.admits_views && token >= FIRST_VIEW_TOKEN))
+        {
             Some(&token) => Err(Error::NoSuchToken { token, vocabulary }),
             None => Ok(()),
         }

@@ -6,6 +6,7 @@
 //! | `requests.rs` | Which requests have pages, and which wait |
 //! | `slot.rs` | What a request starts from, and where its text is kept for others |
 //! | `batcher.rs`, `lane.rs`, `sharing.rs` | Which sequences are in the next batch, and whether one is queued ahead |
+//! | `images.rs` | Which of a request's views the tower is asked for |
 //! | `draft/` | Which tokens are guessed in it |
 //! | `feed.rs` | How many tokens of each are in it |
 //! | `job.rs`, `completion.rs` | What becomes of each outcome |
@@ -22,6 +23,7 @@ mod fake_drafter;
 #[cfg(test)]
 mod fake_server;
 mod feed;
+mod images;
 mod job;
 mod lane;
 mod limits;
@@ -39,8 +41,9 @@ mod tests;
 pub use batcher::{Batcher, Report};
 pub use completion::Completion;
 pub use feed::{Feed, cut, submit};
+pub use images::{Encoder, Encoding};
 pub use lane::{Goal, Lane, Masked};
-pub use limits::{Host, Limits};
+pub use limits::{Host, Limits, misuse};
 pub use request::{Drafts, Ending, Event, EventKind, Request, RequestId, Summary};
 pub use requests::Requests;
 pub use sharing::USUAL_CHUNK;

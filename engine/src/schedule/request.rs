@@ -3,13 +3,15 @@
 use std::fmt;
 use std::time::Duration;
 
-use crate::{Error, LogitMask, Logprobs, Reply, ReplySplitter, Sampling};
+use crate::{Error, Image, LogitMask, Logprobs, Reply, ReplySplitter, Sampling};
 
 pub type CallMasks = Box<dyn Fn(&str) -> Option<Box<dyn LogitMask>> + Send + Sync>;
 
 /// A prompt to be continued.
 #[non_exhaustive]
 pub struct Request {
+    /// The images that the prompt was encoded with. Those that it does not have are ignored.
+    pub images: Vec<Image>,
     /// How tokens are sampled.
     pub sampling: Sampling,
     /// The most tokens to generate. The default is as many as the context holds.
@@ -43,6 +45,7 @@ impl Request {
     pub fn new(prompt: Vec<u32>, splitter: ReplySplitter) -> Self {
         let (limit, context) = (usize::MAX, usize::MAX);
         Self {
+            images: Vec::new(),
             sampling: Sampling::default(),
             limit,
             context,
@@ -113,6 +116,8 @@ pub struct Summary {
     pub prompt_tokens: usize,
     /// How many of the prompt's tokens were already in the model's KV cache, and so were not prefilled.
     pub reused_tokens: usize,
+    /// How many of the prompt's tokens the vision tower made. It is 0 for images that the model still had.
+    pub encoded_tokens: usize,
     /// Every token that was sampled, including an end token.
     pub written: Vec<u32>,
     /// The time from its start until its first token. Other requests' turns count too.

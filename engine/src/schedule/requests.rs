@@ -83,7 +83,7 @@ impl Requests {
 
     pub fn submit(&mut self, mut request: Request, host: &impl Host) -> Result<RequestId> {
         let salt = request.cache_salt.take();
-        Task::generate(&self.limits, request).map(|task| self.queue(task, salt, host))
+        Task::generate(&self.limits, request, host.encoder()).map(|task| self.queue(task, salt, host))
     }
 
     pub fn submit_embedding(&mut self, tokens: Vec<u32>, pooling: Pooling, host: &impl Host) -> Result<RequestId> {
@@ -131,7 +131,7 @@ impl Requests {
     }
 
     /// Takes the present batch further, or the next. Ready with the reports for [`Self::conclude`], of which there are none
-    /// if every request waits for another scheduler or model.
+    /// if every request waits for another scheduler or model, or for the tower.
     pub fn advance(
         &mut self,
         runner: &mut impl Runner,
@@ -142,13 +142,14 @@ impl Requests {
         self.attend(host.now());
         if !self.is_under_way {
             let is_pending = self.seat(runner, host, events).is_pending() || self.restore(runner, host).is_pending();
+            self.look(host, events);
             // Pools grow a layer in each frame, so there the running requests go on meanwhile.
             if is_pending && (may_wait || self.slots.is_empty()) {
                 return Poll::Pending;
             }
         }
         self.attend(host.now());
-        let lanes = self.slots.iter_mut().filter(|slot| !slot.is_restoring()).map(
+        let lanes = self.slots.iter_mut().filter(|slot| !slot.is_restoring() && !slot.awaits_view).map(
             |Slot { state, job, drafters, last_batch, .. }| {
                 (*last_batch, Lane { id: job.id, state, goal: job.task.goal(drafters) })
             },
@@ -160,6 +161,15 @@ impl Requests {
         self.is_under_way = reports.is_pending();
         self.attend(host.now());
         reports
+    }
+
+    /// Takes in what the tower has encoded, and ends the requests whose images it could not.
+    fn look(&mut self, host: &impl Host, events: &mut Vec<Event>) {
+        let failures = self.slots.iter_mut().filter_map(|slot| Some((slot.job.id, slot.look(host).err()?)));
+        for (id, error) in Vec::from_iter(failures) {
+            self.remove(id).map(Slot::leave);
+            events.push(Event { id, kind: EventKind::Failed(error) });
+        }
     }
 
     fn attend(&mut self, now: Instant) {

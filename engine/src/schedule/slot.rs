@@ -21,6 +21,8 @@ pub struct Slot {
     prefill: Option<Arc<Prefill>>,
     /// The pages that are yet to come from the disk. Until they have, the sequence is not whole.
     restore: Option<Restore>,
+    /// Whether its next tokens are a view's, whose features have not come.
+    pub awaits_view: bool,
     /// The number of the last batch that it was in; 0 until it has had one.
     pub last_batch: u64,
 }
@@ -65,11 +67,19 @@ impl Start {
 }
 
 impl Slot {
-    /// Its prompt is kept just before its end, after its preamble, and where it parts from another. Those
-    /// lengths are whole blocks, so that anybody can use them, unless it `is_one_clients`.
-    pub fn new(mut job: Job, Start { state, common, restore }: Start, is_one_clients: bool, host: &impl Host) -> Self {
+    /// Its prompt is kept just before its end, after its preamble, after its last image, and where it parts from another.
+    /// Anybody can use those lengths, unless it `is_one_clients`.
+    pub fn new(
+        mut job: Job,
+        Start { mut state, common, restore }: Start,
+        is_one_clients: bool,
+        host: &impl Host,
+    ) -> Self {
         let (now, drafters) = (host.now(), host.drafters(&job.author));
         job.start(state.cached(), now);
+        if let Task::Generate(task) = &mut job.task {
+            task.images.show(&mut state);
+        }
         let prefill = if let Task::Generate(task) = &job.task {
             let (tokens, pools, author) = (job.tokens().to_vec(), state.pools(), job.author.clone());
             let is_long = pools.is_long(tokens.len());
@@ -81,11 +91,12 @@ impl Slot {
             }
             let partings = [common, task.preamble.min(unchanging)].map(whole_blocks).into_iter();
             partings.filter(|&len| len >= state.cached() + WORTH_SHARING).for_each(|len| prefill.mark(len, true));
+            task.images.end().into_iter().filter(|&len| len > state.cached()).for_each(|len| prefill.mark(len, true));
             Some(prefill)
         } else {
             None
         };
-        Self { job, state, drafters, prefill, restore, last_batch: 0 }
+        Self { job, state, drafters, prefill, restore, awaits_view: false, last_batch: 0 }
     }
 
     pub fn is_restoring(&self) -> bool {
@@ -101,6 +112,14 @@ impl Slot {
             self.pass_marks();
         }
         Poll::Ready(Ok(is_sound))
+    }
+
+    /// Gives its sequence the features that it needs next, if the tower has them.
+    pub fn look(&mut self, host: &impl Host) -> Result<()> {
+        if let (Task::Generate(task), Some(encoder)) = (&mut self.job.task, host.encoder()) {
+            self.awaits_view = task.images.supply(&mut self.state, encoder, &self.job.author.salt)?.is_pending();
+        }
+        Ok(())
     }
 
     /// Tells those who wait for its prefill that it goes on, and learns where the next of them needs a checkpoint.

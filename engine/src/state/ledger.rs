@@ -253,6 +253,11 @@ impl Account {
         self.with_record(|record| (record.promised, record.least, record.is_changing) = (least.clone(), least, true));
     }
 
+    /// Notes that it can give back even what it was loaded with.
+    pub fn owe_nothing(&self) {
+        self.with_record(|record| record.least = Amounts::default());
+    }
+
     /// Lowers its promise to `bytes`, of which the system counts the `visible` ones as used.
     pub fn settle(&self, bytes: &[u64], visible: &[u64], is_changing: bool) {
         self.with_record(|record| {

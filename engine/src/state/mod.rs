@@ -25,6 +25,7 @@ mod room;
 mod sequence;
 mod table;
 mod text;
+mod views;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -38,6 +39,7 @@ pub use reservation::Reservation;
 pub use room::{Obstacle, is_shortage};
 pub use sequence::SequenceState;
 pub use text::{Author, REWRITTEN_TOKENS, Text, common_len, whole_blocks};
+pub use views::Views;
 
 /// Pages are given back while a panic unwinds, so a poisoned lock must still open.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

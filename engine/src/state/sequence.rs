@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::hidden::LastHidden;
 use super::table::{Entry, Table};
-use super::{Obstacle, PageMemory, Pools, Reservation};
-use crate::program::{Input, Keeping, MAX_GUESS, Pages, Sequence, Sight, Wanted};
+use super::{Obstacle, PageMemory, Pools, Reservation, Views};
+use crate::program::{Input, Keeping, MAX_GUESS, Pages, Sequence, Wanted};
 
 /// A clone is a fork. It shares every page, and either of the two copies a page before writing to it.
 #[derive(Clone)]
@@ -23,6 +23,7 @@ pub struct SequenceState {
     open: Option<OpenStep>,
     reservation: Reservation,
     pub hidden: LastHidden,
+    pub views: Views,
 }
 
 #[derive(Clone, Copy)]
@@ -43,8 +44,8 @@ impl SequenceState {
 
     /// A sequence whose `tables`, one for each pool, have cached its `tokens`.
     pub(super) fn of(reservation: &Reservation, tokens: Vec<u32>, is_long: bool, tables: Vec<Table>) -> Self {
-        let (cached, reservation, hidden) = (tokens.len(), reservation.clone(), LastHidden::default());
-        Self { tokens, cached, is_long, tables, checkpoints: Vec::new(), open: None, reservation, hidden }
+        let (cached, reservation, (hidden, views)) = (tokens.len(), reservation.clone(), Default::default());
+        Self { tokens, cached, is_long, tables, checkpoints: Vec::new(), open: None, reservation, hidden, views }
     }
 
     pub fn reservation(&self) -> &Reservation {
@@ -161,7 +162,14 @@ impl SequenceState {
     pub fn describe(&self, input: Input, wanted: Wanted) -> Sequence {
         let (OpenStep { tokens, is_guess, .. }, mut pages) = (self.open.expect("a step is open"), Pages::default());
         self.tables.iter().for_each(|table| table.describe(self.next_positions(tokens), is_guess, &mut pages));
-        Sequence { input, position: self.cached, is_long: self.is_long, sight: Sight::default(), pages, wanted }
+        Sequence {
+            input,
+            position: self.cached,
+            is_long: self.is_long,
+            sight: self.views.sight(self.cached),
+            pages,
+            wanted,
+        }
     }
 
     /// Whether some of a guess has been committed, and no step has been prepared since.
@@ -173,7 +181,7 @@ impl SequenceState {
     pub fn describe_for_head(&self, position: usize, input: Input, wanted: Wanted) -> Sequence {
         let tables = self.tables.iter().filter(|table| table.keeping != Keeping::Recurrent);
         let pages = Pages { tables: tables.map(|table| table.page_table(position)).collect(), recurrence: None };
-        Sequence { input, position, is_long: self.is_long, sight: Sight::default(), pages, wanted }
+        Sequence { input, position, is_long: self.is_long, sight: self.views.sight(position), pages, wanted }
     }
 
     /// Takes the next tokens of the step that was last prepared, and has been submitted, as `accepted`. A guess can be

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use crate::program::FIRST_VIEW_TOKEN;
+
 /// A part of another's tokens is reused only in whole blocks of this many. If a client could tell from its count or its
 /// speed that one more token was the same, it could read that text by guessing a token at a time.
 pub const BLOCK: usize = 16;
@@ -46,7 +48,9 @@ impl Text {
         let same = common_len(&self.tokens, tokens);
         let is_its_own = author.client.is_some() && self.author.client == author.client;
         let last_end = self.ends.range(..=same).next_back().copied().unwrap_or(0);
-        let shared = if is_its_own { same } else { whole_blocks(same).max(last_end) };
+        // Whoever has the start of a view has its image, and so learns nothing from the rest.
+        let in_view = (whole_blocks(same)..same).rfind(|&at| tokens[at] >= FIRST_VIEW_TOKEN).map_or(0, |at| at + 1);
+        let shared = if is_its_own { same } else { whole_blocks(same).max(last_end).max(in_view) };
         shared.min(tokens.len() - 1)
     }
 

@@ -162,3 +162,30 @@ async fn gather(mut events: impl Stream<Item = Outcome<Event>> + Unpin) -> Outco
     }
     Ok(ended.into_values().collect())
 }
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+    use crate::conversation::Candidate;
+
+    #[test]
+    fn an_answer_that_comes_whole_holds_only_so_many_logprobs() {
+        let token = Candidate { id: 0, bytes: Vec::new(), logprob: None };
+        let scored = Scored { top: vec![token.clone(); 15], token, offset: 0, is_prompt: false, is_end: false };
+        let gathered = |events| {
+            let event = |_| {
+                Ok(Event {
+                    choice: 0,
+                    prompt_tokens: 1,
+                    tokens: vec![scored.clone()],
+                    delta: Delta::Answer("a".into()),
+                })
+            };
+            gather(stream::iter((0..events).map(event))).now_or_never().unwrap()
+        };
+        assert!(gathered(1 << 16).is_ok());
+        assert!(gathered((1 << 16) + 1).is_err_and(|failure| failure.message.contains("over 1048576 logprobs")));
+    }
+}

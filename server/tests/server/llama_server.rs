@@ -119,6 +119,8 @@ fn infill_serves_an_editor() {
         asked(json!({ "input_suffix": null })).fails_as_llama(400, "input_suffix is required"),
         "invalid_request_error"
     );
+    assert_eq!(asked(json!({ "response_fields": vec!["stop_type"; 64] })).json(), json!({ "stop_type": "eos" }));
+    asked(json!({ "response_fields": vec!["stop_type"; 65] })).fails_as_llama(400, "may have 64 paths");
     asked(json!({ "input_extra": [{}] })).fails_as_llama(400, "input_extra[0]: text is required");
 }
 

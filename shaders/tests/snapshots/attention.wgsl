@@ -67,23 +67,25 @@ fn head_at(row: u32, column: u32, head: u32) -> u32 {
 }
 
 const ROTATED_QUADS = 128u / 4u;
-var<private> is_long: u32;
+const AXIS_QUADS = ROTATED_QUADS / 2u;
+var<private> rotation: Rotation;
 
-fn angles(position: u32, four_pairs: u32) -> vec4<f32> {
-    let turns = weights[is_long * (ROTATED_QUADS / 2u) + four_pairs];
-    return vec4<f32>(bitcast<vec4<i32>>(turns * position)) * (6.283185307179586 / 4294967296.0);
+fn angles(four_pairs: u32) -> vec4<f32> {
+    let at = rotation.is_long * 1u * AXIS_QUADS + four_pairs;
+    var turns = weights[at] * rotation.time;
+    return vec4<f32>(bitcast<vec4<i32>>(turns)) * (6.283185307179586 / 4294967296.0);
 }
 
 fn query_quad(at: u32, quad: u32) -> vec4<f32> {
     return projected[at + quad];
 }
 
-fn rotated_query(at: u32, quad: u32, position: u32) -> vec4<f32> {
+fn rotated_query(at: u32, quad: u32) -> vec4<f32> {
     let x = query_quad(at, quad);
     if quad >= ROTATED_QUADS {
         return x;
     }
-    let four = angles(position, quad / 2u);
+    let four = angles(quad / 2u);
     let angle = select(four.xy, four.zw, quad % 2u == 1u);
     let turned = x * cos(angle).xxyy + vec4(-x.y, x.x, -x.w, x.z) * sin(angle).xxyy;
     return turned * 1e0f;
@@ -93,12 +95,12 @@ fn key_quad(at: u32, quad: u32) -> vec4<f32> {
     return projected[at + quad];
 }
 
-fn rotated_key(at: u32, quad: u32, position: u32) -> vec4<f32> {
+fn rotated_key(at: u32, quad: u32) -> vec4<f32> {
     let x = key_quad(at, quad);
     if quad >= ROTATED_QUADS {
         return x;
     }
-    let four = angles(position, quad / 2u);
+    let four = angles(quad / 2u);
     let angle = select(four.xy, four.zw, quad % 2u == 1u);
     let turned = x * cos(angle).xxyy + vec4(-x.y, x.x, -x.w, x.z) * sin(angle).xxyy;
     return turned * 1e0f;
@@ -113,17 +115,24 @@ fn append(row: u32, position: u32, page: u32, head: u32, piece: u32) {
     let value_scale = 1.0;
     var key: array<vec4<f32>, PIECE_QUADS>;
     var value: array<vec4<f32>, PIECE_QUADS>;
-    key[0] = rotated_key(from_key, piece * PIECE_QUADS + 0u, position) * key_scale;
+    key[0] = rotated_key(from_key, piece * PIECE_QUADS + 0u) * key_scale;
     value[0] = projected[from_value + piece * PIECE_QUADS + 0u] * value_scale;
-    key[1] = rotated_key(from_key, piece * PIECE_QUADS + 1u, position) * key_scale;
+    key[1] = rotated_key(from_key, piece * PIECE_QUADS + 1u) * key_scale;
     value[1] = projected[from_value + piece * PIECE_QUADS + 1u] * value_scale;
     write_piece(sheet_of(page, head), position, piece, key, value);
+}
+
+struct Rotation {
+    is_long: u32,
+    time: u32,
+    cell: u32,
 }
 
 struct AttentionItem {
     row: u32,
     position: u32,
-    is_long: u32,
+    rotation: Rotation,
+    ahead: u32,
     first_query: u32,
     last_query: u32,
     start: u32,
@@ -137,8 +146,9 @@ const UNSPLIT = 0xffffffffu;
 @group(0) @binding(2) var<storage, read> work: array<u32>;
 
 fn item_at(index: u32) -> AttentionItem {
-    let at = index * 10u;
-    return AttentionItem(work[at + 0u], work[at + 1u], work[at + 2u], work[at + 3u], work[at + 4u], work[at + 5u], work[at + 6u], work[at + 7u], work[at + 8u], work[at + 9u], );
+    let at = index * 13u;
+    let rotation = Rotation(work[at + 2u], work[at + 3u], work[at + 4u]);
+    return AttentionItem(work[at], work[at + 1u], rotation, work[at + 5u], work[at + 6u], work[at + 7u], work[at + 8u], work[at + 9u], work[at + 10u], work[at + 11u], work[at + 12u], );
 }
 
 fn query_head(kv_head: u32, query: u32) -> u32 {
@@ -404,14 +414,14 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     let first_query = item.first_query;
     let last_query = item.last_query;
     let end = item.end;
-    is_long = item.is_long;
+    rotation = item.rotation;
     if end > item.position && local < HEAD_PIECES {
         append(item.row, item.position, work[item.table + item.position / PAGE], head, local);
     }
     storageBarrier();
     for (var i = local; i < QUERIES * HEAD_QUADS; i += THREADS) {
         let query = min(first_query + i / HEAD_QUADS, last_query);
-        query_quads[i] = rotated_query(query_at(item, head, query), i % HEAD_QUADS, item.position) * 8.8388346e-2f;
+        query_quads[i] = rotated_query(query_at(item, head, query), i % HEAD_QUADS) * 8.8388346e-2f;
     }
     workgroupBarrier();
     let quad = local % HEAD_QUADS;

@@ -96,10 +96,17 @@ fn value_halves(sheet: u32, position: u32, quad: u32) -> vec4<f16> {
     return bitcast<vec4<f16>>(values[value_at(sheet, position, quad)]);
 }
 
+struct Rotation {
+    is_long: u32,
+    time: u32,
+    cell: u32,
+}
+
 struct AttentionItem {
     row: u32,
     position: u32,
-    is_long: u32,
+    rotation: Rotation,
+    ahead: u32,
     first_query: u32,
     last_query: u32,
     start: u32,
@@ -113,8 +120,9 @@ const UNSPLIT = 0xffffffffu;
 @group(0) @binding(2) var<storage, read> work: array<u32>;
 
 fn item_at(index: u32) -> AttentionItem {
-    let at = index * 10u;
-    return AttentionItem(work[at + 0u], work[at + 1u], work[at + 2u], work[at + 3u], work[at + 4u], work[at + 5u], work[at + 6u], work[at + 7u], work[at + 8u], work[at + 9u], );
+    let at = index * 13u;
+    let rotation = Rotation(work[at + 2u], work[at + 3u], work[at + 4u]);
+    return AttentionItem(work[at], work[at + 1u], rotation, work[at + 5u], work[at + 6u], work[at + 7u], work[at + 8u], work[at + 9u], work[at + 10u], work[at + 11u], work[at + 12u], );
 }
 
 fn query_head(kv_head: u32, query: u32) -> u32 {
@@ -146,7 +154,6 @@ struct Step {
 const THREADS = 256u;
 const QUERIES = 64u;
 const POSITIONS = 64u;
-const AHEAD = 0u;
 const BUNDLES = QUERIES / 4u;
 const SEGMENTS = POSITIONS / 4u;
 const BUNDLE_LANES = min(THREADS / BUNDLES, SEGMENTS);
@@ -173,13 +180,13 @@ fn queries_of(item: AttentionItem, bundle: u32) -> vec4<u32> {
 }
 
 fn sees_all(item: AttentionItem, tile: u32) -> bool {
-    let is_within = tile + POSITIONS <= min(item.position + item.first_query / GROUP + AHEAD + 1u, item.end);
+    let is_within = tile + POSITIONS <= min(item.position + item.first_query / GROUP + item.ahead + 1u, item.end);
     return is_within;
 }
 
 fn sees(item: AttentionItem, bundle: u32, position: u32) -> vec4<bool> {
     let own = item.position + queries_of(item, bundle) / GROUP;
-    let is_within = vec4(position) <= min(own + AHEAD, vec4(item.end - 1u));
+    let is_within = vec4(position) <= min(own + item.ahead, vec4(item.end - 1u));
     return is_within;
 }
 

@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::{Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use onecopy::diagnostics::{Ceilings, ceilings};
-use onecopy::frontend::{PeakWatch, Rate, Test, Timer};
+use onecopy::frontend::{self, PeakWatch, Rate, Test, Timer};
 use onecopy::{Draft, Model, Options};
 
 use super::provenance::Provenance;
@@ -39,6 +39,10 @@ impl<'a> Bench<'a> {
     /// A report for each pair of tests.
     pub fn run(&mut self, load: &Load<'_>) -> Result<Vec<Report>> {
         let (watch, file) = (PeakWatch::start(), load.subject.open()?);
+        // This refuses a model that pools before it is loaded. Any other is timed even if it has no tokenizer.
+        if frontend::pooling(file.header()).is_some() {
+            frontend::writer(file.header())?;
+        }
         let (mut options, started) = (load.placement.options(load.choice, Draft::Off), Instant::now());
         options.context.get_or_insert(self.args.workload.context());
         let model = loading::load(file, &options, &load.choice.reason, 0)?;

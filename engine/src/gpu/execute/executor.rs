@@ -27,7 +27,7 @@ use crate::gpu::queue::stopwatch::{KernelTime, Stopwatch};
 use crate::gpu::queue::transfer::TransferBuffers;
 use crate::program::{
     Arithmetic, Batch, CUT_MULTIPLE, Capacity, Head, Input, Keeping, MATVEC_TILE, MAX_GUESS, MAX_LOGIT_ROWS,
-    MAX_SEQUENCES, Output, Program, Role, Sequence, WeightReader, first_rows, scratch_pages,
+    MAX_SEQUENCES, Output, PROJECTED_ROWS, Program, Role, Sequence, WeightReader, first_rows, scratch_pages,
 };
 use crate::sample::{Logprobs, MAX_LISTED_TOKENS, MAX_TOP_LOGPROBS, Scoring};
 use crate::{Error, Result};
@@ -276,6 +276,7 @@ impl Executor {
             self.assert_in_range(inputs, self.pools.values().filter(is_used).chain(&self.scratch_pool));
         }
         let (rows, outputs) = (inputs.batch.rows(), inputs.outputs);
+        assert!(rows <= PROJECTED_ROWS || stages.clone().all(|stage| self.stages[stage].0 != Role::Projector));
         let mode = Mode::new(inputs.batch.arithmetic, inputs.batch.uncut.as_ref().map_or(rows, Range::len));
         // Each section is paired with the number of rows that it runs on.
         let styles = self.styles;

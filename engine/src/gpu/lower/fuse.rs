@@ -33,6 +33,8 @@ impl<'a> Fuser<'a> {
         let (result, residual) = (self.stage.result(), Place::whole(ScratchSlot::Residual, self.stage.stream_width()));
         match (self.stage.role, self.stage.source(result)) {
             (Role::Input, Some(Op::Embed { table })) => self.fused.push(FusedOp::Embed(table.clone())),
+            // The host gives a tower its input.
+            (Role::Input, None) => {}
             // The host does all that follows the layers of a model with no logits.
             (Role::Output, _) if self.program.readout.is_some() => {}
             (Role::Output, Some(&Op::Softcap { input, cap })) => {

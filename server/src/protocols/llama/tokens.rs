@@ -13,7 +13,7 @@ use crate::http::body::Posted;
 use crate::http::response::json_response;
 use crate::protocols::sampling::target;
 use crate::service::Service;
-use crate::vocabulary::{Vocabulary, with_vocabulary};
+use crate::vocabulary::{Vocabulary, markers, with_vocabulary};
 
 /// A text may have millions of tokens, so the answer is not built of `Value`s.
 #[derive(Serialize)]
@@ -56,14 +56,13 @@ pub async fn tokenize(
 }
 
 fn encode(tokenizer: &Tokenizer, text: &str, adds_special: bool, parses_special: bool) -> Vec<u32> {
-    let (opening, around) = (tokenizer.encode(""), tokenizer.encode_for_embedding(""));
+    let [opening, closing] = markers(tokenizer);
     let mut tokens = if parses_special { tokenizer.encode(text) } else { tokenizer.encode_plain(text) };
     // A prompt gets its BOS unless it spells one.
     if parses_special && !text.as_bytes().starts_with(&tokenizer.decode(&opening)) {
         tokens.drain(..opening.len());
     }
-    let closing = around.strip_prefix(&opening[..]).unwrap_or_default();
-    if adds_special { [&opening[..], &tokens, closing].concat() } else { tokens }
+    if adds_special { [opening, tokens, closing].concat() } else { tokens }
 }
 
 pub async fn detokenize(

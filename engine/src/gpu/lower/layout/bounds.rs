@@ -88,7 +88,11 @@ pub fn assert_in_range(program: &Program, seed: u64) -> bool {
         let lists = &mut WorkLists::new(&batch);
         for (stage, layout) in layouts.iter().enumerate() {
             let is_output = program.stage(stage).role == Role::Output;
-            let rows = if is_output { batch.rows().min(MAX_LOGIT_ROWS) } else { batch.rows() };
+            let rows = batch.rows().min(if is_output {
+                MAX_LOGIT_ROWS
+            } else {
+                program.stage(stage).capacity(capacity).batch
+            });
             let mode = if is_output { Mode::of(rows) } else { Mode::new(batch.arithmetic, rows) };
             let body = layout.ops.iter().flat_map(|lowered| launches(lowered, stage, mode, styles, &profile));
             let sampler = if is_output && program.readout.is_none() {

@@ -92,7 +92,8 @@ impl StageLayout {
         capacity: Capacity,
         profile: &Profile,
     ) -> Result<Self> {
-        let mut builder = LayoutBuilder { layout: Self::default(), capacity, profile };
+        let mut builder =
+            LayoutBuilder { layout: Self::default(), capacity: program.stage(stage).capacity(capacity), profile };
         builder.reserve_rows(ScratchSlot::Residual, program.stage(stage).widths[Value::RESIDUAL.0]);
         for op in &program.stage(stage).ops {
             if let Op::Lookup { table, .. } = *op {

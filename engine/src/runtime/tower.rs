@@ -1,0 +1,128 @@
+//! Finds a model's vision tower, and where it can run. It is planned as an encoder of its own, whole on one device.
+
+use std::sync::Arc;
+
+use onecopy_loader::gguf::{Gguf, Header};
+
+use super::planner::Planner;
+use crate::families::towers;
+use crate::plan::{Plan, Target, TowerPlan};
+use crate::program::{Mutual, Op, Program, Tower};
+use crate::vision::Blind;
+use crate::{CacheType, Draft, Error, Options, Projector, Result, Tokenizer};
+
+/// A model's tower, or why the one that it came with cannot be used.
+pub type Found = Result<Arc<Tower>, String>;
+
+/// The tower that `options` ask for, if there is one. The model's `program` is readied for its views.
+pub fn find(header: &Header, program: &mut Program, options: &Options) -> Result<Option<Found>> {
+    let tower = match &options.projector {
+        Projector::Off => return Ok(towers::is_in(header).then(|| Err("its tower has been turned off".into()))),
+        Projector::Auto if !towers::is_in(header) => return Ok(None),
+        // A model's text runs whatever is wrong with its own tower.
+        Projector::Auto => match towers::build(header, header, program, options.image_tokens) {
+            Ok(tower) => tower,
+            Err(error) => return Ok(Some(Err(cause(error)))),
+        },
+        Projector::File(file) => tower_in(file, header, program, options.image_tokens)?,
+    };
+    let layout = &tower.design.layout;
+    program.least_batch = if layout.mutual == Mutual::Nowhere { 1 } else { layout.most_in_a_view() };
+    let stages = program.stages.iter_mut().chain(program.head.iter_mut().flat_map(|head| &mut head.stages));
+    for op in stages.flat_map(|stage| &mut stage.ops) {
+        if let Op::Attention { attention, .. } = op {
+            attention.rope.axes = tower.design.model_axes;
+        }
+    }
+    Ok(Some(Ok(tower.into())))
+}
+
+/// As [`towers::build`], with an error that names the projector.
+pub fn tower_in(file: &Gguf, header: &Header, program: &Program, image_tokens: Option<usize>) -> Result<Tower> {
+    towers::build(file.header(), header, program, image_tokens).map_err(|error| {
+        let name = if file.path().as_os_str().is_empty() { "the file".into() } else { format!("{:?}", file.path()) };
+        Error::InvalidOption(format!("{name} cannot be this model's projector: {}", cause(error)))
+    })
+}
+
+fn cause(error: Error) -> String {
+    if let Error::InvalidModel(why) = error { why } else { error.to_string() }
+}
+
+/// `tokenizer`, which then encodes images for the tower that was `found`.
+pub fn seeing(tokenizer: Tokenizer, found: Option<&Found>) -> Tokenizer {
+    match found {
+        Some(Ok(tower)) => tokenizer.seeing(Arc::new(tower.design.layout.clone())),
+        Some(Err(why)) => tokenizer.seeing(Arc::new(Blind(why.clone()))),
+        None => tokenizer,
+    }
+}
+
+/// Plans `tower` with `options` that [`Planner::options_for_tower`] gave, beside these bytes on each of their devices.
+/// Also returns the options that the plan is for, which have no GPU if its buffers are more than one can bind.
+pub fn place(
+    tower: &Tower,
+    options: &Options,
+    beside: &[u64],
+    planner: impl for<'a> Fn(&'a Options) -> Result<Planner<'a>>,
+) -> Result<(TowerPlan, Options)> {
+    let (plan, options, unbound) = match planner(options)?.plan_on(&tower.program, beside) {
+        Err(Error::InvalidOption(_)) if options.spill && !options.gpus.is_empty() => {
+            let options = Options { gpus: Vec::new(), ..options.clone() };
+            let plan = planner(&options)?.plan_on(&tower.program, &beside[beside.len().saturating_sub(1)..])?;
+            (plan, options, true)
+        }
+        plan => (plan?, options.clone(), false),
+    };
+    let mut own = describe(tower, &plan, &options);
+    own.on_cpu_because = unbound.then(|| "its buffers are larger than the GPU can bind".into()).or(own.on_cpu_because);
+    Ok((own, options))
+}
+
+/// What a tower's own `plan` comes to.
+pub fn describe(tower: &Tower, plan: &Plan, options: &Options) -> TowerPlan {
+    let (device, on_cpu_because) = match (plan.placement.targets[1], options.gpus.first()) {
+        (Target::Gpu(index), _) => (options.gpus[index].info.name.clone(), None),
+        (Target::Cpu, best) => {
+            let short = best.filter(|_| options.gpu_layers != Some(0)).zip(plan.overflow);
+            let why = |(gpu, overflow): (&crate::device::Gpu, crate::plan::Overflow)| {
+                format!("{} is {} MiB short for it", gpu.info.name, overflow.missing_bytes.div_ceil(1 << 20))
+            };
+            ("CPU".into(), short.map(why))
+        }
+    };
+    let image_tokens = tower.design.layout.most_tokens();
+    TowerPlan { device: Some(device), bytes: plan.reserved_bytes(), image_tokens, on_cpu_because, left_out: None }
+}
+
+impl Planner<'_> {
+    /// Where the tower would go, if the first image came before the model that has this `plan` had grown.
+    pub(super) fn plan_tower(&self, plan: &Plan) -> Option<TowerPlan> {
+        let planned = self.tower.clone()?.and_then(|tower| {
+            let (options, beside) = (self.options_for_tower(&tower), plan.reserved_by_device());
+            place(&tower, &options, &beside, |options| self.for_tower(&tower, options))
+                .map_err(|error| error.to_string())
+        });
+        Some(planned.map_or_else(TowerPlan::left_out, |(own, _)| own))
+    }
+
+    /// A tower keeps off the GPUs if its model was asked to, and draws on that model's budgets.
+    pub fn options_for_tower(&self, tower: &Tower) -> Options {
+        let mut gpus = self.options.gpus.clone();
+        for (gpu, &number) in gpus.iter_mut().zip(&self.budgets) {
+            gpu.budget.iter_mut().for_each(|budget| budget.number = number);
+        }
+        Options {
+            gpus,
+            context: Some(tower.program.context),
+            outgrows_context: false,
+            cache_type: CacheType::F16,
+            gpu_layers: self.options.gpu_layers.filter(|&layers| layers == 0),
+            cpu_expert_layers: 0,
+            draft: Draft::Off,
+            projector: Projector::Off,
+            prompt_cache: None,
+            ..self.options.clone()
+        }
+    }
+}
