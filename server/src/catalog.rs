@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use onecopy_loader::gguf::Stamp;
+use onecopy_loader::gguf::{Gguf, Stamp};
 use onecopy_store::catalog::{self as stored, Entry};
 use onecopy_store::model::LocalModel;
 use onecopy_store::{Environment, OllamaName};
@@ -18,7 +18,7 @@ pub struct Weights {
     pub path: PathBuf,
     /// The file system, within which stamps tell files apart.
     volume: Option<u64>,
-    /// Each shard has a stamp.
+    /// Each shard has a stamp, and so has its projector, which is loaded with it.
     stamps: Vec<Stamp>,
 }
 
@@ -29,7 +29,8 @@ impl Weights {
         let volume = path.metadata().ok().as_ref().map(std::os::unix::fs::MetadataExt::dev);
         #[cfg(not(unix))]
         let volume = None;
-        Ok(Self { path, volume, stamps: model.stamps()? })
+        let projector = Gguf::stamps(model.preset().projector.as_slice()).unwrap_or_default();
+        Ok(Self { path, volume, stamps: [model.stamps()?, projector].concat() })
     }
 
     /// Whether both are the same bytes of one file. A model that was created here has it under another path.

@@ -70,13 +70,16 @@ impl IntoResponse for Failure {
 }
 
 fn status_of(error: &Error) -> StatusCode {
-    use onecopy_loader::Error::{Changed, GoTemplate, TemplateRefused, UnsupportedSplitter, UnsupportedTokenizer};
+    use onecopy_loader::Error::{
+        Changed, GoTemplate, Image, NoVision, TemplateRefused, TooManyImages, UnsupportedSplitter, UnsupportedTokenizer,
+    };
     match error {
         Error::InvalidOption(_)
         | Error::EmptyPrompt
         | Error::DoesNotFit(_)
         | Error::NoSuchToken { .. }
         | Error::Unsupported(_)
+        | Error::Loader(Image(_) | NoVision(_) | TooManyImages(_))
         | Error::Loader(GoTemplate(_) | TemplateRefused(_) | UnsupportedTokenizer(_) | UnsupportedSplitter { .. }) => {
             StatusCode::BAD_REQUEST
         }

@@ -1,11 +1,14 @@
 //! What a listing says of a model that takes its whole header to find. Clients ask for one every few seconds.
 
 use std::collections::HashMap;
+use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 
-use onecopy::frontend::{self, ChosenTemplate};
+use onecopy::frontend;
 use onecopy_store::catalog::Entry;
 use onecopy_store::model::{Preview, family_number};
+
+use crate::pool::ModelPool;
 
 #[derive(Clone, Default)]
 pub struct Traits {
@@ -14,18 +17,22 @@ pub struct Traits {
     pub width: Option<usize>,
 }
 
-/// Those of the last listing, by each model's digest and stored template.
+/// A model's digest, its stored template and its projector.
+type Key = (String, Option<String>, Option<PathBuf>);
+
+/// Those of the last listing.
 #[derive(Default)]
-pub struct KnownTraits(Mutex<HashMap<(String, Option<String>), Traits>>);
+pub struct KnownTraits(Mutex<HashMap<Key, Traits>>);
 
 impl KnownTraits {
     /// The traits of each of `entries`, which are empty if its header cannot be read. It blocks.
-    pub fn of_all(&self, entries: &[Entry], chosen: Option<&ChosenTemplate>) -> Vec<Traits> {
+    pub fn of_all(&self, entries: &[Entry], pool: &ModelPool) -> Vec<Traits> {
         let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let earlier = std::mem::take(&mut *known);
         let of = |entry: &Entry| {
-            let key = (entry.digest.clone(), entry.model.preset().template.clone());
-            let found = earlier.get(&key).cloned().or_else(|| read(entry, chosen));
+            let preset = entry.model.preset();
+            let key = (entry.digest.clone(), preset.template.clone(), preset.projector.clone());
+            let found = earlier.get(&key).cloned().or_else(|| read(entry, pool));
             known.extend(found.clone().map(|traits| (key, traits)));
             found.unwrap_or_default()
         };
@@ -33,10 +40,12 @@ impl KnownTraits {
     }
 }
 
-fn read(entry: &Entry, chosen: Option<&ChosenTemplate>) -> Option<Traits> {
+fn read(entry: &Entry, pool: &ModelPool) -> Option<Traits> {
     let Preview { header, preset, .. } = entry.model.preview().ok()?;
+    let (projector, chosen) =
+        (pool.companions.seeing(&header, &preset).projector, pool.settings.chat_template.as_ref());
     Some(Traits {
-        capabilities: frontend::capabilities(&header, chosen, preset.template.as_deref()),
+        capabilities: frontend::capabilities(&header, &projector, chosen, preset.template.as_deref()),
         model_context: frontend::model_context(&header).ok().or_else(|| family_number(&header, "context_length")),
         width: family_number(&header, "embedding_length"),
     })

@@ -12,4 +12,6 @@ pub mod registry;
 #[cfg(feature = "models")]
 pub mod scripted;
 #[cfg(feature = "models")]
+pub mod seeing;
+#[cfg(feature = "models")]
 pub mod tiny;

@@ -52,6 +52,8 @@ const SPELLINGS: &[(&[&str], Meaning)] = &[
     (&["-cmoe"], Flag("cpu-moe")),
     (&["-ncmoe"], Flag("n-cpu-moe")),
     (&["-md", "--model-draft", "--spec-draft-model", "-hfd", "--hf-repo-draft"], Flag("draft")),
+    (&["-mm"], Flag("mmproj")),
+    (&["--no-mmproj-auto"], Flag("no-mmproj")),
     (&["-fa", "--flash-attn", "-fit", "--fit", "-co", "--color"], Always(&["auto"])),
     (&["-sm", "--split-mode"], Always(&["layer"])),
     (&["--reasoning-format"], Always(&["auto", "deepseek"])),

@@ -35,6 +35,9 @@ pub struct Report<'a> {
     tensor_bytes: u64,
     /// Why `run` would refuse it.
     reason: Option<String>,
+    /// Whether it can look at images, and the file that came with it for that.
+    vision: bool,
+    projector: Option<String>,
     /// What its store keeps beside the file.
     #[serde(skip_serializing_if = "Map::is_empty")]
     settings: Map<String, serde_json::Value>,
@@ -83,6 +86,8 @@ impl<'a> Report<'a> {
             parameters: header.parameters(),
             tensor_bytes: types.values().map(|total| total.bytes).sum(),
             reason: loading::runnable(header).err().map(|error| error.to_string()),
+            vision: onecopy::frontend::sees(header, &loading::own_projector(header, preset)),
+            projector: preset.projector.as_ref().map(|path| path.to_string_lossy().into_owned()),
             settings: preset.to_json(),
             types,
             metadata: header.metadata().entries().into_iter().map(|(key, value)| (key, to_json(value))).collect(),
@@ -100,6 +105,12 @@ impl<'a> Report<'a> {
         )?;
         if let Some(reason) = &self.reason {
             writeln!(out, "It cannot be run: {}", harmless(reason))?;
+        }
+        match (self.vision, &self.projector) {
+            (true, None) => writeln!(out, "It can look at images")?,
+            (true, Some(path)) => writeln!(out, "It can look at images, and came with the projector {path:?}")?,
+            (false, Some(path)) => writeln!(out, "It cannot use the projector {path:?}; `plan` says why")?,
+            (false, None) => {}
         }
         writeln!(out, "\nTypes")?;
         for (name, total) in &self.types {

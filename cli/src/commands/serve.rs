@@ -12,7 +12,7 @@ use onecopy_server::{Access, Address, KeepAlive, ModelLoader, Server, Settings};
 
 use crate::arguments::wrong_usage;
 use crate::chat_template::ChatTemplateArgs;
-use crate::loading::{self, DraftArgs, ModelArgs};
+use crate::loading::{self, DraftArgs, ModelArgs, VisionArgs};
 use crate::sampling::SamplingArgs;
 use crate::store;
 
@@ -69,6 +69,8 @@ pub struct Args {
     placement: ModelArgs,
     #[command(flatten)]
     draft: DraftArgs,
+    #[command(flatten)]
+    vision: VisionArgs,
 }
 
 #[derive(Debug, clap::Args)]
@@ -112,6 +114,9 @@ pub fn run(mut args: Args) -> Result<()> {
     if !args.alias.is_empty() && args.models.len() != 1 {
         return Err(wrong_usage("--alias needs one model; give each of several its name as NAME=MODEL"));
     }
+    if args.vision.file().is_some() && args.models.len() != 1 {
+        return Err(wrong_usage("--mmproj needs one model; for several, put each one's projector beside it"));
+    }
     let AccessArgs { api_key, origins, host_names } = args.access;
     // In Ollama's variables, 0 asks for the default, as -1 does in llama.cpp's flags.
     let or_default = |count: u16, default: u16| usize::from(if count == 0 { default } else { count });
@@ -132,19 +137,29 @@ pub fn run(mut args: Args) -> Result<()> {
     let prompt_cache = args.prompt_cache.filter(|&bytes| bytes > 0);
     let prompt_cache = prompt_cache.map(|bytes| anyhow::Ok((folder()?.join("prompts"), bytes))).transpose()?;
     let draft = args.draft.open()?;
-    let loader = Loader { placement: args.placement, draft: draft.clone(), prompt_cache };
+    let loader = Loader { placement: args.placement, draft: draft.clone(), vision: args.vision.clone(), prompt_cache };
     let (mut server, mut matches) = (Server::bind(settings, store::environment(), loader)?, Vec::new());
     for argument in &args.models {
-        let (names, model) = split(argument, &args.alias)?;
-        let local = store::resolve(model)?;
-        let (file, _) = local.open().with_context(|| format!("cannot load {model:?}"))?;
+        let (mut names, model) = split(argument, &args.alias)?;
+        let mut local = store::resolve(model)?;
+        let (file, preset) = local.open().with_context(|| format!("cannot load {model:?}"))?;
         if let Draft::Model(drafter) = &draft {
             matches.push(frontend::drafter(file.header(), drafter.clone()));
         }
         if let Some(chosen) = &chat_template {
             chosen.compile(&loading::runnable(file.header())?).context("cannot use --chat-template")?;
         }
-        let stored = model.to_str().filter(|model| !Path::new(model).exists());
+        let mut stored = model.to_str().filter(|model| !Path::new(model).exists());
+        if let Some(projector) = args.vision.file() {
+            frontend::seeing(
+                loading::runnable(file.header())?,
+                file.header(),
+                &args.vision.for_model(file.header(), &preset)?,
+            )?;
+            // The pair is no longer what a store has under its name.
+            names.extend(stored.take());
+            local = local.with_projector(projector);
+        }
         for name in names {
             match stored {
                 Some(stored) => server.offer_stored(name, local.clone(), stored)?,
@@ -162,6 +177,7 @@ pub fn run(mut args: Args) -> Result<()> {
 struct Loader {
     placement: ModelArgs,
     draft: Draft,
+    vision: VisionArgs,
     prompt_cache: Option<(PathBuf, u64)>,
 }
 
@@ -169,6 +185,7 @@ impl ModelLoader for Loader {
     fn options(&self) -> Result<(Options, String)> {
         let choice = self.placement.devices.choose()?;
         let mut options = self.placement.options(&choice, self.draft.clone());
+        self.vision.apply(&mut options);
         options.prompt_cache.clone_from(&self.prompt_cache);
         Ok((options, choice.reason))
     }

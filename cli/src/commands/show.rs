@@ -96,9 +96,11 @@ fn summary(name: &str, header: &Header, preset: &Preset) -> String {
         let start = Vec::from_iter(lines.by_ref().take(SUMMARY_LINES).map(one_line)).join("\n");
         start + if lines.next().is_some() { "\n..." } else { "" }
     };
+    let projector = loading::own_projector(header, preset);
+    let capabilities = frontend::capabilities(header, &projector, None, preset.template.as_deref());
     let sections = [
         ("Model", table::aligned(&facts)),
-        ("Capabilities", frontend::capabilities(header, None, preset.template.as_deref()).join("\n")),
+        ("Capabilities", capabilities.join("\n")),
         ("Parameters", preset.parameter_table()),
         ("System", start_of(Part::System)),
         ("License", start_of(Part::License)),

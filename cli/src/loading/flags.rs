@@ -5,7 +5,7 @@ use std::num::ParseIntError;
 use anyhow::Result;
 use clap::ArgAction;
 use onecopy::device::Choice;
-use onecopy::{CacheType, Draft, Header, MatmulStyle, Options, frontend};
+use onecopy::{CacheType, Draft, Header, MatmulStyle, Options, Projector, frontend};
 use onecopy_store::model::Preset;
 
 use crate::arguments::OrDefault;
@@ -72,6 +72,9 @@ pub struct ModelArgs {
     ollamas_context: Option<usize>,
     #[arg(skip)]
     gpu_overhead: u64,
+    /// Without this a model sees nothing, since a tower may make its steps longer than `--batch`.
+    #[arg(skip)]
+    vision: Option<(Projector, Option<usize>)>,
 }
 
 fn parse_layers(text: &str) -> Result<OrDefault<usize>, ParseIntError> {
@@ -149,6 +152,11 @@ impl ModelArgs {
         Self { ctx: self.context().or(stored), ..self.clone() }
     }
 
+    /// Takes the projector and the tokens of an image from `vision`.
+    pub fn seeing(self, vision: &Options) -> Self {
+        Self { vision: Some((vision.projector.clone(), vision.image_tokens)), ..self }
+    }
+
     /// Every combination of the [`SWEPT_FLAGS`]' values, or `None` if there are more than `most`.
     pub fn combinations(&self, most: usize) -> Option<Vec<Self>> {
         fn split<T: Clone>(
@@ -190,6 +198,7 @@ impl ModelArgs {
         options.headroom = self.headroom / 100.0;
         options.threads = self.threads.first().and_then(|threads| threads.0);
         options.draft = draft;
+        (options.projector, options.image_tokens) = self.vision.clone().unwrap_or((Projector::Off, None));
         options.tune = self.tune == Switch::On;
         options.tuning_folder = cache_folder().map(|folder| folder.join("kernels"));
         options.matmul = self.matmul.map(|style| match style {

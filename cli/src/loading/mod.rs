@@ -2,6 +2,7 @@
 
 mod draft;
 mod flags;
+mod vision;
 mod wording;
 
 use std::ffi::OsStr;
@@ -15,8 +16,11 @@ use onecopy_store::model::{Preset, Preview};
 
 pub use self::draft::DraftArgs;
 pub use self::flags::{ModelArgs, SWEPT_FLAGS};
+pub use self::vision::{VisionArgs, own_projector};
 use self::wording::summary;
-pub use self::wording::{context_reason, drafter, experts_are_apart, label, limit, other_remedies, share, slow_gpus};
+pub use self::wording::{
+    context_reason, drafter, experts_are_apart, label, limit, other_remedies, share, slow_gpus, tower,
+};
 use crate::ctrl_c::{self, Catch};
 use crate::store;
 use crate::text::{mib, note, warn_of};
@@ -100,6 +104,8 @@ pub fn load_unless(
             LoadEvent::Planned(plan) => {
                 note(summary(plan, options, reason));
                 slow_gpus(plan).chain(drafter(plan)).for_each(note);
+                let is_left_out = plan.tower.as_ref().is_some_and(|tower| tower.left_out.is_some());
+                warn_of(tower(plan, options).filter(|_| is_left_out));
                 warn_if_untrained(plan);
             }
             LoadEvent::Refused { device, granted, .. } => {

@@ -2,7 +2,7 @@
 
 use onecopy::device::DeviceKind;
 use onecopy::plan::{ContextChoice, DevicePlan, DrafterKind};
-use onecopy::{Options, Plan, frontend};
+use onecopy::{Options, Plan, Projector, frontend};
 
 use crate::text::mib;
 
@@ -54,6 +54,21 @@ pub fn drafter(plan: &Plan) -> Option<String> {
         (None, None | Some("CPU")) => format!("{name} drafts on the CPU, in {}", mib(drafter.bytes)),
         (None, Some(device)) => format!("{name} drafts on {device}, in {}", mib(drafter.bytes)),
     })
+}
+
+/// Where the model's vision tower would run, or why it cannot, if there is one and it is wanted.
+pub fn tower(plan: &Plan, options: &Options) -> Option<String> {
+    let tower = plan.tower.as_ref().filter(|_| !matches!(options.projector, Projector::Off))?;
+    let place = match (&tower.left_out, tower.device.as_deref()) {
+        (Some(why), _) => return Some(format!("the model cannot look at images: {why}")),
+        (None, None | Some("CPU")) => "the CPU",
+        (None, Some(device)) => device,
+    };
+    let why = tower.on_cpu_because.as_ref().map(|why| format!(", because {why}")).unwrap_or_default();
+    let (size, tokens) = (mib(tower.bytes), tower.image_tokens);
+    Some(format!(
+        "the vision tower takes {size} on {place} once an image comes{why}; an image has up to {tokens} tokens"
+    ))
 }
 
 /// How much of the model one of several devices computes.

@@ -11,6 +11,7 @@ mod escapes;
 mod families;
 mod golden;
 mod habits;
+mod images;
 mod list;
 mod ollama;
 mod trained;

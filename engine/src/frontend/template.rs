@@ -51,7 +51,12 @@ pub fn chat_template(
 }
 
 /// What a model can do, in Ollama's words. Its template is found as by [`chat_template`].
-pub fn capabilities(header: &Header, chosen: Option<&ChosenTemplate>, stored: Option<&str>) -> Vec<&'static str> {
+pub fn capabilities(
+    header: &Header,
+    projector: &crate::Projector,
+    chosen: Option<&ChosenTemplate>,
+    stored: Option<&str>,
+) -> Vec<&'static str> {
     let family = header.metadata().get::<&str>("general.architecture").ok().flatten().unwrap_or_default();
     let says_it_pools = matches!(header.metadata().get::<u32>(&format!("{family}.pooling_type")), Ok(Some(1..)));
     match super::pooling(header) {
@@ -65,6 +70,7 @@ pub fn capabilities(header: &Header, chosen: Option<&ChosenTemplate>, stored: Op
     let has_marks = tokenizer.is_some_and(|tokenizer| Infill::new(header.metadata(), &tokenizer).is_some());
     let all = [
         ("completion", true),
+        ("vision", super::sees(header, projector)),
         ("tools", template(ChatTemplate::takes_tools)),
         ("insert", has_marks || template(ChatTemplate::fills_in)),
         ("thinking", template(ChatTemplate::reasons)),

@@ -116,7 +116,7 @@ impl Events {
             let (place, mut scores) = (self.requests.prompt_of(index), Scores::new(&self.tokenizer));
             let prompt = &self.requests.prompts[place].prompt;
             let echo = conversation.echoes.then(|| match &conversation.prompts[place] {
-                Prompt::Raw(text) => text.clone(),
+                Prompt::Raw(text, _) => text.clone(),
                 _ => String::from_utf8_lossy(&self.tokenizer.decode(prompt)).into_owned(),
             });
             if let (Some(echo), Some(_), Some(&first)) = (&echo, conversation.logprobs, prompt.first()) {

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use onecopy::{ChatOptions, ChatTemplate, Header, Message, Model, ReplySplitter, Role, Thinking, Tokenizer, frontend};
+use onecopy::{
+    ChatOptions, ChatTemplate, Header, Image, LoaderError, Message, Model, ReplySplitter, Role, Thinking, Tokenizer,
+    frontend,
+};
 use onecopy_loader::infill::{Gap, Infill};
 use onecopy_store::model::Preset;
 
@@ -11,14 +14,14 @@ use crate::failure::{Failure, Outcome};
 #[derive(Clone)]
 pub enum Prompt {
     /// Control tokens' spellings in it become those tokens.
-    Raw(String),
+    Raw(String, Vec<Image>),
     Tokens(Vec<u32>),
     Chat(Vec<Message>, ChatOptions),
     /// One turn after the tokens of earlier ones. A model with no template reads the text as it is.
     Turn {
         earlier: Vec<u32>,
         system: Option<String>,
-        text: String,
+        asked: Message,
         options: ChatOptions,
     },
     Infill(Gap),
@@ -51,6 +54,8 @@ pub struct Prompter<'a> {
     pub header: &'a Header,
     pub tokenizer: &'a Tokenizer,
     pub template: Option<&'a ChatTemplate>,
+    /// Why it refuses images, where its tokenizer would not know.
+    pub why_blind: Option<&'a str>,
     /// This is `None` where tokens are only counted.
     pub model: Option<&'a Model>,
 }
@@ -58,16 +63,24 @@ pub struct Prompter<'a> {
 impl Prompt {
     pub fn texts(&self) -> Vec<&String> {
         match self {
-            Self::Raw(text) => vec![text],
+            Self::Raw(text, _) => vec![text],
             Self::Tokens(_) => Vec::new(),
             Self::Chat(messages, _) => messages.iter().map(|message| &message.content).collect(),
-            Self::Turn { system, text, .. } => system.iter().chain([text]).collect(),
+            Self::Turn { system, asked, .. } => system.iter().chain([&asked.content]).collect(),
             Self::Infill(gap) => gap.files.iter().map(|(_, text)| text).chain([&gap.prefix, &gap.suffix]).collect(),
         }
     }
 
+    pub fn images(&self) -> Vec<Image> {
+        match self {
+            Self::Raw(_, images) | Self::Turn { asked: Message { images, .. }, .. } => images.clone(),
+            Self::Chat(messages, _) => messages.iter().flat_map(|message| &message.images).cloned().collect(),
+            Self::Tokens(_) | Self::Infill(_) => Vec::new(),
+        }
+    }
+
     pub fn needs_template(&self) -> bool {
-        !matches!(self, Self::Raw(_) | Self::Tokens(_))
+        !matches!(self, Self::Raw(..) | Self::Tokens(_))
     }
 
     /// Turns reasoning on, unless it has been set.
@@ -81,6 +94,9 @@ impl Prompt {
 impl Prompter<'_> {
     pub fn encode(&self, prompt: Prompt) -> Outcome<Encoded> {
         let &Self { name, preset, tokenizer, template: found, .. } = self;
+        if let Some(why) = self.why_blind.filter(|_| !prompt.images().is_empty()) {
+            return Err(LoaderError::NoVision(why.into()).into());
+        }
         let template =
             || found.ok_or_else(|| Failure::bad_request(format!("{name} has no chat template; send it a raw prompt")));
         // The stored system message stands unless the request begins with its own.
@@ -93,21 +109,23 @@ impl Prompter<'_> {
             // Clients send one turn in several messages, and models are trained on whole ones.
             messages.dedup_by(|next, last| {
                 let is_joined = next.role == last.role && matches!(last.role, Role::System | Role::User);
-                last.content.extend(["\n\n", &next.content].into_iter().filter(|_| is_joined));
+                if is_joined {
+                    last.append("\n\n", next);
+                }
                 is_joined
             });
             messages
         };
         let raw = |prompt| Ok(Encoded::new(prompt, ReplySplitter::raw(tokenizer)));
         match prompt {
-            Prompt::Raw(text) => raw(tokenizer.encode(&text)),
+            Prompt::Raw(text, images) => raw(tokenizer.encode_with_images(&text, &images)?),
             Prompt::Tokens(tokens) => raw(tokens),
             Prompt::Infill(gap) => self.infill(&gap),
-            Prompt::Turn { earlier, system: None, text, .. } if found.is_none() => {
-                raw(after(earlier, tokenizer.encode(&text), tokenizer))
+            Prompt::Turn { earlier, system: None, asked, .. } if found.is_none() => {
+                raw(after(earlier, tokenizer.encode_with_images(&asked.content, &asked.images)?, tokenizer))
             }
-            Prompt::Turn { earlier, system, text, options } => {
-                let messages = system.map(Message::system).into_iter().chain([Message::user(text)]).collect();
+            Prompt::Turn { earlier, system, asked, options } => {
+                let messages = system.map(Message::system).into_iter().chain([asked]).collect();
                 let messages = with_stored(messages, if earlier.is_empty() { &preset.messages } else { &[] });
                 let tokens = template()?.encode_with(tokenizer, &messages, &options)?;
                 let splitter = ReplySplitter::new(tokenizer, &tokens);
@@ -123,7 +141,7 @@ impl Prompter<'_> {
                 }
                 let unfinished = messages.pop_if(|last| last.role == Role::Assistant && last.tool_calls.is_empty());
                 let (splitter, prompt, begun) = match unfinished
-                    .filter(|last| last.content.len() + last.reasoning.len() > 0)
+                    .filter(|last| last.content.len() + last.reasoning.len() + last.images.len() > 0)
                 {
                     Some(last) => {
                         let begun = template.encode_unfinished(tokenizer, &messages, &last, &options)?;

@@ -36,6 +36,7 @@ impl Requests {
         let Encoded { prompt, splitter, stops, preamble, .. } = &self.prompts[self.prompt_of(choice)];
         let splitter = splitter.clone().with_stops(&[&self.stops[..], stops].concat()).with_line_limits(*lines);
         let mut request = Request::new(prompt.to_vec(), splitter);
+        request.images = self.conversation.prompts[self.prompt_of(choice)].images();
         (request.sampling, request.logit_bias) = (self.sampling, self.logit_bias.clone());
         request.sampling.seed = self.sampling.seed.wrapping_add((choice % choices) as u64);
         (request.limit, request.context, request.preamble) = (self.limit, self.context, *preamble);

@@ -17,6 +17,8 @@ use crate::failure::{Failure, Outcome, blocking};
 
 /// This is about four million tokens.
 const MAX_BYTES: usize = 16 << 20;
+/// A phone's photo takes up to about 16 MiB in base64, and a chat sends all of its images with each turn.
+const MAX_BYTES_WITH_IMAGES: usize = 64 << 20;
 const MAX_DEPTH: usize = 64;
 /// Two bytes of JSON can become a whole `Value`, so those are counted too.
 const MAX_VALUES: usize = 1 << 20;
@@ -59,6 +61,12 @@ pub struct Posted {
     pub arrival: Arrival,
 }
 
+/// A body that may be larger than a [`Posted`] one, by the images in it.
+pub struct Illustrated {
+    posted: Posted,
+    bytes: usize,
+}
+
 /// When a request came, and the memory that its body takes. It is kept until the request has been answered.
 pub struct Arrival {
     pub time: Instant,
@@ -86,16 +94,47 @@ where
     type Rejection = Failure;
 
     async fn from_request(request: Request, state: &S) -> Outcome<Self> {
-        let limits = BodyLimits::from_ref(state);
+        Ok(Illustrated::read(request, BodyLimits::from_ref(state), MAX_BYTES).await?.posted)
+    }
+}
+
+impl<S: Sync + Send> FromRequest<S> for Illustrated
+where
+    BodyLimits: FromRef<S>,
+{
+    type Rejection = Failure;
+
+    async fn from_request(request: Request, state: &S) -> Outcome<Self> {
+        Self::read(request, BodyLimits::from_ref(state), MAX_BYTES_WITH_IMAGES).await
+    }
+}
+
+impl Illustrated {
+    pub fn fields(&mut self) -> &mut Fields {
+        &mut self.posted.fields
+    }
+
+    /// The request, if it is within the usual limit once these bytes of images are set aside.
+    pub fn without(self, image_bytes: usize) -> Outcome<Posted> {
+        // JSON may spell a line break or a slash of base64 in two bytes.
+        match self.bytes.saturating_sub(image_bytes + image_bytes / 8) {
+            ..=MAX_BYTES => Ok(self.posted),
+            _ => Err(too_large(format!("the body is larger than {} MiB, apart from any images", MAX_BYTES >> 20))),
+        }
+    }
+
+    async fn read(request: Request, limits: BodyLimits, most: usize) -> Outcome<Self> {
         let mut arrival = Arrival { time: Instant::now(), room: None };
-        let bytes = limits.in_time(read(request.into_body(), &limits, &mut arrival)).await?;
+        let bytes = limits.in_time(read(request.into_body(), most, &limits, &mut arrival)).await?;
         blocking(move || {
             let not_json = |cause: String| Failure::bad_request(format!("the body is not JSON: {cause}"));
             // PowerShell writes a byte-order mark.
             let json = decode_text(&bytes).map_err(not_json)?;
             arrival.reserve(&limits, count_values(json.as_bytes())? * size_of::<Value>())?;
             match parse(&json) {
-                Ok(Value::Object(fields)) => Ok(Self { fields: Fields(fields), arrival }),
+                Ok(Value::Object(fields)) => {
+                    Ok(Self { posted: Posted { fields: Fields(fields), arrival }, bytes: bytes.len() })
+                }
                 Ok(_) => Err(Failure::bad_request("the body must be a JSON object")),
                 Err(_) if bytes.is_empty() => Err(Failure::bad_request("the request has no body")),
                 Err(error) => Err(not_json(error.to_string())),
@@ -105,10 +144,10 @@ where
     }
 }
 
-async fn read(mut body: Body, limits: &BodyLimits, arrival: &mut Arrival) -> Outcome<Vec<u8>> {
-    let within_limit = |bytes: u64| match bytes <= MAX_BYTES as u64 {
+async fn read(mut body: Body, most: usize, limits: &BodyLimits, arrival: &mut Arrival) -> Outcome<Vec<u8>> {
+    let within_limit = |bytes: u64| match bytes <= most as u64 {
         true => Ok(()),
-        false => Err(too_large(format!("the body is larger than {} MiB", MAX_BYTES >> 20))),
+        false => Err(too_large(format!("the body is larger than {} MiB", most >> 20))),
     };
     within_limit(body.size_hint().lower())?;
     let mut bytes = Vec::new();

@@ -76,7 +76,7 @@ impl Lease {
     }
 
     fn context_alone(&self) -> Option<usize> {
-        self.claim.pool.context_alone(&self.name, self.model.header(), self.placement, &self.draft).ok()
+        self.claim.pool.context_alone(&self.name, self.model.header(), self.placement, &self.companions).ok()
     }
 
     /// Hands work to the model's thread, which holds the lease until that has ended.

@@ -6,10 +6,10 @@ use std::sync::atomic::AtomicBool;
 use anyhow::{Result, ensure};
 use onecopy::diagnostics::Shape;
 use onecopy::plan::{ContextChoice, DevicePlan};
-use onecopy::{Draft, Error, Gguf, Header, Model, Options, Plan, Sampling, Tokenizer, frontend};
+use onecopy::{Error, Gguf, Header, Model, Options, Plan, Sampling, Tokenizer, frontend};
 use onecopy_store::catalog::Entry;
-use onecopy_store::model::Preset;
 
+use super::companions::Companions;
 use super::templates::Templates;
 use super::worker::Worker;
 
@@ -35,9 +35,14 @@ pub struct Placement {
 
 impl Placement {
     /// The loader's options for a model with this `header`, with what is asked in their place.
-    pub fn options(self, loader: &dyn ModelLoader, header: &Header, draft: &Draft) -> Result<(Options, String)> {
-        let (mut options, reason) = loader.options()?;
-        options.draft = draft.clone();
+    pub fn options(
+        self,
+        loader: &dyn ModelLoader,
+        header: &Header,
+        companions: &Companions,
+    ) -> Result<(Options, String)> {
+        let (options, reason) = loader.options()?;
+        let mut options = companions.apply(options);
         options.context =
             self.usual_context.zip(frontend::model_context(header).ok()).map(|(usual, most)| usual.min(most));
         // A request's `num_ctx` may be more than the usual context.
@@ -46,22 +51,6 @@ impl Placement {
         options.gpu_layers = self.gpu_layers.filter(|_| !options.gpus.is_empty()).or(options.gpu_layers);
         Ok((options, reason))
     }
-}
-
-/// What the operator's choice of `draft` means for one model, with a warning of each drafter that it cannot use.
-pub fn draft_for(draft: &Draft, header: &Header, preset: &Preset) -> (Draft, Vec<String>) {
-    let mismatch = match draft {
-        // A client may ask for the drafter itself, which is not to be held twice.
-        Draft::Model(file) if file.header().tensors() == header.tensors() => None,
-        Draft::Model(file) => match frontend::drafter(header, file.clone()) {
-            Ok(draft) => return (draft, Vec::new()),
-            Err(mismatch) => Some(mismatch.to_string()),
-        },
-        Draft::Auto => None,
-        other => return (other.clone(), Vec::new()),
-    };
-    let (own, warning) = frontend::own_drafter(header, preset.drafter.as_deref());
-    (own, mismatch.into_iter().chain(warning).collect())
 }
 
 /// What a model would do better with more of.
@@ -77,28 +66,28 @@ pub struct Opened {
     file: Gguf,
     tokenizer: Tokenizer,
     asked: Placement,
-    draft: Draft,
+    companions: Companions,
 }
 
 impl Opened {
-    pub fn new(entry: &Entry, asked: Placement, draft: &Draft) -> Result<Self> {
+    pub fn new(entry: &Entry, asked: Placement, companions: &Companions) -> Result<Self> {
         let (file, preset) = entry.model.open()?;
         let tokenizer = frontend::runnable(file.header())?;
-        let (draft, warnings) = draft_for(draft, file.header(), &preset);
+        let (companions, warnings) = companions.for_model(file.header(), &preset);
         tokenizer.warnings().iter().chain(&preset.warnings).chain(&warnings).for_each(|line| log::warn!("{line}"));
         preset.unused.iter().for_each(|unused| log::info!("{}: {unused}", entry.name));
         Sampling::of_file(file.header().metadata()).1.iter().for_each(|line| log::warn!("{line}"));
-        Ok(Self { name: entry.name.clone(), file, tokenizer, asked, draft })
+        Ok(Self { name: entry.name.clone(), file, tokenizer, asked, companions })
     }
 
     /// Fails if it could not be loaded even with the models of these plans gone.
     pub fn check(&self, loader: &dyn ModelLoader, loaded: &[Plan]) -> Result<()> {
-        plan_alone(loader, self.file.header(), self.asked, &self.draft, loaded).map(drop)
+        plan_alone(loader, self.file.header(), self.asked, &self.companions, loaded).map(drop)
     }
 
     /// Whether unloading another model could give this one a better plan.
     pub fn shortage(&self, loader: &dyn ModelLoader) -> Result<Option<Shortage>> {
-        let (options, _) = self.asked.options(loader, self.file.header(), &self.draft)?;
+        let (options, _) = self.asked.options(loader, self.file.header(), &self.companions)?;
         let plan = match onecopy::plan(self.file.header(), &options) {
             Err(Error::DoesNotFit(_)) => return Ok(Some(Shortage::AnyMemory)),
             plan => plan?,
@@ -121,13 +110,13 @@ impl Opened {
         cancelled: &AtomicBool,
         start: impl FnOnce(&Model) -> Result<Worker>,
     ) -> Result<Loaded> {
-        let (options, reason) = self.asked.options(loader, self.file.header(), &self.draft)?;
+        let (options, reason) = self.asked.options(loader, self.file.header(), &self.companions)?;
         log::info!("loading {}", self.name);
         let model = loader.load(self.file, &options, &reason, cancelled)?;
         let worker = start(&model)?;
-        let Self { tokenizer, draft, .. } = self;
+        let (tokenizer, companions) = (frontend::seeing(self.tokenizer, model.header(), &options)?, self.companions);
         let has_gpu = !options.gpus.is_empty();
-        Ok(Loaded { worker, model, tokenizer, templates: Templates::default(), draft, has_gpu })
+        Ok(Loaded { worker, model, tokenizer, templates: Templates::default(), companions, has_gpu })
     }
 }
 
@@ -137,7 +126,7 @@ pub struct Loaded {
     pub model: Model,
     pub tokenizer: Tokenizer,
     pub(super) templates: Templates,
-    pub draft: Draft,
+    pub companions: Companions,
     has_gpu: bool,
 }
 
@@ -167,10 +156,10 @@ pub fn plan_alone(
     loader: &dyn ModelLoader,
     header: &Header,
     asked: Placement,
-    draft: &Draft,
+    companions: &Companions,
     loaded: &[Plan],
 ) -> Result<Plan> {
-    let (options, reason) = asked.options(loader, header, draft)?;
+    let (options, reason) = asked.options(loader, header, companions)?;
     let planned = onecopy::plan_without(header, &options, loaded, 1);
     Ok(planned.map_err(|error| frontend::explain(error, &options, &reason))?)
 }

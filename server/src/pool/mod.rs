@@ -6,6 +6,7 @@
 //! a busy model to go.
 
 mod allocator;
+mod companions;
 mod context;
 mod lease;
 mod line;
@@ -21,7 +22,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use onecopy::{Draft, Header, Plan};
+use onecopy::{Header, Plan};
 use onecopy_store::Environment;
 use onecopy_store::catalog::Entry;
 use onecopy_store::model::Preset;
@@ -29,10 +30,11 @@ use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 pub use self::allocator::limit_allocator;
+pub use self::companions::Companions;
 pub use self::context::{Context, Setting};
 pub use self::lease::Lease;
 use self::line::{Line, Place};
-pub use self::loaded::{Loaded, ModelLoader, Placement, draft_for};
+pub use self::loaded::{Loaded, ModelLoader, Placement};
 use self::loaded::{Opened, Shortage, plan_alone, probe_gpus};
 pub use self::resident::Wanted;
 use self::resident::{Resident, spelling};
@@ -56,8 +58,8 @@ pub struct ModelPool {
     context: Option<usize>,
     /// `OLLAMA_CONTEXT_LENGTH` does the same, but a context that is stored with a model comes first.
     ollamas_context: Option<usize>,
-    /// What the operator asked to draft with.
-    pub draft: Draft,
+    /// What the operator asked to draft and to see with.
+    pub companions: Companions,
     metrics: Arc<Metrics>,
     state: watch::Sender<State>,
     line: Line,
@@ -116,7 +118,7 @@ impl ModelPool {
             loader,
             context: options.context,
             ollamas_context,
-            draft: options.draft,
+            companions: Companions::of(&options),
             metrics,
             state,
             line,
@@ -161,7 +163,13 @@ impl ModelPool {
     }
 
     /// The context that the model of this name would have if it were loaded with no other. It blocks.
-    pub fn context_alone(&self, name: &str, header: &Header, placement: Placement, draft: &Draft) -> Result<usize> {
+    pub fn context_alone(
+        &self,
+        name: &str,
+        header: &Header,
+        placement: Placement,
+        companions: &Companions,
+    ) -> Result<usize> {
         // What its memory would come to when free is an estimate, which must not cause reloads that change nothing.
         if let [only] = &self.state.borrow().residents[..]
             && let Some(loaded) =
@@ -170,7 +178,7 @@ impl ModelPool {
         {
             return Ok(loaded.model.context_that_fits());
         }
-        Ok(plan_alone(&*self.loader, header, placement, draft, &self.plans())?.context)
+        Ok(plan_alone(&*self.loader, header, placement, companions, &self.plans())?.context)
     }
 
     /// Loads the model if need be. A load that has begun is finished, even if this is dropped.
@@ -250,7 +258,7 @@ impl ModelPool {
     async fn open(self: &Arc<Self>, wanted: &Wanted) -> Outcome<Opened> {
         let (pool, entry, placement) = (self.clone(), wanted.entry.clone(), wanted.placement);
         blocking(move || {
-            let opened = Opened::new(&entry, placement, &pool.draft)?;
+            let opened = Opened::new(&entry, placement, &pool.companions)?;
             opened.check(&*pool.loader, &pool.plans())?;
             Ok(opened)
         })

@@ -236,7 +236,9 @@ impl Driver {
             EventKind::Embedding(vector) => Ok(Update::Embedding(vector)),
             EventKind::Finished(summary) => {
                 self.metrics.count_work(&summary);
-                frontend::drafter_warning(&summary.drafts).inspect(|warning| log::warn!("{warning}"));
+                let warnings =
+                    [frontend::drafter_warning(&summary.drafts), frontend::tower_warning(&self.model, &summary)];
+                warnings.iter().flatten().for_each(|warning| log::warn!("{warning}"));
                 Ok(Update::Finished(summary))
             }
             EventKind::Failed(error) if is_fault(&error) => return Err(Fault::Device(error.to_string())),

@@ -2,21 +2,19 @@
 //! protocols take its parts.
 
 use axum::http::StatusCode;
-use onecopy::{Message, Role, Thinking, ToolCall};
+use onecopy::{Image, Message, Role, Thinking, ToolCall};
 use serde_json::{Map, Value};
 
+use super::images::{Tally, not_sent};
 use crate::failure::{Failure, Outcome};
 use crate::http::body::{count_values, parse};
 use crate::http::fields::Fields;
 
-/// The most values in arguments that are sent as strings. They are parsed on the thread that serves connections.
+/// The most values in arguments that are sent as strings.
 const MAX_QUOTED_VALUES: usize = 1 << 16;
-pub const ONLY_TEXT: &str = "only text can be read";
 
-pub fn messages(request: &mut Fields) -> Outcome<Vec<Message>> {
-    let mut quoted_values = 0;
-    let read =
-        |(index, fields)| message(fields, &mut quoted_values).map_err(|failure| failure.within("messages", index));
+pub fn messages(request: &mut Fields, tally: &mut Tally) -> Outcome<Vec<Message>> {
+    let read = |(index, fields)| message(fields, tally).map_err(|failure| failure.within("messages", index));
     request.or_default::<Vec<Fields>>("messages")?.into_iter().enumerate().map(read).collect()
 }
 
@@ -32,11 +30,10 @@ pub fn role(message: &mut Fields) -> Outcome<Role> {
     })
 }
 
-/// `quoted_values` counts the JSON within the strings of the whole request.
-fn message(mut fields: Fields, quoted_values: &mut usize) -> Outcome<Message> {
+fn message(mut fields: Fields, tally: &mut Tally) -> Outcome<Message> {
     let role = role(&mut fields)?;
-    fields.refuse("images", ONLY_TEXT)?;
-    let mut message = Message::new(role, content(fields.or_default("content")?)?);
+    let mut message = content(role, fields.or_default("content")?, tally)?;
+    tally.add_listed(&mut message, &mut fields)?;
     for name in ["thinking", "reasoning", "reasoning_content"] {
         message.reasoning = fields.text(name)?.unwrap_or(message.reasoning);
     }
@@ -44,13 +41,13 @@ fn message(mut fields: Fields, quoted_values: &mut usize) -> Outcome<Message> {
         message.content = fields.text("refusal")?.unwrap_or_default();
     }
     for mut given in fields.or_default::<Vec<Fields>>("tool_calls")? {
-        let mut call = call(given.or_default("function")?, quoted_values)?;
+        let mut call = call(given.or_default("function")?, tally)?;
         call.id = given.text("id")?;
         message.tool_calls.push(call);
     }
     // OpenAI's older form has one call, whose result has the role `function`.
     if let Some(function) = fields.take("function_call")? {
-        message.tool_calls.push(call(function, quoted_values)?);
+        message.tool_calls.push(call(function, tally)?);
     }
     if role == Role::Tool {
         message.tool_call_id = fields.text("tool_call_id")?;
@@ -59,28 +56,47 @@ fn message(mut fields: Fields, quoted_values: &mut usize) -> Outcome<Message> {
     Ok(message)
 }
 
-/// The text of a string, or of a list of parts.
-pub fn content(content: Value) -> Outcome<String> {
-    let part = |part: Value| match part["type"].as_str().unwrap_or("text") {
-        "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" | "refusal" => {
-            match &part[if part["type"] == "refusal" { "refusal" } else { "text" }] {
-                Value::String(text) => Ok(text.clone()),
-                Value::Null if part["type"].is_string() => Ok(String::new()),
-                _ => Err(Failure::bad_request("a part of content should have a type and a text")),
-            }
-        }
-        kind => Err(not_text(kind)),
+/// The message that has a string, or a list of parts. A line break parts two texts with no image between them.
+pub fn content(role: Role, content: Value, tally: &mut Tally) -> Outcome<Message> {
+    let parts = match content {
+        Value::Null => Vec::new(),
+        Value::String(text) => return Ok(Message::new(role, text)),
+        Value::Array(parts) => parts,
+        _ => return Err(Failure::bad_request("content should be a string or a list of parts")),
     };
-    match content {
-        Value::Null => Ok(String::new()),
-        Value::String(text) => Ok(text),
-        Value::Array(parts) => Ok(parts.into_iter().map(part).collect::<Outcome<Vec<_>>>()?.join("\n")),
-        _ => Err(Failure::bad_request("content should be a string or a list of parts")),
+    let (mut message, mut separator) = (Message::new(role, ""), "");
+    for part in parts {
+        let text = match part["type"].as_str().unwrap_or("text") {
+            "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" => &part["text"],
+            "refusal" => &part["refusal"],
+            "image_url" | "input_image" => {
+                // Chats have an object here and responses a string, and clients mix them up.
+                match part["image_url"].as_str().or(part["image_url"]["url"].as_str()) {
+                    Some(url) => tally.add_image(&mut message, url)?,
+                    None if part["file_id"].is_string() => return Err(not_sent("file_id")),
+                    None => return Err(Failure::bad_request("an image should have a data: URL in its image_url")),
+                }
+                separator = "";
+                continue;
+            }
+            kind => return Err(unreadable(kind)),
+        };
+        let text = text.as_str().or((text.is_null() && part["type"].is_string()).then_some(""));
+        let text = text.ok_or_else(|| Failure::bad_request("a part of content should have a type and a text"))?;
+        message.content.extend([std::mem::replace(&mut separator, "\n"), text]);
     }
+    Ok(message)
 }
 
-pub fn not_text(kind: &str) -> Failure {
-    Failure::bad_request(format!("content of type {kind:?} is not supported: {ONLY_TEXT}"))
+pub fn unreadable(kind: &str) -> Failure {
+    Failure::bad_request(format!("content of type {kind:?} is not supported: only text and images can be read"))
+}
+
+/// Adds `more` to a message that came in several parts. A line break parts two texts with no image between them.
+pub fn join(message: &mut Message, more: &Message) {
+    let ends_in_text = message.images.iter().map(Image::offset).max().unwrap_or(0) < message.content.len();
+    let starts_in_text = !more.content.is_empty() && more.images.iter().all(|image| image.offset() > 0);
+    message.append(if ends_in_text && starts_in_text { "\n" } else { "" }, more);
 }
 
 /// Adds `more` to a text that came in several parts.
@@ -89,12 +105,12 @@ pub fn append(text: &mut String, more: &str) {
 }
 
 /// Reads a `name` and its `arguments`, which may be JSON in a string.
-pub fn call(mut function: Fields, quoted_values: &mut usize) -> Outcome<ToolCall> {
+pub fn call(mut function: Fields, tally: &mut Tally) -> Outcome<ToolCall> {
     let given = match function.or_default("arguments")? {
         Value::String(json) if json.trim().is_empty() => Value::Null,
         Value::String(json) => {
-            *quoted_values += count_values(json.as_bytes())?;
-            if *quoted_values > MAX_QUOTED_VALUES {
+            tally.quoted_values += count_values(json.as_bytes())?;
+            if tally.quoted_values > MAX_QUOTED_VALUES {
                 let message = format!("the calls' arguments have more than {MAX_QUOTED_VALUES} values in all");
                 return Err(Failure::new(StatusCode::PAYLOAD_TOO_LARGE, message));
             }

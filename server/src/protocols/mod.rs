@@ -2,6 +2,7 @@
 //! to a response, and a `Failure` to its own shape of error.
 
 pub mod anthropic;
+mod images;
 pub mod llama;
 mod logprobs;
 mod messages;

@@ -146,7 +146,7 @@ fn errors_have_anthropics_shape() {
     for (fields, words) in [
         (json!({ "messages": user(&"a".repeat(40)) }), "prompt is too long: 64 tokens > 32 maximum"),
         (json!({ "messages": [] }), "messages is required"),
-        (with(json!({ "type": "image" })), "messages[0]: content of type \"image\""),
+        (with(json!({ "type": "audio" })), "messages[0]: content of type \"audio\""),
         (with(json!({ "type": "document", "source": { "type": "base64" } })), "document (base64)"),
         (with(json!({ "type": "tool_use" })), "cannot have the role user"),
         (json!({ "tools": [{}] }), "tools[0]: name is required"),

@@ -13,7 +13,7 @@ use crate::running::{Server, as_usual};
 fn a_body_past_a_limit_is_refused() {
     let server = Server::tiny(as_usual);
     let post = |body: &[u8]| server.send("POST", "/api/chat", &[], body);
-    post(&vec![b' '; (16 << 20) + 1]).fails(413, "16 MiB");
+    server.send("POST", "/api/embed", &[], &vec![b' '; (16 << 20) + 1]).fails(413, "16 MiB");
     post(format!(r#"{{"a":{}}}"#, "[".repeat(64)).as_bytes()).fails(400, "nested more than 64");
     post(format!(r#"{{"a":[{}0]}}"#, "0,".repeat(1 << 20)).as_bytes()).fails(413, "1048576 values");
     let call = json!({ "function": { "name": "f", "arguments": json!({ "a": vec![0; 40_000] }).to_string() } });
@@ -29,7 +29,7 @@ fn a_body_past_a_limit_is_refused() {
     assert!(quoting.status == 400 && quoting.body.len() < 2000);
 
     let chunk = format!("100000\r\n{}\r\n", " ".repeat(1 << 20));
-    let unsized_body = format!("POST /api/chat HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n{}", chunk.repeat(17));
+    let unsized_body = format!("POST /api/embed HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n{}", chunk.repeat(17));
     assert!(rest_of(server.connect(&unsized_body)).starts_with("HTTP/1.1 413"));
     let long_header = format!("GET / HTTP/1.1\r\nX: {}\r\n\r\n", "x".repeat(200_000));
     assert!(rest_of(server.connect(&long_header)).starts_with("HTTP/1.1 431"));

@@ -9,6 +9,7 @@ mod context;
 mod conversations;
 mod create;
 mod guards;
+mod images;
 mod limits;
 mod llama_server;
 mod ollama;

@@ -224,7 +224,7 @@ fn embeddings_are_unit_vectors_in_the_order_of_their_inputs() {
 fn what_cannot_be_done_is_refused_before_a_model_is_loaded() {
     let server = Server::tiny(as_usual);
     for (path, fields, words) in [
-        ("/api/generate", json!({ "images": ["aGk="] }), "images is not supported"),
+        ("/api/generate", json!({ "images": ["aGk="] }), "images[0]: the image cannot be read"),
         ("/api/generate", json!({ "raw": true, "suffix": "z" }), "suffix"),
         ("/api/generate", json!({ "raw": true, "template": "t" }), "template"),
         ("/api/generate", json!({ "raw": true, "system": "s" }), "raw"),
@@ -234,7 +234,7 @@ fn what_cannot_be_done_is_refused_before_a_model_is_loaded() {
         ("/api/generate", json!({ "prompt": 1 }), "prompt is not valid"),
         ("/api/generate", json!({ "options": { "temperature": "hot" } }), "temperature should be a number"),
         ("/api/generate", json!({ "options": { "top_p": 2 } }), "top-p is 2"),
-        ("/api/chat", json!({ "messages": [{ "role": "user", "images": ["aGk="] }] }), "messages[0]: images"),
+        ("/api/chat", json!({ "messages": [{ "role": "user", "images": ["aGk="] }] }), "messages[0]: in images[0]"),
         ("/api/chat", json!({ "messages": [{ "role": "king" }] }), "king"),
         ("/api/chat", json!({ "think": "hard" }), "think"),
         ("/api/chat", json!({ "tools": [{}] }), "tools[0]"),

@@ -171,10 +171,10 @@ fn embeddings_come_as_numbers_or_base64() {
 #[test]
 fn errors_have_openais_shape() {
     let server = Server::with(&[("tiny", &TINY)], |setup| setup.options.context = Some(32));
-    let image = json!([{ "type": "image_url", "image_url": { "url": "data:image/png;base64,aGk=" } }]);
+    let audio = json!([{ "type": "input_audio", "input_audio": { "data": "aGk=", "format": "wav" } }]);
     for (fields, words) in [
         (json!({ "messages": [] }), "messages is required"),
-        (json!({ "messages": [{ "role": "user", "content": image }] }), "image_url"),
+        (json!({ "messages": [{ "role": "user", "content": audio }] }), "input_audio"),
         (json!({ "modalities": ["text", "audio"] }), "modalities"),
         (json!({ "web_search_options": { "search_context_size": "low" } }), "web_search_options"),
         (json!({ "max_tokens": "a" }), "max_tokens"),

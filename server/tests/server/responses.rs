@@ -103,13 +103,13 @@ fn a_custom_tool_gets_raw_text_and_is_never_done_if_that_is_cut_short() {
 #[test]
 fn what_needs_state_is_refused_and_an_overflow_is_a_failed_response() {
     let server = Server::with(&[("m", &saying(&["Yes"]))], |setup| setup.options.context = Some(32));
-    let image = json!([{ "role": "user", "content": [{ "type": "input_image", "image_url": "data:," }] }]);
+    let image = json!([{ "role": "user", "content": [{ "type": "input_image", "file_id": "a" }] }]);
     for (fields, words) in [
         (json!({ "previous_response_id": "resp_1" }), "previous_response_id"),
         (json!({ "conversation": "conv_1" }), "conversation"),
         (json!({ "background": true }), "background"),
         (json!({ "input": [{ "id": "msg_1" }] }), "input[0]: an item of type \"item_reference\""),
-        (json!({ "input": image }), "input_image"),
+        (json!({ "input": image }), "file_id"),
         (json!({ "tools": [{ "type": "namespace", "name": "n".repeat(257) }] }), "256 bytes"),
         (json!({ "response_format": { "type": "json_object" } }), "text.format"),
         (json!({ "input": null }), "input is required"),

@@ -55,6 +55,13 @@ impl LocalModel {
         Self { files: vec![path], preset, layers: Vec::new() }
     }
 
+    /// The same model, with this projector in the place of any that it has.
+    #[must_use]
+    pub fn with_projector(mut self, path: &Path) -> Self {
+        self.preset.projector = Some(path.to_owned());
+        self
+    }
+
     /// Its file, or one of its shards.
     pub fn path(&self) -> &Path {
         &self.files[0]

@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
-use onecopy::{Error, Header, Options, Plan, Tokenizer};
+use onecopy::{Error, Header, Options, Plan, Tokenizer, frontend};
 use onecopy_store::model::{Listing, LocalModel, Preview, StoreKind, family, quant};
 use serde::Serialize;
 
-use crate::loading::ModelArgs;
+use crate::loading::{ModelArgs, own_projector};
 
 /// What could not be read of a damaged model is `None`.
 #[derive(Debug, Serialize)]
@@ -19,6 +19,8 @@ pub struct Description {
     pub bytes: Option<u64>,
     pub family: Option<String>,
     pub quant: Option<String>,
+    /// Whether it can look at images.
+    pub vision: bool,
     #[serde(flatten)]
     pub fit: Fit,
 }
@@ -57,6 +59,7 @@ pub fn describe(entry: &Listing, options: &Options, placement: &ModelArgs) -> on
         bytes: None,
         family: None,
         quant: None,
+        vision: false,
         fit,
     };
     let preview = match &entry.model {
@@ -73,18 +76,20 @@ pub fn describe(entry: &Listing, options: &Options, placement: &ModelArgs) -> on
     if family(&header) == Some("clip") {
         return Ok(None);
     }
+    let mut options = options.clone();
+    options.projector = own_projector(&header, &preset);
+    let vision = frontend::sees(&header, &options.projector);
     let fit = match damage {
         Some(damage) => Fit::Damaged { reason: damage.to_string() },
         None => fit(&header, placement.stored_context(&header, &preset), options)?,
     };
     let projector = entry.model.as_ref().map_or(0, LocalModel::projector_bytes);
     let (bytes, family) = (Some(header.data_end() + projector), family(&header).map(str::to_owned));
-    Ok(Some(Description { bytes, family, quant: quant(&header), ..undescribed(fit) }))
+    Ok(Some(Description { bytes, family, quant: quant(&header), vision, ..undescribed(fit) }))
 }
 
-fn fit(header: &Header, stored_context: Option<usize>, asked: &Options) -> onecopy::Result<Fit> {
-    let mut options = asked.clone();
-    options.context = asked.context.or(stored_context);
+fn fit(header: &Header, stored_context: Option<usize>, mut options: Options) -> onecopy::Result<Fit> {
+    options.context = options.context.or(stored_context);
     let fit = match onecopy::plan(header, &options) {
         Ok(plan) => placed(&plan),
         Err(error @ (Error::NoSuchDevice(_) | Error::UnknownMemory(_))) => return Err(error),

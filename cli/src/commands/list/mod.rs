@@ -82,5 +82,6 @@ fn row(model: &Description) -> Row {
     let cell = |text: Option<&str>| format!("{:.LONGEST_CELL$}", text.unwrap_or("-"));
     let size = model.bytes.map(mib);
     let [size, family, quant] = [&size, &model.family, &model.quant].map(|text| cell(text.as_deref()));
+    let family = family + if model.vision { "+vision" } else { "" };
     vec![model.name.clone(), store.into(), size, family, quant, model.fit.word()]
 }

@@ -14,7 +14,7 @@ use onecopy::plan::{DevicePlan, Plan, Pool};
 use onecopy_store::model::Preset;
 use serde::Serialize;
 
-use crate::loading::{self, DraftArgs, ModelArgs, context_reason, label};
+use crate::loading::{self, DraftArgs, ModelArgs, VisionArgs, context_reason, label};
 use crate::text::{mib, note, print_json};
 
 const BAR_CELLS: u64 = 50;
@@ -39,6 +39,8 @@ pub struct Args {
     placement: ModelArgs,
     #[command(flatten)]
     draft: DraftArgs,
+    #[command(flatten)]
+    vision: VisionArgs,
 }
 
 #[derive(Serialize)]
@@ -63,7 +65,8 @@ pub fn run(mut args: Args) -> Result<()> {
         (None, Some(model)) => (model.published_header()?, Preset::default()),
         (None, None) => return overview::run(&args, &choice),
     };
-    let options = args.placement.for_model(&header, &preset).options(&choice, args.draft.for_model(&header, &preset)?);
+    let placement = args.placement.for_model(&header, &preset).seeing(&args.vision.for_model(&header, &preset)?);
+    let options = placement.options(&choice, args.draft.for_model(&header, &preset)?);
     let plan = frontend::measured_plan(&header, &options).map_err(|error| explain(error, &options, &choice.reason))?;
     loading::warn_if_untrained(&plan);
     let estimate = frontend::pooling(&header).is_none().then(|| estimate(&plan, &options)).flatten();
@@ -95,7 +98,8 @@ pub fn run(mut args: Args) -> Result<()> {
     {
         writeln!(out, "  the CPU prefills its own part, with no help from a GPU")?;
     }
-    loading::slow_gpus(&plan).chain(loading::drafter(&plan)).try_for_each(|line| writeln!(out, "  {line}"))?;
+    let others = loading::slow_gpus(&plan).chain(loading::drafter(&plan));
+    others.chain(loading::tower(&plan, &options)).try_for_each(|line| writeln!(out, "  {line}"))?;
     writeln!(out, "\nMemory")?;
     for pool in &plan.pools {
         print_pool(&mut out, pool)?;

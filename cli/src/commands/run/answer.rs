@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use onecopy::{EventKind, Reply, ReplySplitter, Request, Summary, Tokenizer, frontend};
+use onecopy::{EventKind, Image, Reply, ReplySplitter, Request, Summary, Tokenizer, frontend};
 
 use super::screen::Screen;
 use super::settings::Settings;
@@ -57,9 +57,15 @@ impl<'a> Answer<'a> {
 
     /// Generates what follows `prompt` and the reply so far, until that ends or `ctrl_c` is pressed. After
     /// [`Ending::ContextFull`] it may be called again with a shorter prompt.
-    pub fn generate(&mut self, running: &mut Running, prompt: &[u32], ctrl_c: Option<&Catch>) -> Result<Ending> {
+    pub fn generate(
+        &mut self,
+        running: &mut Running,
+        prompt: &[u32],
+        images: Vec<Image>,
+        ctrl_c: Option<&Catch>,
+    ) -> Result<Ending> {
         let mut request = Request::new([prompt, &self.tokens].concat(), self.splitter.clone());
-        request.sampling = self.settings.sampling;
+        (request.sampling, request.images) = (self.settings.sampling, images);
         request.limit = self.settings.limit.unwrap_or(usize::MAX) - self.tokens.len();
         let Running { scheduler, model } = running;
         if let Some(form) = &self.settings.form {
@@ -72,7 +78,10 @@ impl<'a> Answer<'a> {
             for event in if is_interrupted { scheduler.cut_short(id) } else { scheduler.step() } {
                 match event.kind {
                     EventKind::Text(text) => part.push(&text),
-                    EventKind::Finished(summary) => return self.conclude(summary, &shown, part, is_interrupted),
+                    EventKind::Finished(summary) => {
+                        let warning = frontend::tower_warning(model, &summary);
+                        return self.conclude(summary, &shown, part, is_interrupted).inspect(|_| warn_of(warning));
+                    }
                     EventKind::Failed(error) => return Err(error.into()),
                     _ => {}
                 }
@@ -151,6 +160,8 @@ impl<'a> Answer<'a> {
 pub struct Timings {
     /// The tokens of the prompt that the session already had.
     reused: usize,
+    /// Those that the vision tower made.
+    encoded: usize,
     prefill: Phase,
     decode: Phase,
     drafted: usize,
@@ -166,6 +177,7 @@ struct Phase {
 impl Timings {
     fn add(&mut self, summary: &Summary) {
         self.reused = summary.reused_tokens;
+        self.encoded += summary.encoded_tokens;
         self.prefill.tokens += summary.prompt_tokens - summary.reused_tokens;
         self.prefill.time += summary.prefill;
         // The first token comes out of the prompt's own step.
@@ -190,6 +202,9 @@ impl fmt::Display for Phase {
 impl fmt::Display for Timings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "prefill: {}", self.prefill)?;
+        if self.encoded > 0 {
+            write!(f, "; {} encoded from images", self.encoded)?;
+        }
         if self.reused > 0 {
             write!(f, "; {} reused", self.reused)?;
         }

@@ -4,15 +4,15 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use onecopy::frontend::ChosenTemplate;
-use onecopy::{Gguf, LoaderError, Plan};
+use onecopy::{Gguf, LoaderError, Message, Plan};
 use onecopy_loader::overrides::Overrides;
 
-use super::Args;
 use super::answer::{Answer, Ending, Timings};
 use super::conversation::Conversation;
 use super::editor::{Editor, Input};
 use super::settings::Settings;
 use super::subject::{Running, Subject};
+use super::{Args, images};
 use crate::ctrl_c::Catch;
 use crate::loading::other_remedies;
 use crate::text::note;
@@ -36,24 +36,27 @@ pub struct Chat {
     pub used: usize,
     pub timings: Option<Timings>,
     /// The last question, if it was left out of the conversation.
-    pub unanswered: Option<String>,
+    pub unanswered: Option<Message>,
 }
 
 impl Chat {
-    /// Loads the subject's `file`, and answers any `first` message and then those that are typed.
-    pub fn run(mut self, file: Gguf, mut first: Option<String>, mut editor: Editor) -> Result<()> {
+    /// Loads the subject's `file`, and answers the `first` message and then those that are typed. If that has no text, its
+    /// images go with the next.
+    pub fn run(mut self, file: Gguf, first: Message, mut editor: Editor) -> Result<()> {
         self.running = Some(self.start(&self.subject, file)?);
         note("Type a message, or /help.\n");
-        while let Some(input) = first.take().map_or_else(|| editor.read(), |text| Ok(Some(Input::Message(text))))? {
-            let question = match input {
-                Input::Command(name, _) if matches!(name.as_str(), "bye" | "exit" | "quit") => break,
-                Input::Command(name, argument) => self.obey(&name, argument, &mut editor).unwrap_or_else(|error| {
-                    note(format_args!("error: {error:#}"));
-                    None
-                }),
-                Input::Message(text) => Some(text),
+        let (mut waiting, mut first) =
+            if first.content.trim().is_empty() { (first.images, None) } else { (Vec::new(), Some(first)) };
+        loop {
+            let question = match if first.is_some() { None } else { editor.read()? } {
+                None if first.is_some() => Ok(first.take()),
+                None => break,
+                Some(Input::Command(name, _)) if matches!(name.as_str(), "bye" | "exit" | "quit") => break,
+                Some(Input::Command(name, argument)) => self.obey(&name, argument, &mut editor),
+                Some(Input::Message(text)) => images::typed(&text, self.subject.sees)
+                    .map(|typed| Some(images::attach(std::mem::take(&mut waiting), typed))),
             };
-            if let Some(question) = question {
+            if let Ok(Some(question)) = question.inspect_err(|error| note(format_args!("error: {error:#}"))) {
                 self.answer(question).or_else(|error| self.recover(error))?;
                 if self.args.single_turn {
                     break;
@@ -77,16 +80,29 @@ impl Chat {
         Ok(self.running.insert(running))
     }
 
-    /// A model whose file has changed is opened again, and the conversation stays. Any other `error` is passed on.
+    /// A model whose file has changed is opened again, and the conversation stays. It also outlives an image that
+    /// cannot be read or has no room. Any other `error` is passed on.
     fn recover(&mut self, error: anyhow::Error) -> Result<()> {
-        let Some(onecopy::Error::Loader(LoaderError::Changed { .. })) = error.downcast_ref() else { return Err(error) };
+        match error.downcast_ref() {
+            Some(onecopy::Error::Loader(LoaderError::Changed { .. })) => {}
+            Some(onecopy::Error::Loader(LoaderError::Image(_)) | onecopy::Error::DoesNotFit(_)) => {
+                self.leave_out(&error);
+                return Ok(());
+            }
+            _ => return Err(error),
+        }
         note(format_args!("error: {error}\nThe model is loaded again, and /retry asks once more."));
         (self.running, self.unanswered) = (None, self.conversation.take_back());
-        let (subject, file) = Subject::open(self.subject.name.as_ref(), false)?;
+        let (subject, file) = Subject::open(self.subject.name.as_ref(), &self.args, false)?;
         let fresh = self.args.template.conversation(file.header(), &subject, self.chosen_template.as_ref())?;
         self.conversation.take_model_of(fresh);
         (self.running, self.subject) = (Some(self.start(&subject, file)?), subject);
         Ok(())
+    }
+
+    fn leave_out(&mut self, error: &anyhow::Error) {
+        self.unanswered = self.conversation.take_back();
+        note(format_args!("error: {error:#}\nThat message is left out of the conversation."));
     }
 
     pub fn resolve_sampling(&mut self) -> Result<()> {
@@ -95,7 +111,7 @@ impl Chat {
 
     /// A question that gets no answer is left out, so that turns still alternate. Only a failure of the device or of
     /// the output ends the chat.
-    fn answer(&mut self, question: String) -> Result<()> {
+    fn answer(&mut self, question: Message) -> Result<()> {
         self.unanswered = None;
         self.conversation.ask(question);
         let plan = self.running()?.model.plan().clone();
@@ -104,15 +120,14 @@ impl Chat {
         let mut prompt = match self.fitted_prompt(&plan) {
             Ok(prompt) => prompt,
             Err(error) => {
-                self.unanswered = self.conversation.take_back();
-                note(format_args!("error: {error:#}\nThat message is left out of the conversation."));
+                self.leave_out(&error);
                 return Ok(());
             }
         };
         let running = self.running.as_mut().expect("it has just been loaded");
         let mut answer = Answer::new(&self.conversation.tokenizer, &self.settings, &prompt);
         let ending = loop {
-            let ending = answer.generate(running, &prompt, Some(&ctrl_c));
+            let ending = answer.generate(running, &prompt, self.conversation.images(), Some(&ctrl_c));
             if !matches!(ending, Ok(Ending::ContextFull)) {
                 break ending;
             }

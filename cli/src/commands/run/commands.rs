@@ -2,9 +2,9 @@
 
 use anyhow::{Context, Result, anyhow, bail};
 use clap::ValueEnum;
-use onecopy::{Thinking, frontend};
+use onecopy::{Message, Thinking, frontend};
 use onecopy_store::created::{Recipe, parameter_value};
-use onecopy_store::model::Preset;
+use onecopy_store::model::{LocalModel, Preset};
 
 use super::chat::{Chat, turns};
 use super::editor::{Editor, unquoted};
@@ -28,12 +28,13 @@ const HELP: &str = r#"/retry                     Write the last answer again
 /stats                     The context in use, and the speed of the last answer
 /bye                       Leave, as Ctrl-D does
 """                        Begin and end a message of several lines; pasted ones need no quotes
+./photo.jpg                A path in a message shows that image to a model that sees
 Ctrl-C                     Stop the answer
 Up, Ctrl-R                 Recall or search what you typed before"#;
 
 impl Chat {
     /// Gives the question to ask again, if that is what the command does.
-    pub fn obey(&mut self, command: &str, argument: Option<String>, editor: &mut Editor) -> Result<Option<String>> {
+    pub fn obey(&mut self, command: &str, argument: Option<String>, editor: &mut Editor) -> Result<Option<Message>> {
         match (command, argument.as_deref()) {
             ("help" | "?", _) | ("set", None) => note(HELP),
             ("retry" | "regen", None) => {
@@ -149,7 +150,11 @@ impl Chat {
             messages: Some(self.conversation.messages().to_vec()),
             ..Recipe::default()
         };
-        create::save(name, &self.subject.local, &recipe)?;
+        let local = self.subject.local.clone();
+        create::save(name, &self.args.vision.file().into_iter().fold(local, LocalModel::with_projector), &recipe)?;
+        if !self.conversation.images().is_empty() {
+            note("warning: the conversation's images are not saved");
+        }
         if self.chosen_template.is_some() || self.settings.form.is_some() {
             note("warning: neither a format nor --chat-template is saved");
         }
@@ -158,7 +163,7 @@ impl Chat {
 
     /// After a failure the conversation goes on as it was.
     fn load(&mut self, model: &str) -> Result<()> {
-        let (subject, file) = Subject::open(model.as_ref(), self.settings.verbose)?;
+        let (subject, file) = Subject::open(model.as_ref(), &self.args, self.settings.verbose)?;
         let conversation = self.args.template.conversation(file.header(), &subject, self.chosen_template.as_ref())?;
         self.running = None;
         self.running = Some(self.start(&subject, file)?);

@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use anyhow::Result;
-use onecopy::{ChatOptions, ChatTemplate, Message, Reply, Role, Thinking, Tokenizer, frontend};
+use onecopy::{ChatOptions, ChatTemplate, Image, Message, Reply, Role, Thinking, Tokenizer, frontend};
 
 use crate::text::{note, warn_of};
 
@@ -38,20 +38,24 @@ impl Conversation {
         note(format_args!("warning: the chat template {lack}"));
     }
 
-    pub fn ask(&mut self, text: String) {
-        warn_of(frontend::unwritable_warning(&self.tokenizer, [&text, &self.system]));
-        self.messages.push(Message::user(text));
+    pub fn ask(&mut self, question: Message) {
+        warn_of(frontend::unwritable_warning(&self.tokenizer, [&question.content, &self.system]));
+        self.messages.push(question);
     }
 
     /// Forgets the last turn, and gives its question.
-    pub fn take_back(&mut self) -> Option<String> {
+    pub fn take_back(&mut self) -> Option<Message> {
         let start = self.turn_starts().pop()?;
-        self.messages.drain(start..).next().map(|question| question.content)
+        self.messages.drain(start..).next()
     }
 
     /// All but the system message.
     pub fn messages(&self) -> &[Message] {
         &self.messages
+    }
+
+    pub fn images(&self) -> Vec<Image> {
+        self.messages.iter().flat_map(|message| &message.images).cloned().collect()
     }
 
     /// Goes on with the template and the tokenizer of `other`.

@@ -6,6 +6,7 @@ mod commands;
 mod conversation;
 mod editor;
 mod history;
+mod images;
 mod screen;
 mod settings;
 mod subject;
@@ -17,7 +18,7 @@ use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
-use onecopy::frontend;
+use onecopy::{Message, frontend};
 
 use self::answer::{Answer, Ending};
 use self::chat::Chat;
@@ -27,7 +28,7 @@ use self::settings::SettingsArgs;
 use self::subject::Subject;
 use self::template::TemplateArgs;
 use crate::arguments::wrong_usage;
-use crate::loading::{self, DraftArgs, ModelArgs};
+use crate::loading::{self, DraftArgs, ModelArgs, VisionArgs};
 use crate::text::warn_of;
 use crate::{input, store};
 
@@ -40,6 +41,9 @@ pub struct Args {
     /// Read the prompt from FILE, or the part that comes before PROMPT
     #[arg(short, long)]
     file: Option<PathBuf>,
+    /// Show the model this PNG, JPEG, WebP or GIF file; may be repeated
+    #[arg(long, value_name = "FILE", conflicts_with = "no_mmproj")]
+    image: Vec<PathBuf>,
     /// Continue the prompt as it is, with no chat template
     #[arg(long, conflicts_with_all = ["system", "chat_template", "think", "no_think", "hide_thinking"])]
     raw: bool,
@@ -63,12 +67,15 @@ pub struct Args {
     placement: ModelArgs,
     #[command(flatten)]
     draft: DraftArgs,
+    #[command(flatten)]
+    vision: VisionArgs,
 }
 
 pub fn run(mut args: Args) -> Result<()> {
     // A wrong flag is refused before anything is downloaded.
     let (mut settings, chosen_template) = (args.settings.read()?, args.template.choice.read()?);
     args.prompt.iter().take(1).try_for_each(|word| args.template.refuse_a_level_as(word))?;
+    let images = images::named(&args.image)?;
     args.placement.heed_ollama()?;
     args.placement.devices.find()?;
     let has_prompt = !args.prompt.is_empty() || args.file.is_some();
@@ -77,13 +84,20 @@ pub fn run(mut args: Args) -> Result<()> {
         return Err(wrong_usage("--raw and --save-logits need a prompt"));
     }
     let ((subject, file), overrides) =
-        (Subject::open(&args.model, settings.verbose)?, args.settings.sampling.overrides());
+        (Subject::open(&args.model, &args, settings.verbose)?, args.settings.sampling.overrides());
     settings.sample_by(&overrides.clone().over(&subject.preset.overrides), subject.defaults)?;
     let conversation =
         (!args.raw).then(|| args.template.conversation(file.header(), &subject, chosen_template.as_ref()));
-    let prompt = match conversation.transpose()? {
+    let conversation = conversation.transpose()?;
+    // A model that cannot look at them says why now, and not after the first message of a chat.
+    subject.tokenizer.encode_with_images("", &images)?;
+    let asked = images::attach(images, read_prompt(&args, subject.sees)?);
+    let images = asked.images.clone();
+    if args.save_logits.is_some() && !images.is_empty() {
+        return Err(wrong_usage("--save-logits takes no images"));
+    }
+    let prompt = match conversation {
         Some(conversation) if chats => {
-            let first = Some(read_prompt(&args)?).filter(|prompt| !prompt.trim().is_empty());
             let is_saving = !args.no_history && !store::environment().is_on_in_ollama("OLLAMA_NOHISTORY");
             let editor = Editor::new(store::cache_folder().map(|folder| folder.join("history")), is_saving)?;
             let (running, used, timings, unanswered) = Default::default();
@@ -99,9 +113,9 @@ pub fn run(mut args: Args) -> Result<()> {
                 timings,
                 unanswered,
             };
-            return chat.run(file, first, editor);
+            return chat.run(file, asked, editor);
         }
-        conversation => encode(read_prompt(&args)?, &subject.tokenizer, conversation)?,
+        conversation => encode(asked, &subject.tokenizer, conversation)?,
     };
 
     let (mut running, tokenizer) = (subject.start(file, &args, &settings, &prompt, None)?, &subject.tokenizer);
@@ -110,7 +124,7 @@ pub fn run(mut args: Args) -> Result<()> {
     }
     let mut answer =
         if args.raw { Answer::raw(tokenizer, &settings) } else { Answer::new(tokenizer, &settings, &prompt) };
-    let ending = answer.generate(&mut running, &prompt, None);
+    let ending = answer.generate(&mut running, &prompt, images, None);
     let needed = prompt.len() + answer.tokens.len();
     answer.finish(ending.as_ref().ok())?;
     if let Ending::ContextFull = ending? {
@@ -120,8 +134,9 @@ pub fn run(mut args: Args) -> Result<()> {
     Ok(())
 }
 
-/// What is piped in, then the file, then the argument. In a message an empty line parts them.
-fn read_prompt(args: &Args) -> Result<String> {
+/// What is piped in, then the file, then the argument. In a message an empty line parts them. Only the argument
+/// may name images, since a document that is read in may list any file.
+fn read_prompt(args: &Args, sees: bool) -> Result<Message> {
     let is_piped = !io::stdin().is_terminal() && !args.file.as_deref().is_some_and(input::is_stdin);
     let read = [is_piped.then(input::read_stdin), args.file.as_deref().map(input::read_file)];
     let mut parts = Vec::new();
@@ -134,21 +149,24 @@ fn read_prompt(args: &Args) -> Result<String> {
         }
         parts.push(text);
     }
-    parts.push(args.prompt.join(" "));
+    let typed = args.prompt.join(" ");
+    let mut message = if args.raw { Message::user(typed) } else { images::typed(&typed, sees)? };
+    parts.push(message.content);
     parts.retain(|part| !part.is_empty());
-    Ok(parts.join(if args.raw { "" } else { "\n\n" }))
+    message.content = parts.join(if args.raw { "" } else { "\n\n" });
+    Ok(message)
 }
 
-fn encode(prompt: String, tokenizer: &onecopy::Tokenizer, conversation: Option<Conversation>) -> Result<Vec<u32>> {
+fn encode(prompt: Message, tokenizer: &onecopy::Tokenizer, conversation: Option<Conversation>) -> Result<Vec<u32>> {
     let tokens = match conversation {
-        Some(_) if prompt.trim().is_empty() => Vec::new(),
+        Some(_) if prompt.content.trim().is_empty() && prompt.images.is_empty() => Vec::new(),
         Some(mut conversation) => {
             conversation.ask(prompt);
             conversation.prompt()?
         }
         None => {
-            warn_of(frontend::unwritable_warning(tokenizer, [&prompt]));
-            tokenizer.encode(&prompt)
+            warn_of(frontend::unwritable_warning(tokenizer, [&prompt.content]));
+            tokenizer.encode_with_images(&prompt.content, &prompt.images)?
         }
     };
     if tokens.is_empty() {

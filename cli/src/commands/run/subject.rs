@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use onecopy::{Gguf, Model, Sampling, Scheduler, Tokenizer};
+use onecopy::{Gguf, Model, Options, Sampling, Scheduler, Tokenizer, frontend};
 use onecopy_store::model::{LocalModel, Preset};
 
 use super::Args;
@@ -17,8 +17,11 @@ pub struct Subject {
     pub local: LocalModel,
     pub preset: Preset,
     pub tokenizer: Tokenizer,
+    pub sees: bool,
     /// The rules that its file sets.
     pub defaults: Sampling,
+    /// These say only what it sees with.
+    vision: Options,
 }
 
 /// A model in memory.
@@ -29,13 +32,19 @@ pub struct Running {
 
 impl Subject {
     /// Finds the model, downloading it if need be, and opens its file.
-    pub fn open(model: &OsStr, verbose: bool) -> Result<(Self, Gguf)> {
+    pub fn open(model: &OsStr, args: &Args, verbose: bool) -> Result<(Self, Gguf)> {
         let local = store::resolve(model)?;
         let (file, preset) = local.open().with_context(|| format!("cannot load {model:?}"))?;
         warn_of(&preset.warnings);
         let (defaults, tokenizer) = (loading::sampling(file.header()), loading::writer(file.header())?);
+        let vision = args.vision.for_model(file.header(), &preset)?;
+        let (tokenizer, sees) =
+            (frontend::seeing(tokenizer, file.header(), &vision)?, frontend::sees(file.header(), &vision.projector));
         preset.unused.iter().filter(|_| verbose).for_each(note);
-        Ok((Self { name: model.to_string_lossy().into_owned(), local, preset, tokenizer, defaults }, file))
+        Ok((
+            Self { name: model.to_string_lossy().into_owned(), local, preset, tokenizer, defaults, vision, sees },
+            file,
+        ))
     }
 
     /// Loads its `file`, with room for a `prompt`, whose logits are saved if a flag says so.
@@ -49,7 +58,11 @@ impl Subject {
         chunk: Option<Duration>,
     ) -> Result<Running> {
         let (started, draft) = (Instant::now(), args.draft.for_model(file.header(), &self.preset)?);
-        let model = args.placement.for_model(file.header(), &self.preset).load(file, draft, prompt.len())?;
+        let model = args.placement.for_model(file.header(), &self.preset).seeing(&self.vision).load(
+            file,
+            draft,
+            prompt.len(),
+        )?;
         let mut session = model.session()?;
         if settings.verbose {
             note(format_args!("load: {:.2} s; seed {}", started.elapsed().as_secs_f64(), settings.sampling.seed));

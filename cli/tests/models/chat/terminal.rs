@@ -9,9 +9,11 @@ use std::process::{Child, Command};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::pty::openpty;
 use onecopy_testkit::scripted::saying;
+use onecopy_testkit::seeing;
 
 use super::{TEMPLATE, parrot};
-use crate::support::{COMMANDS, SPELT_OUT, scratch, write};
+use crate::models::images::SIGN;
+use crate::support::{COMMANDS, SPELT_OUT, Saved, scratch, write};
 
 /// Only a hung chat waits this long.
 const PATIENCE_MS: u16 = 60_000;
@@ -113,6 +115,21 @@ fn a_conversation_prefills_only_what_is_new() {
     chat.expect("/stats", &["1 turn\n", "prefill: 18 tokens", "2 reused"]);
     chat.expect("/help", &["/clear", "/bye"]);
     chat.expect("/what", &["no command /what"]);
+    chat.leave("/bye\r");
+}
+
+#[test]
+fn an_image_is_encoded_once_and_a_damaged_one_ends_no_chat() {
+    let (model, projector) = (seeing::model().write("seeing"), seeing::projector(256).write("seeing-eyes"));
+    let (sign, cut) = (write("sign.png", SIGN), write("cut sign.png", &SIGN[..SIGN.len() - 100]));
+    let files = ["--mmproj", projector.to_str().unwrap(), "--image", sign.to_str().unwrap()];
+    let mut chat =
+        Terminal::open(&model, &[&["--no-history", "--verbose", "-n", "1", "--temp", "0"][..], &files].concat());
+    chat.expect("one", &["16 encoded from images"]);
+    let again = chat.say("/retry");
+    assert!(again.contains("prefill: 1 tokens") && !again.contains("encoded"), "{again}");
+    chat.expect(&format!("'{}' two", cut.display()), &["Added the image", "damaged", "left out"]);
+    chat.expect("three", &["prefill: "]);
     chat.leave("/bye\r");
 }
 

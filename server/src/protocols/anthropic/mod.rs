@@ -8,16 +8,17 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::response::Response;
 use axum::routing::post;
-use onecopy::frontend;
+use onecopy::{Options, frontend};
 use serde_json::{Value, json};
 
 use self::blocks::Blocks;
 use self::request::Chat;
+use super::images::read_with;
 use super::sampling;
 use super::translation::{Routes, respond};
 use crate::conversation::{Conversation, Prompter};
 use crate::failure::{Failure, Outcome};
-use crate::http::body::Posted;
+use crate::http::body::{Illustrated, Posted};
 use crate::http::response::json_response;
 use crate::service::Service;
 use crate::vocabulary::{Vocabulary, with_vocabulary};
@@ -48,9 +49,10 @@ pub fn error_body(failure: &Failure) -> Value {
     json!({ "type": "error", "error": error })
 }
 
-async fn create(State(service): State<Arc<Service>>, mut posted: Posted) -> Outcome<Response> {
+async fn create(State(service): State<Arc<Service>>, request: Illustrated) -> Outcome<Response> {
+    let (mut posted, Chat { prompt, form, calls_once }) = read_with(request, request::chat).await?;
     let fields = &mut posted.fields;
-    let (Chat { prompt, form, calls_once }, streams) = (request::chat(fields)?, fields.or_default("stream")?);
+    let streams = fields.or_default("stream")?;
     let mut conversation = sampling::conversation(&service, fields, vec![prompt]).await?;
     conversation.overrides.limit = sampling::limit(fields, &["max_tokens"], true)?;
     let blocks = Blocks::new(&conversation.target.name);
@@ -58,16 +60,20 @@ async fn create(State(service): State<Arc<Service>>, mut posted: Posted) -> Outc
         .await
 }
 
-async fn count_tokens(
-    State(service): State<Arc<Service>>,
-    Posted { mut fields, arrival }: Posted,
-) -> Outcome<Response> {
-    let (prompt, name) = (request::chat(&mut fields)?.prompt, sampling::target(&service, &mut fields).await?.name);
-    let chosen = service.pool.settings.chat_template.clone();
+async fn count_tokens(State(service): State<Arc<Service>>, request: Illustrated) -> Outcome<Response> {
+    let (Posted { mut fields, arrival }, Chat { prompt, .. }) = read_with(request, request::chat).await?;
+    let name = sampling::target(&service, &mut fields).await?.name;
+    let (chosen, companions) = (service.pool.settings.chat_template.clone(), service.pool.companions.clone());
     with_vocabulary(service, &name.clone(), arrival, move |Vocabulary { header, tokenizer }, preset| {
         let found = frontend::chat_template(header, tokenizer, chosen.as_ref(), preset.template.as_deref())?;
         let template = found.as_ref().map(|(template, _)| template);
-        let encoded = Prompter { name: &name, preset, header, tokenizer, template, model: None }.encode(prompt)?;
+        let own = companions.seeing(header, preset);
+        let tokenizer = &match prompt.images().is_empty() {
+            true => tokenizer.clone(),
+            false => frontend::seeing(tokenizer.clone(), header, &own.apply(Options::default()))?,
+        };
+        let (name, why_blind) = (&*name, own.why_blind.as_deref());
+        let encoded = Prompter { name, preset, header, tokenizer, template, why_blind, model: None }.encode(prompt)?;
         Ok(json_response(&json!({ "input_tokens": encoded.prompt.len() })))
     })
     .await

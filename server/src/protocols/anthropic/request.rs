@@ -7,7 +7,8 @@ use super::NO_THREADS;
 use crate::conversation::{Answer, Prompt};
 use crate::failure::{Failure, Outcome};
 use crate::http::fields::Fields;
-use crate::protocols::messages::{self, append, not_text};
+use crate::protocols::images::{Tally, not_sent};
+use crate::protocols::messages::{self, append, join, unreadable};
 use crate::protocols::sampling;
 use crate::protocols::tools::{self, ToolChoice};
 
@@ -21,22 +22,27 @@ pub struct Chat {
     pub calls_once: bool,
 }
 
-pub fn chat(fields: &mut Fields) -> Outcome<Chat> {
+pub fn chat(fields: &mut Fields, tally: &mut Tally) -> Outcome<Chat> {
     fields.refuse("container", "no code is run here")?;
     fields.refuse("mcp_servers", "offer their tools in tools")?;
     fields
         .refuse("thread", "nothing is stored, so send the whole conversation")
         .map_err(|failure| failure.with_code(NO_THREADS))?;
     fields.refuse("compaction", "ask for a summary in a message")?;
-    let system = text_of(fields.or_default("system")?)?;
-    let system: String = system.split_inclusive('\n').filter(|line| !line.starts_with(BILLING_HEADER)).collect();
+    let mut system = Message::system("");
+    add_all(&mut system, fields.or_default("system")?, tally)?;
+    if !system.images.is_empty() {
+        return Err(Failure::bad_request("system cannot have an image"));
+    }
+    let system: String =
+        system.content.split_inclusive('\n').filter(|line| !line.starts_with(BILLING_HEADER)).collect();
     let mut messages = Vec::from_iter((!system.is_empty()).then(|| Message::system(system)));
     let turns: Vec<Fields> = fields.or_default("messages")?;
     if turns.is_empty() {
         return Err(Failure::bad_request("messages is required, with at least one message"));
     }
     for (index, turn) in turns.into_iter().enumerate() {
-        add_turn(turn, &mut messages).map_err(|failure| failure.within("messages", index))?;
+        add_turn(turn, &mut messages, tally).map_err(|failure| failure.within("messages", index))?;
     }
 
     let (mut options, mut output) = (ChatOptions::default(), fields.or_default::<Fields>("output_config")?);
@@ -71,35 +77,36 @@ fn blocks(content: Value) -> Outcome<Vec<Fields>> {
     }
 }
 
-fn text_of(content: Value) -> Outcome<String> {
-    blocks(content)?.into_iter().try_fold(String::new(), |mut all, mut block| {
-        append(&mut all, &text(&block.required_text("type")?, block)?);
-        Ok(all)
-    })
+/// Adds each block of `content` to `message`.
+fn add_all(message: &mut Message, content: Value, tally: &mut Tally) -> Outcome<()> {
+    blocks(content)?.into_iter().try_for_each(|mut block| add(message, &block.required_text("type")?, block, tally))
 }
 
-/// The text of a block of this `kind`.
-fn text(kind: &str, mut block: Fields) -> Outcome<String> {
-    let body = match kind {
-        "text" => return block.or_default("text"),
-        "tool_reference" => return block.required_text("tool_name"),
-        "search_result" => text_of(block.or_default("content")?)?,
-        "document" => {
-            let mut source: Fields = block.or_default("source")?;
-            match &*source.required_text("type")? {
-                "text" => source.or_default("data")?,
-                "content" => text_of(source.or_default("content")?)?,
-                other => return Err(not_text(&format!("document ({other})"))),
-            }
-        }
-        _ => return Err(not_text(kind)),
-    };
-    let parts = [block.text("title")?, block.text("source")?, block.text("context")?, Some(body)];
-    Ok(Vec::from_iter(parts.into_iter().flatten()).join("\n"))
+/// Adds the text and the images of a block of this `kind`.
+fn add(message: &mut Message, kind: &str, mut block: Fields, tally: &mut Tally) -> Outcome<()> {
+    let mut source: Fields =
+        if matches!(kind, "image" | "document") { block.or_default("source")? } else { Fields::default() };
+    let mut add_text = |text: String| join(message, &Message::user(text));
+    if matches!(kind, "search_result" | "document") {
+        ["title", "source", "context"].into_iter().try_for_each(|name| block.or_default(name).map(&mut add_text))?;
+    }
+    match (kind, source.text("type")?.as_deref()) {
+        ("text", _) => block.or_default("text").map(add_text),
+        ("tool_reference", _) => block.required_text("tool_name").map(add_text),
+        ("search_result", _) => add_all(message, block.or_default("content")?, tally),
+        ("document", Some("text")) => source.or_default("data").map(add_text),
+        ("document", Some("content")) => add_all(message, source.or_default("content")?, tally),
+        ("document", Some(other)) => Err(unreadable(&format!("document ({other})"))),
+        ("image", Some("base64")) => tally.add_image(message, &source.required_text("data")?),
+        ("image", Some("url")) => tally.add_image(message, &source.required_text("url")?),
+        ("image", Some(other)) => Err(not_sent(other)),
+        ("document" | "image", None) => Err(Failure::bad_request(format!("source.type is required in this {kind}"))),
+        _ => Err(unreadable(kind)),
+    }
 }
 
 /// The results in a turn become messages of their own, before the rest of it.
-fn add_turn(mut turn: Fields, messages: &mut Vec<Message>) -> Outcome<()> {
+fn add_turn(mut turn: Fields, messages: &mut Vec<Message>, tally: &mut Tally) -> Outcome<()> {
     let (role, before) = (messages::role(&mut turn)?, messages.len());
     // Neighbouring messages of the assistant's are one turn.
     let earlier = messages.pop_if(|last| role == Role::Assistant && last.role == role);
@@ -116,17 +123,19 @@ fn add_turn(mut turn: Fields, messages: &mut Vec<Message>) -> Outcome<()> {
             }
             ("tool_result", Role::User) => {
                 let mark = if block.or_default("is_error")? { "Error: " } else { "" };
-                let mut result = Message::new(Role::Tool, [mark, &text_of(block.or_default("content")?)?].concat());
+                let (mut result, mut body) = (Message::new(Role::Tool, mark), Message::user(""));
+                add_all(&mut body, block.or_default("content")?, tally)?;
+                result.append("", &body);
                 result.tool_call_id = block.text("tool_use_id")?;
                 messages.push(result);
             }
             (kind @ ("thinking" | "tool_use" | "tool_result"), _) => {
                 return Err(Failure::bad_request(format!("a {kind} block cannot have the role {}", role.name())));
             }
-            (kind, _) => append(&mut message.content, &text(kind, block)?),
+            (kind, _) => add(&mut message, kind, block, tally)?,
         }
     }
-    if messages.len() <= before || !message.content.is_empty() {
+    if messages.len() <= before || !message.content.is_empty() || !message.images.is_empty() {
         messages.push(message);
     }
     Ok(())

@@ -88,9 +88,9 @@ fn recipe(fields: &mut Fields) -> Outcome<Recipe> {
         list => serde_json::from_value(list)
             .map_err(|_| Failure::bad_request("license should be text, or a list of texts"))?,
     };
-    let messages = messages::messages(fields)?;
-    if messages.iter().any(|message| !message.tool_calls.is_empty()) {
-        return Err(Failure::bad_request("a model's stored messages cannot have tool calls"));
+    let messages = messages::messages(fields, &mut Default::default())?;
+    if messages.iter().any(|message| !message.tool_calls.is_empty() || !message.images.is_empty()) {
+        return Err(Failure::bad_request("a model's stored messages cannot have tool calls or images"));
     }
     Ok(Recipe {
         template: fields.text("template")?,

@@ -6,21 +6,21 @@ use std::time::{Duration, SystemTime};
 use axum::extract::State;
 use axum::response::Response;
 use onecopy::frontend::Form;
-use onecopy::{ChatOptions, Reply, ToolCall};
+use onecopy::{ChatOptions, Message, Reply, ToolCall};
 use onecopy_loader::infill::Gap;
 use serde_json::{Value, json};
 
 use super::{STREAM_TYPE, error_body, line, target, timestamp};
 use crate::conversation::{Answer, Bias, Conversation, End, Event, Prompt, Scored};
 use crate::failure::{Failure, Outcome};
-use crate::http::body::Posted;
+use crate::http::body::{Illustrated, Posted};
 use crate::http::fields::Fields;
 use crate::http::response::{joined, json_response};
 use crate::keep_alive::KeepAlive;
-use crate::protocols::messages::{self, ONLY_TEXT};
+use crate::protocols::images::{Tally, read_with};
 use crate::protocols::nulls::without_nulls;
 use crate::protocols::translation::{Encoder, Whole, finish_reason, respond, with_truncation};
-use crate::protocols::{logprobs, sampling, tools};
+use crate::protocols::{logprobs, messages, sampling, tools};
 use crate::service::Service;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -30,28 +30,36 @@ enum Route {
     Chat,
 }
 
-pub async fn generate(State(service): State<Arc<Service>>, mut posted: Posted) -> Outcome<Response> {
-    let fields = &mut posted.fields;
-    fields.refuse("images", ONLY_TEXT)?;
-    let (text, system, earlier) = (fields.text("prompt")?, fields.text("system")?, fields.or_default("context")?);
-    let options = options(fields)?;
-    let (route, prompt) = match (fields.or_default("raw")?, fields.text("suffix")?) {
+pub async fn generate(State(service): State<Arc<Service>>, request: Illustrated) -> Outcome<Response> {
+    let (posted, (route, prompt)) = read_with(request, prompt).await?;
+    answer(service, posted, route, prompt).await
+}
+
+fn prompt(fields: &mut Fields, tally: &mut Tally) -> Outcome<(Route, Option<Prompt>)> {
+    let mut asked = Message::user(fields.or_default::<String>("prompt")?);
+    tally.add_listed(&mut asked, fields)?;
+    let (system, earlier, options) = (fields.text("system")?, fields.or_default("context")?, options(fields)?);
+    let asks = !asked.content.is_empty() || !asked.images.is_empty();
+    Ok(match (fields.or_default("raw")?, fields.text("suffix")?) {
         (true, suffix) => {
             if system.or(suffix).or(fields.text("template")?).is_some() || !Vec::is_empty(&earlier) {
                 return Err(Failure::bad_request("a raw prompt cannot have system, suffix, template or context"));
             }
-            (Route::RawGenerate, text.map(Prompt::Raw))
+            (Route::RawGenerate, asks.then_some(Prompt::Raw(asked.content, asked.images)))
+        }
+        (false, Some(_)) if !asked.images.is_empty() => {
+            return Err(Failure::bad_request("a prompt cannot have both images and a suffix"));
         }
         (false, Some(suffix)) => {
-            (Route::Generate, Some(Prompt::Infill(Gap { prefix: text.unwrap_or_default(), suffix, files: Vec::new() })))
+            (Route::Generate, Some(Prompt::Infill(Gap { prefix: asked.content, suffix, files: Vec::new() })))
         }
-        (false, None) => (Route::Generate, text.map(|text| Prompt::Turn { earlier, system, text, options })),
-    };
-    answer(service, posted, route, prompt).await
+        (false, None) => (Route::Generate, asks.then_some(Prompt::Turn { earlier, system, asked, options })),
+    })
 }
 
-pub async fn chat(State(service): State<Arc<Service>>, mut posted: Posted) -> Outcome<Response> {
-    let (messages, mut options) = (messages::messages(&mut posted.fields)?, options(&mut posted.fields)?);
+pub async fn chat(State(service): State<Arc<Service>>, request: Illustrated) -> Outcome<Response> {
+    let (mut posted, messages) = read_with(request, messages::messages).await?;
+    let mut options = options(&mut posted.fields)?;
     options.tools = tools::functions(&mut posted.fields)?;
     let prompt = (!messages.is_empty()).then_some(Prompt::Chat(messages, options));
     answer(service, posted, Route::Chat, prompt).await
@@ -157,7 +165,9 @@ impl Lines {
             "eval_duration": nanoseconds(summary.decode).max(1),
         });
         if self.route == Route::Generate {
-            figures["context"] = [&end.prompt[..], &summary.written].concat().into();
+            // The tokens of an image mean nothing without it.
+            let prompt = end.prompt.iter().filter(|&&token| (token as usize) < end.tokenizer.len());
+            figures["context"] = prompt.chain(&summary.written).copied().collect();
         }
         with_truncation(joined(self.object(reply, tokens), figures), end)
     }

@@ -17,7 +17,7 @@ use super::{model_name, timestamp};
 use crate::failure::{Failure, Outcome, blocking};
 use crate::http::body::Posted;
 use crate::http::response::{joined, json_response};
-use crate::pool::{Context, ModelPool, Placement, draft_for};
+use crate::pool::{Context, ModelPool, Placement};
 use crate::service::Service;
 use crate::traits::Traits;
 
@@ -39,7 +39,7 @@ fn listed(entry: &Entry, size: u64) -> Value {
 pub async fn tags(State(service): State<Arc<Service>>) -> Outcome<Response> {
     let entries = service.catalog.entries().await?;
     blocking(move || {
-        let traits = service.known_traits.of_all(&entries, service.pool.settings.chat_template.as_ref());
+        let traits = service.known_traits.of_all(&entries, &service.pool);
         let models: Value = entries.iter().zip(traits).map(|(entry, traits)| tag(entry, traits, &service)).collect();
         Ok(json_response(&json!({ "models": models })))
     })
@@ -80,7 +80,8 @@ pub async fn show(State(service): State<Arc<Service>>, mut posted: Posted) -> Ou
         let of_file = header.metadata().get::<&str>("tokenizer.chat_template").ok().flatten();
         let (chosen, stored) = (service.pool.settings.chat_template.as_ref(), preset.template.as_deref());
         let mut template = chosen.map(ChosenTemplate::text).or(stored).or(of_file).unwrap_or_default().to_owned();
-        let capabilities = frontend::capabilities(&header, chosen, stored);
+        let projector = service.pool.companions.seeing(&header, &preset).projector;
+        let capabilities = frontend::capabilities(&header, &projector, chosen, stored);
         // Continue sends a suffix only if it finds that word in the template, so a comment has it.
         if capabilities.contains(&"insert") && !template.contains(".Suffix") {
             let (open, close) = if chosen.is_none() && stored.is_some() { ("{{/*", "*/}}") } else { ("{#", "#}") };
@@ -116,9 +117,9 @@ pub async fn show(State(service): State<Arc<Service>>, mut posted: Posted) -> Ou
 /// The context that a request with no `num_ctx` can have, if the model would load at all.
 fn context(pool: &ModelPool, entry: &Entry, header: &Header, preset: &Preset) -> Option<usize> {
     let usual_context = pool.usual_context(preset).map(|usual| usual.tokens);
-    let (placement, (draft, _)) =
-        (Placement { usual_context, ..Placement::default() }, draft_for(&pool.draft, header, preset));
-    let alone = pool.context_alone(&entry.name, header, placement, &draft).ok();
+    let (placement, (companions, _)) =
+        (Placement { usual_context, ..Placement::default() }, pool.companions.for_model(header, preset));
+    let alone = pool.context_alone(&entry.name, header, placement, &companions).ok();
     let now = pool.survey(|status| (status.entry.name == entry.name).then(|| status.loaded.model.context_that_fits()));
     let fits = now.into_iter().chain([alone]).max()??;
     Some(fits.min(usual_context.unwrap_or(usize::MAX)))

@@ -12,14 +12,16 @@ use serde_json::{Map, Value, json};
 use super::chunks::{Chunks, Route};
 use crate::conversation::{Answer, Conversation, Prompt};
 use crate::failure::{Failure, Outcome};
-use crate::http::body::Posted;
+use crate::http::body::{Illustrated, Posted};
 use crate::http::fields::Fields;
+use crate::protocols::images::read_with;
 use crate::protocols::tools::{self, ToolChoice};
 use crate::protocols::translation::respond;
 use crate::protocols::{logprobs, messages, sampling};
 use crate::service::Service;
 
-pub async fn chat(State(service): State<Arc<Service>>, mut posted: Posted) -> Outcome<Response> {
+pub async fn chat(State(service): State<Arc<Service>>, request: Illustrated) -> Outcome<Response> {
+    let (mut posted, messages) = read_with(request, messages::messages).await?;
     let fields = &mut posted.fields;
     let route = if rename_functions(fields)? { Route::Functions } else { Route::Chat };
     fields.refuse("audio", "only text can be written")?;
@@ -31,7 +33,6 @@ pub async fn chat(State(service): State<Arc<Service>>, mut posted: Posted) -> Ou
     if fields.take::<Value>("web_search_options")?.is_some() {
         return Err(Failure::bad_request("web_search_options is not supported: offer a search as one of the tools"));
     }
-    let messages = messages::messages(fields)?;
     if messages.is_empty() {
         return Err(Failure::bad_request("messages is required, with at least one message"));
     }
@@ -80,7 +81,7 @@ pub fn options(fields: &mut Fields) -> Outcome<ChatOptions> {
 pub async fn complete(State(service): State<Arc<Service>>, mut posted: Posted) -> Outcome<Response> {
     let fields = &mut posted.fields;
     let prompt = |prompt| match prompt {
-        Value::String(text) => Ok(Prompt::Raw(text)),
+        Value::String(text) => Ok(Prompt::Raw(text, Vec::new())),
         tokens => serde_json::from_value(tokens)
             .map(Prompt::Tokens)
             .map_err(|_| Failure::bad_request("prompt is required, as text or token ids, or as a list of those")),
@@ -95,7 +96,7 @@ pub async fn complete(State(service): State<Arc<Service>>, mut posted: Posted) -
     let echoes: bool = fields.or_default("echo")?;
     match (&mut prompts[..], fields.text("suffix")?) {
         (_, None) => {}
-        ([Prompt::Raw(prefix)], Some(suffix)) if !echoes => {
+        ([Prompt::Raw(prefix, _)], Some(suffix)) if !echoes => {
             prompts[0] = Prompt::Infill(Gap { prefix: std::mem::take(prefix), suffix, files: Vec::new() });
         }
         _ => return Err(Failure::bad_request("a suffix needs one prompt, as text, and no echo")),

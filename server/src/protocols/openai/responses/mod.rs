@@ -15,9 +15,10 @@ use self::tools::Toolbox;
 use super::completions::options;
 use crate::conversation::{Conversation, Prompt};
 use crate::failure::{Failure, Outcome};
-use crate::http::body::Posted;
+use crate::http::body::Illustrated;
 use crate::http::fields::Fields;
 use crate::http::response::joined;
+use crate::protocols::images::read_with;
 use crate::protocols::sampling;
 use crate::protocols::tools::ToolChoice;
 use crate::protocols::translation::respond;
@@ -40,8 +41,8 @@ const REPEATED: [&str; 12] = [
     "truncation",
 ];
 
-pub async fn create(State(service): State<Arc<Service>>, mut posted: Posted) -> Outcome<Response> {
-    let fields = &mut posted.fields;
+pub async fn create(State(service): State<Arc<Service>>, mut request: Illustrated) -> Outcome<Response> {
+    let fields = request.fields();
     for name in ["previous_response_id", "conversation", "prompt", "context_management"] {
         fields.refuse(name, STATELESS)?;
     }
@@ -54,7 +55,10 @@ pub async fn create(State(service): State<Arc<Service>>, mut posted: Posted) -> 
 
     let mut toolbox = Toolbox::default();
     toolbox.add(fields.or_default("tools")?)?;
-    let (messages, mut options) = (input::messages(fields, &mut toolbox)?, options(fields)?);
+    let read = |fields: &mut _, tally: &mut _| Ok((input::messages(fields, &mut toolbox, tally)?, toolbox));
+    let (mut posted, (messages, mut toolbox)) = read_with(request, read).await?;
+    let fields = &mut posted.fields;
+    let mut options = options(fields)?;
     options.tools = std::mem::take(&mut toolbox.functions);
     let format = sampling::format(fields.or_default::<Fields>("text")?.or_default("format")?, "text.format")?;
     let format = sampling::form(fields, format)?;
