@@ -95,6 +95,7 @@ fn seeds() -> Vec<Vec<u8>> {
         Checkpoint::bert().classifying(),
         Checkpoint::xlm_roberta().classifying(),
         Checkpoint::nomic(),
+        Checkpoint::smolvlm(),
     ];
     let mut documents = Vec::from_iter(checkpoints.iter().map(|checkpoint| {
         let files = checkpoint.files().into_iter().map(|(name, bytes)| {

@@ -67,12 +67,12 @@ async fn count_tokens(State(service): State<Arc<Service>>, request: Illustrated)
     with_vocabulary(service, &name.clone(), arrival, move |Vocabulary { header, tokenizer }, preset| {
         let found = frontend::chat_template(header, tokenizer, chosen.as_ref(), preset.template.as_deref())?;
         let template = found.as_ref().map(|(template, _)| template);
-        let own = companions.seeing(header, preset);
-        let tokenizer = &match prompt.images().is_empty() {
-            true => tokenizer.clone(),
-            false => frontend::seeing(tokenizer.clone(), header, &own.apply(Options::default()))?,
-        };
-        let (name, why_blind) = (&*name, own.why_blind.as_deref());
+        // Agents count often, so the projector is opened only for a prompt that has images.
+        let own = (!prompt.images().is_empty()).then(|| companions.seeing(header, preset));
+        let seeing =
+            own.as_ref().map(|own| frontend::seeing(tokenizer.clone(), header, &own.apply(Options::default())));
+        let tokenizer = &seeing.transpose()?.unwrap_or_else(|| tokenizer.clone());
+        let (name, why_blind) = (&*name, own.as_ref().and_then(|own| own.why_blind.as_deref()));
         let encoded = Prompter { name, preset, header, tokenizer, template, why_blind, model: None }.encode(prompt)?;
         Ok(json_response(&json!({ "input_tokens": encoded.prompt.len() })))
     })
