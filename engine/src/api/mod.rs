@@ -52,6 +52,8 @@ mod tenant;
 #[cfg(test)]
 mod tests;
 pub mod timer;
+#[cfg(test)]
+mod vision_tests;
 mod warm_up;
 
 use std::fmt;

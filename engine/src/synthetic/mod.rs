@@ -5,6 +5,8 @@ pub mod drafters;
 mod keys;
 mod small;
 mod tensors;
+#[cfg(test)]
+pub mod towers;
 
 use std::collections::HashMap;
 

@@ -7,6 +7,7 @@ mod encoders;
 mod exchanges;
 mod gguf;
 mod go;
+mod images;
 mod infill;
 mod limits;
 mod published;

@@ -75,7 +75,7 @@ pub fn attention(tower: &mut Builder<'_>) -> Result<(Attention, Spread)> {
     let attention = Attention {
         scale: (head.run as f32).sqrt().recip(),
         is_bidirectional: true,
-        ..Attention::plain(heads, heads, head.padded, Rope::plain(RopeLayout::HalfSplit, 0, 1.0))
+        ..Attention::plain(heads, heads, head.padded, Rope::plain(RopeLayout::Adjacent, 0, 1.0))
     };
     Ok((attention, head))
 }
