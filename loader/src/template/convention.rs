@@ -16,19 +16,21 @@ pub enum Convention {
     Harmony,
     /// `<|tool_call|>[{"name": "f", "arguments": {"a": 1}}]<|/tool_call|>`, or that list bare or after `functools`
     Phi,
+    /// `<tool_call>f<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>`
+    Glm,
 }
 
 /// A template that has all of a row's texts teaches its convention. The first match wins.
-const SIGNS: &[(&[&str], Option<Convention>)] = &[
-    (&["<|channel|>", "functions."], Some(Convention::Harmony)),
-    (&["<|tool_call>"], Some(Convention::Gemma)),
-    (&["<tool_call>", "<function=", "<parameter="], Some(Convention::Xml)),
+const SIGNS: &[(&[&str], Convention)] = &[
+    (&["<|channel|>", "functions."], Convention::Harmony),
+    (&["<|tool_call>"], Convention::Gemma),
+    (&["<tool_call>", "<function=", "<parameter="], Convention::Xml),
     // GLM's calls have Hermes' tags around another syntax.
-    (&["<arg_key>"], None),
-    (&["<tool_call>", "arguments"], Some(Convention::Hermes)),
-    (&["[TOOL_CALLS]"], Some(Convention::Mistral)),
-    (&["<|/tool|>"], Some(Convention::Phi)),
-    (&["<|start_header_id|>", "\"parameters\": "], Some(Convention::Llama)),
+    (&["<arg_key>"], Convention::Glm),
+    (&["<tool_call>", "arguments"], Convention::Hermes),
+    (&["[TOOL_CALLS]"], Convention::Mistral),
+    (&["<|/tool|>"], Convention::Phi),
+    (&["<|start_header_id|>", "\"parameters\": "], Convention::Llama),
 ];
 
 impl Convention {
@@ -37,6 +39,6 @@ impl Convention {
 
     /// The form of the calls in a template's source.
     pub fn of(source: &str) -> Option<Self> {
-        SIGNS.iter().find(|(signs, _)| signs.iter().all(|sign| source.contains(sign)))?.1
+        SIGNS.iter().find(|(signs, _)| signs.iter().all(|sign| source.contains(sign))).map(|row| row.1)
     }
 }

@@ -49,6 +49,7 @@ const MARKUP: &[&str] = &[
     "<|system|>",
     "<|user|>",
     "<|assistant|>",
+    "<|observation|>",
     "<｜User｜>",
     "<｜Assistant｜>",
     "[INST]",
@@ -154,6 +155,10 @@ impl Markers {
         let closes_turns = !find_all(&["<|return|>", "<|flush|>"]).is_empty();
         let closes_message = vocabulary.find("<|end|>").filter(|_| closes_turns);
         ends.extend(find_all(ENDS));
+        // GLM ends its turn by beginning the user's or a tool's.
+        if vocabulary.find("[gMASK]").is_some() {
+            ends.extend(find_all(&["<|user|>", "<|observation|>"]));
+        }
         ends.retain(|&id| Some(id) != closes_message);
         ends.extend(find_all(ENDS_IF_CONTROL).into_iter().filter(|&id| vocabulary.kind(id) == Kind::Control));
         ends.sort_unstable();

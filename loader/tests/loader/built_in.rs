@@ -39,6 +39,7 @@ fn markers_choose_the_template_and_then_the_family_does() {
         ("phi3", "<|im_start|> <|im_sep|>", "phi4"),
         ("gemma3", "<start_of_turn>", "gemma"),
         ("gemma4", "<|turn>", "gemma4"),
+        ("deepseek2", "[gMASK] <arg_key> <|assistant|>", "glm"),
         ("gptoss", "", "harmony"),
         ("gpt-oss", "<|channel|> <|message|> <|end|>", "harmony"),
     ] {

@@ -31,7 +31,7 @@ impl Asked {
     /// With no reasoning open.
     fn answering(name: &str, tools: &[Value]) -> Self {
         let mut asked = Self::built_in(name, tools);
-        if name == "qwen35" {
+        if ["qwen35", "glm"].contains(&name) {
             asked.splitter.push(asked.tokenizer.encode("</think>")[0]);
         }
         asked
@@ -137,6 +137,7 @@ fn now() -> ToolCall {
 const FORMS: &[(&str, &str)] = &[
     ("qwen3", "<tool_call>\n{\"name\": \"weather\", \"arguments\": {\"city\": \"Oslo\"}}\n</tool_call>"),
     ("qwen35", "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"),
+    ("glm", "<tool_call>weather<arg_key>city</arg_key><arg_value>Oslo</arg_value></tool_call>"),
     ("llama3", r#"<|python_tag|>{"name": "weather", "parameters": {"city": "Oslo"}}"#),
     ("mistral", r#"[TOOL_CALLS] [{"name": "weather", "arguments": {"city": "Oslo"}}]"#),
     ("mistral-v13", r#"[TOOL_CALLS]weather[ARGS]{"city": "Oslo"}"#),
@@ -150,6 +151,29 @@ fn what_a_published_template_writes_is_read_back() {
     for case in lines("calls.jsonl") {
         Asked::built_in(case["built_in"].as_str().unwrap(), &tools()).check_recorded(&case);
     }
+}
+
+#[test]
+fn glms_values_are_typed_by_the_schema_and_may_hold_its_tags() {
+    let asked = Asked::answering("glm", &tools());
+    let pair = |key, value| format!("<arg_key>{key}</arg_key><arg_value>{value}</arg_value>");
+    let city = "\n</tool_call> </arg_value> {<arg_key>\n";
+    let pairs = [pair("city", city), pair("unit", "7"), pair("days", "7"), pair("at", "[1.5, null]")];
+    let weather = call("weather", json!({"city": city, "unit": "7", "days": 7, "at": [1.5, null]}));
+    // GLM-4.5 has line ends between its tags, and the last closer may be left out.
+    for written in [format!("weather{}</tool_call>", pairs.concat()), format!("weather\n{}\n", pairs.join("\n"))] {
+        let written = format!("So.<tool_call>now</tool_call><tool_call>{written}<|observation|>");
+        asked.check(&written, "So.", &[now(), weather.clone()]);
+    }
+    for written in [
+        "Use <tool_call> tags.".to_owned(),
+        "<tool_call>erase</tool_call>".into(),
+        "<tool_call>weather<arg_key>city</arg_key>Oslo</arg_value></tool_call>".into(),
+        format!("<tool_call>weather{}<arg_key>days</arg_key><arg_value>1", pair("city", "Oslo")),
+    ] {
+        asked.check(&written, &written, &[]);
+    }
+    asked.check("A <tool_call>tag<tool_call>now</tool_call>", "A <tool_call>tag", &[now()]);
 }
 
 #[test]
@@ -176,8 +200,8 @@ fn a_marker_may_be_text() {
 fn a_call_cut_anywhere_is_whole_or_text() {
     for (name, form) in FORMS {
         let asked = Asked::answering(name, &tools());
-        // Only the closer may be missing.
-        let whole = form.rfind(['}', ']']).map_or_else(|| form.rfind('\n').unwrap(), |bracket| bracket + 1);
+        // Only the closer may be missing, but for GLM's, before which another argument could have come.
+        let whole = form.rfind(['}', ']']).map(|bracket| bracket + 1).or(form.rfind('\n')).unwrap_or(form.len());
         for end in 0..=form.len() {
             let cut = &form[..end];
             if end < whole { asked.check(cut, cut, &[]) } else { asked.check(cut, "", &[oslo()]) }
@@ -659,6 +683,7 @@ fn the_rest_of_its_json_ends_an_open_call_in_every_convention() {
     for (name, opening) in [
         ("qwen3", "Well.\n<tool_call>\n"),
         ("qwen35", "<tool_call>"),
+        ("glm", "<tool_call>"),
         ("gemma4", "<|tool_call>"),
         ("mistral", "[TOOL_CALLS]"),
         ("llama3", r#"{"name": "weather", "parameters":"#),

@@ -56,8 +56,7 @@ fn built_in_templates_pair_results_and_keep_their_text_as_text() {
     let tokenizer = with_controls(MARKERS).tokenizer();
     let built_in = |name| ChatTemplate::built_in(name, &tokenizer).unwrap();
     let with_tools = Vec::from_iter(ChatTemplate::built_in_names().filter(|&name| built_in(name).takes_tools()));
-    let expected =
-        "harmony qwen3 qwen35 chatml llama3 gemma4 gemma4-small phi4-mini mistral-v13 mistral-v11 mistral-v7 mistral";
+    let expected = "harmony glm qwen3 qwen35 chatml llama3 gemma4 gemma4-small phi4-mini mistral-v13 mistral-v11 mistral-v7 mistral";
     assert_eq!(with_tools.join(" "), expected);
     for template in with_tools.into_iter().map(built_in) {
         check_pairing(&template);
@@ -65,7 +64,7 @@ fn built_in_templates_pair_results_and_keep_their_text_as_text() {
     }
 }
 
-/// From the templates of Mistral Small 3.2 and Ministral 3, and Phi-4 mini's model card.
+/// From the templates of Mistral Small 3.2, Ministral 3 and GLM-4.7-Flash, and Phi-4 mini's model card.
 #[test]
 fn forms_that_have_no_published_template_here() {
     let tokenizer = with_controls(MARKERS).tokenizer();
@@ -81,7 +80,13 @@ fn forms_that_have_no_published_template_here() {
         r#"<|assistant|><|tool_call|>[{"name": "weather", "arguments": {"city": "O"}}, {"name": "now", "arguments": {}}]"#,
         "<|/tool_call|><|end|><|tool|>R<|end|><|tool|>N<|end|><|assistant|>",
     ];
+    let glm = [
+        "[gMASK]<sop><|system|>\n# Tools\n\nYou may call one or more functions to assist with the user query.\n\nYou are provided with function signatures within <tools></tools> XML tags:\n<tools>\n{\"function\": {\"name\": \"now\"}}\n</tools>\n\n",
+        "For each function call, output the function name and arguments within the following XML format:\n<tool_call>{function-name}<arg_key>{arg-key-1}</arg_key><arg_value>{arg-value-1}</arg_value><arg_key>{arg-key-2}</arg_key><arg_value>{arg-value-2}</arg_value>...</tool_call>",
+        "<|user|>Q<|assistant|></think><tool_call>weather<arg_key>city</arg_key><arg_value>O</arg_value></tool_call><tool_call>now</tool_call><|observation|><tool_response>R</tool_response><tool_response>N</tool_response><|assistant|><think>",
+    ];
     for (name, prompt) in [
+        ("glm", glm),
         ("mistral-v7", [asked, v7, results]),
         ("mistral-v11", [asked, v11, results]),
         ("mistral-v13", [asked, v13, ""]),
@@ -105,7 +110,7 @@ fn a_template_that_reads_tools_from_the_system_message_is_given_them_there() {
 #[test]
 fn a_template_whose_calls_cannot_be_read_takes_no_tools() {
     let tokenizer = with_controls("").tokenizer();
-    for source in ["{{ tools }}", "<tool_call>{{ arguments }}", "{{ tools }}<tool_call>f<arg_key>{{ arguments }}"] {
+    for source in ["{{ tools }}", "<tool_call>{{ arguments }}"] {
         assert!(!ChatTemplate::from_source(source, &tokenizer).unwrap().takes_tools(), "{source}");
     }
     assert!(["chatml", "llama3"].iter().all(|name| !ChatTemplate::built_in(name, &tokenizer).unwrap().takes_tools()));

@@ -227,7 +227,7 @@ pub const MARKERS: &str = r#"<tool_call> </tool_call> <|start_header_id|> <|end_
     [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_CALLS] [CALL_ID] [ARGS] [TOOL_RESULTS] [/TOOL_RESULTS]
     <|turn> <turn|> <|channel> <channel|> <|tool> <tool|> <|tool_call> <tool_call|> <|tool_response> <tool_response|> <|"|>
     <|start|> <|channel|> <|constrain|> <|message|> <|end|> <|return|> <|call|>
-    <|system|> <|user|> <|assistant|> <|tool|> <|/tool|> <|tool_call|> <|/tool_call|>"#;
+    <|system|> <|user|> <|assistant|> <|tool|> <|/tool|> <|tool_call|> <|/tool_call|> [gMASK] <sop> <|observation|>"#;
 
 /// A vocabulary that has `spellings` as control tokens.
 pub fn with_controls(spellings: &str) -> Small {

@@ -1,7 +1,7 @@
 //! How each convention marks its calls.
 
 use super::values::GEMMA_QUOTE;
-use super::{json, xml};
+use super::{glm, json, xml};
 use crate::template::Convention;
 
 /// Markdown's fence, in which a model may put a call after its opener, and the ways to open one.
@@ -51,6 +51,12 @@ impl Marks {
                 closer: Some(xml::CALL_END),
                 ..none
             },
+            Convention::Glm => Self {
+                openers: &[xml::CALL],
+                closer: Some(xml::CALL_END),
+                inner: &[glm::KEY, glm::KEY_END, glm::VALUE, glm::VALUE_END],
+                ..none
+            },
             Convention::Llama => Self { openers: &["<|python_tag|>"], may_be_bare: true, ..none },
             Convention::Mistral => Self {
                 openers: &["[TOOL_CALLS]"],
@@ -76,6 +82,10 @@ impl Marks {
             // Harmony's calls are messages of their own: see `CallReader::addressed`.
             Convention::Harmony => none,
         }
+    }
+
+    pub fn has_pairs(&self) -> bool {
+        self.inner.contains(&glm::KEY)
     }
 
     pub fn has_xml(&self) -> bool {

@@ -4,6 +4,7 @@
 //! ends, and it is then parsed once. A slip is forgiven if it has one reading. What turns out to be no call is given back
 //! as it was written. So is a call with no opener that text follows, since it is only being quoted.
 
+mod glm;
 mod json;
 mod marks;
 mod reasoning;
@@ -195,7 +196,11 @@ impl CallReader {
         let head = unfenced(Some(&self.held[start..]).filter(|head| is_meant && head.len() <= MAX_STREAMED_HEAD)?);
         if let Some(function) = head.strip_prefix(xml::FUNCTION).filter(|_| self.marks.has_xml()) {
             let tool = self.tools.find(xml::named(function).filter(|(_, rest)| rest.is_empty())?.0)?;
-            return Some((ToolCall::new(tool, Map::new()), ArgumentStream::xml(tool)));
+            return Some((ToolCall::new(tool, Map::new()), ArgumentStream::xml(tool, false)));
+        }
+        if let Some(name) = head.strip_suffix(glm::KEY).filter(|_| self.marks.has_pairs()) {
+            let tool = self.tools.find(name.trim())?;
+            return Some((ToolCall::new(tool, Map::new()), ArgumentStream::xml(tool, true)));
         }
         // The brace is that of the arguments if closing it makes a call that has none.
         let call = self.calls_in(&(last == '{').then(|| format!("{head}}}"))?, true, true)?.pop()?;
@@ -311,6 +316,7 @@ impl CallReader {
         let calls = match self.convention {
             _ if text.starts_with(['{', '[']) => json::calls(text, is_bare, leeway)?,
             Convention::Hermes | Convention::Xml => vec![xml::call(text, &self.tools, is_finished)?],
+            Convention::Glm => vec![glm::call(text, &self.tools, is_finished)?],
             Convention::Gemma => {
                 let named = text.strip_prefix(json::CALL).unwrap_or(text);
                 vec![json::after_name(named, Leeway { has_bare_strings: true, ..leeway })?]

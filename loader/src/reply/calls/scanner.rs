@@ -1,5 +1,6 @@
 //! Finds where a call ends, with a bounded amount of work for each character.
 
+use super::glm;
 use super::marks::{FENCE_OPENERS, Marks, unfenced};
 use super::tools::Tools;
 use super::values::GEMMA_QUOTE;
@@ -37,6 +38,8 @@ enum Within {
         end: Option<usize>,
         quotes_a_call: bool,
     },
+    /// GLM's keys and values. A value may hold any tag, so the closer counts only after the end of one.
+    Pairs,
 }
 
 /// Follows one call's brackets, strings or tags from its opener on.
@@ -85,6 +88,7 @@ impl CallScanner {
         match (self.within, closed) {
             (Within::Xml { end: Some(end), .. }, _) => up_to(end, true),
             (Within::Xml { .. } | Within::String { .. }, Some(call)) => up_to(call.len(), true),
+            (Within::Pairs, _) => up_to(text.len(), ends_with(&[glm::VALUE_END])),
             (Within::Xml { .. }, None) => up_to(text.len(), ends_with(&[FUNCTION_END, PARAMETER_END])),
             (Within::Brackets { .. }, _) => up_to(text.len(), ends_with(&["}", "]"])),
             _ => Ending::Broken { unread: 0 },
@@ -113,6 +117,12 @@ impl CallScanner {
             Within::String { depth, quote, is_escaped } => {
                 Within::String { depth, quote, is_escaped: last == '\\' && !is_escaped && quote != GEMMA_QUOTE }
             }
+            Within::Pairs => match text.strip_suffix(CALL_END) {
+                Some(call) if call.trim_end().ends_with(glm::VALUE_END) => {
+                    return Err(Ending::Whole { unread: CALL_END.len(), is_finished: true });
+                }
+                _ => Within::Pairs,
+            },
             Within::Xml { body, end, quotes_a_call } => {
                 // A sentence that only names the tag must not swallow a call that comes later.
                 let first = if text.len() - body <= MAX_HEAD { text[body..].trim_start() } else { "" };
@@ -157,6 +167,17 @@ impl CallScanner {
             ('>' | '<' | '\n', Some(_)) => broken,
             (_, Some(_)) => Ok(Within::Head),
             ('{' | '[', _) if head.len() == 1 => Ok(Within::Brackets { depth: 1, may_begin: true }),
+            _ if self.marks.has_pairs() && !may_be_mark => {
+                // A sentence that only names the tag must not hold back the text after it.
+                let (name, tag) = head.split_at(head.find(['<', '\n']).unwrap_or(head.len()));
+                let is_tool = tools.find(name.trim()).is_some();
+                match tag.trim_start() {
+                    glm::KEY if is_tool => Ok(Within::Pairs),
+                    "" if tag.is_empty() && !name.contains(' ') => Ok(Within::Head),
+                    tag if is_tool && [glm::KEY, CALL_END].iter().any(|mark| mark.starts_with(tag)) => Ok(Within::Head),
+                    tag => Err(Ending::Broken { unread: tag.len() }),
+                }
+            }
             ('{', _) if self.marks.has_name => Ok(Within::Brackets { depth: 1, may_begin: true }),
             // With no opener, white space shows that this is a sentence.
             _ if self.start == 0 && last.is_whitespace() => broken,

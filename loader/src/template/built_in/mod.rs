@@ -35,6 +35,12 @@ const FORMATS: &[Format] = &[
     Format {
         name: "deepseek-r1", source: include_str!("deepseek-r1.jinja"), markers: &["<｜User｜>"], families: &[]
     },
+    Format {
+        name: "glm",
+        source: include_str!("glm.jinja"),
+        markers: &["[gMASK]", "<arg_key>"],
+        families: &["glm4moelite"],
+    },
     Format { name: "phi4", source: PHI, markers: &["<|im_start|>", "<|im_sep|>"], families: &[] },
     Format { name: "qwen3", source: QWEN, markers: &["<|im_start|>", "<think>"], families: &["qwen3", "qwen3moe"] },
     Format { name: "qwen35", source: QWEN, markers: &[], families: &["qwen35", "qwen35moe"] },
@@ -42,7 +48,12 @@ const FORMATS: &[Format] = &[
     Format { name: "llama3", source: include_str!("llama3.jinja"), markers: &["<|start_header_id|>"], families: &[] },
     Format { name: "gemma4", source: GEMMA4, markers: &["<|turn>"], families: &["gemma4"] },
     Format { name: "gemma4-small", source: GEMMA4, markers: &[], families: &[] },
-    Format { name: "gemma", source: include_str!("gemma.jinja"), markers: &["<start_of_turn>"], families: &["gemma3"] },
+    Format {
+        name: "gemma",
+        source: include_str!("gemma.jinja"),
+        markers: &["<start_of_turn>"],
+        families: &["gemma2", "gemma3"],
+    },
     Format { name: "phi4-mini", source: PHI, markers: &["<|assistant|>", "<|/tool|>"], families: &[] },
     Format { name: "phi3", source: PHI, markers: &["<|assistant|>", "<|end|>"], families: &["phi3"] },
     Format { name: "mistral-v13", source: MISTRAL, markers: &["[INST]", "[ARGS]", "[THINK]"], families: &[] },
@@ -73,6 +84,7 @@ fn convention(name: &str, tokenizer: &Tokenizer) -> Option<Convention> {
         "qwen3" => Convention::Hermes,
         "qwen35" => Convention::Xml,
         "gemma4" | "gemma4-small" => Convention::Gemma,
+        "glm" => Convention::Glm,
         "harmony" => Convention::Harmony,
         "phi4-mini" => Convention::Phi,
         "mistral" | "mistral-v7" | "mistral-v11" | "mistral-v13" => Convention::Mistral,

@@ -42,9 +42,9 @@ impl ArgumentStream {
         Self::Json(JsonStream::new(has_bare_strings))
     }
 
-    /// For the text after `<function=tool>`.
-    pub fn xml(tool: &str) -> Self {
-        Self::Xml(XmlStream::new(tool))
+    /// For the text after `<function=tool>`, or after GLM's `tool<arg_key>`.
+    pub fn xml(tool: &str, is_glm: bool) -> Self {
+        Self::Xml(XmlStream::new(tool, is_glm))
     }
 
     /// Adds to `json` what one more character makes certain.

@@ -1,10 +1,12 @@
-//! Streams arguments that are [tags](crate::reply::calls::xml). Text goes out as it comes, and any other value at its end.
+//! Streams arguments that are [Qwen's tags](crate::reply::calls::xml) or [GLM's](glm). Text goes out as it comes, and any
+//! other value at its end.
 
 use std::mem::take;
 
 use serde_json::{Value, json};
 
 use super::escape;
+use crate::reply::calls::glm;
 use crate::reply::calls::tools::Tools;
 use crate::reply::calls::xml::{self, CALL_END, FUNCTION, FUNCTION_END, MAX_NAME, PARAMETER, PARAMETER_END};
 
@@ -16,6 +18,7 @@ const MAX_UNDECIDED: usize = 64;
 #[derive(Debug, Clone)]
 pub struct XmlStream {
     tool: String,
+    is_glm: bool,
     last: Option<Parameter>,
     /// The tag so far, while no value is open.
     tag: Option<String>,
@@ -28,25 +31,28 @@ struct Parameter {
     own_closer: String,
     /// What has not been given out of its value.
     held: String,
-    /// Whether it has had no character yet. A first line end is markup.
+    /// Whether it has had no character yet. In Qwen's tags, a line end at either end of a value is markup.
     is_fresh: bool,
     /// Whether it is known to be a string, whose quote has been given out.
     is_text: bool,
 }
 
 impl XmlStream {
-    pub fn new(tool: &str) -> Self {
-        Self { tool: tool.to_owned(), last: None, tag: Some(String::new()) }
+    /// GLM's call is known to be one only once its first key has opened.
+    pub fn new(tool: &str, is_glm: bool) -> Self {
+        Self { tool: tool.to_owned(), is_glm, last: None, tag: Some(if is_glm { glm::KEY } else { "" }.to_owned()) }
     }
 
     /// `None` where the stream stalls: at any tag but the one that opens the next parameter.
     pub fn push(&mut self, character: char, tools: &Tools, json: &mut String) -> Option<()> {
         let Some(tag) = &mut self.tag else { return self.push_value(character, json) };
         tag.extend((!tag.is_empty() || !character.is_whitespace()).then_some(character));
-        let Some(rest) = tag.strip_prefix(PARAMETER) else { return PARAMETER.starts_with(&**tag).then_some(()) };
-        let Some((key, _)) = xml::named(rest) else { return (rest.len() < MAX_NAME).then_some(()) };
+        let opener = if self.is_glm { glm::KEY } else { PARAMETER };
+        let Some(rest) = tag.strip_prefix(opener) else { return opener.starts_with(&**tag).then_some(()) };
+        let named = if self.is_glm { glm::keyed(rest) } else { xml::named(rest) };
+        let Some((key, _)) = named else { return (rest.len() < MAX_NAME).then_some(()) };
         if let Some(Parameter { key, held, is_text, .. }) = &self.last {
-            let text = held.strip_suffix('\n').unwrap_or(held);
+            let text = held.strip_suffix('\n').filter(|_| !self.is_glm).unwrap_or(held);
             if *is_text {
                 escape(text, json);
                 json.push('"');
@@ -60,19 +66,20 @@ impl XmlStream {
         json.extend([&*Value::from(key).to_string(), if is_text { ":\"" } else { ":" }]);
         let (key, own_closer) = (key.to_owned(), format!("</{key}>"));
         (self.last, self.tag) =
-            (Some(Parameter { key, own_closer, held: String::new(), is_fresh: true, is_text }), None);
+            (Some(Parameter { key, own_closer, held: String::new(), is_fresh: !self.is_glm, is_text }), None);
         Some(())
     }
 
     fn push_value(&mut self, character: char, json: &mut String) -> Option<()> {
         let Parameter { own_closer, held, is_fresh, is_text, .. } = self.last.as_mut()?;
         held.extend((!take(is_fresh) || character != '\n').then_some(character));
-        if let Some(value) = held.strip_suffix(PARAMETER_END) {
+        let marks = [PARAMETER_END, PARAMETER, FUNCTION, FUNCTION_END, CALL_END, own_closer];
+        let marks = if self.is_glm { &[glm::VALUE_END] } else { &marks[..] };
+        if let Some(value) = held.strip_suffix(marks[0]) {
             held.truncate(value.len());
             self.tag = Some(String::new());
             return Some(());
         }
-        let marks = [PARAMETER_END, PARAMETER, FUNCTION, FUNCTION_END, CALL_END, own_closer];
         if marks.iter().any(|mark| held.ends_with(mark)) {
             return None;
         }
@@ -87,7 +94,7 @@ impl XmlStream {
             *is_text = true;
         }
         if *is_text {
-            let certain = value.strip_suffix('\n').unwrap_or(value).len();
+            let certain = value.strip_suffix('\n').filter(|_| !self.is_glm).unwrap_or(value).len();
             escape(held.drain(..certain).as_str(), json);
         }
         Some(())
