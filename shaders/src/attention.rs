@@ -5,7 +5,7 @@ use minijinja::{Value, context};
 use serde::Serialize;
 
 use crate::unroll::{value, vectors};
-use crate::{Float, Norm};
+use crate::{Columns, Float, Norm};
 
 /// The positions in a page of the KV cache.
 pub const PAGE: u32 = 256;
@@ -56,16 +56,38 @@ pub struct HeadInputs {
     pub rope_magnitude: Float,
     /// Whether RoPE pairs dimension `i` with `i + rope_dimensions / 2`, and not with its neighbour.
     pub half_split: bool,
+    /// With `(period, rate)`, a query is multiplied by `1 + rate · ln(1 + ⌊position / period⌋)`.
+    pub query_growth: Option<(u32, Float)>,
+    /// Each score `s` becomes `cap * tanh(s / cap)`.
+    pub score_cap: Option<Float>,
     /// The offset in the weights of the attention sinks: for each head, a score that has no value.
     pub sinks_at: Option<u32>,
+    /// Present if attention is latent.
+    pub latent: Option<Latent>,
+}
+
+/// In latent attention all heads share one key, which is all that the cache holds. It is the value, after `key_norm`, and
+/// then the dimensions that rotate, which are a multiple of 32 and pair with their neighbours.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
+pub struct Latent {
+    /// The columns in a row of the buffer that has the value, and at `key` the key's dimensions that rotate.
+    pub key_width: u32,
+    /// Where the queries' dimensions that rotate are, in a further buffer.
+    pub rotating: Columns,
 }
 
 impl Heads {
     /// The bytes that one head has in one page: of keys, of values and (for `q8_0`) of scales, which are bound in that
-    /// order.
+    /// order. A latent cache has no values.
     pub fn plane_bytes(&self) -> Vec<u64> {
-        let numbers = u64::from(PAGE * self.head_size);
-        if self.q8_0 { vec![numbers, numbers, numbers / 8] } else { vec![2 * numbers, 2 * numbers] }
+        let numbers = u64::from(PAGE * self.key_size());
+        let planes = vec![if self.q8_0 { numbers } else { 2 * numbers }; 1 + usize::from(self.inputs.latent.is_none())];
+        planes.into_iter().chain(self.q8_0.then_some(numbers / 8)).collect()
+    }
+
+    /// The dimensions in a key, and in a query.
+    pub fn key_size(&self) -> u32 {
+        self.head_size + self.inputs.latent.map_or(0, |_| self.inputs.rope_dimensions)
     }
 
     /// How many positions after its own a token sees, if its sequence has that many.
@@ -76,6 +98,7 @@ impl Heads {
     pub(crate) fn constants(&self) -> Value {
         context! {
             page => PAGE,
+            key_size => self.key_size(),
             chunk_quads => self.chunk_quads(),
             piece_quads => if self.q8_0 { 8 } else { 2 },
             ..merge_maps([value(self), value(self.inputs)])
@@ -89,7 +112,7 @@ impl Heads {
 
     /// The query heads that one workgroup takes, if each of their quads has this many `lanes`.
     pub(crate) fn per_workgroup(&self, lanes: u32) -> u32 {
-        (256 / (lanes * self.head_size / 4)).clamp(1, self.kv_heads * self.group)
+        (256 / (lanes * self.key_size() / 4)).clamp(1, self.kv_heads * self.group)
     }
 
     pub(crate) fn groups(&self, per_workgroup: u32) -> u32 {
@@ -98,7 +121,7 @@ impl Heads {
 
     /// The workgroups that append one token to this many of the key-value heads.
     pub fn append_groups(&self, kv_heads: u32) -> u32 {
-        (kv_heads * self.head_size / if self.q8_0 { 32 } else { 8 }).div_ceil(64)
+        (kv_heads * self.key_size() / if self.q8_0 { 32 } else { 8 }).div_ceil(64)
     }
 
     /// The bytes that one split of one token's attention leaves for the merge, over the whole layer.
@@ -148,14 +171,15 @@ pub struct Attention {
 }
 
 impl Attention {
-    /// Whether it stores its token's key and value itself. It can if no other workgroup reads them.
+    /// Whether it stores its token's key and value itself. It can if no other workgroup reads them, and they are beside the
+    /// queries.
     pub fn appends(&self) -> bool {
-        self.heads.inputs.key.is_some() && self.queries >= self.heads.group
+        self.heads.inputs.key.is_some() && self.heads.inputs.latent.is_none() && self.queries >= self.heads.group
     }
 
     /// The workgroup memory that it declares.
     pub fn shared_bytes(&self) -> u32 {
-        self.queries * self.heads.head_size * 4 + self.queries.div_ceil(4) * self.threads * 18
+        self.queries * self.heads.key_size() * 4 + self.queries.div_ceil(4) * self.threads * 18
     }
 
     pub(crate) fn constants(&self) -> Value {

@@ -37,6 +37,7 @@ const FILES: &[(&str, &str)] = files![
     "common/partials.wgsl",
     "common/planes.wgsl",
     "common/projection.wgsl",
+    "common/queries.wgsl",
     "common/register_tiles.wgsl",
     "common/rope.wgsl",
     "common/rotated_queries.wgsl",

@@ -73,6 +73,8 @@ pub struct Prepare {
     pub operand: Operand,
     /// With experts, how many consecutive choices read one row. The rows are then gathered in the order of experts.
     pub choices_per_input: Option<u32>,
+    /// Or else with a matrix for each head, the tiles in which the heads' rows are written.
+    pub by_head: Option<Grouping>,
 }
 
 impl Prepare {
@@ -85,7 +87,7 @@ impl Prepare {
         };
         // These are the quads in each of a span's two blocks of 32 values.
         let blocks = value([0..8, 8..16].map(Vec::<u32>::from_iter));
-        context! { columns, operand, side, top, choices_per_input, blocks, norm => value(self.norm) }
+        context! { columns, operand, side, top, choices_per_input, blocks, by_head => value(self.by_head), norm => value(self.norm) }
     }
 }
 
@@ -166,15 +168,18 @@ impl Kernel {
     pub fn bind_groups(&self) -> Vec<&'static [Binding]> {
         use Binding::{Read, Uniform, Write};
         let pool = |heads: &Heads| Binding::of_pool(heads.plane_bytes().len());
+        let with_latent = |heads: &Heads| 5 + usize::from(heads.inputs.latent.is_some());
         match self {
             Self::Prepare(Prepare { choices_per_input: Some(_), .. }) => vec![&[Read, Read, Write, Read]],
             Self::Embed(_) | Self::Prepare(_) | Self::DeltaGate(_) | Self::Route(_) => vec![&[Read, Read, Write]],
             Self::MatVec(MatVec { projection, .. }) | Self::Matmul(Matmul { projection, .. }) => {
-                vec![&[Read, Uniform, Read, Write, Read][..4 + usize::from(projection.experts.is_some())]]
+                vec![&[Read, Uniform, Read, Write, Read][..4 + usize::from(projection.has_routes())]]
             }
             Self::Append(heads) => vec![&[Read, Read, Read], pool(heads)],
-            Self::Attention(Attention { heads, .. }) => vec![&[Read, Read, Read, Write, Write], pool(heads)],
-            Self::Rotate(_) => vec![&[Read, Read, Read, Write, Uniform]],
+            Self::Attention(Attention { heads, .. }) => {
+                vec![&[Read, Read, Read, Write, Write, Read][..with_latent(heads)], pool(heads)]
+            }
+            Self::Rotate(Rotate { heads, .. }) => vec![&[Read, Read, Read, Write, Uniform, Read][..with_latent(heads)]],
             Self::TiledAttention(TiledAttention { heads, .. }) => vec![&[Read, Uniform, Read, Write], pool(heads)],
             Self::Merge(_) => vec![&[Read, Read, Read, Write, Write]],
             Self::DeltaNet(_) => vec![&[Read, Read, Read, Write], Binding::of_pool(1)],

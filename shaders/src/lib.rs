@@ -19,7 +19,7 @@ mod spirv;
 mod tiled_attention;
 mod unroll;
 
-pub use attention::{Attention, HeadInputs, Heads, Merge, PAGE};
+pub use attention::{Attention, HeadInputs, Heads, Latent, Merge, PAGE};
 pub use compose::{recipe, sources};
 pub use cooperative::{Matrices, Tiling};
 pub use decoder::{Decoder, DecoderKind};

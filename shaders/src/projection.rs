@@ -87,6 +87,11 @@ impl Projection {
         self.parts.iter().flat_map(|part| &part.matrices)
     }
 
+    /// Whether it binds the tokens' choices of experts.
+    pub fn has_routes(&self) -> bool {
+        self.experts.is_some_and(|stack| stack.heads.is_none())
+    }
+
     /// The matrices in one part: two if it is gated, and otherwise one.
     pub fn part_matrices(&self) -> u32 {
         self.parts[0].matrices.len() as u32
@@ -164,7 +169,8 @@ pub struct Stream {
 impl fmt::Display for Projection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let rows = self.groups(1) * self.part_matrices();
-        let experts = self.experts.map(|stack| format!(" of {} experts", stack.count)).unwrap_or_default();
+        let kind = if self.has_routes() { "experts" } else { "heads" };
+        let experts = self.experts.map(|stack| format!(" of {} {kind}", stack.count)).unwrap_or_default();
         write!(f, "{} {rows}×{}{experts}", self.formats().join("+"), self.columns)
     }
 }

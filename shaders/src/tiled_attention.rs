@@ -41,7 +41,7 @@ impl TiledAttention {
     /// The workgroup memory that it declares.
     pub fn shared_bytes(&self) -> u32 {
         let Self { queries, positions, heads: Heads { head_size, .. }, .. } = *self;
-        let staged = (positions * (head_size + 8)).max(head_size * (positions + 8));
+        let staged = (positions * (self.heads.key_size() + 8)).max(head_size * (positions + 8));
         let halves = self.matrices.map_or(0, |_| staged + queries * (positions + 8));
         2 * halves + 4 * positions * (queries + 4) + 4 * (queries + 4)
     }
@@ -53,6 +53,7 @@ impl TiledAttention {
 
     pub(crate) fn constants(&self) -> Value {
         let (Self { queries, positions, heads, .. }, threads) = (*self, self.threads());
+        let in_powers_of_two = |factor| value(Float::from(f32::from(factor) * std::f32::consts::LOG2_E));
         let own = match self.matrices {
             Some(matrices @ Matrices { height, side, .. }) => {
                 let (row_shares, share_queries) = self.shares(matrices);
@@ -64,7 +65,7 @@ impl TiledAttention {
                     query_tiles => share_queries / side,
                     position_tiles => positions.div_ceil(row_shares * height),
                     sum_tiles => heads.head_size / (row_shares * height),
-                    key_turns => (positions * heads.head_size / 4 / heads.chunk_quads()).div_ceil(threads),
+                    key_turns => (positions * heads.key_size() / 4 / heads.chunk_quads()).div_ceil(threads),
                     value_turns => (positions * heads.head_size / 16).div_ceil(threads),
                 }
             }
@@ -78,7 +79,8 @@ impl TiledAttention {
             queries,
             positions,
             lane_segments => (queries * positions / 16).div_ceil(threads),
-            scale => value(Float::from(f32::from(self.scale) * std::f32::consts::LOG2_E)),
+            scale => in_powers_of_two(self.scale),
+            cap => heads.inputs.score_cap.map(in_powers_of_two),
             ..minijinja::value::merge_maps([own, self.rotation().constants()])
         }
     }

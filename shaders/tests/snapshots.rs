@@ -113,7 +113,10 @@ fn attention() {
         rope_axes: 1,
         rope_magnitude: 1.0.into(),
         half_split: false,
+        query_growth: None,
+        score_cap: None,
         sinks_at: None,
+        latent: None,
     };
     let heads =
         Heads { head_size: 128, group: 4, kv_heads: 8, window: None, is_bidirectional: false, q8_0: false, inputs };

@@ -199,8 +199,10 @@ fn matmul() {
 fn prepare() {
     for operand in [Operand::F32, Operand::Int8, Operand::F16 { side: 8, top: 3 }, Operand::F16 { side: 16, top: 14 }] {
         for (norm, choices_per_input) in norms().into_iter().flat_map(|norm| [(norm, None), (norm, Some(3))]) {
-            check(Kernel::Prepare(Prepare { columns: 96, norm, operand, choices_per_input }));
+            check(Kernel::Prepare(Prepare { columns: 96, norm, operand, choices_per_input, by_head: None }));
         }
+        let by_head = Some(Grouping { experts: 20, used: 20, tile: 16, is_by_head: true });
+        check(Kernel::Prepare(Prepare { columns: 96, norm: None, operand, choices_per_input: None, by_head }));
     }
 }
 
@@ -211,9 +213,10 @@ fn experts_and_every_epilogue() {
     for (epilogue, matrices) in
         gated.into_iter().chain([(Epilogue::Softcap(30.0.into()), 1), (Epilogue::Gelu, 1), (Epilogue::TanhGelu, 1)])
     {
+        let heads = (matrices == 1).then_some(20);
         let matrices = vec![matrix(Decoder::named("q4_k").unwrap(), Some(64)); matrices];
         let parts = vec![Part { matrices, rows: 96, output_column: 0 }];
-        let experts = Some(ExpertStack { first: 4, count: 6, choices_per_input: 3 });
+        let experts = Some(ExpertStack { first: 4, count: 6, choices_per_input: 3, heads });
         let projection = Projection {
             columns: 512,
             tile_rows: 32,
@@ -239,10 +242,24 @@ fn experts_and_every_epilogue() {
             dot4: false,
         }));
     }
-    for scales_at in [None, Some(0)] {
-        check(Kernel::Route(Route { experts: 1024, used: 10, scores: Columns { width: 1028, column: 4 }, scales_at }));
+    for (is_sigmoid, normalizes, groups) in [(false, true, 1), (false, false, 8), (true, true, 8), (true, false, 1)] {
+        let (scores, bias_at, factor) =
+            (Columns { width: 1028, column: 4 }, is_sigmoid.then_some(0), is_sigmoid.then_some(2.5.into()));
+        let (used_groups, scales_at) = (groups / 2 + 1, (groups == 1).then_some(256));
+        check(Kernel::Route(Route {
+            experts: 1024,
+            used: 10,
+            scores,
+            is_sigmoid,
+            bias_at,
+            groups,
+            used_groups,
+            normalizes,
+            factor,
+            scales_at,
+        }));
     }
-    check(Kernel::Group(Grouping { experts: 1024, used: 10, tile: 16 }));
+    check(Kernel::Group(Grouping { experts: 1024, used: 10, tile: 16, is_by_head: false }));
 }
 
 #[test]
@@ -254,8 +271,9 @@ fn attention() {
             (false, true, true, false),
             (true, false, false, true),
             (true, true, true, true),
+            (false, false, false, true),
         ] {
-            let norm = norms()[usize::from(rich)];
+            let (norm, is_latent) = (norms()[usize::from(rich)], !rich && rope_dimensions % 32 == 0);
             let inputs = HeadInputs {
                 width: 64 * head_size,
                 query: 0,
@@ -263,13 +281,16 @@ fn attention() {
                 value: own.then_some(32 * head_size),
                 gate: rich.then_some(36 * head_size),
                 query_norm: norm,
-                key_norm: norm,
+                key_norm: norms()[usize::from(rich || is_latent)],
                 value_norm: norm.map(|norm| norm.epsilon),
                 rope_dimensions,
                 rope_axes: if q8_0 { 3 } else { 1 },
                 rope_magnitude: 1.25.into(),
                 half_split,
+                query_growth: rich.then_some((8192, 0.1.into())),
+                score_cap: rich.then_some(50.0.into()),
                 sinks_at: rich.then_some(64),
+                latent: is_latent.then_some(Latent { key_width: 1024, rotating: Columns { width: 2048, column: 64 } }),
             };
             let heads = Heads {
                 head_size,

@@ -56,7 +56,10 @@ fn fused_tensors_give_the_same_logits_from_the_same_bytes() {
         let program = families::build(file.header()).unwrap();
         program.stages.iter().flat_map(|stage| stage.matrices()).map(Matrix::bytes).sum::<u64>()
     };
-    let kinds = KINDS.iter().filter(|&&kind| kind != "phi3").map(|&kind| (kind, &["weight", "bias"][..], 0));
+    let kinds = KINDS
+        .iter()
+        .filter(|&&kind| kind != "phi3" && !kind.starts_with("deepseek2"))
+        .map(|&kind| (kind, &["weight", "bias"][..], 0));
     for (kind, endings, gpus) in kinds.chain([("qwen2", &["weight"][..], 0), ("qwen35", &["weight"], 1)]) {
         let apart = Shape::small(kind).build().unwrap();
         let together = Gguf::from_bytes(fused(&apart, endings)).unwrap();

@@ -118,6 +118,11 @@ fn windows_sinks_and_experts_with_biases() {
 }
 
 #[test]
+fn latent_keys_and_a_router_with_groups() {
+    check("deepseek2", 3, streaming(1));
+}
+
+#[test]
 fn shared_caches_and_layer_inputs() {
     // The first two layers are on the CPU, and read tables that stay in the file.
     check("gemma4-e", 6, streaming(4));
@@ -140,10 +145,14 @@ fn recurrent_state_and_experts_whose_attention_is_on_the_gpu() {
 }
 
 #[test]
-fn a_q8_0_cache_with_several_heads() {
-    let shape = Shape { heads: 4, kv_heads: 2, ..in_halves("qwen3", 2) };
-    let [got, expected] = [1, 2]
-        .map(|layers| logits_in_turns(&load(&shape, &Options { cache_type: CacheType::Q8_0, ..streaming(layers) })));
+fn a_q8_0_cache_with_several_heads_or_of_latent_keys() {
+    // No layer has experts, whose choice the cache's rounding could change.
+    let shapes =
+        [Shape { heads: 4, kv_heads: 2, ..in_halves("qwen3", 2) }, Shape { period: 3, ..in_halves("deepseek2", 2) }];
+    let [got, expected] = [1, 2].map(|layers| {
+        let options = Options { cache_type: CacheType::Q8_0, ..streaming(layers) };
+        shapes.each_ref().map(|shape| logits_in_turns(&load(shape, &options))).concat()
+    });
     // The executors' keys differ in their last digits, so a few round to another byte.
     let squares = |values: &mut dyn Iterator<Item = f32>| values.map(|value| value * value).sum::<f32>();
     for (got, expected) in got.chunks(333).zip(expected.chunks(333)) {

@@ -174,13 +174,16 @@ pub fn softcap(backend: Backend, input: &[f32], cap: f32, output: &mut [f32]) {
     output.par_chunks_mut(PARALLEL_GRAIN).zip(input.par_chunks(PARALLEL_GRAIN)).for_each(|(output, input)| {
         dispatch!(backend, |simd| {
             for (output, input) in output.chunks_mut(LANES).zip(input.chunks(LANES)) {
-                // tanh y = 2 σ(2y) − 1
-                let x = load_some(simd, input);
-                let tanh = times_sigmoid(Floats::splat(simd, 2.0), x * (2.0 / cap)) - 1.0;
-                store_some(tanh * cap + nan_unless_finite(x), output);
+                store_some(capped(simd, load_some(simd, input), cap), output);
             }
         })
     });
+}
+
+/// `cap * tanh(x / cap)`, where `tanh y = 2 σ(2y) − 1`.
+#[inline(always)]
+pub fn capped<S: Simd>(simd: S, x: Floats<S>, cap: f32) -> Floats<S> {
+    (times_sigmoid(Floats::splat(simd, 2.0), x * (2.0 / cap)) - 1.0) * cap + nan_unless_finite(x)
 }
 
 /// Loads up to 16 values, and fills the other lanes with zeros.

@@ -2,8 +2,10 @@
 
 use super::matmul::{Tiles, quantized_bytes, takes_quantized_input};
 use super::tables::Tables;
-use super::{attention, experts};
-use crate::program::{Capacity, MAX_GUESS, MAX_LOGIT_ROWS, Op, Program, Role, Stage, StageBytes, Value, Vector};
+use super::{attention, by_head, experts};
+use crate::program::{
+    Capacity, Linear, MAX_GUESS, MAX_LOGIT_ROWS, Op, Program, Role, Stage, StageBytes, Value, Vector,
+};
 
 /// The scratch buffer of a matmul's 8-bit input.
 pub const QUANTIZED: usize = 0;
@@ -43,6 +45,9 @@ pub fn stage_bytes(program: &Program, stage: usize, capacity: Capacity) -> Stage
             Op::Matmul { linear, .. } if takes_quantized_input(linear.matrix.format) => {
                 scratch(QUANTIZED, tokens.saturating_mul(quantized_bytes(linear.matrix.columns) as u64));
             }
+            &Op::MatmulByHead { linear: Linear { ref matrix, .. }, heads, .. } => {
+                scratch(WORKSPACE, by_head::workspace_bytes([matrix.rows, matrix.columns], heads, capacity.batch));
+            }
             Op::Attention { attention, .. } => scratch(WORKSPACE, attention::workspace_bytes(attention, capacity)),
             Op::DeltaNet { net, .. } => {
                 scratch(
@@ -76,14 +81,17 @@ fn vectors(op: &Op) -> Vec<&Vector> {
     match op {
         Op::RmsNorm { norm, .. } => vec![&norm.gain],
         Op::LayerNorm { norm, .. } => vec![&norm.norm.gain, &norm.bias],
-        Op::Matmul { linear, .. } => linear.bias.iter().collect(),
+        Op::Matmul { linear, .. } | Op::MatmulByHead { linear, .. } => linear.bias.iter().collect(),
         Op::Attention { attention, .. } => {
             let norms = attention.query_norm.iter().chain(&attention.key_norm);
             norms.map(|norm| &norm.gain).chain(&attention.sinks).collect()
         }
         Op::DeltaNet { net, .. } => vec![&net.taps, &net.decay, &net.alpha_bias, &net.norm.gain],
         Op::Experts { experts, .. } => {
-            [&experts.gate.bias, &experts.up.bias, &experts.down.bias, &experts.scales].into_iter().flatten().collect()
+            [&experts.gate.bias, &experts.up.bias, &experts.down.bias, &experts.scales, &experts.choice_bias]
+                .into_iter()
+                .flatten()
+                .collect()
         }
         Op::Scale { factor, .. } => vec![factor],
         Op::Clamp { limits, .. } => limits.iter().collect(),

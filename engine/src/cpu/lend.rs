@@ -22,7 +22,8 @@ impl LoadedStage {
             (Op::Attention { attention, .. }, Weights::Attention(held)) => held.vectors(attention),
             (Op::DeltaNet { net, .. }, Weights::DeltaNet(held)) => held.vectors(net),
             (Op::Experts { experts, .. }, Weights::Experts(held)) => {
-                Vec::from_iter(experts.scales.as_ref().zip(held.scales.as_deref().map(Cow::from)))
+                let pairs = [(&experts.scales, &held.scales), (&experts.choice_bias, &held.choice_bias)];
+                pairs.into_iter().filter_map(|(own, held)| Some((own.as_ref()?, held.as_deref()?.into()))).collect()
             }
             _ => Vec::new(),
         });
@@ -41,7 +42,9 @@ impl LoadedStage {
 
     fn linears(&self) -> impl Iterator<Item = (&Linear, &LoadedLinear)> {
         self.stage.ops.iter().zip(&self.weights).flat_map(|pair| match pair {
-            (Op::Matmul { linear, .. }, Weights::Linear(held)) => vec![(linear, &**held)],
+            (Op::Matmul { linear, .. } | Op::MatmulByHead { linear, .. }, Weights::Linear(held)) => {
+                vec![(linear, &**held)]
+            }
             (Op::Experts { experts, .. }, Weights::Experts(held)) => {
                 vec![(&experts.gate, &held.gate), (&experts.up, &held.up), (&experts.down, &held.down)]
             }

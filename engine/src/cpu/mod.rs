@@ -3,6 +3,7 @@
 //! A token's result is the same, bit for bit, whatever the batch and the number of threads.
 
 mod attention;
+mod by_head;
 mod delta;
 mod elementwise;
 #[cfg(test)]

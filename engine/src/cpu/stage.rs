@@ -11,10 +11,10 @@ use super::elementwise::{self, LoadedNorm};
 use super::experts::LoadedExperts;
 use super::footprint::{FIRST_VALUE, QUANTIZED, WORKSPACE, value_buffers};
 use super::linear::LoadedLinear;
-use super::matmul;
 use super::pools::StagePools;
 use super::simd::Backend;
 use super::tables::Tables;
+use super::{by_head, matmul};
 use crate::Result;
 use crate::platform::Buffer;
 use crate::program::{Batch, Capacity, Keys, Op, Stage, Value, WeightReader};
@@ -61,7 +61,9 @@ impl Weights {
             Op::Clamp { limits, .. } => Self::Limits([limits[0].read(file)?[0], limits[1].read(file)?[0]]),
             Op::RmsNorm { norm, .. } => Self::Norm(LoadedNorm::load(norm, file)?),
             Op::LayerNorm { norm, .. } => Self::LayerNorm(LoadedNorm::load(&norm.norm, file)?, norm.bias.read(file)?),
-            Op::Matmul { linear, .. } => Self::Linear(LoadedLinear::load(linear, reader)?.into()),
+            Op::Matmul { linear, .. } | Op::MatmulByHead { linear, .. } => {
+                Self::Linear(LoadedLinear::load(linear, reader)?.into())
+            }
             Op::Attention { attention, .. } => {
                 Self::Attention(LoadedAttention::load(attention, capacity, file)?.into())
             }
@@ -148,6 +150,9 @@ impl LoadedStage {
                     }
                     matmul::matmul(backend, matrix, bias.as_deref(), read(input), quantized.as_slice(), output);
                 }
+                (&Op::MatmulByHead { input, heads, .. }, Weights::Linear(linear)) => {
+                    by_head::run(backend, linear, heads, read(input), workspace.as_mut_slice(), output);
+                }
                 (
                     &Op::Attention { query, keys: Keys::Own { key, value }, attention: ref own, .. },
                     Weights::Attention(attention),
@@ -160,7 +165,7 @@ impl LoadedStage {
                         output,
                     );
                 }
-                (&Op::Attention { query, keys, gate, .. }, Weights::Attention(attention)) => {
+                (&Op::Attention { query, rotating, keys, gate, .. }, Weights::Attention(attention)) => {
                     for (sequence, own) in batch.with_rows() {
                         let (owner, appended) = match keys {
                             Keys::Own { key, value } => {
@@ -178,6 +183,7 @@ impl LoadedStage {
                             sight: &sequence.sight,
                             table,
                             query,
+                            rotating: rotating.map(|rotating| read_rows(rotating, &own)),
                             appended,
                             gate,
                         };

@@ -228,21 +228,10 @@ fn stateful_program(fixture: &mut Fixture) -> Program {
         Op::Scale { input: Value(1), factor: fixture.vector(1, [2.0, 3.0]) },
         Op::Add { left: x, right: Value(2) },
     ];
-    let attention = Attention {
-        heads: 1,
-        kv_heads: 1,
-        head_size: WIDTH,
-        scale: 0.1,
-        query_norm: None,
-        key_norm: None,
-        value_norm: None,
-        rope: Rope::plain(RopeLayout::Adjacent, WIDTH, 100.0),
-        window: Some(3),
-        is_bidirectional: false,
-        sinks: None,
-    };
+    let plain = Attention::plain(1, 1, WIDTH, Rope::plain(RopeLayout::Adjacent, WIDTH, 100.0));
+    let attention = Attention { scale: 0.1, window: Some(3), ..plain };
     let attend = |keys| {
-        let op = Op::Attention { query: x, keys, gate: None, attention: attention.clone().into() };
+        let op = Op::Attention { query: x, rotating: None, keys, gate: None, attention: attention.clone().into() };
         Stage { role, ops: vec![op], widths: vec![WIDTH; 2] }
     };
     let net = fixture.delta_net([1, 1, WIDTH], true).into();

@@ -1,8 +1,9 @@
 //! The building blocks that families share.
 
+use super::keys;
 use crate::Result;
 use crate::program::{
-    Activation, Attention, Builder, Experts, Fusion, Keys, Linear, Pooling, Readout, Role, StageBuilder, Value,
+    Activation, Attention, Builder, Experts, Fusion, Keys, Linear, Pooling, Readout, Role, Router, StageBuilder, Value,
 };
 
 pub fn input(model: &mut Builder<'_>, scale: f32) -> Result<()> {
@@ -89,6 +90,17 @@ pub fn feed_forward(stage: &mut StageBuilder<'_, '_>, x: Value, suffix: &str, ac
 
 /// The experts' mixture for `x`, chosen by what the router makes of `routed`.
 pub fn experts(stage: &mut StageBuilder<'_, '_>, x: Value, routed: Value, activation: Activation) -> Result<Value> {
+    experts_by(stage, Router::PLAIN, x, routed, activation)
+}
+
+/// The same with any kind of `router`.
+pub fn experts_by(
+    stage: &mut StageBuilder<'_, '_>,
+    router: Router,
+    x: Value,
+    routed: Value,
+    activation: Activation,
+) -> Result<Value> {
     let (count, used) = (stage.model.count("expert_count")?, stage.model.count("expert_used_count")?);
     let width = stage.width(x);
     let scores = stage.linear(routed, "ffn_gate_inp", Some(count))?;
@@ -103,7 +115,8 @@ pub fn experts(stage: &mut StageBuilder<'_, '_>, x: Value, routed: Value, activa
     };
     let down = stage.weights("ffn_down_exps", gate.matrix.rows / count, Some(width), count)?;
     let scales = stage.optional_vector("ffn_down_exps.scale", &[count])?;
-    stage.experts(x, scores, Experts { count, used, gate, up, down, activation, scales })
+    let choice_bias = if router.is_sigmoid { stage.optional_vector("exp_probs_b.bias", &[count])? } else { None };
+    stage.experts(x, scores, Experts { count, used, router, choice_bias, gate, up, down, activation, scales })
 }
 
 /// The whole of a model whose layers are attention and SwiGLU, dense or in experts, each after an RMS norm.
@@ -131,4 +144,28 @@ pub fn pre_norm_decoder(
         })?;
     }
     output(model, epsilon)
+}
+
+/// The input and the layers of a Gemma: attention and GeGLU, each between two RMS norms. `attention` is told whether the
+/// layer has a sliding window, as all but the last of every `period` do.
+pub fn twice_normed_layers(
+    model: &mut Builder<'_>,
+    period: usize,
+    epsilon: f32,
+    attention: impl Fn(&mut StageBuilder<'_, '_>, bool) -> Result<Attention>,
+) -> Result<()> {
+    let sliding = keys::sliding_layers(model, period)?;
+    input(model, (model.width() as f32).sqrt())?;
+    for (layer, &slides) in sliding.iter().enumerate().take(model.layers()?) {
+        residual(model, Role::Attention { layer }, ("attn_norm", epsilon), |stage, x| {
+            let attention = attention(stage, slides)?;
+            let x = self_attention(stage, x, attention)?;
+            stage.rms_norm(x, "post_attention_norm", epsilon)
+        })?;
+        residual(model, Role::FeedForward { layer }, ("ffn_norm", epsilon), |stage, x| {
+            let x = feed_forward(stage, x, "", Activation::Gelu)?;
+            stage.rms_norm(x, "post_ffw_norm", epsilon)
+        })?;
+    }
+    Ok(())
 }

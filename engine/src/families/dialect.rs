@@ -19,6 +19,8 @@ const KEYS: &[(&str, &str)] = &[
     ("rope.scaling.beta_fast", "rope.scaling.yarn_beta_fast"),
     ("rope.scaling.beta_slow", "rope.scaling.yarn_beta_slow"),
     ("rope.scaling.extrapolation_factor", "rope.scaling.yarn_ext_factor"),
+    ("rope.scaling.mscale_all_dim", "rope.scaling.yarn_log_multiplier"),
+    ("rope.scaling_beta", "attention.temperature_scale"),
 ];
 
 /// Values of `pooling_type`.
@@ -28,6 +30,7 @@ const RANK: u32 = 4;
 /// llama.cpp's name for the file's family.
 pub fn family<'a>(file: &Contents<'a>) -> &'a str {
     match file.family {
+        "glm4moelite" => "deepseek2",
         "gptoss" => "gpt-oss",
         "qwen25vl" => "qwen2vl",
         "gemma3" if ["dense.0.weight", "dense_2.weight"].iter().any(|&name| file.tensors.contains_key(name)) => {
@@ -43,7 +46,13 @@ pub fn translate(header: &Header) -> Result<Contents<'_>> {
     leave_out_draft_layers(&mut file)?;
     match family(&file) {
         "bert" | "nomic-bert" => bert(&mut file)?,
+        "deepseek2" => deepseek2(&mut file)?,
         "gemma-embedding" => gemma_embedding(&mut file)?,
+        "gemma2" => {
+            // The first files have neither cap.
+            assume(&mut file, "attn_logit_softcapping", 50.0)?;
+            assume(&mut file, "final_logit_softcapping", 30.0)?;
+        }
         "gemma3" => gemma3(&mut file)?,
         "gemma4" => gemma4(&mut file)?,
         "gpt-oss" => gpt_oss(&mut file)?,
@@ -142,6 +151,25 @@ fn bert(file: &mut Contents<'_>) -> Result<()> {
     let pooling = file.key::<u32>("pooling_type")?.filter(|&pooling| pooling != 0).unwrap_or(usual);
     file.set("pooling_type", pooling);
     file.tensors.retain(|name, _| pooling == RANK || !name.starts_with("cls."));
+    Ok(())
+}
+
+fn deepseek2(file: &mut Contents<'_>) -> Result<()> {
+    // Ollama has a head's sizes in the plain keys, and the latent sizes in these.
+    if file.family == "glm4moelite" {
+        file.set("attention.key_length_mla", 0_u32);
+        file.set("attention.value_length_mla", 0_u32);
+    }
+    // Ollama's files and older ones leave out the groups of experts, which V2 and V3 have and the small models do not.
+    let used_groups = match (file.key::<u32>("block_count")?, file.key::<u32>("expert_count")?) {
+        (Some(60), Some(160)) => 3_u32,
+        (Some(61), Some(256)) => 4,
+        _ => return Ok(()),
+    };
+    if file.key::<u32>("expert_group_count")?.is_none() {
+        file.set("expert_group_count", 8_u32);
+        file.set("expert_group_used_count", used_groups);
+    }
     Ok(())
 }
 

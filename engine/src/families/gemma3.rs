@@ -4,7 +4,7 @@
 
 use super::{blocks, keys};
 use crate::Result;
-use crate::program::{Activation, Attention, Builder, Encoder, Role, Rope, RopeLayout};
+use crate::program::{Attention, Builder, Encoder, Rope, RopeLayout};
 
 /// The 27B alone scales its scores by its width over its heads. No key says so.
 const LAYERS_OF_27B: usize = 62;
@@ -33,20 +33,7 @@ fn layers(model: &mut Builder<'_>, window: Option<usize>) -> Result<()> {
     let base = model.positive("rope.freq_base_swa", Some(10_000.0))?;
     let local =
         Attention { window, rope: Rope::plain(global.rope.layout, global.rope.dimensions, base), ..global.clone() };
-    let sliding = keys::sliding_layers(model, 6)?;
-
-    blocks::input(model, (model.width() as f32).sqrt())?;
-    for (layer, &slides) in sliding.iter().enumerate().take(model.layers()?) {
-        blocks::residual(model, Role::Attention { layer }, ("attn_norm", epsilon), |stage, x| {
-            let attention = if slides && window.is_some() { &local } else { &global };
-            let attention = blocks::with_head_norms(stage, attention, epsilon)?;
-            let x = blocks::self_attention(stage, x, attention)?;
-            stage.rms_norm(x, "post_attention_norm", epsilon)
-        })?;
-        blocks::residual(model, Role::FeedForward { layer }, ("ffn_norm", epsilon), |stage, x| {
-            let x = blocks::feed_forward(stage, x, "", Activation::Gelu)?;
-            stage.rms_norm(x, "post_ffw_norm", epsilon)
-        })?;
-    }
-    Ok(())
+    blocks::twice_normed_layers(model, 6, epsilon, |stage, slides| {
+        blocks::with_head_norms(stage, if slides && window.is_some() { &local } else { &global }, epsilon)
+    })
 }

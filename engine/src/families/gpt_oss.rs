@@ -7,9 +7,7 @@ use crate::program::{Activation, Attention, Builder, Role, RopeLayout};
 pub fn build(model: &mut Builder<'_>) -> Result<()> {
     let (attention, epsilon) = (keys::attention(model, RopeLayout::HalfSplit)?, keys::norm_epsilon(model)?);
     let (window, sliding) = (model.count("attention.sliding_window")?, keys::sliding_layers(model, 2)?);
-    if model.optional_positive("rope.freq_base_swa")?.is_some_and(|base| base != attention.rope.base) {
-        return Err(model.variant("another RoPE base in its sliding layers"));
-    }
+    keys::refuse_sliding_base(model, &attention)?;
     blocks::input(model, 1.0)?;
     for (layer, &slides) in sliding.iter().enumerate().take(model.layers()?) {
         blocks::residual(model, Role::Attention { layer }, ("attn_norm", epsilon), |stage, x| {

@@ -31,22 +31,28 @@ pub fn attention(model: &mut Builder<'_>, layout: RopeLayout) -> Result<Attentio
     Ok(Attention::plain(heads, kv_heads, head_size, rope(model, layout, head_size)?))
 }
 
-fn rope(model: &mut Builder<'_>, layout: RopeLayout, head_size: usize) -> Result<Rope> {
+/// How much YaRN magnifies what it stretches by `factor`. Unless a model has its own `rate`, that is 0.1.
+pub fn yarn_magnitude(factor: f32, rate: f32) -> f32 {
+    1.0 + rate * factor.ln().max(0.0)
+}
+
+pub fn rope(model: &mut Builder<'_>, layout: RopeLayout, head_size: usize) -> Result<Rope> {
     let dimensions = model.count_or("rope.dimension_count", head_size)?;
     let mut rope = Rope::plain(layout, dimensions, model.positive("rope.freq_base", Some(10_000.0))?);
     // Files from before `rope.scaling` have `rope.scale_linear`.
     let factor = model.optional_positive("rope.scaling.factor")?.or(model.optional_positive("rope.scale_linear")?);
     let original = model.optional_count("rope.scaling.original_context_length")?;
     let original = original.unwrap_or(model.positive::<u32>("context_length", None)? as usize);
+    // Ollama writes an empty type and zeros for what a checkpoint does not set.
     match (model.key("rope.scaling.type")?, factor) {
-        (Some("none"), _) | (None | Some("linear" | "yarn" | "longrope"), None) => {}
+        (Some("none"), _) | (None | Some("" | "default" | "linear" | "yarn" | "longrope"), None) => {}
         (None | Some("linear"), Some(factor)) => rope.stretch = factor,
         (Some("yarn"), Some(factor)) => {
-            let fast = model.positive("rope.scaling.yarn_beta_fast", Some(32.0))?;
-            let slow = model.positive("rope.scaling.yarn_beta_slow", Some(1.0))?;
+            let fast = model.optional_positive("rope.scaling.yarn_beta_fast")?.unwrap_or(32.0);
+            let slow = model.optional_positive("rope.scaling.yarn_beta_slow")?.unwrap_or(1.0);
             let rounds = model.key("rope.scaling.yarn_truncate")?.unwrap_or(true);
             rope.yarn = Some(Yarn { original, fast, slow, rounds });
-            (rope.stretch, rope.magnitude) = (factor, 1.0 + 0.1 * factor.ln().max(0.0));
+            (rope.stretch, rope.magnitude) = (factor, yarn_magnitude(factor, 0.1));
         }
         (Some(other), _) => return Err(Error::Unsupported(format!("RoPE scaling {other:?}"))),
     }
@@ -69,4 +75,10 @@ pub fn sliding_layers(model: &Builder<'_>, period: usize) -> Result<Vec<bool>> {
         Err(_) => return Ok(model.by_layer(KEY)?.unwrap_or_default()),
     };
     Ok((1..=model.layers()?).map(|number| number % period != 0).collect())
+}
+
+/// For a family whose sliding layers have the RoPE of the others.
+pub fn refuse_sliding_base(model: &Builder<'_>, attention: &Attention) -> Result<()> {
+    let own = model.optional_positive("rope.freq_base_swa")?.filter(|&base| base != attention.rope.base);
+    own.map_or(Ok(()), |_| Err(model.variant("another RoPE base in its sliding layers")))
 }

@@ -2,13 +2,16 @@
 
 mod bert;
 mod blocks;
+mod deepseek2;
 mod dialect;
 mod drafters;
+mod gemma2;
 mod gemma3;
 mod gemma4;
 mod gpt_oss;
 mod keys;
 mod llama;
+mod mistral3;
 mod phi3;
 mod qwen2;
 mod qwen3;
@@ -32,11 +35,14 @@ type Family = fn(&mut Builder<'_>) -> Result<()>;
 /// Each family, by the file's `general.architecture`.
 const FAMILIES: &[(&str, Family)] = &[
     ("bert", bert::build),
+    ("deepseek2", deepseek2::build),
     ("gemma-embedding", gemma3::embedding),
+    ("gemma2", gemma2::build),
     ("gemma3", gemma3::build),
     ("gemma4", gemma4::build),
     ("gpt-oss", gpt_oss::build),
     ("llama", llama::build),
+    ("mistral3", mistral3::build),
     ("nomic-bert", bert::nomic),
     ("phi3", phi3::build),
     ("qwen2", qwen2::build),
@@ -61,7 +67,7 @@ pub fn build(header: &Header) -> Result<Program> {
     let Some(family) = family.filter(|_| obstacles.is_empty()) else {
         return Err(Error::Unsupported(obstacles.join("; unsupported ")));
     };
-    variants::refuse(&file)?;
+    variants::refuse(&file, name)?;
     let mut builder = Builder::new(&file)?;
     family(&mut builder)?;
     variants::refuse_direction(&file, builder.encoder.is_some())?;

@@ -1,6 +1,8 @@
 //! Qwen3.5, dense or with experts: three layers of Gated DeltaNet to each one of gated attention. Qwen3-Next
 //! is the same, with some of DeltaNet's rows in another order.
 
+use std::ops::Range;
+
 use super::{blocks, keys};
 use crate::program::{
     Activation, Attention, Builder, DeltaNet, Head, Keys, Linear, Matrix, Norm, Program, Role, RopeLayout,
@@ -79,8 +81,18 @@ fn delta_net(stage: &mut StageBuilder<'_, '_>, x: Value, epsilon: f32) -> Result
         return Err(Error::InvalidModel(format!("{value_heads} value heads cannot share {key_heads} key heads")));
     }
     let (width, channels) = (stage.width(x), (2 * key_heads + value_heads) * size);
-    let [mixed, gate] =
-        stage.parts("attn_qkv_gate", width, [("attn_qkv", channels), ("attn_gate", value_heads * size)])?;
+    let [mixed, gate] = if stage.has("ssm_in") {
+        // Qwen3-Next's first files have each key head's query, key, values and gates together.
+        let (name, each) = (stage.full_name("ssm_in.weight"), value_heads / key_heads);
+        let all = stage.model.matrix(&name, width, Some(channels + value_heads * size), 1)?;
+        let heads = |own: Range<usize>| {
+            (0..key_heads).flat_map(move |key| own.clone().map(move |own| key * (2 + 2 * each) + own))
+        };
+        let mixed = all.with_runs(size, [0..1, 1..2, 2..2 + each].into_iter().flat_map(heads));
+        [mixed, all.with_runs(size, heads(2 + each..2 + 2 * each))].map(|matrix| Linear { matrix, bias: None })
+    } else {
+        stage.parts("attn_qkv_gate", width, [("attn_qkv", channels), ("attn_gate", value_heads * size)])?
+    };
     // Qwen3-Next keeps each key head's value heads together, and has their betas and then their alphas.
     let is_grouped = stage.has("ssm_ba");
     let [beta, alpha] = if is_grouped {

@@ -7,7 +7,7 @@ use rand_chacha::ChaCha8Rng;
 
 use super::{FAMILIES, build, head_beside, own_head};
 use crate::fuzzing::{assert_within_tensors, check_plan};
-use crate::program::Program;
+use crate::program::{Op, Program};
 use crate::synthetic::Shape;
 use crate::synthetic::drafters::{Layout, gemma, qwen};
 use crate::synthetic::{KINDS, POOLED_KINDS};
@@ -224,6 +224,9 @@ fn a_variant_that_would_run_wrongly_is_refused_by_name() {
         (llama().renamed("ffn_gate.", "ffn_gate.0."), "a tensor for each expert"),
         (mixture().with("norm_top_k_prob", false), "do not add up to 1"),
         (mixture().with("expert_gating_func", 2_u32), "not a softmax"),
+        (Editable::new("deepseek2").with("expert_gating_func", 4_u32), "a router of kind 4"),
+        (Editable::new("deepseek2").with("attention.temperature_scale", 0.1_f32), "grow with their position"),
+        (Editable::new("mistral3").with("rope.scaling.mscale", 0.7_f32), "multiplier of its own"),
         (hybrid().with("ssm.conv_kernel", 3_u32), "taps"),
         (hybrid().renamed("ssm_", "kda_"), "neither attention nor DeltaNet in layer 0"),
     ] {
@@ -253,6 +256,16 @@ fn keys_that_say_the_same_give_the_same_program() {
         editable.keys.push((format!("{}.{key}", editable.family), value));
         assert_eq!(outline(editable), outline(Editable::new(kind)), "{kind} {key}");
     }
+}
+
+#[test]
+fn a_router_that_the_file_does_not_name_is_a_sigmoid_if_it_has_a_bias() {
+    let is_sigmoid = ["deepseek2", "deepseek2-lite"].map(|kind| {
+        let program = Editable::new(kind).with("expert_gating_func", 0_u32).build().unwrap().unwrap();
+        let mut ops = program.stages.iter().flat_map(|stage| &stage.ops);
+        ops.any(|op| matches!(op, Op::Experts { experts, .. } if experts.router.is_sigmoid))
+    });
+    assert_eq!(is_sigmoid, [true, false]);
 }
 
 #[test]

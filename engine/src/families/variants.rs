@@ -34,6 +34,7 @@ const NUMBERS: &[(&str, &[f32], &str)] = &[
     ("residual_scale", &[0.0, 1.0], "a scale on each branch"),
     ("rope.scale", &[0.0, 1.0], "a scale on RoPE under a name that llama.cpp ignores"),
     ("rope.scaling.alpha", &[0.0, 1.0], "NTK scaling of RoPE"),
+    ("rope.scaling.mscale", &[0.0, 1.0], "YaRN with a multiplier of its own"),
     ("rope.scaling.yarn_ext_factor", &[-1.0, 1.0], "YaRN with a blend of its own"),
     ("rope.scaling.yarn_log_multiplier", &[0.0], "YaRN with a multiplier of its own"),
     ("router_logit_softcapping", &[0.0], "a cap on the router's scores"),
@@ -41,7 +42,23 @@ const NUMBERS: &[(&str, &[f32], &str)] = &[
     ("swiglu_clamp_shexp", &[0.0], "a limit on its activations"),
 ];
 
-/// The same for keys that are true or false.
+/// The keys of `NUMBERS` and `TRUTHS` that a family does read.
+const OWN_KEYS: &[(&str, &[&str])] = &[
+    (
+        "deepseek2",
+        &[
+            "expert_gating_func",
+            "expert_group_count",
+            "expert_weights_norm",
+            "expert_weights_scale",
+            "rope.scaling.yarn_log_multiplier",
+        ],
+    ),
+    ("gemma2", &["attn_logit_softcapping"]),
+    ("mistral3", &["attention.temperature_scale", "rope.scaling.yarn_log_multiplier"]),
+];
+
+/// As `NUMBERS`, for keys that are true or false.
 const TRUTHS: &[(&str, bool, &str)] = &[
     ("expert_weights_norm", true, "experts' weights that do not add up to 1"),
     ("norm_top_k_prob", true, "experts' weights that do not add up to 1"),
@@ -67,16 +84,17 @@ pub fn refuse_file(metadata: &Metadata) -> Result<()> {
     Ok(())
 }
 
-pub fn refuse(file: &Contents<'_>) -> Result<()> {
+pub fn refuse(file: &Contents<'_>, family: &str) -> Result<()> {
+    let is_unread = |key| !OWN_KEYS.iter().any(|(own, keys)| *own == family && keys.contains(&key));
     let refusal = |key, value: &dyn std::fmt::Display, what| {
         Err(file.variant(format_args!("{what} ({} is {value})", file.key_name(key))))
     };
-    for &(key, neutral, what) in NUMBERS {
+    for &(key, neutral, what) in NUMBERS.iter().filter(|(key, ..)| is_unread(*key)) {
         if let Some(value) = file.key::<f32>(key)?.filter(|value| !neutral.contains(value)) {
             return refusal(key, &value, what);
         }
     }
-    for &(key, neutral, what) in TRUTHS {
+    for &(key, neutral, what) in TRUTHS.iter().filter(|(key, ..)| is_unread(*key)) {
         if file.key(key)? == Some(!neutral) {
             return refusal(key, &!neutral, what);
         }

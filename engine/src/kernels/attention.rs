@@ -132,22 +132,12 @@ impl Kernels {
         options.check()?;
         let AttentionOptions { heads, kv_heads, head_size, context, scale, rope, cache_type } = *options;
         let Rope { layout, dimensions, base } = rope.unwrap_or(Rope::adjacent(0, 1.0));
-        let attention = program::Attention {
-            heads,
-            kv_heads,
-            head_size,
-            scale: scale.unwrap_or((head_size as f32).sqrt().recip()),
-            query_norm: None,
-            key_norm: None,
-            value_norm: None,
-            rope: program::Rope::plain(layout, dimensions, base),
-            window: None,
-            is_bidirectional: false,
-            sinks: None,
-        };
+        let plain =
+            program::Attention::plain(heads, kv_heads, head_size, program::Rope::plain(layout, dimensions, base));
+        let attention = program::Attention { scale: scale.unwrap_or(plain.scale), ..plain };
         let [key, value, width] = [0, 1, 2].map(|part| (heads + part * kv_heads) * head_size);
         let (query, keys) = (Place::whole(INPUT, width), KeySource::Columns { key, value });
-        let op = FusedOp::Attend(Attend { query, keys, gate: None, attention, output: OUTPUT });
+        let op = FusedOp::Attend(Attend { query, keys, gate: None, latent: None, attention, output: OUTPUT });
         let outline = Outline { context, cache_type, ..Outline::new(width, heads * head_size) };
         Ok(Attention { operation: Operation::new(self, op, outline, &Shards(&[]))?, position: 0 })
     }

@@ -94,6 +94,7 @@ impl Op {
             | Self::RmsNorm { .. }
             | Self::LayerNorm { .. }
             | Self::Matmul { .. }
+            | Self::MatmulByHead { .. }
             | Self::Gelu { .. }
             | Self::Clamp { .. }
             | Self::Experts { .. }

@@ -28,8 +28,8 @@ pub use encoder::{Encoder, MAX_ENCODED, scratch_pages};
 pub use head::Head;
 pub use keeping::{Keeping, PAGE};
 pub use op::{
-    Activation, Attention, DeltaNet, Experts, Keys, MAX_DELTA_SIZE, MAX_EXPERTS, MAX_HEAD_SIZE, MAX_USED_EXPERTS, Op,
-    TAPS,
+    Activation, Attention, DeltaNet, Experts, Keys, MAX_DELTA_SIZE, MAX_EXPERTS, MAX_HEAD_SIZE, MAX_KEY_SIZE,
+    MAX_USED_EXPERTS, Op, Router, TAPS,
 };
 pub use pooling::{EmbeddingSum, Pooling, Readout};
 pub use reader::WeightReader;

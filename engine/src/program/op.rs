@@ -4,6 +4,8 @@ use super::{Capacity, Keeping, LayerNorm, Linear, MAX_GUESS, Matrix, Norm, Rope,
 
 /// The most dimensions in an attention head.
 pub const MAX_HEAD_SIZE: usize = 512;
+/// The most dimensions in a latent key, with those that rotate.
+pub const MAX_KEY_SIZE: usize = MAX_HEAD_SIZE + 64;
 /// The most experts in one layer, and the most that a token uses. Published models reach 512 and 10.
 pub const MAX_EXPERTS: usize = 1024;
 pub const MAX_USED_EXPERTS: usize = 32;
@@ -35,9 +37,17 @@ pub enum Op {
         input: Value,
         linear: Linear,
     },
-    /// Attention, times `sigmoid(gate)`.
+    /// Each head of `input` times a matrix of its own. `linear` has the first head's rows, a multiple of 32, then the
+    /// second's.
+    MatmulByHead {
+        input: Value,
+        linear: Linear,
+        heads: usize,
+    },
+    /// Attention, times `sigmoid(gate)`. If it is latent, `rotating` has the dimensions of each query that rotate.
     Attention {
         query: Value,
+        rotating: Option<Value>,
         keys: Keys,
         gate: Option<Value>,
         attention: Box<Attention>,
@@ -119,6 +129,11 @@ pub struct Attention {
     pub head_size: usize,
     /// Multiplies each query-key product.
     pub scale: f32,
+    /// Each score `s` then becomes `cap * tanh(s / cap)`.
+    pub score_cap: Option<f32>,
+    /// Whether all heads share one key, of which the first `head_size` dimensions are the value too. Those come in as
+    /// the value and take `key_norm`. The rest come in as the key, and only they rotate. The cache has just that key.
+    pub is_latent: bool,
     /// A norm of each head's query, which comes before `rope`.
     pub query_norm: Option<Norm>,
     pub key_norm: Option<Norm>,
@@ -137,21 +152,26 @@ pub struct Attention {
 impl Attention {
     /// Causal attention with the usual scale, and nothing else.
     pub fn plain(heads: usize, kv_heads: usize, head_size: usize, rope: Rope) -> Self {
-        let (query_norm, key_norm, value_norm, window, sinks) = Default::default();
-        let (scale, is_bidirectional) = ((head_size as f32).sqrt().recip(), false);
         Self {
             heads,
             kv_heads,
             head_size,
-            scale,
-            query_norm,
-            key_norm,
-            value_norm,
+            scale: (head_size as f32).sqrt().recip(),
+            score_cap: None,
+            is_latent: false,
+            query_norm: None,
+            key_norm: None,
+            value_norm: None,
             rope,
-            window,
-            is_bidirectional,
-            sinks,
+            window: None,
+            is_bidirectional: false,
+            sinks: None,
         }
+    }
+
+    /// The dimensions in a key, and in a query.
+    pub fn key_size(&self) -> usize {
+        self.head_size + if self.is_latent { self.rope.dimensions } else { 0 }
     }
 
     /// How its pages are numbered.
@@ -201,12 +221,14 @@ impl DeltaNet {
     }
 }
 
-/// The sum, over the `used` experts with the highest scores, of `weight · scale · down(activation(gate(x), up(x)))`.
-/// The weights are the softmax of those scores, and a tie goes to the lower index.
+/// The sum, over the `used` experts that the `router` chooses, of `weight · scale · down(activation(gate(x), up(x)))`.
 #[derive(Debug, Clone)]
 pub struct Experts {
     pub count: usize,
     pub used: usize,
+    pub router: Router,
+    /// For each expert, what a sigmoid router adds to its weight while it chooses.
+    pub choice_bias: Option<Vector>,
     /// Each of the three matrices has the first expert's rows, a multiple of 32, then the second's.
     pub gate: Linear,
     pub up: Linear,
@@ -214,6 +236,26 @@ pub struct Experts {
     pub activation: Activation,
     /// A factor for each expert's output.
     pub scales: Option<Vector>,
+}
+
+/// How scores become weights. The experts with the highest weights are chosen, and a tie goes to the lower index.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Router {
+    /// Whether a weight is its score's sigmoid, and not its share of the softmax of all scores.
+    pub is_sigmoid: bool,
+    /// Whether the chosen weights are divided by their sum.
+    pub normalizes: bool,
+    /// Multiplies the weights last.
+    pub factor: f32,
+    /// The experts are in this many groups of neighbours, and only those in the `used_groups` best may be chosen. A
+    /// group is as good as its best expert, or under a sigmoid as its two best together.
+    pub groups: usize,
+    pub used_groups: usize,
+}
+
+impl Router {
+    /// The softmax of the chosen experts' scores.
+    pub const PLAIN: Self = Self { is_sigmoid: false, normalizes: true, factor: 1.0, groups: 1, used_groups: 1 };
 }
 
 impl Experts {
@@ -230,12 +272,13 @@ impl Op {
             Self::RmsNorm { input, .. }
             | Self::LayerNorm { input, .. }
             | Self::Matmul { input, .. }
+            | Self::MatmulByHead { input, .. }
             | Self::Gelu { input, .. }
             | Self::Clamp { input, .. }
             | Self::Scale { input, .. }
             | Self::Softcap { input, .. } => vec![input],
-            Self::Attention { query, keys: Keys::Own { key, value }, gate, .. } => {
-                [query, key, value].into_iter().chain(gate).collect()
+            Self::Attention { query, rotating, keys: Keys::Own { key, value }, gate, .. } => {
+                [query, key, value].into_iter().chain(gate).chain(rotating).collect()
             }
             Self::Attention { query, gate, .. } => [query].into_iter().chain(gate).collect(),
             Self::DeltaNet { mixed, gate, alpha, beta, .. } => vec![mixed, gate, alpha, beta],
@@ -248,7 +291,7 @@ impl Op {
     pub fn matrices(&self) -> Vec<&Matrix> {
         match self {
             Self::Embed { table } => vec![&table.matrix],
-            Self::Matmul { linear, .. } => vec![&linear.matrix],
+            Self::Matmul { linear, .. } | Self::MatmulByHead { linear, .. } => vec![&linear.matrix],
             Self::Experts { experts, .. } => vec![&experts.gate.matrix, &experts.up.matrix, &experts.down.matrix],
             _ => vec![],
         }

@@ -24,6 +24,8 @@ pub struct Rearranged {
     pub stored: Matrix,
     /// Whether the stored rows are its columns. The spreads apply after that.
     pub is_transposed: bool,
+    /// How many matrices `stored` is a stack of. Each is transposed by itself.
+    pub count: usize,
     pub rows: Spread,
     pub columns: Spread,
     /// Multiplies the file's values.
@@ -67,15 +69,16 @@ impl Spread {
 impl Rearranged {
     /// It changes nothing, until its fields are set.
     pub fn of(stored: Matrix) -> Self {
-        Self { stored, is_transposed: false, rows: Spread::NONE, columns: Spread::NONE, scale: 1.0 }
+        Self { stored, is_transposed: false, count: 1, rows: Spread::NONE, columns: Spread::NONE, scale: 1.0 }
     }
 
     pub fn into_matrix(self) -> Matrix {
-        let Self { ref stored, is_transposed, rows, columns, scale } = self;
+        let Self { ref stored, is_transposed, count, rows, columns, scale } = self;
         if !is_transposed && rows.changes_nothing() && columns.changes_nothing() && scale == 1.0 {
             return self.stored;
         }
-        let [height, width] = if is_transposed { [stored.columns, stored.rows] } else { [stored.rows, stored.columns] };
+        let [height, width] =
+            if is_transposed { [count * stored.columns, stored.rows / count] } else { [stored.rows, stored.columns] };
         let (rows, columns) = (rows.len(height), columns.len(width));
         Matrix {
             tensor: stored.tensor.clone(),
@@ -93,15 +96,18 @@ impl Rearranged {
         let (stored, sources) = (&self.stored, Vec::from_iter(rows.map(|row| self.rows.source(row))));
         let needed = sources.iter().flatten().map(|&row| row..row + 1);
         let needed = needed.reduce(|all, next| all.start.min(next.start)..all.end.max(next.end)).unwrap_or(0..0);
-        let read = if self.is_transposed { 0..stored.rows } else { needed };
+        let each = stored.rows / self.count;
+        let matrices = needed.start / stored.columns..needed.end.div_ceil(stored.columns);
+        let read = if self.is_transposed { matrices.start * each..matrices.end * each } else { needed };
         let (mut bytes, mut values) = (Vec::new(), vec![0.0; read.len() * stored.columns]);
         stored.read_rows(file, read.clone(), &mut bytes)?;
         stored.format.decode(&bytes, &mut values);
 
         let columns = Vec::from_iter((0..matrix.columns).map(|column| self.columns.source(column)));
-        let value = |(row, column): (usize, usize)| match self.is_transposed {
-            true => values[column * stored.columns + row] * self.scale,
-            false => values[(row - read.start) * stored.columns + column] * self.scale,
+        let value = |(row, column): (usize, usize)| {
+            let across = (row / stored.columns * each + column, row % stored.columns);
+            let (row, column) = if self.is_transposed { across } else { (row, column) };
+            values[(row - read.start) * stored.columns + column] * self.scale
         };
         let all = sources.iter().flat_map(|row| columns.iter().map(|&column| row.zip(column).map_or(0.0, value)));
         Ok(matrix.format.encode(&Vec::from_iter(all)).expect("floats have an encoder"))

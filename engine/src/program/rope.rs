@@ -21,6 +21,8 @@ pub struct Rope {
     pub factors: Option<Vector>,
     /// Factors that take the place of `factors` for all of a text that has more tokens than this.
     pub long_factors: Option<(usize, Vector)>,
+    /// With `(period, rate)`, all of a query is multiplied by `1 + rate · ln(1 + ⌊position / period⌋)`.
+    pub query_growth: Option<(usize, f32)>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -80,8 +82,13 @@ pub struct Yarn {
 impl Rope {
     /// RoPE with nothing scaled.
     pub fn plain(layout: RopeLayout, dimensions: usize, base: f32) -> Self {
-        let (axes, yarn, factors, long_factors) = (Axes::Time, None, None, None);
-        Self { layout, dimensions, base, axes, stretch: 1.0, yarn, magnitude: 1.0, factors, long_factors }
+        let (axes, (yarn, factors, long_factors, query_growth)) = (Axes::Time, Default::default());
+        Self { layout, dimensions, base, axes, stretch: 1.0, yarn, magnitude: 1.0, factors, long_factors, query_growth }
+    }
+
+    /// What multiplies a query at `position`.
+    pub fn query_factor(&self, position: usize) -> f32 {
+        self.query_growth.map_or(1.0, |(period, rate)| 1.0 + rate * ((position / period) as f32).ln_1p())
     }
 
     /// The context that YaRN stretches the original one to.

@@ -1,6 +1,7 @@
 use super::{
-    Activation, Attention, Builder, DeltaNet, Experts, Keys, LayerNorm, Linear, MAX_DELTA_SIZE, MAX_EXPERTS,
-    MAX_HEAD_SIZE, MAX_USED_EXPERTS, Norm, Op, Role, Stage, Table, Value, Vector, WIDTH_MULTIPLE,
+    Activation, Attention, Builder, DeltaNet, Experts, Keys, LayerNorm, Linear, MAX_DELTA_SIZE, MAX_DIMENSION,
+    MAX_EXPERTS, MAX_HEAD_SIZE, MAX_KEY_SIZE, MAX_USED_EXPERTS, Matrix, Norm, Op, Role, RopeLayout, Router, Stage,
+    Table, Value, Vector, WIDTH_MULTIPLE,
 };
 use crate::{Error, Result};
 
@@ -149,25 +150,40 @@ impl StageBuilder<'_, '_> {
         self.push(Op::Matmul { input, linear }, rows)
     }
 
+    pub fn matmul_by_head(&mut self, input: Value, linear: Linear, heads: usize) -> Result<Value> {
+        let Matrix { rows, columns, ref tensor, .. } = linear.matrix;
+        assert_eq!(self.width(input), heads * columns);
+        if !rows.is_multiple_of(heads * WIDTH_MULTIPLE)
+            || !columns.is_multiple_of(WIDTH_MULTIPLE)
+            || rows > MAX_DIMENSION
+        {
+            let limits =
+                format!("each side must be a multiple of {WIDTH_MULTIPLE}, and no stack may pass {MAX_DIMENSION}");
+            return Err(Error::Unsupported(format!("size of each head's matrix in {:?}: {limits}", tensor.name)));
+        }
+        Ok(self.push(Op::MatmulByHead { input, linear, heads }, rows))
+    }
+
+    /// Attention that [is latent](Attention::is_latent). The query and the key each come in two parts, of which the
+    /// second rotates.
+    pub fn latent_attention(&mut self, query: [Value; 2], key: [Value; 2], attention: Attention) -> Result<Value> {
+        let Attention { heads, head_size, ref rope, .. } = attention;
+        check_heads(&attention)?;
+        if !rope.dimensions.is_multiple_of(WIDTH_MULTIPLE) || attention.key_size() > MAX_KEY_SIZE {
+            let limits = format!("each must be a multiple of {WIDTH_MULTIPLE}, and their sum up to {MAX_KEY_SIZE}");
+            return Err(Error::Unsupported(format!("latent key of {head_size} and {}: {limits}", rope.dimensions)));
+        }
+        assert!(attention.is_latent && attention.kv_heads == 1 && rope.layout == RopeLayout::Adjacent);
+        assert_eq!(key.map(|part| self.width(part)), [head_size, rope.dimensions]);
+        assert_eq!(query.map(|part| self.width(part)), [heads * head_size, heads * rope.dimensions]);
+        let ([query, rotating], keys) = (query, Keys::Own { key: key[1], value: key[0] });
+        let op = Op::Attention { query, rotating: Some(rotating), keys, gate: None, attention: attention.into() };
+        Ok(self.push(op, heads * head_size))
+    }
+
     pub fn attention(&mut self, query: Value, keys: Keys, gate: Option<Value>, attention: Attention) -> Result<Value> {
-        let Attention { heads, kv_heads, head_size, ref rope, window, .. } = attention;
-        if !head_size.is_multiple_of(WIDTH_MULTIPLE) || head_size > MAX_HEAD_SIZE {
-            let limits = format!("it must be a multiple of {WIDTH_MULTIPLE}, up to {MAX_HEAD_SIZE}");
-            return Err(Error::Unsupported(format!("head size {head_size}: {limits}")));
-        }
-        if !heads.is_multiple_of(kv_heads) {
-            return Err(Error::InvalidModel(format!("{heads} heads cannot share {kv_heads} key-value heads")));
-        }
-        if rope.dimensions > head_size || !rope.dimensions.is_multiple_of(8) {
-            return Err(Error::Unsupported(format!(
-                "RoPE over {} of a head's {head_size} dimensions",
-                rope.dimensions
-            )));
-        }
-        // The magnitude is the product of two keys, and is written into a shader.
-        if !rope.magnitude.is_finite() {
-            return Err(Error::InvalidModel("its RoPE's magnitude is not finite".into()));
-        }
+        let Attention { heads, kv_heads, head_size, window, .. } = attention;
+        check_heads(&attention)?;
         match keys {
             Keys::Own { key, value } => {
                 assert_eq!([key, value].map(|part| self.width(part)), [kv_heads * head_size; 2])
@@ -179,7 +195,8 @@ impl StageBuilder<'_, '_> {
             },
         }
         assert!([query].iter().chain(&gate).all(|&part| self.width(part) == heads * head_size));
-        Ok(self.push(Op::Attention { query, keys, gate, attention: attention.into() }, heads * head_size))
+        Ok(self
+            .push(Op::Attention { query, rotating: None, keys, gate, attention: attention.into() }, heads * head_size))
     }
 
     pub fn delta_net(&mut self, inputs: [Value; 4], net: DeltaNet) -> Result<Value> {
@@ -188,19 +205,23 @@ impl StageBuilder<'_, '_> {
             let limits = format!("it must be a multiple of {WIDTH_MULTIPLE}, up to {MAX_DELTA_SIZE}");
             return Err(Error::Unsupported(format!("DeltaNet head size {size}: {limits}")));
         }
-        if !value_heads.is_multiple_of(key_heads) {
-            return Err(Error::InvalidModel(format!("{value_heads} value heads cannot share {key_heads} key heads")));
-        }
+        assert!(value_heads.is_multiple_of(key_heads));
         assert_eq!(inputs.map(|part| self.width(part)), [net.channels(), value_heads * size, value_heads, value_heads]);
         let [mixed, gate, alpha, beta] = inputs;
         Ok(self.push(Op::DeltaNet { mixed, gate, alpha, beta, net: net.into() }, value_heads * size))
     }
 
     pub fn experts(&mut self, input: Value, scores: Value, experts: Experts) -> Result<Value> {
-        let Experts { count, used, ref gate, ref up, ref down, .. } = experts;
+        let Experts { count, used, router: Router { groups, used_groups, .. }, ref gate, ref up, ref down, .. } =
+            experts;
         if count > MAX_EXPERTS || used > MAX_USED_EXPERTS.min(count) {
             let limits = format!("the most is {MAX_USED_EXPERTS} of {MAX_EXPERTS}");
             return Err(Error::Unsupported(format!("use of {used} experts of {count}: {limits}")));
+        }
+        let has_groups = count.is_multiple_of(groups) && (groups == 1 || count >= 2 * groups) && used_groups <= groups;
+        if !has_groups || used > count / groups * used_groups {
+            let among = format!("{used_groups} of {groups} groups");
+            return Err(Error::InvalidModel(format!("{used} of {count} experts cannot be chosen from {among}")));
         }
         let (width, hidden) = (self.width(input), experts.hidden());
         let shapes = [gate, up, down].map(|linear| (linear.matrix.rows / count, linear.matrix.columns));
@@ -249,4 +270,25 @@ impl StageBuilder<'_, '_> {
         self.stage.widths.push(width);
         self.stage.result()
     }
+}
+
+fn check_heads(attention: &Attention) -> Result<()> {
+    let Attention { heads, kv_heads, head_size, ref rope, scale, .. } = *attention;
+    if !head_size.is_multiple_of(WIDTH_MULTIPLE) || head_size > MAX_HEAD_SIZE {
+        let limits = format!("it must be a multiple of {WIDTH_MULTIPLE}, up to {MAX_HEAD_SIZE}");
+        return Err(Error::Unsupported(format!("head size {head_size}: {limits}")));
+    }
+    if !heads.is_multiple_of(kv_heads) {
+        return Err(Error::InvalidModel(format!("{heads} heads cannot share {kv_heads} key-value heads")));
+    }
+    if rope.dimensions > head_size || !rope.dimensions.is_multiple_of(8) {
+        return Err(Error::Unsupported(format!("RoPE over {} of a head's {head_size} dimensions", rope.dimensions)));
+    }
+    // These are products of keys, and are written into shaders, where scores are in powers of two.
+    if ![rope.magnitude, 2.0 * scale, 2.0 * attention.score_cap.unwrap_or(0.0)].iter().all(|x| x.is_finite()) {
+        return Err(Error::InvalidModel(
+            "its RoPE's magnitude, or the scale or cap of its scores, is not finite".into(),
+        ));
+    }
+    Ok(())
 }

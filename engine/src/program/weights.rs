@@ -44,7 +44,7 @@ impl Selection {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Matrix {
     pub tensor: Tensor,
-    /// The tensors whose rows follow its own, if a stack of experts has one for each. All have one shape.
+    /// The tensors whose rows follow its own, such as one for each expert of a stack. All have one shape.
     pub further: Arc<[Tensor]>,
     pub format: Format,
     pub selection: Selection,
@@ -101,6 +101,20 @@ impl Matrix {
                 (tensor, start.saturating_sub(index * each)..each.min(end - index * each))
             })
         })
+    }
+
+    /// The matrix whose rows are these `runs` of `len` rows each, in this order. It must be all of one tensor.
+    pub fn with_runs(&self, len: usize, runs: impl Iterator<Item = usize>) -> Self {
+        assert!(self.selection == Selection::all(self.rows) && self.further.is_empty() && self.rearranged.is_none());
+        let mut parts = runs.map(|run| {
+            assert!((run + 1) * len <= self.rows);
+            let mut part = self.tensor.clone();
+            (part.offset, part.bytes) = (part.offset + self.offset_of(run * len), self.offset_of(len));
+            part
+        });
+        let (tensor, further): (_, Arc<[_]>) = (parts.next().expect("there is a run"), parts.collect());
+        let rows = (1 + further.len()) * len;
+        Self { tensor, further, selection: Selection::all(rows), rows, ..self.clone() }
     }
 
     /// Lets the system drop these rows from its file cache.

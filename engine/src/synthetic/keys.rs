@@ -47,6 +47,16 @@ pub fn metadata(shape: &Shape) -> Metadata {
         "phi3" => {
             keys.set("rope.scaling.original_context_length", 4096_u32).set("rope.scaling.attn_factor", 1.19_f32);
         }
+        "deepseek2" => deepseek2(&mut keys, shape),
+        "gemma2" => {
+            // Scores are about 1, so this cap shows.
+            keys.set("attn_logit_softcapping", 2_f32).set("final_logit_softcapping", 3_f32);
+            keys.set("attention.sliding_window", shape.window);
+        }
+        "mistral3" => {
+            stretched(&mut keys, "yarn", 16.0, 12);
+            keys.set("rope.scaling.yarn_log_multiplier", 1_f32).set("attention.temperature_scale", 0.3_f32);
+        }
         "gemma3" => sliding_and_stretched(&mut keys, shape, "linear", 8.0),
         "gpt-oss" => sliding_and_stretched(&mut keys, shape, "yarn", 32.0),
         _ if shape.is_hybrid() => qwen35(&mut keys, shape),
@@ -74,11 +84,32 @@ pub fn metadata(shape: &Shape) -> Metadata {
 }
 
 fn sliding_and_stretched(keys: &mut Keys, shape: &Shape, scaling: &str, factor: f32) {
-    keys.set("attention.sliding_window", shape.window)
-        .set("attention.sliding_window_pattern", shape.period)
-        .set("rope.scaling.type", scaling)
+    keys.set("attention.sliding_window", shape.window).set("attention.sliding_window_pattern", shape.period);
+    stretched(keys, scaling, factor, 4096);
+}
+
+fn stretched(keys: &mut Keys, scaling: &str, factor: f32, original: u32) {
+    keys.set("rope.scaling.type", scaling)
         .set("rope.scaling.factor", factor)
-        .set("rope.scaling.original_context_length", 4096_u32);
+        .set("rope.scaling.original_context_length", original);
+}
+
+fn deepseek2(keys: &mut Keys, shape: &Shape) {
+    let Shape { heads, head_size, rope_dimensions, latent, value_size, expert_groups, .. } = *shape;
+    let (kv_heads, suffix) = if shape.fuses_latent_maps { (heads, "") } else { (1, "_mla") };
+    keys.set("attention.head_count_kv", kv_heads)
+        .set("attention.key_length", latent + rope_dimensions)
+        .set("attention.value_length", latent)
+        .set(&format!("attention.key_length{suffix}"), head_size + rope_dimensions)
+        .set(&format!("attention.value_length{suffix}"), value_size)
+        .set("attention.kv_lora_rank", latent)
+        .set("attention.q_lora_rank", shape.query_rank)
+        .set("leading_dense_block_count", shape.period - 1)
+        .set("expert_shared_count", 2_u32);
+    if expert_groups > 0 {
+        keys.set("expert_gating_func", 2_u32).set("expert_weights_norm", true).set("expert_weights_scale", 2.5_f32);
+        keys.set("expert_group_count", expert_groups).set("expert_group_used_count", expert_groups.div_ceil(2));
+    }
 }
 
 fn gemma4(keys: &mut Keys, shape: &Shape) {

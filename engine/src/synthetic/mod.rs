@@ -63,7 +63,8 @@ pub struct Shape {
     /// The width of one expert's hidden layer.
     #[doc(hidden)]
     pub expert_hidden: u32,
-    /// The last of every so many layers attends to the whole context. The others have a window, or are DeltaNet.
+    /// The last of every so many layers attends to the whole context. The others have a window, or are DeltaNet. With
+    /// latent attention, it is the first layer with experts, counted from 1.
     #[doc(hidden)]
     pub period: u32,
     /// The positions that a sliding layer sees.
@@ -84,6 +85,21 @@ pub struct Shape {
     /// How many of Gemma 4's last layers read an earlier layer's cache.
     #[doc(hidden)]
     pub shared_layers: u32,
+    /// The dimensions in a latent key that do not rotate, or 0. `head_size` is then those of a head's own key.
+    #[doc(hidden)]
+    pub latent: u32,
+    /// The dimensions in a head's value, if attention is latent.
+    #[doc(hidden)]
+    pub value_size: u32,
+    /// The width that latent attention's queries come through, or 0 if they come straight from the stream.
+    #[doc(hidden)]
+    pub query_rank: u32,
+    /// Whether one tensor has the maps from the latent key to each head's key and value, as in older files.
+    #[doc(hidden)]
+    pub fuses_latent_maps: bool,
+    /// The groups of experts of a sigmoid router with a bias, or 0 for a softmax.
+    #[doc(hidden)]
+    pub expert_groups: u32,
     /// Whether it is a reranker.
     #[doc(hidden)]
     pub ranks: bool,
@@ -116,6 +132,11 @@ impl Shape {
         delta_size: 0,
         layer_input: 0,
         shared_layers: 0,
+        latent: 0,
+        value_size: 0,
+        query_rank: 0,
+        fuses_latent_maps: false,
+        expert_groups: 0,
         ranks: false,
     };
 
@@ -229,7 +250,11 @@ mod tests {
             let program = families::build(Shape::small(kind).build().unwrap().header()).unwrap();
             let has_experts =
                 program.stages.iter().flat_map(|stage| &stage.ops).any(|op| matches!(op, Op::Experts { .. }));
-            assert_eq!(has_experts, kind.ends_with("moe") || ["gpt-oss", "qwen3next"].contains(kind), "{kind}");
+            assert_eq!(
+                has_experts,
+                kind.ends_with("moe") || kind.starts_with("deepseek2") || ["gpt-oss", "qwen3next"].contains(kind),
+                "{kind}"
+            );
         }
     }
 

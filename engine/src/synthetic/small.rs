@@ -4,7 +4,7 @@ use onecopy_loader::quant::Format;
 
 use super::Shape;
 
-/// Every family that writes text, and Gemma 4's two further kinds.
+/// Every family that writes text, with two further kinds of Gemma 4 and one of DeepSeek.
 pub(crate) const KINDS: &[&str] = &[
     "llama",
     "qwen2",
@@ -14,6 +14,8 @@ pub(crate) const KINDS: &[&str] = &[
     "qwen3vl",
     "qwen3vlmoe",
     "phi3",
+    "mistral3",
+    "gemma2",
     "gemma3",
     "gemma4",
     "gemma4-e",
@@ -22,13 +24,15 @@ pub(crate) const KINDS: &[&str] = &[
     "qwen35moe",
     "qwen3next",
     "gpt-oss",
+    "deepseek2",
+    "deepseek2-lite",
 ];
 
 /// The kinds that have no logits.
 pub(crate) const POOLED_KINDS: &[&str] = &["bert", "bert-reranker", "nomic-bert", "gemma-embedding", "qwen3-reranker"];
 
 /// Between them, these kinds have every op of a model that writes text.
-pub(crate) const RICHEST_KINDS: [&str; 4] = ["gemma4-e", "gemma4-moe", "qwen35moe", "gpt-oss"];
+pub(crate) const RICHEST_KINDS: [&str; 5] = ["gemma4-e", "gemma4-moe", "qwen35moe", "gpt-oss", "deepseek2"];
 
 impl Shape {
     /// A shape that is small, and not a whole number of any kernel's tiles.
@@ -75,13 +79,20 @@ impl Shape {
             "nomic-bert" => Self { family, ..Self::small("bert") },
             "gemma-embedding" => Self { context: 512, ..sliding },
             "qwen3-reranker" => Self { ranks: true, ..Self::small("qwen3") },
-            "gemma3" => sliding,
+            "gemma2" | "gemma3" => sliding,
             "gemma4" => gemma4,
             "gemma4-e" => Self { layers: 4, shared_layers: 2, layer_input: 96, ..gemma4 },
             "gemma4-moe" => mixture(gemma4),
             "qwen35" => qwen35,
             "qwen35moe" | "qwen3next" => mixture(Self { tied: false, ..qwen35 }),
             "gpt-oss" => mixture(Self { tied: false, ..sliding }),
+            "deepseek2" => {
+                let latent = Self { latent: 160, value_size: 64, rope_dimensions: 32, query_rank: 96, ..plain };
+                mixture(Self { layers: 2, period: 2, tied: false, expert_groups: 5, ..latent })
+            }
+            "deepseek2-lite" => {
+                Self { query_rank: 0, expert_groups: 0, fuses_latent_maps: true, ..Self::small("deepseek2") }
+            }
             _ => plain,
         }
     }

@@ -120,6 +120,7 @@ impl List<'_> {
                 self.matrix("attn_qkv", &[width, (heads + 2 * kv_heads) * head_size], self.richer, 1.0);
                 self.matrix("attn_output", &[heads * head_size, width], format, 1.0);
             }
+            "deepseek2" => self.latent_attention(),
             _ if self.shape.is_hybrid() && !self.shape.is_global(layer) => self.delta_net(),
             _ => self.attention(layer),
         }
@@ -134,12 +135,20 @@ impl List<'_> {
                 self.feed_forward("_shexp", hidden, &[]);
                 self.matrix("ffn_gate_inp_shexp", &[width], Format::F32, 1.0);
             }
+            "deepseek2" if layer + 1 < self.shape.period => self.feed_forward("", hidden, &[]),
+            "deepseek2" => {
+                self.experts();
+                self.feed_forward("_shexp", 2 * self.shape.expert_hidden, &[]);
+                if self.shape.expert_groups > 0 {
+                    self.vector("exp_probs_b.bias", &[experts], 0.2);
+                }
+            }
             _ if experts > 0 => self.experts(),
             _ => self.feed_forward("", hidden, &[]),
         }
         let norms: &[&str] = match family {
             "bert" | "nomic-bert" => &["attn_output_norm", "layer_output_norm"],
-            "gemma3" | "gemma4" | "gemma-embedding" => {
+            "gemma2" | "gemma3" | "gemma4" | "gemma-embedding" => {
                 &["attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm"]
             }
             "qwen35" | "qwen35moe" | "qwen3next" | "gpt-oss" => &["attn_norm", "post_attention_norm"],
@@ -168,7 +177,7 @@ impl List<'_> {
             }
         }
         self.matrix("attn_output", &[queries, width], format, 1.0);
-        if family.starts_with("qwen3") || family.starts_with("gemma") {
+        if family.starts_with("qwen3") || family.starts_with("gemma") && family != "gemma2" {
             // Gemma 4 does not scale its scores.
             let gain = if family == "gemma4" { (head_size as f32).sqrt().recip() } else { 1.0 };
             self.vector("attn_q_norm.weight", &[head_size], gain);
@@ -177,6 +186,29 @@ impl List<'_> {
         if family == "gpt-oss" {
             self.given("attn_sinks.weight", heads, |along| 1.0 + 3.0 * along);
         }
+    }
+
+    fn latent_attention(&mut self) {
+        let Shape { width, heads, head_size, rope_dimensions, latent, value_size, query_rank, format, .. } =
+            *self.shape;
+        let queries = heads * (head_size + rope_dimensions);
+        if query_rank > 0 {
+            self.matrix("attn_q_a", &[width, query_rank], format, 1.0);
+            self.norms(&["attn_q_a_norm"], query_rank);
+            self.matrix("attn_q_b", &[query_rank, queries], format, 1.0);
+        } else {
+            self.matrix("attn_q", &[width, queries], format, 1.0);
+        }
+        self.matrix("attn_kv_a_mqa", &[width, latent + rope_dimensions], format, 1.0);
+        self.norms(&["attn_kv_a_norm"], latent);
+        if self.shape.fuses_latent_maps {
+            self.matrix("attn_kv_b", &[latent, heads * (head_size + value_size)], format, 1.0);
+        } else {
+            // It is the transpose of the map from the latent key, whose gain is 1.
+            self.matrix("attn_k_b", &[head_size, latent, heads], format, (head_size as f32 / latent as f32).sqrt());
+            self.matrix("attn_v_b", &[latent, value_size, heads], self.richer, 1.0);
+        }
+        self.matrix("attn_output", &[heads * value_size, width], format, 1.0);
     }
 
     fn delta_net(&mut self) {

@@ -92,7 +92,7 @@ const USUAL_SPLITTERS: &[(&[&str], &str, &str)] = &[
         "qwen2",
     ),
     (&["llama"], "<|start_header_id|>", "llama-bpe"),
-    (&["llama"], "[TOOL_CALLS]", "tekken"),
+    (&["llama", "mistral3"], "[TOOL_CALLS]", "tekken"),
 ];
 
 /// Old files name no splitter, and Ollama writes `default` for each one that it does not recognise.

@@ -11,6 +11,8 @@ fn pack_halves(x: vec2<f32>) -> u32 {
 
 const HEAD_SIZE = 128u;
 const HEAD_QUADS = HEAD_SIZE / 4u;
+const KEY_SIZE = 128u;
+const KEY_QUADS = KEY_SIZE / 4u;
 const GROUP = 4u;
 const HEADS = 8u * GROUP;
 struct Piece { first_kv_head: u32, kv_heads: u32 }
@@ -31,7 +33,12 @@ fn value_at(sheet: u32, position: u32, quad: u32) -> u32 {
 }
 
 @coherent @group(1) @binding(2) var<storage, read_write> values: array<vec2<u32>>;
-const KEY_CHUNKS = HEAD_SIZE / 8u;
+
+fn stored_value(sheet: u32, position: u32, quad: u32) -> vec2<u32> {
+    return values[value_at(sheet, position, quad)];
+}
+
+const KEY_CHUNKS = KEY_SIZE / 8u;
 const CHUNK_QUADS = 2u;
 const PIECE_QUADS = 2u;
 
@@ -55,7 +62,7 @@ fn read_key(sheet: u32, position: u32, chunk: u32) -> array<vec4<f32>, 2> {
 }
 
 fn read_value(sheet: u32, position: u32, quad: u32) -> vec4<f32> {
-    return unpack_quad(values[value_at(sheet, position, quad)]);
+    return unpack_quad(stored_value(sheet, position, quad));
 }
 
 @group(0) @binding(0) var<storage, read> weights: array<vec4<u32>>;
@@ -76,6 +83,12 @@ fn angles(four_pairs: u32) -> vec4<f32> {
     return vec4<f32>(bitcast<vec4<i32>>(turns)) * (6.283185307179586 / 4294967296.0);
 }
 
+fn turn_neighbours(x: vec4<f32>, quad: u32) -> vec4<f32> {
+    let four = angles(quad / 2u);
+    let angle = select(four.xy, four.zw, quad % 2u == 1u);
+    return (x * cos(angle).xxyy + vec4(-x.y, x.x, -x.w, x.z) * sin(angle).xxyy) * 1e0f;
+}
+
 fn query_quad(at: u32, quad: u32) -> vec4<f32> {
     return projected[at + quad];
 }
@@ -85,10 +98,7 @@ fn rotated_query(at: u32, quad: u32) -> vec4<f32> {
     if quad >= ROTATED_QUADS {
         return x;
     }
-    let four = angles(quad / 2u);
-    let angle = select(four.xy, four.zw, quad % 2u == 1u);
-    let turned = x * cos(angle).xxyy + vec4(-x.y, x.x, -x.w, x.z) * sin(angle).xxyy;
-    return turned * 1e0f;
+    return turn_neighbours(x, quad);
 }
 
 fn key_quad(at: u32, quad: u32) -> vec4<f32> {
@@ -100,13 +110,10 @@ fn rotated_key(at: u32, quad: u32) -> vec4<f32> {
     if quad >= ROTATED_QUADS {
         return x;
     }
-    let four = angles(quad / 2u);
-    let angle = select(four.xy, four.zw, quad % 2u == 1u);
-    let turned = x * cos(angle).xxyy + vec4(-x.y, x.x, -x.w, x.z) * sin(angle).xxyy;
-    return turned * 1e0f;
+    return turn_neighbours(x, quad);
 }
 
-const HEAD_PIECES = HEAD_QUADS / PIECE_QUADS;
+const HEAD_PIECES = KEY_QUADS / PIECE_QUADS;
 
 fn append(row: u32, position: u32, page: u32, head: u32, piece: u32) {
     let from_key = head_at(row, 4096u, bound.first_kv_head + head);
@@ -120,6 +127,11 @@ fn append(row: u32, position: u32, page: u32, head: u32, piece: u32) {
     key[1] = rotated_key(from_key, piece * PIECE_QUADS + 1u) * key_scale;
     value[1] = projected[from_value + piece * PIECE_QUADS + 1u] * value_scale;
     write_piece(sheet_of(page, head), position, piece, key, value);
+}
+
+fn whole_query(row: u32, head: u32, quad: u32) -> vec4<f32> {
+    let x = rotated_query(head_at(row, 0u, head), quad);
+    return x;
 }
 
 struct Rotation {
@@ -177,7 +189,7 @@ const TURN_POSITIONS = 8u * POSITION_LANES;
 const FOLD = 8u;
 const FOLDS = THREADS / FOLD;
 const MASKED = -1e38;
-var<workgroup> query_quads: array<vec4<f32>, QUERIES * HEAD_QUADS>;
+var<workgroup> query_quads: array<vec4<f32>, QUERIES * KEY_QUADS>;
 var<workgroup> shared_tile: array<vec4<f32>, BUNDLES * THREADS>;
 var<workgroup> folded: array<vec4<f32>, BUNDLES * FOLDS>;
 alias Bundles = array<vec4<f32>, BUNDLES>;
@@ -241,170 +253,166 @@ fn scores_at(sheet: u32, position: u32) -> Bundles {
         let key_3 = read_key(sheet, position, chunk + 3u);
         {
             let k = key_0[0];
-            let x = query_quads[0u * HEAD_QUADS + chunk * CHUNK_QUADS + 0u];
+            let x = query_quads[0u * KEY_QUADS + chunk * CHUNK_QUADS + 0u];
             scores[0][0] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][0]))));
         }
         {
             let k = key_0[0];
-            let x = query_quads[1u * HEAD_QUADS + chunk * CHUNK_QUADS + 0u];
+            let x = query_quads[1u * KEY_QUADS + chunk * CHUNK_QUADS + 0u];
             scores[0][1] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][1]))));
         }
         {
             let k = key_0[0];
-            let x = query_quads[2u * HEAD_QUADS + chunk * CHUNK_QUADS + 0u];
+            let x = query_quads[2u * KEY_QUADS + chunk * CHUNK_QUADS + 0u];
             scores[0][2] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][2]))));
         }
         {
             let k = key_0[0];
-            let x = query_quads[3u * HEAD_QUADS + chunk * CHUNK_QUADS + 0u];
+            let x = query_quads[3u * KEY_QUADS + chunk * CHUNK_QUADS + 0u];
             scores[0][3] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][3]))));
         }
         {
             let k = key_0[1];
-            let x = query_quads[0u * HEAD_QUADS + chunk * CHUNK_QUADS + 1u];
+            let x = query_quads[0u * KEY_QUADS + chunk * CHUNK_QUADS + 1u];
             scores[0][0] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][0]))));
         }
         {
             let k = key_0[1];
-            let x = query_quads[1u * HEAD_QUADS + chunk * CHUNK_QUADS + 1u];
+            let x = query_quads[1u * KEY_QUADS + chunk * CHUNK_QUADS + 1u];
             scores[0][1] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][1]))));
         }
         {
             let k = key_0[1];
-            let x = query_quads[2u * HEAD_QUADS + chunk * CHUNK_QUADS + 1u];
+            let x = query_quads[2u * KEY_QUADS + chunk * CHUNK_QUADS + 1u];
             scores[0][2] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][2]))));
         }
         {
             let k = key_0[1];
-            let x = query_quads[3u * HEAD_QUADS + chunk * CHUNK_QUADS + 1u];
+            let x = query_quads[3u * KEY_QUADS + chunk * CHUNK_QUADS + 1u];
             scores[0][3] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][3]))));
         }
         {
             let k = key_1[0];
-            let x = query_quads[0u * HEAD_QUADS + chunk * CHUNK_QUADS + 2u];
+            let x = query_quads[0u * KEY_QUADS + chunk * CHUNK_QUADS + 2u];
             scores[0][0] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][0]))));
         }
         {
             let k = key_1[0];
-            let x = query_quads[1u * HEAD_QUADS + chunk * CHUNK_QUADS + 2u];
+            let x = query_quads[1u * KEY_QUADS + chunk * CHUNK_QUADS + 2u];
             scores[0][1] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][1]))));
         }
         {
             let k = key_1[0];
-            let x = query_quads[2u * HEAD_QUADS + chunk * CHUNK_QUADS + 2u];
+            let x = query_quads[2u * KEY_QUADS + chunk * CHUNK_QUADS + 2u];
             scores[0][2] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][2]))));
         }
         {
             let k = key_1[0];
-            let x = query_quads[3u * HEAD_QUADS + chunk * CHUNK_QUADS + 2u];
+            let x = query_quads[3u * KEY_QUADS + chunk * CHUNK_QUADS + 2u];
             scores[0][3] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][3]))));
         }
         {
             let k = key_1[1];
-            let x = query_quads[0u * HEAD_QUADS + chunk * CHUNK_QUADS + 3u];
+            let x = query_quads[0u * KEY_QUADS + chunk * CHUNK_QUADS + 3u];
             scores[0][0] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][0]))));
         }
         {
             let k = key_1[1];
-            let x = query_quads[1u * HEAD_QUADS + chunk * CHUNK_QUADS + 3u];
+            let x = query_quads[1u * KEY_QUADS + chunk * CHUNK_QUADS + 3u];
             scores[0][1] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][1]))));
         }
         {
             let k = key_1[1];
-            let x = query_quads[2u * HEAD_QUADS + chunk * CHUNK_QUADS + 3u];
+            let x = query_quads[2u * KEY_QUADS + chunk * CHUNK_QUADS + 3u];
             scores[0][2] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][2]))));
         }
         {
             let k = key_1[1];
-            let x = query_quads[3u * HEAD_QUADS + chunk * CHUNK_QUADS + 3u];
+            let x = query_quads[3u * KEY_QUADS + chunk * CHUNK_QUADS + 3u];
             scores[0][3] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][3]))));
         }
         {
             let k = key_2[0];
-            let x = query_quads[0u * HEAD_QUADS + chunk * CHUNK_QUADS + 4u];
+            let x = query_quads[0u * KEY_QUADS + chunk * CHUNK_QUADS + 4u];
             scores[0][0] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][0]))));
         }
         {
             let k = key_2[0];
-            let x = query_quads[1u * HEAD_QUADS + chunk * CHUNK_QUADS + 4u];
+            let x = query_quads[1u * KEY_QUADS + chunk * CHUNK_QUADS + 4u];
             scores[0][1] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][1]))));
         }
         {
             let k = key_2[0];
-            let x = query_quads[2u * HEAD_QUADS + chunk * CHUNK_QUADS + 4u];
+            let x = query_quads[2u * KEY_QUADS + chunk * CHUNK_QUADS + 4u];
             scores[0][2] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][2]))));
         }
         {
             let k = key_2[0];
-            let x = query_quads[3u * HEAD_QUADS + chunk * CHUNK_QUADS + 4u];
+            let x = query_quads[3u * KEY_QUADS + chunk * CHUNK_QUADS + 4u];
             scores[0][3] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][3]))));
         }
         {
             let k = key_2[1];
-            let x = query_quads[0u * HEAD_QUADS + chunk * CHUNK_QUADS + 5u];
+            let x = query_quads[0u * KEY_QUADS + chunk * CHUNK_QUADS + 5u];
             scores[0][0] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][0]))));
         }
         {
             let k = key_2[1];
-            let x = query_quads[1u * HEAD_QUADS + chunk * CHUNK_QUADS + 5u];
+            let x = query_quads[1u * KEY_QUADS + chunk * CHUNK_QUADS + 5u];
             scores[0][1] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][1]))));
         }
         {
             let k = key_2[1];
-            let x = query_quads[2u * HEAD_QUADS + chunk * CHUNK_QUADS + 5u];
+            let x = query_quads[2u * KEY_QUADS + chunk * CHUNK_QUADS + 5u];
             scores[0][2] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][2]))));
         }
         {
             let k = key_2[1];
-            let x = query_quads[3u * HEAD_QUADS + chunk * CHUNK_QUADS + 5u];
+            let x = query_quads[3u * KEY_QUADS + chunk * CHUNK_QUADS + 5u];
             scores[0][3] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][3]))));
         }
         {
             let k = key_3[0];
-            let x = query_quads[0u * HEAD_QUADS + chunk * CHUNK_QUADS + 6u];
+            let x = query_quads[0u * KEY_QUADS + chunk * CHUNK_QUADS + 6u];
             scores[0][0] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][0]))));
         }
         {
             let k = key_3[0];
-            let x = query_quads[1u * HEAD_QUADS + chunk * CHUNK_QUADS + 6u];
+            let x = query_quads[1u * KEY_QUADS + chunk * CHUNK_QUADS + 6u];
             scores[0][1] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][1]))));
         }
         {
             let k = key_3[0];
-            let x = query_quads[2u * HEAD_QUADS + chunk * CHUNK_QUADS + 6u];
+            let x = query_quads[2u * KEY_QUADS + chunk * CHUNK_QUADS + 6u];
             scores[0][2] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][2]))));
         }
         {
             let k = key_3[0];
-            let x = query_quads[3u * HEAD_QUADS + chunk * CHUNK_QUADS + 6u];
+            let x = query_quads[3u * KEY_QUADS + chunk * CHUNK_QUADS + 6u];
             scores[0][3] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][3]))));
         }
         {
             let k = key_3[1];
-            let x = query_quads[0u * HEAD_QUADS + chunk * CHUNK_QUADS + 7u];
+            let x = query_quads[0u * KEY_QUADS + chunk * CHUNK_QUADS + 7u];
             scores[0][0] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][0]))));
         }
         {
             let k = key_3[1];
-            let x = query_quads[1u * HEAD_QUADS + chunk * CHUNK_QUADS + 7u];
+            let x = query_quads[1u * KEY_QUADS + chunk * CHUNK_QUADS + 7u];
             scores[0][1] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][1]))));
         }
         {
             let k = key_3[1];
-            let x = query_quads[2u * HEAD_QUADS + chunk * CHUNK_QUADS + 7u];
+            let x = query_quads[2u * KEY_QUADS + chunk * CHUNK_QUADS + 7u];
             scores[0][2] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][2]))));
         }
         {
             let k = key_3[1];
-            let x = query_quads[3u * HEAD_QUADS + chunk * CHUNK_QUADS + 7u];
+            let x = query_quads[3u * KEY_QUADS + chunk * CHUNK_QUADS + 7u];
             scores[0][3] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[0][3]))));
         }
     }
     return scores;
-}
-
-fn query_at(item: AttentionItem, kv_head: u32, query: u32) -> u32 {
-    return head_at(item.row, 0u, query_head(kv_head, query));
 }
 
 @compute @workgroup_size(THREADS)
@@ -419,9 +427,9 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         append(item.row, item.position, work[item.table + item.position / PAGE], head, local);
     }
     storageBarrier();
-    for (var i = local; i < QUERIES * HEAD_QUADS; i += THREADS) {
-        let query = min(first_query + i / HEAD_QUADS, last_query);
-        query_quads[i] = rotated_query(query_at(item, head, query), i % HEAD_QUADS) * 8.8388346e-2f;
+    for (var i = local; i < QUERIES * KEY_QUADS; i += THREADS) {
+        let query = min(first_query + i / KEY_QUADS, last_query);
+        query_quads[i] = whole_query(item.row, query_head(head, query), i % KEY_QUADS) * 8.8388346e-2f;
     }
     workgroupBarrier();
     let quad = local % HEAD_QUADS;

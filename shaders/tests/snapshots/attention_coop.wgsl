@@ -10,7 +10,7 @@ const SIDE = 16u;
 const SIDE_QUADS = SIDE / 4u;
 const ROW_SHARES = 2u;
 const SHARE_QUERIES = 16u;
-const KEY_STRIDE = HEAD_QUADS + 2u;
+const KEY_STRIDE = KEY_QUADS + 2u;
 const SEGMENT_STRIDE = SEGMENTS + 2u;
 var<workgroup> staged: array<vec4<f16>, max(POSITIONS * KEY_STRIDE, HEAD_SIZE * SEGMENT_STRIDE)>;
 var<workgroup> tile_weights: array<vec4<f16>, QUERIES * SEGMENT_STRIDE>;
@@ -63,6 +63,8 @@ fn put_values(job: vec2<u32>, values: mat4x4<f16>) {
 
 const HEAD_SIZE = 128u;
 const HEAD_QUADS = HEAD_SIZE / 4u;
+const KEY_SIZE = 128u;
+const KEY_QUADS = KEY_SIZE / 4u;
 const GROUP = 4u;
 const HEADS = 8u * GROUP;
 struct Piece { first_kv_head: u32, kv_heads: u32 }
@@ -83,7 +85,12 @@ fn value_at(sheet: u32, position: u32, quad: u32) -> u32 {
 }
 
 @group(1) @binding(2) var<storage, read_write> values: array<vec2<u32>>;
-const KEY_CHUNKS = HEAD_SIZE / 8u;
+
+fn stored_value(sheet: u32, position: u32, quad: u32) -> vec2<u32> {
+    return values[value_at(sheet, position, quad)];
+}
+
+const KEY_CHUNKS = KEY_SIZE / 8u;
 const CHUNK_QUADS = 2u;
 const PIECE_QUADS = 2u;
 
@@ -93,7 +100,7 @@ fn key_halves(sheet: u32, position: u32, chunk: u32) -> array<vec4<f16>, 2> {
 }
 
 fn value_halves(sheet: u32, position: u32, quad: u32) -> vec4<f16> {
-    return bitcast<vec4<f16>>(values[value_at(sheet, position, quad)]);
+    return bitcast<vec4<f16>>(stored_value(sheet, position, quad));
 }
 
 struct Rotation {
@@ -139,7 +146,7 @@ fn partial_at(slot: u32, head: u32) -> u32 {
 const STRIP_QUADS = 4u;
 
 fn query_quad_at(kv_head: u32, query: u32, quad: u32) -> u32 {
-    let strip = kv_head * (HEAD_QUADS / STRIP_QUADS) + quad / STRIP_QUADS;
+    let strip = kv_head * (KEY_QUADS / STRIP_QUADS) + quad / STRIP_QUADS;
     return (strip * (this_step.tokens * GROUP) + query) * STRIP_QUADS + quad % STRIP_QUADS;
 }
 
@@ -346,7 +353,7 @@ fn main(
             if multiplies && (ROW_SHARES * TILE_HEIGHT <= POSITIONS || row_share * TILE_HEIGHT < POSITIONS) {
                 var scores_0_0 = SumTile();
                 var scores_1_0 = SumTile();
-                for (var quad = 0u; quad < HEAD_QUADS; quad += SIDE_QUADS) {
+                for (var quad = 0u; quad < KEY_QUADS; quad += SIDE_QUADS) {
                     let right_0 = coopLoad<RightTile>(&queries[query_quad_at(bound.first_kv_head + head, first_query + share_query + 0u * SIDE, quad)], SIDE_QUADS);
                     let left_0 = coopLoadT<LeftTile>(&staged[(0u * ROW_SHARES + row_share) * TILE_HEIGHT * KEY_STRIDE + quad], KEY_STRIDE);
                     scores_0_0 = coopMultiplyAdd(left_0, right_0, scores_0_0);

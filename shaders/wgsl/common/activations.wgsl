@@ -28,8 +28,8 @@ fn gelu(x: f32) -> f32 {
     return max(x, 0.0) - abs(x) * t * series * exp(-0.5 * x * x);
 }
 
-// A logit that is not finite stays so, for sampling to notice.
-fn softcap(x: f32, cap: f32) -> f32 {
-    let finite = (bitcast<u32>(x) & 0x7f800000u) != 0x7f800000u;
-    return select(x, cap * (2.0 * sigmoid(vec4(2.0 / cap * x)).x - 1.0), finite);
+// Gives cap * tanh(x / cap). What is not finite stays so, for sampling to notice.
+fn capped(x: vec4<f32>, cap: f32) -> vec4<f32> {
+    let finite = (bitcast<vec4<u32>>(x) & vec4(0x7f800000u)) != vec4(0x7f800000u);
+    return select(x, cap * (2.0 * sigmoid(2.0 / cap * x) - 1.0), finite);
 }

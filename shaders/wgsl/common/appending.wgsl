@@ -3,7 +3,7 @@
 #include "common/head_input.wgsl"
 #include "common/rope.wgsl"
 
-const HEAD_PIECES = HEAD_QUADS / PIECE_QUADS;
+const HEAD_PIECES = KEY_QUADS / PIECE_QUADS;
 
 #if key is not none
 fn norm_scale(at: u32, epsilon: f32) -> f32 {
@@ -17,6 +17,26 @@ fn norm_scale(at: u32, epsilon: f32) -> f32 {
     return inverseSqrt(dot(squares, vec4(1.0)) / f32(HEAD_SIZE) + epsilon);
 }
 
+#if latent
+// Stores one piece of a token's latent key: of the value, which is normed, or of the dimensions after it, which rotate.
+fn append(row: u32, position: u32, page: u32, head: u32, piece: u32) {
+    let start = row * ({{ latent.key_width }}u / 4u);
+    let first = piece * PIECE_QUADS;
+    var key: array<vec4<f32>, PIECE_QUADS>;
+    if first < HEAD_QUADS {
+        let scale = {% if key_norm %}norm_scale(start + {{ value }}u / 4u, {{ key_norm.epsilon }}){% else %}1.0{% endif %};
+        #for i in range(piece_quads)
+        key[{{ i }}] = key_quad(start + {{ value }}u / 4u, first + {{ i }}u) * scale;
+        #endfor
+    } else {
+        let quad = first - HEAD_QUADS;
+        #for i in range(piece_quads)
+        key[{{ i }}] = turn_neighbours(projected[start + {{ key }}u / 4u + quad + {{ i }}u], quad + {{ i }}u);
+        #endfor
+    }
+    write_piece(sheet_of(page, head), position, piece, key, key);
+}
+#else
 // Norms and rotates one piece of a token's key, and stores it with the same piece of its value.
 fn append(row: u32, position: u32, page: u32, head: u32, piece: u32) {
     let from_key = head_at(row, {{ key }}u, bound.first_kv_head + head);
@@ -31,4 +51,5 @@ fn append(row: u32, position: u32, page: u32, head: u32, piece: u32) {
     #endfor
     write_piece(sheet_of(page, head), position, piece, key, value);
 }
+#endif
 #endif

@@ -5,6 +5,7 @@
 // is seldom. The sums are then added to `partials`, the level rises, and that tile starts the next run.
 // Grid: (items, the bound key-value heads).
 
+#include "common/activations.wgsl"
 #include "common/kv_cache.wgsl"
 #include "common/attention_items.wgsl"
 #include "common/partials.wgsl"
@@ -76,6 +77,9 @@ fn sheet_at(item: AttentionItem, head: u32, tile: u32) -> u32 {
 fn weigh(item: AttentionItem, tile: u32, segment: u32, bundle: u32, level: vec4<f32>) -> vec4<f32> {
     #for i in range(4)
     var score_{{ i }} = scores[row_of(segment, {{ i }}u) * SCORE_STRIDE + bundle] * {{ scale }};
+    #if cap
+    score_{{ i }} = capped(score_{{ i }}, {{ cap }});
+    #endif
     #endfor
     if !sees_all(item, tile) {
         #for i in range(4)

@@ -3,6 +3,8 @@
 // keys    [sheet][position / 32][16-byte chunk][position % 32]    a lane owns a position, as it owns a row of weights
 // values  [sheet][position][quad]                                 a lane owns four dimensions
 // scales  [sheet][block of 32][position]                          q8_0 only: the key's and the value's, as halves
+//
+// A latent cache has no values, since they are the start of its keys. Its one scale for a block is an f32.
 
 #include "common/exact_halves.wgsl"
 #include "common/heads.wgsl"

@@ -1,8 +1,19 @@
 // A KV cache of halves. `kv_cache.wgsl` gives the layout.
 
+#if latent
+fn stored_value(sheet: u32, position: u32, quad: u32) -> vec2<u32> {
+    let chunk = keys[key_at(sheet, position, quad / 2u)];
+    return select(chunk.xy, chunk.zw, quad % 2u == 1u);
+}
+#else
 {{ "@coherent " if coherent }}@group(1) @binding(2) var<storage, read_write> values: array<vec2<u32>>;
 
-const KEY_CHUNKS = HEAD_SIZE / 8u;
+fn stored_value(sheet: u32, position: u32, quad: u32) -> vec2<u32> {
+    return values[value_at(sheet, position, quad)];
+}
+#endif
+
+const KEY_CHUNKS = KEY_SIZE / 8u;
 const CHUNK_QUADS = 2u;
 // A piece is the quads of one head that one lane appends. Here it is one chunk of a key.
 const PIECE_QUADS = 2u;
@@ -18,8 +29,10 @@ fn unpack_quad(halves: vec2<u32>) -> vec4<f32> {
 
 fn write_piece(sheet: u32, position: u32, piece: u32, key: array<vec4<f32>, 2>, value: array<vec4<f32>, 2>) {
     keys[key_at(sheet, position, piece)] = vec4(pack_quad(key[0]), pack_quad(key[1]));
+    #if not latent
     values[value_at(sheet, position, 2u * piece)] = pack_quad(value[0]);
     values[value_at(sheet, position, 2u * piece + 1u)] = pack_quad(value[1]);
+    #endif
 }
 
 fn read_key(sheet: u32, position: u32, chunk: u32) -> array<vec4<f32>, 2> {
@@ -28,7 +41,7 @@ fn read_key(sheet: u32, position: u32, chunk: u32) -> array<vec4<f32>, 2> {
 }
 
 fn read_value(sheet: u32, position: u32, quad: u32) -> vec4<f32> {
-    return unpack_quad(values[value_at(sheet, position, quad)]);
+    return unpack_quad(stored_value(sheet, position, quad));
 }
 
 #if matrices
@@ -38,6 +51,6 @@ fn key_halves(sheet: u32, position: u32, chunk: u32) -> array<vec4<f16>, 2> {
 }
 
 fn value_halves(sheet: u32, position: u32, quad: u32) -> vec4<f16> {
-    return bitcast<vec4<f16>>(values[value_at(sheet, position, quad)]);
+    return bitcast<vec4<f16>>(stored_value(sheet, position, quad));
 }
 #endif

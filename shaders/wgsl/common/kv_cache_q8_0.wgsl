@@ -2,32 +2,59 @@
 
 #include "common/round_block.wgsl"
 
+#if latent
+@group(1) @binding(2) var<storage, read_write> scales: array<f32>;
+
+fn stored_value(sheet: u32, position: u32, quad: u32) -> u32 {
+    let chunk = keys[key_at(sheet, position, quad / 4u)];
+    let pair = select(chunk.xy, chunk.zw, quad % 4u >= 2u);
+    return select(pair.x, pair.y, quad % 2u == 1u);
+}
+
+fn scales_of(sheet: u32, position: u32, block: u32) -> vec2<f32> {
+    return vec2(scales[scale_at(sheet, position, block)]);
+}
+#else
 {{ "@coherent " if coherent }}@group(1) @binding(2) var<storage, read_write> values: array<u32>;
 {{ "@coherent " if coherent }}@group(1) @binding(3) var<storage, read_write> scales: array<u32>;
 
-const KEY_CHUNKS = HEAD_SIZE / 16u;
+fn stored_value(sheet: u32, position: u32, quad: u32) -> u32 {
+    return values[value_at(sheet, position, quad)];
+}
+
+// Gives the key's scale and the value's.
+fn scales_of(sheet: u32, position: u32, block: u32) -> vec2<f32> {
+    return unpack_halves(scales[scale_at(sheet, position, block)]);
+}
+#endif
+
+const KEY_CHUNKS = KEY_SIZE / 16u;
 const CHUNK_QUADS = 4u;
 // A piece is the quads of one head that one lane appends. Here it is a block with one scale.
 const PIECE_QUADS = 8u;
 
 fn scale_at(sheet: u32, position: u32, block: u32) -> u32 {
-    return (sheet * (HEAD_SIZE / 32u) + block) * PAGE + position % PAGE;
+    return (sheet * (KEY_SIZE / 32u) + block) * PAGE + position % PAGE;
 }
 
 fn write_piece(sheet: u32, position: u32, piece: u32, key: array<vec4<f32>, 8>, value: array<vec4<f32>, 8>) {
     let rounded_key = round_block(key);
-    let rounded_value = round_block(value);
     keys[key_at(sheet, position, 2u * piece)] = rounded_key.bytes[0];
     keys[key_at(sheet, position, 2u * piece + 1u)] = rounded_key.bytes[1];
+    #if latent
+    scales[scale_at(sheet, position, piece)] = rounded_key.scale;
+    #else
+    let rounded_value = round_block(value);
     #for quad in elements(8)
     values[value_at(sheet, position, 8u * piece + {{ quad }}u)] = rounded_value.bytes[{{ quad.vector }}][{{ quad.component }}];
     #endfor
     scales[scale_at(sheet, position, piece)] = pack_halves(vec2(rounded_key.scale, rounded_value.scale));
+    #endif
 }
 
 fn read_key(sheet: u32, position: u32, chunk: u32) -> array<vec4<f32>, 4> {
     let bytes = keys[key_at(sheet, position, chunk)];
-    let scale = unpack_halves(scales[scale_at(sheet, position, chunk / 2u)]).x;
+    let scale = scales_of(sheet, position, chunk / 2u).x;
     return array(
         vec4<f32>(unpack4xI8(bytes[0])) * scale,
         vec4<f32>(unpack4xI8(bytes[1])) * scale,
@@ -37,8 +64,8 @@ fn read_key(sheet: u32, position: u32, chunk: u32) -> array<vec4<f32>, 4> {
 }
 
 fn read_value(sheet: u32, position: u32, quad: u32) -> vec4<f32> {
-    let scale = unpack_halves(scales[scale_at(sheet, position, quad / 8u)]).y;
-    return vec4<f32>(unpack4xI8(values[value_at(sheet, position, quad)])) * scale;
+    let scale = scales_of(sheet, position, quad / 8u).y;
+    return vec4<f32>(unpack4xI8(stored_value(sheet, position, quad))) * scale;
 }
 
 #if matrices

@@ -2,6 +2,7 @@
 // one output. A part is a matrix, or a gate and an up matrix. Each workgroup belongs to one part.
 //
 // With experts, a part's matrices are a stack of some of them, and the output has a row for each of a token's choices.
+// A matrix for each head is the same, with every head chosen in order.
 
 #include "common/weights.wgsl"
 #include "common/activations.wgsl"
@@ -14,20 +15,36 @@ const ROW_SPANS = (COLUMNS + 63u) / 64u;
 const NO_ROW = 0xffffffffu;
 
 #if experts
+#if experts.heads
+const HEADS = {{ experts.heads }}u;
+
+// Gives the head and the choice of a row of the input, which is [tile of TOKENS tokens][head][token].
+fn route_of(input_row: u32) -> vec2<u32> {
+    let head = input_row / TOKENS % HEADS;
+    let token = input_row / (TOKENS * HEADS) * TOKENS + input_row % TOKENS;
+    return vec2(head, select(NO_ROW, token * HEADS + head, token < this_step.tokens));
+}
+#else
 // These are the choices that `route` wrote, for mat-vec, or that `group` sorted, for matmul. In both, x is the expert.
 @group(0) @binding(4) var<storage, read> routes: array<vec2<u32>>;
+
+fn route_of(input_row: u32) -> vec2<u32> {
+    return routes[input_row];
+}
+#endif
+
 // This is the row of the stack at which this workgroup's expert starts.
 var<private> expert_row: u32;
 
 // Sets `expert_row`. It returns false if the route is padding, or another dispatch holds its expert.
 fn open_expert(route: u32) -> bool {
-    let index = routes[route].x - {{ experts.first }}u;
+    let index = route_of(route).x - {{ experts.first }}u;
     expert_row = index * {{ parts[0].rows }}u;
     return index < {{ experts.count }}u;
 }
 
 fn output_row(input_row: u32) -> u32 {
-    return routes[input_row].y;
+    return route_of(input_row).y;
 }
 #else
 const expert_row = 0u;
@@ -71,7 +88,7 @@ fn finish_{{ part.index }}(token: u32, row: u32, addend: f32, products: array<f3
     #elif epilogue.kind == "tanh_gelu"
     output[at] = gated_gelu(vec4(value_0), vec4(1.0)).x;
     #elif epilogue.kind == "softcap"
-    output[at] = softcap(value_0, {{ epilogue.by }});
+    output[at] = capped(vec4(value_0), {{ epilogue.by }}).x;
     #else
     output[at] = gated_{{ epilogue.by }}(vec4(value_0), vec4(value_1)).x;
     #endif

@@ -18,6 +18,13 @@ fn angles(four_pairs: u32) -> vec4<f32> {
     return vec4<f32>(bitcast<vec4<i32>>(turns)) * (6.283185307179586 / 4294967296.0);
 }
 
+// Rotates a quad whose pairs are neighbours.
+fn turn_neighbours(x: vec4<f32>, quad: u32) -> vec4<f32> {
+    let four = angles(quad / 2u);
+    let angle = select(four.xy, four.zw, quad % 2u == 1u);
+    return (x * cos(angle).xxyy + vec4(-x.y, x.x, -x.w, x.z) * sin(angle).xxyy) * {{ rope_magnitude }};
+}
+
 #for name, norm in [("query", query_norm), ("key", key_norm)]
 fn {{ name }}_quad(at: u32, quad: u32) -> vec4<f32> {
     return projected[at + quad]{% if norm %} * vector_quad({{ norm.gain_at }}u, quad){% endif %};
@@ -33,12 +40,9 @@ fn rotated_{{ name }}(at: u32, quad: u32) -> vec4<f32> {
     let pairs = quad % AXIS_QUADS;
     let angle = angles(pairs);
     let other = {{ name }}_quad(at, (quad + AXIS_QUADS) % ROTATED_QUADS);
-    let turned = x * cos(angle) + select(other, -other, quad == pairs) * sin(angle);
+    return (x * cos(angle) + select(other, -other, quad == pairs) * sin(angle)) * {{ rope_magnitude }};
     #else
-    let four = angles(quad / 2u);
-    let angle = select(four.xy, four.zw, quad % 2u == 1u);
-    let turned = x * cos(angle).xxyy + vec4(-x.y, x.x, -x.w, x.z) * sin(angle).xxyy;
+    return turn_neighbours(x, quad);
     #endif
-    return turned * {{ rope_magnitude }};
 }
 #endfor

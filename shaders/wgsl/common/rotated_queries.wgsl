@@ -4,6 +4,6 @@
 const STRIP_QUADS = {{ strip_quads }}u;
 
 fn query_quad_at(kv_head: u32, query: u32, quad: u32) -> u32 {
-    let strip = kv_head * (HEAD_QUADS / STRIP_QUADS) + quad / STRIP_QUADS;
+    let strip = kv_head * (KEY_QUADS / STRIP_QUADS) + quad / STRIP_QUADS;
     return (strip * (this_step.tokens * GROUP) + query) * STRIP_QUADS + quad % STRIP_QUADS;
 }

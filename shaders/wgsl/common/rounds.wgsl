@@ -4,7 +4,8 @@
 // A workgroup is LANES lanes wide and SLICES deep: each slice takes its own SPANS spans of the row in every round. The
 // round's input is staged in workgroup memory, times the norm's gain and with its sums, so that scales, biases and the
 // norm's divisor apply to whole sums. A stream is a matrix whose row a lane sums: a gated part has two, and others one.
-// Grid for one token: (row groups of all parts, the choices of experts if there are any).
+// Grid for one token: (row groups of all parts, the choices of experts if there are any), or by head (row groups, heads,
+// tokens).
 // Grid for several: (tiles of tokens, row groups), so that workgroups which read the same weights run together.
 
 #from "common/dequantize.wgsl" import locate_span, load_span, dequantize_span
@@ -175,7 +176,7 @@ fn part_{{ part.index }}(group: u32, local: u32) {
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) local: u32) {
     #if experts
-    choice = group.y;
+    choice = group.y{{ " + group.z * HEADS" if experts.heads }};
     // A browser takes a private variable to differ between lanes, and would then refuse the barriers.
     if !open_expert(group.y) {
         return;

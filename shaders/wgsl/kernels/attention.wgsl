@@ -7,6 +7,7 @@
 
 #include "common/kv_cache.wgsl"
 #include "common/appending.wgsl"
+#include "common/queries.wgsl"
 #include "common/attention_items.wgsl"
 #include "common/head_output.wgsl"
 
@@ -24,7 +25,7 @@ const FOLDS = THREADS / FOLD;
 const MASKED = -1e38;
 
 // The rotated and scaled queries are [query][quad]. Every lane reads the same one at once, as a broadcast.
-var<workgroup> query_quads: array<vec4<f32>, QUERIES * HEAD_QUADS>;
+var<workgroup> query_quads: array<vec4<f32>, QUERIES * KEY_QUADS>;
 // Lanes exchange scores, softmax weights and results through this, as [bundle][lane].
 var<workgroup> shared_tile: array<vec4<f32>, BUNDLES * THREADS>;
 var<workgroup> folded: array<vec4<f32>, BUNDLES * FOLDS>;
@@ -73,7 +74,7 @@ fn scores_at(sheet: u32, position: u32) -> Bundles {
         #for key, q in pairs(key_quads, elements(queries))
         {
             let k = key_{{ key.chunk }}[{{ key.quad }}];
-            let x = query_quads[{{ q }}u * HEAD_QUADS + chunk * CHUNK_QUADS + {{ key.index }}u];
+            let x = query_quads[{{ q }}u * KEY_QUADS + chunk * CHUNK_QUADS + {{ key.index }}u];
             scores[{{ q.vector }}][{{ q.component }}] = fma(k.w, x.w, fma(k.z, x.z, fma(k.y, x.y, fma(k.x, x.x, scores[{{ q.vector }}][{{ q.component }}]))));
         }
         #endfor
@@ -101,9 +102,9 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     }
     storageBarrier();
     #endif
-    for (var i = local; i < QUERIES * HEAD_QUADS; i += THREADS) {
-        let query = min(first_query + i / HEAD_QUADS, last_query);
-        query_quads[i] = rotated_query(query_at(item, head, query), i % HEAD_QUADS) * {{ scale }};
+    for (var i = local; i < QUERIES * KEY_QUADS; i += THREADS) {
+        let query = min(first_query + i / KEY_QUADS, last_query);
+        query_quads[i] = whole_query(item.row, query_head(head, query), i % KEY_QUADS) * {{ scale }};
     }
     #if query_norm
     // The divisor of a query's norm is applied to its scores, so the queries need no second pass.
@@ -141,6 +142,9 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
             scores = scores_at(sheet, position);
             #for b in bundles if query_norm
             scores[{{ b }}] *= norm_{{ b }};
+            #endfor
+            #for b in bundles if score_cap
+            scores[{{ b }}] = capped(scores[{{ b }}], {{ score_cap }});
             #endfor
         }
 

@@ -14,7 +14,7 @@ const SIDE_QUADS = SIDE / 4u;
 const ROW_SHARES = {{ row_shares }}u;
 const SHARE_QUERIES = {{ share_queries }}u;
 // Two quads of padding spread rows over the banks of workgroup memory, and keep them aligned to 16 bytes.
-const KEY_STRIDE = HEAD_QUADS + 2u;
+const KEY_STRIDE = KEY_QUADS + 2u;
 const SEGMENT_STRIDE = SEGMENTS + 2u;
 
 // This has a tile's keys as [position][quad], and then its values as [row of a dimension][segment].
@@ -100,7 +100,7 @@ if multiplies && (ROW_SHARES * TILE_HEIGHT <= POSITIONS || row_share * TILE_HEIG
     #for p, q in pairs(range(position_tiles), range(query_tiles))
     var scores_{{ p }}_{{ q }} = SumTile();
     #endfor
-    for (var quad = 0u; quad < HEAD_QUADS; quad += SIDE_QUADS) {
+    for (var quad = 0u; quad < KEY_QUADS; quad += SIDE_QUADS) {
         #for q in range(query_tiles)
         let right_{{ q }} = coopLoad<RightTile>(&queries[query_quad_at(bound.first_kv_head + head, first_query + share_query + {{ q }}u * SIDE, quad)], SIDE_QUADS);
         #endfor

@@ -1,5 +1,6 @@
 // Makes a matmul's input from a row of activations: the RMS norm, then the form that the matmul's tier reads.
-// Grid: (rows of the output): the tokens, or for experts what `group` made of their choices.
+// Grid: (rows of the output): the tokens, or for experts what `group` made of their choices. With a matrix for each
+// head it is (tokens, heads).
 
 #include "common/vectors.wgsl"
 
@@ -91,13 +92,17 @@ fn rounded_span(token: u32, span: u32, scale: f32) -> RoundedSpan {
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) local: u32) {
+    #if by_head
+    let token = group.x * {{ by_head.used }}u + group.y;
+    let row = (group.x / {{ by_head.tile }}u * {{ by_head.used }}u + group.y) * {{ by_head.tile }}u + group.x % {{ by_head.tile }}u;
+    #elif choices_per_input
     let row = group.x;
-    #if choices_per_input
     if groups[row].y == 0xffffffffu {
         return;
     }
     let token = groups[row].y / {{ choices_per_input }}u;
     #else
+    let row = group.x;
     let token = row;
     #endif
     let measures = {{ "measure(token, local)" if norm or operand == "f16" else "vec2(1.0)" }};

@@ -5,6 +5,7 @@
 #include "common/heads.wgsl"
 #include "common/head_input.wgsl"
 #include "common/rope.wgsl"
+#include "common/queries.wgsl"
 #include "common/rotated_queries.wgsl"
 #include "common/token_items.wgsl"
 #set step_binding = 4
@@ -16,15 +17,15 @@ const GROUP_HEADS = {{ group_heads }}u;
 
 var<workgroup> squares: array<f32, GROUP_HEADS * HEAD_QUADS>;
 
-@compute @workgroup_size(GROUP_HEADS * HEAD_QUADS)
+@compute @workgroup_size(GROUP_HEADS * KEY_QUADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) local: u32) {
     let item = work[group.y];
     rotation = item.rotation;
-    let head = group.x * GROUP_HEADS + local / HEAD_QUADS;
-    let quad = local % HEAD_QUADS;
-    let at = head_at(item.row, {{ query }}u, min(head, HEADS - 1u));
-    var x = rotated_query(at, quad);
+    let head = group.x * GROUP_HEADS + local / KEY_QUADS;
+    let quad = local % KEY_QUADS;
+    var x = whole_query(item.row, min(head, HEADS - 1u), quad);
     #if query_norm
+    let at = head_at(item.row, {{ query }}u, min(head, HEADS - 1u));
     squares[local] = dot(projected[at + quad], projected[at + quad]);
     workgroupBarrier();
     var square = 0.0;

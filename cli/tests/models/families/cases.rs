@@ -17,9 +17,14 @@ pub const ALL: &[&str] = &[
     "qwen3vl",
     "qwen3vlmoe",
     "qwen3next",
+    "qwen3next-first",
     "phi3-short",
     "phi3-long",
     "phi3-window",
+    "mistral3",
+    "mistral3-small",
+    "gemma2",
+    "gemma2-27b",
     "gemma3",
     "gemma3-1b",
     "gemma3-27b",
@@ -32,6 +37,11 @@ pub const ALL: &[&str] = &[
     "qwen35moe",
     "gpt-oss",
     "gpt-oss-2880",
+    "deepseek2-lite",
+    "deepseek2-v2",
+    "deepseek2-v3",
+    "deepseek2-671b",
+    "deepseek2-glm",
 ];
 
 const EPSILON: &str = "attention.layer_norm_rms_epsilon";
@@ -58,12 +68,18 @@ pub fn tiny(case: &str) -> TinyModel {
             let tiny = tiny.without(|name| name.starts_with("rope_factors")).with("attention.sliding_window", 13_u32);
             tiny.with("rope.scaling.attn_factor", 1_f32)
         }
+        "mistral3-small" => tiny.with("rope.scaling.type", "none").with("attention.temperature_scale", 0_f32),
+        "gemma2" | "gemma2-27b" => tiny.with("rope.freq_base", 10_000_f32),
         "gemma3-1b" => tiny.with("context_length", 32_768_u32).with("rope.scaling.factor", 1_f32),
         // Ollama's files leave these two to be assumed.
         "gemma3-27b" => tiny.with(EPSILON, 1e-6_f32).with("rope.freq_base", 1e6_f32).scaled("attn_q_norm", 0.25),
         "qwen35-grouped" => qwen35(tiny, &shape).with("ssm.v_head_reordered", false),
         "qwen35" | "qwen35moe" | "qwen3next" => qwen35(tiny, &shape),
+        "qwen3next-first" => with_one_input(qwen35(tiny, &shape)),
         "gpt-oss-2880" => with_experts_in(tiny, &shape, MXFP4),
+        // transformers has a fixed epsilon in the norms of what is latent.
+        "deepseek2-glm" => tiny.with(EPSILON, 1e-5_f32),
+        _ if shape.family == "deepseek2" => deepseek(stretched(tiny.with(EPSILON, 1e-6_f32), "yarn"), case),
         _ if shape.family == "gemma4" => tiny.with("rope.freq_base_swa", 2000_f32).scaled("output_norm", 10.0),
         _ => tiny,
     }
@@ -74,7 +90,7 @@ fn shape(case: &'static str) -> Shape {
     (shape.layers, shape.width, shape.hidden, shape.tied) = (2, 96, 160, true);
     (shape.heads, shape.kv_heads, shape.head_size, shape.rope_dimensions) = (6, 2, 32, 32);
     (shape.format, shape.richer_format, shape.window) = (F16, F16, 13);
-    if case.ends_with("moe") || ["mixtral", "gpt-oss", "qwen3next"].contains(&case) {
+    if case.ends_with("moe") || case.starts_with("qwen3next") || ["mixtral", "gpt-oss"].contains(&case) {
         (shape.experts, shape.used_experts, shape.expert_hidden) = (6, 2, 64);
         shape.tied = case == "gemma4-moe";
     }
@@ -85,6 +101,11 @@ fn shape(case: &'static str) -> Shape {
     };
     match shape.family {
         "qwen2" | "qwen2vl" | "phi3" => shape.width = shape.heads * shape.head_size,
+        "deepseek2" => {
+            (shape.head_size, shape.value_size, shape.latent, shape.query_rank) = (64, 96, 128, 64);
+            (shape.layers, shape.period, shape.tied) = (3, 2, false);
+            (shape.experts, shape.used_experts, shape.expert_hidden) = (16, 3, 32);
+        }
         "gemma3" => (shape.layers, shape.period) = (7, 6),
         "gemma4" | "gpt-oss" => (shape.layers, shape.period) = (4, 2),
         "qwen35" | "qwen35moe" | "qwen3next" => {
@@ -96,6 +117,15 @@ fn shape(case: &'static str) -> Shape {
     match case {
         "mixtral" => shape.hidden = shape.expert_hidden,
         "phi3-short" | "phi3-long" => shape.rope_dimensions = 24,
+        "gemma2-27b" => (shape.layers, shape.width, shape.hidden, shape.heads) = (46, 64, 32, 4),
+        "deepseek2-lite" => (shape.query_rank, shape.fuses_latent_maps) = (0, true),
+        "deepseek2-v3" => shape.expert_groups = 4,
+        "deepseek2-glm" => shape.expert_groups = 1,
+        // Ollama's files leave its groups to be told by its depth and its experts.
+        "deepseek2-671b" => {
+            (shape.layers, shape.period, shape.width, shape.hidden, shape.heads) = (61, 61, 32, 32, 2);
+            (shape.experts, shape.used_experts, shape.expert_groups, shape.fuses_latent_maps) = (256, 8, 8, true);
+        }
         "gemma3-1b" => shape.layers = 26,
         "gemma3-27b" => (shape.layers, shape.width, shape.hidden, shape.heads, shape.kv_heads) = (62, 64, 32, 32, 16),
         // A third layer has two experts so nearly tied that the cache's rounding decides between them.
@@ -121,10 +151,30 @@ fn phi3(tiny: TinyModel, original: u32) -> TinyModel {
     tiny.with("rope.scaling.original_context_length", original).with("rope.scaling.attn_factor", magnitude)
 }
 
+fn deepseek(tiny: TinyModel, case: &str) -> TinyModel {
+    let rate: f32 = if ["deepseek2-lite", "deepseek2-v2"].contains(&case) { 0.0707 } else { 0.1 };
+    let tiny = tiny.with("rope.scaling.yarn_log_multiplier", rate);
+    if case != "deepseek2-v2" {
+        return tiny;
+    }
+    tiny.with("expert_group_count", 4_u32).with("expert_group_used_count", 1_u32).with("expert_weights_scale", 4_f32)
+}
+
 fn qwen35(tiny: TinyModel, shape: &Shape) -> TinyModel {
     // The references use two other epsilons for the length of DeltaNet's queries and keys, which large taps hide.
     let tiny = tiny.scaled("ssm_conv1d", 16.0).with("rope.dimension_sections", vec![3, 3, 2, 0]);
     tiny.with("expert_shared_feed_forward_length", shape.hidden)
+}
+
+/// DeltaNet's input as one tensor. Its rows are random, so they are in the checkpoint's order as well as in any.
+fn with_one_input(mut tiny: TinyModel) -> TinyModel {
+    while let Some(at) = tiny.tensors.iter().position(|tensor| tensor.0.ends_with("attn_gate.weight")) {
+        let (gate, (name, dims, _, bytes)) = (tiny.tensors.remove(at), &mut tiny.tensors[at - 1]);
+        *name = name.replace("attn_qkv", "ssm_in");
+        dims[1] += gate.1[1];
+        bytes.extend(gate.3);
+    }
+    tiny
 }
 
 fn with_experts_in(mut tiny: TinyModel, shape: &Shape, format: Format) -> TinyModel {

@@ -17,6 +17,7 @@ MODEL_TYPES = {
     "qwen3moe": "qwen3_moe", "gemma3": "gemma3_text", "gemma4": "gemma4_text", "gpt-oss": "gpt_oss",
     "qwen35": "qwen3_5_text", "qwen35moe": "qwen3_5_moe_text", "qwen3next": "qwen3_next",
     "qwen2vl": "qwen2_5_vl_text", "qwen3vl": "qwen3_vl_text", "qwen3vlmoe": "qwen3_vl_moe_text",
+    "mistral3": "ministral3",
 }  # fmt: skip
 HYBRIDS = "qwen35", "qwen35moe", "qwen3next"
 # Those in a layer are relative to it. A name is looked up whole, and then without `.weight` or `.bias`.
@@ -41,6 +42,7 @@ QWEN35 = {
 }  # fmt: skip
 OWN_NAMES = {
     "phi3": {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
+    "gemma2": GEMMA,
     "gemma3": GEMMA,
     "gemma4": GEMMA | {
         "layer_output_scale.weight": "layer_scalar", "inp_gate": "per_layer_input_gate",
@@ -53,6 +55,11 @@ OWN_NAMES = {
     "qwen35": QWEN35,
     "qwen35moe": QWEN35,
     "qwen3next": QWEN35 | {"ssm_in": "linear_attn.in_proj_qkvz", "ssm_ba": "linear_attn.in_proj_ba"},
+    "deepseek2": {
+        "attn_q_a": "self_attn.q_a_proj", "attn_q_a_norm": "self_attn.q_a_layernorm", "attn_q_b": "self_attn.q_b_proj",
+        "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa", "attn_kv_a_norm": "self_attn.kv_a_layernorm",
+        "attn_kv_b": "self_attn.kv_b_proj", "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
+    } | {f"ffn_{part}_shexp": f"mlp.shared_experts.{part}_proj" for part in ("gate", "up", "down")},
     "gpt-oss": {
         "attn_sinks.weight": "self_attn.sinks", "ffn_gate_inp": "mlp.router",
         "ffn_gate_up_exps.bias": "mlp.experts.gate_up_proj_bias", "ffn_down_exps.bias": "mlp.experts.down_proj_bias",
@@ -79,6 +86,26 @@ def layer_types(layers: int, period: int, other: str) -> list[str]:
     return [other if (layer + 1) % period else "full_attention" for layer in range(layers)]
 
 
+def deepseek_config(keys: Config) -> Config:
+    """What DeepSeek-V2, DeepSeek-V3 and GLM-4.7-Flash have beside the usual settings."""
+    key, value = (keys.get(f"{name}_mla", keys[name]) for name in ("attention.key_length", "attention.value_length"))
+    rotated, groups = keys["rope.dimension_count"], keys.get("expert_group_count", 1)
+    is_sigmoid = keys.get("expert_gating_func") == 2
+    return {
+        "model_type": "deepseek_v2" if not is_sigmoid else "deepseek_v3" if groups > 1 else "glm4_moe_lite",
+        "num_key_value_heads": keys["attention.head_count"], "head_dim": rotated, "qk_rope_head_dim": rotated,
+        "qk_nope_head_dim": key - rotated, "v_head_dim": value, "kv_lora_rank": keys["attention.kv_lora_rank"],
+        "q_lora_rank": keys["attention.q_lora_rank"] or None,
+        "first_k_dense_replace": keys["leading_dense_block_count"],
+        "n_routed_experts": keys["expert_count"], "n_shared_experts": keys["expert_shared_count"],
+        "n_group": groups, "topk_group": keys.get("expert_group_used_count", 1),
+        "topk_method": "noaux_tc" if is_sigmoid else "group_limited_greedy" if groups > 1 else "greedy",
+        "scoring_func": "sigmoid" if is_sigmoid else "softmax",
+        "norm_topk_prob": keys.get("expert_weights_norm", False),
+        "routed_scaling_factor": keys.get("expert_weights_scale", 1.0),
+    }  # fmt: skip
+
+
 def config_of(file: File) -> Config:
     """In the spelling of the published checkpoints, which transformers and Ollama both read."""
     family, keys, tensors = file.family, file.keys, file.tensors
@@ -94,12 +121,15 @@ def config_of(file: File) -> Config:
         "rope_theta": base, "tie_word_embeddings": "output.weight" not in tensors,
         "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
     }  # fmt: skip
-    if kind := keys.get("rope.scaling.type"):
+    if (kind := keys.get("rope.scaling.type", "none")) != "none":
         config["rope_scaling"] = {"type": kind, "rope_type": kind, "factor": keys["rope.scaling.factor"]}
     if kind == "yarn":
         own = {"beta_fast": "rope.scaling.yarn_beta_fast", "attn_factor": "rope.scaling.yarn_attn_factor"}
         config["rope_scaling"] |= {name: keys[key] for name, key in own.items() if key in keys}
         config["rope_scaling"] |= {"original_max_position_embeddings": original}
+        if multiplier := keys.get("rope.scaling.yarn_log_multiplier"):
+            scale = round(multiplier * 10, 4) if family == "deepseek2" else multiplier
+            config["rope_scaling"] |= {"mscale": scale, "mscale_all_dim": scale}
     if count:
         config |= {"num_experts_per_tok": used}
     if count and family in ("llama", "gpt-oss"):
@@ -119,6 +149,17 @@ def config_of(file: File) -> Config:
         if "rope_factors_long.weight" in tensors:
             factors = {f"{kind}_factor": tensors[f"rope_factors_{kind}.weight"].tolist() for kind in ("short", "long")}
             config["rope_scaling"] = {"type": "longrope"} | factors
+    elif family == "mistral3" and kind == "none":
+        config |= {"model_type": "mistral", "sliding_window": None}
+    elif family == "mistral3":
+        own = {"rope_theta": config.pop("rope_theta"), "llama_4_scaling_beta": keys["attention.temperature_scale"]}
+        config["rope_parameters"] = config.pop("rope_scaling") | own | {"beta_fast": 32.0, "beta_slow": 1.0}
+    elif family == "deepseek2":
+        config |= deepseek_config(keys)
+    elif family == "gemma2":
+        # The 27B's configuration has 144, which is its width over its heads.
+        config |= {"query_pre_attn_scalar": width // heads if layers == 46 else head_size, "sliding_window": window}
+        config |= {name: keys[name] for name in ("attn_logit_softcapping", "final_logit_softcapping")}
     elif family == "gemma3":
         # The 27B's configuration has 168, which is its width over its heads.
         config |= {"query_pre_attn_scalar": width // heads if layers == 62 else head_size}
@@ -183,12 +224,12 @@ def in_groups(values: np.ndarray, file: File, axis: int = 0) -> np.ndarray:
 def unconverted(file: File, name: str, values: np.ndarray) -> np.ndarray:
     """Undoes what conversion did to the values of the tensor that has this `name` in its layer."""
     family, keys = file.family, file.keys
-    if family == "llama" and name in ("attn_q.weight", "attn_k.weight"):
+    if family in ("llama", "mistral3") and name in ("attn_q.weight", "attn_k.weight"):
         pairs = values.reshape(-1, keys["attention.key_length"] // 2, 2, values.shape[1])
         return pairs.swapaxes(1, 2).reshape(values.shape)
     if family == "gpt-oss" and name.endswith("_exps.weight"):
         return values.swapaxes(1, 2)
-    if family in ("gemma3", *HYBRIDS) and name.endswith("norm.weight") and name != "ssm_norm.weight":
+    if family in ("gemma2", "gemma3", *HYBRIDS) and name.endswith("norm.weight") and name != "ssm_norm.weight":
         return values - 1
     if family not in HYBRIDS:
         return values
@@ -216,6 +257,10 @@ def weights_of(file: File) -> Weights:
         parts = *np.split(mixed, np.array([1, 2]) * groups * file.keys["ssm.state_size"]), tensors.pop(name)
         fused = np.concatenate([part.reshape(groups, -1, mixed.shape[1]) for part in parts], 1)
         tensors[name.replace("attn_gate", "ssm_in")] = fused.reshape(-1, mixed.shape[1])
+    for name in [name for name in tensors if name.endswith("attn_k_b.weight")]:
+        # Each head has its map to keys, which conversion has transposed, and then its map to values.
+        fused = np.concatenate([tensors.pop(name).swapaxes(1, 2), tensors.pop(name.replace("k_b", "v_b"))], 1)
+        tensors[name.replace("k_b", "kv_b")] = fused.reshape(-1, fused.shape[2])
     names, weights = NAMES | OWN_NAMES.get(file.family, {}), {}
     for whole, values in tensors.items():
         name = re.sub(r"^blk\.\d+\.", "", whole)

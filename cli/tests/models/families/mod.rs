@@ -9,8 +9,9 @@ use serde_json::Value;
 
 use crate::support::{Saved, onecopy, succeeds};
 
-/// llama.cpp rounds gpt-oss's YaRN, and ignores the key that sets each of the others apart.
-const BEYOND_LLAMA_CPP: &[&str] = &["gpt-oss", "phi3-window", "qwen3-betas", "qwen35-grouped"];
+/// llama.cpp rounds gpt-oss's YaRN, ranks DeepSeek-V2's groups of experts as V3's, and ignores the key that sets each of
+/// the others apart.
+const BEYOND_LLAMA_CPP: &[&str] = &["gpt-oss", "deepseek2-v2", "phi3-window", "qwen3-betas", "qwen35-grouped"];
 
 fn recorded() -> Value {
     serde_json::from_str(include_str!("logits.json")).unwrap()

@@ -43,6 +43,9 @@ CASES: dict[str, tuple[str, list[str]]] = {
     "qwen3next": ("Qwen3NextForCausalLM", []),
     "phi3-long": ("Phi3ForCausalLM", []),
     "phi3-window": ("Phi3ForCausalLM", []),
+    "mistral3": ("Ministral3ForCausalLM", []),
+    "mistral3-small": ("Mistral3ForConditionalGeneration", ["vision_tower.ln_pre.weight"]),
+    "gemma2": ("Gemma2ForCausalLM", []),
     "gemma3": ("Gemma3ForCausalLM", []),
     "gemma3-1b": ("Gemma3ForCausalLM", []),
     "gemma3-27b": ("Gemma3ForConditionalGeneration", ["vision_tower.vision_model.post_layernorm.weight"]),
@@ -52,6 +55,8 @@ CASES: dict[str, tuple[str, list[str]]] = {
     "qwen35": ("Qwen3_5ForConditionalGeneration", QWEN35_EXTRAS),
     "qwen35moe": ("Qwen3_5MoeForConditionalGeneration", QWEN35_EXTRAS),
     "gpt-oss-2880": ("GptOssForCausalLM", []),
+    "deepseek2-671b": ("DeepseekV3ForCausalLM", []),
+    "deepseek2-glm": ("Glm4MoeLiteForCausalLM", []),
 }
 
 
@@ -69,7 +74,7 @@ def with_openais_blocks(file: File, weights: Weights) -> Weights:
 
 def with_experts_apart(weights: Weights, names: tuple[str, str, str]) -> Weights:
     """Experts as most are published: each has its own gate, up and down matrix, under these names."""
-    for start in [name.removesuffix("down_proj") for name in weights if name.endswith("down_proj")]:
+    for start in [name.removesuffix("down_proj") for name in weights if name.endswith(".experts.down_proj")]:
         gate, up = np.split(weights.pop(f"{start}gate_up_proj"), 2, axis=1)
         for name, stack in zip(names, [gate, up, weights.pop(f"{start}down_proj")], strict=True):
             weights |= {f"{start}{expert}.{name}.weight": values for expert, values in enumerate(stack)}
@@ -83,7 +88,7 @@ def write_checkpoint(file: File, architecture: str, extras: list[str], folder: P
     if config["model_type"] == "mixtral":
         weights = {name.replace("mlp.", "block_sparse_moe."): values for name, values in weights.items()}
         weights = with_experts_apart(weights, ("w1", "w3", "w2"))
-    if file.family == "qwen3next":
+    if file.family in ("qwen3next", "deepseek2"):
         weights = with_experts_apart(weights, ("gate_proj", "up_proj", "down_proj"))
     if file.family == "qwen3vlmoe":
         weights |= {name: values.swapaxes(1, 2) for name, values in weights.items() if ".experts." in name}
@@ -91,7 +96,7 @@ def write_checkpoint(file: File, architecture: str, extras: list[str], folder: P
         weights |= {name.removeprefix("model."): VISION for name in extras}
     elif extras:
         config = {"text_config": config, "vision_config": {}}
-        inside = "language_model.model." if file.family == "gemma3" else "model.language_model."
+        inside = "language_model.model." if file.family in ("gemma3", "mistral3") else "model.language_model."
         weights = {re.sub(r"^model\.", inside, name): values for name, values in weights.items()}
         weights |= dict.fromkeys(extras, VISION)
     (folder / "config.json").write_text(json.dumps(config | {"architectures": [architecture]}))

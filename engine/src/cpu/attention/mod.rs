@@ -3,6 +3,7 @@
 //! A query's softmax is taken over each page of the cache apart, and the pages' results are merged in order. Pages can
 //! therefore go to different threads, or not, without changing a bit of the result.
 
+mod latent;
 mod page;
 mod rope;
 mod softmax;
@@ -24,13 +25,13 @@ use super::simd::{Backend, Simd, dispatch};
 use super::strips::{Strip, for_each_strip};
 use crate::Result;
 use crate::program::{
-    Activation, Attention, Capacity, Keeping, MAX_HEAD_SIZE, Norm, PAGE, PageTable, Sight, Vector, scratch_pages,
+    Activation, Attention, Capacity, Keeping, MAX_HEAD_SIZE, MAX_KEY_SIZE, Norm, PAGE, PageTable, Sight, Vector,
+    scratch_pages,
 };
 
 /// The bytes in one page of its KV cache.
 pub fn page_bytes(attention: &Attention, capacity: Capacity) -> u64 {
-    let layout = SheetLayout { cache_type: capacity.cache_type, head_size: attention.head_size };
-    (attention.kv_heads * layout.bytes()) as u64
+    (attention.kv_heads * SheetLayout::of(attention, capacity.cache_type).bytes()) as u64
 }
 
 /// The bytes that [`LoadedAttention::run`] needs for a step's RoPE angles, and for one token's result from each page.
@@ -72,7 +73,9 @@ pub struct Tokens<'a> {
     /// `[tokens, heads, head_size]`, as is `gate`.
     pub query: &'a [f32],
     pub gate: Option<&'a [f32]>,
-    /// Their keys and their values, each `[tokens, kv_heads, head_size]`, unless the cache already has them.
+    /// If attention is latent, the rest of each query, as `[tokens, heads, rotated dimensions]`.
+    pub rotating: Option<&'a [f32]>,
+    /// Their keys and their values, each `[tokens, kv_heads, dimensions]`, unless the cache already has them.
     pub appended: Option<[&'a [f32]; 2]>,
 }
 
@@ -81,7 +84,7 @@ impl LoadedAttention {
         let norm = |norm: &Option<Norm>| norm.as_ref().map(|norm| LoadedNorm::load(norm, file)).transpose();
         Ok(Self {
             attention: attention.clone(),
-            layout: SheetLayout { cache_type: capacity.cache_type, head_size: attention.head_size },
+            layout: SheetLayout::of(attention, capacity.cache_type),
             keeping: attention.keeping(capacity),
             frequencies: [attention.rope.frequencies(file, false)?, attention.rope.frequencies(file, true)?],
             query_norm: norm(&attention.query_norm)?,
@@ -166,16 +169,20 @@ impl Step<'_> {
         [keys, values]: [&[f32]; 2],
         pool: &mut [u8],
     ) {
-        let LoadedAttention { attention: Attention { kv_heads, head_size, value_norm, .. }, layout, .. } = *self.op;
+        let (&Attention { kv_heads, head_size, value_norm, is_latent, .. }, layout) =
+            (&self.op.attention, self.op.layout);
         let page = &mut pool[self.tokens.table.page(number) as usize * kv_heads * layout.bytes()..];
         let sheets = page[..kv_heads * layout.bytes()].par_chunks_mut(layout.bytes()).enumerate();
         sheets.with_min_len(64usize.div_ceil(slots.len())).for_each(|(head, sheet)| {
             dispatch!(backend, |_simd| {
-                let (key, value) = (&mut [0.0; MAX_HEAD_SIZE][..head_size], &mut [0.0; MAX_HEAD_SIZE][..head_size]);
+                let key = &mut [0.0; MAX_KEY_SIZE][..self.op.attention.key_size()];
+                let value = &mut [0.0; MAX_HEAD_SIZE][..head_size];
                 for at in slots.clone() {
                     let token = number * PAGE + at - self.tokens.position;
                     let offset = (token * kv_heads + head) * head_size;
-                    self.prepare(key, &keys[offset..], self.op.key_norm.as_ref(), token);
+                    let rotating = is_latent.then(|| &keys[token * self.op.attention.rope.dimensions..]);
+                    let start = if is_latent { values } else { keys };
+                    self.prepare(key, &start[offset..], rotating, self.op.key_norm.as_ref(), token);
                     value.copy_from_slice(&values[offset..][..head_size]);
                     if let Some(epsilon) = value_norm {
                         let scale = inverse_rms(value, epsilon);
@@ -199,7 +206,8 @@ impl Step<'_> {
         window.map_or(0, |window| (end + self.tokens.lead).saturating_sub(window))..end + ahead
     }
 
-    /// One token has too few heads to occupy every thread, so its pages are shared out too.
+    /// One token has too few heads to occupy every thread, so its pages, and a large group's sets of rows, are shared
+    /// out too.
     fn attend_by_page(&self, backend: Backend, pool: &[u8], workspace: &mut [f32], output: &mut [f32]) {
         let Attention { heads, kv_heads, head_size, .. } = self.op.attention;
         let seen = self.seen(0);
@@ -212,19 +220,19 @@ impl Step<'_> {
             let (number, kv_head) = (first_page + index / kv_heads, index % kv_heads);
             let sheet = self.sheet(pool, number, kv_head);
             let spans: [_; ROWS] = std::array::from_fn(|_| within(&seen, number));
-            dispatch!(backend, |simd| {
-                let mut rows = Rows::new();
-                for first in (0..self.group).step_by(ROWS) {
-                    let count = ROWS.min(self.group - first);
+            let sets = sums.par_chunks_mut(ROWS * head_size).zip(softmaxes.par_chunks_mut(ROWS));
+            sets.enumerate().for_each(|(set, (sums, softmaxes))| {
+                dispatch!(backend, |simd| {
+                    let (mut rows, count) = (Rows::new(), softmaxes.len());
                     for row in 0..count {
-                        self.load_query(&mut rows.queries[row], 0, kv_head * self.group + first + row);
+                        self.load_query(&mut rows.queries[row], 0, kv_head * self.group + set * ROWS + row);
                     }
-                    rows.attend(simd, self.op.layout, sheet, &spans[..count]);
-                    softmaxes[first..][..count].copy_from_slice(&rows.softmaxes[..count]);
-                    for (sums, row) in sums[first * head_size..].chunks_exact_mut(head_size).zip(&rows.sums) {
+                    rows.attend(simd, self.op.layout, self.op.attention.score_cap, sheet, &spans[..count]);
+                    softmaxes.copy_from_slice(&rows.softmaxes[..count]);
+                    for (sums, row) in sums.chunks_exact_mut(head_size).zip(&rows.sums) {
                         sums.copy_from_slice(&row[..head_size]);
                     }
-                }
+                });
             });
         });
         let outputs = output.par_chunks_mut(head_size).enumerate();
@@ -277,7 +285,7 @@ impl Step<'_> {
         for number in pages_of(&(seen[0].start..seen[queries.len() - 1].end)) {
             let spans = seen.each_ref().map(|seen| within(seen, number));
             let sheet = self.sheet(pool, number, first_head / self.group);
-            rows.attend(simd, self.op.layout, sheet, &spans[..queries.len()]);
+            rows.attend(simd, self.op.layout, self.op.attention.score_cap, sheet, &spans[..queries.len()]);
             for (row, query) in queries.clone().enumerate().filter(|&(row, _)| !spans[row].is_empty()) {
                 merged[row].merge(self.output(strip, query), rows.softmaxes[row], &rows.sums[row]);
             }
@@ -295,21 +303,34 @@ impl Step<'_> {
 
     #[inline(always)]
     fn load_query(&self, into: &mut Row, token: usize, head: usize) {
-        let Attention { heads, head_size, scale, .. } = self.op.attention;
-        let (into, query) = (&mut into[..head_size], &self.tokens.query[(token * heads + head) * head_size..]);
-        self.prepare(into, query, self.op.query_norm.as_ref(), token);
-        multiply(into, scale);
+        let Attention { heads, head_size, scale, ref rope, .. } = self.op.attention;
+        let (into, index) = (&mut into[..self.op.attention.key_size()], token * heads + head);
+        let rotating = self.tokens.rotating.map(|all| &all[index * rope.dimensions..]);
+        self.prepare(into, &self.tokens.query[index * head_size..], rotating, self.op.query_norm.as_ref(), token);
+        let [time, ..] = self.tokens.sight.spot(self.tokens.position + self.tokens.lead + token).on_axes();
+        multiply(into, scale * rope.query_factor(time));
     }
 
-    /// Copies a query or a key, normed and rotated.
+    /// Copies a query or a key, normed and rotated. A latent one ends with the dimensions that are `rotating`.
     #[inline(always)]
-    fn prepare(&self, into: &mut [f32], head: &[f32], norm: Option<&LoadedNorm>, token: usize) {
-        let pairs = self.op.attention.rope.dimensions / 2;
-        into.copy_from_slice(&head[..into.len()]);
+    fn prepare(
+        &self,
+        into: &mut [f32],
+        head: &[f32],
+        rotating: Option<&[f32]>,
+        norm: Option<&LoadedNorm>,
+        token: usize,
+    ) {
+        let Attention { head_size, ref rope, .. } = self.op.attention;
+        let ((start, rest), pairs) = (into.split_at_mut(head_size), rope.dimensions / 2);
+        start.copy_from_slice(&head[..head_size]);
         if let Some(norm) = norm {
-            norm.apply(into);
+            norm.apply(start);
         }
-        rotate(&self.op.attention.rope, &self.rotations[token * pairs..][..pairs], into);
+        if let Some(rotating) = rotating {
+            rest.copy_from_slice(&rotating[..rest.len()]);
+        }
+        rotate(rope, &self.rotations[token * pairs..][..pairs], if rotating.is_some() { rest } else { start });
     }
 }
 

@@ -9,30 +9,38 @@
 //! | Values | 32 dimensions | A position | A dimension |
 //!
 //! A Q8_0 band has signed bytes for lines, and after them a half-float scale for every 32 dimensions of a position.
+//! `latent.rs` has the sheet of a cache that holds only keys.
 
 use std::ops::Range;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
+use super::latent::LatentLayout;
 use crate::cpu::simd::{Floats, LANES, PREFETCH, Simd, compiled_for};
-use crate::program::{CacheType, MAX_HEAD_SIZE, PAGE};
+use crate::program::{Attention, CacheType, MAX_KEY_SIZE, PAGE};
 
 /// The lanes in a band.
 pub const BAND: usize = 2 * LANES;
 
 /// One factor for each line of a band, or one result for each lane of several bands.
-pub type Row = [f32; MAX_HEAD_SIZE];
+pub type Row = [f32; MAX_KEY_SIZE];
 
 #[derive(Clone, Copy)]
 pub struct SheetLayout {
     pub cache_type: CacheType,
     pub head_size: usize,
+    latent: Option<LatentLayout>,
 }
 
 impl SheetLayout {
+    pub fn of(attention: &Attention, cache_type: CacheType) -> Self {
+        let latent = attention.is_latent.then(|| LatentLayout { cache_type, key_size: attention.key_size() });
+        Self { cache_type, head_size: attention.head_size, latent }
+    }
+
     pub fn bytes(self) -> usize {
-        2 * self.band_bytes(self.head_size) * (PAGE / BAND)
+        self.latent.map_or(2 * self.band_bytes(self.head_size) * (PAGE / BAND), LatentLayout::bytes)
     }
 
     fn band_bytes(self, lines: usize) -> usize {
@@ -56,6 +64,9 @@ impl SheetLayout {
 
     /// Stores a key and a value at `position` within `sheet`.
     pub fn write(self, sheet: &mut [u8], position: usize, key: &[f32], value: &[f32]) {
+        if let Some(latent) = self.latent {
+            return latent.write(sheet, position, key);
+        }
         let lane = position % BAND;
         for (index, (key, value)) in key.as_chunks().0.iter().zip(value.as_chunks().0).enumerate() {
             let [keys, values] = sheet
@@ -81,6 +92,9 @@ impl SheetLayout {
     /// Adds each query's products with the keys of band `index` to its `scores`.
     #[inline(always)]
     pub fn add_scores<S: Simd>(self, simd: S, sheet: &[u8], index: usize, queries: &[Row], scores: &mut [Row]) {
+        if let Some(latent) = self.latent {
+            return latent.score(simd, sheet, index * BAND..(index + 1) * BAND, queries, scores);
+        }
         let (band, lines, at) = (&sheet[self.key_band(index)], 0..self.head_size, index * BAND);
         match self.cache_type {
             CacheType::F16 => add_lines(simd, Halves(band.as_chunks().0), lines, queries, scores, at),
@@ -102,6 +116,10 @@ impl SheetLayout {
         sums: &mut [Row],
     ) {
         for index in 0..self.head_size / BAND {
+            if let Some(latent) = self.latent {
+                latent.add_band(simd, (sheet, index), positions.clone(), weights, sums);
+                continue;
+            }
             let (band, lines, at) = (&sheet[self.value_band(index)], positions.clone(), index * BAND);
             match self.cache_type {
                 CacheType::F16 => add_lines(simd, Halves(band.as_chunks().0), lines, weights, sums, at),
@@ -126,14 +144,14 @@ fn clamp(value: f32) -> f32 {
     if value.is_finite() { value.clamp(-LARGEST, LARGEST) } else { f32::NAN }
 }
 
-fn to_halves(values: &[f32; BAND]) -> [[u8; 2]; BAND] {
+pub fn to_halves(values: &[f32; BAND]) -> [[u8; 2]; BAND] {
     let mut halves = [f16::ZERO; BAND];
     halves.convert_from_f32_slice(&values.map(clamp));
     halves.map(f16::to_le_bytes)
 }
 
 /// Rounds `values` to signed bytes, and returns those and their half-float scale.
-fn to_bytes(values: &[f32; BAND]) -> ([u8; BAND], [u8; 2]) {
+pub fn to_bytes(values: &[f32; BAND]) -> ([u8; BAND], [u8; 2]) {
     let values = values.map(clamp);
     // Compared as integers, NaN is larger than any number, so it becomes the scale.
     let largest = f32::from_bits(values.iter().fold(0, |largest, value| value.abs().to_bits().max(largest)));
@@ -151,7 +169,7 @@ fn widen<S: Simd>(simd: S, halves: &[u8]) -> Row {
     floats
 }
 
-trait Band: Copy {
+pub trait Band: Copy {
     /// The first or the second 16 lanes of a line.
     fn load<S: Simd>(self, simd: S, line: usize, side: usize) -> Floats<S>;
 }
@@ -194,7 +212,7 @@ impl Band for ValueBytes<'_> {
 
 /// Adds `lines` of `band`, each times a row's factor for it, to that row's 32 `sums` from `at` on.
 #[inline(always)]
-fn add_lines<S: Simd>(simd: S, band: impl Band, lines: Range<usize>, factors: &[Row], sums: &mut [Row], at: usize) {
+pub fn add_lines<S: Simd>(simd: S, band: impl Band, lines: Range<usize>, factors: &[Row], sums: &mut [Row], at: usize) {
     compiled_for!(simd, {
         let mut row = 0;
         while row < factors.len() {
@@ -243,4 +261,15 @@ fn add_lines_to_rows<S: Simd, const R: usize>(
         }
     }
     R
+}
+
+/// Combines lanes as a tree, which is four steps deep rather than fifteen.
+#[inline(always)]
+pub fn reduce(mut lanes: [f32; LANES], combine: impl Fn(f32, f32) -> f32) -> f32 {
+    for half in [8, 4, 2, 1] {
+        for lane in 0..half {
+            lanes[lane] = combine(lanes[lane], lanes[half + lane]);
+        }
+    }
+    lanes[0]
 }

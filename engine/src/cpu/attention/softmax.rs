@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use super::page::{BAND, Row, SheetLayout};
+use super::page::{BAND, Row, SheetLayout, reduce};
+use crate::cpu::elementwise::capped;
 use crate::cpu::simd::{Floats, LANES, Simd};
 
 /// The queries that go over a page together.
@@ -28,7 +29,14 @@ impl Rows {
 
     /// Each query attends over its span of the page's positions. Neither end of a span is before the last one's.
     #[inline(always)]
-    pub fn attend<S: Simd>(&mut self, simd: S, layout: SheetLayout, sheet: &[u8], spans: &[Range<usize>]) {
+    pub fn attend<S: Simd>(
+        &mut self,
+        simd: S,
+        layout: SheetLayout,
+        cap: Option<f32>,
+        sheet: &[u8],
+        spans: &[Range<usize>],
+    ) {
         let count = spans.len();
         let (weights, sums) = (&mut self.weights[..count], &mut self.sums[..count]);
         let (first, last) = (&spans[0], &spans[count - 1]);
@@ -43,6 +51,11 @@ impl Rows {
         for (row, span) in spans.iter().enumerate() {
             // The other lanes of the first and last vectors scored keys that this query does not see, or stale ones.
             let whole = span.start / LANES * LANES..span.end.next_multiple_of(LANES);
+            if let Some(cap) = cap {
+                for scores in weights[row][whole.clone()].chunks_exact_mut(LANES) {
+                    capped(simd, Floats::load(simd, scores), cap).store(scores);
+                }
+            }
             weights[row][whole.start..span.start].fill(f32::NEG_INFINITY);
             weights[row][span.end..whole.end].fill(f32::NEG_INFINITY);
             self.softmaxes[row] = Softmax::weigh(simd, &mut weights[row][whole]);
@@ -108,15 +121,4 @@ impl Softmax {
             *sum /= self.total;
         }
     }
-}
-
-/// Combines lanes as a tree, which is four steps deep rather than fifteen.
-#[inline(always)]
-fn reduce(mut lanes: [f32; LANES], combine: impl Fn(f32, f32) -> f32) -> f32 {
-    for half in [8, 4, 2, 1] {
-        for lane in 0..half {
-            lanes[lane] = combine(lanes[lane], lanes[half + lane]);
-        }
-    }
-    lanes[0]
 }

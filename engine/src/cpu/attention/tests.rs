@@ -14,6 +14,7 @@ struct Case {
     query: Vec<f32>,
     key: Vec<f32>,
     value: Vec<f32>,
+    rotating: Option<Vec<f32>>,
     gate: Option<Vec<f32>>,
 }
 
@@ -34,8 +35,8 @@ impl Session<'_> {
         let own = |all: &[f32]| {
             all[positions.start * all.len() / case.tokens..positions.end * all.len() / case.tokens].to_vec()
         };
-        let ([query, key, value], gate) =
-            ([&case.query, &case.key, &case.value].map(|all| own(all)), case.gate.as_deref().map(own));
+        let [query, key, value] = [&case.query, &case.key, &case.value].map(|all| own(all));
+        let [rotating, gate] = [&case.rotating, &case.gate].map(|all| all.as_deref().map(own));
         let appended = appends.then_some([&key[..], &value[..]]);
         let first = attention.keeping.needed(positions.start).start;
         let pages = (first..positions.end.div_ceil(PAGE)).map(|key| order[key % order.len()]).collect();
@@ -47,6 +48,7 @@ impl Session<'_> {
             sight: &Default::default(),
             table,
             query: &query,
+            rotating: rotating.as_deref(),
             gate: gate.as_deref(),
             appended,
         };
@@ -57,22 +59,11 @@ impl Session<'_> {
 impl Case {
     fn new([heads, kv_heads, head_size]: [usize; 3], layout: RopeLayout, dimensions: usize, tokens: usize) -> Self {
         let mut fixture = Fixture::new();
-        let attention = Attention {
-            heads,
-            kv_heads,
-            head_size,
-            // Sharp enough that a few positions take most of the weight, so that a misplaced one shows.
-            scale: 8.0 / (head_size as f32).sqrt(),
-            query_norm: None,
-            key_norm: None,
-            value_norm: None,
-            rope: Rope::plain(layout, dimensions, BASE as f32),
-            window: None,
-            is_bidirectional: false,
-            sinks: None,
-        };
+        let plain = Attention::plain(heads, kv_heads, head_size, Rope::plain(layout, dimensions, BASE as f32));
+        // Sharp enough that a few positions take most of the weight, so that a misplaced one shows.
+        let attention = Attention { scale: 8.0 * plain.scale, ..plain };
         let [query, key, value] = [heads, kv_heads, kv_heads].map(|heads| fixture.floats(tokens * heads * head_size));
-        Self { fixture, attention, tokens, query, key, value, gate: None }
+        Self { fixture, attention, tokens, query, key, value, rotating: None, gate: None }
     }
 
     fn with_window(mut self, window: usize) -> Self {
@@ -80,12 +71,24 @@ impl Case {
         self
     }
 
-    /// Norms, a magnitude, sinks and a gate.
+    fn latent(mut self) -> Self {
+        let Self { fixture, attention, tokens, .. } = &mut self;
+        (attention.is_latent, attention.key_norm) = (true, Some(fixture.norm(attention.head_size)));
+        // The norm makes keys and values larger, and so their rounding.
+        attention.scale /= 2.0;
+        let [key, rotating] =
+            [1, attention.heads].map(|heads| fixture.floats(*tokens * heads * attention.rope.dimensions));
+        (self.key, self.rotating) = (key, Some(rotating));
+        self
+    }
+
+    /// Norms, a magnitude, growing queries, a cap, sinks and a gate.
     fn with_extras(mut self) -> Self {
         let Self { fixture, attention, .. } = &mut self;
         attention.query_norm = Some(fixture.norm(attention.head_size));
         attention.key_norm = Some(fixture.norm(attention.head_size));
         (attention.value_norm, attention.rope.magnitude) = (Some(0.3), 0.8);
+        (attention.score_cap, attention.rope.query_growth) = (Some(3.0), Some((9, 0.2)));
         attention.sinks = Some(fixture.vector(attention.heads, [0.0, 6.0]));
         self.gate = Some(self.fixture.floats(self.query.len()));
         self
@@ -111,8 +114,8 @@ impl Case {
     }
 
     /// Each head of `values`, normed, and rotated by its token's position.
-    fn prepared(&self, values: &[f32], norm: &Option<Norm>) -> Vec<Vec<f64>> {
-        let Attention { head_size, ref rope, .. } = self.attention;
+    fn prepared(&self, values: &[f32], head_size: usize, norm: &Option<Norm>) -> Vec<Vec<f64>> {
+        let rope = &self.attention.rope;
         let (heads, pairs) = (values.len() / self.tokens / head_size, rope.dimensions / 2);
         let norm = norm.as_ref().map(|norm| (self.fixture.values(&norm.gain), norm.epsilon));
         let prepare = |(index, head): (usize, &[f64])| {
@@ -133,19 +136,33 @@ impl Case {
 
     fn exact(&self) -> Vec<f64> {
         let Attention { heads, kv_heads, head_size, scale, window, value_norm, .. } = self.attention;
-        let keys = self.prepared(&self.key, &self.attention.key_norm);
-        let normed = |head: &[f64]| {
-            value_norm.map_or(head.to_vec(), |epsilon| exact::rms_norm(head, &[1.0; MAX_HEAD_SIZE], epsilon))
-        };
+        let Attention { ref rope, ref query_norm, ref key_norm, score_cap, is_latent, .. } = self.attention;
+        let latent_norm =
+            key_norm.as_ref().filter(|_| is_latent).map(|norm| (self.fixture.values(&norm.gain), norm.epsilon));
+        let norm = latent_norm.or(value_norm.map(|epsilon| (vec![1.0; head_size], epsilon)));
+        let normed =
+            |head: &[f64]| norm.as_ref().map_or(head.to_vec(), |(gain, epsilon)| exact::rms_norm(head, gain, *epsilon));
         let values: Vec<_> = widened(&self.value).chunks(head_size).map(normed).collect();
+        let joined = |starts: &[f64], ends: &[f32]| {
+            let both = starts.chunks(head_size).zip(self.prepared(ends, rope.dimensions, &None));
+            Vec::from_iter(both.map(|(start, end)| [start, &end].concat()))
+        };
+        let [queries, keys] = match &self.rotating {
+            Some(rotating) => [joined(&widened(&self.query), rotating), joined(&values.concat(), &self.key)],
+            None => [self.prepared(&self.query, head_size, query_norm), self.prepared(&self.key, head_size, key_norm)],
+        };
         let sinks = self.attention.sinks.as_ref().map(|sinks| self.fixture.values(sinks));
         let mut output = Vec::new();
-        for (index, query) in self.prepared(&self.query, &self.attention.query_norm).iter().enumerate() {
+        for (index, query) in queries.iter().enumerate() {
             let (token, head) = (index / heads, index % heads);
             let end = if self.attention.is_bidirectional { self.tokens } else { token + 1 };
             let seen = (0..end).filter(|position| position.abs_diff(token) < window.unwrap_or(usize::MAX));
             let seen = seen.map(|position| position * kv_heads + head / (heads / kv_heads));
-            let weights: Vec<_> = seen.map(|at| (at, (dot(query, &keys[at]) * f64::from(scale)).exp())).collect();
+            let growth =
+                rope.query_growth.map_or(0.0, |(period, rate)| f64::from(rate) * ((token / period + 1) as f64).ln());
+            let capped = |score: f64| score_cap.map(f64::from).map_or(score, |cap| cap * (score / cap).tanh());
+            let score = |at: usize| capped(dot(query, &keys[at]) * f64::from(scale) * (1.0 + growth));
+            let weights: Vec<_> = seen.map(|at| (at, score(at).exp())).collect();
             let sink = sinks.as_ref().map_or(0.0, |sinks| sinks[head].exp());
             let total = weights.iter().map(|(_, weight)| weight).sum::<f64>() + sink;
             output.extend((0..head_size).map(|dimension| {
@@ -181,6 +198,16 @@ fn matches_f64_arithmetic_however_it_is_batched() {
     Case::new([8, 2, 128], RopeLayout::Adjacent, 2, 35).check();
     Case::new([22, 2, 32], RopeLayout::Adjacent, 24, 34).with_extras().check();
     Case::new([2, 1, MAX_HEAD_SIZE], RopeLayout::HalfSplit, 128, 33).with_extras().check();
+}
+
+#[test]
+fn latent_attention_matches_f64_arithmetic_from_a_cache_of_keys_alone() {
+    for (heads, head_size, rotated, tokens) in [(3, 64, 32, PAGE + 9), (21, MAX_HEAD_SIZE, 64, 35)] {
+        let case = Case::new([heads, 1, head_size], RopeLayout::Adjacent, rotated, tokens).latent();
+        case.check();
+        let bytes = page_bytes(&case.attention, Capacity::whole(tokens, 1, CacheType::F16));
+        assert_eq!(bytes as usize, PAGE * (head_size + rotated) * 2);
+    }
 }
 
 /// All the tokens in one step keep every page, and smaller steps use theirs again. With 11, a window of 246 is the

@@ -45,6 +45,7 @@ impl LoadedAttention {
                 sight: &sequence.sight,
                 table,
                 query: &query[of(heads)],
+                rotating: None,
                 gate: None,
                 appended,
             };

@@ -12,13 +12,13 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use self::routing::Routes;
+use self::routing::{Routes, choose};
 use super::elementwise::{PARALLEL_GRAIN, gate_in_place};
 use super::linear::LoadedLinear;
 use super::matmul::{InputChunk, matmul_rows, quantize, quantized_bytes, takes_quantized_input};
 use super::simd::{Backend, LANES, dispatch};
 use crate::Result;
-use crate::program::{Activation, Experts, WeightReader};
+use crate::program::{Activation, Experts, Router, WeightReader};
 
 pub struct LoadedExperts {
     sizes: Sizes,
@@ -26,6 +26,8 @@ pub struct LoadedExperts {
     pub up: LoadedLinear,
     pub down: LoadedLinear,
     activation: Activation,
+    router: Router,
+    pub choice_bias: Option<Vec<f32>>,
     pub scales: Option<Vec<f32>>,
 }
 
@@ -65,6 +67,8 @@ impl LoadedExperts {
             up: LoadedLinear::load(&experts.up, reader)?,
             down: LoadedLinear::load(&experts.down, reader)?,
             activation: experts.activation,
+            router: experts.router,
+            choice_bias: experts.choice_bias.as_ref().map(|bias| bias.read(reader.file)).transpose()?,
             scales: experts.scales.as_ref().map(|scales| scales.read(reader.file)).transpose()?,
         })
     }
@@ -74,7 +78,8 @@ impl LoadedExperts {
         let Sizes { count, used, width, .. } = self.sizes;
         let words = Routes::words((input.len() / width) as u64, count, used) as usize;
         let (routes, wave) = workspace.split_at_mut(words.next_multiple_of(LANES));
-        let routes = Routes::new(scores, count, used, bytemuck::cast_slice_mut(routes));
+        let choose = |scores: &_, choices: &mut _| choose(self.router, self.choice_bias.as_deref(), scores, choices);
+        let routes = Routes::new(scores, count, used, choose, bytemuck::cast_slice_mut(routes));
         let step = Step { experts: self, backend, input, routes };
 
         let (room, mut first) = (wave.len() / self.sizes.row_len(), 0);

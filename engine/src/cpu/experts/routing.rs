@@ -4,6 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use rayon::prelude::*;
 
 use crate::cpu::elementwise::PARALLEL_GRAIN;
+use crate::program::{MAX_EXPERTS, Router};
 
 /// One of the experts that a token uses.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -30,8 +31,14 @@ impl<'a> Routes<'a> {
         tokens.saturating_mul((used * (CHOICE_WORDS + 1)) as u64).saturating_add(count as u64 + 1)
     }
 
-    /// Routes each token to its `used` best experts. `scores` is `[tokens, count]`.
-    pub fn new(scores: &[f32], count: usize, used: usize, memory: &'a mut [u32]) -> Self {
+    /// Routes each token to the `used` experts that it is to `choose`. `scores` is `[tokens, count]`.
+    pub fn new(
+        scores: &[f32],
+        count: usize,
+        used: usize,
+        choose: impl Fn(&[f32], &mut [ExpertChoice]) + Sync,
+        memory: &'a mut [u32],
+    ) -> Self {
         let pairs = scores.len() / count * used;
         let (choices, memory) = memory.split_at_mut(pairs * CHOICE_WORDS);
         let (tokens, memory) = memory.split_at_mut(pairs);
@@ -68,25 +75,62 @@ impl<'a> Routes<'a> {
 
 const CHOICE_WORDS: usize = size_of::<ExpertChoice>() / size_of::<u32>();
 
-/// Fills `choices` with the highest of one token's `scores`, and their softmax.
-fn choose(scores: &[f32], choices: &mut [ExpertChoice]) {
-    // The best so far, the highest first. A weight is a score until the softmax.
+/// Fills `choices` with the experts that `router` takes for one token's `scores`, and with their weights.
+pub fn choose(router: Router, bias: Option<&[f32]>, scores: &[f32], choices: &mut [ExpertChoice]) {
+    let sigmoid = |score: f32| 1.0 / (1.0 + (-score).exp());
+    if router.is_sigmoid || router.groups > 1 {
+        // A softmax keeps the order of the scores, so they stand for its weights.
+        let merits = &mut [0.0; MAX_EXPERTS][..scores.len()];
+        for (expert, (merit, &score)) in merits.iter_mut().zip(scores).enumerate() {
+            *merit = if router.is_sigmoid { sigmoid(score) + bias.map_or(0.0, |bias| bias[expert]) } else { score };
+        }
+        leave_out_groups(router, merits);
+        take_best(merits, choices);
+    } else {
+        take_best(scores, choices);
+    }
+    // A number that is not finite spoils the token, even if its expert is passed over.
+    let is_finite = scores.iter().chain(bias.into_iter().flatten()).all(|number| number.is_finite());
+    let (highest, factor) = (scores[choices[0].expert as usize], if is_finite { router.factor } else { f32::NAN });
+    let weigh = |score: f32| if router.is_sigmoid { sigmoid(score) } else { (score - highest).exp() };
+    choices.iter_mut().for_each(|choice| choice.weight = weigh(scores[choice.expert as usize]));
+    let total = match router {
+        Router { normalizes: true, .. } => choices.iter().map(|choice| choice.weight).sum::<f32>() + 1e-20,
+        Router { is_sigmoid: true, .. } => 1.0,
+        _ => scores.iter().map(|&score| weigh(score)).sum(),
+    };
+    choices.iter_mut().for_each(|choice| choice.weight = choice.weight / total * factor);
+    choices.sort_unstable_by_key(|choice| choice.expert);
+}
+
+/// Gives the least merit to every expert outside the best groups.
+fn leave_out_groups(Router { is_sigmoid, groups, used_groups, .. }: Router, merits: &mut [f32]) {
+    let (size, of_groups) = (merits.len() / groups, &mut [0.0; MAX_EXPERTS / 2][..groups]);
+    for (of_group, merits) in of_groups.iter_mut().zip(merits.chunks(size)) {
+        let best = &mut [ExpertChoice::zeroed(); 2][..1 + usize::from(is_sigmoid)];
+        take_best(merits, best);
+        *of_group = best.iter().map(|choice| choice.weight).sum();
+    }
+    for (group, merits) in merits.chunks_mut(size).enumerate() {
+        let is_ahead = |&other: &usize| (of_groups[other], group) > (of_groups[group], other);
+        if (0..groups).filter(is_ahead).count() >= used_groups {
+            merits.fill(f32::NEG_INFINITY);
+        }
+    }
+}
+
+/// Fills `choices` with the highest of `merits`, the highest first. Each has its merit for a weight.
+fn take_best(merits: &[f32], choices: &mut [ExpertChoice]) {
     let (mut held, used) = (0, choices.len());
-    for (expert, &score) in (0..).zip(scores) {
-        if held < used || score > choices[used - 1].weight {
+    for (expert, &merit) in (0..).zip(merits) {
+        if held < used || merit > choices[used - 1].weight {
             held = used.min(held + 1);
             let mut at = held - 1;
-            while at > 0 && score > choices[at - 1].weight {
+            while at > 0 && merit > choices[at - 1].weight {
                 choices[at] = choices[at - 1];
                 at -= 1;
             }
-            choices[at] = ExpertChoice { expert, rank: 0, weight: score };
+            choices[at] = ExpertChoice { expert, rank: 0, weight: merit };
         }
     }
-    // A score that is not finite spoils the token, even if its expert is passed over.
-    let highest = if scores.iter().all(|score| score.is_finite()) { choices[0].weight } else { f32::NAN };
-    choices.iter_mut().for_each(|choice| choice.weight = (choice.weight - highest).exp());
-    let total: f32 = choices.iter().map(|choice| choice.weight).sum();
-    choices.iter_mut().for_each(|choice| choice.weight /= total);
-    choices.sort_unstable_by_key(|choice| choice.expert);
 }

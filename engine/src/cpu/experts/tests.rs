@@ -22,7 +22,8 @@ impl Case {
         let [gate, up] = fixture.linear(first, [2 * count * hidden, width], extras).split([hidden; 2]);
         let down = fixture.linear(last, [count * width, hidden], extras);
         let scales = extras.then(|| fixture.vector(count, [0.5, 2.0]));
-        let experts = Experts { count, used, gate, up, down, activation, scales };
+        let experts =
+            Experts { count, used, router: Router::PLAIN, choice_bias: None, gate, up, down, activation, scales };
         let loaded = LoadedExperts::load(&experts, &fixture.reader()).unwrap();
         let input = fixture.floats(TOKENS * width);
         // Few enough different scores that many tie, and so large that their exponentials overflow.
@@ -43,7 +44,7 @@ impl Case {
     }
 
     fn exact(&self) -> Vec<f64> {
-        let Experts { count, used, ref gate, ref up, ref down, activation, ref scales } = self.experts;
+        let Experts { count, used, ref gate, ref up, ref down, activation, ref scales, .. } = self.experts;
         let [gate, up, down] = [gate, up, down].map(|linear| {
             let (weights, each) = (self.fixture.weights(&linear.matrix), linear.matrix.rows / count);
             let bias = linear.bias.as_ref().map_or(vec![0.0; linear.matrix.rows], |bias| self.fixture.values(bias));
@@ -108,6 +109,28 @@ fn a_score_that_is_not_finite_spoils_its_token_only() {
         case.scores[3 * 6 + expert] = bad;
         for (token, output) in case.run(Backend::fastest(), TOKENS).chunks(32).enumerate() {
             assert!(output.iter().all(|value| value.is_finite() == (token != 3)), "{expert} {bad} {token}");
+        }
+    }
+}
+
+/// The weights are worked out by hand. In the three groups the best expert is 5, and the best two together are 2 and 3.
+#[test]
+fn each_router_chooses_among_its_best_groups() {
+    let scores = [1.0_f32, 0.25, 3.0, 3.0, 1.0 / 9.0, 4.0].map(f32::ln);
+    let softmax = Router { normalizes: false, factor: 409.0, groups: 3, ..Router::PLAIN };
+    let sigmoid = Router { is_sigmoid: true, factor: 3.0, ..softmax };
+    let bias = [0.5, 0.5, 0.0, 0.0, 0.0, 0.0];
+    for (router, bias, expected) in [
+        (Router { groups: 1, ..softmax }, None, [(2, 108.0), (5, 144.0)]),
+        (softmax, None, [(4, 4.0), (5, 144.0)]),
+        (sigmoid, None, [(2, 2.25), (3, 2.25)]),
+        (Router { normalizes: true, ..sigmoid }, Some(&bias[..]), [(0, 15.0 / 7.0), (1, 6.0 / 7.0)]),
+        (Router { used_groups: 2, ..sigmoid }, Some(&bias), [(0, 1.5), (2, 2.25)]),
+    ] {
+        let mut choices = [bytemuck::Zeroable::zeroed(); 2];
+        choose(router, bias, &scores, &mut choices);
+        for (choice, (expert, weight)) in choices.iter().zip(expected) {
+            assert!(choice.expert == expert && (choice.weight / weight - 1.0).abs() < 1e-5, "{router:?}");
         }
     }
 }

@@ -3,13 +3,15 @@
 //! The inputs are noise, of which any part can be made again. So the host holds one step's rows and one head's cache,
 //! however many heads a file claims.
 
+use std::ops::Range;
+
 use onecopy_loader::gguf::Gguf;
 use onecopy_shaders::Kernel;
 
 use super::KernelCheck;
 use super::trial::{ExactNorm, Trial, dot, noise_from, read, row_error, sigmoid, widen};
 use crate::Result;
-use crate::gpu::lower::fused::{Attend, KeySource};
+use crate::gpu::lower::fused::{Attend, KeySource, Place};
 use crate::program::{
     Arithmetic, Attention, Axes, Batch, CacheType, Grid, Keeping, Mutual, Norm, PAGE, RopeLayout, Sequence, Sight, View,
 };
@@ -47,12 +49,14 @@ pub(super) fn check(trial: &mut Trial<'_>, op: &Attend, owner: &Attend, keeping:
     }
     for batch in &all {
         let positions = || batch.sequences.iter().flat_map(Sequence::positions);
-        let rows = |op: &Attend| Vec::from_iter(positions().flat_map(|position| input_row(op, position)));
+        let rows = |op, buffer| Vec::from_iter(positions().flat_map(|position| input_row(op, buffer, position)));
         if !trial.prelude.is_empty() {
-            trial.run_first(trial.prelude, batch, owner.query.slot, &rows(owner))?;
+            trial.run_first(trial.prelude, batch, owner.query.slot, &rows(owner, owner.query))?;
         }
-        let (output, trespass) =
-            trial.transform(batch, (op.query.slot, &rows(op)), (op.output, batch.rows() * width))?;
+        let buffers = [op.query].into_iter().chain(op.latent.iter().flat_map(|latent| [latent.keys, latent.rotating]));
+        let inputs = Vec::from_iter(buffers.map(|buffer| (buffer.slot, rows(op, buffer))));
+        let inputs = Vec::from_iter(inputs.iter().map(|(slot, rows)| (*slot, &rows[..])));
+        let (output, trespass) = trial.transform(batch, &inputs, (op.output, batch.rows() * width))?;
         for (sequence, rows) in batch.with_rows() {
             let (rows, positions): (Vec<_>, Vec<_>) = rows.zip(sequence.positions()).rev().step_by(13).unzip();
             for (row, exact) in rows.into_iter().zip(exact.outputs(&positions, sequence.sight.is_mutual(false))) {
@@ -74,13 +78,21 @@ fn sight(op: &Attend, mutual: Mutual) -> Sight {
     Sight { lag: 0, view: Some(View { start: 0, grid, is_spatial, mutual, features: None }) }
 }
 
-fn input_row(op: &Attend, position: usize) -> Vec<f32> {
-    let mut row = noise_from(SEED, position * op.query.width, op.query.width);
-    if let KeySource::Columns { key, .. } = op.keys {
-        let keys = &mut row[key..][..op.attention.kv_heads * op.attention.head_size];
-        keys.iter_mut().for_each(|value| *value *= loudness(position));
+fn input_row(op: &Attend, buffer: Place, position: usize) -> Vec<f32> {
+    input_columns(op, buffer, position, 0..buffer.width)
+}
+
+/// These `columns` of a position's row in one of the op's buffers.
+fn input_columns(op: &Attend, buffer: Place, position: usize, columns: Range<usize>) -> Vec<f32> {
+    let seed = SEED + u64::from(buffer.slot != op.query.slot);
+    let mut values = noise_from(seed, position * buffer.width + columns.start, columns.len());
+    if let (KeySource::Columns { key, .. }, true) = (op.keys, buffer.slot == op.key_buffer().slot) {
+        let Attention { kv_heads, head_size, is_latent, ref rope, .. } = op.attention;
+        let keys = key..key + if is_latent { rope.dimensions } else { kv_heads * head_size };
+        let loud = columns.zip(&mut values).filter(|(column, _)| keys.contains(column));
+        loud.for_each(|(_, value)| *value *= loudness(position));
     }
-    row
+    values
 }
 
 /// Steps of one text of `depth` tokens, whose pages are in reverse order. In the first three, the page that it has
@@ -123,7 +135,9 @@ fn texts(longest: usize) -> Vec<Batch> {
 /// The queries, keys, values or gates in an op's input.
 struct Heads<'a> {
     op: &'a Attend,
-    column: usize,
+    /// Where each head's first `head_size` dimensions are, and where the rest are if it is latent.
+    place: Place,
+    rotating: Option<Place>,
     count: usize,
     norm: Option<ExactNorm>,
     /// RoPE's sine and cosine, `[position][pair]`. Empty for heads that do not rotate.
@@ -131,8 +145,8 @@ struct Heads<'a> {
 }
 
 impl<'a> Heads<'a> {
-    fn plain(op: &'a Attend, column: usize, count: usize) -> Self {
-        Self { op, column, count, norm: None, turns: Vec::new() }
+    fn plain(op: &'a Attend, place: Place, count: usize) -> Self {
+        Self { op, place, rotating: None, count, norm: None, turns: Vec::new() }
     }
 
     fn rotated(self, file: &Gguf, depth: usize, norm: &Option<Norm>) -> Result<Self> {
@@ -149,17 +163,23 @@ impl<'a> Heads<'a> {
 
     fn get(&self, position: usize, index: usize) -> Vec<f64> {
         let Attention { head_size, ref rope, .. } = self.op.attention;
-        let first = position * self.op.query.width + self.column + index * head_size;
-        let mut head = widen(&noise_from(SEED, first, head_size));
-        if matches!(self.op.keys, KeySource::Columns { key, .. } if key == self.column) {
-            head.iter_mut().for_each(|value| *value *= f64::from(loudness(position)));
-        }
+        let read = |place: Place, size: usize| {
+            widen(&input_columns(
+                self.op,
+                place,
+                position,
+                place.column + index * size..place.column + (index + 1) * size,
+            ))
+        };
+        let mut head = read(self.place, head_size);
         if let Some(norm) = &self.norm {
             norm.apply(&mut head);
         }
+        head.extend(self.rotating.into_iter().flat_map(|place| read(place, rope.dimensions)));
+        let first = self.rotating.map_or(0, |_| head_size);
         for (pair, (sin, cos)) in self.turns.get(position).into_iter().flatten().enumerate() {
             let (a, b) = match rope.layout {
-                RopeLayout::Adjacent => (2 * pair, 2 * pair + 1),
+                RopeLayout::Adjacent => (first + 2 * pair, first + 2 * pair + 1),
                 RopeLayout::HalfSplit => (pair, pair + rope.dimensions / 2),
             };
             let [x, y] = [head[a], head[b]].map(|value| value * f64::from(rope.magnitude));
@@ -191,14 +211,22 @@ impl<'a> Exact<'a> {
     fn new(file: &Gguf, depth: usize, op: &'a Attend, owner: &'a Attend) -> Result<Self> {
         let (attention, Attention { kv_heads, key_norm, value_norm, .. }) = (&op.attention, &owner.attention);
         let KeySource::Columns { key, value } = owner.keys else { unreachable!("an owner has keys") };
-        let queries = Heads::plain(op, op.query.column, attention.heads);
+        let [key, value] = [key, value].map(|column| Place { column, ..owner.key_buffer() });
+        let rotating = op.latent.map(|latent| latent.rotating);
+        let queries = Heads { rotating, ..Heads::plain(op, op.query, attention.heads) };
+        let keys = match attention.is_latent {
+            true => Heads { rotating: Some(key), ..Heads::plain(owner, value, 1) },
+            false => Heads::plain(owner, key, *kv_heads),
+        };
+        let keys = keys.rotated(file, depth, key_norm)?;
         let value_norm = value_norm.map(|epsilon| ExactNorm { gains: Vec::new(), epsilon });
+        let value_norm = if attention.is_latent { keys.norm.clone() } else { value_norm };
         Ok(Self {
             attention,
             queries: queries.rotated(file, depth, &attention.query_norm)?,
-            keys: Heads::plain(owner, key, *kv_heads).rotated(file, depth, key_norm)?,
+            keys,
             values: Heads { norm: value_norm, ..Heads::plain(owner, value, *kv_heads) },
-            gates: op.gate.map(|column| Heads::plain(op, column, attention.heads)),
+            gates: op.gate.map(|column| Heads::plain(op, Place { column, ..op.query }, attention.heads)),
             sinks: attention.sinks.as_ref().map(|sinks| read(file, sinks)).transpose()?,
             scores: (0.0, 0.0),
         })
@@ -229,13 +257,17 @@ impl<'a> Exact<'a> {
 
     /// One head's result, over the keys and values that it has `seen`.
     fn attend(&mut self, position: usize, head: usize, seen: &[[Vec<f64>; 2]]) -> Vec<f64> {
-        let (query, scale) = (self.queries.get(position, head), f64::from(self.attention.scale));
+        let (query, Attention { score_cap, rope, .. }) = (self.queries.get(position, head), self.attention);
+        let scale = f64::from(self.attention.scale * rope.query_factor(position));
         let mut scores: Vec<_> = seen.iter().map(|[key, _]| dot(&query, key) * scale).collect();
         self.scores = (self.scores.0 + dot(&scores, &scores), self.scores.1 + scores.len() as f64);
+        if let Some(cap) = score_cap.map(f64::from) {
+            scores.iter_mut().for_each(|score| *score = cap * (*score / cap).tanh());
+        }
         scores.extend(self.sinks.as_ref().map(|sinks| sinks[head]));
         let peak = scores.iter().copied().fold(f64::MIN, f64::max);
         let total: f64 = scores.iter().map(|score| (score - peak).exp()).sum();
-        let mut mixed = vec![0.0; query.len()];
+        let mut mixed = vec![0.0; self.attention.head_size];
         for ([_, value], score) in seen.iter().zip(scores) {
             let weight = (score - peak).exp() / total;
             mixed.iter_mut().zip(value).for_each(|(sum, value)| *sum += weight * value);
@@ -248,7 +280,7 @@ impl<'a> Exact<'a> {
 
     /// The root mean square of the scores, or what it would be if the dimensions were all of one size.
     fn score_size(&self, depth: usize) -> f64 {
-        let spread = f64::from(self.attention.scale) / (self.attention.head_size as f64).sqrt();
+        let spread = f64::from(self.attention.scale) / (self.attention.key_size() as f64).sqrt();
         (self.scores.0 / self.scores.1).sqrt().max(self.queries.size(depth) * self.keys.size(depth) * spread)
     }
 }

@@ -131,7 +131,8 @@ impl Executor {
     fn prelude(&self, lowered: &LoweredOp, mode: Mode, styles: Styles) -> Vec<Launch> {
         match lowered {
             LoweredOp::Project { op, .. } if mode.is_matmul() => {
-                op.routed.iter().map(|routed| launch::group(routed.routing, styles)).collect()
+                let sorted = op.routed.iter().filter(|routed| !routed.routing.is_by_head);
+                sorted.map(|routed| launch::group(routed.routing, styles)).collect()
             }
             LoweredOp::Attend { op: Attend { keys: KeySource::CacheOf { stage }, .. }, .. } => {
                 launch::launches(self.attention_of(*stage).0, *stage, mode, styles, &self.context.profile)

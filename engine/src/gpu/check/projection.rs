@@ -94,7 +94,7 @@ fn error_with(trial: &mut Trial<'_>, op: &Project, tokens: usize) -> Result<f64>
     input.chunks_mut(columns).skip(1).step_by(2).flatten().for_each(|value| *value *= 1e6);
 
     let batch = &batch_of(tokens);
-    if op.routed.is_some() {
+    if op.routed.is_some_and(|routed| !routed.routing.is_by_head) {
         let choices: Vec<_> = sources.iter().flat_map(|&(_, expert)| [f32::from_bits(expert as u32), 1.0]).collect();
         trial.run_first(trial.prelude, batch, ScratchSlot::Choices, &choices)?;
     }
@@ -151,8 +151,12 @@ fn offset_gains(input: &mut [f32], gains: &[f64]) {
     }
 }
 
-/// One of eight experts from the first to the last, of which some get several tiles of choices and some few.
+/// One of eight experts from the first to the last, of which some get several tiles of choices and some few. Heads
+/// come in order.
 fn expert_for(choice: usize, routing: Routing) -> usize {
+    if routing.is_by_head {
+        return choice % routing.experts;
+    }
     [7, 0, 3, 7, 5, 1, 7, 2, 7, 4, 0, 7, 6][choice % 13] * (routing.experts - 1) / 7
 }
 

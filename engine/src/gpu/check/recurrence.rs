@@ -33,7 +33,7 @@ pub(super) fn check(trial: &mut Trial<'_>, op: &Recur) -> Result<KernelCheck> {
         let mut sequence = Sequence::in_first_pages(0..tokens, []);
         sequence.pages.recurrence = Some(pages);
         let (batch, input) = (&Batch::of(sequence), noise(step.into(), tokens * row));
-        let (output, trespass) = trial.transform(batch, (op.mixed.slot, &input), (op.output, tokens * width))?;
+        let (output, trespass) = trial.transform(batch, &[(op.mixed.slot, &input)], (op.output, tokens * width))?;
         (source, unfolded) = (Some(pages.destination), accepted.unwrap_or(0).min(tokens));
         // Rows after the accepted ones are compared on a copy, which the next step does not see.
         let mut rejected = None;

@@ -2,11 +2,12 @@
 
 use super::KernelCheck;
 use super::trial::{
-    ExactNorm, Trial, batch_of, gated, noise, read, relative_error, row_error, sentinels, trespass, widen,
+    ExactNorm, Trial, batch_of, gated, noise, read, relative_error, row_error, sentinels, sigmoid, trespass, widen,
 };
 use crate::Result;
 use crate::gpu::execute::inputs::{Inputs, Start};
 use crate::gpu::lower::fused::{Formula, Route, ScratchSlot, Term};
+use crate::program::Router;
 
 const TOKENS: usize = 5;
 
@@ -17,20 +18,45 @@ pub(super) fn check_route(trial: &mut Trial<'_>, op: &Route) -> Result<KernelChe
     input.iter_mut().skip(op.scores.width).take(op.scores.width).for_each(|score| *score = score.round() + 0.5);
     let batch = &batch_of(tokens);
     let (choices, mut error) =
-        trial.transform(batch, (op.scores.slot, &input), (ScratchSlot::Choices, 2 * tokens * used))?;
+        trial.transform(batch, &[(op.scores.slot, &input)], (ScratchSlot::Choices, 2 * tokens * used))?;
     let scales = op.scales.as_ref().map_or_else(|| Ok(vec![1.0; experts]), |scales| read(trial.file, scales))?;
+    let bias = op.choice_bias.as_ref().map_or_else(|| Ok(vec![0.0; experts]), |bias| read(trial.file, bias))?;
+    let Router { is_sigmoid, normalizes, factor, .. } = op.router;
     for (row, choices) in input.chunks(op.scores.width).zip(choices.chunks(2 * used)) {
         let scores = widen(&row[op.scores.column..][..experts]);
-        let mut best: Vec<_> = (0..experts).collect();
-        best.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
-        let total: f64 = best[..used].iter().map(|&expert| scores[expert].exp()).sum();
-        let weights = choices.chunks(2).zip(best).map(|(choice, expert)| {
+        let all: f64 = scores.iter().map(|score| score.exp()).sum();
+        let weights =
+            Vec::from_iter(scores.iter().map(|&score| if is_sigmoid { sigmoid(score) } else { score.exp() / all }));
+        let merits = Vec::from_iter(weights.iter().zip(&bias).map(|(weight, bias)| weight + bias));
+        let Some(best) = chosen(op.router, &merits, used) else { continue };
+        let total = if normalizes { best.iter().map(|&expert| weights[expert]).sum() } else { 1.0 };
+        let pairs = choices.chunks(2).zip(best).map(|(choice, expert)| {
             let got = if choice[0].to_bits() as usize == expert { choice[1].into() } else { f64::NAN };
-            (got, scores[expert].exp() / total * scales[expert])
+            (got, weights[expert] / total * f64::from(factor) * scales[expert])
         });
-        error = error.max(relative_error(weights, 1e-9));
+        error = error.max(relative_error(pairs, 1e-9));
     }
     Ok(trial.verdict(error, 1e-4))
+}
+
+/// The experts that `router` takes, the best first, or `None` if the rounding of a sigmoid could change them.
+fn chosen(Router { is_sigmoid, groups, used_groups, .. }: Router, merits: &[f64], used: usize) -> Option<Vec<usize>> {
+    let best = |mut among: Vec<usize>, merits: &[f64], count: usize| {
+        among.sort_by(|&a, &b| merits[b].total_cmp(&merits[a]).then(a.cmp(&b)));
+        let is_close = |pair: &[usize]| {
+            (f64::MIN_POSITIVE..1e-5 * (1.0 + merits[pair[0]].abs())).contains(&(merits[pair[0]] - merits[pair[1]]))
+        };
+        let is_in_doubt = is_sigmoid && among.windows(2).take(count).any(is_close);
+        (!is_in_doubt).then(|| among[..count.min(among.len())].to_vec())
+    };
+    let size = merits.len() / groups;
+    let of_groups = Vec::from_iter(merits.chunks(size).map(|merits| {
+        let mut merits = merits.to_vec();
+        merits.sort_by(|a, b| b.total_cmp(a));
+        merits.iter().take(1 + usize::from(is_sigmoid)).sum()
+    }));
+    let open = best((0..groups).collect(), &of_groups, used_groups)?;
+    best(open.into_iter().flat_map(|group| group * size..(group + 1) * size).collect(), merits, used)
 }
 
 pub(super) fn check_formula(trial: &mut Trial<'_>, op: &Formula) -> Result<KernelCheck> {
@@ -131,7 +157,7 @@ mod tests {
         let scores: Vec<_> = alike.chain(odd.into_iter().cycle().take(2 * width)).collect();
         let batch = &batch_of(8);
         let (choices, trespass) =
-            trial.transform(batch, (op.scores.slot, &scores), (ScratchSlot::Choices, 8 * 2 * used)).unwrap();
+            trial.transform(batch, &[(op.scores.slot, &scores)], (ScratchSlot::Choices, 8 * 2 * used)).unwrap();
         assert_eq!(trespass, 0.0);
         for token in choices.chunks(2 * used) {
             let experts: BTreeSet<_> = token.iter().step_by(2).map(|expert| expert.to_bits() as usize).collect();

@@ -253,7 +253,7 @@ fn attention_of_every_shape_over_a_cache_full_of_nan() {
     }
 }
 
-/// Windows, shared caches, norms of heads, sinks, gates, recurrence, routing and formulas.
+/// Windows, shared caches, norms of heads, caps, growing queries, sinks, gates, recurrence, routing and formulas.
 #[test]
 fn what_each_family_adds_over_a_cache_full_of_nan() {
     for (kind, cache_type) in [
@@ -261,6 +261,8 @@ fn what_each_family_adds_over_a_cache_full_of_nan() {
         ("gemma4-moe", CacheType::Q8_0),
         ("qwen35moe", CacheType::F16),
         ("gpt-oss", CacheType::F16),
+        ("gemma2", CacheType::F16),
+        ("mistral3", CacheType::F16),
         ("bert", CacheType::F16),
         ("gemma-embedding", CacheType::Q8_0),
     ] {
@@ -273,6 +275,34 @@ fn what_each_family_adds_over_a_cache_full_of_nan() {
         subjects.retain(|subject| subject.lowered.is_some());
         assert_passed(&run(&mut bench, &subjects));
     }
+}
+
+/// The first has GLM-4.7-Flash's heads and a sigmoid router with groups, and the second a softmax that is not normalised.
+#[test]
+fn latent_attention_and_its_routers_over_a_cache_full_of_nan() {
+    let glm = Shape { heads: 20, latent: 512, rope_dimensions: 64, ..Shape::small("deepseek2") };
+    for (shape, cache_type) in [(glm, CacheType::F16), (Shape::small("deepseek2-lite"), CacheType::Q8_0)] {
+        let mut bench = bench(as_hardware(), &shape, Capacity { cache_type, ..CAPACITY });
+        poison_cache(&bench);
+        let subjects = [named(&bench, "attention"), named(&bench, "route"), prefill_attention(&bench).collect()];
+        assert_passed(&run(&mut bench, &subjects.concat()));
+    }
+}
+
+#[test]
+fn a_matrix_for_each_head_in_every_kind_of_tile() {
+    let shape = Shape::small("deepseek2");
+    let mut bench = bench(as_hardware(), &shape, CAPACITY);
+    let [matvecs, mut matmuls, _] = Styles::supported(&bench.executor.context.profile);
+    matmuls.retain(|styles| matches!(styles.matmul, MatmulStyle::Cooperative | MatmulStyle::Narrow));
+    let by_head = |subject: &Subject| subject.launches[0].grouping.is_some_and(|grouping| grouping.is_by_head);
+    let all =
+        [(Group::MatVec, matvecs[0])].into_iter().chain(matmuls.into_iter().map(|styles| (Group::Matmul, styles)));
+    let subjects = Vec::from_iter(
+        all.filter_map(|(group, styles)| bench.executor.subjects(group, styles).into_iter().find(by_head)),
+    );
+    assert!(subjects.len() >= 2);
+    assert_passed(&run(&mut bench, &subjects));
 }
 
 #[test]

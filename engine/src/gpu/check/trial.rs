@@ -50,16 +50,17 @@ impl Trial<'_> {
         first.run::<u32>(Inputs { batch, start: Start::Scratch(&slots), outputs: &[] }, &buffer, 1).map(drop)
     }
 
-    /// Runs on `input`, and returns `count` numbers from `to`, and 1 if it wrote past them.
+    /// Runs on `inputs`, and returns `count` numbers from `to`, and 1 if it wrote past them.
     pub fn transform(
         &mut self,
         batch: &Batch,
-        input: (ScratchSlot, &[f32]),
+        inputs: &[(ScratchSlot, &[f32])],
         (to, count): (ScratchSlot, usize),
     ) -> Result<(Vec<f32>, f64)> {
         let buffer = self.scratch(to);
         let before = sentinels(&buffer, count);
-        let inputs = Inputs { batch, start: Start::Scratch(&[input, (to, &before)]), outputs: &[] };
+        let writes = [inputs, &[(to, &before[..])]].concat();
+        let inputs = Inputs { batch, start: Start::Scratch(&writes), outputs: &[] };
         let mut after = self.run(inputs, &buffer, before.len())?;
         let trespass = trespass(&before, &after, count);
         after.truncate(count);

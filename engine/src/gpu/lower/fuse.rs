@@ -6,7 +6,7 @@
 use onecopy_shaders::{Epilogue, Rowwise};
 
 use super::fused::{
-    Attend, Formula, FusedOp, KeySource, Place, Project, Recur, Route, Routed, Routing, ScratchSlot, Term,
+    Attend, Formula, FusedOp, KeySource, LatentPlaces, Place, Project, Recur, Route, Routed, Routing, ScratchSlot, Term,
 };
 use crate::program::{Activation, Experts, Keys, LayerNorm, Linear, Op, Program, Role, Stage, Value};
 use crate::{Error, Result};
@@ -64,18 +64,43 @@ impl<'a> Fuser<'a> {
                 width: self.program.tables[table].matrix.columns,
                 column: start,
             },
+            Some(Op::Matmul { input, linear }) if self.feeds_projection(value) => Place::whole(
+                self.project(*input, vec![vec![linear.clone()]], Epilogue::Store, None, None)?.output,
+                width,
+            ),
             Some(&Op::Matmul { input, .. }) => {
                 self.side_by_side(input)?;
                 return self.places[value.0].ok_or_else(|| self.no_kernel("a gated matmul that is also read alone"));
             }
-            Some(&Op::Attention { query, keys, gate, ref attention }) => {
-                if let Keys::Own { key, value } = keys {
+            Some(&Op::MatmulByHead { input, ref linear, heads }) => {
+                let (input, output) = (self.whole(input)?, self.new_slot());
+                let routing = Routing { experts: heads, used: heads, is_by_head: true };
+                let (parts, routed) = (vec![vec![linear.clone()]], Some(Routed { routing, choices_per_input: 1 }));
+                self.fused.push(FusedOp::Project(Project {
+                    input,
+                    norm: None,
+                    parts,
+                    epilogue: Epilogue::Store,
+                    output,
+                    routed,
+                }));
+                Place::whole(output, width)
+            }
+            Some(&Op::Attention { query, rotating, keys, gate, ref attention }) => {
+                if let (Keys::Own { key, value }, None) = (keys, rotating) {
                     self.gather(&Vec::from_iter([query, key, value].into_iter().chain(gate)))?;
                 }
                 let query = self.place(query)?;
+                let latent = match (keys, rotating) {
+                    (Keys::Own { value, .. }, Some(rotating)) => {
+                        Some(LatentPlaces { keys: self.place(value)?, rotating: self.place(rotating)? })
+                    }
+                    _ => None,
+                };
+                let buffer = latent.map_or(query, |latent| latent.keys);
                 let keys = match keys {
                     Keys::Own { key, value } => {
-                        KeySource::Columns { key: self.beside(query, key)?, value: self.beside(query, value)? }
+                        KeySource::Columns { key: self.beside(buffer, key)?, value: self.beside(buffer, value)? }
                     }
                     Keys::Shared { stage } => KeySource::CacheOf { stage },
                 };
@@ -84,6 +109,7 @@ impl<'a> Fuser<'a> {
                     query,
                     keys,
                     gate,
+                    latent,
                     attention: (**attention).clone(),
                     output,
                 }));
@@ -156,13 +182,22 @@ impl<'a> Fuser<'a> {
             .then(|| (input, vec![gate.clone(), up.clone()], activation))
     }
 
-    /// Adds one projection for all the matmuls of `input` that are not half of a gated pair.
+    /// Whether a projection reads `value`, or its norm. It then needs a buffer to itself.
+    fn feeds_projection(&self, value: Value) -> bool {
+        self.stage.definitions().any(|(reader, op)| match *op {
+            Op::Matmul { input, .. } | Op::MatmulByHead { input, .. } => input == value,
+            Op::RmsNorm { input, .. } => input == value && self.feeds_projection(reader),
+            _ => false,
+        })
+    }
+
+    /// Adds one projection for all the matmuls of `input` that are not half of a gated pair, and feed no projection.
     fn side_by_side(&mut self, input: Value) -> Result<()> {
         let is_gated =
             |value| self.stage.ops.iter().any(|op| op.inputs().contains(&value) && self.gated_pair(op).is_some());
         let (values, parts): (Vec<_>, Vec<_>) = (self.stage.definitions())
             .filter_map(|(value, _)| Some((value, self.matmul(value)?)))
-            .filter(|&(value, (own_input, _))| own_input == input && !is_gated(value))
+            .filter(|&(value, (own_input, _))| own_input == input && !is_gated(value) && !self.feeds_projection(value))
             .map(|(value, (_, linear))| (value, vec![linear.clone()]))
             .unzip();
         let op = self.project(input, parts, Epilogue::Store, None, None)?;
@@ -191,14 +226,20 @@ impl<'a> Fuser<'a> {
             Some(Op::RmsNorm { input, norm }) => (*input, Some(norm.clone())),
             _ => (input, None),
         };
-        let (place, width) = (self.place(input)?, self.stage.widths[input.0]);
-        let output = output.unwrap_or_else(|| self.new_slot());
-        if place != Place::whole(place.slot, width) || place.slot == output {
-            return Err(self.no_kernel("a matmul of part of a buffer, or onto its own input"));
+        let (input, output) = (self.whole(input)?, output.unwrap_or_else(|| self.new_slot()));
+        if input == output {
+            return Err(self.no_kernel("a matmul onto its own input"));
         }
-        let op = Project { input: place.slot, norm, parts, epilogue, output, routed };
+        let op = Project { input, norm, parts, epilogue, output, routed };
         self.fused.push(FusedOp::Project(op.clone()));
         Ok(op)
+    }
+
+    /// The buffer of a projection's input, which must be all that it holds.
+    fn whole(&mut self, value: Value) -> Result<ScratchSlot> {
+        let place = self.place(value)?;
+        let is_whole = place == Place::whole(place.slot, self.stage.widths[value.0]);
+        if is_whole { Ok(place.slot) } else { Err(self.no_kernel("a matmul of part of a buffer")) }
     }
 
     /// Runs the experts, and returns the term that sums their outputs.
@@ -206,8 +247,10 @@ impl<'a> Fuser<'a> {
         if self.fused.iter().any(|op| matches!(op, FusedOp::Route(_))) {
             return Err(self.no_kernel("a second mixture of experts"));
         }
-        let (routing, scores) = (Routing { experts: experts.count, used: experts.used }, self.place(scores)?);
-        self.fused.push(FusedOp::Route(Route { scores, routing, scales: experts.scales.clone() }));
+        let (routing, scores) =
+            (Routing { experts: experts.count, used: experts.used, is_by_head: false }, self.place(scores)?);
+        let (router, choice_bias, scales) = (experts.router, experts.choice_bias.clone(), experts.scales.clone());
+        self.fused.push(FusedOp::Route(Route { scores, routing, router, choice_bias, scales }));
         let routed = |choices_per_input| Some(Routed { routing, choices_per_input });
         let part = vec![experts.gate.clone(), experts.up.clone()];
         let hidden = self.project(input, vec![part], gated(experts.activation), None, routed(experts.used))?.output;

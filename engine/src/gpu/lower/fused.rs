@@ -2,7 +2,7 @@
 
 use onecopy_shaders::{Activation, Columns, Epilogue, Grouping, Operand};
 
-use crate::program::{self, Attention, DeltaNet, Linear, Norm, Table, Vector};
+use crate::program::{self, Attention, DeltaNet, Linear, Norm, Router, Table, Vector};
 
 /// A scratch buffer. wgpu orders any two dispatches that write one buffer, so these cannot be ranges of an arena.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -105,11 +105,13 @@ pub struct Routed {
 pub struct Routing {
     pub experts: usize,
     pub used: usize,
+    /// Whether the experts are heads, which every token uses in order.
+    pub is_by_head: bool,
 }
 
 impl Routing {
     pub fn grouping(self, tile: u32) -> Grouping {
-        Grouping { experts: self.experts as u32, used: self.used as u32, tile }
+        Grouping { experts: self.experts as u32, used: self.used as u32, tile, is_by_head: self.is_by_head }
     }
 }
 
@@ -148,15 +150,31 @@ impl Project {
     }
 }
 
-/// Attention, whose inputs are all in `query`'s buffer.
+/// Attention, whose inputs are all in `query`'s buffer unless it is latent.
 #[derive(Debug, Clone)]
 pub struct Attend {
     pub query: Place,
     pub keys: KeySource,
     /// The first column of the output gate, if there is one.
     pub gate: Option<usize>,
+    pub latent: Option<LatentPlaces>,
     pub attention: Attention,
     pub output: ScratchSlot,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct LatentPlaces {
+    /// The buffer that has the key and the value.
+    pub keys: Place,
+    /// The dimensions of the queries that rotate.
+    pub rotating: Place,
+}
+
+impl Attend {
+    /// The buffer in which its keys and values have their columns.
+    pub fn key_buffer(&self) -> Place {
+        self.latent.map_or(self.query, |latent| latent.keys)
+    }
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -181,6 +199,8 @@ pub struct Recur {
 pub struct Route {
     pub scores: Place,
     pub routing: Routing,
+    pub router: Router,
+    pub choice_bias: Option<Vector>,
     pub scales: Option<Vector>,
 }
 

@@ -172,7 +172,11 @@ fn project(
     prepared: &mut Option<Operand>,
 ) -> Vec<Launch> {
     let grouping = op.routed.map(|routed| routed.routing.grouping(styles.matmul.expert_tile()));
-    let routes = grouping.map(|_| if mode.is_matmul() { ScratchSlot::Groups } else { ScratchSlot::Choices });
+    let routes = piece.projection.has_routes().then_some(if mode.is_matmul() {
+        ScratchSlot::Groups
+    } else {
+        ScratchSlot::Choices
+    });
     let multiply = |kernel, input| {
         let slots = [input, op.output].into_iter().chain(routes).map(Resource::Scratch);
         let resources = [Resource::Pack { stage, pack: piece.pack }, Resource::Step].into_iter().chain(slots);
@@ -192,13 +196,17 @@ fn project(
     if op.reads_in_place(operand) {
         return vec![multiply(Kernel::Matmul(kernel), op.input)];
     }
+    // Heads take turns by the kernel's own tiles.
+    let by_head = grouping.filter(|own| own.is_by_head).map(|own| Grouping { tile: kernel.tokens, ..own });
+    let grouping = by_head.or(grouping);
     let prepare = (prepared.replace(operand) != Some(operand)).then(|| {
-        let choices_per_input = piece.projection.experts.map(|stack| stack.choices_per_input);
-        let kernel = Prepare { columns: piece.projection.columns, norm: piece.norm, operand, choices_per_input };
+        let choices_per_input = routes.and(piece.projection.experts).map(|stack| stack.choices_per_input);
+        let kernel =
+            Prepare { columns: piece.projection.columns, norm: piece.norm, operand, choices_per_input, by_head };
         let slots: Vec<_> = [op.input, ScratchSlot::Operand].into_iter().chain(routes).collect();
         Launch { grouping, ..Launch::on(Kernel::Prepare(kernel), stage, piece.pack, &slots) }
     });
-    prepare.into_iter().chain([multiply(Kernel::Matmul(kernel), ScratchSlot::Operand)]).collect()
+    prepare.into_iter().chain([Launch { grouping, ..multiply(Kernel::Matmul(kernel), ScratchSlot::Operand) }]).collect()
 }
 
 /// Sequences of one token have a kernel of their own. A launch whose work list is empty is not dispatched.
@@ -227,10 +235,16 @@ fn attend(
     let (with_decode, sharing) = (!decode.appends(), Sharing::of_decode(&decode));
     let mut launches = Vec::new();
     if owner == stage && (with_decode || mode != Mode::One) {
-        launches.push(in_pool(listed(Kernel::Append(heads), WorkKind::Tokens { keeping, with_decode }, &[input])));
+        launches.push(in_pool(listed(
+            Kernel::Append(heads),
+            WorkKind::Tokens { keeping, with_decode },
+            &[op.key_buffer().slot],
+        )));
     }
     let work = WorkKind::Attention { keeping, sharing };
-    launches.push(in_pool(listed(Kernel::Attention(decode), work, &[input, Partials, op.output])));
+    let rotating = op.latent.map(|latent| latent.rotating.slot);
+    let slots = Vec::from_iter([input, Partials, op.output].into_iter().chain(rotating));
+    launches.push(in_pool(listed(Kernel::Attention(decode), work, &slots)));
     if heads.window.is_none_or(|window| window as usize > MOST_UNSPLIT) {
         launches.push(merge(sharing, true));
     }
@@ -238,7 +252,7 @@ fn attend(
         let tiled = tiles::attention(heads, scale, mode == Mode::Few, styles.attention, profile);
         let (sharing, work) = (Sharing::of_tiles(&tiled, profile), WorkKind::Tokens { keeping, with_decode: false });
         let mut rotate = listed(Kernel::Rotate(tiled.rotation()), work, &[input, Operand]);
-        rotate.resources.push(Resource::Step);
+        rotate.resources.extend([Resource::Step].into_iter().chain(rotating.map(Resource::Scratch)));
         let work = Resource::Work(WorkKind::Attention { keeping, sharing });
         let resources = [Resource::Scratch(Operand), Resource::Step, work, Resource::Scratch(Partials)];
         let attention = in_pool(Launch::new(Kernel::TiledAttention(tiled), resources));

@@ -1,6 +1,6 @@
 //! The grid of a launch for a step, and what it costs.
 
-use onecopy_shaders::{Attention, Kernel, PAGE, Projection, SAMPLING_CHUNK, TiledAttention};
+use onecopy_shaders::{Attention, Kernel, PAGE, Prepare, Projection, SAMPLING_CHUNK, TiledAttention};
 
 use super::launch::Launch;
 use super::work::WorkLists;
@@ -36,6 +36,7 @@ impl Launch {
         let light = |grid| Some(Workload { grid, cost: 0, bytes: 0, flops: 0 });
         match &self.kernel {
             Kernel::Embed(embed) => light([embed.columns.div_ceil(64 * 64), tokens, 1]),
+            Kernel::Prepare(Prepare { by_head: Some(heads), .. }) => light([tokens, heads.used, 1]),
             Kernel::Prepare(_) | Kernel::Route(_) | Kernel::Rowwise(_) => light([rows, 1, 1]),
             Kernel::MatVec(matvec) if matvec.tokens > 1 => {
                 let tiles = tokens.div_ceil(matvec.tokens);
@@ -43,7 +44,11 @@ impl Launch {
             }
             Kernel::MatVec(matvec) => {
                 let passes = self.grouping.map_or(1, |grouping| tokens * grouping.used);
-                Some(self.weighted([matvec.groups(), passes, 1], &matvec.projection, passes, passes, tokens))
+                let grid = match self.grouping.filter(|grouping| grouping.is_by_head) {
+                    Some(heads) => [matvec.groups(), heads.used, tokens],
+                    None => [matvec.groups(), passes, 1],
+                };
+                Some(self.weighted(grid, &matvec.projection, passes, passes, tokens))
             }
             Kernel::Matmul(matmul) => {
                 let tiles = rows.div_ceil(matmul.tokens);
@@ -62,11 +67,12 @@ impl Launch {
             | &Kernel::TiledAttention(TiledAttention { heads: layer, queries, .. }) => {
                 let per_number = 2 * READ * seen + ATTENTION * u64::from(queries) * visited;
                 let position_bytes = layer.plane_bytes().iter().sum::<u64>() / u64::from(PAGE);
+                let numbers = u64::from(heads) * u64::from(layer.key_size() + layer.head_size);
                 Some(Workload {
                     grid: [items, heads, 1],
-                    cost: per_number.saturating_mul(2 * u64::from(heads) * u64::from(layer.head_size)),
+                    cost: per_number.saturating_mul(numbers),
                     bytes: position_bytes * u64::from(heads) * seen,
-                    flops: visited.saturating_mul(4 * u64::from(queries) * u64::from(heads * layer.head_size)),
+                    flops: visited.saturating_mul(2 * u64::from(queries) * numbers),
                 })
             }
             Kernel::Merge(merge) => light([merge.groups(), items, 1]),

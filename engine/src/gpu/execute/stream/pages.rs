@@ -1,6 +1,6 @@
 //! Turns a page of the CPU's into a page of the GPU's, and back. They have the same numbers in another order.
 //!
-//! `cpu/attention/page.rs` and `cpu/delta/mod.rs` describe the CPU's order, and `common/kv_cache.wgsl` and
+//! `cpu/attention/` and `cpu/delta/mod.rs` describe the CPU's order, and `common/kv_cache.wgsl` and
 //! `delta_net.wgsl` the GPU's. A GPU's page is `[plane][head]` here, as in `StagePool::regions`.
 
 use rayon::prelude::*;
@@ -15,6 +15,7 @@ const BAND: usize = 32;
 #[derive(Clone, Copy)]
 pub enum PageShape<'a> {
     Cache { heads: usize, head_size: usize, q8_0: bool },
+    Latent { key_size: usize, q8_0: bool },
     State(&'a DeltaNet),
 }
 
@@ -27,6 +28,9 @@ struct Mover<'a, const UP: bool> {
 impl<'a> PageShape<'a> {
     pub fn of(layout: &'a StageLayout) -> Self {
         let found = layout.ops.iter().find_map(|lowered| match lowered {
+            LoweredOp::Attend { op, heads, .. } if op.attention.is_latent => {
+                Some(Self::Latent { key_size: op.attention.key_size(), q8_0: heads.q8_0 })
+            }
             LoweredOp::Attend { heads, .. } => Some(Self::Cache {
                 heads: heads.kv_heads as usize,
                 head_size: heads.head_size as usize,
@@ -54,7 +58,7 @@ impl<'a> PageShape<'a> {
     fn heads(self) -> usize {
         match self {
             Self::Cache { heads, .. } => heads,
-            Self::State(_) => 1,
+            Self::Latent { .. } | Self::State(_) => 1,
         }
     }
 
@@ -62,6 +66,7 @@ impl<'a> PageShape<'a> {
         match self {
             Self::Cache { heads, head_size, q8_0: false } => mover.sheet::<2, 8>(head, heads, head_size),
             Self::Cache { heads, head_size, q8_0: true } => mover.sheet::<1, 16>(head, heads, head_size),
+            Self::Latent { key_size, q8_0 } => mover.latent(key_size / BAND, q8_0),
             Self::State(net) => mover.state(net),
         }
     }
@@ -93,6 +98,19 @@ impl<const UP: bool> Mover<'_, UP> {
                     self.copy(band + value_lines + position * 2, pair + 2, 2);
                 }
             }
+        }
+    }
+
+    /// Latent keys of so many `blocks`. The CPU has each block's chunks together, and then any scale.
+    fn latent(&mut self, blocks: usize, q8_0: bool) {
+        let (chunks, scale) = if q8_0 { (BAND / CHUNK, 4) } else { (2 * BAND / CHUNK, 0) };
+        for (position, block) in (0..PAGE).flat_map(|position| (0..blocks).map(move |block| (position, block))) {
+            let (cpu, first) =
+                ((position * blocks + block) * (chunks * CHUNK + scale), (position / BAND * blocks + block) * chunks);
+            for chunk in 0..chunks {
+                self.copy(cpu + chunk * CHUNK, ((first + chunk) * BAND + position % BAND) * CHUNK, CHUNK);
+            }
+            self.copy(cpu + chunks * CHUNK, PAGE * blocks * chunks * CHUNK + (block * PAGE + position) * scale, scale);
         }
     }
 

@@ -92,7 +92,7 @@ impl Executor {
                     let parcels = VecDeque::from_iter(pages.map(|visit| Parcel::page(&self.ring.pools[&stage], visit)));
                     stream.tasks.extend((!parcels.is_empty()).then_some(Task::Send { stage, parcels }));
                 }
-                let grouping = command.dispatch.launch.grouping;
+                let grouping = command.dispatch.launch.grouping.filter(|grouping| !grouping.is_by_head);
                 if let Some(Grouping { experts, used, .. }) = grouping.filter(|_| routed.replace(stage) != Some(stage))
                 {
                     let (experts, count) = (experts as usize, rows * used as usize);

@@ -210,12 +210,17 @@ pub fn any_shape(random: &mut ChaCha8Rng) -> Shape {
                 shape.delta_size = any(random, &[32, 96, 128]);
             }
             8 if shape.layer_input > 0 => shape.layer_input = any(random, WIDTHS),
+            8 if shape.latent > 0 => {
+                (shape.latent, shape.rope_dimensions) = any(random, &[(32, 32), (512, 64), (288, 288), (512, 96)]);
+                (shape.query_rank, shape.value_size) = (any(random, &[0, 32, 1536]), any(random, &[32, 256, 4096]));
+            }
             _ => (shape.format, shape.richer_format) = (any(random, Format::ALL), any(random, Format::ALL)),
         }
     }
     if shape.format.block_weights().max(shape.richer_format.block_weights()) > 32 {
-        let Shape { width, hidden, expert_hidden, layer_input, head_size, .. } = &mut shape;
-        for side in [width, hidden, expert_hidden, layer_input, head_size] {
+        let Shape { width, hidden, expert_hidden, layer_input, head_size, latent, query_rank, value_size, .. } =
+            &mut shape;
+        for side in [width, hidden, expert_hidden, layer_input, head_size, latent, query_rank, value_size] {
             *side = side.next_multiple_of(256);
         }
     }

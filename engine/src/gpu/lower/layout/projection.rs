@@ -25,6 +25,11 @@ struct Strip<'a> {
 impl LayoutBuilder<'_> {
     pub(super) fn project(&mut self, op: Project) -> Result<LoweredOp> {
         let width = op.output_width();
+        // The narrowest tiles have a workgroup for every few tokens of each head.
+        let tiles = self.capacity.batch.div_ceil(MatmulStyle::Narrow.expert_tile() as usize);
+        if op.routed.is_some_and(|routed| routed.routing.is_by_head && tiles * routed.routing.used > MAX_GRID) {
+            return Err(self.batch_too_large(format_args!("{} heads", op.rows_per_token())));
+        }
         if op.output == ScratchSlot::Logits {
             self.reserve(ScratchSlot::Logits, MAX_LOGIT_ROWS * width * 4);
             self.reserve(ScratchSlot::Chunks, MAX_LOGIT_ROWS * width.div_ceil(SAMPLING_CHUNK as usize) * 12);
@@ -130,7 +135,8 @@ impl LayoutBuilder<'_> {
                 let [first, count, choices_per_input] =
                     [rows.start / each, rows.len() / each, routed.choices_per_input].map(|n| n as u32);
                 (part.rows, part.output_column) = (each as u32, 0);
-                experts = Some(ExpertStack { first, count, choices_per_input });
+                let heads = routed.routing.is_by_head.then_some(routed.routing.used as u32);
+                experts = Some(ExpertStack { first, count, choices_per_input, heads });
             }
             match parts.last_mut() {
                 Some(last) if last.rows.is_multiple_of(tile as u32) && continues(last, &part) => last.rows += part.rows,

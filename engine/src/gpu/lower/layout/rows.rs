@@ -7,6 +7,7 @@ use crate::Result;
 use crate::gpu::lower::fused::{Formula, Route, ScratchSlot, Term};
 use crate::gpu::lower::pack::Pack;
 use crate::gpu::lower::styles::MatmulStyle;
+use crate::program::Router;
 
 impl LayoutBuilder<'_> {
     pub(super) fn route(&mut self, op: Route) -> Result<LoweredOp> {
@@ -19,9 +20,21 @@ impl LayoutBuilder<'_> {
         self.reserve_rows(ScratchSlot::Choices, 2 * op.routing.used);
         self.reserve(ScratchSlot::Groups, 8 * rows);
         let mut pack = Pack::default();
-        let scales_at = op.scales.as_ref().map(|scales| pack.push_vector(scales));
-        let kernel =
-            kernels::Route { experts: grouping.experts, used: grouping.used, scores: op.scores.columns(), scales_at };
+        let [bias_at, scales_at] =
+            [&op.choice_bias, &op.scales].map(|own| own.as_ref().map(|own| pack.push_vector(own)));
+        let Router { is_sigmoid, normalizes, factor, groups, used_groups } = op.router;
+        let kernel = kernels::Route {
+            experts: grouping.experts,
+            used: grouping.used,
+            scores: op.scores.columns(),
+            is_sigmoid,
+            bias_at,
+            groups: groups as u32,
+            used_groups: used_groups as u32,
+            normalizes,
+            factor: (factor != 1.0).then_some(factor.into()),
+            scales_at,
+        };
         Ok(LoweredOp::Route { op, pack: self.add_pack(pack), kernel })
     }
 

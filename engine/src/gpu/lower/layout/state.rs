@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use onecopy_shaders::{self as kernels, HeadInputs, Heads};
+use onecopy_shaders::{self as kernels, HeadInputs, Heads, Latent};
 
 use super::{LayoutBuilder, LoweredOp, MAX_GRID};
 use crate::gpu::lower::choose;
@@ -91,7 +91,7 @@ impl LayoutBuilder<'_> {
         self.reserve_rows(op.output, attention.heads * attention.head_size);
         // The last tile reads past the last query.
         let queries = capacity.batch * attention.heads + MOST_QUERIES as usize;
-        self.reserve(ScratchSlot::Operand, 4 * queries * attention.head_size);
+        self.reserve(ScratchSlot::Operand, 4 * queries * attention.key_size());
         for sharing in sharings {
             self.reserve(ScratchSlot::Partials, sharing.most_slots(capacity) * heads.partial_bytes() as usize);
         }
@@ -156,6 +156,9 @@ fn head_inputs(op: &Attend, pack: &mut Pack) -> HeadInputs {
         rope_axes: rope.axes.count() as u32,
         rope_magnitude: rope.magnitude.into(),
         half_split: rope.layout == RopeLayout::HalfSplit,
+        query_growth: rope.query_growth.map(|(period, rate)| (period as u32, rate.into())),
+        score_cap: attention.score_cap.map(Into::into),
         sinks_at: attention.sinks.as_ref().map(|sinks| pack.push_vector(sinks)),
+        latent: op.latent.map(|own| Latent { key_width: own.keys.width as u32, rotating: own.rotating.columns() }),
     }
 }

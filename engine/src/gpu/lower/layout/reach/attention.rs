@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use onecopy_shaders::{Attention, Columns, HeadInputs, Heads, Merge, PAGE, Rotate, TiledAttention};
+use onecopy_shaders::{Attention, Columns, HeadInputs, Heads, Latent, Merge, PAGE, Rotate, TiledAttention};
 
 use super::{Reach, Told, beyond, floats, gain, items, quads_within, vector};
 use crate::gpu::lower::work::{AttentionItem, MergeItem, NONE, TokenItem};
@@ -10,13 +10,23 @@ use crate::gpu::lower::work::{AttentionItem, MergeItem, NONE, TokenItem};
 pub fn append(heads: Heads, grid: [u64; 3], told: Told<'_>) -> Reach {
     let items: &[TokenItem] = items(told.work, grid[1]);
     let pool = pool(heads, told, beyond(items, |item| item.page));
-    Reach { buffers: inputs(heads, told, beyond(items, |item| item.row)), pool, shared_bytes: 0 }
+    let rows = beyond(items, |item| item.row);
+    let mut buffers = inputs(heads, told, rows);
+    if let HeadInputs { latent: Some(Latent { key_width: width, .. }), key, value, rope_dimensions, .. } = heads.inputs
+    {
+        let reach = |column: Option<u32>, count| quads_within(Columns { width, column: column.unwrap() }, count, rows);
+        buffers[1] = reach(key, rope_dimensions).max(reach(value, heads.head_size));
+    }
+    Reach { buffers, pool, shared_bytes: 0 }
 }
 
 pub fn rotate(kernel @ Rotate { heads, .. }: Rotate, grid: [u64; 3], told: Told<'_>) -> Reach {
     let rows = beyond(items::<TokenItem>(told.work, grid[1]), |item| item.row);
     assert!(rows <= told.tokens);
-    Reach { buffers: [inputs(heads, told, rows), vec![queries(kernel, told, 0), 0]].concat(), ..Reach::default() }
+    Reach {
+        buffers: [inputs(heads, told, rows), vec![queries(kernel, told, 0), 0], rotating(heads, rows)].concat(),
+        ..Reach::default()
+    }
 }
 
 pub fn merge(Merge { heads, .. }: Merge, grid: [u64; 3], told: Told<'_>) -> Reach {
@@ -37,7 +47,7 @@ pub fn decode(kernel @ Attention { heads, threads, queries, .. }: Attention, gri
     // No two workgroups append one token.
     assert_distinct(items.iter().filter(|item| kernel.appends() && item.end > item.position).map(|item| item.row));
     let (rows, [pages, slots]) = (beyond(items, |item| item.row), walk(heads, [queries, threads], items, grid, told));
-    let buffers = [inputs(heads, told, rows), outputs(heads, slots, rows)].concat();
+    let buffers = [inputs(heads, told, rows), outputs(heads, slots, rows), rotating(heads, rows)].concat();
     Reach { buffers, pool: pool(heads, told, pages), shared_bytes: kernel.shared_bytes() }
 }
 
@@ -93,7 +103,9 @@ fn inputs(Heads { head_size, group, kv_heads, inputs, .. }: Heads, told: Told<'_
     let sinks = inputs.sinks_at.map_or(0, |at| vector(at, (kv_heads * group).into()));
     let gains = gain(inputs.query_norm, head_size).max(gain(inputs.key_norm, head_size));
     let columns = [(Some(inputs.query), group), (inputs.gate, group), (inputs.key, 1), (inputs.value, 1)];
-    let projected = columns.into_iter().filter_map(|(column, each)| {
+    // Latent keys are in a buffer of their own.
+    let columns = &columns[..if inputs.latent.is_some() { 2 } else { 4 }];
+    let projected = columns.iter().filter_map(|&(column, each)| {
         Some(quads_within(Columns { width, column: column? }, kv_heads * each * head_size, rows))
     });
     vec![
@@ -103,6 +115,19 @@ fn inputs(Heads { head_size, group, kv_heads, inputs, .. }: Heads, told: Told<'_
     ]
 }
 
+/// The reach into the latent queries' dimensions that rotate, if there are any.
+fn rotating(heads @ Heads { group, kv_heads, inputs, .. }: Heads, rows: u64) -> Vec<u64> {
+    Vec::from_iter(inputs.latent.map(|latent| {
+        assert!(
+            kv_heads == 1
+                && inputs.query_norm.is_none()
+                && heads.key_size().is_multiple_of(32)
+                && heads.key_size() <= 1024
+        );
+        quads_within(latent.rotating, group * inputs.rope_dimensions, rows)
+    }))
+}
+
 /// The reach into the partial results and the output.
 fn outputs(Heads { head_size, group, kv_heads, .. }: Heads, slots: u64, rows: u64) -> Vec<u64> {
     vec![floats(slots * u64::from(kv_heads * group), head_size + 4), floats(rows, kv_heads * group * head_size)]
@@ -110,12 +135,13 @@ fn outputs(Heads { head_size, group, kv_heads, .. }: Heads, slots: u64, rows: u6
 
 /// The reach into the rotated queries, of a kernel that reads this many `extra` ones after the last strip.
 fn queries(Rotate { heads, halves }: Rotate, told: Told<'_>, extra: u64) -> u64 {
-    let all = told.tokens * u64::from(heads.kv_heads * heads.group) * u64::from(heads.head_size);
+    let all = told.tokens * u64::from(heads.kv_heads * heads.group) * u64::from(heads.key_size());
     halves.map_or(4 * (all + 4 * extra), |side| 2 * (all + u64::from(side) * extra))
 }
 
 fn pool(heads: Heads, told: Told<'_>, pages: u64) -> Vec<u64> {
     assert!(told.heads.end <= heads.kv_heads);
-    let numbers = pages * told.heads.len() as u64 * u64::from(PAGE * heads.head_size);
-    if heads.q8_0 { vec![numbers, numbers, numbers / 32 * 4] } else { vec![2 * numbers; 2] }
+    let numbers = pages * told.heads.len() as u64 * u64::from(PAGE * heads.key_size());
+    let planes = if heads.inputs.latent.is_some() { 1 } else { 2 };
+    if heads.q8_0 { [vec![numbers; planes], vec![numbers / 32 * 4]].concat() } else { vec![2 * numbers; planes] }
 }

@@ -42,7 +42,10 @@ pub fn of(kernel: &Kernel, grid: [u32; 3], told: Told<'_>) -> Reach {
         }
         Kernel::MatVec(ref matvec @ MatVec { ref projection, norm, gather, .. }) => {
             let (inputs, outputs) = match projection.experts {
-                Some(stack) => (grid[1].div_ceil(stack.choices_per_input.into()), grid[1]),
+                Some(stack) => {
+                    assert!(stack.heads.map_or(grid[2] == 1, |heads| grid[1] == u64::from(heads)));
+                    ((grid[1] * grid[2]).div_ceil(stack.choices_per_input.into()), grid[1] * grid[2])
+                }
                 None => (tokens, if gather { outputs } else { tokens }),
             };
             // The tiles take every token, and none is empty. A step lists rows to gather for just one tile.
@@ -51,10 +54,15 @@ pub fn of(kernel: &Kernel, grid: [u32; 3], told: Told<'_>) -> Reach {
             assert!(!gather || tiles == 1);
             let weights = weights(projection).max(gain(norm, projection.columns));
             let mut buffers = vec![weights, 0, floats(inputs, projection.columns), output(projection, outputs)];
-            buffers.extend(projection.experts.map(|_| 8 * grid[1]));
+            buffers.extend(projection.has_routes().then_some(8 * grid[1]));
             Reach { shared_bytes: matvec.shared_bytes(), ..plain(buffers) }
         }
-        Kernel::Prepare(Prepare { columns, norm, operand: form, choices_per_input }) => {
+        Kernel::Prepare(Prepare { columns, norm, operand: form, by_head: Some(heads), .. }) => {
+            assert_eq!(grid[1], u64::from(heads.used));
+            let rows = grid[0].next_multiple_of(heads.tile.into()) * grid[1];
+            plain(vec![gain(norm, columns), floats(grid[0] * grid[1], columns), operand(form, rows, columns)])
+        }
+        Kernel::Prepare(Prepare { columns, norm, operand: form, choices_per_input, .. }) => {
             let inputs = choices_per_input.map_or(grid[0], |each| outputs.div_ceil(each.into()));
             let mut buffers = vec![gain(norm, columns), floats(inputs, columns), operand(form, grid[0], columns)];
             buffers.extend(choices_per_input.map(|_| 8 * grid[0]));
@@ -64,7 +72,7 @@ pub fn of(kernel: &Kernel, grid: [u32; 3], told: Told<'_>) -> Reach {
             let rows = grid[0] * u64::from(tile);
             let input = operand(matmul.operand(), rows, projection.columns);
             let mut buffers = vec![weights(projection), 0, input, output(projection, outputs)];
-            buffers.extend(projection.experts.map(|_| 8 * rows));
+            buffers.extend(projection.has_routes().then_some(8 * rows));
             let staging = Reach { shared_bytes: projection.shared_bytes(), ..plain(buffers) };
             let Tier::Cooperative(tiling) = matmul.tier else { return staging };
             // Lanes stage whole tiles of the input, two quads each.
@@ -83,11 +91,11 @@ pub fn of(kernel: &Kernel, grid: [u32; 3], told: Told<'_>) -> Reach {
             let gates = quads_within(Columns { width, column: gate }, value_heads * size, grid[1]);
             plain(vec![gain(Some(norm), size), gates, floats(grid[1], value_heads * size)])
         }
-        Kernel::Route(Route { experts, used, scores, scales_at }) => {
+        Kernel::Route(Route { experts, used, scores, bias_at, groups, scales_at, .. }) => {
             // Ranks are a permutation of the experts, and a workgroup has at least 64 lanes.
-            assert!((1..=experts.min(64)).contains(&used));
-            let scales = scales_at.map_or(0, |at| vector(at, experts.into()));
-            plain(vec![scales, within(scores, experts, grid[0]), floats(grid[0], 2 * used)])
+            assert!((1..=experts.min(64)).contains(&used) && experts.is_multiple_of(groups));
+            let vectors = scales_at.max(bias_at).map_or(0, |at| vector(at, experts.into()));
+            plain(vec![vectors, within(scores, experts, grid[0]), floats(grid[0], 2 * used)])
         }
         Kernel::Group(grouping) => {
             // At worst, as many experts as can have one choice each, and the last has the rest.
