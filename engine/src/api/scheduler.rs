@@ -127,8 +127,8 @@ impl Scheduler {
             if reports.is_empty() && events.is_empty() {
                 std::thread::sleep(PAUSE);
             }
+            self.admit_tower(if reports.is_empty() { gpu::SUBMISSION } else { PAUSE });
             self.requests.conclude(reports, true, &*self.model, &mut events);
-            self.admit_tower(gpu::SUBMISSION);
         }
         events
     }

@@ -14,7 +14,7 @@ use super::tests::{options, prompt};
 use crate::program::FIRST_VIEW_TOKEN;
 use crate::runtime::planner::Planner;
 use crate::schedule::Encoder;
-use crate::state::Ledger;
+use crate::state::{IDLE, Ledger};
 use crate::synthetic::towers::{self, IMAGE_TOKENS, KINDS, image};
 use crate::vision::Picture;
 use crate::{
@@ -276,6 +276,53 @@ fn a_model_that_needs_the_room_takes_an_idle_towers() {
     assert!(first.tower_bytes()[1] > 0);
     let _second = load(Some(first.plan().reserved_bytes() + (1 << 20)));
     assert_eq!(first.tower_bytes(), [0; 2]);
+}
+
+#[test]
+fn a_tower_waits_for_a_busy_models_spare_memory_and_leaves_the_cpu_once_it_can() {
+    let within = |budget| {
+        let options = Options { gpus: vec![testing::gpu().with_budget(budget)], ..options(1) };
+        load("gemma3", options)
+    };
+    let roomy = within(1 << 30);
+    serve(&roomy, showing(&roomy, &["a", "b"], &[[30, 30]]).1);
+    let model = within(roomy.gpu_bytes() + (24 << 20));
+    let is_on_the_cpu = || model.tower().unwrap().on_cpu_because.is_some();
+    let sessions = Vec::from_iter(std::iter::from_fn(|| model.session().ok()));
+    features(&model, &[image([31, 31])]);
+    assert!(is_on_the_cpu());
+
+    let busy = model.runner();
+    drop(sessions);
+    std::thread::sleep(IDLE);
+    std::thread::scope(|scope| {
+        scope.spawn(|| features(&model, &[image([32, 32])]));
+        std::thread::sleep(Duration::from_millis(300));
+        drop(busy);
+    });
+    assert!(!is_on_the_cpu());
+}
+
+#[test]
+fn a_request_that_shares_only_text_does_not_wait_for_anothers_image() {
+    let (model, opening) = (load("gemma3", options(0)), "x".repeat(100));
+    let mut scheduler = Scheduler::new(&model, 2).unwrap();
+    // The tower cannot load meanwhile.
+    let held = model.0.eyes.as_ref().unwrap().resident.status();
+    scheduler.submit(showing(&model, &[&opening, "b"], &[[30, 30]]).1).unwrap();
+    (0..20).for_each(|_| assert!(scheduler.step().is_empty()));
+    scheduler.submit(showing(&model, &[&format!("{}?", &opening[10..])], &[]).1).unwrap();
+    let mut events = (0..100).flat_map(|_| scheduler.step());
+    assert!(events.any(|event| matches!(event.kind, EventKind::Finished(summary) if summary.reused_tokens == 80)));
+    drop(held);
+    assert_eq!(finish(&mut scheduler, Scheduler::step)[0].encoded_tokens, 16);
+}
+
+#[test]
+fn a_limit_of_tokens_past_a_towers_own_is_met_by_that() {
+    let options = with_projector(&towers::Projector::of("gemma4"), options(0));
+    let model = try_load(towers::model("gemma4"), &Options { image_tokens: Some(4096), ..options }).unwrap();
+    assert_eq!(model.tower().unwrap().image_tokens, IMAGE_TOKENS);
 }
 
 #[test]

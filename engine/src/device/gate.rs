@@ -6,6 +6,8 @@
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use crate::platform::Instant;
+
 #[derive(Debug, Default)]
 pub struct Gate {
     state: Mutex<State>,
@@ -18,13 +20,15 @@ struct State {
     is_lifted: bool,
     /// The submissions that are held back.
     waiting: usize,
+    /// When the last submission came.
+    reached: Option<Instant>,
 }
 
 impl Gate {
     /// Runs `submit` once the gate is open. It cannot close meanwhile.
     pub fn pass<T>(&self, submit: impl FnOnce() -> T) -> T {
         let mut state = self.lock();
-        state.waiting += 1;
+        (state.waiting, state.reached) = (state.waiting + 1, Some(Instant::now()));
         state = self.wait_while(state, |state| !state.is_open && !state.is_lifted);
         state.waiting -= 1;
         self.changed.notify_all();
@@ -42,6 +46,12 @@ impl Gate {
         let waited = self.changed.wait_timeout_while(state, time, |state| !state.is_lifted);
         (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
         self.wait_while(state, |state| state.waiting > 0).is_open = false;
+    }
+
+    /// Whether a submission has been held back for this `time`.
+    pub fn has_held_for(&self, time: Duration) -> bool {
+        let state = self.lock();
+        state.waiting > 0 && state.reached.is_some_and(|reached| reached.elapsed() > time)
     }
 
     /// Opens it for good.

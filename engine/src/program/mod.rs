@@ -37,7 +37,7 @@ pub use rearranged::{Rearranged, Spread};
 pub use rope::{Axes, Rope, RopeLayout, Yarn};
 pub use stage_builder::{Fusion, StageBuilder};
 pub use tower::{Design, ImageLayout, Level, MAX_PATCHES, Merging, PROJECTED_ROWS, Positions, Sizing, Tower};
-pub use view::{FIRST_VIEW_TOKEN, Features, Grid, Mutual, Sight, Spot, View};
+pub use view::{FIRST_VIEW_TOKEN, Features, Grid, Mutual, Sight, Spot, VIEW_NAME_TOKENS, View};
 pub use weights::{LayerNorm, Linear, Matrix, Norm, Selection, Table, Vector, spanning};
 
 /// Every row of a matrix is a multiple of this long, so that kernels need no ragged edge along a row.

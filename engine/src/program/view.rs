@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 /// Tokens from this one on stand for rows of views. They come from the image's hash, so they tell images apart in a prefix.
 pub const FIRST_VIEW_TOKEN: u32 = 1 << 31;
+/// A view's tokens repeat after this many.
+pub const VIEW_NAME_TOKENS: usize = 8;
 
 /// What a tower has made of a view: `[levels, tokens, width]`. The first level takes the place of the embedding, and
 /// level `n + 1` is added to the residual stream after layer `n`.

@@ -78,8 +78,8 @@ pub struct Options {
     pub draft: Draft,
     /// What looks at images.
     pub projector: Projector,
-    /// The most tokens that an image becomes. Fewer are faster, and show less. The default is the model's own; Gemma 3
-    /// always takes 256.
+    /// The most tokens that an image becomes. Fewer are faster, and show less. The default is the model's own. A tower
+    /// may have a lower limit, and Gemma 3 always takes 256.
     pub image_tokens: Option<usize>,
     /// Whether to check each kernel on its first use on a GPU, and time its variants. Otherwise they are chosen by
     /// rule from the device's features, nothing is read from or written to `tuning_folder`, the depth of

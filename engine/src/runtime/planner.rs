@@ -2,6 +2,7 @@
 //! promised to other models.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use onecopy_loader::gguf::Header;
 
@@ -12,7 +13,7 @@ use super::{drafter, tower};
 use crate::device::{Gpu, HostMemory, host_memory};
 use crate::gpu::{self, Profile};
 use crate::plan::{Amounts, Demands, DrafterPlan, GpuId, GpuMemory, Machine, Memory, Plan};
-use crate::platform::unique_number;
+use crate::platform::{Instant, unique_number};
 use crate::program::{Program, Tower};
 use crate::state::{Account, LEDGER, Ledger, Record, Terms};
 use crate::{Error, Options, Result, families};
@@ -55,6 +56,8 @@ pub struct Planner<'a> {
     pub machine: Machine,
     pub profiles: Vec<Profile>,
     pub ledger: Arc<Ledger>,
+    /// How long to wait for memory that is spare, but whose model is too busy to give it back at once.
+    pub patience: Duration,
     dropped: Vec<Plan>,
     /// What other models keep, and what they have beside that and would give back.
     kept: Amounts,
@@ -132,6 +135,7 @@ impl<'a> Planner<'a> {
             machine,
             profiles,
             ledger,
+            patience: Duration::ZERO,
             dropped,
             kept,
             spare,
@@ -188,12 +192,16 @@ impl<'a> Planner<'a> {
 
     /// A plan, and an account that has been promised what its load takes. Other models give back what that needs.
     pub fn plan_and_account(&mut self) -> Result<(Plan, Account)> {
+        let started = Instant::now();
         loop {
             let (plan, account) = (self.plan()?, self.ledger.open(self.terms()));
             let bytes = plan.reserved_by_device();
             if self.spare.iter().all(|(_, bytes)| bytes == 0) || account.clear_room_for(&bytes) {
                 account.begin(&bytes);
                 return Ok((plan, account));
+            } else if started.elapsed() < self.patience {
+                std::thread::sleep(self.patience / 500);
+                continue;
             }
             // What was spare has been put to use since.
             let spare = std::mem::take(&mut self.spare);

@@ -20,21 +20,23 @@ pub fn open(options: &Options, file: &Gguf, program: &Program, plan: &Plan) -> R
     if stamps.is_empty() {
         return Err(Error::InvalidOption("prompts are kept on disk only for a model that is a file".into()));
     }
-    let mut samples = Vec::new();
-    for tensor in file.header().tensors() {
-        let mut sample = vec![0; SAMPLE_BYTES.min(tensor.bytes) as usize];
-        file.read(tensor, 0, &mut sample)?;
-        samples.extend(sample);
+    let (projector, mut samples) =
+        (if let Projector::File(own) = &options.projector { Some(&**own) } else { None }, Vec::new());
+    for file in [file].into_iter().chain(projector) {
+        for tensor in file.header().tensors() {
+            let mut sample = vec![0; SAMPLE_BYTES.min(tensor.bytes) as usize];
+            file.read(tensor, 0, &mut sample)?;
+            samples.extend(sample);
+        }
     }
     let stages = program.all_stages().zip(&plan.placement.targets);
     let layout = stages.flat_map(|(stage, target)| {
         stage.ops.iter().filter_map(move |op| Some((op.keeping(plan.capacity())?, target)))
     });
-    let projector = if let Projector::File(file) = &options.projector { file.opened_stamps() } else { Vec::new() };
     let description = (
         env!("CARGO_PKG_VERSION"),
         stamps,
-        projector,
+        projector.map(Gguf::opened_stamps),
         options.image_tokens,
         program,
         plan.cache_type,

@@ -75,7 +75,8 @@ pub fn place(
         plan => (plan?, options.clone(), false),
     };
     let mut own = describe(tower, &plan, &options);
-    own.on_cpu_because = unbound.then(|| "its buffers are larger than the GPU can bind".into()).or(own.on_cpu_because);
+    own.on_cpu_because =
+        unbound.then(|| "the GPU cannot bind its buffers for so many tokens an image".into()).or(own.on_cpu_because);
     Ok((own, options))
 }
 

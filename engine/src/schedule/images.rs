@@ -21,6 +21,10 @@ pub trait Encoder {
     fn encode(&self, crop: Crop, salt: Option<String>) -> Encoding;
 }
 
+pub fn tower_failure(cause: impl ToString) -> Error {
+    Error::Device { device: "the vision tower".into(), cause: cause.to_string() }
+}
+
 #[derive(Default)]
 pub struct Images {
     /// The prompt's views, and what each shows.
@@ -63,7 +67,7 @@ impl Images {
 
     /// Tells a sequence that the request starts on where the views are.
     pub fn show(&mut self, state: &mut SequenceState) {
-        self.asked.clear();
+        self.asked.retain(|&index, _| index >= self.views.next(state.cached()));
         state.views = self.views.clone();
     }
 
@@ -83,7 +87,7 @@ impl Images {
         let Some(view) = coming.first_mut().filter(|view| view.start <= position && view.features.is_none()) else {
             return Poll::Ready(Ok(()));
         };
-        let stopped = |_| Error::Device { device: "the vision tower".into(), cause: "its thread has stopped".into() };
+        let stopped = |_| tower_failure("its thread has stopped");
         let encoding = self.asked.get_mut(&next).expect("it has just been asked for");
         let Some(encoded) = encoding.try_recv().map_err(stopped)? else { return Poll::Pending };
         let (features, is_new) = encoded?;

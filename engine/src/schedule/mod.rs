@@ -41,7 +41,7 @@ mod tests;
 pub use batcher::{Batcher, Report};
 pub use completion::Completion;
 pub use feed::{Feed, cut, submit};
-pub use images::{Encoder, Encoding};
+pub use images::{Encoder, Encoding, tower_failure};
 pub use lane::{Goal, Lane, Masked};
 pub use limits::{Host, Limits, misuse};
 pub use request::{Drafts, Ending, Event, EventKind, Request, RequestId, Summary};

@@ -119,6 +119,10 @@ impl Slot {
         if let (Task::Generate(task), Some(encoder)) = (&mut self.job.task, host.encoder()) {
             self.awaits_view = task.images.supply(&mut self.state, encoder, &self.job.author.salt)?.is_pending();
         }
+        // It has no batch meanwhile, and others may wait for the text that it has read.
+        if self.awaits_view && !self.is_restoring() {
+            self.pass_marks();
+        }
         Ok(())
     }
 

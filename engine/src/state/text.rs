@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::program::FIRST_VIEW_TOKEN;
+use crate::program::{FIRST_VIEW_TOKEN, VIEW_NAME_TOKENS};
 
 /// A part of another's tokens is reused only in whole blocks of this many. If a client could tell from its count or its
 /// speed that one more token was the same, it could read that text by guessing a token at a time.
@@ -45,11 +45,16 @@ impl Text {
         if self.author.salt != author.salt || self.is_long != is_long {
             return 0;
         }
-        let same = common_len(&self.tokens, tokens);
+        let (mut same, is_of_view) = (common_len(&self.tokens, tokens), |token: &u32| *token >= FIRST_VIEW_TOKEN);
+        // Part of a view's name could be another image's too.
+        let named = tokens[..same].iter().rev().take(VIEW_NAME_TOKENS).take_while(|token| is_of_view(token)).count();
+        if named < VIEW_NAME_TOKENS && tokens.get(same).is_some_and(is_of_view) {
+            same -= named;
+        }
         let is_its_own = author.client.is_some() && self.author.client == author.client;
         let last_end = self.ends.range(..=same).next_back().copied().unwrap_or(0);
         // Whoever has the start of a view has its image, and so learns nothing from the rest.
-        let in_view = (whole_blocks(same)..same).rfind(|&at| tokens[at] >= FIRST_VIEW_TOKEN).map_or(0, |at| at + 1);
+        let in_view = (whole_blocks(same)..same).rfind(|&at| is_of_view(&tokens[at])).map_or(0, |at| at + 1);
         let shared = if is_its_own { same } else { whole_blocks(same).max(last_end).max(in_view) };
         shared.min(tokens.len() - 1)
     }
@@ -76,4 +81,13 @@ pub fn common_len(one: &[u32], other: &[u32]) -> usize {
     const RUN: usize = 256;
     let runs = one.chunks_exact(RUN).zip(other.chunks_exact(RUN)).take_while(|(a, b)| a == b).count();
     runs * RUN + one[runs * RUN..].iter().zip(&other[runs * RUN..]).take_while(|(a, b)| a == b).count()
+}
+
+#[test]
+fn a_view_is_shared_only_if_all_of_its_name_is_the_same() {
+    let view = |differing: u32| (0..20).map(move |at| FIRST_VIEW_TOKEN + at % 8 + u32::from(at % 8 >= differing) * 8);
+    let prompt = |differing, last| Vec::from_iter([5; 15].into_iter().chain(view(differing)).chain([last, 9]));
+    let text = Text::new(prompt(8, 6), false, 37, Author::default());
+    let shared = [0, 1, 7, 8].map(|differing| text.shared_with(&prompt(differing, 7), false, &text.author));
+    assert_eq!(shared, [0, 0, 0, 35]);
 }

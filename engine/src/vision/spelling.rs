@@ -4,13 +4,13 @@ use onecopy_loader::{ImagePart, ImageSpelling};
 use sha2::{Digest, Sha256};
 
 use super::Picture;
-use crate::program::{FIRST_VIEW_TOKEN, ImageLayout, Sizing};
+use crate::program::{FIRST_VIEW_TOKEN, ImageLayout, Sizing, VIEW_NAME_TOKENS};
 use crate::{Image, LoaderError};
 
 /// What tells one view from all others: 248 bits of a hash. Its tokens repeat this, so a prefix that has the same tokens
 /// has the same image.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct ViewName([u32; 8]);
+pub struct ViewName([u32; VIEW_NAME_TOKENS]);
 
 impl ViewName {
     pub(super) fn of(image: &Image, view: usize) -> Self {

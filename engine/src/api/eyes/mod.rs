@@ -10,11 +10,11 @@ use std::thread::{self, JoinHandle};
 use futures_channel::oneshot;
 
 pub use self::resident::Resident;
+use crate::Result;
 use crate::platform::{Threads, physical_cores};
 use crate::program::{Features, ImageLayout};
-use crate::schedule::{Encoder, Encoding};
+use crate::schedule::{Encoder, Encoding, tower_failure};
 use crate::vision::Crop;
-use crate::{Error, Result};
 
 pub struct Eyes {
     pub resident: Arc<Resident>,
@@ -42,17 +42,14 @@ impl Eyes {
             for Job { crop, salt, reply } in queue {
                 let is_cancelled = || reply.is_canceled() || is_closing.load(Ordering::Relaxed);
                 let encode = || threads.run(|| resident.features(&crop, salt, &is_cancelled));
-                let encoded = catch_unwind(AssertUnwindSafe(encode)).unwrap_or_else(|_| Err(failure("it panicked")));
+                let encoded =
+                    catch_unwind(AssertUnwindSafe(encode)).unwrap_or_else(|_| Err(tower_failure("it panicked")));
                 let _ = reply.send(encoded);
             }
         };
         let thread = thread::Builder::new().name("onecopy-tower".into()).spawn(work);
-        Ok((jobs, thread.map_err(|cause| failure(format_args!("cannot start its thread ({cause})")))?))
+        Ok((jobs, thread.map_err(|cause| tower_failure(format_args!("cannot start its thread ({cause})")))?))
     }
-}
-
-fn failure(cause: impl ToString) -> Error {
-    Error::Device { device: "the vision tower".into(), cause: cause.to_string() }
 }
 
 impl Encoder for Eyes {

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::ControlFlow;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
+use std::time::Duration;
 
 use crate::device::Gate;
 use crate::plan::{Amounts, Plan, TowerPlan};
@@ -10,12 +11,14 @@ use crate::platform::Instant;
 use crate::program::{Features, Tower};
 use crate::runtime::planner::Planner;
 use crate::runtime::{Executors, Looking, tower};
-use crate::state::{Account, Holder, Ledger};
+use crate::state::{Account, Holder, IDLE, Ledger};
 use crate::vision::{Crop, ViewName};
 use crate::{Error, Gguf, Options, Result};
 
-/// The bytes of features that are kept for an image that comes again after another prefix.
+/// The bytes of features that are kept for an image that comes again after another prefix. The last view's always are.
 const KEPT_BYTES: usize = 64 << 20;
+/// A model gives memory back between two steps, and a step takes up to about two seconds.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Resident {
     pub tower: Arc<Tower>,
@@ -65,6 +68,7 @@ impl Resident {
             return Err(Error::Cancelled);
         }
         let patches = crop.patches(&self.tower.design.layout, self.tower.program.stages[0].stream_width())?;
+        place.take_if(|loaded| loaded.used.elapsed() > IDLE && self.could_return_to_a_gpu());
         // It is out of its place meanwhile, so after a failure or a panic the next image loads it anew.
         let mut loaded = place.take().map_or_else(|| self.load(is_cancelled), Ok)?;
         let mut looking =
@@ -72,7 +76,9 @@ impl Resident {
         let features = looking.features(crop.tokens, patches);
         if matches!(features, Ok(_) | Err(Error::Cancelled)) {
             loaded.kept.extend(features.iter().map(|features| (key.clone(), features.clone())));
-            while loaded.kept.iter().map(|(_, features)| size_of_val(&**features)).sum::<usize>() > KEPT_BYTES {
+            while loaded.kept.len() > 1
+                && loaded.kept.iter().map(|(_, own)| size_of_val(&**own)).sum::<usize>() > KEPT_BYTES
+            {
                 loaded.kept.pop_front();
             }
             *place = Some(Loaded { used: Instant::now(), ..loaded });
@@ -82,8 +88,18 @@ impl Resident {
         Ok((features?, true))
     }
 
+    fn could_return_to_a_gpu(&self) -> bool {
+        let has_spilled = self.status().0.as_ref().is_some_and(|plan| plan.on_cpu_because.is_some());
+        has_spilled && self.place().is_ok_and(|(plan, _)| plan.on_cpu_because.is_none())
+    }
+
+    fn place(&self) -> Result<(TowerPlan, Options)> {
+        tower::place(&self.tower, &self.options, &[], |options| self.planner(options))
+    }
+
     fn load(self: &Arc<Self>, is_cancelled: &(dyn Fn() -> bool + Sync)) -> Result<Loaded> {
-        let (mut own, options) = tower::place(&self.tower, &self.options, &[], |options| self.planner(options))?;
+        self.status().1 = [0; 2];
+        let (mut own, options) = self.place()?;
         let events =
             |_: crate::LoadEvent<'_>| if is_cancelled() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
         let mut contexts = vec![None; options.gpus.len()];
@@ -101,7 +117,9 @@ impl Resident {
     }
 
     fn planner<'a>(&self, options: &'a Options) -> Result<Planner<'a>> {
-        Planner::of_program(self.tower.program.clone(), options, &self.ledger, &[])
+        let mut planner = Planner::of_program(self.tower.program.clone(), options, &self.ledger, &[])?;
+        planner.patience = PATIENCE;
+        Ok(planner)
     }
 
     /// What it holds, unless a view is being encoded.
@@ -134,8 +152,9 @@ impl Holder for Resident {
         self.unload(|_| true)
     }
 
+    /// An app that has stopped its request may never open the gate again, so nobody is to wait for that.
     fn is_working(&self) -> bool {
-        self.idle().is_none()
+        self.idle().is_none() && !self.gate.has_held_for(IDLE)
     }
 
     fn has_plan(&self, _: &Plan) -> bool {

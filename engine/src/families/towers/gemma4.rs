@@ -40,7 +40,7 @@ pub fn build(tower: &mut Builder<'_>, setting: &Setting<'_>) -> Result<Design> {
         Some(bias) => Some([bias, tower.vector("std_scale", &[width])?].into()),
         None => None,
     };
-    finish(tower, layout, source, Merging::NormedMean { scale: (width as f32).sqrt(), standard, epsilon })
+    finish(tower, setting, layout, source, Merging::NormedMean { scale: (width as f32).sqrt(), standard, epsilon })
 }
 
 pub fn unified(tower: &mut Builder<'_>, setting: &Setting<'_>) -> Result<Design> {
@@ -57,7 +57,13 @@ pub fn unified(tower: &mut Builder<'_>, setting: &Setting<'_>) -> Result<Design>
         stage.layer_norm(x, "patch_norm.2", EPSILON)
     })?;
     let source = tower.stage(Role::Bridge, |stage| stage.layer_norm(Value::RESIDUAL, "patch_norm.3", EPSILON))?;
-    finish(tower, layout, source, Merging::NormedMean { scale: 1.0, standard: None, epsilon: blocks::epsilon(tower)? })
+    finish(
+        tower,
+        setting,
+        layout,
+        source,
+        Merging::NormedMean { scale: 1.0, standard: None, epsilon: blocks::epsilon(tower)? },
+    )
 }
 
 fn layout(tower: &Builder<'_>, setting: &Setting<'_>) -> Result<ImageLayout> {
@@ -65,16 +71,22 @@ fn layout(tower: &Builder<'_>, setting: &Setting<'_>) -> Result<ImageLayout> {
     let [mean, deviation] = blocks::colours(tower, [0.0, 1.0])?;
     // No key says that E2B and E4B are causal throughout. They are those with an input for each layer.
     let mutual = if setting.program.tables.is_empty() { Mutual::InWindows } else { Mutual::Nowhere };
-    let sizing = Sizing::Filling { area: setting.image_tokens.unwrap_or(USUAL_TOKENS) };
-    Ok(ImageLayout { sizing, mean, deviation, mutual, ..layout })
+    Ok(ImageLayout { mean, deviation, mutual, ..layout })
 }
 
-fn finish(tower: &mut Builder<'_>, layout: ImageLayout, source: usize, merging: Merging) -> Result<Design> {
+fn finish(
+    tower: &mut Builder<'_>,
+    setting: &Setting<'_>,
+    mut layout: ImageLayout,
+    source: usize,
+    merging: Merging,
+) -> Result<Design> {
     let table = tower.matrix("position_embd.weight", tower.width(), None, 2)?;
-    let (known, longest) = (table.rows / 2, layout.most_in_a_view() * layout.merge);
-    if known < longest {
-        return Err(Error::InvalidOption(format!("it knows {known} patches along a side, and could need {longest}")));
-    }
+    // All the tokens of a sliver are along one side, and each of their patches needs a position.
+    layout.sizing = match setting.most_tokens(USUAL_TOKENS, layout.merge).min(table.rows / 2 / layout.merge) {
+        0 => return Err(Error::InvalidModel(format!("its tower has only {} positions", table.rows))),
+        area => Sizing::Filling { area },
+    };
     let projector = blocks::projector(tower, 1, |stage| stage.linear(Value::RESIDUAL, "mm.input_projection", None))?;
     let (positions, levels) = (Positions::Crossed { table }, vec![Level { source, projector }]);
     Ok(Design { layout, positions, merging, levels, model_axes: Axes::Time })

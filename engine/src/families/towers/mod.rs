@@ -21,6 +21,13 @@ pub struct Setting<'a> {
     pub image_tokens: Option<usize>,
 }
 
+impl Setting<'_> {
+    /// The most tokens in a view, which is the `usual` unless the options say. Each is `merge` patches wide.
+    fn most_tokens(&self, usual: usize, merge: usize) -> usize {
+        self.image_tokens.unwrap_or(usual).min(MAX_PATCHES / merge.pow(2))
+    }
+}
+
 type Kind = fn(&mut Builder<'_>, &Setting<'_>) -> Result<Design>;
 
 /// Each kind by its `clip.projector_type`, with the families that have it.
@@ -62,10 +69,7 @@ pub fn build(projector: &Header, model: &Header, program: &Program, image_tokens
     if width != program.width {
         return mismatch(format!("it is for a model of width {width}, and this one has {}", program.width));
     } else if patches > MAX_PATCHES {
-        let tokens = MAX_PATCHES / tower.design.layout.merge.pow(2);
-        return mismatch(format!(
-            "an image would have {patches} patches; the most is {MAX_PATCHES}, or {tokens} tokens"
-        ));
+        return mismatch(format!("an image would have {patches} patches, and the most is {MAX_PATCHES}"));
     } else if 2 * tower.design.levels.len() > program.stages.len() - 2 {
         return mismatch("it has features for more layers than the model has".into());
     }

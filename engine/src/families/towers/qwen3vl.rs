@@ -15,7 +15,7 @@ const USUAL_TOKENS: usize = 2048;
 pub fn build(tower: &mut Builder<'_>, setting: &Setting<'_>) -> Result<Design> {
     let layout =
         blocks::layout(tower, tower.count_or("spatial_merge_size", 2)?, ["<|vision_start|>", "<|vision_end|>"])?;
-    let most = setting.image_tokens.unwrap_or(USUAL_TOKENS);
+    let most = setting.most_tokens(USUAL_TOKENS, layout.merge);
     // The convolution spans two frames of a video. llama.cpp has a tensor for each.
     let has_two = tower.has("patch_embd.weight.1");
     let (sizing, frames) = (Sizing::Nearest { least: LEAST_TOKENS.min(most), most }, if has_two { 1 } else { 2 });
