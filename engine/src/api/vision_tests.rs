@@ -164,7 +164,7 @@ fn qwens_towers_agree_with_transformers_on_a_gpu() {
 #[test]
 fn a_tower_in_ollamas_own_file_agrees_too() {
     for kind in ["gemma3", "gemma4", "gemma4-e", "qwen3vl", "qwen35"] {
-        let bytes = towers::Projector::of(kind).as_ollama(kind, &RECORDED[format!("{kind} in Ollama")]);
+        let bytes = towers::Projector::of(kind).into_ollamas(kind, &RECORDED[format!("{kind} in Ollama")]);
         let options = Options { image_tokens: Some(IMAGE_TOKENS), ..options(0) };
         assert_is_as_in_transformers(&try_load(bytes.clone(), &options).unwrap(), kind);
 

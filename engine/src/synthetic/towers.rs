@@ -108,7 +108,7 @@ impl Projector {
     }
 
     /// One file that has the `kind`'s model and this tower, as Ollama was `recorded` to write it.
-    pub fn as_ollama(mut self, kind: &str, recorded: &Value) -> Vec<u8> {
+    pub fn into_ollamas(mut self, kind: &str, recorded: &Value) -> Vec<u8> {
         if kind.starts_with("qwen") {
             let (second, first) = (self.take("v.patch_embd.weight.1").1, self.take("v.patch_embd.weight").1);
             let frames = first.chunks(16).zip(second.chunks(16)).flat_map(|(first, second)| [first, second].concat());
