@@ -127,17 +127,7 @@ const SCHEMES: &[Scheme] = &[
         ..PLAIN
     },
     Scheme {
-        names: &[
-            "llama-bpe",
-            "llama3",
-            "llama-v3",
-            "falcon3",
-            "falcon-h1",
-            "midm-2.0",
-            "lfm2",
-            "jina-v5-nano",
-            "pixtral",
-        ],
+        names: &["llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "midm-2.0", "lfm2", "jina-v5-nano"],
         cuts: &[LLAMA3],
         whole_words: true,
         adds_bos: true,
@@ -146,7 +136,8 @@ const SCHEMES: &[Scheme] = &[
     Scheme { names: &["dbrx", "smaug-bpe", "chatglm-bpe"], cuts: &[LLAMA3], ..PLAIN },
     Scheme { names: &["glm4", "glm5"], cuts: &[LLAMA3], whole_words: true, ..PLAIN },
     Scheme {
-        names: &["tekken"],
+        // llama.cpp gives `pixtral` Llama 3's pattern, which a faulty conversion of Mistral's tokenizer had.
+        names: &["tekken", "pixtral"],
         cuts: &[Cut::Words(&[cased_word!(""), r"\p{N}", SYMBOLS_AND_SLASHES, LINE_ENDS])],
         whole_words: true,
         adds_bos: true,

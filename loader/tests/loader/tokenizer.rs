@@ -48,6 +48,7 @@ fn other_converters_files_give_the_same_ids() {
     let unrecognised = json!({"tokenizer.ggml.pre": "default"});
     let cases = [
         (gemma4, ollamas_gemma4),
+        (bpe("llama", "[INST]", "tekken"), json!({"tokenizer.ggml.pre": "pixtral"})),
         (
             gemma3.with(json!({"tokenizer.ggml.add_space_prefix": false})),
             json!({"tokenizer.ggml.add_space_prefix": null}),

@@ -32,7 +32,7 @@ SPLITTERS = [
     "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2",
     "qwen2 deepseek-r1-qwen stablelm2 hunyuan megrez kormo f2llmv2 solar-open grok-2 bailingmoe bailingmoe2 llada-moe",
     "qwen35",
-    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano pixtral",
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano",
     "dbrx smaug-bpe chatglm-bpe",
     "glm4 glm5",
     "tekken",
