@@ -13,7 +13,9 @@ use onecopy_store::{Environment, Error, Event, Observer};
 use crate::text::{note, warn_of};
 
 pub fn environment() -> Environment {
-    Environment::new(env::home_dir(), |name| env::var_os(name)).checking(usable)
+    Environment::new(env::home_dir(), |name| env::var_os(name)).checking(usable).checking_projectors(
+        |model, projector| frontend::check_projector(model, projector).map_err(|why| why.to_string()),
+    )
 }
 
 /// A drafter is pulled for `--draft`, and a model with a broken template for `--raw` or `--chat-template`. But neither may
@@ -47,7 +49,12 @@ pub fn cache_folder() -> Option<PathBuf> {
 
 /// The model that `model` names, downloaded and converted first if need be.
 pub fn resolve(model: &OsStr) -> Result<LocalModel, Error> {
-    onecopy_store::resolve(&environment(), model, terminal())
+    resolve_with(model, true)
+}
+
+/// As [`resolve`], where a download has the model's projector only if that is wanted.
+pub fn resolve_with(model: &OsStr, wants_projector: bool) -> Result<LocalModel, Error> {
+    onecopy_store::resolve(&environment().skipping_projectors(!wants_projector), model, terminal())
 }
 
 /// As [`resolve`], but a model that was downloaded earlier is brought up to date.

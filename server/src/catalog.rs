@@ -1,7 +1,7 @@
 //! The models that clients can name: those of the stores, and those that the operator named on the command line.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
@@ -18,8 +18,10 @@ pub struct Weights {
     pub path: PathBuf,
     /// The file system, within which stamps tell files apart.
     volume: Option<u64>,
-    /// Each shard has a stamp, and so has its projector, which is loaded with it.
+    /// Each shard has a stamp.
     stamps: Vec<Stamp>,
+    /// The stamp of any projector, which is loaded with it.
+    projector: Vec<Stamp>,
 }
 
 impl Weights {
@@ -30,14 +32,25 @@ impl Weights {
         #[cfg(not(unix))]
         let volume = None;
         let projector = Gguf::stamps(model.preset().projector.as_slice()).unwrap_or_default();
-        Ok(Self { path, volume, stamps: [model.stamps()?, projector].concat() })
+        Ok(Self { path, volume, stamps: model.stamps()?, projector })
     }
 
-    /// Whether both are the same bytes of one file. A model that was created here has it under another path.
+    /// Whether both are the same bytes of one file, with one projector. A model that was created here has them under
+    /// other paths.
     pub fn matches(&self, other: &Self) -> bool {
-        (self.volume, self.stamps.len()) == (other.volume, other.stamps.len())
-            && self.stamps.iter().zip(&other.stamps).all(|(a, b)| a.matches(*b))
+        self.volume == other.volume
+            && all_match(&self.stamps, &other.stamps)
+            && all_match(&self.projector, &other.projector)
     }
+
+    /// Whether `other` is what this path had before a change.
+    pub fn replaces(&self, other: &Self) -> bool {
+        self.path == other.path && !all_match(&self.stamps, &other.stamps)
+    }
+}
+
+fn all_match(own: &[Stamp], others: &[Stamp]) -> bool {
+    own.len() == others.len() && own.iter().zip(others).all(|(own, other)| own.matches(*other))
 }
 
 /// A model that the operator named.
@@ -56,11 +69,13 @@ pub struct Catalog {
     named: Arc<Vec<Offered>>,
     /// The names that the operator gave for each file, be they a store's or not.
     featured: Arc<BTreeMap<PathBuf, Vec<String>>>,
+    /// The projector that the operator gave a stored model, by the name of that model's entry.
+    projectors: Arc<BTreeMap<String, PathBuf>>,
 }
 
 impl Catalog {
     pub fn new(environment: Environment) -> Self {
-        Self { environment, named: Arc::default(), featured: Arc::default() }
+        Self { environment, named: Arc::default(), featured: Arc::default(), projectors: Arc::default() }
     }
 
     pub fn add(&mut self, name: &str, model: LocalModel, stored: Option<&str>) -> Result<()> {
@@ -76,6 +91,21 @@ impl Catalog {
 
     pub fn feature(&mut self, name: &str, model: &LocalModel) {
         Arc::make_mut(&mut self.featured).entry(model.path().to_owned()).or_default().push(name.to_owned());
+    }
+
+    pub fn pair(&mut self, stored: &str, projector: &Path) -> Result<()> {
+        let name = stored::find(&self.environment, stored)?.name;
+        Arc::make_mut(&mut self.projectors).insert(name, projector.to_owned());
+        Ok(())
+    }
+
+    /// A store's `entry`, with any projector that the operator gave it.
+    fn paired(&self, entry: Entry) -> Entry {
+        self.projectors.get(&entry.name).into_iter().fold(entry, |entry, path| entry.with_projector(path))
+    }
+
+    fn stored(&self, name: &str) -> Result<Entry, onecopy_store::Error> {
+        stored::find(&self.environment, name).map(|entry| self.paired(entry))
     }
 
     /// `name`, or with none that of the operator's only model, or else of the only one that there is.
@@ -112,13 +142,13 @@ impl Catalog {
 
     /// A store is asked each time, since an update moves the model's files.
     fn current(&self, offered: &Offered) -> LocalModel {
-        let found = offered.stored.as_ref().and_then(|name| stored::find(&self.environment, name).ok());
+        let found = offered.stored.as_ref().and_then(|name| self.stored(name).ok());
         found.map_or_else(|| offered.model.clone(), |entry| entry.model)
     }
 
     /// As [`Self::find`], but it blocks.
     pub fn entry(&self, name: &str) -> Result<Entry, onecopy_store::Error> {
-        self.position(name).map_or_else(|| stored::find(&self.environment, name), |at| self.own_entry(at))
+        self.position(name).map_or_else(|| self.stored(name), |at| self.own_entry(at))
     }
 
     pub async fn find(&self, name: &str) -> Outcome<Entry> {
@@ -146,7 +176,8 @@ impl Catalog {
             let own = (0..catalog.named.len()).filter_map(|index| catalog.own_entry(index).ok());
             let stored = stored::entries(&catalog.environment)
                 .into_iter()
-                .filter(|entry| !catalog.is_named_by_operator(&entry.name));
+                .filter(|entry| !catalog.is_named_by_operator(&entry.name))
+                .map(|entry| catalog.paired(entry));
             Ok(own.chain(stored).collect())
         })
         .await

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -70,6 +71,11 @@ impl Server {
     /// the only one they need not name it.
     pub fn feature(&mut self, stored: &str, model: &LocalModel) {
         self.service.catalog.feature(stored, model);
+    }
+
+    /// Has the model that a store has under this name see with `projector`, however its name is spelt.
+    pub fn pair(&mut self, stored: &str, projector: &Path) -> Result<()> {
+        self.service.catalog.pair(stored, projector)
     }
 
     /// Where it listens, with the port that the system chose if 0 was asked for.

@@ -1,10 +1,9 @@
 //! What a listing says of a model that takes its whole header to find. Clients ask for one every few seconds.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 
-use onecopy::frontend;
+use onecopy::{Gguf, frontend};
 use onecopy_store::catalog::Entry;
 use onecopy_store::model::{Preview, family_number};
 
@@ -17,8 +16,8 @@ pub struct Traits {
     pub width: Option<usize>,
 }
 
-/// A model's digest, its stored template and its projector.
-type Key = (String, Option<String>, Option<PathBuf>);
+/// A model's digest, its stored template and its projector's stamp.
+type Key = (String, Option<String>, String);
 
 /// Those of the last listing.
 #[derive(Default)]
@@ -31,7 +30,8 @@ impl KnownTraits {
         let earlier = std::mem::take(&mut *known);
         let of = |entry: &Entry| {
             let preset = entry.model.preset();
-            let key = (entry.digest.clone(), preset.template.clone(), preset.projector.clone());
+            let projector = format!("{:?}", Gguf::stamps(preset.projector.as_slice()).ok());
+            let key = (entry.digest.clone(), preset.template.clone(), projector);
             let found = earlier.get(&key).cloned().or_else(|| read(entry, pool));
             known.extend(found.clone().map(|traits| (key, traits)));
             found.unwrap_or_default()
@@ -42,10 +42,9 @@ impl KnownTraits {
 
 fn read(entry: &Entry, pool: &ModelPool) -> Option<Traits> {
     let Preview { header, preset, .. } = entry.model.preview().ok()?;
-    let (projector, chosen) =
-        (pool.companions.seeing(&header, &preset).projector, pool.settings.chat_template.as_ref());
+    let (vision, chosen) = (pool.companions.vision_for(&header, &preset), pool.settings.chat_template.as_ref());
     Some(Traits {
-        capabilities: frontend::capabilities(&header, &projector, chosen, preset.template.as_deref()),
+        capabilities: frontend::capabilities(&header, &vision, chosen, preset.template.as_deref()),
         model_context: frontend::model_context(&header).ok().or_else(|| family_number(&header, "context_length")),
         width: family_number(&header, "embedding_length"),
     })

@@ -4,11 +4,16 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use onecopy_loader::gguf::Header;
+
 use crate::error::Error;
 use crate::model::Preview;
 
 /// Says why a model cannot be used, or cannot take the place of the one that it would replace.
 pub type Check = fn(model: &Preview, replaced: Option<&Preview>) -> Result<(), String>;
+
+/// Says why a model cannot see with a projector.
+pub type ProjectorCheck = fn(model: &Header, projector: &Header) -> Result<(), String>;
 
 type Lookup = dyn Fn(&str) -> Option<OsString> + Send + Sync;
 
@@ -18,6 +23,8 @@ pub struct Environment {
     home: Option<PathBuf>,
     lookup: Arc<Lookup>,
     pub(crate) check: Option<Check>,
+    pub(crate) projector_check: Option<ProjectorCheck>,
+    pub(crate) skips_projectors: bool,
     /// Whether a server that has not answered yet gets only one try, because the model is here anyway.
     pub(crate) asks_once: bool,
 }
@@ -25,12 +32,29 @@ pub struct Environment {
 impl Environment {
     /// `lookup` gives the value of a variable by its name.
     pub fn new(home: Option<PathBuf>, lookup: impl Fn(&str) -> Option<OsString> + Send + Sync + 'static) -> Self {
-        Self { home, lookup: Arc::new(lookup), check: None, asks_once: false }
+        Self {
+            home,
+            lookup: Arc::new(lookup),
+            check: None,
+            projector_check: None,
+            skips_projectors: false,
+            asks_once: false,
+        }
     }
 
     /// Has the header of each model fetched before its weights, and the model refused if `check` fails.
     pub fn checking(self, check: Check) -> Self {
         Self { check: Some(check), ..self }
+    }
+
+    /// Has the header of each projector fetched first, and the projector left out if `check` fails.
+    pub fn checking_projectors(self, check: ProjectorCheck) -> Self {
+        Self { projector_check: Some(check), ..self }
+    }
+
+    /// Whether models are downloaded without their projectors.
+    pub fn skipping_projectors(self, skips_projectors: bool) -> Self {
+        Self { skips_projectors, ..self }
     }
 
     pub(crate) fn asking_once(&self, asks_once: bool) -> Self {

@@ -30,7 +30,7 @@ mod text;
 mod update;
 
 pub use disk::replace_file;
-pub use environment::{Check, Environment};
+pub use environment::{Check, Environment, ProjectorCheck};
 pub use error::Error;
 pub use local::Stores;
 pub use names::OllamaName;

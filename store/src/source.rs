@@ -11,7 +11,7 @@ use onecopy_loader::gguf::Header;
 use crate::convert::{Conversion, Precision};
 use crate::environment::Environment;
 use crate::error::Error;
-use crate::hub::companions::{self, Scope};
+use crate::hub::companions::{Candidates, Scope};
 use crate::hub::{HubSettings, Repo, quants};
 use crate::local::{Stores, downloads};
 use crate::model::{Companion, LocalModel, Named, Preset, Preview};
@@ -82,19 +82,60 @@ impl Source {
 
     /// As [`Self::fetch`], where the download takes the place of `old`, which is whole.
     pub fn replace(self, environment: &Environment, old: Option<&LocalModel>) -> Result<LocalModel> {
+        let mut preview = None;
         if let Some(check) = environment.check
             && let Some(name) = self.missing(old.is_some())?
         {
-            let checked = check(&self.preview()?, old.and_then(|old| old.preview().ok()).as_ref());
+            let checked = check(preview.insert(self.preview()?), old.and_then(|old| old.preview().ok()).as_ref());
             checked.map_err(|why| Error::Unsupported(format!("{name} was not downloaded: {why}")))?;
         }
+        let skipped = self.skips_projector(environment, preview, old)?.then_some(Companion::Projector);
         match self {
             Self::File(path) => Ok(LocalModel::at(path)),
             Self::Stored(found) => Ok(found.model),
-            Self::Gguf { repo, files } => fetch_gguf(&repo, &files, old),
+            Self::Gguf { repo, files } => fetch_gguf(&repo, &files, old, skipped),
             Self::Checkpoint { repo, conversion } => conversion.run(&repo).map(LocalModel::at),
-            Self::Registry(model) => model.pull(old.map(LocalModel::preset)),
+            Self::Registry(model) => model.pull(old.map(LocalModel::preset), skipped),
         }
+    }
+
+    /// Whether its projector is not to be downloaded. A model that sees is never replaced by one that cannot.
+    fn skips_projector(
+        &self,
+        environment: &Environment,
+        model: Option<Preview>,
+        old: Option<&LocalModel>,
+    ) -> Result<bool> {
+        if environment.skips_projectors && old.is_none_or(|old| old.preset.projector.is_none()) {
+            return Ok(true);
+        }
+        let Some(check) = environment.projector_check else { return Ok(false) };
+        let (header, observer) = match self {
+            Self::Gguf { repo, files } => {
+                let chosen =
+                    Candidates::of(repo.files(), &[]).choose(Companion::Projector, &files[0], Scope::Repository);
+                let missing = chosen.filter(|chosen| matches!(repo.cached(chosen.files[0]), Ok(None)));
+                (missing.map(|chosen| header_on_hub(repo, &chosen.files)), &repo.observer)
+            }
+            Self::Registry(model) => (
+                model.missing_projector().map(|blob| header_in_registry(model, std::slice::from_ref(blob))),
+                model.observer(),
+            ),
+            _ => return Ok(false),
+        };
+        let header = match header {
+            Some(Ok(header)) => header,
+            Some(Err(error)) if matches!(error.downcast_ref(), Some(Error::Cancelled)) => return Err(error),
+            // Its download says what is wrong with the server.
+            _ => return Ok(false),
+        };
+        let Err(why) = check(&model.map_or_else(|| self.preview(), Ok)?.header, &header) else { return Ok(false) };
+        if let Some(Ok(())) = old.and_then(|old| old.judge_projector(check)) {
+            bail!(Error::Unsupported(format!(
+                "its new projector cannot be used: {why}; to have it all the same, remove the model first"
+            )));
+        }
+        observer.say(format_args!("the model's vision projector is not downloaded: {why}")).map(|()| true)
     }
 
     /// What to call the model, if any of its weights are still to be fetched, or in an update any of its settings.
@@ -117,27 +158,26 @@ impl Source {
         let (header, preset) = match self {
             Self::File(path) => return Ok(LocalModel::at(path).preview()?),
             Self::Stored(found) => return Ok(found.model.preview()?),
-            Self::Gguf { repo, files } => {
-                let header =
-                    |file: &String| remote_header(file, repo.size(file)?, |range| repo.read_range(file, range));
-                (Header::join(files.iter().map(header))?, Preset::default())
-            }
+            Self::Gguf { repo, files } => (header_on_hub(repo, files)?, Preset::default()),
             Self::Checkpoint { conversion, .. } => (conversion.header()?, Preset::default()),
-            Self::Registry(model) => {
-                let header =
-                    |blob: &Blob| remote_header(&blob.name(), blob.size, |range| model.read_range(blob, range));
-                (Header::join(model.weights.iter().map(header))?, model.preset.clone())
-            }
+            Self::Registry(model) => (header_in_registry(model, &model.weights)?, model.preset.clone()),
         };
         Ok(Preview::of(header, preset))
     }
 }
 
-fn fetch_gguf(repo: &Repo, files: &[String], old: Option<&LocalModel>) -> Result<LocalModel> {
+fn fetch_gguf(
+    repo: &Repo,
+    files: &[String],
+    old: Option<&LocalModel>,
+    skipped: Option<Companion>,
+) -> Result<LocalModel> {
     repo.record_models(files);
-    let (names, mut arrived) = (Vec::from_iter(repo.files()), Vec::new());
+    let (candidates, mut arrived) = (Candidates::of(repo.files(), &[]), Vec::new());
     let fetch = |wanted| {
-        if let Some(chosen) = companions::choose(wanted, &files[0], &names, Scope::Repository) {
+        if let Some(chosen) =
+            candidates.choose(wanted, &files[0], Scope::Repository).filter(|_| skipped != Some(wanted))
+        {
             arrived.push((wanted, repo.fetch_shards(&chosen.files)?));
         }
         Ok(())
@@ -205,6 +245,16 @@ fn by_name(environment: &Environment, text: &str, observer: Observer) -> Result<
         (Ok(None), Some(_)) => bail!("no such file or model: {text:?}; {}", advice()),
         (Ok(None), None) => Ok(None),
     }
+}
+
+fn header_on_hub(repo: &Repo, files: &[impl AsRef<str>]) -> Result<Header> {
+    let header = |file: &str| remote_header(file, repo.size(file)?, |range| repo.read_range(file, range));
+    Header::join(files.iter().map(|file| header(file.as_ref())))
+}
+
+fn header_in_registry(model: &Published, blobs: &[Blob]) -> Result<Header> {
+    let header = |blob: &Blob| remote_header(&blob.name(), blob.size, |range| model.read_range(blob, range));
+    Header::join(blobs.iter().map(header))
 }
 
 /// `read` gives the whole of a range, or fails.

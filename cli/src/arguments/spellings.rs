@@ -21,6 +21,8 @@ pub enum Meaning {
     Always(&'static [&'static str]),
     /// What is never done, so it must be followed by a word for off.
     Never,
+    /// A number that cannot be set here, so it must be -1, for the default.
+    Fixed,
 }
 
 use Meaning::*;
@@ -60,10 +62,20 @@ const SPELLINGS: &[(&[&str], Meaning)] = &[
     (&["--jinja", "--no-mmap", "--metrics", "--no-context-shift", "--no-display-prompt", "--progress"], Always(&[])),
     (&["-e", "--escape", "-cb", "--cont-batching", "-kvu", "--kv-unified", "-kvo", "--kv-offload"], Always(&[])),
     (
-        &["--cache-prompt", "--embedding", "--embeddings", "--rerank", "--reranking", "--no-webui", "--no-ui"],
+        &[
+            "--cache-prompt",
+            "--embedding",
+            "--embeddings",
+            "--rerank",
+            "--reranking",
+            "--no-webui",
+            "--no-ui",
+            "--mmproj-offload",
+        ],
         Always(&[]),
     ),
-    (&["-mmp", "--mmap", "-nkvo", "--no-kv-offload"], Never),
+    (&["-mmp", "--mmap", "-nkvo", "--no-kv-offload", "--no-mmproj-offload"], Never),
+    (&["--image-min-tokens"], Fixed),
 ];
 
 /// Whether it loads or plans one.
@@ -111,6 +123,7 @@ pub fn with_spellings_in_help(command: Command) -> Command {
             Always([]) => "Accepted, since it is always so",
             Always(values) => &format!("Accepted alone, or with on or {}", values.join(" or ")),
             Never => "Accepted with 0 or off",
+            Fixed => "Accepted with -1",
         };
         (!spellings.is_empty()).then(|| format!("\n  {}: {sense}", spellings.join(", ")))
     };

@@ -99,6 +99,13 @@ impl Line {
                 self.push(own, Some(text()?.replace('/', ",").into()), command)?;
             }
             (_, Some(own)) => self.push(own, Some(value), command)?,
+            (Meaning::Fixed, _) if value == "-1" => {}
+            (Meaning::Fixed, _) => {
+                return Err(wrong_usage(format!(
+                    "{flag} {} is not supported, since onecopy always works as with {flag} -1",
+                    text()?
+                )));
+            }
             (Meaning::Prompt, _) => self.prompt = Some(unescaped()?),
             (Meaning::Repository, _) => self.repositories.push(text()?),
             (Meaning::FileOfRepository, _) => self.files.push(text()?),
@@ -301,6 +308,8 @@ mod tests {
             ("run m --mlock", "--mlock"),
             ("run m -fa off", "-fa off is not supported"),
             ("run m --mmap", "--mmap is not supported"),
+            ("run m --no-mmproj-offload", "--no-mmproj-offload is not supported"),
+            ("run m --image-min-tokens 1024", "--image-min-tokens 1024 is not supported"),
             ("run m -sm row", "-sm row"),
             ("run m -ctk q8_0 -ctv f16", "one type"),
             ("run -m a -hf b/c", "one model"),

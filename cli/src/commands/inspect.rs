@@ -86,7 +86,7 @@ impl<'a> Report<'a> {
             parameters: header.parameters(),
             tensor_bytes: types.values().map(|total| total.bytes).sum(),
             reason: loading::runnable(header).err().map(|error| error.to_string()),
-            vision: onecopy::frontend::sees(header, &loading::own_projector(header, preset)),
+            vision: loading::own_vision(header, preset).sees(header),
             projector: preset.projector.as_ref().map(|path| path.to_string_lossy().into_owned()),
             settings: preset.to_json(),
             types,

@@ -140,8 +140,8 @@ pub fn run(mut args: Args) -> Result<()> {
     let loader = Loader { placement: args.placement, draft: draft.clone(), vision: args.vision.clone(), prompt_cache };
     let (mut server, mut matches) = (Server::bind(settings, store::environment(), loader)?, Vec::new());
     for argument in &args.models {
-        let (mut names, model) = split(argument, &args.alias)?;
-        let mut local = store::resolve(model)?;
+        let (names, model) = split(argument, &args.alias)?;
+        let local = args.vision.resolve(model)?;
         let (file, preset) = local.open().with_context(|| format!("cannot load {model:?}"))?;
         if let Draft::Model(drafter) = &draft {
             matches.push(frontend::drafter(file.header(), drafter.clone()));
@@ -149,16 +149,12 @@ pub fn run(mut args: Args) -> Result<()> {
         if let Some(chosen) = &chat_template {
             chosen.compile(&loading::runnable(file.header())?).context("cannot use --chat-template")?;
         }
-        let mut stored = model.to_str().filter(|model| !Path::new(model).exists());
+        let stored = model.to_str().filter(|model| !Path::new(model).exists());
         if let Some(projector) = args.vision.file() {
-            frontend::seeing(
-                loading::runnable(file.header())?,
-                file.header(),
-                &args.vision.for_model(file.header(), &preset)?,
-            )?;
-            // The pair is no longer what a store has under its name.
-            names.extend(stored.take());
-            local = local.with_projector(projector);
+            args.vision
+                .for_model(file.header(), &preset)?
+                .tokenizer(loading::runnable(file.header())?, file.header())?;
+            stored.into_iter().try_for_each(|stored| server.pair(stored, projector))?;
         }
         for name in names {
             match stored {

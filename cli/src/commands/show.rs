@@ -96,8 +96,8 @@ fn summary(name: &str, header: &Header, preset: &Preset) -> String {
         let start = Vec::from_iter(lines.by_ref().take(SUMMARY_LINES).map(one_line)).join("\n");
         start + if lines.next().is_some() { "\n..." } else { "" }
     };
-    let projector = loading::own_projector(header, preset);
-    let capabilities = frontend::capabilities(header, &projector, None, preset.template.as_deref());
+    let vision = loading::own_vision(header, preset);
+    let capabilities = frontend::capabilities(header, &vision, None, preset.template.as_deref());
     let sections = [
         ("Model", table::aligned(&facts)),
         ("Capabilities", capabilities.join("\n")),

@@ -5,6 +5,7 @@ use std::num::ParseIntError;
 use anyhow::Result;
 use clap::ArgAction;
 use onecopy::device::Choice;
+use onecopy::frontend::Vision;
 use onecopy::{CacheType, Draft, Header, MatmulStyle, Options, Projector, frontend};
 use onecopy_store::model::Preset;
 
@@ -74,7 +75,7 @@ pub struct ModelArgs {
     gpu_overhead: u64,
     /// Without this a model sees nothing, since a tower may make its steps longer than `--batch`.
     #[arg(skip)]
-    vision: Option<(Projector, Option<usize>)>,
+    vision: Option<Vision>,
 }
 
 fn parse_layers(text: &str) -> Result<OrDefault<usize>, ParseIntError> {
@@ -152,9 +153,8 @@ impl ModelArgs {
         Self { ctx: self.context().or(stored), ..self.clone() }
     }
 
-    /// Takes the projector and the tokens of an image from `vision`.
-    pub fn seeing(self, vision: &Options) -> Self {
-        Self { vision: Some((vision.projector.clone(), vision.image_tokens)), ..self }
+    pub fn seeing(self, vision: Vision) -> Self {
+        Self { vision: Some(vision), ..self }
     }
 
     /// Every combination of the [`SWEPT_FLAGS`]' values, or `None` if there are more than `most`.
@@ -198,7 +198,7 @@ impl ModelArgs {
         options.headroom = self.headroom / 100.0;
         options.threads = self.threads.first().and_then(|threads| threads.0);
         options.draft = draft;
-        (options.projector, options.image_tokens) = self.vision.clone().unwrap_or((Projector::Off, None));
+        options.projector = Projector::Off;
         options.tune = self.tune == Switch::On;
         options.tuning_folder = cache_folder().map(|folder| folder.join("kernels"));
         options.matmul = self.matmul.map(|style| match style {
@@ -208,6 +208,6 @@ impl ModelArgs {
             MatmulArg::Portable => MatmulStyle::Portable,
             MatmulArg::Narrow => MatmulStyle::Narrow,
         });
-        options
+        self.vision.iter().fold(options, |options, vision| vision.apply(options))
     }
 }

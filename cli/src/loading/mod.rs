@@ -16,7 +16,7 @@ use onecopy_store::model::{Preset, Preview};
 
 pub use self::draft::DraftArgs;
 pub use self::flags::{ModelArgs, SWEPT_FLAGS};
-pub use self::vision::{VisionArgs, own_projector};
+pub use self::vision::{VisionArgs, own_vision};
 use self::wording::summary;
 pub use self::wording::{
     context_reason, drafter, experts_are_apart, label, limit, other_remedies, share, slow_gpus, tower,
@@ -104,8 +104,6 @@ pub fn load_unless(
             LoadEvent::Planned(plan) => {
                 note(summary(plan, options, reason));
                 slow_gpus(plan).chain(drafter(plan)).for_each(note);
-                let is_left_out = plan.tower.as_ref().is_some_and(|tower| tower.left_out.is_some());
-                warn_of(tower(plan, options).filter(|_| is_left_out));
                 warn_if_untrained(plan);
             }
             LoadEvent::Refused { device, granted, .. } => {

@@ -13,6 +13,8 @@ const DOT: &[u8] = b"GIF87a\x01\0\x01\0\x80\0\0\0\0\0\0\0\0,\0\0\0\0\x01\0\x01\0
 fn home() -> Home {
     let (home, model, projector) = (Home::with(&[]), seeing::model().bytes(), seeing::projector(256).bytes());
     home.create("tiny/latest", &[("model", &model), ("projector", &projector)]);
+    home.create("odd/latest", &[("model", &model), ("projector", &seeing::projector(64).bytes())]);
+    home.create("plain/latest", &[("model", &model)]);
     let odd = seeing::projector(64).bytes();
     for (name, bytes) in [
         ("plain.gguf", &model[..]),
@@ -36,7 +38,16 @@ fn an_image_is_named_by_a_flag_or_in_the_prompt() {
         &["tiny", r"a ./my\ sign.png", "~/dot.gif"],
         &["tiny", "./dot.gif a", "--image", "my sign.png"],
         &["tiny", "[user]<__media__><__media__>a>", "--raw", "--image", "my sign.png,dot.gif"],
-        &["plain.gguf", "-mm", "eyes.gguf", "'./my sign.png' a ./dot.gif"],
+        &[
+            "plain.gguf",
+            "-mm",
+            "eyes.gguf",
+            "--image-max-tokens",
+            "-1",
+            "--image-min-tokens",
+            "-1",
+            "'./my sign.png' a ./dot.gif",
+        ],
     ] {
         assert_eq!(answer(same), expected, "{same:?}");
     }
@@ -50,6 +61,8 @@ fn an_image_is_named_by_a_flag_or_in_the_prompt() {
     assert!(!said("tiny", &[], "./dot.gif").contains("encoded"));
     assert!(said("tiny", &["./dots.gif"], "").contains("there is no file \"./dots.gif\""));
     assert!(said("plain.gguf", &["./dot.gif"], "").contains("cannot look at images"));
+    assert!(said("tiny", &["dot.gif"], "").contains("write ./dot.gif"));
+    assert!(!said("odd", &["a"], "").contains("projector"));
 }
 
 #[test]
@@ -61,6 +74,7 @@ fn an_image_that_cannot_be_shown_is_an_error() {
         (&["tiny", "--image", "plain.gguf"], "must be PNG, JPEG, WebP or GIF"),
         (&["tiny", "--image", "cut.png"], "damaged"),
         (&["plain.gguf", "--image", "dot.gif"], "no projector came with it"),
+        (&["odd", "--image", "dot.gif"], "for a model of width 64"),
         (&["tiny", "--image", "dot.gif", "--ctx", "16"], "the context holds 16"),
     ] {
         fails(home.onecopy(&["run"]).args(args).arg("a"), &[words]);
@@ -84,4 +98,15 @@ fn reports_say_that_a_model_sees() {
         assert!(says("tiny") && !says("plain.gguf"), "{command}");
     }
     assert!(json(&mut home.onecopy(&["plan", "tiny", "--no-mmproj"]))["tower"].is_null());
+}
+
+#[test]
+fn a_stored_model_is_given_a_projector_by_a_second_from() {
+    let home = home();
+    for (projector, suits) in [("eyes.gguf", true), ("odd.gguf", false)] {
+        home.write("Modelfile", format!("FROM plain\nFROM ./{projector}"));
+        let said = succeeds(&mut home.onecopy(&["create", "new"])).stderr;
+        assert_eq!(text(&said).contains("for a model of width 64"), !suits);
+        assert_eq!(json(&mut home.onecopy(&["inspect", "new"]))["vision"], suits);
+    }
 }

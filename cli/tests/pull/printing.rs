@@ -6,6 +6,7 @@ use std::path::Path;
 use onecopy_testkit::checkpoint::Checkpoint;
 use onecopy_testkit::hub::{COMMIT, Hub, MODEL, REPO, assert_whole, gguf, model, sha256};
 use onecopy_testkit::registry::{self, TINY_MANIFEST, files, folder, give_to_ollama, with_layers};
+use onecopy_testkit::seeing;
 use onecopy_testkit::tiny::TinyModel;
 use serde_json::{Value, json};
 
@@ -88,7 +89,7 @@ fn a_name_is_pulled_once_and_then_found_in_every_spelling() {
 #[test]
 fn run_pulls_a_model_and_plan_only_looks_at_it() {
     let model = TinyModel::small().bytes();
-    let projector = gguf("projector", 25_000);
+    let projector = seeing::projector(256).bytes();
     let hub = with_layers(&[("model", &model), ("params", br#"{"num_ctx":48}"#), ("projector", &projector)]);
     let plan: Value = serde_json::from_str(&succeeds(&mut hub.onecopy(&["plan", "tiny", "--json"]))).unwrap();
     assert_eq!(plan["context"], 48);
@@ -152,4 +153,24 @@ fn our_copy_goes_even_where_ollamas_has_taken_its_name() {
     let output = hub.onecopy(&["rm", "tiny"]).output().unwrap();
     assert!(output.status.success() && String::from_utf8(output.stderr).unwrap().contains("another copy remains"));
     assert_eq!(listed(&hub), json!([["tiny:latest", "ollama"]]));
+}
+
+#[test]
+fn a_projector_is_downloaded_only_if_it_can_be_used_and_is_wanted() {
+    let (model, mut llava) = (seeing::model().bytes(), seeing::projector(256));
+    llava.metadata.set("clip.projector_type", "mlp");
+    for (tower, flags, words) in [
+        (llava.bytes(), &[][..], Some("is not downloaded: unsupported vision tower")),
+        (seeing::projector(256).bytes(), &["--no-mmproj"], None),
+    ] {
+        let repository = Hub::new([("a.gguf", model.clone()), ("mmproj-F16.gguf", tower.clone())]);
+        for (hub, name) in [(repository, REPO), (with_layers(&[("model", &model), ("projector", &tower)]), "tiny")] {
+            let output = hub.onecopy(&["run", name, "a", "-n", "1"]).args(flags).output().unwrap();
+            let said = String::from_utf8(output.stderr).unwrap();
+            assert!(output.status.success() && words.is_none_or(|words| said.contains(words)), "{said}");
+            assert!(hub.stored(&sha256(&tower)).is_empty());
+            succeeds(&mut hub.pull(name));
+            assert_eq!(hub.stored(&sha256(&tower)).is_empty(), words.is_some());
+        }
+    }
 }

@@ -5,6 +5,7 @@ use std::net::TcpListener;
 use onecopy_testkit::client::{eventually, rest_of};
 use onecopy_testkit::home::Home;
 use onecopy_testkit::scripted::saying;
+use onecopy_testkit::seeing;
 use onecopy_testkit::tiny::{TINY, gpu};
 use serde_json::json;
 
@@ -185,4 +186,17 @@ fn the_log_does_not_quote_a_request() {
     let server = Server::tiny(&["--verbose"]);
     server.post("/api/chat", json!({ "model": "tiny", "messages": ["secret"] })).fails(400, "secret");
     assert!(!server.says("/api/chat: 400").contains("secret"));
+}
+
+#[test]
+fn a_projector_goes_to_a_stored_model_under_each_of_its_names() {
+    let home = Home::with(&[("plain", &seeing::model().bytes())]);
+    home.write("eyes.gguf", seeing::projector(256).bytes());
+    let server = Server::at(home, &["plain", "--alias", "plain,other", "--mmproj", "eyes.gguf"]);
+    let tags = server.get("/api/tags").json();
+    assert_eq!(tags["models"].as_array().unwrap().len(), 2);
+    for model in ["plain", "other", "registry.ollama.ai/library/plain"] {
+        let shown = server.post("/api/show", json!({ "model": model })).json();
+        assert_eq!(shown["capabilities"], json!(["completion", "vision"]), "{model}");
+    }
 }

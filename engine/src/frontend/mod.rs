@@ -4,6 +4,7 @@
 mod form;
 mod shapes;
 mod template;
+mod vision;
 
 use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
@@ -15,6 +16,7 @@ use onecopy_loader::overrides::Overrides;
 pub use self::form::Form;
 pub use self::shapes::{Quant, RandomModel, SHAPES};
 pub use self::template::{ChosenTemplate, capabilities, chat_template};
+pub use self::vision::{Vision, check_projector, slow_tower, tower_warning};
 pub use crate::api::estimate::{DeviceEstimate, Estimate, estimate, measured_plan};
 pub use crate::api::timer::{Phase, Rate, Test, Timer};
 #[cfg(feature = "constraints")]
@@ -23,12 +25,11 @@ use crate::plan::{ContextChoice, Usage};
 pub use crate::platform::PeakWatch;
 use crate::program::Program;
 use crate::runtime::drafter::head_in;
-use crate::runtime::tower;
 use crate::schedule::misuse;
 use crate::state::common_len;
 use crate::{
     CacheType, ChatOptions, ChatTemplate, Draft, Drafts, Error, Gguf, Header, Message, Model, Options, Plan, Pooling,
-    Projector, Result, Role, Sampling, Summary, Tokenizer, families,
+    Result, Role, Sampling, Tokenizer, families,
 };
 
 /// The tokenizer of a model that can be run. If the model and its tokenizer are both at fault, the error names both.
@@ -66,41 +67,6 @@ pub fn own_drafter(header: &Header, path: Option<&Path>) -> (Draft, Option<Strin
         Some(Err(error)) => (Draft::Auto, Some(format!("the drafter that came with the model is not used: {error}"))),
         found => (found.and_then(Result::ok).unwrap_or_default(), None),
     }
-}
-
-/// What `auto` means for a model that came with the projector at `path`. If that cannot be used, a warning says why.
-pub fn own_projector(header: &Header, path: Option<&Path>) -> (Projector, Option<String>) {
-    let open = |path| {
-        let file = Gguf::open(path)?;
-        tower::tower_in(&file, header, &families::build(header)?, None).map(|_| Projector::File(file.into()))
-    };
-    match path.map(open) {
-        Some(Err(error)) => {
-            (Projector::Auto, Some(format!("the projector that came with the model is not used: {error}")))
-        }
-        found => (found.and_then(Result::ok).unwrap_or_default(), None),
-    }
-}
-
-/// Whether a model has a tower that can run, in its own file or else in `projector`.
-pub fn sees(header: &Header, projector: &Projector) -> bool {
-    let options = Options { projector: projector.clone(), ..Options::default() };
-    matches!(found_tower(header, &options), Ok(Some(Ok(_))))
-}
-
-/// The `tokenizer` of a model that is not loaded, as [`Model::tokenizer`] would be with these `options`.
-pub fn seeing(tokenizer: Tokenizer, header: &Header, options: &Options) -> Result<Tokenizer> {
-    Ok(tower::seeing(tokenizer, found_tower(header, options)?.as_ref()))
-}
-
-fn found_tower(header: &Header, options: &Options) -> Result<Option<tower::Found>> {
-    tower::find(header, &mut families::build(header)?, options)
-}
-
-/// The warning to give if a request's images were encoded on the CPU, though there is a GPU.
-pub fn tower_warning(model: &Model, summary: &Summary) -> Option<String> {
-    let why = model.tower().filter(|_| summary.encoded_tokens > 0)?.on_cpu_because?;
-    Some(format!("the vision tower ran on the CPU, because {why}"))
 }
 
 /// The warning to give if a drafter has failed.

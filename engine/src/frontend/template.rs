@@ -53,7 +53,7 @@ pub fn chat_template(
 /// What a model can do, in Ollama's words. Its template is found as by [`chat_template`].
 pub fn capabilities(
     header: &Header,
-    projector: &crate::Projector,
+    vision: &super::Vision,
     chosen: Option<&ChosenTemplate>,
     stored: Option<&str>,
 ) -> Vec<&'static str> {
@@ -70,7 +70,7 @@ pub fn capabilities(
     let has_marks = tokenizer.is_some_and(|tokenizer| Infill::new(header.metadata(), &tokenizer).is_some());
     let all = [
         ("completion", true),
-        ("vision", super::sees(header, projector)),
+        ("vision", vision.sees(header)),
         ("tools", template(ChatTemplate::takes_tools)),
         ("insert", has_marks || template(ChatTemplate::fills_in)),
         ("thinking", template(ChatTemplate::reasons)),

@@ -38,6 +38,9 @@ impl ChatTemplate {
             None if last.reasoning.is_empty() => return self.within_answer(tokenizer, earlier, last, options),
             None => ("", Some(&*last.content).filter(|content| !content.is_empty())),
         };
+        if !last.images.is_empty() {
+            return Err(Error::TemplateRefused("a last message with reasoning to continue cannot have images".into()));
+        }
         // Many templates leave a finished turn's reasoning out, so this follows the opening of a new turn instead.
         let thinking = options.thinking.filter(|&level| level != Thinking::Off).or(Some(Thinking::On));
         let options = ChatOptions { generation_prompt: true, thinking, ..options.clone() };

@@ -138,8 +138,8 @@ impl Conversation {
         let (overrides, context) = (self.overrides.clone().over(&loaded.preset.overrides), loaded.context());
         let (limit, template) = (overrides.limit.flatten().unwrap_or(usize::MAX), self.template(loaded)?);
         let (model, tokenizer, template) = (&loaded.model, &loaded.tokenizer, template.as_deref());
-        let (header, preset, why_blind) = (model.header(), &loaded.preset, loaded.companions.why_blind.as_deref());
-        let prompter = Prompter { name, header, tokenizer, preset, template, why_blind, model: Some(model) };
+        let (header, preset) = (model.header(), &loaded.preset);
+        let prompter = Prompter { name, header, tokenizer, preset, template, model: Some(model) };
         let encode = |mut prompt: Prompt| {
             if self.thinks_by_default && template.is_some_and(ChatTemplate::reasons) {
                 prompt.think_by_default();

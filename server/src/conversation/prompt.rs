@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use onecopy::{
-    ChatOptions, ChatTemplate, Header, Image, LoaderError, Message, Model, ReplySplitter, Role, Thinking, Tokenizer,
-    frontend,
+    ChatOptions, ChatTemplate, Header, Image, Message, Model, ReplySplitter, Role, Thinking, Tokenizer, frontend,
 };
 use onecopy_loader::infill::{Gap, Infill};
 use onecopy_store::model::Preset;
@@ -54,8 +53,6 @@ pub struct Prompter<'a> {
     pub header: &'a Header,
     pub tokenizer: &'a Tokenizer,
     pub template: Option<&'a ChatTemplate>,
-    /// Why it refuses images, where its tokenizer would not know.
-    pub why_blind: Option<&'a str>,
     /// This is `None` where tokens are only counted.
     pub model: Option<&'a Model>,
 }
@@ -94,9 +91,6 @@ impl Prompt {
 impl Prompter<'_> {
     pub fn encode(&self, prompt: Prompt) -> Outcome<Encoded> {
         let &Self { name, preset, tokenizer, template: found, .. } = self;
-        if let Some(why) = self.why_blind.filter(|_| !prompt.images().is_empty()) {
-            return Err(LoaderError::NoVision(why.into()).into());
-        }
         let template =
             || found.ok_or_else(|| Failure::bad_request(format!("{name} has no chat template; send it a raw prompt")));
         // The stored system message stands unless the request begins with its own.

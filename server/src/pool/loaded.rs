@@ -114,7 +114,8 @@ impl Opened {
         log::info!("loading {}", self.name);
         let model = loader.load(self.file, &options, &reason, cancelled)?;
         let worker = start(&model)?;
-        let (tokenizer, companions) = (frontend::seeing(self.tokenizer, model.header(), &options)?, self.companions);
+        let (tokenizer, companions) =
+            (self.companions.vision.tokenizer(self.tokenizer, model.header())?, self.companions);
         let has_gpu = !options.gpus.is_empty();
         Ok(Loaded { worker, model, tokenizer, templates: Templates::default(), companions, has_gpu })
     }

@@ -72,7 +72,7 @@ pub struct ModelPool {
 
 #[derive(Default)]
 struct State {
-    /// No two have the same weights.
+    /// No two have the same weights and projector.
     residents: Vec<Resident>,
     /// Why a device failed, until the GPUs have worked since.
     fault: Option<String>,
@@ -340,7 +340,7 @@ impl ModelPool {
         let same_file = state
             .residents
             .iter()
-            .find(|each| weights.is_some_and(|own| own.path == each.weights.path || own.matches(&each.weights)));
+            .find(|each| weights.is_some_and(|own| own.replaces(&each.weights) || own.matches(&each.weights)));
         same_file.or_else(|| state.residents.iter().find(|each| each.names.contains(&name))).map(|each| each.id)
     }
 

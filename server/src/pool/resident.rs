@@ -27,8 +27,8 @@ pub struct Wanted {
 impl Wanted {
     /// Whether `resident` is what this name or this file had before a change.
     pub(super) fn outdates(&self, resident: &Resident) -> bool {
-        let is_same_model = resident.entry.name == self.entry.name || resident.weights.path == self.weights.path;
-        is_same_model && !resident.weights.matches(&self.weights)
+        self.weights.replaces(&resident.weights)
+            || (resident.entry.name == self.entry.name && !resident.weights.matches(&self.weights))
     }
 
     pub(super) fn names(&self) -> [String; 2] {

@@ -73,6 +73,12 @@ impl Tally {
     }
 }
 
+/// Fails if a request still has images, now that those in the places that its route reads have been taken.
+pub fn refuse_unread(request: &mut Fields) -> Outcome<()> {
+    let why = "an image goes in a chat's message, or in the images of /api/generate";
+    ["images", "image_data"].into_iter().try_for_each(|name| request.refuse(name, why))
+}
+
 pub fn not_sent(what: &str) -> Failure {
     Failure::bad_request(format!("an image by its {what} is not supported: {SEND_BYTES}"))
 }

@@ -66,12 +66,13 @@ pub fn content(role: Role, content: Value, tally: &mut Tally) -> Outcome<Message
     };
     let (mut message, mut separator) = (Message::new(role, ""), "");
     for part in parts {
+        // Chats have an object here and responses a string, and clients mix them up.
+        let url = part["image_url"].as_str().or(part["image_url"]["url"].as_str());
         let text = match part["type"].as_str().unwrap_or("text") {
             "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" => &part["text"],
             "refusal" => &part["refusal"],
             "image_url" | "input_image" => {
-                // Chats have an object here and responses a string, and clients mix them up.
-                match part["image_url"].as_str().or(part["image_url"]["url"].as_str()) {
+                match url {
                     Some(url) => tally.add_image(&mut message, url)?,
                     None if part["file_id"].is_string() => return Err(not_sent("file_id")),
                     None => return Err(Failure::bad_request("an image should have a data: URL in its image_url")),
@@ -81,6 +82,9 @@ pub fn content(role: Role, content: Value, tally: &mut Tally) -> Outcome<Message
             }
             kind => return Err(unreadable(kind)),
         };
+        if url.is_some_and(|url| !url.is_empty()) {
+            return Err(Failure::bad_request("a part that has an image_url should have that as its type"));
+        }
         let text = text.as_str().or((text.is_null() && part["type"].is_string()).then_some(""));
         let text = text.ok_or_else(|| Failure::bad_request("a part of content should have a type and a text"))?;
         message.content.extend([std::mem::replace(&mut separator, "\n"), text]);

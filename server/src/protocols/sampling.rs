@@ -13,6 +13,7 @@ use crate::admission::Target;
 use crate::conversation::{Bias, Biased, Conversation, Prompt};
 use crate::failure::{Failure, Outcome};
 use crate::http::fields::Fields;
+use crate::protocols::images;
 use crate::service::Service;
 
 /// These fields are spelt as Ollama's options are.
@@ -69,6 +70,7 @@ const ORDER: [&str; 5] = ["penalties", "top_k", "top_p", "min_p", "temperature"]
 const INFILL_MIN_P: f32 = 0.5;
 
 pub async fn target(service: &Service, fields: &mut Fields) -> Outcome<Target> {
+    images::refuse_unread(fields)?;
     let name = service.catalog.name_or_only(fields.text("model")?).await?;
     Ok(Target { name, keep_alive: fields.take("keep_alive")?, ..Target::default() })
 }

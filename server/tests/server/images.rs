@@ -198,3 +198,53 @@ fn a_long_chat_loses_whole_turns_with_their_images() {
     server.post("/api/chat", request.clone()).fails(400, "prompt is too long");
     assert!(is_same(last, seen(&server, "/api/chat", merged(request, json!({ "truncate": true })))));
 }
+
+#[test]
+fn names_that_differ_in_their_projector_stay_loaded_together() {
+    let server = server(as_usual);
+    for model in ["tiny", "blind"] {
+        seen(&server, "/api/generate", json!({ "model": model, "prompt": "a" }));
+    }
+    assert_eq!(server.loaded().len(), 2);
+    server.post("/api/generate", json!({ "model": "blind", "keep_alive": 0 }));
+    assert_eq!(server.loaded(), ["tiny:latest"]);
+}
+
+#[test]
+fn a_listing_follows_a_change_to_the_projector() {
+    let server = server(as_usual);
+    let seeing = || server.get("/api/tags").json().to_string().matches("\"vision\"").count();
+    assert_eq!(seeing(), 1);
+    let digest = onecopy_testkit::hub::sha256(&seeing::projector(64).bytes());
+    std::fs::write(server.home.path(&format!(".ollama/models/blobs/sha256-{digest}")), seeing::projector(256).bytes())
+        .unwrap();
+    assert_eq!(seeing(), 2);
+}
+
+#[test]
+fn a_models_own_tower_stands_in_for_a_projector_that_does_not_suit() {
+    let (home, mut model, tower) = (Home::with(&[]), seeing::model(), seeing::projector(256));
+    for (key, value) in tower.metadata.settings().filter(|(key, _)| key.starts_with("clip.")) {
+        model.metadata.insert(key.to_string(), value.clone());
+    }
+    model.tensors.extend(tower.tensors);
+    home.create("tiny/latest", &[("model", &model.bytes()), ("projector", &seeing::projector(64).bytes())]);
+    assert!(generated(&Server::at(home, as_usual), "a", &[RED]).0 > IMAGE_TOKENS as u64);
+}
+
+#[test]
+fn an_image_that_would_not_be_read_is_refused() {
+    let server = server(as_usual);
+    let last = json!([user("a".into())[0], { "role": "assistant", "thinking": "b", "images": [RED] }]);
+    for (path, fields, words) in [
+        ("/api/chat", json!({ "messages": last }), "cannot have images"),
+        ("/api/chat", json!({ "messages": user(json!([{ "text": "a", "image_url": url(RED) }])) }), "as its type"),
+        ("/api/chat", json!({ "messages": user("a".into()), "images": [RED] }), "images is not supported"),
+        ("/api/embed", json!({ "input": "a", "images": [RED] }), "images is not supported"),
+    ] {
+        server.post(path, merged(json!({ "model": "tiny" }), fields)).fails(400, words);
+    }
+    let request = |data| json!({ "model": "tiny", "prompt": "a", "max_tokens": 1, "images": null, "image_data": data });
+    server.post("/v1/completions", request(json!([{ "data": RED }]))).fails_as_openai(400, "image_data");
+    assert_eq!(server.post("/v1/completions", request(json!([]))).status, 200);
+}

@@ -47,6 +47,14 @@ impl Entry {
         Self::of(Named { name, store: StoreKind::Cache, model, manifest: None })
     }
 
+    /// The same model, with this projector in the place of any that it has.
+    #[must_use]
+    pub fn with_projector(self, path: &Path) -> Self {
+        let (weights, model) =
+            (self.size.saturating_sub(self.model.projector_bytes()), self.model.with_projector(path));
+        Self { size: weights + model.projector_bytes(), model, ..self }
+    }
+
     pub(super) fn of(found: Named) -> Result<Self, Error> {
         let name = found.name.clone();
         Ok(Self::read(found).with_context(|| format!("cannot use {name:?}"))?)

@@ -66,6 +66,9 @@ pub fn create(
     let make = || {
         base.preset.warnings.iter().try_for_each(|warning| observer.warn(warning))?;
         let parts = parts(base, recipe, observer)?;
+        if let Some(Err(why)) = environment.projector_check.and_then(|check| base.judge_projector(check)) {
+            observer.warn(format_args!("the model cannot use its vision projector: {why}"))?;
+        }
         let other = Stores::scan(environment).find(name).ok().flatten().filter(|old| old.store != StoreKind::Created);
         observer.tell(Event::Status("writing manifest"))?;
         let model = layers::store(&Folder::of_created(&HubSettings::of(environment)?), &parsed, &parts, observer)?;

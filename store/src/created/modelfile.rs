@@ -5,6 +5,7 @@
 
 use std::path::{Path, PathBuf};
 
+use onecopy_loader::gguf::Gguf;
 use onecopy_loader::{Message, Role};
 use serde_json::Value;
 
@@ -12,7 +13,7 @@ use super::{Recipe, model_of, uploads};
 use crate::disk::children;
 use crate::environment::Environment;
 use crate::error::Error;
-use crate::model::{LocalModel, Preset};
+use crate::model::{LocalModel, Preset, family};
 use crate::progress::Observer;
 use crate::source::resolve_name;
 
@@ -89,13 +90,19 @@ impl Modelfile {
         };
         let recipe = Recipe { drafter: self.recipe.drafter.as_deref().map(whole), ..self.recipe };
         let paths = Vec::from_iter(self.sources.iter().map(|source| whole(source.as_ref())));
-        let base = match &paths[..] {
-            [only] if only.is_file() => LocalModel::at(only),
-            [only] if files_at(only).is_empty() => match resolve_name(environment, &self.sources[0], observer)? {
-                Some(model) => model,
-                None if only.is_dir() => return Err(uploads::not_gguf()),
-                None => return Err(Error::NotFound(format!("no such file: {only:?}"))),
-            },
+        let is_projector =
+            |path: &Path| path.is_file() && Gguf::read_header(path).is_ok_and(|header| family(&header) == Some("clip"));
+        let (projectors, others): (Vec<_>, Vec<_>) =
+            paths.iter().zip(&self.sources).partition(|(path, _)| is_projector(path));
+        let base = match (&others[..], &projectors[..]) {
+            _ if paths.len() == 1 && paths[0].is_file() => LocalModel::at(&paths[0]),
+            ([(only, name)], [] | [_]) if !only.is_file() && files_at(only).is_empty() => {
+                match resolve_name(environment, name, observer)? {
+                    Some(model) => projectors.iter().fold(model, |model, (path, _)| model.with_projector(path)),
+                    None if only.is_dir() => return Err(uploads::not_gguf()),
+                    None => return Err(Error::NotFound(format!("no such file: {only:?}"))),
+                }
+            }
             _ => model_of(paths.iter().flat_map(|path| files_at(path).into_iter().chain(alone(path))).collect())?,
         };
         Ok((base, recipe))

@@ -2,6 +2,7 @@
 //! judges the file itself.
 
 use std::cmp::Reverse;
+use std::collections::HashSet;
 
 use super::quants::{self, Variant, file_name, quant, quant_in};
 use crate::model::Companion;
@@ -33,42 +34,60 @@ pub fn kind(path: &str) -> Option<Companion> {
     projector.or(name.starts_with(DRAFTER_PREFIX).then_some(Companion::Drafter))
 }
 
-/// The whole one among `files` that suits `model` best: by its name, then its folder, then its quant.
-pub fn choose<'a>(wanted: Companion, model: &str, files: &[&'a str], scope: Scope) -> Option<Variant<'a>> {
-    let name = bare_name(model);
-    let has_name = |path: &str| model_in(path) == name;
-    let is_model = |path: &&&str| quants::is_model(path) && !quants::is_in_drafters_folder(path);
-    let mut others = Vec::from_iter(files.iter().filter(is_model).map(|other| bare_name(other)));
-    others.retain(|other| *other != name);
-    // Publishers write `mmproj-F16`, `mmproj-model-f16` and `mmproj-model-f16-4B`.
-    let is_own = |word: &str| ["", "model"].contains(&word) || name.split(SEPARATORS).any(|own| own == word);
-    let is_vague = |path: &str| model_in(path).split(SEPARATORS).all(is_own);
-    let shared = |path: &str| folders(path).zip(folders(model)).take_while(|(one, other)| one == other).count();
-    let is_allowed = |path: &str| match (scope, wanted) {
-        (Scope::Folder, _) if !folders(path).eq(folders(model)) => false,
-        _ if has_name(path) => true,
-        (Scope::Folder, Companion::Drafter) => false,
-        (Scope::Folder, Companion::Projector) => others.is_empty() && is_vague(path) && kind(model).is_none(),
-        (Scope::Repository, _) if others.is_empty() => true,
-        (Scope::Repository, Companion::Drafter) => false,
-        (Scope::Repository, Companion::Projector) => {
-            !others.contains(&model_in(path)) && shared(path) == folders(path).count()
-        }
-    };
-    let rank = |path: &str| {
-        let is_same_quant = quant(path).zip(quant(model)).is_some_and(|(one, other)| one.eq_ignore_ascii_case(other));
-        let distance = (!is_same_quant, bits(path).abs_diff(bits(model)), bits(path));
-        let is_foreign = wanted == Companion::Projector && !is_vague(path);
-        (!has_name(path), Reverse(shared(path)), is_foreign, distance, folders(path).count())
-    };
-    let all = quants::grouped(files.iter().copied().filter(|path| kind(path) == Some(wanted) && is_allowed(path)));
-    all.into_iter().filter(|one| one.missing().is_none()).min_by_key(|one| rank(one.files[0]))
+/// The companions in one folder or repository, and the names of the models that they may be for.
+pub struct Candidates<'a> {
+    companions: Vec<&'a str>,
+    models: HashSet<String>,
 }
 
-/// The files of every companion that [`choose`] gives a model in a repository.
-pub fn files_of<'a>(model: &str, files: &[&'a str]) -> Vec<&'a str> {
-    let chosen = Companion::ALL.into_iter().filter_map(|wanted| choose(wanted, model, files, Scope::Repository));
-    chosen.flat_map(|one| one.files).collect()
+impl<'a> Candidates<'a> {
+    /// `listed` has the models that are known to be in the repository, whether or not they are among `files`.
+    pub fn of(files: impl IntoIterator<Item = &'a str>, listed: &[String]) -> Self {
+        let (companions, rest): (Vec<_>, Vec<_>) = files.into_iter().partition(|path| kind(path).is_some());
+        let is_model = |path: &&str| quants::is_model(path) && !quants::is_in_drafters_folder(path);
+        let models =
+            rest.iter().copied().chain(listed.iter().map(String::as_str)).filter(is_model).map(bare_name).collect();
+        Self { companions, models }
+    }
+
+    /// The whole one that suits `model` best: by its name, then its folder, then its quant.
+    pub fn choose(&self, wanted: Companion, model: &str, scope: Scope) -> Option<Variant<'a>> {
+        let name = bare_name(model);
+        let has_name = |path: &str| model_in(path) == name;
+        let is_alone = self.models.iter().all(|other| *other == name);
+        // Publishers write `mmproj-F16`, `mmproj-model-f16` and `mmproj-model-f16-4B`.
+        let is_own = |word: &str| ["", "model"].contains(&word) || name.split(SEPARATORS).any(|own| own == word);
+        let is_vague = |path: &str| model_in(path).split(SEPARATORS).all(is_own);
+        let shared = |path: &str| folders(path).zip(folders(model)).take_while(|(one, other)| one == other).count();
+        let is_allowed = |path: &str| match (scope, wanted) {
+            (Scope::Folder, _) if !folders(path).eq(folders(model)) => false,
+            _ if has_name(path) => true,
+            (Scope::Folder, Companion::Drafter) => false,
+            (Scope::Folder, Companion::Projector) => is_alone && is_vague(path) && kind(model).is_none(),
+            (Scope::Repository, _) if is_alone => true,
+            (Scope::Repository, Companion::Drafter) => false,
+            (Scope::Repository, Companion::Projector) => {
+                !self.models.contains(&model_in(path)) && shared(path) == folders(path).count()
+            }
+        };
+        let rank = |path: &str| {
+            let is_same_quant =
+                quant(path).zip(quant(model)).is_some_and(|(one, other)| one.eq_ignore_ascii_case(other));
+            let distance = (!is_same_quant, bits(path).abs_diff(bits(model)), bits(path));
+            let is_foreign = wanted == Companion::Projector && !is_vague(path);
+            (!has_name(path), Reverse(shared(path)), is_foreign, distance, folders(path).count())
+        };
+        let all = quants::grouped(
+            self.companions.iter().copied().filter(|path| kind(path) == Some(wanted) && is_allowed(path)),
+        );
+        all.into_iter().filter(|one| one.missing().is_none()).min_by_key(|one| rank(one.files[0]))
+    }
+
+    /// The files of every companion that [`Self::choose`] gives a model in a repository.
+    pub fn files_of(&self, model: &str) -> Vec<&'a str> {
+        let chosen = Companion::ALL.into_iter().filter_map(|wanted| self.choose(wanted, model, Scope::Repository));
+        chosen.flat_map(|one| one.files).collect()
+    }
 }
 
 /// What a companion's name says of its model's, in the form of [`bare_name`].

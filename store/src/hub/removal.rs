@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::companions;
+use super::companions::{self, Candidates};
 use super::quants::{self, Variant};
 use super::receipts::Receipt;
 use super::{Cache, Repo};
@@ -40,7 +40,13 @@ impl Cache {
         // The model itself is left if another program fetched it.
         let present = self.files(commit);
         let left = models.iter().filter(|model| model.files != files || present.contains_key(model.files[0]));
-        let used = Vec::from_iter(left.flat_map(|model| companions::files_of(model.files[0], &names)));
+        // A model uses the best companion that is here, until a better one that was begun has arrived.
+        let listed = self.listed(commit);
+        let here = Candidates::of(present.keys().map(String::as_str), &listed);
+        let begun = Candidates::of(names.iter().copied(), &listed);
+        let used = Vec::from_iter(
+            left.flat_map(|model| [here.files_of(model.files[0]), begun.files_of(model.files[0])].concat()),
+        );
         let is_unused = |name: &str| companions::kind(name).is_some() && !used.contains(&name);
         Ok([freed, self.discard_all(|receipt| receipt.commit == commit && is_unused(&receipt.name))?].concat())
     }
@@ -87,8 +93,9 @@ impl Repo {
                     .iter()
                     .any(|old| old.commit == *commit && old.name == *name && self.id_of(name) != Some(&old.id))
             };
+            let candidates = Candidates::of(names.iter().copied(), &cache.listed(commit));
             for model in quants::variants(names.iter().copied()).iter().filter(is_version) {
-                let beside = companions::files_of(model.files[0], &names);
+                let beside = candidates.files_of(model.files[0]);
                 let is_partial =
                     model.missing().is_some() || model.files.iter().any(|file| !present.contains_key(*file));
                 if is_partial || beside.iter().chain(&model.files).any(is_outdated) {

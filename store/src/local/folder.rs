@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::disk::files_under;
-use crate::hub::companions::{self, Scope};
+use crate::hub::companions::{Candidates, Scope};
 use crate::hub::quants::{self, Variant};
 use crate::model::{Companion, LocalModel, Preset};
 use crate::names::{HubName, RepoId};
@@ -34,7 +34,7 @@ impl Found {
 /// `listed` is all of the repository's models, if they are known.
 pub fn find(folder: &Path, repo: &RepoId, listed: &[String], name: &HubName, scope: Scope) -> Option<Found> {
     let files = files_under(folder);
-    let contents = Contents::of(folder, files.keys().map(String::as_str), scope);
+    let contents = Contents::of(folder, files.keys().map(String::as_str), listed, scope);
     Some(contents.found(Some(repo), listed, quants::named(&contents.variants, listed, name)?))
         .filter(|found| found.is_whole)
 }
@@ -51,21 +51,26 @@ pub fn among<'a>(
     listed: &[String],
     scope: Scope,
 ) -> Vec<Found> {
-    let contents = Contents::of(folder, files, scope);
+    let contents = Contents::of(folder, files, listed, scope);
     contents.variants.iter().map(|variant| contents.found(repo, listed, variant)).collect()
 }
 
 struct Contents<'a> {
     folder: &'a Path,
-    files: Vec<&'a str>,
+    candidates: Candidates<'a>,
     variants: Vec<Variant<'a>>,
     scope: Scope,
 }
 
 impl<'a> Contents<'a> {
-    fn of(folder: &'a Path, files: impl Iterator<Item = &'a str>, scope: Scope) -> Self {
+    fn of(folder: &'a Path, files: impl Iterator<Item = &'a str>, listed: &[String], scope: Scope) -> Self {
         let files = Vec::from_iter(files);
-        Self { folder, variants: quants::variants(files.iter().copied()), files, scope }
+        Self {
+            folder,
+            variants: quants::variants(files.iter().copied()),
+            candidates: Candidates::of(files, listed),
+            scope,
+        }
     }
 
     fn found(&self, repo: Option<&RepoId>, listed: &[String], variant: &Variant<'a>) -> Found {
@@ -78,7 +83,7 @@ impl<'a> Contents<'a> {
                 // LM Studio downloads a repository's projector with its model, whatever the name.
                 let scope =
                     if wanted == Companion::Projector && repo.is_some() { Scope::Repository } else { self.scope };
-                companions::choose(wanted, variant.files[0], &self.files, scope).as_ref().map(path)
+                self.candidates.choose(wanted, variant.files[0], scope).as_ref().map(path)
             }),
         }
     }

@@ -9,7 +9,8 @@ use super::companion::Companion;
 use super::layer::Layer;
 use super::preset::Preset;
 use crate::disk::{children, size_of_file};
-use crate::hub::companions::{self, Scope};
+use crate::environment::ProjectorCheck;
+use crate::hub::companions::{Candidates, Scope};
 
 /// A model's files, and the settings that its store keeps beside them.
 #[derive(Debug, Clone)]
@@ -43,9 +44,9 @@ impl LocalModel {
         let path = path.into();
         let beside = children(&path.with_file_name(".")).unwrap_or_default();
         let files = beside.iter().filter(|(name, path)| name.to_ascii_lowercase().ends_with(".gguf") && path.is_file());
-        let names = Vec::from_iter(files.map(|(name, _)| name.as_str()));
+        let candidates = Candidates::of(files.map(|(name, _)| name.as_str()), &[]);
         let preset = Companion::found_by(|wanted| {
-            let chosen = companions::choose(wanted, path.file_name()?.to_str()?, &names, Scope::Folder)?;
+            let chosen = candidates.choose(wanted, path.file_name()?.to_str()?, Scope::Folder)?;
             Some(path.with_file_name(chosen.files[0]))
         });
         Self::with(path, preset)
@@ -80,6 +81,13 @@ impl LocalModel {
     /// The size of its projector's file, or 0 if it has none.
     pub fn projector_bytes(&self) -> u64 {
         self.preset.projector.as_deref().and_then(size_of_file).unwrap_or(0)
+    }
+
+    /// What `check` says of its projector, if it has one.
+    pub(crate) fn judge_projector(&self, check: ProjectorCheck) -> Option<Result<(), String>> {
+        let path = self.preset.projector.as_ref()?;
+        let headers = self.preview().and_then(|model| Ok((model.header, Gguf::read_header(path)?)));
+        Some(headers.map_err(|error| error.to_string()).and_then(|(model, projector)| check(&model, &projector)))
     }
 
     /// These differ after any change to any of its files.

@@ -69,9 +69,17 @@ impl Published {
             let (weights, preset) =
                 manifest::interpret(&layers, StoreKind::Cache, |layer| remote.small_blob(&layer.digest))?;
             ensure!(weights.len() + small.len() <= MAX_LAYERS, "it has more than {MAX_LAYERS} layers");
-            let listed =
-                Companion::ALL.into_iter().filter_map(|kind| Some((kind, manifest::companion(kind, &layers)?)));
-            let companions = listed.map(|(kind, layer)| Ok((kind, Blob::of(layer)?))).collect::<Result<_>>()?;
+            let mut companions = Vec::new();
+            for kind in Companion::ALL {
+                match manifest::companion(kind, &layers) {
+                    Some(layer) if layer.size.is_some() => companions.push((kind, Blob::of(layer)?)),
+                    Some(_) => remote.client.observer.warn(format_args!(
+                        "the model's {} is left out, since its manifest gives no size for it",
+                        kind.name()
+                    ))?,
+                    None => {}
+                }
+            }
             Ok((weights.into_iter().map(Blob::of).collect::<Result<_>>()?, companions, small, preset))
         };
         let (weights, companions, small, preset) =
@@ -92,6 +100,15 @@ impl Published {
         disk::size_of_file(&self.folder.blob(&blob.name())) == Some(blob.size)
     }
 
+    pub fn missing_projector(&self) -> Option<&Blob> {
+        let (_, blob) = self.companions.iter().find(|(kind, _)| *kind == Companion::Projector)?;
+        (!self.has(blob)).then_some(blob)
+    }
+
+    pub fn observer(&self) -> &Observer {
+        &self.remote.client.observer
+    }
+
     /// The model, if our folder has just this version of it, and all of that.
     pub fn here(&self) -> Option<LocalModel> {
         let companions = self.companions.iter().map(|(_, blob)| blob);
@@ -100,15 +117,15 @@ impl Published {
     }
 
     /// Downloads what our folder lacks. The model gets its name only when every blob that it needs is there and checked.
-    pub fn pull(&self, old: Option<&Preset>) -> Result<LocalModel> {
-        let (name, observer) = (&self.name, &self.remote.client.observer);
+    pub fn pull(&self, old: Option<&Preset>, skipped: Option<Companion>) -> Result<LocalModel> {
+        let (name, observer) = (&self.name, self.observer());
         if let Some(model) = self.here() {
             return Ok(model);
         }
         let pending = self.folder.begin(name, &self.manifest, observer)?;
         let companion = |wanted: Companion| {
             let title = format!("Downloading the {} of {name}", wanted.name());
-            let mut listed = self.companions.iter().filter(|(kind, _)| *kind == wanted);
+            let mut listed = self.companions.iter().filter(|(kind, _)| *kind == wanted && skipped != Some(wanted));
             listed.try_for_each(|(_, blob)| self.download(blob, Some(&title)))
         };
         let model = || {

@@ -366,10 +366,45 @@ fn a_created_model_keeps_the_projector_of_its_files_or_its_base() {
     writer.write_all(&[0; 32]).and_then(|()| writer.finish()).unwrap();
     let (user, folder) = (user(&hub), hub.write("files/a.gguf", &*MODEL).with_file_name(""));
     hub.write("files/eyes.gguf", &tower);
-    for (name, text) in [("first", "FROM a.gguf\nFROM eyes.gguf"), ("second", "FROM ."), ("third", "FROM first")] {
+    for (name, text) in [
+        ("first", "FROM a.gguf\nFROM eyes.gguf"),
+        ("second", "FROM ."),
+        ("third", "FROM first"),
+        ("fourth", "FROM eyes.gguf\nFROM first"),
+    ] {
         let (environment, observer) = (user.environment(), user.observer());
         let (base, recipe) = Modelfile::parse(text).unwrap().resolve(&environment, &folder, user.observer()).unwrap();
         created::create(&environment, name, &base, &recipe, &observer).unwrap();
         assert!(projector_bytes(&user, name).as_ref() == Some(&tower), "{text}");
     }
+}
+
+#[test]
+fn a_model_does_not_take_the_projector_of_one_that_has_not_arrived() {
+    let hub = hub(&["a-Q4_K_M.gguf", "b-Q8_0.gguf", "mmproj-a-F16.gguf"]);
+    refuse(&hub, &gguf("a-Q4_K_M.gguf", 8));
+    fails(user(&hub).pull("acme/tiny:Q4_K_M"), "cannot download");
+    for way in ["downloaded", "found again"] {
+        assert_eq!(projector_bytes(&user(&hub), "acme/tiny:Q8_0"), None, "{way}");
+    }
+}
+
+#[test]
+fn a_projector_is_kept_for_a_model_whose_own_has_not_arrived() {
+    let hub = hub(&["a-Q8_0.gguf", "a-F16.gguf", "mmproj-Q8_0.gguf", "mmproj-F16.gguf"]);
+    refuse(&hub, &gguf("mmproj-Q8_0.gguf", 8));
+    ["acme/tiny:Q8_0", "acme/tiny:F16"].iter().for_each(|name| drop(user(&hub).pull(name).unwrap()));
+    user(&hub).remove("acme/tiny:F16").unwrap();
+    assert_eq!(projector_bytes(&user(&hub), "acme/tiny:Q8_0"), Some(gguf("mmproj-F16.gguf", 8)));
+}
+
+#[test]
+fn a_projector_with_no_size_is_left_out() {
+    let mut files = Files::new();
+    let mut manifest = push(&mut files, TINY_MANIFEST, &[("model", &MODEL), ("projector", b"x")]);
+    manifest["layers"][1]["size"].take();
+    files.insert(TINY_MANIFEST.into(), manifest.to_string().into());
+    let hub = Hub::new(files);
+    let user = user(&hub);
+    assert!(projector_bytes(&user, "tiny").is_none() && user.notices.take()[0].contains("no size"));
 }

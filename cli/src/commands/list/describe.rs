@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
-use onecopy::{Error, Header, Options, Plan, Tokenizer, frontend};
+use onecopy::{Error, Header, Options, Plan, Tokenizer};
 use onecopy_store::model::{Listing, LocalModel, Preview, StoreKind, family, quant};
 use serde::Serialize;
 
-use crate::loading::{ModelArgs, own_projector};
+use crate::loading::{ModelArgs, own_vision};
 
 /// What could not be read of a damaged model is `None`.
 #[derive(Debug, Serialize)]
@@ -76,9 +76,8 @@ pub fn describe(entry: &Listing, options: &Options, placement: &ModelArgs) -> on
     if family(&header) == Some("clip") {
         return Ok(None);
     }
-    let mut options = options.clone();
-    options.projector = own_projector(&header, &preset);
-    let vision = frontend::sees(&header, &options.projector);
+    let own = own_vision(&header, &preset);
+    let (options, vision) = (own.apply(options.clone()), own.sees(&header));
     let fit = match damage {
         Some(damage) => Fit::Damaged { reason: damage.to_string() },
         None => fit(&header, placement.stored_context(&header, &preset), options)?,

@@ -65,10 +65,15 @@ pub fn run(mut args: Args) -> Result<()> {
         (None, Some(model)) => (model.published_header()?, Preset::default()),
         (None, None) => return overview::run(&args, &choice),
     };
-    let placement = args.placement.for_model(&header, &preset).seeing(&args.vision.for_model(&header, &preset)?);
+    let vision = args.vision.for_model(&header, &preset)?;
+    let placement = args.placement.for_model(&header, &preset).seeing(vision.clone());
     let options = placement.options(&choice, args.draft.for_model(&header, &preset)?);
     let plan = frontend::measured_plan(&header, &options).map_err(|error| explain(error, &options, &choice.reason))?;
     loading::warn_if_untrained(&plan);
+    // The plan itself tells of a tower that is in the model's file.
+    if plan.tower.is_none() && !matches!(options.projector, onecopy::Projector::Off) {
+        crate::text::warn_of(vision.refusal(&header));
+    }
     let estimate = frontend::pooling(&header).is_none().then(|| estimate(&plan, &options)).flatten();
     if args.json {
         return print_json(&Report { reason: &choice.reason, plan: &plan, estimate });

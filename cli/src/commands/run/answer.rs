@@ -67,7 +67,11 @@ impl<'a> Answer<'a> {
         let mut request = Request::new([prompt, &self.tokens].concat(), self.splitter.clone());
         (request.sampling, request.images) = (self.settings.sampling, images);
         request.limit = self.settings.limit.unwrap_or(usize::MAX) - self.tokens.len();
-        let Running { scheduler, model } = running;
+        let Running { scheduler, model, has_warned_of_tower } = running;
+        let mut warn_once =
+            |warning: Option<String>| warn_of(warning.filter(|_| !std::mem::replace(has_warned_of_tower, true)));
+        // The plan may know before the long wait. Otherwise it shows once the tower has been placed.
+        warn_once(frontend::slow_tower(model).filter(|_| !request.images.is_empty()));
         if let Some(form) = &self.settings.form {
             let rest = form.constraint(model)?.after_tokens(&self.constrained);
             request.mask = Some(Box::new(rest.context("the answer has left its format")?));
@@ -80,7 +84,7 @@ impl<'a> Answer<'a> {
                     EventKind::Text(text) => part.push(&text),
                     EventKind::Finished(summary) => {
                         let warning = frontend::tower_warning(model, &summary);
-                        return self.conclude(summary, &shown, part, is_interrupted).inspect(|_| warn_of(warning));
+                        return self.conclude(summary, &shown, part, is_interrupted).inspect(|_| warn_once(warning));
                     }
                     EventKind::Failed(error) => return Err(error.into()),
                     _ => {}

@@ -53,7 +53,7 @@ impl Chat {
                 None => break,
                 Some(Input::Command(name, _)) if matches!(name.as_str(), "bye" | "exit" | "quit") => break,
                 Some(Input::Command(name, argument)) => self.obey(&name, argument, &mut editor),
-                Some(Input::Message(text)) => images::typed(&text, self.subject.sees)
+                Some(Input::Message(text)) => images::typed(&text, self.subject.why_blind.as_deref())
                     .map(|typed| Some(images::attach(std::mem::take(&mut waiting), typed))),
             };
             if let Ok(Some(question)) = question.inspect_err(|error| note(format_args!("error: {error:#}"))) {

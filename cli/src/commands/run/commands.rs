@@ -4,7 +4,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use clap::ValueEnum;
 use onecopy::{Message, Thinking, frontend};
 use onecopy_store::created::{Recipe, parameter_value};
-use onecopy_store::model::{LocalModel, Preset};
+use onecopy_store::model::Preset;
 
 use super::chat::{Chat, turns};
 use super::editor::{Editor, unquoted};
@@ -150,8 +150,7 @@ impl Chat {
             messages: Some(self.conversation.messages().to_vec()),
             ..Recipe::default()
         };
-        let local = self.subject.local.clone();
-        create::save(name, &self.args.vision.file().into_iter().fold(local, LocalModel::with_projector), &recipe)?;
+        create::save(name, &self.subject.local, &recipe)?;
         if !self.conversation.images().is_empty() {
             note("warning: the conversation's images are not saved");
         }

@@ -5,13 +5,15 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use onecopy::{Image, LoaderError, Message};
+use url::Url;
 
 use crate::text::note;
 
 /// The last cannot be read, but an iPhone's photo should get the error that says so.
-const EXTENSIONS: [&str; 6] = ["png", "jpg", "jpeg", "webp", "gif", "heic"];
+const EXTENSIONS: [&str; 7] = ["png", "jpg", "jpeg", "jfif", "webp", "gif", "heic"];
 /// This is llama.cpp's.
 const MARKER: &str = "<__media__>";
+const SCHEME: &str = "file://";
 /// Linux allows no longer path.
 const LONGEST_PATH: usize = 4096;
 
@@ -43,20 +45,26 @@ fn open(path: &Path) -> Result<Image> {
     }
 }
 
-/// The message that `text` makes. If the model `sees`, each path of an image leaves the text, and the image comes first.
-pub fn typed(text: &str, sees: bool) -> Result<Message> {
+/// The message that `text` makes. Unless the model is blind, each path of an image leaves the text, and the image comes first.
+pub fn typed(text: &str, why_blind: Option<&str>) -> Result<Message> {
     let (mut message, mut rest) = (Message::user(""), 0);
     for (range, path) in mentions(text, std::env::home_dir().as_deref(), Path::is_file) {
-        match path {
-            Some(path) if sees => {
+        let spelt = &text[range.clone()];
+        match (path, why_blind) {
+            (Some(path), None) => {
                 message.images.push(open(&path)?);
                 message.content += text[rest..range.start].trim_end_matches(' ');
                 note(format_args!("Added the image {path:?}."));
                 rest = range.end;
             }
-            Some(path) => note(format_args!("warning: the model cannot look at images, so {path:?} is only text")),
-            None if sees => note(format_args!("warning: there is no file {:?}, so that is only text", &text[range])),
-            None => {}
+            (Some(path), Some(why)) => {
+                note(format_args!("warning: {path:?} is only text, since the model cannot look at images: {why}"))
+            }
+            (None, None) if Path::new(spelt).is_file() => {
+                note(format_args!("warning: {spelt:?} is only text; to show the model that file, write ./{spelt}"))
+            }
+            (None, None) => note(format_args!("warning: there is no file {spelt:?}, so that is only text")),
+            (None, Some(_)) => {}
         }
     }
     message.content += &text[rest..];
@@ -66,17 +74,19 @@ pub fn typed(text: &str, sees: bool) -> Result<Message> {
     Ok(message)
 }
 
-/// Where `text` has the path of an image, with any quotes around it, and its file if there is one.
+/// Where `text` has the path of an image, with any quotes around it, and its file if there is one. A bare name is given
+/// only if a file has it, and without that file.
 fn mentions(text: &str, home: Option<&Path>, is_file: impl Fn(&Path) -> bool) -> Vec<(Range<usize>, Option<PathBuf>)> {
     let (mut found, mut from) = (Vec::new(), 0);
     for (dot, _) in text.match_indices('.') {
         let extension =
             text[dot + 1..].split(|letter: char| !letter.is_ascii_alphanumeric()).next().unwrap_or_default();
-        if !EXTENSIONS.iter().any(|known| known.eq_ignore_ascii_case(extension)) {
+        let end = dot + 1 + extension.len();
+        let goes_on = matches!(text.as_bytes()[end..], [b'.' | b'_' | b'-' | b'/' | b'\\', next, ..] if next.is_ascii_alphanumeric());
+        if goes_on || !EXTENSIONS.iter().any(|known| known.eq_ignore_ascii_case(extension)) {
             continue;
         }
         // A path may have spaces that nothing escapes, so every start is tried, the earliest first.
-        let end = dot + 1 + extension.len();
         let starts =
             Vec::from_iter((from.max(end.saturating_sub(LONGEST_PATH))..dot).filter(|&at| starts_path(text, at)));
         let file = |start: usize| readings(&text[start..end], home).into_iter().find(|path| is_file(path));
@@ -87,6 +97,10 @@ fn mentions(text: &str, home: Option<&Path>, is_file: impl Fn(&Path) -> bool) ->
             from = end + quotes;
         } else if let Some(&start) = starts.last().filter(|&&start| !text[start..end].contains(' ')) {
             found.push((start..end, None));
+        } else {
+            let is_border = |letter: char| letter.is_whitespace() || "'\"`(".contains(letter);
+            let word = text[from..end].rsplit(is_border).next().unwrap_or_default();
+            found.extend(is_file(word.as_ref()).then_some((end - word.len()..end, None)));
         }
     }
     found
@@ -98,11 +112,14 @@ fn starts_path(text: &str, at: usize) -> bool {
     let rooted = ["..", ".", "~"].into_iter().find_map(|start| rest.strip_prefix(start)).unwrap_or(rest);
     let has_drive = matches!(rest.as_bytes(), [letter, b':', b'/' | b'\\', ..] if letter.is_ascii_alphabetic());
     let is_within = |last: char| last.is_ascii_alphanumeric() || "/\\.~:_-".contains(last);
-    (rooted.starts_with(['/', '\\']) || has_drive) && !before.ends_with(is_within)
+    (rooted.starts_with(['/', '\\']) || has_drive || rest.starts_with(SCHEME)) && !before.ends_with(is_within)
 }
 
-/// The path as it is spelt, and as it is without the escapes that terminals add for a shell.
+/// The path as it is spelt, and as it is without the escapes that terminals add for a shell, or that a URL has.
 fn readings(spelt: &str, home: Option<&Path>) -> [PathBuf; 2] {
+    if let Some(rest) = spelt.strip_prefix(SCHEME) {
+        return [rest.into(), Url::parse(spelt).ok().and_then(|url| url.to_file_path().ok()).unwrap_or_default()];
+    }
     let (quoted, mut plain) = (spelt.replace(r"'\''", "'"), String::new());
     let mut letters = quoted.chars();
     while let Some(letter) = letters.next() {
@@ -121,14 +138,27 @@ mod tests {
     /// macOS's Terminal escapes what is dragged in, and GNOME's and Windows's put it in quotes.
     #[test]
     fn paths_are_found_as_terminals_write_them() {
-        let files = ["/a.png", "./b.JPG", "/home/me/it's (1).jpeg", "/x.png/y.webp", r"C:\My pictures\c.gif"];
+        let files = [
+            "/a.png",
+            "./b.JPG",
+            "/home/me/it's (1).jpeg",
+            "/x.png/y.webp",
+            r"C:\My pictures\c.gif",
+            "/a.png.jfif",
+            "c.png",
+        ];
         for (text, expected) in [
             ("Is /usr/bin in /a.png, or ./b.JPG?", &[("/a.png", Some(0)), ("./b.JPG", Some(1))][..]),
             (r"/home/me/it\'s\ \(1\).jpeg Hi", &[(r"/home/me/it\'s\ \(1\).jpeg", Some(2))]),
             (r"Hi '/home/me/it'\''s (1).jpeg' ", &[(r"'/home/me/it'\''s (1).jpeg'", Some(2))]),
             ("é ~/it's (1).jpeg", &[("~/it's (1).jpeg", Some(2))]),
-            ("看/x.png/y.webp", &[("/x.png", None), ("/x.png/y.webp", Some(3))]),
+            ("看/x.png/y.webp", &[("/x.png/y.webp", Some(3))]),
             (r#""C:\My pictures\c.gif""#, &[(r#""C:\My pictures\c.gif""#, Some(4))]),
+            ("/a.png.jfif /a.png.txt /a.png_2 /a.png-b", &[("/a.png.jfif", Some(5))]),
+            ("See /a.png. Or file:///a.png", &[("/a.png", Some(0)), ("file:///a.png", Some(0))]),
+            #[cfg(unix)]
+            ("file:///home/me/it's%20(1).jpeg", &[("file:///home/me/it's%20(1).jpeg", Some(2))]),
+            ("Is (c.png) d.png?", &[("c.png", None)]),
             ("./absent.png", &[("./absent.png", None)]),
             ("b.JPG http://x/a.png sub/a.png /a.pngs", &[]),
         ] {

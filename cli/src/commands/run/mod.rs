@@ -91,7 +91,7 @@ pub fn run(mut args: Args) -> Result<()> {
     let conversation = conversation.transpose()?;
     // A model that cannot look at them says why now, and not after the first message of a chat.
     subject.tokenizer.encode_with_images("", &images)?;
-    let asked = images::attach(images, read_prompt(&args, subject.sees)?);
+    let asked = images::attach(images, read_prompt(&args, subject.why_blind.as_deref())?);
     let images = asked.images.clone();
     if args.save_logits.is_some() && !images.is_empty() {
         return Err(wrong_usage("--save-logits takes no images"));
@@ -136,7 +136,7 @@ pub fn run(mut args: Args) -> Result<()> {
 
 /// What is piped in, then the file, then the argument. In a message an empty line parts them. Only the argument
 /// may name images, since a document that is read in may list any file.
-fn read_prompt(args: &Args, sees: bool) -> Result<Message> {
+fn read_prompt(args: &Args, why_blind: Option<&str>) -> Result<Message> {
     let is_piped = !io::stdin().is_terminal() && !args.file.as_deref().is_some_and(input::is_stdin);
     let read = [is_piped.then(input::read_stdin), args.file.as_deref().map(input::read_file)];
     let mut parts = Vec::new();
@@ -150,7 +150,7 @@ fn read_prompt(args: &Args, sees: bool) -> Result<Message> {
         parts.push(text);
     }
     let typed = args.prompt.join(" ");
-    let mut message = if args.raw { Message::user(typed) } else { images::typed(&typed, sees)? };
+    let mut message = if args.raw { Message::user(typed) } else { images::typed(&typed, why_blind)? };
     parts.push(message.content);
     parts.retain(|part| !part.is_empty());
     message.content = parts.join(if args.raw { "" } else { "\n\n" });

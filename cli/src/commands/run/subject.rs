@@ -4,45 +4,50 @@ use std::ffi::OsStr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use onecopy::{Gguf, Model, Options, Sampling, Scheduler, Tokenizer, frontend};
+use onecopy::frontend::Vision;
+use onecopy::{Gguf, Model, Sampling, Scheduler, Tokenizer};
 use onecopy_store::model::{LocalModel, Preset};
 
 use super::Args;
 use super::settings::Settings;
+use crate::loading;
 use crate::text::{note, warn_of};
-use crate::{loading, store};
 
 pub struct Subject {
     pub name: String,
     pub local: LocalModel,
     pub preset: Preset,
     pub tokenizer: Tokenizer,
-    pub sees: bool,
+    /// It is `None` for a model that sees.
+    pub why_blind: Option<String>,
     /// The rules that its file sets.
     pub defaults: Sampling,
-    /// These say only what it sees with.
-    vision: Options,
+    vision: Vision,
 }
 
 /// A model in memory.
 pub struct Running {
     pub scheduler: Scheduler,
     pub model: Model,
+    /// Whether the user has been told that its tower runs on the CPU.
+    pub has_warned_of_tower: bool,
 }
 
 impl Subject {
     /// Finds the model, downloading it if need be, and opens its file.
     pub fn open(model: &OsStr, args: &Args, verbose: bool) -> Result<(Self, Gguf)> {
-        let local = store::resolve(model)?;
+        let flags = if model == args.model { &args.vision } else { &args.vision.without_file() };
+        let local = flags.resolve(model)?;
         let (file, preset) = local.open().with_context(|| format!("cannot load {model:?}"))?;
         warn_of(&preset.warnings);
         let (defaults, tokenizer) = (loading::sampling(file.header()), loading::writer(file.header())?);
-        let vision = args.vision.for_model(file.header(), &preset)?;
-        let (tokenizer, sees) =
-            (frontend::seeing(tokenizer, file.header(), &vision)?, frontend::sees(file.header(), &vision.projector));
+        let vision = flags.for_model(file.header(), &preset)?;
+        let tokenizer = vision.tokenizer(tokenizer, file.header())?;
+        let why_blind = (!vision.sees(file.header()))
+            .then(|| vision.refusal(file.header()).unwrap_or_else(|| "it has no vision tower".into()));
         preset.unused.iter().filter(|_| verbose).for_each(note);
         Ok((
-            Self { name: model.to_string_lossy().into_owned(), local, preset, tokenizer, defaults, vision, sees },
+            Self { name: model.to_string_lossy().into_owned(), local, preset, tokenizer, defaults, vision, why_blind },
             file,
         ))
     }
@@ -58,7 +63,7 @@ impl Subject {
         chunk: Option<Duration>,
     ) -> Result<Running> {
         let (started, draft) = (Instant::now(), args.draft.for_model(file.header(), &self.preset)?);
-        let model = args.placement.for_model(file.header(), &self.preset).seeing(&self.vision).load(
+        let model = args.placement.for_model(file.header(), &self.preset).seeing(self.vision.clone()).load(
             file,
             draft,
             prompt.len(),
@@ -73,6 +78,6 @@ impl Subject {
             onecopy_store::replace_file(path, &partial, |to| std::fs::write(to, bytes))
                 .with_context(|| format!("cannot write {path:?}"))?;
         }
-        Ok(Running { scheduler: Scheduler::for_one_client(session, chunk), model })
+        Ok(Running { scheduler: Scheduler::for_one_client(session, chunk), model, has_warned_of_tower: false })
     }
 }

@@ -130,6 +130,8 @@ fn an_image_is_encoded_once_and_a_damaged_one_ends_no_chat() {
     assert!(again.contains("prefill: 1 tokens") && !again.contains("encoded"), "{again}");
     chat.expect(&format!("'{}' two", cut.display()), &["Added the image", "damaged", "left out"]);
     chat.expect("three", &["prefill: "]);
+    // The projector does not suit this one.
+    chat.expect(&format!("/load {}", parrot("unseeing", TEMPLATE).display()), &["is loaded"]);
     chat.leave("/bye\r");
 }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::response::Response;
 use axum::routing::post;
-use onecopy::{Options, frontend};
+use onecopy::frontend;
 use serde_json::{Value, json};
 
 use self::blocks::Blocks;
@@ -68,12 +68,11 @@ async fn count_tokens(State(service): State<Arc<Service>>, request: Illustrated)
         let found = frontend::chat_template(header, tokenizer, chosen.as_ref(), preset.template.as_deref())?;
         let template = found.as_ref().map(|(template, _)| template);
         // Agents count often, so the projector is opened only for a prompt that has images.
-        let own = (!prompt.images().is_empty()).then(|| companions.seeing(header, preset));
-        let seeing =
-            own.as_ref().map(|own| frontend::seeing(tokenizer.clone(), header, &own.apply(Options::default())));
-        let tokenizer = &seeing.transpose()?.unwrap_or_else(|| tokenizer.clone());
-        let (name, why_blind) = (&*name, own.as_ref().and_then(|own| own.why_blind.as_deref()));
-        let encoded = Prompter { name, preset, header, tokenizer, template, why_blind, model: None }.encode(prompt)?;
+        let tokenizer = match prompt.images().is_empty() {
+            true => tokenizer,
+            false => &companions.vision_for(header, preset).tokenizer(tokenizer.clone(), header)?,
+        };
+        let encoded = Prompter { name: &name, preset, header, tokenizer, template, model: None }.encode(prompt)?;
         Ok(json_response(&json!({ "input_tokens": encoded.prompt.len() })))
     })
     .await

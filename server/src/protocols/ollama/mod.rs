@@ -22,6 +22,7 @@ use crate::admission::Target;
 use crate::failure::{Failure, Outcome};
 use crate::http::fields::Fields;
 use crate::http::response::json_response;
+use crate::protocols::images;
 use crate::service::Service;
 
 /// The release whose API this follows. Clients choose features by it.
@@ -73,6 +74,7 @@ fn model_name(fields: &mut Fields) -> Outcome<String> {
 
 /// Reads `model`, `keep_alive` and `options`.
 async fn target(service: &Service, fields: &mut Fields) -> Outcome<(Target, Overrides)> {
+    images::refuse_unread(fields)?;
     let (mut target, mut rules) = (Target::default(), Overrides::default());
     let mut options: Fields = fields.or_default("options")?;
     refuse_other_samplers(&mut options)?;

@@ -80,8 +80,8 @@ pub async fn show(State(service): State<Arc<Service>>, mut posted: Posted) -> Ou
         let of_file = header.metadata().get::<&str>("tokenizer.chat_template").ok().flatten();
         let (chosen, stored) = (service.pool.settings.chat_template.as_ref(), preset.template.as_deref());
         let mut template = chosen.map(ChosenTemplate::text).or(stored).or(of_file).unwrap_or_default().to_owned();
-        let projector = service.pool.companions.seeing(&header, &preset).projector;
-        let capabilities = frontend::capabilities(&header, &projector, chosen, stored);
+        let vision = service.pool.companions.vision_for(&header, &preset);
+        let capabilities = frontend::capabilities(&header, &vision, chosen, stored);
         // Continue sends a suffix only if it finds that word in the template, so a comment has it.
         if capabilities.contains(&"insert") && !template.contains(".Suffix") {
             let (open, close) = if chosen.is_none() && stored.is_some() { ("{{/*", "*/}}") } else { ("{#", "#}") };
