@@ -28,7 +28,7 @@ struct Cli {
 enum Command {
     /// Answer a prompt, or chat
     Run(Box<commands::run::Args>),
-    /// Serve models through Ollama's and OpenAI's HTTP APIs
+    /// Serve models through Ollama's, OpenAI's and Anthropic's HTTP APIs
     #[cfg(feature = "serve")]
     #[command(alias = "start")]
     Serve(Box<commands::serve::Args>),

@@ -1,4 +1,4 @@
-//! `onecopy serve`: the flags of Ollama's and OpenAI's HTTP APIs.
+//! `onecopy serve`: the server's flags.
 
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};

@@ -19,12 +19,12 @@ const HELP: &str = r#"/retry                     Write the last answer again
 /clear                     Start again, with the same system message
 /set system TEXT           Set the system message; "" removes it
 /set parameter NAME VALUE  Set temperature, top_k, top_p, min_p, seed, stop, num_predict, num_ctx or a penalty
-/set think LEVEL           Reasoning: on, off, low, medium or high
+/set think LEVEL           Reasoning: on, off, or a level as in --think
 /set format json|SCHEMA    Answer in JSON, until /set noformat
 /set verbose               Print timings, until /set quiet; nowordwrap and nohistory work in the same way
 /show PART                 info, system, parameters, template, modelfile or license
 /save NAME                 Keep this conversation and its settings as a model
-/load MODEL                Go on with another model, or a saved conversation
+/load MODEL                Start again with another model, or a saved conversation
 /stats                     The context in use, and the speed of the last answer
 /bye                       Leave, as Ctrl-D does
 """                        Begin and end a message of several lines; pasted ones need no quotes

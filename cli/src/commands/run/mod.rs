@@ -34,7 +34,7 @@ use crate::{input, store};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// A GGUF file, a model in Ollama's store as name[:tag], or a Hugging Face repository as owner/repo[:QUANT]
+    /// A GGUF file, a model in Ollama's store or registry as name[:tag], or a Hugging Face repository as owner/repo[:QUANT]
     model: OsString,
     /// It follows any text that is piped in or is in --file. With none of these, a chat begins
     prompt: Vec<String>,
