@@ -286,7 +286,8 @@ fn a_tower_waits_for_a_busy_models_spare_memory_and_leaves_the_cpu_once_it_can()
     };
     let roomy = within(1 << 30);
     serve(&roomy, showing(&roomy, &["a", "b"], &[[30, 30]]).1);
-    let model = within(roomy.gpu_bytes() + (24 << 20));
+    // A budget also leaves room for the transfers of each.
+    let model = within(roomy.gpu_bytes() + (32 << 20));
     let is_on_the_cpu = || model.tower().unwrap().on_cpu_because.is_some();
     let sessions = Vec::from_iter(std::iter::from_fn(|| model.session().ok()));
     features(&model, &[image([31, 31])]);
