@@ -280,14 +280,13 @@ fn a_model_that_needs_the_room_takes_an_idle_towers() {
 
 #[test]
 fn a_tower_waits_for_a_busy_models_spare_memory_and_leaves_the_cpu_once_it_can() {
-    let within = |budget| {
-        let options = Options { gpus: vec![testing::gpu().with_budget(budget)], ..options(1) };
-        load("gemma3", options)
-    };
-    let roomy = within(1 << 30);
-    serve(&roomy, showing(&roomy, &["a", "b"], &[[30, 30]]).1);
-    // A budget also leaves room for the transfers of each.
-    let model = within(roomy.gpu_bytes() + (32 << 20));
+    let (file, projector) = (Gguf::from_bytes(towers::model("gemma3")).unwrap(), towers::Projector::of("gemma3"));
+    let usual = with_projector(&projector, options(1));
+    let within = |budget| Options { gpus: vec![usual.gpus[0].clone().with_budget(budget)], ..usual.clone() };
+    let holds_both =
+        |&budget: &u64| crate::plan(file.header(), &within(budget)).unwrap().tower.unwrap().on_cpu_because.is_none();
+    let least = (16..100).map(|step| step << 22).find(holds_both).unwrap();
+    let model = load("gemma3", within(least + (4 << 20)));
     let is_on_the_cpu = || model.tower().unwrap().on_cpu_because.is_some();
     let sessions = Vec::from_iter(std::iter::from_fn(|| model.session().ok()));
     features(&model, &[image([31, 31])]);

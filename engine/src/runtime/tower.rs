@@ -100,7 +100,11 @@ impl Planner<'_> {
     /// Where the tower would go, if the first image came before the model that has this `plan` had grown.
     pub(super) fn plan_tower(&self, plan: &Plan) -> Option<TowerPlan> {
         let planned = self.tower.clone()?.and_then(|tower| {
-            let (options, beside) = (self.options_for_tower(&tower), plan.reserved_by_device());
+            let (mut options, beside) = (self.options_for_tower(&tower), plan.reserved_by_device());
+            // The model's transfers will count against a budget too.
+            for budget in options.gpus.iter_mut().filter_map(|gpu| gpu.budget.as_mut()) {
+                budget.bytes = budget.bytes.saturating_sub(self.transfer_bytes);
+            }
             place(&tower, &options, &beside, |options| self.for_tower(&tower, options))
                 .map_err(|error| error.to_string())
         });
