@@ -138,8 +138,9 @@ fn no_text_can_stand_for_an_image() {
 fn an_image_is_never_left_out_silently() {
     let (messages, tokenizer) = ([showing("a", &[(1, 0)]), Message::assistant("b"), Message::user("c")], seeing());
     assert!(prompt("{{ messages[-1].content }}", &tokenizer, &messages).unwrap().contains("#[1]"));
-    let cutting = TURNS.replace("| trim", "[1:]");
-    assert!(message(prompt(&cutting, &tokenizer, &messages)).contains("it leaves out"));
+    let (cutting, long) = (TURNS.replace(" | trim", "[-200:]"), showing(&"a".repeat(300), &[(1, 0)]));
+    let refusal = message(prompt(&cutting, &tokenizer, &[long]));
+    assert!(refusal.contains("it leaves out an image"), "{refusal}");
     let blind = with_controls("<img> <turn>").tokenizer();
     assert!(message(prompt(TURNS, &blind, &messages)).contains("no vision tower"));
     let unmarked = with_controls("<turn>").tokenizer().seeing(Arc::new(Widths));
