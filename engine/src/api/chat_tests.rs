@@ -1,9 +1,10 @@
 //! Conversations, on the CPU.
 
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::time::Duration;
 
 use super::tests::ON_CPU;
-use crate::{Chat, Ending, Error, Loading, Message, Model, Role, Scheduler, Session};
+use crate::{Chat, Ending, Error, Loading, Message, Model, ReplySplitter, Role, Scheduler, Session, Tokenizer};
 
 fn chat(limit: usize) -> Chat {
     let mut chat = ON_CPU.chat().unwrap();
@@ -27,6 +28,12 @@ fn ask(chat: &mut Chat, text: &str) -> String {
 const _: () = {
     const fn shared<T: Send + Sync>() {}
     shared::<(Model, Error, Session, Chat, Scheduler, Loading)>();
+};
+
+// A program may catch panics around its work with text.
+const _: () = {
+    const fn caught<T: UnwindSafe + RefUnwindSafe>() {}
+    caught::<(Tokenizer, ReplySplitter, Message)>();
 };
 
 #[test]

@@ -90,7 +90,7 @@ impl ChatTemplate {
         let [prefix, suffix] = [prefix, suffix].map(|text| shield::shield(&[tokenizer.controls()], text));
         let seal = |text: &str| Some(shield::seal(tokenizer.controls(), text).into_owned());
         let text = go.render_infill(&prefix, &suffix, super::now(), &seal)?;
-        Ok(Some(tokenizer.encode_prompt(&text, &Trust::Sealed)))
+        tokenizer.encode_around(&[&text], &[], &Trust::Sealed).map(Some)
     }
 }
 

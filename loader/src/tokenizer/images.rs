@@ -1,5 +1,7 @@
 //! Puts the tokens of images among those of a text.
 
+use std::borrow::Cow;
+use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 
 use super::{Marks, Merger, TokenId, Tokenizer, Verbatim};
@@ -7,7 +9,7 @@ use crate::image::cut_at;
 use crate::{Error, Image, Result};
 
 /// Says what stands for an image in a model's prompts. The engine knows that from the model's tower.
-pub trait ImageSpelling: Send + Sync {
+pub trait ImageSpelling: Send + Sync + RefUnwindSafe {
     /// The parts, or why the model cannot look at `image`.
     fn spell(&self, image: &Image) -> Result<Vec<ImagePart>>;
 }
@@ -44,17 +46,18 @@ impl Tokenizer {
         if images.len() > Image::MAX_IN_A_PROMPT {
             return Err(Error::TooManyImages(images.len()));
         }
-        let (mut tokens, mut merger, mut text) = (Vec::new(), Merger::default(), texts[0].to_owned());
+        let (mut tokens, mut merger, mut text) = (Vec::new(), Merger::default(), Cow::from(texts[0]));
         for (image, after) in images.iter().zip(&texts[1..]) {
             let blind = || Error::NoVision("its file has no vision tower, and no projector came with it".into());
             for part in self.1.as_ref().ok_or_else(blind)?.spell(image)? {
                 let own = match part {
                     ImagePart::Text(more) => {
-                        text.push_str(more);
+                        text += more;
                         continue;
                     }
                     ImagePart::NoSpace => {
-                        text.truncate(text.strip_suffix(' ').unwrap_or(&text).len());
+                        let len = text.strip_suffix(' ').unwrap_or(&text).len();
+                        text.to_mut().truncate(len);
                         continue;
                     }
                     ImagePart::Marker(spelling) => {
@@ -66,7 +69,7 @@ impl Tokenizer {
                 self.push_marked(&std::mem::take(&mut text), marks, &mut merger, &mut tokens);
                 tokens.extend(own);
             }
-            text.push_str(after);
+            text += *after;
         }
         self.push_marked(&text, marks, &mut merger, &mut tokens);
         Ok(self.with_bos(tokens))

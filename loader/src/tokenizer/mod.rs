@@ -171,7 +171,9 @@ impl Tokenizer {
 
     /// Tokenizes a whole prompt: control spellings become their tokens, and BOS is added if wanted and absent.
     pub fn encode(&self, text: &str) -> Vec<TokenId> {
-        self.encode_prompt(text, &Verbatim)
+        let mut tokens = Vec::new();
+        self.push_marked(text, &Verbatim, &mut Merger::default(), &mut tokens);
+        self.with_bos(tokens)
     }
 
     /// Tokenizes untrusted text for an embedding model: as [`Self::encode_plain`], between the BOS and the EOS that the
@@ -180,13 +182,6 @@ impl Tokenizer {
         let markers = &self.0.markers;
         let bos = markers.bos.filter(|_| markers.add_bos);
         bos.into_iter().chain(self.encode_plain(text)).chain(markers.closing()).collect()
-    }
-
-    /// As [`Self::encode`], for a text with `marks` in it.
-    pub(crate) fn encode_prompt(&self, text: &str, marks: &impl Marks) -> Vec<TokenId> {
-        let mut tokens = Vec::new();
-        self.push_marked(text, marks, &mut Merger::default(), &mut tokens);
-        self.with_bos(tokens)
     }
 
     fn push_marked(&self, text: &str, marks: &impl Marks, merger: &mut Merger, tokens: &mut Vec<TokenId>) {
