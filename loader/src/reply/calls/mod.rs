@@ -23,7 +23,7 @@ use crate::template::Convention;
 use marks::{FENCE, Marks, unfenced};
 pub use reasoning::CallsInReasoning;
 use scanner::{CallScanner, Ending};
-use stream::ArgumentStream;
+use stream::{ArgumentStream, Tags};
 pub use stream::{CallDelta, Deltas};
 use tools::Tools;
 use values::Leeway;
@@ -196,11 +196,11 @@ impl CallReader {
         let head = unfenced(Some(&self.held[start..]).filter(|head| is_meant && head.len() <= MAX_STREAMED_HEAD)?);
         if let Some(function) = head.strip_prefix(xml::FUNCTION).filter(|_| self.marks.has_xml()) {
             let tool = self.tools.find(xml::named(function).filter(|(_, rest)| rest.is_empty())?.0)?;
-            return Some((ToolCall::new(tool, Map::new()), ArgumentStream::xml(tool, false)));
+            return Some((ToolCall::new(tool, Map::new()), ArgumentStream::xml(tool, &Tags::QWEN)));
         }
         if let Some(name) = head.strip_suffix(glm::KEY).filter(|_| self.marks.has_pairs()) {
             let tool = self.tools.find(name.trim())?;
-            return Some((ToolCall::new(tool, Map::new()), ArgumentStream::xml(tool, true)));
+            return Some((ToolCall::new(tool, Map::new()), ArgumentStream::xml(tool, &Tags::GLM)));
         }
         // The brace is that of the arguments if closing it makes a call that has none.
         let call = self.calls_in(&(last == '{').then(|| format!("{head}}}"))?, true, true)?.pop()?;

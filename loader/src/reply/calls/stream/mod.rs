@@ -12,6 +12,7 @@ use super::Part;
 use super::tools::Tools;
 use crate::ToolCall;
 use json::JsonStream;
+pub use xml::Tags;
 use xml::XmlStream;
 
 /// A step in the writing of a call. No answer text comes between a start and its end.
@@ -43,8 +44,8 @@ impl ArgumentStream {
     }
 
     /// For the text after `<function=tool>`, or after GLM's `tool<arg_key>`.
-    pub fn xml(tool: &str, is_glm: bool) -> Self {
-        Self::Xml(XmlStream::new(tool, is_glm))
+    pub fn xml(tool: &str, tags: &'static Tags) -> Self {
+        Self::Xml(XmlStream::new(tool, tags))
     }
 
     /// Adds to `json` what one more character makes certain.

@@ -15,10 +15,49 @@ const MAX_LITERAL: usize = 5;
 /// A value that may be of several types is told to be text within this many bytes, or else at its end.
 const MAX_UNDECIDED: usize = 64;
 
+/// How a convention writes a parameter.
+#[derive(Debug)]
+pub struct Tags {
+    opener: &'static str,
+    /// The part of the first parameter that has come by the time that the call is known to be one.
+    begun: &'static str,
+    /// Reads the key that follows the opener, once the value begins.
+    key: fn(&str) -> Option<(&str, &str)>,
+    closer: &'static str,
+    /// The marks that leave the end of a value in doubt.
+    doubtful: &'static [&'static str],
+    /// Whether a value may be on lines of its own, and may be closed by `</key>`.
+    is_loose: bool,
+}
+
+impl Tags {
+    pub const QWEN: Self = Self {
+        opener: PARAMETER,
+        begun: "",
+        key: xml::named,
+        closer: PARAMETER_END,
+        doubtful: &[PARAMETER, FUNCTION, FUNCTION_END, CALL_END],
+        is_loose: true,
+    };
+    pub const GLM: Self = Self {
+        opener: glm::KEY,
+        begun: glm::KEY,
+        key: glm::keyed,
+        closer: glm::VALUE_END,
+        doubtful: &[],
+        is_loose: false,
+    };
+
+    /// `value` without a line end that is markup.
+    fn trim_end<'a>(&self, value: &'a str) -> &'a str {
+        value.strip_suffix('\n').filter(|_| self.is_loose).unwrap_or(value)
+    }
+}
+
 #[derive(Debug, Clone)]
 pub struct XmlStream {
     tool: String,
-    is_glm: bool,
+    tags: &'static Tags,
     last: Option<Parameter>,
     /// The tag so far, while no value is open.
     tag: Option<String>,
@@ -28,7 +67,7 @@ pub struct XmlStream {
 struct Parameter {
     key: String,
     /// `</key>`, which a model may write in the place of `</parameter>`.
-    own_closer: String,
+    own_closer: Option<String>,
     /// What has not been given out of its value.
     held: String,
     /// Whether it has had no character yet. In Qwen's tags, a line end at either end of a value is markup.
@@ -38,21 +77,19 @@ struct Parameter {
 }
 
 impl XmlStream {
-    /// GLM's call is known to be one only once its first key has opened.
-    pub fn new(tool: &str, is_glm: bool) -> Self {
-        Self { tool: tool.to_owned(), is_glm, last: None, tag: Some(if is_glm { glm::KEY } else { "" }.to_owned()) }
+    pub fn new(tool: &str, tags: &'static Tags) -> Self {
+        Self { tool: tool.to_owned(), tags, last: None, tag: Some(tags.begun.to_owned()) }
     }
 
     /// `None` where the stream stalls: at any tag but the one that opens the next parameter.
     pub fn push(&mut self, character: char, tools: &Tools, json: &mut String) -> Option<()> {
         let Some(tag) = &mut self.tag else { return self.push_value(character, json) };
         tag.extend((!tag.is_empty() || !character.is_whitespace()).then_some(character));
-        let opener = if self.is_glm { glm::KEY } else { PARAMETER };
+        let &Tags { opener, is_loose, .. } = self.tags;
         let Some(rest) = tag.strip_prefix(opener) else { return opener.starts_with(&**tag).then_some(()) };
-        let named = if self.is_glm { glm::keyed(rest) } else { xml::named(rest) };
-        let Some((key, _)) = named else { return (rest.len() < MAX_NAME).then_some(()) };
+        let Some((key, _)) = (self.tags.key)(rest) else { return (rest.len() < MAX_NAME).then_some(()) };
         if let Some(Parameter { key, held, is_text, .. }) = &self.last {
-            let text = held.strip_suffix('\n').filter(|_| !self.is_glm).unwrap_or(held);
+            let text = self.tags.trim_end(held);
             if *is_text {
                 escape(text, json);
                 json.push('"');
@@ -64,26 +101,25 @@ impl XmlStream {
         let others = [json!(null), json!(true), json!(0), json!([]), json!({})];
         let is_text = !others.iter().any(|value| tools.allows(&self.tool, key, value));
         json.extend([&*Value::from(key).to_string(), if is_text { ":\"" } else { ":" }]);
-        let (key, own_closer) = (key.to_owned(), format!("</{key}>"));
+        let (key, own_closer) = (key.to_owned(), is_loose.then(|| format!("</{key}>")));
         (self.last, self.tag) =
-            (Some(Parameter { key, own_closer, held: String::new(), is_fresh: !self.is_glm, is_text }), None);
+            (Some(Parameter { key, own_closer, held: String::new(), is_fresh: is_loose, is_text }), None);
         Some(())
     }
 
     fn push_value(&mut self, character: char, json: &mut String) -> Option<()> {
         let Parameter { own_closer, held, is_fresh, is_text, .. } = self.last.as_mut()?;
         held.extend((!take(is_fresh) || character != '\n').then_some(character));
-        let marks = [PARAMETER_END, PARAMETER, FUNCTION, FUNCTION_END, CALL_END, own_closer];
-        let marks = if self.is_glm { &[glm::VALUE_END] } else { &marks[..] };
-        if let Some(value) = held.strip_suffix(marks[0]) {
+        let marks = [&self.tags.closer].into_iter().chain(self.tags.doubtful).copied().chain(own_closer.as_deref());
+        if let Some(value) = held.strip_suffix(self.tags.closer) {
             held.truncate(value.len());
             self.tag = Some(String::new());
             return Some(());
         }
-        if marks.iter().any(|mark| held.ends_with(mark)) {
+        if marks.clone().any(|mark| held.ends_with(mark)) {
             return None;
         }
-        let may_be_mark = |at: &usize| marks.iter().any(|mark| mark.starts_with(&held[*at..]));
+        let may_be_mark = |at: &usize| marks.clone().any(|mark| mark.starts_with(&held[*at..]));
         if !*is_text && held.len() > MAX_UNDECIDED {
             return Some(());
         }
@@ -94,7 +130,7 @@ impl XmlStream {
             *is_text = true;
         }
         if *is_text {
-            let certain = value.strip_suffix('\n').filter(|_| !self.is_glm).unwrap_or(value).len();
+            let certain = self.tags.trim_end(value).len();
             escape(held.drain(..certain).as_str(), json);
         }
         Some(())
