@@ -71,15 +71,31 @@ pub struct Prepare {
     pub norm: Option<Norm>,
     /// The form in which the matmul reads its input.
     pub operand: Operand,
-    /// With experts, how many consecutive choices read one row. The rows are then gathered in the order of experts.
-    pub choices_per_input: Option<u32>,
-    /// Or else with a matrix for each head, the tiles in which the heads' rows are written.
-    pub by_head: Option<Grouping>,
+    /// The order in which its rows are written.
+    pub order: RowOrder,
+}
+
+/// The order of the rows in a matmul's input.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum RowOrder {
+    /// Each token has one row.
+    ByToken,
+    /// The rows are gathered in the order of experts.
+    ByExpert {
+        /// How many consecutive choices read one row.
+        choices_per_input: u32,
+    },
+    /// Each head has a matrix of its own, and the heads take turns by these tiles.
+    ByHead(Grouping),
 }
 
 impl Prepare {
     fn constants(&self) -> Value {
-        let Self { columns, choices_per_input, .. } = *self;
+        let (choices_per_input, by_head) = match self.order {
+            RowOrder::ByToken => (None, None),
+            RowOrder::ByExpert { choices_per_input } => (Some(choices_per_input), None),
+            RowOrder::ByHead(heads) => (None, Some(heads)),
+        };
         let (operand, side, top) = match self.operand {
             Operand::F32 => ("f32", 0, 0),
             Operand::Int8 => ("int8", 0, 0),
@@ -87,7 +103,8 @@ impl Prepare {
         };
         // These are the quads in each of a span's two blocks of 32 values.
         let blocks = value([0..8, 8..16].map(Vec::<u32>::from_iter));
-        context! { columns, operand, side, top, choices_per_input, blocks, by_head => value(self.by_head), norm => value(self.norm) }
+        let (columns, by_head, norm) = (self.columns, value(by_head), value(self.norm));
+        context! { columns, operand, side, top, choices_per_input, blocks, by_head, norm }
     }
 }
 
@@ -170,7 +187,7 @@ impl Kernel {
         let pool = |heads: &Heads| Binding::of_pool(heads.plane_bytes().len());
         let with_latent = |heads: &Heads| 5 + usize::from(heads.inputs.latent.is_some());
         match self {
-            Self::Prepare(Prepare { choices_per_input: Some(_), .. }) => vec![&[Read, Read, Write, Read]],
+            Self::Prepare(Prepare { order: RowOrder::ByExpert { .. }, .. }) => vec![&[Read, Read, Write, Read]],
             Self::Embed(_) | Self::Prepare(_) | Self::DeltaGate(_) | Self::Route(_) => vec![&[Read, Read, Write]],
             Self::MatVec(MatVec { projection, .. }) | Self::Matmul(Matmul { projection, .. }) => {
                 vec![&[Read, Uniform, Read, Write, Read][..4 + usize::from(projection.has_routes())]]

@@ -25,7 +25,7 @@ pub use cooperative::{Matrices, Tiling};
 pub use decoder::{Decoder, DecoderKind};
 pub use delta_net::DeltaNet;
 pub use experts::{ExpertStack, Grouping, Route};
-pub use kernel::{Binding, Embed, Float, Kernel, LOGPROBS, Prepare, SAMPLING_CHUNK};
+pub use kernel::{Binding, Embed, Float, Kernel, LOGPROBS, Prepare, RowOrder, SAMPLING_CHUNK};
 pub use matvec::MatVec;
 pub use probe::{Probe, ProbeTask};
 pub use projection::{Epilogue, Matmul, Norm, Operand, PackedMatrix, Part, Projection, Tier};

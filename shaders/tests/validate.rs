@@ -198,11 +198,12 @@ fn matmul() {
 #[test]
 fn prepare() {
     for operand in [Operand::F32, Operand::Int8, Operand::F16 { side: 8, top: 3 }, Operand::F16 { side: 16, top: 14 }] {
-        for (norm, choices_per_input) in norms().into_iter().flat_map(|norm| [(norm, None), (norm, Some(3))]) {
-            check(Kernel::Prepare(Prepare { columns: 96, norm, operand, choices_per_input, by_head: None }));
+        let orders = [RowOrder::ByToken, RowOrder::ByExpert { choices_per_input: 3 }];
+        for (norm, order) in norms().into_iter().flat_map(|norm| orders.map(|order| (norm, order))) {
+            check(Kernel::Prepare(Prepare { columns: 96, norm, operand, order }));
         }
-        let by_head = Some(Grouping { experts: 20, used: 20, tile: 16, is_by_head: true });
-        check(Kernel::Prepare(Prepare { columns: 96, norm: None, operand, choices_per_input: None, by_head }));
+        let order = RowOrder::ByHead(Grouping { experts: 20, used: 20, tile: 16, is_by_head: true });
+        check(Kernel::Prepare(Prepare { columns: 96, norm: None, operand, order }));
     }
 }
 

@@ -82,10 +82,6 @@ fn scores_at(sheet: u32, position: u32) -> Bundles {
     return scores;
 }
 
-fn query_at(item: AttentionItem, kv_head: u32, query: u32) -> u32 {
-    return head_at(item.row, {{ query }}u, query_head(kv_head, query));
-}
-
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) local: u32) {
     let head = group.y;
@@ -111,7 +107,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     var squares = Bundles();
     if local < HEAD_QUADS {
         #for q in elements(queries)
-        let x_{{ q }} = projected[query_at(item, head, min(first_query + {{ q }}u, last_query)) + local];
+        let x_{{ q }} = projected[head_at(item.row, {{ query }}u, query_head(head, min(first_query + {{ q }}u, last_query))) + local];
         squares[{{ q.vector }}][{{ q.component }}] = dot(x_{{ q }}, x_{{ q }});
         #endfor
     }

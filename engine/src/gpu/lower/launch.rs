@@ -1,6 +1,6 @@
 //! The dispatches that run a lowered op, as plain data.
 
-use onecopy_shaders::{DeltaNet, Embed, Grouping, Heads, Kernel, Merge, Operand, Prepare, Projection};
+use onecopy_shaders::{DeltaNet, Embed, Grouping, Heads, Kernel, Merge, Operand, Prepare, Projection, RowOrder};
 
 use super::choose;
 use super::fused::{Attend, KeySource, Project, Routing, ScratchSlot};
@@ -200,9 +200,12 @@ fn project(
     let by_head = grouping.filter(|own| own.is_by_head).map(|own| Grouping { tile: kernel.tokens, ..own });
     let grouping = by_head.or(grouping);
     let prepare = (prepared.replace(operand) != Some(operand)).then(|| {
-        let choices_per_input = routes.and(piece.projection.experts).map(|stack| stack.choices_per_input);
-        let kernel =
-            Prepare { columns: piece.projection.columns, norm: piece.norm, operand, choices_per_input, by_head };
+        let order = match (by_head, routes.and(piece.projection.experts)) {
+            (Some(heads), _) => RowOrder::ByHead(heads),
+            (None, Some(stack)) => RowOrder::ByExpert { choices_per_input: stack.choices_per_input },
+            (None, None) => RowOrder::ByToken,
+        };
+        let kernel = Prepare { columns: piece.projection.columns, norm: piece.norm, operand, order };
         let slots: Vec<_> = [op.input, ScratchSlot::Operand].into_iter().chain(routes).collect();
         Launch { grouping, ..Launch::on(Kernel::Prepare(kernel), stage, piece.pack, &slots) }
     });

@@ -1,6 +1,6 @@
 //! The grid of a launch for a step, and what it costs.
 
-use onecopy_shaders::{Attention, Kernel, PAGE, Prepare, Projection, SAMPLING_CHUNK, TiledAttention};
+use onecopy_shaders::{Attention, Kernel, PAGE, Prepare, Projection, RowOrder, SAMPLING_CHUNK, TiledAttention};
 
 use super::launch::Launch;
 use super::work::WorkLists;
@@ -36,7 +36,7 @@ impl Launch {
         let light = |grid| Some(Workload { grid, cost: 0, bytes: 0, flops: 0 });
         match &self.kernel {
             Kernel::Embed(embed) => light([embed.columns.div_ceil(64 * 64), tokens, 1]),
-            Kernel::Prepare(Prepare { by_head: Some(heads), .. }) => light([tokens, heads.used, 1]),
+            Kernel::Prepare(Prepare { order: RowOrder::ByHead(heads), .. }) => light([tokens, heads.used, 1]),
             Kernel::Prepare(_) | Kernel::Route(_) | Kernel::Rowwise(_) => light([rows, 1, 1]),
             Kernel::MatVec(matvec) if matvec.tokens > 1 => {
                 let tiles = tokens.div_ceil(matvec.tokens);

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use onecopy_shaders::{
     Columns, Decoder, DeltaNet, Embed, Kernel, LOGPROBS, MatVec, Matmul, Norm, Operand, PackedMatrix, Prepare,
-    Projection, Route, Rowwise, SAMPLING_CHUNK, Term, Tier,
+    Projection, Route, RowOrder, Rowwise, SAMPLING_CHUNK, Term, Tier,
 };
 
 use crate::gpu::lower::work::{NONE, RecurrenceItem};
@@ -57,16 +57,17 @@ pub fn of(kernel: &Kernel, grid: [u32; 3], told: Told<'_>) -> Reach {
             buffers.extend(projection.has_routes().then_some(8 * grid[1]));
             Reach { shared_bytes: matvec.shared_bytes(), ..plain(buffers) }
         }
-        Kernel::Prepare(Prepare { columns, norm, operand: form, by_head: Some(heads), .. }) => {
+        Kernel::Prepare(Prepare { columns, norm, operand: form, order: RowOrder::ByHead(heads) }) => {
             assert_eq!(grid[1], u64::from(heads.used));
             let rows = grid[0].next_multiple_of(heads.tile.into()) * grid[1];
             plain(vec![gain(norm, columns), floats(grid[0] * grid[1], columns), operand(form, rows, columns)])
         }
-        Kernel::Prepare(Prepare { columns, norm, operand: form, choices_per_input, .. }) => {
-            let inputs = choices_per_input.map_or(grid[0], |each| outputs.div_ceil(each.into()));
-            let mut buffers = vec![gain(norm, columns), floats(inputs, columns), operand(form, grid[0], columns)];
-            buffers.extend(choices_per_input.map(|_| 8 * grid[0]));
-            plain(buffers)
+        Kernel::Prepare(Prepare { columns, norm, operand: form, order: RowOrder::ByExpert { choices_per_input } }) => {
+            let inputs = outputs.div_ceil(choices_per_input.into());
+            plain(vec![gain(norm, columns), floats(inputs, columns), operand(form, grid[0], columns), 8 * grid[0]])
+        }
+        Kernel::Prepare(Prepare { columns, norm, operand: form, order: RowOrder::ByToken }) => {
+            plain(vec![gain(norm, columns), floats(grid[0], columns), operand(form, grid[0], columns)])
         }
         Kernel::Matmul(ref matmul @ Matmul { ref projection, tokens: tile, .. }) => {
             let rows = grid[0] * u64::from(tile);
