@@ -109,10 +109,6 @@ impl Devices {
         self.segments.last().map(|(target, stages)| (*target, stages.end - 1)).expect("there is an output stage")
     }
 
-    pub fn target_of(&self, stage: usize) -> Target {
-        self.segments[self.segments.partition_point(|(_, stages)| stages.end <= stage)].0
-    }
-
     /// The last stage before the output, if it keeps no state.
     pub fn last_feed_forward(&self) -> Option<usize> {
         Some(self.output().1 - 1).filter(|&stage| matches!(self.roles[stage], Role::FeedForward { .. }))

@@ -8,7 +8,7 @@ use super::features;
 use super::moves::Moves;
 use super::narrow::{gather, kept_rows, narrow};
 use super::runner::Stub;
-use super::segments::Segments;
+use super::segments::{Segments, run_of};
 use crate::gpu::{Fetched, Inputs, QueuedStep, Start};
 use crate::plan::Target;
 use crate::program::{Batch, EmbeddingSum, MAX_GUESS, MAX_LOGIT_ROWS, MAX_SEQUENCES, Outcome, Wanted};
@@ -144,12 +144,6 @@ impl Flight {
         Poll::Ready(Ok(()))
     }
 
-    /// Where `stage` runs, and the end of its run there.
-    fn run_of(&self, stage: usize) -> (Target, usize) {
-        let (target, run) = &self.route[self.route.partition_point(|(_, run)| run.end <= stage)];
-        (*target, run.end)
-    }
-
     fn run_layers(&mut self, devices: &mut Devices) -> Poll<Result<()>> {
         if let Some(kept) = self.kept.take_if(|_| self.stages.len() == 1) {
             let rows = self.batch.rows();
@@ -162,7 +156,7 @@ impl Flight {
             self.route.clone_from(&devices.segments);
             narrow(&mut self.batch, &kept);
         }
-        let (target, end) = self.run_of(self.stages.start);
+        let (target, end) = run_of(&self.route, self.stages.start);
         let mut stages = self.stages.start..end.min(self.stages.end - usize::from(self.kept.is_some()));
         if target == Target::Cpu {
             ready!(devices.turn_of_the_cpu());
@@ -189,7 +183,7 @@ impl Flight {
 
     /// Runs or queues the next of a head's stages. Its one output comes when its output stage is among them.
     fn run_head(&mut self, devices: &mut Devices) -> Poll<Result<()>> {
-        let ((target, end), first) = (self.run_of(self.stages.start), self.stages.start);
+        let ((target, end), first) = (run_of(&self.route, self.stages.start), self.stages.start);
         let stages = first..if target == Target::Cpu { first + 1 } else { end.min(self.stages.end) };
         let has_output = devices.head.as_ref().is_some_and(|head| stages.contains(&head.output));
         let (batch, outputs) = (&self.batch, if has_output { self.batch.outputs() } else { Vec::new() });
@@ -237,7 +231,7 @@ impl Flight {
         let is_needed_elsewhere = if ends_layers {
             self.owes_hidden || !has_output && !left.is_empty()
         } else {
-            stops_early || self.run_of(stages.end).0 != Target::Gpu(index)
+            stops_early || run_of(&self.route, stages.end).0 != Target::Gpu(index)
         };
         let whole = 0..if is_needed_elsewhere { self.batch.rows() } else { 0 };
         let kept = self.kept.as_deref().filter(|_| stages.end + 1 == self.stages.end);

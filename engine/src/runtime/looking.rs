@@ -5,6 +5,7 @@ use std::ops::Range;
 use onecopy_loader::gguf::Gguf;
 
 use super::Executors;
+use super::segments::run_of;
 use crate::gpu::{Inputs, Start};
 use crate::plan::Target;
 use crate::program::{Batch, Features, Grid, Mutual, PROJECTED_ROWS, Sequence, Tower, View};
@@ -54,7 +55,7 @@ impl Looking<'_> {
                 return Err(Error::Cancelled);
             }
             let devices = &mut self.executors.devices;
-            let Target::Gpu(index) = devices.target_of(stage) else {
+            let (Target::Gpu(index), _) = run_of(&devices.segments, stage) else {
                 devices.cpu.run_resizing(stage, batch, &mut rows)?;
                 continue;
             };

@@ -3,6 +3,7 @@
 pub mod bandwidths;
 mod devices;
 pub mod drafter;
+mod drafter_plan;
 mod encoder;
 mod executors;
 mod features;
@@ -21,6 +22,7 @@ mod runner;
 mod segments;
 mod span;
 pub mod tower;
+pub mod tower_plan;
 
 pub use devices::Allowance;
 pub use executors::Executors;

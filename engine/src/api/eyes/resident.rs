@@ -10,7 +10,7 @@ use crate::plan::{Amounts, Plan, TowerPlan};
 use crate::platform::Instant;
 use crate::program::{Features, Tower};
 use crate::runtime::planner::Planner;
-use crate::runtime::{Executors, Looking, tower};
+use crate::runtime::{Executors, Looking, tower_plan};
 use crate::state::{Account, Holder, IDLE, Ledger};
 use crate::vision::{Crop, ViewName};
 use crate::{Error, Gguf, Options, Result};
@@ -94,7 +94,7 @@ impl Resident {
     }
 
     fn place(&self) -> Result<(TowerPlan, Options)> {
-        tower::place(&self.tower, &self.options, &[], |options| self.planner(options))
+        tower_plan::place(&self.tower, &self.options, &[], |options| self.planner(options))
     }
 
     fn load(self: &Arc<Self>, is_cancelled: &(dyn Fn() -> bool + Sync)) -> Result<Loaded> {
@@ -105,7 +105,7 @@ impl Resident {
         let mut contexts = vec![None; options.gpus.len()];
         let (plan, account, executors) = self.planner(&options)?.load_executors(&mut contexts, &self.file, &events)?;
         if !options.gpus.is_empty() {
-            own = tower::describe(&self.tower, &plan, &options);
+            own = tower_plan::describe(&self.tower, &plan, &options);
         }
         let bytes = plan.reserved_by_device();
         account.settle(&bytes, &bytes, false);

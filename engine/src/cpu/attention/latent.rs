@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use half::f16;
 
-use super::page::{BAND, Band, Row, add_lines, reduce, to_bytes, to_halves};
+use super::band::{BAND, Band, Row, add_lines, reduce, to_bytes, to_halves};
 use crate::cpu::simd::{Floats, LANES, Simd, compiled_for};
 use crate::program::{CacheType, PAGE};
 

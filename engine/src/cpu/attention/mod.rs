@@ -3,6 +3,7 @@
 //! A query's softmax is taken over each page of the cache apart, and the pages' results are merged in order. Pages can
 //! therefore go to different threads, or not, without changing a bit of the result.
 
+mod band;
 mod latent;
 mod page;
 mod rope;
@@ -17,7 +18,8 @@ use std::ops::Range;
 use onecopy_loader::gguf::Gguf;
 use rayon::prelude::*;
 
-use self::page::{Row, SheetLayout};
+use self::band::Row;
+use self::page::SheetLayout;
 use self::rope::{Rotation, fill_rotations, rotate};
 use self::softmax::{ROWS, Rows, Softmax};
 use super::elementwise::{LoadedNorm, PARALLEL_GRAIN, gate_in_place, inverse_rms, multiply};

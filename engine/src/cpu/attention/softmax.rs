@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use super::page::{BAND, Row, SheetLayout, reduce};
+use super::band::{BAND, Row, reduce};
+use super::page::SheetLayout;
 use crate::cpu::elementwise::capped;
 use crate::cpu::simd::{Floats, LANES, Simd};
 
