@@ -4,7 +4,6 @@ use std::ops::ControlFlow;
 use std::sync::{Arc, LazyLock, mpsc};
 use std::time::Duration;
 
-use onecopy_loader::gguf::Metadata;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -177,9 +176,7 @@ fn a_tower_in_ollamas_own_file_agrees_too() {
 #[test]
 fn an_older_projector_whose_matrices_have_each_others_names_agrees_too() {
     let mut projector = towers::Projector::of("gemma3");
-    for (name, ..) in &mut projector.tensors {
-        *name = name.replace("_up", "_was").replace("_down", "_up").replace("_was", "_down");
-    }
+    projector.rename(|name| name.replace("_up", "_was").replace("_down", "_up").replace("_was", "_down"));
     let model = try_load(towers::model("gemma3"), &with_projector(&projector, options(0))).unwrap();
     assert_is_as_in_transformers(&model, "gemma3");
 }
@@ -369,13 +366,10 @@ fn a_projector_that_does_not_suit_is_refused_with_the_cause() {
         ("gemma3", |own| drop(own.take("v.blk.1.ln2.weight")), "blk.1.ln2.weight"),
         ("gemma3", |own| _ = own.set("image_size", 100_u32), "100 pixels are no whole number"),
         ("gemma3", |own| _ = own.set("image_std", vec![0_f32; 3]), "image_std is [0.0, 0.0, 0.0]"),
-        ("gemma3", |own| (own.tensors, own.keys) = (Vec::new(), Metadata::default()), "it has no vision tower"),
+        ("gemma3", |own| (own.tensors, own.keys) = Default::default(), "it has no vision tower"),
         (
             "gemma3",
-            |own| {
-                own.take("mm.input_projection.weight");
-                own.tensors.push(("mm.input_projection.weight".into(), vec![64, 96], vec![0.0; 64 * 96]));
-            },
+            |own| own.put("mm.input_projection.weight", &[64, 96], vec![0.0; 64 * 96]),
             "it is for a model of width 64, and this one has 160",
         ),
     ];
@@ -390,7 +384,7 @@ fn a_projector_that_does_not_suit_is_refused_with_the_cause() {
 #[test]
 fn a_tower_that_computes_no_number_fails_its_request_alone() {
     let mut projector = towers::Projector::of("gemma3");
-    projector.tensors[0].2[0] = f32::NAN;
+    projector.tensors.get_mut("v.patch_embd.weight").unwrap().values[0] = f32::NAN;
     let model = try_load(towers::model("gemma3"), &with_projector(&projector, options(0))).unwrap();
     let mut scheduler = Scheduler::new(&model, 1).unwrap();
     scheduler.submit(showing(&model, &["a", "b"], &[[30, 30]]).1).unwrap();

@@ -1,13 +1,11 @@
 //! Small models in `f32` with their drafters, as llama.cpp's converter and Ollama write them. `record_drafters.py`
 //! records their logits in `drafters.json`, and must run again after any change to their weights.
 
-use std::collections::BTreeMap;
-use std::io::Write;
-
-use onecopy_loader::gguf::{Gguf, IntoValue, Metadata, Writer};
+use onecopy_loader::gguf::{Gguf, IntoValue, Metadata};
 use onecopy_loader::quant::Format;
 
 use super::Shape;
+use super::editable::{self, Tensor, Tensors};
 use crate::testing;
 
 /// Where Qwen3.5's draft block is stored. Each layout has the same weights.
@@ -62,13 +60,13 @@ pub fn qwen(kind: &str, layout: Layout) -> (Vec<u8>, Option<Vec<u8>>) {
 }
 
 /// The block's tensors, by llama.cpp's names.
-fn qwen_block(trunk: &Shape) -> BTreeMap<String, Tensor> {
+fn qwen_block(trunk: &Shape) -> Tensors {
     let (prefix, width) = (format!("blk.{}.", trunk.layers), u64::from(trunk.width));
     let mut block = File::of(&Shape { layers: trunk.layers + 1, period: 1, ..*trunk }).tensors;
     block.retain(|name, _| name.starts_with(&prefix));
     for (seed, (name, _)) in (0..).zip(NEXTN) {
         let dims = if name == "eh_proj" { vec![2 * width, width] } else { vec![width] };
-        block.insert(format!("{prefix}nextn.{name}.weight"), Tensor::random(seed, dims));
+        block.insert(format!("{prefix}nextn.{name}.weight"), random(seed, dims));
     }
     // Rounded weights come back exactly when 1 is subtracted and added again.
     for (_, norm) in block.iter_mut().filter(|(name, _)| name.ends_with("norm.weight")) {
@@ -120,8 +118,8 @@ pub fn gemma(kind: &str) -> (Vec<u8>, Vec<u8>) {
         tensor.values.reverse();
     }
     let (wide, width) = (u64::from(shape.width), u64::from(narrow.width));
-    assistant.tensors.insert("nextn.pre_projection.weight".into(), Tensor::random(0, vec![2 * wide, width]));
-    assistant.tensors.insert("nextn.post_projection.weight".into(), Tensor::random(1, vec![width, wide]));
+    assistant.tensors.insert("nextn.pre_projection.weight".into(), random(0, vec![2 * wide, width]));
+    assistant.tensors.insert("nextn.post_projection.weight".into(), random(1, vec![width, wide]));
     if shape.layer_input == 0 {
         return (target.bytes(), assistant.bytes());
     }
@@ -135,7 +133,7 @@ fn with_centroids(mut assistant: File, width: u64, vocabulary: u32) -> Vec<u8> {
     const I32: u8 = 26;
     let values = (0..vocabulary).rev().map(f32::from_bits).collect();
     assistant.tensors.insert(ORDERING.into(), Tensor { dims: vec![vocabulary.into()], values });
-    assistant.tensors.insert("masked_embd_centroids.weight".into(), Tensor::random(2, vec![width, 9]));
+    assistant.tensors.insert("masked_embd_centroids.weight".into(), random(2, vec![width, 9]));
     // The writer has no integer format. A vector's type follows its name, its rank and its length.
     let mut bytes = assistant.bytes();
     let name = bytes.windows(ORDERING.len()).position(|window| window == ORDERING.as_bytes()).unwrap();
@@ -147,26 +145,15 @@ fn in_f32(kind: &str) -> Shape {
     Shape { format: Format::F32, richer_format: Format::F32, ..Shape::small(kind) }
 }
 
-#[derive(Debug, PartialEq)]
-struct Tensor {
-    dims: Vec<u64>,
-    values: Vec<f32>,
-}
-
-impl Tensor {
-    /// A matrix or a norm's weights, which keeps an input of size 1 near that size.
-    fn random(seed: u64, dims: Vec<u64>) -> Self {
-        let spread = if dims.len() > 1 { (dims[0] as f32).sqrt().recip() } else { 1.0 };
-        let mut values = vec![0_f32; dims.iter().product::<u64>() as usize];
-        Format::F32.fill_random(seed, 0, spread, bytemuck::cast_slice_mut(&mut values));
-        Self { dims, values }
-    }
+/// A matrix or a norm's weights, which keeps an input of size 1 near that size.
+fn random(seed: u64, dims: Vec<u64>) -> Tensor {
+    Tensor::random(seed, &dims, if dims.len() > 1 { (dims[0] as f32).sqrt().recip() } else { 1.0 })
 }
 
 /// A file's contents, open to change.
 struct File {
     metadata: Metadata,
-    tensors: BTreeMap<String, Tensor>,
+    tensors: Tensors,
 }
 
 impl File {
@@ -175,13 +162,7 @@ impl File {
     }
 
     fn read(file: &Gguf) -> Self {
-        let mut tensors = BTreeMap::new();
-        for tensor in file.header().tensors() {
-            let mut values = vec![0_f32; tensor.bytes as usize / size_of::<f32>()];
-            file.read(tensor, 0, bytemuck::cast_slice_mut(&mut values)).unwrap();
-            tensors.insert(tensor.name.clone(), Tensor { dims: tensor.dims.clone(), values });
-        }
-        Self { metadata: file.header().metadata().clone(), tensors }
+        Self { metadata: file.header().metadata().clone(), tensors: editable::read(file) }
     }
 
     /// Sets one of the architecture's keys.
@@ -191,10 +172,7 @@ impl File {
     }
 
     fn bytes(&self) -> Vec<u8> {
-        let listed = self.tensors.iter().map(|(name, tensor)| (name, tensor.dims.clone(), Format::F32));
-        let mut writer = Writer::new(Vec::new(), &self.metadata, listed).unwrap();
-        self.tensors.values().for_each(|tensor| writer.write_all(bytemuck::cast_slice(&tensor.values)).unwrap());
-        writer.finish().unwrap()
+        editable::write(&self.metadata, &self.tensors)
     }
 }
 

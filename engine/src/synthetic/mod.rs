@@ -2,6 +2,8 @@
 
 #[cfg(test)]
 pub mod drafters;
+#[cfg(test)]
+pub mod editable;
 mod keys;
 mod small;
 mod tensors;

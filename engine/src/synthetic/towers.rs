@@ -3,8 +3,6 @@
 //!
 //! As in published towers, heads and networks are no multiple of 32.
 
-use std::io::Write;
-
 use onecopy_loader::gguf::{IntoValue, Metadata, Writer};
 use onecopy_loader::quant::Format;
 use rand::seq::IndexedMutRandom;
@@ -13,6 +11,7 @@ use rand_chacha::ChaCha8Rng;
 use serde_json::Value;
 
 use super::Shape;
+use super::editable::{self, Tensor, Tensors};
 use crate::fuzzing::assert_within_tensors;
 use crate::gpu::lower::layout::bounds::any;
 use crate::{Gguf, Header, Image, families, testing};
@@ -77,8 +76,7 @@ pub fn model(kind: &str) -> Vec<u8> {
 #[derive(Default)]
 pub struct Projector {
     pub keys: Metadata,
-    /// Each has a name, dimensions and values.
-    pub tensors: Vec<(String, Vec<u64>, Vec<f32>)>,
+    pub tensors: Tensors,
 }
 
 impl Projector {
@@ -110,34 +108,22 @@ impl Projector {
     /// One file that has the `kind`'s model and this tower, as Ollama was `recorded` to write it.
     pub fn into_ollamas(mut self, kind: &str, recorded: &Value) -> Vec<u8> {
         if kind.starts_with("qwen") {
-            let (second, first) = (self.take("v.patch_embd.weight.1").1, self.take("v.patch_embd.weight").1);
+            let (second, first) = (self.take("v.patch_embd.weight.1").values, self.take("v.patch_embd.weight").values);
             let frames = first.chunks(16).zip(second.chunks(16)).flat_map(|(first, second)| [first, second].concat());
-            self.tensors.push(("v.patch_embd.weight".into(), vec![4, 4, 2, 3 * WIDTH], frames.collect()));
+            self.put("v.patch_embd.weight", &[4, 4, 2, 3 * WIDTH], frames.collect());
             for (layer, end) in [(0, "weight"), (0, "bias"), (1, "weight"), (1, "bias")] {
-                let (dims, values) = self.take(&format!("v.blk.{layer}.attn_qkv.{end}"));
+                let Tensor { dims, values } = self.take(&format!("v.blk.{layer}.attn_qkv.{end}"));
                 for (part, values) in ["q", "k", "v"].iter().zip(values.chunks(values.len() / 3)) {
-                    self.tensors.push((
-                        format!("v.blk.{layer}.attn_{part}.{end}"),
-                        vec![WIDTH; dims.len()],
-                        values.into(),
-                    ));
+                    self.put(&format!("v.blk.{layer}.attn_{part}.{end}"), &[WIDTH; 2][..dims.len()], values.into());
                 }
             }
         }
-        for (name, ..) in &mut self.tensors {
-            *name = recorded["renamed"][&*name].as_str().unwrap_or(name).into();
-        }
+        self.rename(|name| recorded["renamed"][name].as_str().unwrap_or(name).into());
         for (name, len) in recorded["added"].as_object().unwrap() {
             self.random(name, &[len.as_u64().unwrap()], 1.0);
         }
         let file = Gguf::from_bytes(model(kind)).unwrap();
-        for tensor in file.header().tensors() {
-            let (mut bytes, mut values) =
-                (vec![0; tensor.bytes as usize], vec![0.0; tensor.dims.iter().product::<u64>() as usize]);
-            file.read(tensor, 0, &mut bytes).unwrap();
-            tensor.kind.format().unwrap().decode(&bytes, &mut values);
-            self.tensors.push((tensor.name.clone(), tensor.dims.clone(), values));
-        }
+        self.tensors.extend(editable::read(&file));
         self.keys = file.header().metadata().clone();
         for (key, value) in recorded["keys"].as_object().unwrap() {
             let (key, all) = (format!("{}.{key}", shape(kind).family), value.as_array().into_iter().flatten());
@@ -153,17 +139,20 @@ impl Projector {
         self.bytes()
     }
 
-    /// Removes a tensor, and returns its dimensions and its values.
-    pub fn take(&mut self, name: &str) -> (Vec<u64>, Vec<f32>) {
-        let (_, dims, values) = self.tensors.remove(self.tensors.iter().position(|(own, ..)| own == name).unwrap());
-        (dims, values)
+    pub fn take(&mut self, name: &str) -> Tensor {
+        self.tensors.remove(name).unwrap()
+    }
+
+    pub fn put(&mut self, name: &str, dims: &[u64], values: Vec<f32>) {
+        self.tensors.insert(name.into(), Tensor { dims: dims.to_vec(), values });
+    }
+
+    pub fn rename(&mut self, new: impl Fn(&str) -> String) {
+        self.tensors = std::mem::take(&mut self.tensors).into_iter().map(|(name, own)| (new(&name), own)).collect();
     }
 
     pub fn bytes(&self) -> Vec<u8> {
-        let listed = self.tensors.iter().map(|(name, dims, _)| (name, dims.clone(), Format::F32));
-        let mut writer = Writer::new(Vec::new(), &self.keys, listed).unwrap();
-        self.tensors.iter().for_each(|(.., values)| writer.write_all(bytemuck::cast_slice(values)).unwrap());
-        writer.finish().unwrap()
+        editable::write(&self.keys, &self.tensors)
     }
 
     fn siglip(&mut self, name: &str, pixels: u32) {
@@ -221,8 +210,9 @@ impl Projector {
             for (own, dims) in square.into_iter().chain(network) {
                 self.matrix(&name(own), &dims);
                 let limits = [("input_min", -0.6), ("input_max", 1.2), ("output_min", -0.9), ("output_max", 0.5)];
-                let limit = |(side, limit)| (name(&format!("{own}.{side}")), vec![1], vec![limit]);
-                self.tensors.extend(limits.map(limit).into_iter().filter(|_| kind == "gemma4-e"));
+                for (side, limit) in limits.into_iter().filter(|_| kind == "gemma4-e") {
+                    self.put(&name(&format!("{own}.{side}")), &[1], vec![limit]);
+                }
             }
         }
         if kind == "gemma4" {
@@ -247,9 +237,7 @@ impl Projector {
     }
 
     fn random(&mut self, name: &str, dims: &[u64], spread: f32) -> &mut Self {
-        let mut values = vec![0_f32; dims.iter().product::<u64>() as usize];
-        Format::F32.fill_random(self.tensors.len() as u64, 0, spread, bytemuck::cast_slice_mut(&mut values));
-        self.tensors.push((name.into(), dims.to_vec(), values));
+        self.tensors.insert(name.into(), Tensor::random(self.tensors.len() as u64, dims, spread));
         self
     }
 }
@@ -283,7 +271,7 @@ fn no_projector_makes_a_panic_or_takes_a_kernel_out_of_range() {
         for seed in 0..300 {
             let (mut keys, mut bytes) = (whole.keys.clone(), Vec::new());
             let mut listed =
-                Vec::from_iter(whole.tensors.iter().map(|(name, dims, _)| (name, dims.clone(), Format::F32)));
+                Vec::from_iter(whole.tensors.iter().map(|(name, own)| (name, own.dims.clone(), Format::F32)));
             let at = random.random_range(0..listed.len());
             let (dims, number) = (&mut listed[at].1, any(random, NUMBERS));
             match random.random_range(0..6) {
