@@ -65,6 +65,11 @@ pub fn mib(bytes: u64) -> String {
     format!("{} MiB", indicatif::HumanCount((bytes + (1 << 19)) >> 20))
 }
 
+/// As in "1 turn" and "2 turns".
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 /// serde_json escapes only the commands below U+0020. The others can only be in strings, where an escape reads the same.
 pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
     let json = spelt_out(&serde_json::to_string_pretty(value)?, |command| format!("\\u{:04x}", u32::from(command)));

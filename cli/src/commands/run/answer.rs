@@ -10,7 +10,7 @@ use super::screen::Screen;
 use super::settings::Settings;
 use super::subject::Running;
 use crate::ctrl_c::Catch;
-use crate::text::{note, warn_of};
+use crate::text::{counted, note, warn_of};
 
 pub struct Answer<'a> {
     settings: &'a Settings,
@@ -197,7 +197,7 @@ impl fmt::Display for Phase {
         match (self.tokens, self.time.as_secs_f64()) {
             (0, _) => write!(f, "0 tokens"),
             (tokens, seconds) => {
-                write!(f, "{tokens} tokens in {seconds:.2} s, {:.1} a second", tokens as f64 / seconds)
+                write!(f, "{} in {seconds:.2} s, {:.1} a second", counted(tokens, "token"), tokens as f64 / seconds)
             }
         }
     }

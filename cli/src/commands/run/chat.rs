@@ -15,7 +15,7 @@ use super::subject::{Running, Subject};
 use super::{Args, images};
 use crate::ctrl_c::Catch;
 use crate::loading::other_remedies;
-use crate::text::note;
+use crate::text::{counted, note};
 
 /// A long message is prefilled in chunks of about this long, with a look at Ctrl-C between them.
 const PREFILL_CHUNK: Duration = Duration::from_secs(1);
@@ -183,12 +183,8 @@ impl Chat {
 fn make_room(conversation: &mut Conversation, context: usize, answered: usize) -> Result<bool> {
     let dropped = conversation.shorten(context.saturating_sub(answered))?;
     if dropped > 0 {
-        let (dropped, kept) = (turns(dropped), turns(conversation.turns() - 1));
+        let (dropped, kept) = (counted(dropped, "turn"), counted(conversation.turns() - 1, "turn"));
         note(format_args!("The context of {context} tokens is full: dropping the oldest {dropped}, keeping {kept}."));
     }
     Ok(dropped > 0)
-}
-
-pub fn turns(count: usize) -> String {
-    format!("{count} turn{}", if count == 1 { "" } else { "s" })
 }

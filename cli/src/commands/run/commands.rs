@@ -6,14 +6,14 @@ use onecopy::{Message, Thinking, frontend};
 use onecopy_store::created::{Recipe, parameter_value};
 use onecopy_store::model::Preset;
 
-use super::chat::{Chat, turns};
+use super::chat::Chat;
 use super::editor::{Editor, unquoted};
 use super::settings::parse_format;
 use super::subject::Subject;
 use super::template::parse_thinking;
 use crate::commands::create;
 use crate::commands::show::{self, Part};
-use crate::text::note;
+use crate::text::{counted, note};
 
 const HELP: &str = r#"/retry                     Write the last answer again
 /clear                     Start again, with the same system message
@@ -58,7 +58,10 @@ impl Chat {
             ("save" | "load", None) => bail!("/{command} needs a model's name"),
             ("stats", None) => {
                 let (used, context) = (self.used, self.running()?.model.plan().context);
-                note(format_args!("context: {used} of {context} tokens, {}", turns(self.conversation.turns())));
+                note(format_args!(
+                    "context: {used} of {context} tokens, {}",
+                    counted(self.conversation.turns(), "turn")
+                ));
                 self.timings.into_iter().for_each(note);
             }
             ("clear" | "stats" | "retry" | "regen", Some(_)) => bail!("/{command} takes nothing after it"),
@@ -167,7 +170,7 @@ impl Chat {
         self.running = None;
         self.running = Some(self.start(&subject, file)?);
         (self.subject, self.conversation, self.used, self.timings) = (subject, conversation, 0, None);
-        note(format_args!("{model} is loaded, with {}.", turns(self.conversation.turns())));
+        note(format_args!("{model} is loaded, with {}.", counted(self.conversation.turns(), "turn")));
         self.resolve_sampling()
     }
 }
