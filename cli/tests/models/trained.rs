@@ -5,7 +5,7 @@ use std::path::Path;
 use onecopy::{Model, Options};
 use onecopy_testkit::tiny::gpu;
 
-use crate::support::{onecopy, stdout};
+use crate::support::{onecopy, stdout, write};
 
 #[test]
 #[ignore = "downloads 270 MB from huggingface.co"]
@@ -19,6 +19,15 @@ fn smollm2_says_what_it_says_in_llama_cpp() {
         let continued = stdout(onecopy("run", model, &["The capital of France is", "--raw"]).args(greedy));
         assert_eq!(continued, " Paris. Paris is the largest city in France and the capital of the French department\n");
     }
+}
+
+#[test]
+#[ignore = "downloads 510 MB from huggingface.co"]
+fn smolvlm_reads_a_sign() {
+    let (model, sign) = (Path::new("HuggingFaceTB/SmolVLM-256M-Instruct"), write("bakery.png", super::images::SIGN));
+    let flags = ["What does the sign say?", "--temp", "0", "-n", "16", "--image-max-tokens", "64", "--image"];
+    let answer = stdout(onecopy("run", model, &flags).arg(sign));
+    assert!(answer.to_lowercase().contains("bakery"), "{answer}");
 }
 
 const TEXTS: [&str; 3] = [
