@@ -83,7 +83,7 @@ fn only_the_answer_goes_to_standard_output() {
 fn a_stop_string_may_spell_a_control_token() {
     let model = parrot("control-stop", TEMPLATE);
     assert!(run(&model, &["Q", "--no-think", "-v"])[1].contains("decode: 2 tokens"));
-    assert!(run(&model, &["Q", "--no-think", "-v", "--stop", "<|user|>"])[1].contains("decode: 1 tokens"));
+    assert!(run(&model, &["Q", "--no-think", "-v", "--stop", "<|user|>"])[1].contains("decode: 1 token in"));
 }
 
 #[test]

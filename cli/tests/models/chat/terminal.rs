@@ -127,7 +127,7 @@ fn an_image_is_encoded_once_and_a_damaged_one_ends_no_chat() {
         Terminal::open(&model, &[&["--no-history", "--verbose", "-n", "1", "--temp", "0"][..], &files].concat());
     chat.expect("one", &["16 encoded from images"]);
     let again = chat.say("/retry");
-    assert!(again.contains("prefill: 1 tokens") && !again.contains("encoded"), "{again}");
+    assert!(again.contains("prefill: 1 token in") && !again.contains("encoded"), "{again}");
     chat.expect(&format!("'{}' two", cut.display()), &["Added the image", "damaged", "left out"]);
     chat.expect("three", &["prefill: "]);
     // The projector does not suit this one.
